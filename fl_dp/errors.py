@@ -1,0 +1,26 @@
+"""Errors that a user can mend. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FlDpError(ValueError):
+    """A setting, a file or the store is wrong. The message says which, and what to do."""
+
+
+class UnavailableError(FlDpError):
+    """A dataset can be neither downloaded nor read from `dataset.path`."""
+
+
+def require(holds: object, setting: str, value: object, advice: str) -> None:
+    if not holds:
+        raise FlDpError(f"{setting}={value}: {advice}")
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Name the nearest of `known`, or list them when none is near."""
+    spellings = {option.casefold(): option for option in known}
+    if nearest := get_close_matches(name.casefold(), spellings, n=1):
+        return f"Did you mean {spellings[nearest[0]]!r}?"
+    options = list(spellings.values())
+    return f"Choose from: {', '.join(options[:15])}{', ...' if len(options) > 15 else '.'}"
