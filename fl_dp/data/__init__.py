@@ -1,0 +1,1 @@
+"""Datasets, their encoding, and their partition over clients."""

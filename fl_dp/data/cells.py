@@ -1,0 +1,118 @@
+"""What a cell means: a name, a number, a date, or nothing.
+
+Each function reads a cell by itself, so no row changes how another is read.
+"""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable
+from datetime import datetime
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.errors import FlDpError, suggest
+
+_MISSING = frozenset({"", "?", "na", "n/a", "n.a", "#n/a", "nan", "null", "<na>"})
+_NO_NUMBER = _MISSING | {"none", "-", "--", "–", "missing", "unknown"}
+_TRUTH = {"true": 1.0, "false": 0.0}
+_UNITS = re.compile(r"[$€£¥%]|(?<=\d)[ '\u2019](?=\d{3})")
+_GROUPED = {
+    ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
+    ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
+}
+_DATES = ("ISO8601", "%b-%Y", "%b %Y", "%B %Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y")
+_WORDY_DATES = ("%b %d, %Y", "%B %d, %Y")
+SHORT_DATE = re.compile(r"^(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?: .*)?$")
+
+
+def text(cell: object) -> str:
+    """One spelling for a value, whether it came from a CSV file, a spreadsheet or a DataFrame."""
+    if isinstance(cell, str):
+        spelt = unicodedata.normalize("NFC", " ".join(cell.split()))
+        return spelt[:-2] if spelt.endswith(".0") and spelt[:-2].lstrip("-").isdigit() else spelt
+    if pd.isna(cell) is True:
+        return ""
+    if isinstance(cell, datetime):
+        return cell.isoformat().removesuffix("T00:00:00")
+    return text(str(cell))
+
+
+def fold(cell: object) -> str:
+    """As `text`, but the same in any letter case or width, and with or without a full stop."""
+    return unicodedata.normalize("NFKC", text(cell)).casefold().removesuffix(".")
+
+
+def name(cell: object) -> str:
+    """As `fold`, but empty for any mark of a missing value."""
+    folded = fold(cell)
+    return "" if folded in _MISSING else folded
+
+
+def bare(cell: str) -> str:
+    """A number's text without its currency, per cent sign, or spaces between thousands."""
+    return _UNITS.sub("", unicodedata.normalize("NFKC", cell)).replace("−", "-").strip()
+
+
+def number(cell: object, decimal: str = ".") -> float:
+    if isinstance(cell, str):
+        cell = bare(cell)
+        if _GROUPED[decimal].fullmatch(cell):
+            cell = cell.replace("," if decimal == "." else ".", "").replace(",", ".")
+        cell = "" if "_" in cell else _TRUTH.get(cell.casefold(), cell)
+    try:
+        return float(cell)  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return math.nan
+
+
+def each(column: pd.Series, read: Callable[[object], object], dtype: type = object) -> np.ndarray:
+    """Apply `read` to every cell, calling it once for each distinct value."""
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    return np.array([read(cell) for cell in distinct], dtype)[codes]
+
+
+def filled(column: pd.Series) -> np.ndarray:
+    """Whether each cell holds more than a mark for "no value"."""
+    if pd.api.types.is_numeric_dtype(column):
+        return column.notna().to_numpy()
+    return each(column, lambda cell: fold(cell) not in _NO_NUMBER, bool)
+
+
+def numbers(column: pd.Series, decimal: str) -> np.ndarray:
+    if pd.api.types.is_numeric_dtype(column):
+        values = column.to_numpy(float, na_value=np.nan)
+    else:
+        values = each(column, lambda cell: number(cell, decimal), float)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def first_digits(cell: object) -> float:
+    """The first whole number in a text such as "10+ years" or "871xx"; "< 1 year" is 0."""
+    found = re.search(r"\d+", spelt := text(cell))
+    return int(found[0]) - spelt.startswith("<") if found else math.nan
+
+
+def years(column: pd.Series, order: str) -> np.ndarray:
+    """Dates as years with a fraction, each month a twelfth. `order` is "dmy" or "mdy"."""
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    spelt = pd.Series([SHORT_DATE.sub(r"\1/\3/\4", text(cell)) for cell in distinct], dtype=str)
+    short = "%d/%m" if order == "dmy" else "%m/%d"
+    values, plausible = np.full(len(spelt), np.nan), spelt.str.contains(r"\w[-/ ]\w").to_numpy()
+    for form in (f"{short}/%Y", f"{short}/%y", *_DATES, *_WORDY_DATES):
+        pending = np.isnan(values) & plausible
+        when = pd.to_datetime(spelt[pending], format=form, errors="coerce", utc=True).dt
+        days = when.day - 1 + (when.hour + when.minute / 60) / 24
+        values[pending] = when.year + (when.month - 1 + days / when.days_in_month) / 12
+    return values[codes]
+
+
+def find(wanted: object, known: list[str], setting: str, what: str = "column") -> str:
+    """The entry of `known` that a setting names: exactly, or else in another letter case."""
+    matches = [entry for entry in known if text(entry) == text(wanted)]
+    matches = matches or [entry for entry in known if fold(entry) == fold(wanted)]
+    if not matches:
+        spelt = text(wanted)
+        raise FlDpError(f"{setting}: there is no {what} {spelt!r}. {suggest(spelt, known)}")
+    return matches[0]

@@ -1,0 +1,46 @@
+"""A table that is ready for training: split, encoded and labelled."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.encoding import Encoding, clip_rows
+
+POSITIVE = 1  # the index of the positive class
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    features: np.ndarray  # (rows, features), float32
+    labels: np.ndarray  # indices into `Dataset.classes`
+    groups: np.ndarray  # indices into `Dataset.groups`; -1 for one that no held-out row has
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    train: Split
+    test: Split
+    classes: tuple[str, ...]
+    groups: tuple[str, ...] = ()  # empty without a protected attribute
+    privileged: int = 0
+    encoding: Encoding = field(default_factory=Encoding)
+    cells: pd.DataFrame = field(default_factory=pd.DataFrame)  # the training rows, as read
+    fingerprint: str = ""
+    left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
+    notes: tuple[str, ...] = ()  # anything else about the reading that the user should know
+
+    @property
+    def width(self) -> int:
+        return self.test.features.shape[1]
+
+    def with_row_norm(self, norm: float) -> "Dataset":
+        """Scale rows down to `norm`: these, and every row that the model is later given."""
+        train, test = (
+            replace(split, features=clip_rows(split.features, norm))
+            for split in (self.train, self.test)
+        )
+        return replace(self, train=train, test=test, encoding=replace(self.encoding, row_norm=norm))

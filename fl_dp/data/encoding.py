@@ -1,0 +1,133 @@
+"""The feature encoding: raw columns to numbers. It is stored with the model."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data import cells
+
+
+def _log(column: pd.Series, decimal: str) -> np.ndarray:
+    values = cells.numbers(column, decimal)
+    return np.sign(values) * np.log1p(np.abs(values))
+
+
+# Each takes a column and its notation: a decimal mark, or the order of a date's parts.
+READERS: dict[str, Callable[[pd.Series, str], np.ndarray]] = {
+    "number": cells.numbers,
+    "log": _log,
+    "digits": lambda column, _: cells.each(column, cells.first_digits, float),
+    "year": cells.years,
+    "month": lambda column, order: np.floor(cells.years(column, order) % 1 * 12 + 1e-6) + 1,
+}
+
+
+@dataclass(frozen=True)
+class Number:
+    """A value held within bounds, centred and scaled. A missing one is 0, and may be flagged."""
+
+    column: str
+    reader: str
+    notation: str
+    low: float
+    high: float
+    centre: float
+    scale: float
+    flags_missing: bool
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flags_missing
+
+    def read(self, column: pd.Series) -> np.ndarray:
+        return READERS[self.reader](column, self.notation)
+
+    def write(self, column: pd.Series, out: np.ndarray) -> None:
+        values = self.read(column)
+        out[:, 0] = np.nan_to_num((values.clip(self.low, self.high) - self.centre) / self.scale)
+        if self.flags_missing:
+            out[:, 1] = np.isnan(values)
+
+
+@dataclass(frozen=True)
+class Category:
+    """One-hot, with a last place for unseen values. Given `shares`, each place is standardised."""
+
+    column: str
+    values: tuple[str, ...]
+    shares: tuple[float, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.values) + 1
+
+    def write(self, column: pd.Series, out: np.ndarray) -> None:
+        known = {value: place for place, value in enumerate(self.values)}
+        places = cells.each(column, lambda cell: known.get(cells.name(cell), -1), int)
+        out[np.arange(len(out)), places] = 1
+        if self.shares:
+            shares = np.array(self.shares)
+            out[:, :-1] = (out[:, :-1] - shares) / np.sqrt(shares * (1 - shares))
+
+
+@dataclass(frozen=True)
+class Encoding:
+    features: tuple[Number | Category, ...] = ()
+    row_norm: float = math.inf
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+    def transform(self, frame: pd.DataFrame) -> np.ndarray:
+        out, start = np.zeros((len(frame), self.width), np.float32), 0
+        columns = {str(column): column for column in frame.columns}
+        for feature in self.features:
+            found = feature.column
+            if found not in columns:
+                found = cells.find(found, list(columns), "The model's input")
+            feature.write(frame[columns[found]], out[:, start : start + feature.width])
+            start += feature.width
+        return clip_rows(out, self.row_norm)
+
+    def unreadable(self, frame: pd.DataFrame) -> list[str]:
+        """A note for each column with cells that are not the numbers or dates it should hold."""
+        notes = {}
+        for feature in self.features:
+            if isinstance(feature, Number):
+                column = frame[feature.column]
+                odd = column[np.isnan(feature.read(column))]
+                if len(odd := odd[cells.filled(odd)]):
+                    notes[feature.column] = (
+                        f"{feature.column}: {len(odd):,} unreadable cell(s), such as "
+                        f"{cells.text(odd.iloc[0])!r}, count as missing"
+                    )
+        return list(notes.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "features": [asdict(feature) for feature in self.features],
+            "row_norm": None if self.row_norm == math.inf else self.row_norm,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Encoding":
+        features = tuple(
+            Category(entry["column"], tuple(entry["values"]), tuple(entry["shares"]))
+            if "values" in entry
+            else Number(**entry)
+            for entry in stored["features"]
+        )
+        return cls(features, stored["row_norm"] or math.inf)
+
+
+def clip_rows(features: np.ndarray, norm: float) -> np.ndarray:
+    """Scale each row down to at most `norm`, with a margin for float32's rounding."""
+    if norm == math.inf:
+        return features
+    lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64)) * (1 + 1e-6)
+    return features * (norm / np.maximum(lengths, norm)).astype(features.dtype)[:, None]

@@ -1,0 +1,103 @@
+"""Classes and protected groups: from cells to names and indices."""
+
+import json
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data import cells
+from fl_dp.data.dataset import POSITIVE
+from fl_dp.errors import FlDpError, require
+
+MOST_CLASSES = 1000
+MOST_GROUPS = 200
+_AFFIRMATIVE = {"1", "true", "yes", "y", "t", "positive"}
+_AND = " and "
+
+
+def spellings(column: pd.Series, notes: list[str], exact: Collection[object] = ()) -> pd.Series:
+    """Each cell in the commonest spelling of its value. Spellings in `exact` stay as they are."""
+    spelt = pd.Series(cells.each(column, cells.text), dtype=object)
+    kept = {cells.text(value) for value in exact}
+    usual: dict[str, str] = {}
+    merged = {}
+    for spelling in (
+        spelt.value_counts().sort_index().sort_values(ascending=False, kind="stable").index
+    ):
+        first = usual.setdefault(cells.fold(spelling), spelling)
+        if first != spelling and spelling not in kept:
+            merged[spelling] = first
+    notes += [f"{column.name}: {odd!r} is read as {merged[odd]!r}" for odd in list(merged)[:5]]
+    return spelt.map(lambda spelling: merged.get(spelling, spelling)) if merged else spelt
+
+
+def read_classes(
+    column: pd.Series, positive: object, notes: list[str]
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """The classes, with the positive one at index 1, and each row's index."""
+    target, distinct = column.name, column.nunique()
+    advice = (
+        f"it has {distinct:,} values in {len(column):,} rows, as an identifier or a measurement "
+        f"does. Name a column of at most {MOST_CLASSES:,} classes."
+    )
+    require(
+        distinct <= min(MOST_CLASSES, max(len(column) / 2, 2)), "dataset.target", target, advice
+    )
+    spelt = spellings(column, notes)
+    counts = spelt.value_counts()
+    classes = sorted(counts.index, key=_natural)
+    advice = f"it has one class only, {classes[0]!r}; at least two are needed."
+    require(len(classes) > 1, "dataset.target", target, advice)
+    advice = f"the class {counts.idxmin()!r} has one row only; correct or remove that row."
+    require(counts.min() > 1, "dataset.target", target, advice)
+    if positive is None and len(classes) == 2:
+        named = [value for value in classes if cells.fold(value) in _AFFIRMATIVE]
+        positive = named[0] if named else min(reversed(classes), key=counts.get)
+    if positive is not None:
+        chosen = cells.find(positive, classes, "dataset.positive", "class")
+        classes.remove(chosen)
+        classes.insert(POSITIVE, chosen)
+    return tuple(classes), pd.Index(classes).get_indexer(spelt)
+
+
+def read_groups(
+    columns: Sequence[pd.Series],
+    held_out: np.ndarray,
+    privileged: Sequence[object],
+    notes: list[str],
+) -> tuple[tuple[str, ...], int, np.ndarray]:
+    """The groups that held-out rows have, the privileged one's index, and each row's index."""
+    frame = pd.concat([column.replace("", "(missing)") for column in columns], axis=1)
+    frame = frame.set_axis(range(len(columns)), axis=1)
+    codes = frame.groupby(list(frame), sort=False).ngroup().to_numpy()
+    values = list(frame.drop_duplicates().itertuples(index=False, name=None))  # in codes' order
+    sizes = np.bincount(codes[held_out], minlength=len(values))
+    if np.count_nonzero(sizes) > MOST_GROUPS:
+        raise FlDpError(
+            f"dataset.protected makes {len(values):,} groups, and the limit is {MOST_GROUPS}. "
+            "Name fewer columns, or band their values."
+        )
+    known = sorted(np.flatnonzero(sizes), key=lambda code: list(map(_natural, values[code])))
+    indices = pd.Index(known).get_indexer(codes)
+    if unseen := [_join(values[code]) for code in np.flatnonzero(sizes == 0)]:
+        notes.append(f"{len(unseen)} group(s), such as {unseen[0]!r}, have no held-out row")
+    names = [_join(values[code]) for code in known]
+    wanted = _join(list(map(cells.text, privileged))) or names[np.argmax(sizes[known])]
+    chosen = cells.find(wanted, names, "dataset.privileged", "group among the held-out rows named")
+    return tuple(names), names.index(chosen), indices
+
+
+def _join(parts: Sequence[str]) -> str:
+    """An intersection's name. A part that could be mistaken for two is quoted."""
+    if len(parts) == 1:
+        return parts[0]
+    return _AND.join(
+        json.dumps(part, ensure_ascii=False) if _AND in f" {part} " or '"' in part else part
+        for part in parts
+    )
+
+
+def _natural(value: str) -> tuple[float, str, str]:
+    """Numbers in their order, then words in theirs."""
+    return np.nan_to_num(cells.number(value), nan=np.inf), cells.fold(value), value

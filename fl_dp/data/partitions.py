@@ -1,0 +1,99 @@
+"""Deal the training rows to clients. Each row goes to exactly one; a client may get none."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data import cells
+from fl_dp.data.dataset import Dataset
+from fl_dp.errors import require
+
+MOST_COLUMN_CLIENTS = 10_000
+
+
+@dataclass(frozen=True)
+class Partition:
+    def count(self, data: Dataset, nodes: int) -> int:
+        """The number of clients, given the `nodes` setting."""
+        return nodes
+
+    def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
+        """The client of each training row."""
+        raise NotImplementedError
+
+    def deal(self, data: Dataset, nodes: int, generator: np.random.Generator) -> list[np.ndarray]:
+        """Each client's rows, in random order."""
+        owners = self.owners(data, nodes, generator)
+        shuffled = generator.permutation(len(owners))
+        rows = shuffled[np.argsort(owners[shuffled], kind="stable")]
+        return np.split(rows, np.cumsum(np.bincount(owners, minlength=nodes))[:-1])
+
+
+@dataclass(frozen=True)
+class Iid(Partition):
+    def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
+        return generator.permutation(len(data.train)) % nodes
+
+
+@dataclass(frozen=True)
+class Dirichlet(Partition):
+    """Each class is dealt over the clients in shares from Dir(α) (Yurochkin et al. 2019)."""
+
+    alpha: float
+
+    def __post_init__(self) -> None:
+        require(0 < self.alpha < math.inf, "partition.alpha", self.alpha, "give a positive number.")
+
+    def counts(self, totals: np.ndarray, nodes: int, generator: np.random.Generator) -> np.ndarray:
+        """(classes, clients), whose rows add up to `totals`."""
+        shares = generator.dirichlet(np.full(nodes, self.alpha), len(totals))
+        ends = np.round(np.cumsum(shares, axis=1) * totals[:, None]).astype(int)
+        return np.diff(ends, axis=1, prepend=0)
+
+    def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
+        labels = data.train.labels
+        owners = np.empty(len(labels), np.int64)
+        for label, counts in enumerate(self.counts(np.bincount(labels), nodes, generator)):
+            owners[labels == label] = generator.permutation(np.repeat(np.arange(nodes), counts))
+        return owners
+
+
+@dataclass(frozen=True)
+class DirichletMix(Dirichlet):
+    """Clients of equal size draw their label mix from Dir(αq), q being the whole's (Hsu et al.
+    2019). When a class runs out, a client fills up from those that are left."""
+
+    def counts(self, totals: np.ndarray, nodes: int, generator: np.random.Generator) -> np.ndarray:
+        counts, left = np.zeros((len(totals), nodes), int), totals.copy()
+        prior = np.maximum(self.alpha * totals / totals.sum(), 1e-300)
+        for client in range(nodes):
+            mix, size = generator.dirichlet(prior), left.sum() // (nodes - client)
+            while wanted := size - counts[:, client].sum():  # each pass fills up or empties a class
+                odds = mix * (left > 0) if mix[left > 0].sum() > 1e-100 else left
+                drawn = np.minimum(generator.multinomial(wanted, odds / odds.sum()), left)
+                counts[:, client] += drawn
+                left -= drawn
+        return counts
+
+
+@dataclass(frozen=True)
+class Column(Partition):
+    """A client for each value of a column, such as a hospital."""
+
+    column: str | int | None
+
+    def _codes(self, data: Dataset) -> np.ndarray:
+        require(self.column is not None, "partition.column", "null", "name the clients' column.")
+        found = cells.find(self.column, list(data.cells), "partition.column")
+        return pd.factorize(cells.each(data.cells[found], cells.fold), sort=True)[0]
+
+    def count(self, data: Dataset, nodes: int) -> int:
+        clients = int(self._codes(data).max()) + 1
+        advice = f"it makes {clients:,} clients, and the limit is {MOST_COLUMN_CLIENTS:,}."
+        require(clients <= MOST_COLUMN_CLIENTS, "partition.column", self.column, advice)
+        return clients
+
+    def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
+        return self._codes(data)

@@ -1,0 +1,179 @@
+"""The settings that every dataset has, and the way from its raw table to a `Dataset`."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data import cells
+from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.fitting import Declarations, fit_encoding
+from fl_dp.data.labels import read_classes, read_groups, spellings
+from fl_dp.errors import FlDpError, require
+
+Value = str | bool | int | float
+Values = tuple[Value, ...] | Value | None
+
+
+def _listed(values: Values) -> tuple[Value, ...]:
+    return values if isinstance(values, tuple) else () if values is None else (values,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A dataset is a subclass with a `read` method."""
+
+    path: str | None = None
+    target: Value | None = None
+    positive: Value | None = None
+    protected: Values = None
+    privileged: Values = None
+    features: Values = None
+    drop: Values = None
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
+    categories: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+    decimal: Literal["point", "comma"] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    split_seed: int = 0
+    test_fraction: float = 0.2
+    train_rows: int | None = None
+    test_rows: int | None = None
+    log_counts: bool = False
+
+    synthetic: ClassVar[bool] = False
+    readers: ClassVar[Mapping[str, str]] = {}  # for columns that are not plain numbers
+    standardise_categories: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        require(self.target is not None, "dataset.target", "null", "name the column to predict.")
+        advice = "give a number between 0 and 1."
+        require(0 < self.test_fraction < 1, "dataset.test_fraction", self.test_fraction, advice)
+        require(self.split_seed >= 0, "dataset.split_seed", self.split_seed, "give zero or more.")
+        for name, rows in (("train_rows", self.train_rows), ("test_rows", self.test_rows)):
+            require(rows is None or rows > 0, f"dataset.{name}", rows, "give at least 1, or null.")
+        for column, (low, high) in self.bounds.items():
+            advice = "give two finite numbers, the lower one first."
+            require(
+                -math.inf < low < high < math.inf, f"dataset.bounds.{column}", [low, high], advice
+            )
+
+    def read(self) -> pd.DataFrame:
+        """The raw table, with a distinct name for each column."""
+        raise NotImplementedError
+
+    def screen(self, frame: pd.DataFrame, held_out: np.ndarray) -> dict[str, str]:
+        """Columns to leave out, with the reason. It may judge by `held_out` rows only."""
+        return {}
+
+    def usable(self, frame: pd.DataFrame) -> np.ndarray:
+        """Which rows to keep, each judged by its own cells."""
+        return np.ones(len(frame), bool)
+
+    def load(self) -> Dataset:
+        frame = self.read()
+        fingerprint = _fingerprint(frame)
+        notes: list[str] = []
+        target = cells.find(self.target, list(frame), "dataset.target")
+        labelled = cells.each(frame[target], cells.name) != ""
+        require(labelled.any(), "dataset.target", target, "the column has no values.")
+        if not labelled.all():
+            notes.append(f"left out {np.sum(~labelled):,} row(s) with no {target}")
+            frame = frame[labelled]
+        classes, labels = read_classes(frame[target], self.positive, notes)
+
+        places = self._places(labels)
+        held_out = places < 0
+        screened = self.screen(frame, held_out)
+        usable = self.usable(frame.drop(columns=list(screened)))
+        train = _first(np.where(usable & ~held_out, places, np.inf), self.train_rows)
+        test = _first(np.where(usable & held_out, -places, np.inf), self.test_rows)
+
+        left_out = dict.fromkeys(self._columns(frame, "drop"), "named in dataset.drop") | screened
+        chosen = set(self._columns(frame, "features") or frame) - {target, *left_out}
+        inputs = frame[[column for column in frame if column in chosen]]
+        encoding, useless = fit_encoding(inputs.iloc[test], self.declarations(frame), notes)
+        notes += encoding.unreadable(inputs.iloc[np.concatenate([train, test])])
+        names, privileged, groups = self._groups(frame, classes, test, notes)
+        train_split, test_split = (
+            Split(encoding.transform(inputs.iloc[rows]), labels[rows], groups[rows])
+            for rows in (train, test)
+        )
+        return Dataset(
+            train=train_split,
+            test=test_split,
+            classes=classes,
+            groups=names,
+            privileged=privileged,
+            encoding=encoding,
+            cells=frame.iloc[train],
+            fingerprint=fingerprint,
+            left_out=left_out | useless,
+            notes=tuple(notes),
+        )
+
+    def _places(self, labels: np.ndarray) -> np.ndarray:
+        """A stratified random order: from 0 to 1 for training rows, and to -1 for held-out ones."""
+        places, draws = (
+            np.empty(len(labels)),
+            np.random.default_rng(self.split_seed).random(len(labels)),
+        )
+        for label in np.unique(labels):
+            rows = np.flatnonzero(labels == label)
+            rows = rows[np.argsort(draws[rows])]
+            held = min(max(round(self.test_fraction * len(rows)), 1), len(rows) - 1)
+            for side, sign in ((rows[:held], -1), (rows[held:], 1)):
+                places[side] = sign * (np.arange(len(side)) + 0.5) / len(side)
+        return places
+
+    def _columns(self, frame: pd.DataFrame, setting: str) -> list[str]:
+        wanted, known = _listed(getattr(self, setting)), list(frame)
+        return [cells.find(name, known, f"dataset.{setting}") for name in wanted]
+
+    def _by_column(self, frame: pd.DataFrame, setting: str) -> dict[str, Any]:
+        known = list(frame)
+        return {
+            name if name in frame else cells.find(name, known, f"dataset.{setting}"): value
+            for name, value in getattr(self, setting).items()
+        }
+
+    def declarations(self, frame: pd.DataFrame) -> Declarations:
+        return Declarations(
+            bounds=self._by_column(frame, "bounds"),
+            categories=self._by_column(frame, "categories"),
+            readers=self.readers,
+            decimal={"point": ".", "comma": ",", None: None}[self.decimal],
+            date_order=self.date_order,
+            standardise_categories=self.standardise_categories,
+        )
+
+    def _groups(
+        self, frame: pd.DataFrame, classes: tuple[str, ...], test: np.ndarray, notes: list[str]
+    ) -> tuple[tuple[str, ...], int, np.ndarray]:
+        protected = self._columns(frame, "protected")
+        if not protected:
+            return (), 0, np.zeros(len(frame), np.int64)
+        advice = f"fairness over {len(classes)} classes needs the favourable one named."
+        require(len(classes) == 2 or self.positive is not None, "dataset.positive", "null", advice)
+        declared = self._by_column(frame, "categories")
+        columns = [spellings(frame[name], notes, declared.get(name, ())) for name in protected]
+        return read_groups(columns, test, _listed(self.privileged), notes)
+
+
+def _first(places: np.ndarray, most: int | None) -> np.ndarray:
+    """The rows with the `most` lowest finite places, in the table's order."""
+    rows = np.argsort(places, kind="stable")[: np.isfinite(places).sum()][:most]
+    if not len(rows):
+        raise FlDpError("Too few usable rows are left to train on and to hold out.")
+    return np.sort(rows)
+
+
+def _fingerprint(frame: pd.DataFrame) -> str:
+    digest = hashlib.sha256(repr(list(frame.columns)).encode())
+    for _, column in frame.items():
+        hashable = column.map(repr) if column.dtype == object else column
+        digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy())
+    return digest.hexdigest()[:16]

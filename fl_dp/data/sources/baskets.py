@@ -1,0 +1,73 @@
+"""Purchase-100 and Location-30 (Shokri et al. 2017): a class, and then zeros and ones."""
+
+import tarfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.download import Remote
+from fl_dp.data.fitting import Declarations
+from fl_dp.data.source import Source
+
+_HOME = (
+    "https://raw.githubusercontent.com/privacytrustlab/datasets/"
+    "169de9de00de049dd2e571cf7279e64698ac046a/"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Baskets(Source):
+    remote: ClassVar[Remote]
+    member: ClassVar[str]
+    shape: ClassVar[tuple[int, int]]  # rows and features
+
+    def read(self) -> pd.DataFrame:
+        return self.remote.read(self.path, self._parse)
+
+    def _parse(self, path: Path) -> pd.DataFrame:
+        """From the archive, or from the file that it holds."""
+        if tarfile.is_tarfile(path):
+            with tarfile.open(path) as archive:
+                frame = pd.read_csv(archive.extractfile(self.member), header=None, dtype=np.uint8)
+        else:
+            frame = pd.read_csv(path, header=None, dtype=np.uint8)
+        found = len(frame), frame.shape[1] - 1
+        if found != self.shape or frame.iloc[:, 1:].max(axis=None) > 1:
+            raise ValueError(f"expected {self.shape} rows and binary features, and found {found}")
+        return self.named(frame)
+
+    def named(self, frame: pd.DataFrame) -> pd.DataFrame:
+        return frame.set_axis(["label", *self._items], axis=1)
+
+    @property
+    def _items(self) -> list[str]:
+        return [f"item_{index:03}" for index in range(self.shape[1])]
+
+    def declarations(self, frame: pd.DataFrame) -> Declarations:
+        declared = super().declarations(frame)
+        return replace(declared, bounds={**dict.fromkeys(self._items, (0, 1)), **declared.bounds})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Purchase(Baskets):
+    # No checksum is published. The address is pinned to a commit, and the shape is checked.
+    remote: ClassVar = Remote(
+        "purchase", "dataset_purchase.tgz", _HOME + "dataset_purchase.tgz", None
+    )
+    member: ClassVar = "dataset_purchase"
+    shape: ClassVar = (197_324, 600)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Location(Baskets):
+    remote: ClassVar = Remote(
+        "location",
+        "dataset_location.tgz",
+        _HOME + "dataset_location.tgz",
+        "927203f85a868f8ee17a0ded1dc61699efe602167beabe34fbf45b4b1de94b33",
+    )
+    member: ClassVar = "bangkok"
+    shape: ClassVar = (5010, 446)

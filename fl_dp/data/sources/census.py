@@ -1,0 +1,28 @@
+"""Census-Income (KDD): U.S. Census Bureau, Current Population Surveys of 1994 and 1995.
+
+From the UCI Machine Learning Repository, doi:10.24432/C5N30T. The bundled table is
+filtered by scripts/build_census.py.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import pandas as pd
+
+from fl_dp.data.files import read_table
+from fl_dp.data.source import Source
+
+BUNDLED = Path(__file__).with_name("census.parquet")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Census(Source):
+    readers: ClassVar = dict.fromkeys(
+        ("wage_per_hour", "capital_gains", "capital_losses", "dividends"), "log"
+    )
+
+    def read(self) -> pd.DataFrame:
+        if self.path is None:
+            return pd.read_parquet(BUNDLED)
+        return read_table(Path(self.path).expanduser(), self.target, "utf-8-sig", 0)

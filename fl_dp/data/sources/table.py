@@ -1,0 +1,30 @@
+"""A user's own table: a file, or a DataFrame given from Python."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from fl_dp.data.files import read_table, tidy
+from fl_dp.data.source import Source
+from fl_dp.errors import require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(Source):
+    encoding: str = "utf-8-sig"
+    sheet: str | int = 0
+    frame: Any = None
+
+    def __post_init__(self) -> None:
+        given = self.path or self.frame is not None
+        require(given, "dataset.path", "null", "name a CSV, TSV, Parquet or Excel file.")
+        super().__post_init__()
+
+    def read(self) -> pd.DataFrame:
+        if self.frame is not None:
+            return tidy(self.frame)
+        path = Path(str(self.path)).expanduser()
+        require(path.exists(), "dataset.path", self.path, "there is no such file.")
+        return read_table(path, self.target, self.encoding, self.sheet)
