@@ -1,0 +1,1 @@
+"""Utility and fairness, computed from counts of predictions."""
