@@ -1,0 +1,1 @@
+"""Accounting, mechanisms and audits."""

@@ -1,0 +1,1 @@
+"""The ways to make training private, one to a module."""
