@@ -1,0 +1,1 @@
+"""The round loop, with the models, algorithms and engines that it runs."""

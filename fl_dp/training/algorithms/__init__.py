@@ -1,0 +1,1 @@
+"""How clients train around the global model, and how much each one counts."""
