@@ -1,0 +1,2 @@
+_target_: fl_dp.training.algorithms.fedprox.FedProx
+rho: 0.01

@@ -1,0 +1,2 @@
+_target_: fl_dp.privacy.audit.canary.Canary
+canaries: 4000

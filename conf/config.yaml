@@ -1,0 +1,60 @@
+defaults:
+  - _self_
+  - dataset: census
+  - partition: iid
+  - mechanism: dpsgd
+  - model: mlp
+  - algorithm: fedavg
+  - audit: none
+  - experiment: null
+  - override hydra/sweeper: grid
+  - override hydra/launcher: packs
+  - override hydra/help: fl_dp
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+epsilon: 10
+nodes: 15
+rounds: 20
+seed: 0
+device: auto
+engine: auto
+local_metrics: false
+
+# A null here takes its value from the `tuned` rules: those below, then the dataset's, then the
+# mechanism's. A rule applies to jobs that have every trait in its name: any, linear, and clipped
+# or unclipped (whether each row's gradient is clipped).
+training:
+  lr: null
+  batch_size: null
+  local_epochs: null
+  l2: null
+  class_weights: null
+privacy:
+  delta: 1e-5
+  clip_norm: null
+  accountant: rdp
+  composition: tight
+tuned:
+  any:
+    training: {lr: 0.5, batch_size: 256, local_epochs: 1, l2: 0}
+    privacy: {clip_norm: 4}
+    algorithm: {weighting: size}
+  unclipped:
+    training: {lr: 0.125}
+
+tracking:
+  uri: null  # MLFLOW_TRACKING_URI, or else sqlite:///mlflow.db
+  experiment: null  # the preset's name, or else fl_dp
+rerun: false
+dry_run: false
+skip_unavailable: false
+
+hydra:
+  mode: MULTIRUN
+  output_subdir: null
+  job:
+    name: fl_dp
+    chdir: false
+  sweep:
+    subdir: .

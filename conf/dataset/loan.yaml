@@ -1,0 +1,15 @@
+_target_: fl_dp.data.sources.loan.Loan
+target: grade
+drop: [sub_grade, emp_title, title, url, id]
+test_fraction: 0.5
+train_rows: 10000
+test_rows: 10000
+log_counts: true
+tuned:
+  any:
+    training: {batch_size: 32, lr: 0.1}
+  linear:  # Pustozerova et al. 2023
+    training: {lr: 0.01, l2: 1e-6, local_epochs: 200, batch_size: 1}
+  linear clipped:
+    training: {batch_size: 20}
+    privacy: {clip_norm: 10}

@@ -1,0 +1,4 @@
+_target_: fl_dp.data.sources.table.Table
+tuned:
+  any:
+    training: {batch_size: 64, lr: 0.125}

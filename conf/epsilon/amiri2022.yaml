@@ -1,0 +1,2 @@
+# @package hydra.sweeper.params
+epsilon: 1,10,100

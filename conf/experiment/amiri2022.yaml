@@ -1,0 +1,16 @@
+# @package _global_
+# Amiri et al. 2022: five distributions, by four levels of privacy, by five seeds.
+rounds: 100
+algorithm:
+  weighting: equal
+hydra:
+  sweeper:
+    params:
+      partition: iid,dirichlet
+      partition.alpha: 100,1,0.1
+      epsilon: amiri2022
+      seed: range(5)
+    baselines:
+      - {mechanism: none}
+      - {nodes: 1, partition: iid}
+      - {nodes: 1, partition: iid, mechanism: none}

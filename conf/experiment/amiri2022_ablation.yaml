@@ -1,0 +1,15 @@
+# @package _global_
+# The other readings of the partition in Amiri et al. 2022, and clipping without noise.
+rounds: 100
+algorithm:
+  weighting: size
+hydra:
+  sweeper:
+    params:
+      partition: iid,dirichlet,dirichlet_mix
+      partition.alpha: 100,1,0.1
+      epsilon: amiri2022
+      seed: range(5)
+    baselines:
+      - {mechanism: none}
+      - {mechanism: clip_only, partition: "iid,dirichlet", algorithm.weighting: equal}

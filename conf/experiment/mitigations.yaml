@@ -1,0 +1,18 @@
+# @package _global_
+# What helps on skewed Census clients: each remedy by itself, beside plain FedAvg.
+rounds: 50
+algorithm:
+  weighting: equal
+hydra:
+  sweeper:
+    params:
+      partition: dirichlet
+      partition.alpha: 0.1,1
+      epsilon: 1,10
+      seed: range(5)
+    extras:
+      - {algorithm: fedprox}
+      - {algorithm: fairfed}
+      - {training.class_weights: "[1,4]"}
+    baselines:
+      - {mechanism: none}

@@ -1,0 +1,25 @@
+app_name: fl_dp
+header: ""
+footer: ""
+template: |
+  fl_dp: what differential privacy costs a federated model, in accuracy and in fairness.
+
+    python -m fl_dp                                  one run, on the bundled census data
+    python -m fl_dp -m epsilon=1,10,100              a sweep; finished jobs are skipped
+    python -m fl_dp -m partition=dirichlet partition.alpha=0.1,1 'seed=range(5)'
+    python -m fl_dp -m experiment=amiri2022          a paper's grid; add --dry-run to list it
+    python -m fl_dp dataset=table dataset.path=people.csv dataset.target=hired dataset.protected=sex
+    python -m fl_dp ui                               MLflow's UI on this store
+    python -m fl_dp report NAME [--out DIR]          figures and tables of one experiment
+
+  Groups (epsilon, nodes and rounds take numbers as well as these named grids):
+
+  $APP_CONFIG_GROUPS
+  Other settings:
+
+    seed  device=auto|cpu|cuda  engine=auto|lanes|opacus  local_metrics  rerun
+    training.lr .batch_size .local_epochs .l2 .class_weights
+    privacy.delta .clip_norm .accountant=rdp|prv .composition=tight|basic
+    tracking.uri .experiment
+
+  --cfg job prints each job's settings in full, and --config-dir DIR adds your own presets.

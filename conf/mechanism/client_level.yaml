@@ -1,0 +1,6 @@
+_target_: fl_dp.privacy.mechanisms.client_level.ClientLevel
+sample_rate: 0.5
+tuned:
+  any:
+    privacy: {clip_norm: 1}
+    algorithm: {weighting: equal}

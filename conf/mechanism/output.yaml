@@ -1,0 +1,7 @@
+_target_: fl_dp.privacy.mechanisms.output.Output
+row_norm: 1
+bias: 0.5
+proximal: 0.01
+tuned:
+  any:
+    training: {l2: 1e-3}

@@ -1,0 +1,2 @@
+_target_: fl_dp.training.models.Mlp
+hidden: [64, 32]

@@ -1,0 +1,2 @@
+# @package hydra.sweeper.params
+nodes: 1,15

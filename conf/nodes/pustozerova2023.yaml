@@ -1,0 +1,2 @@
+# @package hydra.sweeper.params
+nodes: 2,4,8,16,32

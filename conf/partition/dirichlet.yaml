@@ -1,0 +1,2 @@
+_target_: fl_dp.data.partitions.Dirichlet
+alpha: 1

@@ -1,0 +1,2 @@
+# @package hydra.sweeper.params
+rounds: 100

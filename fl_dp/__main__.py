@@ -1,0 +1,4 @@
+from fl_dp.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Turn one assignment into a checked job, with the settings that describe it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fl_dp.config import COMPONENTS, GROUPS, schema
+from fl_dp.config.compose import Composer, Tree
+from fl_dp.config.params import flatten, plain
+from fl_dp.data.source import Source
+from fl_dp.errors import FlDpError
+from fl_dp.privacy.budget import Privacy
+from fl_dp.training.job import Job, Training
+
+_RESERVED = ("name", "_target_", "tuned")
+_OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    job: Job
+    source: Source
+    names: dict[str, str]  # the option chosen from each group
+    basics: schema.Basics
+    tracking: schema.Tracking
+    axes: tuple[str, ...]  # the keys that the sweep set
+    known: frozenset[str]  # the keys that this job has
+    unused: frozenset[str]  # the keys that were set, and that it does not have
+
+    @cached_property
+    def settings(self) -> Tree:
+        """All that decides the result. A privacy setting that the mechanism ignores is None."""
+        job, reads = self.job, self.job.mechanism.reads
+        tree: Tree = {"epsilon": job.privacy.epsilon if "epsilon" in reads else math.inf}
+        tree |= {key: getattr(job, key) for key in _OF_JOB}
+        for group, name in self.names.items():
+            component = self.source if group == "dataset" else getattr(job, group)
+            tree[group] = {"name": name, **plain(component)}
+        tree["dataset"].pop("frame", None)
+        if not job.model.dense:
+            custom = cast(Any, job.model)
+            tree["model"] = {"name": "custom", "_target_": custom.target, **custom.arguments}
+        privacy = {key: value for key, value in plain(job.privacy).items() if key != "epsilon"}
+        tree["privacy"] = {key: value if key in reads else None for key, value in privacy.items()}
+        return tree | {"training": plain(job.training)}
+
+    @cached_property
+    def params(self) -> dict[str, str]:
+        return flatten(self.settings)
+
+
+def build(composer: Composer, assignment: Tree) -> Setup:
+    tree = _assign(composer.settings(assignment), assignment)
+    basics = schema.construct(schema.Basics, tree)
+    kinds = {group: schema.locate(group, tree[group].get("_target_")) for group in COMPONENTS}
+    model = _model(kinds["model"], tree["model"])
+    if not model.dense:
+        del kinds["model"]
+
+    def component(group: str) -> Any:
+        return schema.construct(kinds[group], tree[group], f"{group}.")
+
+    mechanism = component("mechanism")
+    clipped = mechanism.clips(basics.epsilon)
+    _tune(tree, {"any", "clipped" if clipped else "unclipped", "linear" * model.linear})
+    job = Job(
+        partition=component("partition"),
+        mechanism=mechanism,
+        model=model,
+        algorithm=component("algorithm"),
+        audit=component("audit"),
+        training=schema.construct(Training, tree["training"], "training."),
+        privacy=schema.construct(
+            Privacy, tree["privacy"] | {"epsilon": basics.epsilon}, "privacy."
+        ),
+        **{key: getattr(basics, key) for key in _OF_JOB},
+    )
+    tracking = schema.construct(schema.Tracking, tree["tracking"], "tracking.")
+    experiment = tracking.experiment or tree["experiment"] or "fl_dp"
+    known, unused = _keys(tree, kinds)
+    return Setup(
+        job=job,
+        source=component("dataset"),
+        names={group: tree[group]["name"] for group in COMPONENTS},
+        basics=basics,
+        tracking=replace(tracking, experiment=str(experiment)),
+        axes=tuple(assignment),
+        known=known,
+        unused=unused,
+    )
+
+
+def _assign(tree: Tree, assignment: Tree) -> Tree:
+    values = {key: value for key, value in assignment.items() if key not in GROUPS}
+    objects = {key: values.pop(key) for key in ("dataset.frame", "model._target_") if key in values}
+    for key, value in values.items():
+        _put(tree, key, value)
+    if "${" in repr(tree):
+        try:
+            tree = cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
+        except OmegaConfBaseException as error:
+            raise FlDpError(" ".join(str(error).splitlines()[:2])) from error
+    for key, value in objects.items():
+        _put(tree, key, value)
+    return tree
+
+
+def _put(tree: Tree, key: str, value: object) -> None:
+    *sections, last = key.split(".", 2)
+    for section in sections:
+        tree = tree.setdefault(section, {})
+        if not isinstance(tree, dict):
+            raise FlDpError(f"{key}: there is no such setting; {section} takes a plain value.")
+    if isinstance(tree.get(last), dict) and not sections:
+        raise FlDpError(f"{key} is a section; set one of its keys, such as {key}.{min(tree[key])}.")
+    tree[last] = dict(value) if isinstance(value, dict) else value
+
+
+def _model(kind: Any, node: Tree) -> Any:
+    if hasattr(kind, "build") and hasattr(kind, "dense"):
+        return schema.construct(kind, node, "model.")
+    from fl_dp.training.custom import Custom
+
+    return Custom(kind, {key: value for key, value in node.items() if key not in _RESERVED})
+
+
+def _tune(tree: Tree, traits: set[str]) -> None:
+    """Fill what is still null from the rules that apply. The last such rule wins."""
+    owners = tree, tree["dataset"], tree["mechanism"]
+    rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
+    for condition, sections in reversed(rules):
+        if traits.issuperset(condition.split()):
+            for section, values in sections.items():
+                tree[section] |= {k: v for k, v in values.items() if tree[section].get(k) is None}
+
+
+def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset[str]]:
+    sections = kinds | {"training": Training, "privacy": Privacy, "tracking": schema.Tracking}
+    known = {*schema.names(schema.Basics), *GROUPS}
+    present = set(tree) - {*sections, "tuned"}
+    for section, kind in sections.items():
+        known |= {f"{section}.{name}" for name in schema.names(kind)}
+        present |= {f"{section}.{key}" for key in tree[section] if key not in _RESERVED}
+    if "model" not in kinds:
+        known |= {f"model.{key}" for key in tree["model"]}
+    known.remove("privacy.epsilon")
+    return frozenset(known), frozenset(present - known)

@@ -1,0 +1,89 @@
+"""Hydra's composition, once for each set of group choices."""
+
+import copy
+from pathlib import Path
+from typing import Any, cast
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from fl_dp.config import COMPONENTS, CONF, GROUPS
+from fl_dp.errors import FlDpError, require, suggest
+
+Tree = dict[str, Any]
+
+
+class Composer:
+    def __init__(self, loader: ConfigLoader) -> None:
+        self._loader = loader
+        self._composed: dict[tuple[str, ...], tuple[Tree, Tree]] = {}
+
+    @classmethod
+    def standalone(cls, config_dir: str | Path | None = None) -> "Composer":
+        """A composer that leaves Hydra's global state alone, so it works inside another app."""
+        setup_globals()
+        search_path = create_config_search_path(str(CONF))
+        if config_dir is not None:
+            require(Path(config_dir).is_dir(), "config_dir", config_dir, "there is no such folder.")
+            search_path.append("user", f"file://{Path(config_dir).resolve()}")
+        return cls(ConfigLoaderImpl(search_path))
+
+    def check_option(self, group: str, name: object, besides: str = "") -> None:
+        options = self._loader.get_group_options(group)
+        if name not in options:
+            raise FlDpError(
+                f"{group}={name}: {besides}no such option. {suggest(str(name), options)}"
+            )
+
+    def settings(self, choices: Tree) -> Tree:
+        """The composed settings, not yet interpolated, each component with its `name`."""
+        return copy.deepcopy(self._compose(choices)[0])
+
+    def sweeper(self, choices: Tree) -> Tree:
+        return self._compose(choices)[1]
+
+    def named_grid(self, group: str, name: str) -> str:
+        """The values in a file such as conf/epsilon/amiri2022.yaml."""
+        self.check_option(group, name, "not a number, and ")
+        return str(self._load((f"+{group}={name}",))[1]["params"][group])
+
+    def _compose(self, choices: Tree) -> tuple[Tree, Tree]:
+        chosen = {group: choices[group] for group in GROUPS if choices.get(group) is not None}
+        overrides = tuple(f"{group}={name}" for group, name in chosen.items())
+        if overrides not in self._composed:
+            for group, name in chosen.items():
+                self.check_option(group, name)
+        return self._load(overrides)
+
+    def _load(self, overrides: tuple[str, ...]) -> tuple[Tree, Tree]:
+        if overrides not in self._composed:
+            try:
+                config = self._loader.load_configuration(
+                    "config", list(overrides), RunMode.MULTIRUN
+                )
+            except HydraException as error:
+                raise FlDpError(brief(error)) from error
+            self._composed[overrides] = _split(config)
+        return self._composed[overrides]
+
+
+def _split(config: DictConfig) -> tuple[Tree, Tree]:
+    tree = cast(Tree, OmegaConf.to_container(config))
+    hydra = tree.pop("hydra")
+    choices = hydra["runtime"]["choices"]
+    for group in COMPONENTS:
+        advice = f"choose it in the defaults list, with `- override /{group}: {tree[group]}`."
+        require(isinstance(tree[group], dict), group, tree[group], advice)
+        tree[group] = {"name": choices[group], **tree[group]}
+    tree["experiment"] = choices["experiment"]
+    return tree, hydra["sweeper"]
+
+
+def brief(error: Exception) -> str:
+    """Hydra's message, without its list of search paths."""
+    return str(error).split("Config search path")[0].strip()

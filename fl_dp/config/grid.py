@@ -1,0 +1,62 @@
+"""Expand the user's axes and a preset's into one assignment for each job."""
+
+import math
+from collections.abc import Iterator
+from itertools import product
+
+from fl_dp.config import GRIDS
+from fl_dp.config.compose import Composer, Tree
+from fl_dp.config.overrides import Axes, parse
+from fl_dp.errors import FlDpError, require
+
+MOST_JOBS = 200_000
+
+
+def expand(composer: Composer, given: Axes) -> Iterator[Tree]:
+    """Assignments may repeat, or differ only in what their job ignores."""
+    given = _spell_out(composer, given)
+    for experiment in given.get("experiment", [None]):
+        for axes in _grids(composer, given | {"experiment": [experiment]}):
+            if (count := math.prod(map(len, axes.values()))) > MOST_JOBS:
+                raise FlDpError(f"The sweep has {count:,} jobs, and the limit is {MOST_JOBS:,}.")
+            yield from (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def _grids(composer: Composer, given: Axes) -> Iterator[Axes]:
+    preset = composer.sweeper({"experiment": given["experiment"][0]})
+
+    def read(written: Tree) -> Axes:
+        lines = (f"{key}={'null' if value is None else value}" for key, value in written.items())
+        return _spell_out(composer, parse(lines))
+
+    main = read(preset["params"]) | given
+    grids = [main]
+    for extra in map(read, preset["extras"]):
+        narrowed = {
+            key: [value for value in values if value in given.get(key, values)]
+            for key, values in extra.items()
+        }
+        if all(narrowed.values()):
+            grids.append(main | narrowed)
+    yield from grids
+    for baseline in map(read, preset["baselines"]):
+        yield from (grid | baseline for grid in grids)
+
+
+def _spell_out(composer: Composer, axes: Axes) -> Axes:
+    """Replace the names of grids by their values."""
+    spelt = dict(axes)
+    for key, values in axes.items():
+        require(values, key, "[]", "the axis has no values.")
+        if key in GRIDS:
+            spelt[key] = [number for value in values for number in _numbers(composer, key, value)]
+    return spelt
+
+
+def _numbers(composer: Composer, key: str, value: object) -> list[object]:
+    if not isinstance(value, str) or "${" in value:
+        return [value]
+    try:
+        return [float(value)]
+    except ValueError:
+        return parse([f"{key}={composer.named_grid(key, value)}"])[key]

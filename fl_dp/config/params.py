@@ -1,0 +1,55 @@
+"""Settings as MLflow params: flat keys with text values, and back."""
+
+import json
+import math
+from dataclasses import fields
+from typing import Any
+
+
+def plain(component: Any) -> dict[str, Any]:
+    """A dataclass's fields, as values that YAML and JSON can hold."""
+    return {field.name: _lists(getattr(component, field.name)) for field in fields(component)}
+
+
+def _lists(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _lists(item) for key, item in value.items()}
+    return [_lists(item) for item in value] if isinstance(value, tuple | list) else value
+
+
+def flatten(settings: dict[str, Any]) -> dict[str, str]:
+    params = {}
+    for key, node in settings.items():
+        for name, value in node.items() if isinstance(node, dict) else [("name", node)]:
+            params[key if name == "name" else f"{key}.{name}"] = spell(value)
+    return params
+
+
+def spell(value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, float):
+        return repr(float(value)).removesuffix(".0")
+    if isinstance(value, list):
+        return f"[{','.join(json.dumps(v) if isinstance(v, str) else spell(v) for v in value)}]"
+    return json.dumps(value, ensure_ascii=False, default=repr)
+
+
+def read(text: str) -> object:
+    """A param as a number, a truth value or None where it is one, and otherwise as text."""
+    if text in ("null", "true", "false", "inf"):
+        return {"null": None, "true": True, "false": False, "inf": math.inf}[text]
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return text
+    return value if isinstance(value, int | float) else text
+
+
+def label(values: dict[str, object]) -> str:
+    """Such as "mechanism=dpsgd alpha=0.1": each key without its section, unless two then clash."""
+    short = [key.rpartition(".")[2] for key in values]
+    return " ".join(
+        f"{name if short.count(name) == 1 else key}={spell(value)}"
+        for name, (key, value) in zip(short, values.items(), strict=True)
+    )

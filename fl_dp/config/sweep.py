@@ -1,0 +1,53 @@
+"""A whole sweep's jobs: each one checked, none twice, and named for what varies."""
+
+from collections.abc import Iterable, Sequence
+
+from fl_dp.config.build import Setup, build
+from fl_dp.config.compose import Composer, Tree
+from fl_dp.config.grid import expand
+from fl_dp.config.overrides import Axes
+from fl_dp.config.params import label
+from fl_dp.errors import FlDpError, suggest
+
+
+def plan_sweep(composer: Composer, given: Axes) -> list[Setup]:
+    return build_all(composer, expand(composer, given), given)
+
+
+def build_all(composer: Composer, assignments: Iterable[Tree], given: Axes) -> list[Setup]:
+    distinct: dict[object, Setup] = {}
+    for assignment in assignments:
+        setup = build(composer, assignment)
+        distinct.setdefault((setup.tracking, *sorted(setup.params.items())), setup)
+    setups = list(distinct.values())
+    _refuse_unknown(setups, given)
+    return setups
+
+
+def _refuse_unknown(setups: Sequence[Setup], given: Axes) -> None:
+    """A key may apply to some jobs only, as partition.alpha does. It must apply to one."""
+    known = frozenset().union(*(setup.known for setup in setups))
+    asked = {".".join(key.split(".")[:2]) for key in given}
+    for key in sorted(frozenset().union(*(setup.unused for setup in setups)) - known):
+        group = key.partition(".")[0]
+        if key not in asked and group in given:
+            continue  # a preset's key, for an option that the user has replaced
+        chosen = sorted({setup.names[group] for setup in setups if group in setup.names})
+        where = f" for {group}={','.join(chosen)}" if chosen else ""
+        near = [name for name in sorted(known) if not chosen or name.startswith(f"{group}.")]
+        advice = suggest(key, near) if near else f"Choose another {group}."
+        raise FlDpError(f"{key}: there is no such setting{where}. {advice}")
+
+
+def varied(setups: Sequence[Setup]) -> list[str]:
+    """The sweep's axes that differ between its jobs; for a lone job, those that were set."""
+    axes = list(dict.fromkeys(key for setup in setups for key in setup.axes))
+    differing = [key for key in axes if len({s.params.get(key, "null") for s in setups}) > 1]
+    main = [key for key in axes if key in setups[0].params and not key.startswith("dataset.")]
+    return differing or main or ["epsilon"]
+
+
+def run_name(setup: Setup, keys: Sequence[str]) -> str:
+    shown = {key: setup.params[key] for key in keys if setup.params.get(key, "null") != "null"}
+    name = label(dict(shown)) or "defaults"
+    return f"{name} (synthetic data)" if setup.source.synthetic else name

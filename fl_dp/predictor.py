@@ -1,0 +1,75 @@
+"""A stored model, with its feature encoding."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import softmax
+
+from fl_dp.config.python import Settings, store_from
+from fl_dp.config.schema import locate
+from fl_dp.data.encoding import Encoding
+from fl_dp.errors import FlDpError
+from fl_dp.runner.store import check_format
+from fl_dp.training.models import Network
+
+
+@dataclass(frozen=True)
+class Predictor:
+    classes: tuple[str, ...]
+    _encoding: Encoding
+    _scores: Callable[[np.ndarray], np.ndarray]
+    _hinge: bool
+
+    def predict(self, rows: pd.DataFrame) -> np.ndarray:
+        """The name of each raw row's class."""
+        return np.array(self.classes, object)[self._score(rows).argmax(axis=1)]
+
+    def predict_proba(self, rows: pd.DataFrame) -> np.ndarray:
+        """(rows, classes), in the order of `classes`."""
+        if self._hinge:
+            raise FlDpError("model=svm gives no probabilities; use predict.")
+        return softmax(self._score(rows), axis=1)
+
+    def _score(self, rows: pd.DataFrame) -> np.ndarray:
+        return self._scores(self._encoding.transform(pd.DataFrame(rows)))
+
+
+def load_model(
+    run: str | pd.Series | pd.DataFrame, *settings: Settings, model: Any = None, **more: Any
+) -> Predictor:
+    """The final model of a run, given its id or its row of results.
+
+    A custom model's class is imported by the name that the run stored, unless `model` gives it.
+    """
+    if not isinstance(run, str):
+        if "tracking.uri" in run.attrs:
+            settings = ({"tracking.uri": run.attrs["tracking.uri"]}, *settings)
+        ids = np.atleast_1d(run["run_id"])
+        if len(ids) != 1:
+            raise FlDpError(f"Give one row of results, not {len(ids)}.")
+        run = str(ids[0])
+    store = store_from(settings, more)
+    store.require_file()
+    with store.reachable():
+        if (status := store.client.get_run(run).info.status) != "FINISHED":
+            raise FlDpError(f"The run {run} has no model; its status is {status}.")
+    with store.artifact(run, "model") as folder, np.load(folder / "weights.npz") as arrays:
+        stored, state = json.loads((folder / "model.json").read_bytes()), dict(arrays)
+    check_format(stored["format"], f"The model of run {run}")
+    described, classes = stored["model"], tuple(stored["classes"])
+    encoding = Encoding.from_json(stored["encoding"])
+    if "sizes" in described:
+        network = Network(tuple(described["sizes"]), described["hinge"])
+        weights = np.empty(network.size, np.float32)
+        weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
+        return Predictor(classes, encoding, partial(network.scores, weights), network.hinge)
+
+    from fl_dp.training.custom import Custom
+
+    custom = Custom(locate("model", model or described["target"]), described["arguments"])
+    return Predictor(classes, encoding, custom.restore(encoding.width, len(classes), state), False)

@@ -1,0 +1,1 @@
+"""Results, figures, tables and the verdicts on the papers' claims."""

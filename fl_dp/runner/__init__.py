@@ -1,0 +1,1 @@
+"""Runs a sweep: packing, launching, checkpoints and tracking."""

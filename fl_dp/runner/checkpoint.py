@@ -1,0 +1,47 @@
+"""A job's last saved round. It holds the seed, so it is private, and goes once it is logged."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from fl_dp.runner.store import FORMAT, check_format
+from fl_dp.training.federation import State
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    attempt: str  # ties it to its MLflow run
+    noise: list[float]  # each client's noise multiplier; with the rounds done, the privacy ledger
+    state: State
+
+    def save(self, path: Path) -> None:
+        """Replace the file whole, or not at all."""
+        state, draft = self.state, path.with_suffix(".draft")
+        header = {"format": FORMAT, "attempt": self.attempt, "noise": self.noise}
+        header |= {"seed": state.seed, "history": state.history, "times": state.times}
+        arrays = {f"memory/{name}": array for name, array in state.memory.items()}
+        try:
+            with draft.open("wb") as file:
+                text = np.frombuffer(json.dumps(header).encode(), np.uint8)
+                np.savez(file, header=text, weights=state.weights, **arrays)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: Path) -> "Checkpoint | None":
+        if not path.exists():
+            return None
+        with np.load(path) as file:
+            header = json.loads(file["header"].tobytes())
+            check_format(header["format"], str(path))
+            memory = {name.partition("/")[2]: file[name] for name in file if "/" in name}
+            state = State(
+                header["seed"], file["weights"], header["history"], header["times"], memory
+            )
+        return cls(header["attempt"], header["noise"], state)

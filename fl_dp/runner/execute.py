@@ -1,0 +1,72 @@
+"""Run a sweep from its checked jobs to its summary."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import mkdtemp
+
+from filelock import FileLock, Timeout
+from joblib.externals.loky import BrokenProcessPool
+
+from fl_dp.config.build import Setup
+from fl_dp.errors import FlDpError
+from fl_dp.runner import terminal
+from fl_dp.runner.dispatch import Dispatcher
+from fl_dp.runner.packing import length
+from fl_dp.runner.prepare import Sweep, prepare
+from fl_dp.runner.store import JOB_TAG
+from fl_dp.runner.task import Pack, Task
+from fl_dp.runner.worker import lock_of
+
+
+def execute(setups: Sequence[Setup], dispatcher: Dispatcher) -> Sweep:
+    sweep = prepare(setups, dispatcher.local)
+    if waiting := [task for task in sweep.tasks if task not in sweep.outcomes]:
+        with _scratch(waiting[0].store.state.parent) as folder:
+            packs = [
+                Pack(tasks, sweep.data[tasks[0].data_key], folder / "progress")
+                for tasks in dispatcher.group(waiting)
+            ]
+            try:
+                with terminal.progress(folder / "progress", length(waiting), len(waiting)):
+                    results = dispatcher.run(packs)
+            except BaseException as error:
+                _mark_interrupted(waiting)
+                if isinstance(error, BrokenProcessPool):
+                    raise FlDpError(
+                        "A worker was killed, perhaps for lack of memory. Run the same command to "
+                        "go on; hydra.launcher.n_jobs=1 needs the least memory."
+                    ) from error
+                raise
+        for pack, outcomes in zip(packs, results, strict=True):
+            sweep.outcomes |= dict(zip(pack.tasks, outcomes, strict=True))
+    return sweep
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    """A folder that every worker can reach. Those that killed sweeps left are removed."""
+    with FileLock(parent / "creation.lock"):
+        for old in parent.glob("sweep-*"):
+            with suppress(Timeout, OSError), FileLock(old / "lock", blocking=False):
+                shutil.rmtree(old, ignore_errors=True)
+        folder = Path(mkdtemp(prefix="sweep-", dir=parent))
+        held = FileLock(folder / "lock").acquire()
+    try:
+        with held:
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _mark_interrupted(tasks: Sequence[Task]) -> None:
+    """End the runs that no process is working on any more. The same command takes them up again."""
+    by_id = {(task.store, task.id): task for task in tasks}
+    for store in {task.store for task in tasks}:
+        with suppress(FlDpError), store.reachable():
+            for run in store.runs("attributes.status = 'RUNNING'"):
+                if task := by_id.get((store, run.data.tags.get(JOB_TAG))):
+                    with suppress(Timeout), lock_of(task).acquire(timeout=0.2):
+                        if store.client.get_run(run.info.run_id).info.status == "RUNNING":
+                            store.client.set_terminated(run.info.run_id, "KILLED")

@@ -1,0 +1,31 @@
+"""Group names inside metric keys, which MLflow limits to a few kinds of character."""
+
+import hashlib
+import re
+from functools import cache
+
+GROUP_TAG = "group/"  # + a key's spelling of a group, for those that had to be respelt
+
+_WORDS = {"<=": "le ", ">=": "ge ", "<": "lt ", ">": "gt ", "=": "eq ", "+": " plus "}
+_ALLOWED = re.compile(r"\w([\w .-]{0,98}\w)?")
+
+
+@cache
+def group_key(group: str) -> str:
+    """The name itself if MLflow takes it; otherwise a readable stand-in that no other name has."""
+    if _ALLOWED.fullmatch(group):
+        return group
+    worded = re.sub("|".join(map(re.escape, _WORDS)), lambda found: _WORDS[found[0]], group)
+    digest = hashlib.sha256(group.encode()).hexdigest()[:8]
+    return "_".join([*re.findall(r"\w+", worded[:80]), digest])
+
+
+def metric_key(metric: str) -> str:
+    """A metric of one group is family/name/group."""
+    parts = metric.split("/", 2)
+    return "/".join([*parts[:2], *map(group_key, parts[2:])])
+
+
+def metric_name(key: str, tags: dict[str, str]) -> str:
+    parts = key.split("/", 2)
+    return "/".join([*parts[:2], *(tags.get(GROUP_TAG + part, part) for part in parts[2:])])

@@ -1,0 +1,152 @@
+"""Everything that happens before training: load the data, check each job, and see what is done."""
+
+import math
+import subprocess
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+
+from fl_dp import __version__
+from fl_dp.config.build import Setup
+from fl_dp.config.sweep import run_name, varied
+from fl_dp.data.dataset import Dataset
+from fl_dp.errors import UnavailableError
+from fl_dp.runner import terminal
+from fl_dp.runner.keys import GROUP_TAG, group_key
+from fl_dp.runner.packing import round_cost
+from fl_dp.runner.recorder import finished
+from fl_dp.runner.store import FORMAT, JOB_TAG, Store
+from fl_dp.runner.task import Outcome, Task, job_id, own_code
+from fl_dp.training.engines.select import device_of
+
+
+@dataclass
+class Sweep:
+    keys: list[str]  # what it varies
+    tasks: list[Task] = field(default_factory=list)
+    data: dict[str, Dataset] = field(default_factory=dict)
+    outcomes: dict[Task, Outcome] = field(default_factory=dict)
+
+
+def prepare(setups: Sequence[Setup], local: bool) -> Sweep:
+    if local:
+        for setup in setups:
+            device_of(setup.job)
+    loaded = _load(setups)
+    for warning in dict.fromkeys(setup.job.mechanism.warning for setup in loaded):
+        terminal.warn(warning)
+
+    sweep = Sweep(varied(setups))
+    stores = {
+        tracking: Store.at(tracking.uri, str(tracking.experiment)).create()
+        for tracking in dict.fromkeys(setup.tracking for setup in loaded)
+    }
+    runs = defaultdict(list)
+    for store in stores.values():
+        with store.reachable():
+            for run in store.runs():
+                runs[store, run.data.tags.get(JOB_TAG)].append(run)
+    costs = {s: round_cost(s.job, len(data.train), data.width) for s, data in loaded.items()}
+    longest, seen = max(costs.values()), set()
+    for setup, data in loaded.items():
+        task = _task(setup, data, run_name(setup, sweep.keys), stores[setup.tracking])
+        if (task.store, task.id) in seen:  # with partition=column, `nodes` makes no difference
+            continue
+        seen.add((task.store, task.id))
+        earlier = runs[task.store, task.id]
+        stale = [run.info.run_id for run in earlier if finished(run) and setup.basics.rerun]
+        task = replace(
+            task, replaces=frozenset(stale), ticks=math.ceil(50 * costs[setup] / longest)
+        )
+        sweep.tasks.append(task)
+        sweep.data[task.data_key] = data
+        if len(earlier) == 1 and finished(earlier[0]) and not stale:
+            sweep.outcomes[task] = Outcome(
+                "skipped", earlier[0].info.run_id, earlier[0].data.metrics
+            )
+    for store in stores.values():
+        with store.reachable():
+            store.add_to_plan((task.id, task.name) for task in sweep.tasks if task.store == store)
+    return sweep
+
+
+def _load(setups: Sequence[Setup]) -> dict[Setup, Dataset]:
+    """Each job with its data, checked against it. A dataset is read once."""
+    by_source = defaultdict(list)
+    for setup in setups:
+        by_source[repr(setup.settings["dataset"])].append(setup)
+    loaded, missing = {}, []
+    for users in by_source.values():
+        try:
+            data = users[0].source.load()
+        except UnavailableError as error:
+            if not users[0].basics.skip_unavailable:
+                raise
+            missing.append(f"Skipping {len(users):,} jobs. {error}")
+            continue
+        terminal.describe(users[0].names["dataset"], data, users[0].source.synthetic)
+        count = cache(lambda partition, nodes, data=data: partition.count(data, nodes))
+        checked = set()
+        for setup in users:
+            job = replace(setup.job, nodes=count(setup.job.partition, setup.job.nodes))
+            job.check(data)
+            if repr(job.model) not in checked:
+                job.model.build(data.width, len(data.classes))
+                checked.add(repr(job.model))
+            loaded[setup if job.nodes == setup.job.nodes else replace(setup, job=job)] = data
+    if not loaded:
+        raise UnavailableError("\n".join(missing))
+    for message in missing:
+        terminal.warn(message)
+    return loaded
+
+
+def _task(setup: Setup, data: Dataset, name: str, store: Store) -> Task:
+    job, source = setup.job, type(setup.source)
+    parts = job.partition, job.mechanism, job.algorithm, job.audit
+    code = own_code(source, *map(type, parts), getattr(job.model, "factory", type(job.model)))
+    identity = job_id(setup.params, data.fingerprint, code)
+    tags = {
+        JOB_TAG: identity,
+        "format": str(FORMAT),
+        "version": __version__,
+        "commit": _commit(),
+        "data.fingerprint": data.fingerprint,
+        "data.synthetic": str(source.synthetic).lower(),
+        "privacy.unit": job.mechanism.unit,
+        "privacy.guarantee": job.guarantee,
+        "privacy.noise": "fresh" if job.seed is None else "seeded",
+        **({"job.code": code} if code else {}),
+        **({"data.privileged": data.groups[data.privileged]} if data.groups else {}),
+        **{
+            GROUP_TAG + group_key(group): group
+            for group in data.groups
+            if group_key(group) != group
+        },
+    }
+    data_key = job_id(setup.settings["dataset"], data.fingerprint, own_code(source))
+    return Task(identity, name, job, data_key, setup.settings, setup.params, tags, store)
+
+
+@cache
+def _commit() -> str:
+    """Of fl_dp's own checkout. An installed copy has none."""
+    root = Path(__file__).parents[2]
+    if not (root / ".git").exists():
+        return "none"
+    command = [
+        "git",
+        "-C",
+        str(root),
+        "describe",
+        "--always",
+        "--dirty",
+        "--abbrev=40",
+        "--exclude=*",
+    ]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "none"
+    except OSError:
+        return "none"

@@ -1,0 +1,182 @@
+"""One MLflow experiment in one tracking store."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from fl_dp.errors import FlDpError, suggest
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+FORMAT = 1  # of runs, artifacts and checkpoints
+JOB_TAG = "job.id"
+
+_SQLITE = "sqlite:///"
+_PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."
+_PLANNED_PER_TAG = 16  # lines of at most 280 characters, in a tag of at most 5,000
+
+
+@cache
+def _client(uri: str) -> "MlflowClient":
+    from mlflow import MlflowClient
+
+    return MlflowClient(uri)
+
+
+@dataclass(frozen=True)
+class Store:
+    uri: str
+    experiment: str
+    home: Path  # holds the checkpoints, and the artifacts unless a server does
+    experiment_id: str = ""
+
+    @classmethod
+    def at(cls, uri: str | None, experiment: str = "fl_dp") -> "Store":
+        uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+        if not uri.startswith(_SQLITE):
+            return cls(uri, experiment, Path.cwd())
+        file = Path(uri.removeprefix(_SQLITE)).expanduser().resolve()
+        return cls(f"{_SQLITE}{file}", experiment, file.parent)
+
+    @property
+    def file(self) -> Path | None:
+        return Path(self.uri.removeprefix(_SQLITE)) if self.uri.startswith(_SQLITE) else None
+
+    @property
+    def served(self) -> bool:
+        return self.uri.startswith(("http:", "https:", "databricks"))
+
+    @property
+    def shown(self) -> str:
+        return hide_passwords(self.uri)
+
+    @property
+    def state(self) -> Path:
+        """The folder of this experiment's checkpoints and locks."""
+        name = f"{self.file.name if self.file else self.shown}\n{self.experiment}"
+        return self.home / "multirun" / "state" / hashlib.sha256(name.encode()).hexdigest()[:12]
+
+    @property
+    def client(self) -> "MlflowClient":
+        return _client(self.uri)
+
+    @contextmanager
+    def reachable(self) -> Iterator[None]:
+        try:
+            yield
+        except FlDpError:
+            raise
+        except Exception as error:  # MLflow lets its drivers' own errors through
+            raise FlDpError(f"tracking.uri={self.shown} cannot be used: {cause(error)}") from error
+
+    def create(self) -> "Store":
+        """Make the store and the experiment if they are missing."""
+        with self.reachable():
+            self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(self.state.parent / "creation.lock"):
+                if self.file and not self.file.exists():
+                    _create_sqlite(self.file)
+                if self.client.get_experiment_by_name(self.experiment) is None:
+                    artifacts = None if self.served else (self.home / "mlartifacts").as_uri()
+                    # Without this tag the UI opens its view for language models.
+                    kind = {"mlflow.experimentKind": "custom_model_development"}
+                    self.client.create_experiment(self.experiment, artifacts, kind)
+        return self.open()
+
+    def require_file(self) -> None:
+        if self.file and not self.file.exists():
+            raise FlDpError(f"There is no store at {self.file}. Run a sweep, or set tracking.uri.")
+
+    def open(self) -> "Store":
+        self.require_file()
+        with self.reachable():
+            found = self.client.get_experiment_by_name(self.experiment)
+            if found is None:
+                known = [entry.name for entry in self.client.search_experiments()]
+                advice = suggest(self.experiment, known)
+                raise FlDpError(f"{self.shown} has no experiment {self.experiment!r}. {advice}")
+        if found.lifecycle_stage != "active":
+            raise FlDpError(
+                f"The experiment {self.experiment!r} was deleted. Restore it with `mlflow "
+                "experiments restore`, or set another tracking.experiment."
+            )
+        return replace(self, experiment_id=found.experiment_id)
+
+    def runs(self, query: str = "") -> list["Run"]:
+        """The runs that are not deleted, newest first."""
+        found, token = [], None
+        while True:
+            page = self.client.search_runs([self.experiment_id], query, page_token=token)
+            found += page
+            if not (token := page.token):
+                return found
+
+    def runs_of(self, job: str) -> list["Run"]:
+        return self.runs(f"tags.`{JOB_TAG}` = '{job}'")
+
+    def planned(self) -> dict[str, str]:
+        """The name of every job that a sweep set out to run here, by its id."""
+        tags = self.client.get_experiment(self.experiment_id).tags
+        plans = [text for key, text in tags.items() if key.startswith(_PLAN_TAG)]
+        return dict(line.split(" ", 1) for plan in plans for line in plan.split("\n"))
+
+    def add_to_plan(self, jobs: Iterable[tuple[str, str]]) -> None:
+        known = self.planned()
+        lines = [f"{job} {' '.join(name.split())[:250]}" for job, name in jobs if job not in known]
+        for first in range(0, len(lines), _PLANNED_PER_TAG):
+            text = "\n".join(lines[first : first + _PLANNED_PER_TAG])
+            key = _PLAN_TAG + hashlib.sha256(text.encode()).hexdigest()[:12]
+            self.client.set_experiment_tag(self.experiment_id, key, text)
+
+    @contextmanager
+    def artifact(self, run_id: str, name: str) -> Iterator[Path]:
+        """A local copy. A SQLite store may have been moved, together with its artifacts."""
+        beside = self.home / "mlartifacts" / run_id / "artifacts" / name
+        if self.file and beside.exists():
+            yield beside
+            return
+        with TemporaryDirectory() as folder:
+            with self.reachable():
+                path = self.client.download_artifacts(run_id, name, folder)
+            yield Path(path)
+
+
+def _create_sqlite(file: Path) -> None:
+    """Under another name first, since an interrupted creation leaves a store that never opens."""
+    from mlflow.store.db.utils import _initialize_tables
+    from sqlalchemy import URL, create_engine, event
+
+    with TemporaryDirectory(dir=file.parent, prefix=f"{file.name}.") as folder:
+        draft = Path(folder) / file.name
+        engine = create_engine(URL.create("sqlite", database=str(draft)))
+        event.listen(engine, "connect", lambda link, _: link.execute("PRAGMA synchronous=OFF"))
+        _initialize_tables(engine)
+        engine.dispose()
+        draft.rename(file)
+
+
+def hide_passwords(text: str) -> str:
+    return re.sub(r"(://[^:/@\s]*):\S*@", r"\1:***@", text)
+
+
+def cause(error: BaseException) -> str:
+    """One line of an error."""
+    return hide_passwords((str(error).strip() or repr(error)).splitlines()[0])[:300]
+
+
+def check_format(version: object, what: str) -> None:
+    if int(str(version)) > FORMAT:
+        raise FlDpError(
+            f"{what} has format {version}, from a later fl_dp. Upgrade fl_dp to open it."
+        )

@@ -1,0 +1,86 @@
+"""What the user sees before and during training. Users' text is never read as markup."""
+
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from fl_dp.data.dataset import POSITIVE, Dataset
+
+_MOST_LISTED = 12
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def say(text: str = "") -> None:
+    print(printable(text), flush=True)
+
+
+def warn(text: str) -> None:
+    if text:
+        print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more
+
+
+def _shares(names: Sequence[str], indices: np.ndarray, marked: int | None, mark: str) -> str:
+    shares = np.bincount(indices, minlength=len(names)) / len(indices)
+    return _some(
+        [
+            f"{name} {share:.1%}{f' ({mark})' if index == marked else ''}"
+            for index, (name, share) in enumerate(zip(names, shares, strict=True))
+        ]
+    )
+
+
+def describe(name: str, data: Dataset, synthetic: bool) -> None:
+    columns = len({feature.column for feature in data.encoding.features})
+    say(
+        f"{name}{' (synthetic data)' if synthetic else ''}: {len(data.train):,} training and "
+        f"{len(data.test):,} held-out rows; {columns:,} columns as {data.width:,} features"
+    )
+    positive = POSITIVE if len(data.classes) == 2 or data.groups else None
+    say(f"  classes: {_shares(data.classes, data.test.labels, positive, 'positive')}")
+    if data.groups:
+        say(f"  groups: {_shares(data.groups, data.test.groups, data.privileged, 'privileged')}")
+    by_reason = defaultdict(list)
+    for column, reason in data.left_out.items():
+        by_reason[reason].append(column)
+    for reason, left_out in by_reason.items():
+        say(f"  left out {', '.join(left_out)}: {reason}")
+    for note in data.notes:
+        say(f"  {note}")
+
+
+@contextmanager
+def progress(file: Path, total: int, jobs: int) -> Iterator[None]:
+    """A bar that follows the length of `file`. It is drawn on a terminal or in a notebook only."""
+    console = Console()
+    if not (sys.stdout.isatty() or console.is_jupyter):
+        yield
+        return
+    stop = threading.Event()
+    with Progress(console=console, transient=True, speed_estimate_period=300) as bar:
+        task = bar.add_task(f"Training {jobs:,} job{'s' * (jobs > 1)}", total=total)
+
+        def follow() -> None:
+            while not stop.wait(0.25):
+                if file.exists():
+                    bar.update(task, completed=min(file.stat().st_size, total))
+
+        threading.Thread(target=follow, daemon=True).start()
+        try:
+            yield
+        finally:
+            stop.set()

@@ -1,0 +1,40 @@
+"""Lets Hydra find fl_dp's sweeper and launcher. Every Hydra program imports this: keep it light."""
+
+from importlib import import_module
+from typing import Any
+
+from hydra.core.plugins import Plugins
+from hydra.plugins.launcher import Launcher
+from hydra.plugins.sweeper import Sweeper
+
+
+def _work() -> Any:
+    return import_module("fl_dp.runner.launch")
+
+
+class GridSweeper(Sweeper):
+    def __init__(self, **grid: Any) -> None:
+        """The grid is read from each preset that the sweep names."""
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self._loader, self._config = hydra_context.config_loader, config
+        self._launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=hydra_context, task_function=task_function, config=config
+        )
+
+    def sweep(self, arguments: list[str]) -> None:
+        _work().sweep(self._loader, self._config, self._launcher, arguments)
+
+
+class PackLauncher(Launcher):
+    def __init__(self, n_jobs: int = -1, scheduler: str | None = None) -> None:
+        self._n_jobs, self._scheduler = n_jobs, scheduler
+
+    def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
+        self._loader, self._config = hydra_context.config_loader, config
+
+    def dispatcher(self) -> Any:
+        return _work().dispatcher_for(self._n_jobs, self._scheduler)
+
+    def launch(self, job_overrides: Any, initial_job_idx: int) -> Any:
+        return _work().launch(self._loader, self._config, self.dispatcher(), job_overrides)
