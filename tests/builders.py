@@ -1,0 +1,91 @@
+"""Small synthetic data and jobs for the tests."""
+
+import math
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.partitions import Iid
+from fl_dp.privacy.audit.base import Audit
+from fl_dp.privacy.budget import Privacy
+from fl_dp.privacy.mechanisms.dpsgd import DpSgd
+from fl_dp.streams import Streams
+from fl_dp.training import rounds
+from fl_dp.training.algorithms.fedavg import FedAvg
+from fl_dp.training.engines.lane import Lane
+from fl_dp.training.engines.select import make_engine
+from fl_dp.training.federation import Federation
+from fl_dp.training.job import Job, Training
+from fl_dp.training.models import Logistic
+from fl_dp.training.plan import Schedule
+
+
+def synthetic(rows=300, features=6, classes=2, density=1.0, seed=0):
+    generator = np.random.default_rng(seed)
+    truth = generator.normal(size=(features, classes))
+
+    def split(count):
+        x = generator.normal(size=(count, features)) * (
+            generator.random((count, features)) < density
+        )
+        labels = (x @ truth + generator.normal(scale=0.5, size=(count, classes))).argmax(axis=1)
+        return Split(x.astype(np.float32), labels, generator.integers(0, 3, count))
+
+    return Dataset(split(rows), split(200), tuple(map(str, range(classes))), ("a", "b", "c"))
+
+
+def people(rows=400, seed=0):
+    """A synthetic table with numbers, categories, dates and gaps."""
+    generator = np.random.default_rng(seed)
+    score = generator.normal(2000, 900, rows).round(2)
+    days = pd.to_timedelta(generator.integers(0, 900, rows), "D")
+    return pd.DataFrame(
+        {
+            "age": generator.integers(18, 70, rows),
+            "score": np.where(generator.random(rows) < 0.05, np.nan, score),
+            "joined": (pd.Timestamp("2020-01-01") + days).strftime("%Y-%m-%d"),
+            "site": generator.choice(["north", "south", "São Paulo"], rows),
+            "sex": generator.choice(["F", "M"], rows, p=[0.4, 0.6]),
+            "hired": np.where(score + generator.normal(0, 300, rows) > 2300, "yes", "no"),
+        }
+    )
+
+
+def budget(epsilon=5.0, delta=1e-5, clip_norm=1.0, accountant="rdp", composition="tight"):
+    return Privacy(epsilon, delta, clip_norm, accountant, composition)
+
+
+def job(epsilon=5.0, lr=0.3, l2=1e-2, batch_size=16, class_weights=None, **changes):
+    settings = {
+        "partition": Iid(),
+        "mechanism": DpSgd(),
+        "model": Logistic(),
+        "algorithm": FedAvg("size"),
+        "audit": Audit(),
+        "training": Training(lr, batch_size, 1, l2, class_weights),
+        "privacy": budget(epsilon),
+        "nodes": 3,
+        "rounds": 2,
+        "seed": 0,
+        "device": "cpu",
+    }
+    return Job(**settings | changes)
+
+
+def trained(data, *jobs):
+    pack = [Federation(each, data) for each in jobs]
+    list(rounds.train(pack, make_engine(pack[0], "cpu")))
+    return pack[0] if len(jobs) == 1 else pack
+
+
+def lane(start, rows, *, rate=0.2, steps=4, clip=math.inf, sigma=0.0, classes=2, **changes):
+    settings = {
+        "streams": Streams(0, 0, 1),
+        "lr": 0.1,
+        "l2": 0.0,
+        "proximal": 0.0,
+        "class_weights": np.ones(classes),
+    }
+    schedule = Schedule(len(rows), rate, steps, clip, sigma)
+    return Lane(start, np.asarray(rows), schedule, **settings | changes)
