@@ -1,0 +1,69 @@
+"""DP-SGD as a user of Opacus would write it, in each of Opacus's modes."""
+
+import time
+import warnings
+from collections.abc import Iterator
+from itertools import islice, product
+
+import numpy as np
+import torch
+from opacus import PrivacyEngine
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from fl_dp.training.engines.lane import Lane
+from fl_dp.training.federation import Federation
+
+MODES = tuple(product(("hooks", "functorch", "ew", "ghost"), ("loader", "indexed")))
+
+
+class Trainer:
+    def __init__(
+        self, federation: Federation, lane: Lane, mode: tuple[str, str], device: str
+    ) -> None:
+        train, plan = federation.data.train, lane.schedule
+        self._mode, self._device, self._rate = mode, device, plan.sample_rate
+        self._order = federation.architecture.order()
+        home = device if mode[1] == "indexed" else "cpu"
+        self._rows = [
+            torch.tensor(a[lane.rows], device=home) for a in (train.features, train.labels)
+        ]
+        module = federation.architecture.module().to(device)
+        start = torch.tensor(lane.start[self._order], device=device)
+        nn.utils.vector_to_parameters(start, module.parameters())
+        warnings.simplefilter("ignore")
+        self._module, self._optimizer, *rest, self._loader = PrivacyEngine().make_private(
+            module=module,
+            optimizer=torch.optim.SGD(module.parameters(), lane.lr, weight_decay=lane.l2),
+            criterion=nn.CrossEntropyLoss(),
+            data_loader=DataLoader(TensorDataset(*self._rows), round(plan.batch_size)),
+            noise_multiplier=plan.noise_multiplier,
+            max_grad_norm=plan.clip_norm,
+            grad_sample_mode=mode[0],
+        )
+        self._loss = rest[0] if rest else nn.CrossEntropyLoss()
+
+    def _batches(self) -> Iterator[list[torch.Tensor]]:
+        while True:
+            if self._mode[1] == "loader":
+                yield from ([part.to(self._device) for part in batch] for batch in self._loader)
+            else:
+                drawn = torch.rand(len(self._rows[0]), device=self._device) < self._rate
+                taken = drawn.nonzero().flatten()
+                yield [part.index_select(0, taken) for part in self._rows]
+
+    def rate(self, steps: int) -> float:
+        """Take steps, and return how many it took a second."""
+        start = time.perf_counter()
+        for features, labels in islice(self._batches(), steps):
+            self._optimizer.zero_grad(set_to_none=True)
+            self._loss(self._module(features), labels).backward()
+            self._optimizer.step()
+        self.weights()  # waits for the device
+        return steps / (time.perf_counter() - start)
+
+    def weights(self) -> np.ndarray:
+        flat = np.empty(len(self._order), np.float32)
+        vector = nn.utils.parameters_to_vector(self._module.parameters())
+        flat[self._order] = vector.detach().cpu().numpy()
+        return flat

@@ -1,0 +1,41 @@
+"""fl_dp's command line, with each engine call's start and processor time added to a file.
+
+python benchmarks/timed_cli.py FILE SETTINGS...
+"""
+
+import resource
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fl_dp import cli
+from fl_dp.runner import dispatch
+
+
+def timed_queue(file: Path, queue: Any) -> Any:
+    """Stands in for the function that workers run, so that the timing reaches them."""
+    from fl_dp.runner.worker import run_pack
+    from fl_dp.training.engines.cpu.engine import CpuLanes
+
+    train = CpuLanes.train
+
+    def timed_train(engine: CpuLanes, lanes: Any) -> Any:
+        began, before = time.time(), time.thread_time()
+        weights = train(engine, lanes)
+        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+        with file.open("a") as log:
+            print(began, time.thread_time() - before, megabytes, file=log)
+        return weights
+
+    CpuLanes.train = timed_train  # type: ignore[method-assign, assignment]
+    try:
+        return {place: run_pack(pack) for place, pack in queue.items()}
+    finally:
+        CpuLanes.train = train  # type: ignore[method-assign]
+
+
+if __name__ == "__main__":
+    dispatch._run_queue = partial(timed_queue, Path(sys.argv.pop(1)))
+    cli.main()
