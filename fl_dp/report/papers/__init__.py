@@ -1,0 +1,1 @@
+"""The two papers: their figures, and a verdict on each of their claims."""

@@ -1,0 +1,28 @@
+"""The parts that a report is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str  # of its files
+    caption: str
+    draw: Callable[[], Figure]
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    caption: str
+    frame: pd.DataFrame
+    shown: pd.DataFrame | None = None  # for the page and LaTeX, if that differs from the CSV
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    parts: list[str | Chart | Table] = field(default_factory=list)
