@@ -5,6 +5,7 @@
 Both sides draw their batches and noise inside the timing. They take turns, and each keeps its best.
 """
 
+import os
 import resource
 import sys
 import time
@@ -97,6 +98,11 @@ def same_loss(device: str) -> str:
 
 
 def main() -> None:
+    # Opacus allocates megabytes in every step. Spare it the page faults of returning them.
+    os.environ["MALLOC_MMAP_THRESHOLD_"], os.environ["MALLOC_TRIM_THRESHOLD_"] = (
+        "33554432",
+        "1073741824",
+    )
     device = sys.argv[1] if sys.argv[1:] else "cuda" if gpu_count() else "cpu"
     print(f"DP-SGD steps a second on {device}. The logistic rows use synthetic inputs.")
     print(f"{'':36} {'lanes':>9} {'Opacus':>7} {'its best mode':15}  ratio target peak MB  matmul")

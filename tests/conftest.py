@@ -23,6 +23,8 @@ torch.set_num_threads(1)
 @pytest.fixture(autouse=True)
 def _in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent))  # workers import tests.*
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.setenv("FL_DP_CACHE", str(tmp_path / "cache"))
 

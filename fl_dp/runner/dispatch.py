@@ -102,8 +102,7 @@ class Dask:
         return make_packs(tasks, _asks_for_gpu, workers, workers)
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
-        # Each dataset is its own argument, so that it can be copied to a worker once. Scattered
-        # data would be lost with a worker; data in the task graph is sent again.
+        # The data travels inside each pack: if it were scattered, it would be lost with a worker.
         with self._connect(), joblib.parallel_config("dask"):
             parallel = joblib.Parallel(-1, batch_size=1)
             return parallel(joblib.delayed(run_pack)(pack) for pack in packs)

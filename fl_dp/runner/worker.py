@@ -110,13 +110,13 @@ class _Session:
     def _train(self, engine: Engine) -> None:
         with ThreadPoolExecutor(1) as background:
             pending: Future = background.submit(self._sync, self._snapshots(engine))
-            due = time.monotonic() + SYNC_SECONDS
+            synced = time.monotonic()
             for _ in rounds.train(list(self._federations.values()), engine):
                 self._tick()
-                if time.monotonic() > due and pending.done():
+                if time.monotonic() - synced > SYNC_SECONDS and pending.done():
                     pending.result()  # if a checkpoint cannot be written, training on is of no use
                     pending = background.submit(self._sync, self._snapshots(engine))
-                    due = time.monotonic() + SYNC_SECONDS
+                    synced = time.monotonic()
         self._sync(self._snapshots(engine))
 
     def _snapshots(self, engine: Engine) -> list[tuple[Recorder, Checkpoint, bool]]:

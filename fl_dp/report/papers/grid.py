@@ -59,11 +59,12 @@ def find_grid(study: Study, axes: Sequence[str]) -> Grid:
 
 def _changes(composer: Composer, preset: str, cell: Cell, axes: Sequence[str]) -> dict[str, str]:
     """The cell's settings that are not what the preset gives at its place on the axes."""
-    place = {key: cell[key] for key in axes if cell[key] is not None}
+    named = (*axes, "dataset.path", "dataset.target") if cell["dataset"] == "table" else axes
+    place = {key: cell[key] for key in named if cell[key] is not None}
     try:
         expected = build(composer, {"experiment": preset, **place}).params
     except FlDpError:  # an option of the user's own
-        expected = {}
+        expected = {key: cell.settings.get(key, "null") for key in axes}
     return {
         key: text for key, text in cell.settings.items() if text not in ("null", expected.get(key))
     }

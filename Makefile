@@ -1,0 +1,64 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+FL_DP := $(BIN)/python -m fl_dp
+READY := $(VENV)/.ready
+
+.DEFAULT_GOAL := help
+.PHONY: help install sweep ui test lint papers bench bench-sweeps wheel-check lock
+
+help: ## List these commands
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Numba notices a change only in a kernel's own file, and kernels inline code from other files.
+KERNELS := $(VENV)/.kernels
+$(KERNELS): $(READY) $(wildcard fl_dp/training/engines/cpu/*.py) fl_dp/training/engines/lane.py fl_dp/training/losses.py
+	rm -f fl_dp/training/engines/cpu/__pycache__/*.nb[ic]
+	touch $@
+
+install: $(KERNELS) ## Create .venv with the tested versions; the other commands do so when needed
+
+sweep: install ## Train on Census at epsilon = 1, 10 and 100; ARGS="..." adds settings
+	$(FL_DP) -m epsilon=1,10,100 $(ARGS)
+
+ui: install ## Open MLflow's UI on this store
+	$(FL_DP) ui
+
+test: install ## Run the tests; FL_DP_DATA=DIR adds those on the public datasets
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install ## Run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Exit status 3 means that the dataset cannot be had; the message says how to supply it.
+second_paper = $(FL_DP) -m experiment=pustozerova2023 dataset=$(1) $(if $(2),"dataset.path=$(2)") $(ARGS)
+
+papers: install ## Run and report both papers; LOAN=FILE and PURCHASE=FILE replace the downloads
+	$(FL_DP) -m experiment=amiri2022,amiri2022_ablation $(ARGS)
+	$(FL_DP) report amiri2022
+	@$(call second_paper,loan,$(LOAN)); loan=$$?; \
+	$(call second_paper,purchase,$(PURCHASE)); purchase=$$?; \
+	case $$loan$$purchase in \
+	  33) echo "The second paper was not run: neither of its datasets could be had." ;; \
+	  00|03|30) $(FL_DP) report pustozerova2023 ;; \
+	  *) exit 1 ;; \
+	esac
+
+bench: install ## Time the engine against Opacus, on a GPU if there is one
+	$(BIN)/python -m benchmarks.engine $(ARGS)
+
+bench-sweeps: install ## Time whole commands; ARGS picks from: main start scale paper report loan
+	$(BIN)/python -m benchmarks.sweeps $(ARGS)
+
+wheel-check: install ## Install the wheel apart from this checkout, and run it in an empty folder
+	$(BIN)/python scripts/check_wheel.py
+
+lock: ## Record the installed versions as the tested ones
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

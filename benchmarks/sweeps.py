@@ -1,0 +1,121 @@
+"""Time and memory of whole commands, each in a new folder.
+
+    python -m benchmarks.sweeps [main] [start] [scale] [paper] [report] [loan]
+
+`loan` needs FL_DP_DATA/loan/accepted_sample_2000.csv.gz, a sample of the Kaggle file.
+"""
+
+import gzip
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import joblib
+import numpy as np
+
+import fl_dp
+
+_TIMED = str(Path(__file__).with_name("timed_cli.py").resolve())
+_FL_DP = ("-m", "fl_dp")
+
+
+@contextmanager
+def new_folder() -> Iterator[None]:
+    with TemporaryDirectory() as folder, chdir(folder):
+        yield
+
+
+def timed(*arguments: str) -> tuple[float, float]:
+    """Seconds of a Python command, and the megabytes of its largest process."""
+    start = time.perf_counter()
+    with Path("output").open("w") as output:
+        process = subprocess.Popen([sys.executable, *arguments], stdout=output, stderr=output)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{' '.join(arguments)} failed:\n{Path('output').read_text()}")
+    return time.perf_counter() - start, usage.ru_maxrss / 2**10
+
+
+def sweep(*settings: str) -> tuple[float, float, float, float]:
+    """Seconds in all, seconds to the first step, the engine's share of the cores, megabytes."""
+    began = time.time()
+    seconds, megabytes = timed(_TIMED, "calls", "-m", *settings)
+    starts, busy, memory = np.loadtxt("calls", ndmin=2).T
+    share = busy.sum() / (seconds * joblib.cpu_count())
+    return seconds, starts.min() - began, share, max(megabytes, memory.max())
+
+
+def main_job() -> None:
+    with new_folder():
+        print(f"--help: {min(timed(*_FL_DP, '--help')[0] for _ in range(3)):.2f} s")
+    for settings in (["epsilon=1,10,100"], ["nodes=1", "mechanism=none"]):
+        with new_folder():
+            seconds, _, _, megabytes = sweep(*settings)
+            scores = ", ".join(
+                f"{f1:.3f}" for f1 in fl_dp.load_results().sort_values("epsilon")["f1"]
+            )
+        print(f"{' '.join(settings)}: {seconds:.1f} s, {megabytes:,.0f} MB, F1 {scores}")
+
+
+def start() -> None:
+    with new_folder():
+        seconds, first, _, megabytes = sweep("epsilon=range(1,11)", "seed=range(100)", "rounds=1")
+    print(
+        f"1,000 jobs of one round: first step at {first:.1f} s; {seconds:.0f} s, {megabytes:,.0f} MB"
+    )
+
+
+def scale() -> None:
+    base = {"dataset.train_rows": "19000", "nodes": "15", "rounds": "100", "seed": "range(2)"}
+    tenfold = {
+        "dataset.train_rows": "190000",
+        "nodes": "150",
+        "rounds": "1000",
+        "seed": "range(20)",
+    }
+    for key in (None, *tenfold):
+        settings = base | ({key: tenfold[key]} if key else {})
+        with new_folder():
+            seconds, _, _, megabytes = sweep(*map("=".join, settings.items()))
+        print(f"{f'{key}={tenfold[key]}' if key else base}: {seconds:.1f} s, {megabytes:,.0f} MB")
+
+
+def paper() -> None:
+    with new_folder():
+        seconds, _, share, megabytes = sweep("experiment=amiri2022")
+    print(f"amiri2022: {seconds:.0f} s, {megabytes:,.0f} MB, {1 - share:.0%} outside the engine")
+
+
+def report() -> None:
+    small = ("dataset.train_rows=2000", "dataset.test_rows=2000", "rounds=10", "seed=range(5)")
+    grid = ("epsilon=0.1,1,10,100,1e3", "nodes=2,4,8,16,32", "partition=iid,dirichlet")
+    with new_folder():
+        sweep(*small, *grid, "partition.alpha=0.1,1,10")
+        seconds, megabytes = timed(*_FL_DP, "report", "fl_dp")
+    print(f"A report on 500 runs: {seconds:.0f} s, {megabytes:,.0f} MB")
+
+
+def loan() -> None:
+    sample = Path(os.environ["FL_DP_DATA"]).resolve() / "loan" / "accepted_sample_2000.csv.gz"
+    header, rows = gzip.decompress(sample.read_bytes()).split(b"\n", 1)
+    with new_folder():
+        with Path("loans.csv.gz").open("wb") as file:
+            file.write(gzip.compress(header + b"\n"))
+            file.writelines([gzip.compress(rows)] * 1130)
+        seconds, megabytes = timed(*_FL_DP, "dataset=loan", "dataset.path=loans.csv.gz", "rounds=1")
+    print(f"Loan, the sample repeated to 2.26 million rows: {seconds:.0f} s, {megabytes:,.0f} MB")
+
+
+if __name__ == "__main__":
+    parts = {"main": main_job} | {
+        part.__name__: part for part in (start, scale, paper, report, loan)
+    }
+    with new_folder():
+        sweep("rounds=1")  # compiles the kernels, which happens once after an install
+    for name in sys.argv[1:] or ["main", "start"]:
+        parts[name]()

@@ -1,0 +1,3 @@
+_target_: my_parts.Tumours
+target: target
+positive: 0  # malignant

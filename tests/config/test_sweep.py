@@ -1,0 +1,134 @@
+import math
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fl_dp.config import params
+from fl_dp.config.compose import Composer
+from fl_dp.config.overrides import for_hydra, parse
+from fl_dp.config.python import axes_from
+from fl_dp.config.sweep import plan_sweep, run_name, varied
+from fl_dp.errors import FlDpError
+
+COMPOSER = Composer.standalone()
+
+
+def plan(line):
+    return plan_sweep(COMPOSER, parse(map(for_hydra, line.split())))
+
+
+def values(line, *keys):
+    return [
+        tuple(params.read(setup.params.get(key, "null")) for key in keys) for setup in plan(line)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("epsilon=0.5,1e3,inf", [0.5, 1000, math.inf]),
+        ("epsilon=1,1.0", [1]),
+        ("epsilon=amiri2022,5", [1, 10, 100, 5]),
+        ("nodes=range(2,10,2)", [2, 4, 6, 8]),
+        ("rounds=pustozerova2023", [1, 5]),
+        ("seed=null", [None]),
+        ("dataset.positive=>50K", [">50K"]),
+        ("+dataset.privileged=São", ["São"]),
+        ("training.local_epochs=${rounds} rounds=2,3", [2, 3]),
+    ],
+)
+def test_values(line, expected):
+    assert [found for (found,) in values(line, line.partition("=")[0].lstrip("+"))] == expected
+
+
+def test_a_setting_that_a_job_ignores_does_not_repeat_it():
+    line = "mechanism=none,clip_only,dpsgd epsilon=1,10 privacy.delta=1e-6"
+    assert values(line, "epsilon", "privacy.clip_norm", "privacy.delta") == [
+        *[(math.inf, None, None), (math.inf, 4, None), (1, 4, 1e-6), (10, 4, 1e-6)]
+    ]
+    setups = plan("partition=iid,dirichlet partition.alpha=0.1,1 seed=3")
+    assert [run_name(setup, varied(setups)) for setup in setups] == [
+        *("partition=iid", "partition=dirichlet alpha=0.1", "partition=dirichlet alpha=1")
+    ]
+
+
+def test_training_defaults_follow_the_dataset_the_model_and_the_mechanism():
+    keys = "training.lr", "training.l2", "training.batch_size", "training.local_epochs"
+    line = "dataset=loan,location model=logistic mechanism=none,dpsgd,output_paper"
+    assert values(line, *keys) == [
+        *[(0.01, 1e-6, 1, 200), (0.01, 1e-6, 20, 200), (0.01, 1e-4, 1, 200)],
+        *[(0.001, 1e-4, 1, 50), (0.001, 1e-4, 20, 200), (0.001, 1e-4, 1, 50)],
+    ]
+    assert values("epsilon=1,inf", "training.lr") == [(0.5,), (0.125,)]
+    assert values("epsilon=1,inf training.lr=2", "training.lr") == [(2,), (2,)]
+
+
+def test_the_first_preset_is_five_distributions_by_four_budgets_by_five_seeds():
+    found = Counter(values("experiment=amiri2022", "nodes", "partition.alpha", "epsilon", "rounds"))
+    distributions = [(1, None), (15, None), (15, 100), (15, 1), (15, 0.1)]
+    assert found == {(*d, e, 100): 5 for d in distributions for e in (1, 10, 100, math.inf)}
+
+
+def test_an_override_replaces_an_axis_and_baselines_stay():
+    keys = "mechanism", "nodes", "rounds", "privacy.composition", "seed"
+    assert Counter(values("experiment=pustozerova2023 dataset=loan nodes=7 seed=7", *keys)) == {
+        **{("dpsgd", 7, 1, "basic", 7): 6, ("dpsgd", 7, 5, "basic", 7): 6},
+        **{("output_paper", 7, 1, None, 7): 6, ("output_paper", 7, 5, None, 7): 6},
+        **{("none", 7, 1, None, 7): 1, ("none", 7, 5, None, 7): 1, ("none", 1, 1, None, 7): 1},
+        ("dpsgd", 7, 5, "tight", 7): 6,
+    }
+    narrow = (
+        "experiment=pustozerova2023 dataset=loan nodes=2 seed=0 epsilon=3 mechanism=output_paper"
+    )
+    assert {found for (found,) in values(narrow, "mechanism")} == {"output_paper", "none"}
+    assert len(plan("experiment=amiri2022 partition=iid seed=0")) == 8
+
+
+def test_two_presets_keep_their_own_grids_and_experiments():
+    setups = plan("experiment=amiri2022,mitigations seed=0")
+    assert Counter(s.tracking.experiment for s in setups) == {"amiri2022": 20, "mitigations": 24}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("epsilon=1,0", "epsilon=0: give a positive"),
+        ("epsilon=-1", "epsilon=-1"),
+        ("epsilon=nan", "epsilon=nan"),
+        ("epsilon=amiri", "Did you mean 'amiri2022'"),
+        ("nodes=0", "nodes=0"),
+        ("nodes=2.5", "nodes=2.5"),
+        ("nodes=range(3,3)", "no values"),
+        ("epsilom=1", "Did you mean 'epsilon'"),
+        ("training.lrr=1", "Did you mean 'training.lr'"),
+        ("privacy.epsilon=1", "no such setting"),
+        ("mechanism=dpsdg", "Did you mean 'dpsgd'"),
+        ("partition.alpha=0.1", "for partition=iid"),
+        ("partition=dirichlet partition.alpha=0", "partition.alpha=0"),
+        ("privacy.accountant=gdp", "'rdp' or 'prv'"),
+        ("privacy.delta=1", "privacy.delta=1"),
+        ("training=fast", "is a section"),
+        ("nodes.x=1", "no such setting"),
+        ("mechanism=output", "model=logistic"),
+        ("model=custom", "model._target_"),
+        ("model=custom model._target_=no.Such", "cannot be imported"),
+        ("dataset=table", "dataset.path"),
+        ("sweep", "not a setting"),
+    ],
+)
+def test_bad_settings_name_their_cause(line, message):
+    with pytest.raises(FlDpError, match=message):
+        plan(line)
+
+
+def test_python_settings_give_the_axes_of_the_command_line():
+    keywords = {"epsilon": (1, 10), "dataset": {"name": "adult", "protected": ["sex", "race"]}}
+    line = ["seed=range(2)", "epsilon=1,10", "dataset=adult", "dataset.protected=[sex,race]"]
+    assert axes_from([{"seed": range(2)}], keywords, sweeps=True) == parse(line)
+
+
+@given(st.none() | st.booleans() | st.integers() | st.floats(min_value=0))
+def test_params_read_back_as_they_were(value):
+    assert params.read(params.spell(value)) == value

@@ -1,0 +1,55 @@
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pandas as pd
+import pytest
+
+from fl_dp.data.download import Remote
+from fl_dp.errors import UnavailableError
+
+CONTENT = b"a,b\n" + b"1,2\n" * 5000
+DIGEST = hashlib.sha256(CONTENT).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        self.send_response(404 if self.path == "/gone" else 200)
+        self.send_header("Content-Length", str(len(CONTENT)))
+        self.end_headers()
+        self.wfile.write(CONTENT[:1000] if self.path == "/cut" else CONTENT)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.requests, server.url = 0, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_file_is_fetched_once(server):
+    remote = Remote("toy", "toy.csv", f"{server.url}/toy", DIGEST)
+    assert [len(remote.read(None, pd.read_csv)) for _ in range(2)] == [5000, 5000]
+    assert server.requests == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "digest", "cause"),
+    [("/cut", None, "failed"), ("/gone", DIGEST, "failed"), ("/toy", "0" * 64, "wrong checksum")],
+)
+def test_a_bad_download_is_not_kept_and_says_what_to_do(server, tmp_path, path, digest, cause):
+    with pytest.raises(UnavailableError, match=f"{cause}.*{server.url}{path}.*dataset.path"):
+        Remote("toy", "toy.csv", server.url + path, digest).read(None, pd.read_csv)
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_a_download_of_the_wrong_shape_is_not_kept(server, tmp_path):
+    with pytest.raises(UnavailableError, match="cannot be read"):
+        Remote("toy", "toy.csv", f"{server.url}/toy", None).read(None, pd.read_parquet)
+    assert not list((tmp_path / "cache").iterdir())

@@ -1,0 +1,110 @@
+import os
+import signal
+import socket
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import fl_dp
+from fl_dp.runner import dispatch
+from fl_dp.runner.packing import make_packs
+from fl_dp.runner.task import Pack, Task
+from fl_dp.training.engines import select
+from fl_dp.training.models import Mlp
+from tests.builders import job
+from tests.processes import command, free_port, started, wait_until
+from tests.runner.stalling import TARGET
+
+
+def losses(*settings):
+    return fl_dp.load_results(*settings).sort_values(["epsilon", "seed"])["loss"].tolist()
+
+
+def task(job):
+    return Task("", "", job, "data", {}, {}, {}, None)
+
+
+def test_a_cpu_packs_what_shares_its_draws_and_a_gpu_what_shares_a_model():
+    jobs = [job(e, seed=s, nodes=n) for e in (1, 2, 3) for s in (0, 1) for n in (2, 3)]
+    tasks = [task(each) for each in [*jobs, job(model=Mlp((4,))), job(engine="opacus")]]
+
+    def sizes(*arguments):
+        packs = make_packs(tasks, *arguments)
+        assert sorted(map(id, sum(packs, ()))) == sorted(map(id, tasks))
+        return sorted(map(len, packs))
+
+    assert sizes(lambda _: False, 2, 0) == [1, 1, 3, 3, 3, 3]
+    assert sizes(lambda _: False, 64, 0) == [1] * 14
+    assert sizes(lambda _: True, 2, 1) == [1, 1, 12]
+    assert sizes(lambda _: True, 2, 4) == [1, 1, 6, 6]
+
+
+def test_each_gpu_gets_one_queue(monkeypatch):
+    for module in (dispatch, select):
+        monkeypatch.setattr(module, "gpu_count", lambda: 2)
+    jobs = [*[job(device="auto")] * 4, job(device="auto", batch_size=1), job()]
+    queues = dispatch.Cores.queues([Pack((task(each),), None, None) for each in jobs])
+    devices = [[pack.device for pack in queue.values()] for queue in queues]
+    assert devices == [["cuda:0"] * 2, ["cuda:1"] * 2, ["cpu"], ["cpu"]]
+    assert select.device_of(replace(jobs[0], device="cuda")) == "cuda"
+
+
+@pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
+def test_other_launchers_give_the_same_results(small, launcher):
+    fl_dp.sweep(*small, "epsilon=1,10", "tracking.experiment=packed", n_jobs=1)
+    done = command("-m", *small, "epsilon=1,10", f"hydra/launcher={launcher}")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert losses() == losses("packed")
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_gpu_gives_the_results_of_the_cpu(small):
+    for device in ("cpu", "cuda"):
+        settings = "model=mlp", "epsilon=1,10", "seed=0,1", f"tracking.experiment={device}"
+        fl_dp.sweep(*small, *settings, device=device)
+    assert losses("cuda") == pytest.approx(losses("cpu"), rel=1e-3)
+
+
+def test_on_dask_with_a_tracking_server_every_job_finishes_once_though_a_worker_dies(small):
+    settings = *small, TARGET, "epsilon=1,10", "seed=0,1"
+    fl_dp.sweep(*settings, "tracking.experiment=here", n_jobs=1)
+    ports = free_port(), free_port()
+    uri, scheduler = f"tracking.uri=http://127.0.0.1:{ports[0]}", f"tcp://127.0.0.1:{ports[1]}"
+    local = "--host", "127.0.0.1"
+    Path("stall").touch()
+    with ExitStack() as stack:
+
+        def start(*arguments, **environment):
+            return stack.enter_context(started(*arguments, **environment))
+
+        store = "--backend-store-uri", "sqlite:///mlflow.db", "--workers", 1
+        start(
+            "mlflow",
+            "server",
+            *local,
+            "--port",
+            ports[0],
+            *store,
+            MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false",
+        )
+        quiet = "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
+        start("dask", "scheduler", *local, "--port", ports[1], *quiet)
+        for _ in range(2):
+            start("dask", "worker", scheduler, *local, "--nthreads", 1, "--no-nanny", *quiet)
+        for port in ports:
+            wait_until(
+                lambda port=port: socket.create_connection(("127.0.0.1", port)).close() or True
+            )
+        launcher = "hydra/launcher=dask", f"hydra.launcher.scheduler={scheduler}"
+        sweep = start("fl_dp", "-m", *settings, uri, *launcher)
+        stalled = wait_until(lambda: list(Path().glob("stalled-*")))
+        os.kill(int(stalled[0].name.removeprefix("stalled-")), signal.SIGKILL)
+        Path("stall").unlink()
+        assert sweep.wait(180) == 0
+        results = fl_dp.load_results(uri)
+        assert list(results["status"]) == ["FINISHED"] * 4
+        assert losses(uri) == losses("here")
+        assert fl_dp.load_model(results.iloc[0]).classes == ("no", "yes")

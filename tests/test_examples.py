@@ -1,0 +1,33 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fl_dp
+from tests.processes import command
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def test_the_study_of_ones_own(small):
+    output = subprocess.check_output([sys.executable, EXAMPLES / "own_study.py"], text=True)
+    assert output.endswith("['no' 'yes']\n")
+    results = fl_dp.load_results("synthetic_patients")
+    assert (
+        len(results) == 5 and set(results["engine"]) == {"opacus"} and set(results["nodes"]) == {3}
+    )
+
+
+def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small):
+    shutil.copytree(EXAMPLES / "plugins", ".", dirs_exist_ok=True)
+    line = "-m", "--config-dir", "conf", "experiment=my_study", "hydra.launcher.n_jobs=1"
+    assert command(*line).returncode == 0
+    results = fl_dp.load_results("my_study")
+    assert sorted(results["mechanism"]) == ["none", "rounded", "rounded"]
+    assert results["accuracy"].max() > 0.9
+
+    Path("my_parts.py").write_text(Path("my_parts.py").read_text().replace("np.sqrt", "np.cbrt"))
+    assert "3 finished" in command(*line, "nodes=3").stdout
+    assert len(np.unique(fl_dp.load_results("my_study")["job.code"])) == 4
