@@ -72,8 +72,8 @@ def measure(workload: Workload, device: str) -> str:
     with threadpool_limits(1):
         share = ours * work / matrix_rate(device)
     return (
-        f"{workload.name:36} {ours:>9,.0f} {theirs:>7,.0f} {' '.join(mode):15} {ours / theirs:>6.1f} "
-        f"{workload.targets.get(device, '-'):>6} {memory:>7,.0f} {share:>7.0%}"
+        f"{workload.name:36} {ours:>9,.0f} {theirs:>7,.0f} {' '.join(mode):15} "
+        f"{ours / theirs:>6.1f} {workload.targets.get(device, '-'):>6} {memory:>7,.0f} {share:>7.0%}"
     )
 
 

@@ -65,9 +65,7 @@ def main_job() -> None:
 def start() -> None:
     with new_folder():
         seconds, first, _, megabytes = sweep("epsilon=range(1,11)", "seed=range(100)", "rounds=1")
-    print(
-        f"1,000 jobs of one round: first step at {first:.1f} s; {seconds:.0f} s, {megabytes:,.0f} MB"
-    )
+    print(f"1,000 jobs: first step at {first:.1f} s; {seconds:.0f} s, {megabytes:,.0f} MB")
 
 
 def scale() -> None:

@@ -60,7 +60,7 @@ def _introduction(study: Study) -> Section:
     return Section(
         "Summary",
         [
-            f"{finished:,} of {len(study.table):,} runs finished, in {len(study.cells):,} settings. "
+            f"{finished:,} of {len(study.table):,} runs finished. Settings: {len(study.cells):,}. "
             f"Varied: {varied}." + (f" Some runs are marked: {notes}." if notes else ""),
             "Metrics are those of the last round, on held-out rows. Bars, bands and ± give the 95% "
             "interval of the mean over seeds (Student's t); one seed has none.",

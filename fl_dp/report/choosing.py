@@ -126,6 +126,6 @@ def _draw(cells: Sequence[Cell], kept: Sequence[Cell], best: str, title: str) ->
     panels[0].set(xlabel="ε", ylabel=NAMES.get(best, best))
     if fair:
         panels[1].set(xlabel=NAMES[UNFAIRNESS])
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5 if fair else 4)
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=5 if fair else 3)
     figure.suptitle(f"{title}; filled marks are on the frontier", fontsize=9)
     return figure

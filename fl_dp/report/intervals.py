@@ -16,7 +16,10 @@ class Estimate(NamedTuple):
     def __str__(self) -> str:
         if not self.count:
             return "undefined"
-        return f"{self.mean:.3f}" + ("" if math.isnan(self.half) else f" ± {self.half:.3f}")
+        if math.isnan(self.half):
+            return f"{self.mean:.3f}"
+        digits = 5 if 0 < self.half < 0.001 else 3
+        return f"{self.mean:.{digits}f} ± {self.half:.{digits}f}"
 
 
 def estimate(values: Iterable[float]) -> Estimate:

@@ -25,6 +25,8 @@ STYLE: Any = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "grid.color": "#e8e8e8",
+    "figure.constrained_layout.h_pad": 0.09,
+    "figure.constrained_layout.w_pad": 0.09,
     "legend.frameon": False,
     "pdf.fonttype": 42,
 }
@@ -65,19 +67,19 @@ def grid(
 ) -> Figure:
     """Rows of panels. Rows with the same lines share one legend."""
     legends = [tuple(dict.fromkeys(line.label for p in row for line in p.lines)) for row in panels]
-    columns = max(map(len, panels))
-    figure = Figure((max(width * columns, 6.0), 3.2 * len(panels) + 0.3), layout="constrained")
-    rows = figure.subfigures(len(panels), 1, squeeze=False)[:, 0]
-    for index, (row, part) in enumerate(zip(panels, rows, strict=True)):
+    legends = [() if own in legends[i + 1 : i + 2] else own for i, own in enumerate(legends)]
+    inches = max(width * max(map(len, panels)), 6.0)
+    across = [max(int(inches * 13 // (max(map(len, own), default=0) + 8)), 1) for own in legends]
+    heights = [2.9 + 0.2 * math.ceil(len(own) / n) for own, n in zip(legends, across, strict=True)]
+    figure = Figure((inches, sum(heights) + 0.3), layout="constrained")
+    parts = figure.subfigures(len(panels), 1, squeeze=False, height_ratios=heights)[:, 0]
+    for row, part, legend, columns in zip(panels, parts, legends, across, strict=True):
         handles = {}
         slots = part.subplots(1, len(row), squeeze=False, sharey=share_y)[0]
         for axes, panel in zip(slots, row, strict=True):
             handles |= _draw(axes, panel)
-        if any(handles) and legends[index + 1 : index + 2] != [legends[index]]:
-            across = int(figure.get_figwidth() * 13 // (max(map(len, handles)) + 8))
-            part.legend(
-                handles.values(), handles, loc="outside lower center", ncols=min(max(across, 1), 6)
-            )
+        if legend and any(handles):
+            part.legend(handles.values(), handles, loc="outside lower center", ncols=columns)
     if title:
         figure.suptitle(textwrap.fill(title, int(figure.get_figwidth() * 12)), fontsize=9)
     return figure
@@ -105,6 +107,7 @@ def _places(axes: Axes, panel: Panel) -> dict[Any, float]:
         names = [str(value)[-30:] for value in values]
         tilt: Any = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 26 else {}
         axes.set_xticks(range(len(values)), names, **tilt)
+        axes.set_xlim(-0.5, len(values) - 0.5)
         return {value: place for place, value in enumerate(values)}
     if all(isinstance(value, int) for value in values):
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
@@ -113,7 +116,8 @@ def _places(axes: Axes, panel: Panel) -> dict[Any, float]:
 
 def _draw(axes: Axes, panel: Panel) -> dict[str, Any]:
     places, handles = _places(axes, panel), {}
-    for line in filter(lambda line: line.points, panel.lines):
+    lines = [line for line in panel.lines if line.points]
+    for index, line in enumerate(lines):
         look: Any = {"color": COLOURS[line.colour % 8], "linestyle": line.style, "linewidth": 1.3}
         if line.level:
             handles[line.label] = axes.axhline(next(iter(line.points.values())).mean, **look)
@@ -123,6 +127,8 @@ def _draw(axes: Axes, panel: Panel) -> dict[str, Any]:
             handles[line.label] = axes.plot(x, mean, **look)[0]
             axes.fill_between(x, mean - half, mean + half, color=look["color"], alpha=0.15, lw=0)
         else:
+            aside = (index - (len(lines) - 1) / 2) * min(0.04, 0.2 / len(lines))  # so bars show
+            x = x + aside * (panel.scale == "names")
             look |= {"marker": MARKERS[line.colour % 8], "markersize": 4}
             if line.style != "-":
                 look["markerfacecolor"] = "white"

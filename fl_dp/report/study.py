@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # Where several settings vary together, the earliest of them names the difference.
 _LEADING = (
-    *("dataset", "mechanism", "epsilon", "model", "algorithm", "partition", "partition.alpha"),
+    *("dataset", "epsilon", "mechanism", "model", "algorithm", "partition", "partition.alpha"),
     *("nodes", "rounds"),
 )
 _IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
@@ -122,10 +122,7 @@ def _telling_apart(cells: Sequence[Cell]) -> list[str]:
     for key in (*_LEADING, *sorted(others), *_IDENTIFYING_TAGS):
         if len(split(cells, [*axes, key])) > len(split(cells, axes)):
             axes.append(key)
-    # With mechanism=none and one budget, ε would otherwise go unnamed.
-    if "epsilon" not in axes and len(split(cells, ["epsilon"])) > 1:
-        axes.append("epsilon")
-    return axes
+    return sorted(axes, key=lambda axis: axis == "epsilon")  # ε reads best as the last column
 
 
 def split(cells: Iterable[Cell], keys: Sequence[str]) -> list[list[Cell]]:

@@ -17,7 +17,9 @@ def convolving(width, classes, channels=2):
 
 
 def test_a_module_that_opacus_accepts_learns_and_is_repeatable():
-    settings = job(50.0, model=Custom(convolving, {"channels": 4}), rounds=10, batch_size=25, lr=1.0, l2=0)
+    settings = job(
+        50.0, model=Custom(convolving, {"channels": 4}), rounds=10, batch_size=25, lr=1.0, l2=0
+    )
     first = trained(DATA, settings)
     torch.manual_seed(123)
     np.testing.assert_array_equal(trained(DATA, settings).state.weights, first.state.weights)

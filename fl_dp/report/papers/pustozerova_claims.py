@@ -14,6 +14,7 @@ from fl_dp.report.papers.pustozerova_results import (
     SGD,
     Place,
     Results,
+    rounds_text,
 )
 from fl_dp.report.papers.verdicts import Claim, Finding, between, minus, positive
 
@@ -45,7 +46,7 @@ def _rounds(
     for results, nodes, epsilon in product(datasets, NODES, BUDGETS):
         places = [Place(mechanism, nodes, 1, epsilon), Place(mechanism, nodes, 5, epsilon, tight)]
         winner, loser = reversed(places) if epsilon >= five_win_from else places
-        what = f"accuracy after {winner.rounds} round(s) minus after {loser.rounds}"
+        what = f"accuracy after {rounds_text(winner.rounds)} minus after {loser.rounds}"
         gain = minus(results.sample(winner), results.sample(loser))
         yield positive(f"{_at(results, nodes, epsilon)}: {what}", gain)
 
@@ -54,8 +55,8 @@ def _p5(datasets: Sequence[Results]) -> Iterator[Finding]:
     for results, mechanism, *rest in product(datasets, (SGD, OUTPUT), NODES, ROUNDS, BUDGETS):
         place = Place(mechanism, *rest)  # type: ignore[arg-type]
         gain = minus(results.sample(place), results.sample(place, "local/accuracy_mean"))
-        where = f"{_at(results, place.nodes, place.epsilon)}, {mechanism}, {place.rounds} round(s)"
-        yield positive(f"{where}: global accuracy minus mean local", gain)
+        where = f"{_at(results, place.nodes, place.epsilon)}, {rounds_text(place.rounds)}"
+        yield positive(f"{where}: {mechanism}'s global accuracy minus mean local", gain)
 
 
 def _losses(

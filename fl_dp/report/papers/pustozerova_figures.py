@@ -7,7 +7,14 @@ from typing import Any
 import pandas as pd
 
 from fl_dp.report.intervals import estimate
-from fl_dp.report.papers.pustozerova_results import MECHANISMS, OUTPUT, SGD, Place, Results
+from fl_dp.report.papers.pustozerova_results import (
+    MECHANISMS,
+    OUTPUT,
+    SGD,
+    Place,
+    Results,
+    rounds_text,
+)
 from fl_dp.report.parts import Chart
 from fl_dp.report.plots import Line, Panel, grid
 
@@ -52,7 +59,7 @@ def _by_rounds(results: Results, mechanism: str) -> Panel:
     nodes, lines = _nearest(results, "nodes", 2), []
     for colour, rounds in enumerate(results.values("rounds")):
         place = Place(mechanism, nodes, rounds, 0)
-        lines += _with_baseline(results, f"{rounds} round(s)", place, "accuracy", colour)
+        lines += _with_baseline(results, rounds_text(rounds), place, "accuracy", colour)
     title = f"{results.title}, {nodes} nodes\n{MECHANISMS[mechanism]}"
     return Panel("epsilon", "accuracy", lines, "log", title)
 
@@ -63,7 +70,11 @@ def _loss_by_rounds(results: Results, mechanism: str) -> Panel:
 
     lines = [
         _line(
-            results, f"{n} nodes, {r} round(s)", partial(at, n, r), colour, "--" if r == 1 else "-"
+            results,
+            f"{n} nodes, {rounds_text(r)}",
+            partial(at, n, r),
+            colour,
+            "--" if r == 1 else "-",
         )
         for colour, n in enumerate(results.values("nodes"))
         for r in results.values("rounds")

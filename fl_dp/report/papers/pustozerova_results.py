@@ -15,6 +15,10 @@ MECHANISMS = {OUTPUT: "output perturbation (nominal ε)", SGD: "DP-SGD"}
 NODES, ROUNDS, BUDGETS = (2, 4, 8, 16, 32), (1, 5), (0.1, 1, 10, 100, 1000, 10000)
 
 
+def rounds_text(rounds: int) -> str:
+    return f"{rounds} round{'s' * (rounds > 1)}"
+
+
 class Place(NamedTuple):
     mechanism: str
     nodes: int

@@ -82,7 +82,8 @@ def _evidence(findings: Sequence[Finding]) -> str:
     )
     quoted = "; ".join(f"{f.what} = {f.value} ({f.verdict})" for f in run[:_QUOTED])
     tally = ", ".join(f"{name}: {counts[name]}" for name in order if counts[name])
-    return f"Of {len(findings)} comparisons, {tally}. {quoted}{'; ...' if run[_QUOTED:] else '.'}"
+    end = "; ..." if run[_QUOTED:] else "."
+    return f"Of {len(findings)} comparisons, {tally}. {quoted}{end}"
 
 
 def claims_section(judged: Iterable[tuple[Claim, str, Any]], notes: Sequence[str]) -> Section:
