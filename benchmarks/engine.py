@@ -71,9 +71,10 @@ def measure(workload: Workload, device: str) -> str:
     work = 2 * lane.schedule.batch_size * (2 * sum(blocks) + sum(blocks[1:]))
     with threadpool_limits(1):
         share = ours * work / matrix_rate(device)
+    target = workload.targets.get(device, "-")
     return (
         f"{workload.name:36} {ours:>9,.0f} {theirs:>7,.0f} {' '.join(mode):15} "
-        f"{ours / theirs:>6.1f} {workload.targets.get(device, '-'):>6} {memory:>7,.0f} {share:>7.0%}"
+        f"{ours / theirs:>6.1f} {target:>6} {memory:>7,.0f} {share:>7.0%}"
     )
 
 

@@ -53,7 +53,7 @@ def names(kind: type) -> list[str]:
     return [field.name for field in fields(kind)]
 
 
-_adapter = cache(TypeAdapter)
+_adapter: Any = cache(TypeAdapter)
 
 
 def construct(kind: type[T], values: Tree, prefix: str = "") -> T:

@@ -18,6 +18,7 @@ _MISSING = frozenset({"", "?", "na", "n/a", "n.a", "#n/a", "nan", "null", "<na>"
 _NO_NUMBER = _MISSING | {"none", "-", "--", "–", "missing", "unknown"}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _UNITS = re.compile(r"[$€£¥%]|(?<=\d)[ '\u2019](?=\d{3})")
+_NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accountants write it
 _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
@@ -51,8 +52,10 @@ def name(cell: object) -> str:
 
 
 def bare(cell: str) -> str:
-    """A number's text without its currency, per cent sign, or spaces between thousands."""
-    return _UNITS.sub("", unicodedata.normalize("NFKC", cell)).replace("−", "-").strip()
+    """A number's text with its sign in front, and no currency, per cent sign or inner spaces."""
+    plain = _UNITS.sub("", unicodedata.normalize("NFKC", cell)).replace("−", "-").strip()
+    negative = _NEGATIVE.fullmatch(plain)
+    return f"-{negative[1] or negative[2]}" if negative else plain
 
 
 def number(cell: object, decimal: str = ".") -> float:

@@ -3,6 +3,7 @@
 import csv
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -17,14 +18,14 @@ _PEEK = 200  # lines in which to look for the header
 _SEPARATORS = ",;\t|"
 
 
-def read_table(path: Path, target: object, encoding: str, sheet: str | int) -> pd.DataFrame:
+def read_table(path: Path, target: object, encoding: str, sheet: str | int | None) -> pd.DataFrame:
     try:
+        if path.is_file() and not path.stat().st_size:
+            raise FlDpError("the file is empty.")
         if path.suffix.lower() in (".parquet", ".pq"):
             return tidy(pd.read_parquet(path))
         if path.suffix.lower() in (".xlsx", ".xlsm", ".xls"):
-            grid = pd.read_excel(path, sheet_name=sheet, header=None, dtype=object, na_filter=False)
-            header = _header(grid.head(_PEEK).to_numpy().tolist(), target)
-            return _below_header(grid.iloc[header:])
+            return _read_excel(path, target, sheet)
         return _read_text(path, target, encoding)
     except FlDpError as error:
         raise FlDpError(f"{path}: {error}") from None
@@ -35,6 +36,16 @@ def read_table(path: Path, target: object, encoding: str, sheet: str | int) -> p
         ) from None
     except Exception as error:  # each format's library has its own kinds of error
         raise FlDpError(f"{path} cannot be read as a table: {str(error).strip()}") from error
+
+
+def _read_excel(path: Path, target: object, sheet: str | int | None) -> pd.DataFrame:
+    with pd.ExcelFile(path) as book:
+        read = partial(book.parse, header=None, dtype=object, na_filter=False)
+        if sheet is None:
+            tops = ((name, read(name, nrows=_PEEK).to_numpy().ravel()) for name in book.sheet_names)
+            sheet = next((name for name, top in tops if _names_target(top, target)), 0)
+        grid = read(sheet)
+    return _below_header(grid.iloc[_header(grid.head(_PEEK).to_numpy().tolist(), target) :])
 
 
 def _read_text(path: Path, target: object, encoding: str) -> pd.DataFrame:

@@ -74,7 +74,7 @@ def grid(
     figure = Figure((inches, sum(heights) + 0.3), layout="constrained")
     parts = figure.subfigures(len(panels), 1, squeeze=False, height_ratios=heights)[:, 0]
     for row, part, legend, columns in zip(panels, parts, legends, across, strict=True):
-        handles = {}
+        handles: dict[str, Any] = {}
         slots = part.subplots(1, len(row), squeeze=False, sharey=share_y)[0]
         for axes, panel in zip(slots, row, strict=True):
             handles |= _draw(axes, panel)

@@ -66,7 +66,7 @@ def _mark_interrupted(tasks: Sequence[Task]) -> None:
     for store in {task.store for task in tasks}:
         with suppress(FlDpError), store.reachable():
             for run in store.runs("attributes.status = 'RUNNING'"):
-                if task := by_id.get((store, run.data.tags.get(JOB_TAG))):
+                if task := by_id.get((store, run.data.tags.get(JOB_TAG, ""))):
                     with suppress(Timeout), lock_of(task).acquire(timeout=0.2):
                         if store.client.get_run(run.info.run_id).info.status == "RUNNING":
                             store.client.set_terminated(run.info.run_id, "KILLED")

@@ -21,9 +21,9 @@ def _kind(task: Task, on_gpu: bool) -> Hashable:
     job = task.job
     if job.changes_rows or engine_of(job) == "opacus":
         return task
-    engine = on_gpu, task.data_key, job.model, job.device, job.training.batch_size
+    engine = on_gpu, task.data_key, repr(job.model), job.device, job.training.batch_size
     # A CPU gains only from lanes that share their draws; a GPU gains from any.
-    return engine if on_gpu else (engine, job.seed, job.partition, job.nodes)
+    return engine if on_gpu else (engine, job.seed, repr(job.partition), job.nodes)
 
 
 def make_packs(

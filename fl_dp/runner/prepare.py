@@ -3,7 +3,7 @@
 import math
 import subprocess
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -87,20 +87,27 @@ def _load(setups: Sequence[Setup]) -> dict[Setup, Dataset]:
             missing.append(f"Skipping {len(users):,} jobs. {error}")
             continue
         terminal.describe(users[0].names["dataset"], data, users[0].source.synthetic)
-        count = cache(lambda partition, nodes, data=data: partition.count(data, nodes))
-        checked = set()
-        for setup in users:
-            job = replace(setup.job, nodes=count(setup.job.partition, setup.job.nodes))
-            job.check(data)
-            if repr(job.model) not in checked:
-                job.model.build(data.width, len(data.classes))
-                checked.add(repr(job.model))
-            loaded[setup if job.nodes == setup.job.nodes else replace(setup, job=job)] = data
+        loaded |= dict.fromkeys(_fitted(users, data), data)
     if not loaded:
         raise UnavailableError("\n".join(missing))
     for message in missing:
         terminal.warn(message)
     return loaded
+
+
+def _fitted(setups: Sequence[Setup], data: Dataset) -> Iterator[Setup]:
+    """Each job with its true number of clients, once it is known to suit the data."""
+    for model in {repr(setup.job.model): setup.job.model for setup in setups}.values():
+        model.build(data.width, len(data.classes))
+    counts: dict[object, int] = {}
+    for setup in setups:
+        job = setup.job
+        if (key := (repr(job.partition), job.nodes)) not in counts:
+            counts[key] = job.partition.count(data, job.nodes)
+        if counts[key] != job.nodes:
+            setup = replace(setup, job=replace(job, nodes=counts[key]))
+        setup.job.check(data)
+        yield setup
 
 
 def _task(setup: Setup, data: Dataset, name: str, store: Store) -> Task:

@@ -137,7 +137,7 @@ def _noise(federation: Federation) -> list[float]:
 def _warning(federation: Federation) -> str:
     job = federation.job
     by_client = job.mechanism.unit == "client"
-    protected = np.count_nonzero(federation.sizes) if by_client else federation.sizes.max()
+    protected = len(federation.holders) if by_client else federation.sizes.max()
     if job.guarantee == "none" or job.privacy.delta * protected < 1:
         return ""
     return (

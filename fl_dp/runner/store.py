@@ -89,7 +89,7 @@ class Store:
                     _create_sqlite(self.file)
                 if self.client.get_experiment_by_name(self.experiment) is None:
                     artifacts = None if self.served else (self.home / "mlartifacts").as_uri()
-                    # Without this tag the UI opens its view for language models.
+                    # Tells the UI that this is about training runs, and not language models.
                     kind = {"mlflow.experimentKind": "custom_model_development"}
                     self.client.create_experiment(self.experiment, artifacts, kind)
         return self.open()
@@ -115,7 +115,8 @@ class Store:
 
     def runs(self, query: str = "") -> list["Run"]:
         """The runs that are not deleted, newest first."""
-        found, token = [], None
+        found: list[Run] = []
+        token = None
         while True:
             page = self.client.search_runs([self.experiment_id], query, page_token=token)
             found += page

@@ -78,7 +78,7 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> bool:
     for task in sweep.tasks:
         if outcomes[task].status == "failed":
             say(f"Failed: {task.name}: {outcomes[task].reason}")
-    counts = Counter(outcome.status for outcome in outcomes.values())
+    counts: Counter[str] = Counter(outcome.status for outcome in outcomes.values())
     words = {"finished": "finished", "skipped": "skipped as already done", "failed": "failed"}
     if tally := [f"{counts[key]:,} {word}" for key, word in words.items() if key in counts]:
         say(f"Jobs: {', '.join(tally)}.")

@@ -4,30 +4,59 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from tempfile import TemporaryFile
 
 from fl_dp.errors import FlDpError
-from fl_dp.runner.store import Store
+from fl_dp.runner.store import Store, hide_passwords
+from fl_dp.runner.terminal import say
+
+_HOST = "127.0.0.1"
+# Without these, the UI opens on its pages for language models.
+_CHARTS = "runs?workflowType=machine_learning&compareRunsMode=CHART"
 
 
 def serve(store: Store, port: int) -> None:
     store.require_file()
     try:
-        socket.create_server(("127.0.0.1", port)).close()
+        socket.create_server((_HOST, port)).close()
     except (OSError, OverflowError) as error:
         raise FlDpError(
             f"Port {port} cannot be used ({error}); give another with --port."
         ) from error
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+    command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     command += ["--workers", "1", "--uvicorn-opts", "--log-level warning"]
-    # The address goes by the environment, where a password does not show in the process list.
-    settings = {
-        "MLFLOW_BACKEND_STORE_URI": store.uri,
+    environment = os.environ | {
+        "MLFLOW_BACKEND_STORE_URI": store.uri,  # here, a password is not in the process list
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
     }
-    print(f"Opening {store.shown} at http://127.0.0.1:{port} (Ctrl-C stops it)", flush=True)
-    with subprocess.Popen(command, env=os.environ | settings) as server:
-        with suppress(KeyboardInterrupt):
-            if server.wait():
-                raise FlDpError("MLflow's server stopped; its message is above.")
-        server.terminate()
+    say(f"Opening {store.shown} at http://{_HOST}:{port}; Ctrl-C stops it.")
+    with TemporaryFile("w+") as log:
+        server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        try:
+            with suppress(KeyboardInterrupt):
+                _announce(store, port, server)
+                if server.wait():
+                    log.seek(0)
+                    raise FlDpError(
+                        f"MLflow's server stopped:\n{hide_passwords(log.read())[-600:]}"
+                    )
+        finally:
+            server.terminate()
+            server.wait()
+
+
+def _announce(store: Store, port: int, server: subprocess.Popen) -> None:
+    """Once the server listens, link to each experiment's curves."""
+    with store.reachable():
+        experiments = store.client.search_experiments(max_results=20)
+    while server.poll() is None:
+        with suppress(OSError), socket.create_connection((_HOST, port)):
+            for found in experiments:
+                if found.name != "Default":
+                    page = f"http://{_HOST}:{port}/#/experiments/{found.experiment_id}/{_CHARTS}"
+                    say(f"  {found.name}: {page}")
+            return
+        time.sleep(0.2)

@@ -40,6 +40,7 @@ class Federation:
 
         self.clients = job.partition.deal(data, job.nodes, streams.generator("partition"))
         self.sizes = np.array([len(rows) for rows in self.clients])  # without an audit's rows
+        self.holders: list[int] = np.flatnonzero(self.sizes).tolist()  # the clients with rows
         self.architecture = job.model.build(data.width, classes)
         self.data, self.clients = job.audit.plant(self)
         if self.data.width != data.width:
@@ -67,7 +68,7 @@ class Federation:
 
     def streams(self, client: int = -1) -> Streams:
         """The random streams of the round in progress: a client's, or else the server's."""
-        return Streams(self.state.seed, int(client), self.rounds_done + 1)
+        return Streams(self.state.seed, client, self.rounds_done + 1)
 
     def lanes(self) -> list[Lane]:
         """The local training of the round in progress."""

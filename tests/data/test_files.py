@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fl_dp.data.cells import number
 from fl_dp.data.sources.table import Table
 from fl_dp.errors import FlDpError
 from tests.builders import people
@@ -67,6 +68,11 @@ def test_text_files(name):
     assert_as_clean(load("t.csv"))
 
 
+@pytest.mark.parametrize("cell", ["-1234.5", "(1,234.50)", "1234.5-", "−1 234.5 €", "-1.2345E3"])
+def test_ways_to_write_a_negative_number(cell):
+    assert number(cell) == -1234.5
+
+
 def test_compressed_parquet_excel_and_other_encodings():
     typed = FRAME.assign(joined=pd.to_datetime(FRAME["joined"]))
     Path("t.TSV.GZ").write_bytes(gzip.compress(TEXTS["tabs"].encode()))
@@ -75,7 +81,12 @@ def test_compressed_parquet_excel_and_other_encodings():
         pd.DataFrame({"notes": ["see the next sheet"]}).to_excel(book, sheet_name="about")
         pd.DataFrame(["A title"]).to_excel(book, sheet_name="rows", header=False, index=False)
         typed.to_excel(book, sheet_name="rows", startrow=2, startcol=1, index=False)
-    for path, settings in (("t.TSV.GZ", {}), ("t.parquet", {}), ("t.xlsx", {"sheet": "rows"})):
+    for path, settings in (
+        ("t.TSV.GZ", {}),
+        ("t.parquet", {}),
+        ("t.xlsx", {"sheet": "rows"}),
+        ("t.xlsx", {}),
+    ):
         assert_as_clean(load(path, **settings))
     for encoding in ("cp1252", "utf-16"):
         Path("t.csv").write_text(CLEAN, encoding=encoding)

@@ -25,4 +25,4 @@ class Census(Source):
     def read(self) -> pd.DataFrame:
         if self.path is None:
             return pd.read_parquet(BUNDLED)
-        return read_table(Path(self.path).expanduser(), self.target, "utf-8-sig", 0)
+        return read_table(Path(self.path).expanduser(), self.target, "utf-8-sig", None)

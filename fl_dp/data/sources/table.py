@@ -14,7 +14,7 @@ from fl_dp.errors import require
 @dataclass(frozen=True, kw_only=True)
 class Table(Source):
     encoding: str = "utf-8-sig"
-    sheet: str | int = 0
+    sheet: str | int | None = None
     frame: Any = None
 
     def __post_init__(self) -> None:

@@ -42,9 +42,9 @@ class Mechanism:
         """The rows to train on. A resumed run calls this again, and must get the same rows."""
         return federation.data
 
-    def participants(self, federation: "Federation") -> np.ndarray:
+    def participants(self, federation: "Federation") -> list[int]:
         """The clients that train in this round."""
-        return np.flatnonzero(federation.sizes)
+        return federation.holders
 
     def solve(self, federation: "Federation", lane: Lane) -> np.ndarray:
         raise NotImplementedError

@@ -37,15 +37,15 @@ class ClientLevel(Mechanism):
         ledger = sampled_ledger(job.budget, self.sample_rate, 1, job.rounds)
         return replace(super().plan(job, rows, classes), ledger=ledger)
 
-    def participants(self, federation: Federation) -> np.ndarray:
+    def participants(self, federation: Federation) -> list[int]:
         draws = federation.streams().generator("participants").random(len(federation.sizes))
-        return np.flatnonzero((draws < self.sample_rate) & (federation.sizes > 0))
+        return [client for client in federation.holders if draws[client] < self.sample_rate]
 
     def aggregate(
         self, federation: Federation, models: np.ndarray, shares: np.ndarray
     ) -> np.ndarray:
         budget, start = federation.job.budget, federation.state.weights
-        holders = np.flatnonzero(federation.sizes)
+        holders = federation.holders
         updates = models.astype(float) - start
         total = updates.sum(axis=0)
         if not budget.noiseless:

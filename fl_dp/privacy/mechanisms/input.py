@@ -7,8 +7,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import numpy as np
-
 from fl_dp.data.dataset import Dataset
 from fl_dp.errors import require
 from fl_dp.privacy import gaussian
@@ -57,7 +55,7 @@ class Input(Mechanism):
         data = federation.data.with_row_norm(self.row_norm)
         features, labels = data.train.features.copy(), data.train.labels.copy()
         classes = len(data.classes)
-        for client in np.flatnonzero(federation.sizes):
+        for client in federation.holders:
             rows, ledger = federation.clients[client], federation.plans[client].ledger
             generator = Streams(federation.state.seed, client).generator("input")
             spread = ledger.noise_multiplier * ledger.details["sensitivity"]

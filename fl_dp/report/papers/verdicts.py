@@ -87,7 +87,7 @@ def _evidence(findings: Sequence[Finding]) -> str:
 
 
 def claims_section(judged: Iterable[tuple[Claim, str, Any]], notes: Sequence[str]) -> Section:
-    """`judged` has each claim, the variant that it is judged for if any, and its test's argument."""
+    """`judged` has each claim, its variant if any, and the argument of its test."""
     rows, details, rules = [], [], {}
     for claim, variant, results in judged:
         name, findings = (

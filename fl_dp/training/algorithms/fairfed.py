@@ -52,7 +52,7 @@ class FairFed(FedAvg):
         sensitivity = math.sqrt(2) if federation.job.mechanism.neighbours == "replace" else 1.0
         spread = ledger.noise_multiplier * sensitivity if ledger else 0.0
         released = []
-        for client in np.flatnonzero(federation.sizes):
+        for client in federation.holders:
             rows = federation.clients[client][: federation.sizes[client]]
             counts = count_outcomes(privileged[rows], train.labels[rows], predictions[rows], 2)
             released.append(federation.streams(client).generator("counts").normal(counts, spread))

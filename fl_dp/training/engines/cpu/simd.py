@@ -25,6 +25,8 @@ _OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}  # 
 kernel: Any = partial(njit, cache=True, nogil=True, **_OPTIONS)
 inlined: Any = partial(njit, forceinline=True, **_OPTIONS)
 
+_intrinsic: Any = intrinsic  # callers do not pass its first argument
+
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
 _INTS = ir.VectorType(ir.IntType(32), WIDTH)
 
@@ -76,7 +78,7 @@ def _pick(builder: Any, a: Any, b: Any, places: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(places))(places))
 
 
-@intrinsic
+@_intrinsic
 def address(context: Any, array: Any) -> Any:
     """The start of a contiguous float32 array, which the caller must keep alive."""
 
@@ -86,7 +88,7 @@ def address(context: Any, array: Any) -> Any:
     return _pointer(array), emit
 
 
-@intrinsic
+@_intrinsic
 def prefetch(context: Any, array: Any, offset: Any) -> Any:
     """Ask for the cache line that holds an element of a contiguous array."""
 
