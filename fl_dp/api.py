@@ -51,6 +51,6 @@ def _run(setups: list[Setup], n_jobs: int) -> pd.DataFrame:
     outcomes = [(task.store, done.outcomes[task]) for task in done.tasks]
     if unlogged := [outcome.reason for _, outcome in outcomes if outcome.status == "unlogged"]:
         raise FlDpError(f"Results could not be stored ({unlogged[0]}). Call again to go on.")
-    results = table_of([store.client.get_run(outcome.run_id) for store, outcome in outcomes])
+    results = table_of([store.run(outcome.run_id) for store, outcome in outcomes])
     results.attrs["tracking.uri"] = done.tasks[0].store.uri
     return results

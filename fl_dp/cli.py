@@ -42,16 +42,14 @@ def main() -> None:
 
 def _sweep(arguments: list[str]) -> None:
     import hydra
-    from hydra.errors import HydraException
-    from omegaconf.errors import OmegaConfBaseException
 
-    from fl_dp.config.compose import brief
+    from fl_dp.config.compose import CONFIG_ERRORS, brief
 
     sys.argv[1:] = _for_hydra(arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and not Hydra's printer
     try:
         hydra.main(str(CONF), "config", version_base="1.3")(_run_one_pack)()
-    except (HydraException, OmegaConfBaseException) as error:
+    except CONFIG_ERRORS as error:
         raise FlDpError(brief(error)) from error
 
 

@@ -1,6 +1,7 @@
 """A stored model, with its feature encoding."""
 
 import json
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from scipy.special import softmax
 from fl_dp.config.python import Settings, store_from
 from fl_dp.config.schema import locate
 from fl_dp.data.encoding import Encoding
+from fl_dp.data.files import with_named_index
 from fl_dp.errors import FlDpError
 from fl_dp.runner.store import check_format
 from fl_dp.training.models import Network
@@ -36,7 +38,9 @@ class Predictor:
         return softmax(self._score(rows), axis=1)
 
     def _score(self, rows: pd.DataFrame) -> np.ndarray:
-        return self._scores(self._encoding.transform(pd.DataFrame(rows)))
+        if not isinstance(rows, pd.DataFrame):
+            raise FlDpError("Give the rows as a DataFrame; for one row, pd.DataFrame([row]).")
+        return self._scores(self._encoding.transform(with_named_index(rows)))
 
 
 def load_model(
@@ -55,9 +59,8 @@ def load_model(
         run = str(ids[0])
     store = store_from(settings, more)
     store.require_file()
-    with store.reachable():
-        if (status := store.client.get_run(run).info.status) != "FINISHED":
-            raise FlDpError(f"The run {run} has no model; its status is {status}.")
+    if (status := store.run(run).info.status) != "FINISHED":
+        raise FlDpError(f"The run {run} has no model; its status is {status}.")
     with store.artifact(run, "model") as folder, np.load(folder / "weights.npz") as arrays:
         stored, state = json.loads((folder / "model.json").read_bytes()), dict(arrays)
     check_format(stored["format"], f"The model of run {run}")
@@ -72,4 +75,7 @@ def load_model(
     from fl_dp.training.custom import Custom
 
     custom = Custom(locate("model", model or described["target"]), described["arguments"])
-    return Predictor(classes, encoding, custom.restore(encoding.width, len(classes), state), False)
+    scores = custom.restore(encoding.width, len(classes), state)
+    if custom.digest(encoding.width, len(classes)) != described["digest"]:
+        warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
+    return Predictor(classes, encoding, scores, False)

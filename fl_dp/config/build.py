@@ -54,6 +54,8 @@ class Setup:
 
 
 def build(composer: Composer, assignment: Tree) -> Setup:
+    if callable(factory := assignment.get("model")):
+        assignment = assignment | {"model": "custom", "model._target_": factory}
     tree = _assign(composer.settings(assignment), assignment)
     basics = schema.construct(schema.Basics, tree)
     kinds = {group: schema.locate(group, tree[group].get("_target_")) for group in COMPONENTS}

@@ -11,11 +11,16 @@ from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from fl_dp.config import COMPONENTS, CONF, GROUPS
 from fl_dp.errors import FlDpError, require, suggest
 
 Tree = dict[str, Any]
+
+CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError)
+_SWEEPER_KEYS = ("_target_", "params", "extras", "baselines", "max_batch_size")
 
 
 class Composer:
@@ -66,7 +71,7 @@ class Composer:
                 config = self._loader.load_configuration(
                     "config", list(overrides), RunMode.MULTIRUN
                 )
-            except HydraException as error:
+            except CONFIG_ERRORS as error:
                 raise FlDpError(brief(error)) from error
             self._composed[overrides] = _split(config)
         return self._composed[overrides]
@@ -80,6 +85,10 @@ def _split(config: DictConfig) -> tuple[Tree, Tree]:
         advice = f"choose it in the defaults list, with `- override /{group}: {tree[group]}`."
         require(isinstance(tree[group], dict), group, tree[group], advice)
         tree[group] = {"name": choices[group], **tree[group]}
+    advice = "start the preset's file with the line `# @package _global_`."
+    require("experiment" not in tree, "experiment", choices["experiment"], advice)
+    for key in hydra["sweeper"].keys() - _SWEEPER_KEYS:
+        raise FlDpError(f"hydra.sweeper.{key}: no such key. {suggest(key, _SWEEPER_KEYS)}")
     tree["experiment"] = choices["experiment"]
     return tree, hydra["sweeper"]
 

@@ -7,6 +7,7 @@ from itertools import product
 from fl_dp.config import GRIDS
 from fl_dp.config.compose import Composer, Tree
 from fl_dp.config.overrides import Axes, parse
+from fl_dp.config.python import axes_from
 from fl_dp.errors import FlDpError, require
 
 MOST_JOBS = 200_000
@@ -26,12 +27,13 @@ def _grids(composer: Composer, given: Axes) -> Iterator[Axes]:
     preset = composer.sweeper({"experiment": given["experiment"][0]})
 
     def read(written: Tree) -> Axes:
-        lines = (f"{key}={'null' if value is None else value}" for key, value in written.items())
-        return _spell_out(composer, parse(lines))
+        # Text is read as on the command line, and other YAML values as from Python.
+        each = [f"{k}={v}" if isinstance(v, str) else {k: v} for k, v in written.items()]
+        return _spell_out(composer, axes_from(each, {}, sweeps=True))
 
-    main = read(preset["params"]) | given
+    main = read(preset["params"] or {}) | given
     grids = [main]
-    for extra in map(read, preset["extras"]):
+    for extra in map(read, preset.get("extras", ())):
         narrowed = {
             key: [value for value in values if value in given.get(key, values)]
             for key, values in extra.items()
@@ -39,7 +41,7 @@ def _grids(composer: Composer, given: Axes) -> Iterator[Axes]:
         if all(narrowed.values()):
             grids.append(main | narrowed)
     yield from grids
-    for baseline in map(read, preset["baselines"]):
+    for baseline in map(read, preset.get("baselines", ())):
         yield from (grid | baseline for grid in grids)
 
 

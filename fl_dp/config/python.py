@@ -38,8 +38,10 @@ def _flatten(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[s
         key = section if section and name == "name" else f"{section}.{name}".lstrip(".")
         if key in ("data", "dataset") and hasattr(value, "columns"):
             yield "dataset.frame", value
-        elif key == "model" and callable(value):
-            yield from (("model", "custom"), ("model._target_", value))
+        elif key == "data":
+            raise FlDpError(
+                "data takes a DataFrame. For a file, set dataset=table and dataset.path."
+            )
         elif isinstance(value, Mapping) and "." not in key:
             yield from _flatten(value, key)
         else:
@@ -49,6 +51,8 @@ def _flatten(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[s
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -67,5 +67,5 @@ def construct(kind: type[T], values: Tree, prefix: str = "") -> T:
         if not first["loc"]:
             raise FlDpError(f"{prefix.rstrip('.')}: {first['msg']}.") from None
         name = str(first["loc"][0])
-        advice = first["msg"][0].lower() + first["msg"][1:]
+        advice = first["msg"][0].lower() + first["msg"][1:].replace("valid tuple", "list, in [ ]")
         raise FlDpError(f"{prefix}{name}={values.get(name, '')}: {advice}.") from None

@@ -18,7 +18,8 @@ def build_all(composer: Composer, assignments: Iterable[Tree], given: Axes) -> l
     distinct: dict[object, Setup] = {}
     for assignment in assignments:
         setup = build(composer, assignment)
-        distinct.setdefault((setup.tracking, *sorted(setup.params.items())), setup)
+        factory = getattr(setup.job.model, "factory", None)  # two may have one name
+        distinct.setdefault((setup.tracking, factory, *sorted(setup.params.items())), setup)
     setups = list(distinct.values())
     _refuse_unknown(setups, given)
     return setups
@@ -35,6 +36,7 @@ def _refuse_unknown(setups: Sequence[Setup], given: Axes) -> None:
         chosen = sorted({setup.names[group] for setup in setups if group in setup.names})
         where = f" for {group}={','.join(chosen)}" if chosen else ""
         near = [name for name in sorted(known) if not chosen or name.startswith(f"{group}.")]
+        near = [name for name in near if name.endswith(f".{key}")] or near
         advice = suggest(key, near) if near else f"Choose another {group}."
         raise FlDpError(f"{key}: there is no such setting{where}. {advice}")
 

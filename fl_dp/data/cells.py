@@ -86,6 +86,8 @@ def filled(column: pd.Series) -> np.ndarray:
 def numbers(column: pd.Series, decimal: str) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         values = column.to_numpy(float, na_value=np.nan)
+    elif column.dtype.kind == "m":
+        values = column.dt.total_seconds().to_numpy(float, na_value=np.nan)
     else:
         values = each(column, lambda cell: number(cell, decimal), float)
     return np.where(np.isfinite(values), values, np.nan)

@@ -1,8 +1,9 @@
 """Find the table in a file as people save it: its separator, its header and its rows."""
 
 import csv
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -44,6 +45,8 @@ def _read_excel(path: Path, target: object, sheet: str | int | None) -> pd.DataF
         if sheet is None:
             tops = ((name, read(name, nrows=_PEEK).to_numpy().ravel()) for name in book.sheet_names)
             sheet = next((name for name, top in tops if _names_target(top, target)), 0)
+        elif sheet not in range(len(book.sheet_names)):
+            sheet = cells.find(sheet, list(book.sheet_names), "dataset.sheet", "sheet")
         grid = read(sheet)
     return _below_header(grid.iloc[_header(grid.head(_PEEK).to_numpy().tolist(), target) :])
 
@@ -71,8 +74,21 @@ def _read_text(path: Path, target: object, encoding: str) -> pd.DataFrame:
         skip_blank_lines=False,
     )
     frame = _below_header(grid.iloc[header:])
-    frame.attrs["separator"] = separator
+    frame.attrs = {"separator": separator, "notes": list(_stray_quotes(frame, separator))}
     return frame
+
+
+def _stray_quotes(frame: pd.DataFrame, separator: str) -> Iterator[str]:
+    """A quote that is never meant as one swallows all the rows up to the next."""
+    for name, column in frame.items():
+        spanning = column[column.str.contains("\n", regex=False)]
+        lines = spanning.str.count("\n")
+        swallowed = lines[spanning.str.count(re.escape(separator)) >= lines * (frame.shape[1] - 1)]
+        if len(swallowed):
+            yield (
+                f"{name}: quoted cells, the first in row {swallowed.index[0] + 1:,} of the data, "
+                f"hold {swallowed.sum():,} line(s) that look like rows; check for a stray quote"
+            )
 
 
 def _names_target(row: Sequence[object], target: object) -> bool:
@@ -116,11 +132,20 @@ def _blank(frame: pd.DataFrame) -> np.ndarray:
     return blank
 
 
+def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """An index that has a name is a column like any other."""
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    return frame.reset_index(named) if named else frame
+
+
 def tidy(frame: pd.DataFrame) -> pd.DataFrame:
     """Give every column one clean name, and drop empty rows and repeats of the header."""
+    frame = with_named_index(frame)
     names = [cells.text(name) or f"unnamed {i + 1}" for i, name in enumerate(frame.columns)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise FlDpError(f"more than one column is named {repeated[0]!r}; rename one.")
+        raise FlDpError(
+            f"more than one column is named {repeated[0]!r}. A header must name each once."
+        )
     frame = frame.set_axis(names, axis=1)
     frame = frame[~_blank(frame).all(axis=1)].reset_index(drop=True)
     if frame.empty:

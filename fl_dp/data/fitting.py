@@ -14,7 +14,9 @@ from fl_dp.errors import FlDpError
 MOST_WIDTH = 20_000
 MOST_VALUES = 500  # of one column; rarer ones share the place for unseen values
 _READABLE = 0.8  # the share of a column's cells that makes it one of numbers or dates
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|index|no|nr|number)|unnamed.*)|.*[a-z](Id|ID)")
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?([pu]?id|index|key|mrn|no|nr|number)|unnamed.*)|.*[a-z](Id|ID)"
+)
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,16 @@ def _fit_column(
 ) -> Sequence[Number | Category]:
     name = str(column.name)
     if name in known.categories:
-        return [Category(name, tuple(dict.fromkeys(map(cells.name, known.categories[name]))))]
+        values = tuple(dict.fromkeys(map(cells.name, known.categories[name])))
+        if not set(cells.each(column, cells.name)) & set(values):
+            notes.append(f"{name}: no held-out cell has one of the declared categories")
+        return [Category(name, values)]
     if pd.api.types.is_object_dtype(column) and not column.map(pd.api.types.is_scalar).all():
         raise _LeftOutError("its cells hold lists or other objects")
     written = column[cells.filled(column)]
     reader = known.readers.get(name, "number" if name in known.bounds else None)
-    if reader or _mostly(np.fmax(*(cells.numbers(written, mark) for mark in ".,"))):
+    coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
+    if reader or (not coded and _mostly(np.fmax(*(cells.numbers(written, m) for m in ".,")))):
         mark = known.decimal or notation.decimal_mark(column, table)
         return [_fit_number(column, reader or "number", mark, known.bounds.get(name))]
     if _mostly(cells.years(written, "dmy")) or _mostly(cells.years(written, "mdy")):

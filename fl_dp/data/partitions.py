@@ -8,6 +8,7 @@ import pandas as pd
 
 from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.labels import spellings
 from fl_dp.errors import require
 
 MOST_COLUMN_CLIENTS = 10_000
@@ -18,6 +19,10 @@ class Partition:
     def count(self, data: Dataset, nodes: int) -> int:
         """The number of clients, given the `nodes` setting."""
         return nodes
+
+    def describe(self, data: Dataset) -> str:
+        """What the user should see before training, if anything."""
+        return ""
 
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
         """The client of each training row."""
@@ -84,16 +89,21 @@ class Column(Partition):
 
     column: str | int | None
 
-    def _codes(self, data: Dataset) -> np.ndarray:
+    def _values(self, data: Dataset) -> pd.Series:
         require(self.column is not None, "partition.column", "null", "name the clients' column.")
         found = cells.find(self.column, list(data.cells), "partition.column")
-        return pd.factorize(cells.each(data.cells[found], cells.fold), sort=True)[0]
+        return spellings(data.cells[found], [])
 
     def count(self, data: Dataset, nodes: int) -> int:
-        clients = int(self._codes(data).max()) + 1
+        clients = self._values(data).nunique()
         advice = f"it makes {clients:,} clients, and the limit is {MOST_COLUMN_CLIENTS:,}."
         require(clients <= MOST_COLUMN_CLIENTS, "partition.column", self.column, advice)
         return clients
 
+    def describe(self, data: Dataset) -> str:
+        sizes = self._values(data).replace("", "(missing)").value_counts()
+        listed = ", ".join(f"{value} {rows:,}" for value, rows in sizes.head(12).items())
+        return f"{len(sizes):,} clients, with rows: {listed}{', ...' * (len(sizes) > 12)}"
+
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
-        return self._codes(data)
+        return pd.factorize(cells.each(self._values(data), cells.fold), sort=True)[0]

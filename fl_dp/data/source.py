@@ -52,6 +52,8 @@ class Source:
         require(self.target is not None, "dataset.target", "null", "name the column to predict.")
         advice = "give a number between 0 and 1."
         require(0 < self.test_fraction < 1, "dataset.test_fraction", self.test_fraction, advice)
+        grouped = self.privileged is None or _listed(self.protected)
+        require(grouped, "dataset.privileged", self.privileged, "also set dataset.protected.")
         require(self.split_seed >= 0, "dataset.split_seed", self.split_seed, "give zero or more.")
         for name, rows in (("train_rows", self.train_rows), ("test_rows", self.test_rows)):
             require(rows is None or rows > 0, f"dataset.{name}", rows, "give at least 1, or null.")
@@ -76,8 +78,11 @@ class Source:
     def load(self) -> Dataset:
         frame = self.read()
         fingerprint = _fingerprint(frame)
-        notes: list[str] = []
+        notes = list(frame.attrs.get("notes", ()))
         target = cells.find(self.target, list(frame), "dataset.target")
+        for setting in ("protected", "drop"):
+            apart = target not in self._columns(frame, setting)
+            require(apart, f"dataset.{setting}", target, "that column is the target.")
         labelled = cells.each(frame[target], cells.name) != ""
         require(labelled.any(), "dataset.target", target, "the column has no values.")
         if not labelled.all():

@@ -55,13 +55,14 @@ def write_report(store: Store, out: Path | None, limits: Sequence[str], best: st
 
 def _introduction(study: Study) -> Section:
     finished = sum(len(cell.runs) for cell in study.cells)
-    varied = ", ".join(study.axes) or "nothing but the seed"
+    varied = ", ".join(study.axes) or "nothing, or only the seed"
     notes = caveats(study.cells)
     return Section(
         "Summary",
         [
             f"{finished:,} of {len(study.table):,} runs finished. Settings: {len(study.cells):,}. "
-            f"Varied: {varied}." + (f" Some runs are marked: {notes}." if notes else ""),
+            f"Varied among those: {varied}."
+            + (f" Some runs are marked: {notes}." if notes else ""),
             "Metrics are those of the last round, on held-out rows. Bars, bands and ± give the 95% "
             "interval of the mean over seeds (Student's t); one seed has none.",
         ],

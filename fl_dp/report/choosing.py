@@ -94,6 +94,7 @@ def choosing(study: Study, limits: Sequence[Limit], best: str) -> Section:
         "were the only one. A model that predicts one class, for any seed, looks fair and is of no "
         "use; it is flagged and never chosen. A nominal ε counts as no privacy."
     )
+    used = [best, *(limit.metric for limit in limits)]
     within = " and ".join(map(str, limits)) or "no limits (set them with --limit)"
     for count, cells in enumerate(comparable(study.cells), 1):
         suffix, kept = f"_{count}" * (count > 1), frontier(cells, best)
@@ -101,11 +102,11 @@ def choosing(study: Study, limits: Sequence[Limit], best: str) -> Section:
         draw = partial(_draw, cells, kept, best, about)
         section.parts.append(Chart(f"frontier{suffix}", f"The frontier ({about}).", draw))
         caption = f"The settings on the frontier ({about})."
-        section.parts.append(results_table(f"frontier{suffix}", caption, kept, study.axes))
+        section.parts.append(results_table(f"frontier{suffix}", caption, kept, study.axes, used))
         chosen = best_within(cells, limits, best)
         caption = f"The best settings by {NAMES.get(best, best)}, within {within} ({about})."
         caption += "" if chosen else " None is within these limits."
-        section.parts.append(results_table(f"best{suffix}", caption, chosen, study.axes))
+        section.parts.append(results_table(f"best{suffix}", caption, chosen, study.axes, used))
     return section
 
 

@@ -41,7 +41,10 @@ def describe(cells: Sequence[Cell], axes: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*keys, "seeds", "note"])
 
 
-def results_table(name: str, caption: str, cells: Sequence[Cell], axes: Sequence[str]) -> Table:
+def results_table(
+    name: str, caption: str, cells: Sequence[Cell], axes: Sequence[str], also: Sequence[str] = ()
+) -> Table:
+    """The CSV file has every metric. The page has the main ones, and those in `also`."""
     metrics = list(dict.fromkeys(metric for cell in cells for metric in cell.metrics))
     numbers, texts = {}, {}
     for metric in [
@@ -52,7 +55,7 @@ def results_table(name: str, caption: str, cells: Sequence[Cell], axes: Sequence
         numbers[metric], numbers[f"{metric} ±"] = [e.mean for e in found], [e.half for e in found]
         if metric == "privacy/epsilon":
             texts["ε spent"] = [f"{cell.sample(metric).max():.5g}" for cell in cells]
-        elif metric in _HEADLINE:
+        elif metric in (*_HEADLINE, *also):
             texts[NAMES.get(metric, metric)] = list(map(str, found))
     left = describe(cells, axes)
     return Table(name, caption, left.join(pd.DataFrame(numbers)), left.join(pd.DataFrame(texts)))

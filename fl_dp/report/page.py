@@ -1,6 +1,7 @@
 """Write a report's files: one self-contained page, and each figure and table by itself."""
 
 import base64
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from fl_dp.report.tables import shown, write_csv, write_latex
 
 
 def write_page(title: str, sections: Sequence[Section], folder: Path) -> Path:
+    _remove_last_report(folder)
     images = {}
     for part in (part for section in sections for part in section.parts):
         if isinstance(part, Table):
@@ -30,6 +32,15 @@ def write_page(title: str, sections: Sequence[Section], folder: Path) -> Path:
     text = pages.get_template("page.html").render(title=title, sections=sections, images=images)
     (folder / "index.html").write_text(text, encoding="utf-8")
     return folder / "index.html"
+
+
+def _remove_last_report(folder: Path) -> None:
+    """Only the files that its page lists, so that none is left to pass for a part of this one."""
+    if (page := folder / "index.html").exists():
+        listed = re.findall(rb"<code>(\w+)\.(csv|pdf)</code></figcaption>", page.read_bytes())
+        for name, kind in listed:
+            for suffix in ("csv", "tex") if kind == b"csv" else ("pdf", "png"):
+                (folder / f"{name.decode()}.{suffix}").unlink(missing_ok=True)
 
 
 def _save(chart: Chart, folder: Path) -> dict[str, object]:

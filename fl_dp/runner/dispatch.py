@@ -4,10 +4,13 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import cloudpickle
 import joblib
@@ -26,33 +29,48 @@ class Dispatcher(Protocol):
     def local(self) -> bool:
         """Whether the jobs run on this machine, so that its devices can be checked."""
 
+    def warming_up(self, jobs: int) -> AbstractContextManager:
+        """Get workers ready while the sweep is being prepared."""
+        return nullcontext()
+
     def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]: ...
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]: ...
 
 
 @dataclass(frozen=True)
-class Cores:
+class Cores(Dispatcher):
     n_jobs: int = -1
-    local: ClassVar[bool] = True
+
+    @property
+    def local(self) -> bool:
+        return True
 
     def __post_init__(self) -> None:
         valid = isinstance(self.n_jobs, int) and self.n_jobs != 0
         require(valid, "hydra.launcher.n_jobs", self.n_jobs, "give a count, or -1 for every core.")
+
+    @contextmanager
+    def warming_up(self, jobs: int) -> Iterator[None]:
+        with ThreadPoolExecutor(1) as background:
+            if (workers := min(jobs, joblib.effective_n_jobs(self.n_jobs))) > 1:
+                background.submit(self._map, _import_libraries, range(workers), [""])
+            yield
+
+    def _map(self, function: Callable, items: Sequence, code: list[str]) -> list:
+        """joblib keeps its workers between calls, unless the user's `code` has changed."""
+        setup = {"initializer": _start_worker, "initargs": (os.getpid(), code)}
+        workers = min(len(items), joblib.effective_n_jobs(self.n_jobs))
+        with joblib.parallel_config("loky", inner_max_num_threads=1, **setup):
+            return joblib.Parallel(workers, batch_size=1)(map(joblib.delayed(function), items))
 
     def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
         cores = joblib.effective_n_jobs(self.n_jobs)
         return make_packs(tasks, lambda job: device_of(job) == "cuda", cores, gpu_count())
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
-        queues = self.queues(packs)
-        workers = min(len(queues), joblib.effective_n_jobs(self.n_jobs))
-        # joblib keeps its workers between calls. Naming the user's code renews them on a change.
         code = sorted({task.tags.get("job.code", "") for pack in packs for task in pack.tasks})
-        setup = {"initializer": _start_worker, "initargs": (os.getpid(), code)}
-        with joblib.parallel_config("loky", inner_max_num_threads=1, **setup):
-            parallel = joblib.Parallel(workers, batch_size=1)
-            done = parallel(joblib.delayed(_run_queue)(queue) for queue in queues)
+        done = self._map(_run_queue, self.queues(packs), code)
         by_place = {place: outcomes for queue in done for place, outcomes in queue.items()}
         return [by_place[place] for place in range(len(packs))]
 
@@ -69,6 +87,11 @@ class Cores:
                 gpus[gpu][place] = replace(pack, device=f"cuda:{gpu}")
                 loads[gpu] += length(pack.tasks)
         return [queue for queue in gpus if queue] + singles
+
+
+def _import_libraries(_: int) -> None:
+    for name in ("mlflow.store.tracking.sqlalchemy_store", "fl_dp.extend"):
+        import_module(name)
 
 
 def _run_queue(queue: dict[int, Pack]) -> dict[int, list[Outcome]]:
@@ -92,9 +115,12 @@ def _asks_for_gpu(job: Job) -> bool:
 
 
 @dataclass(frozen=True)
-class Dask:
+class Dask(Dispatcher):
     scheduler: str
-    local: ClassVar[bool] = False
+
+    @property
+    def local(self) -> bool:
+        return False
 
     def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
         with self._connect() as client:
@@ -121,7 +147,7 @@ class Dask:
 
 
 @dataclass(frozen=True)
-class OtherLauncher:
+class OtherLauncher(Dispatcher):
     """Any other Hydra launcher. Each of its jobs runs one pack, which it reads from a file."""
 
     launcher: Any

@@ -21,7 +21,8 @@ from fl_dp.runner.worker import lock_of
 
 
 def execute(setups: Sequence[Setup], dispatcher: Dispatcher) -> Sweep:
-    sweep = prepare(setups, dispatcher.local)
+    with dispatcher.warming_up(len(setups)):
+        sweep = prepare(setups, dispatcher.local)
     if waiting := [task for task in sweep.tasks if task not in sweep.outcomes]:
         with _scratch(waiting[0].store.state.parent) as folder:
             packs = [

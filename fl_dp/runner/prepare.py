@@ -7,18 +7,20 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
+from typing import Any, cast
 
 from fl_dp import __version__
 from fl_dp.config.build import Setup
 from fl_dp.config.sweep import run_name, varied
 from fl_dp.data.dataset import Dataset
 from fl_dp.errors import UnavailableError
+from fl_dp.identity import digest, own_code
 from fl_dp.runner import terminal
 from fl_dp.runner.keys import GROUP_TAG, group_key
 from fl_dp.runner.packing import round_cost
 from fl_dp.runner.recorder import finished
 from fl_dp.runner.store import FORMAT, JOB_TAG, Store
-from fl_dp.runner.task import Outcome, Task, job_id, own_code
+from fl_dp.runner.task import Outcome, Task
 from fl_dp.training.engines.select import device_of
 
 
@@ -104,6 +106,8 @@ def _fitted(setups: Sequence[Setup], data: Dataset) -> Iterator[Setup]:
         job = setup.job
         if (key := (repr(job.partition), job.nodes)) not in counts:
             counts[key] = job.partition.count(data, job.nodes)
+            if about := job.partition.describe(data):
+                terminal.say(f"  {about}")
         if counts[key] != job.nodes:
             setup = replace(setup, job=replace(job, nodes=counts[key]))
         setup.job.check(data)
@@ -113,8 +117,10 @@ def _fitted(setups: Sequence[Setup], data: Dataset) -> Iterator[Setup]:
 def _task(setup: Setup, data: Dataset, name: str, store: Store) -> Task:
     job, source = setup.job, type(setup.source)
     parts = job.partition, job.mechanism, job.algorithm, job.audit
-    code = own_code(source, *map(type, parts), getattr(job.model, "factory", type(job.model)))
-    identity = job_id(setup.params, data.fingerprint, code)
+    texts = own_code([source, *map(type, (*parts, job.model))])
+    texts += [] if job.model.dense else [cast(Any, job.model).digest(data.width, len(data.classes))]
+    code = digest(*texts) if texts else ""
+    identity = digest(setup.params, data.fingerprint, code)
     tags = {
         JOB_TAG: identity,
         "format": str(FORMAT),
@@ -133,7 +139,7 @@ def _task(setup: Setup, data: Dataset, name: str, store: Store) -> Task:
             if group_key(group) != group
         },
     }
-    data_key = job_id(setup.settings["dataset"], data.fingerprint, own_code(source))
+    data_key = digest(setup.settings["dataset"], data.fingerprint, own_code([source]))
     return Task(identity, name, job, data_key, setup.settings, setup.params, tags, store)
 
 

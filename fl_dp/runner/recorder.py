@@ -3,8 +3,6 @@
 import copy
 import secrets
 from dataclasses import replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +11,7 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.runner.artifacts import write_artifacts
 from fl_dp.runner.checkpoint import Checkpoint
 from fl_dp.runner.keys import metric_key
+from fl_dp.runner.store import workbench
 from fl_dp.runner.task import Outcome, Task
 from fl_dp.training.federation import Federation, State
 
@@ -101,10 +100,10 @@ class Recorder:
 
     def finish(self, federation: Federation) -> None:
         store, client = self.task.store, self.task.store.client
-        with TemporaryDirectory(dir=store.state) as folder:
+        with workbench(self._path.with_suffix(".artifacts")) as folder:
             assert self.predictions is not None
-            write_artifacts(Path(folder), self.task.settings, federation, self.predictions)
-            client.log_artifacts(self._run_id, folder)
+            write_artifacts(folder, self.task.settings, federation, self.predictions)
+            client.log_artifacts(self._run_id, str(folder))
         client.set_terminated(self._run_id)
         if self.task.replaces or not store.file:
             # Machines that share a server need not share locks. All of them keep the same run.

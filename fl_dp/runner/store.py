@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from fl_dp.errors import FlDpError, suggest
+from fl_dp.errors import FlDpError, require, suggest
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -30,7 +31,11 @@ _PLANNED_PER_TAG = 16  # lines of at most 280 characters, in a tag of at most 5,
 @cache
 def _client(uri: str) -> "MlflowClient":
     from mlflow import MlflowClient
+    from sqlalchemy import NullPool, create_engine
 
+    if uri.startswith(("postgresql", "mysql", "mssql")):
+        # MLflow would retry in silence for minutes if the database is down.
+        create_engine(uri, poolclass=NullPool).connect().close()
     return MlflowClient(uri)
 
 
@@ -44,6 +49,8 @@ class Store:
     @classmethod
     def at(cls, uri: str | None, experiment: str = "fl_dp") -> "Store":
         uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
+        advice = f"give an address, such as {_SQLITE}mlflow.db or http://127.0.0.1:5000."
+        require(":" in uri or uri == "databricks", "tracking.uri", uri, advice)
         if not uri.startswith(_SQLITE):
             return cls(uri, experiment, Path.cwd())
         file = Path(uri.removeprefix(_SQLITE)).expanduser().resolve()
@@ -113,6 +120,17 @@ class Store:
             )
         return replace(self, experiment_id=found.experiment_id)
 
+    def run(self, run_id: str) -> "Run":
+        from mlflow import MlflowException
+
+        with self.reachable():
+            try:
+                return self.client.get_run(run_id)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+        raise FlDpError(f"{self.shown} has no run {run_id!r}.")
+
     def runs(self, query: str = "") -> list["Run"]:
         """The runs that are not deleted, newest first."""
         found: list[Run] = []
@@ -158,13 +176,24 @@ def _create_sqlite(file: Path) -> None:
     from mlflow.store.db.utils import _initialize_tables
     from sqlalchemy import URL, create_engine, event
 
-    with TemporaryDirectory(dir=file.parent, prefix=f"{file.name}.") as folder:
-        draft = Path(folder) / file.name
-        engine = create_engine(URL.create("sqlite", database=str(draft)))
+    with workbench(file.with_name(f"{file.name}.draft")) as folder:
+        engine = create_engine(URL.create("sqlite", database=str(folder / file.name)))
         event.listen(engine, "connect", lambda link, _: link.execute("PRAGMA synchronous=OFF"))
         _initialize_tables(engine)
         engine.dispose()
-        draft.rename(file)
+        (folder / file.name).rename(file)
+
+
+@contextmanager
+def workbench(folder: Path) -> Iterator[Path]:
+    """An empty folder, for the holder of a lock. Its name is fixed, so a killed try leaves nothing
+    that the next does not clear."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def hide_passwords(text: str) -> str:

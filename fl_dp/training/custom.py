@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +17,11 @@ from opacus.validators import ModuleValidator
 from torch import nn
 
 from fl_dp.errors import FlDpError
+from fl_dp.identity import digest, own_code
 from fl_dp.streams import Streams
+
+# PyTorch says this of Opacus's hooks on the first layer, whose input needs no gradient.
+warnings.filterwarnings("ignore", "Full backward hook is firing")
 
 
 @dataclass(frozen=True)
@@ -27,9 +33,25 @@ class Custom:
     hinge: ClassVar[bool] = False
     linear: ClassVar[bool] = False
 
+    def __post_init__(self) -> None:
+        if isinstance(self.factory, nn.Module) or not hasattr(self.factory, "__qualname__"):
+            raise FlDpError(
+                "model: give a module's class, or a function that builds one. Its arguments are "
+                'settings, as in {"model.width": 32}.'
+            )
+
     @property
     def target(self) -> str:
         return f"{self.factory.__module__}.{self.factory.__qualname__}"
+
+    def digest(self, features: int, classes: int) -> str:
+        """Of its code, its layers and what it computes, which shows any change that matters."""
+        with seeded(Streams(0), "constants"):
+            module = self.construct(features, classes)
+            scores = module_scores(module, torch.randn(2, features).numpy())
+        code = own_code([self.factory, *map(type, module.modules())])
+        layers = re.sub(r" at 0x\w+", "", repr(module))
+        return digest(code, layers, (scores[:, :4].astype(float).round(3) + 0).tolist())
 
     def construct(self, features: int, classes: int) -> nn.Module:
         """Give the sizes to `in_features` and `out_features`, or to the arguments left unset."""
@@ -45,6 +67,9 @@ class Custom:
         ]
         left = [size for name, size in sizes.items() if name not in given]
         module = self.factory(**given, **dict(zip(unset, left, strict=False)))
+        for layer in module.modules():
+            if getattr(layer, "inplace", False):  # the same result, in a way that Opacus can follow
+                layer.inplace = False
         with torch.no_grad():
             shape = tuple(module.eval()(torch.zeros(3, features)).shape)  # also sizes lazy layers
         if shape != (3, classes):
@@ -56,7 +81,10 @@ class Custom:
     ) -> Callable[[np.ndarray], np.ndarray]:
         """The scoring function of a stored model."""
         module = self.build(features, classes).module()
-        module.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+        try:
+            module.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
+        except RuntimeError as error:
+            raise FlDpError(f"{self.target} no longer fits the stored weights. {error}") from error
         return partial(module_scores, module)
 
     def build(self, features: int, classes: int) -> "Wrapped":
@@ -111,7 +139,12 @@ class Wrapped:
 
     def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         state = {name: value.numpy() for name, value in self._holding(weights).state_dict().items()}
-        return {"target": self._model.target, "arguments": self._model.arguments}, state
+        model = self._model
+        return {
+            "target": model.target,
+            "arguments": model.arguments,
+            "digest": model.digest(*self._sizes),
+        }, state
 
 
 @torch.no_grad()

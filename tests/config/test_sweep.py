@@ -132,3 +132,25 @@ def test_python_settings_give_the_axes_of_the_command_line():
 @given(st.none() | st.booleans() | st.integers() | st.floats(min_value=0))
 def test_params_read_back_as_they_were(value):
     assert params.read(params.spell(value)) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "outcome"),
+    [
+        ("# @package _global_\nhydra: {sweeper: {params: {epsilon: [1, 2], seed: '0,1'}}}", 4),
+        ("rounds: 3", "@package _global_"),
+        ("# @package _global_\nhydra: {sweeper: {baseline: []}}", "Did you mean 'baselines'"),
+        ("# @package _global_\nround: 3", "Did you mean 'rounds'"),
+        ("# @package _global_\nrounds: [3", "line 2"),
+    ],
+    ids=["lists", "no package", "misspelt key", "misspelt setting", "broken YAML"],
+)
+def test_a_users_own_preset(tmp_path, text, outcome):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text(text)
+    arguments = Composer.standalone(tmp_path), {"experiment": ["mine"]}
+    if isinstance(outcome, int):
+        assert len(plan_sweep(*arguments)) == outcome
+    else:
+        with pytest.raises(FlDpError, match=outcome):
+            plan_sweep(*arguments)

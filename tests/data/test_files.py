@@ -127,3 +127,11 @@ def test_broken_files(name, text, message):
     Path(name).write_text(text, encoding="utf-8")
     with pytest.raises(FlDpError, match=message):
         load(name)
+
+
+def test_stray_quotes_that_swallow_rows_are_pointed_out():
+    lines = CLEAN.splitlines()
+    for row in (10, 110):
+        lines[row] = '"' + lines[row]
+    Path("t.csv").write_text("\n".join(lines), encoding="utf-8")
+    assert "100 line(s) that look like rows" in load("t.csv").notes[0]

@@ -149,3 +149,11 @@ def test_a_table_wider_than_the_limit_is_refused(monkeypatch):
 def test_clipped_rows_are_within_the_norm_after_rounding(norm, scale):
     rows = (np.random.default_rng(0).normal(size=(50, 30)) * scale).astype(np.float32)
     assert np.linalg.norm(clip_rows(rows, norm).astype(float), axis=1).max() <= norm
+
+
+def test_a_dataframes_own_types_and_named_index_are_respected():
+    frame = people().assign(wait=lambda rows: pd.to_timedelta(rows["age"], "D"), ward=[1, 20] * 200)
+    data = load(frame.astype({"ward": "category"}).set_index("sex"), protected="sex")
+    features = {feature.column: feature for feature in data.encoding.features}
+    assert features["ward"].values == ("1", "20") and data.groups == ("F", "M")
+    assert features["wait"].centre == pytest.approx(86_400 * features["age"].centre)

@@ -47,3 +47,30 @@ class Centred(nn.Linear):
 def test_a_module_that_is_not_safe_is_refused(factory, message):
     with pytest.raises(FlDpError, match=message):
         Custom(factory, {}).build(6, 2)
+
+
+def test_any_change_to_what_a_module_computes_changes_its_digest():
+    def making(width, activation):
+        return lambda i, o: nn.Sequential(
+            nn.Linear(i, width), Applying(activation), nn.Linear(width, o)
+        )
+
+    variants = [(4, torch.relu), (4, torch.relu), (5, torch.relu), (4, torch.tanh)]
+    same, again, *changed = (Custom(making(*v), {}).digest(6, 2) for v in variants)
+    assert same == again and len({same, *changed}) == 3
+
+
+class Applying(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, rows):
+        return self.function(rows)
+
+
+def test_a_built_module_is_refused_and_an_in_place_activation_is_not():
+    with pytest.raises(FlDpError, match="give a module's class"):
+        Custom(nn.Linear(6, 2), {})
+    model = Custom(lambda i, o: nn.Sequential(nn.Linear(i, 4), nn.ReLU(True), nn.Linear(4, o)), {})
+    assert not trained(DATA, job(model=model, rounds=1)).failure

@@ -12,6 +12,7 @@ import pandas as pd
 
 from fl_dp.data.files import read_table
 from fl_dp.data.source import Source
+from fl_dp.errors import require
 
 BUNDLED = Path(__file__).with_name("census.parquet")
 
@@ -25,4 +26,9 @@ class Census(Source):
     def read(self) -> pd.DataFrame:
         if self.path is None:
             return pd.read_parquet(BUNDLED)
-        return read_table(Path(self.path).expanduser(), self.target, "utf-8-sig", None)
+        frame = read_table(Path(self.path).expanduser(), self.target, "utf-8-sig", None)
+        advice = (
+            "that is not a copy of the census table; for a table of your own, add dataset=table."
+        )
+        require("class_of_worker" in frame, "dataset.path", self.path, advice)
+        return frame

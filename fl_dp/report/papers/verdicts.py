@@ -42,11 +42,14 @@ def between(what: str, sample: pd.Series, low: float, high: float) -> Finding:
     """An empty sample was not run; one with fewer than two defined values decides nothing."""
     if sample.empty:
         return Finding(what, NOT_RUN, "")
-    mean, half, _ = found = estimate(sample)
+    mean, half, count = found = estimate(sample)
+    value = str(found) + f", undefined for {len(sample) - count} seed(s)" * (
+        0 < count < len(sample)
+    )
     if low < mean - half and mean + half <= high:
-        return Finding(what, HOLDS, str(found))
+        return Finding(what, HOLDS, value)
     outside = mean + half <= low or mean - half > high
-    return Finding(what, FAILS if outside else INCONCLUSIVE, str(found))
+    return Finding(what, FAILS if outside else INCONCLUSIVE, value)
 
 
 def positive(what: str, sample: pd.Series) -> Finding:
