@@ -7,6 +7,7 @@ from typing import Any, cast
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -35,7 +36,8 @@ class Composer:
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
             require(Path(config_dir).is_dir(), "config_dir", config_dir, "there is no such folder.")
-            search_path.append("user", f"file://{Path(config_dir).resolve()}")
+            folder = f"file://{Path(config_dir).resolve()}"
+            search_path.prepend("user", folder, SearchPathQuery(provider="schema"))
         return cls(ConfigLoaderImpl(search_path))
 
     def check_option(self, group: str, name: object, besides: str = "") -> None:

@@ -41,7 +41,7 @@ def read_table(path: Path, target: object, encoding: str, sheet: str | int | Non
 
 def _read_excel(path: Path, target: object, sheet: str | int | None) -> pd.DataFrame:
     with pd.ExcelFile(path) as book:
-        read = partial(book.parse, header=None, dtype=object, na_filter=False)
+        read = partial(pd.read_excel, book, header=None, dtype=object, na_filter=False)
         if sheet is None:
             tops = ((name, read(name, nrows=_PEEK).to_numpy().ravel()) for name in book.sheet_names)
             sheet = next((name for name, top in tops if _names_target(top, target)), 0)

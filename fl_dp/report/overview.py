@@ -128,8 +128,16 @@ def _numbered(name: str, count: int) -> str:
     return re.sub(r"\W+", "_", name) + (f"_{count}" if count > 1 else "")
 
 
+def _no_dp_ends_the_line(cells: Sequence[Cell]) -> bool:
+    """Whether there is one private mechanism, and only `none` stands for ε = ∞."""
+    kinds = {(cell["mechanism"], cell["epsilon"] == math.inf) for cell in cells}
+    return len(kinds) == 2 and ("none", True) in kinds and not all(plain for _, plain in kinds)
+
+
 def _against(study: Study, axis: str, family: str) -> Iterator[Chart]:
     others, count = [key for key in study.axes if key != axis], 0
+    if axis == "epsilon" and _no_dp_ends_the_line(study.cells):
+        others = [key for key in others if key != "mechanism"]
     by_data = axis.startswith(("dataset", "data."))
     with_values = [cell for cell in study.cells if cell[axis] is not None]
     groups = comparable(with_values)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from fl_dp.config import COMPONENTS
 from fl_dp.config.params import label, read
 from fl_dp.report.intervals import Estimate, estimate
 from fl_dp.report.results import history, own_runs, table_of
@@ -19,11 +20,7 @@ from fl_dp.runner.store import Store
 if TYPE_CHECKING:
     from mlflow.entities import Run
 
-# Where several settings vary together, the earliest of them names the difference.
-_LEADING = (
-    *("dataset", "epsilon", "mechanism", "model", "algorithm", "partition", "partition.alpha"),
-    *("nodes", "rounds"),
-)
+_LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
 _IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
 
 
@@ -91,7 +88,7 @@ class Study:
     store: Store
     table: pd.DataFrame  # every run, finished or not
     cells: list[Cell]
-    axes: list[str]  # the fewest settings that tell the cells apart
+    axes: list[str]  # the settings that were varied
     never_started: list[str]
 
     @classmethod
@@ -117,9 +114,14 @@ def in_order(value: object) -> tuple[int, Any]:
 
 
 def _telling_apart(cells: Sequence[Cell]) -> list[str]:
-    others = {key for cell in cells for key in cell.settings} - {*_LEADING, *_IDENTIFYING_TAGS}
-    axes: list[str] = []
-    for key in (*_LEADING, *sorted(others), *_IDENTIFYING_TAGS):
+    """The settings that differ, but for the defaults that follow an option or the use of noise."""
+    others = sorted({key for c in cells for key in c.settings} - {*_LEADING, *_IDENTIFYING_TAGS})
+    private = [cell for cell in cells if cell["epsilon"] < math.inf]
+    plain = [cell for cell in cells if cell["epsilon"] == math.inf]
+    same_defaults = [*split(private, COMPONENTS), *split(plain, COMPONENTS)]
+    axes = [key for key in _LEADING if len({cell[key] for cell in cells} - {None}) > 1]
+    axes += [key for key in others if any(len(split(alike, [key])) > 1 for alike in same_defaults)]
+    for key in (*others, *_IDENTIFYING_TAGS):
         if len(split(cells, [*axes, key])) > len(split(cells, axes)):
             axes.append(key)
     return sorted(axes, key=lambda axis: axis == "epsilon")  # ε reads best as the last column

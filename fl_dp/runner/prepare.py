@@ -79,7 +79,8 @@ def _load(setups: Sequence[Setup]) -> dict[Setup, Dataset]:
     by_source = defaultdict(list)
     for setup in setups:
         by_source[repr(setup.settings["dataset"])].append(setup)
-    loaded, missing = {}, []
+    loaded: dict[Setup, Dataset] = {}
+    missing = []
     for users in by_source.values():
         try:
             data = users[0].source.load()
@@ -149,17 +150,9 @@ def _commit() -> str:
     root = Path(__file__).parents[2]
     if not (root / ".git").exists():
         return "none"
-    command = [
-        "git",
-        "-C",
-        str(root),
-        "describe",
-        "--always",
-        "--dirty",
-        "--abbrev=40",
-        "--exclude=*",
-    ]
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "none"
+        described = subprocess.run(command, cwd=root, capture_output=True, text=True)
+        return described.stdout.strip() or "none"
     except OSError:
         return "none"

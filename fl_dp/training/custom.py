@@ -69,7 +69,7 @@ class Custom:
         module = self.factory(**given, **dict(zip(unset, left, strict=False)))
         for layer in module.modules():
             if getattr(layer, "inplace", False):  # the same result, in a way that Opacus can follow
-                layer.inplace = False
+                vars(layer)["inplace"] = False
         with torch.no_grad():
             shape = tuple(module.eval()(torch.zeros(3, features)).shape)  # also sizes lazy layers
         if shape != (3, classes):

@@ -46,7 +46,7 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     page = report("epsilon<=3")
 
     results = pd.read_csv("out/results.csv")
-    assert list(results)[:4] == ["mechanism", "epsilon", "privacy.delta", "seeds"]
+    assert list(results)[:4] == ["mechanism", "privacy.delta", "epsilon", "seeds"]
     assert sorted(results["seeds"]) == [1, 2, 3, 3]
     at_ten = results.query("epsilon == 10")
     assert (at_ten["f1"].item(), at_ten["f1 ±"].item()) == pytest.approx(
@@ -66,6 +66,14 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     assert page.count('src="data:image/png') == len(list(Path("out").glob("*.png"))) == 5
     assert "spends privacy that ε does not count" in page and "://" not in page
     assert "fairness/tpr/<b>" in results and "<b>" not in page
+
+
+def test_settings_that_changed_together_are_all_named_but_not_their_defaults(small):
+    census = ["dataset.train_rows=500", "dataset.test_rows=200", "rounds=1", "nodes=2"]
+    fl_dp.run(*census, "epsilon=1", "training.batch_size=50")
+    fl_dp.run(*census, "epsilon=10", "training.batch_size=100")
+    fl_dp.run(*census, "mechanism=none")  # which also has another learning rate
+    assert Study.load(Store.at(None)).axes == ["mechanism", "training.batch_size", "epsilon"]
 
 
 def test_users_text_stays_text_in_the_page(small):
