@@ -2,7 +2,7 @@
 
     python -m benchmarks.sweeps [main] [start] [scale] [paper] [report] [loan]
 
-`loan` needs FL_DP_DATA/loan/accepted_sample_2000.csv.gz, a sample of the Kaggle file.
+`loan` needs the two files in FL_DP_DATA/loan: the loans of 2007-2011, and the Kaggle sample.
 """
 
 import gzip
@@ -99,7 +99,12 @@ def report() -> None:
 
 
 def loan() -> None:
-    sample = Path(os.environ["FL_DP_DATA"]).resolve() / "loan" / "accepted_sample_2000.csv.gz"
+    folder = Path(os.environ["FL_DP_DATA"]).resolve() / "loan"
+    grid = ("experiment=pustozerova2023", "dataset=loan", "seed=0")
+    with new_folder():
+        seconds, _, _, megabytes = sweep(*grid, f"dataset.path={folder / 'loans_2007_2011.csv.gz'}")
+    print(f"One seed of the Loan grid: {seconds:.0f} s, {megabytes:,.0f} MB")
+    sample = folder / "accepted_sample_2000.csv.gz"
     header, rows = gzip.decompress(sample.read_bytes()).split(b"\n", 1)
     with new_folder():
         with Path("loans.csv.gz").open("wb") as file:

@@ -69,7 +69,7 @@ class Stepper:
                 self.cursor.zero_()
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=side):  # its own default stays on the first GPU used
             self._step()
         return graph.replay
 
