@@ -85,6 +85,13 @@ def grid(
     return figure
 
 
+def _label_x(axes: Axes, ticks: dict[float, str]) -> None:
+    """Tilted if they would touch in a narrow panel."""
+    crowded = len(ticks) * max(map(len, ticks.values()), default=0) > 30
+    tilt: Any = {"rotation": 30, "ha": "right"} if crowded else {}
+    axes.set_xticks(list(ticks), list(ticks.values()), **tilt)
+
+
 def log_places(axes: Axes, values: Sequence[float]) -> dict[float, float]:
     """A logarithmic x axis, with infinity a step beyond the largest value."""
     finite = sorted({value for value in values if value < math.inf})
@@ -94,7 +101,7 @@ def log_places(axes: Axes, values: Sequence[float]) -> dict[float, float]:
         places[math.inf] = 10 * max(finite, default=1)
         ticks[places[math.inf]] = "no DP"
     axes.set_xscale("log")
-    axes.set_xticks(list(ticks), list(ticks.values()))
+    _label_x(axes, ticks)
     axes.xaxis.set_minor_locator(NullLocator())
     return places
 
@@ -104,9 +111,7 @@ def _places(axes: Axes, panel: Panel) -> dict[Any, float]:
     if panel.scale == "log":
         return log_places(axes, values)
     if panel.scale == "names":
-        names = [str(value)[-30:] for value in values]
-        tilt: Any = {"rotation": 30, "ha": "right"} if sum(map(len, names)) > 26 else {}
-        axes.set_xticks(range(len(values)), names, **tilt)
+        _label_x(axes, {place: str(value)[-30:] for place, value in enumerate(values)})
         axes.set_xlim(-0.5, len(values) - 0.5)
         return {value: place for place, value in enumerate(values)}
     if all(isinstance(value, int) for value in values):
