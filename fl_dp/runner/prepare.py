@@ -52,8 +52,8 @@ def prepare(setups: Sequence[Setup], local: bool) -> Sweep:
                 runs[store, run.data.tags.get(JOB_TAG)].append(run)
     costs = {s: round_cost(s.job, len(data.train), data.width) for s, data in loaded.items()}
     longest, seen = max(costs.values()), set()
-    for setup, data in loaded.items():
-        task = _task(setup, data, run_name(setup, sweep.keys), stores[setup.tracking])
+    for setup, data, code in _with_code(loaded):
+        task = _task(setup, data, code, run_name(setup, sweep.keys), stores[setup.tracking])
         if (task.store, task.id) in seen:  # with partition=column, `nodes` makes no difference
             continue
         seen.add((task.store, task.id))
@@ -115,12 +115,26 @@ def _fitted(setups: Sequence[Setup], data: Dataset) -> Iterator[Setup]:
         yield setup
 
 
-def _task(setup: Setup, data: Dataset, name: str, store: Store) -> Task:
+def _with_code(loaded: dict[Setup, Dataset]) -> Iterator[tuple[Setup, Dataset, str]]:
+    """Adds a digest of the user's code that the job names; empty if it names none.
+
+    A custom model is built and run for its digest, so jobs with the same parts share one.
+    """
+    codes: dict[object, str] = {}
+    for setup, data in loaded.items():
+        job, sizes = setup.job, (data.width, len(data.classes))
+        parts = setup.source, job.partition, job.mechanism, job.algorithm, job.audit, job.model
+        kinds = tuple(map(type, parts))
+        factory = getattr(job.model, "factory", None)  # two may have one name
+        if (key := (kinds, factory, repr(job.model), sizes)) not in codes:
+            texts = own_code(kinds)
+            texts += [] if job.model.dense else [cast(Any, job.model).digest(*sizes)]
+            codes[key] = digest(*texts) if texts else ""
+        yield setup, data, codes[key]
+
+
+def _task(setup: Setup, data: Dataset, code: str, name: str, store: Store) -> Task:
     job, source = setup.job, type(setup.source)
-    parts = job.partition, job.mechanism, job.algorithm, job.audit
-    texts = own_code([source, *map(type, (*parts, job.model))])
-    texts += [] if job.model.dense else [cast(Any, job.model).digest(data.width, len(data.classes))]
-    code = digest(*texts) if texts else ""
     identity = digest(setup.params, data.fingerprint, code)
     tags = {
         JOB_TAG: identity,
