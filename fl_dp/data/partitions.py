@@ -89,21 +89,20 @@ class Column(Partition):
 
     column: str | int | None
 
-    def _values(self, data: Dataset) -> pd.Series:
+    def _column(self, data: Dataset) -> pd.Series:
         require(self.column is not None, "partition.column", "null", "name the clients' column.")
-        found = cells.find(self.column, list(data.cells), "partition.column")
-        return spellings(data.cells[found], [])
+        return data.cells[cells.find(self.column, list(data.cells), "partition.column")]
 
     def count(self, data: Dataset, nodes: int) -> int:
-        clients = self._values(data).nunique()
+        clients = spellings(self._column(data), []).nunique()
         advice = f"it makes {clients:,} clients, and the limit is {MOST_COLUMN_CLIENTS:,}."
         require(clients <= MOST_COLUMN_CLIENTS, "partition.column", self.column, advice)
         return clients
 
     def describe(self, data: Dataset) -> str:
-        sizes = self._values(data).replace("", "(missing)").value_counts()
+        sizes = spellings(self._column(data), []).replace("", "(missing)").value_counts()
         listed = ", ".join(f"{value} {rows:,}" for value, rows in sizes.head(12).items())
         return f"{len(sizes):,} clients, with rows: {listed}{', ...' * (len(sizes) > 12)}"
 
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
-        return pd.factorize(cells.each(self._values(data), cells.fold), sort=True)[0]
+        return pd.factorize(cells.each(self._column(data), cells.fold), sort=True)[0]
