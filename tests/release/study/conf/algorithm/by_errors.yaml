@@ -1,0 +1,2 @@
+_target_: released_parts.ByErrors
+proximal: 0.3

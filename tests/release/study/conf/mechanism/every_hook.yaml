@@ -1,0 +1,2 @@
+_target_: released_parts.EveryHook
+shrink: 0.5

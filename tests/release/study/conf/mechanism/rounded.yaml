@@ -1,0 +1,2 @@
+_target_: released_parts.Rounded
+decimals: 6
