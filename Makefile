@@ -17,8 +17,8 @@ $(READY): pyproject.toml constraints.txt
 
 # Numba notices a change only in a kernel's own file, and kernels inline code from other files.
 KERNELS := $(VENV)/.kernels
-$(KERNELS): $(READY) $(wildcard fl_dp/training/engines/cpu/*.py) fl_dp/training/engines/lane.py fl_dp/training/losses.py
-	rm -f fl_dp/training/engines/cpu/__pycache__/*.nb[ic]
+$(KERNELS): $(READY) $(wildcard fl_dp/engines/cpu/*.py) fl_dp/engines/lane.py fl_dp/models/losses.py
+	rm -f fl_dp/engines/cpu/__pycache__/*.nb[ic]
 	touch $@
 
 install: $(KERNELS) ## Create .venv with the tested versions; the other commands do so when needed

@@ -7,12 +7,12 @@ from itertools import islice, product
 
 import numpy as np
 import torch
+from fl_dp.engines.lane import Lane
 from opacus import PrivacyEngine
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fl_dp.training.engines.lane import Lane
-from fl_dp.training.federation import Federation
+from fl_dp.federated.run import Federation
 
 MODES = tuple(product(("hooks", "functorch", "ew", "ghost"), ("loader", "indexed")))
 

@@ -5,12 +5,13 @@ python -m benchmarks.canary
 
 from dataclasses import dataclass, replace
 
+from fl_dp.engines.select import make_engine
+
 from benchmarks.workloads import WORKLOADS
+from fl_dp.audits.canary import Canary
 from fl_dp.extend import ClientPlan, DpSgd, Federation
-from fl_dp.privacy.audit.canary import Canary
-from fl_dp.training import rounds
-from fl_dp.training.engines.select import make_engine
-from fl_dp.training.job import Job
+from fl_dp.federated import rounds
+from fl_dp.federated.job import Job
 
 
 @dataclass(frozen=True)

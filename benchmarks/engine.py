@@ -14,11 +14,11 @@ from dataclasses import replace
 from multiprocessing import get_context
 
 import numpy as np
+from fl_dp.engines.select import gpu_count, make_engine
 from threadpoolctl import threadpool_limits
 
 from benchmarks.workloads import WORKLOADS, Workload
-from fl_dp.training.engines.select import gpu_count, make_engine
-from fl_dp.training.federation import Federation
+from fl_dp.federated.run import Federation
 
 _TURNS = 3
 

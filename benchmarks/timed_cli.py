@@ -16,8 +16,9 @@ from fl_dp.runner import dispatch
 
 def timed_queue(file: Path, queue: Any) -> Any:
     """Stands in for the function that workers run, so that the timing reaches them."""
+    from fl_dp.engines.cpu.engine import CpuLanes
+
     from fl_dp.runner.worker import run_pack
-    from fl_dp.training.engines.cpu.engine import CpuLanes
 
     train = CpuLanes.train
 

@@ -6,15 +6,15 @@ from itertools import product
 
 import numpy as np
 
+from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.partitions import Dirichlet, Iid, Partition
 from fl_dp.data.sources.census import Census
-from fl_dp.privacy.audit.base import Audit
-from fl_dp.privacy.budget import Privacy
-from fl_dp.privacy.mechanisms.dpsgd import DpSgd
-from fl_dp.training.algorithms.fedavg import FedAvg
-from fl_dp.training.job import Job, Training
-from fl_dp.training.models import Logistic, Mlp
+from fl_dp.federated.algorithm import FedAvg
+from fl_dp.federated.audit import Audit
+from fl_dp.federated.job import Job, Training
+from fl_dp.methods.dpsgd import DpSgd
+from fl_dp.models.dense import Logistic, Mlp
 
 # As in conf/dataset/census.yaml; a test holds the two together.
 CENSUS_FEATURES = (

@@ -9,7 +9,7 @@ from fl_dp.errors import FlDpError
 if TYPE_CHECKING:
     from fl_dp.api import run, sweep
     from fl_dp.predictor import load_model
-    from fl_dp.report.results import load_results
+    from fl_dp.reporting.results import load_results
 
 __version__ = "0.1.0"
 __all__ = ["FlDpError", "load_model", "load_results", "run", "sweep"]
@@ -23,7 +23,12 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 # Its default of seven retries stalls for minutes on a server that is gone.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 
-_HOMES = {"run": "api", "sweep": "api", "load_model": "predictor", "load_results": "report.results"}
+_HOMES = {
+    "run": "api",
+    "sweep": "api",
+    "load_model": "predictor",
+    "load_results": "reporting.results",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,7 +11,7 @@ from fl_dp.config.params import read
 from fl_dp.config.python import Settings, axes_from
 from fl_dp.config.sweep import plan_sweep
 from fl_dp.errors import FlDpError
-from fl_dp.report.results import table_of
+from fl_dp.reporting.results import table_of
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
 from fl_dp.runner.summary import summarise

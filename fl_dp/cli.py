@@ -12,7 +12,7 @@ from fl_dp.config import CONF
 from fl_dp.errors import FlDpError, UnavailableError
 
 if TYPE_CHECKING:
-    from fl_dp.runner.store import Store
+    from fl_dp.tracking.store import Store
 
 _TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--config-dir", "-cd")
 _ALSO_TAKES_ONE = ("--config-path", "-cp", "--config-name", "-cn")
@@ -98,7 +98,7 @@ def _ui(arguments: list[str]) -> None:
     if store.served:
         print(f"The tracking server has its own UI: {store.shown}")
         return
-    from fl_dp.runner.ui import serve
+    from fl_dp.tracking.ui import serve
 
     serve(store, options.port)
 
@@ -115,6 +115,6 @@ def _report(arguments: list[str]) -> None:
     )
     parser.add_argument("--best", metavar="METRIC", default="f1", help="what best means (f1)")
     options, store = _parse(parser, arguments)
-    from fl_dp.report.build import write_report
+    from fl_dp.reporting.build import write_report
 
     print(write_report(store, options.out, options.limit, options.best))

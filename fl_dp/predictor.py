@@ -16,8 +16,8 @@ from fl_dp.config.schema import locate
 from fl_dp.data.encoding import Encoding
 from fl_dp.data.files import with_named_index
 from fl_dp.errors import FlDpError
-from fl_dp.runner.store import check_format
-from fl_dp.training.models import Network
+from fl_dp.models.dense import Network
+from fl_dp.tracking.store import check_format
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def load_model(
         weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
         return Predictor(classes, encoding, partial(network.scores, weights), network.hinge)
 
-    from fl_dp.training.custom import Custom
+    from fl_dp.models.custom import Custom
 
     custom = Custom(locate("model", model or described["target"]), described["arguments"])
     scores = custom.restore(encoding.width, len(classes), state)

@@ -9,7 +9,7 @@ from hydra.plugins.sweeper import Sweeper
 
 
 def _work() -> Any:
-    return import_module("fl_dp.runner.launch")
+    return import_module("fl_dp.launch")
 
 
 class GridSweeper(Sweeper):

@@ -4,21 +4,21 @@ import math
 
 import numpy as np
 import pandas as pd
+from fl_dp.engines.lane import Lane
+from fl_dp.engines.select import make_engine
 
+from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.partitions import Iid
-from fl_dp.privacy.audit.base import Audit
-from fl_dp.privacy.budget import Privacy
-from fl_dp.privacy.mechanisms.dpsgd import DpSgd
+from fl_dp.engines.schedule import Schedule
+from fl_dp.federated import rounds
+from fl_dp.federated.algorithm import FedAvg
+from fl_dp.federated.audit import Audit
+from fl_dp.federated.job import Job, Training
+from fl_dp.federated.run import Federation
+from fl_dp.methods.dpsgd import DpSgd
+from fl_dp.models.dense import Logistic
 from fl_dp.streams import Streams
-from fl_dp.training import rounds
-from fl_dp.training.algorithms.fedavg import FedAvg
-from fl_dp.training.engines.lane import Lane
-from fl_dp.training.engines.select import make_engine
-from fl_dp.training.federation import Federation
-from fl_dp.training.job import Job, Training
-from fl_dp.training.models import Logistic
-from fl_dp.training.plan import Schedule
 
 
 def synthetic(rows=300, features=6, classes=2, density=1.0, seed=0):

@@ -38,7 +38,7 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def _empty_store(tmp_path_factory):
-    from fl_dp.runner.store import _create_sqlite
+    from fl_dp.tracking.store import _create_sqlite
 
     file = tmp_path_factory.mktemp("store") / "mlflow.db"
     _create_sqlite(file)

@@ -47,7 +47,7 @@ def test_help_shows_the_groups_and_loads_nothing_heavy():
 def test_the_core_imports_neither_hydra_nor_mlflow():
     code = (
         "import sys, pkgutil, importlib\n"
-        "for part in 'data', 'privacy', 'training', 'metrics':\n"
+        "for part in 'data', 'federated', 'methods', 'engines':\n"
         "    package = importlib.import_module(f'fl_dp.{part}')\n"
         "    for found in pkgutil.walk_packages(package.__path__, f'fl_dp.{part}.'):\n"
         "        importlib.import_module(found.name)\n"

@@ -13,9 +13,9 @@ import pandas as pd
 import pytest
 
 import fl_dp
-from fl_dp.report.build import write_report
+from fl_dp.reporting.build import write_report
 from fl_dp.runner.checkpoint import Checkpoint
-from fl_dp.runner.store import Store
+from fl_dp.tracking.store import Store
 
 
 @pytest.fixture(autouse=True)

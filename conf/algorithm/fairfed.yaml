@@ -1,3 +1,3 @@
-_target_: fl_dp.training.algorithms.fairfed.FairFed
+_target_: fl_dp.methods.fairfed.FairFed
 beta: 0.1
 statistics_share: 0.1

@@ -1,1 +1,1 @@
-_target_: fl_dp.training.algorithms.fedavg.FedAvg
+_target_: fl_dp.federated.algorithm.FedAvg

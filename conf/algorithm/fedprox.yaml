@@ -1,2 +1,2 @@
-_target_: fl_dp.training.algorithms.fedprox.FedProx
+_target_: fl_dp.methods.fedprox.FedProx
 rho: 0.01

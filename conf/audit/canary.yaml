@@ -1,2 +1,2 @@
-_target_: fl_dp.privacy.audit.canary.Canary
+_target_: fl_dp.audits.canary.Canary
 canaries: 4000

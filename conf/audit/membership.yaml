@@ -1,1 +1,1 @@
-_target_: fl_dp.privacy.audit.membership.Membership
+_target_: fl_dp.audits.membership.Membership

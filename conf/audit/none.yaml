@@ -1,1 +1,1 @@
-_target_: fl_dp.privacy.audit.base.Audit
+_target_: fl_dp.federated.audit.Audit

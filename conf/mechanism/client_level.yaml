@@ -1,4 +1,4 @@
-_target_: fl_dp.privacy.mechanisms.client_level.ClientLevel
+_target_: fl_dp.methods.client_level.ClientLevel
 sample_rate: 0.5
 tuned:
   any:

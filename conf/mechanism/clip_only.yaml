@@ -1,1 +1,1 @@
-_target_: fl_dp.privacy.mechanisms.dpsgd.ClipOnly
+_target_: fl_dp.methods.dpsgd.ClipOnly

@@ -1,1 +1,1 @@
-_target_: fl_dp.privacy.mechanisms.dpsgd.DpSgd
+_target_: fl_dp.methods.dpsgd.DpSgd

@@ -1,3 +1,3 @@
-_target_: fl_dp.privacy.mechanisms.input.Input
+_target_: fl_dp.methods.input.Input
 row_norm: 1
 label_share: 0.2

@@ -1,1 +1,1 @@
-_target_: fl_dp.privacy.mechanisms.base.Mechanism
+_target_: fl_dp.federated.mechanism.Mechanism

@@ -1,2 +1,2 @@
 defaults: [output, _self_]
-_target_: fl_dp.privacy.mechanisms.objective.Objective
+_target_: fl_dp.methods.objective.Objective

@@ -1,4 +1,4 @@
-_target_: fl_dp.privacy.mechanisms.output.Output
+_target_: fl_dp.methods.output.Output
 row_norm: 1
 bias: 0.5
 proximal: 0.01

@@ -1,4 +1,4 @@
-_target_: fl_dp.privacy.mechanisms.output_paper.OutputPaper
+_target_: fl_dp.methods.output_paper.OutputPaper
 tuned:
   any:
     training: {l2: 1e-4}

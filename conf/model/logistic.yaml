@@ -1,1 +1,1 @@
-_target_: fl_dp.training.models.Logistic
+_target_: fl_dp.models.dense.Logistic

@@ -1,2 +1,2 @@
-_target_: fl_dp.training.models.Mlp
+_target_: fl_dp.models.dense.Mlp
 hidden: [64, 32]

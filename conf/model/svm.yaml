@@ -1,1 +1,1 @@
-_target_: fl_dp.training.models.Svm
+_target_: fl_dp.models.dense.Svm

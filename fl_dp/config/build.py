@@ -8,13 +8,13 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS, schema
 from fl_dp.config.compose import Composer, Tree
 from fl_dp.config.params import flatten, plain
 from fl_dp.data.source import Source
 from fl_dp.errors import FlDpError
-from fl_dp.privacy.budget import Privacy
-from fl_dp.training.job import Job, Training
+from fl_dp.federated.job import Job, Training
 
 _RESERVED = ("name", "_target_", "tuned")
 _OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
@@ -125,7 +125,7 @@ def _put(tree: Tree, key: str, value: object) -> None:
 def _model(kind: Any, node: Tree) -> Any:
     if hasattr(kind, "build") and hasattr(kind, "dense"):
         return schema.construct(kind, node, "model.")
-    from fl_dp.training.custom import Custom
+    from fl_dp.models.custom import Custom
 
     return Custom(kind, {key: value for key, value in node.items() if key not in _RESERVED})
 

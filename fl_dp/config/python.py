@@ -8,7 +8,7 @@ import numpy as np
 
 from fl_dp.config.overrides import Axes, parse
 from fl_dp.errors import FlDpError
-from fl_dp.runner.store import Store
+from fl_dp.tracking.store import Store
 
 Settings = str | Mapping[str, Any]
 

@@ -8,6 +8,7 @@ from hydra.utils import get_object
 from pydantic import TypeAdapter, ValidationError
 
 from fl_dp.config.compose import Tree
+from fl_dp.config.renamed import current_path
 from fl_dp.errors import FlDpError, require
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ def locate(group: str, target: object) -> Any:
 
 def _import(group: str, target: str) -> Any:
     try:
-        return get_object(target)
+        return get_object(current_path(target))
     except Exception as error:
         cause = error.__cause__ or error
         raise FlDpError(f"{group}._target_={target} cannot be imported: {cause}") from error

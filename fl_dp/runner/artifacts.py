@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from fl_dp.privacy.ledger import Ledger
-from fl_dp.runner.store import FORMAT
-from fl_dp.training.federation import Federation
+from fl_dp.accounting.ledger import Ledger
+from fl_dp.federated.run import Federation
+from fl_dp.tracking.store import FORMAT
 
 
 def write_artifacts(

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_dp.runner.store import FORMAT, check_format
-from fl_dp.training.federation import State
+from fl_dp.federated.run import State
+from fl_dp.tracking.store import FORMAT, check_format
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,13 +15,13 @@ from typing import Any, Protocol
 import cloudpickle
 import joblib
 
+from fl_dp.engines.select import device_of, gpu_count
 from fl_dp.errors import FlDpError, require
+from fl_dp.federated.job import Job
 from fl_dp.runner.packing import length, make_packs
-from fl_dp.runner.store import cause
 from fl_dp.runner.task import Outcome, Pack, Task
 from fl_dp.runner.worker import run_pack
-from fl_dp.training.engines.select import device_of, gpu_count
-from fl_dp.training.job import Job
+from fl_dp.tracking.store import cause
 
 
 class Dispatcher(Protocol):

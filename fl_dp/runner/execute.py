@@ -15,9 +15,9 @@ from fl_dp.runner import terminal
 from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.packing import length
 from fl_dp.runner.prepare import Sweep, prepare
-from fl_dp.runner.store import JOB_TAG
 from fl_dp.runner.task import Pack, Task
 from fl_dp.runner.worker import lock_of
+from fl_dp.tracking.store import JOB_TAG
 
 
 def execute(setups: Sequence[Setup], dispatcher: Dispatcher) -> Sweep:

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
+from fl_dp.engines.select import engine_of
+from fl_dp.federated.job import Job
 from fl_dp.runner.task import Task
-from fl_dp.training.engines.select import engine_of
-from fl_dp.training.job import Job
 
 _MOST_ON_CPU = 8  # beyond this, the lanes that share a draw outgrow the cache
 _MOST_ON_GPU = 256  # each job holds a lock, and so an open file

@@ -13,15 +13,15 @@ from fl_dp import __version__
 from fl_dp.config.build import Setup
 from fl_dp.config.sweep import run_name, varied
 from fl_dp.data.dataset import Dataset
+from fl_dp.engines.select import device_of
 from fl_dp.errors import UnavailableError
 from fl_dp.identity import digest, own_code
 from fl_dp.runner import terminal
-from fl_dp.runner.keys import GROUP_TAG, group_key
 from fl_dp.runner.packing import round_cost
 from fl_dp.runner.recorder import finished
-from fl_dp.runner.store import FORMAT, JOB_TAG, Store
 from fl_dp.runner.task import Outcome, Task
-from fl_dp.training.engines.select import device_of
+from fl_dp.tracking.keys import GROUP_TAG, group_key
+from fl_dp.tracking.store import FORMAT, JOB_TAG, Store
 
 
 @dataclass

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fl_dp.data.dataset import Dataset
+from fl_dp.federated.run import Federation, State
 from fl_dp.runner.artifacts import write_artifacts
 from fl_dp.runner.checkpoint import Checkpoint
-from fl_dp.runner.keys import metric_key
-from fl_dp.runner.store import workbench
 from fl_dp.runner.task import Outcome, Task
-from fl_dp.training.federation import Federation, State
+from fl_dp.tracking.keys import metric_key
+from fl_dp.tracking.store import workbench
 
 if TYPE_CHECKING:
     from mlflow.entities import Run

@@ -11,10 +11,10 @@ import yaml
 
 from fl_dp.config.build import Setup
 from fl_dp.config.sweep import run_name, varied
-from fl_dp.report.tables import write_csv
+from fl_dp.reporting.tables import write_csv
 from fl_dp.runner.prepare import Sweep
-from fl_dp.runner.store import Store
 from fl_dp.runner.terminal import say, warn
+from fl_dp.tracking.store import Store
 
 _MOST_ROWS = 60
 _COLUMNS = {

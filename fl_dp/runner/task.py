@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fl_dp.data.dataset import Dataset
-from fl_dp.runner.store import Store
-from fl_dp.training.job import Job
+from fl_dp.federated.job import Job
+from fl_dp.tracking.store import Store
 
 
 @dataclass(frozen=True, eq=False)

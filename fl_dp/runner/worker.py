@@ -10,15 +10,15 @@ from importlib import import_module
 from filelock import FileLock, Timeout
 from threadpoolctl import threadpool_limits
 
+from fl_dp.engines.lane import Engine
+from fl_dp.engines.select import device_of, engine_of, make_engine
 from fl_dp.errors import FlDpError
+from fl_dp.federated import rounds
+from fl_dp.federated.run import Federation
 from fl_dp.runner.checkpoint import Checkpoint
 from fl_dp.runner.recorder import Recorder
-from fl_dp.runner.store import cause
 from fl_dp.runner.task import Outcome, Pack, Task
-from fl_dp.training import rounds
-from fl_dp.training.engines.lane import Engine
-from fl_dp.training.engines.select import device_of, engine_of, make_engine
-from fl_dp.training.federation import Federation
+from fl_dp.tracking.store import cause
 
 SYNC_SECONDS = 3.0
 

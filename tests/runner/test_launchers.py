@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import fl_dp
+from fl_dp.engines import select
+from fl_dp.models.dense import Mlp
 from fl_dp.runner import dispatch
 from fl_dp.runner.packing import make_packs
 from fl_dp.runner.task import Pack, Task
-from fl_dp.training.engines import select
-from fl_dp.training.models import Mlp
 from tests.builders import job
 from tests.processes import command, free_port, started, wait_until
 from tests.runner.stalling import TARGET

@@ -8,10 +8,10 @@ import pytest
 from mlflow import MlflowClient
 
 import fl_dp
+from fl_dp.federated import rounds
 from fl_dp.runner import worker
 from fl_dp.runner.checkpoint import Checkpoint
-from fl_dp.runner.store import Store
-from fl_dp.training import rounds
+from fl_dp.tracking.store import Store
 from tests.builders import people
 from tests.processes import started, wait_until
 from tests.runner.stalling import TARGET

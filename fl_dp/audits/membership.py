@@ -1,0 +1,43 @@
+"""The loss-threshold membership test of Yeom et al. 2018, on the final model."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_dp.data.dataset import Split
+from fl_dp.data.encoding import clip_rows
+from fl_dp.federated.audit import Audit
+from fl_dp.federated.run import Federation
+from fl_dp.models.losses import row_losses
+
+
+@dataclass(frozen=True)
+class Membership(Audit):
+    def results(self, federation: Federation) -> dict[str, float]:
+        data = federation.source
+        members, others = _losses(federation, data.train), _losses(federation, data.test)
+        metrics = {f"audit/{name}": value for name, value in separation(members, others).items()}
+        for index, group in enumerate(data.groups):
+            found = separation(
+                members[data.train.groups == index], others[data.test.groups == index]
+            )
+            metrics |= {f"audit/{name}/{group}": value for name, value in found.items()}
+        return metrics
+
+
+def _losses(federation: Federation, split: Split) -> np.ndarray:
+    features = clip_rows(split.features, federation.data.encoding.row_norm)
+    scores = federation.architecture.scores(federation.state.weights, features)
+    return row_losses(scores.astype(float), split.labels, federation.job.model.hinge)
+
+
+def separation(members: np.ndarray, others: np.ndarray) -> dict[str, float]:
+    """How well a low loss tells members from others."""
+    if not len(members) or not len(others):
+        return {"auc": np.nan, "tpr_at_1pct_fpr": np.nan}
+    others = np.sort(others)
+    below = np.searchsorted(others, members, "left") + np.searchsorted(others, members, "right")
+    return {
+        "auc": float(1 - below.mean() / (2 * len(others))),
+        "tpr_at_1pct_fpr": float(np.mean(members < others[len(others) // 100])),
+    }

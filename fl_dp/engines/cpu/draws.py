@@ -1,0 +1,94 @@
+"""Poisson batches and Gaussian noise from Philox4x32-10 (Salmon et al. 2011).
+
+A draw is a pure function of (key, step, position). The tensor engine computes the same function.
+"""
+
+import math
+
+import numpy as np
+from fl_dp.engines.cpu.simd import inlined, kernel
+
+MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+
+f32, u64 = np.float32, np.uint64
+
+
+def noise_blocks(size: int) -> int:
+    """How many Philox blocks, of four normals each, make the noise for `size` weights."""
+    return -(-size // 64) * 16
+
+
+@inlined
+def philox(block: int, step: int, key: tuple) -> tuple:
+    """Four random 32-bit words. Half of `key` is Philox's key; half extends its counter."""
+    low, shift = u64(0xFFFFFFFF), u64(32)
+    a, b, c, d = u64(block) & low, u64(step) & low, u64(key[2]), u64(key[3])
+    first, second = u64(key[0]), u64(key[1])
+    for _ in range(10):
+        p, q = (a & low) * u64(MULTIPLIERS[0]), (c & low) * u64(MULTIPLIERS[1])
+        a, b, c, d = (q >> shift) ^ b ^ first, q, (p >> shift) ^ d ^ second, p
+        first, second = first + u64(KEY_STEPS[0]), second + u64(KEY_STEPS[1])
+    return a & low, b & low, c & low, d & low
+
+
+@kernel
+def poisson_batch(out: np.ndarray, rows: int, rate: float, key: np.ndarray, step: int) -> int:
+    """Take each of `rows` with probability `rate`; write them to `out`, and return how many.
+
+    The gaps between taken rows are geometric, so the cost follows the batch, not the client.
+    """
+    words = (key[0], key[1], key[2], key[3])
+    scale = 1 / math.log1p(-rate) if rate < 1 else 0.0
+    count, row, block = 0, -1, 0
+    while True:
+        a, b, c, d = philox(block, step, words)
+        block += 1
+        for high, low in ((a, b), (c, d)):
+            uniform = (np.int64(high) * 2.0**20 + np.int64(low >> u64(12)) + 0.5) * 2.0**-52
+            row += 1 + int(math.log(uniform) * scale)
+            if row >= rows:
+                return count
+            out[count] = row
+            count += 1
+
+
+@inlined
+def _log(x: np.float32) -> np.float32:
+    """ln x to float32 precision, in operations that vectorise, as libm's call does not."""
+    bits = f32(x).view(np.int32)
+    exponent = np.int32(np.int32(bits - 0x3F3504F3) >> 23)
+    mantissa = np.int32(bits - (exponent << 23)).view(f32)  # between √½ and √2
+    s = (mantissa - f32(1)) / (mantissa + f32(1))
+    t = s * s
+    series = f32(2) + t * (f32(2 / 3) + t * (f32(2 / 5) + t * (f32(2 / 7) + t * f32(2 / 9))))
+    return s * series + f32(exponent) * f32(math.log(2))
+
+
+@inlined
+def _cos_sin(half: np.float32) -> tuple:
+    """The cosine and sine of twice an angle that lies between -π/2 and π/2."""
+    t = half * half
+    sine = cosine = f32(1)
+    for n in (12, 10, 8, 6, 4, 2):
+        sine = f32(1) - sine * t * f32(1 / (n * (n + 1)))
+        cosine = f32(1) - cosine * t * f32(1 / (n * (n - 1)))
+    sine *= half
+    return f32(1) - f32(2) * sine * sine, f32(2) * sine * cosine
+
+
+@kernel
+def unit_noise(out: np.ndarray, words: np.ndarray, key: np.ndarray, step: int) -> None:
+    """Fill `out` with standard normals by Box–Muller. `words` is uint32 scratch of its length."""
+    blocks = len(out) // 4
+    fixed = (key[0], key[1], key[2], key[3])
+    w0, w1 = words[:blocks], words[blocks : 2 * blocks]
+    w2, w3 = words[2 * blocks : 3 * blocks], words[3 * blocks :]
+    for block in range(blocks):
+        w0[block], w1[block], w2[block], w3[block] = philox(block, step, fixed)
+    pairs = 2 * blocks
+    angles, sines = words[pairs:], out[pairs:]
+    for i in range(pairs):
+        radius = np.sqrt(f32(-2) * _log((f32(words[i]) + f32(0.5)) * f32(2.0**-32)))
+        cosine, sine = _cos_sin(f32(np.int32(angles[i])) * f32(math.pi * 2.0**-32))
+        out[i], sines[i] = radius * cosine, radius * sine

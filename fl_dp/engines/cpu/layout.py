@@ -1,0 +1,79 @@
+"""Where the kernels keep weights, rows and activations in memory."""
+
+from typing import NamedTuple
+
+import numpy as np
+from fl_dp.engines.cpu.simd import aligned, padded
+
+from fl_dp.models.dense import Network
+
+# A layer's matrix has `rows` rows of `columns` weights, `stride` apart, from `weights` on. In a
+# row of the workspace, its output starts at `output` and the gradient of that at `delta`.
+LAYER = np.dtype(
+    [
+        (name, np.int64)
+        for name in ("inputs", "units", "rows", "columns", "stride", "weights", "output", "delta")
+    ]
+)
+
+
+class Layout:
+    """A network's flat weights, with every row of every matrix padded to whole vectors."""
+
+    def __init__(self, network: Network) -> None:
+        self.layers = np.zeros(len(network.blocks), LAYER)
+        self.size = self.workspace_width = 0
+        places = []
+        for index, (rows, columns) in enumerate(network.blocks):
+            inputs, units = network.sizes[index] + 1, network.sizes[index + 1]
+            stride, span = padded(columns), padded(units + 1)
+            output, delta = self.workspace_width, self.workspace_width + span
+            self.layers[index] = (inputs, units, rows, columns, stride, self.size, output, delta)
+            places.append(self.size + np.add.outer(np.arange(rows) * stride, np.arange(columns)))
+            self.size += rows * stride
+            self.workspace_width += 2 * span
+        self.transposed_size = int(self.layers["stride"].max() * self.layers["units"].max())
+        self._places = np.concatenate([block.ravel() for block in places])
+
+    def pad(self, weights: np.ndarray) -> np.ndarray:
+        """(lanes, weights) to (lanes, size)."""
+        wide = aligned(len(weights), self.size)
+        wide[:, self._places] = weights
+        return wide
+
+    def unpad(self, wide: np.ndarray) -> np.ndarray:
+        return wide.take(self._places, axis=1)
+
+
+class Rows(NamedTuple):
+    """Feature rows, each with a 1 appended for the bias.
+
+    Dense rows have no `places`. Sparse ones keep their non-zero values, and the columns of those.
+    """
+
+    values: np.ndarray
+    places: np.ndarray
+    labels: np.ndarray
+
+    def like(self, count: int) -> "Rows":
+        """Room for `count` rows of the same form."""
+        places = np.zeros((count, self.places.shape[1]), np.uint16)
+        return Rows(aligned(count, self.values.shape[1]), places, np.zeros(count, np.int64))
+
+
+def pack_rows(features: np.ndarray, labels: np.ndarray, network: Network) -> Rows:
+    count, width = features.shape
+    labels = labels.astype(np.int64)
+    present = features != 0
+    lengths = present.sum(axis=1)
+    depth = int(lengths.max(initial=0)) + 1
+    # A sparse term costs about as much as two or three dense ones.
+    if len(network.blocks) == 1 or 3 * depth > width or width >= 2**16:
+        values = aligned(count, padded(width + 1))
+        values[:, :width], values[:, width] = features, labels >= 0
+        return Rows(values, np.zeros((count, 0), np.uint16), labels)
+    values, places = aligned(count, padded(depth)), np.full((count, depth), width, np.uint16)
+    filled = np.arange(depth) < lengths[:, None]
+    values[:, :depth][filled], places[filled] = features[present], np.flatnonzero(present) % width
+    values[:, depth - 1] = labels >= 0
+    return Rows(values, places, labels)

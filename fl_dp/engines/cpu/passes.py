@@ -1,0 +1,162 @@
+"""The forward and backward passes of a dense network over one batch.
+
+`work` has a row for each row of the batch, holding every layer's output and its gradient (delta).
+"""
+
+import numpy as np
+from fl_dp.engines.cpu.layout import Rows
+from fl_dp.engines.cpu.products import Matrix, dots, product, sparse_product
+from fl_dp.engines.cpu.simd import (
+    WIDTH,
+    Pointer,
+    address,
+    at,
+    exp_of_negative,
+    inlined,
+    kernel,
+    largest,
+    load,
+    maximum,
+    splat,
+    store,
+    total,
+    where_positive,
+)
+
+from fl_dp.models.losses import HINGE_WIDTH
+
+f32 = np.float32
+
+# Loaded from WIDTH - n on, this leaves a vector's first n numbers and sinks the rest.
+_SINK = np.repeat(np.array([0, -np.inf], f32), WIDTH)
+
+
+@inlined
+def columns_of(work: np.ndarray, start: int) -> Matrix:
+    return at(address(work), start), work.shape[1]
+
+
+@inlined
+def input_of(index: int, layers: np.ndarray, batch: Rows, work: np.ndarray) -> Matrix:
+    return columns_of(work, layers[index - 1].output) if index else columns_of(batch.values, 0)
+
+
+@kernel
+def forward(
+    weights: Pointer, layers: np.ndarray, batch: Rows, count: int, work: np.ndarray
+) -> None:
+    for index in range(len(layers)):
+        layer = layers[index]
+        units, matrix = layer.units, (at(weights, layer.weights), layer.stride)
+        (x, x_stride), out = input_of(index, layers, batch, work), columns_of(work, layer.output)
+        if index == len(layers) - 1:
+            dots(out, (x, x_stride), matrix, (count, layer.inputs, units))
+            break
+        if index == 0 and batch.places.shape[1]:
+            shape = (count, batch.places.shape[1], units)
+            sparse_product(out, (x, x_stride), batch.places, matrix, shape)
+        else:
+            product(out, (x, x_stride, 1), matrix, (count, layer.inputs, units), False)
+        for i in range(count):
+            row = at(out[0], i * out[1])
+            for j in range(0, units, WIDTH):
+                store(row, j, maximum(splat(0.0), load(row, j)))
+            row[units] = 1  # the next layer's bias input
+
+
+@inlined
+def exponentials(out: Pointer, scores: Pointer, classes: int) -> tuple:
+    """Write e^(score - top score); return the top score and the sum."""
+    last = (classes - 1) // WIDTH * WIDTH
+    tail = load(scores, last) + load(address(_SINK), WIDTH - (classes - last))
+    tops = tail
+    for j in range(0, last, WIDTH):
+        tops = maximum(tops, load(scores, j))
+    top = largest(tops)
+    sums = exp_of_negative(tail - splat(top))
+    store(out, last, sums)
+    for j in range(0, last, WIDTH):
+        store(out, j, exp_of_negative(load(scores, j) - splat(top)))
+        sums = sums + load(out, j)
+    return top, total(sums)
+
+
+# Loaded from WIDTH - n on, this is 1 at place n and 0 elsewhere.
+_ONE_AT = (np.arange(2 * WIDTH + 1) == WIDTH).astype(f32)
+
+
+@inlined
+def loss_gradient(delta: Pointer, scores: Pointer, classes: int, label: int, hinge: bool) -> None:
+    if hinge:
+        store(delta, (classes - 1) // WIDTH * WIDTH, splat(0.0))  # a diverged lane leaves NaN here
+        for j in range(classes):
+            sign = f32(1) if j == label else f32(-1)
+            slope = (f32(1 + HINGE_WIDTH) - sign * scores[j]) * f32(0.5 / HINGE_WIDTH)
+            delta[j] = -sign * min(max(slope, f32(0)), f32(1))
+        return
+    share = splat(f32(1) / exponentials(delta, scores, classes)[1])
+    for j in range(0, classes, WIDTH):
+        target = load(address(_ONE_AT), WIDTH - min(max(label - j, -1), WIDTH))
+        store(delta, j, load(delta, j) * share - target)
+
+
+@kernel
+def backward(
+    weights: Pointer, layers: np.ndarray, count: int, work: np.ndarray, transposed: Pointer
+) -> None:
+    """Carry the last layer's deltas back to the first. `transposed` is scratch for one matrix."""
+    for index in range(len(layers) - 1, 0, -1):
+        layer, below = layers[index], layers[index - 1]
+        units, outputs = below.units, layer.units
+        matrix, stride = at(weights, layer.weights), layer.stride
+        if index < len(layers) - 1:
+            wide = below.stride
+            for j in range(outputs):  # another layer may have left numbers in the padding
+                store(transposed, (j + 1) * wide - WIDTH, splat(0.0))
+            for i in range(units):
+                for j in range(outputs):
+                    transposed[j * wide + i] = matrix[i * stride + j]
+            matrix, stride = transposed, wide
+        (above, width), out = columns_of(work, layer.delta), columns_of(work, below.delta)
+        product(out, (above, width, 1), (matrix, stride), (count, outputs, units), False)
+        activations = columns_of(work, below.output)[0]
+        for i in range(count):
+            delta, active = at(out[0], i * width), at(activations, i * width)
+            for j in range(0, units, WIDTH):
+                store(delta, j, where_positive(load(active, j), load(delta, j)))
+            delta[units] = 0
+
+
+@kernel
+def score_rows(
+    weights: np.ndarray,
+    layers: np.ndarray,
+    rows: Rows,
+    hinge: bool,
+    work: np.ndarray,
+    out: np.ndarray,
+) -> float:
+    """Write each row's predicted class to `out`, and return the sum of the losses."""
+    head, loss = layers[-1], 0.0
+    for first in range(0, len(out), len(work)):
+        count = min(len(work), len(out) - first)
+        tile = Rows(rows.values[first:], rows.places[first:], rows.labels[first:])
+        forward(address(weights), layers, tile, count, work)
+        sums = 1.0  # a product, so that a tile needs one logarithm; a tile is too short to overflow
+        for i in range(count):
+            row = at(address(work), i * work.shape[1])
+            scores, label, best = at(row, head.output), max(tile.labels[i], 0), 0
+            for j in range(1, head.units):
+                best = j if scores[j] > scores[best] else best
+            out[first + i] = best
+            if hinge:
+                for j in range(head.units):
+                    gap = max(1 + HINGE_WIDTH - (scores[j] if j == label else -scores[j]), 0.0)
+                    bent = min(gap, 2 * HINGE_WIDTH)
+                    loss += bent * bent / (4 * HINGE_WIDTH) + gap - bent
+            else:
+                top, partition = exponentials(at(row, head.delta), scores, head.units)
+                loss += top - scores[label]
+                sums *= partition
+        loss += np.log(sums)
+    return loss

@@ -1,0 +1,204 @@
+"""DP-SGD (Abadi et al. 2016) for the lanes that share one client's batches and unit noise.
+
+A dense layer's per-example gradient is input ⊗ delta, so its norm is ‖input‖·‖delta‖ (Goodfellow
+2015), and the clipped sum is one product with the deltas scaled. No per-example gradient is built.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from fl_dp.engines.cpu.draws import poisson_batch, unit_noise
+from fl_dp.engines.cpu.layout import Rows
+from fl_dp.engines.cpu.passes import (
+    backward,
+    columns_of,
+    forward,
+    input_of,
+    loss_gradient,
+)
+from fl_dp.engines.cpu.products import product, scale, sparse_scatter, squared_norm
+from fl_dp.engines.cpu.simd import (
+    WIDTH,
+    Pointer,
+    address,
+    at,
+    fma,
+    inlined,
+    kernel,
+    load,
+    prefetch,
+    splat,
+    store,
+)
+from fl_dp.engines.lane import CANARY_GRADIENT, NORM_FLOOR
+
+f32 = np.float32
+
+
+class Group(NamedTuple):
+    """The first four have a row for each lane; the rest is what the lanes share."""
+
+    weights: np.ndarray
+    anchors: np.ndarray
+    rules: np.ndarray  # `Lane.rule`
+    class_weights: np.ndarray
+    rows: np.ndarray
+    sample_rate: float
+    in_order: bool
+    steps: int
+    batch_key: np.ndarray
+    noise_key: np.ndarray
+
+
+class Scratch(NamedTuple):
+    batch: Rows
+    norms: np.ndarray  # of the batch's inputs, squared
+    work: np.ndarray
+    taken: np.ndarray
+    noise: np.ndarray
+    words: np.ndarray
+    padded_noise: np.ndarray
+    transposed: np.ndarray
+
+
+@inlined
+def _gather(data: Rows, rows: np.ndarray, count: int, scratch: Scratch) -> None:
+    batch, width = scratch.batch, data.values.shape[1]
+    depth = data.places.shape[1]
+    for i in range(count):  # rows are far apart, so fetch them all at once
+        row = scratch.taken[i] = rows[scratch.taken[i]]
+        prefetch(data.values, row * width)
+        prefetch(data.places, row * depth)
+        prefetch(data.labels, row)
+    for i in range(count):
+        row = scratch.taken[i]
+        source, target = at(address(data.values), row * width), at(address(batch.values), i * width)
+        for j in range(0, width, WIDTH):
+            store(target, j, load(source, j))
+        for k in range(depth):
+            batch.places[i, k] = data.places[row, k]
+        batch.labels[i] = data.labels[row]
+    for i in range(count):
+        scratch.norms[i] = squared_norm(at(address(batch.values), i * width), width)
+
+
+@inlined
+def _pad_noise(layers: np.ndarray, noise: Pointer, out: Pointer) -> None:
+    for layer in layers:
+        columns = layer.columns
+        whole = columns // WIDTH * WIDTH
+        for i in range(layer.rows):
+            row = at(out, layer.weights + i * layer.stride)
+            for j in range(0, whole, WIDTH):
+                store(row, j, load(noise, j))
+            for j in range(whole, columns):
+                row[j] = noise[j]
+            noise = at(noise, columns)
+
+
+@inlined
+def _plant_canary(row: Pointer, layers: np.ndarray, unit: int) -> None:
+    for layer in layers:
+        for j in range(0, layer.units, WIDTH):
+            store(row, layer.delta + j, splat(0.0))
+    row[layers[0].delta + unit] = CANARY_GRADIENT
+
+
+@inlined
+def _clip(
+    layers: np.ndarray,
+    count: int,
+    scratch: Scratch,
+    clip_norm: float,
+    rate: float,
+    weights: Pointer,
+) -> None:
+    """Scale each row's deltas by `rate`, by its class's weight, and down to the clip norm."""
+    work, width = address(scratch.work), scratch.work.shape[1]
+    for i in range(count):
+        row, label = at(work, i * width), scratch.batch.labels[i]
+        if label < 0:
+            _plant_canary(row, layers, -1 - label)
+        factor = f32(rate) * (weights[label] if label >= 0 else f32(1))
+        if clip_norm < np.inf:
+            squared = scratch.norms[i] * squared_norm(at(row, layers[0].delta), layers[0].units)
+            for index in range(1, len(layers)):
+                layer = layers[index]
+                inputs = squared_norm(at(row, layers[index - 1].output), layer.inputs)
+                squared += inputs * squared_norm(at(row, layer.delta), layer.units)
+            factor *= min(f32(1), f32(clip_norm) / (np.sqrt(squared) + f32(NORM_FLOOR)))
+        for layer in layers:
+            scale(at(row, layer.delta), layer.units, factor)
+
+
+@kernel
+def _add_gradients(
+    weights: Pointer, layers: np.ndarray, batch: Rows, count: int, work: np.ndarray
+) -> None:
+    for index in range(len(layers)):
+        layer = layers[index]
+        matrix, deltas = (at(weights, layer.weights), layer.stride), columns_of(work, layer.delta)
+        inputs = input_of(index, layers, batch, work)
+        if index == 0 and batch.places.shape[1]:
+            shape = (count, batch.places.shape[1], layer.units)
+            sparse_scatter(matrix, inputs, batch.places, deltas, shape)
+        else:
+            left, right = (deltas, inputs) if index == len(layers) - 1 else (inputs, deltas)
+            product(matrix, (left[0], 1, left[1]), right, (layer.rows, count, layer.columns), True)
+
+
+@inlined
+def _drift(weights: Pointer, anchor: Pointer, noise: Pointer, size: int, rule: tuple) -> None:
+    """The parts of a step that read no row: weight decay, the pull to the anchor, and noise."""
+    decay, pull, spread = splat(-rule[0] - rule[1]), splat(rule[1]), splat(rule[2])
+    for j in range(0, size, WIDTH):
+        change = decay * load(weights, j)
+        if rule[1]:
+            change = fma(pull, load(anchor, j), change)
+        if rule[2]:
+            change = fma(spread, load(noise, j), change)
+        store(weights, j, load(weights, j) + change)
+
+
+@kernel
+def run_steps(
+    data: Rows, layers: np.ndarray, hinge: bool, group: Group, scratch: Scratch, first: int
+) -> int:
+    """Take steps from `first` on. Return the next one: early, if its batch outgrows `scratch`."""
+    head, size, clients_rows = layers[-1], group.weights.shape[1], len(group.rows)
+    batch, work, noise = scratch.batch, scratch.work, address(scratch.padded_noise)
+    noisy = False
+    for lane in range(len(group.rules)):
+        noisy |= group.rules[lane, 4] != 0
+    for step in range(first, group.steps):
+        if group.in_order:
+            count, scratch.taken[0] = 1, step % clients_rows
+        else:
+            count = poisson_batch(
+                scratch.taken, clients_rows, group.sample_rate, group.batch_key, step
+            )
+        if count > len(work):
+            return step
+        _gather(data, group.rows, count, scratch)
+        if noisy:
+            unit_noise(scratch.noise, scratch.words, group.noise_key, step)
+            _pad_noise(layers, address(scratch.noise), noise)
+        for lane in range(len(group.rules)):
+            weights, rule = (
+                at(address(group.weights), lane * size),
+                at(address(group.rules), 5 * lane),
+            )
+            forward(weights, layers, batch, count, work)
+            for i in range(count):
+                row = at(address(work), i * work.shape[1])
+                delta, scores = at(row, head.delta), at(row, head.output)
+                loss_gradient(delta, scores, head.units, batch.labels[i], hinge)
+            if len(layers) > 1:
+                backward(weights, layers, count, work, address(scratch.transposed))
+            class_weights = at(address(group.class_weights), lane * head.units)
+            _clip(layers, count, scratch, rule[0], -rule[1], class_weights)
+            if rule[2] or rule[3] or rule[4]:
+                anchor = at(address(group.anchors), lane * size)
+                _drift(weights, anchor, noise, size, (rule[2], rule[3], -rule[4]))
+            _add_gradients(weights, layers, batch, count, work)
+    return group.steps

@@ -1,0 +1,38 @@
+"""What one client does in a round, and what that spends. Sampler and accountant both read this."""
+
+import math
+from dataclasses import dataclass
+
+from fl_dp.accounting.ledger import Ledger
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A client's SGD steps in one round."""
+
+    rows: int
+    sample_rate: float
+    steps: int
+    clip_norm: float = math.inf
+    noise_multiplier: float = 0.0
+
+    @classmethod
+    def of(cls, rows: int, batch_size: int, epochs: int, clip_norm: float = math.inf) -> "Schedule":
+        rate = min(1.0, batch_size / rows) if rows else 0.0
+        return cls(rows, rate, epochs * math.ceil(rows / batch_size), clip_norm)
+
+    @property
+    def batch_size(self) -> float:
+        """The expected size of a batch, which divides its sum."""
+        return self.rows * self.sample_rate
+
+    @property
+    def in_order(self) -> bool:
+        """Whether an epoch visits each row once, as plain SGD with batches of one row does."""
+        return self.clip_norm == math.inf and round(self.batch_size) == 1
+
+
+@dataclass(frozen=True)
+class ClientPlan:
+    schedule: Schedule
+    ledger: Ledger

@@ -1,0 +1,1 @@
+"""The round loop, and the interfaces that methods fill in."""

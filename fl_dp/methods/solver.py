@@ -1,0 +1,48 @@
+"""Minimise a strongly convex loss to a gradient norm that was fixed beforehand."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize
+
+from fl_dp.models.losses import Loss
+
+_MOST_STEPS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """mean(row weight · loss(inputs·Wᵀ)) + ridge/2·‖W‖² + tilt·W, for W shaped like `tilt`."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    row_weights: np.ndarray
+    loss: Loss
+    ridge: float
+    tilt: np.ndarray
+
+    def __call__(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, shares = flat.reshape(self.tilt.shape), self.row_weights / len(self.inputs)
+        losses, slopes = self.loss(self.inputs @ weights.T, self.targets)
+        value = shares @ losses + np.sum((self.ridge / 2 * weights + self.tilt) * weights)
+        gradient = (slopes * shares[:, None]).T @ self.inputs + self.ridge * weights + self.tilt
+        return value, gradient.ravel()
+
+
+def minimise(problem: Problem, tolerance: float) -> np.ndarray:
+    """Weights whose gradient has a norm of at most `tolerance`. The guarantees rest on that."""
+    size = problem.tilt.size
+    options = {"gtol": tolerance / math.sqrt(size), "ftol": 0, "maxcor": 20}
+    point = minimize(problem, np.zeros(size), jac=True, method="L-BFGS-B", options=options).x
+    # L-BFGS stalls when rounding hides the loss's fall. Nesterov's method needs only gradients.
+    smoothness = problem.ridge + np.mean(np.sum(problem.inputs**2, axis=1))
+    root = math.sqrt(problem.ridge / smoothness)
+    previous = point
+    for _ in range(_MOST_STEPS):
+        gradient = problem(point)[1]
+        if np.linalg.norm(gradient) <= tolerance:
+            return point.reshape(problem.tilt.shape)
+        ahead = point - gradient / smoothness
+        point, previous = ahead + (1 - root) / (1 + root) * (ahead - previous), ahead
+    raise ArithmeticError("the solver did not converge, so nothing was released; raise training.l2")

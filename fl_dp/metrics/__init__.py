@@ -1,1 +1,0 @@
-"""Utility and fairness, computed from counts of predictions."""

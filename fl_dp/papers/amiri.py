@@ -1,0 +1,51 @@
+"""Amiri et al. 2022, doi:10.1109/DSN-W54100.2022.00018: its table, figures and claims."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import pandas as pd
+
+from fl_dp.data.sources.census import BUNDLED
+from fl_dp.errors import FlDpError
+from fl_dp.papers import amiri_figures
+from fl_dp.papers.amiri_claims import CLAIMS, DEPEND_ON_THE_SCHEME
+from fl_dp.papers.amiri_scheme import GROUPS, Scheme
+from fl_dp.papers.grid import Grid, find_grid
+from fl_dp.papers.verdicts import claims_section
+from fl_dp.reporting.parts import Section, Table
+from fl_dp.reporting.study import Study
+
+_AXES = ("partition", "partition.alpha", "nodes", "mechanism", "epsilon", "algorithm.weighting")
+
+
+def reproduce(study: Study) -> tuple[list[Section], list[str]]:
+    """The sections, and the preset's missing jobs. It reads both presets' experiments."""
+    grids = {}
+    for name in ("amiri2022", "amiri2022_ablation"):
+        grids[name] = Grid([], [f"{name} has not been run."], [])
+        with suppress(FlDpError):
+            own = name == study.store.experiment
+            other = replace(study.store, experiment=name)
+            grids[name] = find_grid(study if own else Study.load(other), _AXES)
+    main, ablation = grids.values()
+    paper = Scheme(main, "dirichlet", "equal")
+    others = {
+        "per class, weighted by size": Scheme(ablation, "dirichlet", "size"),
+        "Dir(αq), equal sizes": Scheme(ablation, "dirichlet_mix", "size"),
+    }
+    judged = [(claim, "", paper) for claim in CLAIMS]
+    for variant, scheme in others.items():
+        judged += [(claim, variant, scheme) for claim in CLAIMS if claim.id in DEPEND_ON_THE_SCHEME]
+    notes = ["Unless a row says otherwise, classes are dealt by Dir(α) and clients count equally."]
+    figures = [*amiri_figures.charts(paper), *amiri_figures.ablation(paper, others)]
+    return [
+        claims_section(judged, notes + main.notes + ablation.notes),
+        Section("The paper's table and figures", [_table_one(), *figures]),
+    ], grids[study.store.experiment].missing
+
+
+def _table_one() -> Table:
+    census = pd.read_parquet(BUNDLED, columns=["income", "race"])
+    counts = pd.crosstab(census["income"], census["race"].astype(str))[["White", *GROUPS]]
+    caption = "Table I. Rows by income and race. The paper prints 6021 where its total needs 6621."
+    return Table("table_1", caption, counts.reset_index().astype({"income": str}))

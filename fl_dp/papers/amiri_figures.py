@@ -1,0 +1,121 @@
+"""Figures 1 to 7 of Amiri et al. 2022, and one of the ablation."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fl_dp.papers.amiri_scheme import CENTRAL, GROUPS, IID, Scheme, level
+from fl_dp.reporting.overview import by_round
+from fl_dp.reporting.parts import Chart
+from fl_dp.reporting.plots import COLOURS, Line, Panel, grid
+from fl_dp.reporting.study import Cell, caveats
+
+_UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
+_INDICES = {"fairness/dfba": "DFBA", "fairness/gei": "GEI"}
+_SELECTED = {f"fairness/selection_rate/{g}": f"predicted positive, {g}" for g in ("White", *GROUPS)}
+_EOR = {f"fairness/eor/{group}": f"EOR, {group}" for group in GROUPS}
+
+
+def _against_privacy(scheme: Scheme, metrics: dict[str, str]) -> list[Panel]:
+    def line(metric: str, wanted: str, colour: int) -> Line:
+        points = {e: cell.estimate(metric) for (d, e), cell in scheme.cells.items() if d == wanted}
+        return Line(wanted, points, colour, "--" if wanted == CENTRAL else "-")
+
+    return [
+        Panel("epsilon", name, [line(m, d, i) for i, d in enumerate(scheme.distributions)], "log")
+        for m, name in metrics.items()
+    ]
+
+
+def _against_distribution(scheme: Scheme, metrics: dict[str, str]) -> list[Panel]:
+    def line(metric: str, wanted: float, colour: int) -> Line:
+        points = {d: cell.estimate(metric) for (d, e), cell in scheme.cells.items() if e == wanted}
+        return Line(level(wanted), points, colour)
+
+    return [
+        Panel("", name, [line(m, e, i) for i, e in enumerate(scheme.budgets)], "names")
+        for m, name in metrics.items()
+    ]
+
+
+def _convergence(scheme: Scheme) -> list[Panel]:
+    panels = []
+    for budget in scheme.budgets:
+        lines = [
+            Line(d, by_round(scheme.cells[d, budget]), colour, "--" if d == CENTRAL else "-")
+            for colour, d in enumerate(scheme.distributions)
+            if (d, budget) in scheme.cells
+        ]
+        panels.append(Panel("round", "f1", lines, "rounds", level(budget)))
+    return panels
+
+
+def _clients(skewed: dict[str, Cell], title: str) -> Figure:
+    figure = Figure((max(3.1 * len(skewed), 5), 5), layout="constrained")
+    panels = figure.subplots(2, len(skewed), squeeze=False)
+    for column, (name, cell) in zip(panels.T, skewed.items(), strict=True):
+        run = min(cell.runs, key=lambda run: run.data.params["seed"])
+        with cell.store.artifact(run.info.run_id, "clients.parquet") as file:
+            counts = pd.read_parquet(file)
+        for axes, key in zip(column, ("label", "group"), strict=True):
+            table = counts.pivot_table("rows", "client", key, aggfunc="sum", fill_value=0)
+            table = table[table.sum().sort_values(ascending=False).index] / 1000
+            for colour, (value, rows) in enumerate(table.items()):
+                below = table.iloc[:, :colour].sum(axis=1)
+                axes.bar(
+                    table.index + 1, rows, bottom=below, color=COLOURS[colour % 8], label=value
+                )
+            axes.set(xlabel="client", ylabel="thousand rows", xlim=(0.3, cell["nodes"] + 0.7))
+            axes.locator_params(axis="x", integer=True)
+        column[0].set_title(f"{name}, seed {run.data.params['seed']}")
+    for axes in panels[:, -1]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    figure.suptitle(title, fontsize=9)
+    return figure
+
+
+def charts(scheme: Scheme) -> Iterator[Chart]:
+    if not scheme.cells:
+        return
+    title = caveats(list(scheme.cells.values()))
+    skewed = {
+        name: cell
+        for (name, _), cell in scheme.cells.items()
+        if name not in (CENTRAL, IID) and cell["dataset.log_counts"]
+    }
+    if skewed:
+        caption = "Figure 1. Each client's rows, by income and by race."
+        yield Chart("figure_1", caption, partial(_clients, skewed, title))
+    privacy, skew = partial(_against_privacy, scheme), partial(_against_distribution, scheme)
+    beside = "Below, each group's share of positive predictions, which DFBA is computed from."
+    figures: Sequence[tuple[str, list[list[Panel]]]] = (
+        ("Utility against privacy and against distribution.", [privacy(_UTILITY), skew(_UTILITY)]),
+        ("F1 in each round.", [_convergence(scheme)]),
+        (f"DFBA and GEI against privacy. {beside}", [privacy(_INDICES), privacy(_SELECTED)]),
+        (f"DFBA and GEI against distribution. {beside}", [skew(_INDICES), skew(_SELECTED)]),
+        ("Each group's true-positive rate over White's, against distribution.", [skew(_EOR)]),
+        ("Each group's true-positive rate over White's, against privacy.", [privacy(_EOR)]),
+    )
+    for number, (caption, rows) in enumerate(figures, 2):
+        draw = partial(grid, rows, title, share_y=len(rows) == 1)
+        yield Chart(f"figure_{number}", f"Figure {number}. {caption}", draw)
+
+
+def ablation(paper: Scheme, others: dict[str, Scheme]) -> Iterator[Chart]:
+    schemes = {"per class, equal weights": paper, **others}
+    if not any(scheme.cells for scheme in others.values()):
+        return
+    clipped = next(iter(others.values())).grid.where({"mechanism": "clip_only"})
+    points = {
+        f"α = {cell['partition.alpha']:g}" if cell["partition.alpha"] else IID: cell.estimate("f1")
+        for cell in sorted(clipped, key=lambda cell: -(cell["partition.alpha"] or float("inf")))
+    }
+    panels = []
+    for name, scheme in schemes.items():
+        lines = list(_against_distribution(scheme, {"f1": "F1"})[0].lines)
+        lines += [Line("clipping only", points, 6, ":")] * (scheme is paper)
+        panels.append(Panel("", "f1", lines, "names", name))
+    caption = "F1 under each reading of the paper's partition, and with clipping but no noise."
+    yield Chart("ablation", caption, partial(grid, [panels], caveats(clipped), share_y=True))

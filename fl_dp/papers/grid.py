@@ -1,0 +1,76 @@
+"""Find a paper's grid among an experiment's runs, which overrides may have changed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from fl_dp.config.build import build
+from fl_dp.config.compose import Composer
+from fl_dp.config.params import label
+from fl_dp.config.sweep import plan_sweep, run_name, varied
+from fl_dp.errors import FlDpError
+from fl_dp.reporting.study import Cell, Study, split
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Cells that differ only along the paper's axes."""
+
+    cells: list[Cell]
+    notes: list[str]
+    missing: list[str]
+
+    def where(self, wanted: dict[str, Any]) -> list[Cell]:
+        return [c for c in self.cells if all(c[key] == value for key, value in wanted.items())]
+
+
+def sample(cell: Cell | None, metric: str) -> pd.Series:
+    return cell.sample(metric) if cell else pd.Series(dtype=float)
+
+
+def find_grid(study: Study, axes: Sequence[str]) -> Grid:
+    """For each dataset, the largest set of runs that made the same changes to the preset."""
+    composer, preset = Composer.standalone(), study.store.experiment
+    chosen, notes = [], []
+    for cells in split(study.cells, ["dataset"]):
+        changes = {cell: _changes(composer, preset, cell, axes) for cell in cells}
+        variants = sorted({tuple(sorted(made.items())) for made in changes.values()}, key=len)
+        groups = {v: [c for c in cells if _follows(c, changes[c], dict(v))] for v in variants}
+        variant = max(groups, key=lambda v: sum(len(cell.runs) for cell in groups[v]))
+        chosen += groups[variant]
+        about = f"{preset}, {cells[0].label(['dataset'])}"
+        if shown := {k: v for k, v in variant if k not in ("dataset.path", "data.fingerprint")}:
+            notes.append(f"{about}: these runs differ from the preset in {label(dict(shown))}.")
+        if others := sum(len(cell.runs) for cell in cells if cell not in groups[variant]):
+            notes.append(f"{about}: {others:,} runs with other settings are under Results only.")
+
+    keys, setups = [*axes, "seed"], plan_sweep(composer, {"experiment": [preset]})
+    have = {tuple(r.data.params.get(key) for key in keys) for cell in chosen for r in cell.runs}
+    named = varied(setups)
+    absent = [run_name(s, named) for s in setups if tuple(map(s.params.get, keys)) not in have]
+    if absent:
+        notes.append(
+            f"{preset}: {len(absent):,} of the preset's {len(setups):,} jobs have no result."
+        )
+    return Grid(chosen, notes, absent)
+
+
+def _changes(composer: Composer, preset: str, cell: Cell, axes: Sequence[str]) -> dict[str, str]:
+    """The cell's settings that are not what the preset gives at its place on the axes."""
+    named = (*axes, "dataset.path", "dataset.target") if cell["dataset"] == "table" else axes
+    place = {key: cell[key] for key in named if cell[key] is not None}
+    try:
+        expected = build(composer, {"experiment": preset, **place}).params
+    except FlDpError:  # an option of the user's own
+        expected = {key: cell.settings.get(key, "null") for key in axes}
+    return {
+        key: text for key, text in cell.settings.items() if text not in ("null", expected.get(key))
+    }
+
+
+def _follows(cell: Cell, own: dict[str, str], variant: dict[str, str]) -> bool:
+    """A setting that the cell's mechanism ignores matches any value."""
+    agrees = all(cell.settings.get(key, "null") in (text, "null") for key, text in variant.items())
+    return agrees and own.keys() <= variant.keys()

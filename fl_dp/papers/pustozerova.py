@@ -1,0 +1,39 @@
+"""Pustozerova et al. 2023, doi:10.1109/TrustCom60117.2023.00167: its figures and claims."""
+
+from fl_dp.papers import pustozerova_figures
+from fl_dp.papers.grid import find_grid
+from fl_dp.papers.pustozerova_claims import CLAIMS, FOR_ONE_DATASET, P4_TIGHT
+from fl_dp.papers.pustozerova_results import Results
+from fl_dp.papers.verdicts import claims_section
+from fl_dp.reporting.parts import Section
+from fl_dp.reporting.study import Study
+
+_AXES = ("dataset", "mechanism", "nodes", "rounds", "epsilon", "privacy.composition")
+_IN_THE_PAPER = ("loan", "purchase")
+
+
+def reproduce(study: Study) -> tuple[list[Section], list[str]]:
+    """The sections, and the preset's missing jobs."""
+    grid = find_grid(study, _AXES)
+    names = sorted(
+        {cell["dataset"] for cell in grid.cells}, key=lambda n: (n not in _IN_THE_PAPER, n)
+    )
+    datasets = [Results(grid, name) for name in names]
+    sets = {"": [results for results in datasets if results.dataset in _IN_THE_PAPER]}
+    sets |= {r.title: [r] for r in datasets if r.dataset not in _IN_THE_PAPER}
+    judged = []
+    for variant, chosen in sets.items():
+        judged += [
+            (c, variant, chosen) for c in CLAIMS if not (variant and c.id in FOR_ONE_DATASET)
+        ]
+        judged.append((P4_TIGHT, ", ".join(filter(None, [variant, "tight composition"])), chosen))
+    notes = [
+        f"dataset={name} was not run, and no verdict rests on it."
+        for name in _IN_THE_PAPER
+        if name not in names
+    ]
+    notes.append("Output perturbation is mechanism=output_paper, whose ε is nominal.")
+    return [
+        claims_section(judged, notes + grid.notes),
+        Section("The paper's figures", list(pustozerova_figures.charts(datasets))),
+    ], grid.missing

@@ -1,1 +1,0 @@
-"""Accounting, mechanisms and audits."""

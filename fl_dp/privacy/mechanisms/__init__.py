@@ -1,1 +1,0 @@
-"""The ways to make training private, one to a module."""

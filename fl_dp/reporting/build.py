@@ -1,0 +1,69 @@
+"""Put a report together."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from fl_dp.errors import FlDpError
+from fl_dp.papers import amiri, pustozerova
+from fl_dp.reporting import overview
+from fl_dp.reporting.choosing import Limit, choosing, metric_named
+from fl_dp.reporting.page import write_page
+from fl_dp.reporting.parts import Section, Table
+from fl_dp.reporting.study import Study, caveats
+from fl_dp.tracking.store import Store
+
+_PAPERS = {
+    "amiri2022": amiri.reproduce,
+    "amiri2022_ablation": amiri.reproduce,
+    "pustozerova2023": pustozerova.reproduce,
+}
+# Drawing takes most of a report's time, and a paper brings its own figures.
+_MOST_CHARTS, _MOST_BESIDE_A_PAPER = 24, 6
+
+
+def write_report(store: Store, out: Path | None, limits: Sequence[str], best: str) -> Path:
+    name, study = store.experiment, Study.load(store)
+    if study.table.empty:
+        raise FlDpError(f"The experiment {name!r} has no runs of fl_dp yet.")
+    sections, missing = [_introduction(study)], study.never_started
+    if name in _PAPERS:
+        paper, absent = _PAPERS[name](study)
+        sections += paper
+        missing = list(dict.fromkeys([*absent, *missing]))
+    if study.cells:
+        wanted = [Limit.parse(text, study) for text in limits]
+        caption = "Each setting, as its mean over seeds."
+        results = overview.results_table("results", caption, study.cells, study.axes)
+        sections += [
+            Section("Results", [results]),
+            overview.charts(study, _MOST_BESIDE_A_PAPER if name in _PAPERS else _MOST_CHARTS),
+            choosing(study, wanted, metric_named(best, study)),
+        ]
+    sections.append(overview.gaps(study, missing))
+    brief = study.table[["run_id", "name", "status"]]
+    caption = "Every run. The CSV file has all its settings and final metrics."
+    sections.append(Section("Runs", [Table("runs", caption, study.table, brief)]))
+
+    folder = out or Path("reports") / re.sub(r"[^\w-]+", "_", name)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return write_page(name, sections, folder)
+    except OSError as error:
+        raise FlDpError(f"The report cannot be written to {folder}: {error}") from error
+
+
+def _introduction(study: Study) -> Section:
+    finished = sum(len(cell.runs) for cell in study.cells)
+    varied = ", ".join(study.axes) or "nothing, or only the seed"
+    notes = caveats(study.cells)
+    return Section(
+        "Summary",
+        [
+            f"{finished:,} of {len(study.table):,} runs finished. Settings: {len(study.cells):,}. "
+            f"Varied among those: {varied}."
+            + (f" Some runs are marked: {notes}." if notes else ""),
+            "Metrics are those of the last round, on held-out rows. Bars, bands and ± give the 95% "
+            "interval of the mean over seeds (Student's t); one seed has none.",
+        ],
+    )

@@ -1,0 +1,151 @@
+"""An experiment's runs, sorted into cells: the runs of a cell differ in their seed only."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from fl_dp.config import COMPONENTS
+from fl_dp.config.params import label, read
+from fl_dp.evaluation.intervals import Estimate, estimate
+from fl_dp.reporting.results import history, own_runs, table_of
+from fl_dp.runner.recorder import finished
+from fl_dp.tracking.keys import metric_name
+from fl_dp.tracking.store import Store
+
+if TYPE_CHECKING:
+    from mlflow.entities import Run
+
+_LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
+_IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    store: Store
+    settings: dict[str, str]
+    runs: tuple["Run", ...]
+
+    def __getitem__(self, key: str) -> Any:
+        return read(self.settings.get(key, "null"))
+
+    def tag(self, key: str) -> str:
+        return self.runs[0].data.tags[key]
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
+        return table_of(self.runs).set_index("seed")
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        data = self.runs[0].data
+        return [metric_name(key, data.tags) for key in sorted(data.metrics)]
+
+    def sample(self, metric: str) -> pd.Series:
+        """The final value for each seed."""
+        if metric in self.metrics:
+            return self._table[metric]
+        return pd.Series(math.nan, self._table.index)
+
+    def estimate(self, metric: str) -> Estimate:
+        return estimate(self.sample(metric))
+
+    @cached_property
+    def f1_by_round(self) -> pd.DataFrame:
+        """(rounds, seeds)."""
+        points = history(self.store, self.runs, ["f1"])
+        table = points.pivot(index="round", columns="run_id", values="f1")
+        return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
+
+    @property
+    def one_class(self) -> bool:
+        return bool((self.sample("classes_predicted") == 1).any())
+
+    @property
+    def synthetic(self) -> bool:
+        return self.tag("data.synthetic") == "true"
+
+    @property
+    def flags(self) -> list[str]:
+        flags = {
+            "nominal ε": self.tag("privacy.guarantee") == "nominal",
+            "ε per client": self.tag("privacy.unit") == "client",
+            "synthetic data": self.synthetic,
+            "predicts one class": self.one_class,
+        }
+        return [flag for flag, applies in flags.items() if applies]
+
+    def label(self, keys: Iterable[str]) -> str:
+        return label({key: self.settings[key] for key in keys if self[key] is not None})
+
+
+@dataclass(frozen=True)
+class Study:
+    store: Store
+    table: pd.DataFrame  # every run, finished or not
+    cells: list[Cell]
+    axes: list[str]  # the settings that were varied
+    never_started: list[str]
+
+    @classmethod
+    def load(cls, store: Store) -> "Study":
+        store = store.open()
+        runs, alike = own_runs(store), defaultdict(list)
+        for run in filter(finished, runs):
+            tags = {key: run.data.tags.get(key, "null") for key in _IDENTIFYING_TAGS}
+            settings = {key: text for key, text in run.data.params.items() if key != "seed"} | tags
+            alike[tuple(sorted(settings.items()))].append(run)
+        cells = [Cell(store, dict(settings), tuple(same)) for settings, same in alike.items()]
+        axes = _telling_apart(cells)
+        cells.sort(key=lambda cell: [in_order(cell[axis]) for axis in axes])
+        table = table_of(runs)
+        started = set(table.get("job.id", ()))
+        missing = [name for job, name in store.planned().items() if job not in started]
+        return cls(store, table, cells, axes, sorted(missing))
+
+
+def in_order(value: object) -> tuple[int, Any]:
+    """Sorts nothing before numbers, and numbers before text."""
+    return (0, 0) if value is None else (1, value) if isinstance(value, int | float) else (2, value)
+
+
+def _telling_apart(cells: Sequence[Cell]) -> list[str]:
+    """The settings that differ, but for the defaults that follow an option or the use of noise."""
+    others = sorted({key for c in cells for key in c.settings} - {*_LEADING, *_IDENTIFYING_TAGS})
+    private = [cell for cell in cells if cell["epsilon"] < math.inf]
+    plain = [cell for cell in cells if cell["epsilon"] == math.inf]
+    same_defaults = [*split(private, COMPONENTS), *split(plain, COMPONENTS)]
+    axes = [key for key in _LEADING if len({cell[key] for cell in cells} - {None}) > 1]
+    axes += [key for key in others if any(len(split(alike, [key])) > 1 for alike in same_defaults)]
+    for key in (*others, *_IDENTIFYING_TAGS):
+        if len(split(cells, [*axes, key])) > len(split(cells, axes)):
+            axes.append(key)
+    return sorted(axes, key=lambda axis: axis == "epsilon")  # ε reads best as the last column
+
+
+def split(cells: Iterable[Cell], keys: Sequence[str]) -> list[list[Cell]]:
+    """The cells, grouped by their values of `keys`."""
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[tuple(cell.settings.get(key, "null") for key in keys)].append(cell)
+    return list(groups.values())
+
+
+def comparable(cells: Iterable[Cell]) -> list[list[Cell]]:
+    """Groups that may share a figure: those on one task, whose ε protects the same unit."""
+    groups = []
+    for on_task in split(cells, ["dataset", "dataset.target", "data.fingerprint"]):
+        private = [cell for cell in on_task if cell["epsilon"] < math.inf]
+        for unit in sorted({cell.tag("privacy.unit") for cell in private} or {""}, reverse=True):
+            groups.append([c for c in on_task if c not in private or c.tag("privacy.unit") == unit])
+    return groups
+
+
+def caveats(cells: Sequence[Cell]) -> str:
+    """What a figure of these cells must say about them."""
+    flags = {flag for cell in cells for flag in cell.flags} & {"synthetic data", "ε per client"}
+    return ", ".join(sorted(flags))

@@ -1,0 +1,1 @@
+"""Stored runs. This is the only package that knows MLflow."""

@@ -1,1 +1,0 @@
-"""The round loop, with the models, algorithms and engines that it runs."""

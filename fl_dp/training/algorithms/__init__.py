@@ -1,1 +1,0 @@
-"""How clients train around the global model, and how much each one counts."""

@@ -1,0 +1,141 @@
+import csv
+import math
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from scipy import stats
+
+import fl_dp
+from fl_dp.evaluation.intervals import estimate
+from fl_dp.reporting import build
+from fl_dp.reporting.choosing import Limit, best_within, frontier
+from fl_dp.reporting.study import Study, comparable
+from fl_dp.reporting.tables import write_csv, write_latex
+from fl_dp.tracking.store import Store
+from tests.builders import people
+
+UNFAIR = "fairness/equalized_odds_difference"
+
+
+def sweep(*settings):
+    return fl_dp.sweep(*settings, n_jobs=1)
+
+
+def report(*limits):
+    return build.write_report(Store.at(None), Path("out"), limits, "f1").read_text()
+
+
+def test_intervals_are_students():
+    values = [0.3, 0.5, 0.45, 0.2]
+    mean, half, count = estimate([*values, math.nan])
+    expected = stats.ttest_1samp(values, 0).confidence_interval(0.95)
+    assert (mean - half, mean + half, count) == pytest.approx((*expected, 4))
+    assert (str(estimate([0.5])), str(estimate([math.nan]))) == ("0.500", "undefined")
+
+
+def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
+    monkeypatch.setattr(build, "_MOST_CHARTS", 4)
+    people(600).assign(sex=["<b>", "=1+1", "$a_$"] * 200, **{"<i>": 1}).to_csv(
+        "people.csv", index=False
+    )
+    runs = sweep(*small, "mechanism=dpsgd,none", "epsilon=1,10", "seed=0,1,2", "audit=membership")
+    sweep(*small, "training.l2=1", "training.lr=1e30")
+    sweep(*small, "epsilon=1", "privacy.delta=1e-6", "audit=membership")
+    Store.at(None).client.delete_run(runs["run_id"][0])
+    page = report("epsilon<=3")
+
+    results = pd.read_csv("out/results.csv")
+    assert list(results)[:4] == ["mechanism", "privacy.delta", "epsilon", "seeds"]
+    assert sorted(results["seeds"]) == [1, 2, 3, 3]
+    at_ten = results.query("epsilon == 10")
+    assert (at_ten["f1"].item(), at_ten["f1 ±"].item()) == pytest.approx(
+        estimate(runs.query("epsilon == 10")["f1"])[:2]
+    )
+    gaps = pd.read_csv("out/gaps.csv").set_index("problem")
+    assert "diverged" in gaps["detail"]["failed"] and gaps["job"]["missing"] == runs["name"][0]
+    assert set(pd.read_csv("out/best.csv")["epsilon"]) == {1}
+    for name in (
+        "utility_by_epsilon",
+        "fairness_by_epsilon",
+        "audit_by_epsilon",
+        "convergence",
+        "frontier",
+    ):
+        assert Path(f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
+    assert page.count('src="data:image/png') == len(list(Path("out").glob("*.png"))) == 5
+    assert "spends privacy that ε does not count" in page and "://" not in page
+    assert "fairness/tpr/<b>" in results and "<b>" not in page
+
+
+def test_settings_that_changed_together_are_all_named_but_not_their_defaults(small):
+    census = ["dataset.train_rows=500", "dataset.test_rows=200", "rounds=1", "nodes=2"]
+    fl_dp.run(*census, "epsilon=1", "training.batch_size=50")
+    fl_dp.run(*census, "epsilon=10", "training.batch_size=100")
+    fl_dp.run(*census, "mechanism=none")  # which also has another learning rate
+    assert Study.load(Store.at(None)).axes == ["mechanism", "training.batch_size", "epsilon"]
+
+
+def test_users_text_stays_text_in_the_page(small):
+    for name in ("<script>.csv", "$x_{.csv"):
+        people().to_csv(name, index=False)
+        fl_dp.run(*small, {"dataset.path": name}, rounds=1)
+    page = report()
+    assert "&lt;script&gt;" in page and "<script" not in page
+
+
+def test_users_text_stays_text_in_csv_and_latex():
+    table = pd.DataFrame(
+        {"=name": ["=1+1", "-2", "@x", r"\input{a}_<b> 5%"], "n": [-1.5, 2, 3, math.nan]}
+    )
+    write_csv(table, Path("t.csv"))
+    write_latex(table, Path("t.tex"))
+    rows = list(csv.reader(Path("t.csv").read_text().splitlines()))
+    assert rows[:4] == [["'=name", "n"], ["'=1+1", "-1.5"], ["-2", "2.0"], ["'@x", "3.0"]]
+    escaped = r"\textbackslash{}input\{a\}\_\textless{}b\textgreater{} 5\% & undefined \\"
+    assert escaped in Path("t.tex").read_text()
+
+
+def test_choosing_passes_over_one_class_models_and_nominal_budgets(small):
+    sweep(*small, "epsilon=1,3,30", "training.lr=0.01,0.3")
+    sweep(
+        *small,
+        "epsilon=1",
+        "training.class_weights=[1,1e-6]",
+        "training.lr=5",
+        "privacy.clip_norm=0.01",
+        "mechanism=clip_only",
+        "dataset.features=[sex]",
+    )
+    sweep(*small, "epsilon=2", "mechanism=output_paper", "training.l2=1")
+    sweep(*small, "epsilon=2", "mechanism=client_level")
+    study = Study.load(Store.at(None))
+    by_record, by_client = comparable(study.cells)
+    assert {cell["mechanism"] for cell in by_client} == {"client_level", "clip_only"}
+    (constant,) = [cell for cell in by_record if cell.one_class]
+    assert constant.estimate(UNFAIR).mean == 0
+    assert constant not in frontier(by_record, "f1") + best_within(by_record, [], UNFAIR)
+
+    limits = [
+        Limit.parse(text, study) for text in ("epsilon<=3", "equalized_odds_difference <= 0.9")
+    ]
+    allowed = study.table.query(f"mechanism == 'dpsgd' and epsilon <= 3 and `{UNFAIR}` <= 0.9")
+    chosen = [cell.estimate("f1").mean for cell in best_within(by_record, limits, "f1")]
+    assert chosen == sorted(allowed["f1"], reverse=True) != []
+    private = [cell for cell in by_record if cell["mechanism"] == "dpsgd"]
+    costs = {c: (c["epsilon"], -c.estimate("f1").mean, c.estimate(UNFAIR).mean) for c in private}
+    beaten = {
+        c
+        for c in private
+        for o in private
+        if o is not c and all(map(float.__le__, map(float, costs[o]), map(float, costs[c])))
+    }
+    assert set(frontier(private, "f1")) == set(private) - beaten != set(private)
+    with pytest.raises(fl_dp.FlDpError, match="Did you mean 'recall'"):
+        Limit.parse("recal>=1", study)
+
+
+def test_an_unknown_experiment_names_the_nearest(small):
+    sweep(*small)
+    with pytest.raises(fl_dp.FlDpError, match="Did you mean 'fl_dp'"):
+        build.write_report(Store.at(None, "fldp"), None, [], "f1")
