@@ -5,7 +5,7 @@ FL_DP := $(BIN)/python -m fl_dp
 READY := $(VENV)/.ready
 
 .DEFAULT_GOAL := help
-.PHONY: help install sweep ui test lint papers bench bench-sweeps wheel-check lock
+.PHONY: help install sweep ui test test-quick test-gpu lint papers bench bench-sweeps wheel-check lock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -32,10 +32,17 @@ ui: install ## Open MLflow's UI on this store
 test: install ## Run the tests; FL_DP_DATA=DIR adds those on the public datasets
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: install ## Run ruff and mypy
+test-quick: install ## Run the tests that are not marked slow
+	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+test-gpu: install ## On a GPU: its tests, the check, the main sweep and the benchmark
+	PYTHON=$(abspath $(BIN))/python scripts/gpu.sh $(ARGS)
+
+lint: install ## Run ruff, mypy and the check of the layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 # Exit status 3 means that the dataset cannot be had; the message says how to supply it.
 second_paper = $(FL_DP) -m experiment=pustozerova2023 dataset=$(1) $(if $(2),"dataset.path=$(2)") $(ARGS)
@@ -61,4 +68,4 @@ wheel-check: install ## Install the wheel apart from this checkout, and run it i
 	$(BIN)/python scripts/check_wheel.py
 
 lock: ## Record the installed versions as the tested ones
-	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+	$(BIN)/python -m pip freeze --exclude-editable --exclude triton | sed 's/+cpu$$//' > constraints.txt

@@ -7,38 +7,37 @@ from itertools import islice, product
 
 import numpy as np
 import torch
-from fl_dp.engines.lane import Lane
 from opacus import PrivacyEngine
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from fl_dp.federated.run import Federation
+from fl_dp.arrays import fetch
+from fl_dp.engines.lane import Lane
+from fl_dp.federated.run import Run
 
 MODES = tuple(product(("hooks", "functorch", "ew", "ghost"), ("loader", "indexed")))
 
 
 class Trainer:
-    def __init__(
-        self, federation: Federation, lane: Lane, mode: tuple[str, str], device: str
-    ) -> None:
-        train, plan = federation.data.train, lane.schedule
-        self._mode, self._device, self._rate = mode, device, plan.sample_rate
-        self._order = federation.architecture.order()
+    def __init__(self, run: Run, lane: Lane, mode: tuple[str, str], device: str) -> None:
+        train, schedule = run.data.train, lane.schedule
+        self._mode, self._device, self._rate = mode, device, schedule.sample_rate
+        self._order = run.architecture.order()
         home = device if mode[1] == "indexed" else "cpu"
         self._rows = [
             torch.tensor(a[lane.rows], device=home) for a in (train.features, train.labels)
         ]
-        module = federation.architecture.module().to(device)
-        start = torch.tensor(lane.start[self._order], device=device)
+        module = run.architecture.module().to(device)
+        start = torch.tensor(fetch(lane.start)[self._order], device=device)
         nn.utils.vector_to_parameters(start, module.parameters())
         warnings.simplefilter("ignore")
         self._module, self._optimizer, *rest, self._loader = PrivacyEngine().make_private(
             module=module,
-            optimizer=torch.optim.SGD(module.parameters(), lane.lr, weight_decay=lane.l2),
+            optimizer=torch.optim.SGD(module.parameters(), lane.step.lr, weight_decay=lane.step.l2),
             criterion=nn.CrossEntropyLoss(),
-            data_loader=DataLoader(TensorDataset(*self._rows), round(plan.batch_size)),
-            noise_multiplier=plan.noise_multiplier,
-            max_grad_norm=plan.clip_norm,
+            data_loader=DataLoader(TensorDataset(*self._rows), round(schedule.batch_size)),
+            noise_multiplier=schedule.noise_multiplier,
+            max_grad_norm=schedule.clip_norm,
             grad_sample_mode=mode[0],
         )
         self._loss = rest[0] if rest else nn.CrossEntropyLoss()

@@ -5,21 +5,22 @@ python -m benchmarks.canary
 
 from dataclasses import dataclass, replace
 
-from fl_dp.engines.select import make_engine
-
 from benchmarks.workloads import WORKLOADS
+from fl_dp.accounting.ledger import Charge
 from fl_dp.audits.canary import Canary
-from fl_dp.extend import ClientPlan, DpSgd, Federation
+from fl_dp.engines.schedule import Schedule
+from fl_dp.engines.select import Placement, make_engine
 from fl_dp.federated import rounds
 from fl_dp.federated.job import Job
+from fl_dp.federated.run import Run
+from fl_dp.methods.dpsgd import DpSgd
 
 
 @dataclass(frozen=True)
 class Faulty(DpSgd):
-    def plan(self, job: Job, rows: int, classes: int) -> ClientPlan:
-        plan = super().plan(job, rows, classes)
-        too_little = plan.schedule.noise_multiplier / 10
-        return replace(plan, schedule=replace(plan.schedule, noise_multiplier=too_little))
+    def plan(self, job: Job, rows: int, classes: int) -> tuple[Schedule, Charge]:
+        schedule, charge = super().plan(job, rows, classes)
+        return replace(schedule, noise_multiplier=schedule.noise_multiplier / 10), charge
 
 
 def main() -> None:
@@ -29,9 +30,13 @@ def main() -> None:
     for name, job in cases.items():
         bounds = []
         for seed in range(5):
-            federation = Federation(replace(job, seed=seed), data)
-            list(rounds.train([federation], make_engine(federation, "cpu")))
-            bounds.append(federation.state.history[-1]["audit/epsilon_lower"])
+            run = Run(replace(job, seed=seed), data)
+            list(
+                rounds.train(
+                    [run], make_engine(Placement("lanes", "cpu"), run.data, run.architecture)
+                )
+            )
+            bounds.append(run.state.history[-1]["audit/epsilon_lower"])
         print(f"{name}: {', '.join(f'{bound:.2f}' for bound in bounds)}")
 
 

@@ -14,10 +14,9 @@ from fl_dp import cli
 from fl_dp.runner import dispatch
 
 
-def timed_queue(file: Path, queue: Any) -> Any:
-    """Stands in for the function that workers run, so that the timing reaches them."""
+def timed_pack(file: Path, pack: Any) -> Any:
+    """Stands in for the function that trains a pack, so that the timing reaches the workers."""
     from fl_dp.engines.cpu.engine import CpuLanes
-
     from fl_dp.runner.worker import run_pack
 
     train = CpuLanes.train
@@ -32,11 +31,17 @@ def timed_queue(file: Path, queue: Any) -> Any:
 
     CpuLanes.train = timed_train  # type: ignore[method-assign, assignment]
     try:
-        return {place: run_pack(pack) for place, pack in queue.items()}
+        return run_pack(pack)
     finally:
         CpuLanes.train = train  # type: ignore[method-assign]
 
 
+def timed_queue(file: Path, queue: Any) -> Any:
+    return {place: timed_pack(file, pack) for place, pack in queue.items()}
+
+
 if __name__ == "__main__":
-    dispatch._run_queue = partial(timed_queue, Path(sys.argv.pop(1)))
+    calls = Path(sys.argv.pop(1))
+    dispatch.run_pack = partial(timed_pack, calls)
+    dispatch._run_queue = partial(timed_queue, calls)
     cli.main()

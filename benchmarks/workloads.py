@@ -10,7 +10,7 @@ from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.partitions import Dirichlet, Iid, Partition
 from fl_dp.data.sources.census import Census
-from fl_dp.federated.algorithm import FedAvg
+from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.job import Job, Training
 from fl_dp.methods.dpsgd import DpSgd
@@ -54,7 +54,7 @@ class Workload:
                 partition=partition,
                 mechanism=DpSgd(),
                 model=Mlp((64, 32)) if census else Logistic(),
-                algorithm=FedAvg("size"),
+                algorithm=Algorithm("size"),
                 audit=Audit(),
                 training=Training(*(0.5, 256) if census else (0.01, 20), self.epochs, 1e-4),
                 privacy=Privacy(epsilon, 1e-5, 4.0, "rdp", "tight"),
@@ -72,10 +72,12 @@ class Workload:
 _FOUR, _SIX = (0.1, 1, 10, 100), (0.1, 1, 10, 100, 1e3, 1e4)
 _GRID, _SKEWS = (2, 4, 8, 16, 32), tuple(map(Dirichlet, (100, 1, 0.1)))
 WORKLOADS = (
-    Workload("Census MLP, 15 clients, 3 budgets", None, _FOUR[1:], [15], 1, {"cpu": 7}),
-    Workload("Census MLP, 15 clients, 4 budgets", None, _FOUR, [15], 1, {"cpu": 12, "cuda": 100}),
     Workload(
-        "  by 3 values of α and 5 seeds", None, _FOUR, [15], 1, {"cpu": 10, "cuda": 500}, _SKEWS, 5
+        "Census MLP, 15 clients, 3 budgets", None, _FOUR[1:], [15], 1, {"cpu": 35, "cuda": 100}
+    ),
+    Workload("Census MLP, 15 clients, 4 budgets", None, _FOUR, [15], 1, {"cpu": 35}),
+    Workload(
+        "  by 3 values of α and 5 seeds", None, _FOUR, [15], 1, {"cpu": 35, "cuda": 1000}, _SKEWS, 5
     ),
     Workload(
         "Logistic 166×6, 8 clients, one job", (166, 6), [10], [8], 200, {"cpu": 50, "cuda": 50}

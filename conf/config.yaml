@@ -6,6 +6,7 @@ defaults:
   - model: mlp
   - algorithm: fedavg
   - audit: none
+  - metrics: standard
   - experiment: null
   - override hydra/sweeper: grid
   - override hydra/launcher: packs
@@ -30,6 +31,7 @@ training:
   local_epochs: null
   l2: null
   class_weights: null
+  average: 0
 privacy:
   delta: 1e-5
   clip_norm: null

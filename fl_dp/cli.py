@@ -1,21 +1,20 @@
-"""The command line: a sweep through Hydra, or the `ui` and `report` commands."""
+"""The command line: a sweep through Hydra, or the `ui`, `report` and `check` commands."""
 
 import argparse
 import io
 import os
 import signal
 import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fl_dp.config import CONF
 from fl_dp.errors import FlDpError, UnavailableError
+from fl_dp.terminal import say, show_fallbacks_plainly
 
 if TYPE_CHECKING:
     from fl_dp.tracking.store import Store
-
-_TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--config-dir", "-cd")
-_ALSO_TAKES_ONE = ("--config-path", "-cp", "--config-name", "-cn")
 
 
 def main() -> None:
@@ -23,9 +22,10 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.path.insert(0, str(Path.cwd()))  # as `python -m` does, so that users' modules are found
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    arguments = sys.argv[1:]
+    show_fallbacks_plainly()
+    arguments, commands = sys.argv[1:], {"ui": _ui, "report": _report, "check": _check}
     try:
-        if command := {"ui": _ui, "report": _report}.get("".join(arguments[:1])):
+        if command := commands.get("".join(arguments[:1])):
             command(arguments[1:])
         else:
             _sweep(arguments)
@@ -41,42 +41,14 @@ def main() -> None:
 
 
 def _sweep(arguments: list[str]) -> None:
-    import hydra
+    from fl_dp.config.command import run_hydra
 
-    from fl_dp.config.compose import CONFIG_ERRORS, brief
-
-    sys.argv[1:] = _for_hydra(arguments)
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and not Hydra's printer
-    try:
-        hydra.main(str(CONF), "config", version_base="1.3")(_run_one_pack)()
-    except CONFIG_ERRORS as error:
-        raise FlDpError(brief(error)) from error
-
-
-def _for_hydra(arguments: list[str]) -> list[str]:
-    """Flags first, since Hydra's parser wants all the overrides together."""
-    from fl_dp.config.overrides import for_hydra
-
-    flags, overrides, rest = [], [], iter(arguments)
-    for argument in rest:
-        if not argument.startswith("-"):
-            overrides.append(argument)
-        elif argument == "--dry-run":
-            overrides.append("dry_run=true")
-        elif argument in (*_TAKES_A_VALUE, *_ALSO_TAKES_ONE):
-            value = next(rest, "all")
-            if argument in ("--cfg", "-c") and value == "job":
-                overrides.append("dry_run=settings")
-            else:
-                flags += [argument, value]
-        else:
-            flags.append(argument)
-    return flags + [for_hydra(override) for override in overrides]
+    run_hydra(arguments, _run_one_pack)
 
 
 def _run_one_pack(config: Any) -> object:
     """Hydra's task function. Only launchers other than ours call it."""
-    from fl_dp.runner.dispatch import run_pack_file
+    from fl_dp.runner.clusters import run_pack_file
 
     if "pack" not in config:
         raise FlDpError("fl_dp needs its own sweeper or its own launcher; leave one as it is.")
@@ -84,11 +56,12 @@ def _run_one_pack(config: Any) -> object:
 
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, "Store"]:
-    from fl_dp.config.python import store_from
+    from fl_dp.config.python import tracking_from
+    from fl_dp.tracking.store import Store
 
     parser.add_argument("settings", nargs="*", metavar="tracking.uri=URI")
     options = parser.parse_intermixed_args(arguments)
-    return options, store_from(options.settings, {}, getattr(options, "name", None))
+    return options, Store.at(*tracking_from(options.settings, {}, getattr(options, "name", None)))
 
 
 def _ui(arguments: list[str]) -> None:
@@ -115,6 +88,25 @@ def _report(arguments: list[str]) -> None:
     )
     parser.add_argument("--best", metavar="METRIC", default="f1", help="what best means (f1)")
     options, store = _parse(parser, arguments)
+    from fl_dp.papers.known import PAPERS
     from fl_dp.reporting.build import write_report
 
-    print(write_report(store, options.out, options.limit, options.best))
+    print(write_report(store, options.out, options.limit, options.best, PAPERS.get(options.name)))
+
+
+def _check(arguments: list[str]) -> None:
+    about = "Test each engine that this machine has against Opacus, and time it."
+    argparse.ArgumentParser("fl-dp check", description=about).parse_args(arguments)
+    from fl_dp.engines import select, verdicts
+
+    say("On synthetic rows: Opacus's weights and scores; noise of the planned size, fresh at every")
+    say("step; and no row beyond the clip norm. The speed is for a 74-64-32-2 MLP, batches of 256.")
+    say(f"\n{'device':8}{'engine':8}{'steps a second':>14}  result")
+    failed = False
+    for device, engine in product(("cpu", *select.gpus()), ("lanes", "tensor", "opacus")):
+        check = verdicts.run_check if device == "cpu" else partial(verdicts.on_gpu, again=True)
+        failure, speed = check(engine, device)
+        result = f"{'-':>14}  FAILED: {failure}" if failure else f"{speed:>14,.0f}  passed"
+        say(f"{device:8}{engine:8}{result}")
+        failed |= bool(failure)
+    sys.exit(int(failed))

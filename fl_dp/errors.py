@@ -12,6 +12,10 @@ class UnavailableError(FlDpError):
     """A dataset can be neither downloaded nor read from `dataset.path`."""
 
 
+class FallbackWarning(RuntimeWarning):
+    """A faster way has failed, and a slower one that gives the same results is taken."""
+
+
 def require(holds: object, setting: str, value: object, advice: str) -> None:
     if not holds:
         raise FlDpError(f"{setting}={value}: {advice}")
@@ -24,3 +28,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"Did you mean {spellings[nearest[0]]!r}?"
     options = list(spellings.values())
     return f"Choose from: {', '.join(options[:15])}{', ...' if len(options) > 15 else '.'}"
+
+
+def first_line(error: BaseException) -> str:
+    """An error's kind and the start of its message."""
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:300]

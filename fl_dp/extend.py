@@ -1,25 +1,49 @@
-"""The classes that datasets, partitions, mechanisms and algorithms of your own build on."""
+"""What datasets, partitions, mechanisms, algorithms and metrics of your own build on."""
 
-from fl_dp.accounting.calibration import gaussian_ledger, sampled_ledger
+from fl_dp.accounting.costs import Gaussian, SampledGaussian
+from fl_dp.arrays import beside, namespace
 from fl_dp.data.partitions import Partition
 from fl_dp.data.source import Source
-from fl_dp.engines.lane import Engine, Lane
-from fl_dp.engines.schedule import ClientPlan
-from fl_dp.federated.algorithm import FedAvg
-from fl_dp.federated.mechanism import Mechanism
-from fl_dp.federated.run import Federation
-from fl_dp.methods.dpsgd import DpSgd
+from fl_dp.evaluation.evaluator import Evaluator, HeldOut
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.parts import Participation, Parts, ServerOptimizer, WeightedMean
+from fl_dp.federated.round import Round
+from fl_dp.methods.released.hooks import (
+    ClientPlan,
+    DpSgd,
+    Engine,
+    FedAvg,
+    Federation,
+    Lane,
+    Mechanism,
+    gaussian_ledger,
+    sampled_ledger,
+)
 
 __all__ = [
+    "Algorithm",
     "ClientPlan",
     "DpSgd",
     "Engine",
+    "Evaluator",
     "FedAvg",
     "Federation",
+    "Gaussian",
+    "HeldOut",
     "Lane",
     "Mechanism",
+    "Participation",
     "Partition",
+    "Parts",
+    "PrivacyMechanism",
+    "Round",
+    "SampledGaussian",
+    "ServerOptimizer",
     "Source",
+    "WeightedMean",
+    "beside",
     "gaussian_ledger",
+    "namespace",
     "sampled_ledger",
 ]

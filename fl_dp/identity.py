@@ -3,37 +3,92 @@
 import hashlib
 import inspect
 import json
+import secrets
 import sys
-from collections.abc import Iterable
-from types import CodeType
+import warnings
+from collections.abc import Hashable, Iterable
+from dataclasses import fields, is_dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
+
+_LIBRARIES = ("fl_dp", "torch", "opacus", *sys.stdlib_module_names)
+_PLAIN = (bool, int, float, str, type(None))
+_tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
+def value_key(value: Any) -> Hashable:
+    """Equal, within this process, for parts of one class whose fields are equal."""
+    if is_dataclass(value) and not isinstance(value, type):
+        return type(value), *(value_key(getattr(value, field.name)) for field in fields(value))
+    if isinstance(value, dict):
+        return tuple((key, value_key(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(value_key, value))
+    return (type(value), value) if isinstance(value, Hashable) else id(value)
+
+
+def lineage(parts: Iterable[Any]) -> list[Any]:
+    """Classes and functions, each class followed by its bases."""
+    return list(dict.fromkeys(base for part in parts for base in getattr(part, "__mro__", [part])))
+
+
+def is_users(part: Any) -> bool:
+    return part.__module__.partition(".")[0] not in _LIBRARIES
+
+
+def revisions(parts: Iterable[Any]) -> list[str]:
+    """The `revision` of each class that declares one past the first."""
+    declared = [(part.__qualname__, _revision(part)) for part in lineage(parts)]
+    return [f"{name} {revision}" for name, revision in declared if revision not in (None, 1)]
+
+
+def _revision(part: Any) -> object:
+    return vars(part).get("revision")
+
+
 def own_code(parts: Iterable[Any]) -> list[str]:
-    """The code of those classes and functions that are the user's, and of their base classes."""
-    family = [member for part in parts for member in getattr(part, "__mro__", [part])]
-    libraries = ("fl_dp", "torch", "opacus", *sys.stdlib_module_names)
-    own = [part for part in family if part.__module__.partition(".")[0] not in libraries]
-    return [_code(part) for part in dict.fromkeys(own)]
+    """The name and source of those classes and functions that are the user's, bases included."""
+    return [f"{part.__qualname__}\n{_source(part)}" for part in lineage(parts) if is_users(part)]
 
 
-def _code(part: Any) -> str:
-    """A module's whole file. A script also holds its sweep, which may change, so there only the
-    part itself counts, by its bytecode, since a notebook keeps no source."""
-    if part.__module__ != "__main__":
-        try:
+def _source(part: Any) -> str:
+    """A module's whole file. A script or notebook also holds its sweep, which may change, so there
+    only the part itself counts."""
+    try:
+        if part.__module__ != "__main__":
             return inspect.getsource(sys.modules[part.__module__])
-        except (KeyError, OSError, TypeError):
-            pass
-    members = vars(part).values() if isinstance(part, type) else [part]
-    functions = [getattr(member, "fget", member) for member in members]
-    return "".join(_bytecode(f.__code__) for f in functions if inspect.isfunction(f))
+        members = vars(part) if isinstance(part, type) else {part.__name__: part}
+        return "\n".join(filter(None, map(_member_source, members, members.values())))
+    except (KeyError, OSError, TypeError):
+        return "" if _revision(part) is not None else _token(part)
 
 
-def _bytecode(code: CodeType) -> str:
-    constants = [_bytecode(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
-    return f"{code.co_code.hex()}{code.co_names}{constants}"
+def _member_source(name: str, member: Any) -> str:
+    """A notebook keeps the source of functions, though not of classes."""
+    if isinstance(member, (*_PLAIN, tuple)):
+        return "" if name.startswith("__") else f"{name} = {plain_values(member)}"
+    function = inspect.unwrap(getattr(member, "fget", None) or getattr(member, "func", member))
+    if not inspect.isfunction(function) or function.__module__ != "__main__":
+        return ""
+    generated = function.__code__.co_qualname.startswith("__create_fn__")  # by `dataclass`
+    return "" if generated else inspect.getsource(function)
+
+
+def plain_values(value: Any) -> str:
+    """Numbers, text and sequences of them, as JSON. Anything else in there counts as null."""
+    return json.dumps(value, default=lambda _: None, skipkeys=True)
+
+
+def _token(part: Any) -> str:
+    if part not in _tokens:
+        _tokens[part] = secrets.token_hex(8)
+        warnings.warn(
+            f"{part.__qualname__} has no source to notice a change by, so a later session will "
+            "run its jobs again. Put it in a file, or give it a `revision` and raise that by hand.",
+            stacklevel=2,
+        )
+    return _tokens[part]

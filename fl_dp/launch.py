@@ -1,51 +1,63 @@
-"""The work of the Hydra sweeper and launcher in hydra_plugins/."""
+"""The work of the Hydra sweeper and launcher in hydra_plugins/.
+
+The runner is imported only when there is something to run, so that a dry run is quick.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hydra.core.config_loader import ConfigLoader
-from hydra.core.utils import JobReturn, JobStatus
-from omegaconf import DictConfig, OmegaConf
+import yaml
 
 from fl_dp.config.build import Setup
+from fl_dp.config.command import completed, typed_axes
 from fl_dp.config.compose import Composer
 from fl_dp.config.overrides import parse
-from fl_dp.config.sweep import plan_sweep
-from fl_dp.runner.dispatch import Cores, Dask, Dispatcher, OtherLauncher
-from fl_dp.runner.execute import execute
-from fl_dp.runner.summary import list_jobs, summarise
+from fl_dp.config.sweep import plan_sweep, run_name, varied
+from fl_dp.terminal import say
+
+if TYPE_CHECKING:
+    from fl_dp.runner.dispatch import Dispatcher
 
 
-def dispatcher_for(n_jobs: int, scheduler: str | None) -> Dispatcher:
-    return Dask(scheduler) if scheduler else Cores(n_jobs)
-
-
-def sweep(loader: ConfigLoader, config: DictConfig, launcher: Any, arguments: list[str]) -> None:
+def sweep(loader: Any, config: Any, launcher: Any, arguments: list[str]) -> None:
     """Check the whole sweep, and only then hand any of it to the launcher."""
-    params: Any = OmegaConf.to_container(config.hydra.sweeper.params)
-    typed = [line for line in config.hydra.overrides.hydra if "hydra.sweeper.params." in line]
-    axes = [line.partition("hydra.sweeper.params.")[2].partition("=")[0] for line in typed]
-    given = parse([*(f"{key}={params[key]}" for key in axes if key in params), *arguments])
-    if hasattr(launcher, "dispatcher"):
-        dispatcher = launcher.dispatcher()
-    else:
-        preset = config.hydra.runtime.choices.experiment  # it may be what chose the launcher
-        dispatcher = OtherLauncher(launcher, (f"experiment={preset}",) if preset else ())
-    _run(plan_sweep(Composer(loader), given), dispatcher, config)
+    _run(plan_sweep(Composer(loader), typed_axes(config, arguments)), launcher, config)
 
 
-def launch(
-    loader: ConfigLoader, config: DictConfig, dispatcher: Dispatcher, jobs: Sequence[Sequence[str]]
-) -> list[JobReturn]:
+def launch(loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]]) -> list[Any]:
     """For jobs that another sweeper has expanded."""
     composer = Composer(loader)
-    _run([setup for job in jobs for setup in plan_sweep(composer, parse(job))], dispatcher, config)
-    return [JobReturn(overrides=job, status=JobStatus.COMPLETED) for job in jobs]
+    _run([setup for job in jobs for setup in plan_sweep(composer, parse(job))], launcher, config)
+    return completed(jobs)
 
 
-def _run(setups: list[Setup], dispatcher: Dispatcher, config: DictConfig) -> None:
+def _run(setups: list[Setup], launcher: Any, config: Any) -> None:
     if setups[0].basics.dry_run:
-        list_jobs(setups)
-    elif not summarise(execute(setups, dispatcher), Path(config.hydra.sweep.dir)):
+        _list_jobs(setups)
+        return
+    from fl_dp.runner.execute import execute
+    from fl_dp.runner.summary import summarise
+
+    if not summarise(execute(setups, _dispatcher(launcher, config)), Path(config.hydra.sweep.dir)):
         raise SystemExit(1)
+
+
+def _dispatcher(launcher: Any, config: Any) -> "Dispatcher":
+    from fl_dp.runner.clusters import Dask, OtherLauncher
+    from fl_dp.runner.dispatch import Cores
+
+    if getattr(launcher, "takes_packs", False):
+        return Dask(launcher.scheduler) if launcher.scheduler else Cores(launcher.n_jobs)
+    preset = config.hydra.runtime.choices.experiment  # it may be what chose the launcher
+    return OtherLauncher(launcher, (f"experiment={preset}",) if preset else ())
+
+
+def _list_jobs(setups: Sequence[Setup]) -> None:
+    if setups[0].basics.dry_run == "settings":
+        say(yaml.safe_dump_all([s.settings for s in setups], sort_keys=False, allow_unicode=True))
+        return
+    keys = varied(setups)
+    for setup in setups:
+        say(run_name(setup, keys))
+    say(f"{len(setups):,} job{'s' * (len(setups) > 1)}; nothing was run.")

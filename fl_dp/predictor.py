@@ -11,13 +11,14 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from fl_dp.config.python import Settings, store_from
+from fl_dp.config.former import former_model_digest
+from fl_dp.config.python import Settings, tracking_from
 from fl_dp.config.schema import locate
 from fl_dp.data.encoding import Encoding
 from fl_dp.data.files import with_named_index
 from fl_dp.errors import FlDpError
 from fl_dp.models.dense import Network
-from fl_dp.tracking.store import check_format
+from fl_dp.tracking.store import Store, check_format
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,9 @@ def load_model(
         if len(ids) != 1:
             raise FlDpError(f"Give one row of results, not {len(ids)}.")
         run = str(ids[0])
-    store = store_from(settings, more)
+    store = Store.at(*tracking_from(settings, more))
     store.require_file()
-    if (status := store.run(run).info.status) != "FINISHED":
+    if (status := store.run(run).status) != "FINISHED":
         raise FlDpError(f"The run {run} has no model; its status is {status}.")
     with store.artifact(run, "model") as folder, np.load(folder / "weights.npz") as arrays:
         stored, state = json.loads((folder / "model.json").read_bytes()), dict(arrays)
@@ -76,6 +77,7 @@ def load_model(
 
     custom = Custom(locate("model", model or described["target"]), described["arguments"])
     scores = custom.restore(encoding.width, len(classes), state)
-    if custom.digest(encoding.width, len(classes)) != described["digest"]:
+    sizes = encoding.width, len(classes)
+    if described["digest"] not in (custom.digest(*sizes), former_model_digest(custom, *sizes)):
         warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
     return Predictor(classes, encoding, scores, False)

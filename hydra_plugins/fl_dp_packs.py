@@ -27,14 +27,13 @@ class GridSweeper(Sweeper):
 
 
 class PackLauncher(Launcher):
+    takes_packs = True
+
     def __init__(self, n_jobs: int = -1, scheduler: str | None = None) -> None:
-        self._n_jobs, self._scheduler = n_jobs, scheduler
+        self.n_jobs, self.scheduler = n_jobs, scheduler
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: Any) -> None:
         self._loader, self._config = hydra_context.config_loader, config
 
-    def dispatcher(self) -> Any:
-        return _work().dispatcher_for(self._n_jobs, self._scheduler)
-
     def launch(self, job_overrides: Any, initial_job_idx: int) -> Any:
-        return _work().launch(self._loader, self._config, self.dispatcher(), job_overrides)
+        return _work().launch(self._loader, self._config, self, job_overrides)

@@ -4,21 +4,23 @@ import math
 
 import numpy as np
 import pandas as pd
-from fl_dp.engines.lane import Lane
-from fl_dp.engines.select import make_engine
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.partitions import Iid
+from fl_dp.engines.lane import ClientStep, Lane
 from fl_dp.engines.schedule import Schedule
+from fl_dp.engines.select import Placement, make_engine
 from fl_dp.federated import rounds
-from fl_dp.federated.algorithm import FedAvg
+from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.job import Job, Training
-from fl_dp.federated.run import Federation
 from fl_dp.methods.dpsgd import DpSgd
+from fl_dp.methods.released.adapter import start_run
 from fl_dp.models.dense import Logistic
 from fl_dp.streams import Streams
+
+EQUAL = Algorithm("equal")
 
 
 def synthetic(rows=300, features=6, classes=2, density=1.0, seed=0):
@@ -61,7 +63,7 @@ def job(epsilon=5.0, lr=0.3, l2=1e-2, batch_size=16, class_weights=None, **chang
         "partition": Iid(),
         "mechanism": DpSgd(),
         "model": Logistic(),
-        "algorithm": FedAvg("size"),
+        "algorithm": Algorithm("size"),
         "audit": Audit(),
         "training": Training(lr, batch_size, 1, l2, class_weights),
         "privacy": budget(epsilon),
@@ -73,19 +75,26 @@ def job(epsilon=5.0, lr=0.3, l2=1e-2, batch_size=16, class_weights=None, **chang
     return Job(**settings | changes)
 
 
-def trained(data, *jobs):
-    pack = [Federation(each, data) for each in jobs]
-    list(rounds.train(pack, make_engine(pack[0], "cpu")))
+def started(data, *jobs, on=("lanes", "cpu")):
+    """A pack of runs before their first round, on one engine."""
+    pack = [start_run(each, data) for each in jobs]
+    engine = make_engine(Placement(*on), pack[0].data, pack[0].architecture)
+    for run in pack:
+        run.move_to(engine)
+    return pack
+
+
+def trained(data, *jobs, on=("lanes", "cpu")):
+    pack = started(data, *jobs, on=on)
+    list(rounds.train(pack, pack[0].engine))
     return pack[0] if len(jobs) == 1 else pack
 
 
-def lane(start, rows, *, rate=0.2, steps=4, clip=math.inf, sigma=0.0, classes=2, **changes):
-    settings = {
-        "streams": Streams(0, 0, 1),
-        "lr": 0.1,
-        "l2": 0.0,
-        "proximal": 0.0,
-        "class_weights": np.ones(classes),
-    }
+def start_of(network, seed=0):
+    return np.random.default_rng(seed).normal(scale=0.2, size=network.size).astype(np.float32)
+
+
+def lane(start, rows, *, rate=0.2, steps=4, clip=math.inf, sigma=0.0, streams=None, **step):
     schedule = Schedule(len(rows), rate, steps, clip, sigma)
-    return Lane(start, np.asarray(rows), schedule, **settings | changes)
+    step = ClientStep(**{"lr": 0.1, "l2": 0.0} | step)
+    return Lane(start, np.asarray(rows), schedule, streams or Streams(0, 0, 1), step)

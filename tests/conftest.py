@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fl_dp.engines.select import placements
 from tests.builders import people
 
 settings.register_profile(
@@ -18,12 +19,16 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 
 @pytest.fixture(autouse=True)
 def _in_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent.parent))  # workers import tests.*
+    root = str(Path(__file__).parent.parent)  # workers import tests.*
+    monkeypatch.setenv("PYTHONPATH", root, prepend=os.pathsep if os.getenv("PYTHONPATH") else None)
+    placements.cache_clear()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.setenv("FL_DP_CACHE", str(tmp_path / "cache"))
@@ -41,7 +46,9 @@ def _empty_store(tmp_path_factory):
     from fl_dp.tracking.store import _create_sqlite
 
     file = tmp_path_factory.mktemp("store") / "mlflow.db"
-    _create_sqlite(file)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FL_DP_CACHE", str(file.parent))
+        _create_sqlite(file)
     return file
 
 
@@ -51,4 +58,4 @@ def small(tmp_path, _empty_store):
     shutil.copy(_empty_store, tmp_path)
     people().to_csv("people.csv", index=False)
     table = ["dataset=table", "dataset.path=people.csv", "dataset.target=hired"]
-    return [*table, "dataset.protected=sex", "model=logistic", "nodes=3", "rounds=3"]
+    return [*table, "dataset.protected=sex", "model=logistic", "nodes=3", "rounds=3", "device=cpu"]

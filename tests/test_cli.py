@@ -23,8 +23,9 @@ def in_process(monkeypatch, *arguments):
     return 0
 
 
+@pytest.mark.slow
 def test_the_main_job_on_the_real_census():
-    done = command("-m", "epsilon=1,10,100")
+    done = command("-m", "epsilon=1,10,100", "device=cpu")
     assert done.returncode == 0 and "python -m fl_dp ui" in done.stdout
     assert "\x1b" not in done.stdout and all(
         line.startswith("Warning: privacy.delta") for line in done.stderr.splitlines()
@@ -34,9 +35,10 @@ def test_the_main_job_on_the_real_census():
     assert results["f1"].min() >= 0.35
     assert (results["privacy/epsilon"] / results["epsilon"]).between(0.99, 1).all()
     assert all(f"{f1:.3f}" in done.stdout for f1 in results["f1"])
-    assert fl_dp.run(nodes=1, mechanism="none")["f1"].item() >= 0.45
+    assert fl_dp.run(nodes=1, mechanism="none", device="cpu")["f1"].item() >= 0.45
 
 
+@pytest.mark.slow
 def test_help_shows_the_groups_and_loads_nothing_heavy():
     line = [sys.executable, "-X", "importtime", "-m", "fl_dp", "--help"]
     done = subprocess.run(line, capture_output=True, text=True)
@@ -44,17 +46,14 @@ def test_help_shows_the_groups_and_loads_nothing_heavy():
     assert not {"numpy", "torch", "mlflow"} & set(done.stderr.split())
 
 
-def test_the_core_imports_neither_hydra_nor_mlflow():
-    code = (
-        "import sys, pkgutil, importlib\n"
-        "for part in 'data', 'federated', 'methods', 'engines':\n"
-        "    package = importlib.import_module(f'fl_dp.{part}')\n"
-        "    for found in pkgutil.walk_packages(package.__path__, f'fl_dp.{part}.'):\n"
-        "        importlib.import_module(found.name)\n"
-        "print(*sys.modules)"
-    )
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
-    assert "opacus" in loaded and not {"hydra", "omegaconf", "mlflow", "pydantic"} & loaded
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--dry-run"]])
+def test_a_command_with_nothing_to_run_loads_nothing_slow(small, flags):
+    fl_dp.run(*small)
+    line = [sys.executable, "-X", "importtime", "-m", "fl_dp", *small, *flags]
+    done = subprocess.run(line, capture_output=True, text=True)
+    assert ("nothing was run" if flags else "1 skipped") in done.stdout
+    assert not {"torch", "mlflow", "numba", "scipy.optimize"} & set(done.stderr.split())
 
 
 NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
@@ -79,12 +78,14 @@ def test_a_bad_setting_stops_the_sweep_before_any_job(small, monkeypatch, capsys
     assert not Path("mlartifacts").exists()
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_listed_and_makes_the_exit_status_one(small, monkeypatch, capsys):
     settings = "training.lr=0.1,1e30", "training.l2=1", "hydra.launcher.n_jobs=1"
     assert in_process(monkeypatch, *small, *settings) == 1
     assert "Failed: lr=1e+30: round 1: the weights diverged" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_dry_run_lists_the_jobs_and_touches_nothing(monkeypatch, capsys):
     assert in_process(monkeypatch, "experiment=amiri2022", "--dry-run", "-m", "seed=7") == 0
     assert len(capsys.readouterr().out.splitlines()) == 21
@@ -92,6 +93,7 @@ def test_a_dry_run_lists_the_jobs_and_touches_nothing(monkeypatch, capsys):
     assert "lr: 0.125" in capsys.readouterr().out and not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_preset_skips_a_dataset_that_cannot_be_had(small, real_data, monkeypatch, capsys):
     narrow = "seed=0", "nodes=2", "rounds=1", "epsilon=1", "training.local_epochs=1"
     preset = "-m", "experiment=pustozerova2023", "hydra.launcher.n_jobs=1", *narrow

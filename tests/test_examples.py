@@ -4,11 +4,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
+from sklearn.datasets import load_breast_cancer
+from sklearn.metrics import brier_score_loss
 
 import fl_dp
+from examples.plugins.my_parts import Tumours
 from tests.processes import command
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+pytestmark = pytest.mark.slow
 
 
 def test_the_study_of_ones_own(small):
@@ -27,6 +32,12 @@ def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small):
     results = fl_dp.load_results("my_study")
     assert sorted(results["mechanism"]) == ["none", "rounded", "rounded"]
     assert results["accuracy"].max() > 0.9
+    rows = load_breast_cancer(as_frame=True).frame
+    data = Tumours(target="target", positive=results["dataset.positive"][0]).load()
+    found = fl_dp.load_model(results.iloc[0]).predict_proba(rows.drop(data.cells.index))
+    assert results["brier"][0] == pytest.approx(
+        2 * brier_score_loss(data.test.labels, found[:, 1]), 1e-4
+    )
 
     Path("my_parts.py").write_text(Path("my_parts.py").read_text().replace("np.sqrt", "np.cbrt"))
     assert "3 finished" in command(*line, "nodes=3").stdout

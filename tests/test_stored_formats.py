@@ -24,6 +24,7 @@ def _unpacked(_in_its_own_folder):
         archive.extractall(filter="data")
 
 
+@pytest.mark.slow
 def test_runs_and_models_of_format_1_open():
     expected, rows = json.loads(Path("expected.json").read_text()), pd.read_csv("people.csv")
     results = fl_dp.load_results()
@@ -48,6 +49,6 @@ def test_a_finished_job_of_format_1_is_still_recognised(capsys):
 
 def test_a_later_format_is_refused_by_name():
     store = Store.at(None).open()
-    store.client.set_tag(store.runs()[0].info.run_id, "format", "2")
+    store.client.set_tag(store.runs()[0].id, "format", "2")
     with pytest.raises(fl_dp.FlDpError, match="Upgrade fl_dp"):
         fl_dp.load_results()

@@ -1,1 +1,1 @@
-_target_: fl_dp.federated.algorithm.FedAvg
+_target_: fl_dp.federated.algorithm.Algorithm

@@ -1,1 +1,1 @@
-_target_: fl_dp.federated.mechanism.Mechanism
+_target_: fl_dp.federated.mechanism.PrivacyMechanism

@@ -1,35 +1,73 @@
-"""A dataset, a mechanism and an algorithm, from outside the package."""
+"""A dataset, a mechanism, an algorithm and a metric, from outside the package."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 from sklearn.datasets import load_breast_cancer
 
-from fl_dp.extend import DpSgd, Engine, FedAvg, Federation, Lane, Source
+from fl_dp.extend import (
+    Algorithm,
+    Evaluator,
+    PrivacyMechanism,
+    SampledGaussian,
+    Source,
+    WeightedMean,
+    namespace,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tumours(Source):
     """Breast Cancer Wisconsin (Wolberg, Mangasarian, Street and Street), from scikit-learn."""
 
-    def read(self) -> pd.DataFrame:
+    def read(self):
         return load_breast_cancer(as_frame=True).frame
 
 
 @dataclass(frozen=True)
-class Rounded(DpSgd):
+class Rounded(PrivacyMechanism):
     """DP-SGD whose clients send rounded weights. Rounding follows the noise, so ε stands."""
 
     decimals: int
 
-    def release(self, federation: Federation, lane: Lane, weights: np.ndarray) -> np.ndarray:
-        return weights.round(self.decimals)
+    guarantee: ClassVar = "proved"
+    reads: ClassVar = ("epsilon", "delta", "clip_norm", "accountant", "composition")
+
+    def clips(self, epsilon):
+        return epsilon < math.inf
+
+    def cost(self, job, schedule, classes):
+        return SampledGaussian(schedule.sample_rate, schedule.steps)
+
+    def protect(self, parts, job):
+        return replace(parts, postprocessors=(*parts.postprocessors, self.send))
+
+    def send(self, models, round):
+        return models.round(decimals=self.decimals)
 
 
 @dataclass(frozen=True)
-class RootWeighted(FedAvg):
+class RootWeighted(Algorithm, WeightedMean):
     """Clients count by the square root of their size, which is public."""
 
-    def shares(self, federation: Federation, engine: Engine) -> np.ndarray:
-        return np.sqrt(federation.sizes)
+    def configure(self, parts):
+        return replace(parts, aggregator=self)
+
+    def shares(self, round, memory):
+        return np.sqrt(round.sizes), memory
+
+
+@dataclass(frozen=True)
+class WithBrier(Evaluator):
+    """Adds the Brier score: the squared distance from the probabilities to the truth."""
+
+    def summarise(self, scores, held_out):
+        xp = namespace(scores)
+        odds = xp.exp(scores - xp.amax(scores, axis=-1, keepdims=True))
+        errors = odds / odds.sum(axis=-1, keepdims=True) - 1.0 * held_out.one_hot
+        return super().summarise(scores, held_out) | {"brier": (errors**2).sum(-1).mean(-1)}
+
+    def metrics(self, summary, held_out):
+        return super().metrics(summary, held_out) | {"brier": summary["brier"]}

@@ -13,7 +13,7 @@ from scipy.optimize import brentq
 
 from fl_dp.accounting import gaussian, prv, rdp
 from fl_dp.accounting.budget import Privacy
-from fl_dp.accounting.ledger import Ledger
+from fl_dp.accounting.ledger import Charge
 from fl_dp.errors import FlDpError
 
 # A run spends between these parts of its budget.
@@ -21,27 +21,27 @@ _LEAST, _MOST = 0.995, 0.999
 
 
 @cache
-def sampled_ledger(budget: Privacy, rate: float, steps: int, rounds: int) -> Ledger:
+def sampled_charge(budget: Privacy, rate: float, steps: int, rounds: int) -> Charge:
     """For `steps` Poisson-sampled Gaussian releases in each of `rounds`."""
     if budget.noiseless:
-        return Ledger.unprotected(rate, steps * rounds, rounds)
+        return Charge.unprotected(rate, steps * rounds, rounds)
     if budget.composition == "basic" and rounds > 1:
-        return repeat(sampled_ledger(budget.share(1 / rounds), rate, steps, 1), rounds)
+        return repeat(sampled_charge(budget.share(1 / rounds), rate, steps, 1), rounds)
     total, delta = steps * rounds, budget.delta
     sigma = _solve(lambda sigma: rdp.epsilon(sigma, rate, total, delta), budget.epsilon, 1.0, 4.0)
     if sigma is None:
         raise FlDpError(
             f"epsilon: a budget of {budget.epsilon:g} is beyond the accountant's range."
         )
-    if budget.accountant == "prv" and (tighter := _prv_ledger(budget, rate, steps, rounds, sigma)):
+    if budget.accountant == "prv" and (tighter := _prv_charge(budget, rate, steps, rounds, sigma)):
         return tighter
     spent = [rdp.epsilon(sigma, rate, steps * done, delta) for done in range(1, rounds + 1)]
-    return Ledger(rate, total, sigma, delta, "rdp", tuple(spent))
+    return Charge(rate, total, sigma, delta, "rdp", tuple(spent))
 
 
-def _prv_ledger(
+def _prv_charge(
     budget: Privacy, rate: float, steps: int, rounds: int, enough: float
-) -> Ledger | None:
+) -> Charge | None:
     """None where this accountant cannot improve on the noise `enough`, which RDP asks for."""
     if budget.epsilon > prv.LARGEST_BUDGET:
         return None
@@ -54,7 +54,7 @@ def _prv_ledger(
     # The curve on the way is bounded more coarsely. A later bound also holds for an earlier round.
     early = [prv.epsilon(sigma, rate, steps * done, delta, 5 * error) for done in range(1, rounds)]
     spent = np.minimum.accumulate([spend(sigma), *reversed(early)])[::-1]
-    return Ledger(rate, total, sigma, delta, "prv", tuple(spent.tolist()))
+    return Charge(rate, total, sigma, delta, "prv", tuple(spent.tolist()))
 
 
 def _solve(
@@ -77,18 +77,18 @@ def _solve(
 
 
 @cache
-def gaussian_ledger(budget: Privacy, rounds: int) -> Ledger:
+def gaussian_charge(budget: Privacy, rounds: int) -> Charge:
     """For one Gaussian release in each of `rounds`, which together act as one with σ/√rounds."""
     if budget.noiseless:
-        return Ledger.unprotected(1.0, rounds, rounds)
+        return Charge.unprotected(1.0, rounds, rounds)
     if budget.composition == "basic" and rounds > 1:
-        return repeat(gaussian_ledger(budget.share(1 / rounds), 1), rounds)
+        return repeat(gaussian_charge(budget.share(1 / rounds), 1), rounds)
     sigma = gaussian.multiplier(budget.epsilon * (1 - 1e-9), budget.delta) * math.sqrt(rounds)
     spent = [gaussian.epsilon(sigma / math.sqrt(i + 1), budget.delta) for i in range(rounds)]
-    return Ledger(1.0, rounds, sigma, budget.delta, "gaussian", tuple(spent))
+    return Charge(1.0, rounds, sigma, budget.delta, "gaussian", tuple(spent))
 
 
-def repeat(once: Ledger, rounds: int) -> Ledger:
+def repeat(once: Charge, rounds: int) -> Charge:
     """Basic composition: both ε and δ add up."""
     spent = tuple(once.spent[-1] * done for done in range(1, rounds + 1))
     return replace(once, steps=once.steps * rounds, delta=once.delta * rounds, spent=spent)

@@ -3,10 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
-class Ledger:
+class Charge:
+    """One kind of release, with the noise that was calibrated for it and what that spends."""
+
     sample_rate: float
     steps: int  # noisy releases in the whole run
     noise_multiplier: float  # the noise's standard deviation over the sensitivity
@@ -16,10 +21,50 @@ class Ledger:
     details: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
-    def unprotected(cls, sample_rate: float, steps: int, rounds: int) -> "Ledger":
+    def unprotected(cls, sample_rate: float, steps: int, rounds: int) -> "Charge":
         return cls(sample_rate, steps, 0.0, 0.0, "none", (math.inf,) * rounds)
 
     @classmethod
-    def unused(cls, rounds: int) -> "Ledger":
-        """The account of a client that has no rows, and so releases nothing."""
+    def unused(cls, rounds: int) -> "Charge":
+        """The charge to a client that has no rows, and so releases nothing."""
         return cls(0.0, 0, 0.0, 0.0, "none", (0.0,) * rounds)
+
+    def event(self) -> Any:
+        """The same releases for Google's `dp_accounting`, which must be installed."""
+        import dp_accounting as events
+
+        if self.accountant == "none":
+            return events.NonPrivateDpEvent() if self.steps else events.NoOpDpEvent()
+        if self.accountant not in ("rdp", "prv", "gaussian"):
+            return events.UnsupportedDpEvent()  # it has a proof of its own
+        once = events.GaussianDpEvent(self.noise_multiplier)
+        if self.sample_rate < 1:
+            once = events.PoissonSampledDpEvent(self.sample_rate, once)
+        return events.SelfComposedDpEvent(once, self.steps)
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Everything that reads one client's rows. The charges' ε and δ add up."""
+
+    training: Charge
+    statistics: Charge | None = None  # for the answers to an algorithm's query
+
+    @property
+    def charges(self) -> list[Charge]:
+        return [self.training, *filter(None, [self.statistics])]
+
+    @property
+    def spent(self) -> np.ndarray:
+        """ε after each round."""
+        return np.sum([charge.spent for charge in self.charges], axis=0)
+
+    @property
+    def delta(self) -> float:
+        return sum(charge.delta for charge in self.charges)
+
+    def event(self) -> Any:
+        """All the releases as one `dp_accounting` event, for an independent accountant."""
+        import dp_accounting as events
+
+        return events.ComposedDpEvent([charge.event() for charge in self.charges])

@@ -7,18 +7,18 @@ have inputs of their own, zero in real rows, so that no real gradient hides them
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, cast
+from typing import cast
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import bdtrc, expit
 
+from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.errors import require
-from fl_dp.federated.audit import Audit
+from fl_dp.federated.audit import Audit, Target
 from fl_dp.federated.job import Job
-from fl_dp.federated.run import Federation
+from fl_dp.federated.round import Client, Memory, Round
 from fl_dp.models.dense import Network
+from fl_dp.models.interface import Architecture
 from fl_dp.streams import Streams
 
 _MOST_INPUTS = 256  # added for canaries; bounds the memory that they cost
@@ -30,8 +30,6 @@ _RISK = 0.05
 class Canary(Audit):
     canaries: int
 
-    changes_rows: ClassVar = True
-
     def __post_init__(self) -> None:
         require(self.canaries >= 100, "audit.canaries", self.canaries, "give at least 100.")
 
@@ -40,14 +38,16 @@ class Canary(Audit):
         require(job.mechanism.clips(job.privacy.epsilon), "audit", "canary", advice)
         require(job.model.dense, "audit", "canary", "it needs model=mlp, logistic or svm.")
 
-    def _coins(self, federation: Federation) -> tuple[np.ndarray, int]:
+    def _coins(self, architecture: Architecture, seed: int) -> tuple[np.ndarray, int]:
         """Which canaries are present, and the units of the first layer, over which they lie."""
-        units = cast(Network, federation.architecture).sizes[1]
-        generator = Streams(federation.state.seed).generator("canaries")
+        units = cast(Network, architecture).sizes[1]
+        generator = Streams(seed).generator("canaries")
         return generator.random(min(self.canaries, _MOST_INPUTS * units)) < 0.5, units
 
-    def plant(self, federation: Federation) -> tuple[Dataset, list[np.ndarray]]:
-        data, (present, units) = federation.data, self._coins(federation)
+    def plant(
+        self, data: Dataset, rows: list[np.ndarray], architecture: Architecture, seed: int
+    ) -> tuple[Dataset, list[np.ndarray]]:
+        present, units = self._coins(architecture, seed)
         count, real = len(present), len(data.train)
         inputs, indices = math.ceil(count / units), np.arange(count)
         features = np.pad(data.train.features, ((0, count), (0, inputs)))
@@ -55,27 +55,38 @@ class Canary(Audit):
         labels = np.concatenate([data.train.labels, -1 - indices % units])
         train = Split(features, labels, np.pad(data.train.groups, (0, count), constant_values=-1))
         test = replace(data.test, features=np.pad(data.test.features, ((0, 0), (0, inputs))))
-        clients, host = list(federation.clients), int(np.argmax(federation.sizes))
-        clients[host] = np.concatenate([clients[host], real + indices])
-        return replace(data, train=train, test=test), clients
+        rows, host = list(rows), int(np.argmax([len(own) for own in rows]))
+        rows[host] = np.concatenate([rows[host], real + indices])
+        return replace(data, train=train, test=test), rows
 
-    def observe(self, federation: Federation, client: int, weights: np.ndarray) -> None:
-        if client == np.argmax(federation.sizes):
-            state, network = federation.state, cast(Network, federation.architecture)
-            descent = network.layers(state.weights - weights)[0][:, federation.source.width : -1]
-            state.memory["canaries"] = state.memory.get("canaries", 0.0) + descent.T.ravel()
+    def init(self, target: Target) -> Memory:
+        units = cast(Network, target.architecture).sizes[1]
+        return {"canaries": np.zeros((target.data.width - target.source.width) * units, np.float32)}
 
-    def results(self, federation: Federation) -> dict[str, float]:
-        present = self._coins(federation)[0]
-        ranked = present[np.argsort(federation.state.memory["canaries"][: len(present)])]
+    def observe(self, target: Target, models: Array, round: Round, memory: Memory) -> Memory:
+        if (host := _host(target).index) not in round.participants:
+            return memory
+        descent = round.weights - models[round.participants.index(host)]
+        first_layer = cast(Network, target.architecture).layers(descent)[0]
+        return {"canaries": memory["canaries"] + first_layer[:, target.source.width : -1].T.ravel()}
+
+    def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
+        present = self._coins(target.architecture, target.seed)[0]
+        ranked = present[np.argsort(memory["canaries"][: len(present)])]
         each_end = int(_GUESSED * len(present))
         right = int(ranked[-each_end:].sum() + (~ranked[:each_end]).sum())
-        delta = federation.plans[int(np.argmax(federation.sizes))].ledger.delta
+        delta = _host(target).ledger.training.delta
         return {"audit/epsilon_lower": lower_bound(len(present), 2 * each_end, right, delta)}
+
+
+def _host(target: Target) -> Client:
+    return max(target.clients, key=lambda client: client.size)
 
 
 def lower_bound(canaries: int, guesses: int, right: int, delta: float) -> float:
     """The largest ε that so many right guesses rule out at 95% confidence (their Corollary 5.4)."""
+    from scipy.optimize import brentq
+    from scipy.special import bdtrc, expit
 
     def excess_chance(epsilon: float) -> float:
         at_least = bdtrc(np.arange(right - 1, -2, -1), guesses, expit(epsilon))

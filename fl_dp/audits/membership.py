@@ -6,16 +6,16 @@ import numpy as np
 
 from fl_dp.data.dataset import Split
 from fl_dp.data.encoding import clip_rows
-from fl_dp.federated.audit import Audit
-from fl_dp.federated.run import Federation
-from fl_dp.models.losses import row_losses
+from fl_dp.federated.audit import Audit, Target
+from fl_dp.federated.round import Memory
+from fl_dp.models.losses import loss_of
 
 
 @dataclass(frozen=True)
 class Membership(Audit):
-    def results(self, federation: Federation) -> dict[str, float]:
-        data = federation.source
-        members, others = _losses(federation, data.train), _losses(federation, data.test)
+    def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
+        data = target.source
+        members, others = _losses(target, model, data.train), _losses(target, model, data.test)
         metrics = {f"audit/{name}": value for name, value in separation(members, others).items()}
         for index, group in enumerate(data.groups):
             found = separation(
@@ -25,10 +25,11 @@ class Membership(Audit):
         return metrics
 
 
-def _losses(federation: Federation, split: Split) -> np.ndarray:
-    features = clip_rows(split.features, federation.data.encoding.row_norm)
-    scores = federation.architecture.scores(federation.state.weights, features)
-    return row_losses(scores.astype(float), split.labels, federation.job.model.hinge)
+def _losses(target: Target, model: np.ndarray, split: Split) -> np.ndarray:
+    features = clip_rows(split.features, target.data.encoding.row_norm)
+    scores = target.architecture.scores(model, features).astype(float)
+    own = split.labels[:, None] == np.arange(scores.shape[1])
+    return loss_of(target.architecture.hinge).value(scores, own)
 
 
 def separation(members: np.ndarray, others: np.ndarray) -> dict[str, float]:

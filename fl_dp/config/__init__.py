@@ -1,4 +1,4 @@
-"""From overrides and YAML files to checked jobs."""
+"""From overrides and YAML files to checked jobs. This is the only package that knows Hydra."""
 
 from pathlib import Path
 
@@ -6,6 +6,6 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package, and a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-COMPONENTS = ("dataset", "partition", "mechanism", "model", "algorithm", "audit")
+COMPONENTS = ("dataset", "partition", "mechanism", "model", "algorithm", "audit", "metrics")
 GROUPS = (*COMPONENTS, "experiment")
 GRIDS = ("epsilon", "nodes", "rounds")  # each takes numbers, or the name of a file of them

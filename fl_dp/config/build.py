@@ -11,13 +11,18 @@ from omegaconf.errors import OmegaConfBaseException
 from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS, schema
 from fl_dp.config.compose import Composer, Tree
-from fl_dp.config.params import flatten, plain
+from fl_dp.config.params import flatten, neutral_params, plain
 from fl_dp.data.source import Source
 from fl_dp.errors import FlDpError
 from fl_dp.federated.job import Job, Training
+from fl_dp.methods.released.settings import adapted, as_written
 
 _RESERVED = ("name", "_target_", "tuned")
 _OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
+SECTIONS = {"training": Training, "privacy": Privacy, "tracking": schema.Tracking}
+
+# Settings that earlier runs lack. At these values they leave a job's id alone.
+NEUTRAL = {"metrics": "standard"} | neutral_params("training", Training)
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +35,28 @@ class Setup:
     axes: tuple[str, ...]  # the keys that the sweep set
     known: frozenset[str]  # the keys that this job has
     unused: frozenset[str]  # the keys that were set, and that it does not have
+    retargeted: tuple[str, ...]  # the classes that `_target_` put in place of an option's own
+
+    def part(self, group: str) -> Any:
+        return self.source if group == "dataset" else as_written(getattr(self.job, group))
+
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model", "metrics"
+        return tuple(type(self.part(group)) for group in groups)
+
+    @property
+    def usual_engine(self) -> str:
+        return "lanes" if self.job.model.dense else "opacus"
 
     @cached_property
     def settings(self) -> Tree:
-        """All that decides the result. A privacy setting that the mechanism ignores is None."""
-        job, reads = self.job, self.job.mechanism.reads
+        """All that decides the result. A privacy setting that every part ignores is None."""
+        job, reads = self.job, self.job.reads
         tree: Tree = {"epsilon": job.privacy.epsilon if "epsilon" in reads else math.inf}
         tree |= {key: getattr(job, key) for key in _OF_JOB}
         for group, name in self.names.items():
-            component = self.source if group == "dataset" else getattr(job, group)
-            tree[group] = {"name": name, **plain(component)}
+            tree[group] = {"name": name, **plain(self.part(group))}
         tree["dataset"].pop("frame", None)
         if not job.model.dense:
             custom = cast(Any, job.model)
@@ -52,11 +69,32 @@ class Setup:
     def params(self) -> dict[str, str]:
         return flatten(self.settings)
 
+    @cached_property
+    def identifying(self) -> dict[str, str]:
+        """The params that make this the job that it is, wherever it runs."""
+        params = {key: text for key, text in self.params.items() if NEUTRAL.get(key) != text}
+        engine = "auto" if self.job.engine == self.usual_engine else self.job.engine
+        return params | {"device": "auto", "engine": engine}
+
+
+def option_of(composer: Composer, assignment: Tree, group: str) -> tuple[Any, Tree]:
+    """The class that an assignment chooses for a group, and the values in its YAML file."""
+    assignment = _with_custom_model(assignment)
+    node = composer.settings(assignment)[group]
+    return schema.locate(group, assignment.get(f"{group}._target_", node.get("_target_"))), node
+
+
+def _with_custom_model(assignment: Tree) -> Tree:
+    if callable(factory := assignment.get("model")):
+        return assignment | {"model": "custom", "model._target_": factory}
+    return assignment
+
 
 def build(composer: Composer, assignment: Tree) -> Setup:
-    if callable(factory := assignment.get("model")):
-        assignment = assignment | {"model": "custom", "model._target_": factory}
-    tree = _assign(composer.settings(assignment), assignment)
+    assignment = _with_custom_model(assignment)
+    tree = composer.settings(assignment)
+    stock = {group: tree[group].get("_target_") for group in COMPONENTS}
+    tree = _assign(tree, assignment)
     basics = schema.construct(schema.Basics, tree)
     kinds = {group: schema.locate(group, tree[group].get("_target_")) for group in COMPONENTS}
     model = _model(kinds["model"], tree["model"])
@@ -64,7 +102,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         del kinds["model"]
 
     def component(group: str) -> Any:
-        return schema.construct(kinds[group], tree[group], f"{group}.")
+        return adapted(schema.construct(kinds[group], tree[group], f"{group}."))
 
     mechanism = component("mechanism")
     clipped = mechanism.clips(basics.epsilon)
@@ -75,6 +113,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         model=model,
         algorithm=component("algorithm"),
         audit=component("audit"),
+        metrics=component("metrics"),
         training=schema.construct(Training, tree["training"], "training."),
         privacy=schema.construct(
             Privacy, tree["privacy"] | {"epsilon": basics.epsilon}, "privacy."
@@ -93,6 +132,12 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         axes=tuple(assignment),
         known=known,
         unused=unused,
+        retargeted=tuple(
+            kind.__qualname__
+            for group, kind in kinds.items()
+            if stock[group] != tree[group]["_target_"]
+            and (stock[group] is None or schema.locate(group, stock[group]) is not kind)
+        ),
     )
 
 
@@ -141,7 +186,7 @@ def _tune(tree: Tree, traits: set[str]) -> None:
 
 
 def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset[str]]:
-    sections = kinds | {"training": Training, "privacy": Privacy, "tracking": schema.Tracking}
+    sections = kinds | SECTIONS
     known = {*schema.names(schema.Basics), *GROUPS}
     present = set(tree) - {*sections, "tuned"}
     for section, kind in sections.items():

@@ -6,6 +6,7 @@ from itertools import product
 
 from fl_dp.config import GRIDS
 from fl_dp.config.compose import Composer, Tree
+from fl_dp.config.lists import decide_lists
 from fl_dp.config.overrides import Axes, parse
 from fl_dp.config.python import axes_from
 from fl_dp.errors import FlDpError, require
@@ -16,8 +17,11 @@ MOST_JOBS = 200_000
 def expand(composer: Composer, given: Axes) -> Iterator[Tree]:
     """Assignments may repeat, or differ only in what their job ignores."""
     given = _spell_out(composer, given)
+    require(given.get("experiment", True), "experiment", "[]", "the axis has no values.")
     for experiment in given.get("experiment", [None]):
         for axes in _grids(composer, given | {"experiment": [experiment]}):
+            for key, values in axes.items():
+                require(values, key, "[]", "the axis has no values.")
             if (count := math.prod(map(len, axes.values()))) > MOST_JOBS:
                 raise FlDpError(f"The sweep has {count:,} jobs, and the limit is {MOST_JOBS:,}.")
             yield from (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
@@ -31,9 +35,11 @@ def _grids(composer: Composer, given: Axes) -> Iterator[Axes]:
         each = [f"{k}={v}" if isinstance(v, str) else {k: v} for k, v in written.items()]
         return _spell_out(composer, axes_from(each, {}, sweeps=True))
 
-    main = read(preset["params"] or {}) | given
+    main = decide_lists(composer, read(preset["params"] or {}) | given)
+    given = {key: main[key] for key in given}
     grids = [main]
     for extra in map(read, preset.get("extras", ())):
+        extra = {key: v for key, v in decide_lists(composer, main | extra).items() if key in extra}
         narrowed = {
             key: [value for value in values if value in given.get(key, values)]
             for key, values in extra.items()
@@ -42,14 +48,13 @@ def _grids(composer: Composer, given: Axes) -> Iterator[Axes]:
             grids.append(main | narrowed)
     yield from grids
     for baseline in map(read, preset.get("baselines", ())):
-        yield from (grid | baseline for grid in grids)
+        yield from (decide_lists(composer, grid | baseline) for grid in grids)
 
 
 def _spell_out(composer: Composer, axes: Axes) -> Axes:
     """Replace the names of grids by their values."""
     spelt = dict(axes)
     for key, values in axes.items():
-        require(values, key, "[]", "the axis has no values.")
         if key in GRIDS:
             spelt[key] = [number for value in values for number in _numbers(composer, key, value)]
     return spelt

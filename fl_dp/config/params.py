@@ -11,6 +11,12 @@ def plain(component: Any) -> dict[str, Any]:
     return {field.name: _lists(getattr(component, field.name)) for field in fields(component)}
 
 
+def neutral_params(section: str, kind: Any) -> dict[str, str]:
+    """The later settings of a dataclass, at the values that leave a job as it was without them."""
+    marked = [field for field in fields(kind) if field.metadata.get("neutral")]
+    return {f"{section}.{field.name}": spell(field.default) for field in marked}
+
+
 def _lists(value: object) -> object:
     if isinstance(value, dict):
         return {key: _lists(item) for key, item in value.items()}

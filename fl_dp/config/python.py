@@ -8,12 +8,12 @@ import numpy as np
 
 from fl_dp.config.overrides import Axes, parse
 from fl_dp.errors import FlDpError
-from fl_dp.tracking.store import Store
 
 Settings = str | Mapping[str, Any]
 
-# One value of these is itself a list, so only a list of lists sweeps them.
-_LISTS = ("protected", "privileged", "features", "drop", "hidden", "class_weights")
+
+class FlatList(list):
+    """An axis, or one value of a setting that takes a list. The setting's class will tell."""
 
 
 def axes_from(arguments: Iterable[Settings], keywords: Mapping[str, Any], sweeps: bool) -> Axes:
@@ -23,7 +23,7 @@ def axes_from(arguments: Iterable[Settings], keywords: Mapping[str, Any], sweeps
             axes |= parse([given])
         elif isinstance(given, Mapping):
             for key, value in _flatten(given):
-                axes[key] = value if sweeps and _is_axis(key, value) else [value]
+                axes[key] = _as_axis(key, value) if sweeps else [value]
         else:
             raise FlDpError(
                 f'Give settings as "key=value" or a dict, not a {type(given).__name__}.'
@@ -58,20 +58,21 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _is_axis(key: str, value: Any) -> bool:
+def _as_axis(key: str, value: Any) -> list[Any]:
     if not isinstance(value, list):
-        return False
-    holds_a_list = key.rpartition(".")[2] in _LISTS or key.count(".") > 1
-    return not holds_a_list or any(isinstance(item, list) for item in value)
+        return [value]
+    if "." not in key or key.endswith("._target_") or any(isinstance(v, list) for v in value):
+        return value
+    return [value] if key.count(".") > 1 else FlatList(value)
 
 
-def store_from(
+def tracking_from(
     arguments: Iterable[Settings], keywords: Mapping[str, Any], experiment: str | None = None
-) -> Store:
-    """The store that the `tracking` settings name."""
+) -> tuple[str | None, str]:
+    """The store's address and the experiment's name, from the `tracking` settings."""
     given = {key: values[0] for key, values in axes_from(arguments, keywords, False).items()}
     uri, preset = given.pop("tracking.uri", None), given.pop("experiment", None)
     named = given.pop("tracking.experiment", None)
     if given:
         raise FlDpError(f"{min(given)}: only tracking.uri and tracking.experiment apply here.")
-    return Store.at(uri, str(experiment or named or preset or "fl_dp"))
+    return uri, str(experiment or named or preset or "fl_dp")

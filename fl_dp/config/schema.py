@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fl_dp.config.compose import Tree
 from fl_dp.config.renamed import current_path
+from fl_dp.engines.select import DeviceSetting, EngineSetting
 from fl_dp.errors import FlDpError, require
 
 T = TypeVar("T")
@@ -22,8 +23,8 @@ class Basics:
     nodes: int
     rounds: int
     seed: int | None
-    device: Literal["auto", "cpu", "cuda"]
-    engine: Literal["auto", "lanes", "opacus"]
+    device: DeviceSetting
+    engine: EngineSetting
     local_metrics: bool
     rerun: bool
     dry_run: bool | Literal["settings"]

@@ -19,10 +19,16 @@ def build_all(composer: Composer, assignments: Iterable[Tree], given: Axes) -> l
     for assignment in assignments:
         setup = build(composer, assignment)
         factory = getattr(setup.job.model, "factory", None)  # two may have one name
-        distinct.setdefault((setup.tracking, factory, *sorted(setup.params.items())), setup)
+        key = setup.tracking, setup.kinds, factory, *sorted(setup.identifying.items())
+        distinct[key] = max(distinct.get(key, setup), setup, key=_insistence)
     setups = list(distinct.values())
     _refuse_unknown(setups, given)
     return setups
+
+
+def _insistence(setup: Setup) -> int:
+    """Of jobs that differ only in their device, the one that asks for the most is run."""
+    return ("auto", "cpu", "cuda").index(setup.job.device)
 
 
 def _refuse_unknown(setups: Sequence[Setup], given: Axes) -> None:

@@ -1,6 +1,5 @@
 """Public datasets: fetched once, checked and cached, or read from `dataset.path`."""
 
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import pandas as pd
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from fl_dp.cache import cache_folder
 from fl_dp.errors import UnavailableError
 
 
@@ -33,7 +33,7 @@ class Remote:
         import pooch
 
         pooch.get_logger().setLevel("WARNING")
-        cache = os.environ.get("FL_DP_CACHE") or pooch.os_cache("fl_dp")
+        cache = cache_folder()
         columns = (*Progress.get_default_columns(), DownloadColumn())
         quiet = not sys.stderr.isatty()
         with Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet) as bar:

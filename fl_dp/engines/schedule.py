@@ -1,15 +1,11 @@
-"""What one client does in a round, and what that spends. Sampler and accountant both read this."""
+"""A client's SGD steps in one round. The sampler and the accountant both read this."""
 
 import math
 from dataclasses import dataclass
 
-from fl_dp.accounting.ledger import Ledger
-
 
 @dataclass(frozen=True)
 class Schedule:
-    """A client's SGD steps in one round."""
-
     rows: int
     sample_rate: float
     steps: int
@@ -27,12 +23,16 @@ class Schedule:
         return self.rows * self.sample_rate
 
     @property
+    def noise_std(self) -> float:
+        """Of the noise on a batch's sum."""
+        return self.noise_multiplier * self.clip_norm if self.noise_multiplier else 0.0
+
+    @property
     def in_order(self) -> bool:
         """Whether an epoch visits each row once, as plain SGD with batches of one row does."""
         return self.clip_norm == math.inf and round(self.batch_size) == 1
 
-
-@dataclass(frozen=True)
-class ClientPlan:
-    schedule: Schedule
-    ledger: Ledger
+    @property
+    def sampling(self) -> tuple[int, float, int, bool]:
+        """All that decides which of a client's rows each step takes, given the random stream."""
+        return self.rows, self.sample_rate, self.steps, self.in_order

@@ -1,50 +1,106 @@
-"""Which engine and device a job gets. PyTorch is imported only when it is needed."""
+"""Which engine and device a job gets on this machine. An engine is imported when it is made."""
 
+import warnings
 from functools import cache
 from importlib.metadata import version
-from typing import cast
+from typing import Literal, NamedTuple, cast
 
+from fl_dp.data.dataset import Dataset
+from fl_dp.engines import verdicts
 from fl_dp.engines.lane import Engine
-
-from fl_dp.errors import require
-from fl_dp.federated.job import Job
-from fl_dp.federated.run import Federation
+from fl_dp.errors import FallbackWarning, FlDpError, require
 from fl_dp.models.dense import Network
+from fl_dp.models.interface import Architecture
+
+DeviceSetting = Literal["auto", "cpu", "cuda"]
+EngineSetting = Literal["auto", "lanes", "tensor", "opacus"]
+
+
+class Request(NamedTuple):
+    engines: tuple[str, ...]  # those that may run the job on a GPU
+    cpu_engine: str
+    device: DeviceSetting
+
+    @classmethod
+    def of(
+        cls, model: Architecture, engine: EngineSetting, device: DeviceSetting, sequential: bool
+    ) -> "Request":
+        """Left to choose, work that is `sequential`, all in small steps, stays on the CPU."""
+        device = "cpu" if device == "auto" and sequential else device
+        if engine == "opacus" or not isinstance(model, Network):
+            return cls(("opacus",), "opacus", device)
+        if engine == "tensor":
+            return cls(("tensor",), "tensor", device)
+        return cls(("lanes", "tensor") if fuses_on_gpu(model) else ("tensor",), "lanes", device)
+
+
+class Placement(NamedTuple):
+    engine: str
+    device: str  # "cpu", or such as "cuda:0"
+
+
+def fuses_on_gpu(network: Network) -> bool:
+    """The Triton kernel keeps every layer's outputs in registers, for a tile of rows."""
+    units = network.sizes[1:]
+    return len(units) <= 3 and max(units) <= 128 and sum(units) <= 200
 
 
 @cache
-def gpu_count() -> int:
+def gpus() -> tuple[str, ...]:
+    """Those that the driver lists. PyTorch may be unable to use them; their check tells."""
     if version("torch").endswith("+cpu"):
-        return 0
+        return ()
     import torch
 
-    return torch.cuda.device_count()
+    return tuple(f"cuda:{index}" for index in range(torch.cuda.device_count()))
 
 
-def engine_of(job: Job) -> str:
-    return "lanes" if job.model.dense and job.engine != "opacus" else "opacus"
+@cache
+def placements(request: Request) -> tuple[Placement, ...]:
+    """Each GPU that can run the job, with its fastest engine that passed; or else the CPU."""
+    on_cpu = (Placement(request.cpu_engine, "cpu"),)
+    if request.device == "cpu":
+        return on_cpu
+    advice = "PyTorch finds no GPU on this machine; use device=cpu."
+    require(gpus() or request.device == "auto", "device", "cuda", advice)
+    usable = []
+    failures: dict[Placement, str] = {}
+    for gpu in gpus():
+        found = {engine: verdicts.on_gpu(engine, gpu) for engine in request.engines}
+        failures |= {Placement(engine, gpu): v.failure for engine, v in found.items() if v.failure}
+        if speeds := {engine: v.steps_a_second for engine, v in found.items() if not v.failure}:
+            usable.append(Placement(max(speeds, key=speeds.__getitem__), gpu))
+    chosen = tuple(usable) or on_cpu
+    if failures:
+        causes = " ".join(
+            f"engine={place.engine} failed its check on {place.device}: {cause.rstrip('.')}."
+            for place, cause in failures.items()
+        )
+        again = "`python -m fl_dp check` tests them again."
+        if request.device == "cuda" and not usable:
+            raise FlDpError(f"device=cuda: {causes} Use device=cpu; {again}")
+        instead = ", ".join(f"engine={place.engine} on {place.device}" for place in chosen)
+        warnings.warn(f"{causes} Using {instead}; {again}", FallbackWarning, stacklevel=1)
+    return chosen
 
 
-def device_of(job: Job) -> str:
-    """On this machine. Left to choose, it keeps work that is all small steps on the CPU."""
-    if job.device == "auto":
-        sequential = job.mechanism.solves or job.training.batch_size == 1
-        return "cuda" if not sequential and gpu_count() else "cpu"
-    found = job.device == "cpu" or gpu_count()
-    require(found, "device", "cuda", "PyTorch finds no GPU on this machine; use device=cpu.")
-    return job.device
-
-
-def make_engine(federation: Federation, device: str) -> Engine:
-    data, architecture = federation.data, federation.architecture
-    if engine_of(federation.job) == "opacus":
+def make_engine(
+    placement: Placement, data: Dataset, architecture: Architecture, threads: int = 1
+) -> Engine:
+    """Only the CPU's lanes use more than one thread."""
+    (engine, device), network = placement, cast(Network, architecture)
+    if engine == "opacus":
         from fl_dp.engines.reference import OpacusEngine
 
-        return OpacusEngine(data, architecture, federation.job.model.hinge, device)
+        return OpacusEngine(data, architecture, device)
+    if engine == "tensor":
+        from fl_dp.engines.tensor.engine import TensorEngine
+
+        return TensorEngine(data, network, device)
     if device == "cpu":
         from fl_dp.engines.cpu.engine import CpuLanes
 
-        return CpuLanes(data, cast(Network, architecture))
-    from fl_dp.engines.tensor.engine import TensorLanes
+        return CpuLanes(data, network, threads)
+    from fl_dp.engines.gpu.engine import GpuLanes
 
-    return TensorLanes(data, cast(Network, architecture), device)
+    return GpuLanes(data, network, device)

@@ -1,10 +1,11 @@
-"""The counts that every metric is computed from."""
+"""Counts of predictions, from which the metrics of utility and fairness are computed."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.arrays import Array, count, namespace
+from fl_dp.data.dataset import POSITIVE
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,22 +15,13 @@ class Tally:
     loss: float  # summed over the rows
 
 
-def count_outcomes(
-    groups: np.ndarray, labels: np.ndarray, predictions: np.ndarray, group_count: int
-) -> np.ndarray:
+def count_outcomes(groups: Array, labels: Array, predictions: Array, group_count: int) -> Array:
+    """(models, group, label is positive, prediction is positive), for (models, rows)."""
     cells = 4 * groups + 2 * (labels == POSITIVE) + (predictions == POSITIVE)
-    return np.bincount(cells, minlength=4 * group_count).reshape(group_count, 2, 2)
+    return count(cells, 4 * group_count).reshape(-1, group_count, 2, 2)
 
 
-def tally(data: Dataset, predictions: np.ndarray, loss: float) -> Tally:
-    """Count one model's predictions for the held-out rows."""
-    classes, labels = len(data.classes), data.test.labels
-    confusion = np.bincount(labels * classes + predictions, minlength=classes**2)
-    outcomes = count_outcomes(data.test.groups, labels, predictions, max(len(data.groups), 1))
-    return Tally(confusion.reshape(classes, classes), outcomes, loss)
-
-
-def ratio(top: np.ndarray, bottom: np.ndarray) -> np.ndarray:
+def ratio(top: Array, bottom: Array) -> Array:
     """top / bottom, and NaN where that is undefined."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(bottom > 0, top / bottom, np.nan)
+        return namespace(bottom).where(bottom > 0, top / bottom, np.nan)

@@ -1,31 +1,53 @@
-"""What an audit may do to a run. Each hook's default does nothing."""
+"""The `audit` group: an attacker who watches a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
+from fl_dp.federated.round import Client, Memory, Round
+from fl_dp.models.interface import Architecture
 
 if TYPE_CHECKING:
     from fl_dp.federated.job import Job
-    from fl_dp.federated.run import Federation
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """What an audit knows of a run. Unlike a method, it may read private rows."""
+
+    source: Dataset  # as loaded
+    data: Dataset  # as trained on
+    clients: Sequence[Client]
+    architecture: Architecture
+    seed: int
 
 
 @dataclass(frozen=True)
 class Audit:
-    changes_rows: ClassVar[bool] = False  # in `plant`
+    """No audit."""
+
+    revision: ClassVar[int] = 1
 
     def check(self, job: "Job") -> None:
         """Refuse a job that this cannot audit."""
 
-    def plant(self, federation: "Federation") -> tuple[Dataset, list[np.ndarray]]:
+    def plant(
+        self, data: Dataset, rows: list[np.ndarray], architecture: Architecture, seed: int
+    ) -> tuple[Dataset, list[np.ndarray]]:
         """The data and each client's rows. Added features come last, and are not exported."""
-        return federation.data, federation.clients
+        return data, rows
 
-    def observe(self, federation: "Federation", client: int, weights: np.ndarray) -> None:
-        """See what a client sends to the server."""
+    def init(self, target: Target) -> Memory:
+        return {}
 
-    def results(self, federation: "Federation") -> dict[str, float]:
-        """Metrics to log with the last round."""
+    def observe(self, target: Target, models: Array, round: Round, memory: Memory) -> Memory:
+        """See what the participants send."""
+        return memory
+
+    def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
+        """Metrics to log with the last round. The arrays are on the host."""
         return {}

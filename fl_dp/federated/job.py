@@ -1,23 +1,26 @@
 """The settings of one job, as plain values. They check themselves."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import ClassVar
 
 import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.partitions import Partition
+from fl_dp.engines.lane import ClientStep
 from fl_dp.engines.schedule import Schedule
+from fl_dp.engines.select import DeviceSetting, EngineSetting, Request
 from fl_dp.errors import require
-from fl_dp.models.dense import Model
-
-if TYPE_CHECKING:
-    from fl_dp.federated.algorithm import FedAvg
-    from fl_dp.federated.audit import Audit
-    from fl_dp.federated.mechanism import Mechanism
+from fl_dp.evaluation.evaluator import Evaluator
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.audit import Audit
+from fl_dp.federated.averaging import Averaging
+from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.parts import Parts, WeightedMean
+from fl_dp.models.interface import Architecture, Model
 
 _COUNT = "give a whole number of at least 1."
 
@@ -29,6 +32,7 @@ class Training:
     local_epochs: int
     l2: float
     class_weights: tuple[float, ...] | None = None
+    average: float = field(default=0.0, metadata={"neutral": True})
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number.")
@@ -38,37 +42,48 @@ class Training:
         weights = list(self.class_weights or ())
         positive = all(0 < weight < math.inf for weight in weights)
         require(positive, "training.class_weights", weights, "give positive numbers.")
+        advice = "give the share of the last rounds to average, from 0 to 1."
+        require(0 <= self.average <= 1, "training.average", self.average, advice)
 
     def schedule(self, rows: int, clip_norm: float = math.inf) -> Schedule:
         return Schedule.of(rows, self.batch_size, self.local_epochs, clip_norm)
 
     def weight_by_class(self, classes: int) -> np.ndarray:
-        """At most 1, so that weighting a clipped gradient cannot lengthen it."""
-        weights = np.array(self.class_weights or (1.0,) * classes)
-        return weights / weights.max()
+        return self.step.weight_by_class(classes)
+
+    @property
+    def step(self) -> ClientStep:
+        weights = self.class_weights
+        relative = tuple(weight / max(weights) for weight in weights) if weights else None
+        return ClientStep(self.lr, self.l2, relative)
 
 
 @dataclass(frozen=True)
 class Job:
     partition: Partition
-    mechanism: "Mechanism"
+    mechanism: PrivacyMechanism
     model: Model
-    algorithm: "FedAvg"
-    audit: "Audit"
+    algorithm: Algorithm
+    audit: Audit
     training: Training
     privacy: Privacy
     nodes: int
     rounds: int
     seed: int | None
     local_metrics: bool = False
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    engine: Literal["auto", "lanes", "opacus"] = "auto"
+    device: DeviceSetting = "auto"
+    engine: EngineSetting = "auto"
+    metrics: Evaluator = field(default_factory=Evaluator)
+
+    revision: ClassVar[int] = 1  # of what all jobs share: the round loop, engines and accountants
 
     def __post_init__(self) -> None:
         require(self.nodes >= 1, "nodes", self.nodes, _COUNT)
         require(self.rounds >= 1, "rounds", self.rounds, _COUNT)
-        advice = "lanes run only stacks of dense layers; use engine=auto."
-        require(self.model.dense or self.engine != "lanes", "engine", self.engine, advice)
+        advice = "it runs only stacks of dense layers; use engine=auto."
+        require(
+            self.model.dense or self.engine in ("auto", "opacus"), "engine", self.engine, advice
+        )
         self.mechanism.check(self)
         self.audit.check(self)
 
@@ -86,11 +101,35 @@ class Job:
         require(self.model.linear, "mechanism", mechanism, advice)
 
     @cached_property
+    def unprotected(self) -> Parts:
+        """The parts as the algorithm wants them, before the mechanism has had its say."""
+        plain = Parts(self.training.step, WeightedMean(self.algorithm.weighting))
+        return self.algorithm.configure(plain)
+
+    @cached_property
+    def parts(self) -> Parts:
+        parts = self.mechanism.protect(self.unprotected, self)
+        averaging = Averaging.of(parts.server_optimizer, self.training.average, self.rounds)
+        return replace(parts, server_optimizer=averaging)
+
+    @property
+    def query_share(self) -> float:
+        query = self.unprotected.query
+        return query.budget_share if query else 0.0
+
+    @cached_property
     def budget(self) -> Privacy:
-        """What the mechanism may spend, once the algorithm has had its share."""
+        """What the mechanism may spend, once the algorithm's query has had its share."""
         if "epsilon" not in self.mechanism.reads:
             return replace(self.privacy, epsilon=math.inf)
-        return self.privacy.share(1 - self.algorithm.budget_share)
+        return self.privacy.share(1 - self.query_share)
+
+    @property
+    def reads(self) -> frozenset[str]:
+        """The `privacy` settings that some part does not ignore."""
+        spends = self.query_share and not self.budget.noiseless
+        of_query = ("delta", *self.algorithm.query_reads) if spends else ()
+        return frozenset((*self.mechanism.reads, *of_query))
 
     @property
     def guarantee(self) -> str:
@@ -98,4 +137,9 @@ class Job:
 
     @property
     def changes_rows(self) -> bool:
-        return self.mechanism.changes_rows or self.audit.changes_rows
+        plants = type(self.audit).plant is not Audit.plant
+        return plants or self.parts.row_release is not None
+
+    def request(self, architecture: Architecture) -> Request:
+        sequential = self.parts.solver is not None or self.training.batch_size == 1
+        return Request.of(architecture, self.engine, self.device, sequential)

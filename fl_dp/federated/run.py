@@ -1,62 +1,90 @@
-"""One job in progress: its clients, their plans, and the state that a checkpoint keeps."""
+"""One job in progress: its clients, and its way from one round's state to the next."""
 
 import secrets
 import time
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fl_dp.accounting.ledger import Ledger
-from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Lane
-from fl_dp.engines.schedule import ClientPlan, Schedule
+from fl_dp.accounting.costs import Gaussian
+from fl_dp.accounting.ledger import Charge, Ledger
+from fl_dp.arrays import Array, beside, cast, fetch, namespace
+from fl_dp.data.dataset import Dataset, Split
+from fl_dp.engines.lane import Engine, Lane
+from fl_dp.engines.schedule import Schedule
+from fl_dp.federated.audit import Target
 from fl_dp.federated.job import Job
+from fl_dp.federated.parts import ScoredRows
+from fl_dp.federated.round import Client, Memory, Round
 from fl_dp.streams import Streams
 
+# Release b20e0ed kept one memory for all parts, under this name. Its hooks still do.
+SHARED_MEMORY = "memory"
 
-@dataclass
+
+@dataclass(frozen=True, eq=False)
 class State:
-    """Everything else about a job follows from its settings and `seed`."""
+    """What a checkpoint stores. The rest of a job is rebuilt from its settings and seed."""
 
     seed: int  # with `seed=null`, secret entropy
-    weights: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    history: list[dict[str, float]] = field(default_factory=list)  # the metrics of each round
-    times: list[int] = field(default_factory=list)  # when each round ended, in milliseconds
-    memory: dict[str, Any] = field(default_factory=dict)  # arrays that hooks keep between rounds
-
-    def advance(self, weights: np.ndarray, metrics: dict[str, float]) -> None:
-        self.weights = weights
-        self.history.append(metrics)
-        self.times.append(time.time_ns() // 1_000_000)
+    weights: Array
+    memory: dict[str, Memory] = field(default_factory=dict)  # by the part that keeps it
+    history: tuple[dict[str, float], ...] = ()  # the metrics of each round
+    times: tuple[int, ...] = ()  # when each round ended, in milliseconds
 
 
-class Federation:
-    def __init__(self, job: Job, data: Dataset, state: State | None = None) -> None:
-        self.job, self.source, self.data = job, data, data
-        self.state = state or State(secrets.randbits(128) if job.seed is None else job.seed)
-        self.failure = ""
-        streams, classes = Streams(self.state.seed), len(data.classes)
+class Run:
+    def __init__(self, job: Job, source: Dataset, saved: State | None = None) -> None:
+        self.job, self.source, self.parts, self.failure = job, source, job.parts, ""
+        self.engine: Engine | None = None
+        seed = saved.seed if saved else secrets.randbits(128) if job.seed is None else job.seed
+        streams, classes = Streams(seed), len(source.classes)
 
-        self.clients = job.partition.deal(data, job.nodes, streams.generator("partition"))
-        self.sizes = np.array([len(rows) for rows in self.clients])  # without an audit's rows
-        self.holders: list[int] = np.flatnonzero(self.sizes).tolist()  # the clients with rows
-        self.architecture = job.model.build(data.width, classes)
-        self.data, self.clients = job.audit.plant(self)
-        if self.data.width != data.width:
+        dealt = job.partition.deal(source, job.nodes, streams.generator("partition"))
+        self.architecture = job.model.build(source.width, classes)
+        self.data, rows = job.audit.plant(source, dealt, self.architecture, seed)
+        if self.data.width != source.width:
             self.architecture = job.model.build(self.data.width, classes)
+        self.statistics = self._charge_statistics()
+        self.clients = self._plan(rows, [len(real) for real in dealt])
+        self.holders = [client for client in self.clients if client.size]
+        self.spent = np.max([client.ledger.spent for client in self.holders], axis=0)
 
-        idle = ClientPlan(Schedule(0, 0.0, 0), Ledger.unused(job.rounds))
-        sizes = [len(rows) for rows in self.clients]
-        by_size = {size: job.mechanism.plan(job, size, classes) for size in set(sizes) if size}
-        self.plans = [by_size.get(size, idle) for size in sizes]
-        self.statistics = job.algorithm.ledger(job)
-        self.spent = np.max([plan.ledger.spent for plan in by_size.values()], axis=0)
-        if self.statistics:
-            self.spent += self.statistics.spent
-        self.data = job.mechanism.prepare(self)
-        if not self.state.history:
-            self.state.weights = self.architecture.initial(streams)
+        resumed = saved if saved and saved.history else None
+        self.state = resumed or State(seed, self.architecture.initial(streams))
+        self.data = self._release_rows()
+        self.target = Target(source, self.data, self.clients, self.architecture, seed)
+        self.state = replace(self.state, memory=self._first_memory())
+
+    def _charge_statistics(self) -> Charge | None:
+        job = self.job
+        if not job.query_share or job.budget.noiseless:
+            return None
+        return Gaussian().calibrate(job.privacy.share(job.query_share), job.rounds)
+
+    def _plan(self, rows: list[np.ndarray], sizes: list[int]) -> list[Client]:
+        job, classes = self.job, len(self.source.classes)
+        plans = {0: (Schedule(0, 0.0, 0), Ledger(Charge.unused(job.rounds)))}
+        for count in set(map(len, rows)) - {0}:
+            schedule, charge = job.mechanism.plan(job, count, classes)
+            plans[count] = schedule, Ledger(charge, self.statistics)
+        return [Client(i, own, sizes[i], *plans[len(own)]) for i, own in enumerate(rows)]
+
+    def _release_rows(self) -> Dataset:
+        release = self.parts.row_release
+        return release(self.data, self.holders, self.state.seed) if release else self.data
+
+    def _first_memory(self) -> dict[str, Memory]:
+        saved, shared = self.state.memory, self.state.memory.get(SHARED_MEMORY, {})
+        fresh = {
+            "aggregator": self.parts.aggregator.init(np.array([c.size for c in self.clients])),
+            "server_optimizer": self.parts.server_optimizer.init(self.state.weights),
+            "audit": self.job.audit.init(self.target),
+        }
+        return saved | {
+            part: saved.get(part) or {name: shared.get(name, array) for name, array in new.items()}
+            for part, new in fresh.items()
+        }
 
     @property
     def rounds_done(self) -> int:
@@ -66,24 +94,98 @@ class Federation:
     def ended(self) -> bool:
         return bool(self.failure) or self.rounds_done == self.job.rounds
 
-    def streams(self, client: int = -1) -> Streams:
-        """The random streams of the round in progress: a client's, or else the server's."""
-        return Streams(self.state.seed, client, self.rounds_done + 1)
-
-    def lanes(self) -> list[Lane]:
-        """The local training of the round in progress."""
-        job = self.job
-        class_weights = job.training.weight_by_class(len(self.data.classes))
-        return [
-            Lane(
-                start=self.state.weights,
-                rows=self.clients[client],
-                schedule=self.plans[client].schedule,
-                streams=self.streams(client),
-                lr=job.training.lr,
-                l2=job.training.l2,
-                proximal=job.algorithm.pull,
-                class_weights=class_weights,
-            )
-            for client in job.mechanism.participants(self)
+    def move_to(self, engine: Engine) -> None:
+        """Put the weights, the memory and what the query reads on the engine's device."""
+        if self.engine is engine:
+            return
+        weights, saved = fetch([self.state.weights, self.state.memory])
+        memory = {
+            part: {name: engine.put(np.asarray(array)) for name, array in kept.items()}
+            for part, kept in saved.items()
+            if part != SHARED_MEMORY
+        }
+        self.state = replace(self.state, weights=engine.put(weights), memory=saved | memory)
+        self.engine, train = engine, self.data.train
+        asked = [client.rows[: client.size] for client in self.holders if self.parts.query]
+        self._asked = [
+            [engine.put(array) for array in (rows, train.labels[rows], train.groups[rows])]
+            for rows in asked
         ]
+
+    def begin_round(self) -> Round:
+        state = self.state
+        round = Round(
+            self.rounds_done + 1, self.job.rounds, state.seed, state.weights, self.clients
+        )
+        return replace(round, participants=self._participants(round))
+
+    def _participants(self, round: Round) -> list[int]:
+        return self.parts.participation.sample(round)
+
+    def lanes(self, round: Round) -> list[Lane]:
+        chosen = [self.clients[index] for index in round.participants]
+        return [
+            Lane(round.weights, c.rows, c.schedule, round.streams(c.index), self.parts.step)
+            for c in chosen
+        ]
+
+    def solve(self, round: Round) -> Array:
+        """The participants' models, from the solver."""
+        assert self.parts.solver
+        train, start = self.data.train, fetch(round.weights)
+        models = np.empty((len(round.participants), len(start)), np.float32)
+        for place, index in enumerate(round.participants):
+            client = self.clients[index]
+            rows = Split(*(a[client.rows] for a in (train.features, train.labels, train.groups)))
+            models[place] = self.parts.solver(rows, start, client, round.streams(index))
+        return beside(round.weights, models)
+
+    def send(self, models: Array, round: Round) -> Array:
+        """What the participants send, from what they trained."""
+        for postprocessor in self.parts.postprocessors:
+            models = cast(postprocessor(models, round), "float32")
+        return models
+
+    def serve(self, models: Array, round: Round) -> State:
+        """The server's side of the round. It holds only once it is passed to `advance`."""
+        memory = dict(self.state.memory)
+        memory["audit"] = self.job.audit.observe(self.target, models, round, memory["audit"])
+        round = replace(round, statistics=self._noisy_answers(round))
+        update, memory["aggregator"] = self._aggregate(models, round, memory["aggregator"])
+        weights, memory["server_optimizer"] = self.parts.server_optimizer.update(
+            round.weights, update, round, memory["server_optimizer"]
+        )
+        return replace(self.state, weights=cast(weights, "float32"), memory=memory)
+
+    def _aggregate(self, models: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        return self.parts.aggregator.update(cast(models, "float64") - round.weights, round, memory)
+
+    def _noisy_answers(self, round: Round) -> Array:
+        if not (query := self.parts.query):
+            return None
+        assert self.engine
+        scores = self.engine.scores(round.weights[None], held_out=False)[0]
+        answers = namespace(scores).stack(
+            [
+                query.answer(ScoredRows(scores[rows], labels, groups, self.data.privileged))
+                for rows, labels, groups in self._asked
+            ]
+        )
+        multiplier = self.statistics.noise_multiplier if self.statistics else 0.0
+        noise_std = multiplier * query.sensitivity(self.job.mechanism.neighbours)
+        noise = [
+            round.streams(client.index).generator("counts").normal(0, noise_std, answers.shape[1:])
+            for client in self.holders
+        ]
+        return answers + beside(answers, np.array(noise))
+
+    def model(self, state: State, rounds_done: int) -> Array:
+        """The weights that are evaluated and stored."""
+        memory = state.memory["server_optimizer"]
+        return cast(
+            self.parts.server_optimizer.model(state.weights, rounds_done, memory), "float32"
+        )
+
+    def advance(self, state: State, metrics: dict[str, float]) -> None:
+        now = time.time_ns() // 1_000_000
+        self.state = replace(state, history=(*state.history, metrics), times=(*state.times, now))

@@ -1,30 +1,31 @@
 """What output and objective perturbation share: bounded rows, and a strongly convex problem."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
-from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Lane
+from fl_dp.data.dataset import Dataset, Split
 from fl_dp.errors import require
 from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import Mechanism
-from fl_dp.federated.run import Federation
+from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.parts import Parts
+from fl_dp.federated.round import Client
 from fl_dp.methods.solver import Problem
-from fl_dp.models.losses import Loss, signs
+from fl_dp.models.losses import Loss
+from fl_dp.streams import Streams
 
 
 @dataclass(frozen=True)
-class ConvexMechanism(Mechanism):
+class ConvexMechanism(PrivacyMechanism):
     row_norm: float
     bias: float
     proximal: float
 
     guarantee: ClassVar = "proved"
-    changes_rows: ClassVar = True
-    solves: ClassVar = True
 
     def __post_init__(self) -> None:
         for name, value in (("row_norm", self.row_norm), ("bias", self.bias)):
@@ -37,31 +38,39 @@ class ConvexMechanism(Mechanism):
         """The norm of a row with its bias input."""
         return math.hypot(self.row_norm, self.bias)
 
-    def pull(self, job: Job) -> float:
-        """ρ. An exact minimiser ignores its start, so without it every round would be the first."""
-        return (self.proximal if job.rounds > 1 else 0.0) + job.algorithm.pull
+    def rho(self, job: Job) -> float:
+        """An exact minimiser ignores its start, so without ρ every round would be the first."""
+        return (self.proximal if job.rounds > 1 else 0.0) + job.unprotected.step.proximal
 
     def check(self, job: Job) -> None:
         job.require_linear("output or objective")
         advice = "this mechanism needs a strongly convex loss; try 1e-3."
         require(job.training.l2 > 0, "training.l2", 0, advice)
 
-    def prepare(self, federation: Federation) -> Dataset:
-        noiseless = federation.job.budget.noiseless
-        return federation.data.with_row_norm(math.inf if noiseless else self.row_norm)
+    def protect(self, parts: Parts, job: Job) -> Parts:
+        bounding = partial(_bounded, math.inf if job.budget.noiseless else self.row_norm)
+        return replace(parts, row_release=bounding, solver=partial(self.solve, job))
 
-    def problem(self, federation: Federation, lane: Lane, loss: Loss, ridge: float) -> Problem:
-        """Mean loss + (ridge - ρ)/2·‖W‖² + ρ/2·‖W - global‖², with W as (classes, inputs)."""
-        train, classes = federation.data.train, len(federation.data.classes)
-        labels = train.labels[lane.rows]
-        inputs = np.column_stack([train.features[lane.rows], np.full(len(labels), self.bias)])
-        centre = lane.start.reshape(classes, -1).astype(float)
+    def solve(
+        self, job: Job, rows: Split, start: np.ndarray, client: Client, streams: Streams
+    ) -> np.ndarray:
+        raise NotImplementedError
+
+    def problem(
+        self, job: Job, rows: Split, start: np.ndarray, loss: Loss, ridge: float
+    ) -> Problem:
+        """Mean loss + (ridge - ρ)/2·‖W‖² + ρ/2·‖W - start‖², with W as (classes, inputs)."""
+        inputs = np.column_stack([rows.features, np.full(len(rows), self.bias)])
+        centre = start.reshape(-1, inputs.shape[1]).astype(float)
         centre[:, -1] /= self.bias
-        tilt = -self.pull(federation.job) * centre
-        return Problem(
-            inputs, signs(labels, classes), lane.class_weights[labels], loss, ridge, tilt
-        )
+        own = rows.labels[:, None] == np.arange(len(centre))
+        row_weights = job.unprotected.step.weight_by_class(len(centre))[rows.labels]
+        return Problem(inputs, own, row_weights, loss, ridge, -self.rho(job) * centre)
 
     def as_weights(self, solution: np.ndarray) -> np.ndarray:
         """The model's weights, whose bias input is 1."""
         return np.column_stack([solution[:, :-1], solution[:, -1] * self.bias]).ravel()
+
+
+def _bounded(row_norm: float, data: Dataset, clients: Sequence[Client], seed: int) -> Dataset:
+    return data.with_row_norm(row_norm)

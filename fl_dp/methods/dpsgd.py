@@ -1,38 +1,34 @@
-"""DP-SGD at every client (Abadi et al. 2016), and its clipping without its noise."""
+"""DP-SGD at every client (Abadi et al. 2016), and its clipping without its noise.
+
+Each step releases a noisy sum of clipped gradients over a Poisson batch, which one row moves by at
+most the clip norm. All that a client sends follows from those sums.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
-from fl_dp.accounting.calibration import sampled_ledger
-from fl_dp.engines.schedule import ClientPlan
+from fl_dp.accounting.costs import Cost, SampledGaussian
+from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import Mechanism
+from fl_dp.federated.mechanism import PrivacyMechanism
 
 
 @dataclass(frozen=True)
-class DpSgd(Mechanism):
+class DpSgd(PrivacyMechanism):
     guarantee: ClassVar = "proved"
     reads: ClassVar = ("epsilon", "delta", "clip_norm", "accountant", "composition")
 
     def clips(self, epsilon: float) -> bool:
         return epsilon < math.inf
 
-    def plan(self, job: Job, rows: int, classes: int) -> ClientPlan:
-        if job.budget.noiseless:
-            return super().plan(job, rows, classes)
-        schedule = job.training.schedule(rows, job.budget.clip_norm)
-        ledger = sampled_ledger(job.budget, schedule.sample_rate, schedule.steps, job.rounds)
-        return ClientPlan(replace(schedule, noise_multiplier=ledger.noise_multiplier), ledger)
+    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
+        return SampledGaussian(schedule.sample_rate, schedule.steps)
 
 
 @dataclass(frozen=True)
-class ClipOnly(Mechanism):
+class ClipOnly(PrivacyMechanism):
     reads: ClassVar = ("clip_norm",)
 
     def clips(self, epsilon: float) -> bool:
         return True
-
-    def plan(self, job: Job, rows: int, classes: int) -> ClientPlan:
-        schedule = job.training.schedule(rows, job.budget.clip_norm)
-        return replace(super().plan(job, rows, classes), schedule=schedule)

@@ -5,23 +5,22 @@ the global model on its rows. Everything else is derived from that.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fl_dp.accounting.calibration import gaussian_ledger
-from fl_dp.accounting.ledger import Ledger
+from fl_dp.arrays import Array, beside, namespace
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Engine
 from fl_dp.errors import require
+from fl_dp.evaluation.evaluator import predict
 from fl_dp.evaluation.tally import count_outcomes, ratio
-from fl_dp.federated.algorithm import FedAvg
-from fl_dp.federated.job import Job
-from fl_dp.federated.run import Federation
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.parts import Parts, ScoredRows, WeightedMean
+from fl_dp.federated.round import Memory, Round
 
 
 @dataclass(frozen=True)
-class FairFed(FedAvg):
+class FairFed(Algorithm):
     beta: float
     statistics_share: float
 
@@ -31,51 +30,53 @@ class FairFed(FedAvg):
         advice = "give a number between 0 and 1."
         require(0 < share < 1, "algorithm.statistics_share", share, advice)
 
-    @property
-    def budget_share(self) -> float:
-        return self.statistics_share
-
     def check(self, data: Dataset) -> None:
         require(data.groups, "algorithm", "fairfed", "it needs groups; set dataset.protected.")
 
-    def ledger(self, job: Job) -> Ledger | None:
-        if job.budget.noiseless:
-            return None
-        return gaussian_ledger(job.privacy.share(self.statistics_share), job.rounds)
-
-    def histograms(self, federation: Federation, engine: Engine) -> np.ndarray:
-        """(clients with rows, is privileged, label, prediction), as the clients release it."""
-        train, ledger = federation.data.train, federation.statistics
-        predictions = engine.predict(federation.state.weights, held_out=False)
-        privileged = train.groups == federation.data.privileged
-        # Blanking a row changes one count by 1; replacing it changes two.
-        sensitivity = math.sqrt(2) if federation.job.mechanism.neighbours == "replace" else 1.0
-        spread = ledger.noise_multiplier * sensitivity if ledger else 0.0
-        released = []
-        for client in federation.holders:
-            rows = federation.clients[client][: federation.sizes[client]]
-            counts = count_outcomes(privileged[rows], train.labels[rows], predictions[rows], 2)
-            released.append(federation.streams(client).generator("counts").normal(counts, spread))
-        return np.array(released)
-
-    def shares(self, federation: Federation, engine: Engine) -> np.ndarray:
-        memory, base = federation.state.memory, super().shares(federation, engine)
-        shares = np.array(memory.get("shares", base / base.sum()))
-        distances = gaps(self.histograms(federation, engine))
-        shares[federation.sizes > 0] -= self.beta * (distances - distances.mean())
-        shares = np.maximum(shares, 0)
-        memory["shares"] = shares / shares.sum()
-        return memory["shares"]
+    def configure(self, parts: Parts) -> Parts:
+        aggregator = FairShares(self.weighting, self.beta)
+        return replace(parts, query=Histogram(self.statistics_share), aggregator=aggregator)
 
 
-def gaps(histograms: np.ndarray) -> np.ndarray:
+@dataclass(frozen=True)
+class Histogram:
+    budget_share: float
+
+    def sensitivity(self, neighbours: str) -> float:
+        """Zeroing a row out changes one count by 1; replacing it changes two."""
+        return math.sqrt(2) if neighbours == "replace" else 1.0
+
+    def answer(self, rows: ScoredRows) -> Array:
+        privileged = rows.groups == rows.privileged
+        return count_outcomes(privileged, rows.labels, predict(rows.scores)[None], 2)[0]
+
+
+@dataclass(frozen=True)
+class FairShares(WeightedMean):
+    beta: float
+
+    def init(self, sizes: np.ndarray) -> Memory:
+        shares = self.base_shares(sizes)
+        return {"shares": shares / shares.sum()}
+
+    def shares(self, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        distances = gaps(round.statistics)
+        shifts = namespace(distances).zeros_like(memory["shares"])
+        shifts[beside(shifts, np.flatnonzero(round.sizes))] = distances - distances.mean()
+        shares = (memory["shares"] - self.beta * shifts).clip(min=0)
+        return shares, {"shares": shares / shares.sum()}
+
+
+def gaps(histograms: Array) -> Array:
     """Each client's distance from the pooled equal-opportunity difference.
 
     Where either is undefined for want of positives, the distance in accuracy stands in.
     """
-    counts = np.maximum(np.concatenate([histograms, histograms.sum(axis=0)[None]]), 0)
+    xp = namespace(histograms)
+    counts = xp.concatenate([histograms, histograms.sum(axis=0)[None]]).clip(min=0)
     rates = ratio(counts[:, :, 1, 1], counts[:, :, 1].sum(axis=2))
     opportunity = rates[:, 0] - rates[:, 1]
-    accuracy = ratio(np.einsum("cgyy->c", counts), counts.sum(axis=(1, 2, 3)))
-    by_fairness, by_accuracy = (np.abs(score[:-1] - score[-1]) for score in (opportunity, accuracy))
-    return np.where(np.isnan(by_fairness), np.nan_to_num(by_accuracy), by_fairness)
+    right = (counts[:, :, 0, 0] + counts[:, :, 1, 1]).sum(axis=1)
+    accuracy = ratio(right, counts.sum(axis=(1, 2, 3)))
+    by_fairness, by_accuracy = (abs(score[:-1] - score[-1]) for score in (opportunity, accuracy))
+    return xp.where(xp.isnan(by_fairness), xp.nan_to_num(by_accuracy), by_fairness)

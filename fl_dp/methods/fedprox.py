@@ -1,20 +1,20 @@
 """FedProx (Li et al. 2020). Its term reads no row and follows the noise, so it costs no privacy."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fl_dp.errors import require
-from fl_dp.federated.algorithm import FedAvg
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.parts import Parts
 
 
 @dataclass(frozen=True)
-class FedProx(FedAvg):
+class FedProx(Algorithm):
     rho: float
 
     def __post_init__(self) -> None:
         advice = "give zero or a positive number."
         require(0 <= self.rho < math.inf, "algorithm.rho", self.rho, advice)
 
-    @property
-    def pull(self) -> float:
-        return self.rho
+    def configure(self, parts: Parts) -> Parts:
+        return replace(parts, step=replace(parts.step, proximal=self.rho))

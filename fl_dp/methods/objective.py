@@ -17,20 +17,52 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
-from scipy.special import ndtri
 
-from fl_dp.accounting import gaussian
-from fl_dp.accounting.ledger import Ledger
-from fl_dp.engines.lane import Lane
-from fl_dp.engines.schedule import ClientPlan, Schedule
+from fl_dp.accounting.budget import Privacy
+from fl_dp.accounting.costs import Cost
+from fl_dp.accounting.ledger import Charge
+from fl_dp.data.dataset import Split
+from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.job import Job
-from fl_dp.federated.run import Federation
+from fl_dp.federated.round import Client
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.solver import minimise
-from fl_dp.models import losses
+from fl_dp.models.losses import HINGE_WIDTH, BinaryCrossEntropy, HuberHinge, Loss
+from fl_dp.streams import Streams
 
 _SOLVER_SHARE = 0.01  # of a fit's ε and δ
 _JACOBIAN_SHARE = 0.25  # of its ε, at most; the ridge is raised until this suffices
+
+
+@dataclass(frozen=True)
+class TiltedFits:
+    """The cost of `fits` fits a round on `rows` rows of norm at most `bound`."""
+
+    fits: int
+    rows: int
+    bound: float
+    curvature: float  # of the loss, at most
+    ridge: float  # at least
+
+    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
+        from scipy.special import ndtri
+
+        from fl_dp.accounting import gaussian
+
+        releases, rows, tolerance = rounds * self.fits, self.rows, 1e-4 * self.bound / self.rows
+        details = {"sensitivity": 2 * self.bound, "ridge": self.ridge, "tolerance": tolerance}
+        if budget.noiseless:
+            return replace(Charge.unprotected(1.0, releases, rounds), details=details)
+        fit, beta = budget.share(1 / releases), self.bound**2 * self.curvature
+        ridge = max(self.ridge, beta / (rows * math.expm1(min(_JACOBIAN_SHARE * fit.epsilon, 50))))
+        shift = fit.epsilon * (1 - _SOLVER_SHARE) - math.log1p(beta / (rows * ridge))
+        t = -ndtri(fit.delta * (1 - _SOLVER_SHARE) / 4)
+        sigma = (math.sqrt(t * t + 2 * shift) + t) / (2 * shift)
+        solver = fit.share(_SOLVER_SHARE)
+        output_noise = 2 * tolerance / ridge * gaussian.multiplier(solver.epsilon, solver.delta)
+        details |= {"ridge": ridge, "output_noise": output_noise}
+        spent = tuple(budget.epsilon * ((i + 1) / rounds) for i in range(rounds))
+        return Charge(1.0, releases, sigma, budget.delta, "basic", spent, details)
 
 
 @dataclass(frozen=True)
@@ -38,37 +70,25 @@ class Objective(ConvexMechanism):
     neighbours: ClassVar = "replace"
     reads: ClassVar = ("epsilon", "delta")
 
-    def plan(self, job: Job, rows: int, classes: int) -> ClientPlan:
-        releases = job.rounds * (1 if classes == 2 else classes)
-        ridge, tolerance = job.training.l2 + self.pull(job), 1e-4 * self.bound / rows
-        details = {"sensitivity": 2 * self.bound, "ridge": ridge, "tolerance": tolerance}
-        ledger = Ledger.unprotected(1.0, releases, job.rounds)
-        if not job.budget.noiseless:
-            fit = job.budget.share(1 / releases)
-            beta = self.bound**2 * (0.5 / losses.HINGE_WIDTH if job.model.hinge else 0.25)
-            ridge = max(ridge, beta / (rows * math.expm1(min(_JACOBIAN_SHARE * fit.epsilon, 50))))
-            shift = fit.epsilon * (1 - _SOLVER_SHARE) - math.log1p(beta / (rows * ridge))
-            t = -ndtri(fit.delta * (1 - _SOLVER_SHARE) / 4)
-            sigma = (math.sqrt(t * t + 2 * shift) + t) / (2 * shift)
-            solver = fit.share(_SOLVER_SHARE)
-            spread = 2 * tolerance / ridge * gaussian.multiplier(solver.epsilon, solver.delta)
-            details |= {"ridge": ridge, "output_noise": spread}
-            spent = tuple(job.budget.epsilon * ((i + 1) / job.rounds) for i in range(job.rounds))
-            ledger = Ledger(1.0, releases, sigma, job.budget.delta, "basic", spent)
-        return ClientPlan(Schedule(rows, 1.0, 1), replace(ledger, details=details))
+    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
+        curvature = 0.5 / HINGE_WIDTH if job.model.hinge else 0.25
+        fits, ridge = 1 if classes == 2 else classes, job.training.l2 + self.rho(job)
+        return TiltedFits(fits, schedule.rows, self.bound, curvature, ridge)
 
-    def solve(self, federation: Federation, lane: Lane) -> np.ndarray:
-        ledger, hinge = federation.plans[lane.streams.client].ledger, federation.job.model.hinge
-        loss = losses.hinge if hinge else losses.sigmoid
-        problem = self.problem(federation, lane, loss, ledger.details["ridge"])
+    def solve(
+        self, job: Job, rows: Split, start: np.ndarray, client: Client, streams: Streams
+    ) -> np.ndarray:
+        charge, hinge = client.ledger.training, job.model.hinge
+        loss: Loss = HuberHinge() if hinge else BinaryCrossEntropy()
+        problem = self.problem(job, rows, start, loss, charge.details["ridge"])
         # Two classes need one fit. Its score is the hinge's own, or the gap between two logits.
         binary, part = len(problem.tilt) == 2, 1.0 if hinge else 0.5
         if binary:
-            problem = replace(problem, targets=problem.targets[:, 1:], tilt=problem.tilt[1:] / part)
-        generator = lane.streams.generator("release")
-        spread = ledger.noise_multiplier * ledger.details["sensitivity"] / len(lane.rows)
-        problem = replace(problem, tilt=generator.normal(problem.tilt, spread))
+            problem = replace(problem, own=problem.own[:, 1:], tilt=problem.tilt[1:] / part)
+        generator = streams.generator("release")
+        noise_std = charge.noise_multiplier * charge.details["sensitivity"] / len(rows)
+        problem = replace(problem, tilt=generator.normal(problem.tilt, noise_std))
         # The fits are independent, so a joint gradient within γ has each of them within γ.
-        solution = minimise(problem, ledger.details["tolerance"])
-        solution = generator.normal(solution, ledger.details.get("output_noise", 0.0))
+        solution = minimise(problem, charge.details["tolerance"])
+        solution = generator.normal(solution, charge.details.get("output_noise", 0.0))
         return self.as_weights(np.vstack([-solution, solution]) * part if binary else solution)

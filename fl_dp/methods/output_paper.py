@@ -6,17 +6,20 @@ from typing import ClassVar
 
 import numpy as np
 
-from fl_dp.accounting.ledger import Ledger
-from fl_dp.engines.lane import Lane
-from fl_dp.engines.schedule import ClientPlan
+from fl_dp.accounting.budget import Privacy
+from fl_dp.accounting.costs import Cost
+from fl_dp.accounting.ledger import Charge
+from fl_dp.arrays import Array, beside
+from fl_dp.engines.schedule import Schedule
 from fl_dp.errors import require
 from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import Mechanism
-from fl_dp.federated.run import Federation
+from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.parts import Parts
+from fl_dp.federated.round import Round
 
 
 @dataclass(frozen=True)
-class OutputPaper(Mechanism):
+class OutputPaper(PrivacyMechanism):
     guarantee: ClassVar = "nominal"
     neighbours: ClassVar = "replace"
     reads: ClassVar = ("epsilon", "delta")
@@ -30,17 +33,32 @@ class OutputPaper(Mechanism):
         job.require_linear("output_paper")
         require(job.training.l2 > 0, "training.l2", 0, "output_paper divides by it; try 1e-4.")
 
-    def plan(self, job: Job, rows: int, classes: int) -> ClientPlan:
-        plain, budget = super().plan(job, rows, classes), job.budget
-        if budget.noiseless:
-            return plain
-        sigma = math.sqrt(2 * math.log(1.25 / budget.delta)) / (budget.epsilon / job.rounds)
-        spent = tuple(budget.epsilon * (done / job.rounds) for done in range(1, job.rounds + 1))
-        details = {"sensitivity": 2 / (rows * job.training.l2)}
-        ledger = Ledger(1.0, job.rounds, sigma, budget.delta, "published", spent, details)
-        return replace(plain, ledger=ledger)
+    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
+        if job.budget.noiseless:
+            return super().cost(job, schedule, classes)
+        return AsPublished(2 / (schedule.rows * job.training.l2))
 
-    def release(self, federation: Federation, lane: Lane, weights: np.ndarray) -> np.ndarray:
-        ledger = federation.plans[lane.streams.client].ledger
-        spread = ledger.noise_multiplier * ledger.details.get("sensitivity", 0.0)
-        return lane.streams.generator("release").normal(weights, spread)
+    def protect(self, parts: Parts, job: Job) -> Parts:
+        if job.budget.noiseless:
+            return parts
+        return replace(parts, postprocessors=(_add_noise, *parts.postprocessors))
+
+
+@dataclass(frozen=True)
+class AsPublished:
+    sensitivity: float
+
+    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
+        sigma = math.sqrt(2 * math.log(1.25 / budget.delta)) / (budget.epsilon / rounds)
+        spent = tuple(budget.epsilon * (done / rounds) for done in range(1, rounds + 1))
+        details = {"sensitivity": self.sensitivity}
+        return Charge(1.0, rounds, sigma, budget.delta, "published", spent, details)
+
+
+def _add_noise(models: Array, round: Round) -> Array:
+    noise = np.empty(tuple(models.shape))
+    for place, client in enumerate(round.participants):
+        charge = round.clients[client].ledger.training
+        noise_std = charge.noise_multiplier * charge.details["sensitivity"]
+        noise[place] = round.streams(client).generator("release").normal(0, noise_std, len(noise.T))
+    return models + beside(models, noise)

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.optimize import minimize
 
 from fl_dp.models.losses import Loss
 
@@ -16,7 +15,7 @@ class Problem:
     """mean(row weight · loss(inputs·Wᵀ)) + ridge/2·‖W‖² + tilt·W, for W shaped like `tilt`."""
 
     inputs: np.ndarray
-    targets: np.ndarray
+    own: np.ndarray  # (rows, classes), true at each row's label
     row_weights: np.ndarray
     loss: Loss
     ridge: float
@@ -24,7 +23,8 @@ class Problem:
 
     def __call__(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
         weights, shares = flat.reshape(self.tilt.shape), self.row_weights / len(self.inputs)
-        losses, slopes = self.loss(self.inputs @ weights.T, self.targets)
+        scores = self.inputs @ weights.T
+        losses, slopes = self.loss.value(scores, self.own), self.loss.slope(scores, self.own)
         value = shares @ losses + np.sum((self.ridge / 2 * weights + self.tilt) * weights)
         gradient = (slopes * shares[:, None]).T @ self.inputs + self.ridge * weights + self.tilt
         return value, gradient.ravel()
@@ -32,6 +32,8 @@ class Problem:
 
 def minimise(problem: Problem, tolerance: float) -> np.ndarray:
     """Weights whose gradient has a norm of at most `tolerance`. The guarantees rest on that."""
+    from scipy.optimize import minimize
+
     size = problem.tilt.size
     options = {"gtol": tolerance / math.sqrt(size), "ftol": 0, "maxcor": 20}
     point = minimize(problem, np.zeros(size), jac=True, method="L-BFGS-B", options=options).x

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from opacus.validators import ModuleValidator
 from torch import nn
 
 from fl_dp.errors import FlDpError
-from fl_dp.identity import digest, own_code
+from fl_dp.identity import digest, own_code, plain_values, revisions
 from fl_dp.streams import Streams
 
 # PyTorch says this of Opacus's hooks on the first layer, whose input needs no gradient.
@@ -46,12 +45,17 @@ class Custom:
 
     def digest(self, features: int, classes: int) -> str:
         """Of its code, its layers and what it computes, which shows any change that matters."""
+        module, scores = self.probe(features, classes)
+        kinds = [self.factory, *map(type, module.modules())]
+        layers = [_describe(name, layer) for name, layer in module.named_modules()]
+        return digest(own_code(kinds), revisions(kinds), layers, scores)
+
+    def probe(self, features: int, classes: int) -> tuple[nn.Module, list[list[float]]]:
+        """A module with fixed weights, and some of its scores for fixed rows."""
         with seeded(Streams(0), "constants"):
             module = self.construct(features, classes)
             scores = module_scores(module, torch.randn(2, features).numpy())
-        code = own_code([self.factory, *map(type, module.modules())])
-        layers = re.sub(r" at 0x\w+", "", repr(module))
-        return digest(code, layers, (scores[:, :4].astype(float).round(3) + 0).tolist())
+        return module, (scores[:, :4].astype(float).round(3) + 0).tolist()
 
     def construct(self, features: int, classes: int) -> nn.Module:
         """Give the sizes to `in_features` and `out_features`, or to the arguments left unset."""
@@ -97,11 +101,25 @@ class Custom:
             ) from error
 
 
+def _describe(name: str, layer: nn.Module) -> str:
+    """A layer's class, its options such as a dropout rate, and the shapes of its parameters."""
+    options = {key: value for key, value in sorted(vars(layer).items()) if key[0] != "_"}
+    shapes = [(*p.shape, p.requires_grad) for p in layer.parameters(recurse=False)]
+    return plain_values([name, type(layer).__qualname__, options, shapes])
+
+
 @contextmanager
-def seeded(streams: Streams, purpose: str) -> Iterator[None]:
-    """Seed PyTorch's global generator, which layers draw from, and restore it afterwards."""
-    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
-        torch.manual_seed(int(streams.key(purpose).view(np.uint64)[0]))
+def seeded(streams: Streams, purpose: str, device: str = "cpu") -> Iterator[None]:
+    """Seed the global generators that layers on `device` draw from, and restore them afterwards.
+
+    No other GPU is touched, since that would fail where PyTorch cannot use it.
+    """
+    seed, place = int(streams.key(purpose).view(np.uint64)[0]), torch.device(device)
+    gpus = [place.index or 0] if place.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu].manual_seed(seed)
         yield
 
 
@@ -111,6 +129,8 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
 
 class Wrapped:
     """Only trainable parameters are federated. Buffers and frozen layers stay as first built."""
+
+    hinge = False
 
     def __init__(self, model: Custom, features: int, classes: int) -> None:
         self._model, self._sizes = model, (features, classes)
@@ -139,19 +159,16 @@ class Wrapped:
 
     def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         state = {name: value.numpy() for name, value in self._holding(weights).state_dict().items()}
-        model = self._model
-        return {
-            "target": model.target,
-            "arguments": model.arguments,
-            "digest": model.digest(*self._sizes),
-        }, state
+        return {"target": self._model.target, "arguments": self._model.arguments}, state
+
+
+def module_scores(module: nn.Module, features: np.ndarray) -> np.ndarray:
+    return tensor_scores(module, torch.tensor(features)).numpy()
 
 
 @torch.no_grad()
-def module_scores(module: nn.Module, features: np.ndarray) -> np.ndarray:
-    device = next(module.parameters()).device
-    chunks = torch.tensor(features).split(8192)
-    return torch.cat([module.eval()(chunk.to(device)).cpu() for chunk in chunks]).numpy()
+def tensor_scores(module: nn.Module, features: torch.Tensor) -> torch.Tensor:
+    return torch.cat([module.eval()(chunk) for chunk in features.split(8192)])
 
 
 def _validate(module: nn.Module, features: int) -> None:

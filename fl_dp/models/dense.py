@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -11,32 +11,6 @@ from fl_dp.streams import Streams
 
 if TYPE_CHECKING:
     import torch
-
-
-class Architecture(Protocol):
-    """A model whose numbers of features and classes are known."""
-
-    def initial(self, streams: Streams) -> np.ndarray: ...
-
-    def scores(self, weights: np.ndarray, features: np.ndarray) -> np.ndarray: ...
-
-    def module(self) -> "torch.nn.Module": ...
-
-    def order(self) -> np.ndarray:
-        """For each trainable number of `module()`, in turn, its place in the flat weights."""
-
-    def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """A description that JSON can hold, and the module's state."""
-
-
-class Model(Protocol):
-    dense: ClassVar[bool]  # whether it builds a `Network`
-    hinge: ClassVar[bool]  # whether its loss is the hinge, and not cross-entropy
-
-    @property
-    def linear(self) -> bool: ...
-
-    def build(self, features: int, classes: int) -> Architecture: ...
 
 
 @dataclass(frozen=True)
@@ -78,6 +52,7 @@ class Network:
         return weights
 
     def scores(self, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
+        """(rows, classes), on the host."""
         for index, layer in enumerate(self.layers(weights)):
             inputs = np.maximum(features, 0) if index else features
             features = inputs @ layer[:, :-1].T + layer[:, -1]

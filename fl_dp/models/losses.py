@@ -1,37 +1,74 @@
-"""Losses in NumPy. Each maps scores to every row's loss and to its gradient in the scores."""
+"""Losses, for arrays or tensors on any device.
 
-from collections.abc import Callable
+`scores` is (..., rows, classes), and `own` is true at each row's own class. `value` gives every
+row's loss, and `slope` its gradient in the scores.
+"""
 
-import numpy as np
-from scipy.special import expit, log_softmax
+from dataclasses import dataclass
+from typing import Protocol
+
+from fl_dp.arrays import Array, namespace
 
 HINGE_WIDTH = 0.5
 
-Loss = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+class Loss(Protocol):
+    def value(self, scores: Array, own: Array) -> Array: ...
+
+    def slope(self, scores: Array, own: Array) -> Array: ...
 
 
-def signs(labels: np.ndarray, classes: int) -> np.ndarray:
-    """(rows, classes): +1 for a row's own class and -1 for the rest."""
-    return np.where(labels[:, None] == np.arange(classes), 1.0, -1.0)
+def _below_top(scores: Array) -> Array:
+    return scores - namespace(scores).amax(scores, axis=-1, keepdims=True)
 
 
-def softmax(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    logs, own = log_softmax(scores, axis=1), targets > 0
-    return -logs[own], np.exp(logs) - own
+def _margins(scores: Array, own: Array) -> Array:
+    return namespace(scores).where(own, scores, -scores)
 
 
-def sigmoid(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    margins = targets * scores
-    return np.logaddexp(0, -margins).sum(axis=1), -targets * expit(-margins)
+@dataclass(frozen=True)
+class CrossEntropy:
+    def value(self, scores: Array, own: Array) -> Array:
+        xp, logits = namespace(scores), _below_top(scores)
+        return xp.log(xp.exp(logits).sum(axis=-1)) - (logits * own).sum(axis=-1)
+
+    def slope(self, scores: Array, own: Array) -> Array:
+        xp = namespace(scores)
+        odds = xp.exp(_below_top(scores))
+        probabilities = odds / odds.sum(axis=-1, keepdims=True)
+        return xp.where(own, probabilities - 1, probabilities)
 
 
-def hinge(scores: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each class against the rest, with the Huber hinge of Chapelle 2007."""
-    gaps = np.maximum(1 + HINGE_WIDTH - targets * scores, 0)
-    bent = np.minimum(gaps, 2 * HINGE_WIDTH)
-    losses = bent**2 / (4 * HINGE_WIDTH) + gaps - bent
-    return losses.sum(axis=1), -targets * bent / (2 * HINGE_WIDTH)
+@dataclass(frozen=True)
+class BinaryCrossEntropy:
+    """Each class against the rest."""
+
+    def value(self, scores: Array, own: Array) -> Array:
+        xp = namespace(scores)
+        return xp.logaddexp(xp.zeros_like(scores), -_margins(scores, own)).sum(axis=-1)
+
+    def slope(self, scores: Array, own: Array) -> Array:
+        xp = namespace(scores)
+        wrong = xp.exp(-xp.logaddexp(xp.zeros_like(scores), _margins(scores, own)))
+        return -_margins(wrong, own)
 
 
-def row_losses(scores: np.ndarray, labels: np.ndarray, hinged: bool) -> np.ndarray:
-    return (hinge if hinged else softmax)(scores, signs(labels, scores.shape[1]))[0]
+@dataclass(frozen=True)
+class HuberHinge:
+    """Each class against the rest, with the hinge's corner rounded off (Chapelle 2007)."""
+
+    def _gaps(self, scores: Array, own: Array) -> tuple[Array, Array]:
+        """How far each margin falls short, and the part of that on which the loss is curved."""
+        gaps = (1 + HINGE_WIDTH - _margins(scores, own)).clip(min=0)
+        return gaps, gaps.clip(max=2 * HINGE_WIDTH)
+
+    def value(self, scores: Array, own: Array) -> Array:
+        gaps, curved = self._gaps(scores, own)
+        return (curved**2 / (4 * HINGE_WIDTH) + gaps - curved).sum(axis=-1)
+
+    def slope(self, scores: Array, own: Array) -> Array:
+        return -_margins(self._gaps(scores, own)[1] / (2 * HINGE_WIDTH), own)
+
+
+def loss_of(hinge: bool) -> Loss:
+    return HuberHinge() if hinge else CrossEntropy()

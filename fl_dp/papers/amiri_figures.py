@@ -56,8 +56,8 @@ def _clients(skewed: dict[str, Cell], title: str) -> Figure:
     figure = Figure((max(3.1 * len(skewed), 5), 5), layout="constrained")
     panels = figure.subplots(2, len(skewed), squeeze=False)
     for column, (name, cell) in zip(panels.T, skewed.items(), strict=True):
-        run = min(cell.runs, key=lambda run: run.data.params["seed"])
-        with cell.store.artifact(run.info.run_id, "clients.parquet") as file:
+        run = min(cell.runs, key=lambda run: run.params["seed"])
+        with cell.store.artifact(run.id, "clients.parquet") as file:
             counts = pd.read_parquet(file)
         for axes, key in zip(column, ("label", "group"), strict=True):
             table = counts.pivot_table("rows", "client", key, aggfunc="sum", fill_value=0)
@@ -69,7 +69,7 @@ def _clients(skewed: dict[str, Cell], title: str) -> Figure:
                 )
             axes.set(xlabel="client", ylabel="thousand rows", xlim=(0.3, cell["nodes"] + 0.7))
             axes.locator_params(axis="x", integer=True)
-        column[0].set_title(f"{name}, seed {run.data.params['seed']}")
+        column[0].set_title(f"{name}, seed {run.params['seed']}")
     for axes in panels[:, -1]:
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
     figure.suptitle(title, fontsize=9)

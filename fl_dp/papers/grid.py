@@ -47,7 +47,7 @@ def find_grid(study: Study, axes: Sequence[str]) -> Grid:
             notes.append(f"{about}: {others:,} runs with other settings are under Results only.")
 
     keys, setups = [*axes, "seed"], plan_sweep(composer, {"experiment": [preset]})
-    have = {tuple(r.data.params.get(key) for key in keys) for cell in chosen for r in cell.runs}
+    have = {tuple(r.params.get(key) for key in keys) for cell in chosen for r in cell.runs}
     named = varied(setups)
     absent = [run_name(s, named) for s in setups if tuple(map(s.params.get, keys)) not in have]
     if absent:

@@ -1,11 +1,10 @@
 """Put a report together."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fl_dp.errors import FlDpError
-from fl_dp.papers import amiri, pustozerova
 from fl_dp.reporting import overview
 from fl_dp.reporting.choosing import Limit, choosing, metric_named
 from fl_dp.reporting.page import write_page
@@ -13,23 +12,23 @@ from fl_dp.reporting.parts import Section, Table
 from fl_dp.reporting.study import Study, caveats
 from fl_dp.tracking.store import Store
 
-_PAPERS = {
-    "amiri2022": amiri.reproduce,
-    "amiri2022_ablation": amiri.reproduce,
-    "pustozerova2023": pustozerova.reproduce,
-}
+# A paper's own sections, and the names of the jobs that they lack.
+Paper = Callable[[Study], tuple[list[Section], list[str]]]
+
 # Drawing takes most of a report's time, and a paper brings its own figures.
 _MOST_CHARTS, _MOST_BESIDE_A_PAPER = 24, 6
 
 
-def write_report(store: Store, out: Path | None, limits: Sequence[str], best: str) -> Path:
+def write_report(
+    store: Store, out: Path | None, limits: Sequence[str], best: str, paper: Paper | None = None
+) -> Path:
     name, study = store.experiment, Study.load(store)
     if study.table.empty:
         raise FlDpError(f"The experiment {name!r} has no runs of fl_dp yet.")
     sections, missing = [_introduction(study)], study.never_started
-    if name in _PAPERS:
-        paper, absent = _PAPERS[name](study)
-        sections += paper
+    if paper:
+        reproduced, absent = paper(study)
+        sections += reproduced
         missing = list(dict.fromkeys([*absent, *missing]))
     if study.cells:
         wanted = [Limit.parse(text, study) for text in limits]
@@ -37,7 +36,7 @@ def write_report(store: Store, out: Path | None, limits: Sequence[str], best: st
         results = overview.results_table("results", caption, study.cells, study.axes)
         sections += [
             Section("Results", [results]),
-            overview.charts(study, _MOST_BESIDE_A_PAPER if name in _PAPERS else _MOST_CHARTS),
+            overview.charts(study, _MOST_BESIDE_A_PAPER if paper else _MOST_CHARTS),
             choosing(study, wanted, metric_named(best, study)),
         ]
     sections.append(overview.gaps(study, missing))

@@ -11,7 +11,8 @@ import matplotlib
 
 from fl_dp.reporting.parts import Chart, Section, Table
 from fl_dp.reporting.plots import STYLE
-from fl_dp.reporting.tables import shown, write_csv, write_latex
+from fl_dp.reporting.tables import shown, write_latex
+from fl_dp.spreadsheet import write_csv
 
 
 def write_page(title: str, sections: Sequence[Section], folder: Path) -> Path:

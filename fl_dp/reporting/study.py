@@ -1,11 +1,11 @@
-"""An experiment's runs, sorted into cells: the runs of a cell differ in their seed only."""
+"""An experiment's runs, sorted into cells: the runs of a cell differ in seed and device only."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
@@ -13,14 +13,12 @@ from fl_dp.config import COMPONENTS
 from fl_dp.config.params import label, read
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting.results import history, own_runs, table_of
-from fl_dp.runner.recorder import finished
 from fl_dp.tracking.keys import metric_name
+from fl_dp.tracking.runs import StoredRun
 from fl_dp.tracking.store import Store
 
-if TYPE_CHECKING:
-    from mlflow.entities import Run
-
 _LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
+_POOLED = ("seed", "device")
 _IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
 
 
@@ -28,13 +26,13 @@ _IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
 class Cell:
     store: Store
     settings: dict[str, str]
-    runs: tuple["Run", ...]
+    runs: tuple[StoredRun, ...]
 
     def __getitem__(self, key: str) -> Any:
         return read(self.settings.get(key, "null"))
 
     def tag(self, key: str) -> str:
-        return self.runs[0].data.tags[key]
+        return self.runs[0].tags[key]
 
     @cached_property
     def _table(self) -> pd.DataFrame:
@@ -42,8 +40,8 @@ class Cell:
 
     @cached_property
     def metrics(self) -> list[str]:
-        data = self.runs[0].data
-        return [metric_name(key, data.tags) for key in sorted(data.metrics)]
+        run = self.runs[0]
+        return [metric_name(key, run.tags) for key in sorted(run.metrics)]
 
     def sample(self, metric: str) -> pd.Series:
         """The final value for each seed."""
@@ -94,12 +92,15 @@ class Study:
     @classmethod
     def load(cls, store: Store) -> "Study":
         store = store.open()
-        runs, alike = own_runs(store), defaultdict(list)
-        for run in filter(finished, runs):
-            tags = {key: run.data.tags.get(key, "null") for key in _IDENTIFYING_TAGS}
-            settings = {key: text for key, text in run.data.params.items() if key != "seed"} | tags
-            alike[tuple(sorted(settings.items()))].append(run)
-        cells = [Cell(store, dict(settings), tuple(same)) for settings, same in alike.items()]
+        runs = own_runs(store)
+        alike: dict[tuple, dict[str, StoredRun]] = defaultdict(dict)
+        for run in (run for run in runs if run.finished):
+            tags = {key: run.tags.get(key, "null") for key in _IDENTIFYING_TAGS}
+            settings = {key: text for key, text in run.params.items() if key not in _POOLED} | tags
+            # The first release ran a job once for each device. A seed counts once.
+            seed = run.id if run.params["seed"] == "null" else run.params["seed"]
+            alike[tuple(sorted(settings.items()))][seed] = run
+        cells = [Cell(store, dict(key), tuple(same.values())) for key, same in alike.items()]
         axes = _telling_apart(cells)
         cells.sort(key=lambda cell: [in_order(cell[axis]) for axis in axes])
         table = table_of(runs)

@@ -1,13 +1,10 @@
-"""Tables as CSV and LaTeX. Users' text stays text in both."""
+"""Tables as text and as LaTeX, in which users' text stays text."""
 
 import math
-import re
 from pathlib import Path
 
 import pandas as pd
 
-_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|-")
 _LATEX = str.maketrans(
     {
         **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
@@ -35,16 +32,6 @@ def shown(cell: object) -> str:
             "undefined" if math.isnan(cell) else f"{cell:.4g}" if abs(cell) < 1e4 else f"{cell:.0f}"
         )
     return "" if cell is None else str(cell)
-
-
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def inert(cell: object) -> object:
-        risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
-        return f"'{cell}" if risky else cell
-
-    table.map(inert).rename(columns=inert).to_csv(path, index=False, encoding="utf-8")
 
 
 def write_latex(table: pd.DataFrame, path: Path) -> None:

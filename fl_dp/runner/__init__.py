@@ -1,1 +1,1 @@
-"""Runs a sweep: packing, launching, checkpoints and tracking."""
+"""Runs a sweep: packing, launching and checkpoints."""

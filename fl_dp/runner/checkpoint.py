@@ -7,8 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fl_dp.federated.round import Memory
 from fl_dp.federated.run import State
-from fl_dp.tracking.store import FORMAT, check_format
+from fl_dp.tracking.store import FORMAT, Store, check_format
+
+
+def checkpoint_file(store: Store, job: str) -> Path:
+    return store.state / f"{job}.npz"
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +27,11 @@ class Checkpoint:
         state, draft = self.state, path.with_suffix(".draft")
         header = {"format": FORMAT, "attempt": self.attempt, "noise": self.noise}
         header |= {"seed": state.seed, "history": state.history, "times": state.times}
-        arrays = {f"memory/{name}": array for name, array in state.memory.items()}
+        arrays = {
+            f"{part}/{name}": array
+            for part, memory in state.memory.items()
+            for name, array in memory.items()
+        }
         try:
             with draft.open("wb") as file:
                 text = np.frombuffer(json.dumps(header).encode(), np.uint8)
@@ -40,8 +49,9 @@ class Checkpoint:
         with np.load(path) as file:
             header = json.loads(file["header"].tobytes())
             check_format(header["format"], str(path))
-            memory = {name.partition("/")[2]: file[name] for name in file if "/" in name}
-            state = State(
-                header["seed"], file["weights"], header["history"], header["times"], memory
-            )
+            memory: dict[str, Memory] = {}
+            for part, _, name in (key.partition("/") for key in file if "/" in key):
+                memory.setdefault(part, {})[name] = file[f"{part}/{name}"]
+            history, times = tuple(header["history"]), tuple(header["times"])
+            state = State(header["seed"], file["weights"], memory, history, times)
         return cls(header["attempt"], header["noise"], state)

@@ -1,27 +1,30 @@
-"""Where packs run: on this machine's cores and GPUs, on Dask, or under another launcher."""
+"""Packs on this machine's cores and GPUs."""
 
 import os
 import signal
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
-import cloudpickle
 import joblib
 
-from fl_dp.engines.select import device_of, gpu_count
-from fl_dp.errors import FlDpError, require
-from fl_dp.federated.job import Job
+from fl_dp.engines.select import Placement, gpus, placements
+from fl_dp.errors import require
+from fl_dp.methods.released.adapter import has_hooks
 from fl_dp.runner.packing import length, make_packs
 from fl_dp.runner.task import Outcome, Pack, Task
 from fl_dp.runner.worker import run_pack
-from fl_dp.tracking.store import cause
+from fl_dp.terminal import show_fallbacks_plainly
+from fl_dp.tracking.runs import CODE_TAG
+from fl_dp.tracking.store import import_client
+
+_LIGHT_SECONDS = 15.0  # a worker takes a third of this to start
 
 
 class Dispatcher(Protocol):
@@ -29,8 +32,8 @@ class Dispatcher(Protocol):
     def local(self) -> bool:
         """Whether the jobs run on this machine, so that its devices can be checked."""
 
-    def warming_up(self, jobs: int) -> AbstractContextManager:
-        """Get workers ready while the sweep is being prepared."""
+    def warming_up(self, groups: Sequence[Sequence[Task]]) -> AbstractContextManager:
+        """Get workers ready while the store is being opened."""
         return nullcontext()
 
     def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]: ...
@@ -50,48 +53,83 @@ class Cores(Dispatcher):
         valid = isinstance(self.n_jobs, int) and self.n_jobs != 0
         require(valid, "hydra.launcher.n_jobs", self.n_jobs, "give a count, or -1 for every core.")
 
+    @property
+    def _cores(self) -> int:
+        return joblib.effective_n_jobs(self.n_jobs)
+
     @contextmanager
-    def warming_up(self, jobs: int) -> Iterator[None]:
+    def warming_up(self, groups: Sequence[Sequence[Task]]) -> Iterator[None]:
+        tasks = [task for group in groups for task in group]
+        workers = 1 if _light(tasks) else min(len(queues(groups)), self._cores)
         with ThreadPoolExecutor(1) as background:
-            if (workers := min(jobs, joblib.effective_n_jobs(self.n_jobs))) > 1:
-                background.submit(self._map, _import_libraries, range(workers), [""])
+            if workers > 1:
+                background.submit(self._map, _import_libraries, range(workers), _code(tasks))
             yield
 
     def _map(self, function: Callable, items: Sequence, code: list[str]) -> list:
         """joblib keeps its workers between calls, unless the user's `code` has changed."""
         setup = {"initializer": _start_worker, "initargs": (os.getpid(), code)}
-        workers = min(len(items), joblib.effective_n_jobs(self.n_jobs))
+        workers = min(len(items), self._cores)
         with joblib.parallel_config("loky", inner_max_num_threads=1, **setup):
             return joblib.Parallel(workers, batch_size=1)(map(joblib.delayed(function), items))
 
     def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
-        cores = joblib.effective_n_jobs(self.n_jobs)
-        return make_packs(tasks, lambda job: device_of(job) == "cuda", cores, gpu_count())
+        gpu_count = len(gpus()) if any(map(_on_gpu, tasks)) else 0
+        return make_packs(tasks, _on_gpu, 1 if _light(tasks) else self._cores, gpu_count)
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
-        code = sorted({task.tags.get("job.code", "") for pack in packs for task in pack.tasks})
-        done = self._map(_run_queue, self.queues(packs), code)
+        tasks = [task for pack in packs for task in pack.tasks]
+        if _light(tasks):
+            return [run_pack(replace(pack, threads=self._cores)) for pack in packs]
+        placed = [
+            {place: replace(packs[place], placement=where) for place, where in queue.items()}
+            for queue in queues([pack.tasks for pack in packs])
+        ]
+        done = self._map(_run_queue, placed, _code(tasks))
         by_place = {place: outcomes for queue in done for place, outcomes in queue.items()}
         return [by_place[place] for place in range(len(packs))]
 
-    @staticmethod
-    def queues(packs: Sequence[Pack]) -> list[dict[int, Pack]]:
-        """Packs by their place: one queue for each GPU, and one for each pack that needs none."""
-        gpus: list[dict[int, Pack]] = [{} for _ in range(gpu_count())]
-        loads, singles = [0] * len(gpus), []
-        for place, pack in enumerate(packs):
-            if device_of(pack.tasks[0].job) == "cpu":
-                singles.append({place: replace(pack, device="cpu")})
-            else:
-                gpu = loads.index(min(loads))
-                gpus[gpu][place] = replace(pack, device=f"cuda:{gpu}")
-                loads[gpu] += length(pack.tasks)
-        return [queue for queue in gpus if queue] + singles
+
+def _on_gpu(task: Task) -> bool:
+    return placements(task.request)[0].device != "cpu"
+
+
+def _code(tasks: Sequence[Task]) -> list[str]:
+    return sorted({task.tags.get(CODE_TAG, "") for task in tasks})
+
+
+def _light(tasks: Sequence[Task]) -> bool:
+    """Whether threads in this process would finish sooner than workers, which must start first.
+
+    Only the CPU's kernels can use threads.
+    """
+    in_kernels = all(
+        placements(task.request)[0] == ("lanes", "cpu")
+        and not (task.job.parts.solver or has_hooks(task.job))
+        for task in tasks
+    )
+    return in_kernels and sum(task.seconds for task in tasks) < _LIGHT_SECONDS
+
+
+def queues(groups: Sequence[Sequence[Task]]) -> list[dict[int, Placement]]:
+    """Packs by their place: one queue for each GPU, and one for each pack that needs none."""
+    on_gpus: dict[str, dict[int, Placement]] = defaultdict(dict)
+    loads: Counter[str] = Counter()
+    singles = []
+    for place, tasks in enumerate(groups):
+        where = min(placements(tasks[0].request), key=lambda each: loads[each.device])
+        if where.device == "cpu":
+            singles.append({place: where})
+        else:
+            on_gpus[where.device][place] = where
+            loads[where.device] += length(tasks)
+    return [*on_gpus.values(), *singles]
 
 
 def _import_libraries(_: int) -> None:
-    for name in ("mlflow.store.tracking.sqlalchemy_store", "fl_dp.extend"):
+    for name in ("fl_dp.accounting.calibration", "fl_dp.engines.cpu.engine"):
         import_module(name)
+    import_client()
 
 
 def _run_queue(queue: dict[int, Pack]) -> dict[int, list[Outcome]]:
@@ -106,79 +144,6 @@ def _start_worker(parent: int, code: list[str]) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    show_fallbacks_plainly()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
-
-
-def _asks_for_gpu(job: Job) -> bool:
-    return job.device == "cuda"
-
-
-@dataclass(frozen=True)
-class Dask(Dispatcher):
-    scheduler: str
-
-    @property
-    def local(self) -> bool:
-        return False
-
-    def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
-        with self._connect() as client:
-            workers = sum(client.nthreads().values())
-        return make_packs(tasks, _asks_for_gpu, workers, workers)
-
-    def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
-        # The data travels inside each pack: if it were scattered, it would be lost with a worker.
-        with self._connect(), joblib.parallel_config("dask"):
-            parallel = joblib.Parallel(-1, batch_size=1)
-            return parallel(joblib.delayed(run_pack)(pack) for pack in packs)
-
-    def _connect(self) -> Any:
-        try:
-            from distributed import Client
-
-            return Client(self.scheduler, timeout=10)
-        except ImportError as error:
-            raise FlDpError(
-                'Dask is not installed; install fl_dp with its "dask" extra.'
-            ) from error
-        except OSError as error:
-            raise FlDpError(f"hydra.launcher.scheduler={self.scheduler}: {cause(error)}") from error
-
-
-@dataclass(frozen=True)
-class OtherLauncher(Dispatcher):
-    """Any other Hydra launcher. Each of its jobs runs one pack, which it reads from a file."""
-
-    launcher: Any
-    overrides: tuple[str, ...]
-
-    @property
-    def local(self) -> bool:
-        return self._basic or type(self.launcher).__name__ in ("LocalLauncher", "JoblibLauncher")
-
-    @property
-    def _basic(self) -> bool:
-        return type(self.launcher).__name__ == "BasicLauncher"
-
-    def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
-        if self._basic:  # what it is for: one job at a time, in this process
-            return [(task,) for task in tasks]
-        return make_packs(tasks, _asks_for_gpu, 1, 1)
-
-    def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
-        folder, jobs = packs[0].progress.parent, []
-        for place, pack in enumerate(packs):
-            data = folder / f"{pack.tasks[0].data_key}.data"
-            if not data.exists():
-                joblib.dump(pack.data, data)
-            file = folder / f"{place}.pack"
-            file.write_bytes(cloudpickle.dumps((pack.tasks, data, pack.progress)))
-            jobs.append([*self.overrides, f"++pack={str(file).encode().hex()!r}"])
-        return [job.return_value for job in self.launcher.launch(jobs, initial_job_idx=0)]
-
-
-def run_pack_file(hexed_path: str) -> list[Outcome]:
-    """The path is in hex, since Hydra's grammar would read some of its characters."""
-    tasks, data, progress = cloudpickle.loads(Path(bytes.fromhex(hexed_path).decode()).read_bytes())
-    return run_pack(Pack(tasks, joblib.load(data, mmap_mode="r"), progress))

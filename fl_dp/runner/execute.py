@@ -10,27 +10,32 @@ from filelock import FileLock, Timeout
 from joblib.externals.loky import BrokenProcessPool
 
 from fl_dp.config.build import Setup
+from fl_dp.engines.select import placements
 from fl_dp.errors import FlDpError
-from fl_dp.runner import terminal
+from fl_dp.runner import display
 from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.packing import length
-from fl_dp.runner.prepare import Sweep, prepare
+from fl_dp.runner.prepare import Sweep, prepare, register
 from fl_dp.runner.task import Pack, Task
 from fl_dp.runner.worker import lock_of
-from fl_dp.tracking.store import JOB_TAG
+from fl_dp.tracking.runs import JOB_TAG
 
 
 def execute(setups: Sequence[Setup], dispatcher: Dispatcher) -> Sweep:
-    with dispatcher.warming_up(len(setups)):
-        sweep = prepare(setups, dispatcher.local)
+    sweep = prepare(setups)
     if waiting := [task for task in sweep.tasks if task not in sweep.outcomes]:
+        if dispatcher.local:
+            for task in waiting:
+                placements(task.request)  # refuses a device that cannot be had
+        groups = dispatcher.group(waiting)
+        with dispatcher.warming_up(groups):
+            register(sweep)
         with _scratch(waiting[0].store.state.parent) as folder:
             packs = [
-                Pack(tasks, sweep.data[tasks[0].data_key], folder / "progress")
-                for tasks in dispatcher.group(waiting)
+                Pack(tasks, sweep.data[tasks[0].data_key], folder / "progress") for tasks in groups
             ]
             try:
-                with terminal.progress(folder / "progress", length(waiting), len(waiting)):
+                with display.progress(folder / "progress", length(waiting), len(waiting)):
                     results = dispatcher.run(packs)
             except BaseException as error:
                 _mark_interrupted(waiting)
@@ -67,7 +72,6 @@ def _mark_interrupted(tasks: Sequence[Task]) -> None:
     for store in {task.store for task in tasks}:
         with suppress(FlDpError), store.reachable():
             for run in store.runs("attributes.status = 'RUNNING'"):
-                if task := by_id.get((store, run.data.tags.get(JOB_TAG, ""))):
+                if task := by_id.get((store, run.tags.get(JOB_TAG, ""))):
                     with suppress(Timeout), lock_of(task).acquire(timeout=0.2):
-                        if store.client.get_run(run.info.run_id).info.status == "RUNNING":
-                            store.client.set_terminated(run.info.run_id, "KILLED")
+                        store.mark_killed(run.id)

@@ -7,21 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, cast
 
-from fl_dp import __version__
+from fl_dp import __version__, terminal
 from fl_dp.config.build import Setup
 from fl_dp.config.sweep import run_name, varied
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.select import device_of
+from fl_dp.engines.select import Request
 from fl_dp.errors import UnavailableError
-from fl_dp.identity import digest, own_code
-from fl_dp.runner import terminal
-from fl_dp.runner.packing import round_cost
-from fl_dp.runner.recorder import finished
+from fl_dp.identity import digest, own_code, value_key
+from fl_dp.runner import display
+from fl_dp.runner.packing import guess_seconds
+from fl_dp.runner.stored import StoredJobs
 from fl_dp.runner.task import Outcome, Task
 from fl_dp.tracking.keys import GROUP_TAG, group_key
-from fl_dp.tracking.store import FORMAT, JOB_TAG, Store
+from fl_dp.tracking.runs import CODE_TAG, JOB_TAG
+from fl_dp.tracking.store import FORMAT, Store
 
 
 @dataclass
@@ -32,54 +32,72 @@ class Sweep:
     outcomes: dict[Task, Outcome] = field(default_factory=dict)
 
 
-def prepare(setups: Sequence[Setup], local: bool) -> Sweep:
-    if local:
-        for setup in setups:
-            device_of(setup.job)
+def prepare(setups: Sequence[Setup]) -> Sweep:
+    """Each job as a task, and the outcomes of those that are done. This writes nothing."""
     loaded = _load(setups)
     for warning in dict.fromkeys(setup.job.mechanism.warning for setup in loaded):
         terminal.warn(warning)
 
-    sweep = Sweep(varied(setups))
-    stores = {
-        tracking: Store.at(tracking.uri, str(tracking.experiment)).create()
+    sweep, seen = Sweep(varied(setups)), set()
+    stored = {
+        tracking: StoredJobs(Store.at(tracking.uri, str(tracking.experiment)))
         for tracking in dict.fromkeys(setup.tracking for setup in loaded)
     }
-    runs = defaultdict(list)
-    for store in stores.values():
-        with store.reachable():
-            for run in store.runs():
-                runs[store, run.data.tags.get(JOB_TAG)].append(run)
-    costs = {s: round_cost(s.job, len(data.train), data.width) for s, data in loaded.items()}
-    longest, seen = max(costs.values()), set()
-    for setup, data, code in _with_code(loaded):
-        task = _task(setup, data, code, run_name(setup, sweep.keys), stores[setup.tracking])
-        if (task.store, task.id) in seen:  # with partition=column, `nodes` makes no difference
+    for setup, (data, request) in loaded.items():
+        jobs = stored[setup.tracking]
+        identity, code = jobs.identify(setup, data)
+        if (jobs.store, identity) in seen:  # with partition=column, `nodes` makes no difference
             continue
-        seen.add((task.store, task.id))
-        earlier = runs[task.store, task.id]
-        stale = [run.info.run_id for run in earlier if finished(run) and setup.basics.rerun]
-        task = replace(
-            task, replaces=frozenset(stale), ticks=math.ceil(50 * costs[setup] / longest)
+        seen.add((jobs.store, identity))
+        earlier = jobs.runs[identity]
+        task = Task(
+            id=identity,
+            name=run_name(setup, sweep.keys),
+            job=setup.job,
+            data_key=digest(
+                setup.settings["dataset"], data.fingerprint, _code_of(type(setup.source))
+            ),
+            settings=setup.settings,
+            params=setup.params,
+            tags={JOB_TAG: identity, **_tags(setup, data, code.digest)},
+            store=jobs.store,
+            request=request,
+            seconds=guess_seconds(setup.job, request, len(data.train), data.width),
+            model_digest=code.of_model,
+            replaces=frozenset(run.id for run in earlier if run.finished and setup.basics.rerun),
         )
         sweep.tasks.append(task)
         sweep.data[task.data_key] = data
-        if len(earlier) == 1 and finished(earlier[0]) and not stale:
-            sweep.outcomes[task] = Outcome(
-                "skipped", earlier[0].info.run_id, earlier[0].data.metrics
-            )
-    for store in stores.values():
-        with store.reachable():
-            store.add_to_plan((task.id, task.name) for task in sweep.tasks if task.store == store)
+    longest = max(task.seconds / task.job.rounds for task in sweep.tasks)
+    sweep.tasks = [
+        replace(task, ticks=math.ceil(50 * task.seconds / task.job.rounds / longest))
+        for task in sweep.tasks
+    ]
+    runs = {jobs.store: jobs.runs for jobs in stored.values()}
+    for task in sweep.tasks:
+        earlier = runs[task.store][task.id]
+        if len(earlier) == 1 and earlier[0].finished and not task.replaces:
+            sweep.outcomes[task] = Outcome("skipped", earlier[0].id, earlier[0].metrics)
     return sweep
 
 
-def _load(setups: Sequence[Setup]) -> dict[Setup, Dataset]:
+def register(sweep: Sweep) -> None:
+    """Make the stores, and note in them what is about to run."""
+    for store in dict.fromkeys(task.store for task in sweep.tasks):
+        with store.create().reachable():
+            store.add_to_plan((task.id, task.name) for task in sweep.tasks if task.store == store)
+
+
+def _code_of(source: type) -> list[str]:
+    return [source.__qualname__, *own_code([source])]
+
+
+def _load(setups: Sequence[Setup]) -> dict[Setup, tuple[Dataset, Request]]:
     """Each job with its data, checked against it. A dataset is read once."""
     by_source = defaultdict(list)
     for setup in setups:
-        by_source[repr(setup.settings["dataset"])].append(setup)
-    loaded: dict[Setup, Dataset] = {}
+        by_source[value_key(setup.source)].append(setup)
+    loaded: dict[Setup, tuple[Dataset, Request]] = {}
     missing = []
     for users in by_source.values():
         try:
@@ -89,8 +107,8 @@ def _load(setups: Sequence[Setup]) -> dict[Setup, Dataset]:
                 raise
             missing.append(f"Skipping {len(users):,} jobs. {error}")
             continue
-        terminal.describe(users[0].names["dataset"], data, users[0].source.synthetic)
-        loaded |= dict.fromkeys(_fitted(users, data), data)
+        display.describe(users[0].names["dataset"], data, users[0].source.synthetic)
+        loaded |= {setup: (data, request) for setup, request in _fitted(users, data)}
     if not loaded:
         raise UnavailableError("\n".join(missing))
     for message in missing:
@@ -98,55 +116,35 @@ def _load(setups: Sequence[Setup]) -> dict[Setup, Dataset]:
     return loaded
 
 
-def _fitted(setups: Sequence[Setup], data: Dataset) -> Iterator[Setup]:
+def _fitted(setups: Sequence[Setup], data: Dataset) -> Iterator[tuple[Setup, Request]]:
     """Each job with its true number of clients, once it is known to suit the data."""
-    for model in {repr(setup.job.model): setup.job.model for setup in setups}.values():
-        model.build(data.width, len(data.classes))
+    models = {value_key(setup.job.model): setup.job.model for setup in setups}
+    built = {key: model.build(data.width, len(data.classes)) for key, model in models.items()}
     counts: dict[object, int] = {}
     for setup in setups:
         job = setup.job
-        if (key := (repr(job.partition), job.nodes)) not in counts:
+        if (key := (value_key(job.partition), job.nodes)) not in counts:
             counts[key] = job.partition.count(data, job.nodes)
             if about := job.partition.describe(data):
                 terminal.say(f"  {about}")
         if counts[key] != job.nodes:
             setup = replace(setup, job=replace(job, nodes=counts[key]))
         setup.job.check(data)
-        yield setup
+        yield setup, job.request(built[value_key(job.model)])
 
 
-def _with_code(loaded: dict[Setup, Dataset]) -> Iterator[tuple[Setup, Dataset, str]]:
-    """Adds a digest of the user's code that the job names; empty if it names none.
-
-    A custom model is built and run for its digest, so jobs with the same parts share one.
-    """
-    codes: dict[object, str] = {}
-    for setup, data in loaded.items():
-        job, sizes = setup.job, (data.width, len(data.classes))
-        parts = setup.source, job.partition, job.mechanism, job.algorithm, job.audit, job.model
-        kinds = tuple(map(type, parts))
-        factory = getattr(job.model, "factory", None)  # two may have one name
-        if (key := (kinds, factory, repr(job.model), sizes)) not in codes:
-            texts = own_code(kinds)
-            texts += [] if job.model.dense else [cast(Any, job.model).digest(*sizes)]
-            codes[key] = digest(*texts) if texts else ""
-        yield setup, data, codes[key]
-
-
-def _task(setup: Setup, data: Dataset, code: str, name: str, store: Store) -> Task:
-    job, source = setup.job, type(setup.source)
-    identity = digest(setup.params, data.fingerprint, code)
-    tags = {
-        JOB_TAG: identity,
+def _tags(setup: Setup, data: Dataset, code: str) -> dict[str, str]:
+    job = setup.job
+    return {
         "format": str(FORMAT),
         "version": __version__,
         "commit": _commit(),
         "data.fingerprint": data.fingerprint,
-        "data.synthetic": str(source.synthetic).lower(),
+        "data.synthetic": str(setup.source.synthetic).lower(),
         "privacy.unit": job.mechanism.unit,
         "privacy.guarantee": job.guarantee,
         "privacy.noise": "fresh" if job.seed is None else "seeded",
-        **({"job.code": code} if code else {}),
+        **({CODE_TAG: code} if code else {}),
         **({"data.privileged": data.groups[data.privileged]} if data.groups else {}),
         **{
             GROUP_TAG + group_key(group): group
@@ -154,8 +152,6 @@ def _task(setup: Setup, data: Dataset, code: str, name: str, store: Store) -> Ta
             if group_key(group) != group
         },
     }
-    data_key = digest(setup.settings["dataset"], data.fingerprint, own_code([source]))
-    return Task(identity, name, job, data_key, setup.settings, setup.params, tags, store)
 
 
 @cache

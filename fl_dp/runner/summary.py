@@ -1,19 +1,15 @@
-"""What the user sees after a sweep, or instead of one."""
+"""What the user sees after a sweep."""
 
 import math
 import shlex
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
-import yaml
 
-from fl_dp.config.build import Setup
-from fl_dp.config.sweep import run_name, varied
-from fl_dp.reporting.tables import write_csv
 from fl_dp.runner.prepare import Sweep
-from fl_dp.runner.terminal import say, warn
+from fl_dp.spreadsheet import write_csv
+from fl_dp.terminal import say, warn
 from fl_dp.tracking.store import Store
 
 _MOST_ROWS = 60
@@ -28,16 +24,6 @@ _COLUMNS = {
     "member AUC": "audit/auc",
     "ε at least": "audit/epsilon_lower",
 }
-
-
-def list_jobs(setups: Sequence[Setup]) -> None:
-    if setups[0].basics.dry_run == "settings":
-        say(yaml.safe_dump_all([s.settings for s in setups], sort_keys=False, allow_unicode=True))
-        return
-    keys = varied(setups)
-    for setup in setups:
-        say(run_name(setup, keys))
-    say(f"{len(setups):,} job{'s' * (len(setups) > 1)}; nothing was run.")
 
 
 def _table(sweep: Sweep) -> pd.DataFrame:
@@ -61,8 +47,7 @@ def _table(sweep: Sweep) -> pd.DataFrame:
 
 
 def _figure(value: float) -> str:
-    # MLflow returns infinity as the largest float.
-    return "inf" if value > 1e308 else "-" if math.isnan(value) else f"{value:.3f}"
+    return "-" if math.isnan(value) else f"{value:.3f}"
 
 
 def summarise(sweep: Sweep, folder: Path | None = None) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fl_dp.data.dataset import Dataset
+from fl_dp.engines.select import Placement, Request
 from fl_dp.federated.job import Job
 from fl_dp.tracking.store import Store
 
@@ -19,6 +20,9 @@ class Task:
     params: dict[str, str]
     tags: dict[str, str]
     store: Store
+    request: Request
+    seconds: float = 0.0  # a rough guess, for one core
+    model_digest: str = ""  # of a user's model
     replaces: frozenset[str] = frozenset()  # finished runs that `rerun=true` sets aside
     ticks: int = 1  # by how much one of its rounds moves the progress bar
 
@@ -28,7 +32,8 @@ class Pack:
     tasks: tuple[Task, ...]
     data: Dataset
     progress: Path
-    device: str | None = None  # None leaves the choice to the worker's machine
+    threads: int = 1
+    placement: Placement | None = None  # None leaves the choice to the worker's machine
 
 
 @dataclass(frozen=True)

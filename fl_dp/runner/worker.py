@@ -1,26 +1,33 @@
 """Runs one pack: trains its jobs together, and saves and logs them in the background."""
 
-import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import partial
 from importlib import import_module
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 from threadpoolctl import threadpool_limits
 
+from fl_dp.arrays import fetch
+from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
-from fl_dp.engines.select import device_of, engine_of, make_engine
+from fl_dp.engines.select import Placement, make_engine, placements
 from fl_dp.errors import FlDpError
+from fl_dp.evaluation.evaluator import predict
 from fl_dp.federated import rounds
-from fl_dp.federated.run import Federation
-from fl_dp.runner.checkpoint import Checkpoint
+from fl_dp.federated.run import Run, State
+from fl_dp.runner.artifacts import Final
 from fl_dp.runner.recorder import Recorder
 from fl_dp.runner.task import Outcome, Pack, Task
 from fl_dp.tracking.store import cause
 
 SYNC_SECONDS = 3.0
+_KERNELS = Placement("lanes", "cpu")
 
 _last_engine: dict[object, Engine] = {}  # successive packs mostly train on the same rows
 
@@ -55,19 +62,32 @@ def run_pack(pack: Pack) -> list[Outcome]:
 @contextmanager
 def _one_thread(uses_torch: bool) -> Iterator[None]:
     """Threads that share busy cores are far slower than processes that each have one."""
-    if uses_torch and "torch" not in sys.modules:
-        import_module("torch")  # only loaded libraries can be limited
+    import_module("scipy.linalg")  # only loaded libraries can be limited
+    if uses_torch:
+        import_module("torch")
     with threadpool_limits(1):
         yield
 
 
+class _Snapshot(NamedTuple):
+    """A copy on the host, which another thread can save while training goes on."""
+
+    recorder: Recorder
+    state: State
+    failure: str
+    final: Final | None
+
+
 class _Session:
     def __init__(self, pack: Pack, tasks: Sequence[Task]) -> None:
-        self._pack, job = pack, pack.tasks[0].job
-        self._device, self._engine_name = pack.device or device_of(job), engine_of(job)
-        tags = {"device": self._device.partition(":")[0], "engine": self._engine_name}
+        self._pack = pack
+        self._placement = pack.placement or placements(pack.tasks[0].request)[0]
+        tags = {
+            "device": self._placement.device.partition(":")[0],
+            "engine": self._placement.engine,
+        }
         self._recorders = [Recorder(task, tags) for task in tasks]
-        self._federations: dict[Recorder, Federation] = {}
+        self._runs: dict[Recorder, Run] = {}
         self._broken: dict[Recorder, str] = {}  # jobs that could not start, with the reason
         self._ticked: dict[Recorder, int] = {}
         self._trouble = ""  # the store's last error
@@ -76,9 +96,9 @@ class _Session:
         with self._surviving_the_store():
             for recorder in self._recorders:
                 recorder.skip_if_finished()
-        with _one_thread(self._engine_name == "opacus" or self._device != "cpu"):
-            if engine := self._begin():
-                self._train(engine)
+        with _one_thread(self._placement != _KERNELS):
+            for engine, runs in self._begin().items():
+                self._train(runs, engine)
         with self._surviving_the_store():
             for recorder, reason in self._broken.items():
                 recorder.fail(reason)
@@ -86,32 +106,39 @@ class _Session:
         unlogged = Outcome("unlogged", reason=self._trouble)
         return {recorder.task: recorder.outcome or unlogged for recorder in self._recorders}
 
-    def _begin(self) -> Engine | None:
-        engine = None
+    def _begin(self) -> dict[Engine, list[Run]]:
+        """Jobs share an engine only if they train on the very same rows."""
+        engines: dict[Dataset, Engine] = {}
+        sharing = defaultdict(list)
         for recorder in self._recorders:
             if recorder.outcome is None:
                 try:
-                    federation = recorder.begin(self._pack.data)
-                    engine = engine or self._engine_for(federation, recorder.task)
-                    self._federations[recorder] = federation
-                except Exception as error:
+                    run = recorder.begin(self._pack.data)
+                    if run.data not in engines:
+                        engines[run.data] = self._engine_for(run, recorder.task)
+                    run.move_to(engines[run.data])
+                except Exception as error:  # a user's part may raise anything
                     known = isinstance(error, FlDpError)
                     self._broken[recorder] = str(error) if known else repr(error)
-        return engine
+                else:
+                    self._runs[recorder] = run
+                    sharing[engines[run.data]].append(run)
+        return sharing
 
-    def _engine_for(self, federation: Federation, task: Task) -> Engine:
-        if task.job.changes_rows or self._engine_name == "opacus" or self._device != "cpu":
-            return make_engine(federation, self._device)
-        key = task.data_key, federation.architecture
-        engine = _last_engine.get(key) or make_engine(federation, self._device)
+    def _engine_for(self, run: Run, task: Task) -> Engine:
+        make = partial(make_engine, self._placement, run.data, run.architecture, self._pack.threads)
+        if run.data is not self._pack.data or self._placement != _KERNELS:
+            return make()
+        key = task.data_key, run.architecture, self._pack.threads
+        engine = _last_engine.get(key) or make()
         _last_engine.clear()
         return _last_engine.setdefault(key, engine)
 
-    def _train(self, engine: Engine) -> None:
+    def _train(self, runs: list[Run], engine: Engine) -> None:
         with ThreadPoolExecutor(1) as background:
             pending: Future = background.submit(self._sync, self._snapshots(engine))
             synced = time.monotonic()
-            for _ in rounds.train(list(self._federations.values()), engine):
+            for _ in rounds.train(runs, engine):
                 self._tick()
                 if time.monotonic() - synced > SYNC_SECONDS and pending.done():
                     pending.result()  # if a checkpoint cannot be written, training on is of no use
@@ -119,27 +146,38 @@ class _Session:
                     synced = time.monotonic()
         self._sync(self._snapshots(engine))
 
-    def _snapshots(self, engine: Engine) -> list[tuple[Recorder, Checkpoint, bool]]:
-        """For each job that is still open, its state and whether it has ended."""
-        snapshots = []
-        for recorder, federation in self._federations.items():
-            if recorder.outcome is None:
-                if federation.ended and not federation.failure:
-                    recorder.predictions = engine.predict(federation.state.weights, held_out=True)
-                snapshots.append((recorder, recorder.snapshot(federation), federation.ended))
-        return snapshots
+    def _snapshots(self, engine: Engine) -> list[_Snapshot]:
+        """Of each of the engine's jobs that is still open, in one copy from the device."""
+        arrays = {}
+        for recorder, run in self._runs.items():
+            if recorder.outcome is None and run.engine is engine:
+                arrays[recorder] = [run.state.weights, run.state.memory]
+                if run.ended and not run.failure:
+                    model = run.model(run.state, run.rounds_done)
+                    arrays[recorder] += [
+                        model,
+                        predict(engine.scores(model[None], held_out=True))[0],
+                    ]
+        return [
+            _Snapshot(
+                recorder,
+                replace(self._runs[recorder].state, weights=weights, memory=memory),
+                self._runs[recorder].failure,
+                Final(*final) if final else None,
+            )
+            for recorder, (weights, memory, *final) in fetch(arrays).items()
+        ]
 
-    def _sync(self, snapshots: list[tuple[Recorder, Checkpoint, bool]]) -> None:
-        for recorder, snapshot, _ in snapshots:
-            recorder.save(snapshot)
+    def _sync(self, snapshots: list[_Snapshot]) -> None:
+        for recorder, state, _, _ in snapshots:
+            recorder.save(self._runs[recorder], state)
         with self._surviving_the_store():
-            for recorder, snapshot, ended in snapshots:
-                federation = self._federations[recorder]
-                recorder.log(snapshot.state)
-                if ended and federation.failure:
-                    recorder.fail(federation.failure)
-                elif ended:
-                    recorder.finish(federation)
+            for recorder, state, failure, final in snapshots:
+                recorder.log(state)
+                if failure:
+                    recorder.fail(failure)
+                elif final:
+                    recorder.finish(self._runs[recorder], final)
 
     @contextmanager
     def _surviving_the_store(self) -> Iterator[None]:
@@ -152,10 +190,8 @@ class _Session:
         """Progress is the length of a file, which works under every launcher."""
         ticks = 0
         for recorder in self._recorders:
-            federation, task = self._federations.get(recorder), recorder.task
-            done = (
-                federation.rounds_done if federation and not federation.ended else task.job.rounds
-            )
+            run, task = self._runs.get(recorder), recorder.task
+            done = run.rounds_done if run and not run.ended else task.job.rounds
             ticks += task.ticks * (done - self._ticked.get(recorder, 0))
             self._ticked[recorder] = done
         with suppress(OSError), self._pack.progress.open("ab") as file:

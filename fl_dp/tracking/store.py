@@ -6,8 +6,9 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -15,17 +16,23 @@ from typing import TYPE_CHECKING
 from filelock import FileLock
 
 from fl_dp.errors import FlDpError, require, suggest
+from fl_dp.tracking import sqlite
+from fl_dp.tracking.runs import JOB_TAG, StoredRun, as_logged
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
 FORMAT = 1  # of runs, artifacts and checkpoints
-JOB_TAG = "job.id"
 
 _SQLITE = "sqlite:///"
 _PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."
 _PLANNED_PER_TAG = 16  # lines of at most 280 characters, in a tag of at most 5,000
+
+
+def import_client() -> None:
+    """It takes seconds, which a new worker can spend while it waits."""
+    import_module("mlflow.store.tracking.sqlalchemy_store")
 
 
 @cache
@@ -44,7 +51,6 @@ class Store:
     uri: str
     experiment: str
     home: Path  # holds the checkpoints, and the artifacts unless a server does
-    experiment_id: str = ""
 
     @classmethod
     def at(cls, uri: str | None, experiment: str = "fl_dp") -> "Store":
@@ -107,6 +113,11 @@ class Store:
 
     def open(self) -> "Store":
         self.require_file()
+        _ = self.experiment_id
+        return self
+
+    @cached_property
+    def experiment_id(self) -> str:
         with self.reachable():
             found = self.client.get_experiment_by_name(self.experiment)
             if found is None:
@@ -118,31 +129,49 @@ class Store:
                 f"The experiment {self.experiment!r} was deleted. Restore it with `mlflow "
                 "experiments restore`, or set another tracking.experiment."
             )
-        return replace(self, experiment_id=found.experiment_id)
+        return found.experiment_id
 
-    def run(self, run_id: str) -> "Run":
+    def run(self, run_id: str) -> StoredRun:
         from mlflow import MlflowException
 
         with self.reachable():
             try:
-                return self.client.get_run(run_id)
+                return _stored(self.client.get_run(run_id))
             except MlflowException as error:
                 if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                     raise
         raise FlDpError(f"{self.shown} has no run {run_id!r}.")
 
-    def runs(self, query: str = "") -> list["Run"]:
+    def runs(self, query: str = "") -> list[StoredRun]:
         """The runs that are not deleted, newest first."""
-        found: list[Run] = []
+        found: list[StoredRun] = []
         token = None
         while True:
             page = self.client.search_runs([self.experiment_id], query, page_token=token)
-            found += page
+            found += map(_stored, page)
             if not (token := page.token):
                 return found
 
-    def runs_of(self, job: str) -> list["Run"]:
+    def runs_of(self, job: str) -> list[StoredRun]:
         return self.runs(f"tags.`{JOB_TAG}` = '{job}'")
+
+    def runs_so_far(self) -> list[StoredRun]:
+        """Like `runs`, for a store that may not exist yet. SQLite is read without MLflow."""
+        if self.file and not self.file.exists():
+            return []
+        if self.file and (found := sqlite.read_runs(self.file, self.experiment)) is not None:
+            return found
+        with self.reachable():
+            return self.create().runs()
+
+    def curve(self, run_id: str, key: str) -> dict[int, float]:
+        """A metric's value in each round."""
+        return {p.step: as_logged(p.value) for p in self.client.get_metric_history(run_id, key)}
+
+    def mark_killed(self, run_id: str) -> None:
+        """End a run that is still marked as running."""
+        if self.run(run_id).status == "RUNNING":
+            self.client.set_terminated(run_id, "KILLED")
 
     def planned(self) -> dict[str, str]:
         """The name of every job that a sweep set out to run here, by its id."""
@@ -171,16 +200,16 @@ class Store:
             yield Path(path)
 
 
+def _stored(run: "Run") -> StoredRun:
+    info, data = run.info, run.data
+    metrics = {key: as_logged(value) for key, value in data.metrics.items()}
+    return StoredRun(info.run_id, info.run_name, info.status, data.params, data.tags, metrics)
+
+
 def _create_sqlite(file: Path) -> None:
     """Under another name first, since an interrupted creation leaves a store that never opens."""
-    from mlflow.store.db.utils import _initialize_tables
-    from sqlalchemy import URL, create_engine, event
-
     with workbench(file.with_name(f"{file.name}.draft")) as folder:
-        engine = create_engine(URL.create("sqlite", database=str(folder / file.name)))
-        event.listen(engine, "connect", lambda link, _: link.execute("PRAGMA synchronous=OFF"))
-        _initialize_tables(engine)
-        engine.dispose()
+        sqlite.create_tables(folder / file.name)
         (folder / file.name).rename(file)
 
 

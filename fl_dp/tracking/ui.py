@@ -9,7 +9,7 @@ from contextlib import suppress
 from tempfile import TemporaryFile
 
 from fl_dp.errors import FlDpError
-from fl_dp.runner.terminal import say
+from fl_dp.terminal import say
 from fl_dp.tracking.store import Store, hide_passwords
 
 _HOST = "127.0.0.1"

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from fl_dp.config import params
 from fl_dp.config.compose import Composer
+from fl_dp.config.lists import decide_lists
 from fl_dp.config.overrides import for_hydra, parse
 from fl_dp.config.python import axes_from
 from fl_dp.config.sweep import plan_sweep, run_name, varied
@@ -115,6 +116,10 @@ def test_two_presets_keep_their_own_grids_and_experiments():
         ("model=custom", "model._target_"),
         ("model=custom model._target_=no.Such", "cannot be imported"),
         ("dataset=table", "dataset.path"),
+        ("training.average=2", "training.average=2"),
+        ("algorithm=fedavgm algorithm.momentum=1", "algorithm.momentum=1"),
+        ("algorithm=fedadam algorithm.tau=0", "algorithm.tau=0"),
+        ("engine=tensor model=custom model._target_=torch.nn.Linear", "dense layers"),
         ("sweep", "not a setting"),
     ],
 )
@@ -126,7 +131,8 @@ def test_bad_settings_name_their_cause(line, message):
 def test_python_settings_give_the_axes_of_the_command_line():
     keywords = {"epsilon": (1, 10), "dataset": {"name": "adult", "protected": ["sex", "race"]}}
     line = ["seed=range(2)", "epsilon=1,10", "dataset=adult", "dataset.protected=[sex,race]"]
-    assert axes_from([{"seed": range(2)}], keywords, sweeps=True) == parse(line)
+    axes = axes_from([{"seed": range(2)}], keywords, sweeps=True)
+    assert decide_lists(COMPOSER, axes) == parse(line)
 
 
 @given(st.none() | st.booleans() | st.integers() | st.floats(min_value=0))

@@ -73,6 +73,7 @@ def test_ways_to_write_a_negative_number(cell):
     assert number(cell) == -1234.5
 
 
+@pytest.mark.slow
 def test_compressed_parquet_excel_and_other_encodings():
     typed = FRAME.assign(joined=pd.to_datetime(FRAME["joined"]))
     Path("t.TSV.GZ").write_bytes(gzip.compress(TEXTS["tabs"].encode()))

@@ -1,14 +1,18 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
-from fl_dp.engines.cpu import draws
-from fl_dp.engines.tensor import draws as on_device
 from scipy import stats
 
+from fl_dp.arrays import upload
+from fl_dp.engines.cpu import draws
+from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.streams import Streams
+from tests.builders import lane
+from tests.engines.engines import NEEDS_GPU, NEEDS_INTERPRETER
 
 KEY = Streams(3, 1, 4).key("test")
-KEYS = torch.tensor(KEY[None].astype(np.int64))
 
 
 def batch(rows, rate, step):
@@ -45,14 +49,23 @@ def test_rows_are_taken_independently_at_the_sample_rate():
     assert np.abs(np.corrcoef(np.hstack([taken[1:], taken[:-1]]).T) - np.eye(60)).max() < 0.035
 
 
-@pytest.mark.parametrize("rate", [0.003, 0.4, 1.0])
-def test_the_device_draws_the_same_batches(rate):
-    rates = torch.tensor([rate], dtype=torch.float64)
-    positions = on_device.poisson_positions(1002, rates, torch.arange(5), KEYS)[:, 0].numpy()
-    for step, found in enumerate(positions):
-        np.testing.assert_array_equal(found[found < 1000], batch(1000, rate, step))
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=NEEDS_INTERPRETER), pytest.param("cuda", marks=NEEDS_GPU)]
+)
+def test_a_gpu_draws_the_same_batches_and_noise(device):
+    from fl_dp.engines.gpu.draws import DeviceDraws
 
-
-def test_the_device_draws_the_same_noise():
-    found = on_device.unit_noise(5000, torch.arange(3), KEYS)[:, 0]
-    np.testing.assert_allclose(found, [noise(5000, step) for step in range(3)], atol=1e-5)
+    rows, rates = np.arange(1000)[::-1], (1e-9, 0.003, 0.4, 1.0)
+    lanes = [lane(None, rows, rate=q, clip=1.0, sigma=1.0, streams=Streams(3, 1)) for q in rates]
+    lanes.append(lane(None, rows[:7], rate=1 / 7, sigma=1.0))
+    filled = []
+    for source, place in (
+        (HostDraws(), "cpu"),
+        (DeviceDraws(partial(upload, device=device)), device),
+    ):
+        buffers = torch.zeros(5, 1008, device=place).long(), torch.zeros(5, 3001, device=place)
+        source.load(lanes)
+        source.fill(9, *buffers)
+        filled.append([buffer.cpu() for buffer in buffers])
+    np.testing.assert_array_equal(filled[1][0], filled[0][0])
+    np.testing.assert_allclose(filled[1][1], filled[0][1], atol=1e-5)

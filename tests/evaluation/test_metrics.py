@@ -1,5 +1,6 @@
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,10 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn import metrics as sklearn
 
-from fl_dp.evaluation.fairness import differential_fairness, fairness
-from fl_dp.evaluation.tally import tally
-from fl_dp.evaluation.utility import utility
+from fl_dp.evaluation.evaluator import Evaluator, HeldOut
+from fl_dp.evaluation.fairness import differential_fairness
+from fl_dp.models.losses import CrossEntropy
 from tests.builders import synthetic
+
+
+def measured(data, guesses):
+    """For a model that gives its guess three times the odds of each other class."""
+    held_out = HeldOut.of(data, CrossEntropy(), np.asarray)
+    summary = Evaluator().summarise(np.log(3) * np.eye(len(data.classes))[guesses][None], held_out)
+    return Evaluator().metrics({name: each[0] for name, each in summary.items()}, held_out)
 
 
 def guessed(seed, classes):
@@ -25,20 +33,22 @@ def guessed(seed, classes):
 @given(st.integers(0, 10**6), st.sampled_from([2, 5]))
 def test_utility_is_that_of_scikit_learn(seed, classes):
     data, guesses = guessed(seed, classes)
-    found, labels = utility(tally(data, guesses, 50.0)), data.test.labels
+    found, labels = measured(data, guesses), data.test.labels
     expected = sklearn.precision_recall_fscore_support(
         labels, guesses, average="binary" if classes == 2 else "macro", zero_division=np.nan
     )
     assert [found[name] for name in ("precision", "recall", "f1")] == pytest.approx(expected[:3])
     assert found["accuracy"] == sklearn.accuracy_score(labels, guesses)
-    assert found["loss"] == 0.25
+    probabilities = (1 + 2 * np.eye(classes)[guesses]) / (classes + 2)
+    expected = sklearn.log_loss(labels, probabilities, labels=range(classes))
+    assert found["loss"] == pytest.approx(expected)
 
 
 @settings(max_examples=6)
 @given(st.integers(0, 10**6), st.sampled_from([2, 3]))
 def test_fairness_is_that_of_fairlearn_and_of_the_definitions(seed, classes):
     data, guesses = guessed(seed, classes)
-    found = fairness(tally(data, guesses, 0.0).outcomes, data.groups, 1)
+    found = measured(replace(data, privileged=1), guesses)
     y, guess, groups = (data.test.labels == 1) * 1, (guesses == 1) * 1, data.test.groups
     for name in ("equalized_odds_difference", "demographic_parity_difference"):
         expected = getattr(fairlearn, name)(y, guess, sensitive_features=groups)
@@ -78,8 +88,7 @@ def test_differential_fairness_of_the_census_table():
 def test_what_is_undefined_is_nan():
     data = synthetic()
     data.test.labels[data.test.groups == 2] = 0
-    counts = tally(data, np.zeros(200, int), 1.0)
-    found = utility(counts) | fairness(counts.outcomes, data.groups, 0)
+    found = measured(data, np.zeros(200, int))
     assert {name for name, value in found.items() if math.isnan(value)} == {
         *("precision", "fairness/tpr/c", "fairness/eor/a", "fairness/eor/b", "fairness/eor/c")
     }

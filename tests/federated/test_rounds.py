@@ -1,22 +1,28 @@
-import copy
 import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from fl_dp.engines.select import make_engine
 from sklearn.metrics import accuracy_score
 from sklearn.svm import LinearSVC
 
+from fl_dp.audits.canary import Canary
 from fl_dp.data.partitions import Dirichlet
+from fl_dp.engines.cpu.engine import CpuLanes
+from fl_dp.errors import FallbackWarning
+from fl_dp.extend import DpSgd, Participation
 from fl_dp.federated import rounds
-from fl_dp.federated.algorithm import FedAvg
-from fl_dp.federated.mechanism import Mechanism
-from fl_dp.federated.run import Federation
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.run import Run
 from fl_dp.methods.dpsgd import ClipOnly
 from fl_dp.methods.fairfed import FairFed
+from fl_dp.methods.fedadam import FedAdam
+from fl_dp.methods.fedavgm import FedAvgM
+from fl_dp.methods.released.settings import adapted
 from fl_dp.models.dense import Mlp, Svm
-from tests.builders import budget, job, synthetic, trained
+from fl_dp.runner.checkpoint import Checkpoint
+from tests.builders import budget, job, started, synthetic, trained
 
 DATA = synthetic()
 
@@ -24,11 +30,11 @@ DATA = synthetic()
 @pytest.mark.parametrize("weighting", ["size", "equal"])
 def test_the_server_averages_the_local_models(weighting):
     settings = job(
-        rounds=1, partition=Dirichlet(0.5), algorithm=FedAvg(weighting), local_metrics=True
+        rounds=1, partition=Dirichlet(0.5), algorithm=Algorithm(weighting), local_metrics=True
     )
-    fresh = Federation(settings, DATA)
-    local = make_engine(fresh, "cpu").train(fresh.lanes())
-    sizes = [len(lane.rows) for lane in fresh.lanes()]
+    (fresh,) = started(DATA, settings)
+    lanes = fresh.lanes(fresh.begin_round())
+    local, sizes = fresh.engine.train(lanes), [len(lane.rows) for lane in lanes]
     done = trained(DATA, settings)
     expected = np.average(local, axis=0, weights=sizes if weighting == "size" else None)
     np.testing.assert_allclose(done.state.weights, expected, atol=1e-6)
@@ -37,21 +43,51 @@ def test_the_server_averages_the_local_models(weighting):
     assert done.state.history[0]["local/accuracy_mean"] == pytest.approx(accuracy)
 
 
-def test_a_job_does_not_depend_on_its_pack():
-    jobs = [job(1), job(10), job(seed=1, rounds=3), job(nodes=7), job(mechanism=Mechanism())]
-    for packed, each in zip(trained(DATA, *jobs), jobs, strict=True):
-        np.testing.assert_array_equal(packed.state.weights, trained(DATA, each).state.weights)
+def test_a_pack_trains_in_one_call_a_round_and_no_job_depends_on_it(monkeypatch):
+    jobs = [job(1), job(10), job(seed=1, rounds=3), job(nodes=7), job(mechanism=PrivacyMechanism())]
+    alone = [trained(DATA, each).state.weights for each in jobs]
+    train, calls = CpuLanes.train, []
+    monkeypatch.setattr(CpuLanes, "train", lambda self, x: calls.append(len(x)) or train(self, x))
+    np.testing.assert_array_equal([run.state.weights for run in trained(DATA, *jobs)], alone)
+    assert calls == [19, 19, 3]
+
+
+@dataclass(frozen=True)
+class Counting(DpSgd):
+    def participants(self, federation):
+        memory = federation.state.memory
+        memory["calls"] = memory.get("calls", 0) + 1
+        return super().participants(federation)
+
+
+def test_a_packed_call_that_fails_is_reported_and_runs_no_hook_twice(monkeypatch):
+    train = CpuLanes.train
+
+    def fussy(self, lanes):
+        if any(lane.step.lr == 0.7 for lane in lanes):
+            raise MemoryError("too much")
+        return train(self, lanes)
+
+    monkeypatch.setattr(CpuLanes, "train", fussy)
+    with pytest.warns(FallbackWarning, match="MemoryError: too much"):
+        counted, at_fault = trained(DATA, job(mechanism=adapted(Counting())), job(lr=0.7))
+    assert at_fault.failure == "round 1: MemoryError('too much')"
+    assert counted.rounds_done == counted.state.memory["memory"]["calls"] == 2
 
 
 def test_a_whole_job_is_the_same_through_opacus():
     settings = job(model=Mlp((8, 4)), partition=Dirichlet(0.3))
-    fast, slow = (trained(DATA, replace(settings, engine=name)) for name in ("lanes", "opacus"))
+    fast, slow = (trained(DATA, settings, on=(name, "cpu")) for name in ("lanes", "opacus"))
     np.testing.assert_allclose(fast.state.weights, slow.state.weights, atol=1e-5)
 
 
 def test_infinite_epsilon_neither_clips_nor_noises_and_clip_only_clips():
     tight = budget(math.inf, clip_norm=0.01)
-    jobs = job(privacy=tight), job(mechanism=Mechanism()), job(privacy=tight, mechanism=ClipOnly())
+    jobs = (
+        job(privacy=tight),
+        job(mechanism=PrivacyMechanism()),
+        job(privacy=tight, mechanism=ClipOnly()),
+    )
     infinite, plain, clipped = trained(DATA, *jobs)
     np.testing.assert_array_equal(infinite.state.weights, plain.state.weights)
     assert np.linalg.norm(clipped.state.weights) < 0.1 * np.linalg.norm(plain.state.weights)
@@ -60,19 +96,27 @@ def test_infinite_epsilon_neither_clips_nor_noises_and_clip_only_clips():
 
 def test_tiny_clients_train_and_empty_ones_sit_out():
     done = trained(DATA, job(nodes=200, partition=Dirichlet(0.05)))
-    assert done.sizes.min() == 0 and 1 in done.sizes and not done.failure
-    for size, plan in zip(done.sizes, done.plans, strict=True):
-        assert (4.95 <= plan.ledger.spent[-1] <= 5) if size else plan.ledger.spent[-1] == 0
+    assert {0, 1} <= {client.size for client in done.clients} and not done.failure
+    for client in done.clients:
+        spent = client.ledger.spent[-1]
+        assert (4.95 <= spent <= 5) if client.size else spent == 0
 
 
-def test_a_job_resumed_from_its_state_ends_the_same():
-    settings = job(rounds=4, seed=None, algorithm=FairFed("size", 0.5, 0.1))
-    whole = Federation(settings, DATA)
-    progress = rounds.train([whole], make_engine(whole, "cpu"))
-    next(progress)
-    resumed = Federation(settings, DATA, copy.deepcopy(whole.state))
-    list(progress), list(rounds.train([resumed], make_engine(resumed, "cpu")))
-    np.testing.assert_array_equal(resumed.state.weights, whole.state.weights)
+@pytest.mark.parametrize(
+    "algorithm",
+    [FairFed("size", 0.5, 0.1), FedAvgM("size", 1, 0.5), FedAdam("size", 0.1, 0.9, 0.99, 1e-3)],
+)
+def test_a_job_resumed_from_its_checkpoint_ends_the_same(algorithm, tmp_path):
+    training = replace(job().training, average=1)
+    settings = job(rounds=4, seed=None, algorithm=algorithm, training=training, audit=Canary(100))
+    (whole,) = started(DATA, settings)
+    progress = rounds.train([whole], whole.engine)
+    next(progress), next(progress)
+    Checkpoint("", [], whole.state).save(tmp_path / "saved")
+    resumed = Run(settings, DATA, Checkpoint.load(tmp_path / "saved").state)
+    list(progress), list(rounds.train([resumed], whole.engine))
+    np.testing.assert_equal(resumed.state.memory, whole.state.memory)
+    np.testing.assert_equal(resumed.state.history, whole.state.history)
 
 
 def test_unseeded_jobs_share_no_noise():
@@ -81,20 +125,25 @@ def test_unseeded_jobs_share_no_noise():
 
 
 @dataclass(frozen=True)
-class Faulty(Mechanism):
-    def participants(self, federation):
+class Faulty(Algorithm, Participation):
+    def configure(self, parts):
+        return replace(parts, participation=self)
+
+    def sample(self, round):
         raise KeyError("oops")
 
 
 def test_failing_jobs_leave_their_pack_alone():
-    good, diverged, faulty = trained(DATA, job(), job(lr=1e30, l2=1.0), job(mechanism=Faulty()))
+    good, diverged, faulty = trained(
+        DATA, job(), job(lr=1e30, l2=1.0), job(algorithm=Faulty("size"))
+    )
     assert "round 1: the weights diverged" in diverged.failure
     assert "oops" in faulty.failure
     np.testing.assert_array_equal(good.state.weights, trained(DATA, job()).state.weights)
 
 
 def test_the_svm_predicts_as_scikit_learn_does():
-    done = trained(DATA, job(model=Svm(), mechanism=Mechanism(), rounds=30, lr=0.1, l2=1e-3))
+    done = trained(DATA, job(model=Svm(), mechanism=PrivacyMechanism(), rounds=30, lr=0.1, l2=1e-3))
     ours = done.architecture.scores(done.state.weights, DATA.test.features).argmax(axis=1)
     theirs = LinearSVC().fit(DATA.train.features, DATA.train.labels).predict(DATA.test.features)
     assert np.mean(ours == theirs) > 0.96

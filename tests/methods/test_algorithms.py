@@ -3,14 +3,14 @@ import math
 import numpy as np
 import pytest
 from fairlearn.metrics import MetricFrame, true_positive_rate
-from fl_dp.engines.select import make_engine
 
-from fl_dp.federated.run import Federation
+from fl_dp.federated import rounds
+from fl_dp.methods import fairfed
 from fl_dp.methods.fairfed import FairFed, gaps
 from fl_dp.methods.fedprox import FedProx
 from fl_dp.methods.input import Input
 from fl_dp.runner.artifacts import privacy_report
-from tests.builders import job, synthetic, trained
+from tests.builders import job, started, synthetic, trained
 
 DATA = synthetic(rows=900)
 
@@ -20,12 +20,14 @@ def test_fedprox_holds_clients_near_the_global_model_at_no_cost_in_privacy():
     plain, loose, held = trained(DATA, *jobs)
     np.testing.assert_array_equal(loose.state.weights, plain.state.weights)
     assert np.linalg.norm(held.state.weights) < 0.5 * np.linalg.norm(plain.state.weights)
-    assert held.plans == plain.plans
+    assert held.clients[0].ledger == plain.clients[0].ledger
 
 
 def test_fairfed_shifts_shares_by_the_gaps_that_fairlearn_finds():
-    done = trained(DATA, job(math.inf, algorithm=FairFed("size", 0.7, 0.1), rounds=1))
-    before, train = done.state.memory["shares"], DATA.train
+    (done,) = started(DATA, job(math.inf, algorithm=FairFed("size", 0.7, 0.1)))
+    progress = rounds.train([done], done.engine)
+    next(progress)
+    before, train = done.state.memory["aggregator"]["shares"], DATA.train
     guesses = done.architecture.scores(done.state.weights, train.features).argmax(axis=1)
 
     def difference(rows):
@@ -37,8 +39,9 @@ def test_fairfed_shifts_shares_by_the_gaps_that_fairlearn_finds():
         ).by_group
         return rates[False] - rates[True]
 
-    distances = np.abs([difference(rows) - difference(slice(None)) for rows in done.clients])
-    found = done.job.algorithm.shares(done, make_engine(done, "cpu"))
+    distances = np.abs([difference(c.rows) - difference(slice(None)) for c in done.clients])
+    next(progress)
+    found = done.state.memory["aggregator"]["shares"]
     np.testing.assert_allclose(found, before - 0.7 * (distances - distances.mean()))
 
 
@@ -50,15 +53,18 @@ def test_a_client_without_positives_is_judged_by_accuracy():
 @pytest.mark.parametrize(
     ("changes", "sensitivity"), [({}, 1), ({"mechanism": Input(1, 0.2)}, 2**0.5)]
 )
-def test_fairfed_noises_its_counts_and_charges_them_to_the_same_budget(changes, sensitivity):
+def test_fairfed_noises_its_counts_and_charges_them_to_the_same_budget(
+    changes, sensitivity, monkeypatch
+):
     settings = job(2.0, algorithm=FairFed("size", 0.1, 0.25), nodes=300, **changes)
-    federation = Federation(settings, DATA)
-    released = settings.algorithm.histograms(federation, make_engine(federation, "cpu"))
-    client = privacy_report(federation)["clients"][0]
+    seen = []
+    monkeypatch.setattr(fairfed, "gaps", lambda counts: seen.append(counts) or gaps(counts))
+    run, released = trained(DATA, settings), seen[0]
+    client = privacy_report(run)["clients"][0]
     sigma = client["statistics"]["noise_multiplier"]
     assert released.std() == pytest.approx(sensitivity * sigma, rel=0.05)
     assert client["statistics"]["epsilon"] == pytest.approx(0.5)
-    assert 1.98 <= client["epsilon"] == federation.spent[-1] <= 2
+    assert 1.98 <= client["epsilon"] == run.spent[-1] <= 2
     assert client["delta"] == pytest.approx(1e-5)
 
 

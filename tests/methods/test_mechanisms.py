@@ -10,9 +10,8 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from fl_dp.errors import FlDpError
-from fl_dp.federated.algorithm import FedAvg
-from fl_dp.federated.mechanism import Mechanism
-from fl_dp.federated.run import Federation
+from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.run import Run
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.input import Input
@@ -23,10 +22,9 @@ from fl_dp.methods.solver import minimise
 from fl_dp.models import losses
 from fl_dp.models.dense import Logistic, Mlp, Svm
 from tests.accounting.test_calibration import exact_delta
-from tests.builders import job, synthetic, trained
+from tests.builders import EQUAL, job, synthetic, trained
 
 OUTPUT, OBJECTIVE = Output(2.0, 1.0, 0.05), Objective(2.0, 1.0, 0.05)
-EQUAL = FedAvg("equal")
 
 
 def alone(mechanism, epsilon=5.0, **changes):
@@ -35,11 +33,14 @@ def alone(mechanism, epsilon=5.0, **changes):
 
 def test_output_paper_adds_the_published_noise():
     data = synthetic(features=400, classes=10)
-    noisy, plain = trained(data, alone(OutputPaper(), 2.0), alone(Mechanism()))
+    noisy, plain = trained(data, alone(OutputPaper(), 2.0), alone(PrivacyMechanism()))
     sigma = 2 / (300 * 1e-2) * math.sqrt(2 * math.log(1.25 / 1e-5)) / 2.0
     assert np.std(noisy.state.weights - plain.state.weights) == pytest.approx(sigma, rel=0.04)
-    five = Federation(alone(OutputPaper(), 10.0, rounds=5), data)
-    assert five.plans[0].ledger.noise_multiplier == noisy.plans[0].ledger.noise_multiplier
+    five = Run(alone(OutputPaper(), 10.0, rounds=5), data)
+    assert (
+        five.clients[0].ledger.training.noise_multiplier
+        == noisy.clients[0].ledger.training.noise_multiplier
+    )
     assert five.job.guarantee == "nominal"
 
 
@@ -49,11 +50,10 @@ def test_output_stays_within_its_sensitivity_on_neighbouring_data(seed, classes,
     data = synthetic(rows=30, classes=classes, seed=seed)
     data.train.features[0] *= 1e3
     data.train.labels[0] = (data.train.labels[0] + 1) % classes
-    federation = Federation(alone(OUTPUT, l2=l2, model=Svm() if svm else Logistic()), data)
-    lane, details = federation.lanes()[0], federation.plans[0].ledger.details
-    loss = losses.hinge if svm else losses.softmax
-    problem = OUTPUT.problem(federation, lane, loss, details["ridge"])
-    blanked = replace(problem, row_weights=problem.row_weights * (lane.rows != 0))
+    run = Run(alone(OUTPUT, l2=l2, model=Svm() if svm else Logistic()), data)
+    details, start = run.clients[0].ledger.training.details, run.state.weights
+    problem = OUTPUT.problem(run.job, run.data.train, start, losses.loss_of(svm), details["ridge"])
+    blanked = replace(problem, row_weights=problem.row_weights * (np.arange(30) != 0))
     first, second = (minimise(each, details["tolerance"]) for each in (problem, blanked))
     moved = np.linalg.norm(first - second) / details["sensitivity"]
     assert (0.45 if l2 > 1 else 0) <= moved <= 1  # a strong ridge nearly attains the bound
@@ -61,10 +61,9 @@ def test_output_stays_within_its_sensitivity_on_neighbouring_data(seed, classes,
 
 def test_output_adds_the_noise_of_the_analytic_gaussian_mechanism():
     data = synthetic(features=400, classes=10)
-    federation = Federation(alone(OUTPUT, 2.0, rounds=4), data)
-    lane = federation.lanes()[0]
-    other = replace(lane, streams=replace(lane.streams, seed=1))
-    sigma = np.std(OUTPUT.solve(federation, lane) - OUTPUT.solve(federation, other)) / math.sqrt(2)
+    run = Run(alone(OUTPUT, 2.0, rounds=4), data)
+    first, second = (run.solve(replace(run.begin_round(), seed=seed)) for seed in (0, 1))
+    sigma = float(np.std(first - second)) / math.sqrt(2)
     sensitivity = 1.01 * math.sqrt(2) * math.hypot(2, 1) / (300 * (1e-2 + 0.05))
     per_release = sigma / sensitivity / math.sqrt(4)
     assert exact_delta(2.0, per_release * 1.04) < 1e-5 < exact_delta(2.0, per_release * 0.96)
@@ -90,7 +89,7 @@ def test_later_rounds_of_an_exact_solver_build_on_earlier_ones():
 def test_objective_tilts_the_loss_by_the_noise_that_it_accounts_for():
     """At the minimiser, the gradient of the plain loss is minus the noise."""
     done = trained(synthetic(features=3000), alone(OBJECTIVE, 2.0))
-    ledger, train = done.plans[0].ledger, done.data.train
+    ledger, train = done.clients[0].ledger.training, done.data.train
     w = np.diff(done.state.weights.reshape(2, -1).astype(float), axis=0)[0]
     inputs = np.column_stack([train.features, np.ones(300)])
     gradient = inputs.T @ (expit(inputs @ w) - train.labels) + 300 * ledger.details["ridge"] * w
@@ -101,7 +100,7 @@ def test_objective_tilts_the_loss_by_the_noise_that_it_accounts_for():
 @pytest.mark.parametrize(("model", "curvature"), [(Logistic(), 0.25), (Svm(), 1.0)])
 def test_the_three_parts_of_objective_add_up_to_its_budget(epsilon, model, curvature):
     settings = alone(OBJECTIVE, epsilon, rounds=2, model=model)
-    ledger = OBJECTIVE.plan(settings, 300, 3).ledger
+    ledger = OBJECTIVE.plan(settings, 300, 3)[1]
     ridge, each = ledger.details["ridge"], epsilon / 6  # three classes, two rounds
     jacobian = math.log(1 + curvature * 5 / (300 * ridge))
     # The worst pair of rows, x and -x, makes the tilt a plain Gaussian mechanism.
@@ -112,10 +111,10 @@ def test_the_three_parts_of_objective_add_up_to_its_budget(epsilon, model, curva
 
 def test_input_noises_rows_and_labels_once():
     data, settings = synthetic(rows=20_000, classes=3), alone(Input(2.0, 0.25), 4.0, rounds=9)
-    noised, again = (Federation(settings, data).data for _ in range(2))
+    noised, again = (Run(settings, data).data for _ in range(2))
     np.testing.assert_array_equal(noised.train.features, again.train.features)
     clean = data.with_row_norm(2.0).train.features
-    sigma = Federation(settings, data).plans[0].ledger.noise_multiplier
+    sigma = Run(settings, data).clients[0].ledger.training.noise_multiplier
     assert exact_delta(3.0, sigma) == pytest.approx(1e-5, rel=1e-3)
     spread = sigma * 2 * 2.0
     unshrunk = noised.train.features * (1 + 6 * (spread / 2.0) ** 2)
@@ -127,25 +126,25 @@ def test_input_noises_rows_and_labels_once():
 
 def test_client_level_bounds_one_client_and_adds_the_accounted_noise():
     settings = job(3.0, mechanism=ClientLevel(0.25), algorithm=EQUAL, nodes=40, rounds=10)
-    federation = Federation(settings, synthetic(features=999, classes=20))
+    run = Run(settings, synthetic(features=999, classes=20))
     updates = np.zeros((3, 20_000))
-    noise = settings.mechanism.aggregate(federation, updates[:0], None)
+    aggregator, round = run.parts.aggregator, run.begin_round()
+    noise = aggregator.update(updates[:0], round, {})[0]
     sigma = noise.std() * 0.25 * 40
     accountant = RDPAccountant()
     accountant.history = [(sigma, 0.25, 10)]
     assert accountant.get_epsilon(1e-5) == pytest.approx(3.0, rel=0.03)
     updates[0], updates[1] = 1e6, np.nan
-    moved = settings.mechanism.aggregate(federation, updates, None) - noise
+    moved = aggregator.update(updates, round, {})[0] - noise
     assert np.linalg.norm(moved) * 0.25 * 40 == pytest.approx(1.0)
 
 
 def test_client_level_samples_clients_by_poisson_and_survives_an_empty_round():
     settings = job(mechanism=ClientLevel(0.1), algorithm=EQUAL, nodes=10, rounds=300)
-    done, counts = trained(synthetic(), settings), []
+    done = trained(synthetic(), settings)
     assert not done.failure
-    while done.state.history:
-        done.state.history.pop()
-        counts.append(len(settings.mechanism.participants(done)))
+    each_round = (replace(done.begin_round(), number=number) for number in range(1, 301))
+    counts = [len(done.parts.participation.sample(round)) for round in each_round]
     assert 0 in counts
     assert (np.mean(counts), np.var(counts)) == pytest.approx((1.0, 0.9), abs=0.2)
 

@@ -7,7 +7,7 @@ from fl_dp.errors import FlDpError
 from fl_dp.models.custom import Custom
 from tests.builders import job, synthetic, trained
 
-DATA = synthetic()
+DATA, OPACUS = synthetic(), ("opacus", "cpu")
 
 
 def convolving(width, classes, channels=2):
@@ -20,9 +20,11 @@ def test_a_module_that_opacus_accepts_learns_and_is_repeatable():
     settings = job(
         50.0, model=Custom(convolving, {"channels": 4}), rounds=10, batch_size=25, lr=1.0, l2=0
     )
-    first = trained(DATA, settings)
+    first = trained(DATA, settings, on=OPACUS)
     torch.manual_seed(123)
-    np.testing.assert_array_equal(trained(DATA, settings).state.weights, first.state.weights)
+    np.testing.assert_array_equal(
+        trained(DATA, settings, on=OPACUS).state.weights, first.state.weights
+    )
     commonest = np.bincount(DATA.test.labels).max() / len(DATA.test)
     assert first.state.history[-1]["accuracy"] > commonest + 0.1
 
@@ -73,4 +75,4 @@ def test_a_built_module_is_refused_and_an_in_place_activation_is_not():
     with pytest.raises(FlDpError, match="give a module's class"):
         Custom(nn.Linear(6, 2), {})
     model = Custom(lambda i, o: nn.Sequential(nn.Linear(i, 4), nn.ReLU(True), nn.Linear(4, o)), {})
-    assert not trained(DATA, job(model=model, rounds=1)).failure
+    assert not trained(DATA, job(model=model, rounds=1), on=OPACUS).failure

@@ -9,6 +9,7 @@ import pytest
 import fl_dp
 from fl_dp.papers import amiri_claims, pustozerova_claims
 from fl_dp.papers.amiri_scheme import FEDERATED
+from fl_dp.papers.known import PAPERS
 from fl_dp.papers.pustozerova_results import SGD, Results
 from fl_dp.papers.verdicts import Finding, between, not_negative, positive, verdict
 from fl_dp.reporting import build
@@ -115,12 +116,13 @@ def test_utility_loss_is_held_against_the_claimed_range():
 
 def verdicts(name, monkeypatch):
     monkeypatch.setattr(build, "_MOST_BESIDE_A_PAPER", 0)
-    page = build.write_report(Store.at(None, name), Path("out"), [], "f1").read_text()
+    page = build.write_report(Store.at(None, name), Path("out"), [], "f1", PAPERS[name]).read_text()
     claims = pd.read_csv("out/claims.csv")
     assert list(claims) == ["claim", "verdict", "evidence"]
     return page, claims.set_index("claim")["verdict"]
 
 
+@pytest.mark.slow
 def test_part_of_the_first_paper_gives_a_partial_report(small, monkeypatch):
     quick = "experiment=amiri2022", "rounds=2", "dataset.train_rows=3000", "dataset.test_rows=3000"
     fl_dp.sweep(*quick, "partition.alpha=0.1", "epsilon=1", "seed=0,1", n_jobs=1)
@@ -134,6 +136,7 @@ def test_part_of_the_first_paper_gives_a_partial_report(small, monkeypatch):
     assert pd.read_csv("out/table_1.csv")["Other"].tolist() == [6621, 197]
 
 
+@pytest.mark.slow
 def test_the_second_paper_on_other_data_decides_none_of_its_own_claims(small, monkeypatch):
     fl_dp.sweep(
         "experiment=pustozerova2023", *small[:3], "nodes=2", "epsilon=1,1e3", "seed=0,1", n_jobs=1

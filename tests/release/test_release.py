@@ -18,7 +18,7 @@ import fl_dp
 from tests.release.jobs import FINISHED, INTERRUPTED, TABLE
 
 HERE = Path(__file__).parent
-pytestmark = pytest.mark.filterwarnings("error:.*has changed since")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*has changed since")]
 
 
 @pytest.fixture
@@ -89,7 +89,6 @@ def test_released_targets_resolve(released, capsys):
         pd.testing.assert_frame_equal(named, fl_dp.run(*line))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stored", [True, False], ids=["on its store", "afresh"])
 def test_a_released_program_gives_the_same_answers(released, stored):
     if not stored:

@@ -11,7 +11,8 @@ from fl_dp.evaluation.intervals import estimate
 from fl_dp.reporting import build
 from fl_dp.reporting.choosing import Limit, best_within, frontier
 from fl_dp.reporting.study import Study, comparable
-from fl_dp.reporting.tables import write_csv, write_latex
+from fl_dp.reporting.tables import write_latex
+from fl_dp.spreadsheet import write_csv
 from fl_dp.tracking.store import Store
 from tests.builders import people
 
@@ -34,6 +35,7 @@ def test_intervals_are_students():
     assert (str(estimate([0.5])), str(estimate([math.nan]))) == ("0.500", "undefined")
 
 
+@pytest.mark.slow
 def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     monkeypatch.setattr(build, "_MOST_CHARTS", 4)
     people(600).assign(sex=["<b>", "=1+1", "$a_$"] * 200, **{"<i>": 1}).to_csv(
@@ -68,6 +70,7 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     assert "fairness/tpr/<b>" in results and "<b>" not in page
 
 
+@pytest.mark.slow
 def test_settings_that_changed_together_are_all_named_but_not_their_defaults(small):
     census = ["dataset.train_rows=500", "dataset.test_rows=200", "rounds=1", "nodes=2"]
     fl_dp.run(*census, "epsilon=1", "training.batch_size=50")
@@ -76,6 +79,7 @@ def test_settings_that_changed_together_are_all_named_but_not_their_defaults(sma
     assert Study.load(Store.at(None)).axes == ["mechanism", "training.batch_size", "epsilon"]
 
 
+@pytest.mark.slow
 def test_users_text_stays_text_in_the_page(small):
     for name in ("<script>.csv", "$x_{.csv"):
         people().to_csv(name, index=False)
@@ -96,6 +100,7 @@ def test_users_text_stays_text_in_csv_and_latex():
     assert escaped in Path("t.tex").read_text()
 
 
+@pytest.mark.slow
 def test_choosing_passes_over_one_class_models_and_nominal_budgets(small):
     sweep(*small, "epsilon=1,3,30", "training.lr=0.01,0.3")
     sweep(

@@ -2,18 +2,16 @@ import os
 import signal
 import socket
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 
 import fl_dp
-from fl_dp.engines import select
+from fl_dp.engines import select, verdicts
 from fl_dp.models.dense import Mlp
-from fl_dp.runner import dispatch
+from fl_dp.runner import dispatch, worker
 from fl_dp.runner.packing import make_packs
-from fl_dp.runner.task import Pack, Task
+from fl_dp.runner.task import Task
 from tests.builders import job
 from tests.processes import command, free_port, started, wait_until
 from tests.runner.stalling import TARGET
@@ -23,8 +21,8 @@ def losses(*settings):
     return fl_dp.load_results(*settings).sort_values(["epsilon", "seed"])["loss"].tolist()
 
 
-def task(job):
-    return Task("", "", job, "data", {}, {}, {}, None)
+def task(job, seconds=0.0):
+    return Task("", "", job, "data", {}, {}, {}, None, job.request(job.model.build(6, 2)), seconds)
 
 
 def test_a_cpu_packs_what_shares_its_draws_and_a_gpu_what_shares_a_model():
@@ -43,15 +41,29 @@ def test_a_cpu_packs_what_shares_its_draws_and_a_gpu_what_shares_a_model():
 
 
 def test_each_gpu_gets_one_queue(monkeypatch):
-    for module in (dispatch, select):
-        monkeypatch.setattr(module, "gpu_count", lambda: 2)
+    monkeypatch.setattr(select, "gpus", lambda: ("cuda:0", "cuda:1"))
+    monkeypatch.setattr(verdicts, "on_gpu", lambda *_: verdicts.Verdict("", 1.0))
     jobs = [*[job(device="auto")] * 4, job(device="auto", batch_size=1), job()]
-    queues = dispatch.Cores.queues([Pack((task(each),), None, None) for each in jobs])
-    devices = [[pack.device for pack in queue.values()] for queue in queues]
+    queues = dispatch.queues([[task(each)] for each in jobs])
+    devices = [[placement.device for placement in queue.values()] for queue in queues]
     assert devices == [["cuda:0"] * 2, ["cuda:1"] * 2, ["cpu"], ["cpu"]]
-    assert select.device_of(replace(jobs[0], device="cuda")) == "cuda"
 
 
+@pytest.mark.parametrize(("seconds", "packs"), [(1, 1), (60, 2)])
+def test_only_a_long_sweep_is_split_among_workers(seconds, packs):
+    assert len(dispatch.Cores(2).group([task(job(e), seconds) for e in (1, 2, 3)])) == packs
+
+
+@pytest.mark.slow
+def test_workers_give_the_results_of_threads(small, monkeypatch):
+    fl_dp.sweep(*small, "epsilon=1,10", "tracking.experiment=threads", n_jobs=2)
+    monkeypatch.setattr(dispatch, "_LIGHT_SECONDS", 0)
+    monkeypatch.setattr(worker, "_Session", None)  # so that this process cannot train
+    fl_dp.sweep(*small, "epsilon=1,10", n_jobs=2)
+    assert losses() == losses("threads")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["basic", "submitit_local"])
 def test_other_launchers_give_the_same_results(small, launcher):
     fl_dp.sweep(*small, "epsilon=1,10", "tracking.experiment=packed", n_jobs=1)
@@ -60,14 +72,7 @@ def test_other_launchers_give_the_same_results(small, launcher):
     assert losses() == losses("packed")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_a_gpu_gives_the_results_of_the_cpu(small):
-    for device in ("cpu", "cuda"):
-        settings = "model=mlp", "epsilon=1,10", "seed=0,1", f"tracking.experiment={device}"
-        fl_dp.sweep(*small, *settings, device=device)
-    assert losses("cuda") == pytest.approx(losses("cpu"), rel=1e-3)
-
-
+@pytest.mark.slow
 def test_on_dask_with_a_tracking_server_every_job_finishes_once_though_a_worker_dies(small):
     settings = *small, TARGET, "epsilon=1,10", "seed=0,1"
     fl_dp.sweep(*settings, "tracking.experiment=here", n_jobs=1)

@@ -28,9 +28,10 @@ def curves(experiment="fl_dp"):
 
 def points_logged():
     store = Store.at(None).open()
-    return [len(store.client.get_metric_history(run.info.run_id, "loss")) for run in store.runs()]
+    return [len(store.client.get_metric_history(run.id, "loss")) for run in store.runs()]
 
 
+@pytest.mark.slow
 def test_only_new_or_changed_jobs_run(small):
     first = sweep(*small, "epsilon=1,10")["run_id"]
     again = sweep(*small, "epsilon=1,10,100")["run_id"]
@@ -49,6 +50,7 @@ def test_a_forced_rerun_replaces_the_run_and_leaves_the_old_one_restorable(small
     assert Store.at(None).client.get_run(old["run_id"].item()).info.lifecycle_stage == "deleted"
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_marked_once_and_the_others_finish(small):
     settings = *small, "training.lr=1e30,0.1", "training.l2=1"
     sweep(*settings)
@@ -59,6 +61,7 @@ def test_a_failed_job_is_marked_once_and_the_others_finish(small):
         fl_dp.run(*small, "training.lr=1e30", "training.l2=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["create_run", "log_batch", "log_artifacts", "set_terminated"])
 def test_training_is_kept_when_the_store_goes_away(small, monkeypatch, capsys, method):
     def gone(*_, **__):
@@ -69,12 +72,13 @@ def test_training_is_kept_when_the_store_goes_away(small, monkeypatch, capsys, m
         sweep(*small, "seed=null")
     assert "same command to go on" in capsys.readouterr().out
     saved = Checkpoint.load(next(Path("multirun").rglob("*.npz"))).state.history
-    monkeypatch.setattr(rounds, "_close_round", gone)  # so that nothing can be trained again
+    monkeypatch.setattr(rounds, "_one_round", gone)  # so that nothing can be trained again
     results = sweep(*small, "seed=null")
     assert (results["status"].item(), results["loss"].item()) == ("FINISHED", saved[-1]["loss"])
     assert points_logged() == [3]
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_saved_rounds_and_logs_no_other(small, monkeypatch):
     save = Checkpoint.save
 
@@ -93,6 +97,7 @@ def test_a_full_disk_keeps_the_saved_rounds_and_logs_no_other(small, monkeypatch
     assert sweep(*small, TARGET)["status"].item() == "FINISHED" and points_logged() == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["kill -9", "Ctrl-C"])
 def test_an_interrupted_sweep_goes_on_to_the_numbers_of_an_unbroken_one(small, how):
     settings = *small, TARGET, "epsilon=1,10", "rounds=5"
@@ -119,6 +124,7 @@ def test_an_interrupted_sweep_goes_on_to_the_numbers_of_an_unbroken_one(small, h
     assert curves() == curves("unbroken") and points_logged() == [5, 5]
 
 
+@pytest.mark.slow
 def test_two_sweeps_create_and_share_one_store(small):
     Path("mlflow.db").unlink()
     with ExitStack() as stack:

@@ -28,23 +28,23 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
     result = fl_dp.run(*small, "epsilon=2", "local_metrics=true", "partition=dirichlet")
     (run,) = Store.at(None).open().runs()
     assert (
-        run.data.params.items()
+        run.params.items()
         >= {
             **{"dataset": "table", "partition": "dirichlet", "mechanism": "dpsgd", "epsilon": "2"},
             **{"nodes": "3", "rounds": "3", "seed": "0", "training.lr": "0.125"},
         }.items()
     )
     assert (
-        run.data.tags.items()
+        run.tags.items()
         >= {
             **{"version": fl_dp.__version__, "device": "cpu", "engine": "lanes", "format": "1"},
             **{"privacy.unit": "record", "privacy.guarantee": "proved", "privacy.noise": "seeded"},
         }.items()
     )
-    assert run.data.tags["commit"] and run.data.tags["data.fingerprint"]
+    assert run.tags["commit"] and run.tags["data.fingerprint"]
     by_group = [f"{rate}/{g}" for rate in ("eor", "tpr", "fpr", "selection_rate") for g in "FM"]
     overall = ["dfba", "gei", "equalized_odds_difference", "demographic_parity_difference"]
-    assert set(run.data.metrics) == {
+    assert set(run.metrics) == {
         *("accuracy", "f1", "precision", "recall", "loss", "classes_predicted"),
         *("local/accuracy_mean", "privacy/epsilon"),
         *(f"fairness/{name}" for name in by_group + overall),
@@ -58,7 +58,7 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
     }
     assert yaml.safe_load((folder / "config.yaml").read_text())["privacy"]["delta"] == 1e-5
     table = pd.read_parquet(folder / "predictions.parquet")
-    assert f1_score(table["label"], table["prediction"]) == pytest.approx(run.data.metrics["f1"])
+    assert f1_score(table["label"], table["prediction"]) == pytest.approx(run.metrics["f1"])
     assert set(table["group"]) == {"F", "M"}
     clients = json.loads((folder / "privacy.json").read_text())["clients"]
     assert sum(client["rows"] for client in clients) == 320
@@ -66,9 +66,10 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
         accountant = RDPAccountant()
         accountant.history = [(client["noise_multiplier"], client["sample_rate"], client["steps"])]
         assert 1.98 <= accountant.get_epsilon(client["delta"]) <= 2
-    assert max(client["epsilon"] for client in clients) == run.data.metrics["privacy/epsilon"]
+    assert max(client["epsilon"] for client in clients) == run.metrics["privacy/epsilon"]
 
 
+@pytest.mark.slow
 def test_no_privacy_no_groups_and_no_seed_are_logged_as_such(small, capsys):
     plain = fl_dp.run(*small, "mechanism=none", "dataset.protected=null", "dataset.log_counts=true")
     assert plain[["epsilon", "privacy/epsilon"]].to_numpy().tolist() == [[math.inf, math.inf]]
@@ -95,6 +96,7 @@ def test_any_group_name_is_logged_and_comes_back(small):
     assert {f"audit/auc/{name}" for name in NAMES} <= set(result)
 
 
+@pytest.mark.slow
 @given(st.sets(st.text(min_size=1, max_size=300) | st.sampled_from(NAMES), min_size=2, max_size=4))
 def test_group_keys_are_valid_and_distinct(names):
     keys = {metric_key(f"fairness/selection_rate/{name}") for name in names}
@@ -103,6 +105,7 @@ def test_group_keys_are_valid_and_distinct(names):
         _validate_metric_name(key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

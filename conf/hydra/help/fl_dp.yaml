@@ -11,14 +11,15 @@ template: |
     python -m fl_dp dataset=table dataset.path=people.csv dataset.target=hired dataset.protected=sex
     python -m fl_dp ui                               MLflow's UI on this store
     python -m fl_dp report NAME [--out DIR]          figures and tables of one experiment
+    python -m fl_dp check                            test and time this machine's engines
 
   Groups (epsilon, nodes and rounds take numbers as well as these named grids):
 
   $APP_CONFIG_GROUPS
   Other settings:
 
-    seed  device=auto|cpu|cuda  engine=auto|lanes|opacus  local_metrics  rerun
-    training.lr .batch_size .local_epochs .l2 .class_weights
+    seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  rerun
+    training.lr .batch_size .local_epochs .l2 .class_weights .average
     privacy.delta .clip_norm .accountant=rdp|prv .composition=tight|basic
     tracking.uri .experiment
 

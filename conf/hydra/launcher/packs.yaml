@@ -1,2 +1,2 @@
 _target_: hydra_plugins.fl_dp_packs.PackLauncher
-n_jobs: -1  # worker processes; -1 is one for each core
+n_jobs: -1  # the cores to use; -1 is all of them

@@ -1,11 +1,12 @@
 """Poisson batches and Gaussian noise from Philox4x32-10 (Salmon et al. 2011).
 
-A draw is a pure function of (key, step, position). The tensor engine computes the same function.
+A draw is a pure function of (key, step, position). A GPU computes the same function.
 """
 
 import math
 
 import numpy as np
+
 from fl_dp.engines.cpu.simd import inlined, kernel
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)

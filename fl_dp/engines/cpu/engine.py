@@ -2,63 +2,80 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+
+from fl_dp.data.dataset import Dataset
 from fl_dp.engines.cpu.draws import noise_blocks
 from fl_dp.engines.cpu.layout import Layout, Rows, pack_rows
 from fl_dp.engines.cpu.passes import score_rows
 from fl_dp.engines.cpu.simd import aligned
 from fl_dp.engines.cpu.steps import Group, Scratch, run_steps
-from fl_dp.engines.lane import Lane
-
-from fl_dp.data.dataset import Dataset
-from fl_dp.evaluation.tally import Tally, tally
+from fl_dp.engines.lane import Lane, StepTable
 from fl_dp.models.dense import Network
 
 _TILE = 32  # rows scored at a time, so that their activations stay in the first-level cache
+_LEAST_SPAN = 4096  # rows that are worth a thread
 
 
 class CpuLanes:
-    def __init__(self, data: Dataset, network: Network) -> None:
+    def __init__(self, data: Dataset, network: Network, threads: int = 1) -> None:
         self._data, self._network, self._layout = data, network, Layout(network)
         self._test = pack_rows(data.test.features, data.test.labels, network)
+        self._threads = threads
 
     @cached_property
     def _train(self) -> Rows:
         return pack_rows(self._data.train.features, self._data.train.labels, self._network)
 
+    def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        """The kernels release the GIL, and no two items write to the same place."""
+        if min(self._threads, len(items)) < 2:
+            return [function(item) for item in items]
+        pool = ThreadPoolExecutor(self._threads)
+        try:
+            return list(pool.map(function, items))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def put(self, array: np.ndarray) -> np.ndarray:
+        return array
+
     def train(self, lanes: Sequence[Lane]) -> np.ndarray:
         sharing = defaultdict(list)
         for index, lane in enumerate(lanes):
             sharing[lane.draws].append(index)
-        trained = np.empty((len(lanes), self._network.size), np.float32)
-        for indices in sharing.values():
-            trained[indices] = self._train_group([lanes[index] for index in indices])
+        groups = sorted(sharing.values(), key=lambda group: -lanes[group[0]].schedule.steps)
+        data, trained = self._train, np.empty((len(lanes), self._network.size), np.float32)
+
+        def train_group(indices: list[int]) -> None:
+            trained[indices] = self._train_group(data, [lanes[index] for index in indices])
+
+        self._map(train_group, groups)
         return trained
 
-    def _train_group(self, lanes: list[Lane]) -> np.ndarray:
-        first, plan = lanes[0], lanes[0].schedule
+    def _train_group(self, data: Rows, lanes: list[Lane]) -> np.ndarray:
+        first, schedule = lanes[0], lanes[0].schedule
         starts = np.stack([lane.start for lane in lanes])
         group = Group(
             weights=self._layout.pad(starts),
-            anchors=self._layout.pad(starts),
-            rules=np.array([lane.rule for lane in lanes], np.float32),
-            class_weights=np.array([lane.class_weights for lane in lanes], np.float32),
+            starts=self._layout.pad(starts),
+            table=StepTable.of(lanes, self._network.sizes[-1]),
             rows=np.array(first.rows, np.int64),
-            sample_rate=float(plan.sample_rate),
-            in_order=plan.in_order,
-            steps=plan.steps,
+            sample_rate=float(schedule.sample_rate),
+            in_order=schedule.in_order,
+            steps=schedule.steps,
             batch_key=first.streams.key("batches"),
             noise_key=first.streams.key("noise"),
         )
-        step, room = 0, math.ceil(plan.batch_size + 3 * math.sqrt(plan.batch_size))
-        while step < plan.steps:
-            scratch = self._scratch(min(room, plan.rows), plan.rows)
-            step = run_steps(
-                self._train, self._layout.layers, self._network.hinge, group, scratch, step
-            )
+        step, room = 0, math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
+        while step < schedule.steps:
+            scratch = self._scratch(min(room, schedule.rows), schedule.rows)
+            step = run_steps(data, self._layout.layers, self._network.hinge, group, scratch, step)
             room *= 2
         return self._layout.unpad(group.weights)
 
@@ -75,16 +92,17 @@ class CpuLanes:
             transposed=aligned(1, self._layout.transposed_size),
         )
 
-    def predict(self, weights: np.ndarray, *, held_out: bool) -> np.ndarray:
-        return self._score(weights, self._test if held_out else self._train)[0]
+    def scores(self, models: np.ndarray, *, held_out: bool) -> np.ndarray:
+        rows, layout = self._test if held_out else self._train, self._layout
+        count, wide = len(rows.labels), layout.pad(models)
+        # Classes are the slow axis, since NumPy is slow to reduce along a short one.
+        out = np.empty((len(models), self._network.sizes[-1], count), np.float32)
 
-    def evaluate(self, models: np.ndarray) -> list[Tally]:
-        return [tally(self._data, *self._score(weights, self._test)) for weights in models]
+        def score_span(span: tuple[int, int]) -> None:
+            work = aligned(_TILE, layout.workspace_width)
+            for weights, scores in zip(wide, out, strict=True):
+                score_rows(weights, layout.layers, rows, span, work, scores)
 
-    def _score(self, weights: np.ndarray, rows: Rows) -> tuple[np.ndarray, float]:
-        layout, predictions = self._layout, np.empty(len(rows.labels), np.int64)
-        work = aligned(_TILE, layout.workspace_width)
-        wide = layout.pad(weights[None])
-        return predictions, score_rows(
-            wide, layout.layers, rows, self._network.hinge, work, predictions
-        )
+        stride = max(_LEAST_SPAN, math.ceil(count / self._threads))
+        self._map(score_span, [(i, min(i + stride, count)) for i in range(0, count, stride)])
+        return out.swapaxes(1, 2)

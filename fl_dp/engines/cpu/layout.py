@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from fl_dp.engines.cpu.simd import aligned, padded
 
+from fl_dp.engines.cpu.simd import aligned, padded
 from fl_dp.models.dense import Network
 
 # A layer's matrix has `rows` rows of `columns` weights, `stride` apart, from `weights` on. In a

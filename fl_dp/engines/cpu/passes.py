@@ -4,6 +4,7 @@
 """
 
 import numpy as np
+
 from fl_dp.engines.cpu.layout import Rows
 from fl_dp.engines.cpu.products import Matrix, dots, product, sparse_product
 from fl_dp.engines.cpu.simd import (
@@ -22,7 +23,6 @@ from fl_dp.engines.cpu.simd import (
     total,
     where_positive,
 )
-
 from fl_dp.models.losses import HINGE_WIDTH
 
 f32 = np.float32
@@ -65,8 +65,8 @@ def forward(
 
 
 @inlined
-def exponentials(out: Pointer, scores: Pointer, classes: int) -> tuple:
-    """Write e^(score - top score); return the top score and the sum."""
+def exponentials(out: Pointer, scores: Pointer, classes: int) -> np.float32:
+    """Write e^(score - top score), and return the sum."""
     last = (classes - 1) // WIDTH * WIDTH
     tail = load(scores, last) + load(address(_SINK), WIDTH - (classes - last))
     tops = tail
@@ -78,7 +78,7 @@ def exponentials(out: Pointer, scores: Pointer, classes: int) -> tuple:
     for j in range(0, last, WIDTH):
         store(out, j, exp_of_negative(load(scores, j) - splat(top)))
         sums = sums + load(out, j)
-    return top, total(sums)
+    return total(sums)
 
 
 # Loaded from WIDTH - n on, this is 1 at place n and 0 elsewhere.
@@ -94,7 +94,7 @@ def loss_gradient(delta: Pointer, scores: Pointer, classes: int, label: int, hin
             slope = (f32(1 + HINGE_WIDTH) - sign * scores[j]) * f32(0.5 / HINGE_WIDTH)
             delta[j] = -sign * min(max(slope, f32(0)), f32(1))
         return
-    share = splat(f32(1) / exponentials(delta, scores, classes)[1])
+    share = splat(f32(1) / exponentials(delta, scores, classes))
     for j in range(0, classes, WIDTH):
         target = load(address(_ONE_AT), WIDTH - min(max(label - j, -1), WIDTH))
         store(delta, j, load(delta, j) * share - target)
@@ -132,31 +132,16 @@ def score_rows(
     weights: np.ndarray,
     layers: np.ndarray,
     rows: Rows,
-    hinge: bool,
+    span: tuple[int, int],
     work: np.ndarray,
     out: np.ndarray,
-) -> float:
-    """Write each row's predicted class to `out`, and return the sum of the losses."""
-    head, loss = layers[-1], 0.0
-    for first in range(0, len(out), len(work)):
-        count = min(len(work), len(out) - first)
+) -> None:
+    """Write the scores of the rows in `span` to `out`, which is (classes, rows)."""
+    head = layers[-1]
+    for first in range(span[0], span[1], len(work)):
+        count = min(len(work), span[1] - first)
         tile = Rows(rows.values[first:], rows.places[first:], rows.labels[first:])
         forward(address(weights), layers, tile, count, work)
-        sums = 1.0  # a product, so that a tile needs one logarithm; a tile is too short to overflow
-        for i in range(count):
-            row = at(address(work), i * work.shape[1])
-            scores, label, best = at(row, head.output), max(tile.labels[i], 0), 0
-            for j in range(1, head.units):
-                best = j if scores[j] > scores[best] else best
-            out[first + i] = best
-            if hinge:
-                for j in range(head.units):
-                    gap = max(1 + HINGE_WIDTH - (scores[j] if j == label else -scores[j]), 0.0)
-                    bent = min(gap, 2 * HINGE_WIDTH)
-                    loss += bent * bent / (4 * HINGE_WIDTH) + gap - bent
-            else:
-                top, partition = exponentials(at(row, head.delta), scores, head.units)
-                loss += top - scores[label]
-                sums *= partition
-        loss += np.log(sums)
-    return loss
+        for j in range(head.units):
+            for i in range(count):
+                out[j, first + i] = work[i, head.output + j]

@@ -5,6 +5,7 @@ A block that hangs over an edge repeats the last row or column, which saves a lo
 """
 
 import numpy as np
+
 from fl_dp.engines.cpu.simd import (
     WIDTH,
     Pointer,

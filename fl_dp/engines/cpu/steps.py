@@ -7,6 +7,7 @@ A dense layer's per-example gradient is input ⊗ delta, so its norm is ‖input
 from typing import NamedTuple
 
 import numpy as np
+
 from fl_dp.engines.cpu.draws import poisson_batch, unit_noise
 from fl_dp.engines.cpu.layout import Rows
 from fl_dp.engines.cpu.passes import (
@@ -30,18 +31,17 @@ from fl_dp.engines.cpu.simd import (
     splat,
     store,
 )
-from fl_dp.engines.lane import CANARY_GRADIENT, NORM_FLOOR
+from fl_dp.engines.lane import CANARY_GRADIENT, NORM_FLOOR, StepTable
 
 f32 = np.float32
 
 
 class Group(NamedTuple):
-    """The first four have a row for each lane; the rest is what the lanes share."""
+    """The first three have a row for each lane; the rest is what the lanes share."""
 
     weights: np.ndarray
-    anchors: np.ndarray
-    rules: np.ndarray  # `Lane.rule`
-    class_weights: np.ndarray
+    starts: np.ndarray
+    table: StepTable
     rows: np.ndarray
     sample_rate: float
     in_order: bool
@@ -105,28 +105,22 @@ def _plant_canary(row: Pointer, layers: np.ndarray, unit: int) -> None:
 
 
 @inlined
-def _clip(
-    layers: np.ndarray,
-    count: int,
-    scratch: Scratch,
-    clip_norm: float,
-    rate: float,
-    weights: Pointer,
-) -> None:
-    """Scale each row's deltas by `rate`, by its class's weight, and down to the clip norm."""
+def _clip(layers: np.ndarray, count: int, scratch: Scratch, table: StepTable, lane: int) -> None:
+    """Scale each row's deltas, so that adding its gradient to the weights is its part of a step."""
+    clip_norm, descent = table.clip_norm[lane], -table.lr[lane] / table.batch_size[lane]
     work, width = address(scratch.work), scratch.work.shape[1]
     for i in range(count):
         row, label = at(work, i * width), scratch.batch.labels[i]
         if label < 0:
             _plant_canary(row, layers, -1 - label)
-        factor = f32(rate) * (weights[label] if label >= 0 else f32(1))
+        factor = descent * (table.class_weights[lane, label] if label >= 0 else f32(1))
         if clip_norm < np.inf:
             squared = scratch.norms[i] * squared_norm(at(row, layers[0].delta), layers[0].units)
             for index in range(1, len(layers)):
                 layer = layers[index]
                 inputs = squared_norm(at(row, layers[index - 1].output), layer.inputs)
                 squared += inputs * squared_norm(at(row, layer.delta), layer.units)
-            factor *= min(f32(1), f32(clip_norm) / (np.sqrt(squared) + f32(NORM_FLOOR)))
+            factor *= min(f32(1), clip_norm / (np.sqrt(squared) + f32(NORM_FLOOR)))
         for layer in layers:
             scale(at(row, layer.delta), layer.units, factor)
 
@@ -148,15 +142,22 @@ def _add_gradients(
 
 
 @inlined
-def _drift(weights: Pointer, anchor: Pointer, noise: Pointer, size: int, rule: tuple) -> None:
-    """The parts of a step that read no row: weight decay, the pull to the anchor, and noise."""
-    decay, pull, spread = splat(-rule[0] - rule[1]), splat(rule[1]), splat(rule[2])
+def _regularise_and_noise(group: Group, lane: int, noise: Pointer) -> None:
+    """The parts of a step that read no row: weight decay, the proximal term and the noise."""
+    table, size = group.table, group.weights.shape[1]
+    lr, l2, proximal = table.lr[lane], table.l2[lane], table.proximal[lane]
+    noise_std = table.noise_std[lane]
+    if not (l2 or proximal or noise_std):
+        return
+    weights, start = at(address(group.weights), lane * size), at(address(group.starts), lane * size)
+    of_weights, of_start = splat(-lr * (l2 + proximal)), splat(lr * proximal)
+    of_noise = splat(-lr * noise_std / table.batch_size[lane])
     for j in range(0, size, WIDTH):
-        change = decay * load(weights, j)
-        if rule[1]:
-            change = fma(pull, load(anchor, j), change)
-        if rule[2]:
-            change = fma(spread, load(noise, j), change)
+        change = of_weights * load(weights, j)
+        if proximal:
+            change = fma(of_start, load(start, j), change)
+        if noise_std:
+            change = fma(of_noise, load(noise, j), change)
         store(weights, j, load(weights, j) + change)
 
 
@@ -168,8 +169,8 @@ def run_steps(
     head, size, clients_rows = layers[-1], group.weights.shape[1], len(group.rows)
     batch, work, noise = scratch.batch, scratch.work, address(scratch.padded_noise)
     noisy = False
-    for lane in range(len(group.rules)):
-        noisy |= group.rules[lane, 4] != 0
+    for noise_std in group.table.noise_std:
+        noisy |= noise_std != 0
     for step in range(first, group.steps):
         if group.in_order:
             count, scratch.taken[0] = 1, step % clients_rows
@@ -183,11 +184,8 @@ def run_steps(
         if noisy:
             unit_noise(scratch.noise, scratch.words, group.noise_key, step)
             _pad_noise(layers, address(scratch.noise), noise)
-        for lane in range(len(group.rules)):
-            weights, rule = (
-                at(address(group.weights), lane * size),
-                at(address(group.rules), 5 * lane),
-            )
+        for lane in range(len(group.weights)):
+            weights = at(address(group.weights), lane * size)
             forward(weights, layers, batch, count, work)
             for i in range(count):
                 row = at(address(work), i * work.shape[1])
@@ -195,10 +193,7 @@ def run_steps(
                 loss_gradient(delta, scores, head.units, batch.labels[i], hinge)
             if len(layers) > 1:
                 backward(weights, layers, count, work, address(scratch.transposed))
-            class_weights = at(address(group.class_weights), lane * head.units)
-            _clip(layers, count, scratch, rule[0], -rule[1], class_weights)
-            if rule[2] or rule[3] or rule[4]:
-                anchor = at(address(group.anchors), lane * size)
-                _drift(weights, anchor, noise, size, (rule[2], rule[3], -rule[4]))
+            _clip(layers, count, scratch, group.table, lane)
+            _regularise_and_noise(group, lane, noise)
             _add_gradients(weights, layers, batch, count, work)
     return group.steps

@@ -1,1 +1,1 @@
-"""The `lanes` engine on a GPU: batched tensor operations over hundreds of lanes at once."""
+"""The `tensor` engine: batched PyTorch operations over many lanes at once, on any device."""

@@ -1,143 +1,136 @@
-"""Sorts lanes into buckets that fit the device, and steps each bucket together."""
+"""Steps as many lanes together as fit the device, the longest first."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
-from fl_dp.engines.lane import Lane
-from fl_dp.engines.tensor.draws import poisson_positions, unit_noise
-from fl_dp.engines.tensor.stepper import Shape, Stepper, Table, forward, hinge_gaps
 from torch import Tensor
 
-from fl_dp.data.dataset import POSITIVE, Dataset, Split
-from fl_dp.evaluation.tally import Tally
+from fl_dp.arrays import upload
+from fl_dp.data.dataset import Dataset, Split
+from fl_dp.engines.lane import Lane, StepTable, starts_of
+from fl_dp.engines.precision import full_precision
+from fl_dp.engines.schedule import Schedule
+from fl_dp.engines.tensor import graphs
+from fl_dp.engines.tensor.draws import Draws, HostDraws
+from fl_dp.engines.tensor.stepper import DeviceRows, Stepper, forward
+from fl_dp.errors import FallbackWarning, first_line
 from fl_dp.models.dense import Network
-from fl_dp.models.losses import HINGE_WIDTH
 
-SPARE_DEVIATIONS = 6.0  # room in a batch beyond its expected size
-_BYTES_PER_DRAW = 40  # of Philox's int64 temporaries, for each number that it yields
+ROW_ALIGNMENT = 16  # floats, so that a GPU reads rows in whole vectors
+_LOG_ODDS = 60 * math.log(2)  # against a batch filling its room
 
 
-class TensorLanes:
-    def __init__(self, data: Dataset, network: Network, device: str) -> None:
-        self._data, self._network, self._device = data, network, torch.device(device)
-        self._train, self._test = self._table(data.train), self._table(data.test)
-        self._test_groups = self._upload(data.test.groups)
-        # A round has the shapes of the last, so each graph is captured once.
-        self._stepper = lru_cache(maxsize=32)(partial(Stepper, network, self._train))
-        on_gpu = self._device.type == "cuda"
-        self._memory = (torch.cuda.mem_get_info(self._device)[0] if on_gpu else 2**32) // 8
+def batch_room(schedule: Schedule) -> int:
+    """More places than a batch fills once in 2⁶⁰ steps, by Bernstein's inequality."""
+    mean, third = schedule.batch_size, _LOG_ODDS / 3
+    most = math.ceil(mean + third + math.sqrt(third**2 + 2 * _LOG_ODDS * mean))
+    return 1 + (1 if schedule.in_order else min(most, schedule.rows))
 
-    def _upload(self, values: Iterable | np.ndarray, dtype: type = np.int64) -> Tensor:
-        return torch.from_numpy(np.array(values, dtype)).to(self._device)
 
-    def _table(self, split: Split) -> Table:
-        inputs = self._upload(np.column_stack([split.features, split.labels >= 0]), np.float32)
-        return Table(inputs, self._upload(split.labels), bool((split.labels < 0).any()))
+class TensorEngine:
+    def __init__(self, data: Dataset, network: Network, device: str = "cpu") -> None:
+        self._network, self._device = network, torch.device(device)
+        self._train, self._test = self._rows(data.train), self._rows(data.test)
+        self._on_gpu = self._device.type != "cpu"
+        self._memory = free_memory(self._device) // 8  # in bytes, for one call
+        self._stepper: Stepper | None = None
+        self._draws: Draws | None = None
 
-    def _current(self) -> AbstractContextManager:
-        return torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+    def put(self, array: np.ndarray) -> Tensor:
+        return upload(array, self._device)
 
-    def train(self, lanes: Sequence[Lane]) -> np.ndarray:
-        buckets = defaultdict(list)  # lanes of like length, so that few steps are masked
-        for index, lane in enumerate(lanes):
-            plan = lane.schedule
-            buckets[plan.steps.bit_length(), plan.in_order].append(index)
-        trained = np.empty((len(lanes), self._network.size), np.float32)
-        with self._current():
-            for indices in buckets.values():
-                trained[indices] = self._fit([lanes[index] for index in indices])
-        return trained
+    def _rows(self, split: Split) -> DeviceRows:
+        count, width = split.features.shape
+        inputs = np.zeros((count, math.ceil((width + 1) / ROW_ALIGNMENT) * ROW_ALIGNMENT), "f4")
+        inputs[:, :width], inputs[:, width] = split.features, split.labels >= 0
+        labels = self.put(split.labels.astype(np.int64))
+        return DeviceRows(self.put(inputs)[:, : width + 1], labels, bool((split.labels < 0).any()))
 
-    def _fit(self, lanes: list[Lane]) -> np.ndarray:
-        """Train the lanes together if they fit in memory, and otherwise in halves."""
-        expected = max(lane.schedule.batch_size for lane in lanes)
-        batch = 2 * math.ceil((expected + SPARE_DEVIATIONS * math.sqrt(expected) + 1) / 2)
-        floats = 6 * self._network.size + 4 * batch * sum(self._network.sizes)
-        if len(lanes) == 1 or 4 * floats * len(lanes) <= self._memory:
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        on_cuda = self._device.type == "cuda"
+        with torch.cuda.device(self._device) if on_cuda else nullcontext(), full_precision():
+            yield
+
+    def train(self, lanes: Sequence[Lane]) -> Tensor:
+        order = np.argsort([-lane.schedule.steps for lane in lanes], kind="stable")
+        with self._computing():
+            return self._train_sorted([lanes[i] for i in order])[self.put(np.argsort(order))]
+
+    def _train_sorted(self, lanes: list[Lane]) -> Tensor:
+        room = max(batch_room(lane.schedule) for lane in lanes)
+        lane_bytes = 4 * (8 * self._network.size + 4 * room * sum(self._network.sizes))
+        trained: list[Tensor] = []
+        while lanes:
+            most = 2 ** int(math.log2(max(self._memory // lane_bytes, 1)))
+            some = lanes[:most]
             try:
-                while (weights := self._run(lanes, batch)) is None:
-                    batch *= 2
-                return weights
+                trained.append(self._step_together(some, room))
+                lanes = lanes[most:]
             except torch.OutOfMemoryError:
-                if len(lanes) == 1:
+                if len(some) == 1:
                     raise
-            self._stepper.cache_clear()
-            self._memory = 2 * floats * len(lanes)
-        half = len(lanes) // 2
-        return np.concatenate([self._fit(lanes[:half]), self._fit(lanes[half:])])
+                self._stepper, self._memory = None, lane_bytes * (len(some) - 1)
+                graphs.free_graphs()
+        return torch.cat(trained)
 
-    def _run(self, lanes: list[Lane], batch: int) -> np.ndarray | None:
-        """None if some batch had more rows than `batch`; a batch is never cut."""
-        draws = [lane.draws for lane in lanes]
-        sources = dict(zip(draws, lanes, strict=True))
-        places = {key: place for place, key in enumerate(sources)}
-        streams, size = list(sources.values()), self._network.size
-        steps = max(lane.schedule.steps for lane in lanes)
-        noisy = any(lane.schedule.noise_multiplier for lane in lanes)
-        per_step = _BYTES_PER_DRAW * len(streams) * (4 * batch + size * noisy)
-        chunk = max(1, min(steps, 1024, self._memory // per_step))
-        stepper = self._stepper(Shape(len(lanes), len(streams), batch, chunk, noisy))
+    def _step_together(self, lanes: list[Lane], room: int) -> Tensor:
+        count, steps = len(lanes), np.array([lane.schedule.steps for lane in lanes])
+        stepper = self._stepper_for(count, room)
+        step = graphs.graphed_step(stepper) if self._on_gpu else stepper.step
+        draws = self._draws_for(lanes, stepper)
 
-        stepper.anchors.copy_(self._upload([lane.start for lane in lanes], np.float32))
-        stepper.weights.copy_(stepper.anchors)
-        stepper.rules.copy_(self._upload([lane.rule for lane in lanes], np.float32))
-        stepper.class_weights.copy_(self._upload([lane.class_weights for lane in lanes], float))
-        stepper.stream.copy_(self._upload([places[key] for key in draws]))
-        stepper.steps_left.copy_(self._upload([lane.schedule.steps for lane in lanes]))
-        rows = self._upload(np.concatenate([lane.rows for lane in streams]))
-        counts = self._upload([[len(lane.rows)] for lane in streams])
-        firsts = counts.cumsum(0) - counts
-        rates = self._upload([lane.schedule.sample_rate for lane in streams], float)
-        batch_keys = self._upload([lane.streams.key("batches") for lane in streams])
-        noise_keys = self._upload([lane.streams.key("noise") for lane in streams])
+        stepper.starts[:count] = stepper.weights[:count] = starts_of(lanes)
+        table = StepTable.of(lanes, self._network.sizes[-1])
+        for buffer, values in zip(stepper.table, table, strict=True):
+            buffer[:count] = self.put(values)
+        stepper.steps_left.copy_(self.put(np.pad(steps, (0, stepper.capacity - count))))
+        for number in range(steps[0]):
+            active = int(np.count_nonzero(steps > number))
+            draws.fill(number, stepper.batches[:active], stepper.noise[:active])
+            step(active)
+        return stepper.weights[:count].clone()
 
-        overflowed = torch.zeros((), dtype=torch.bool, device=self._device)
-        slots = torch.arange(batch, device=self._device)
-        for first in range(0, steps, chunk):
-            numbers = torch.arange(first, first + chunk, device=self._device)
-            if lanes[0].schedule.in_order:
-                positions = numbers[:, None, None] % counts + slots * counts
-            else:
-                positions = poisson_positions(batch, rates, numbers, batch_keys)
-            taken = positions < counts
-            overflowed |= taken[..., -1].any()
-            stepper.batches.copy_(torch.where(taken, rows[firsts + positions * taken], -1))
-            if noisy:
-                stepper.noise.copy_(unit_noise(size, numbers, noise_keys))
-            stepper.cursor.zero_()
-            for _ in range(min(chunk, steps - first)):
-                stepper.step()
-        return None if overflowed.item() else stepper.weights.cpu().numpy().copy()
+    def _stepper_for(self, count: int, room: int) -> Stepper:
+        """It only grows, and by large strides, so that few graphs are ever captured."""
+        old = self._stepper
+        if old and old.capacity >= count and old.room >= room:
+            return old
+        capacity = 2 ** math.ceil(math.log2(count))
+        room = max(16 * math.ceil(room / 16), old.room if old else 0)
+        self._stepper = Stepper(self._network, self._train, capacity, room)
+        return self._stepper
 
-    def _scores(self, weights: np.ndarray, table: Table) -> Tensor:
-        return forward(self._network, self._upload(weights, np.float32), table.inputs)[1]
+    def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:
+        if self._draws is None:
+            self._draws = self._device_draws(lanes, stepper) if self._on_gpu else HostDraws()
+        self._draws.load(lanes)
+        return self._draws
 
-    def predict(self, weights: np.ndarray, *, held_out: bool) -> np.ndarray:
-        scores = self._scores(weights, self._test if held_out else self._train)
-        return scores.argmax(-1).cpu().numpy()
+    def _device_draws(self, lanes: list[Lane], stepper: Stepper) -> Draws:
+        try:
+            from fl_dp.engines.gpu.draws import DeviceDraws
 
-    def evaluate(self, models: np.ndarray) -> list[Tally]:
-        return [self._tally(self._scores(weights, self._test)) for weights in models]
+            draws = DeviceDraws(self.put)
+            draws.load(lanes)
+            draws.fill(0, stepper.batches[:1], stepper.noise[:1])
+            return draws
+        except Exception as error:  # Triton, its compilers and the driver each have their own
+            message = f"Triton cannot run here ({first_line(error)}), so the CPU draws the noise."
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+            return HostDraws()
 
-    def _tally(self, scores: Tensor) -> Tally:
-        labels, predictions, classes = self._test.labels, scores.argmax(-1), scores.shape[-1]
-        own = labels[:, None] == torch.arange(classes, device=self._device)
-        if self._network.hinge:
-            gaps = hinge_gaps(scores, own)
-            bent = gaps.clamp(max=2 * HINGE_WIDTH)
-            losses = bent.square() / (4 * HINGE_WIDTH) + gaps - bent
-        else:
-            losses = -scores.log_softmax(-1).gather(1, labels[:, None])
-        confusion = torch.bincount(labels * classes + predictions, minlength=classes**2)
-        cells = 4 * self._test_groups + 2 * (labels == POSITIVE) + (predictions == POSITIVE)
-        outcomes = torch.bincount(cells, minlength=4 * max(len(self._data.groups), 1))
-        return Tally(
-            confusion.reshape(classes, classes).cpu().numpy(),
-            outcomes.reshape(-1, 2, 2).cpu().numpy(),
-            losses.double().sum().item(),
-        )
+    def scores(self, models: Tensor, *, held_out: bool) -> Tensor:
+        inputs = (self._test if held_out else self._train).inputs
+        model_bytes = 4 * 3 * len(inputs) * sum(self._network.sizes)
+        with self._computing():
+            groups = models.split(max(self._memory // model_bytes, 1))
+            return torch.cat([forward(self._network, group, inputs)[1] for group in groups])
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 2**31

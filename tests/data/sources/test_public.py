@@ -37,11 +37,13 @@ def test_census_gives_table_one():
     assert source("census").features == CENSUS_FEATURES
 
 
+@pytest.mark.slow
 def test_the_script_rebuilds_the_bundled_census(real_data):
     rebuilt = build_census.build(str(real_data / "census"))
     assert rebuilt.equals(pd.read_parquet(BUNDLED))
 
 
+@pytest.mark.slow
 def test_adult_from_a_folder_from_its_archive_and_as_a_messy_table(real_data):
     with zipfile.ZipFile("adult.zip", "w") as archive:
         for file in (real_data / "adult").iterdir():
@@ -58,6 +60,7 @@ def test_adult_from_a_folder_from_its_archive_and_as_a_messy_table(real_data):
     np.testing.assert_array_equal(messy.load().train.features, clean.load().train.features)
 
 
+@pytest.mark.slow
 def test_loan_follows_the_recipe(real_data):
     paper = source("loan", real_data / "loan" / "loans_2007_2011.csv.gz")
     data, whole = paper.load(), replace(paper, train_rows=None, test_rows=None).load()
@@ -94,6 +97,7 @@ def test_the_basket_loader_reads_location_and_checks_the_shape(real_data):
         source("purchase", "plain").read()
 
 
+@pytest.mark.slow
 def test_synthetic_purchases_have_the_real_shape_and_are_marked():
     synthetic = source("purchase_synthetic")
     data = synthetic.load()

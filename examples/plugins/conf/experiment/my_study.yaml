@@ -4,6 +4,7 @@ defaults:
   - override /mechanism: rounded
   - override /algorithm: root_weighted
   - override /model: logistic
+  - override /metrics: with_brier
 
 nodes: 3
 rounds: 5

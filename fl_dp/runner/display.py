@@ -1,4 +1,4 @@
-"""What the user sees before and during training. Users' text is never read as markup."""
+"""What the user sees before and during training."""
 
 import sys
 import threading
@@ -8,25 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from rich.console import Console
-from rich.progress import Progress
 
 from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.terminal import say
 
 _MOST_LISTED = 12
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
-
-
-def say(text: str = "") -> None:
-    print(printable(text), flush=True)
-
-
-def warn(text: str) -> None:
-    if text:
-        print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
 
 
 def _some(items: Sequence[str]) -> str:
@@ -66,6 +52,9 @@ def describe(name: str, data: Dataset, synthetic: bool) -> None:
 @contextmanager
 def progress(file: Path, total: int, jobs: int) -> Iterator[None]:
     """A bar that follows the length of `file`. It is drawn on a terminal or in a notebook only."""
+    from rich.console import Console
+    from rich.progress import Progress
+
     console = Console()
     if not (sys.stdout.isatty() or console.is_jupyter):
         yield

@@ -1,0 +1,128 @@
+"""Holds one engine to Opacus on the CPU, and to what DP-SGD must satisfy, on synthetic rows.
+
+python -m fl_dp.engines.check ENGINE DEVICE
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from fl_dp.arrays import fetch
+from fl_dp.data.dataset import Dataset, Split
+from fl_dp.engines.lane import ClientStep, Engine, Lane
+from fl_dp.engines.reference import OpacusEngine
+from fl_dp.engines.schedule import Schedule
+from fl_dp.engines.select import Placement, make_engine
+from fl_dp.engines.verdicts import Verdict
+from fl_dp.errors import first_line
+from fl_dp.models.dense import Network
+from fl_dp.streams import Streams
+
+_MLP, _SVM = Network((74, 64, 32, 2)), Network((20, 5), hinge=True)
+_ROWS = np.arange(1024)
+_PRIVATE = Schedule(len(_ROWS), 0.25, 2, clip_norm=0.5, noise_multiplier=1.3)
+
+
+class CheckFailed(Exception):
+    pass
+
+
+def check(make: Callable[[Dataset, Network], Engine]) -> Verdict:
+    try:
+        for network in (_SVM, _MLP):
+            data = _synthetic(network)
+            engine = make(data, network)
+            _same_weights(engine, OpacusEngine(data, network), network)
+        _planned_noise(engine)
+        _bounded_row(engine)
+        return Verdict("", _steps_a_second(engine))
+    except CheckFailed as failure:
+        return Verdict(str(failure))
+    except Exception as error:  # whatever stops the engine is the verdict
+        return Verdict(first_line(error))
+
+
+def _synthetic(network: Network) -> Dataset:
+    generator, classes = np.random.default_rng(0), network.sizes[-1]
+    features = generator.standard_normal((len(_ROWS) + 1, network.sizes[0]), np.float32)
+    features[-1] *= 1000
+    rows = Split(features, generator.integers(0, classes, len(features)), np.zeros(len(features)))
+    held_out = Split(features[:100], rows.labels[:100], rows.groups[:100])
+    return Dataset(rows, held_out, tuple(map(str, range(classes))))
+
+
+def _train(engine: Engine, lanes: list[Lane]) -> np.ndarray:
+    return fetch(engine.train([replace(lane, start=engine.put(lane.start)) for lane in lanes]))
+
+
+def _same_weights(engine: Engine, reference: Engine, network: Network) -> None:
+    start = np.random.default_rng(1).normal(0, 0.1, network.size).astype(np.float32)
+    by_class = tuple(np.linspace(0.5, 1, network.sizes[-1]))
+    lanes = [
+        Lane(start, _ROWS, _PRIVATE, Streams(0), ClientStep(0.5, 0.1, by_class, proximal=0.3)),
+        Lane(start, _ROWS[:90], Schedule(90, 0.2, 3), Streams(1), ClientStep(0.1, 0.0)),
+        Lane(start, _ROWS[:3], Schedule(3, 1 / 3, 4), Streams(2), ClientStep(0.01, 0.0)),
+    ]
+    models = _train(reference, lanes)
+    scores = [fetch(each.scores(each.put(models), held_out=True)) for each in (engine, reference)]
+    for name, (found, expected) in {
+        "weights": (_train(engine, lanes), models),
+        "scores": scores,
+    }.items():
+        if not (gap := np.abs(found - expected).max()) < 2e-5:
+            raise CheckFailed(f"its {name} differ from Opacus's by {gap:.1e}")
+
+
+def _planned_noise(engine: Engine) -> None:
+    """With class weights of zero, the weights move by the noise alone."""
+    start, mute = np.zeros(_MLP.size, np.float32), ClientStep(1.0, 0.0, (0.0, 0.0))
+    lanes = [
+        Lane(start, _ROWS, replace(_PRIVATE, steps=steps), Streams(0, client), mute)
+        for client, steps in ((0, 1), (0, 2), (1, 1))
+    ]
+    noise = _train(engine, lanes) * _PRIVATE.batch_size / _PRIVATE.noise_std
+    noise[1] -= noise[0]
+    if not np.allclose(sizes := noise.std(axis=1), 1, atol=0.04):
+        worst = sizes[np.abs(sizes - 1).argmax()]
+        raise CheckFailed(f"its noise is {worst:.2f} times the planned size")
+    if not np.allclose(np.corrcoef(noise), np.eye(3), atol=0.05):
+        raise CheckFailed("its noise is not fresh at every step and for every client")
+
+
+def _bounded_row(engine: Engine) -> None:
+    """The last row is huge, so that it moves the weights by the clip norm, and by no more."""
+    step, start = ClientStep(1.0, 0.0), _MLP.initial(Streams(0))
+    starts = start, start * np.where(np.arange(len(start)) < len(start) - 66, 1, -1).astype("f4")
+    one_row = np.array([len(_ROWS)]), Schedule(1, 1.0, 1, clip_norm=0.5), Streams(0), step
+    moved = _train(engine, [Lane(each, *one_row) for each in starts]) - starts
+    if not (most := np.linalg.norm(moved, axis=1).max() / 0.5) < 1 + 2e-5:
+        raise CheckFailed(f"one row moved the weights by {most:.5f} clip norms")
+
+
+def _steps_a_second(engine: Engine) -> float:
+    """For as many lanes as three jobs of fifteen clients have, once that takes long enough."""
+    start, step, count, steps = engine.put(_MLP.initial(Streams(0))), ClientStep(0.1, 0.0), 3, 2
+    while True:
+        schedule = replace(_PRIVATE, steps=steps)
+        lanes = [Lane(start, _ROWS, schedule, Streams(0, i // 3), step) for i in range(count)]
+        seconds = min(_seconds(engine, lanes) for _ in range(2))  # the first may have to prepare
+        if seconds > 0.1:
+            return count * steps / seconds
+        count, steps = 45, steps * (2 if count == 45 else 1)
+
+
+def _seconds(engine: Engine, lanes: list[Lane]) -> float:
+    began = time.perf_counter()
+    fetch(engine.train(lanes))
+    return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    print(json.dumps(check(partial(make_engine, Placement(*sys.argv[1:])))))

@@ -1,0 +1,53 @@
+"""Launches the fused kernel. Scoring, and shapes that do not fit, are the tensor engine's."""
+
+import warnings
+
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from fl_dp.data.dataset import Dataset
+from fl_dp.engines.gpu import steps
+from fl_dp.engines.gpu.shapes import kernel_options
+from fl_dp.engines.gpu.table import RowPool
+from fl_dp.engines.lane import Lane, StepTable, starts_of
+from fl_dp.engines.select import fuses_on_gpu
+from fl_dp.engines.tensor.engine import TensorEngine
+from fl_dp.errors import FallbackWarning, first_line
+from fl_dp.models.dense import Network
+
+
+class GpuLanes(TensorEngine):
+    def __init__(self, data: Dataset, network: Network, device: str) -> None:
+        super().__init__(data, network, device)
+        self._pool, self._fused = RowPool(self.put), fuses_on_gpu(network)
+        self._batch_size = 1.0  # the largest so far, so that the kernel is seldom compiled anew
+
+    def _train_sorted(self, lanes: list[Lane]) -> Tensor:
+        """Programs start in order, so the longest lanes do not start last."""
+        if self._fused:
+            most = max(self._memory // (4 * 3 * self._network.size), 1)
+            groups = [lanes[first : first + most] for first in range(0, len(lanes), most)]
+            try:
+                return torch.cat([self._launch(group) for group in groups])
+            except OutOfResources as error:
+                self._fused = False
+                message = f"The fused kernel is too large for this GPU ({first_line(error)})"
+                warnings.warn(f"{message}; the tensor engine takes over.", FallbackWarning, 1)
+        return super()._train_sorted(lanes)
+
+    def _launch(self, lanes: list[Lane]) -> Tensor:
+        self._batch_size = max(self._batch_size, *(lane.schedule.batch_size for lane in lanes))
+        inputs, starts = self._train.inputs, starts_of(lanes)
+        weights = starts.clone()
+        steps.run_round[(len(lanes),)](
+            weights,
+            starts,
+            torch.zeros_like(starts),
+            inputs,
+            self._train.labels,
+            self._pool.table(lanes),
+            StepTable(*map(self.put, StepTable.of(lanes, self._network.sizes[-1]))),
+            **kernel_options(self._network, inputs.stride(0), self._batch_size),
+        )
+        return weights

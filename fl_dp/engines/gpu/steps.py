@@ -1,0 +1,224 @@
+"""A whole round of DP-SGD in one launch: one program for each lane.
+
+A batch is taken ROWS rows at a time until it ends, so none is ever cut. The lane's weights and the
+batch's clipped sum stay in global memory, where the first-level cache holds them. Barriers order
+each thread's writes before the others' reads.
+
+The network has FEATURES inputs, hidden layers of FIRST and SECOND units (0 where there is none),
+and CLASSES outputs.
+"""
+
+import triton
+import triton.language as tl
+
+from fl_dp.engines import lane as contract
+from fl_dp.engines.gpu.draws import load_key, next_positions, normals
+from fl_dp.engines.gpu.layers import (
+    add_first_gradient,
+    add_gradient,
+    backward,
+    first_forward,
+    forward,
+)
+from fl_dp.models import losses
+
+_NORM_FLOOR = tl.constexpr(contract.NORM_FLOOR)
+_CANARY_GRADIENT = tl.constexpr(contract.CANARY_GRADIENT)
+_HINGE_WIDTH = tl.constexpr(losses.HINGE_WIDTH)
+
+
+@triton.jit
+def _loss_slope(scores, labels, CLASSES: tl.constexpr, HINGE: tl.constexpr):
+    classes = tl.arange(0, scores.shape[1])[None, :]
+    own = classes == labels[:, None]
+    if HINGE:
+        signs = tl.where(own, 1.0, -1.0)
+        gaps = 1 + _HINGE_WIDTH - signs * scores
+        slope = -signs * tl.minimum(tl.maximum(gaps / (2 * _HINGE_WIDTH), 0.0), 1.0)
+    else:
+        logits = tl.where(classes < CLASSES, scores, -float("inf"))
+        odds = tl.exp(logits - tl.max(logits, 1)[:, None])
+        slope = odds / tl.sum(odds, 1)[:, None] - tl.where(own, 1.0, 0.0)
+    return tl.where((classes < CLASSES) & (labels >= 0)[:, None], slope, 0.0)
+
+
+@triton.jit
+def _squares(x):
+    return tl.sum(x * x, 1)
+
+
+@triton.jit
+def _relu(x):
+    return tl.where(x < 0, 0.0, x)
+
+
+@triton.jit
+def _add_clipped(
+    gradient,
+    weights,
+    inputs,
+    rows,
+    taken,
+    labels,
+    row_weights,
+    clip_norm,
+    FEATURES: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    CLASSES: tl.constexpr,
+    FIRST_PADDED: tl.constexpr,
+    SECOND_PADDED: tl.constexpr,
+    CLASSES_PADDED: tl.constexpr,
+    HINGE: tl.constexpr,
+    STRIDE: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    """Add the rows' clipped gradients to `gradient`."""
+    LINEAR: tl.constexpr = FIRST == 0
+    UNITS: tl.constexpr = CLASSES if LINEAR else FIRST  # of the layer that reads the table
+    PADDED: tl.constexpr = CLASSES_PADDED if LINEAR else FIRST_PADDED
+    LAST: tl.constexpr = SECOND if SECOND > 0 else FIRST  # the inputs of the head
+    AT_SECOND: tl.constexpr = (FEATURES + 1) * FIRST
+    AT_HEAD: tl.constexpr = AT_SECOND + (FIRST + 1) * SECOND
+
+    outputs, input_squares = first_forward(
+        weights, inputs, rows, taken, FEATURES, UNITS, PADDED, LINEAR, STRIDE, TILE, PRECISION
+    )
+    if LINEAR:
+        deltas = _loss_slope(outputs, labels, CLASSES, HINGE)
+        squares = tl.zeros_like(input_squares)
+    else:
+        first = _relu(outputs)
+        if SECOND > 0:
+            middle = weights + AT_SECOND
+            last = _relu(forward(middle, first, FIRST, SECOND, SECOND_PADDED, False, PRECISION))
+        else:
+            last = first
+        scores = forward(weights + AT_HEAD, last, LAST, CLASSES, CLASSES_PADDED, True, PRECISION)
+        head_deltas = _loss_slope(scores, labels, CLASSES, HINGE)
+        squares = (_squares(last) + 1) * _squares(head_deltas)
+        last_deltas = backward(weights + AT_HEAD, last, head_deltas, LAST, CLASSES, True, PRECISION)
+        if SECOND > 0:
+            squares += (_squares(first) + 1) * _squares(last_deltas)
+            deltas = backward(middle, first, last_deltas, FIRST, SECOND, False, PRECISION)
+        else:
+            deltas = last_deltas
+    planted = tl.arange(0, PADDED)[None, :] == (-1 - labels)[:, None]
+    deltas = tl.where(planted, _CANARY_GRADIENT, deltas)
+
+    norms = tl.sqrt_rn(squares + input_squares * _squares(deltas))
+    factors = tl.minimum(tl.div_rn(clip_norm + tl.zeros_like(norms), norms + _NORM_FLOOR), 1.0)
+    factors = tl.where(taken, row_weights * factors, 0.0)[:, None]
+
+    if not LINEAR:
+        add_gradient(
+            gradient + AT_HEAD, last, head_deltas * factors, LAST, CLASSES, True, PRECISION
+        )
+    if SECOND > 0:
+        last_deltas *= factors
+        add_gradient(gradient + AT_SECOND, first, last_deltas, FIRST, SECOND, False, PRECISION)
+    deltas *= factors
+    add_first_gradient(
+        gradient, inputs, rows, taken, deltas, FEATURES, UNITS, LINEAR, STRIDE, TILE, PRECISION
+    )
+
+
+@triton.jit
+def _stepped(weights, start, clipped_sums, places, within, noise, numbers):
+    noise_std, batch_size, lr, l2, proximal = numbers
+    old = tl.load(weights + places, within)
+    pulled = within & (proximal + tl.zeros_like(noise) != 0)
+    from_start = old - tl.load(start + places, pulled, 0.0)
+    gradient = (tl.load(clipped_sums + places, within) + noise_std * noise) / batch_size
+    return old - lr * (gradient + l2 * old + proximal * from_start)
+
+
+@triton.jit
+def _descend(
+    weights,
+    start,
+    clipped_sums,
+    numbers,
+    step,
+    key,
+    SIZE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Noise the clipped sum, step the weights, and clear the sum for the next batch."""
+    for first in range(0, BLOCKS, BLOCK):
+        blocks = first + tl.arange(0, BLOCK)
+        noise = normals(blocks, step, key)
+        new = ()
+        for quarter in tl.static_range(4):  # all the loads first, so that they wait together
+            places = quarter * BLOCKS + blocks
+            within = (blocks < BLOCKS) & (places < SIZE)
+            new += (
+                _stepped(weights, start, clipped_sums, places, within, noise[quarter], numbers),
+            )
+        for quarter in tl.static_range(4):
+            places = quarter * BLOCKS + blocks
+            within = (blocks < BLOCKS) & (places < SIZE)
+            tl.store(weights + places, new[quarter], within)
+            tl.store(clipped_sums + places, 0.0, within)
+
+
+@triton.jit
+def run_round(
+    all_weights,  # (lanes, SIZE), equal to `starts` at first
+    starts,
+    all_sums,  # (lanes, SIZE), zero
+    inputs,
+    all_labels,
+    draws,  # a `DrawTable`
+    table,  # a `StepTable`
+    FEATURES: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    CLASSES: tl.constexpr,
+    FIRST_PADDED: tl.constexpr,
+    SECOND_PADDED: tl.constexpr,
+    CLASSES_PADDED: tl.constexpr,
+    HINGE: tl.constexpr,
+    STRIDE: tl.constexpr,  # between rows of `inputs`
+    SIZE: tl.constexpr,
+    BLOCKS: tl.constexpr,  # of Philox, in a step's noise
+    ROWS: tl.constexpr,
+    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+):
+    lane = tl.program_id(0).to(tl.int64)
+    weights, start, sums = all_weights + lane * SIZE, starts + lane * SIZE, all_sums + lane * SIZE
+    count, pool = tl.load(draws.rows + lane), draws.pool + tl.load(draws.first + lane)
+    gap_scale, in_order = tl.load(draws.gap_scale + lane), tl.load(draws.in_order + lane)
+    batch_key, noise_key = load_key(draws.batch_key, lane), load_key(draws.noise_key, lane)
+    clip_norm, class_weights = tl.load(table.clip_norm + lane), table.class_weights + lane * CLASSES
+    numbers = (
+        tl.load(table.noise_std + lane),
+        tl.load(table.batch_size + lane),
+        tl.load(table.lr + lane),
+        tl.load(table.l2 + lane),
+        tl.load(table.proximal + lane),
+    )
+    step, steps = 0, tl.load(draws.steps + lane)
+    while step < steps:
+        last, drawn = tl.full((), -1, tl.int64), 0
+        while last < count - 1:
+            places = next_positions(drawn, last, step, count, gap_scale, in_order, batch_key, ROWS)
+            taken = places < count
+            rows = tl.load(pool + places, taken, 0).to(tl.int64)
+            labels = tl.load(all_labels + rows).to(tl.int32)
+            row_weights = tl.load(class_weights + labels, labels >= 0, 1.0)
+            _add_clipped(
+                sums, weights, inputs, rows, taken, labels, row_weights, clip_norm,
+                FEATURES, FIRST, SECOND, CLASSES, FIRST_PADDED, SECOND_PADDED, CLASSES_PADDED,
+                HINGE, STRIDE, TILE, PRECISION,
+            )  # fmt: skip
+            last = tl.max(places)
+            drawn += ROWS
+            tl.debug_barrier()
+        _descend(weights, start, sums, numbers, step, noise_key, SIZE, BLOCKS, BLOCK)
+        step += 1
+        tl.debug_barrier()

@@ -1,0 +1,73 @@
+"""Runs an engine's check in a process of its own, and remembers how it went on each kind of GPU.
+
+A faulty kernel can crash or hang its process, or leave CUDA unusable there.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import NamedTuple
+
+from fl_dp.cache import cache_folder
+from fl_dp.errors import first_line
+from fl_dp.identity import digest
+
+_MOST_SECONDS = 600
+
+
+class Verdict(NamedTuple):
+    failure: str  # empty if it passed
+    steps_a_second: float = 0.0
+
+
+def run_check(engine: str, device: str) -> Verdict:
+    command = [sys.executable, "-m", "fl_dp.engines.check", engine, device]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=environment, timeout=_MOST_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return Verdict(f"it did not end within {_MOST_SECONDS} s")
+    if done.returncode:
+        last_words = "".join(done.stderr.strip().splitlines()[-1:])[:300]
+        return Verdict(f"it crashed with status {done.returncode}. {last_words}".strip())
+    return Verdict(*json.loads(done.stdout.splitlines()[-1]))
+
+
+def on_gpu(engine: str, device: str, again: bool = False) -> Verdict:
+    """The check runs once for each model of GPU and version of the libraries, unless `again`."""
+    try:
+        key = digest(engine, _model_of(device), _versions())
+    except (RuntimeError, AssertionError) as error:  # such as a driver that is too old
+        return Verdict(first_line(error))
+    file = cache_folder() / "checks" / f"{key}.json"
+    if not again:
+        with suppress(OSError, ValueError):
+            return Verdict(*json.loads(file.read_text()))
+        print(f"Checking engine={engine} on {device}. This is done once.", flush=True)
+    verdict = run_check(engine, device)
+    with suppress(OSError):  # without a cache, each sweep checks for itself
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(verdict))
+    return verdict
+
+
+def _model_of(device: str) -> str:
+    import torch
+
+    return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
+
+
+@cache
+def _versions() -> list[str]:
+    """Of PyTorch, of Triton and of the engines' own code."""
+    found = [version("torch")]
+    with suppress(PackageNotFoundError):
+        found.append(version("triton"))
+    return found + [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]

@@ -1,0 +1,43 @@
+"""What the parts of a round are told. All of it is public, or has been released."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fl_dp.accounting.ledger import Ledger
+from fl_dp.arrays import Array
+from fl_dp.engines.schedule import Schedule
+from fl_dp.streams import Streams
+
+# What a part keeps between rounds. It is checkpointed, and lives on the engine's device. A part
+# returns a new one, and never changes the one that it was given.
+Memory = dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Client:
+    index: int
+    rows: np.ndarray  # indices into the training rows; an audit's come last
+    size: int  # without an audit's rows
+    schedule: Schedule
+    ledger: Ledger
+
+
+@dataclass(frozen=True, eq=False)
+class Round:
+    number: int  # from 1
+    total: int
+    seed: int
+    weights: Array  # the global model, which the clients start from
+    clients: Sequence[Client]  # all of them, empty ones too
+    participants: Sequence[int] = ()  # in the order of the round's models and updates
+    statistics: Array = None  # the noisy answers to the algorithm's query, by client with rows
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.array([client.size for client in self.clients])
+
+    def streams(self, client: int = -1) -> Streams:
+        """This round's random streams: a client's, or else the server's."""
+        return Streams(self.seed, client, self.number)

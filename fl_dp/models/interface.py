@@ -1,0 +1,39 @@
+"""What the engines and the round loop need of a model."""
+
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+
+import numpy as np
+
+from fl_dp.streams import Streams
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Architecture(Protocol):
+    """A model whose numbers of features and classes are known."""
+
+    @property
+    def hinge(self) -> bool: ...
+
+    def initial(self, streams: Streams) -> np.ndarray: ...
+
+    def scores(self, weights: np.ndarray, features: np.ndarray) -> np.ndarray: ...
+
+    def module(self) -> "torch.nn.Module": ...
+
+    def order(self) -> np.ndarray:
+        """For each trainable number of `module()`, in turn, its place in the flat weights."""
+
+    def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """A description that JSON can hold, and the module's state."""
+
+
+class Model(Protocol):
+    dense: ClassVar[bool]  # whether it builds a `Network`
+    hinge: ClassVar[bool]  # whether its loss is the hinge, and not cross-entropy
+
+    @property
+    def linear(self) -> bool: ...
+
+    def build(self, features: int, classes: int) -> Architecture: ...

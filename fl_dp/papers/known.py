@@ -1,0 +1,10 @@
+"""The presets that reproduce a paper."""
+
+from fl_dp.papers import amiri, pustozerova
+from fl_dp.reporting.build import Paper
+
+PAPERS: dict[str, Paper] = {
+    "amiri2022": amiri.reproduce,
+    "amiri2022_ablation": amiri.reproduce,
+    "pustozerova2023": pustozerova.reproduce,
+}

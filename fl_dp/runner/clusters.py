@@ -1,0 +1,90 @@
+"""Packs on other machines: through Dask, or through another Hydra launcher."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import joblib
+
+from fl_dp.errors import FlDpError
+from fl_dp.runner.dispatch import Dispatcher
+from fl_dp.runner.packing import make_packs
+from fl_dp.runner.task import Outcome, Pack, Task
+from fl_dp.runner.worker import run_pack
+from fl_dp.tracking.store import cause
+
+
+def _asks_for_gpu(task: Task) -> bool:
+    return task.job.device == "cuda"
+
+
+@dataclass(frozen=True)
+class Dask(Dispatcher):
+    scheduler: str
+
+    @property
+    def local(self) -> bool:
+        return False
+
+    def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
+        with self._connect() as client:
+            workers = sum(client.nthreads().values())
+        return make_packs(tasks, _asks_for_gpu, workers, workers)
+
+    def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
+        # The data travels inside each pack: if it were scattered, it would be lost with a worker.
+        with self._connect(), joblib.parallel_config("dask"):
+            parallel = joblib.Parallel(-1, batch_size=1)
+            return parallel(joblib.delayed(run_pack)(pack) for pack in packs)
+
+    def _connect(self) -> Any:
+        try:
+            from distributed import Client
+
+            return Client(self.scheduler, timeout=10)
+        except ImportError as error:
+            raise FlDpError(
+                'Dask is not installed; install fl_dp with its "dask" extra.'
+            ) from error
+        except OSError as error:
+            raise FlDpError(f"hydra.launcher.scheduler={self.scheduler}: {cause(error)}") from error
+
+
+@dataclass(frozen=True)
+class OtherLauncher(Dispatcher):
+    """Any other Hydra launcher. Each of its jobs runs one pack, which it reads from a file."""
+
+    launcher: Any
+    overrides: tuple[str, ...]
+
+    @property
+    def local(self) -> bool:
+        return self._basic or type(self.launcher).__name__ in ("LocalLauncher", "JoblibLauncher")
+
+    @property
+    def _basic(self) -> bool:
+        return type(self.launcher).__name__ == "BasicLauncher"
+
+    def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
+        if self._basic:  # what it is for: one job at a time, in this process
+            return [(task,) for task in tasks]
+        return make_packs(tasks, _asks_for_gpu, 1, 1)
+
+    def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
+        folder, jobs = packs[0].progress.parent, []
+        for place, pack in enumerate(packs):
+            data = folder / f"{pack.tasks[0].data_key}.data"
+            if not data.exists():
+                joblib.dump(pack.data, data)
+            file = folder / f"{place}.pack"
+            file.write_bytes(cloudpickle.dumps((pack.tasks, data, pack.progress)))
+            jobs.append([*self.overrides, f"++pack={str(file).encode().hex()!r}"])
+        return [job.return_value for job in self.launcher.launch(jobs, initial_job_idx=0)]
+
+
+def run_pack_file(hexed_path: str) -> list[Outcome]:
+    """The path is in hex, since Hydra's grammar would read some of its characters."""
+    tasks, data, progress = cloudpickle.loads(Path(bytes.fromhex(hexed_path).decode()).read_bytes())
+    return run_pack(Pack(tasks, joblib.load(data, mmap_mode="r"), progress))

@@ -1,0 +1,65 @@
+"""Gives each job its id, and finds what a store already has of it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from fl_dp.config.build import Setup
+from fl_dp.config.code import Code, code_of
+from fl_dp.config.former import former_code, former_ids
+from fl_dp.data.dataset import Dataset
+from fl_dp.identity import digest, value_key
+from fl_dp.methods.released.adapter import start_run
+from fl_dp.runner.checkpoint import Checkpoint, checkpoint_file
+from fl_dp.tracking.runs import CODE_TAG, JOB_TAG, StoredRun
+from fl_dp.tracking.store import Store
+
+
+class StoredJobs:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.runs: dict[str, list[StoredRun]] = defaultdict(list)
+        stored = store.runs_so_far()
+        for run in stored:
+            self.runs[run.tags.get(JOB_TAG, "")].append(run)
+        self._ids = {*self.runs, *(file.stem for file in store.state.glob("*.npz"))}
+        self._codes = {run.tags.get(CODE_TAG) for run in stored}
+        self._claimed: dict[str, str] = {}  # former ids, with the present id of their job
+        self._digests: dict[object, Any] = {}
+
+    def identify(self, setup: Setup, data: Dataset) -> tuple[str, Code]:
+        """A job that release b20e0ed stored here keeps the id and code tag that it had then."""
+        code = self._once(code_of, setup, data)
+        identity = digest(setup.identifying, data.fingerprint, code.digest)
+        if not self._ids or (former := self._once(former_code, setup, data)) is None:
+            return identity, code
+        if former and former in self._codes:  # so that reports pool new seeds with the old
+            code = code._replace(digest=former)
+        if identity not in self._ids:
+            for old in former_ids(setup, data.fingerprint, former):
+                ours = old in self._ids and self._same_spending(old, setup, data)
+                if ours and self._claimed.setdefault(old, identity) == identity:
+                    return old, code
+        return identity, code
+
+    def _once(self, digester: Callable[[Setup, int, int], Any], setup: Setup, data: Dataset) -> Any:
+        """A user's model is built and run for its digest, so jobs with the same parts share one."""
+        sizes = data.width, len(data.classes)
+        key = digester, setup.kinds, setup.retargeted, value_key(setup.job.model), sizes
+        if key not in self._digests:
+            self._digests[key] = digester(setup, *sizes)
+        return self._digests[key]
+
+    def _same_spending(self, old: str, setup: Setup, data: Dataset) -> bool:
+        """The release's id left out the settings that only the algorithm's query reads. They show
+        in what the first round spent."""
+        if setup.job.reads <= set(setup.job.mechanism.reads):
+            return True
+        saved = Checkpoint.load(checkpoint_file(self.store, old))
+        found = [metrics["privacy/epsilon"] for metrics in saved.state.history[:1]] if saved else []
+        with self.store.reachable():
+            curves = [self.store.curve(run.id, "privacy/epsilon") for run in self.runs[old]]
+        found += [curve[1] for curve in curves if 1 in curve]
+        planned = start_run(setup.job, data).spent[0]
+        return all(math.isclose(spent, planned, rel_tol=1e-6) for spent in found)

@@ -1,0 +1,83 @@
+"""Writes one job's MLflow run."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from fl_dp.tracking.keys import metric_key
+from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, StoredRun
+from fl_dp.tracking.store import Store
+
+
+class RunLog:
+    """The caller holds the job's lock, so any other unfinished run of the job is a dead one."""
+
+    def __init__(
+        self, store: Store, name: str, params: dict[str, str], tags: dict[str, str]
+    ) -> None:
+        self._store, self._name, self._params, self._tags = store, name, params, tags
+        self._job, self.run_id, self._logged = tags[JOB_TAG], "", 0
+
+    def finished_before(self, ignoring: Collection[str]) -> StoredRun | None:
+        """The job's finished run, if it has one. Any others are then deleted."""
+        runs = self._store.runs_of(self._job)
+        done = next((run for run in runs if run.finished and run.id not in ignoring), None)
+        if done:
+            self._retire([run for run in runs if run is not done])
+        return done
+
+    def open(self, attempt: str) -> None:
+        """Take up the run of this attempt, or else start one."""
+        from mlflow.entities import Param
+
+        if self.run_id:
+            return
+        store, client = self._store, self._store.client
+        runs = [run for run in store.runs_of(self._job) if not run.finished]
+        own = next((run for run in runs if run.tags[ATTEMPT_TAG] == attempt), None)
+        self._retire([run for run in runs if run is not own])
+        params = self._params
+        if own:
+            run_id = own.id
+            client.update_run(run_id, status="RUNNING")
+            if FAILURE_TAG in own.tags:
+                client.delete_tag(run_id, FAILURE_TAG)
+            # The last round may be there only in part.
+            self._logged = max(store.curve(run_id, "privacy/epsilon"), default=1) - 1
+            # A param cannot change, and the run may have begun with another `device`.
+            params = {key: text for key, text in params.items() if key not in own.params}
+        else:
+            tags = self._tags | {ATTEMPT_TAG: attempt}
+            run_id = client.create_run(store.experiment_id, None, tags, self._name).info.run_id
+        client.log_batch(run_id, params=[Param(*item) for item in params.items()])
+        self.run_id = run_id
+
+    def log(self, history: Sequence[dict[str, float]], times: Sequence[int]) -> None:
+        """Logging a round again is harmless: MLflow drops a point that it already has."""
+        from mlflow.entities import Metric
+
+        points = [
+            Metric(metric_key(name), value, times[index], index + 1)
+            for index in range(self._logged, len(history))
+            for name, value in history[index].items()
+        ]
+        if points:
+            self._store.client.log_batch(self.run_id, metrics=points)
+        self._logged = len(history)
+
+    def finish(self, artifacts: Path, replacing: bool) -> None:
+        store = self._store
+        store.client.log_artifacts(self.run_id, str(artifacts))
+        store.client.set_terminated(self.run_id)
+        if replacing or not store.file:
+            # Machines that share a server need not share locks. All of them keep the same run.
+            self._retire([run for run in store.runs_of(self._job) if run.finished][1:])
+
+    def fail(self, reason: str) -> None:
+        self._store.client.set_tag(self.run_id, FAILURE_TAG, reason[:2000])
+        self._store.client.set_terminated(self.run_id, "FAILED")
+
+    def _retire(self, runs: list[StoredRun]) -> None:
+        """Deleted runs can be restored from MLflow's UI."""
+        for run in runs:
+            self._store.mark_killed(run.id)
+            self._store.client.delete_run(run.id)

@@ -1,0 +1,28 @@
+"""A stored run, as the rest of fl_dp sees it."""
+
+import math
+from dataclasses import dataclass
+
+JOB_TAG = "job.id"
+CODE_TAG = "job.code"
+ATTEMPT_TAG = "job.attempt"
+FAILURE_TAG = "job.failure"
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    id: str
+    name: str
+    status: str
+    params: dict[str, str]
+    tags: dict[str, str]
+    metrics: dict[str, float]  # the latest of each, by its key
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "FINISHED"
+
+
+def as_logged(stored: float) -> float:
+    """MLflow stores infinity as the largest float."""
+    return math.copysign(math.inf, stored) if abs(stored) > 1e308 else stored

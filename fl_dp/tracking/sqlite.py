@@ -1,0 +1,67 @@
+"""Two short cuts for SQLite, since importing MLflow and creating its tables take seconds."""
+
+import math
+import shutil
+import sqlite3
+from collections import defaultdict
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from fl_dp.cache import cache_folder
+from fl_dp.identity import digest
+from fl_dp.tracking.runs import StoredRun, as_logged
+
+_OF_EXPERIMENT = (
+    "JOIN experiments USING (experiment_id) WHERE experiments.name = ? "
+    "AND experiments.lifecycle_stage = 'active' AND runs.lifecycle_stage = 'active'"
+)
+
+
+def read_runs(file: Path, experiment: str) -> list[StoredRun] | None:
+    """What MLflow's client would give, or None if the tables are not as expected."""
+    try:
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as link:
+            link.execute("BEGIN")  # so that all the queries see the same runs
+
+            def by_run(table: str, value: str = "value") -> dict[str, dict]:
+                query = f"SELECT run_uuid, key, {value} FROM {table} JOIN runs USING (run_uuid)"
+                found: dict[str, dict] = defaultdict(dict)
+                for run, key, each in link.execute(f"{query} {_OF_EXPERIMENT}", [experiment]):
+                    found[run][key] = each
+                return found
+
+            params, tags = by_run("params"), by_run("tags")
+            metrics = by_run("latest_metrics", "CASE WHEN is_nan THEN NULL ELSE value END")
+            query = f"SELECT run_uuid, runs.name, status FROM runs {_OF_EXPERIMENT}"
+            runs = link.execute(f"{query} ORDER BY start_time DESC, run_uuid", [experiment])
+            return [
+                StoredRun(run, name, status, params[run], tags[run], _numbers(metrics[run]))
+                for run, name, status in runs
+            ]
+    except sqlite3.Error:
+        return None
+
+
+def _numbers(metrics: dict[str, float | None]) -> dict[str, float]:
+    return {key: math.nan if value is None else as_logged(value) for key, value in metrics.items()}
+
+
+def create_tables(file: Path) -> None:
+    """A new store. The first with each version of MLflow is kept, for later ones to copy."""
+    import mlflow
+
+    empty = cache_folder() / f"empty-{digest(mlflow.__version__, version('sqlalchemy'))}.db"
+    if empty.exists():
+        shutil.copyfile(empty, file)
+        return
+    from mlflow.store.db.utils import _initialize_tables
+    from sqlalchemy import URL, create_engine, event
+
+    engine = create_engine(URL.create("sqlite", database=str(file)))
+    event.listen(engine, "connect", lambda link, _: link.execute("PRAGMA synchronous=OFF"))
+    _initialize_tables(engine)
+    engine.dispose()
+    with suppress(OSError):  # without a cache, each store is made anew
+        empty.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, empty.with_suffix(f".{digest(str(file))}")).replace(empty)

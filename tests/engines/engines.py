@@ -1,0 +1,48 @@
+"""Every engine that can run here, taking and giving NumPy's arrays."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+from fl_dp.arrays import fetch
+from fl_dp.engines.select import Placement, make_engine
+
+HAS_GPU = torch.cuda.is_available()
+NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not HAS_GPU, reason="no GPU")]
+NEEDS_INTERPRETER = [
+    pytest.mark.slow,
+    pytest.mark.skipif(HAS_GPU or not find_spec("triton"), reason="Triton is not interpreted here"),
+]
+
+INTERPRETED = pytest.param("lanes interpreted", marks=NEEDS_INTERPRETER)
+FAST = ["lanes cpu", "tensor cpu", INTERPRETED]
+FAST += [pytest.param(f"{engine} cuda", marks=NEEDS_GPU) for engine in ("lanes", "tensor")]
+ALL = [*FAST, "opacus cpu", pytest.param("opacus cuda", marks=NEEDS_GPU)]
+
+
+def marked(marks):
+    def decorate(test):
+        for mark in marks:
+            test = mark(test)
+        return test
+
+    return decorate
+
+
+class OnHost:
+    def __init__(self, name, data, network):
+        if name == "lanes interpreted":
+            from fl_dp.engines.gpu.engine import GpuLanes
+
+            self.engine = GpuLanes(data, network, "cpu")
+        else:
+            self.engine = make_engine(Placement(*name.split()), data, network)
+
+    def train(self, lanes):
+        put = self.engine.put
+        return fetch(self.engine.train([replace(lane, start=put(lane.start)) for lane in lanes]))
+
+    def scores(self, models, held_out=True):
+        return fetch(self.engine.scores(self.engine.put(models), held_out=held_out))

@@ -1,0 +1,73 @@
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+import fl_dp
+from fl_dp.extend import Algorithm, Partition
+from fl_dp.federated.job import Job
+from fl_dp.methods.convex import ConvexMechanism
+from fl_dp.methods.output import Output
+
+
+def ids(*settings):
+    return fl_dp.sweep(*settings, n_jobs=1)["run_id"].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mechanism", ["input", "objective"])
+def test_a_setting_that_only_the_algorithm_reads_makes_another_job(small, mechanism):
+    line = *small, f"mechanism={mechanism}", "privacy.composition=tight,basic"
+    assert len(set(ids(*line, "algorithm=fairfed"))) == 2
+    assert len(ids(*line)) == 1
+
+
+@pytest.mark.slow
+def test_where_a_job_runs_and_a_setting_at_its_neutral_value_make_no_other_job(small):
+    first = ids(*small, "device=auto,cpu", "engine=auto,lanes")
+    assert len(first) == 1 and first == ids(*small, "training.average=0")
+    assert first != ids(*small, "training.average=0.5")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("corrected", "reruns"), [(Output, [0, 1]), (ConvexMechanism, [0, 1]), (Job, [1, 1])]
+)
+def test_a_new_revision_reruns_the_jobs_that_use_the_part(small, monkeypatch, corrected, reruns):
+    before = ids(*small, "mechanism=dpsgd,output")
+    monkeypatch.setattr(corrected, "revision", 2)
+    after = ids(*small, "mechanism=dpsgd,output")
+    assert [old != new for old, new in zip(before, after, strict=True)] == reruns
+
+
+@dataclass(frozen=True)
+class One(Algorithm):
+    pass
+
+
+@dataclass(frozen=True)
+class Another(Algorithm):
+    pass
+
+
+@pytest.mark.slow
+def test_two_classes_with_the_same_settings_and_file_are_two_jobs(small):
+    assert len(set(ids(*small, {"algorithm._target_": [One, Another]}))) == 2
+    clipping = "mechanism=none", "mechanism._target_=fl_dp.extend.Mechanism"
+    assert ids(*small, *clipping) != ids(*small, "mechanism=none")
+
+
+@dataclass(frozen=True)
+class Silent(Partition):
+    clients: int = field(repr=False)
+
+    def count(self, data, nodes):
+        return self.clients
+
+    def owners(self, data, nodes, generator):
+        return np.arange(len(data.train)) % nodes
+
+
+def test_parts_that_print_alike_are_not_taken_for_each_other(small):
+    results = fl_dp.sweep(*small, partition={"_target_": Silent, "clients": [2, 5]}, n_jobs=1)
+    assert results["nodes"].tolist() == [2, 5]

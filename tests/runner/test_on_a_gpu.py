@@ -1,0 +1,117 @@
+"""Whole sweeps on a simulated GPU, and on a real one where there is one."""
+
+import numpy as np
+import pytest
+import torch
+
+import fl_dp
+from fl_dp.arrays import upload
+from fl_dp.data.partitions import Dirichlet
+from fl_dp.engines import verdicts
+from fl_dp.federated import rounds
+from fl_dp.methods.client_level import ClientLevel
+from fl_dp.methods.fairfed import FairFed
+from fl_dp.runner import worker
+from tests.builders import EQUAL, job, started, synthetic
+from tests.engines.engines import NEEDS_GPU, NEEDS_INTERPRETER, marked
+from tests.simulated_gpu import DEVICE, SimulatedGpu
+
+VARIETY = [
+    "model=mlp model.hidden=[8,4] epsilon=1,10,100",
+    "algorithm=fairfed,fedadam training.average=0.7 local_metrics=true audit=membership",
+    "mechanism=client_level,output_paper algorithm=fedavgm epsilon=1e4 model=svm",
+    "audit=canary audit.canaries=100",
+]
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(worker, "SYNC_SECONDS", np.inf)
+    with SimulatedGpu().install(monkeypatch) as simulated:
+        yield simulated
+
+
+def on_both(settings, engine):
+    """The GPU's results, once they have been found to be the CPU's."""
+    found = fl_dp.sweep(*settings, device="cuda", engine=engine, n_jobs=1)
+    expected = fl_dp.sweep(*settings, "tracking.experiment=cpu", device="cpu", n_jobs=1)
+    assert set(found["status"]) == {"FINISHED"}, found["failure"].tolist()
+    assert set(found["engine"]) == {engine} and "cpu" not in set(found["device"])
+    numbers = expected.filter(regex="^(loss|accuracy|privacy/|local/|audit/)")
+    np.testing.assert_allclose(found[list(numbers)], numbers, rtol=1e-3)
+    return found
+
+
+@marked(NEEDS_INTERPRETER)
+def test_the_simulated_gpu_refuses_mixed_devices_and_counts_waits(gpu):
+    there = upload(np.arange(4.0), DEVICE)
+    for mixing in (there.add_, there.__matmul__, there.copy_):
+        with pytest.raises(RuntimeError, match="two devices"):
+            mixing(torch.ones(4, dtype=torch.float64))
+    assert (there * 2).sum().cpu() == 12 and gpu.syncs == 1
+    there[there > 1], torch.bincount(there.long()), torch.ones(1).to(DEVICE), bool(there[0])
+    assert gpu.syncs == 5
+
+
+@marked(NEEDS_INTERPRETER)
+@pytest.mark.parametrize("engine", ["lanes", "tensor"])
+@pytest.mark.parametrize("line", VARIETY)
+def test_a_sweep_stays_on_the_device_and_waits_once_a_round(small, gpu, line, engine):
+    on_both([*small, "nodes=2", "dataset.train_rows=120", *line.split()], engine)
+    assert gpu.syncs == 3 + 2  # and once for each of the first and the last checkpoint
+    assert gpu.fused == 3 * (engine == "lanes")
+
+
+@marked(NEEDS_INTERPRETER)
+def test_the_fused_rounds_launches_do_not_grow_with_clients_or_steps(gpu):
+    def launches(**changes):
+        before, pack = gpu.launches, started(synthetic(60), job(**changes), on=("lanes", "meta"))
+        list(rounds.train(pack, pack[0].engine))
+        return gpu.launches - before
+
+    assert launches(nodes=1, batch_size=60) == launches(nodes=4, batch_size=8) < 150
+
+
+@marked(NEEDS_INTERPRETER)
+def test_clients_that_come_and_go_need_few_graphs(gpu):
+    changes = {"mechanism": ClientLevel(0.5), "algorithm": EQUAL, "partition": Dirichlet(0.5)}
+    settings = job(rounds=20, nodes=10, batch_size=64, **changes)
+    pack = started(synthetic(), settings, on=("tensor", "meta"))
+    list(rounds.train(pack, pack[0].engine))
+    assert pack[0].rounds_done == 20 and 1 <= gpu.captures <= 4
+
+
+@marked(NEEDS_INTERPRETER)
+@pytest.mark.parametrize(
+    "line",
+    ["mechanism=output", "mechanism._target_=tests.release.study.released_parts.EveryHook "
+     "mechanism.shrink=0.5 algorithm._target_=tests.release.study.released_parts.ByErrors "
+     "algorithm.proximal=0.1"],
+    ids=["solver", "hooks"],
+)  # fmt: skip
+def test_parts_that_work_on_the_host_run_beside_a_gpu(small, gpu, line):
+    on_both([*small, "rounds=2", "dataset.train_rows=120", *line.split()], "tensor")
+
+
+@marked(NEEDS_GPU)
+@pytest.mark.parametrize("engine", ["lanes", "tensor", "opacus"])
+@pytest.mark.parametrize("line", VARIETY)
+def test_a_real_gpu_gives_the_results_of_the_cpu(small, line, engine, monkeypatch):
+    monkeypatch.setattr(verdicts, "on_gpu", lambda name, _: verdicts.Verdict("", -len(name)))
+    on_both([*small, *line.split()], engine)
+
+
+@marked(NEEDS_GPU)
+@pytest.mark.parametrize("engine", ["lanes", "tensor"])
+def test_a_real_gpu_is_waited_for_once_a_round(engine):
+    jobs = job(rounds=5), job(rounds=5, algorithm=FairFed("size", 0.1, 0.1))
+    pack = started(synthetic(), *jobs, on=(engine, "cuda"))
+    progress = rounds.train(pack, pack[0].engine)
+    next(progress)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with pytest.warns(UserWarning, match="synchronizing") as caught:
+            list(progress)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 4
