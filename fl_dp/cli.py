@@ -1,6 +1,8 @@
 """The command line: a sweep through Hydra, or the `ui`, `report` and `check` commands."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import signal
@@ -23,6 +25,10 @@ def main() -> None:
     sys.path.insert(0, str(Path.cwd()))  # as `python -m` does, so that users' modules are found
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     show_fallbacks_plainly()
+    # The libraries' million objects last as long as the process. Searching them for garbage, while
+    # they are imported and again at exit, would take a sixth of a short sweep.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     arguments, commands = sys.argv[1:], {"ui": _ui, "report": _report, "check": _check}
     try:
         if command := commands.get("".join(arguments[:1])):

@@ -15,6 +15,7 @@ def in_process(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["fl-dp", *arguments])
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(cli.gc, "set_threshold", lambda _: None)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
     try:
         cli.main()

@@ -25,6 +25,7 @@ _GROUPED = {
 }
 _DATES = ("ISO8601", "%b-%Y", "%b %Y", "%B %Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y")
 _WORDY_DATES = ("%b %d, %Y", "%B %d, %Y")
+_LIKE_A_DATE = re.compile(r"(?=.*\d{2}).*\w[-/ ]\w")
 SHORT_DATE = re.compile(r"^(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?: .*)?$")
 
 
@@ -104,9 +105,11 @@ def years(column: pd.Series, order: str) -> np.ndarray:
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
     spelt = pd.Series([SHORT_DATE.sub(r"\1/\3/\4", text(cell)) for cell in distinct], dtype=str)
     short = "%d/%m" if order == "dmy" else "%m/%d"
-    values, plausible = np.full(len(spelt), np.nan), spelt.str.contains(r"\w[-/ ]\w").to_numpy()
+    values = np.full(len(spelt), np.nan)
+    plausible = np.array([bool(_LIKE_A_DATE.match(cell)) for cell in spelt], bool)
     for form in (f"{short}/%Y", f"{short}/%y", *_DATES, *_WORDY_DATES):
-        pending = np.isnan(values) & plausible
+        if not (pending := np.isnan(values) & plausible).any():
+            break
         when = pd.to_datetime(spelt[pending], format=form, errors="coerce", utc=True).dt
         days = when.day - 1 + (when.hour + when.minute / 60) / 24
         values[pending] = when.year + (when.month - 1 + days / when.days_in_month) / 12

@@ -180,5 +180,9 @@ def _fingerprint(frame: pd.DataFrame) -> str:
     digest = hashlib.sha256(repr(list(frame.columns)).encode())
     for _, column in frame.items():
         hashable = column.map(repr) if column.dtype == object else column
-        digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy())
+        rows: Any = slice(None)
+        if isinstance(column.dtype, pd.StringDtype):  # the same hashes, many times faster
+            rows, distinct = pd.factorize(column, use_na_sentinel=False)
+            hashable = pd.Series(distinct)
+        digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy()[rows])
     return digest.hexdigest()[:16]
