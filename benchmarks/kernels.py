@@ -76,7 +76,7 @@ def main() -> None:
         found["The tensor engine's draws"] = needs(
             fill_draws,
             [_DRAWS, "*i64", "*fp32", "i32", "i32"],
-            {"SIZE": 6946, "BLOCKS": 1744, "BLOCK": 256},
+            {"SIZE": 6946, "BLOCKS": 1744, "BLOCK": 256, "enable_fp_fusion": True},
             capability,
         )
         for name, (shared, registers, spilled, cores) in found.items():

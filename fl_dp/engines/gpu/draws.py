@@ -103,4 +103,5 @@ class DeviceDraws:
         (lanes, room), size = batches.shape, noise.shape[1]
         blocks = noise_blocks(size)
         grid = lanes, math.ceil(blocks / _BLOCK)
-        fill_draws[grid](self._table, batches, noise, step, room, size, blocks, _BLOCK)
+        sizes = size, blocks, _BLOCK
+        fill_draws[grid](self._table, batches, noise, step, room, *sizes, enable_fp_fusion=True)

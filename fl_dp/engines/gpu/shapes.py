@@ -36,5 +36,6 @@ def kernel_options(network: Network, stride: int, batch_size: float) -> dict[str
         "BLOCK": 32 * warps,
         "PRECISION": "ieee",
         "num_warps": warps,
+        "enable_fp_fusion": True,
         "num_stages": 1,  # a load must not be moved above a barrier
     }
