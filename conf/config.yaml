@@ -6,6 +6,7 @@ defaults:
   - model: mlp
   - algorithm: fedavg
   - audit: none
+  - decision: argmax
   - metrics: standard
   - experiment: null
   - override hydra/sweeper: grid
@@ -22,9 +23,9 @@ device: auto
 engine: auto
 local_metrics: false
 
-# A null here takes its value from the `tuned` rules: those below, then the dataset's, then the
-# mechanism's. A rule applies to jobs that have every trait in its name: any, linear, and clipped
-# or unclipped (whether each row's gradient is clipped).
+# A null here takes its value from the `tuned` rules: those below, then the dataset's, the
+# mechanism's and the decision's. A rule applies to jobs that have every trait in its name: any,
+# linear, and clipped or unclipped (whether each row's gradient is clipped).
 training:
   lr: null
   batch_size: null

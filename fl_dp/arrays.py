@@ -5,7 +5,7 @@ Code that may meet either keeps to what the two libraries spell alike, and to th
 """
 
 import sys
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -46,6 +46,19 @@ def count(cells: Array, size: int) -> Array:
     # torch.bincount would wait for the device, to learn the largest number.
     ones = cells.new_ones(()).expand_as(cells)
     return cells.new_zeros(len(cells), size).scatter_add_(1, cells, ones)
+
+
+def sort(array: Array) -> Array:
+    """Each row, in rising order."""
+    return np.sort(array) if namespace(array) is np else array.sort().values.contiguous()
+
+
+def ranks(rising: Array, values: Array, side: Literal["left", "right"]) -> Array:
+    """`searchsorted`, for each row of (rows, n) and (rows, m)."""
+    if namespace(rising) is np:
+        pairs = zip(rising, values, strict=True)
+        return np.stack([np.searchsorted(row, own, side) for row, own in pairs])
+    return namespace(rising).searchsorted(rising, values, side=side)
 
 
 def fetch(tree: Any) -> Any:

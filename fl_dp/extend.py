@@ -4,7 +4,8 @@ from fl_dp.accounting.costs import Gaussian, SampledGaussian
 from fl_dp.arrays import beside, namespace
 from fl_dp.data.partitions import Partition
 from fl_dp.data.source import Source
-from fl_dp.evaluation.evaluator import Evaluator, HeldOut
+from fl_dp.evaluation.evaluator import Evaluator
+from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation, Parts, ServerOptimizer, WeightedMean

@@ -17,8 +17,9 @@ from fl_dp.config.schema import locate
 from fl_dp.data.encoding import Encoding
 from fl_dp.data.files import with_named_index
 from fl_dp.errors import FlDpError
+from fl_dp.evaluation.decision import predict
 from fl_dp.models.dense import Network
-from fl_dp.tracking.store import Store, check_format
+from fl_dp.tracking.store import MODEL_FORMAT, Store, check_format
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,12 @@ class Predictor:
     _encoding: Encoding
     _scores: Callable[[np.ndarray], np.ndarray]
     _hinge: bool
+    _chosen: dict[str, float]  # by the run's `decision`
 
     def predict(self, rows: pd.DataFrame) -> np.ndarray:
         """The name of each raw row's class."""
-        return np.array(self.classes, object)[self._score(rows).argmax(axis=1)]
+        chosen = {name: np.array([value]) for name, value in self._chosen.items()}
+        return np.array(self.classes, object)[predict(self._score(rows)[None], chosen)[0]]
 
     def predict_proba(self, rows: pd.DataFrame) -> np.ndarray:
         """(rows, classes), in the order of `classes`."""
@@ -64,14 +67,14 @@ def load_model(
         raise FlDpError(f"The run {run} has no model; its status is {status}.")
     with store.artifact(run, "model") as folder, np.load(folder / "weights.npz") as arrays:
         stored, state = json.loads((folder / "model.json").read_bytes()), dict(arrays)
-    check_format(stored["format"], f"The model of run {run}")
+    check_format(stored["format"], f"The model of run {run}", MODEL_FORMAT)
     described, classes = stored["model"], tuple(stored["classes"])
-    encoding = Encoding.from_json(stored["encoding"])
+    encoding, chosen = Encoding.from_json(stored["encoding"]), stored.get("decision", {})
     if "sizes" in described:
         network = Network(tuple(described["sizes"]), described["hinge"])
         weights = np.empty(network.size, np.float32)
         weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
-        return Predictor(classes, encoding, partial(network.scores, weights), network.hinge)
+        return Predictor(classes, encoding, partial(network.scores, weights), network.hinge, chosen)
 
     from fl_dp.models.custom import Custom
 
@@ -80,4 +83,4 @@ def load_model(
     sizes = encoding.width, len(classes)
     if described["digest"] not in (custom.digest(*sizes), former_model_digest(custom, *sizes)):
         warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
-    return Predictor(classes, encoding, scores, False)
+    return Predictor(classes, encoding, scores, False, chosen)

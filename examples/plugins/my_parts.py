@@ -63,11 +63,12 @@ class RootWeighted(Algorithm, WeightedMean):
 class WithBrier(Evaluator):
     """Adds the Brier score: the squared distance from the probabilities to the truth."""
 
-    def summarise(self, scores, held_out):
+    def summarise(self, scores, predictions, held_out):
         xp = namespace(scores)
         odds = xp.exp(scores - xp.amax(scores, axis=-1, keepdims=True))
         errors = odds / odds.sum(axis=-1, keepdims=True) - 1.0 * held_out.one_hot
-        return super().summarise(scores, held_out) | {"brier": (errors**2).sum(-1).mean(-1)}
+        brier = (errors**2).sum(-1).mean(-1)
+        return super().summarise(scores, predictions, held_out) | {"brier": brier}
 
     def metrics(self, summary, held_out):
         return super().metrics(summary, held_out) | {"brier": summary["brier"]}

@@ -15,11 +15,11 @@ from fl_dp.models.losses import loss_of
 class Membership(Audit):
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
         data = target.source
-        members, others = _losses(target, model, data.train), _losses(target, model, data.test)
+        members, others = _losses(target, model, data.train), _losses(target, model, data.held_out)
         metrics = {f"audit/{name}": value for name, value in separation(members, others).items()}
         for index, group in enumerate(data.groups):
             found = separation(
-                members[data.train.groups == index], others[data.test.groups == index]
+                members[data.train.groups == index], others[data.held_out.groups == index]
             )
             metrics |= {f"audit/{name}/{group}": value for name, value in found.items()}
         return metrics

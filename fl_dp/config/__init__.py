@@ -6,6 +6,15 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package, and a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-COMPONENTS = ("dataset", "partition", "mechanism", "model", "algorithm", "audit", "metrics")
+COMPONENTS = (
+    "dataset",
+    "partition",
+    "mechanism",
+    "model",
+    "algorithm",
+    "audit",
+    "decision",
+    "metrics",
+)
 GROUPS = (*COMPONENTS, "experiment")
 GRIDS = ("epsilon", "nodes", "rounds")  # each takes numbers, or the name of a file of them

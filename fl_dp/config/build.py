@@ -13,6 +13,7 @@ from fl_dp.config import COMPONENTS, GROUPS, schema
 from fl_dp.config.compose import Composer, Tree
 from fl_dp.config.params import flatten, neutral_params, plain
 from fl_dp.data.source import Source
+from fl_dp.data.validation import Validation
 from fl_dp.errors import FlDpError
 from fl_dp.federated.job import Job, Training
 from fl_dp.methods.released.settings import adapted, as_written
@@ -22,13 +23,15 @@ _OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
 SECTIONS = {"training": Training, "privacy": Privacy, "tracking": schema.Tracking}
 
 # Settings that earlier runs lack. At these values they leave a job's id alone.
-NEUTRAL = {"metrics": "standard"} | neutral_params("training", Training)
+NEUTRAL = {"decision": "argmax", "metrics": "standard"}
+NEUTRAL |= neutral_params("training", Training) | neutral_params("dataset", Validation)
 
 
 @dataclass(frozen=True, eq=False)
 class Setup:
     job: Job
     source: Source
+    validation: Validation
     names: dict[str, str]  # the option chosen from each group
     basics: schema.Basics
     tracking: schema.Tracking
@@ -42,8 +45,8 @@ class Setup:
 
     @property
     def kinds(self) -> tuple[type, ...]:
-        groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model", "metrics"
-        return tuple(type(self.part(group)) for group in groups)
+        groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model"
+        return tuple(type(self.part(group)) for group in (*groups, "decision", "metrics"))
 
     @property
     def usual_engine(self) -> str:
@@ -58,6 +61,9 @@ class Setup:
         for group, name in self.names.items():
             tree[group] = {"name": name, **plain(self.part(group))}
         tree["dataset"].pop("frame", None)
+        tree["dataset"] |= {
+            k: v for k, v in plain(self.validation).items() if k not in tree["dataset"]
+        }
         if not job.model.dense:
             custom = cast(Any, job.model)
             tree["model"] = {"name": "custom", "_target_": custom.target, **custom.arguments}
@@ -106,6 +112,8 @@ def build(composer: Composer, assignment: Tree) -> Setup:
 
     mechanism = component("mechanism")
     clipped = mechanism.clips(basics.epsilon)
+    # A user's dataset from before this setting may have one of the same name, which stays its own.
+    own_validation = "validation_fraction" in schema.names(kinds["dataset"])
     _tune(tree, {"any", "clipped" if clipped else "unclipped", "linear" * model.linear})
     job = Job(
         partition=component("partition"),
@@ -113,6 +121,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         model=model,
         algorithm=component("algorithm"),
         audit=component("audit"),
+        decision=component("decision"),
         metrics=component("metrics"),
         training=schema.construct(Training, tree["training"], "training."),
         privacy=schema.construct(
@@ -126,6 +135,9 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     return Setup(
         job=job,
         source=component("dataset"),
+        validation=schema.construct(
+            Validation, {} if own_validation else tree["dataset"], "dataset."
+        ),
         names={group: tree[group]["name"] for group in COMPONENTS},
         basics=basics,
         tracking=replace(tracking, experiment=str(experiment)),
@@ -177,7 +189,7 @@ def _model(kind: Any, node: Tree) -> Any:
 
 def _tune(tree: Tree, traits: set[str]) -> None:
     """Fill what is still null from the rules that apply. The last such rule wins."""
-    owners = tree, tree["dataset"], tree["mechanism"]
+    owners = tree, tree["dataset"], tree["mechanism"], tree["decision"]
     rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
     for condition, sections in reversed(rules):
         if traits.issuperset(condition.split()):
@@ -187,7 +199,7 @@ def _tune(tree: Tree, traits: set[str]) -> None:
 
 def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset[str]]:
     sections = kinds | SECTIONS
-    known = {*schema.names(schema.Basics), *GROUPS}
+    known = {*schema.names(schema.Basics), *GROUPS, "dataset.validation_fraction"}
     present = set(tree) - {*sections, "tuned"}
     for section, kind in sections.items():
         known |= {f"{section}.{name}" for name in schema.names(kind)}

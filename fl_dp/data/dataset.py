@@ -19,11 +19,19 @@ class Split:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def __getitem__(self, rows: slice | np.ndarray) -> "Split":
+        return Split(self.features[rows], self.labels[rows], self.groups[rows])
+
+    @classmethod
+    def joined(cls, *splits: "Split") -> "Split":
+        columns = zip(*((each.features, each.labels, each.groups) for each in splits), strict=True)
+        return cls(*map(np.concatenate, columns))
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
     train: Split
-    test: Split
+    test: Split  # the server's rows: the held-out ones, and then any for validation
     classes: tuple[str, ...]
     groups: tuple[str, ...] = ()  # empty without a protected attribute
     privileged: int = 0
@@ -32,6 +40,15 @@ class Dataset:
     fingerprint: str = ""
     left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
     notes: tuple[str, ...] = ()  # anything else about the reading that the user should know
+    validation_rows: int = 0
+
+    @property
+    def held_out(self) -> Split:
+        return self.test[: len(self.test) - self.validation_rows]
+
+    @property
+    def validation(self) -> Split:
+        return self.test[len(self.test) - self.validation_rows :]
 
     @property
     def width(self) -> int:

@@ -98,4 +98,4 @@ class Engine(Protocol):
         """Take each lane's steps, and return the weights as (lanes, weights)."""
 
     def scores(self, models: Array, *, held_out: bool) -> Array:
-        """(models, rows, classes), for the held-out rows or else for the training rows."""
+        """(models, rows, classes), for the rows of `data.test`, or else for the training rows."""

@@ -1,38 +1,17 @@
 """The evaluator: from an engine's scores to a round's metrics."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
 from fl_dp.arrays import Array, count, namespace
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import POSITIVE
 from fl_dp.evaluation.fairness import fairness
-from fl_dp.evaluation.tally import Tally, count_outcomes
-from fl_dp.evaluation.utility import utility
-from fl_dp.models.losses import Loss
-
-
-@dataclass(frozen=True, eq=False)
-class HeldOut:
-    """The truth about the held-out rows, on the engine's device."""
-
-    labels: Array  # (rows,), indices into `class_names`
-    groups: Array  # (rows,), indices into `group_names`
-    one_hot: Array  # (rows, classes), true at each row's label
-    class_names: tuple[str, ...]
-    group_names: tuple[str, ...]  # empty without a protected attribute
-    privileged: int
-    loss: Loss
-
-    @classmethod
-    def of(cls, data: Dataset, loss: Loss, put: Callable[[np.ndarray], Array]) -> "HeldOut":
-        labels, groups = (a.astype(np.int64) for a in (data.test.labels, data.test.groups))
-        # Classes are the slow axis, as in the CPU's scores: NumPy is slow along a short one.
-        one_hot = (np.arange(len(data.classes))[:, None] == labels).T
-        arrays = put(labels), put(groups), put(one_hot)
-        return cls(*arrays, data.classes, data.groups, data.privileged, loss)
+from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.evaluation.ranking import Ranking, probabilities
+from fl_dp.evaluation.tally import Tally, count_outcomes, ratio
+from fl_dp.evaluation.utility import mean_of_defined, utility
 
 
 @dataclass(frozen=True)
@@ -41,28 +20,45 @@ class Evaluator:
 
     revision: ClassVar[int] = 1
 
-    def summarise(self, scores: Array, held_out: HeldOut) -> dict[str, Array]:
-        """Small arrays of (models, ...) from scores of (models, rows, classes), on the device."""
+    def summarise(self, scores: Array, predictions: Array, held_out: HeldOut) -> dict[str, Array]:
+        """Small arrays of (models, ...) on the device, from scores of (models, rows, classes) and
+        predictions of (models, rows)."""
         xp, classes = namespace(scores), len(held_out.class_names)
-        labels, predictions = held_out.labels, predict(scores)
-        group_count = max(len(held_out.group_names), 1)
+        labels, group_count = held_out.labels, max(len(held_out.group_names), 1)
         confusion = count(labels * classes + predictions, classes**2)
+        right = count(2 * held_out.groups + (predictions == labels), 2 * group_count)
         return {
             "confusion": confusion.reshape(-1, classes, classes),
             "outcomes": count_outcomes(held_out.groups, labels, predictions, group_count),
+            "right": right.reshape(-1, group_count, 2),
             "loss": held_out.loss.value(scores, held_out.one_hot).sum(axis=-1, dtype=xp.float64),
+            **_rankings(probabilities(scores), held_out),
         }
 
     def metrics(self, summary: dict[str, np.ndarray], held_out: HeldOut) -> dict[str, float]:
         """One model's metrics from its part of the summary, on the host."""
         found = utility(Tally(summary["confusion"], summary["outcomes"], float(summary["loss"])))
-        if held_out.group_names:
-            found |= fairness(summary["outcomes"], held_out.group_names, held_out.privileged)
+        found |= {name: mean_of_defined(summary[name]) for name in ("roc_auc", "average_precision")}
+        if groups := held_out.group_names:
+            found |= fairness(summary["outcomes"], groups, held_out.privileged)
+            accuracies = ratio(summary["right"][:, 1], summary["right"].sum(axis=1))
+            for name, values in (("accuracy", accuracies), ("roc_auc", summary["group_auc"])):
+                found |= {f"fairness/{name}/{g}": v for g, v in zip(groups, values, strict=True)}
         return found
 
 
-def predict(scores: Array) -> Array:
-    """The class with the highest score; of several, the first."""
-    if scores.shape[-1] == 2:  # many times faster than NumPy's argmax
-        return 1 * (scores[..., 1] > scores[..., 0])
-    return scores.argmax(axis=-1)
+def _rankings(chances: Array, held_out: HeldOut) -> dict[str, Array]:
+    """By class, each against the rest; of two classes, for the positive one. And by group."""
+    xp, classes = namespace(chances), len(held_out.class_names)
+    by_class = []
+    for each in [POSITIVE] if classes == 2 else range(classes):
+        own = chances[..., each]
+        ranking = Ranking.of(own, own[:, held_out.rows_of_class[each]])
+        by_class.append((ranking.roc_auc(), ranking.average_precision()))
+    aucs, precisions = zip(*by_class, strict=True)
+    found = {"roc_auc": xp.stack(aucs, 1), "average_precision": xp.stack(precisions, 1)}
+    if held_out.group_names:
+        own = chances[..., POSITIVE]
+        by_group = [Ranking.of(own[:, a], own[:, b]).roc_auc() for a, b in held_out.rows_of_group]
+        found["group_auc"] = xp.stack(by_group, 1)
+    return found

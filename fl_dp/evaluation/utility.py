@@ -6,6 +6,11 @@ from fl_dp.data.dataset import POSITIVE
 from fl_dp.evaluation.tally import Tally, ratio
 
 
+def mean_of_defined(values: np.ndarray) -> float:
+    defined = values[~np.isnan(values)]
+    return float(defined.mean()) if len(defined) else np.nan
+
+
 def utility(counts: Tally) -> dict[str, float]:
     """Of the positive class; beyond two classes, the mean over those where a value is defined."""
     confusion = counts.confusion
@@ -18,7 +23,11 @@ def utility(counts: Tally) -> dict[str, float]:
     binary = len(confusion) == 2
     return {
         "accuracy": float(hits.sum() / actual.sum()),
-        **{name: float(v[POSITIVE] if binary else np.nanmean(v)) for name, v in by_class.items()},
+        "balanced_accuracy": mean_of_defined(by_class["recall"]),
+        **{
+            name: float(v[POSITIVE]) if binary else mean_of_defined(v)
+            for name, v in by_class.items()
+        },
         "loss": float(counts.loss / actual.sum()),
         "classes_predicted": float(np.count_nonzero(predicted)),
     }

@@ -14,6 +14,7 @@ from fl_dp.engines.lane import ClientStep
 from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.select import DeviceSetting, EngineSetting, Request
 from fl_dp.errors import require
+from fl_dp.evaluation.decision import Decision
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import Audit
@@ -73,6 +74,7 @@ class Job:
     local_metrics: bool = False
     device: DeviceSetting = "auto"
     engine: EngineSetting = "auto"
+    decision: Decision = field(default_factory=Decision)
     metrics: Evaluator = field(default_factory=Evaluator)
 
     revision: ClassVar[int] = 1  # of what all jobs share: the round loop, engines and accountants
@@ -95,6 +97,7 @@ class Job:
             advice = f"give one for each class, in this order: {', '.join(classes)}."
             require(len(weights) == len(classes), "training.class_weights", list(weights), advice)
         self.algorithm.check(data)
+        self.decision.check(data)
 
     def require_linear(self, mechanism: str) -> None:
         advice = "it needs a convex loss; add model=logistic or model=svm."

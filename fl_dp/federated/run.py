@@ -9,7 +9,7 @@ import numpy as np
 from fl_dp.accounting.costs import Gaussian
 from fl_dp.accounting.ledger import Charge, Ledger
 from fl_dp.arrays import Array, beside, cast, fetch, namespace
-from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.audit import Target
@@ -136,8 +136,9 @@ class Run:
         models = np.empty((len(round.participants), len(start)), np.float32)
         for place, index in enumerate(round.participants):
             client = self.clients[index]
-            rows = Split(*(a[client.rows] for a in (train.features, train.labels, train.groups)))
-            models[place] = self.parts.solver(rows, start, client, round.streams(index))
+            models[place] = self.parts.solver(
+                train[client.rows], start, client, round.streams(index)
+            )
         return beside(round.weights, models)
 
     def send(self, models: Array, round: Round) -> Array:

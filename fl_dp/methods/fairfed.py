@@ -12,7 +12,7 @@ import numpy as np
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.data.dataset import Dataset
 from fl_dp.errors import require
-from fl_dp.evaluation.evaluator import predict
+from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.tally import count_outcomes, ratio
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.parts import Parts, ScoredRows, WeightedMean

@@ -16,7 +16,9 @@ from fl_dp.reporting.plots import COLOURS, MARKERS, NAMES, log_places
 from fl_dp.reporting.study import Cell, Study, caveats, comparable
 
 EPSILON, UNFAIRNESS = "privacy/epsilon", "fairness/equalized_odds_difference"
-_LOWER_IS_BETTER = re.compile(r"loss|privacy/.*|audit/.*|fairness/(dfba|gei|fpr/.*|.*_difference)")
+_LOWER_IS_BETTER = re.compile(
+    r"(validation/)?(loss|privacy/.*|audit/.*|fairness/(dfba|gei|fpr/.*|.*_difference))"
+)
 _LISTED = 10
 
 
@@ -48,10 +50,13 @@ class Limit:
 def metric_named(name: str, study: Study) -> str:
     """A metric, by its name with or without its family."""
     metrics = {metric for cell in study.cells for metric in cell.metrics}
-    short = {metric.split("/", 1)[-1]: metric for metric in sorted(metrics)}
+    # These need their family, since the short name is another metric's.
+    plain = [m for m in sorted(metrics) if not m.startswith(("validation/", "audit/auc"))]
+    short = {metric.split("/", 1)[-1]: metric for metric in plain}
+    short |= {"auc": "roc_auc"} if "roc_auc" in metrics else {}
     if name not in metrics and name not in short:
         raise FlDpError(f"These runs have no metric {name!r}. {suggest(name, short)}")
-    return short.get(name, name)
+    return name if name in metrics else short[name]
 
 
 def value(cell: Cell, metric: str) -> float:

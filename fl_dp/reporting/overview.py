@@ -17,7 +17,7 @@ from fl_dp.reporting.plots import NAMES, Line, Panel, grid
 from fl_dp.reporting.study import Cell, Study, caveats, comparable, split
 
 _FAMILIES = {
-    "utility": ("accuracy", "f1", "precision", "recall"),
+    "utility": ("accuracy", "roc_auc", "f1", "precision", "recall"),
     "fairness": (
         "fairness/equalized_odds_difference",
         "fairness/demographic_parity_difference",

@@ -33,6 +33,7 @@ STYLE: Any = {
 NAMES = {
     "epsilon": "ε",
     "f1": "F1",
+    "roc_auc": "AUC",
     "fairness/dfba": "DFBA",
     "fairness/gei": "GEI",
     "fairness/equalized_odds_difference": "equalised-odds difference",

@@ -11,13 +11,15 @@ import yaml
 
 from fl_dp.accounting.ledger import Charge
 from fl_dp.federated.run import Run
+from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.task import Task
-from fl_dp.tracking.store import FORMAT
+from fl_dp.tracking.store import FORMAT, MODEL_FORMAT
 
 
 class Final(NamedTuple):
     model: np.ndarray
     predictions: np.ndarray  # for the held-out rows
+    scores: np.ndarray  # their probability of the positive class
 
 
 def write_artifacts(folder: Path, task: Task, run: Run, final: Final) -> None:
@@ -25,8 +27,13 @@ def write_artifacts(folder: Path, task: Task, run: Run, final: Final) -> None:
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
     _write_json(folder / "privacy.json", privacy_report(run))
-    groups = np.array(data.groups or [None], object)[data.test.groups]
-    table = {"label": data.test.labels, "prediction": predictions, "group": pd.array(groups, "str")}
+    groups = np.array(data.groups or [None], object)[data.held_out.groups]
+    table = {
+        "label": data.held_out.labels,
+        "prediction": predictions,
+        "group": pd.array(groups, "str"),
+    }
+    table["score"] = final.scores
     pd.DataFrame(table).to_parquet(folder / "predictions.parquet")
     _write_model(folder / "model", run, final.model, task.model_digest)
     if settings["dataset"]["log_counts"]:
@@ -47,9 +54,10 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str) -> None
     folder.mkdir()
     np.savez(folder / "weights.npz", allow_pickle=False, **state)
     encoding = run.data.encoding.to_json()
-    _write_json(
-        folder / "model.json", {"model": description, "classes": data.classes, "encoding": encoding}
-    )
+    stored = {"model": description, "classes": data.classes, "encoding": encoding}
+    if chosen := chosen_in(run.state.history[-1]):
+        stored |= {"decision": chosen, "format": MODEL_FORMAT}
+    _write_json(folder / "model.json", stored)
 
 
 def _finite(value: float) -> float | None:

@@ -30,16 +30,25 @@ def _shares(names: Sequence[str], indices: np.ndarray, marked: int | None, mark:
     )
 
 
+def describe_validation(data: Dataset) -> None:
+    say(
+        f"  {data.validation_rows:,} of the training rows are set aside for validation. They are "
+        "the server's, and ε does not cover them"
+    )
+
+
 def describe(name: str, data: Dataset, synthetic: bool) -> None:
     columns = len({feature.column for feature in data.encoding.features})
     say(
         f"{name}{' (synthetic data)' if synthetic else ''}: {len(data.train):,} training and "
-        f"{len(data.test):,} held-out rows; {columns:,} columns as {data.width:,} features"
+        f"{len(data.held_out):,} held-out rows; {columns:,} columns as {data.width:,} features"
     )
     positive = POSITIVE if len(data.classes) == 2 or data.groups else None
-    say(f"  classes: {_shares(data.classes, data.test.labels, positive, 'positive')}")
+    say(f"  classes: {_shares(data.classes, data.held_out.labels, positive, 'positive')}")
     if data.groups:
-        say(f"  groups: {_shares(data.groups, data.test.groups, data.privileged, 'privileged')}")
+        say(
+            f"  groups: {_shares(data.groups, data.held_out.groups, data.privileged, 'privileged')}"
+        )
     by_reason = defaultdict(list)
     for column, reason in data.left_out.items():
         by_reason[reason].append(column)

@@ -108,7 +108,12 @@ def _load(setups: Sequence[Setup]) -> dict[Setup, tuple[Dataset, Request]]:
             missing.append(f"Skipping {len(users):,} jobs. {error}")
             continue
         display.describe(users[0].names["dataset"], data, users[0].source.synthetic)
-        loaded |= {setup: (data, request) for setup, request in _fitted(users, data)}
+        for validation in dict.fromkeys(setup.validation for setup in users):
+            split = validation.set_aside(data, users[0].source.split_seed)
+            if split.validation_rows:
+                display.describe_validation(split)
+            alike = [setup for setup in users if setup.validation == validation]
+            loaded |= {setup: (split, request) for setup, request in _fitted(alike, split)}
     if not loaded:
         raise UnavailableError("\n".join(missing))
     for message in missing:

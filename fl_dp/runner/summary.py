@@ -17,6 +17,7 @@ _COLUMNS = {
     "ε spent": "privacy/epsilon",
     "accuracy": "accuracy",
     "F1": "f1",
+    "AUC": "roc_auc",
     "EO diff": "fairness/equalized_odds_difference",
     "DP diff": "fairness/demographic_parity_difference",
     "DFBA": "fairness/dfba",

@@ -18,9 +18,9 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
 from fl_dp.engines.select import Placement, make_engine, placements
 from fl_dp.errors import FlDpError
-from fl_dp.evaluation.evaluator import predict
 from fl_dp.federated import rounds
 from fl_dp.federated.run import Run, State
+from fl_dp.federated.scoring import Scorer
 from fl_dp.runner.artifacts import Final
 from fl_dp.runner.recorder import Recorder
 from fl_dp.runner.task import Outcome, Pack, Task
@@ -148,16 +148,14 @@ class _Session:
 
     def _snapshots(self, engine: Engine) -> list[_Snapshot]:
         """Of each of the engine's jobs that is still open, in one copy from the device."""
-        arrays = {}
+        arrays, scorer = {}, None
         for recorder, run in self._runs.items():
             if recorder.outcome is None and run.engine is engine:
                 arrays[recorder] = [run.state.weights, run.state.memory]
                 if run.ended and not run.failure:
                     model = run.model(run.state, run.rounds_done)
-                    arrays[recorder] += [
-                        model,
-                        predict(engine.scores(model[None], held_out=True))[0],
-                    ]
+                    scorer = scorer or Scorer(run.data, run.architecture.hinge, engine)
+                    arrays[recorder] += [model, *scorer.predictions(model, run.state.history[-1])]
         return [
             _Snapshot(
                 recorder,

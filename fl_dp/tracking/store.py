@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 FORMAT = 1  # of runs, artifacts and checkpoints
+MODEL_FORMAT = 2  # of a model with a threshold, which a reader of format 1 would ignore
 
 _SQLITE = "sqlite:///"
 _PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."
@@ -234,8 +235,8 @@ def cause(error: BaseException) -> str:
     return hide_passwords((str(error).strip() or repr(error)).splitlines()[0])[:300]
 
 
-def check_format(version: object, what: str) -> None:
-    if int(str(version)) > FORMAT:
+def check_format(version: object, what: str, newest: int = FORMAT) -> None:
+    if int(str(version)) > newest:
         raise FlDpError(
             f"{what} has format {version}, from a later fl_dp. Upgrade fl_dp to open it."
         )

@@ -116,6 +116,7 @@ def test_two_presets_keep_their_own_grids_and_experiments():
         ("model=custom", "model._target_"),
         ("model=custom model._target_=no.Such", "cannot be imported"),
         ("dataset=table", "dataset.path"),
+        ("dataset.validation_fraction=1", "dataset.validation_fraction=1"),
         ("training.average=2", "training.average=2"),
         ("algorithm=fedavgm algorithm.momentum=1", "algorithm.momentum=1"),
         ("algorithm=fedadam algorithm.tau=0", "algorithm.tau=0"),

@@ -4,22 +4,48 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from fairlearn import metrics as fairlearn
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.special import softmax
 from sklearn import metrics as sklearn
 
-from fl_dp.evaluation.evaluator import Evaluator, HeldOut
+from fl_dp.arrays import fetch
+from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.fairness import differential_fairness
+from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.models.losses import CrossEntropy
 from tests.builders import synthetic
 
 
-def measured(data, guesses):
-    """For a model that gives its guess three times the odds of each other class."""
-    held_out = HeldOut.of(data, CrossEntropy(), np.asarray)
-    summary = Evaluator().summarise(np.log(3) * np.eye(len(data.classes))[guesses][None], held_out)
-    return Evaluator().metrics({name: each[0] for name, each in summary.items()}, held_out)
+def measured(data, guesses, scores=None, put=np.asarray):
+    """By default, for a model that gives its guess three times the odds of each other class."""
+    scores = np.log(3) * np.eye(len(data.classes))[guesses] if scores is None else scores
+    held_out = HeldOut.of(data, data.test, CrossEntropy(), put)
+    both = put(np.stack([-scores, scores])), put(np.stack([0 * guesses, guesses]))
+    summary = fetch(Evaluator().summarise(*both, held_out))
+    return Evaluator().metrics({name: each[1] for name, each in summary.items()}, held_out)
+
+
+@pytest.mark.parametrize("put", [np.asarray, torch.tensor], ids=["numpy", "torch"])
+@settings(max_examples=12)
+@given(st.integers(0, 10**6), st.sampled_from([2, 4]), st.sampled_from([9, 200]))
+def test_ranking_metrics_are_those_of_scikit_learn_with_ties_too(put, seed, classes, distinct):
+    data, guesses = guessed(seed, classes)
+    labels, groups, own = data.test.labels, data.test.groups, np.eye(classes)[data.test.labels]
+    scores = own + np.random.default_rng(seed).normal(size=own.shape)
+    scores = scores[np.arange(200) % distinct]
+    found, chances = measured(data, guesses, scores, put), softmax(scores, axis=1)
+    columns = slice(1, 2) if classes == 2 else slice(None)
+    expected = {
+        "roc_auc": sklearn.roc_auc_score(own[:, columns], chances[:, columns]),
+        "average_precision": sklearn.average_precision_score(own[:, columns], chances[:, columns]),
+        "balanced_accuracy": sklearn.balanced_accuracy_score(labels, guesses),
+        "fairness/accuracy/b": sklearn.accuracy_score(labels[groups == 1], guesses[groups == 1]),
+        "fairness/roc_auc/b": sklearn.roc_auc_score(own[groups == 1, 1], chances[groups == 1, 1]),
+    }
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-9)
 
 
 def guessed(seed, classes):
@@ -90,6 +116,7 @@ def test_what_is_undefined_is_nan():
     data.test.labels[data.test.groups == 2] = 0
     found = measured(data, np.zeros(200, int))
     assert {name for name, value in found.items() if math.isnan(value)} == {
-        *("precision", "fairness/tpr/c", "fairness/eor/a", "fairness/eor/b", "fairness/eor/c")
+        *("precision", "fairness/tpr/c", "fairness/eor/a", "fairness/eor/b", "fairness/eor/c"),
+        "fairness/roc_auc/c",
     }
     assert (found["f1"], found["classes_predicted"]) == (0, 1)

@@ -1,6 +1,7 @@
 import csv
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -9,7 +10,7 @@ from scipy import stats
 import fl_dp
 from fl_dp.evaluation.intervals import estimate
 from fl_dp.reporting import build
-from fl_dp.reporting.choosing import Limit, best_within, frontier
+from fl_dp.reporting.choosing import Limit, best_within, frontier, metric_named
 from fl_dp.reporting.study import Study, comparable
 from fl_dp.reporting.tables import write_latex
 from fl_dp.spreadsheet import write_csv
@@ -144,3 +145,12 @@ def test_an_unknown_experiment_names_the_nearest(small):
     sweep(*small)
     with pytest.raises(fl_dp.FlDpError, match="Did you mean 'fl_dp'"):
         build.write_report(Store.at(None, "fldp"), None, [], "f1")
+
+
+def test_a_short_name_means_the_plain_metric_and_never_the_audits():
+    metrics = ["audit/auc", "f1", "validation/f1", "fairness/gei", "validation/fairness/gei"]
+    study = SimpleNamespace(cells=[SimpleNamespace(metrics=[*metrics, "roc_auc"])])
+    for name, meant in {"auc": "roc_auc", "gei": "fairness/gei", **{m: m for m in metrics}}.items():
+        assert metric_named(name, study) == meant
+    with pytest.raises(fl_dp.FlDpError, match="no metric 'auc'"):
+        metric_named("auc", SimpleNamespace(cells=[SimpleNamespace(metrics=metrics)]))

@@ -17,7 +17,8 @@ from tests.engines.engines import NEEDS_GPU, NEEDS_INTERPRETER, marked
 from tests.simulated_gpu import DEVICE, SimulatedGpu
 
 VARIETY = [
-    "model=mlp model.hidden=[8,4] epsilon=1,10,100",
+    "model=mlp model.hidden=[8,4] epsilon=1,10,100 decision=f1,argmax "
+    "dataset.validation_fraction=0.2",
     "algorithm=fairfed,fedadam training.average=0.7 local_metrics=true audit=membership",
     "mechanism=client_level,output_paper algorithm=fedavgm epsilon=1e4 model=svm",
     "audit=canary audit.canaries=100",
@@ -37,7 +38,7 @@ def on_both(settings, engine):
     expected = fl_dp.sweep(*settings, "tracking.experiment=cpu", device="cpu", n_jobs=1)
     assert set(found["status"]) == {"FINISHED"}, found["failure"].tolist()
     assert set(found["engine"]) == {engine} and "cpu" not in set(found["device"])
-    numbers = expected.filter(regex="^(loss|accuracy|privacy/|local/|audit/)")
+    numbers = expected.filter(regex="^(loss|roc_auc|decision/|accuracy|privacy/|local/|audit/)")
     np.testing.assert_allclose(found[list(numbers)], numbers, rtol=1e-3)
     return found
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
 from opacus.accountants import RDPAccountant
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 
 import fl_dp
 from fl_dp.tracking.keys import metric_key
@@ -42,10 +42,12 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
         }.items()
     )
     assert run.tags["commit"] and run.tags["data.fingerprint"]
-    by_group = [f"{rate}/{g}" for rate in ("eor", "tpr", "fpr", "selection_rate") for g in "FM"]
+    rates = "eor", "tpr", "fpr", "selection_rate", "accuracy", "roc_auc"
+    by_group = [f"{rate}/{g}" for rate in rates for g in "FM"]
     overall = ["dfba", "gei", "equalized_odds_difference", "demographic_parity_difference"]
     assert set(run.metrics) == {
         *("accuracy", "f1", "precision", "recall", "loss", "classes_predicted"),
+        *("roc_auc", "average_precision", "balanced_accuracy"),
         *("local/accuracy_mean", "privacy/epsilon"),
         *(f"fairness/{name}" for name in by_group + overall),
     }
@@ -59,6 +61,9 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
     assert yaml.safe_load((folder / "config.yaml").read_text())["privacy"]["delta"] == 1e-5
     table = pd.read_parquet(folder / "predictions.parquet")
     assert f1_score(table["label"], table["prediction"]) == pytest.approx(run.metrics["f1"])
+    assert roc_auc_score(table["label"], table["score"]) == pytest.approx(
+        run.metrics["roc_auc"], 1e-9
+    )
     assert set(table["group"]) == {"F", "M"}
     clients = json.loads((folder / "privacy.json").read_text())["clients"]
     assert sum(client["rows"] for client in clients) == 320
@@ -112,6 +117,8 @@ def test_group_keys_are_valid_and_distinct(names):
         ["model=mlp", "audit=canary"],
         ["model=svm", "mechanism=output"],
         ["mechanism=input", "epsilon=1e3"],
+        ["decision=f1", "mechanism=output"],
+        ["decision=f1", "audit=canary"],
     ],
 )
 def test_the_stored_model_repeats_the_runs_predictions_from_raw_rows(small, settings):

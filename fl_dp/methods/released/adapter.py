@@ -11,7 +11,9 @@ from fl_dp.accounting.ledger import Charge
 from fl_dp.arrays import Array, beside, fetch
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import ClientStep, Engine, Lane
-from fl_dp.evaluation.evaluator import Evaluator, HeldOut, predict
+from fl_dp.evaluation.decision import predict
+from fl_dp.evaluation.evaluator import Evaluator
+from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.tally import Tally
 from fl_dp.federated.job import Job
 from fl_dp.federated.parts import WeightedMean
@@ -151,8 +153,10 @@ class _Engine:
         return fetch(self._engine.scores(self._put(weights[None]), held_out=held_out))
 
     def evaluate(self, models: np.ndarray) -> list[Tally]:
-        held_out = HeldOut.of(self._run.data, loss_of(self._run.architecture.hinge), np.asarray)
-        found = [Evaluator().summarise(self._scores(each, True), held_out) for each in models]
+        data, loss = self._run.data, loss_of(self._run.architecture.hinge)
+        rows = HeldOut.of(data, data.test, loss, np.asarray)
+        scores = (self._scores(each, True) for each in models)
+        found = [Evaluator().summarise(each, predict(each), rows) for each in scores]
         return [Tally(x["confusion"][0], x["outcomes"][0], float(x["loss"][0])) for x in found]
 
     def predict(self, weights: np.ndarray, *, held_out: bool) -> np.ndarray:

@@ -1,0 +1,51 @@
+"""The truth about rows that models are scored on, on the engine's device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fl_dp.arrays import Array
+from fl_dp.data.dataset import POSITIVE, Dataset, Split
+from fl_dp.models.losses import Loss
+
+
+@dataclass(frozen=True, eq=False)
+class HeldOut:
+    """The held-out rows, or the validation rows. No client trains on either."""
+
+    labels: Array  # (rows,), indices into `class_names`
+    groups: Array  # (rows,), indices into `group_names`
+    one_hot: Array  # (rows, classes), true at each row's label
+    class_names: tuple[str, ...]
+    group_names: tuple[str, ...]  # empty without a protected attribute
+    privileged: int
+    loss: Loss
+    _on_host: Split
+    _put: Callable[[np.ndarray], Array]
+
+    @classmethod
+    def of(
+        cls, data: Dataset, rows: Split, loss: Loss, put: Callable[[np.ndarray], Array]
+    ) -> "HeldOut":
+        labels, groups = (array.astype(np.int64) for array in (rows.labels, rows.groups))
+        # Classes are the slow axis, as in the CPU's scores: NumPy is slow along a short one.
+        one_hot = (np.arange(len(data.classes))[:, None] == labels).T
+        arrays = put(labels), put(groups), put(one_hot)
+        return cls(*arrays, data.classes, data.groups, data.privileged, loss, rows, put)
+
+    @cached_property
+    def rows_of_class(self) -> list[Array]:
+        labels = self._on_host.labels
+        return [self._put(np.flatnonzero(labels == each)) for each in range(len(self.class_names))]
+
+    @cached_property
+    def rows_of_group(self) -> list[tuple[Array, Array]]:
+        """For each group, all its rows and its positive ones."""
+        positive = self._on_host.labels == POSITIVE
+        within = [self._on_host.groups == group for group in range(len(self.group_names))]
+        return [
+            (self._put(np.flatnonzero(own)), self._put(np.flatnonzero(own & positive)))
+            for own in within
+        ]

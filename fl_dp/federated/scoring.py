@@ -1,0 +1,85 @@
+"""Scores a pack's models on the server's rows. Nothing here waits for the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fl_dp.arrays import Array, beside, namespace
+from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.engines.lane import Engine
+from fl_dp.evaluation.decision import predict
+from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.evaluation.ranking import probabilities
+from fl_dp.federated.job import Job
+from fl_dp.models.losses import loss_of
+
+Items = TypeVar("Items", bound=Sequence)
+
+_MOST_SCORES = 2**22  # held at a time
+_DECISION = "decision/"
+
+
+class Scorer:
+    def __init__(self, data: Dataset, hinge: bool, engine: Engine) -> None:
+        self._engine, self._count = engine, len(data.held_out)
+        self._most_models = max(_MOST_SCORES // (len(data.test) * len(data.classes)), 1)
+        self._held_out, self._validation = (
+            HeldOut.of(data, rows, loss_of(hinge), engine.put)
+            for rows in (data.held_out, data.validation)
+        )
+
+    def chunks(self, models: Items) -> list[Any]:
+        most = self._most_models
+        return [models[first : first + most] for first in range(0, len(models), most)]
+
+    def summarise(self, models: Array, job: Job) -> list[dict[str, Any]]:
+        """For each of one chunk of models, by the job's decision and evaluator."""
+        scores = self._engine.scores(models, held_out=True)
+        parts = {"held out": (scores[:, : self._count], self._held_out)}
+        chosen = {}
+        if scores.shape[1] > self._count:
+            parts["validation"] = scores[:, self._count :], self._validation
+            chosen = job.decision.choose(*parts["validation"])
+        found = {
+            part: job.metrics.summarise(own, predict(own, chosen), rows)
+            for part, (own, rows) in parts.items()
+        }
+        finite = namespace(models).isfinite(models).all(axis=1)
+        found |= {"chosen": chosen, "weights": {"finite": finite}}
+        return [
+            {part: {name: a[place] for name, a in arrays.items()} for part, arrays in found.items()}
+            for place in range(len(models))
+        ]
+
+    def right_answers(self, models: Array) -> list[Array]:
+        """For each chunk of the models, how many held-out rows each gets right."""
+        scores = (self._engine.scores(some, held_out=True) for some in self.chunks(models))
+        labels = self._held_out.labels
+        return [(predict(each[:, : self._count]) == labels).sum(axis=1) for each in scores]
+
+    def metrics(self, summary: dict[str, Any], job: Job) -> dict[str, float]:
+        """From one model's summary, on the host."""
+        found = job.metrics.metrics(summary["held out"], self._held_out)
+        if not (summary["weights"]["finite"] and math.isfinite(found.get("loss", 0.0))):
+            raise ArithmeticError("the weights diverged; lower training.lr")
+        if "validation" in summary:
+            again = job.metrics.metrics(summary["validation"], self._validation).items()
+            found |= {f"validation/{name}": value for name, value in again if name.count("/") < 2}
+        if "local" in summary:
+            right = np.concatenate(summary["local"] or [[np.nan]])
+            found["local/accuracy_mean"] = right.mean() / self._count
+        return found | {_DECISION + name: value for name, value in summary["chosen"].items()}
+
+    def predictions(self, model: Array, metrics: dict[str, float]) -> list[Array]:
+        """Each held-out row's class and its probability of the positive one, as in the round that
+        gave these metrics."""
+        scores = self._engine.scores(model[None], held_out=True)[:, : self._count]
+        chosen = {name: beside(scores, np.array([v])) for name, v in chosen_in(metrics).items()}
+        return [predict(scores, chosen)[0], probabilities(scores)[0, :, POSITIVE]]
+
+
+def chosen_in(metrics: dict[str, float]) -> dict[str, float]:
+    """What the decision chose in a round."""
+    return {k.removeprefix(_DECISION): v for k, v in metrics.items() if k.startswith(_DECISION)}
