@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from fl_dp.engines.gpu.draws import fill_draws
@@ -27,7 +28,7 @@ SHAPES = {
     "SVM 166×6, batch 1": (Network((166, 6), hinge=True), 1),
     "Logistic 600×100, batch 20": (Network((600, 100)), 20),
     "Logistic 600×100, batch 1": (Network((600, 100)), 1),
-    "The widest MLP, batch 256": (Network((600, 128, 64, 8)), 256),
+    "The widest MLP, batch 256": (Network((600, 64, 64, 64)), 256),
 }
 SHARED_LIMITS = {80: 163 * 1024, 90: 227 * 1024}  # bytes for one program
 
@@ -54,7 +55,7 @@ def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: in
     with TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         target = f"--gpu-name=sm_{capability}{'a' * (capability == 90)}"
-        command = [triton.knobs.nvidia.ptxas.path, "-v", target, "kernel.ptx"]
+        command = [get_ptxas(capability).path, "-v", target, "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     registers, spilled = (
         int(re.findall(pattern, report.stderr)[0])

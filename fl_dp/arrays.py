@@ -27,8 +27,7 @@ def upload(values: np.ndarray, device: Any) -> Array:
     """A tensor on the device. The copy is queued behind the device's work, without waiting."""
     import torch
 
-    tensor, device = torch.tensor(np.ascontiguousarray(values)), torch.device(device)
-    tensor = tensor.reshape(np.shape(values))
+    tensor, device = torch.from_numpy(np.array(values, order="C")), torch.device(device)
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 

@@ -42,7 +42,7 @@ class Placement(NamedTuple):
 def fuses_on_gpu(network: Network) -> bool:
     """The Triton kernel keeps every layer's outputs in registers, for a tile of rows."""
     units = network.sizes[1:]
-    return len(units) <= 3 and max(units) <= 128 and sum(units) <= 200
+    return len(units) <= 3 and max(units) <= (128 if len(units) == 1 else 64)
 
 
 @cache

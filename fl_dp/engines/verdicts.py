@@ -5,6 +5,7 @@ A faulty kernel can crash or hang its process, or leave CUDA unusable there.
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import suppress
@@ -18,6 +19,8 @@ from fl_dp.errors import first_line
 from fl_dp.identity import digest
 
 _MOST_SECONDS = 600
+# Failures that say that the machine is busy, and nothing about the engine.
+_PASSING = re.compile(r"out of memory|OutOfMemory|ALLOC_FAILED|busy or unavailable|status -9\b")
 
 
 class Verdict(NamedTuple):
@@ -52,6 +55,8 @@ def on_gpu(engine: str, device: str, again: bool = False) -> Verdict:
             return Verdict(*json.loads(file.read_text()))
         print(f"Checking engine={engine} on {device}. This is done once.", flush=True)
     verdict = run_check(engine, device)
+    if _PASSING.search(verdict.failure):
+        return verdict
     with suppress(OSError):  # without a cache, each sweep checks for itself
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(verdict))

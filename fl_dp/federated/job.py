@@ -13,7 +13,7 @@ from fl_dp.data.partitions import Partition
 from fl_dp.engines.lane import ClientStep
 from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.select import DeviceSetting, EngineSetting, Request
-from fl_dp.errors import require
+from fl_dp.errors import FlDpError, require
 from fl_dp.evaluation.decision import Decision
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.federated.algorithm import Algorithm
@@ -86,8 +86,23 @@ class Job:
         require(
             self.model.dense or self.engine in ("auto", "opacus"), "engine", self.engine, advice
         )
+        self._check_algorithm()
         self.mechanism.check(self)
         self.audit.check(self)
+
+    def _check_algorithm(self) -> None:
+        """An algorithm may read private rows only through a query that is paid for."""
+        wanted, name = self.unprotected, type(self.algorithm).__name__
+        if self.budget.noiseless:
+            return
+        if wanted.solver or wanted.row_release:
+            raise FlDpError(
+                f"{name} sets a solver or a row release, which would read rows past the "
+                "mechanism's noise. Set it in a mechanism that declares its cost."
+            )
+        if wanted.query and not 0 < self.query_share < 1:
+            share = self.query_share
+            raise FlDpError(f"{name}'s query has budget_share={share}; give it between 0 and 1.")
 
     def check(self, data: Dataset) -> None:
         """Refuse a job that does not suit the data."""

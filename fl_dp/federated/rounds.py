@@ -66,7 +66,8 @@ def _fail(run: Run, error: Exception) -> None:
 def _train_locally(rounds: dict[Run, Round], engine: Engine) -> dict[Run, Array]:
     """Each job's models. All that train by SGD share one engine call."""
     solved = _each([run for run in rounds if run.parts.solver], lambda run: run.solve(rounds[run]))
-    lanes = {run: run.lanes(round) for run, round in rounds.items() if not run.parts.solver}
+    stepped = [run for run in rounds if not run.parts.solver]
+    lanes = _each(stepped, lambda run: run.lanes(rounds[run]))
 
     def alone(run: Run) -> Array:
         return engine.train(lanes[run]) if lanes[run] else rounds[run].weights[None][:0]

@@ -129,6 +129,13 @@ def test_a_failure_warns_with_its_cause_and_cuda_never_takes_the_cpu(machine):
         placed("cuda")
 
 
+def test_a_gpu_that_was_full_is_checked_again(machine):
+    machine.results["lanes"] = Verdict("OutOfMemoryError: CUDA out of memory.")
+    assert verdicts.on_gpu("lanes", "cuda:0").failure
+    machine.results["lanes"] = Verdict("", 9.0)
+    assert verdicts.on_gpu("lanes", "cuda:0") == ("", 9.0)
+
+
 @pytest.mark.skipif(HAS_GPU, reason="the GPU works")
 def test_a_gpu_that_pytorch_cannot_use_is_named_and_spares_work_on_the_cpu(monkeypatch):
     def too_old():

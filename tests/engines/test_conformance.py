@@ -48,8 +48,8 @@ def varied_lanes(network):
         (Network((16, 3), hinge=True), 1.0),
         (Network((70, 20, 3)), 1.0),
         (Network((9, 16, 5, 2)), 1.0),
-        (Network((7, 33, 40, 9, 3)), 1.0),
-        (Network((90, 70, 32, 2)), 0.08),
+        (Network((7, 70, 40, 9, 3)), 1.0),
+        (Network((90, 60, 32, 2)), 0.08),
     ],
 )
 def test_lanes_give_the_weights_and_scores_of_opacus(name, network, density):

@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -50,3 +50,16 @@ def test_hooks_combine_with_a_later_algorithm():
     assert hooked.state.weights == pytest.approx(
         trained(synthetic(), job(**settings)).state.weights
     )
+
+
+@dataclass(frozen=True)
+class Resting(Mechanism):
+    def prepare(self, federation):
+        plan = federation.plans[0]
+        federation.plans[0] = replace(plan, schedule=replace(plan.schedule, steps=0))
+        return federation.data
+
+
+def test_a_plan_that_a_hook_changes_is_the_one_that_runs():
+    done = trained(synthetic(), job(mechanism=adapted(Resting()), nodes=1))
+    assert done.rounds_done == 2 and not done.state.weights.any()

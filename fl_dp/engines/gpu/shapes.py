@@ -17,7 +17,7 @@ def kernel_options(network: Network, stride: int, batch_size: float) -> dict[str
     features, *hidden, classes = network.sizes
     first, second = (*hidden, 0, 0)[:2]
     widths = sum(map(_padded, network.sizes[1:]))
-    rows = min(_padded(batch_size + 2 * math.sqrt(batch_size)), 64 if widths <= 128 else 32)
+    rows = min(_padded(batch_size + 2 * math.sqrt(batch_size)), 64 if widths <= 112 else 32)
     warps = 8 if rows * widths > 2048 else 4
     return {
         "FEATURES": features,

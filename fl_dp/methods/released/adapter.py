@@ -69,6 +69,10 @@ class HookedRun(Run):
             return list(self._mechanism.participants(self._federation))
         return super()._participants(round)
 
+    def lanes(self, round: Round) -> list[Lane]:
+        """From the federation, whose `clients` and `plans` a hook may have changed."""
+        return [_for_engine(lane, round.weights) for lane in self._federation.lanes()]
+
     def solve(self, round: Round) -> Array:
         if not isinstance(self._mechanism, hooks.Mechanism):
             return super().solve(round)
@@ -103,6 +107,11 @@ class HookedRun(Run):
         mechanism = self._mechanism if combines else hooks.Mechanism()
         weights = mechanism.aggregate(federation, fetch(models), shares / shares.sum())
         return beside(models, np.asarray(weights, float)) - round.weights, memory
+
+
+def _for_engine(lane: hooks.Lane, start: Array) -> Lane:
+    step = ClientStep(lane.lr, lane.l2, tuple(lane.class_weights), lane.proximal)
+    return Lane(start, np.array(lane.rows), lane.schedule, lane.streams, step)
 
 
 class _Federation(hooks.Federation):
@@ -142,12 +151,9 @@ class _Engine:
     def train(self, lanes: Sequence[hooks.Lane]) -> np.ndarray:
         if not lanes:
             return np.empty((0, len(self._run.state.weights)), np.float32)
-        steps = [ClientStep(x.lr, x.l2, tuple(x.class_weights), x.proximal) for x in lanes]
-        converted = [
-            Lane(self._put(lane.start), np.array(lane.rows), lane.schedule, lane.streams, step)
-            for lane, step in zip(lanes, steps, strict=True)
-        ]
-        return fetch(self._engine.train(converted))
+        return fetch(
+            self._engine.train([_for_engine(lane, self._put(lane.start)) for lane in lanes])
+        )
 
     def _scores(self, weights: np.ndarray, held_out: bool) -> np.ndarray:
         return fetch(self._engine.scores(self._put(weights[None]), held_out=held_out))
