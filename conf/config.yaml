@@ -8,6 +8,7 @@ defaults:
   - audit: none
   - decision: argmax
   - metrics: standard
+  - tune: none
   - experiment: null
   - override hydra/sweeper: grid
   - override hydra/launcher: packs
@@ -22,10 +23,11 @@ seed: 0
 device: auto
 engine: auto
 local_metrics: false
+baselines: false
 
 # A null here takes its value from the `tuned` rules: those below, then the dataset's, the
-# mechanism's and the decision's. A rule applies to jobs that have every trait in its name: any,
-# linear, and clipped or unclipped (whether each row's gradient is clipped).
+# mechanism's, the decision's and tune's. A rule applies to jobs that have every trait in its name:
+# any, linear, and clipped or unclipped (whether each row's gradient is clipped).
 training:
   lr: null
   batch_size: null

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from fl_dp.config.build import Setup
 from fl_dp.config.compose import Composer
 from fl_dp.config.params import read
 from fl_dp.config.python import Settings, axes_from
+from fl_dp.config.setup import Setup
 from fl_dp.config.sweep import plan_sweep
 from fl_dp.errors import FlDpError
 from fl_dp.reporting.results import table_of

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from fl_dp.config.build import Setup
 from fl_dp.config.command import completed, typed_axes
 from fl_dp.config.compose import Composer
 from fl_dp.config.overrides import parse
+from fl_dp.config.setup import Setup
 from fl_dp.config.sweep import plan_sweep, run_name, varied
+from fl_dp.config.trials import searches
 from fl_dp.terminal import say
 
 if TYPE_CHECKING:
@@ -60,4 +61,6 @@ def _list_jobs(setups: Sequence[Setup]) -> None:
     keys = varied(setups)
     for setup in setups:
         say(run_name(setup, keys))
-    say(f"{len(setups):,} job{'s' * (len(setups) > 1)}; nothing was run.")
+    trials = len({trial for search in searches(setups).values() for _, trial in search.trials})
+    after = f", after {trials:,} trials" * bool(trials)
+    say(f"{len(setups):,} job{'s' * (len(setups) > 1)}{after}; nothing was run.")

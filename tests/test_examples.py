@@ -1,3 +1,4 @@
+import runpy
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,6 @@ from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import brier_score_loss
 
 import fl_dp
-from examples.plugins.my_parts import Tumours
 from tests.processes import command
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -33,7 +33,8 @@ def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small):
     assert sorted(results["mechanism"]) == ["none", "rounded", "rounded"]
     assert results["accuracy"].max() > 0.9
     rows = load_breast_cancer(as_frame=True).frame
-    data = Tumours(target="target", positive=results["dataset.positive"][0]).load()
+    tumours = runpy.run_path("my_parts.py")["Tumours"]
+    data = tumours(target="target", positive=results["dataset.positive"][0]).load()
     found = fl_dp.load_model(results.iloc[0]).predict_proba(rows.drop(data.cells.index))
     assert results["brier"][0] == pytest.approx(
         2 * brier_score_loss(data.test.labels, found[:, 1]), 1e-4

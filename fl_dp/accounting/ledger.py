@@ -29,13 +29,18 @@ class Charge:
         """The charge to a client that has no rows, and so releases nothing."""
         return cls(0.0, 0, 0.0, 0.0, "none", (0.0,) * rounds)
 
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether it is `steps` Gaussian releases on Poisson samples, and nothing else."""
+        return self.accountant in ("rdp", "prv", "gaussian")
+
     def event(self) -> Any:
         """The same releases for Google's `dp_accounting`, which must be installed."""
         import dp_accounting as events
 
         if self.accountant == "none":
             return events.NonPrivateDpEvent() if self.steps else events.NoOpDpEvent()
-        if self.accountant not in ("rdp", "prv", "gaussian"):
+        if not self.is_gaussian:
             return events.UnsupportedDpEvent()  # it has a proof of its own
         once = events.GaussianDpEvent(self.noise_multiplier)
         if self.sample_rate < 1:

@@ -59,10 +59,14 @@ def _log_moment(rate: float, sigma: float, order: float) -> float:
 
 
 @njit(cache=True)
+def _conversion(delta: float, order: float) -> float:
+    """What ε exceeds the divergence by (Balle et al. 2020, Theorem 21)."""
+    return math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
+
+
+@njit(cache=True)
 def _bound(sigma: float, rate: float, steps: int, delta: float, order: float) -> float:
-    """ε at one order, by the conversion of Balle et al. 2020, Theorem 21."""
-    divergence = steps * _log_moment(rate, sigma, order) / (order - 1)
-    return divergence + math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
+    return steps * _log_moment(rate, sigma, order) / (order - 1) + _conversion(delta, order)
 
 
 @njit(cache=True)
@@ -77,3 +81,17 @@ def epsilon(sigma: float, rate: float, steps: int, delta: float) -> float:
         else:
             low = middle + 1
     return max(_bound(sigma, rate, steps, delta, ORDERS[low]), 0.0)
+
+
+CURVE_ORDERS = ORDERS[ORDERS <= 4096]  # a whole order's sum has as many terms
+
+
+def curve(sigma: float, rate: float, steps: int) -> np.ndarray:
+    """The divergence at each of `CURVE_ORDERS`."""
+    moments = [_log_moment(float(rate), float(sigma), order) for order in CURVE_ORDERS]
+    return steps * np.array(moments) / (CURVE_ORDERS - 1)
+
+
+def to_epsilon(divergences: np.ndarray, delta: float) -> float:
+    slack = [_conversion(delta, order) for order in CURVE_ORDERS]
+    return max(float(np.min(divergences + slack)), 0.0)

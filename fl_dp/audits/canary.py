@@ -66,7 +66,8 @@ class Canary(Audit):
     def observe(self, target: Target, models: Array, round: Round, memory: Memory) -> Memory:
         if (host := _host(target).index) not in round.participants:
             return memory
-        descent = round.weights - models[round.participants.index(host)]
+        place = round.participants.index(host)
+        descent = round.start(place) - models[place]
         first_layer = cast(Network, target.architecture).layers(descent)[0]
         return {"canaries": memory["canaries"] + first_layer[:, target.source.width : -1].T.ravel()}
 

@@ -15,6 +15,7 @@ COMPONENTS = (
     "audit",
     "decision",
     "metrics",
+    "tune",
 )
 GROUPS = (*COMPONENTS, "experiment")
 GRIDS = ("epsilon", "nodes", "rounds")  # each takes numbers, or the name of a file of them

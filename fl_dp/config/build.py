@@ -1,8 +1,7 @@
-"""Turn one assignment into a checked job, with the settings that describe it."""
+"""Turn one assignment into a checked job."""
 
-import math
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from omegaconf import OmegaConf
@@ -11,76 +10,14 @@ from omegaconf.errors import OmegaConfBaseException
 from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS, schema
 from fl_dp.config.compose import Composer, Tree
-from fl_dp.config.params import flatten, neutral_params, plain
-from fl_dp.data.source import Source
+from fl_dp.config.setup import OF_JOB, Setup
 from fl_dp.data.validation import Validation
 from fl_dp.errors import FlDpError
 from fl_dp.federated.job import Job, Training
-from fl_dp.methods.released.settings import adapted, as_written
+from fl_dp.methods.released.settings import adapted
 
 _RESERVED = ("name", "_target_", "tuned")
-_OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
 SECTIONS = {"training": Training, "privacy": Privacy, "tracking": schema.Tracking}
-
-# Settings that earlier runs lack. At these values they leave a job's id alone.
-NEUTRAL = {"decision": "argmax", "metrics": "standard"}
-NEUTRAL |= neutral_params("training", Training) | neutral_params("dataset", Validation)
-
-
-@dataclass(frozen=True, eq=False)
-class Setup:
-    job: Job
-    source: Source
-    validation: Validation
-    names: dict[str, str]  # the option chosen from each group
-    basics: schema.Basics
-    tracking: schema.Tracking
-    axes: tuple[str, ...]  # the keys that the sweep set
-    known: frozenset[str]  # the keys that this job has
-    unused: frozenset[str]  # the keys that were set, and that it does not have
-    retargeted: tuple[str, ...]  # the classes that `_target_` put in place of an option's own
-
-    def part(self, group: str) -> Any:
-        return self.source if group == "dataset" else as_written(getattr(self.job, group))
-
-    @property
-    def kinds(self) -> tuple[type, ...]:
-        groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model"
-        return tuple(type(self.part(group)) for group in (*groups, "decision", "metrics"))
-
-    @property
-    def usual_engine(self) -> str:
-        return "lanes" if self.job.model.dense else "opacus"
-
-    @cached_property
-    def settings(self) -> Tree:
-        """All that decides the result. A privacy setting that every part ignores is None."""
-        job, reads = self.job, self.job.reads
-        tree: Tree = {"epsilon": job.privacy.epsilon if "epsilon" in reads else math.inf}
-        tree |= {key: getattr(job, key) for key in _OF_JOB}
-        for group, name in self.names.items():
-            tree[group] = {"name": name, **plain(self.part(group))}
-        tree["dataset"].pop("frame", None)
-        tree["dataset"] |= {
-            k: v for k, v in plain(self.validation).items() if k not in tree["dataset"]
-        }
-        if not job.model.dense:
-            custom = cast(Any, job.model)
-            tree["model"] = {"name": "custom", "_target_": custom.target, **custom.arguments}
-        privacy = {key: value for key, value in plain(job.privacy).items() if key != "epsilon"}
-        tree["privacy"] = {key: value if key in reads else None for key, value in privacy.items()}
-        return tree | {"training": plain(job.training)}
-
-    @cached_property
-    def params(self) -> dict[str, str]:
-        return flatten(self.settings)
-
-    @cached_property
-    def identifying(self) -> dict[str, str]:
-        """The params that make this the job that it is, wherever it runs."""
-        params = {key: text for key, text in self.params.items() if NEUTRAL.get(key) != text}
-        engine = "auto" if self.job.engine == self.usual_engine else self.job.engine
-        return params | {"device": "auto", "engine": engine}
 
 
 def option_of(composer: Composer, assignment: Tree, group: str) -> tuple[Any, Tree]:
@@ -114,7 +51,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     clipped = mechanism.clips(basics.epsilon)
     # A user's dataset from before this setting may have one of the same name, which stays its own.
     own_validation = "validation_fraction" in schema.names(kinds["dataset"])
-    _tune(tree, {"any", "clipped" if clipped else "unclipped", "linear" * model.linear})
+    _fill_defaults(tree, {"any", "clipped" if clipped else "unclipped", "linear" * model.linear})
     job = Job(
         partition=component("partition"),
         mechanism=mechanism,
@@ -127,7 +64,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         privacy=schema.construct(
             Privacy, tree["privacy"] | {"epsilon": basics.epsilon}, "privacy."
         ),
-        **{key: getattr(basics, key) for key in _OF_JOB},
+        **{key: getattr(basics, key) for key in OF_JOB},
     )
     tracking = schema.construct(schema.Tracking, tree["tracking"], "tracking.")
     experiment = tracking.experiment or tree["experiment"] or "fl_dp"
@@ -138,6 +75,8 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         validation=schema.construct(
             Validation, {} if own_validation else tree["dataset"], "dataset."
         ),
+        tune=component("tune"),
+        vary=partial(_vary, composer, assignment),
         names={group: tree[group]["name"] for group in COMPONENTS},
         basics=basics,
         tracking=replace(tracking, experiment=str(experiment)),
@@ -151,6 +90,11 @@ def build(composer: Composer, assignment: Tree) -> Setup:
             and (stock[group] is None or schema.locate(group, stock[group]) is not kind)
         ),
     )
+
+
+def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:
+    replaced = {f"{group}._target_" for group in changes}
+    return build(composer, {k: v for k, v in assignment.items() if k not in replaced} | changes)
 
 
 def _assign(tree: Tree, assignment: Tree) -> Tree:
@@ -187,9 +131,9 @@ def _model(kind: Any, node: Tree) -> Any:
     return Custom(kind, {key: value for key, value in node.items() if key not in _RESERVED})
 
 
-def _tune(tree: Tree, traits: set[str]) -> None:
+def _fill_defaults(tree: Tree, traits: set[str]) -> None:
     """Fill what is still null from the rules that apply. The last such rule wins."""
-    owners = tree, tree["dataset"], tree["mechanism"], tree["decision"]
+    owners = tree, tree["dataset"], tree["mechanism"], tree["decision"], tree["tune"]
     rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
     for condition, sections in reversed(rules):
         if traits.issuperset(condition.split()):

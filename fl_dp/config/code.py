@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, cast
 
-from fl_dp.config.build import Setup
+from fl_dp.config.setup import Setup
 from fl_dp.federated.job import Job
 from fl_dp.identity import digest, own_code, revisions
 

@@ -59,7 +59,7 @@ def _plain(value: Any) -> Any:
 
 
 def _as_axis(key: str, value: Any) -> list[Any]:
-    if not isinstance(value, list):
+    if not isinstance(value, list) or key.startswith("tune.space."):
         return [value]
     if "." not in key or key.endswith("._target_") or any(isinstance(v, list) for v in value):
         return value

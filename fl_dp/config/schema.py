@@ -26,6 +26,7 @@ class Basics:
     device: DeviceSetting
     engine: EngineSetting
     local_metrics: bool
+    baselines: bool
     rerun: bool
     dry_run: bool | Literal["settings"]
     skip_unavailable: bool

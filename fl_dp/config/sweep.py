@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
-from fl_dp.config.build import Setup, build
+from fl_dp.config.baselines import baselines_of
+from fl_dp.config.build import build
 from fl_dp.config.compose import Composer, Tree
 from fl_dp.config.grid import expand
 from fl_dp.config.overrides import Axes
 from fl_dp.config.params import label
+from fl_dp.config.setup import Setup
+from fl_dp.config.trials import searches
+from fl_dp.config.tune import Trial
 from fl_dp.errors import FlDpError, suggest
 
 
@@ -15,14 +19,14 @@ def plan_sweep(composer: Composer, given: Axes) -> list[Setup]:
 
 
 def build_all(composer: Composer, assignments: Iterable[Tree], given: Axes) -> list[Setup]:
+    own = [build(composer, assignment) for assignment in assignments]
     distinct: dict[object, Setup] = {}
-    for assignment in assignments:
-        setup = build(composer, assignment)
-        factory = getattr(setup.job.model, "factory", None)  # two may have one name
-        key = setup.tracking, setup.kinds, factory, *sorted(setup.identifying.items())
+    for setup in (*own, *baselines_of(own)):
+        key = setup.key()
         distinct[key] = max(distinct.get(key, setup), setup, key=_insistence)
     setups = list(distinct.values())
-    _refuse_unknown(setups, given)
+    trials = {trial for search in searches(setups).values() for _, trial in search.trials}
+    _refuse_unknown([*setups, *trials], given)
     return setups
 
 
@@ -34,7 +38,7 @@ def _insistence(setup: Setup) -> int:
 def _refuse_unknown(setups: Sequence[Setup], given: Axes) -> None:
     """A key may apply to some jobs only, as partition.alpha does. It must apply to one."""
     known = frozenset().union(*(setup.known for setup in setups))
-    asked = {".".join(key.split(".")[:2]) for key in given}
+    asked = {".".join(key.removeprefix("tune.space.").split(".")[:2]) for key in given}
     for key in sorted(frozenset().union(*(setup.unused for setup in setups)) - known):
         group = key.partition(".")[0]
         if key not in asked and group in given:
@@ -57,5 +61,8 @@ def varied(setups: Sequence[Setup]) -> list[str]:
 
 def run_name(setup: Setup, keys: Sequence[str]) -> str:
     shown = {key: setup.params[key] for key in keys if setup.params.get(key, "null") != "null"}
-    name = label(dict(shown)) or "defaults"
+    if isinstance(setup.tune, Trial):
+        name = f"trial {label({key: text for key, text in shown.items() if key != 'seed'})}"
+    else:
+        name = label(dict(shown)) or "defaults"
     return f"{name} (synthetic data)" if setup.source.synthetic else name

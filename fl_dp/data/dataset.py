@@ -41,6 +41,7 @@ class Dataset:
     left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
     notes: tuple[str, ...] = ()  # anything else about the reading that the user should know
     validation_rows: int = 0
+    held_out_cells: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @property
     def held_out(self) -> Split:

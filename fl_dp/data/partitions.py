@@ -28,6 +28,10 @@ class Partition:
         """The client of each training row."""
         raise NotImplementedError
 
+    def held_out_owners(self, data: Dataset) -> np.ndarray | None:
+        """The client of each held-out row, or -1; None if clients have no such rows."""
+        return None
+
     def deal(self, data: Dataset, nodes: int, generator: np.random.Generator) -> list[np.ndarray]:
         """Each client's rows, in random order."""
         owners = self.owners(data, nodes, generator)
@@ -106,3 +110,11 @@ class Column(Partition):
 
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
         return pd.factorize(cells.each(self._column(data), cells.fold), sort=True)[0]
+
+    def held_out_owners(self, data: Dataset) -> np.ndarray | None:
+        column = self._column(data)
+        if column.name not in data.held_out_cells:  # a dataset that a user's own `load` made
+            return None
+        clients = pd.factorize(cells.each(column, cells.fold), sort=True)[1]
+        held_out = cells.each(data.held_out_cells[column.name], cells.fold)
+        return pd.Index(clients).get_indexer(held_out).astype(np.int64)

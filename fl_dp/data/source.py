@@ -115,6 +115,7 @@ class Source:
             privileged=privileged,
             encoding=encoding,
             cells=frame.iloc[train],
+            held_out_cells=frame.iloc[test],
             fingerprint=fingerprint,
             left_out=left_out | useless,
             notes=tuple(notes),

@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.accounting.budget import Privacy
+from fl_dp.accounting.composition import Spending
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.partitions import Partition
 from fl_dp.engines.lane import ClientStep
@@ -76,6 +77,8 @@ class Job:
     engine: EngineSetting = "auto"
     decision: Decision = field(default_factory=Decision)
     metrics: Evaluator = field(default_factory=Evaluator)
+    setup_seed: int | None = None  # for the partition and the first weights, if not `seed`
+    tuning: Spending | None = None  # what the trials that chose this job spent
 
     revision: ClassVar[int] = 1  # of what all jobs share: the round loop, engines and accountants
 

@@ -72,7 +72,7 @@ class Aggregator(Protocol):
     def init(self, sizes: np.ndarray) -> Memory: ...
 
     def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
-        """One update, from float64 updates of (participants, weights)."""
+        """One update, from float64 updates of (participants, weights); or one for each."""
 
 
 @dataclass(frozen=True)

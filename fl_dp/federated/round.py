@@ -29,7 +29,7 @@ class Round:
     number: int  # from 1
     total: int
     seed: int
-    weights: Array  # the global model, which the clients start from
+    weights: Array  # the global model; or one for each participant, if they are not aggregated
     clients: Sequence[Client]  # all of them, empty ones too
     participants: Sequence[int] = ()  # in the order of the round's models and updates
     statistics: Array = None  # the noisy answers to the algorithm's query, by client with rows
@@ -37,6 +37,10 @@ class Round:
     @property
     def sizes(self) -> np.ndarray:
         return np.array([client.size for client in self.clients])
+
+    def start(self, place: int) -> Array:
+        """The weights that the participant at this place starts from."""
+        return self.weights if self.weights.ndim == 1 else self.weights[place]
 
     def streams(self, client: int = -1) -> Streams:
         """This round's random streams: a client's, or else the server's."""

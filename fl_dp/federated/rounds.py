@@ -42,7 +42,7 @@ def _one_round(runs: list[Run], engine: Engine, scorer: Scorer) -> None:
         if run.job.local_metrics:
             summary["local"] = scorer.right_answers(sent[run])
         if rounds[run].number == run.job.rounds:
-            summary["audit"] = [models[run], states[run].memory["audit"]]
+            summary["audit"] = [run.one_model(models[run]), states[run].memory["audit"]]
     on_host = fetch(summaries)
     _each(on_host, lambda run: _close(run, states[run], on_host[run], scorer))
 
@@ -88,23 +88,29 @@ def _train_together(lanes: dict[Run, list[Lane]], engine: Engine) -> dict[Run, A
 
 
 def _summarise(models: dict[Run, Array], scorer: Scorer) -> dict[Run, dict[str, Any]]:
-    """Jobs that have the same decision and evaluator are scored together."""
-    alike = defaultdict(list)
-    summaries: dict[Run, dict[str, Any]] = {}
-    for run in models:
-        alike[value_key([run.job.decision, run.job.metrics])].append(run)
-    for runs in (chunk for group in alike.values() for chunk in scorer.chunks(group)):
-        stacked = namespace(models[runs[0]]).stack([models[run] for run in runs])
+    """Of each job's model, or of each of its clients' own. Like jobs are scored together."""
+    alike: dict[object, list[tuple[Run, Array]]] = defaultdict(list)
+    for run, own in models.items():
+        way = run.job.decision, run.job.metrics, run.owners is not None and run.job.partition
+        alike[value_key(way)] += [(run, model) for model in own.reshape(-1, own.shape[-1])]
+    summaries: dict[Run, dict[str, Any]] = {run: {"models": []} for run in models}
+    for chunk in (chunk for group in alike.values() for chunk in scorer.chunks(group)):
+        runs, weights = zip(*chunk, strict=True)
         try:
-            summaries |= zip(runs, scorer.summarise(stacked, runs[0].job), strict=True)
+            found = scorer.summarise(namespace(weights[0]).stack(weights), runs[0])
         except Exception as error:  # a user's evaluator or model may raise anything
             for run in runs:
                 _fail(run, error)
-    return summaries
+        else:
+            for run, summary in zip(runs, found, strict=True):
+                summaries[run]["models"].append(summary)
+    return {run: summary for run, summary in summaries.items() if not run.failure}
 
 
 def _close(run: Run, state: State, summary: dict[str, Any], scorer: Scorer) -> None:
-    metrics = scorer.metrics(summary, run.job) | {"privacy/epsilon": run.spent[run.rounds_done]}
+    metrics = scorer.metrics(summary["models"], run) | run.privacy_metrics()
+    if "local" in summary:
+        metrics["local/accuracy_mean"] = scorer.mean_accuracy(summary["local"])
     if "audit" in summary:
         metrics |= run.job.audit.results(run.target, *summary["audit"])
     run.advance(state, {name: float(value) for name, value in metrics.items()})

@@ -1,11 +1,13 @@
 """One job in progress: its clients, and its way from one round's state to the next."""
 
+import math
 import secrets
 import time
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fl_dp.accounting.composition import Spending
 from fl_dp.accounting.costs import Gaussian
 from fl_dp.accounting.ledger import Charge, Ledger
 from fl_dp.arrays import Array, beside, cast, fetch, namespace
@@ -38,7 +40,8 @@ class Run:
         self.job, self.source, self.parts, self.failure = job, source, job.parts, ""
         self.engine: Engine | None = None
         seed = saved.seed if saved else secrets.randbits(128) if job.seed is None else job.seed
-        streams, classes = Streams(seed), len(source.classes)
+        streams = Streams(seed if job.setup_seed is None else job.setup_seed)
+        classes = len(source.classes)
 
         dealt = job.partition.deal(source, job.nodes, streams.generator("partition"))
         self.architecture = job.model.build(source.width, classes)
@@ -50,6 +53,7 @@ class Run:
         self.holders = [client for client in self.clients if client.size]
         self.spent = np.max([client.ledger.spent for client in self.holders], axis=0)
 
+        self.owners = job.partition.held_out_owners(source)
         resumed = saved if saved and saved.history else None
         self.state = resumed or State(seed, self.architecture.initial(streams))
         self.data = self._release_rows()
@@ -125,17 +129,17 @@ class Run:
     def lanes(self, round: Round) -> list[Lane]:
         chosen = [self.clients[index] for index in round.participants]
         return [
-            Lane(round.weights, c.rows, c.schedule, round.streams(c.index), self.parts.step)
-            for c in chosen
+            Lane(round.start(place), c.rows, c.schedule, round.streams(c.index), self.parts.step)
+            for place, c in enumerate(chosen)
         ]
 
     def solve(self, round: Round) -> Array:
         """The participants' models, from the solver."""
         assert self.parts.solver
-        train, start = self.data.train, fetch(round.weights)
-        models = np.empty((len(round.participants), len(start)), np.float32)
+        train, on_host = self.data.train, replace(round, weights=fetch(round.weights))
+        models = np.empty((len(round.participants), round.weights.shape[-1]), np.float32)
         for place, index in enumerate(round.participants):
-            client = self.clients[index]
+            client, start = self.clients[index], on_host.start(place)
             models[place] = self.parts.solver(
                 train[client.rows], start, client, round.streams(index)
             )
@@ -186,6 +190,25 @@ class Run:
         return cast(
             self.parts.server_optimizer.model(state.weights, rounds_done, memory), "float32"
         )
+
+    @property
+    def largest(self) -> int:
+        """The largest client's place among those with rows."""
+        return int(np.argmax([client.size for client in self.holders]))
+
+    def one_model(self, model: Array) -> Array:
+        """Where each client has its own, the largest client's is the one stored and audited."""
+        return model if model.ndim == 1 else model[self.largest]
+
+    def privacy_metrics(self) -> dict[str, float]:
+        """For the round in progress."""
+        found, trials = {"privacy/epsilon": self.spent[self.rounds_done]}, self.job.tuning
+        if trials and self.rounds_done + 1 == self.job.rounds:
+            if math.isfinite(trials.epsilon):
+                trials += Spending.of(client.ledger for client in self.holders)
+            epsilon, delta = trials.bound(self.job.privacy.delta)
+            found |= {"privacy/epsilon_with_tuning": epsilon, "privacy/delta_with_tuning": delta}
+        return found
 
     def advance(self, state: State, metrics: dict[str, float]) -> None:
         now = time.time_ns() // 1_000_000

@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fl_dp.arrays import Array, beside, namespace
+from fl_dp.arrays import Array, beside, count, namespace
 from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.engines.lane import Engine
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.ranking import probabilities
-from fl_dp.federated.job import Job
+from fl_dp.evaluation.tally import ratio
+from fl_dp.evaluation.utility import mean_of_defined
+from fl_dp.federated.run import Run
 from fl_dp.models.losses import loss_of
 
 Items = TypeVar("Items", bound=Sequence)
@@ -34,9 +36,9 @@ class Scorer:
         most = self._most_models
         return [models[first : first + most] for first in range(0, len(models), most)]
 
-    def summarise(self, models: Array, job: Job) -> list[dict[str, Any]]:
+    def summarise(self, models: Array, run: Run) -> list[dict[str, Any]]:
         """For each of one chunk of models, by the job's decision and evaluator."""
-        scores = self._engine.scores(models, held_out=True)
+        job, scores = run.job, self._engine.scores(models, held_out=True)
         parts = {"held out": (scores[:, : self._count], self._held_out)}
         chosen = {}
         if scores.shape[1] > self._count:
@@ -46,6 +48,11 @@ class Scorer:
             part: job.metrics.summarise(own, predict(own, chosen), rows)
             for part, (own, rows) in parts.items()
         }
+        if run.owners is not None:
+            right = predict(parts["held out"][0], chosen) == self._held_out.labels
+            cells = 2 * (beside(right, run.owners) + 1) + right  # the first pair is for no client
+            by_client = count(cells, 2 * (len(run.clients) + 1)).reshape(len(models), -1, 2)
+            found["clients"] = {"right": by_client[:, 1:]}
         finite = namespace(models).isfinite(models).all(axis=1)
         found |= {"chosen": chosen, "weights": {"finite": finite}}
         return [
@@ -59,18 +66,34 @@ class Scorer:
         labels = self._held_out.labels
         return [(predict(each[:, : self._count]) == labels).sum(axis=1) for each in scores]
 
-    def metrics(self, summary: dict[str, Any], job: Job) -> dict[str, float]:
-        """From one model's summary, on the host."""
-        found = job.metrics.metrics(summary["held out"], self._held_out)
+    def mean_accuracy(self, right_answers: list[np.ndarray]) -> float:
+        return float(np.concatenate(right_answers or [np.full(1, np.nan)]).mean() / self._count)
+
+    def metrics(self, summaries: list[dict[str, Any]], run: Run) -> dict[str, float]:
+        """On the host. Where each client has its own model, the mean over the clients."""
+        each = [self._metrics(summary, run) for summary in summaries]
+        if len(each) == 1:
+            found, of_holders = each[0], summaries * len(run.holders)
+        else:
+            of_holders = summaries
+            found = {
+                name: mean_of_defined(np.array([own[name] for own in each])) for name in each[0]
+            }
+        if run.owners is not None:
+            pairs = zip(run.holders, of_holders, strict=True)
+            right = np.array([summary["clients"]["right"][c.index] for c, summary in pairs])
+            found["clients/accuracy_min"] = np.fmin.reduce(ratio(right[:, 1], right.sum(axis=1)))
+        chosen = of_holders[run.largest]["chosen"]
+        return found | {_DECISION + name: value for name, value in chosen.items()}
+
+    def _metrics(self, summary: dict[str, Any], run: Run) -> dict[str, float]:
+        found = run.job.metrics.metrics(summary["held out"], self._held_out)
         if not (summary["weights"]["finite"] and math.isfinite(found.get("loss", 0.0))):
             raise ArithmeticError("the weights diverged; lower training.lr")
         if "validation" in summary:
-            again = job.metrics.metrics(summary["validation"], self._validation).items()
+            again = run.job.metrics.metrics(summary["validation"], self._validation).items()
             found |= {f"validation/{name}": value for name, value in again if name.count("/") < 2}
-        if "local" in summary:
-            right = np.concatenate(summary["local"] or [[np.nan]])
-            found["local/accuracy_mean"] = right.mean() / self._count
-        return found | {_DECISION + name: value for name, value in summary["chosen"].items()}
+        return found
 
     def predictions(self, model: Array, metrics: dict[str, float]) -> list[Array]:
         """Each held-out row's class and its probability of the positive one, as in the round that

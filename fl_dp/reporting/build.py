@@ -7,6 +7,7 @@ from pathlib import Path
 from fl_dp.errors import FlDpError
 from fl_dp.reporting import overview
 from fl_dp.reporting.choosing import Limit, choosing, metric_named
+from fl_dp.reporting.cost import cost_of_privacy
 from fl_dp.reporting.page import write_page
 from fl_dp.reporting.parts import Section, Table
 from fl_dp.reporting.study import Study, caveats
@@ -25,7 +26,7 @@ def write_report(
     name, study = store.experiment, Study.load(store)
     if study.table.empty:
         raise FlDpError(f"The experiment {name!r} has no runs of fl_dp yet.")
-    sections, missing = [_introduction(study)], study.never_started
+    sections, missing = [*cost_of_privacy(study), _introduction(study)], study.never_started
     if paper:
         reproduced, absent = paper(study)
         sections += reproduced

@@ -3,22 +3,20 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from fl_dp.errors import FlDpError, suggest
+from fl_dp.evaluation.direction import badness
 from fl_dp.reporting.overview import results_table
 from fl_dp.reporting.parts import Chart, Section
 from fl_dp.reporting.plots import COLOURS, MARKERS, NAMES, log_places
 from fl_dp.reporting.study import Cell, Study, caveats, comparable
 
 EPSILON, UNFAIRNESS = "privacy/epsilon", "fairness/equalized_odds_difference"
-_LOWER_IS_BETTER = re.compile(
-    r"(validation/)?(loss|privacy/.*|audit/.*|fairness/(dfba|gei|fpr/.*|.*_difference))"
-)
 _LISTED = 10
 
 
@@ -67,8 +65,13 @@ def value(cell: Cell, metric: str) -> float:
 
 
 def _cost(cell: Cell, metric: str) -> float:
-    found = value(cell, metric) * (1 if _LOWER_IS_BETTER.fullmatch(metric) else -1)
-    return math.inf if math.isnan(found) else found
+    return badness(metric, value(cell, metric))
+
+
+def judged(cells: Sequence[Cell], metric: str) -> str:
+    """The metric on the validation rows if all the cells have that, and otherwise as it is."""
+    on_validation = f"validation/{metric}"
+    return on_validation if all(on_validation in cell.metrics for cell in cells) else metric
 
 
 def _budget(cell: Cell) -> float:
@@ -79,7 +82,8 @@ def _budget(cell: Cell) -> float:
 def frontier(cells: Sequence[Cell], best: str) -> list[Cell]:
     """The cells that no other beats in one of ε, `best` and fairness without losing in another."""
     eligible = [cell for cell in cells if not cell.one_class]
-    costs = np.array([(_budget(c), _cost(c, best), _cost(c, UNFAIRNESS)) for c in eligible])
+    best, unfairness = judged(cells, best), judged(cells, UNFAIRNESS)
+    costs = np.array([(_budget(c), _cost(c, best), _cost(c, unfairness)) for c in eligible])
     return [
         cell
         for cell, own in zip(eligible, costs, strict=True)
@@ -88,6 +92,8 @@ def frontier(cells: Sequence[Cell], best: str) -> list[Cell]:
 
 
 def best_within(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
+    best = judged(cells, best)
+    limits = [replace(limit, metric=judged(cells, limit.metric)) for limit in limits]
     admitted = [c for c in cells if not c.one_class and all(limit.admits(c) for limit in limits)]
     return sorted(admitted, key=lambda cell: _cost(cell, best))[:_LISTED]
 
@@ -104,6 +110,12 @@ def choosing(study: Study, limits: Sequence[Limit], best: str) -> Section:
     for count, cells in enumerate(comparable(study.cells), 1):
         suffix, kept = f"_{count}" * (count > 1), frontier(cells, best)
         about = ", ".join(filter(None, [cells[0].label(["dataset"]), caveats(cells)]))
+        section.parts.append(
+            f"These are chosen on validation rows, and scored on held-out rows ({about})."
+            if judged(cells, best).startswith("validation/")
+            else f"These had to be chosen on held-out rows, which flatters the winners ({about}). "
+            "Set dataset.validation_fraction=0.1 for all the runs to choose on other rows."
+        )
         draw = partial(_draw, cells, kept, best, about)
         section.parts.append(Chart(f"frontier{suffix}", f"The frontier ({about}).", draw))
         caption = f"The settings on the frontier ({about})."

@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting.parts import Chart, Section, Table
 from fl_dp.reporting.plots import NAMES, Line, Panel, grid
@@ -38,7 +39,10 @@ def describe(cells: Sequence[Cell], axes: Sequence[str]) -> pd.DataFrame:
         | {"seeds": len(cell.runs), "note": ", ".join(cell.flags)}
         for cell in cells
     ]
-    return pd.DataFrame(rows, columns=[*keys, "seeds", "note"])
+    table = pd.DataFrame(rows, columns=[*keys, "seeds", "note"])
+    if any(cell.chosen for cell in cells):
+        table.insert(len(keys), "tuned", [label(dict(cell.chosen)) for cell in cells])
+    return table
 
 
 def results_table(
@@ -46,7 +50,8 @@ def results_table(
 ) -> Table:
     """The CSV file has every metric. The page has the main ones, and those in `also`."""
     metrics = list(dict.fromkeys(metric for cell in cells for metric in cell.metrics))
-    numbers, texts = {}, {}
+    numbers: dict[str, list] = {}
+    texts: dict[str, list] = {}
     for metric in [
         *(m for m in _HEADLINE if m in metrics),
         *(m for m in metrics if m not in _HEADLINE),
@@ -55,6 +60,8 @@ def results_table(
         numbers[metric], numbers[f"{metric} ±"] = [e.mean for e in found], [e.half for e in found]
         if metric == "privacy/epsilon":
             texts["ε spent"] = [f"{cell.sample(metric).max():.5g}" for cell in cells]
+        elif metric == "privacy/epsilon_with_tuning":
+            texts["ε with tuning"] = [cell.sample(metric).max() for cell in cells]
         elif metric in (*_HEADLINE, *also):
             texts[NAMES.get(metric, metric)] = list(map(str, found))
     left = describe(cells, axes)

@@ -6,9 +6,9 @@ from typing import Any
 
 import pandas as pd
 
-from fl_dp.config.build import NEUTRAL
 from fl_dp.config.params import read
 from fl_dp.config.python import Settings, tracking_from
+from fl_dp.config.setup import NEUTRAL
 from fl_dp.tracking.keys import GROUP_TAG, metric_name
 from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, StoredRun
 from fl_dp.tracking.store import Store, check_format
@@ -16,16 +16,19 @@ from fl_dp.tracking.store import Store, check_format
 _NOT_SHOWN = ("mlflow.", GROUP_TAG, FAILURE_TAG, ATTEMPT_TAG)
 
 
-def load_results(*settings: Settings, by_round: bool = False, **more: Any) -> pd.DataFrame:
+def load_results(
+    *settings: Settings, by_round: bool = False, trials: bool = False, **more: Any
+) -> pd.DataFrame:
     """An experiment's runs: a row for each, with its settings, tags and final metrics.
 
     The first argument may be the experiment's name. With `by_round`, a row for each round of each.
+    With `trials`, the tuning trials in place of the runs.
     """
     named = settings and isinstance(settings[0], str) and not settings[0].startswith(_SETTINGS)
     name = str(settings[0]) if named else None
     store = Store.at(*tracking_from(settings[bool(named) :], more, name)).open()
     with store.reachable():
-        runs = own_runs(store)
+        runs = own_runs(store, trials)
         results = table_of(runs)
         if by_round and runs:
             rounds = history(store, runs)
@@ -38,9 +41,10 @@ def load_results(*settings: Settings, by_round: bool = False, **more: Any) -> pd
 _SETTINGS = ("tracking.", "experiment=")
 
 
-def own_runs(store: Store) -> list[StoredRun]:
-    """fl_dp's runs in the experiment, oldest first."""
-    return [with_later_settings(run) for run in reversed(store.runs()) if JOB_TAG in run.tags]
+def own_runs(store: Store, trials: bool = False) -> list[StoredRun]:
+    """fl_dp's runs in the experiment, or else its tuning trials, oldest first."""
+    ours = (run for run in reversed(store.runs()) if JOB_TAG in run.tags)
+    return [with_later_settings(run) for run in ours if run.is_trial == trials]
 
 
 def with_later_settings(run: StoredRun) -> StoredRun:

@@ -14,7 +14,7 @@ from fl_dp.config.params import label, read
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting.results import history, own_runs, table_of
 from fl_dp.tracking.keys import metric_name
-from fl_dp.tracking.runs import StoredRun
+from fl_dp.tracking.runs import TUNED_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 _LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
@@ -33,6 +33,11 @@ class Cell:
 
     def tag(self, key: str) -> str:
         return self.runs[0].tags[key]
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """What tuning chose. In `settings` these read "tuned", so that a line joins its budgets."""
+        return _chosen(self.runs[0])
 
     @cached_property
     def _table(self) -> pd.DataFrame:
@@ -100,13 +105,20 @@ class Study:
             # The first release ran a job once for each device. A seed counts once.
             seed = run.id if run.params["seed"] == "null" else run.params["seed"]
             alike[tuple(sorted(settings.items()))][seed] = run
-        cells = [Cell(store, dict(key), tuple(same.values())) for key, same in alike.items()]
+        cells = []
+        for key, by_seed in alike.items():
+            same = tuple(by_seed.values())
+            cells.append(Cell(store, dict(key) | dict.fromkeys(_chosen(same[0]), "tuned"), same))
         axes = _telling_apart(cells)
         cells.sort(key=lambda cell: [in_order(cell[axis]) for axis in axes])
         table = table_of(runs)
         started = set(table.get("job.id", ()))
         missing = [name for job, name in store.planned().items() if job not in started]
         return cls(store, table, cells, axes, sorted(missing))
+
+
+def _chosen(run: StoredRun) -> dict[str, str]:
+    return {key: run.params[key] for key in run.tags.get(TUNED_TAG, "").split()}
 
 
 def in_order(value: object) -> tuple[int, Any]:

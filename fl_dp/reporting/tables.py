@@ -16,6 +16,7 @@ _LATEX = str.maketrans(
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
         "ε": r"$\varepsilon$",
+        "Δ": r"$\Delta$",
         "α": r"$\alpha$",
         "±": r"$\pm$",
         "≤": r"$\le$",

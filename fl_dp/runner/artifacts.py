@@ -54,7 +54,7 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str) -> None
     folder.mkdir()
     np.savez(folder / "weights.npz", allow_pickle=False, **state)
     encoding = run.data.encoding.to_json()
-    stored = {"model": description, "classes": data.classes, "encoding": encoding}
+    stored: dict[str, Any] = {"model": description, "classes": data.classes, "encoding": encoding}
     if chosen := chosen_in(run.state.history[-1]):
         stored |= {"decision": chosen, "format": MODEL_FORMAT}
     _write_json(folder / "model.json", stored)

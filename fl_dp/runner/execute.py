@@ -3,26 +3,42 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
 from filelock import FileLock, Timeout
 from joblib.externals.loky import BrokenProcessPool
 
-from fl_dp.config.build import Setup
+from fl_dp.config.setup import Setup
 from fl_dp.engines.select import placements
 from fl_dp.errors import FlDpError
 from fl_dp.runner import display
 from fl_dp.runner.dispatch import Dispatcher
+from fl_dp.runner.loading import Loaded, Loader
 from fl_dp.runner.packing import length
 from fl_dp.runner.prepare import Sweep, prepare, register
 from fl_dp.runner.task import Pack, Task
+from fl_dp.runner.tuning import tune
 from fl_dp.runner.worker import lock_of
 from fl_dp.tracking.runs import JOB_TAG
 
 
 def execute(setups: Sequence[Setup], dispatcher: Dispatcher) -> Sweep:
-    sweep = prepare(setups)
+    loader = Loader()
+    jobs = loader.load(setups)
+    tuned = tune(jobs, loader, partial(_run, dispatcher=dispatcher))
+    sweep = _run(jobs | tuned.winners, dispatcher)
+    for setup, trials in tuned.trial_runs.items():
+        task = sweep.task_of[setup]
+        if (outcome := sweep.outcomes[task]).status == "finished":
+            with task.store.reachable():
+                task.store.nest(trials, outcome.run_id)
+    return sweep
+
+
+def _run(jobs: dict[Setup, Loaded], dispatcher: Dispatcher) -> Sweep:
+    sweep = prepare(jobs)
     if waiting := [task for task in sweep.tasks if task not in sweep.outcomes]:
         if dispatcher.local:
             for task in waiting:

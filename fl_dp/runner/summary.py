@@ -2,19 +2,23 @@
 
 import math
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from fl_dp.runner.prepare import Sweep
 from fl_dp.spreadsheet import write_csv
 from fl_dp.terminal import say, warn
+from fl_dp.tracking.runs import CODE_TAG, NOISE_TAG
 from fl_dp.tracking.store import Store
 
 _MOST_ROWS = 60
 _COLUMNS = {
     "ε spent": "privacy/epsilon",
+    "ε with tuning": "privacy/epsilon_with_tuning",
     "accuracy": "accuracy",
     "F1": "f1",
     "AUC": "roc_auc",
@@ -51,13 +55,54 @@ def _figure(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.3f}"
 
 
+def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
+    """A row for each setting: the mean with its interval, and for ε the most that a seed spent."""
+    alike = defaultdict(list)
+    for place, task in enumerate(sweep.tasks):
+        params = (item for item in task.params.items() if item[0] != "seed")
+        alike[task.store, task.tags.get(CODE_TAG), *params].append(place)
+    if len(alike) == len(table):
+        return table.drop(columns="run_id")
+    from fl_dp.evaluation.intervals import estimate
+
+    rows = []
+    for runs in (table.iloc[places] for places in alike.values()):
+        row = {key: runs[key].iloc[0] for key in sweep.keys if key != "seed"}
+        row["seeds"] = int(runs.get("accuracy", pd.Series()).count())
+        for name in runs.columns.intersection(list(_COLUMNS)):
+            mean, half, _ = estimate(runs[name])
+            row[name] = _figure(mean) + f"±{half:.3f}" * math.isfinite(half)
+            if name in ("ε spent", "ε with tuning"):
+                row[name] = runs[name].max()
+        notes = (note for text in runs["note"] for note in text.split(", ") if note)
+        rows.append(row | {"note": ", ".join(dict.fromkeys(notes))})
+    return pd.DataFrame(rows)
+
+
+def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
+    if "seeds" in shown:
+        yield "Means ± 95% intervals over seeds. These leave out the chance in the held-out rows."
+    private = (task for task in sweep.tasks if task.tags["privacy.guarantee"] == "proved")
+    if any(task.tags.get(NOISE_TAG) == "shared" for task in private):
+        yield "The trials shared their noise, so no ε covers tuning; set tune.noise=independent."
+    with_baselines = (task for setup, task in sweep.task_of.items() if setup.basics.baselines)
+    for key, name in {task.data_key: task.params["dataset"] for task in with_baselines}.items():
+        counts = np.bincount(sweep.data[key].held_out.labels)
+        guess = f"{sweep.data[key].classes[counts.argmax()]}, the commonest class in {name}"
+        accuracy = counts.max() / counts.sum()
+        yield f"Always guessing {guess}, has an accuracy of {accuracy:.3f} and an AUC of 0.5."
+
+
 def summarise(sweep: Sweep, folder: Path | None = None) -> bool:
     """Print the results, keep them in `folder`, and return whether every job has finished."""
     table, outcomes = _table(sweep), sweep.outcomes
-    shown = table.drop(columns=["run_id"] + ["note"] * (not table["note"].any()))
+    shown = _over_seeds(table, sweep)
+    shown = shown.drop(columns=["note"] * (not shown["note"].any()))
     say(f"\n{shown.head(_MOST_ROWS).to_string(index=False, float_format=_figure, na_rep='-')}")
-    if len(table) > _MOST_ROWS:
-        say(f"... and {len(table) - _MOST_ROWS:,} more")
+    if len(shown) > _MOST_ROWS:
+        say(f"... and {len(shown) - _MOST_ROWS:,} more")
+    for line in _footnotes(sweep, shown):
+        say(line)
     say()
     for warning in dict.fromkeys(outcome.warning for outcome in outcomes.values()):
         warn(warning)
@@ -77,7 +122,7 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> bool:
     elif folder:
         folder.mkdir(parents=True, exist_ok=True)
         write_csv(table, folder / "jobs.csv")
-        say(f"This table:  {folder / 'jobs.csv'}")
+        say(f"Every job:   {folder / 'jobs.csv'}")
     for store in dict.fromkeys(task.store for task in sweep.tasks):
         default = store.uri == Store.at(None).uri
         where = "" if default else f" {shlex.quote(f'tracking.uri={store.shown}')}"

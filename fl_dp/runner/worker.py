@@ -153,7 +153,7 @@ class _Session:
             if recorder.outcome is None and run.engine is engine:
                 arrays[recorder] = [run.state.weights, run.state.memory]
                 if run.ended and not run.failure:
-                    model = run.model(run.state, run.rounds_done)
+                    model = run.one_model(run.model(run.state, run.rounds_done))
                     scorer = scorer or Scorer(run.data, run.architecture.hinge, engine)
                     arrays[recorder] += [model, *scorer.predictions(model, run.state.history[-1])]
         return [

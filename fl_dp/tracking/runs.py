@@ -7,6 +7,9 @@ JOB_TAG = "job.id"
 CODE_TAG = "job.code"
 ATTEMPT_TAG = "job.attempt"
 FAILURE_TAG = "job.failure"
+ROLE_TAG = "job.role"
+TUNED_TAG = "tune.chosen"  # the settings that tuning chose, with spaces between
+NOISE_TAG = "tune.trial_noise"
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,10 @@ class StoredRun:
     @property
     def finished(self) -> bool:
         return self.status == "FINISHED"
+
+    @property
+    def is_trial(self) -> bool:
+        return self.tags.get(ROLE_TAG) == "trial"
 
 
 def as_logged(stored: float) -> float:

@@ -174,6 +174,11 @@ class Store:
         if self.run(run_id).status == "RUNNING":
             self.client.set_terminated(run_id, "KILLED")
 
+    def nest(self, children: Iterable[str], parent: str) -> None:
+        """Fold runs under another in MLflow's UI."""
+        for child in children:
+            self.client.set_tag(child, "mlflow.parentRunId", parent)
+
     def planned(self) -> dict[str, str]:
         """The name of every job that a sweep set out to run here, by its id."""
         tags = self.client.get_experiment(self.experiment_id).tags

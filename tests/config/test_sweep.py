@@ -117,6 +117,13 @@ def test_two_presets_keep_their_own_grids_and_experiments():
         ("model=custom model._target_=no.Such", "cannot be imported"),
         ("dataset=table", "dataset.path"),
         ("dataset.validation_fraction=1", "dataset.validation_fraction=1"),
+        ("tune=grid tune.space.epsilon=[1,2]", "cannot be tuned"),
+        ("tune=grid tune.space.training.lrr=[1,2]", "Did you mean 'training.lr'"),
+        ("tune=grid tune.space.training.lr=[1,-2]", "training.lr=-2"),
+        ("tune=grid tune.space.training.lr=[]", "values to try"),
+        ("tune=grid mechanism=none training.lr=1", "name the settings to tune"),
+        ("tune=grid dataset.validation_fraction=0", "validation rows"),
+        ("tune.metric=f1", "for tune=none"),
         ("training.average=2", "training.average=2"),
         ("algorithm=fedavgm algorithm.momentum=1", "algorithm.momentum=1"),
         ("algorithm=fedadam algorithm.tau=0", "algorithm.tau=0"),
@@ -161,3 +168,15 @@ def test_a_users_own_preset(tmp_path, text, outcome):
     else:
         with pytest.raises(FlDpError, match=outcome):
             plan_sweep(*arguments)
+
+
+def test_baselines_are_added_once_for_each_seed_and_suit_the_mechanism():
+    keys = "mechanism", "epsilon", "nodes", "algorithm"
+    ways = [(15, "fedavg"), (1, "fedavg"), (15, "local")]
+    budgets = [("dpsgd", 1), ("dpsgd", 10), ("none", math.inf)]
+    found = Counter(values("epsilon=1,10 seed=0,1 audit=canary baselines=true", *keys))
+    assert found == {(*budget, *way): 2 for budget in budgets for way in ways}
+    assert values("mechanism=client_level baselines=true", *keys) == [
+        ("client_level", 10, 15, "fedavg"),
+        *(("none", math.inf, *way) for way in ways),
+    ]

@@ -3,6 +3,7 @@ import math
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
@@ -154,3 +155,29 @@ def test_a_short_name_means_the_plain_metric_and_never_the_audits():
         assert metric_named(name, study) == meant
     with pytest.raises(fl_dp.FlDpError, match="no metric 'auc'"):
         metric_named("auc", SimpleNamespace(cells=[SimpleNamespace(metrics=metrics)]))
+
+
+@pytest.mark.slow
+def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(small, capsys):
+    line = *small, "epsilon=0.1,3", "seed=range(3)", "mechanism=output_paper"
+    fl_dp.sweep(*line, n_jobs=1)
+    assert "Run the same sweep with baselines=true" in report()
+    runs = fl_dp.sweep(*line, "baselines=true", n_jobs=1)
+    page, printed = report(), capsys.readouterr().out
+
+    def aucs(epsilon):
+        same = runs.query("epsilon == @epsilon and nodes == 3 and algorithm == 'fedavg'")
+        return same.sort_values("seed")["roc_auc"].to_numpy()
+
+    row = (
+        pd.read_csv("out/cost_of_privacy.csv").query("nodes == 3 and algorithm == 'fedavg'").iloc[0]
+    )
+    low, high = stats.ttest_rel(aucs(0.1), aucs(np.inf)).confidence_interval()
+    assert [row["roc_auc"], row["roc_auc ±"]] == pytest.approx([(low + high) / 2, (high - low) / 2])
+    assert row["without DP, also"] == "l2=0"
+    assert (
+        page.index("AUC changes by") < page.index("runs finished") and "baselines=true" not in page
+    )
+    assert f"{aucs(3).mean():.3f}±{stats.sem(aucs(3)) * stats.t.ppf(0.975, 2):.3f}" in printed
+    guessing = f"an accuracy of {np.mean(people()['hired'] == 'no'):.2f}"
+    assert guessing in page and guessing in printed

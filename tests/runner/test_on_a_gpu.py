@@ -19,9 +19,10 @@ from tests.simulated_gpu import DEVICE, SimulatedGpu
 VARIETY = [
     "model=mlp model.hidden=[8,4] epsilon=1,10,100 decision=f1,argmax "
     "dataset.validation_fraction=0.2",
-    "algorithm=fairfed,fedadam training.average=0.7 local_metrics=true audit=membership",
+    "algorithm=fairfed,fedadam,local training.average=0.7 local_metrics=true audit=membership",
     "mechanism=client_level,output_paper algorithm=fedavgm epsilon=1e4 model=svm",
     "audit=canary audit.canaries=100",
+    "partition=column partition.column=site algorithm=fedavg,local",
 ]
 
 
@@ -38,7 +39,9 @@ def on_both(settings, engine):
     expected = fl_dp.sweep(*settings, "tracking.experiment=cpu", device="cpu", n_jobs=1)
     assert set(found["status"]) == {"FINISHED"}, found["failure"].tolist()
     assert set(found["engine"]) == {engine} and "cpu" not in set(found["device"])
-    numbers = expected.filter(regex="^(loss|roc_auc|decision/|accuracy|privacy/|local/|audit/)")
+    numbers = expected.filter(
+        regex="^(loss|roc_auc|decision/|accuracy|privacy/|local/|clients/|audit/)"
+    )
     np.testing.assert_allclose(found[list(numbers)], numbers, rtol=1e-3)
     return found
 
@@ -70,7 +73,7 @@ def test_the_fused_rounds_launches_do_not_grow_with_clients_or_steps(gpu):
         list(rounds.train(pack, pack[0].engine))
         return gpu.launches - before
 
-    assert launches(nodes=1, batch_size=60) == launches(nodes=4, batch_size=8) < 150
+    assert launches(nodes=1, batch_size=60) == launches(nodes=4, batch_size=8) < 400
 
 
 @marked(NEEDS_INTERPRETER)

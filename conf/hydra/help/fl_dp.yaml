@@ -18,9 +18,10 @@ template: |
   $APP_CONFIG_GROUPS
   Other settings:
 
-    seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  rerun
+    seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  baselines  rerun
     training.lr .batch_size .local_epochs .l2 .class_weights .average
     privacy.delta .clip_norm .accountant=rdp|prv .composition=tight|basic
+    tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
     tracking.uri .experiment
 
   --cfg job prints each job's settings in full, and --config-dir DIR adds your own presets.

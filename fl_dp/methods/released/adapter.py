@@ -71,13 +71,16 @@ class HookedRun(Run):
 
     def lanes(self, round: Round) -> list[Lane]:
         """From the federation, whose `clients` and `plans` a hook may have changed."""
-        return [_for_engine(lane, round.weights) for lane in self._federation.lanes()]
+        lanes = enumerate(self._federation.lanes())
+        return [_for_engine(lane, round.start(place)) for place, lane in lanes]
 
     def solve(self, round: Round) -> Array:
         if not isinstance(self._mechanism, hooks.Mechanism):
             return super().solve(round)
         models = [self._mechanism.solve(self._federation, x) for x in self._federation.lanes()]
-        return beside(round.weights, np.array(models, np.float32).reshape(-1, len(round.weights)))
+        return beside(
+            round.weights, np.array(models, np.float32).reshape(-1, round.weights.shape[-1])
+        )
 
     def send(self, models: Array, round: Round) -> Array:
         if overrides(self._mechanism, "release"):
@@ -133,12 +136,14 @@ class _Federation(hooks.Federation):
         self.state = hooks.State(state.seed, weights, history, list(state.times), memory)
 
     def lanes(self) -> list[hooks.Lane]:
-        step, start = self._step, self.state.weights
+        step, weights, lanes = self._step, self.state.weights, []
         numbers = step.lr, step.l2, step.proximal, step.weight_by_class(len(self.data.classes))
-        return [
-            hooks.Lane(start, self.clients[i], self.plans[i].schedule, self.streams(i), *numbers)
-            for i in (self.round.participants if hasattr(self, "round") else self.holders)
-        ]
+        chosen = self.round.participants if hasattr(self, "round") else self.holders
+        for place, client in enumerate(chosen):
+            start = weights if weights.ndim == 1 else weights[place]
+            rows, schedule = self.clients[client], self.plans[client].schedule
+            lanes.append(hooks.Lane(start, rows, schedule, self.streams(client), *numbers))
+        return lanes
 
 
 class _Engine:

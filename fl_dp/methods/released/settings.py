@@ -63,10 +63,11 @@ class HookedMechanism(PrivacyMechanism):
 
     def check(self, job: Job) -> None:
         aggregator = job.unprotected.aggregator
-        if overrides(self.hooks, "aggregate") and not isinstance(aggregator, WeightedMean):
+        hook = next((h for h in ("aggregate", "participants") if overrides(self.hooks, h)), None)
+        if hook and not isinstance(aggregator, WeightedMean):
             raise FlDpError(
-                f"{type(self.hooks).__name__}.aggregate needs each client's share, and "
-                f"{type(aggregator).__name__} has none; choose another algorithm."
+                f"{type(self.hooks).__name__}.{hook} needs a weighted mean of the clients, and "
+                f"{type(aggregator).__name__} is none; choose another algorithm."
             )
         self.hooks.check(job_view(job))
 

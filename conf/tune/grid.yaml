@@ -1,0 +1,8 @@
+_target_: fl_dp.config.tune.GridSearch
+metric: roc_auc
+space: {}  # the rate and the clip norm, around their defaults
+seed: 1000
+noise: shared
+tuned:
+  any:
+    dataset: {validation_fraction: 0.1}

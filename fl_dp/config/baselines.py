@@ -1,0 +1,32 @@
+"""The jobs that `baselines=true` puts beside each of a sweep's own."""
+
+from collections.abc import Iterator, Sequence
+
+from fl_dp.config.compose import Tree
+from fl_dp.config.params import label
+from fl_dp.config.setup import Setup
+from fl_dp.errors import FlDpError
+
+_CENTRALISED: Tree = {"nodes": 1, "partition": "iid"}
+_ALONE: Tree = {"algorithm": "local"}
+
+
+def baselines_of(setups: Sequence[Setup]) -> Iterator[Setup]:
+    """No DP; then centralised and each client alone, both with DP and without."""
+    wanting = [setup for setup in setups if setup.basics.baselines]
+    for changes in ({}, _CENTRALISED, _ALONE):
+        # With client-level DP, one client has no others to hide among.
+        yield from (_vary(s, changes) for s in wanting if s.job.mechanism.unit == "record")
+        yield from (_vary(setup, changes | _without_dp(setup)) for setup in wanting)
+
+
+def _without_dp(setup: Setup) -> Tree:
+    # Canaries audit the clipping, which training without DP lacks.
+    return {"mechanism": "none"} | ({"audit": "none"} if setup.names["audit"] == "canary" else {})
+
+
+def _vary(setup: Setup, changes: Tree) -> Setup:
+    try:
+        return setup.vary(changes)
+    except FlDpError as error:
+        raise FlDpError(f"baselines=true cannot add {label(changes)}: {error}") from error

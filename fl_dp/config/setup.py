@@ -1,0 +1,88 @@
+"""A checked job, with the settings that describe it."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, cast
+
+from fl_dp.config import schema
+from fl_dp.config.compose import Tree
+from fl_dp.config.params import flatten, neutral_params, plain
+from fl_dp.config.tune import GridSearch, NoTuning, Trial
+from fl_dp.data.source import Source
+from fl_dp.data.validation import Validation
+from fl_dp.federated.job import Job, Training
+from fl_dp.methods.released.settings import as_written
+
+OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
+
+# Settings that earlier runs lack. At these values they leave a job's id alone.
+NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none"}
+NEUTRAL |= neutral_params("training", Training) | neutral_params("dataset", Validation)
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    job: Job
+    source: Source
+    validation: Validation
+    names: dict[str, str]  # the option chosen from each group
+    basics: schema.Basics
+    tracking: schema.Tracking
+    axes: tuple[str, ...]  # the keys that the sweep set
+    known: frozenset[str]  # the keys that this job has
+    unused: frozenset[str]  # the keys that were set, and that it does not have
+    retargeted: tuple[str, ...]  # the classes that `_target_` put in place of an option's own
+    tune: NoTuning | GridSearch | Trial
+    vary: Callable[[Tree], "Setup"]  # the same job with some settings changed
+    tags: dict[str, str] = field(default_factory=dict)  # for its run, besides the usual ones
+
+    def part(self, group: str) -> Any:
+        own = {"dataset": self.source, "tune": self.tune}
+        return own[group] if group in own else as_written(getattr(self.job, group))
+
+    @property
+    def kinds(self) -> tuple[type, ...]:
+        groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model"
+        return tuple(type(self.part(group)) for group in (*groups, "decision", "metrics"))
+
+    @property
+    def usual_engine(self) -> str:
+        return "lanes" if self.job.model.dense else "opacus"
+
+    @cached_property
+    def settings(self) -> Tree:
+        """All that decides the result. A privacy setting that every part ignores is None."""
+        job, reads = self.job, self.job.reads
+        tree: Tree = {"epsilon": job.privacy.epsilon if "epsilon" in reads else math.inf}
+        tree |= {key: getattr(job, key) for key in OF_JOB}
+        for group, name in self.names.items():
+            tree[group] = {"name": name, **plain(self.part(group))}
+        tree["dataset"].pop("frame", None)
+        tree["dataset"] |= {
+            k: v for k, v in plain(self.validation).items() if k not in tree["dataset"]
+        }
+        if not job.model.dense:
+            custom = cast(Any, job.model)
+            tree["model"] = {"name": "custom", "_target_": custom.target, **custom.arguments}
+        privacy = {key: value for key, value in plain(job.privacy).items() if key != "epsilon"}
+        tree["privacy"] = {key: value if key in reads else None for key, value in privacy.items()}
+        return tree | {"training": plain(job.training)}
+
+    @cached_property
+    def params(self) -> dict[str, str]:
+        return flatten(self.settings)
+
+    @cached_property
+    def identifying(self) -> dict[str, str]:
+        """The params that make this the job that it is, wherever it runs."""
+        params = {key: text for key, text in self.params.items() if NEUTRAL.get(key) != text}
+        engine = "auto" if self.job.engine == self.usual_engine else self.job.engine
+        return params | {"device": "auto", "engine": engine}
+
+    def key(self, but: str = "") -> Hashable:
+        """Equal for the same job in the same experiment, apart from the setting `but`."""
+        factory = getattr(self.job.model, "factory", None)  # two may have one name
+        params = sorted(item for item in self.identifying.items() if item[0] != but)
+        return self.tracking, self.kinds, factory, *params

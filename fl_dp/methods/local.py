@@ -1,0 +1,22 @@
+"""`algorithm=local`: each client trains alone, which is what federating has to beat."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fl_dp.arrays import Array
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.parts import Parts
+from fl_dp.federated.round import Memory, Round
+
+
+@dataclass(frozen=True)
+class Local(Algorithm):
+    def configure(self, parts: Parts) -> Parts:
+        return replace(parts, aggregator=self)
+
+    def init(self, sizes: np.ndarray) -> Memory:
+        return {}
+
+    def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        return updates, memory

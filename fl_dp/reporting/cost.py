@@ -1,0 +1,114 @@
+"""What each budget costs, against the same setting without DP."""
+
+import math
+
+import pandas as pd
+
+from fl_dp.config.params import label
+from fl_dp.evaluation.intervals import Estimate, estimate
+from fl_dp.reporting.overview import describe
+from fl_dp.reporting.parts import Section, Table
+from fl_dp.reporting.plots import NAMES
+from fl_dp.reporting.study import Cell, Study, split
+
+_METRICS = ("roc_auc", "accuracy", "f1", "fairness/equalized_odds_difference")
+_MOST_SENTENCES = 6
+_ADVICE = (
+    "Run the same sweep with baselines=true. That adds training without DP, centralised training "
+    "and each client alone, and reruns nothing."
+)
+
+
+def cost_of_privacy(study: Study) -> list[Section]:
+    private = [cell for cell in study.cells if cell["epsilon"] < math.inf]
+    plain = [cell for cell in study.cells if cell["mechanism"] == "none"]
+    plain += [c for c in study.cells if c["epsilon"] == math.inf and c["mechanism"] == "dpsgd"]
+    pairs = {cell: base for cell in private if (base := _baseline(cell, plain, study.axes))}
+    section = Section("What privacy costs")
+    if pairs:
+        section.parts.extend([_in_words(pairs, study.axes), _table(pairs, study.axes)])
+    if lacking := len(private) - len(pairs):
+        section.parts.append(
+            f"{lacking:,} of the {len(private):,} private settings have no run without DP to be "
+            f"compared with. {_ADVICE}"
+        )
+    section.parts.extend(_guessing(study))
+    return [section] if private else []
+
+
+def _of_privacy(key: str) -> bool:
+    return key == "epsilon" or key.startswith(("mechanism", "privacy.", "audit", "job.code"))
+
+
+def _differences(cell: Cell, base: Cell) -> dict[str, str]:
+    """The baseline's other settings that are not the cell's, such as a default that follows DP."""
+    ours, theirs = cell.settings | cell.chosen, base.settings | base.chosen
+    return {k: text for k, text in theirs.items() if not _of_privacy(k) and ours.get(k) != text}
+
+
+def _baseline(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
+    """Of those at the cell's place on the other axes, the one that differs least."""
+    place = [key for key in (*axes, "data.fingerprint") if not _of_privacy(key)]
+    alike = [base for base in plain if all(base[key] == cell[key] for key in place)]
+    return min(alike, key=lambda base: len(_differences(cell, base)), default=None)
+
+
+def change(cell: Cell, base: Cell, metric: str) -> Estimate:
+    """Seed by seed. Runs without a seed are paired in their order."""
+    samples = cell.sample(metric), base.sample(metric)
+    if any(sample.index.isna().any() for sample in samples):
+        samples = samples[0].reset_index(drop=True), samples[1].reset_index(drop=True)
+    return estimate(samples[0] - samples[1])
+
+
+def _in_words(pairs: dict[Cell, Cell], axes: list[str]) -> str:
+    cells = list(pairs)
+    metric = (
+        "roc_auc" if all(change(*pair, "roc_auc").count for pair in pairs.items()) else "accuracy"
+    )
+    found = {cell: change(cell, pairs[cell], metric) for cell in cells}
+    keys = [key for key in axes if len(split(cells, [key])) > 1] or ["epsilon"]
+
+    def told(cell: Cell) -> str:
+        flags = f" ({', '.join(cell.flags)})" * bool(cell.flags)
+        return f"{found[cell]} at {cell.label(keys)}{flags}"
+
+    opening = f"Against the same setting without DP, {NAMES.get(metric, metric)} changes by"
+    ranked = sorted((cell for cell in cells if found[cell].count), key=lambda c: found[c].mean)
+    if not ranked:
+        return "The runs with DP and those without it have no seed in common."
+    if len(cells) > _MOST_SENTENCES:
+        return f"{opening} between {told(ranked[0])} and {told(ranked[-1])}."
+    single = " One seed gives no interval; add 'seed=range(5)'." * (found[ranked[0]].count == 1)
+    return f"{opening} {'; '.join(told(cell) for cell in cells if cell in ranked)}.{single}"
+
+
+def _table(pairs: dict[Cell, Cell], axes: list[str]) -> Table:
+    left = describe(list(pairs), axes)
+    numbers: dict[str, list] = {}
+    texts: dict[str, list] = {}
+    left["seeds"] = [change(*pair, "accuracy").count for pair in pairs.items()]
+    for metric in _METRICS:
+        found = [change(*pair, metric) for pair in pairs.items()]
+        if any(each.count for each in found):
+            numbers |= {metric: [e.mean for e in found], f"{metric} ±": [e.half for e in found]}
+            texts[f"Δ {NAMES.get(metric, metric)}"] = list(map(str, found))
+    others = {"without DP, also": [label(dict(_differences(*pair))) for pair in pairs.items()]}
+    caption = (
+        "Each private setting minus the same without DP, paired by seed, with the 95% interval "
+        "over seeds. The last column names any other setting in which the run without DP differs."
+    )
+    frames = (left.join(pd.DataFrame(right | others)) for right in (numbers, texts))
+    return Table("cost_of_privacy", caption, *frames)
+
+
+def _guessing(study: Study) -> list[str]:
+    found = []
+    for cells in split(study.cells, ["dataset", "dataset.target", "data.fingerprint"]):
+        with study.store.artifact(cells[0].runs[0].id, "predictions.parquet") as file:
+            share = pd.read_parquet(file)["label"].value_counts(normalize=True).max()
+        found.append(
+            f"On {cells[0]['dataset']}, always guessing the commonest class "
+            f"has an accuracy of {share:.3f} and an AUC of 0.5."
+        )
+    return found

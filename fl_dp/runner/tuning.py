@@ -1,0 +1,110 @@
+"""`tune=grid`: run each point's trials, and choose among them on the validation rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from fl_dp.accounting.composition import UNBOUNDED, Spending
+from fl_dp.config.params import label
+from fl_dp.config.setup import Setup
+from fl_dp.config.sweep import run_name, varied
+from fl_dp.config.trials import Search, searches
+from fl_dp.config.tune import GridSearch
+from fl_dp.errors import FlDpError, suggest
+from fl_dp.evaluation.decision import predict
+from fl_dp.evaluation.direction import badness
+from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.methods.released.adapter import start_run
+from fl_dp.models.losses import loss_of
+from fl_dp.runner.loading import Loaded, Loader
+from fl_dp.runner.prepare import Sweep
+from fl_dp.terminal import say, warn
+from fl_dp.tracking.runs import NOISE_TAG, TUNED_TAG
+
+
+class Tuned(NamedTuple):
+    winners: dict[Setup, Loaded]
+    trial_runs: dict[Setup, list[str]]  # for the first job of each point
+
+
+def tune(
+    jobs: dict[Setup, Loaded], loader: Loader, run: Callable[[dict[Setup, Loaded]], Sweep]
+) -> Tuned:
+    tuned, by_job = Tuned({}, {}), searches(list(jobs))
+    if not by_job:
+        return tuned
+    points = {id(search): setup for setup, search in reversed(by_job.items())}
+    metrics = {point: _metric(jobs[setup]) for point, setup in points.items()}
+    trials = loader.load([t for setup in points.values() for _, t in by_job[setup].trials])
+    say(f"Tuning: {len(trials):,} trials for {len(points):,} setting(s), on the validation rows.")
+    done = run(trials)
+    if lost := [each.reason for each in done.outcomes.values() if each.status == "unlogged"]:
+        raise FlDpError(f"Trials could not be stored ({lost[0]}). Run the same command to go on.")
+
+    keys, chosen = [key for key in varied(list(jobs)) if key != "seed"], {}
+    for setup, search in by_job.items():
+        if (point := id(search)) not in chosen:
+            outcomes = [done.outcomes[done.task_of[trial]] for _, trial in search.trials]
+            scores = [each.metrics.get(metrics[point], math.nan) for each in outcomes]
+            values = _choose(search, metrics[point], scores, run_name(setup, keys))
+            chosen[point] = values, _spending(search, trials, setup)
+            tuned.trial_runs[setup] = [each.run_id for each in outcomes]
+        values, spending = chosen[point]
+        winner = setup.vary(values)
+        noise = "shared" if search.shares_noise else "independent"
+        tags = {TUNED_TAG: " ".join(values), NOISE_TAG: noise}
+        winner = replace(
+            winner, job=replace(winner.job, tuning=spending), axes=setup.axes, tags=tags
+        )
+        tuned.winners[setup] = loader.load([winner])[winner]
+    return tuned
+
+
+def _metric(loaded: Loaded) -> str:
+    """The validation metric that `tune.metric` names, among those of the job's evaluator."""
+    (setup, data, _), name = loaded, cast(GridSearch, loaded.setup.tune).metric
+    rows = HeldOut.of(data, data.validation, loss_of(setup.job.model.hinge), np.asarray)
+    scores, evaluator = np.zeros((1, *rows.one_hot.shape), np.float32), setup.job.metrics
+    summary = evaluator.summarise(scores, predict(scores), rows)
+    known = evaluator.metrics({key: array[0] for key, array in summary.items()}, rows)
+    short = {metric.split("/")[-1]: metric for metric in known if metric.count("/") < 2}
+    found = (short | {"auc": "roc_auc"}).get(name.split("/")[-1])
+    if found is None:
+        raise FlDpError(f"tune.metric={name}: there is no such metric. {suggest(name, short)}")
+    return f"validation/{found}"
+
+
+def _choose(search: Search, metric: str, scores: list[float], point: str) -> dict[str, Any]:
+    best = min(range(len(scores)), key=lambda trial: badness(metric, scores[trial]))
+    if math.isnan(scores[best]):
+        raise FlDpError(
+            f"{point}: no trial gave a {metric}. They failed, or the validation rows are too few; "
+            "change tune.space or dataset.validation_fraction."
+        )
+    values = search.trials[best][0]
+    say(f"  {point}: {label(values) or 'nothing to tune'}, with {metric} {scores[best]:.3f}")
+    for key, value in values.items():
+        tried = search.axes[key]
+        numbers = all(type(each) in (int, float) for each in tried)
+        if numbers and len(tried) > 1 and value and value in (min(tried), max(tried)):
+            warn(
+                f"{point}: the best {key}, {value:g}, is on the edge of the grid, so a better one "
+                f"may lie beyond it. Widen tune.space.{key}; finished trials are kept."
+            )
+    return values
+
+
+def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> Spending:
+    """From the trials' plans, so that one that failed counts in full."""
+    loaded = [trials[trial] for _, trial in search.trials]
+    jobs = [point.job, *(each.setup.job for each in loaded)]
+    kinds = {(job.guarantee, job.mechanism.unit, job.mechanism.neighbours) for job in jobs}
+    if search.shares_noise or len(kinds) > 1 or point.job.guarantee != "proved":
+        return UNBOUNDED
+    runs = (start_run(each.setup.job, each.data) for each in loaded)
+    return reduce(add, (Spending.of(client.ledger for client in run.holders) for run in runs))

@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import fl_dp
+from fl_dp.data.partitions import Dirichlet
+from fl_dp.data.sources.table import Table
+from fl_dp.extend import DpSgd
+from fl_dp.methods.local import Local
+from fl_dp.methods.released.settings import adapted
+from tests.builders import job, people, started, synthetic, trained
+
+DATA = synthetic()
+
+
+@pytest.mark.parametrize("changes", [{}, {"mechanism": adapted(DpSgd())}], ids=["parts", "hooks"])
+def test_each_client_goes_on_from_its_own_model_and_metrics_are_their_mean(changes):
+    settings = job(rounds=3, partition=Dirichlet(1))
+    (plain,) = started(DATA, settings)
+    models = [plain.state.weights] * 3
+    for number in (1, 2, 3):
+        lanes = plain.lanes(replace(plain.begin_round(), number=number))
+        models = plain.engine.train(
+            [replace(x, start=w) for x, w in zip(lanes, models, strict=True)]
+        )
+    done = trained(DATA, replace(settings, algorithm=Local("size"), **changes))
+    np.testing.assert_allclose(done.state.weights, models, atol=1e-6)
+    guesses = [done.architecture.scores(w, DATA.test.features).argmax(axis=1) for w in models]
+    assert done.state.history[-1]["accuracy"] == pytest.approx(np.mean(guesses == DATA.test.labels))
+    largest = np.argmax([len(lane.rows) for lane in lanes])
+    np.testing.assert_allclose(done.one_model(done.state.weights), models[largest], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_worst_clients_accuracy_is_on_its_own_held_out_rows(small):
+    rows = people()
+    rows.loc[rows["site"] == "south", "hired"] = np.where(rows["score"] > 2300, "no", "yes")[
+        rows["site"] == "south"
+    ]
+    rows.to_csv("people.csv", index=False)
+    by_site = *small, "partition=column", "partition.column=site", "rounds=30", "training.lr=0.5"
+    runs = fl_dp.sweep(*by_site, "mechanism=none", "algorithm=fedavg,local", n_jobs=1)
+    held_out = rows.drop(Table(path="people.csv", target="hired").load().cells.index)
+    right = held_out["hired"] == fl_dp.load_model(runs.iloc[0]).predict(held_out)
+    shared, alone = runs["clients/accuracy_min"]
+    assert shared == pytest.approx(right.groupby(held_out["site"]).mean().min())
+    assert shared < 0.6 and alone > 0.75
