@@ -58,7 +58,8 @@ def _search(setup: Setup, tune: GridSearch) -> Search:
 def _default_axes(setup: Setup) -> dict[str, list[Any]]:
     """Around the job's defaults. A setting that the user gave stays as it is."""
     job = setup.job
-    spans = {"training.lr": (job.training.lr / 27, job.training.lr * 9)}
+    rate = 0.125 if job.training.lr == "auto" else job.training.lr
+    spans = {"training.lr": (rate / 27, rate * 9)}
     if job.parts.solver:  # it takes no steps
         spans = {"training.l2": (job.training.l2 / 100, job.training.l2 * 100)}
     elif "clip_norm" in job.reads and (

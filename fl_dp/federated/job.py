@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -29,7 +29,7 @@ _COUNT = "give a whole number of at least 1."
 
 @dataclass(frozen=True)
 class Training:
-    lr: float
+    lr: float | Literal["auto"]
     batch_size: int
     local_epochs: int
     l2: float
@@ -37,7 +37,8 @@ class Training:
     average: float = field(default=0.0, metadata={"neutral": True})
 
     def __post_init__(self) -> None:
-        require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number.")
+        fits = self.lr == "auto" or 0 < self.lr < math.inf
+        require(fits, "training.lr", self.lr, "give a positive number, or auto.")
         require(self.batch_size >= 1, "training.batch_size", self.batch_size, _COUNT)
         require(self.local_epochs >= 1, "training.local_epochs", self.local_epochs, _COUNT)
         require(0 <= self.l2 < math.inf, "training.l2", self.l2, "give zero or a positive number.")
@@ -55,9 +56,10 @@ class Training:
 
     @property
     def step(self) -> ClientStep:
+        """With `lr=auto` its rate is 1, until a run multiplies it by the automatic one."""
         weights = self.class_weights
         relative = tuple(weight / max(weights) for weight in weights) if weights else None
-        return ClientStep(self.lr, self.l2, relative)
+        return ClientStep(1.0 if self.lr == "auto" else self.lr, self.l2, relative)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from fl_dp.engines.lane import Engine, Lane
 from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.audit import Target
 from fl_dp.federated.job import Job
+from fl_dp.federated.learning_rate import automatic_rate
 from fl_dp.federated.parts import ScoredRows
 from fl_dp.federated.round import Client, Memory, Round
 from fl_dp.streams import Streams
@@ -53,6 +54,10 @@ class Run:
         self.holders = [client for client in self.clients if client.size]
         self.spent = np.max([client.ledger.spent for client in self.holders], axis=0)
 
+        if job.training.lr == "auto":
+            rate = automatic_rate(self.holders, self.parts.aggregator, job.rounds)
+            step = replace(self.parts.step, lr=self.parts.step.lr * rate)
+            self.parts = replace(self.parts, step=step)
         self.owners = job.partition.held_out_owners(source)
         resumed = saved if saved and saved.history else None
         self.state = resumed or State(seed, self.architecture.initial(streams))

@@ -65,5 +65,19 @@ def _introduction(study: Study) -> Section:
             + (f" Some runs are marked: {notes}." if notes else ""),
             "Metrics are those of the last round, on held-out rows. Bars, bands and ± give the 95% "
             "interval of the mean over seeds (Student's t); one seed has none.",
+            *_about_chance(study),
         ],
+    )
+
+
+def _about_chance(study: Study) -> list[str]:
+    sizes = [cell.rows.groups for cell in study.cells if cell.rows and cell.rows.groups]
+    small = ", ".join(dict.fromkeys(name for each in sizes for name in each.too_small()))
+    floor = (
+        "The intervals leave out the chance in the held-out rows, which alone opens gaps between "
+        'groups. A column that ends in "if fair" gives the gap that a model with the same rates in '
+        "every group would show on these rows, on average."
+    )
+    return (
+        [floor + f" These groups are too small to judge: {small}." * bool(small)] if sizes else []
     )

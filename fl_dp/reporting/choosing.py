@@ -79,9 +79,13 @@ def _budget(cell: Cell) -> float:
     return cell["epsilon"] if value(cell, EPSILON) < math.inf else math.inf
 
 
+def _of_use(cell: Cell) -> bool:
+    return not (cell.one_class or cell.few_positives)
+
+
 def frontier(cells: Sequence[Cell], best: str) -> list[Cell]:
     """The cells that no other beats in one of ε, `best` and fairness without losing in another."""
-    eligible = [cell for cell in cells if not cell.one_class]
+    eligible = [cell for cell in cells if _of_use(cell)]
     best, unfairness = judged(cells, best), judged(cells, UNFAIRNESS)
     costs = np.array([(_budget(c), _cost(c, best), _cost(c, unfairness)) for c in eligible])
     return [
@@ -94,7 +98,7 @@ def frontier(cells: Sequence[Cell], best: str) -> list[Cell]:
 def best_within(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
     best = judged(cells, best)
     limits = [replace(limit, metric=judged(cells, limit.metric)) for limit in limits]
-    admitted = [c for c in cells if not c.one_class and all(limit.admits(c) for limit in limits)]
+    admitted = [c for c in cells if _of_use(c) and all(limit.admits(c) for limit in limits)]
     return sorted(admitted, key=lambda cell: _cost(cell, best))[:_LISTED]
 
 
@@ -102,8 +106,8 @@ def choosing(study: Study, limits: Sequence[Limit], best: str) -> Section:
     section = Section("Choosing")
     section.parts.append(
         "Choosing among runs spends privacy that ε does not count: each ε covers one run, as if it "
-        "were the only one. A model that predicts one class, for any seed, looks fair and is of no "
-        "use; it is flagged and never chosen. A nominal ε counts as no privacy."
+        "were the only one. A model that predicts one class or few positives, for any seed, looks "
+        "fair and is of no use; it is flagged and never chosen. A nominal ε counts as no privacy."
     )
     used = [best, *(limit.metric for limit in limits)]
     within = " and ".join(map(str, limits)) or "no limits (set them with --limit)"

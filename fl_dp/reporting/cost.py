@@ -40,9 +40,14 @@ def _of_privacy(key: str) -> bool:
     return key == "epsilon" or key.startswith(("mechanism", "privacy.", "audit", "job.code"))
 
 
+def _derived(cell: Cell) -> dict[str, str]:
+    automatic = "training/lr" in cell.metrics
+    return {"training.lr": f"{cell.estimate('training/lr').mean:.3g}"} if automatic else {}
+
+
 def _differences(cell: Cell, base: Cell) -> dict[str, str]:
     """The baseline's other settings that are not the cell's, such as a default that follows DP."""
-    ours, theirs = cell.settings | cell.chosen, base.settings | base.chosen
+    ours, theirs = (each.settings | each.chosen | _derived(each) for each in (cell, base))
     return {k: text for k, text in theirs.items() if not _of_privacy(k) and ours.get(k) != text}
 
 
@@ -103,12 +108,10 @@ def _table(pairs: dict[Cell, Cell], axes: list[str]) -> Table:
 
 
 def _guessing(study: Study) -> list[str]:
-    found = []
-    for cells in split(study.cells, ["dataset", "dataset.target", "data.fingerprint"]):
-        with study.store.artifact(cells[0].runs[0].id, "predictions.parquet") as file:
-            share = pd.read_parquet(file)["label"].value_counts(normalize=True).max()
-        found.append(
-            f"On {cells[0]['dataset']}, always guessing the commonest class "
-            f"has an accuracy of {share:.3f} and an AUC of 0.5."
-        )
-    return found
+    lines = [
+        f"On {cell['dataset']}, always guessing the commonest class has an accuracy of "
+        f"{cell.rows.commonest_share:.3f} and an AUC of 0.5."
+        for cell in study.cells
+        if cell.rows
+    ]
+    return list(dict.fromkeys(lines))

@@ -27,7 +27,11 @@ _FAMILIES = {
     ),
     "audit": ("audit/epsilon_lower", "audit/auc", "audit/tpr_at_1pct_fpr"),
 }
-_HEADLINE = ("privacy/epsilon", *(metric for family in _FAMILIES.values() for metric in family))
+_HEADLINE = (
+    "privacy/epsilon",
+    "training/lr",
+    *(metric for family in _FAMILIES.values() for metric in family),
+)
 _MOST_LINES = 8  # as many as there are colours
 
 
@@ -64,6 +68,12 @@ def results_table(
             texts["ε with tuning"] = [cell.sample(metric).max() for cell in cells]
         elif metric in (*_HEADLINE, *also):
             texts[NAMES.get(metric, metric)] = list(map(str, found))
+        if any(metric in cell.gaps_if_fair for cell in cells):
+            floors = [cell.gaps_if_fair.get(metric, math.nan) for cell in cells]
+            numbers[f"{metric} if fair"] = floors
+            texts[f"{NAMES[metric]} if fair"] = [
+                f"{floor:.3f}".replace("nan", "undefined") for floor in floors
+            ]
     left = describe(cells, axes)
     return Table(name, caption, left.join(pd.DataFrame(numbers)), left.join(pd.DataFrame(texts)))
 

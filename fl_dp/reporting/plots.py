@@ -32,6 +32,7 @@ STYLE: Any = {
 }
 NAMES = {
     "epsilon": "ε",
+    "training/lr": "automatic rate",
     "f1": "F1",
     "roc_auc": "AUC",
     "fairness/dfba": "DFBA",

@@ -13,6 +13,7 @@ from fl_dp.config import COMPONENTS
 from fl_dp.config.params import label, read
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting.results import history, own_runs, table_of
+from fl_dp.reporting.rows import Rows, read_rows, rows_key
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.runs import TUNED_TAG, StoredRun
 from fl_dp.tracking.store import Store
@@ -27,6 +28,7 @@ class Cell:
     store: Store
     settings: dict[str, str]
     runs: tuple[StoredRun, ...]
+    rows: Rows | None
 
     def __getitem__(self, key: str) -> Any:
         return read(self.settings.get(key, "null"))
@@ -68,6 +70,20 @@ class Cell:
     def one_class(self) -> bool:
         return bool((self.sample("classes_predicted") == 1).any())
 
+    @cached_property
+    def few_positives(self) -> bool:
+        """For any seed."""
+        groups = self.rows and self.rows.groups
+        return bool(
+            groups and any(map(groups.predicts_few_positives, self._table.to_dict("records")))
+        )
+
+    @cached_property
+    def gaps_if_fair(self) -> dict[str, float]:
+        if not (self.rows and self.rows.groups):
+            return {}
+        return self.rows.groups.gaps_if_fair(self._table[self.metrics].mean().to_dict())
+
     @property
     def synthetic(self) -> bool:
         return self.tag("data.synthetic") == "true"
@@ -79,6 +95,7 @@ class Cell:
             "ε per client": self.tag("privacy.unit") == "client",
             "synthetic data": self.synthetic,
             "predicts one class": self.one_class,
+            "predicts few positives": self.few_positives and not self.one_class,
         }
         return [flag for flag, applies in flags.items() if applies]
 
@@ -106,9 +123,13 @@ class Study:
             seed = run.id if run.params["seed"] == "null" else run.params["seed"]
             alike[tuple(sorted(settings.items()))][seed] = run
         cells = []
+        rows: dict[tuple[str, ...], Rows | None] = {}
         for key, by_seed in alike.items():
             same = tuple(by_seed.values())
-            cells.append(Cell(store, dict(key) | dict.fromkeys(_chosen(same[0]), "tuned"), same))
+            if (scored_on := rows_key(same[0])) not in rows:
+                rows[scored_on] = read_rows(store, same[0])
+            settings = dict(key) | dict.fromkeys(_chosen(same[0]), "tuned")
+            cells.append(Cell(store, settings, same, rows[scored_on]))
         axes = _telling_apart(cells)
         cells.sort(key=lambda cell: [in_order(cell[axis]) for axis in axes])
         table = table_of(runs)

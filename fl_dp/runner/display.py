@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.terminal import say
 
 _MOST_LISTED = 12
@@ -49,6 +50,9 @@ def describe(name: str, data: Dataset, synthetic: bool) -> None:
         say(
             f"  groups: {_shares(data.groups, data.held_out.groups, data.privileged, 'privileged')}"
         )
+        sizes = GroupSizes.of(data.groups, data.held_out.groups, data.held_out.labels)
+        if small := sizes.too_small():
+            say(f"  too few held-out rows to judge: {_some(small)}")
     by_reason = defaultdict(list)
     for column, reason in data.left_out.items():
         by_reason[reason].append(column)

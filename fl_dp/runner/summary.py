@@ -5,13 +5,17 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
+from fl_dp.data.dataset import Dataset
+from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.runner.prepare import Sweep
 from fl_dp.spreadsheet import write_csv
 from fl_dp.terminal import say, warn
+from fl_dp.tracking.keys import metric_key
 from fl_dp.tracking.runs import CODE_TAG, NOISE_TAG
 from fl_dp.tracking.store import Store
 
@@ -19,6 +23,7 @@ _MOST_ROWS = 60
 _COLUMNS = {
     "ε spent": "privacy/epsilon",
     "ε with tuning": "privacy/epsilon_with_tuning",
+    "auto lr": "training/lr",
     "accuracy": "accuracy",
     "F1": "f1",
     "AUC": "roc_auc",
@@ -43,12 +48,24 @@ def _table(sweep: Sweep) -> pd.DataFrame:
             "nominal ε" * (task.tags["privacy.guarantee"] == "nominal"),
             "ε per client" * (task.tags["privacy.unit"] == "client"),
             "synthetic data" * (task.tags["data.synthetic"] == "true"),
-            "predicts one class" * (outcome.metrics.get("classes_predicted") == 1),
+            _uselessness(outcome.metrics, sweep.data[task.data_key]),
             outcome.status * (outcome.status in ("failed", "unlogged")),
         ]
         rows.append(row | {"note": ", ".join(filter(None, marks)), "run_id": outcome.run_id})
     table = pd.DataFrame(rows).replace("null", "-")
     return table[[key for key in (*sweep.keys, *_COLUMNS, "note", "run_id") if key in table]]
+
+
+def _uselessness(metrics: dict[str, float], data: Dataset) -> str:
+    if metrics.get("classes_predicted") == 1:
+        return "predicts one class"
+    # A stored run's metrics are known by their keys, and a fresh one's by their names.
+    names = [f"fairness/{rate}/{group}" for rate in ("tpr", "fpr") for group in data.groups]
+    rates = {name: metrics.get(name, metrics.get(metric_key(name))) for name in names}
+    if not rates or None in rates.values():
+        return ""
+    sizes = GroupSizes.of(data.groups, data.held_out.groups, data.held_out.labels)
+    return "predicts few positives" * sizes.predicts_few_positives(cast(dict[str, float], rates))
 
 
 def _figure(value: float) -> str:

@@ -1,5 +1,6 @@
 import csv
 import math
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -179,5 +180,26 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(small
         page.index("AUC changes by") < page.index("runs finished") and "baselines=true" not in page
     )
     assert f"{aucs(3).mean():.3f}±{stats.sem(aucs(3)) * stats.t.ppf(0.975, 2):.3f}" in printed
+    assert "too small to judge: F (" in page and "too few held-out rows to judge: F (" in printed
+    assert pd.read_csv("out/results.csv")["fairness/equalized_odds_difference if fair"].max() > 0.05
     guessing = f"an accuracy of {np.mean(people()['hired'] == 'no'):.2f}"
     assert guessing in page and guessing in printed
+
+
+@pytest.mark.slow
+def test_a_model_that_predicts_few_positives_is_flagged_and_never_chosen(small, capsys):
+    people(2000).to_csv("people.csv", index=False)
+    weights = {"training.class_weights": [[1, 1], [7, 1]]}
+    runs = fl_dp.sweep(*small, "mechanism=none", weights, n_jobs=1)
+    assert 0 < runs["recall"][1] < 0.1 < runs["recall"][0]
+    assert capsys.readouterr().out.count("predicts few positives") == 1
+    fair, idle = Study.load(Store.at(None)).cells
+    assert idle.flags == ["predicts few positives"]
+    assert best_within([fair, idle], [], "precision") == [fair]
+
+
+@pytest.mark.slow
+def test_a_report_needs_no_artifacts(small):
+    fl_dp.run(*small)
+    shutil.rmtree("mlartifacts")
+    assert "1 of 1 runs finished" in report()
