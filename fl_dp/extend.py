@@ -7,9 +7,9 @@ from fl_dp.data.source import Source
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.context import Round
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation, Parts, ServerOptimizer, WeightedMean
-from fl_dp.federated.round import Round
 from fl_dp.methods.released.hooks import (
     ClientPlan,
     DpSgd,

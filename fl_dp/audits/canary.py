@@ -15,8 +15,8 @@ from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.errors import require
 from fl_dp.federated.audit import Audit, Target
+from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.federated.job import Job
-from fl_dp.federated.round import Client, Memory, Round
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
 from fl_dp.streams import Streams

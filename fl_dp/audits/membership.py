@@ -7,7 +7,7 @@ import numpy as np
 from fl_dp.data.dataset import Split
 from fl_dp.data.encoding import clip_rows
 from fl_dp.federated.audit import Audit, Target
-from fl_dp.federated.round import Memory
+from fl_dp.federated.context import Memory
 from fl_dp.models.losses import loss_of
 
 

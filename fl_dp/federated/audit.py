@@ -8,7 +8,7 @@ import numpy as np
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
-from fl_dp.federated.round import Client, Memory, Round
+from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.models.interface import Architecture
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fl_dp.federated.context import Client
 from fl_dp.federated.parts import Aggregator, WeightedMean
-from fl_dp.federated.round import Client
 
 _MOST = 0.5
 _NOISE_IN_A_WEIGHT = 0.14  # chosen on the validation rows of Adult

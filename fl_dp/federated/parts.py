@@ -16,7 +16,7 @@ import numpy as np
 from fl_dp.arrays import Array, beside
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.engines.lane import ClientStep
-from fl_dp.federated.round import Client, Memory, Round
+from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.streams import Streams
 
 

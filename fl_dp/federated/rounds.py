@@ -13,7 +13,7 @@ import numpy as np
 from fl_dp.arrays import Array, fetch, namespace
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.errors import FallbackWarning, first_line
-from fl_dp.federated.round import Round
+from fl_dp.federated.context import Round
 from fl_dp.federated.run import Run, State
 from fl_dp.federated.scoring import Scorer
 from fl_dp.identity import value_key

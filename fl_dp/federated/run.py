@@ -15,10 +15,10 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.audit import Target
+from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.federated.job import Job
 from fl_dp.federated.learning_rate import automatic_rate
 from fl_dp.federated.parts import ScoredRows
-from fl_dp.federated.round import Client, Memory, Round
 from fl_dp.streams import Streams
 
 # Release b20e0ed kept one memory for all parts, under this name. Its hooks still do.

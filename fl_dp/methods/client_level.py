@@ -13,10 +13,10 @@ from fl_dp.accounting.costs import Cost, SampledGaussian
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.engines.schedule import Schedule
 from fl_dp.errors import FlDpError, require
+from fl_dp.federated.context import Memory, Round
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation, Parts, WeightedMean
-from fl_dp.federated.round import Memory, Round
 
 
 @dataclass(frozen=True)

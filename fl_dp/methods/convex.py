@@ -10,10 +10,10 @@ import numpy as np
 
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.errors import require
+from fl_dp.federated.context import Client
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Parts
-from fl_dp.federated.round import Client
 from fl_dp.methods.solver import Problem
 from fl_dp.models.losses import Loss
 from fl_dp.streams import Streams

@@ -15,8 +15,8 @@ from fl_dp.errors import require
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.tally import count_outcomes, ratio
 from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.context import Memory, Round
 from fl_dp.federated.parts import Parts, ScoredRows, WeightedMean
-from fl_dp.federated.round import Memory, Round
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from fl_dp.accounting.ledger import Charge
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.schedule import Schedule
 from fl_dp.errors import require
+from fl_dp.federated.context import Client
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Parts
-from fl_dp.federated.round import Client
 from fl_dp.streams import Streams
 
 # Past this, the chance of another label is too small for float64 to draw.

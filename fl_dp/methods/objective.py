@@ -23,8 +23,8 @@ from fl_dp.accounting.costs import Cost
 from fl_dp.accounting.ledger import Charge
 from fl_dp.data.dataset import Split
 from fl_dp.engines.schedule import Schedule
+from fl_dp.federated.context import Client
 from fl_dp.federated.job import Job
-from fl_dp.federated.round import Client
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.solver import minimise
 from fl_dp.models.losses import HINGE_WIDTH, BinaryCrossEntropy, HuberHinge, Loss

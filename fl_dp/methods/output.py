@@ -13,8 +13,8 @@ import numpy as np
 from fl_dp.accounting.costs import Cost, Gaussian
 from fl_dp.data.dataset import Split
 from fl_dp.engines.schedule import Schedule
+from fl_dp.federated.context import Client
 from fl_dp.federated.job import Job
-from fl_dp.federated.round import Client
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.solver import minimise
 from fl_dp.models.losses import loss_of

@@ -12,10 +12,10 @@ from fl_dp.accounting.ledger import Charge
 from fl_dp.arrays import Array, beside
 from fl_dp.engines.schedule import Schedule
 from fl_dp.errors import require
+from fl_dp.federated.context import Round
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Parts
-from fl_dp.federated.round import Round
 
 
 @dataclass(frozen=True)

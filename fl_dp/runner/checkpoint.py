@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_dp.federated.round import Memory
+from fl_dp.federated.context import Memory
 from fl_dp.federated.run import State
 from fl_dp.tracking.store import FORMAT, Store, check_format
 

@@ -15,9 +15,9 @@ from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.tally import Tally
+from fl_dp.federated.context import Memory, Round
 from fl_dp.federated.job import Job
 from fl_dp.federated.parts import WeightedMean
-from fl_dp.federated.round import Memory, Round
 from fl_dp.federated.run import SHARED_MEMORY, Run, State
 from fl_dp.methods.released import hooks
 from fl_dp.methods.released.settings import as_written, job_view, overrides
