@@ -1,8 +1,8 @@
 """What several runs on the same rows spend together.
 
 Rényi divergences add up (Mironov 2017), whatever each run was chosen by. Each run counts with its
-worst client at every order, so it does not matter which client holds a row. Where a run has no
-Rényi curve, ε and δ add up instead. Either way, the runs' noise must be independent.
+worst client at every order, so for a row it does not matter which client holds it. Where a run has
+no Rényi curve, ε and δ add up instead. Either way, the runs' noise must be independent.
 """
 
 import math

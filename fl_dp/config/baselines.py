@@ -1,6 +1,7 @@
 """The jobs that `baselines=true` puts beside each of a sweep's own."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from fl_dp.config.compose import Tree
 from fl_dp.config.params import label
@@ -27,6 +28,6 @@ def _without_dp(setup: Setup) -> Tree:
 
 def _vary(setup: Setup, changes: Tree) -> Setup:
     try:
-        return setup.vary(changes)
+        return replace(setup.vary(changes), pinned=tuple(changes))
     except FlDpError as error:
         raise FlDpError(f"baselines=true cannot add {label(changes)}: {error}") from error

@@ -37,6 +37,7 @@ class Setup:
     tune: NoTuning | GridSearch | Trial
     vary: Callable[[Tree], "Setup"]  # the same job with some settings changed
     tags: dict[str, str] = field(default_factory=dict)  # for its run, besides the usual ones
+    pinned: tuple[str, ...] = ()  # the keys that make it a baseline, which tuning leaves alone
 
     def part(self, group: str) -> Any:
         own = {"dataset": self.source, "tune": self.tune}

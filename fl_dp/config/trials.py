@@ -37,7 +37,11 @@ def searches(setups: Iterable[Setup]) -> dict[Setup, Search]:
 def _search(setup: Setup, tune: GridSearch) -> Search:
     advice = "tuning chooses on validation rows; give a share above 0."
     require(setup.validation.validation_fraction, "dataset.validation_fraction", 0, advice)
-    axes = tune.axes or _default_axes(setup)
+    axes = {k: values for k, values in tune.axes.items() if k.partition(".")[0] not in setup.pinned}
+    for key in axes:
+        advice = f"{key} is also set for the sweep; give it in one place."
+        require(key not in setup.axes, f"tune.space.{key}", axes[key], advice)
+    axes = axes if tune.axes else _default_axes(setup)
     shares_noise = tune.noise == "shared" and setup.job.seed is not None
     trials: dict[object, tuple[dict[str, Any], Setup]] = {}
     for each in product(*axes.values()):
@@ -68,9 +72,9 @@ def _default_axes(setup: Setup) -> dict[str, list[Any]]:
         spans["privacy.clip_norm"] = job.privacy.clip_norm / 4, job.privacy.clip_norm * 4
     given = [key for key in spans if key in setup.axes]
     advice = f"you have set {' and '.join(given)}, so name the settings to tune in tune.space."
-    require(len(given) < len(spans), "tune", "grid", advice)
+    require(len(given) < len(spans) or setup.pinned, "tune", "grid", advice)
     free = [key for key in spans if key not in given]
-    counts = (_TRIALS // 3, 3) if len(free) == 2 else (_TRIALS,)
+    counts = (_TRIALS // 3, 3) if len(free) == 2 else (_TRIALS,) * len(free)
     return {
         key: [float(f"{value:.3g}") for value in np.geomspace(*spans[key], count)]
         for key, count in zip(free, counts, strict=True)

@@ -7,7 +7,8 @@ from fl_dp.errors import require
 
 # A trial with another of these would be another point of the sweep, or be scored on other rows.
 _FIXED = ("epsilon", "seed", "tune", "tracking", "experiment", "baselines", "dry_run", "metrics")
-_ALSO_FIXED = ("dataset", "privacy.delta", "dataset.split_seed", "dataset.validation_fraction")
+_ALSO_FIXED = ("dataset", "privacy.delta")
+_OF_FEATURES = ("dataset.features", "dataset.drop")
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,13 @@ class GridSearch:
 
     def __post_init__(self) -> None:
         for key, values in self.axes.items():
-            fixed = key.partition(".")[0] in _FIXED or key in _ALSO_FIXED
-            require(not fixed, f"tune.space.{key}", values, "this cannot be tuned; sweep it.")
+            fixed = {key, key.partition(".")[0]} & {*_FIXED, *_ALSO_FIXED}
+            require(
+                not fixed or key in _OF_FEATURES,
+                f"tune.space.{key}",
+                values,
+                "this cannot be tuned; sweep it.",
+            )
             require(values, f"tune.space.{key}", values, "give the values to try, in [ ].")
 
     @property

@@ -15,6 +15,7 @@ from fl_dp.config.setup import Setup
 from fl_dp.config.sweep import run_name, varied
 from fl_dp.config.trials import Search, searches
 from fl_dp.config.tune import GridSearch
+from fl_dp.data.partitions import Column
 from fl_dp.errors import FlDpError, suggest
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.direction import badness
@@ -51,7 +52,7 @@ def tune(
         if (point := id(search)) not in chosen:
             outcomes = [done.outcomes[done.task_of[trial]] for _, trial in search.trials]
             scores = [each.metrics.get(metrics[point], math.nan) for each in outcomes]
-            values = _choose(search, metrics[point], scores, run_name(setup, keys))
+            values = _choose(search, metrics[point], scores, run_name(jobs[setup].setup, keys))
             chosen[point] = values, _spending(search, trials, setup)
             tuned.trial_runs[setup] = [each.run_id for each in outcomes]
         values, spending = chosen[point]
@@ -105,6 +106,12 @@ def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> Spen
     jobs = [point.job, *(each.setup.job for each in loaded)]
     kinds = {(job.guarantee, job.mechanism.unit, job.mechanism.neighbours) for job in jobs}
     if search.shares_noise or len(kinds) > 1 or point.job.guarantee != "proved":
+        return UNBOUNDED
+    # A client is protected only as the same rows in every run, which a random partition is not.
+    same_clients = all(
+        isinstance(job.partition, Column) and job.partition == point.job.partition for job in jobs
+    )
+    if point.job.mechanism.unit == "client" and not same_clients:
         return UNBOUNDED
     runs = (start_run(each.setup.job, each.data) for each in loaded)
     return reduce(add, (Spending.of(client.ledger for client in run.holders) for run in runs))

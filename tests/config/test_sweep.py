@@ -124,6 +124,8 @@ def test_two_presets_keep_their_own_grids_and_experiments():
         ("tune=grid mechanism=none training.lr=1", "name the settings to tune"),
         ("tune=grid dataset.validation_fraction=0", "validation rows"),
         ("tune.metric=f1", "for tune=none"),
+        ("tune=grid tune.space.dataset.test_fraction=[0.2,0.5]", "cannot be tuned"),
+        ("tune=grid training.lr=1,2 tune.space.training.lr=[1,2]", "in one place"),
         ("training.average=2", "training.average=2"),
         ("algorithm=fedavgm algorithm.momentum=1", "algorithm.momentum=1"),
         ("algorithm=fedadam algorithm.tau=0", "algorithm.tau=0"),

@@ -105,3 +105,20 @@ def test_a_search_that_cannot_choose_says_why(small):
     assert not Path("mlartifacts").exists()
     with pytest.raises(fl_dp.FlDpError, match="no trial gave"):
         sweep(*small, "tune=grid", "tune.space.training.lr=[1e30]", "training.l2=1")
+
+
+def test_a_baseline_stays_one_whatever_is_tuned():
+    spaces = "tune.space.mechanism=[dpsgd,input] tune.space.algorithm=[fedavg,fedprox]"
+    found = [set(search.axes) for search in planned(f"tune=grid baselines=true {spaces}")]
+    both = {"mechanism", "algorithm"}
+    assert found == [both, {"algorithm"}, both, {"algorithm"}, {"mechanism"}, set()]
+    counts = [len(s.trials) for s in planned("tune=grid baselines=true training.lr=auto")]
+    assert counts == [18, 1] * 3
+
+
+@pytest.mark.slow
+def test_a_client_has_a_bound_only_if_it_is_the_same_client_in_every_run(small):
+    line = "mechanism=client_level", "partition=iid,column", "partition.column=site"
+    runs = sweep(*small, *RATES, *line, "tune.noise=independent")
+    dealt, named = runs["privacy/epsilon_with_tuning"]
+    assert dealt == math.inf and 10 < named < 40
