@@ -28,7 +28,7 @@ def main() -> None:
     # The libraries' million objects last as long as the process. Searching them for garbage, while
     # they are imported and again at exit, would take a sixth of a short sweep.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     arguments, commands = sys.argv[1:], {"ui": _ui, "report": _report, "check": _check}
     try:
         if command := commands.get("".join(arguments[:1])):
@@ -44,6 +44,11 @@ def main() -> None:
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # it would list its uncollected objects as leaks
+        gc.freeze()
 
 
 def _sweep(arguments: list[str]) -> None:

@@ -57,6 +57,14 @@ def test_a_command_with_nothing_to_run_loads_nothing_slow(small, flags):
     assert not {"torch", "mlflow", "numba", "scipy.optimize"} & set(done.stderr.split())
 
 
+@pytest.mark.slow
+def test_a_command_that_has_loaded_triton_ends_quietly():
+    pytest.importorskip("triton")
+    code = "import triton, fl_dp.cli; fl_dp.cli.main()"
+    done = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
 

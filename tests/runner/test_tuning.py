@@ -29,6 +29,7 @@ def planned(line):
     return list(searches(plan_sweep(Composer.standalone(), parse(line.split()))).values())
 
 
+@pytest.mark.slow
 def test_baselines_get_as_many_trials_and_seeds_share_them():
     found = planned("tune=grid model=logistic mechanism=dpsgd,none,output seed=0,1")
     assert [(list(search.axes), len(search.trials)) for search in found[::2]] == [
@@ -107,6 +108,7 @@ def test_a_search_that_cannot_choose_says_why(small):
         sweep(*small, "tune=grid", "tune.space.training.lr=[1e30]", "training.l2=1")
 
 
+@pytest.mark.slow
 def test_a_baseline_stays_one_whatever_is_tuned():
     spaces = "tune.space.mechanism=[dpsgd,input] tune.space.algorithm=[fedavg,fedprox]"
     found = [set(search.axes) for search in planned(f"tune=grid baselines=true {spaces}")]
