@@ -6,6 +6,7 @@ import numpy as np
 
 from fl_dp.data.dataset import Split
 from fl_dp.data.encoding import clip_rows
+from fl_dp.evaluation.ranking import Ranking
 from fl_dp.federated.audit import Audit, Target
 from fl_dp.federated.context import Memory
 from fl_dp.models.losses import loss_of
@@ -36,9 +37,8 @@ def separation(members: np.ndarray, others: np.ndarray) -> dict[str, float]:
     """How well a low loss tells members from others."""
     if not len(members) or not len(others):
         return {"auc": np.nan, "tpr_at_1pct_fpr": np.nan}
-    others = np.sort(others)
-    below = np.searchsorted(others, members, "left") + np.searchsorted(others, members, "right")
+    ranking = Ranking.of(np.concatenate([members, others])[None], others[None])
     return {
-        "auc": float(1 - below.mean() / (2 * len(others))),
-        "tpr_at_1pct_fpr": float(np.mean(members < others[len(others) // 100])),
+        "auc": float(ranking.roc_auc()[0]),
+        "tpr_at_1pct_fpr": float(np.mean(members < ranking.positives[0, len(others) // 100])),
     }

@@ -6,8 +6,18 @@ from typing import Any, Literal
 from fl_dp.errors import require
 
 # A trial with another of these would be another point of the sweep, or be scored on other rows.
-_FIXED = ("epsilon", "seed", "tune", "tracking", "experiment", "baselines", "dry_run", "metrics")
-_ALSO_FIXED = ("dataset", "privacy.delta")
+_FIXED = (
+    "epsilon",
+    "seed",
+    "tune",
+    "tracking",
+    "experiment",
+    "baselines",
+    "dry_run",
+    "metrics",
+    "dataset",
+    "privacy.delta",
+)
 _OF_FEATURES = ("dataset.features", "dataset.drop")
 
 
@@ -25,7 +35,7 @@ class GridSearch:
 
     def __post_init__(self) -> None:
         for key, values in self.axes.items():
-            fixed = {key, key.partition(".")[0]} & {*_FIXED, *_ALSO_FIXED}
+            fixed = {key, key.partition(".")[0]} & set(_FIXED)
             require(
                 not fixed or key in _OF_FEATURES,
                 f"tune.space.{key}",

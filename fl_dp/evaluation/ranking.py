@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fl_dp.arrays import Array, cast, namespace, ranks, sort
+from fl_dp.arrays import Array, cast, ranks, sort
+from fl_dp.models.losses import softmax
 
 
 def probabilities(scores: Array) -> Array:
     """The softmax in float64, so that confident rows stay apart."""
-    xp, scores = namespace(scores), cast(scores, "float64")
-    odds = xp.exp(scores - xp.amax(scores, axis=-1, keepdims=True))
-    return odds / odds.sum(axis=-1, keepdims=True)
+    return softmax(cast(scores, "float64"))
 
 
 class Ranking(NamedTuple):

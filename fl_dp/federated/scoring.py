@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from fl_dp.evaluation.utility import mean_of_defined
 from fl_dp.federated.run import Run
 from fl_dp.models.losses import loss_of
 
-Items = TypeVar("Items", bound=Sequence)
-
 _MOST_SCORES = 2**22  # held at a time
 _DECISION = "decision/"
 
@@ -32,7 +30,7 @@ class Scorer:
             for rows in (data.held_out, data.validation)
         )
 
-    def chunks(self, models: Items) -> list[Any]:
+    def chunks(self, models: Sequence) -> list[Any]:
         most = self._most_models
         return [models[first : first + most] for first in range(0, len(models), most)]
 
@@ -44,12 +42,13 @@ class Scorer:
         if scores.shape[1] > self._count:
             parts["validation"] = scores[:, self._count :], self._validation
             chosen = job.decision.choose(*parts["validation"])
+        predictions = {part: predict(own, chosen) for part, (own, _) in parts.items()}
         found = {
-            part: job.metrics.summarise(own, predict(own, chosen), rows)
+            part: job.metrics.summarise(own, predictions[part], rows)
             for part, (own, rows) in parts.items()
         }
         if run.owners is not None:
-            right = predict(parts["held out"][0], chosen) == self._held_out.labels
+            right = predictions["held out"] == self._held_out.labels
             cells = 2 * (beside(right, run.owners) + 1) + right  # the first pair is for no client
             by_client = count(cells, 2 * (len(run.clients) + 1)).reshape(len(models), -1, 2)
             found["clients"] = {"right": by_client[:, 1:]}

@@ -22,6 +22,11 @@ def _below_top(scores: Array) -> Array:
     return scores - namespace(scores).amax(scores, axis=-1, keepdims=True)
 
 
+def softmax(scores: Array) -> Array:
+    odds = namespace(scores).exp(_below_top(scores))
+    return odds / odds.sum(axis=-1, keepdims=True)
+
+
 def _margins(scores: Array, own: Array) -> Array:
     return namespace(scores).where(own, scores, -scores)
 
@@ -33,10 +38,8 @@ class CrossEntropy:
         return xp.log(xp.exp(logits).sum(axis=-1)) - (logits * own).sum(axis=-1)
 
     def slope(self, scores: Array, own: Array) -> Array:
-        xp = namespace(scores)
-        odds = xp.exp(_below_top(scores))
-        probabilities = odds / odds.sum(axis=-1, keepdims=True)
-        return xp.where(own, probabilities - 1, probabilities)
+        probabilities = softmax(scores)
+        return namespace(scores).where(own, probabilities - 1, probabilities)
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Results, figures, tables and the verdicts on the papers' claims."""
+"""From stored runs to tables and figures."""
