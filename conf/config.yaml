@@ -24,17 +24,18 @@ device: auto
 engine: auto
 local_metrics: false
 baselines: false
+recipe: auto
 
 # A null here takes its value from the `tuned` rules: those below, then the dataset's, the
 # mechanism's, the decision's and tune's. A rule applies to jobs that have every trait in its name:
-# any, linear, and clipped or unclipped (whether each row's gradient is clipped).
+# any, linear, clipped or unclipped (whether each row's gradient is clipped), and the recipe.
 training:
   lr: null
   batch_size: null
   local_epochs: null
   l2: null
   class_weights: null
-  average: 0
+  average: null
 privacy:
   delta: 1e-5
   clip_norm: null
@@ -42,10 +43,16 @@ privacy:
   composition: tight
 tuned:
   any:
-    training: {lr: 0.5, batch_size: 256, local_epochs: 1, l2: 0}
+    training: {batch_size: 256, local_epochs: 1, l2: 0}
     privacy: {clip_norm: 4}
     algorithm: {weighting: size}
-  unclipped:
+  auto:
+    training: {lr: auto, average: 0.25}
+  auto clipped:
+    privacy: {clip_norm: auto}
+  fixed:
+    training: {lr: 0.5, average: 0}
+  fixed unclipped:
     training: {lr: 0.125}
 
 tracking:

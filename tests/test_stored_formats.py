@@ -43,7 +43,7 @@ def test_runs_and_models_of_format_1_open():
 
 
 def test_a_finished_job_of_format_1_is_still_recognised(capsys):
-    fl_dp.run(*json.loads(Path("settings.json").read_text()))
+    fl_dp.run(*json.loads(Path("settings.json").read_text()), "recipe=fixed")
     assert "1 skipped" in capsys.readouterr().out
 
 

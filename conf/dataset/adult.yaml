@@ -6,4 +6,6 @@ drop: fnlwgt  # a survey weight
 log_counts: true
 tuned:
   any:
-    training: {batch_size: 64, lr: 0.125}
+    training: {batch_size: 64}
+  fixed:
+    training: {lr: 0.125}

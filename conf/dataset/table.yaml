@@ -1,4 +1,6 @@
 _target_: fl_dp.data.sources.table.Table
 tuned:
   any:
-    training: {batch_size: 64, lr: 0.125}
+    training: {batch_size: 64}
+  fixed:
+    training: {lr: 0.125}

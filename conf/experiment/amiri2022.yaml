@@ -1,5 +1,5 @@
 # @package _global_
-# Amiri et al. 2022: five distributions, by four levels of privacy, by five seeds.
+# Amiri et al. 2022: five distributions, by four levels of privacy, by ten seeds.
 rounds: 100
 algorithm:
   weighting: equal
@@ -9,7 +9,7 @@ hydra:
       partition: iid,dirichlet
       partition.alpha: 100,1,0.1
       epsilon: amiri2022
-      seed: range(5)
+      seed: range(10)
     baselines:
       - {mechanism: none}
       - {nodes: 1, partition: iid}

@@ -1,5 +1,6 @@
 # @package _global_
-# The other readings of the partition in Amiri et al. 2022, and clipping without noise.
+# The other readings of the partition in Amiri et al. 2022, a chosen threshold, and clipping
+# without noise.
 rounds: 100
 algorithm:
   weighting: size
@@ -10,6 +11,8 @@ hydra:
       partition.alpha: 100,1,0.1
       epsilon: amiri2022
       seed: range(5)
+    extras:
+      - {decision: f1, partition: "iid,dirichlet", algorithm.weighting: equal}
     baselines:
       - {mechanism: none}
-      - {mechanism: clip_only, partition: "iid,dirichlet", algorithm.weighting: equal}
+      - {mechanism: clip_only, partition: "iid,dirichlet", algorithm.weighting: equal, decision: argmax}

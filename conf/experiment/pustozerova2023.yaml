@@ -20,6 +20,21 @@ hydra:
       seed: range(5)
     extras:
       - {mechanism: dpsgd, rounds: 5, privacy.composition: tight}  # for claim P4 only
+      # The tuned lines of Figure 1. No claim rests on them.
+      - mechanism: dpsgd
+        nodes: 4
+        rounds: 1
+        tune: grid
+        tune.metric: accuracy
+        tune.space.training.lr: "[1e-4,3e-4,1e-3,3e-3,0.01,0.03,0.1,0.3]"
+        tune.space.privacy.clip_norm: "[0.5,2,10]"
+      - mechanism: output_paper
+        nodes: 16
+        rounds: 1
+        tune: grid
+        tune.metric: accuracy
+        tune.space.training.lr: "[1e-3,3e-3,0.01,0.03]"
+        tune.space.training.l2: "[1e-4,1e-3,0.01,0.1,1,10]"
     baselines:
       - {mechanism: none}
-      - {mechanism: none, nodes: 1, rounds: 1}
+      - {mechanism: none, nodes: 1, rounds: 1, tune: none}

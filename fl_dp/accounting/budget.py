@@ -19,7 +19,7 @@ class Privacy:
         advice = "give a positive number, or inf for no privacy."
         require(self.epsilon > 0, "epsilon", f"{self.epsilon:g}", advice)
         require(0 < self.delta < 1, "privacy.delta", self.delta, "give a number between 0 and 1.")
-        advice = "give a positive, finite number."
+        advice = "give a positive, finite number, or auto."
         require(0 < self.clip_norm < math.inf, "privacy.clip_norm", self.clip_norm, advice)
 
     @property

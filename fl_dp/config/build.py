@@ -13,6 +13,7 @@ from fl_dp.config.compose import Composer, Tree
 from fl_dp.config.setup import OF_JOB, Setup
 from fl_dp.data.validation import Validation
 from fl_dp.errors import FlDpError
+from fl_dp.federated.automatic import PROVISIONAL
 from fl_dp.federated.job import Job, Training
 from fl_dp.methods.released.settings import adapted
 
@@ -51,7 +52,9 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     clipped = mechanism.clips(basics.epsilon)
     # A user's dataset from before this setting may have one of the same name, which stays its own.
     own_validation = "validation_fraction" in schema.names(kinds["dataset"])
-    _fill_defaults(tree, {"any", "clipped" if clipped else "unclipped", "linear" * model.linear})
+    traits = {"any", "clipped" if clipped else "unclipped", "linear" * model.linear, basics.recipe}
+    _fill_defaults(tree, traits)
+    automatic = _take_automatic(tree)
     job = Job(
         partition=component("partition"),
         mechanism=mechanism,
@@ -64,6 +67,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         privacy=schema.construct(
             Privacy, tree["privacy"] | {"epsilon": basics.epsilon}, "privacy."
         ),
+        automatic=automatic,
         **{key: getattr(basics, key) for key in OF_JOB},
     )
     tracking = schema.construct(schema.Tracking, tree["tracking"], "tracking.")
@@ -139,6 +143,17 @@ def _fill_defaults(tree: Tree, traits: set[str]) -> None:
         if traits.issuperset(condition.split()):
             for section, values in sections.items():
                 tree[section] |= {k: v for k, v in values.items() if tree[section].get(k) is None}
+
+
+def _take_automatic(tree: Tree) -> frozenset[str]:
+    """The settings that are `auto`. The tree gets a provisional number for each."""
+    found = set()
+    for key, number in PROVISIONAL.items():
+        section, name = key.split(".")
+        if tree[section].get(name) == "auto":
+            tree[section][name] = number
+            found.add(key)
+    return frozenset(found)
 
 
 def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset[str]]:

@@ -27,6 +27,7 @@ class Basics:
     engine: EngineSetting
     local_metrics: bool
     baselines: bool
+    recipe: Literal["auto", "fixed"]
     rerun: bool
     dry_run: bool | Literal["settings"]
     skip_unavailable: bool

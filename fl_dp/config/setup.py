@@ -69,7 +69,10 @@ class Setup:
             tree["model"] = {"name": "custom", "_target_": custom.target, **custom.arguments}
         privacy = {key: value for key, value in plain(job.privacy).items() if key != "epsilon"}
         tree["privacy"] = {key: value if key in reads else None for key, value in privacy.items()}
-        return tree | {"training": plain(job.training)}
+        tree["training"] = plain(job.training)
+        for section, name in (key.split(".") for key in job.automatic):
+            tree[section][name] = tree[section][name] and "auto"
+        return tree
 
     @cached_property
     def params(self) -> dict[str, str]:

@@ -10,6 +10,7 @@ import numpy as np
 from fl_dp.config.setup import Setup
 from fl_dp.config.tune import GridSearch, Trial
 from fl_dp.errors import require
+from fl_dp.federated.automatic import RATE
 from fl_dp.identity import digest
 
 _TRIALS = 18  # in a default search, however many settings it has
@@ -62,7 +63,7 @@ def _search(setup: Setup, tune: GridSearch) -> Search:
 def _default_axes(setup: Setup) -> dict[str, list[Any]]:
     """Around the job's defaults. A setting that the user gave stays as it is."""
     job = setup.job
-    rate = 0.125 if job.training.lr == "auto" else job.training.lr
+    rate = 0.125 if RATE in job.automatic else job.training.lr
     spans = {"training.lr": (rate / 27, rate * 9)}
     if job.parts.solver:  # it takes no steps
         spans = {"training.l2": (job.training.l2 / 100, job.training.l2 * 100)}

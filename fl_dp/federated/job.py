@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fl_dp.evaluation.decision import Decision
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import Audit
+from fl_dp.federated.automatic import CLIP_NORM, RATE, Descent
 from fl_dp.federated.averaging import Averaging
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Parts, WeightedMean
@@ -29,7 +30,7 @@ _COUNT = "give a whole number of at least 1."
 
 @dataclass(frozen=True)
 class Training:
-    lr: float | Literal["auto"]
+    lr: float
     batch_size: int
     local_epochs: int
     l2: float
@@ -37,8 +38,7 @@ class Training:
     average: float = field(default=0.0, metadata={"neutral": True})
 
     def __post_init__(self) -> None:
-        fits = self.lr == "auto" or 0 < self.lr < math.inf
-        require(fits, "training.lr", self.lr, "give a positive number, or auto.")
+        require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
         require(self.batch_size >= 1, "training.batch_size", self.batch_size, _COUNT)
         require(self.local_epochs >= 1, "training.local_epochs", self.local_epochs, _COUNT)
         require(0 <= self.l2 < math.inf, "training.l2", self.l2, "give zero or a positive number.")
@@ -56,10 +56,9 @@ class Training:
 
     @property
     def step(self) -> ClientStep:
-        """With `lr=auto` its rate is 1, until a run multiplies it by the automatic one."""
         weights = self.class_weights
         relative = tuple(weight / max(weights) for weight in weights) if weights else None
-        return ClientStep(1.0 if self.lr == "auto" else self.lr, self.l2, relative)
+        return ClientStep(self.lr, self.l2, relative)
 
 
 @dataclass(frozen=True)
@@ -81,6 +80,7 @@ class Job:
     metrics: Evaluator = field(default_factory=Evaluator)
     setup_seed: int | None = None  # for the partition and the first weights, if not `seed`
     tuning: Spending | None = None  # what the trials that chose this job spent
+    automatic: frozenset[str] = frozenset()  # the settings that are `auto`; a run works them out
 
     revision: ClassVar[int] = 1  # of what all jobs share: the round loop, engines and accountants
 
@@ -91,6 +91,9 @@ class Job:
         require(
             self.model.dense or self.engine in ("auto", "opacus"), "engine", self.engine, advice
         )
+        if CLIP_NORM in self.automatic and "clip_norm" in self.reads and not self.budget.noiseless:
+            advice = "it is for a row's gradient, which is not clipped here; give a number."
+            require(self.mechanism.clips(self.budget.epsilon), CLIP_NORM, "auto", advice)
         self._check_algorithm()
         self.mechanism.check(self)
         self.audit.check(self)
@@ -118,6 +121,23 @@ class Job:
             require(len(weights) == len(classes), "training.class_weights", list(weights), advice)
         self.algorithm.check(data)
         self.decision.check(data)
+
+    def with_automatic(self, descent: Descent) -> "Job":
+        """The job with a number worked out for each of its `automatic` settings."""
+        clip_norm = descent.clip_norm() if CLIP_NORM in self.automatic else self.privacy.clip_norm
+        lr = descent.rate(clip_norm) if RATE in self.automatic else self.training.lr
+        privacy = replace(self.privacy, clip_norm=clip_norm)
+        return replace(self, training=replace(self.training, lr=lr), privacy=privacy)
+
+    @property
+    def automatic_metrics(self) -> dict[str, float]:
+        """What those of its `automatic` settings that take effect came to."""
+        found = {}
+        if RATE in self.automatic and not self.parts.solver:
+            found["training/lr"] = self.training.lr
+        if CLIP_NORM in self.automatic and self.mechanism.clips(self.budget.epsilon):
+            found["training/clip_norm"] = self.privacy.clip_norm
+        return found
 
     def require_linear(self, mechanism: str) -> None:
         advice = "it needs a convex loss; add model=logistic or model=svm."

@@ -109,8 +109,7 @@ def _summarise(models: dict[Run, Array], scorer: Scorer) -> dict[Run, dict[str, 
 
 def _close(run: Run, state: State, summary: dict[str, Any], scorer: Scorer) -> None:
     metrics = scorer.metrics(summary["models"], run) | run.privacy_metrics()
-    if run.job.training.lr == "auto" and not run.parts.solver:
-        metrics["training/lr"] = run.parts.step.lr
+    metrics |= run.job.automatic_metrics
     if "local" in summary:
         metrics["local/accuracy_mean"] = scorer.mean_accuracy(summary["local"])
     if "audit" in summary:

@@ -15,9 +15,9 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.audit import Target
+from fl_dp.federated.automatic import Descent
 from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.federated.job import Job
-from fl_dp.federated.learning_rate import automatic_rate
 from fl_dp.federated.parts import ScoredRows
 from fl_dp.streams import Streams
 
@@ -50,14 +50,16 @@ class Run:
         if self.data.width != source.width:
             self.architecture = job.model.build(self.data.width, classes)
         self.statistics = self._charge_statistics()
-        self.clients = self._plan(rows, [len(real) for real in dealt])
+        sizes = [len(real) for real in dealt]
+        if job.automatic_metrics:
+            provisional = [client for client in self._plan(rows, sizes) if client.size]
+            descent = Descent.of(provisional, self.parts.aggregator, job.rounds)
+            self.job = job.with_automatic(descent)  # planned again, so what runs is accounted
+            self.parts, self.statistics = self.job.parts, self._charge_statistics()
+        self.clients = self._plan(rows, sizes)
         self.holders = [client for client in self.clients if client.size]
         self.spent = np.max([client.ledger.spent for client in self.holders], axis=0)
 
-        if job.training.lr == "auto":
-            rate = automatic_rate(self.holders, self.parts.aggregator, job.rounds)
-            step = replace(self.parts.step, lr=self.parts.step.lr * rate)
-            self.parts = replace(self.parts, step=step)
         self.owners = job.partition.held_out_owners(source)
         resumed = saved if saved and saved.history else None
         self.state = resumed or State(seed, self.architecture.initial(streams))

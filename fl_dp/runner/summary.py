@@ -23,7 +23,8 @@ _MOST_ROWS = 60
 _COLUMNS = {
     "ε spent": "privacy/epsilon",
     "ε with tuning": "privacy/epsilon_with_tuning",
-    "auto lr": "training/lr",
+    "lr": "training/lr",
+    "clip": "training/clip_norm",
     "accuracy": "accuracy",
     "F1": "f1",
     "AUC": "roc_auc",

@@ -47,7 +47,8 @@ def test_values(line, expected):
 def test_a_setting_that_a_job_ignores_does_not_repeat_it():
     line = "mechanism=none,clip_only,dpsgd epsilon=1,10 privacy.delta=1e-6"
     assert values(line, "epsilon", "privacy.clip_norm", "privacy.delta") == [
-        *[(math.inf, None, None), (math.inf, 4, None), (1, 4, 1e-6), (10, 4, 1e-6)]
+        *[(math.inf, None, None), (math.inf, "auto", None)],
+        *[(1, "auto", 1e-6), (10, "auto", 1e-6)],
     ]
     setups = plan("partition=iid,dirichlet partition.alpha=0.1,1 seed=3")
     assert [run_name(setup, varied(setups)) for setup in setups] == [
@@ -62,14 +63,17 @@ def test_training_defaults_follow_the_dataset_the_model_and_the_mechanism():
         *[(0.01, 1e-6, 1, 200), (0.01, 1e-6, 20, 200), (0.01, 1e-4, 1, 200)],
         *[(0.001, 1e-4, 1, 50), (0.001, 1e-4, 20, 200), (0.001, 1e-4, 1, 50)],
     ]
-    assert values("epsilon=1,inf", "training.lr") == [(0.5,), (0.125,)]
+    keys = "training.lr", "training.average", "privacy.clip_norm"
+    assert values("epsilon=1,inf", *keys) == [("auto", 0.25, "auto"), ("auto", 0.25, None)]
+    assert values("epsilon=1,inf recipe=fixed", *keys) == [(0.5, 0, 4), (0.125, 0, None)]
+    assert values("dataset=loan model=logistic recipe=auto,fixed", *keys) == [(0.01, 0, 10)]
     assert values("epsilon=1,inf training.lr=2", "training.lr") == [(2,), (2,)]
 
 
-def test_the_first_preset_is_five_distributions_by_four_budgets_by_five_seeds():
+def test_the_first_preset_is_five_distributions_by_four_budgets_by_ten_seeds():
     found = Counter(values("experiment=amiri2022", "nodes", "partition.alpha", "epsilon", "rounds"))
     distributions = [(1, None), (15, None), (15, 100), (15, 1), (15, 0.1)]
-    assert found == {(*d, e, 100): 5 for d in distributions for e in (1, 10, 100, math.inf)}
+    assert found == {(*d, e, 100): 10 for d in distributions for e in (1, 10, 100, math.inf)}
 
 
 def test_an_override_replaces_an_axis_and_baselines_stay():

@@ -130,7 +130,7 @@ def test_part_of_the_first_paper_gives_a_partial_report(small, monkeypatch):
     page, found = verdicts("amiri2022", monkeypatch)
     assert (found["A6"], found["A3 (per class, weighted by size)"]) == ("not run", "not run")
     assert found["A10"] != "not run" and len(found) == 11 + 8
-    assert "88 of the preset&#39;s 100 jobs" in page and "rounds=2" in page
+    assert "188 of the preset&#39;s 200 jobs" in page and "rounds=2" in page
     assert "4 runs with other settings" in page
     assert {f"figure_{n}" for n in range(1, 8)} <= {file.stem for file in Path("out").glob("*.pdf")}
     assert pd.read_csv("out/table_1.csv")["Other"].tolist() == [6621, 197]

@@ -1,4 +1,4 @@
-"""What worked with release b20e0ed works now, and gives the same numbers up to rounding."""
+"""What worked with release b20e0ed works now, and with its defaults gives the same numbers."""
 
 import json
 import shutil
@@ -18,6 +18,7 @@ import fl_dp
 from tests.release.jobs import FINISHED, INTERRUPTED, TABLE
 
 HERE = Path(__file__).parent
+ITS_DEFAULTS = "recipe=fixed"
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*has changed since")]
 
 
@@ -36,7 +37,7 @@ def released(tmp_path, monkeypatch):
 
 
 def run(line, *more):
-    return fl_dp.run(*line.split(), *more, config_dir="conf").iloc[0]
+    return fl_dp.run(*line.split(), ITS_DEFAULTS, *more, config_dir="conf").iloc[0]
 
 
 def assert_as_released(result, expected):
@@ -89,16 +90,27 @@ def test_released_targets_resolve(released, capsys):
         pd.testing.assert_frame_equal(named, fl_dp.run(*line))
 
 
+def run_program(*settings):
+    done = subprocess.run([sys.executable, "program.py", *settings], capture_output=True, text=True)
+    assert done.returncode == 0 and "has changed" not in done.stderr, done.stderr
+    return done.stdout
+
+
+def test_a_released_program_runs_with_todays_defaults_beside_its_stored_runs(released):
+    found, expected = json.loads(run_program().splitlines()[-1]), released["program"]
+    assert found["rows"] == [2 * rows for rows in expected["rows"]]
+    assert np.shape(found["probabilities"]) == np.shape(expected["probabilities"])
+
+
 @pytest.mark.parametrize("stored", [True, False], ids=["on its store", "afresh"])
 def test_a_released_program_gives_the_same_answers(released, stored):
     if not stored:
         Path("mlflow.db").unlink()
     elif list(sys.version_info[:2]) != released["python"]:
         pytest.skip("the release knew a script's classes by bytecode, which follows the version")
-    done = subprocess.run([sys.executable, "program.py"], capture_output=True, text=True)
-    assert done.returncode == 0 and "has changed" not in done.stderr, done.stderr
-    assert done.stdout.count("skipped as already done") == 2 * stored
-    found, expected = json.loads(done.stdout.splitlines()[-1]), released["program"]
+    printed = run_program(ITS_DEFAULTS)
+    assert printed.count("skipped as already done") == 2 * stored
+    found, expected = json.loads(printed.splitlines()[-1]), released["program"]
     assert found.pop("predictions") == expected["predictions"]
     for key, values in found.items():
         np.testing.assert_allclose(values, expected[key], rtol=1e-4)

@@ -31,7 +31,7 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
         run.params.items()
         >= {
             **{"dataset": "table", "partition": "dirichlet", "mechanism": "dpsgd", "epsilon": "2"},
-            **{"nodes": "3", "rounds": "3", "seed": "0", "training.lr": "0.125"},
+            **{"nodes": "3", "rounds": "3", "seed": "0", "training.lr": "auto"},
         }.items()
     )
     assert (

@@ -19,7 +19,7 @@ template: |
   Other settings:
 
     seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  baselines  rerun
-    training.lr .batch_size .local_epochs .l2 .class_weights .average
+    recipe=auto|fixed  training.lr .batch_size .local_epochs .l2 .class_weights .average
     privacy.delta .clip_norm .accountant=rdp|prv .composition=tight|basic
     tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
     tracking.uri .experiment

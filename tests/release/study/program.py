@@ -1,4 +1,5 @@
 """A program written against release b20e0ed. It prints each job's results as a line of JSON.
+Its arguments are further settings.
 
 Stored jobs are known by the classes here, so they must never change.
 """
@@ -34,8 +35,9 @@ study = {
     "rounds": 2,
     "device": "cpu",
 }
-swept = fl_dp.sweep(study, {"model.hidden": [4, 3]}, epsilon=[1, 10], seed=range(2), n_jobs=1)
-own = fl_dp.run(study, "partition=dirichlet", model=Tiny, algorithm={"_target_": Squared})
+settings = study, *sys.argv[1:]
+swept = fl_dp.sweep(*settings, {"model.hidden": [4, 3]}, epsilon=[1, 10], seed=range(2), n_jobs=1)
+own = fl_dp.run(*settings, "partition=dirichlet", model=Tiny, algorithm={"_target_": Squared})
 try:
     fl_dp.run(study, epsilon=-1)
     sys.exit("A negative budget was accepted.")
