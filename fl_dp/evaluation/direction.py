@@ -1,4 +1,4 @@
-"""Which way a metric gets better."""
+"""Which way a metric gets better, and the values that it can take."""
 
 import math
 import re
@@ -6,6 +6,17 @@ import re
 _LOWER_IS_BETTER = re.compile(
     r"(validation/)?(loss|privacy/.*|audit/.*|fairness/(dfba|gei|fpr/.*|.*_difference))"
 )
+_A_SHARE = re.compile(
+    r"(validation/)?((balanced_)?accuracy|f1|precision|recall|roc_auc|average_precision"
+    r"|fairness/((tpr|fpr|selection_rate|accuracy|roc_auc)/.*"
+    r"|(equalized_odds|demographic_parity)_difference))"
+)
+
+
+def span(metric: str) -> tuple[float, float]:
+    if _A_SHARE.fullmatch(metric):
+        return 0.0, 1.0
+    return 0.0 if metric.startswith("fairness/eor/") else -math.inf, math.inf
 
 
 def badness(metric: str, value: float) -> float:

@@ -14,39 +14,45 @@ from fl_dp.evaluation.tally import ratio
 def differential_fairness(positives: np.ndarray, rows: np.ndarray) -> float:
     """The largest gap between two groups in the log of either outcome's smoothed rate."""
     rates = np.where(rows > 0, (positives + 0.5) / (rows + 1), np.nan)
-    return float(np.maximum(_gap(np.log(rates)), _gap(np.log1p(-rates))))
+    return float(np.maximum(gap(np.log(rates)), gap(np.log1p(-rates))))
 
 
-def generalised_entropy(outcomes: np.ndarray) -> float:
-    """With α = 2 and benefit = prediction - label + 1."""
-    shares = outcomes.sum(axis=0) / outcomes.sum()
-    benefits = np.array([[1, 2], [0, 1]])
-    return float((ratio((shares * benefits**2).sum(), (shares * benefits).sum() ** 2) - 1) / 2)
+def generalised_entropy(outcomes: np.ndarray) -> np.ndarray:
+    """With α = 2 and benefit = prediction - label + 1, for (..., group, label, prediction)."""
+    benefits, rows = np.array([[1, 2], [0, 1]]), outcomes.sum(axis=(-3, -2, -1))
+    mean, square = ((outcomes * benefits**power).sum(axis=(-3, -2, -1)) / rows for power in (1, 2))
+    return (ratio(square, mean**2) - 1) / 2
+
+
+def rates_by_group(outcomes: np.ndarray, privileged: int) -> dict[str, np.ndarray]:
+    """(..., group), for (..., group, label, prediction)."""
+    actual, predicted = outcomes.sum(axis=-1), outcomes[..., 1]
+    fpr, tpr = np.moveaxis(ratio(predicted, actual), -1, 0)
+    return {
+        "eor": ratio(tpr, tpr[..., [privileged]]),
+        "tpr": tpr,
+        "fpr": fpr,
+        "selection_rate": ratio(predicted.sum(axis=-1), actual.sum(axis=-1)),
+    }
 
 
 def fairness(outcomes: np.ndarray, groups: Sequence[str], privileged: int) -> dict[str, float]:
     """`outcomes` counts (group, label, prediction)."""
     rows, actual = outcomes.sum(axis=(1, 2)), outcomes.sum(axis=2)
     predicted = outcomes[:, :, 1].sum(axis=1)
-    fpr, tpr = ratio(outcomes[:, :, 1], actual).T
-    by_group = {
-        "eor": ratio(tpr, tpr[privileged]),
-        "tpr": tpr,
-        "fpr": fpr,
-        "selection_rate": ratio(predicted, rows),
-    }
+    by_group = rates_by_group(outcomes, privileged)
     metrics = {
         "dfba": differential_fairness(predicted, rows) - differential_fairness(actual[:, 1], rows),
         "gei": generalised_entropy(outcomes),
-        "equalized_odds_difference": np.maximum(_gap(tpr), _gap(fpr)),
-        "demographic_parity_difference": _gap(by_group["selection_rate"]),
+        "equalized_odds_difference": np.maximum(gap(by_group["tpr"]), gap(by_group["fpr"])),
+        "demographic_parity_difference": gap(by_group["selection_rate"]),
     }
     for name, values in by_group.items():
         metrics |= {f"{name}/{group}": value for group, value in zip(groups, values, strict=True)}
     return {f"fairness/{name}": float(value) for name, value in metrics.items()}
 
 
-def _gap(values: np.ndarray) -> float:
-    """The range over the groups that have a value; undefined with fewer than two."""
-    defined = values[~np.isnan(values)]
-    return float(np.ptp(defined)) if len(defined) > 1 else np.nan
+def gap(values: np.ndarray) -> np.ndarray:
+    """The range along the last axis, over the groups that have a value; it needs two of them."""
+    spread = np.fmax.reduce(values, axis=-1) - np.fmin.reduce(values, axis=-1)
+    return np.where((~np.isnan(values)).sum(axis=-1) > 1, spread, np.nan)

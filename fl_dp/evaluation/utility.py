@@ -7,27 +7,37 @@ from fl_dp.evaluation.tally import Tally, ratio
 
 
 def mean_of_defined(values: np.ndarray) -> float:
-    defined = values[~np.isnan(values)]
-    return float(defined.mean()) if len(defined) else np.nan
+    return float(_macro(values))
 
 
-def utility(counts: Tally) -> dict[str, float]:
-    """Of the positive class; beyond two classes, the mean over those where a value is defined."""
-    confusion = counts.confusion
-    hits, actual, predicted = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
+def _macro(values: np.ndarray) -> np.ndarray:
+    defined = ~np.isnan(values)
+    return ratio(values.sum(axis=-1, where=defined), defined.sum(axis=-1))
+
+
+def class_metrics(
+    hits: np.ndarray, actual: np.ndarray, predicted: np.ndarray
+) -> dict[str, np.ndarray]:
+    """From counts of (..., classes). F1, precision and recall are the positive class's; beyond two
+    classes, the mean over those where a value is defined."""
     by_class = {
         "f1": ratio(2 * hits, actual + predicted),
         "precision": ratio(hits, predicted),
         "recall": ratio(hits, actual),
     }
-    binary = len(confusion) == 2
+    binary = hits.shape[-1] == 2
     return {
-        "accuracy": float(hits.sum() / actual.sum()),
-        "balanced_accuracy": mean_of_defined(by_class["recall"]),
-        **{
-            name: float(v[POSITIVE]) if binary else mean_of_defined(v)
-            for name, v in by_class.items()
-        },
+        "accuracy": hits.sum(axis=-1) / actual.sum(axis=-1),
+        "balanced_accuracy": _macro(by_class["recall"]),
+        **{name: v[..., POSITIVE] if binary else _macro(v) for name, v in by_class.items()},
+    }
+
+
+def utility(counts: Tally) -> dict[str, float]:
+    confusion = counts.confusion
+    actual, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
+    found = class_metrics(confusion.diagonal(), actual, predicted)
+    return {name: float(value) for name, value in found.items()} | {
         "loss": float(counts.loss / actual.sum()),
         "classes_predicted": float(np.count_nonzero(predicted)),
     }

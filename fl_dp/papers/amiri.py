@@ -8,7 +8,7 @@ import pandas as pd
 from fl_dp.data.sources.census import BUNDLED
 from fl_dp.errors import FlDpError
 from fl_dp.papers import amiri_figures
-from fl_dp.papers.amiri_claims import CLAIMS, DEPEND_ON_THE_SCHEME
+from fl_dp.papers.amiri_claims import ABOUT_F1, CENTRALISED, CLAIMS, DEPEND_ON_THE_SCHEME
 from fl_dp.papers.amiri_scheme import GROUPS, Scheme
 from fl_dp.papers.grid import Grid, find_grid
 from fl_dp.papers.verdicts import claims_section
@@ -23,21 +23,33 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
     grids = {}
     for name in ("amiri2022", "amiri2022_ablation"):
         grids[name] = Grid([], [f"{name} has not been run."], [])
+        axes = (*_AXES, "decision") if name.endswith("ablation") else _AXES
         with suppress(FlDpError):
             own = name == study.store.experiment
             other = replace(study.store, experiment=name)
-            grids[name] = find_grid(study if own else Study.load(other), _AXES)
+            grids[name] = find_grid(study if own else Study.load(other), axes)
     main, ablation = grids.values()
     paper = Scheme(main, "dirichlet", "equal")
     others = {
-        "per class, weighted by size": Scheme(ablation, "dirichlet", "size"),
-        "Dir(αq), equal sizes": Scheme(ablation, "dirichlet_mix", "size"),
+        "per class, weighted by size": Scheme(ablation, "dirichlet", "size", "argmax"),
+        "Dir(αq), equal sizes": Scheme(ablation, "dirichlet_mix", "size", "argmax"),
     }
     judged = [(claim, "", paper) for claim in CLAIMS]
+    by_auc, by_threshold = (
+        replace(paper, utility="roc_auc"),
+        Scheme(ablation, "dirichlet", "equal", "f1"),
+    )
+    judged += [(claim, "in AUC", by_auc) for claim in CLAIMS if claim.id in ABOUT_F1]
+    judged += [(c, "chosen threshold", by_threshold) for c in CLAIMS if c.id not in CENTRALISED]
     for variant, scheme in others.items():
         judged += [(claim, variant, scheme) for claim in CLAIMS if claim.id in DEPEND_ON_THE_SCHEME]
-    notes = ["Unless a row says otherwise, classes are dealt by Dir(α) and clients count equally."]
+    notes = [
+        "Unless a row says otherwise, classes are dealt by Dir(α) and clients count equally. "
+        '"In AUC" applies the rule for F1 to AUC, and "chosen threshold" applies it to runs with '
+        "decision=f1. A5's intervals cover the seeds alone."
+    ]
     figures = [*amiri_figures.charts(paper), *amiri_figures.ablation(paper, others)]
+    figures += amiri_figures.thresholds(paper, by_threshold)
     return [
         claims_section(judged, notes + main.notes + ablation.notes),
         Section("The paper's table and figures", [_table_one(), *figures]),

@@ -1,8 +1,9 @@
 """The claims of Amiri et al. 2022, each with the comparisons that decide it."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise, product
+from operator import add
 
 import pandas as pd
 
@@ -21,11 +22,15 @@ from fl_dp.papers.amiri_scheme import (
     level,
 )
 from fl_dp.papers.verdicts import Claim, Finding, between, minus, not_negative, positive
+from fl_dp.reporting.cell import as_sample
+from fl_dp.reporting.plots import NAMES
 
 DFBA, GEI = "fairness/dfba", "fairness/gei"
 DEPEND_ON_THE_SCHEME = ("A3", "A4", "A9", "A11")
+ABOUT_F1 = ("A1", "A3", "A4")
+CENTRALISED = ("A10",)
 
-Measure = Callable[[str, float], pd.Series]  # of a distribution and a budget
+Measure = Callable[[str, float], pd.DataFrame]  # of a distribution and a budget
 
 
 def _of(scheme: Scheme, metric: str) -> Measure:
@@ -34,23 +39,27 @@ def _of(scheme: Scheme, metric: str) -> Measure:
 
 def _by_privacy(
     name: str, measure: Measure, distribution: str, first: float, second: float
-) -> tuple[str, pd.Series]:
+) -> tuple[str, pd.DataFrame]:
     what = f"{distribution}: {name} at {level(first)} minus at {level(second)}"
     return what, minus(measure(distribution, first), measure(distribution, second))
 
 
 def _by_skew(
     name: str, measure: Measure, budget: float, first: str, second: str
-) -> tuple[str, pd.Series]:
+) -> tuple[str, pd.DataFrame]:
     what = f"{level(budget)}: {name} at {first} minus at {second}"
     return what, minus(measure(first, budget), measure(second, budget))
 
 
+def _utility(scheme: Scheme) -> tuple[str, Measure]:
+    return NAMES[scheme.utility], _of(scheme, scheme.utility)
+
+
 def _a1(scheme: Scheme) -> Iterator[Finding]:
     for distribution in FEDERATED:
-        yield positive(*_by_privacy("F1", _of(scheme, "f1"), distribution, NO_DP, HIGH))
+        yield positive(*_by_privacy(*_utility(scheme), distribution, NO_DP, HIGH))
         for looser, tighter in pairwise((NO_DP, *PRIVATE)):
-            yield not_negative(*_by_privacy("F1", _of(scheme, "f1"), distribution, looser, tighter))
+            yield not_negative(*_by_privacy(*_utility(scheme), distribution, looser, tighter))
 
 
 def _a2(scheme: Scheme) -> Iterator[Finding]:
@@ -63,22 +72,24 @@ def _a2(scheme: Scheme) -> Iterator[Finding]:
 
 
 def _a3(scheme: Scheme) -> Iterator[Finding]:
-    for budget, metric in product(PRIVATE, ("f1", "recall")):
-        yield positive(*_by_skew(metric, _of(scheme, metric), budget, IID, SKEWED))
+    for budget in PRIVATE:
+        yield positive(*_by_skew(*_utility(scheme), budget, IID, SKEWED))
+        if scheme.utility == "f1":  # recall has no counterpart without a threshold
+            yield positive(*_by_skew("recall", _of(scheme, "recall"), budget, IID, SKEWED))
 
 
 def _a4(scheme: Scheme) -> Iterator[Finding]:
     for distribution in FEDERATED[1:]:
-        yield between(*_by_skew("F1", _of(scheme, "f1"), NO_DP, distribution, IID), -0.02, 0.02)
+        yield between(*_by_skew(*_utility(scheme), NO_DP, distribution, IID), -0.02, 0.02)
 
 
 def _a5(scheme: Scheme) -> Iterator[Finding]:
-    def rise(distribution: str, budget: float) -> pd.Series:
+    def rise(distribution: str, budget: float) -> pd.DataFrame:
         if (distribution, budget) not in scheme.cells:
-            return pd.Series(dtype=float)
+            return as_sample(pd.Series())
         curves = scheme.cells[distribution, budget].f1_by_round
         final = curves.tail(max(len(curves) // 10, 1)).mean()
-        return ((curves >= 0.9 * final).idxmax() / len(curves)).where(final > 0)
+        return as_sample(((curves >= 0.9 * final).idxmax() / len(curves)).where(final > 0))
 
     for budget, distribution in product(PRIVATE, FEDERATED[1:]):
         yield between(*_by_skew("rise time", rise, budget, distribution, IID), -0.1, 0.1)
@@ -99,9 +110,9 @@ def _a7(scheme: Scheme) -> Iterator[Finding]:
 def _eor_gap(scheme: Scheme, *groups: str) -> Measure:
     """The mean distance of the groups' EOR from 1."""
 
-    def measure(distribution: str, budget: float) -> pd.Series:
+    def measure(distribution: str, budget: float) -> pd.DataFrame:
         rates = [scheme.sample(f"fairness/eor/{group}", distribution, budget) for group in groups]
-        return (pd.concat(rates, axis=1) - 1).abs().mean(axis=1, skipna=False)
+        return reduce(add, ((rate - 1).abs() for rate in rates)) / len(rates)
 
     return measure
 

@@ -1,4 +1,4 @@
-"""Figures 1 to 7 of Amiri et al. 2022, and one of the ablation."""
+"""Figures 1 to 7 of Amiri et al. 2022, and two of the ablation."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,10 +7,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fl_dp.papers.amiri_scheme import CENTRAL, GROUPS, IID, Scheme, level
+from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.overview import by_round
 from fl_dp.reporting.parts import Chart
 from fl_dp.reporting.plots import COLOURS, Line, Panel, grid
-from fl_dp.reporting.study import Cell, caveats
+from fl_dp.reporting.study import caveats
 
 _UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
 _INDICES = {"fairness/dfba": "DFBA", "fairness/gei": "GEI"}
@@ -23,8 +24,10 @@ def _against_privacy(scheme: Scheme, metrics: dict[str, str]) -> list[Panel]:
         points = {e: cell.estimate(metric) for (d, e), cell in scheme.cells.items() if d == wanted}
         return Line(wanted, points, colour, "--" if wanted == CENTRAL else "-")
 
+    # A distribution keeps its colour where there is no centralised line.
+    coloured = list(enumerate(scheme.distributions, CENTRAL not in scheme.distributions))
     return [
-        Panel("epsilon", name, [line(m, d, i) for i, d in enumerate(scheme.distributions)], "log")
+        Panel("epsilon", name, [line(m, d, colour) for colour, d in coloured], "log")
         for m, name in metrics.items()
     ]
 
@@ -92,7 +95,7 @@ def charts(scheme: Scheme) -> Iterator[Chart]:
     beside = "Below, each group's share of positive predictions, which DFBA is computed from."
     figures: Sequence[tuple[str, list[list[Panel]]]] = (
         ("Utility against privacy and against distribution.", [privacy(_UTILITY), skew(_UTILITY)]),
-        ("F1 in each round.", [_convergence(scheme)]),
+        ("F1 in each round. The bands cover the seeds alone.", [_convergence(scheme)]),
         (f"DFBA and GEI against privacy. {beside}", [privacy(_INDICES), privacy(_SELECTED)]),
         (f"DFBA and GEI against distribution. {beside}", [skew(_INDICES), skew(_SELECTED)]),
         ("Each group's true-positive rate over White's, against distribution.", [skew(_EOR)]),
@@ -119,3 +122,14 @@ def ablation(paper: Scheme, others: dict[str, Scheme]) -> Iterator[Chart]:
         panels.append(Panel("", "f1", lines, "names", name))
     caption = "F1 under each reading of the paper's partition, and with clipping but no noise."
     yield Chart("ablation", caption, partial(grid, [panels], caveats(clipped), share_y=True))
+
+
+def thresholds(paper: Scheme, chosen: Scheme) -> Iterator[Chart]:
+    if not paper.cells:
+        return
+    panels = _against_privacy(paper, {"f1": "F1 at a probability of one half"})
+    if chosen.cells:
+        panels += _against_privacy(chosen, {"f1": "F1 at a chosen threshold"})
+    panels += _against_privacy(paper, {"roc_auc": "AUC"})
+    caption = "Utility against privacy, by how much it depends on a threshold."
+    yield Chart("thresholds", caption, partial(grid, [panels], caveats(list(paper.cells.values()))))

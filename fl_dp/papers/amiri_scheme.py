@@ -8,7 +8,7 @@ from functools import cached_property
 import pandas as pd
 
 from fl_dp.papers.grid import Grid, sample
-from fl_dp.reporting.study import Cell
+from fl_dp.reporting.cell import Cell
 
 GROUPS = ("Black", "Asian", "Other")
 CENTRAL, IID, SKEWED = "centralised", "IID", "α = 0.1"
@@ -26,12 +26,15 @@ class Scheme:
     grid: Grid
     partition: str
     weighting: str
+    decision: str | None = None  # any, by default
+    utility: str = "f1"  # what the claims about F1 are tested on
 
     @cached_property
     def cells(self) -> dict[tuple[str, float], Cell]:
         """By distribution and ε, from the least skewed to the most."""
         own = self.grid.where({"algorithm.weighting": self.weighting})
         own = [cell for cell in own if cell["mechanism"] in ("none", "dpsgd")]
+        own = [cell for cell in own if self.decision in (None, cell["decision"])]
         federated = Counter(cell["nodes"] for cell in own if cell["nodes"] > 1)
         nodes = 15 if 15 in federated else max(federated, key=federated.__getitem__, default=0)
         found = {}
@@ -50,5 +53,5 @@ class Scheme:
     def budgets(self) -> list[float]:
         return sorted({epsilon for _, epsilon in self.cells}, reverse=True)
 
-    def sample(self, metric: str, distribution: str, epsilon: float) -> pd.Series:
+    def sample(self, metric: str, distribution: str, epsilon: float) -> pd.DataFrame:
         return sample(self.cells.get((distribution, epsilon)), metric)

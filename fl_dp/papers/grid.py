@@ -11,7 +11,8 @@ from fl_dp.config.compose import Composer
 from fl_dp.config.params import label
 from fl_dp.config.sweep import plan_sweep, run_name, varied
 from fl_dp.errors import FlDpError
-from fl_dp.reporting.study import Cell, Study, split
+from fl_dp.reporting.cell import Cell, as_sample
+from fl_dp.reporting.study import Study, split
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Grid:
         return [c for c in self.cells if all(c[key] == value for key, value in wanted.items())]
 
 
-def sample(cell: Cell | None, metric: str) -> pd.Series:
-    return cell.sample(metric) if cell else pd.Series(dtype=float)
+def sample(cell: Cell | None, metric: str) -> pd.DataFrame:
+    return cell.sample(metric) if cell else as_sample(pd.Series())
 
 
 def find_grid(study: Study, axes: Sequence[str]) -> Grid:
@@ -65,9 +66,10 @@ def _changes(composer: Composer, preset: str, cell: Cell, axes: Sequence[str]) -
         expected = build(composer, {"experiment": preset, **place}).params
     except FlDpError:  # an option of the user's own
         expected = {key: cell.settings.get(key, "null") for key in axes}
-    return {
-        key: text for key, text in cell.settings.items() if text not in ("null", expected.get(key))
-    }
+    found = {k: text for k, text in cell.settings.items() if text not in ("null", expected.get(k))}
+    if "tune" in axes:  # the preset has tuned jobs of its own
+        return {k: text for k, text in found.items() if not (k in cell.chosen or "tune." in k)}
+    return found
 
 
 def _follows(cell: Cell, own: dict[str, str], variant: dict[str, str]) -> bool:

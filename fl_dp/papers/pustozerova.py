@@ -1,14 +1,14 @@
 """Pustozerova et al. 2023, doi:10.1109/TrustCom60117.2023.00167: its figures and claims."""
 
 from fl_dp.papers import pustozerova_figures
-from fl_dp.papers.grid import find_grid
+from fl_dp.papers.grid import Grid, find_grid
 from fl_dp.papers.pustozerova_claims import CLAIMS, FOR_ONE_DATASET, P4_TIGHT
 from fl_dp.papers.pustozerova_results import Results
 from fl_dp.papers.verdicts import claims_section
 from fl_dp.reporting.parts import Section
 from fl_dp.reporting.study import Study
 
-_AXES = ("dataset", "mechanism", "nodes", "rounds", "epsilon", "privacy.composition")
+_AXES = ("dataset", "mechanism", "nodes", "rounds", "epsilon", "privacy.composition", "tune")
 _IN_THE_PAPER = ("loan", "purchase")
 
 
@@ -18,7 +18,7 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
     names = sorted(
         {cell["dataset"] for cell in grid.cells}, key=lambda n: (n not in _IN_THE_PAPER, n)
     )
-    datasets = [Results(grid, name) for name in names]
+    datasets = [Results(grid, name, _main_tuning(grid, name)) for name in names]
     sets = {"": [results for results in datasets if results.dataset in _IN_THE_PAPER]}
     sets |= {r.title: [r] for r in datasets if r.dataset not in _IN_THE_PAPER}
     judged = []
@@ -32,8 +32,16 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
         for name in _IN_THE_PAPER
         if name not in names
     ]
-    notes.append("Output perturbation is mechanism=output_paper, whose ε is nominal.")
+    notes.append(
+        "Output perturbation is mechanism=output_paper, whose ε is nominal. The local models' "
+        "predictions are not stored, so P5 counts the rows' chance for the global model only."
+    )
     return [
         claims_section(judged, notes + grid.notes),
         Section("The paper's figures", list(pustozerova_figures.charts(datasets))),
     ], grid.missing
+
+
+def _main_tuning(grid: Grid, dataset: str) -> str:
+    """The claims rest on the published settings, unless an override tuned every job."""
+    return "none" if grid.where({"dataset": dataset, "tune": "none"}) else "grid"

@@ -1,6 +1,7 @@
 """Figures 1 to 4 of Pustozerova et al. 2023, with a row or a panel for each dataset."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,11 @@ from fl_dp.reporting.plots import Line, Panel, grid
 
 
 def _line(
-    results: Results, label: str, sample_at: Callable[[float], pd.Series], colour: int, style: Any
+    results: Results,
+    label: str,
+    sample_at: Callable[[float], pd.DataFrame],
+    colour: int,
+    style: Any,
 ) -> Line:
     samples = {epsilon: sample_at(epsilon) for epsilon in results.values("epsilon")}
     points = {epsilon: estimate(found) for epsilon, found in samples.items() if not found.empty}
@@ -30,7 +35,7 @@ def _line(
 def _with_baseline(
     results: Results, label: str, place: Place, metric: str, colour: int
 ) -> list[Line]:
-    def at(epsilon: float) -> pd.Series:
+    def at(epsilon: float) -> pd.DataFrame:
         return results.sample(place._replace(epsilon=epsilon), metric)
 
     plain = results.sample(place.baseline, metric)
@@ -51,6 +56,13 @@ def _local_and_global(results: Results, mechanism: str) -> Panel:
     place = Place(mechanism, nodes, _nearest(results, "rounds", 1), 0)
     lines = _with_baseline(results, "global", place, "accuracy", 0)
     lines += _with_baseline(results, "mean local", place, "local/accuracy_mean", 3)
+    if results.tune == "none":
+        tuned = replace(results, tune="grid")
+        lines += [
+            line
+            for line in _with_baseline(tuned, "tuned global", place, "accuracy", 2)
+            if line.points
+        ]
     title = f"{results.title}, {nodes} nodes\n{MECHANISMS[mechanism]}"
     return Panel("epsilon", "accuracy", lines, "log", title)
 
@@ -65,7 +77,7 @@ def _by_rounds(results: Results, mechanism: str) -> Panel:
 
 
 def _loss_by_rounds(results: Results, mechanism: str) -> Panel:
-    def at(nodes: int, rounds: int, epsilon: float) -> pd.Series:
+    def at(nodes: int, rounds: int, epsilon: float) -> pd.DataFrame:
         return results.loss(Place(mechanism, nodes, rounds, epsilon))
 
     lines = [
@@ -85,7 +97,7 @@ def _loss_by_rounds(results: Results, mechanism: str) -> Panel:
 
 
 def _loss_at_best(results: Results) -> Panel:
-    def at(mechanism: str, nodes: int, epsilon: float) -> pd.Series:
+    def at(mechanism: str, nodes: int, epsilon: float) -> pd.DataFrame:
         return results.loss(results.better(mechanism, nodes, epsilon))
 
     lines = [
@@ -105,7 +117,10 @@ def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
         return [[panel(results, mechanism) for mechanism in MECHANISMS] for results in datasets]
 
     figures = (
-        ("Accuracy of the global model and the mean of the local ones.", rows(_local_and_global)),
+        (
+            "Accuracy of the global model and the mean of the local ones. ε does not cover tuning.",
+            rows(_local_and_global),
+        ),
         ("Accuracy after one round and after five, at equal total ε.", rows(_by_rounds)),
         ("Utility loss for each node count, one round against five.", rows(_loss_by_rounds)),
         ("Utility loss at the better number of rounds.", [list(map(_loss_at_best, datasets))]),

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fl_dp.papers.grid import Grid, sample
-from fl_dp.reporting.study import Cell
+from fl_dp.reporting.cell import Cell
 
 SGD, OUTPUT = "dpsgd", "output_paper"
 MECHANISMS = {OUTPUT: "output perturbation (nominal ε)", SGD: "DP-SGD"}
@@ -35,6 +35,7 @@ class Place(NamedTuple):
 class Results:
     grid: Grid
     dataset: str
+    tune: str = "none"
 
     @cached_property
     def cells(self) -> dict[Place, Cell]:
@@ -44,7 +45,7 @@ class Results:
                 *(cell["mechanism"], cell["nodes"], cell["rounds"], cell["epsilon"]),
                 tight=cell["privacy.composition"] == "tight" and cell["rounds"] > 1,
             ): cell
-            for cell in self.grid.where({"dataset": self.dataset})
+            for cell in self.grid.where({"dataset": self.dataset, "tune": self.tune})
         }
 
     @property
@@ -55,10 +56,10 @@ class Results:
         """Those of a field of `Place` among the private runs."""
         return sorted({getattr(p, field) for p in self.cells if p.epsilon < math.inf})
 
-    def sample(self, place: Place, metric: str = "accuracy") -> pd.Series:
+    def sample(self, place: Place, metric: str = "accuracy") -> pd.DataFrame:
         return sample(self.cells.get(place), metric)
 
-    def loss(self, place: Place) -> pd.Series:
+    def loss(self, place: Place) -> pd.DataFrame:
         """Utility loss: 1 - accuracy / that without DP, on the same nodes, rounds and seed."""
         private, plain = self.sample(place).align(self.sample(place.baseline), join="inner")
         return 1 - private / plain
@@ -68,5 +69,7 @@ class Results:
         places = [Place(mechanism, nodes, rounds, epsilon) for rounds in self.values("rounds")]
         run = [place for place in places if place in self.cells]
         return max(
-            run, key=lambda p: self.sample(p).mean(), default=Place(mechanism, nodes, 1, epsilon)
+            run,
+            key=lambda p: self.cells[p].values("accuracy").mean(),
+            default=Place(mechanism, nodes, 1, epsilon),
         )

@@ -1,4 +1,4 @@
-"""Verdicts from comparisons. A comparison is a value for each seed, judged by its 95% interval."""
+"""Verdicts from comparisons. A comparison is a sample, judged by its 95% interval."""
 
 import math
 from collections import Counter
@@ -8,18 +8,19 @@ from typing import Any
 
 import pandas as pd
 
-from fl_dp.evaluation.intervals import estimate
+from fl_dp.evaluation.intervals import Uncertainty, estimate
+from fl_dp.papers.power import Need, to_decide, to_decide_all
 from fl_dp.reporting.parts import Section, Table
 
 HOLDS, FAILS, INCONCLUSIVE, NOT_RUN = "holds", "does not hold", "inconclusive", "not run"
 _QUOTED = 6  # comparisons in a claim's evidence; the table of comparisons has them all
 
 METHOD = (
-    "Each claim is a set of comparisons, paired by seed. A comparison holds if its 95% interval "
-    "lies wholly in the claimed range, and does not hold if it lies wholly outside. A claim holds "
-    "if all its comparisons do, and does not hold if any one does not. Otherwise it is "
-    "inconclusive, as it is with one seed or part of the grid. The intervals are not widened for "
-    "the number of comparisons."
+    "Each claim is a set of comparisons, paired by seed and by held-out row. A comparison holds if "
+    "its 95% interval lies wholly in the claimed range, and does not hold if it lies wholly "
+    "outside. A claim holds if all its comparisons do, and does not hold if any one does not. "
+    "Otherwise it is inconclusive, as it is with one seed or part of the grid. The intervals are "
+    "not widened for the number of comparisons."
 )
 
 
@@ -28,6 +29,7 @@ class Finding:
     what: str
     verdict: str
     value: str
+    need: Need | None = None  # if more seeds or rows could decide it
 
 
 @dataclass(frozen=True)
@@ -38,33 +40,36 @@ class Claim:
     test: Callable[[Any], Iterable[Finding]]
 
 
-def between(what: str, sample: pd.Series, low: float, high: float) -> Finding:
-    """An empty sample was not run; one with fewer than two defined values decides nothing."""
+def between(what: str, sample: pd.DataFrame, low: float, high: float) -> Finding:
+    """An empty sample was not run; one with fewer than two defined seeds decides nothing."""
     if sample.empty:
         return Finding(what, NOT_RUN, "")
-    mean, half, count = found = estimate(sample)
-    value = str(found) + f", undefined for {len(sample) - count} seed(s)" * (
-        0 < count < len(sample)
-    )
-    if low < mean - half and mean + half <= high:
+    found = estimate(sample)
+    undefined = len(sample) - found.count
+    value = found.text(with_ends=True)
+    value += f", undefined for {undefined} seed(s)" * bool(found.count and undefined)
+    if found.count < 2:
+        return Finding(what, INCONCLUSIVE, value)
+    if low < found.low and found.high <= high:
         return Finding(what, HOLDS, value)
-    outside = mean + half <= low or mean - half > high
-    return Finding(what, FAILS if outside else INCONCLUSIVE, value)
+    if found.high <= low or found.low > high:
+        return Finding(what, FAILS, value)
+    return Finding(what, INCONCLUSIVE, value, to_decide(Uncertainty.of(sample), low, high))
 
 
-def positive(what: str, sample: pd.Series) -> Finding:
+def positive(what: str, sample: pd.DataFrame) -> Finding:
     return between(what, sample, 0, math.inf)
 
 
-def not_negative(what: str, sample: pd.Series) -> Finding:
+def not_negative(what: str, sample: pd.DataFrame) -> Finding:
     """Holds unless the interval shows otherwise."""
     found = positive(what, -sample)
     decided = estimate(sample).count > 1
     verdict = (FAILS if found.verdict == HOLDS else HOLDS) if decided else found.verdict
-    return Finding(what, verdict, str(estimate(sample)) if found.value else "")
+    return Finding(what, verdict, estimate(sample).text(with_ends=True) if found.value else "")
 
 
-def minus(first: pd.Series, second: pd.Series) -> pd.Series:
+def minus(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
     """For the seeds that both have."""
     left, right = first.align(second, join="inner")
     return left - right
@@ -73,6 +78,18 @@ def minus(first: pd.Series, second: pd.Series) -> pd.Series:
 def verdict(findings: Sequence[Finding]) -> str:
     found = {finding.verdict for finding in findings} or {NOT_RUN}
     return FAILS if FAILS in found else found.pop() if len(found) == 1 else INCONCLUSIVE
+
+
+def what_would_decide(findings: Sequence[Finding]) -> str:
+    """Nothing for a claim that is decided, or that lacks runs."""
+    open_ = [finding for finding in findings if finding.verdict != HOLDS]
+    needs = [finding.need for finding in open_ if finding.need]
+    if verdict(findings) != INCONCLUSIVE or not needs:
+        return ""
+    need = to_decide_all(needs)
+    if need.would_hold and len(needs) < len(open_):
+        return ""
+    return f" If the means stayed, {need} would show that it {HOLDS if need.would_hold else FAILS}."
 
 
 def _evidence(findings: Sequence[Finding]) -> str:
@@ -86,7 +103,7 @@ def _evidence(findings: Sequence[Finding]) -> str:
     quoted = "; ".join(f"{f.what} = {f.value} ({f.verdict})" for f in run[:_QUOTED])
     tally = ", ".join(f"{name}: {counts[name]}" for name in order if counts[name])
     end = "; ..." if run[_QUOTED:] else "."
-    return f"Of {len(findings)} comparisons, {tally}. {quoted}{end}"
+    return f"Of {len(findings)} comparisons, {tally}. {quoted}{end}{what_would_decide(findings)}"
 
 
 def claims_section(judged: Iterable[tuple[Claim, str, Any]], notes: Sequence[str]) -> Section:
@@ -98,10 +115,10 @@ def claims_section(judged: Iterable[tuple[Claim, str, Any]], notes: Sequence[str
             list(claim.test(results)),
         )
         rows.append((name, claim.statement, verdict(findings), _evidence(findings)))
-        details += [(name, f.what, f.value, f.verdict) for f in findings]
+        details += [(name, f.what, f.value, f.verdict, str(f.need or "")) for f in findings]
         rules[claim.id] = claim.rule
     shown = pd.DataFrame(rows, columns=["claim", "statement", "verdict", "evidence"])
-    compared = pd.DataFrame(details, columns=["claim", "comparison", "value", "verdict"])
+    compared = pd.DataFrame(details, columns=["claim", "comparison", "value", "verdict", "needs"])
     stated = pd.DataFrame(rules.items(), columns=["claim", "rule"])
     tables = [
         Table("claims", "The verdicts.", shown.drop(columns="statement"), shown),

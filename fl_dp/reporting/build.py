@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fl_dp.errors import FlDpError
-from fl_dp.reporting import overview
+from fl_dp.reporting import listing, overview
 from fl_dp.reporting.choosing import Limit, choosing, metric_named
 from fl_dp.reporting.cost import cost_of_privacy
 from fl_dp.reporting.page import write_page
@@ -18,6 +18,7 @@ Paper = Callable[[Study], tuple[list[Section], list[str]]]
 
 # Drawing takes most of a report's time, and a paper brings its own figures.
 _MOST_CHARTS, _MOST_BESIDE_A_PAPER = 24, 6
+_NOT_OF_ROWS = ("privacy/", "training/", "decision/", "classes_predicted")
 
 
 def write_report(
@@ -34,13 +35,13 @@ def write_report(
     if study.cells:
         wanted = [Limit.parse(text, study) for text in limits]
         caption = "Each setting, as its mean over seeds."
-        results = overview.results_table("results", caption, study.cells, study.axes)
+        results = listing.results_table("results", caption, study.cells, study.axes)
         sections += [
             Section("Results", [results]),
             overview.charts(study, _MOST_BESIDE_A_PAPER if paper else _MOST_CHARTS),
             choosing(study, wanted, metric_named(best, study)),
         ]
-    sections.append(overview.gaps(study, missing))
+    sections.append(listing.gaps(study, missing))
     brief = study.table[["run_id", "name", "status"]]
     caption = "Every run. The CSV file has all its settings and final metrics."
     sections.append(Section("Runs", [Table("runs", caption, study.table, brief)]))
@@ -63,20 +64,39 @@ def _introduction(study: Study) -> Section:
             f"{finished:,} of {len(study.table):,} runs finished. Settings: {len(study.cells):,}. "
             f"Varied among those: {varied}."
             + (f" Some runs are marked: {notes}." if notes else ""),
-            "Metrics are those of the last round, on held-out rows. Bars, bands and ± give the 95% "
-            "interval of the mean over seeds (Student's t); one seed has none.",
+            _about_intervals(study),
             *_about_chance(study),
         ],
     )
+
+
+def _about_intervals(study: Study) -> str:
+    text = (
+        "Metrics are those of the last round, on held-out rows. Bars, ± and brackets give the 95% "
+        "interval of the mean, over the seeds and the held-out rows together. With one seed, it "
+        "covers the rows alone."
+    )
+    if lacking := sum(not cell.covers_rows("accuracy") for cell in study.cells):
+        text += f" For {lacking:,} settings the predictions are gone, so it covers the seeds alone."
+    seeds_only = {
+        re.sub(r"^(validation|audit)/.*", r"\1/...", metric)
+        for cell in study.cells
+        for metric in cell.metrics
+        if cell.covers_rows("accuracy")
+        and not (cell.covers_rows(metric) or metric.startswith(_NOT_OF_ROWS))
+        and cell.values(metric).notna().any()
+    }
+    named = f" For these metrics it covers the seeds alone: {', '.join(sorted(seeds_only))}."
+    return text + named * bool(seeds_only)
 
 
 def _about_chance(study: Study) -> list[str]:
     sizes = [cell.rows.groups for cell in study.cells if cell.rows and cell.rows.groups]
     small = ", ".join(dict.fromkeys(name for each in sizes for name in each.too_small()))
     floor = (
-        "The intervals leave out the chance in the held-out rows, which alone opens gaps between "
-        'groups. A column that ends in "if fair" gives the gap that a model with the same rates in '
-        "every group would show on these rows, on average."
+        "The chance in the held-out rows alone opens gaps between groups. A column that ends in "
+        '"if fair" gives the gap that a model with the same rates in every group would show on '
+        "these rows, on average."
     )
     return (
         [floor + f" These groups are too small to judge: {small}." * bool(small)] if sizes else []

@@ -11,10 +11,11 @@ from matplotlib.figure import Figure
 
 from fl_dp.errors import FlDpError, suggest
 from fl_dp.evaluation.direction import badness
-from fl_dp.reporting.overview import results_table
+from fl_dp.reporting.cell import Cell
+from fl_dp.reporting.listing import results_table
 from fl_dp.reporting.parts import Chart, Section
 from fl_dp.reporting.plots import COLOURS, MARKERS, NAMES, log_places
-from fl_dp.reporting.study import Cell, Study, caveats, comparable
+from fl_dp.reporting.study import Study, caveats, comparable
 
 EPSILON, UNFAIRNESS = "privacy/epsilon", "fairness/equalized_odds_difference"
 _LISTED = 10
@@ -40,6 +41,12 @@ class Limit:
         found = value(cell, self.metric)
         return found <= self.bound if self.at_most else found >= self.bound
 
+    def may_admit(self, cell: Cell) -> bool:
+        """Whether the held-out interval reaches the limit, even if the mean does not."""
+        _, low, high, _ = cell.estimate(self.metric)
+        reaches = low <= self.bound if self.at_most else high >= self.bound
+        return self.admits(cell) or (reaches and self.metric != EPSILON)
+
     def __str__(self) -> str:
         name = "ε" if self.metric == EPSILON else NAMES.get(self.metric, self.metric)
         return f"{name} {'≤' if self.at_most else '≥'} {self.bound:g}"
@@ -60,8 +67,8 @@ def metric_named(name: str, study: Study) -> str:
 def value(cell: Cell, metric: str) -> float:
     """The mean over seeds; for ε the worst, and infinity if it is only nominal."""
     if metric != EPSILON:
-        return cell.estimate(metric).mean
-    return cell.sample(metric).max() if cell.tag("privacy.guarantee") == "proved" else math.inf
+        return cell.values(metric).mean()
+    return cell.values(metric).max() if cell.tag("privacy.guarantee") == "proved" else math.inf
 
 
 def _cost(cell: Cell, metric: str) -> float:
@@ -95,11 +102,24 @@ def frontier(cells: Sequence[Cell], best: str) -> list[Cell]:
     ]
 
 
-def best_within(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
-    best = judged(cells, best)
+def _admitted(cells: Sequence[Cell], limits: Sequence[Limit]) -> list[Cell]:
     limits = [replace(limit, metric=judged(cells, limit.metric)) for limit in limits]
-    admitted = [c for c in cells if _of_use(c) and all(limit.admits(c) for limit in limits)]
-    return sorted(admitted, key=lambda cell: _cost(cell, best))[:_LISTED]
+    return [cell for cell in cells if all(limit.admits(cell) for limit in limits)]
+
+
+def _best(cells: Sequence[Cell], best: str) -> list[Cell]:
+    return sorted(filter(_of_use, cells), key=lambda cell: _cost(cell, best))[:_LISTED]
+
+
+def best_within(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
+    return _best(_admitted(cells, limits), judged(cells, best))
+
+
+def not_ruled_out(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
+    """The best of the cells that miss a limit by no more than chance could explain."""
+    admitted = _admitted(cells, limits)
+    near = [c for c in cells if c not in admitted and all(limit.may_admit(c) for limit in limits)]
+    return _best(near, judged(cells, best))
 
 
 def choosing(study: Study, limits: Sequence[Limit], best: str) -> Section:
@@ -128,6 +148,10 @@ def choosing(study: Study, limits: Sequence[Limit], best: str) -> Section:
         caption = f"The best settings by {NAMES.get(best, best)}, within {within} ({about})."
         caption += "" if chosen else " None is within these limits."
         section.parts.append(results_table(f"best{suffix}", caption, chosen, study.axes, used))
+        if near := not_ruled_out(cells, limits, best):
+            caption = f"These miss a limit, but their intervals reach it ({about})."
+            table = results_table(f"not_ruled_out{suffix}", caption, near, study.axes, used)
+            section.parts.append(table)
     return section
 
 

@@ -6,13 +6,15 @@ import pandas as pd
 
 from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.reporting.overview import describe
+from fl_dp.reporting.cell import Cell
+from fl_dp.reporting.listing import describe, interval_columns
 from fl_dp.reporting.parts import Section, Table
 from fl_dp.reporting.plots import NAMES
-from fl_dp.reporting.study import Cell, Study, split
+from fl_dp.reporting.study import Study, split
 
 _METRICS = ("roc_auc", "accuracy", "f1", "fairness/equalized_odds_difference")
 _MOST_SENTENCES = 6
+_ONE_SEED = " With one seed, this leaves out the chance in training; add 'seed=range(5)'."
 _ADVICE = (
     "Run the same sweep with baselines=true. That adds training without DP, centralised training "
     "and each client alone, and reruns nothing."
@@ -40,15 +42,10 @@ def _of_privacy(key: str) -> bool:
     return key == "epsilon" or key.startswith(("mechanism", "privacy.", "audit", "job.code"))
 
 
-def _derived(cell: Cell) -> dict[str, str]:
-    automatic = "training/lr" in cell.metrics
-    return {"training.lr": f"{cell.estimate('training/lr').mean:.3g}"} if automatic else {}
-
-
 def _differences(cell: Cell, base: Cell) -> dict[str, str]:
     """The baseline's other settings that are not the cell's, such as a default that follows DP."""
-    ours, theirs = (each.settings | each.chosen | _derived(each) for each in (cell, base))
-    return {k: text for k, text in theirs.items() if not _of_privacy(k) and ours.get(k) != text}
+    theirs = base.as_run.items()
+    return {k: text for k, text in theirs if not _of_privacy(k) and cell.as_run.get(k) != text}
 
 
 def _baseline(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
@@ -59,7 +56,7 @@ def _baseline(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
 
 
 def change(cell: Cell, base: Cell, metric: str) -> Estimate:
-    """Seed by seed. Runs without a seed are paired in their order."""
+    """Seed by seed, and on the same reweightings of the rows. Unseeded runs pair in their order."""
     samples = cell.sample(metric), base.sample(metric)
     if any(sample.index.isna().any() for sample in samples):
         samples = samples[0].reset_index(drop=True), samples[1].reset_index(drop=True)
@@ -84,7 +81,7 @@ def _in_words(pairs: dict[Cell, Cell], axes: list[str]) -> str:
         return "The runs with DP and those without it have no seed in common."
     if len(cells) > _MOST_SENTENCES:
         return f"{opening} between {told(ranked[0])} and {told(ranked[-1])}."
-    single = " One seed gives no interval; add 'seed=range(5)'." * (found[ranked[0]].count == 1)
+    single = _ONE_SEED * (found[ranked[0]].count == 1)
     return f"{opening} {'; '.join(told(cell) for cell in cells if cell in ranked)}.{single}"
 
 
@@ -96,12 +93,12 @@ def _table(pairs: dict[Cell, Cell], axes: list[str]) -> Table:
     for metric in _METRICS:
         found = [change(*pair, metric) for pair in pairs.items()]
         if any(each.count for each in found):
-            numbers |= {metric: [e.mean for e in found], f"{metric} ±": [e.half for e in found]}
+            numbers |= interval_columns(metric, found)
             texts[f"Δ {NAMES.get(metric, metric)}"] = list(map(str, found))
     others = {"without DP, also": [label(dict(_differences(*pair))) for pair in pairs.items()]}
     caption = (
-        "Each private setting minus the same without DP, paired by seed, with the 95% interval "
-        "over seeds. The last column names any other setting in which the run without DP differs."
+        "Each private setting minus the same without DP, paired by seed and by held-out row. The "
+        "last column names any other setting in which the run without DP differs."
     )
     frames = (left.join(pd.DataFrame(right | others)) for right in (numbers, texts))
     return Table("cost_of_privacy", caption, *frames)

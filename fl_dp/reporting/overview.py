@@ -1,4 +1,4 @@
-"""What any experiment gets: its results, its gaps, and figures against whatever it varied."""
+"""The figures that any experiment gets, against whatever it varied."""
 
 import math
 import re
@@ -8,96 +8,16 @@ from functools import partial
 from itertools import islice, zip_longest
 from typing import Any
 
-import pandas as pd
 from matplotlib.figure import Figure
 
-from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.reporting.parts import Chart, Section, Table
+from fl_dp.reporting.cell import Cell
+from fl_dp.reporting.listing import FAMILIES
+from fl_dp.reporting.parts import Chart, Section
 from fl_dp.reporting.plots import NAMES, Line, Panel, grid
-from fl_dp.reporting.study import Cell, Study, caveats, comparable, split
+from fl_dp.reporting.study import Study, caveats, comparable, split
 
-_FAMILIES = {
-    "utility": ("accuracy", "roc_auc", "f1", "precision", "recall"),
-    "fairness": (
-        "fairness/equalized_odds_difference",
-        "fairness/demographic_parity_difference",
-        "fairness/dfba",
-        "fairness/gei",
-    ),
-    "audit": ("audit/epsilon_lower", "audit/auc", "audit/tpr_at_1pct_fpr"),
-}
-_HEADLINE = (
-    "privacy/epsilon",
-    "training/lr",
-    *(metric for family in _FAMILIES.values() for metric in family),
-)
 _MOST_LINES = 8  # as many as there are colours
-
-
-def describe(cells: Sequence[Cell], axes: Sequence[str]) -> pd.DataFrame:
-    """The columns that say which cell a row is."""
-    keys = list(axes) or ["epsilon"]
-    rows = [
-        {key: "" if cell[key] is None else cell.settings[key] for key in keys}
-        | {"seeds": len(cell.runs), "note": ", ".join(cell.flags)}
-        for cell in cells
-    ]
-    table = pd.DataFrame(rows, columns=[*keys, "seeds", "note"])
-    if any(cell.chosen for cell in cells):
-        table.insert(len(keys), "tuned", [label(dict(cell.chosen)) for cell in cells])
-    return table
-
-
-def results_table(
-    name: str, caption: str, cells: Sequence[Cell], axes: Sequence[str], also: Sequence[str] = ()
-) -> Table:
-    """The CSV file has every metric. The page has the main ones, and those in `also`."""
-    metrics = list(dict.fromkeys(metric for cell in cells for metric in cell.metrics))
-    numbers: dict[str, list] = {}
-    texts: dict[str, list] = {}
-    for metric in [
-        *(m for m in _HEADLINE if m in metrics),
-        *(m for m in metrics if m not in _HEADLINE),
-    ]:
-        found = [cell.estimate(metric) for cell in cells]
-        numbers[metric], numbers[f"{metric} ±"] = [e.mean for e in found], [e.half for e in found]
-        if metric == "privacy/epsilon":
-            texts["ε spent"] = [f"{cell.sample(metric).max():.5g}" for cell in cells]
-        elif metric == "privacy/epsilon_with_tuning":
-            texts["ε with tuning"] = [cell.sample(metric).max() for cell in cells]
-        elif metric in (*_HEADLINE, *also):
-            texts[NAMES.get(metric, metric)] = list(map(str, found))
-        if any(metric in cell.gaps_if_fair for cell in cells):
-            floors = [cell.gaps_if_fair.get(metric, math.nan) for cell in cells]
-            numbers[f"{metric} if fair"] = floors
-            texts[f"{NAMES[metric]} if fair"] = [
-                f"{floor:.3f}".replace("nan", "undefined") for floor in floors
-            ]
-    left = describe(cells, axes)
-    return Table(name, caption, left.join(pd.DataFrame(numbers)), left.join(pd.DataFrame(texts)))
-
-
-def gaps(study: Study, missing: Sequence[str]) -> Section:
-    rows = []
-    for run in study.table.to_dict("records"):
-        if run["status"] != "FINISHED":
-            problem = "failed" if run["status"] == "FAILED" else "unfinished"
-            detail = run["failure"] if isinstance(run["failure"], str) else run["status"].lower()
-            rows.append((problem, run["name"], detail))
-    for cell in study.cells:
-        undefined = [metric for metric in cell.metrics if cell.sample(metric).isna().any()]
-        if undefined:
-            seeds = max(cell.sample(metric).isna().sum() for metric in undefined)
-            detail = f"{', '.join(undefined)}: in up to {seeds} of {len(cell.runs)} seeds"
-            rows.append(("undefined", cell.label(study.axes or ["epsilon"]), detail))
-    rows += [("missing", name, "no run") for name in missing]
-    if not rows:
-        return Section("Gaps", ["No run failed or is missing, and every metric is defined."])
-    frame = pd.DataFrame(rows, columns=["problem", "job", "detail"])
-    counts = ", ".join(f"{n:,} {problem}" for problem, n in frame["problem"].value_counts().items())
-    caption = f"{counts}. Means leave these out."
-    return Section("Gaps", [Table("gaps", caption, frame)])
 
 
 def charts(study: Study, most: int) -> Section:
@@ -105,9 +25,9 @@ def charts(study: Study, most: int) -> Section:
     kinds = [
         _against(study, axis, family)
         for axis in sorted(study.axes or ["epsilon"], key=lambda axis: axis != "epsilon")
-        for family in _FAMILIES
+        for family in FAMILIES
     ]
-    kinds.insert(len(_FAMILIES), _convergence(study))
+    kinds.insert(len(FAMILIES), _convergence(study))
     ranked = [(k, c) for turn in zip_longest(*kinds) for k, c in enumerate(turn) if c is not None]
     chosen = [chart for _, chart in sorted(islice(ranked, most), key=lambda pair: pair[0])]
     rest = f"{len(ranked) - most:,} further views are not drawn; the table has all their numbers."
@@ -164,7 +84,7 @@ def _against(study: Study, axis: str, family: str) -> Iterator[Chart]:
         ]
     for group in groups:
         for cells in _facets(group, others):
-            metrics = [m for m in _FAMILIES[family] if any(m in cell.metrics for cell in cells)]
+            metrics = [m for m in FAMILIES[family] if any(m in cell.metrics for cell in cells)]
             if metrics and (len(split(cells, [axis])) > 1 or not study.axes):
                 count += 1
                 caption = f"{family.capitalize()} against {NAMES.get(axis, axis)}."
@@ -197,7 +117,7 @@ def _beside_the_claim(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Pane
         Line(
             f"claimed ε {name}".strip(),
             {
-                cell[panel.x]: Estimate(cell["epsilon"], math.nan, 1)
+                cell[panel.x]: estimate([cell["epsilon"]])
                 for cell in line
                 if cell["epsilon"] < math.inf and panel.y in cell.metrics
             },
@@ -226,4 +146,8 @@ def _convergence(study: Study) -> Iterator[Chart]:
     long = [cell for cell in study.cells if cell["rounds"] > 1]
     facets = (cells for group in comparable(long) for cells in _facets(group, study.axes))
     for count, cells in enumerate(facets, 1):
-        yield Chart(_numbered("convergence", count), "F1 in each round.", partial(draw, cells))
+        yield Chart(
+            _numbered("convergence", count),
+            "F1 in each round. The bands cover the seeds alone.",
+            partial(draw, cells),
+        )

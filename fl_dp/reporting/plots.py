@@ -32,7 +32,6 @@ STYLE: Any = {
 }
 NAMES = {
     "epsilon": "ε",
-    "training/lr": "automatic rate",
     "f1": "F1",
     "roc_auc": "AUC",
     "fairness/dfba": "DFBA",
@@ -129,17 +128,18 @@ def _draw(axes: Axes, panel: Panel) -> dict[str, Any]:
         if line.level:
             handles[line.label] = axes.axhline(next(iter(line.points.values())).mean, **look)
             continue
-        x, mean, half = np.array(sorted((places[x], *y[:2]) for x, y in line.points.items())).T
+        x, mean, low, high = np.array(sorted((places[x], *y[:3]) for x, y in line.points.items())).T
         if panel.scale == "rounds" and len(x) > 1:
             handles[line.label] = axes.plot(x, mean, **look)[0]
-            axes.fill_between(x, mean - half, mean + half, color=look["color"], alpha=0.15, lw=0)
+            axes.fill_between(x, low, high, color=look["color"], alpha=0.15, lw=0)
         else:
             aside = (index - (len(lines) - 1) / 2) * min(0.04, 0.2 / len(lines))  # so bars show
             x = x + aside * (panel.scale == "names")
             look |= {"marker": MARKERS[line.colour % 8], "markersize": 4}
             if line.style != "-":
                 look["markerfacecolor"] = "white"
-            handles[line.label] = axes.errorbar(x, mean, half, capsize=2, elinewidth=0.7, **look)[0]
+            bars = np.maximum([mean - low, high - mean], 0)
+            handles[line.label] = axes.errorbar(x, mean, bars, capsize=2, elinewidth=0.7, **look)[0]
     if panel.wide_y:
         axes.set_yscale("symlog", linthresh=1)
         axes.yaxis.set_major_formatter("{x:g}")

@@ -1,10 +1,16 @@
-"""The held-out rows that a run was scored on."""
+"""The held-out rows that runs were scored on, and what they predicted for them.
 
+A run's artifacts may be gone, which leaves the rest of a report as it is.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from fl_dp.errors import FlDpError
+from fl_dp.evaluation.bootstrap import Bootstrap, Predictions
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.tracking.runs import StoredRun
 from fl_dp.tracking.store import Store
@@ -13,6 +19,7 @@ from fl_dp.tracking.store import Store
 class Rows(NamedTuple):
     commonest_share: float
     groups: GroupSizes | None
+    bootstrap: Bootstrap
 
 
 def rows_key(run: StoredRun) -> tuple[str, ...]:
@@ -21,13 +28,34 @@ def rows_key(run: StoredRun) -> tuple[str, ...]:
     return run.tags["data.fingerprint"], *sorted(settings)
 
 
-def read_rows(store: Store, run: StoredRun) -> Rows | None:
-    """None if the run's artifacts are gone, which leaves the rest of a report as it is."""
+def _read(store: Store, run: StoredRun, columns: list[str]) -> pd.DataFrame | None:
     try:
         with store.artifact(run.id, "predictions.parquet") as file:
-            table = pd.read_parquet(file, columns=["label", "group"])
+            return pd.read_parquet(file, columns=columns)
     except FlDpError:
         return None
-    codes, names = pd.factorize(table["group"], sort=True)
-    groups = GroupSizes.of(list(names), codes, table["label"].to_numpy()) if len(names) else None
-    return Rows(table["label"].value_counts(normalize=True).max(), groups)
+
+
+def read_rows(store: Store, run: StoredRun) -> Rows | None:
+    if (table := _read(store, run, ["label", "group"])) is None:
+        return None
+    labels = table["label"].to_numpy(np.int64)
+    codes, found = pd.factorize(table["group"], sort=True)
+    names = list(found)
+    privileged = names.index(run.tags["data.privileged"]) if names else 0
+    return Rows(
+        np.bincount(labels).max() / len(labels),
+        GroupSizes.of(names, codes, labels) if names else None,
+        Bootstrap(labels, codes, names, privileged),
+    )
+
+
+def read_predictions(store: Store, runs: Sequence[StoredRun]) -> list[Predictions] | None:
+    found = []
+    for run in runs:
+        ranked = "roc_auc" in run.metrics  # the first release kept neither that nor the scores
+        if (table := _read(store, run, ["prediction", *["score"] * ranked])) is None:
+            return None
+        scores = table["score"].to_numpy() if ranked else None
+        found.append(Predictions(table["prediction"].to_numpy(np.int64), scores))
+    return found

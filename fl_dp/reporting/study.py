@@ -1,106 +1,23 @@
-"""An experiment's runs, sorted into cells: the runs of a cell differ in seed and device only."""
+"""An experiment's runs, sorted into cells, and the settings that tell those apart."""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pandas as pd
 
 from fl_dp.config import COMPONENTS
-from fl_dp.config.params import label, read
-from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.reporting.results import history, own_runs, table_of
+from fl_dp.reporting.cell import Cell, chosen_by_tuning
+from fl_dp.reporting.results import own_runs, table_of
 from fl_dp.reporting.rows import Rows, read_rows, rows_key
-from fl_dp.tracking.keys import metric_name
-from fl_dp.tracking.runs import TUNED_TAG, StoredRun
+from fl_dp.tracking.runs import StoredRun
 from fl_dp.tracking.store import Store
 
 _LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
 _POOLED = ("seed", "device")
-_IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
-
-
-@dataclass(frozen=True, eq=False)
-class Cell:
-    store: Store
-    settings: dict[str, str]
-    runs: tuple[StoredRun, ...]
-    rows: Rows | None
-
-    def __getitem__(self, key: str) -> Any:
-        return read(self.settings.get(key, "null"))
-
-    def tag(self, key: str) -> str:
-        return self.runs[0].tags[key]
-
-    @property
-    def chosen(self) -> dict[str, str]:
-        """What tuning chose. In `settings` these read "tuned", so that a line joins its budgets."""
-        return _chosen(self.runs[0])
-
-    @cached_property
-    def _table(self) -> pd.DataFrame:
-        return table_of(self.runs).set_index("seed")
-
-    @cached_property
-    def metrics(self) -> list[str]:
-        run = self.runs[0]
-        return [metric_name(key, run.tags) for key in sorted(run.metrics)]
-
-    def sample(self, metric: str) -> pd.Series:
-        """The final value for each seed."""
-        if metric in self.metrics:
-            return self._table[metric]
-        return pd.Series(math.nan, self._table.index)
-
-    def estimate(self, metric: str) -> Estimate:
-        return estimate(self.sample(metric))
-
-    @cached_property
-    def f1_by_round(self) -> pd.DataFrame:
-        """(rounds, seeds)."""
-        points = history(self.store, self.runs, ["f1"])
-        table = points.pivot(index="round", columns="run_id", values="f1")
-        return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
-
-    @property
-    def one_class(self) -> bool:
-        return bool((self.sample("classes_predicted") == 1).any())
-
-    @cached_property
-    def few_positives(self) -> bool:
-        """For any seed."""
-        groups = self.rows and self.rows.groups
-        return bool(
-            groups and any(map(groups.predicts_few_positives, self._table.to_dict("records")))
-        )
-
-    @cached_property
-    def gaps_if_fair(self) -> dict[str, float]:
-        if not (self.rows and self.rows.groups):
-            return {}
-        return self.rows.groups.gaps_if_fair(self._table[self.metrics].mean().to_dict())
-
-    @property
-    def synthetic(self) -> bool:
-        return self.tag("data.synthetic") == "true"
-
-    @property
-    def flags(self) -> list[str]:
-        flags = {
-            "nominal ε": self.tag("privacy.guarantee") == "nominal",
-            "ε per client": self.tag("privacy.unit") == "client",
-            "synthetic data": self.synthetic,
-            "predicts one class": self.one_class,
-            "predicts few positives": self.few_positives and not self.one_class,
-        }
-        return [flag for flag, applies in flags.items() if applies]
-
-    def label(self, keys: Iterable[str]) -> str:
-        return label({key: self.settings[key] for key in keys if self[key] is not None})
+IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
 
 
 @dataclass(frozen=True)
@@ -117,7 +34,7 @@ class Study:
         runs = own_runs(store)
         alike: dict[tuple, dict[str, StoredRun]] = defaultdict(dict)
         for run in (run for run in runs if run.finished):
-            tags = {key: run.tags.get(key, "null") for key in _IDENTIFYING_TAGS}
+            tags = {key: run.tags.get(key, "null") for key in IDENTIFYING_TAGS}
             settings = {key: text for key, text in run.params.items() if key not in _POOLED} | tags
             # The first release ran a job once for each device. A seed counts once.
             seed = run.id if run.params["seed"] == "null" else run.params["seed"]
@@ -128,7 +45,7 @@ class Study:
             same = tuple(by_seed.values())
             if (scored_on := rows_key(same[0])) not in rows:
                 rows[scored_on] = read_rows(store, same[0])
-            settings = dict(key) | dict.fromkeys(_chosen(same[0]), "tuned")
+            settings = dict(key) | dict.fromkeys(chosen_by_tuning(same[0]), "tuned")
             cells.append(Cell(store, settings, same, rows[scored_on]))
         axes = _telling_apart(cells)
         cells.sort(key=lambda cell: [in_order(cell[axis]) for axis in axes])
@@ -138,10 +55,6 @@ class Study:
         return cls(store, table, cells, axes, sorted(missing))
 
 
-def _chosen(run: StoredRun) -> dict[str, str]:
-    return {key: run.params[key] for key in run.tags.get(TUNED_TAG, "").split()}
-
-
 def in_order(value: object) -> tuple[int, Any]:
     """Sorts nothing before numbers, and numbers before text."""
     return (0, 0) if value is None else (1, value) if isinstance(value, int | float) else (2, value)
@@ -149,13 +62,13 @@ def in_order(value: object) -> tuple[int, Any]:
 
 def _telling_apart(cells: Sequence[Cell]) -> list[str]:
     """The settings that differ, but for the defaults that follow an option or the use of noise."""
-    others = sorted({key for c in cells for key in c.settings} - {*_LEADING, *_IDENTIFYING_TAGS})
+    others = sorted({key for c in cells for key in c.settings} - {*_LEADING, *IDENTIFYING_TAGS})
     private = [cell for cell in cells if cell["epsilon"] < math.inf]
     plain = [cell for cell in cells if cell["epsilon"] == math.inf]
     same_defaults = [*split(private, COMPONENTS), *split(plain, COMPONENTS)]
     axes = [key for key in _LEADING if len({cell[key] for cell in cells} - {None}) > 1]
     axes += [key for key in others if any(len(split(alike, [key])) > 1 for alike in same_defaults)]
-    for key in (*others, *_IDENTIFYING_TAGS):
+    for key in (*others, *IDENTIFYING_TAGS):
         if len(split(cells, [*axes, key])) > len(split(cells, axes)):
             axes.append(key)
     return sorted(axes, key=lambda axis: axis == "epsilon")  # ε reads best as the last column

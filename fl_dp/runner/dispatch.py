@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -70,6 +71,8 @@ class Cores(Dispatcher):
         """joblib keeps its workers between calls, unless the user's `code` has changed."""
         setup = {"initializer": _start_worker, "initargs": (os.getpid(), code)}
         workers = min(len(items), self._cores)
+        # loky replaces a worker whose memory has grown by a table's worth, which loses nothing.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
         with joblib.parallel_config("loky", inner_max_num_threads=1, **setup):
             return joblib.Parallel(workers, batch_size=1)(map(joblib.delayed(function), items))
 

@@ -88,8 +88,9 @@ def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
         row = {key: runs[key].iloc[0] for key in sweep.keys if key != "seed"}
         row["seeds"] = int(runs.get("accuracy", pd.Series()).count())
         for name in runs.columns.intersection(list(_COLUMNS)):
-            mean, half, _ = estimate(runs[name])
-            row[name] = _figure(mean) + f"±{half:.3f}" * math.isfinite(half)
+            found = estimate(runs[name])
+            varies = runs[name].nunique() > 1 or name not in ("lr", "clip")
+            row[name] = _figure(found.mean) + f"±{found.half:.3f}" * (found.half >= 0 and varies)
             if name in ("ε spent", "ε with tuning"):
                 row[name] = runs[name].max()
         notes = (note for text in runs["note"] for note in text.split(", ") if note)
@@ -99,7 +100,7 @@ def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
 
 def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
     if "seeds" in shown:
-        yield "Means ± 95% intervals over seeds. These leave out the chance in the held-out rows."
+        yield "Means ± 95% intervals over seeds. The report's also cover the held-out rows' chance."
     private = (task for task in sweep.tasks if task.tags["privacy.guarantee"] == "proved")
     if any(task.tags.get(NOISE_TAG) == "shared" for task in private):
         yield "The trials shared their noise, so no ε covers tuning; set tune.noise=independent."

@@ -52,7 +52,7 @@ def test_more_noise_never_raises_the_clip_norm_or_the_length_of_a_step(rows, ste
 @pytest.mark.slow
 def test_the_default_does_not_jump_when_the_noise_ends(small):
     census = "dataset.train_rows=20000", "dataset.test_rows=2000", "rounds=2", "device=cpu"
-    runs = fl_dp.sweep(*census, epsilon=[0.1, 1e9, math.inf], n_jobs=1)
+    runs = fl_dp.sweep(*census, epsilon=[0.02, 1e9, math.inf], n_jobs=1)
     strict, loose, plain = runs["training/lr"]
     assert strict < loose == plain
     assert runs["training.average"].nunique() == 1

@@ -5,14 +5,25 @@ from types import SimpleNamespace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import fl_dp
-from fl_dp.papers import amiri_claims, pustozerova_claims
+from fl_dp.papers import amiri_claims, pustozerova, pustozerova_claims, pustozerova_figures
 from fl_dp.papers.amiri_scheme import FEDERATED
+from fl_dp.papers.grid import find_grid
 from fl_dp.papers.known import PAPERS
+from fl_dp.papers.power import Need, to_decide_all
 from fl_dp.papers.pustozerova_results import SGD, Results
-from fl_dp.papers.verdicts import Finding, between, not_negative, positive, verdict
+from fl_dp.papers.verdicts import (
+    Finding,
+    between,
+    not_negative,
+    positive,
+    verdict,
+    what_would_decide,
+)
 from fl_dp.reporting import build
+from fl_dp.reporting.study import Study
 from fl_dp.tracking.store import Store
 
 
@@ -28,7 +39,7 @@ from fl_dp.tracking.store import Store
     ],
 )
 def test_a_comparison_is_judged_by_its_interval(values, above_zero, near_zero, not_below_zero):
-    sample = pd.Series(values, dtype=float)
+    sample = pd.DataFrame(values, dtype=float)
     found = positive("", sample), between("", sample, -0.1, 0.1), not_negative("", sample)
     assert [finding.verdict for finding in found] == [above_zero, near_zero, not_below_zero]
 
@@ -46,8 +57,47 @@ def test_a_claim_is_as_good_as_its_worst_comparison(parts, whole):
     assert verdict([Finding("", part, "") for part in parts]) == whole
 
 
+def sample_of(mean, deviation, from_rows, seeds):
+    """With exactly this mean, deviation between seeds, and half-width from the rows."""
+    values = mean + deviation * stats.zscore(np.arange(seeds), ddof=1)
+    moves = np.append(0, from_rows / 1.96 * stats.norm.ppf(np.linspace(0.0005, 0.9995, 1000)))
+    return pd.DataFrame(values[:, None] + moves)
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation", "from_rows", "more_rows", "outcome"),
+    [
+        (0.01, 0.03, 0.005, False, "holds"),
+        (0.09, 0.03, 0.03, True, "holds"),
+        (-0.01, 0.02, 0.005, False, "does not hold"),
+        (0.12, 0.001, 0.05, True, "does not hold"),
+    ],
+)
+def test_the_seeds_and_rows_said_to_decide_a_comparison_do(
+    mean, deviation, from_rows, more_rows, outcome
+):
+    finding = between("", sample_of(mean, deviation, from_rows, 5), 0, 0.1)
+    seeds, times, _ = finding.need
+    assert finding.verdict == "inconclusive" and (times > 1) == more_rows
+    assert what_would_decide([finding]).endswith(f"show that it {outcome}.")
+    larger = [sample_of(mean, deviation, from_rows / times**0.5, n) for n in (seeds, seeds - 2)]
+    assert between("", larger[0], 0, 0.1).verdict == outcome
+    assert seeds == 5 or between("", larger[1], 0, 0.1).verdict == "inconclusive"
+
+
+def test_a_claim_needs_its_cheapest_failure_or_else_all_its_comparisons():
+    holding, failing = (
+        [Need(20, 4, True), Need(50, 1, True)],
+        [Need(90, 1, False), Need(8, 9, False)],
+    )
+    assert to_decide_all(holding) == Need(50, 4, True)
+    assert to_decide_all(holding + failing) == Need(90, 1, False)
+    open_ = Finding("", "inconclusive", "", holding[0])
+    assert not what_would_decide([open_, Finding("", "not run", "")])
+
+
 def five_seeds(value):
-    return pd.Series(value + np.random.default_rng(abs(hash(value))).normal(0, 1e-4, 5))
+    return pd.DataFrame(value + np.random.default_rng(abs(hash(value))).normal(0, 1e-4, 5))
 
 
 def invented_scheme(sign):
@@ -76,7 +126,9 @@ def invented_scheme(sign):
         )
 
     return SimpleNamespace(
-        sample=sample, cells={(d, e): curves(d) for d in FEDERATED for e in (1, 10, 100)}
+        utility="f1",
+        sample=sample,
+        cells={(d, e): curves(d) for d in FEDERATED for e in (1, 10, 100)},
     )
 
 
@@ -129,7 +181,7 @@ def test_part_of_the_first_paper_gives_a_partial_report(small, monkeypatch):
     fl_dp.sweep(*quick, "partition=iid", "epsilon=1", "seed=0", "training.lr=0.01", n_jobs=1)
     page, found = verdicts("amiri2022", monkeypatch)
     assert (found["A6"], found["A3 (per class, weighted by size)"]) == ("not run", "not run")
-    assert found["A10"] != "not run" and len(found) == 11 + 8
+    assert "not run" not in set(found[["A10", "A3 (in AUC)"]]) and len(found) == 11 + 3 + 10 + 8
     assert "188 of the preset&#39;s 200 jobs" in page and "rounds=2" in page
     assert "4 runs with other settings" in page
     assert {f"figure_{n}" for n in range(1, 8)} <= {file.stem for file in Path("out").glob("*.pdf")}
@@ -146,3 +198,15 @@ def test_the_second_paper_on_other_data_decides_none_of_its_own_claims(small, mo
     assert "not run" not in set(found[["P1 (table)", "P4 (table, tight composition)"]])
     assert "dataset=purchase was not run" in page
     assert {f"figure_{n}" for n in range(1, 5)} <= {file.stem for file in Path("out").glob("*.png")}
+
+
+@pytest.mark.slow
+def test_the_second_papers_tuned_runs_are_drawn_and_kept_out_of_its_claims(small):
+    line = "nodes=4", "rounds=1", "mechanism=dpsgd", "epsilon=10", "seed=0"
+    fl_dp.sweep("experiment=pustozerova2023", *small[:3], *line, n_jobs=1)
+    grid = find_grid(Study.load(Store.at(None, "pustozerova2023")), pustozerova._AXES)
+    assert not any("other settings" in note for note in grid.notes)
+    published = Results(grid, "table")
+    assert len(published.cells) == 3 and not any(cell.chosen for cell in published.cells.values())
+    drawn = pustozerova_figures._local_and_global(published, SGD).lines
+    assert [list(line.points) for line in drawn if "tuned" in line.label] == [[10], [0]]

@@ -30,14 +30,6 @@ def report(*limits):
     return build.write_report(Store.at(None), Path("out"), limits, "f1").read_text()
 
 
-def test_intervals_are_students():
-    values = [0.3, 0.5, 0.45, 0.2]
-    mean, half, count = estimate([*values, math.nan])
-    expected = stats.ttest_1samp(values, 0).confidence_interval(0.95)
-    assert (mean - half, mean + half, count) == pytest.approx((*expected, 4))
-    assert (str(estimate([0.5])), str(estimate([math.nan]))) == ("0.500", "undefined")
-
-
 @pytest.mark.slow
 def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     monkeypatch.setattr(build, "_MOST_CHARTS", 4)
@@ -51,12 +43,14 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     page = report("epsilon<=3")
 
     results = pd.read_csv("out/results.csv")
-    assert list(results)[:4] == ["mechanism", "privacy.delta", "epsilon", "seeds"]
+    assert list(results)[:4] == ["mechanism", "privacy.delta", "epsilon", "other settings"]
     assert sorted(results["seeds"]) == [1, 2, 3, 3]
     at_ten = results.query("epsilon == 10")
-    assert (at_ten["f1"].item(), at_ten["f1 ±"].item()) == pytest.approx(
-        estimate(runs.query("epsilon == 10")["f1"])[:2]
+    of_seeds = estimate(runs.query("epsilon == 10")["loss"])
+    assert at_ten[["loss", "loss ±"]].iloc[0].tolist() == pytest.approx(
+        [of_seeds.mean, of_seeds.half]
     )
+    assert "it covers the seeds alone: audit/..., loss." in page
     gaps = pd.read_csv("out/gaps.csv").set_index("problem")
     assert "diverged" in gaps["detail"]["failed"] and gaps["job"]["missing"] == runs["name"][0]
     assert set(pd.read_csv("out/best.csv")["epsilon"]) == {1}
@@ -75,7 +69,7 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
 
 @pytest.mark.slow
 def test_settings_that_changed_together_are_all_named_but_not_their_defaults(small):
-    census = ["dataset.train_rows=500", "dataset.test_rows=200", "rounds=1", "nodes=2"]
+    census = ["dataset.train_rows=500", "dataset.test_rows=200", "rounds=1", "recipe=fixed"]
     fl_dp.run(*census, "epsilon=1", "training.batch_size=50")
     fl_dp.run(*census, "epsilon=10", "training.batch_size=100")
     fl_dp.run(*census, "mechanism=none")  # which also has another learning rate
@@ -105,7 +99,7 @@ def test_users_text_stays_text_in_csv_and_latex():
 
 @pytest.mark.slow
 def test_choosing_passes_over_one_class_models_and_nominal_budgets(small):
-    sweep(*small, "epsilon=1,3,30", "training.lr=0.01,0.3")
+    sweep(*small, "epsilon=1,3,30", "training.lr=0.01,0.3", "recipe=fixed")
     sweep(
         *small,
         "epsilon=1",
@@ -174,7 +168,8 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(small
         pd.read_csv("out/cost_of_privacy.csv").query("nodes == 3 and algorithm == 'fedavg'").iloc[0]
     )
     low, high = stats.ttest_rel(aucs(0.1), aucs(np.inf)).confidence_interval()
-    assert [row["roc_auc"], row["roc_auc ±"]] == pytest.approx([(low + high) / 2, (high - low) / 2])
+    assert row["roc_auc"] == pytest.approx((low + high) / 2)
+    assert low - 0.15 < row["roc_auc low"] < low and high < row["roc_auc high"] < high + 0.15
     assert row["without DP, also"] == "l2=0"
     assert (
         page.index("AUC changes by") < page.index("runs finished") and "baselines=true" not in page
@@ -190,7 +185,7 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(small
 def test_a_model_that_predicts_few_positives_is_flagged_and_never_chosen(small, capsys):
     people(2000).to_csv("people.csv", index=False)
     weights = {"training.class_weights": [[1, 1], [7, 1]]}
-    runs = fl_dp.sweep(*small, "mechanism=none", weights, n_jobs=1)
+    runs = fl_dp.sweep(*small, "mechanism=none", "recipe=fixed", weights, n_jobs=1)
     assert 0 < runs["recall"][1] < 0.1 < runs["recall"][0]
     assert capsys.readouterr().out.count("predicts few positives") == 1
     fair, idle = Study.load(Store.at(None)).cells
@@ -202,4 +197,47 @@ def test_a_model_that_predicts_few_positives_is_flagged_and_never_chosen(small, 
 def test_a_report_needs_no_artifacts(small):
     fl_dp.run(*small)
     shutil.rmtree("mlartifacts")
-    assert "1 of 1 runs finished" in report()
+    page = report()
+    assert "1 of 1 runs finished" in page and "the predictions are gone" in page
+
+
+@pytest.mark.slow
+def test_single_runs_get_intervals_over_their_rows_and_their_difference_is_paired(small):
+    people(5000).to_csv("people.csv", index=False)
+    runs = sweep(*small, "epsilon=30,inf")
+    private, plain = (
+        pd.read_parquet(Path("mlartifacts", run_id, "artifacts", "predictions.parquet"))
+        .eval("label == prediction")
+        .astype(int)
+        for run_id in runs["run_id"]
+    )
+    assert "With one seed, this leaves out the chance in training" in report()
+    ends = ["accuracy low", "accuracy high"]
+    wilson = stats.binomtest(private.sum(), len(private)).proportion_ci(method="wilson")
+    assert pd.read_csv("out/results.csv")[ends].iloc[0].tolist() == pytest.approx(wilson, abs=0.003)
+    paired = stats.ttest_rel(private, plain).confidence_interval()
+    assert paired.high - paired.low < (wilson.high - wilson.low) / 2
+    cost = pd.read_csv("out/cost_of_privacy.csv")[ends].iloc[0].tolist()
+    assert cost == pytest.approx(paired, abs=0.002)
+
+
+@pytest.mark.slow
+def test_a_setting_that_misses_a_limit_by_chance_is_listed_apart(small):
+    gap = fl_dp.run(*small)[UNFAIR].item()
+    report(f"equalized_odds_difference<={gap / 2}")
+    assert pd.read_csv("out/best.csv").empty and len(pd.read_csv("out/not_ruled_out.csv")) == 1
+    for limit in (f"equalized_odds_difference<={gap * 2}", "accuracy<=0.1", "epsilon<=9"):
+        report(limit)
+        assert not Path("out/not_ruled_out.csv").exists()
+
+
+@pytest.mark.slow
+def test_the_results_name_defaults_and_derived_settings_that_differ(small):
+    people(3000).to_csv("people.csv", index=False)
+    runs = sweep(*small, "epsilon=0.05,100")
+    fl_dp.run(*small, "mechanism=output_paper")
+    report()
+    lr, clip_norm = runs.iloc[0][["training/lr", "training/clip_norm"]]
+    strict, _, output = pd.read_csv("out/results.csv")["other settings"]
+    assert set(strict.split()) == {f"lr={lr:.3g}", f"clip_norm={clip_norm:.3g}", "l2=0"}
+    assert "l2=0.0001" in output

@@ -1,0 +1,135 @@
+"""A cell: the finished runs of one setting, which differ in seed and device only."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.config.params import label, read
+from fl_dp.evaluation.bootstrap import REPLICATES
+from fl_dp.evaluation.direction import span
+from fl_dp.evaluation.intervals import Estimate, estimate
+from fl_dp.identity import digest
+from fl_dp.reporting.results import history, table_of
+from fl_dp.reporting.rows import Rows, read_predictions
+from fl_dp.tracking.keys import metric_name
+from fl_dp.tracking.runs import TUNED_TAG, StoredRun
+from fl_dp.tracking.store import Store
+
+DERIVED = {"training/lr": "training.lr", "training/clip_norm": "privacy.clip_norm"}
+
+
+def chosen_by_tuning(run: StoredRun) -> dict[str, str]:
+    return {key: run.params[key] for key in run.tags.get(TUNED_TAG, "").split()}
+
+
+def as_sample(values: pd.Series, deviations: np.ndarray | None = None) -> pd.DataFrame:
+    """A sample as `intervals` describes it. Without deviations, the rows' chance is left out."""
+    moves = np.zeros(1 + REPLICATES) if deviations is None else deviations
+    return pd.DataFrame(values.to_numpy(float)[:, None] + moves, values.index)
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    store: Store
+    settings: dict[str, str]
+    runs: tuple[StoredRun, ...]
+    rows: Rows | None
+
+    def __getitem__(self, key: str) -> Any:
+        return read(self.settings.get(key, "null"))
+
+    def tag(self, key: str) -> str:
+        return self.runs[0].tags[key]
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """What tuning chose. In `settings` these read "tuned", so that a line joins its budgets."""
+        return chosen_by_tuning(self.runs[0])
+
+    @cached_property
+    def as_run(self) -> dict[str, str]:
+        """The settings, with what `auto` and tuning came to; for `auto`, the mean over seeds."""
+        derived = (metric for metric in DERIVED if metric in self.metrics)
+        found = {DERIVED[metric]: f"{self.values(metric).mean():.3g}" for metric in derived}
+        return self.settings | self.chosen | found
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
+        return table_of(self.runs).set_index("seed")
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        run = self.runs[0]
+        return [metric_name(key, run.tags) for key in sorted(run.metrics)]
+
+    def values(self, metric: str) -> pd.Series:
+        """The final value for each seed."""
+        if metric in self.metrics:
+            return self._table[metric]
+        return pd.Series(math.nan, self._table.index)
+
+    @cached_property
+    def _deviations(self) -> dict[str, np.ndarray]:
+        if not (self.rows and (models := read_predictions(self.store, self.runs))):
+            return {}
+        found = self.rows.bootstrap.deviations(models, int(digest(self.settings), 16))
+        return {metric: moves.astype(np.float32) for metric, moves in found.items()}
+
+    def covers_rows(self, metric: str) -> bool:
+        return metric in self._deviations
+
+    def sample(self, metric: str) -> pd.DataFrame:
+        return as_sample(self.values(metric), self._deviations.get(metric))
+
+    def estimate(self, metric: str) -> Estimate:
+        found = estimate(self.sample(metric) if self.covers_rows(metric) else self.values(metric))
+        low, high = np.clip([found.low, found.high], *span(metric)).tolist()
+        return found._replace(low=low, high=high)
+
+    @cached_property
+    def f1_by_round(self) -> pd.DataFrame:
+        """(rounds, seeds)."""
+        points = history(self.store, self.runs, ["f1"])
+        table = points.pivot(index="round", columns="run_id", values="f1")
+        return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
+
+    @property
+    def one_class(self) -> bool:
+        return bool((self.values("classes_predicted") == 1).any())
+
+    @cached_property
+    def few_positives(self) -> bool:
+        """For any seed."""
+        groups = self.rows and self.rows.groups
+        return bool(
+            groups and any(map(groups.predicts_few_positives, self._table.to_dict("records")))
+        )
+
+    @cached_property
+    def gaps_if_fair(self) -> dict[str, float]:
+        if not (self.rows and self.rows.groups):
+            return {}
+        return self.rows.groups.gaps_if_fair(self._table[self.metrics].mean().to_dict())
+
+    @property
+    def synthetic(self) -> bool:
+        return self.tag("data.synthetic") == "true"
+
+    @property
+    def flags(self) -> list[str]:
+        flags = {
+            "nominal ε": self.tag("privacy.guarantee") == "nominal",
+            "ε per client": self.tag("privacy.unit") == "client",
+            "synthetic data": self.synthetic,
+            "predicts one class": self.one_class,
+            "predicts few positives": self.few_positives and not self.one_class,
+        }
+        return [flag for flag, applies in flags.items() if applies]
+
+    def label(self, keys: Iterable[str]) -> str:
+        return label({key: self.settings[key] for key in keys if self[key] is not None})
