@@ -3,6 +3,9 @@
 rounds: 100
 algorithm:
   weighting: equal
+privacy:
+  delta: 1e-6  # below one over the rows, which a client can hold nearly all of
+  accountant: rdp
 hydra:
   sweeper:
     params:

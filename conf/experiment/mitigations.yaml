@@ -3,6 +3,8 @@
 rounds: 50
 algorithm:
   weighting: equal
+privacy:
+  delta: 1e-6  # below one over the rows, which a client can hold nearly all of
 hydra:
   sweeper:
     params:

@@ -8,6 +8,7 @@ skip_unavailable: true
 algorithm:
   weighting: equal
 privacy:
+  accountant: rdp
   composition: basic  # the paper adds up ε over the rounds
 hydra:
   sweeper:
