@@ -39,8 +39,9 @@ training:
 privacy:
   delta: 1e-5
   clip_norm: null
-  accountant: rdp
+  accountant: null
   composition: tight
+  budgets: {}
 tuned:
   any:
     training: {batch_size: 256, local_epochs: 1, l2: 0}
@@ -48,10 +49,12 @@ tuned:
     algorithm: {weighting: size}
   auto:
     training: {lr: auto, average: 0.25}
+    privacy: {accountant: pld}
   auto clipped:
     privacy: {clip_norm: auto}
   fixed:
     training: {lr: 0.5, average: 0}
+    privacy: {accountant: rdp}
   fixed unclipped:
     training: {lr: 0.125}
 

@@ -1,10 +1,26 @@
 """The folder for what can be fetched or worked out again."""
 
+import json
 import os
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("FL_DP_CACHE") or user_cache_path("fl_dp"))
+
+
+def remembered(name: str, compute: Callable[[], Any]) -> Any:
+    """A value that JSON can hold. It is worked out again if its file cannot be read."""
+    file = cache_folder() / name
+    with suppress(OSError, ValueError):
+        return json.loads(file.read_text())["value"]
+    value = compute()
+    with suppress(OSError):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps({"value": value}))
+    return value

@@ -1,7 +1,7 @@
 """The `privacy` settings."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fl_dp.errors import require
@@ -12,8 +12,10 @@ class Privacy:
     epsilon: float  # of the whole run
     delta: float
     clip_norm: float
-    accountant: Literal["rdp", "prv"]
+    accountant: Literal["pld", "rdp", "prv"]
     composition: Literal["tight", "basic"]
+    # The clients that have an ε of their own, by name. Calibration never reads this.
+    budgets: dict[str, float] = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         advice = "give a positive number, or inf for no privacy."
@@ -21,10 +23,18 @@ class Privacy:
         require(0 < self.delta < 1, "privacy.delta", self.delta, "give a number between 0 and 1.")
         advice = "give a positive, finite number, or auto."
         require(0 < self.clip_norm < math.inf, "privacy.clip_norm", self.clip_norm, advice)
+        for name, own in self.budgets.items():
+            advice = "give a positive, finite ε."
+            require(0 < own < math.inf, f"privacy.budgets.{name}", f"{own:g}", advice)
 
     @property
     def noiseless(self) -> bool:
         return self.epsilon == math.inf
+
+    @property
+    def composes_jointly(self) -> bool:
+        """Whether a client's kinds of release share one budget, where each would have a part."""
+        return self.accountant == "pld" and self.composition == "tight"
 
     def share(self, part: float) -> "Privacy":
         """A part of the budget. Parts that add up to one compose to the whole."""

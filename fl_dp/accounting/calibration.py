@@ -11,13 +11,14 @@ from functools import cache, partial
 import numpy as np
 from scipy.optimize import brentq
 
-from fl_dp.accounting import gaussian, prv, rdp
+from fl_dp.accounting import gaussian, pld, prv, rdp
 from fl_dp.accounting.budget import Privacy
-from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.ledger import Charge, Ledger
 from fl_dp.errors import FlDpError
 
 # A run spends between these parts of its budget.
 _LEAST, _MOST = 0.995, 0.999
+_LEAST_BY_PLD = 0.991  # whose evaluations are slow
 
 
 @cache
@@ -27,16 +28,77 @@ def sampled_charge(budget: Privacy, rate: float, steps: int, rounds: int) -> Cha
         return Charge.unprotected(rate, steps * rounds, rounds)
     if budget.composition == "basic" and rounds > 1:
         return repeat(sampled_charge(budget.share(1 / rounds), rate, steps, 1), rounds)
+    if budget.accountant == "pld" and (tight := _pld_charge(budget, rate, steps, rounds)):
+        return tight
     total, delta = steps * rounds, budget.delta
-    sigma = _solve(lambda sigma: rdp.epsilon(sigma, rate, total, delta), budget.epsilon, 1.0, 4.0)
-    if sigma is None:
-        raise FlDpError(
-            f"epsilon: a budget of {budget.epsilon:g} is beyond the accountant's range."
-        )
+    sigma = _rdp_sigma(budget.epsilon, delta, rate, total)
     if budget.accountant == "prv" and (tighter := _prv_charge(budget, rate, steps, rounds, sigma)):
         return tighter
     spent = [rdp.epsilon(sigma, rate, steps * done, delta) for done in range(1, rounds + 1)]
     return Charge(rate, total, sigma, delta, "rdp", tuple(spent))
+
+
+def _rdp_sigma(epsilon: float, delta: float, rate: float, steps: int) -> float:
+    sigma = _solve(lambda sigma: rdp.epsilon(sigma, rate, steps, delta), epsilon, 1.0, 4.0)
+    if sigma is None:
+        raise FlDpError(f"epsilon: a budget of {epsilon:g} is beyond the accountant's range.")
+    return sigma
+
+
+@cache
+def joint_ledger(
+    budget: Privacy, share: float, rate: float, steps: int, rounds: int
+) -> Ledger | None:
+    """For sampled releases and one Gaussian statistic a round; None beyond the PLD's reach.
+
+    The statistic gets what would be left beside one Gaussian release that spent all but `share` of
+    ε. The sampled releases then fill the budget.
+    """
+    parts = 1, 1 - share
+    whole, rest = (gaussian.multiplier(budget.epsilon * part, budget.delta) for part in parts)
+    statistics = _gaussian_rounds(math.sqrt(rounds / (whole**-2 - rest**-2)), budget.delta, rounds)
+    training = _pld_charge(budget, rate, steps, rounds, statistics.noise_multiplier, share)
+    return training and Ledger(training, statistics, joint=True)
+
+
+def _pld_charge(
+    budget: Privacy,
+    rate: float,
+    steps: int,
+    rounds: int,
+    statistics_sigma: float | None = None,
+    share: float = 0.0,
+) -> Charge | None:
+    """By the secant method, from where RDP points. Two evaluations are mostly enough."""
+    total, target, delta, bound = steps * rounds, budget.epsilon, budget.delta, pld.rounded_up(rate)
+    if not pld.reaches(budget, total):
+        return None
+    # RDP overstates these releases by about as much as it does a single Gaussian one.
+    overstated = rdp.epsilon(gaussian.multiplier(target * (1 - share), delta), 1.0, 1, delta)
+    sigma = _rdp_sigma(overstated, delta, bound, total)
+    near, far = (rdp.epsilon(sigma * factor, bound, total, delta) for factor in (1, 1.02))
+    slope, last = math.log(far / near) / math.log(1.02), None
+    for _ in range(12):
+        sigma = float(f"{sigma:.6g}")  # so that every machine comes to the same
+        releases = pld.Releases(sigma, bound, steps, rounds, statistics_sigma, delta, target)
+        spent = releases.epsilon()
+        if _LEAST_BY_PLD <= spent / target <= _MOST:
+            early = (_by_rdp(releases, done) for done in range(1, rounds))
+            curve = (*(min(each, spent) for each in early), spent)
+            return Charge(rate, total, sigma, delta, "pld", curve, trace=releases.by_round)
+        if last and last[0] != sigma and 0 < spent < math.inf:
+            slope = math.log(spent / last[1]) / math.log(sigma / last[0])
+        if not (0 < spent < math.inf and slope < 0):
+            break
+        last = sigma, spent
+        sigma *= math.exp(np.clip(math.log((_LEAST + _MOST) / 2 * target / spent) / slope, -1, 1))
+    return None
+
+
+def _by_rdp(releases: pld.Releases, rounds: int) -> float:
+    beside = rounds / (2 * releases.statistics_sigma**2) if releases.statistics_sigma else 0.0
+    steps = releases.steps * rounds
+    return rdp.epsilon(releases.sigma, releases.rate, steps, releases.delta, beside)
 
 
 def _prv_charge(
@@ -84,11 +146,16 @@ def gaussian_charge(budget: Privacy, rounds: int) -> Charge:
     if budget.composition == "basic" and rounds > 1:
         return repeat(gaussian_charge(budget.share(1 / rounds), 1), rounds)
     sigma = gaussian.multiplier(budget.epsilon * (1 - 1e-9), budget.delta) * math.sqrt(rounds)
-    spent = [gaussian.epsilon(sigma / math.sqrt(i + 1), budget.delta) for i in range(rounds)]
-    return Charge(1.0, rounds, sigma, budget.delta, "gaussian", tuple(spent))
+    return _gaussian_rounds(sigma, budget.delta, rounds)
+
+
+def _gaussian_rounds(sigma: float, delta: float, rounds: int) -> Charge:
+    spent = [gaussian.epsilon(sigma / math.sqrt(i + 1), delta) for i in range(rounds)]
+    return Charge(1.0, rounds, sigma, delta, "gaussian", tuple(spent))
 
 
 def repeat(once: Charge, rounds: int) -> Charge:
     """Basic composition: both ε and δ add up."""
     spent = tuple(once.spent[-1] * done for done in range(1, rounds + 1))
-    return replace(once, steps=once.steps * rounds, delta=once.delta * rounds, spent=spent)
+    steps, delta = once.steps * rounds, once.delta * rounds
+    return replace(once, steps=steps, delta=delta, spent=spent, trace=None)

@@ -1,11 +1,15 @@
 """One client's privacy account for a whole run."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+
+_MOST_TRACED = (
+    4  # tracing a ledger's ε over the rounds takes several times as long as calibrating it
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class Charge:
     accountant: str
     spent: tuple[float, ...]  # ε after each round
     details: Mapping[str, float] = field(default_factory=dict)
+    # Where the earlier rounds of `spent` are loose bounds, this works out tight ones.
+    trace: Callable[[], Sequence[float]] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def unprotected(cls, sample_rate: float, steps: int, rounds: int) -> "Charge":
@@ -32,10 +38,16 @@ class Charge:
     @property
     def is_gaussian(self) -> bool:
         """Whether it is `steps` Gaussian releases on Poisson samples, and nothing else."""
-        return self.accountant in ("rdp", "prv", "gaussian")
+        return self.accountant in ("pld", "rdp", "prv", "gaussian")
+
+    def traced(self) -> "Charge":
+        if not self.trace:
+            return self
+        early = np.minimum(self.spent, self.trace())[:-1]
+        return replace(self, spent=(*early.tolist(), self.spent[-1]), trace=None)
 
     def event(self) -> Any:
-        """The same releases for Google's `dp_accounting`, which must be installed."""
+        """The same releases for Google's `dp_accounting`."""
         import dp_accounting as events
 
         if self.accountant == "none":
@@ -50,26 +62,41 @@ class Charge:
 
 @dataclass(frozen=True)
 class Ledger:
-    """Everything that reads one client's rows. The charges' ε and δ add up."""
+    """Everything that reads one client's rows."""
 
     training: Charge
     statistics: Charge | None = None  # for the answers to an algorithm's query
+    joint: bool = False  # whether the ε and δ of `training` cover both; otherwise theirs add up
 
     @property
     def charges(self) -> list[Charge]:
         return [self.training, *filter(None, [self.statistics])]
 
     @property
+    def _added(self) -> list[Charge]:
+        return [self.training] if self.joint else self.charges
+
+    @property
     def spent(self) -> np.ndarray:
         """ε after each round."""
-        return np.sum([charge.spent for charge in self.charges], axis=0)
+        return np.sum([charge.spent for charge in self._added], axis=0)
 
     @property
     def delta(self) -> float:
-        return sum(charge.delta for charge in self.charges)
+        return sum(charge.delta for charge in self._added)
 
     def event(self) -> Any:
         """All the releases as one `dp_accounting` event, for an independent accountant."""
         import dp_accounting as events
 
         return events.ComposedDpEvent([charge.event() for charge in self.charges])
+
+
+def most_spent(ledgers: Iterable[Ledger]) -> np.ndarray:
+    """The worst client's ε after each round."""
+    distinct = list(
+        {(*ledger.spent, ledger.training.noise_multiplier): ledger for ledger in ledgers}.values()
+    )
+    if len(distinct) <= _MOST_TRACED:
+        distinct = [replace(each, training=each.training.traced()) for each in distinct]
+    return np.max([ledger.spent for ledger in distinct], axis=0)

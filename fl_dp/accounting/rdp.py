@@ -65,22 +65,30 @@ def _conversion(delta: float, order: float) -> float:
 
 
 @njit(cache=True)
-def _bound(sigma: float, rate: float, steps: int, delta: float, order: float) -> float:
-    return steps * _log_moment(rate, sigma, order) / (order - 1) + _conversion(delta, order)
+def _bound(
+    sigma: float, rate: float, steps: int, delta: float, beside: float, order: float
+) -> float:
+    divergence = steps * _log_moment(rate, sigma, order) / (order - 1) + beside * order
+    return divergence + _conversion(delta, order)
 
 
 @njit(cache=True)
-def epsilon(sigma: float, rate: float, steps: int, delta: float) -> float:
-    """The least bound over the orders. It is quasi-convex in the order, and each one is valid."""
+def _least_bound(sigma: float, rate: float, steps: int, delta: float, beside: float) -> float:
+    """The bound is quasi-convex in the order, and valid at each."""
     low, high = 0, len(ORDERS) - 1
     while low < high:
         middle = (low + high) // 2
-        here = _bound(sigma, rate, steps, delta, ORDERS[middle])
-        if here <= _bound(sigma, rate, steps, delta, ORDERS[middle + 1]):
+        here = _bound(sigma, rate, steps, delta, beside, ORDERS[middle])
+        if here <= _bound(sigma, rate, steps, delta, beside, ORDERS[middle + 1]):
             high = middle
         else:
             low = middle + 1
-    return max(_bound(sigma, rate, steps, delta, ORDERS[low]), 0.0)
+    return max(_bound(sigma, rate, steps, delta, beside, ORDERS[low]), 0.0)
+
+
+def epsilon(sigma: float, rate: float, steps: int, delta: float, beside: float = 0.0) -> float:
+    """`beside` is the ρ, in zero-concentrated DP, of other releases of the same rows."""
+    return _least_bound(sigma, rate, steps, delta, beside)
 
 
 CURVE_ORDERS = ORDERS[ORDERS <= 4096]  # a whole order's sum has as many terms

@@ -8,7 +8,7 @@ from fl_dp.config.params import label
 from fl_dp.config.setup import Setup
 from fl_dp.errors import FlDpError
 
-_CENTRALISED: Tree = {"nodes": 1, "partition": "iid"}
+_CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
 _ALONE: Tree = {"algorithm": "local"}
 
 

@@ -18,7 +18,7 @@ from fl_dp.methods.released.settings import as_written
 OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
 
 # Settings that earlier runs lack. At these values they leave a job's id alone.
-NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none"}
+NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "privacy.budgets": "null"}
 NEUTRAL |= neutral_params("training", Training) | neutral_params("dataset", Validation)
 
 

@@ -17,6 +17,7 @@ _FIXED = (
     "metrics",
     "dataset",
     "privacy.delta",
+    "privacy.budgets",
 )
 _OF_FEATURES = ("dataset.features", "dataset.drop")
 

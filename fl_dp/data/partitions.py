@@ -20,6 +20,10 @@ class Partition:
         """The number of clients, given the `nodes` setting."""
         return nodes
 
+    def names(self, data: Dataset, nodes: int) -> list[str]:
+        """By which settings name the clients."""
+        return list(map(str, range(nodes)))
+
     def describe(self, data: Dataset) -> str:
         """What the user should see before training, if anything."""
         return ""
@@ -102,6 +106,10 @@ class Column(Partition):
         advice = f"it makes {clients:,} clients, and the limit is {MOST_COLUMN_CLIENTS:,}."
         require(clients <= MOST_COLUMN_CLIENTS, "partition.column", self.column, advice)
         return clients
+
+    def names(self, data: Dataset, nodes: int) -> list[str]:
+        spelt = spellings(self._column(data), []).unique()
+        return [name or "(missing)" for name in sorted(spelt, key=cells.fold)]
 
     def describe(self, data: Dataset) -> str:
         sizes = spellings(self._column(data), []).replace("", "(missing)").value_counts()

@@ -1,10 +1,15 @@
 """The `algorithm` group: how clients train around the global model, and how the server moves it."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
+from fl_dp.accounting.costs import Gaussian
+from fl_dp.accounting.ledger import Charge
 from fl_dp.data.dataset import Dataset
 from fl_dp.federated.parts import Parts
+
+if TYPE_CHECKING:
+    from fl_dp.federated.job import Job
 
 
 @dataclass(frozen=True)
@@ -15,9 +20,16 @@ class Algorithm:
 
     revision: ClassVar[int] = 1
     query_reads: ClassVar[tuple[str, ...]] = ("composition",)  # `privacy` settings, if it has one
+    follows_ledger: ClassVar[bool] = True  # whether its query's noise is what each client's says
 
     def check(self, data: Dataset) -> None:
         """Refuse data that this cannot use."""
 
     def configure(self, parts: Parts) -> Parts:
         return parts
+
+    def statistics(self, job: "Job") -> Charge | None:
+        """What its query's answers are charged, within their own share of the budget."""
+        if not job.query_share or job.budget.noiseless:
+            return None
+        return Gaussian().calibrate(job.privacy.share(job.query_share), job.rounds)

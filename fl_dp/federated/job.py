@@ -9,6 +9,7 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.composition import Spending
+from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.partitions import Partition
 from fl_dp.engines.lane import ClientStep
@@ -95,6 +96,7 @@ class Job:
             advice = "it is for a row's gradient, which is not clipped here; give a number."
             require(self.mechanism.clips(self.budget.epsilon), CLIP_NORM, "auto", advice)
         self._check_algorithm()
+        self._check_budgets()
         self.mechanism.check(self)
         self.audit.check(self)
 
@@ -112,6 +114,29 @@ class Job:
             share = self.query_share
             raise FlDpError(f"{name}'s query has budget_share={share}; give it between 0 and 1.")
 
+    def _check_budgets(self) -> None:
+        if "budgets" not in self.reads:
+            return
+        for holds, advice in (
+            (not self.privacy.noiseless, "the other clients need a finite epsilon too."),
+            (self.mechanism.unit == "record", "with client-level DP, all clients share one noise."),
+            (self._follows_ledgers, "the first release's hooks know one budget only."),
+        ):
+            require(holds, "privacy.budgets", self.privacy.budgets, advice)
+
+    def budgets_by_client(self, data: Dataset) -> dict[int, float]:
+        """Those that have an ε of their own."""
+        if "budgets" not in self.reads:
+            return {}
+        names = self.partition.names(data, self.nodes)
+        return {
+            names.index(cells.find(name, names, "privacy.budgets", "client")): epsilon
+            for name, epsilon in self.privacy.budgets.items()
+        }
+
+    def at(self, epsilon: float) -> "Job":
+        return replace(self, privacy=replace(self.privacy, epsilon=epsilon))
+
     def check(self, data: Dataset) -> None:
         """Refuse a job that does not suit the data."""
         rows, classes, weights = len(data.train), data.classes, self.training.class_weights
@@ -119,6 +144,7 @@ class Job:
         if weights is not None:
             advice = f"give one for each class, in this order: {', '.join(classes)}."
             require(len(weights) == len(classes), "training.class_weights", list(weights), advice)
+        self.budgets_by_client(data)
         self.algorithm.check(data)
         self.decision.check(data)
 
@@ -170,9 +196,22 @@ class Job:
     @property
     def reads(self) -> frozenset[str]:
         """The `privacy` settings that some part does not ignore."""
-        spends = self.query_share and not self.budget.noiseless
-        of_query = ("delta", *self.algorithm.query_reads) if spends else ()
-        return frozenset((*self.mechanism.reads, *of_query))
+        reads = set(self.mechanism.reads)
+        if self.query_share and not self.budget.noiseless:
+            reads |= {"delta", *self.algorithm.query_reads, *["accountant"] * self.composes_jointly}
+        if self.privacy.budgets and "epsilon" in reads:
+            reads.add("budgets")
+        return frozenset(reads)
+
+    @property
+    def _follows_ledgers(self) -> bool:
+        return self.mechanism.follows_ledger and self.algorithm.follows_ledger
+
+    @property
+    def composes_jointly(self) -> bool:
+        """Whether training and the algorithm's query may be calibrated together."""
+        spends = self.query_share > 0 and not self.budget.noiseless
+        return spends and self.privacy.composes_jointly and self._follows_ledgers
 
     @property
     def guarantee(self) -> str:

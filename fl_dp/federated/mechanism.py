@@ -19,9 +19,15 @@ class PrivacyMechanism:
     revision: ClassVar[int] = 1
     unit: ClassVar[str] = "record"  # or "client"
     guarantee: ClassVar[str] = "none"  # or "proved", or "nominal"
-    neighbours: ClassVar[str] = "add_remove"  # or "replace"
+    neighbours: ClassVar[str] = "add_remove"  # or "replace"; see `adjacency`
     reads: ClassVar[tuple[str, ...]] = ()  # the `privacy` settings that it does not ignore
     warning: ClassVar[str] = ""
+    follows_ledger: ClassVar[bool] = True  # whether its noise is what each client's ledger says
+
+    @property
+    def adjacency(self) -> str:
+        """Sizes are public, so a "removed" row is really blanked (Ponomareva et al. 2023)."""
+        return "zero_out" if self.neighbours == "add_remove" else self.neighbours
 
     def check(self, job: "Job") -> None:
         """Refuse a job for which the guarantee would not hold."""

@@ -8,17 +8,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fl_dp.accounting.composition import Spending
-from fl_dp.accounting.costs import Gaussian
-from fl_dp.accounting.ledger import Charge, Ledger
+from fl_dp.accounting.ledger import most_spent
 from fl_dp.arrays import Array, beside, cast, fetch, namespace
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine, Lane
-from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.audit import Target
 from fl_dp.federated.automatic import Descent
 from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.federated.job import Job
 from fl_dp.federated.parts import ScoredRows
+from fl_dp.federated.planning import plan_clients
 from fl_dp.streams import Streams
 
 # Release b20e0ed kept one memory for all parts, under this name. Its hooks still do.
@@ -49,16 +48,15 @@ class Run:
         self.data, rows = job.audit.plant(source, dealt, self.architecture, seed)
         if self.data.width != source.width:
             self.architecture = job.model.build(self.data.width, classes)
-        self.statistics = self._charge_statistics()
         sizes = [len(real) for real in dealt]
+        self.clients = plan_clients(job, source, rows, sizes)
         if job.automatic_metrics:
-            provisional = [client for client in self._plan(rows, sizes) if client.size]
-            descent = Descent.of(provisional, self.parts.aggregator, job.rounds)
-            self.job = job.with_automatic(descent)  # planned again, so what runs is accounted
-            self.parts, self.statistics = self.job.parts, self._charge_statistics()
-        self.clients = self._plan(rows, sizes)
-        self.holders = [client for client in self.clients if client.size]
-        self.spent = np.max([client.ledger.spent for client in self.holders], axis=0)
+            self.job = job.with_automatic(
+                Descent.of(self.holders, self.parts.aggregator, job.rounds)
+            )
+            self.parts = self.job.parts
+            self.clients = plan_clients(self.job, source, rows, sizes)  # so what runs is accounted
+        self.spent = most_spent(client.ledger for client in self.holders)
 
         self.owners = job.partition.held_out_owners(source)
         resumed = saved if saved and saved.history else None
@@ -67,19 +65,9 @@ class Run:
         self.target = Target(source, self.data, self.clients, self.architecture, seed)
         self.state = replace(self.state, memory=self._first_memory())
 
-    def _charge_statistics(self) -> Charge | None:
-        job = self.job
-        if not job.query_share or job.budget.noiseless:
-            return None
-        return Gaussian().calibrate(job.privacy.share(job.query_share), job.rounds)
-
-    def _plan(self, rows: list[np.ndarray], sizes: list[int]) -> list[Client]:
-        job, classes = self.job, len(self.source.classes)
-        plans = {0: (Schedule(0, 0.0, 0), Ledger(Charge.unused(job.rounds)))}
-        for count in set(map(len, rows)) - {0}:
-            schedule, charge = job.mechanism.plan(job, count, classes)
-            plans[count] = schedule, Ledger(charge, self.statistics)
-        return [Client(i, own, sizes[i], *plans[len(own)]) for i, own in enumerate(rows)]
+    @property
+    def holders(self) -> list[Client]:
+        return [client for client in self.clients if client.size]
 
     def _release_rows(self) -> Dataset:
         release = self.parts.row_release
@@ -183,12 +171,14 @@ class Run:
                 for rows, labels, groups in self._asked
             ]
         )
-        multiplier = self.statistics.noise_multiplier if self.statistics else 0.0
-        noise_std = multiplier * query.sensitivity(self.job.mechanism.neighbours)
-        noise = [
-            round.streams(client.index).generator("counts").normal(0, noise_std, answers.shape[1:])
-            for client in self.holders
-        ]
+        sensitivity, noise = query.sensitivity(self.job.mechanism.neighbours), []
+        for client in self.holders:
+            charge, generator = (
+                client.ledger.statistics,
+                round.streams(client.index).generator("counts"),
+            )
+            noise_std = charge.noise_multiplier * sensitivity if charge else 0.0
+            noise.append(generator.normal(0, noise_std, answers.shape[1:]))
         return answers + beside(answers, np.array(noise))
 
     def model(self, state: State, rounds_done: int) -> Array:

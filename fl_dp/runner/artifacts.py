@@ -85,10 +85,12 @@ def privacy_report(run: Run) -> dict[str, Any]:
         client |= {"epsilon": _finite(float(ledger.spent[-1])), "delta": ledger.delta}
         if ledger.statistics:
             client["statistics"] = _account(ledger.statistics)
+            client["composition"] = "joint" if ledger.joint else "sum"
         clients.append(client)
     return {
         "unit": job.mechanism.unit,
         "guarantee": job.guarantee,
+        "adjacency": job.mechanism.adjacency,
         "neighbours": job.mechanism.neighbours,
         "noise": "fresh" if job.seed is None else "seeded",
         "epsilon": _finite(float(run.spent[-1])),

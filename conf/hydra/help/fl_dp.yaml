@@ -20,7 +20,7 @@ template: |
 
     seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  baselines  rerun
     recipe=auto|fixed  training.lr .batch_size .local_epochs .l2 .class_weights .average
-    privacy.delta .clip_norm .accountant=rdp|prv .composition=tight|basic
+    privacy.delta .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT
     tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
     tracking.uri .experiment
 

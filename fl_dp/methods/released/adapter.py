@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from fl_dp.accounting.ledger import Charge
 from fl_dp.arrays import Array, beside, fetch
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import ClientStep, Engine, Lane
@@ -37,11 +36,6 @@ class HookedRun(Run):
         self._mechanism, algorithm = as_written(job.mechanism), as_written(job.algorithm)
         self._algorithm = algorithm if isinstance(algorithm, hooks.FedAvg) else None
         super().__init__(job, source, saved)
-
-    def _charge_statistics(self) -> Charge | None:
-        if self._algorithm:
-            return self._algorithm.ledger(job_view(self.job))
-        return super()._charge_statistics()
 
     def _release_rows(self) -> Dataset:
         federation = self._federation = _Federation(self)
@@ -127,7 +121,7 @@ class _Federation(hooks.Federation):
         self.sizes = np.array([client.size for client in run.clients])
         self.holders = [client.index for client in run.holders]
         self.plans = [hooks.ClientPlan(c.schedule, c.ledger.training) for c in run.clients]
-        self.statistics, self.spent = run.statistics, run.spent
+        self.statistics, self.spent = run.holders[0].ledger.statistics, run.spent
         self.show(run.state)
 
     def show(self, state: State) -> None:

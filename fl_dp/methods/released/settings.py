@@ -60,6 +60,7 @@ class HookedMechanism(PrivacyMechanism):
 
     unit, guarantee, neighbours = map(_of_hooks, ("unit", "guarantee", "neighbours"))
     reads, warning, clips = map(_of_hooks, ("reads", "warning", "clips"))
+    follows_ledger: ClassVar = False
 
     def check(self, job: Job) -> None:
         aggregator = job.unprotected.aggregator
@@ -90,6 +91,10 @@ class HookedAlgorithm(Algorithm):
     hooks: hooks.FedAvg
 
     query_reads: ClassVar = ("composition", "accountant")
+    follows_ledger: ClassVar = False
+
+    def statistics(self, job: Job) -> Charge | None:
+        return self.hooks.ledger(job_view(job))
 
     def check(self, data: Dataset) -> None:
         self.hooks.check(data)
