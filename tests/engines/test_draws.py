@@ -40,6 +40,21 @@ def test_noise_is_standard_normal_into_the_tails():
     assert np.abs(np.corrcoef(sample.reshape(4, -1)) - np.eye(4)).max() < 0.005
 
 
+# With this key and 3,001 weights, these steps draw a word of 2, and one of 0.
+RARE_STREAMS, RARE_STEPS = Streams(3, 1), (310_871, 8_391_772)
+
+
+def test_the_tail_goes_on_past_nine_and_ordinary_draws_are_plain_box_muller():
+    assert draws.radius_of(np.uint32(0), draws.fraction_of(np.uint64(0), np.uint64(0))) > 11.5
+    out, words = np.empty(3008, np.float32), np.empty(3008, np.uint32)
+    for step in RARE_STEPS:
+        draws.unit_noise(out, words, RARE_STREAMS.key("noise"), step)
+        radii, plain = np.hypot(*out.reshape(2, -1)), np.sqrt(-2 * np.log((words + 0.5) / 2**32))
+        (changed,) = np.flatnonzero(np.abs(radii - plain[:1504]) > 1e-3)
+        assert np.floor(2**32 * np.exp(-(float(radii[changed]) ** 2) / 2)) == words[changed] < 3
+    assert radii.max() > 7.2
+
+
 def test_rows_are_taken_independently_at_the_sample_rate():
     taken = np.zeros((20_000, 30))
     for step, row in enumerate(taken):
@@ -52,11 +67,12 @@ def test_rows_are_taken_independently_at_the_sample_rate():
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=NEEDS_INTERPRETER), pytest.param("cuda", marks=NEEDS_GPU)]
 )
-def test_a_gpu_draws_the_same_batches_and_noise(device):
+@pytest.mark.parametrize("step", RARE_STEPS)
+def test_a_gpu_draws_the_same_batches_and_noise(device, step):
     from fl_dp.engines.gpu.draws import DeviceDraws
 
     rows, rates = np.arange(1000)[::-1], (1e-9, 0.003, 0.4, 1.0)
-    lanes = [lane(None, rows, rate=q, clip=1.0, sigma=1.0, streams=Streams(3, 1)) for q in rates]
+    lanes = [lane(None, rows, rate=q, clip=1.0, sigma=1.0, streams=RARE_STREAMS) for q in rates]
     lanes.append(lane(None, rows[:7], rate=1 / 7, sigma=1.0))
     filled = []
     for source, place in (
@@ -65,7 +81,7 @@ def test_a_gpu_draws_the_same_batches_and_noise(device):
     ):
         buffers = torch.zeros(5, 1008, device=place).long(), torch.zeros(5, 3001, device=place)
         source.load(lanes)
-        source.fill(9, *buffers)
+        source.fill(step, *buffers)
         filled.append([buffer.cpu() for buffer in buffers])
     np.testing.assert_array_equal(filled[1][0], filled[0][0])
     np.testing.assert_allclose(filled[1][1], filled[0][1], atol=1e-5)

@@ -11,6 +11,9 @@ from fl_dp.engines.cpu.simd import inlined, kernel
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+# A 32-bit word would end the Gaussian at 6.8. One below RARE_WORD, which comes once in 17 million,
+# gets 64 more bits from the block that is FURTHER on, and the tail then reaches 11.6.
+RARE_WORD, FURTHER = 256, 2**31
 
 f32, u64 = np.float32, np.uint64
 
@@ -78,6 +81,16 @@ def _cos_sin(half: np.float32) -> tuple:
     return f32(1) - f32(2) * sine * sine, f32(2) * sine * cosine
 
 
+@inlined
+def radius_of(word: np.uint32, fraction: np.float32) -> np.float32:
+    return np.sqrt(f32(-2) * _log((f32(word) + fraction) * f32(2.0**-32)))
+
+
+@inlined
+def fraction_of(high: np.uint64, low: np.uint64) -> np.float32:
+    return (f32(high) + (f32(low) + f32(0.5)) * f32(2.0**-32)) * f32(2.0**-32)
+
+
 @kernel
 def unit_noise(out: np.ndarray, words: np.ndarray, key: np.ndarray, step: int) -> None:
     """Fill `out` with standard normals by Box–Muller. `words` is uint32 scratch of its length."""
@@ -89,7 +102,14 @@ def unit_noise(out: np.ndarray, words: np.ndarray, key: np.ndarray, step: int) -
         w0[block], w1[block], w2[block], w3[block] = philox(block, step, fixed)
     pairs = 2 * blocks
     angles, sines = words[pairs:], out[pairs:]
+    least = np.uint32(RARE_WORD)
     for i in range(pairs):
-        radius = np.sqrt(f32(-2) * _log((f32(words[i]) + f32(0.5)) * f32(2.0**-32)))
+        radius, least = radius_of(words[i], f32(0.5)), min(least, words[i])
         cosine, sine = _cos_sin(f32(np.int32(angles[i])) * f32(math.pi * 2.0**-32))
         out[i], sines[i] = radius * cosine, radius * sine
+    for i in range(pairs if least < RARE_WORD else 0):
+        if words[i] < RARE_WORD:
+            a, b, c, d = philox(i % blocks + FURTHER, step, fixed)
+            radius = radius_of(words[i], fraction_of(a, c) if i < blocks else fraction_of(b, d))
+            cosine, sine = _cos_sin(f32(np.int32(angles[i])) * f32(math.pi * 2.0**-32))
+            out[i], sines[i] = radius * cosine, radius * sine

@@ -8,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fl_dp.engines.cpu.draws import noise_blocks
+from fl_dp.engines.cpu.draws import FURTHER, RARE_WORD, noise_blocks
 from fl_dp.engines.gpu.table import RowPool
 from fl_dp.engines.lane import Lane
 
 _RADIANS = tl.constexpr(math.pi * 2.0**-31)
+_RARE_WORD, _FURTHER = tl.constexpr(RARE_WORD), tl.constexpr(FURTHER)
 _BLOCK = 256
 
 
@@ -50,18 +51,28 @@ def next_positions(drawn, last, step, rows, gap_scale, in_order, key, COUNT: tl.
 
 
 @triton.jit
-def _box_muller(radius_word, angle_word):
-    radius = tl.sqrt(-2.0 * tl.log((radius_word.to(tl.float32) + 0.5) * 2.0**-32))
+def _box_muller(radius_word, fraction, angle_word):
+    radius = tl.sqrt(-2.0 * tl.log((radius_word.to(tl.float32) + fraction) * 2.0**-32))
     angle = angle_word.to(tl.int32, bitcast=True).to(tl.float32) * _RADIANS
     return radius * tl.cos(angle), radius * tl.sin(angle)
+
+
+@triton.jit
+def _fraction(word, high, low):
+    fine = (high.to(tl.float32) + (low.to(tl.float32) + 0.5) * 2.0**-32) * 2.0**-32
+    return tl.where(word < _RARE_WORD, fine, 0.5)
 
 
 @triton.jit
 def normals(blocks, step, key):
     """Four for each Philox block: one in each quarter of the step's noise."""
     a, b, c, d = _philox(blocks, step, key)
-    first, third = _box_muller(a, c)
-    second, fourth = _box_muller(b, d)
+    of_a, of_b = tl.full(a.shape, 0.5, tl.float32), tl.full(a.shape, 0.5, tl.float32)
+    if tl.min(tl.minimum(a, b)) < _RARE_WORD:
+        e, f, g, h = _philox(blocks.to(tl.int64) + _FURTHER, step, key)
+        of_a, of_b = _fraction(a, e, g), _fraction(b, f, h)
+    first, third = _box_muller(a, of_a, c)
+    second, fourth = _box_muller(b, of_b, d)
     return first, second, third, fourth
 
 
