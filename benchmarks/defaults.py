@@ -19,7 +19,7 @@ _TARGET = 0.01
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        store = {"tracking.uri": f"sqlite:///{folder}/mlflow.db"}
+        store = f"tracking.uri=sqlite:///{folder}/mlflow.db"
         settings = "dataset.validation_fraction=0.1", store, *sys.argv[1:]
         default = fl_dp.sweep(*settings).groupby(_POINT)[_AUTOMATIC].mean()
         tuned = fl_dp.sweep(*settings, "tune=grid").groupby(_POINT)[_SHOWN].mean()

@@ -10,16 +10,32 @@ from dataclasses import dataclass
 import numpy as np
 
 
+class Secret(int):
+    """A seed that nobody knows. Its streams come from a cryptographic generator."""
+
+
 @dataclass(frozen=True)
 class Streams:
     seed: int
     client: int = -1
     round: int = 0
 
+    @property
+    def secret(self) -> bool:
+        return isinstance(self.seed, Secret)
+
+    def _digest(self, purpose: str, size: int) -> bytes:
+        name = f"{self.seed}/{purpose}/{self.client}/{self.round}"
+        return hashlib.blake2b(name.encode(), digest_size=size).digest()
+
     def key(self, purpose: str) -> np.ndarray:
         """Four 32-bit words that start the engines' Philox generator."""
-        name = f"{self.seed}/{purpose}/{self.client}/{self.round}"
-        return np.frombuffer(hashlib.blake2b(name.encode(), digest_size=16).digest(), "<u4").copy()
+        return np.frombuffer(self._digest(purpose, 16), "<u4").copy()
 
     def generator(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng(self.key(purpose))
+        if not self.secret:
+            return np.random.default_rng(self.key(purpose))
+        from randomgen import ChaCha
+
+        key = np.frombuffer(self._digest(purpose, 32), "<u8").copy()
+        return np.random.Generator(ChaCha(key=key, rounds=20))

@@ -58,7 +58,7 @@ def joint_ledger(
     whole, rest = (gaussian.multiplier(budget.epsilon * part, budget.delta) for part in parts)
     statistics = _gaussian_rounds(math.sqrt(rounds / (whole**-2 - rest**-2)), budget.delta, rounds)
     training = _pld_charge(budget, rate, steps, rounds, statistics.noise_multiplier, share)
-    return training and Ledger(training, statistics, joint=True)
+    return Ledger(training, statistics, joint=True) if training else None
 
 
 def _pld_charge(

@@ -14,7 +14,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fl_dp.arrays import Array, beside, namespace
+from fl_dp.data.dataset import Dataset
 from fl_dp.engines.schedule import Schedule
+from fl_dp.models.interface import Architecture
 from fl_dp.streams import Streams
 
 # Added to a gradient's norm before dividing by it, as in Opacus.
@@ -47,6 +49,11 @@ class Lane:
     schedule: Schedule
     streams: Streams
     step: ClientStep
+
+    @property
+    def secret(self) -> bool:
+        """Whether its batches and noise must come from the host's cryptographic generator."""
+        return self.streams.secret and self.schedule.noise_multiplier > 0
 
     @property
     def draws(self) -> Hashable:
@@ -90,6 +97,9 @@ def starts_of(lanes: Sequence[Lane]) -> Array:
 
 class Engine(Protocol):
     """Its arrays stay on its device, and none of its methods waits for that."""
+
+    def on(self, data: Dataset, architecture: Architecture) -> "Engine":
+        """The same kind of engine on the same device, for other rows."""
 
     def put(self, array: np.ndarray) -> Array:
         """The array on the engine's device."""

@@ -1,10 +1,12 @@
-"""The `opacus` engine: one client at a time, with real per-example gradients.
+"""The `opacus` engine: one client at a time, with real per-example gradients, which Opacus clips.
 
-It runs any module that Opacus accepts, and is the reference that the others are tested against.
-It therefore shares only their random draws, and works out the rest in its own way.
+It is the reference that the others are tested against, so it shares only their random draws, and
+works out the rest in its own way. Opacus's hooks take the gradients of the built-in models. They
+trust a module to keep its rows apart, so a user's module is shown one row at a time instead.
 """
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -14,12 +16,15 @@ from torch import nn
 
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.cpu.draws import noise_blocks, poisson_batch, unit_noise
+from fl_dp.engines.draws import batch_of, noise_of
 from fl_dp.engines.lane import CANARY_GRADIENT, Lane
 from fl_dp.engines.precision import full_precision
-from fl_dp.models.custom import seeded, tensor_scores, trainable
+from fl_dp.models.custom import Wrapped, seeded, tensor_scores, trainable
 from fl_dp.models.interface import Architecture
 from fl_dp.models.losses import HINGE_WIDTH
+
+# PyTorch says this of Opacus's hooks on the first layer, whose input needs no gradient.
+warnings.filterwarnings("ignore", "Full backward hook is firing")
 
 
 class OpacusEngine:
@@ -29,6 +34,9 @@ class OpacusEngine:
         self._order, self._inverse = self.put(order), self.put(np.argsort(order))
         self._features, self._labels = self.put(data.train.features), self.put(data.train.labels)
         self._held_out = self.put(data.test.features)
+
+    def on(self, data: Dataset, architecture: Architecture) -> "OpacusEngine":
+        return OpacusEngine(data, architecture, self._device)
 
     def put(self, array: np.ndarray) -> torch.Tensor:
         return upload(array, self._device)
@@ -49,7 +57,8 @@ class OpacusEngine:
         schedule, module = lane.schedule, self._module(lane.start)
         parameters, clipper = trainable(module), None
         if schedule.clip_norm < np.inf:
-            module = GradSampleModule(module, loss_reduction="sum")
+            if not isinstance(self._architecture, Wrapped):
+                module = GradSampleModule(module, loss_reduction="sum")
             clipper = DPOptimizer(
                 torch.optim.SGD(parameters, lr=lane.step.lr),
                 noise_multiplier=schedule.noise_multiplier,
@@ -59,27 +68,16 @@ class OpacusEngine:
             )
         weights = start = lane.start[self._order]
         class_weights = lane.step.weight_by_class(len(self._data.classes))
-        taken, noise = (
-            np.empty(schedule.rows, np.int64),
-            np.empty(4 * noise_blocks(len(start)), "f4"),
-        )
-        batch_key, noise_key = lane.streams.key("batches"), lane.streams.key("noise")
         for step in range(schedule.steps):
-            if schedule.in_order:
-                batch = lane.rows[[step % schedule.rows]]
-            else:
-                count = poisson_batch(taken, schedule.rows, schedule.sample_rate, batch_key, step)
-                batch = lane.rows[taken[:count]]
+            batch = batch_of(lane, step)
             labels = self._data.train.labels[batch]
             row_weights = np.where(labels < 0, 1.0, class_weights[labels.clip(0)])
             total = torch.zeros_like(start)
             for weight in np.unique(row_weights):  # class weights apply after clipping
                 total += weight * self._gradient_sum(module, clipper, batch[row_weights == weight])
             if schedule.noise_multiplier:
-                unit_noise(noise, np.empty(len(noise), np.uint32), noise_key, step)
-                total += (
-                    schedule.noise_multiplier * schedule.clip_norm * self.put(noise)[self._order]
-                )
+                noise = self.put(noise_of(lane, step, len(start)))[self._order]
+                total += schedule.noise_multiplier * schedule.clip_norm * noise
             gradient = total / schedule.batch_size + lane.step.l2 * weights
             gradient += lane.step.proximal * (weights - start)
             weights = weights - lane.step.lr * gradient
@@ -90,11 +88,17 @@ class OpacusEngine:
         self, module: nn.Module, clipper: DPOptimizer | None, batch: np.ndarray
     ) -> torch.Tensor:
         features, labels = self._features[batch], self._labels[batch]
-        loss, parameters = self._loss(module(features), labels.clamp(min=0)), trainable(module)
         if clipper is None:
-            return torch.cat([part.flatten() for part in torch.autograd.grad(loss, parameters)])
+            loss = self._loss(module(features), labels.clamp(min=0))
+            parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
+            return torch.cat([part.flatten() for part in parts])
         clipper.zero_grad(set_to_none=True)
-        loss.backward()
+        if isinstance(self._architecture, Wrapped):
+            by_row = self._architecture.rows_apart.gradients(module, features, labels)
+            for parameter, samples in zip(clipper.params, by_row, strict=True):
+                vars(parameter)["grad_sample"] = samples
+        else:
+            self._loss(module(features), labels.clamp(min=0)).backward()
         canaries = torch.nonzero(labels < 0).flatten()
         if len(canaries):
             for samples in clipper.grad_samples:
@@ -113,5 +117,8 @@ class OpacusEngine:
 
     def scores(self, models: torch.Tensor, *, held_out: bool) -> torch.Tensor:
         features = self._held_out if held_out else self._features
+        score: Callable[[nn.Module, torch.Tensor], torch.Tensor] = tensor_scores
+        if isinstance(self._architecture, Wrapped) and not held_out:  # a query counts these rows
+            score = self._architecture.rows_apart.scores
         with full_precision():
-            return torch.stack([tensor_scores(self._module(each), features) for each in models])
+            return torch.stack([score(self._module(each), features) for each in models])

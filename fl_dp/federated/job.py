@@ -224,4 +224,8 @@ class Job:
 
     def request(self, architecture: Architecture) -> Request:
         sequential = self.parts.solver is not None or self.training.batch_size == 1
-        return Request.of(architecture, self.engine, self.device, sequential)
+        mechanism, engine = self.mechanism, self.engine
+        noisy_steps = mechanism.clips(self.budget.epsilon) or not mechanism.follows_ledger
+        if self.seed is None and noisy_steps and not self.budget.noiseless and engine != "opacus":
+            engine = "tensor"  # the fused kernels have no cryptographic generator
+        return Request.of(architecture, engine, self.device, sequential)

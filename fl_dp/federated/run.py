@@ -18,7 +18,7 @@ from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.federated.job import Job
 from fl_dp.federated.parts import ScoredRows
 from fl_dp.federated.planning import plan_clients
-from fl_dp.streams import Streams
+from fl_dp.streams import Secret, Streams
 
 # Release b20e0ed kept one memory for all parts, under this name. Its hooks still do.
 SHARED_MEMORY = "memory"
@@ -39,7 +39,8 @@ class Run:
     def __init__(self, job: Job, source: Dataset, saved: State | None = None) -> None:
         self.job, self.source, self.parts, self.failure = job, source, job.parts, ""
         self.engine: Engine | None = None
-        seed = saved.seed if saved else secrets.randbits(128) if job.seed is None else job.seed
+        seed = Secret(secrets.randbits(128)) if job.seed is None else job.seed
+        seed = saved.seed if saved else seed
         streams = Streams(seed if job.setup_seed is None else job.setup_seed)
         classes = len(source.classes)
 

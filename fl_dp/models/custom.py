@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,16 +10,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from opacus import GradSampleModule
-from opacus.validators import ModuleValidator
 from torch import nn
 
 from fl_dp.errors import FlDpError
 from fl_dp.identity import digest, own_code, plain_values, revisions
+from fl_dp.models.rows_apart import rows_apart
 from fl_dp.streams import Streams
-
-# PyTorch says this of Opacus's hooks on the first layer, whose input needs no gradient.
-warnings.filterwarnings("ignore", "Full backward hook is firing")
 
 
 @dataclass(frozen=True)
@@ -72,7 +67,7 @@ class Custom:
         left = [size for name, size in sizes.items() if name not in given]
         module = self.factory(**given, **dict(zip(unset, left, strict=False)))
         for layer in module.modules():
-            if getattr(layer, "inplace", False):  # the same result, in a way that Opacus can follow
+            if getattr(layer, "inplace", False):  # the same result, and the rows stay as they are
                 vars(layer)["inplace"] = False
         with torch.no_grad():
             shape = tuple(module.eval()(torch.zeros(3, features)).shape)  # also sizes lazy layers
@@ -136,7 +131,7 @@ class Wrapped:
         self._model, self._sizes = model, (features, classes)
         with seeded(Streams(0), "constants"):
             self._module = model.construct(features, classes)
-            _validate(self.module(), features)
+            self.rows_apart = rows_apart(self._module, features)
 
     def initial(self, streams: Streams) -> np.ndarray:
         with seeded(streams, "initial"):
@@ -169,28 +164,3 @@ def module_scores(module: nn.Module, features: np.ndarray) -> np.ndarray:
 @torch.no_grad()
 def tensor_scores(module: nn.Module, features: torch.Tensor) -> torch.Tensor:
     return torch.cat([module.eval()(chunk) for chunk in features.split(8192)])
-
-
-def _validate(module: nn.Module, features: int) -> None:
-    for name, layer in reversed(list(module.named_modules())):  # a layer before its container
-        validator = ModuleValidator.VALIDATORS.get(type(layer))
-        # Opacus passes a batch norm that has no parameters, but that mixes rows all the same.
-        if (validator and validator(layer)) or GradSampleModule.validate(layer):
-            raise ValueError(
-                f"Opacus cannot bound one row's effect on the layer {name!r} "
-                f"({type(layer).__name__}). Use GroupNorm or LayerNorm for batch statistics, and "
-                "opacus.layers for recurrence and attention."
-            )
-    if not trainable(module):
-        raise ValueError("it has no trainable parameters")
-    rows = torch.randn(4, features)
-    with torch.no_grad():
-        alone, together = module.eval()(rows[:2]), module(rows)[:2]
-    if not torch.allclose(alone, together, rtol=1e-3, atol=1e-4):
-        raise ValueError("its output for a row depends on the other rows of the batch")
-    GradSampleModule(module.train(), loss_reduction="sum")(rows).sum().backward()
-    for name, parameter in module.named_parameters():
-        if parameter.requires_grad and getattr(parameter, "grad_sample", None) is None:
-            raise ValueError(
-                f"the parameter {name!r} gets no per-row gradient; remove or freeze it"
-            )

@@ -13,6 +13,7 @@ from fl_dp.accounting.ledger import Charge
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.task import Task
+from fl_dp.streams import Secret
 from fl_dp.tracking.store import FORMAT, MODEL_FORMAT
 
 
@@ -93,6 +94,7 @@ def privacy_report(run: Run) -> dict[str, Any]:
         "adjacency": job.mechanism.adjacency,
         "neighbours": job.mechanism.neighbours,
         "noise": "fresh" if job.seed is None else "seeded",
+        "cryptographic": isinstance(run.state.seed, Secret),
         "epsilon": _finite(float(run.spent[-1])),
         "clients": clients,
     }

@@ -9,6 +9,7 @@ import numpy as np
 
 from fl_dp.federated.context import Memory
 from fl_dp.federated.run import State
+from fl_dp.streams import Secret
 from fl_dp.tracking.store import FORMAT, Store, check_format
 
 
@@ -27,6 +28,7 @@ class Checkpoint:
         state, draft = self.state, path.with_suffix(".draft")
         header = {"format": FORMAT, "attempt": self.attempt, "noise": self.noise}
         header |= {"seed": state.seed, "history": state.history, "times": state.times}
+        header["secret"] = isinstance(state.seed, Secret)
         arrays = {
             f"{part}/{name}": array
             for part, memory in state.memory.items()
@@ -53,5 +55,7 @@ class Checkpoint:
             for part, _, name in (key.partition("/") for key in file if "/" in key):
                 memory.setdefault(part, {})[name] = file[f"{part}/{name}"]
             history, times = tuple(header["history"]), tuple(header["times"])
-            state = State(header["seed"], file["weights"], memory, history, times)
+            # Without the mark, a run began with the ordinary generators, and must keep them.
+            seed = Secret(header["seed"]) if header.get("secret") else header["seed"]
+            state = State(seed, file["weights"], memory, history, times)
         return cls(header["attempt"], header["noise"], state)

@@ -6,6 +6,7 @@ import pytest
 from sklearn.metrics import accuracy_score
 from sklearn.svm import LinearSVC
 
+from fl_dp.arrays import fetch
 from fl_dp.audits.canary import Canary
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.engines.cpu.engine import CpuLanes
@@ -109,18 +110,21 @@ def test_tiny_clients_train_and_empty_ones_sit_out():
 def test_a_job_resumed_from_its_checkpoint_ends_the_same(algorithm, tmp_path):
     training = replace(job().training, average=1)
     settings = job(rounds=4, seed=None, algorithm=algorithm, training=training, audit=Canary(100))
-    (whole,) = started(DATA, settings)
+    (whole,) = started(DATA, settings, on=("tensor", "cpu"))
     progress = rounds.train([whole], whole.engine)
     next(progress), next(progress)
-    Checkpoint("", [], whole.state).save(tmp_path / "saved")
+    weights, memory = fetch([whole.state.weights, whole.state.memory])
+    Checkpoint("", [], replace(whole.state, weights=weights, memory=memory)).save(
+        tmp_path / "saved"
+    )
     resumed = Run(settings, DATA, Checkpoint.load(tmp_path / "saved").state)
     list(progress), list(rounds.train([resumed], whole.engine))
-    np.testing.assert_equal(resumed.state.memory, whole.state.memory)
+    np.testing.assert_equal(fetch(resumed.state.memory), fetch(whole.state.memory))
     np.testing.assert_equal(resumed.state.history, whole.state.history)
 
 
 def test_unseeded_jobs_share_no_noise():
-    first, second = trained(DATA, job(seed=None, nodes=1), job(seed=None, nodes=1))
+    first, second = trained(DATA, *[job(seed=None, nodes=1)] * 2, on=("tensor", "cpu"))
     assert not np.allclose(first.state.weights, second.state.weights, atol=1e-3)
 
 

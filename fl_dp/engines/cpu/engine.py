@@ -42,10 +42,15 @@ class CpuLanes:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def on(self, data: Dataset, architecture: Any) -> "CpuLanes":
+        return CpuLanes(data, architecture, self._threads)
+
     def put(self, array: np.ndarray) -> np.ndarray:
         return array
 
     def train(self, lanes: Sequence[Lane]) -> np.ndarray:
+        if any(lane.secret for lane in lanes):
+            raise ValueError("the fused kernel has no cryptographic generator; use engine=tensor")
         sharing = defaultdict(list)
         for index, lane in enumerate(lanes):
             sharing[lane.draws].append(index)

@@ -25,7 +25,7 @@ class GpuLanes(TensorEngine):
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
         """Programs start in order, so the longest lanes do not start last."""
-        if self._fused:
+        if self._fused and not any(lane.secret for lane in lanes):
             most = max(self._memory // (4 * 3 * self._network.size), 1)
             groups = [lanes[first : first + most] for first in range(0, len(lanes), most)]
             try:

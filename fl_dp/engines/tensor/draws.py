@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fl_dp.arrays import beside
-from fl_dp.engines.cpu.draws import noise_blocks, poisson_batch, unit_noise
+from fl_dp.engines.draws import batch_of, noise_of
 from fl_dp.engines.lane import Lane
 
 
@@ -20,7 +20,7 @@ class Draws(Protocol):
 
 
 class HostDraws:
-    """Drawn by the CPU's kernels, and uploaded."""
+    """Drawn on the host, and uploaded."""
 
     def load(self, lanes: Sequence[Lane]) -> None:
         self._lanes = lanes
@@ -28,20 +28,11 @@ class HostDraws:
     def fill(self, step: int, batches: Tensor, noise: Tensor) -> None:
         (count, room), size = batches.shape, noise.shape[1]
         rows = np.full((count, room), -1)
-        normals = np.zeros((count, 4 * noise_blocks(size)), np.float32)
-        words = np.empty(normals.shape[1], np.uint32)
+        normals = np.zeros((count, size), np.float32)
         for index, lane in enumerate(self._lanes[:count]):
-            taken = _batch(lane, step)[:room]
-            rows[index, : len(taken)] = lane.rows[taken]
+            taken = batch_of(lane, step)[:room]
+            rows[index, : len(taken)] = taken
             if lane.schedule.noise_multiplier:
-                unit_noise(normals[index], words, lane.streams.key("noise"), step)
+                normals[index] = noise_of(lane, step, size)
         batches.copy_(beside(batches, rows))
-        noise.copy_(beside(noise, normals[:, :size]))
-
-
-def _batch(lane: Lane, step: int) -> np.ndarray:
-    schedule = lane.schedule
-    if schedule.in_order:
-        return np.array([step % schedule.rows])
-    taken, key = np.empty(schedule.rows, np.int64), lane.streams.key("batches")
-    return taken[: poisson_batch(taken, schedule.rows, schedule.sample_rate, key, step)]
+        noise.copy_(beside(noise, normals))

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,9 @@ class TensorEngine:
         self._memory = free_memory(self._device) // 8  # in bytes, for one call
         self._stepper: Stepper | None = None
         self._draws: Draws | None = None
+
+    def on(self, data: Dataset, architecture: Any) -> "TensorEngine":
+        return type(self)(data, architecture, str(self._device))
 
     def put(self, array: np.ndarray) -> Tensor:
         return upload(array, self._device)
@@ -106,10 +110,11 @@ class TensorEngine:
         return self._stepper
 
     def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:
-        if self._draws is None:
-            self._draws = self._device_draws(lanes, stepper) if self._on_gpu else HostDraws()
-        self._draws.load(lanes)
-        return self._draws
+        draws: Draws = HostDraws()
+        if self._on_gpu and not any(lane.secret for lane in lanes):
+            draws = self._draws = self._draws or self._device_draws(lanes, stepper)
+        draws.load(lanes)
+        return draws
 
     def _device_draws(self, lanes: list[Lane], stepper: Stepper) -> Draws:
         try:

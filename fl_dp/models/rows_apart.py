@@ -1,0 +1,109 @@
+"""Gradients and scores of a user's module, each from one row alone.
+
+The module is only ever shown a batch of one row, and is a copy that is then thrown away. Whatever
+it does across a batch or remembers, one row therefore moves one gradient. A module for which that
+is another function than on whole batches is refused.
+"""
+
+import random
+import warnings
+from copy import deepcopy
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+from torch.nn.functional import cross_entropy
+
+# `vmap` says this of an operation that it repeats for each row, which is only slower.
+warnings.filterwarnings("ignore", "There is a performance drop")
+
+
+class Vectorised:
+    """All the rows at once, under `vmap`."""
+
+    def gradients(self, module: nn.Module, rows: Tensor, labels: Tensor) -> list[Tensor]:
+        """For each trainable parameter, (rows, *its shape)."""
+        own = deepcopy(module)
+
+        def loss(weights: dict[str, Tensor], row: Tensor, label: Tensor) -> Tensor:
+            return cross_entropy(
+                functional_call(own, weights, row[None]).reshape(1, -1), label[None]
+            )
+
+        weights = {name: p.detach() for name, p in own.named_parameters() if p.requires_grad}
+        by_row = vmap(grad(loss), (None, 0, 0), randomness="different")
+        return list(by_row(weights, rows.clone(), labels).values())
+
+    @torch.no_grad()
+    def scores(self, module: nn.Module, rows: Tensor) -> Tensor:
+        chunks = rows[:, None].clone().split(8192)
+        found = [vmap(deepcopy(module).eval(), randomness="different")(each) for each in chunks]
+        return torch.cat(found).reshape(len(rows), -1)
+
+
+class InTurn:
+    """For what `vmap` cannot follow, such as a branch on a value."""
+
+    def gradients(self, module: nn.Module, rows: Tensor, labels: Tensor) -> list[Tensor]:
+        by_row = []
+        for row, label in zip(rows, labels, strict=True):
+            own = deepcopy(module)
+            weights = [parameter for parameter in own.parameters() if parameter.requires_grad]
+            loss = cross_entropy(own(row[None].clone()).reshape(1, -1), label[None])
+            by_row.append(torch.autograd.grad(loss, weights, materialize_grads=True))
+        return [torch.stack(parts) for parts in zip(*by_row, strict=True)]
+
+    @torch.no_grad()
+    def scores(self, module: nn.Module, rows: Tensor) -> Tensor:
+        return torch.stack([deepcopy(module).eval()(row[None].clone()).ravel() for row in rows])
+
+
+def rows_apart(module: nn.Module, features: int) -> Vectorised | InTurn:
+    """The faster way that works for this module, which is left as it is."""
+    _refuse_unsuitable(module, features)
+    rows, labels = torch.randn(3, features), torch.zeros(3, dtype=torch.int64)
+    try:
+        Vectorised().gradients(deepcopy(module).train(), rows, labels)
+        Vectorised().scores(deepcopy(module), rows)
+    except Exception:  # a module may raise anything, and does so again below if it is at fault
+        InTurn().gradients(deepcopy(module).train(), rows, labels)
+        return InTurn()
+    return Vectorised()
+
+
+def _refuse_unsuitable(module: nn.Module, features: int) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            raise ValueError(
+                f"the layer {name!r} ({type(layer).__name__}) mixes the rows of a batch; use "
+                "GroupNorm or LayerNorm"
+            )
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise ValueError("it has no trainable parameters")
+    rows, others = torch.randn(4, features), 3 * torch.randn(4, features) + 1
+    for mode, training in (("evaluation", False), ("training", True)):
+        module = deepcopy(module).train(training)
+        usual = _last_output(module, rows, rows)
+        if not _same(_last_output(module, others, rows), usual):
+            raise ValueError(f"in {mode} mode, its output depends on the rows of earlier batches")
+        if not _same(_last_output(module, rows, torch.cat([rows[:2], others[2:]]))[:2], usual[:2]):
+            raise ValueError(
+                f"in {mode} mode, its output for a row depends on the other rows of the batch"
+            )
+    if not _same(_last_output(module.eval(), rows[:1]), _last_output(module, rows)[:1]):
+        raise ValueError("its output for a row depends on the number of other rows in the batch")
+
+
+def _last_output(module: nn.Module, *batches: Tensor) -> Tensor:
+    """Of a copy that is given the batches in turn, always with the same random draws."""
+    own, of_python, of_numpy = deepcopy(module), random.getstate(), np.random.get_state()
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        outputs = [own(batch.clone()) for batch in batches]
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)
+    return outputs[-1].reshape(len(batches[-1]), -1)
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return torch.allclose(first, second, rtol=1e-3, atol=1e-4)
