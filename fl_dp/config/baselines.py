@@ -27,7 +27,10 @@ def _without_dp(setup: Setup) -> Tree:
 
 
 def _vary(setup: Setup, changes: Tree) -> Setup:
+    same_rows: Tree = {}  # and the same features, whatever the partition and the mechanism
+    if (column := setup.schema.client_column) is not None:
+        same_rows = {"dataset.client_column": column, "dataset.hold_out": setup.schema.hold_out}
     try:
-        return replace(setup.vary(changes), pinned=tuple(changes))
+        return replace(setup.vary(changes | same_rows), pinned=tuple(changes))
     except FlDpError as error:
         raise FlDpError(f"baselines=true cannot add {label(changes)}: {error}") from error

@@ -11,8 +11,11 @@ from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS, schema
 from fl_dp.config.compose import Composer, Tree
 from fl_dp.config.setup import OF_JOB, Setup
+from fl_dp.data.partitions import Column
+from fl_dp.data.schema import Schema
+from fl_dp.data.source import Source
 from fl_dp.data.validation import Validation
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FlDpError, require
 from fl_dp.federated.automatic import PROVISIONAL
 from fl_dp.federated.job import Job, Training
 from fl_dp.methods.released.settings import adapted
@@ -50,8 +53,6 @@ def build(composer: Composer, assignment: Tree) -> Setup:
 
     mechanism = component("mechanism")
     clipped = mechanism.clips(basics.epsilon)
-    # A user's dataset from before this setting may have one of the same name, which stays its own.
-    own_validation = "validation_fraction" in schema.names(kinds["dataset"])
     traits = {"any", "clipped" if clipped else "unclipped", "linear" * model.linear, basics.recipe}
     _fill_defaults(tree, traits)
     automatic = _take_automatic(tree)
@@ -73,12 +74,14 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     tracking = schema.construct(schema.Tracking, tree["tracking"], "tracking.")
     experiment = tracking.experiment or tree["experiment"] or "fl_dp"
     known, unused = _keys(tree, kinds)
+    source = component("dataset")
+    # A user's dataset from before a setting may have one of the same name, which stays its own.
+    further = {k: v for k, v in tree["dataset"].items() if k not in schema.names(kinds["dataset"])}
     return Setup(
         job=job,
-        source=component("dataset"),
-        validation=schema.construct(
-            Validation, {} if own_validation else tree["dataset"], "dataset."
-        ),
+        source=source,
+        validation=schema.construct(Validation, further, "dataset."),
+        schema=_schema(further, source, job, basics.recipe),
         tune=component("tune"),
         vary=partial(_vary, composer, assignment),
         names={group: tree[group]["name"] for group in COMPONENTS},
@@ -94,6 +97,29 @@ def build(composer: Composer, assignment: Tree) -> Setup:
             and (stock[group] is None or schema.locate(group, stock[group]) is not kind)
         ),
     )
+
+
+def _schema(given: Tree, source: Source, job: Job, recipe: str) -> Schema:
+    """Its defaults follow the job: what names a client is no feature, and what ε protects is held
+    out whole."""
+    column = job.partition.column if isinstance(job.partition, Column) else None
+    whole = column is not None and job.mechanism.unit == "client"
+    defaults = {
+        "coarsen": recipe == "auto" and not source.published,
+        "client_column": column if recipe == "auto" or whole else None,
+        "hold_out": "clients" if whole else "rows",
+    }
+    if type(source).load is not Source.load:
+        found = schema.construct(Schema, given, "dataset.")
+        advice = "its class has its own `load`, to which dataset.schema and its like do not apply."
+        require(found == Schema(), "dataset", type(source).__name__, advice)
+        return found
+    found = schema.construct(Schema, defaults | given, "dataset.")
+    advice = "client-level DP holds out whole clients of partition.column; leave it unset."
+    for key in ("hold_out", "client_column") * whole:
+        value = getattr(found, key)
+        require(value == defaults[key], f"dataset.{key}", value, advice)
+    return found
 
 
 def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:
@@ -158,7 +184,8 @@ def _take_automatic(tree: Tree) -> frozenset[str]:
 
 def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset[str]]:
     sections = kinds | SECTIONS
-    known = {*schema.names(schema.Basics), *GROUPS, "dataset.validation_fraction"}
+    known = {*schema.names(schema.Basics), *GROUPS}
+    known |= {f"dataset.{name}" for kind in (Validation, Schema) for name in schema.names(kind)}
     present = set(tree) - {*sections, "tuned"}
     for section, kind in sections.items():
         known |= {f"{section}.{name}" for name in schema.names(kind)}

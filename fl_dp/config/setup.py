@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, cast
 
-from fl_dp.config import schema
 from fl_dp.config.compose import Tree
 from fl_dp.config.params import flatten, neutral_params, plain
+from fl_dp.config.schema import Basics, Tracking
 from fl_dp.config.tune import GridSearch, NoTuning, Trial
+from fl_dp.data.schema import Schema
 from fl_dp.data.source import Source
 from fl_dp.data.validation import Validation
 from fl_dp.federated.job import Job, Training
@@ -20,6 +21,7 @@ OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
 # Settings that earlier runs lack. At these values they leave a job's id alone.
 NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "privacy.budgets": "null"}
 NEUTRAL |= neutral_params("training", Training) | neutral_params("dataset", Validation)
+NEUTRAL |= neutral_params("dataset", Schema)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +29,10 @@ class Setup:
     job: Job
     source: Source
     validation: Validation
+    schema: Schema
     names: dict[str, str]  # the option chosen from each group
-    basics: schema.Basics
-    tracking: schema.Tracking
+    basics: Basics
+    tracking: Tracking
     axes: tuple[str, ...]  # the keys that the sweep set
     known: frozenset[str]  # the keys that this job has
     unused: frozenset[str]  # the keys that were set, and that it does not have
@@ -61,9 +64,8 @@ class Setup:
         for group, name in self.names.items():
             tree[group] = {"name": name, **plain(self.part(group))}
         tree["dataset"].pop("frame", None)
-        tree["dataset"] |= {
-            k: v for k, v in plain(self.validation).items() if k not in tree["dataset"]
-        }
+        further = plain(self.validation) | plain(self.schema)
+        tree["dataset"] |= {k: v for k, v in further.items() if k not in tree["dataset"]}
         if not job.model.dense:
             custom = cast(Any, job.model)
             tree["model"] = {"name": "custom", "_target_": custom.target, **custom.arguments}

@@ -42,6 +42,7 @@ class Dataset:
     notes: tuple[str, ...] = ()  # anything else about the reading that the user should know
     validation_rows: int = 0
     held_out_cells: pd.DataFrame = field(default_factory=pd.DataFrame)
+    kept_whole: str | None = None  # the column of clients, if whole ones are held out
 
     @property
     def held_out(self) -> Split:

@@ -74,9 +74,12 @@ class Category:
             out[:, :-1] = (out[:, :-1] - shares) / np.sqrt(shares * (1 - shares))
 
 
+Feature = Number | Category
+
+
 @dataclass(frozen=True)
 class Encoding:
-    features: tuple[Number | Category, ...] = ()
+    features: tuple[Feature, ...] = ()
     row_norm: float = math.inf
 
     @property

@@ -1,14 +1,14 @@
 """Fit the encoding: on held-out rows and declarations only, since it ships with the model."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from fl_dp.data import cells, notation
-from fl_dp.data.encoding import READERS, Category, Encoding, Number
+from fl_dp.data.encoding import READERS, Category, Encoding, Feature, Number
 from fl_dp.errors import FlDpError
 
 MOST_WIDTH = 20_000
@@ -30,38 +30,50 @@ class Declarations:
     date_order: str | None = None
     standardise_categories: bool = False
 
+    def declares(self, column: str) -> bool:
+        return column in self.bounds or column in self.categories
+
 
 class _LeftOutError(Exception):
     """A column is of no use as a feature, for the reason given."""
 
 
-def fit_encoding(
-    held_out: pd.DataFrame, known: Declarations, notes: list[str]
-) -> tuple[Encoding, dict[str, str]]:
-    """The encoding, and the columns that it leaves out, with the reason."""
-    features: list[Number | Category] = []
-    left_out, width = {}, 0
-    for name in sorted(held_out.columns, key=cells.fold):  # so that their order does not matter
+def fit_columns(
+    held_out: pd.DataFrame, known: Declarations, notes: list[str], table: pd.DataFrame
+) -> tuple[list[Feature], dict[str, str]]:
+    """The features, and the columns that have none, with the reason. `table` shows the notation."""
+    features: list[Feature] = []
+    left_out = {}
+    for name in sorted(held_out.columns, key=cells.fold):
         try:
-            fitted = _fit_column(held_out[name], held_out, known, notes)
+            features += _fit_column(held_out[name], table, known, notes)
         except _LeftOutError as reason:
             left_out[name] = str(reason)
-            continue
-        features += fitted
-        if (width := width + sum(feature.width for feature in fitted)) > MOST_WIDTH:
-            raise FlDpError(
-                f"The encoded table is wider than the limit of {MOST_WIDTH:,} features. "
-                "Leave columns out with dataset.drop or dataset.features."
-            )
-    if not features:
+    return features, left_out
+
+
+def encoding_of(features: Iterable[Feature], left_out: Mapping[str, str]) -> Encoding:
+    """Sorted by column, so that the columns' order in the table does not matter."""
+    encoding = Encoding(tuple(sorted(features, key=lambda feature: cells.fold(feature.column))))
+    if encoding.width > MOST_WIDTH:
+        raise FlDpError(
+            f"The encoded table is wider than the limit of {MOST_WIDTH:,} features. "
+            "Leave columns out with dataset.drop or dataset.features."
+        )
+    if not encoding.features:
         reasons = [f" {name}: {reason}." for name, reason in left_out.items()]
         raise FlDpError("No column is left to use as a feature." + "".join(reasons[:5]))
-    return Encoding(tuple(features)), left_out
+    return encoding
+
+
+def month_of(column: str, order: str, flags_missing: bool) -> Number:
+    """A date's month, scaled without a look at any row."""
+    return Number(column, "month", order, 1.0, 12.0, 6.5, 3.5, flags_missing)
 
 
 def _fit_column(
     column: pd.Series, table: pd.DataFrame, known: Declarations, notes: list[str]
-) -> Sequence[Number | Category]:
+) -> Sequence[Feature]:
     name = str(column.name)
     if name in known.categories:
         values = tuple(dict.fromkeys(map(cells.name, known.categories[name])))
@@ -71,13 +83,18 @@ def _fit_column(
     if pd.api.types.is_object_dtype(column) and not column.map(pd.api.types.is_scalar).all():
         raise _LeftOutError("its cells hold lists or other objects")
     written = column[cells.filled(column)]
-    reader = known.readers.get(name, "number" if name in known.bounds else None)
+    bounds, reader = known.bounds.get(name), known.readers.get(name)
     coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
-    if reader or (not coded and _mostly(np.fmax(*(cells.numbers(written, m) for m in ".,")))):
+    numeric = reader or (not coded and _mostly(np.fmax(*(cells.numbers(written, m) for m in ".,"))))
+    dated = not numeric and any(_mostly(cells.years(written, order)) for order in ("dmy", "mdy"))
+    if numeric or (bounds and not dated):
         mark = known.decimal or notation.decimal_mark(column, table)
-        return [_fit_number(column, reader or "number", mark, known.bounds.get(name))]
-    if _mostly(cells.years(written, "dmy")) or _mostly(cells.years(written, "mdy")):
+        return [_fit_number(column, reader or "number", mark, bounds)]
+    if dated:
         order = known.date_order or notation.date_order(column)
+        if bounds:
+            year = _fit_number(column, "year", order, bounds)
+            return [year, month_of(name, order, year.flags_missing)]
         return [_fit_number(column, part, order, None) for part in ("year", "month")]
 
     counts = pd.Series(cells.each(column, cells.name)).value_counts().sort_index()
@@ -103,7 +120,9 @@ def _fit_number(
     seen = values[~np.isnan(values)]
     gaps = len(seen) < len(values)
     if bounds:
-        low, high = map(float, READERS[reader](pd.Series(bounds), form))
+        low, high = (
+            bounds if reader == "year" else map(float, READERS[reader](pd.Series(bounds), form))
+        )
         return Number(name, reader, form, low, high, low, high - low, gaps)
     distinct = len(np.unique(seen))
     if distinct + gaps < 2 and reader != "month":

@@ -121,7 +121,8 @@ class Column(Partition):
 
     def held_out_owners(self, data: Dataset) -> np.ndarray | None:
         column = self._column(data)
-        if column.name not in data.held_out_cells:  # a dataset that a user's own `load` made
+        # A dataset that a user's own `load` made may lack the cells.
+        if column.name not in data.held_out_cells or data.kept_whole == column.name:
             return None
         clients = pd.factorize(cells.each(column, cells.fold), sort=True)[1]
         held_out = cells.each(data.held_out_cells[column.name], cells.fold)

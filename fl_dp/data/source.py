@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -11,9 +12,12 @@ import pandas as pd
 
 from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.fitting import Declarations, fit_encoding
+from fl_dp.data.declaring import require_declared
+from fl_dp.data.fitting import Declarations
 from fl_dp.data.labels import read_classes, read_groups, spellings
-from fl_dp.errors import FlDpError, require
+from fl_dp.data.schema import Estimator, Schema, fit_encoding
+from fl_dp.data.splitting import by_class, by_client, first_rows
+from fl_dp.errors import require
 
 Value = str | bool | int | float
 Values = tuple[Value, ...] | Value | None
@@ -45,6 +49,7 @@ class Source:
     log_counts: bool = False
 
     synthetic: ClassVar[bool] = False
+    published: ClassVar[bool] = False  # whether anyone may see its rows
     readers: ClassVar[Mapping[str, str]] = {}  # for columns that are not plain numbers
     standardise_categories: ClassVar[bool] = False
 
@@ -75,8 +80,9 @@ class Source:
         """Which rows to keep, each judged by its own cells."""
         return np.ones(len(frame), bool)
 
-    def load(self) -> Dataset:
-        frame = self.read()
+    def load(self, schema: Schema | None = None, estimator: Estimator | None = None) -> Dataset:
+        """Without an estimator, as without DP, a private schema is fitted like a held-out one."""
+        frame, schema = self.read(), schema or Schema()
         fingerprint = _fingerprint(frame)
         notes = list(frame.attrs.get("notes", ()))
         target = cells.find(self.target, list(frame), "dataset.target")
@@ -90,17 +96,32 @@ class Source:
             frame = frame[labelled]
         classes, labels = read_classes(frame[target], self.positive, notes)
 
-        places = self._places(labels)
+        named = schema.client_column
+        of_clients = named if named is None else cells.find(named, list(frame), "partition.column")
+        holders = np.arange(len(frame))  # whose each row is: its own, or its client's
+        if schema.hold_out == "clients":
+            holders = pd.factorize(cells.each(frame[of_clients], cells.fold), sort=True)[0]
+            places = by_client(holders, self.test_fraction, self.split_seed)
+        else:
+            places = by_class(labels, self.test_fraction, self.split_seed)
         held_out = places < 0
         screened = self.screen(frame, held_out)
         usable = self.usable(frame.drop(columns=list(screened)))
-        train = _first(np.where(usable & ~held_out, places, np.inf), self.train_rows)
-        test = _first(np.where(usable & held_out, -places, np.inf), self.test_rows)
+        train = first_rows(np.where(usable & ~held_out, places, np.inf), self.train_rows)
+        test = first_rows(np.where(usable & held_out, -places, np.inf), self.test_rows)
 
         left_out = dict.fromkeys(self._columns(frame, "drop"), "named in dataset.drop") | screened
+        if of_clients not in (None, target, *left_out) and self.features is None:
+            left_out[str(of_clients)] = (
+                "it names the clients; list it in dataset.features to use it"
+            )
         chosen = set(self._columns(frame, "features") or frame) - {target, *left_out}
         inputs = frame[[column for column in frame if column in chosen]]
-        encoding, useless = fit_encoding(inputs.iloc[test], self.declarations(frame), notes)
+        known, shown = self.declarations(frame), inputs.iloc[test]
+        if schema.schema == "declared":
+            require_declared(shown, known, self._columns(frame, "drop"))
+        estimate = partial(estimator, fingerprint=fingerprint) if estimator else None
+        encoding, useless = fit_encoding(shown, holders[test], known, schema, estimate, notes)
         notes += encoding.unreadable(inputs.iloc[np.concatenate([train, test])])
         names, privileged, groups = self._groups(frame, classes, test, notes)
         train_split, test_split = (
@@ -119,21 +140,8 @@ class Source:
             fingerprint=fingerprint,
             left_out=left_out | useless,
             notes=tuple(notes),
+            kept_whole=of_clients if schema.hold_out == "clients" else None,
         )
-
-    def _places(self, labels: np.ndarray) -> np.ndarray:
-        """A stratified random order: from 0 to 1 for training rows, and to -1 for held-out ones."""
-        places, draws = (
-            np.empty(len(labels)),
-            np.random.default_rng(self.split_seed).random(len(labels)),
-        )
-        for label in np.unique(labels):
-            rows = np.flatnonzero(labels == label)
-            rows = rows[np.argsort(draws[rows])]
-            held = min(max(round(self.test_fraction * len(rows)), 1), len(rows) - 1)
-            for side, sign in ((rows[:held], -1), (rows[held:], 1)):
-                places[side] = sign * (np.arange(len(side)) + 0.5) / len(side)
-        return places
 
     def _columns(self, frame: pd.DataFrame, setting: str) -> list[str]:
         wanted, known = _listed(getattr(self, setting)), list(frame)
@@ -167,14 +175,6 @@ class Source:
         declared = self._by_column(frame, "categories")
         columns = [spellings(frame[name], notes, declared.get(name, ())) for name in protected]
         return read_groups(columns, test, _listed(self.privileged), notes)
-
-
-def _first(places: np.ndarray, most: int | None) -> np.ndarray:
-    """The rows with the `most` lowest finite places, in the table's order."""
-    rows = np.argsort(places, kind="stable")[: np.isfinite(places).sum()][:most]
-    if not len(rows):
-        raise FlDpError("Too few usable rows are left to train on and to hold out.")
-    return np.sort(rows)
 
 
 def _fingerprint(frame: pd.DataFrame) -> str:

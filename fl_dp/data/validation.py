@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pandas as pd
 
+from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.splitting import by_client
 from fl_dp.errors import require
 
 
@@ -17,23 +20,30 @@ class Validation:
         require(0 <= fraction < 1, "dataset.validation_fraction", fraction, advice)
 
     def set_aside(self, data: Dataset, split_seed: int) -> Dataset:
-        """Move that share of each class's training rows to the server. No held-out row changes."""
+        """Move that share of each class's training rows, or of the clients, to the server."""
         if not self.validation_fraction:
             return data
-        train, generator = data.train, np.random.default_rng([split_seed, 1])
-        taken = np.zeros(len(train), bool)
-        for label in range(len(data.classes)):
-            # A group that no held-out row has is not scored.
-            rows = generator.permutation(
-                np.flatnonzero((train.labels == label) & (train.groups >= 0))
-            )
-            taken[rows[: min(round(self.validation_fraction * len(rows)), len(rows) - 1)]] = True
+        train, seed = data.train, [split_seed, 1]
+        scored = train.groups >= 0  # a group that no held-out row has is not
+        taken = leaving = np.zeros(len(train), bool)
+        if data.kept_whole:
+            clients = pd.factorize(cells.each(data.cells[data.kept_whole], cells.fold), sort=True)[
+                0
+            ]
+            leaving = by_client(clients, self.validation_fraction, seed) < 0
+            taken = leaving & scored
+        else:
+            generator = np.random.default_rng(seed)
+            for label in range(len(data.classes)):
+                rows = generator.permutation(np.flatnonzero((train.labels == label) & scored))
+                count = min(round(self.validation_fraction * len(rows)), len(rows) - 1)
+                taken[rows[:count]] = True
         advice = f"that is none of the {len(train):,} training rows; raise it."
         require(taken.any(), "dataset.validation_fraction", self.validation_fraction, advice)
         return replace(
             data,
-            train=train[~taken],
+            train=train[~leaving],
             test=Split.joined(data.test, train[taken]),
             validation_rows=int(taken.sum()),
-            cells=data.cells[~taken] if len(data.cells) else data.cells,
+            cells=data.cells[~leaving] if len(data.cells) else data.cells,
         )

@@ -27,7 +27,7 @@ def write_artifacts(folder: Path, task: Task, run: Run, final: Final) -> None:
     data, settings, predictions = run.source, task.settings, final.predictions
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
-    _write_json(folder / "privacy.json", privacy_report(run))
+    _write_json(folder / "privacy.json", privacy_report(run) | {"schema": task.schema})
     groups = np.array(data.groups or [None], object)[data.held_out.groups]
     table = {
         "label": data.held_out.labels,

@@ -38,6 +38,13 @@ def describe_validation(data: Dataset) -> None:
     )
 
 
+def describe_estimate(epsilon: float, delta: float) -> None:
+    say(
+        f"  ranges and categories are estimated from the held-out rows, at ε = {epsilon:g} and "
+        f"δ = {delta:g}. No client has those rows, so training keeps its whole budget"
+    )
+
+
 def describe(name: str, data: Dataset, synthetic: bool) -> None:
     columns = len({feature.column for feature in data.encoding.features})
     say(

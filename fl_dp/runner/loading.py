@@ -7,18 +7,51 @@ from typing import NamedTuple
 
 from fl_dp.config.setup import Setup
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.source import Source
 from fl_dp.engines.select import Request
 from fl_dp.errors import UnavailableError
 from fl_dp.identity import value_key
+from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import display
+from fl_dp.streams import Secret, Streams
 from fl_dp.terminal import say, warn
+from fl_dp.tracking.secret import keyed
+from fl_dp.tracking.store import Store
 
 
 class Loaded(NamedTuple):
     setup: Setup  # with its true number of clients
     data: Dataset
     request: Request
+
+
+def schema_estimator(setup: Setup) -> PrivateSchema | None:
+    """With `seed=null` its noise follows from the store's key, so that a job that is resumed, or
+    run again, gets the same encoding and releases nothing new."""
+    job, share = setup.job, setup.schema.schema_share
+    if setup.schema.schema != "private" or job.budget.noiseless:
+        return None
+    least = min([job.privacy.epsilon, *job.privacy.budgets.values()])  # a row may be any client's
+    cost = share * least, share * job.privacy.delta, job.mechanism.neighbours == "replace"
+    seed = setup.source.split_seed
+    if job.seed is None:
+        reading = {k: text for k, text in setup.params.items() if k.startswith("dataset")}
+        seed = Secret.from_bytes(keyed(Store.at(setup.tracking.uri), reading, cost))
+    return PrivateSchema(*cost, Streams(seed))
+
+
+def _uncovered(setup: Setup) -> str:
+    source, schema = setup.source, setup.schema
+    real = not (source.published or source.synthetic)
+    if not (real and schema.schema == "held_out" and setup.job.guarantee != "none"):
+        return ""
+    kept = "common categories and rounded" if schema.coarsen else "categories and exact"
+    return (
+        f"ε does not cover the held-out rows. The stored model has their {kept} ranges, and the "
+        "run has their labels and groups. To release a model, use dataset.schema=declared or "
+        "private, seed=null and `python -m fl_dp export`."
+    )
 
 
 class Loader:
@@ -44,17 +77,23 @@ class Loader:
         skipped = [f"Skipping {count:,} jobs. {error}" for error, count in missing.items()]
         if not loaded:
             raise UnavailableError("\n".join(skipped))
-        for warning in (*skipped, *(setup.job.mechanism.warning for setup in loaded)):
+        of_jobs = (text for s in loaded for text in (s.job.mechanism.warning, _uncovered(s)))
+        for warning in (*skipped, *of_jobs):
             if warning not in self._warned:
                 self._warned.add(warning)
                 warn(warning)
         return loaded
 
     def _read(self, setup: Setup) -> Dataset | UnavailableError:
-        if (key := value_key(setup.source)) not in self._sources:
+        source, estimator = setup.source, schema_estimator(setup)
+        if (key := value_key([source, setup.schema, estimator])) not in self._sources:
+            own = type(source).load is not Source.load  # and so takes no arguments
             try:
-                data = self._sources[key] = setup.source.load()
-                display.describe(setup.names["dataset"], data, setup.source.synthetic)
+                data = source.load() if own else source.load(setup.schema, estimator)
+                self._sources[key] = data
+                display.describe(setup.names["dataset"], data, source.synthetic)
+                if estimator:
+                    display.describe_estimate(estimator.epsilon, estimator.delta)
             except UnavailableError as error:
                 if not setup.basics.skip_unavailable:
                     raise

@@ -12,12 +12,12 @@ from fl_dp.config.sweep import run_name, varied
 from fl_dp.config.tune import Trial
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, own_code
-from fl_dp.runner.loading import Loaded
+from fl_dp.runner.loading import Loaded, schema_estimator
 from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.stored import StoredJobs
 from fl_dp.runner.task import Outcome, Task
 from fl_dp.tracking.keys import GROUP_TAG, group_key
-from fl_dp.tracking.runs import CODE_TAG, JOB_TAG, ROLE_TAG
+from fl_dp.tracking.runs import CODE_TAG, FINGERPRINT_TAG, JOB_TAG, ROLE_TAG
 from fl_dp.tracking.store import FORMAT, Store
 
 
@@ -31,7 +31,7 @@ class Sweep:
 
 
 def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
-    """Each job as a task, and the outcomes of those that are done. This writes nothing."""
+    """Each job as a task, and the outcomes of those that are done."""
     sweep = Sweep(varied(list(loaded)))
     tasks: dict[tuple[Store, str], Task] = {}
     places = {}
@@ -42,6 +42,7 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
     for asked, (setup, data, request) in loaded.items():
         jobs = stored[setup.tracking]
         identity, code = jobs.identify(setup, data)
+        estimator = schema_estimator(setup)
         places[asked] = jobs.store, identity
         if places[asked] in tasks:  # with partition=column, `nodes` makes no difference
             continue
@@ -51,15 +52,23 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
             name=run_name(setup, sweep.keys),
             job=setup.job,
             data_key=digest(
-                setup.settings["dataset"], data.fingerprint, _code_of(type(setup.source))
+                setup.settings["dataset"],
+                data.fingerprint,
+                _code_of(type(setup.source)),
+                data.encoding.to_json() if estimator else None,
             ),
             settings=setup.settings,
             params=setup.params,
-            tags={JOB_TAG: identity, **_tags(setup, data, code.digest)},
+            tags={
+                JOB_TAG: identity,
+                **_tags(setup, data, code.digest, jobs.fingerprint(setup, data)),
+            },
             store=jobs.store,
             request=request,
             seconds=guess_seconds(setup.job, request, len(data.train), data.width),
             model_digest=code.of_model,
+            schema={"source": setup.schema.schema}
+            | ({"epsilon": estimator.epsilon, "delta": estimator.delta} if estimator else {}),
             replaces=frozenset(run.id for run in earlier if run.finished and setup.basics.rerun),
         )
         tasks[places[asked]] = task
@@ -88,13 +97,13 @@ def _code_of(source: type) -> list[str]:
     return [source.__qualname__, *own_code([source])]
 
 
-def _tags(setup: Setup, data: Dataset, code: str) -> dict[str, str]:
+def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str, str]:
     job = setup.job
     return {
         "format": str(FORMAT),
         "version": __version__,
         "commit": _commit(),
-        "data.fingerprint": data.fingerprint,
+        FINGERPRINT_TAG: fingerprint,
         "data.synthetic": str(setup.source.synthetic).lower(),
         "privacy.unit": job.mechanism.unit,
         "privacy.guarantee": job.guarantee,

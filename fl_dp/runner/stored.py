@@ -12,7 +12,9 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, value_key
 from fl_dp.methods.released.adapter import start_run
 from fl_dp.runner.checkpoint import Checkpoint, checkpoint_file
-from fl_dp.tracking.runs import CODE_TAG, JOB_TAG, StoredRun
+from fl_dp.terminal import warn
+from fl_dp.tracking.runs import CODE_TAG, FINGERPRINT_TAG, JOB_TAG, StoredRun
+from fl_dp.tracking.secret import KEY_FILE, keyed
 from fl_dp.tracking.store import Store
 
 
@@ -25,13 +27,32 @@ class StoredJobs:
             self.runs[run.tags.get(JOB_TAG, "")].append(run)
         self._ids = {*self.runs, *(file.stem for file in store.state.glob("*.npz"))}
         self._codes = {run.tags.get(CODE_TAG) for run in stored}
+        self._fingerprints = {run.tags.get(FINGERPRINT_TAG, "") for run in stored}
+        self._keyed: dict[str, str] = {}
         self._claimed: dict[str, str] = {}  # former ids, with the present id of their job
         self._digests: dict[object, Any] = {}
+
+    def fingerprint(self, setup: Setup, data: Dataset) -> str:
+        """A plain digest would confirm a guess of a row, so a user's table gets a keyed one: the
+        key's mark, a dash and the digest. An experiment that has the plain one keeps that."""
+        plain = data.fingerprint
+        if setup.source.published or plain in self._fingerprints:
+            return plain
+        if plain not in self._keyed:
+            mark = keyed(self.store).hex()[:6]
+            marks = {each.partition("-")[0] for each in self._fingerprints if "-" in each}
+            if marks and mark not in marks:
+                warn(
+                    f"The runs in {self.store.experiment!r} were made with another {KEY_FILE}, so "
+                    f"their jobs are not recognised. To go on, put that file in {self.store.home}."
+                )
+            self._keyed[plain] = f"{mark}-{keyed(self.store, plain).hex()[:16]}"
+        return self._keyed[plain]
 
     def identify(self, setup: Setup, data: Dataset) -> tuple[str, Code]:
         """A job that release b20e0ed stored here keeps the id and code tag that it had then."""
         code = self._once(code_of, setup, data)
-        identity = digest(setup.identifying, data.fingerprint, code.digest)
+        identity = digest(setup.identifying, self.fingerprint(setup, data), code.digest)
         if not self._ids or (former := self._once(former_code, setup, data)) is None:
             return identity, code
         if former and former in self._codes:  # so that reports pool new seeds with the old

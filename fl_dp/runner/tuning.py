@@ -107,6 +107,8 @@ def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> Spen
     kinds = {(job.guarantee, job.mechanism.unit, job.mechanism.neighbours) for job in jobs}
     if search.shares_noise or len(kinds) > 1 or point.job.guarantee != "proved":
         return UNBOUNDED
+    if point.schema.schema == "private" and len({each.data.encoding for each in loaded}) > 1:
+        return UNBOUNDED  # each encoding is a release of the held-out rows
     # A client is protected only as the same rows in every run, which a random partition is not.
     same_clients = all(
         isinstance(job.partition, Column) and job.partition == point.job.partition for job in jobs

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 JOB_TAG = "job.id"
 CODE_TAG = "job.code"
+FINGERPRINT_TAG = "data.fingerprint"
 ATTEMPT_TAG = "job.attempt"
 FAILURE_TAG = "job.failure"
 ROLE_TAG = "job.role"

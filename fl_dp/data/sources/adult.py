@@ -20,6 +20,7 @@ _FILES = ("adult.data", "adult.test")
 
 @dataclass(frozen=True, kw_only=True)
 class Adult(Source):
+    published: ClassVar = True
     readers: ClassVar = {"capital_gain": "log", "capital_loss": "log"}
     remote: ClassVar = Remote(
         "adult",

@@ -20,6 +20,7 @@ _HOME = (
 
 @dataclass(frozen=True, kw_only=True)
 class Baskets(Source):
+    published: ClassVar = True
     remote: ClassVar[Remote]
     member: ClassVar[str]
     shape: ClassVar[tuple[int, int]]  # rows and features

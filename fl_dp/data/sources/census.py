@@ -19,6 +19,7 @@ BUNDLED = Path(__file__).with_name("census.parquet")
 
 @dataclass(frozen=True, kw_only=True)
 class Census(Source):
+    published: ClassVar = True
     readers: ClassVar = dict.fromkeys(
         ("wage_per_hour", "capital_gains", "capital_losses", "dividends"), "log"
     )

@@ -17,6 +17,7 @@ _SPARE = 4  # rows read for each one wanted, since incomplete ones are dropped
 
 @dataclass(frozen=True, kw_only=True)
 class Loan(Source):
+    published: ClassVar = True
     readers: ClassVar = {"emp_length": "digits", "zip_code": "digits"}
     standardise_categories: ClassVar = True
     remote: ClassVar = Remote(

@@ -1,0 +1,40 @@
+"""Which rows are held out. A row's place is from 0 to 1 if it trains, and to -1 if it is held out.
+
+The rows nearest to 0 are those that a smaller sample keeps.
+"""
+
+import numpy as np
+
+from fl_dp.errors import FlDpError, require
+
+
+def by_class(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
+    """A stratified random order."""
+    places, draws = np.empty(len(labels)), np.random.default_rng(seed).random(len(labels))
+    for label in np.unique(labels):
+        rows = np.flatnonzero(labels == label)
+        rows = rows[np.argsort(draws[rows])]
+        held = _share_of(len(rows), fraction)
+        for side, sign in ((rows[:held], -1), (rows[held:], 1)):
+            places[side] = sign * (np.arange(len(side)) + 0.5) / len(side)
+    return places
+
+
+def by_client(clients: np.ndarray, fraction: float, seed: int | list[int]) -> np.ndarray:
+    """For each row's client, numbered from 0. A client is held out whole, or not at all."""
+    count, generator = clients.max() + 1, np.random.default_rng(seed)
+    require(count > 1, "dataset.hold_out", "clients", "too few clients are left to set one aside.")
+    held = generator.permutation(count) < _share_of(count, fraction)
+    return np.where(held[clients], -1, 1) * (1 - generator.random(len(clients)))
+
+
+def _share_of(count: int, fraction: float) -> int:
+    return min(max(round(fraction * count), 1), count - 1)
+
+
+def first_rows(places: np.ndarray, most: int | None) -> np.ndarray:
+    """The rows with the `most` lowest finite places, in the table's order."""
+    rows = np.argsort(places, kind="stable")[: np.isfinite(places).sum()][:most]
+    if not len(rows):
+        raise FlDpError("Too few usable rows are left to train on and to hold out.")
+    return np.sort(rows)
