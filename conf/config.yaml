@@ -27,8 +27,9 @@ baselines: false
 recipe: auto
 
 # A null here takes its value from the `tuned` rules: those below, then the dataset's, the
-# mechanism's, the decision's and tune's. A rule applies to jobs that have every trait in its name:
-# any, linear, clipped or unclipped (whether each row's gradient is clipped), and the recipe.
+# mechanism's, the audit's, the decision's and tune's. A rule applies to jobs that have every trait in
+# its name: any, linear, clipped or unclipped (whether each row's gradient is clipped), and the
+# recipe.
 training:
   lr: null
   batch_size: null

@@ -1,4 +1,4 @@
-"""The command line: a sweep through Hydra, or the `ui`, `report` and `check` commands."""
+"""The command line: a sweep through Hydra, or the `ui`, `report`, `export` and `check` commands."""
 
 import argparse
 import atexit
@@ -29,7 +29,8 @@ def main() -> None:
     # they are imported and again at exit, would take a sixth of a short sweep.
     gc.set_threshold(200_000)
     atexit.register(_skip_last_collection)
-    arguments, commands = sys.argv[1:], {"ui": _ui, "report": _report, "check": _check}
+    arguments = sys.argv[1:]
+    commands = {"ui": _ui, "report": _report, "export": _export, "check": _check}
     try:
         if command := commands.get("".join(arguments[:1])):
             command(arguments[1:])
@@ -103,6 +104,19 @@ def _report(arguments: list[str]) -> None:
     from fl_dp.reporting.build import write_report
 
     print(write_report(store, options.out, options.limit, options.best, PAPERS.get(options.name)))
+
+
+def _export(arguments: list[str]) -> None:
+    about = "A model that loads without fl_dp, with a statement of its privacy."
+    parser = argparse.ArgumentParser("fl-dp export", description=about)
+    parser.add_argument("run", help="a run's id, as in jobs.csv or MLflow's UI")
+    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder")
+    parser.add_argument("--force", action="store_true", help="even if its ε does not hold")
+    options, store = _parse(parser, arguments)
+    from fl_dp.exporting.bundle import export
+
+    export(store, options.run, options.out, options.force)
+    say(f"Exported. Read {options.out / 'privacy.md'} before you hand it over.")
 
 
 def _check(arguments: list[str]) -> None:

@@ -40,8 +40,9 @@ def _run(setups: list[Setup], launcher: Any, config: Any) -> None:
     from fl_dp.runner.execute import execute
     from fl_dp.runner.summary import summarise
 
-    if not summarise(execute(setups, _dispatcher(launcher, config)), Path(config.hydra.sweep.dir)):
-        raise SystemExit(1)
+    done = execute(setups, _dispatcher(launcher, config))
+    if status := summarise(done, Path(config.hydra.sweep.dir)):
+        raise SystemExit(status)
 
 
 def _dispatcher(launcher: Any, config: Any) -> "Dispatcher":

@@ -1,6 +1,5 @@
 """A stored model, with its feature encoding."""
 
-import json
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +18,8 @@ from fl_dp.data.files import with_named_index
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import predict
 from fl_dp.models.dense import Network
-from fl_dp.tracking.store import MODEL_FORMAT, Store, check_format
+from fl_dp.tracking.models import read_model
+from fl_dp.tracking.store import Store
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,7 @@ def load_model(
         if len(ids) != 1:
             raise FlDpError(f"Give one row of results, not {len(ids)}.")
         run = str(ids[0])
-    store = Store.at(*tracking_from(settings, more))
-    store.require_file()
-    if (status := store.run(run).status) != "FINISHED":
-        raise FlDpError(f"The run {run} has no model; its status is {status}.")
-    with store.artifact(run, "model") as folder, np.load(folder / "weights.npz") as arrays:
-        stored, state = json.loads((folder / "model.json").read_bytes()), dict(arrays)
-    check_format(stored["format"], f"The model of run {run}", MODEL_FORMAT)
+    stored, state = read_model(Store.at(*tracking_from(settings, more)), run)
     described, classes = stored["model"], tuple(stored["classes"])
     encoding, chosen = Encoding.from_json(stored["encoding"]), stored.get("decision", {})
     if "sizes" in described:

@@ -1,1 +1,4 @@
 _target_: fl_dp.audits.membership.Membership
+tuned:
+  auto:
+    audit: {shadows: 4}

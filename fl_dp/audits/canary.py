@@ -1,4 +1,4 @@
-"""A lower bound on ε from one run (Steinke, Nasr and Jagielski 2023).
+"""An audit of DP-SGD in one run, by canaries (Steinke, Nasr and Jagielski 2023).
 
 A canary is an extra row of the largest client whose gradient is one huge coordinate. A coin decides
 whether it is there or blank. The engine samples, clips and noises it like any other row. Canaries
@@ -7,14 +7,16 @@ have inputs of their own, zero in real rows, so that no real gradient hides them
 
 import math
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 
 from fl_dp.arrays import Array
+from fl_dp.audits import gauges
+from fl_dp.audits.bounds import gaussian_bound, generic_bound
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.errors import require
-from fl_dp.federated.audit import Audit, Target
+from fl_dp.federated.audit import Audit, Target, verdict
 from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.federated.job import Job
 from fl_dp.models.dense import Network
@@ -22,13 +24,12 @@ from fl_dp.models.interface import Architecture
 from fl_dp.streams import Streams
 
 _MOST_INPUTS = 256  # added for canaries; bounds the memory that they cost
-_GUESSED = 0.05  # of the canaries, at each end of the ranking
-_RISK = 0.05
 
 
 @dataclass(frozen=True)
 class Canary(Audit):
     canaries: int
+    bound: Literal["gaussian", "generic"] = "gaussian"
 
     def __post_init__(self) -> None:
         require(self.canaries >= 100, "audit.canaries", self.canaries, "give at least 100.")
@@ -59,39 +60,53 @@ class Canary(Audit):
         rows[host] = np.concatenate([rows[host], real + indices])
         return replace(data, train=train, test=test), rows
 
+    def _present(self, target: Target) -> np.ndarray:
+        """For each of the added weights, whether a row touches it."""
+        present, units = self._coins(target.architecture, target.seed)
+        return np.pad(present, (0, -len(present) % units))
+
     def init(self, target: Target) -> Memory:
-        units = cast(Network, target.architecture).sizes[1]
-        return {"canaries": np.zeros((target.data.width - target.source.width) * units, np.float32)}
+        weights = len(self._present(target))
+        descents = {"canaries": np.zeros(weights, np.float32)}
+        return descents | gauges.first_memory(len(target.clients), weights)
 
     def observe(self, target: Target, models: Array, round: Round, memory: Memory) -> Memory:
-        if (host := _host(target).index) not in round.participants:
+        host, participants = _host(target).index, list(round.participants)
+        if not participants:
             return memory
-        place = round.participants.index(host)
-        descent = round.start(place) - models[place]
-        first_layer = cast(Network, target.architecture).layers(descent)[0]
-        return {"canaries": memory["canaries"] + first_layer[:, target.source.width : -1].T.ravel()}
+        starts, descents = (
+            _added(target, each) for each in (round.weights, round.weights - models)
+        )
+        if gauges.measurable(target):
+            present = self._present(target)
+            found = gauges.measure(target, participants, host, starts, descents, present, memory)
+            memory = memory | found
+        if host not in participants:
+            return memory
+        return memory | {"canaries": memory["canaries"] + descents[participants.index(host)]}
 
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
-        present = self._coins(target.architecture, target.seed)[0]
-        ranked = present[np.argsort(memory["canaries"][: len(present)])]
-        each_end = int(_GUESSED * len(present))
-        right = int(ranked[-each_end:].sum() + (~ranked[:each_end]).sum())
-        delta = _host(target).ledger.training.delta
-        return {"audit/epsilon_lower": lower_bound(len(present), 2 * each_end, right, delta)}
+        host, coins = _host(target), self._coins(target.architecture, target.seed)[0]
+        ranked, delta = coins[np.argsort(memory["canaries"][: len(coins)])], host.ledger.delta
+        if self.bound == "generic":
+            bound = generic_bound(ranked, host.ledger.training.delta)
+        else:
+            bound = gaussian_bound(ranked, delta or target.job.privacy.delta)
+        found, failed, sharp = {"audit/epsilon_lower": bound}, bound > host.ledger.spent[-1], False
+        if memory["rounds"][host.index]:
+            seen = memory, host.index, self._present(target)
+            noise, pull = gauges.noise(*seen), gauges.pull(*seen, gauges.Planned.of(target, host))
+            found |= {"audit/noise_ratio": noise.ratio, "audit/pull_ratio": pull.ratio}
+            failed, sharp = failed or noise.failed or pull.failed, pull.sharp
+        return found | verdict(failed, sharp)
 
 
 def _host(target: Target) -> Client:
     return max(target.clients, key=lambda client: client.size)
 
 
-def lower_bound(canaries: int, guesses: int, right: int, delta: float) -> float:
-    """The largest ε that so many right guesses rule out at 95% confidence (their Corollary 5.4)."""
-    from scipy.optimize import brentq
-    from scipy.special import bdtrc, expit
-
-    def excess_chance(epsilon: float) -> float:
-        at_least = bdtrc(np.arange(right - 1, -2, -1), guesses, expit(epsilon))
-        slope = np.max((at_least[1:] - at_least[0]) / np.arange(1, right + 1), initial=0.0)
-        return at_least[0] + 2 * canaries * delta * slope - _RISK
-
-    return brentq(excess_chance, 0.0, 30.0) if excess_chance(0.0) < 0 else 0.0
+def _added(target: Target, weights: Array) -> Array:
+    """Of (..., weights), those of the canaries' inputs, in the canaries' order."""
+    first_layer = cast(Network, target.architecture).layers(weights)[0]
+    added = first_layer[..., target.source.width : -1].swapaxes(-1, -2)
+    return added.reshape(*weights.shape[:-1], -1)

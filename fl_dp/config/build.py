@@ -163,7 +163,7 @@ def _model(kind: Any, node: Tree) -> Any:
 
 def _fill_defaults(tree: Tree, traits: set[str]) -> None:
     """Fill what is still null from the rules that apply. The last such rule wins."""
-    owners = tree, tree["dataset"], tree["mechanism"], tree["decision"], tree["tune"]
+    owners = tree, *(tree[group] for group in ("dataset", "mechanism", "audit", "decision", "tune"))
     rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
     for condition, sections in reversed(rules):
         if traits.issuperset(condition.split()):

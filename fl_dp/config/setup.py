@@ -22,6 +22,11 @@ OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
 NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "privacy.budgets": "null"}
 NEUTRAL |= neutral_params("training", Training) | neutral_params("dataset", Validation)
 NEUTRAL |= neutral_params("dataset", Schema)
+NEUTRAL_BY_AUDIT = {"canary": {"audit.bound": "generic"}, "membership": {"audit.shadows": "0"}}
+
+
+def neutral_for(params: dict[str, str]) -> dict[str, str]:
+    return NEUTRAL | NEUTRAL_BY_AUDIT.get(params.get("audit", ""), {})
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +88,8 @@ class Setup:
     @cached_property
     def identifying(self) -> dict[str, str]:
         """The params that make this the job that it is, wherever it runs."""
-        params = {key: text for key, text in self.params.items() if NEUTRAL.get(key) != text}
+        later = neutral_for(self.params)
+        params = {key: text for key, text in self.params.items() if later.get(key) != text}
         engine = "auto" if self.job.engine == self.usual_engine else self.job.engine
         return params | {"device": "auto", "engine": engine}
 

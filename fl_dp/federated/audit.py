@@ -1,6 +1,6 @@
 """The `audit` group: an attacker who watches a run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -8,11 +8,14 @@ import numpy as np
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
+from fl_dp.engines.lane import Engine
 from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.models.interface import Architecture
 
 if TYPE_CHECKING:
     from fl_dp.federated.job import Job
+
+VERDICT = "audit/verdict"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,18 @@ class Target:
     clients: Sequence[Client]
     architecture: Architecture
     seed: int
+    job: "Job"
+    engine: Engine | None = None
+
+
+def verdict(failed: bool, sharp: bool) -> dict[str, float]:
+    """As a metric. An audit passes only if it was `sharp` enough to have caught a fault."""
+    return {VERDICT: -1.0 if failed else float(sharp)}
+
+
+def verdict_in(metrics: Mapping[str, float]) -> str:
+    """Empty for a run that had no audit."""
+    return {1.0: "passed", 0.0: "no power", -1.0: "failed"}.get(metrics.get(VERDICT, 2.0), "")
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,7 @@ class Run:
         resumed = saved if saved and saved.history else None
         self.state = resumed or State(seed, self.architecture.initial(streams))
         self.data = self._release_rows()
-        self.target = Target(source, self.data, self.clients, self.architecture, seed)
+        self.target = Target(source, self.data, self.clients, self.architecture, seed, self.job)
         self.state = replace(self.state, memory=self._first_memory())
 
     @property
@@ -106,6 +106,7 @@ class Run:
         }
         self.state = replace(self.state, weights=engine.put(weights), memory=saved | memory)
         self.engine, train = engine, self.data.train
+        self.target = replace(self.target, engine=engine)
         asked = [client.rows[: client.size] for client in self.holders if self.parts.query]
         self._asked = [
             [engine.put(array) for array in (rows, train.labels[rows], train.groups[rows])]

@@ -80,11 +80,7 @@ class Custom:
     ) -> Callable[[np.ndarray], np.ndarray]:
         """The scoring function of a stored model."""
         module = self.build(features, classes).module()
-        try:
-            module.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
-        except RuntimeError as error:
-            raise FlDpError(f"{self.target} no longer fits the stored weights. {error}") from error
-        return partial(module_scores, module)
+        return partial(module_scores, holding(module, state, self.target))
 
     def build(self, features: int, classes: int) -> "Wrapped":
         try:
@@ -94,6 +90,14 @@ class Custom:
                 f"model._target_={self.target} cannot be trained on {features} features and "
                 f"{classes} classes: {error}"
             ) from error
+
+
+def holding(module: nn.Module, state: dict[str, np.ndarray], name: str) -> nn.Module:
+    try:
+        module.load_state_dict({key: torch.tensor(array) for key, array in state.items()})
+    except RuntimeError as error:
+        raise FlDpError(f"{name} no longer fits the stored weights. {error}") from error
+    return module
 
 
 def _describe(name: str, layer: nn.Module) -> str:

@@ -1,8 +1,11 @@
 """Put a report together."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+
+import pandas as pd
 
 from fl_dp.errors import FlDpError
 from fl_dp.reporting import listing, overview
@@ -10,6 +13,7 @@ from fl_dp.reporting.choosing import Limit, choosing, metric_named
 from fl_dp.reporting.cost import cost_of_privacy
 from fl_dp.reporting.page import write_page
 from fl_dp.reporting.parts import Section, Table
+from fl_dp.reporting.plots import NAMES
 from fl_dp.reporting.study import Study, caveats
 from fl_dp.tracking.store import Store
 
@@ -27,7 +31,8 @@ def write_report(
     name, study = store.experiment, Study.load(store)
     if study.table.empty:
         raise FlDpError(f"The experiment {name!r} has no runs of fl_dp yet.")
-    sections, missing = [*cost_of_privacy(study), _introduction(study)], study.never_started
+    sections = [*_failed_audits(study), *cost_of_privacy(study), _introduction(study)]
+    missing = study.never_started
     if paper:
         reproduced, absent = paper(study)
         sections += reproduced
@@ -54,6 +59,26 @@ def write_report(
         raise FlDpError(f"The report cannot be written to {folder}: {error}") from error
 
 
+def _failed_audits(study: Study) -> list[Section]:
+    if not (failed := [cell for cell in study.cells if "failed" in cell.verdicts]):
+        return []
+    caption = "A run of each of these did not go as it was accounted. Do not trust their ε."
+    audits = [
+        metric for metric in listing.FAMILIES["audit"] if any(metric in c.metrics for c in failed)
+    ]
+    shown = listing.describe(failed, study.axes).join(
+        pd.DataFrame({NAMES[m]: [str(cell.estimate(m)) for cell in failed] for m in audits})
+    )
+    return [Section("AUDIT FAILED", [Table("failed_audits", caption, shown)])]
+
+
+def _about_audits(study: Study) -> list[str]:
+    counts = Counter(verdict for cell in study.cells for verdict in cell.verdicts)
+    tally = ", ".join(f"{verdict}: {count:,}" for verdict, count in sorted(counts.items()))
+    meaning = " An audit without power could have missed a fault." * ("no power" in counts)
+    return [f"Audited runs, by verdict. {tally.capitalize()}.{meaning}"] if counts else []
+
+
 def _introduction(study: Study) -> Section:
     finished = sum(len(cell.runs) for cell in study.cells)
     varied = ", ".join(study.axes) or "nothing, or only the seed"
@@ -64,6 +89,7 @@ def _introduction(study: Study) -> Section:
             f"{finished:,} of {len(study.table):,} runs finished. Settings: {len(study.cells):,}. "
             f"Varied among those: {varied}."
             + (f" Some runs are marked: {notes}." if notes else ""),
+            *_about_audits(study),
             _about_intervals(study),
             *_about_chance(study),
         ],

@@ -17,7 +17,7 @@ from fl_dp.identity import digest
 from fl_dp.reporting.results import history, table_of
 from fl_dp.reporting.rows import Rows, read_predictions
 from fl_dp.tracking.keys import metric_name
-from fl_dp.tracking.runs import TUNED_TAG, StoredRun
+from fl_dp.tracking.runs import TUNED_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 DERIVED = {"training/lr": "training.lr", "training/clip_norm": "privacy.clip_norm"}
@@ -121,8 +121,14 @@ class Cell:
         return self.tag("data.synthetic") == "true"
 
     @property
+    def verdicts(self) -> list[str]:
+        """Of the runs that were audited."""
+        return [run.tags[VERDICT_TAG] for run in self.runs if VERDICT_TAG in run.tags]
+
+    @property
     def flags(self) -> list[str]:
         flags = {
+            "AUDIT FAILED": "failed" in self.verdicts,
             "nominal ε": self.tag("privacy.guarantee") == "nominal",
             "ε per client": self.tag("privacy.unit") == "client",
             "synthetic data": self.synthetic,

@@ -65,10 +65,11 @@ def metric_named(name: str, study: Study) -> str:
 
 
 def value(cell: Cell, metric: str) -> float:
-    """The mean over seeds; for ε the worst, and infinity if it is only nominal."""
+    """The mean over seeds; for ε the worst, and infinity if it is nominal or was refuted."""
     if metric != EPSILON:
         return cell.values(metric).mean()
-    return cell.values(metric).max() if cell.tag("privacy.guarantee") == "proved" else math.inf
+    holds = cell.tag("privacy.guarantee") == "proved" and "failed" not in cell.verdicts
+    return cell.values(metric).max() if holds else math.inf
 
 
 def _cost(cell: Cell, metric: str) -> float:
@@ -127,7 +128,8 @@ def choosing(study: Study, limits: Sequence[Limit], best: str) -> Section:
     section.parts.append(
         "Choosing among runs spends privacy that ε does not count: each ε covers one run, as if it "
         "were the only one. A model that predicts one class or few positives, for any seed, looks "
-        "fair and is of no use; it is flagged and never chosen. A nominal ε counts as no privacy."
+        "fair and is of no use; it is flagged and never chosen. A nominal ε, or one that failed "
+        "its audit, counts as no privacy."
     )
     used = [best, *(limit.metric for limit in limits)]
     within = " and ".join(map(str, limits)) or "no limits (set them with --limit)"

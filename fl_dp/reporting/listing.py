@@ -21,7 +21,10 @@ FAMILIES = {
         "fairness/dfba",
         "fairness/gei",
     ),
-    "audit": ("audit/epsilon_lower", "audit/auc", "audit/tpr_at_1pct_fpr"),
+    "audit": (
+        *("audit/epsilon_lower", "audit/noise_ratio", "audit/pull_ratio"),
+        *("audit/auc", "audit/tpr_at_1pct_fpr", "audit/reference_tpr_at_1pct_fpr"),
+    ),
 }
 _HEADLINE = (
     "privacy/epsilon",

@@ -18,6 +18,7 @@ from fl_dp.reporting.plots import NAMES, Line, Panel, grid
 from fl_dp.reporting.study import Study, caveats, comparable, split
 
 _MOST_LINES = 8  # as many as there are colours
+_BY_LOSS, _BY_REFERENCE = "audit/tpr_at_1pct_fpr", "audit/reference_tpr_at_1pct_fpr"
 
 
 def charts(study: Study, most: int) -> Section:
@@ -100,7 +101,7 @@ def _draw_against(cells: list[Cell], axis: str, others: list[str], metrics: list
         wide = min(values) > 0 and max(values) >= 10 * min(values)
         scale = "log" if wide or axis == "epsilon" else "linear"
     panels = []
-    for metric in metrics:
+    for metric in (metric for metric in metrics if metric != _BY_REFERENCE):
         drawn = [
             Line(name, {cell[axis]: cell.estimate(metric) for cell in line}, colour)
             for colour, (name, line) in enumerate(lines)
@@ -108,6 +109,8 @@ def _draw_against(cells: list[Cell], axis: str, others: list[str], metrics: list
         panel = Panel(axis, metric, drawn, scale)
         if metric == "audit/epsilon_lower":
             panel = _beside_the_claim(panel, lines)
+        if metric == _BY_LOSS:
+            panel = _beside_the_limit(panel, lines)
         panels.append(panel)
     return grid([panels], title)
 
@@ -128,6 +131,22 @@ def _beside_the_claim(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Pane
     ]
     bounds = [replace(line, label=f"lower bound {line.label}".strip()) for line in panel.lines]
     return replace(panel, y="ε", lines=[*bounds, *claims], wide_y=True)
+
+
+def _beside_the_limit(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
+    """Both attacks, and the most members that ε lets any attack find."""
+    kinds: Any = {
+        _BY_LOSS: ("by loss", "-"),
+        _BY_REFERENCE: ("with reference models", ":"),
+        "audit/tpr_allowed": ("the most that ε allows", "--"),
+    }
+    drawn = [
+        Line(f"{kind} {name}".strip(), points, colour, style)
+        for metric, (kind, style) in kinds.items()
+        for colour, (name, line) in enumerate(lines)
+        if (points := {c[panel.x]: c.estimate(metric) for c in line if metric in c.metrics})
+    ]
+    return replace(panel, lines=drawn)
 
 
 def by_round(cell: Cell) -> dict[int, Estimate]:

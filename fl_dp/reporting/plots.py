@@ -40,6 +40,9 @@ NAMES = {
     "fairness/demographic_parity_difference": "demographic-parity difference",
     "audit/auc": "membership AUC",
     "audit/tpr_at_1pct_fpr": "members found at 1% false positives",
+    "audit/reference_tpr_at_1pct_fpr": "members found with reference models",
+    "audit/noise_ratio": "noise, measured over planned",
+    "audit/pull_ratio": "a row's pull, measured over planned",
     "audit/epsilon_lower": "audited lower bound on ε",
 }
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fl_dp.config.params import read
 from fl_dp.config.python import Settings, tracking_from
-from fl_dp.config.setup import NEUTRAL
+from fl_dp.config.setup import neutral_for
 from fl_dp.tracking.keys import GROUP_TAG, metric_name
 from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, StoredRun
 from fl_dp.tracking.store import Store, check_format
@@ -49,7 +49,7 @@ def own_runs(store: Store, trials: bool = False) -> list[StoredRun]:
 
 def with_later_settings(run: StoredRun) -> StoredRun:
     """A run from before a setting existed had that setting's neutral value."""
-    return replace(run, params=NEUTRAL | run.params)
+    return replace(run, params=neutral_for(run.params) | run.params)
 
 
 def table_of(runs: Sequence[StoredRun]) -> pd.DataFrame:

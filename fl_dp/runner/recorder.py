@@ -5,6 +5,7 @@ import secrets
 import numpy as np
 
 from fl_dp.data.dataset import Dataset
+from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.run import Run, State
 from fl_dp.methods.released.adapter import start_run
 from fl_dp.runner.artifacts import Final, write_artifacts
@@ -45,11 +46,11 @@ class Recorder:
         self._log.log(state.history, state.times)
 
     def finish(self, run: Run, final: Final) -> None:
+        metrics = run.state.history[-1]
         with workbench(self._path.with_suffix(".artifacts")) as folder:
             write_artifacts(folder, self.task, run, final)
-            self._log.finish(folder, bool(self.task.replaces))
+            self._log.finish(folder, bool(self.task.replaces), verdict_in(metrics))
         self._path.unlink(missing_ok=True)
-        metrics = run.state.history[-1]
         self.outcome = Outcome("finished", self._log.run_id, metrics, warning=_warning(run))
 
     def fail(self, reason: str) -> None:

@@ -12,6 +12,7 @@ import pandas as pd
 
 from fl_dp.data.dataset import Dataset
 from fl_dp.evaluation.chance import GroupSizes
+from fl_dp.federated.audit import verdict_in
 from fl_dp.runner.prepare import Sweep
 from fl_dp.spreadsheet import write_csv
 from fl_dp.terminal import say, warn
@@ -33,7 +34,15 @@ _COLUMNS = {
     "DFBA": "fairness/dfba",
     "GEI": "fairness/gei",
     "member AUC": "audit/auc",
+    "with shadows": "audit/reference_auc",
     "ε at least": "audit/epsilon_lower",
+    "noise ratio": "audit/noise_ratio",
+    "pull ratio": "audit/pull_ratio",
+}
+_AUDIT_MARKS = {
+    "passed": "audit passed",
+    "no power": "audit without power",
+    "failed": "AUDIT FAILED",
 }
 
 
@@ -50,6 +59,7 @@ def _table(sweep: Sweep) -> pd.DataFrame:
             "ε per client" * (task.tags["privacy.unit"] == "client"),
             "synthetic data" * (task.tags["data.synthetic"] == "true"),
             _uselessness(outcome.metrics, sweep.data[task.data_key]),
+            _AUDIT_MARKS.get(verdict_in(outcome.metrics), ""),
             outcome.status * (outcome.status in ("failed", "unlogged")),
         ]
         rows.append(row | {"note": ", ".join(filter(None, marks)), "run_id": outcome.run_id})
@@ -112,8 +122,8 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
         yield f"Always guessing {guess}, has an accuracy of {accuracy:.3f} and an AUC of 0.5."
 
 
-def summarise(sweep: Sweep, folder: Path | None = None) -> bool:
-    """Print the results, keep them in `folder`, and return whether every job has finished."""
+def summarise(sweep: Sweep, folder: Path | None = None) -> int:
+    """Print the results, keep them in `folder`, and return the exit status."""
     table, outcomes = _table(sweep), sweep.outcomes
     shown = _over_seeds(table, sweep)
     shown = shown.drop(columns=["note"] * (not shown["note"].any()))
@@ -128,6 +138,9 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> bool:
     for task in sweep.tasks:
         if outcomes[task].status == "failed":
             say(f"Failed: {task.name}: {outcomes[task].reason}")
+    refuted = [task for task in sweep.tasks if verdict_in(outcomes[task].metrics) == "failed"]
+    for task in refuted:
+        warn(f"AUDIT FAILED: {task.name} did not run as it was accounted. Do not trust its ε.")
     counts: Counter[str] = Counter(outcome.status for outcome in outcomes.values())
     words = {"finished": "finished", "skipped": "skipped as already done", "failed": "failed"}
     if tally := [f"{counts[key]:,} {word}" for key, word in words.items() if key in counts]:
@@ -147,4 +160,4 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> bool:
         where = "" if default else f" {shlex.quote(f'tracking.uri={store.shown}')}"
         say(f"Curves:      {store.shown if store.served else f'python -m fl_dp ui{where}'}")
         say(f"Figures:     python -m fl_dp report {shlex.quote(store.experiment)}{where}")
-    return not (counts["failed"] or counts["unlogged"])
+    return 4 if refuted else int(bool(counts["failed"] or counts["unlogged"]))

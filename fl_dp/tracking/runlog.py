@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fl_dp.tracking.keys import metric_key
-from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, StoredRun
+from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 
@@ -64,8 +64,10 @@ class RunLog:
             self._store.client.log_batch(self.run_id, metrics=points)
         self._logged = len(history)
 
-    def finish(self, artifacts: Path, replacing: bool) -> None:
+    def finish(self, artifacts: Path, replacing: bool, verdict: str) -> None:
         store = self._store
+        if verdict:
+            store.client.set_tag(self.run_id, VERDICT_TAG, verdict)
         store.client.log_artifacts(self.run_id, str(artifacts))
         store.client.set_terminated(self.run_id)
         if replacing or not store.file:

@@ -8,6 +8,7 @@ CODE_TAG = "job.code"
 FINGERPRINT_TAG = "data.fingerprint"
 ATTEMPT_TAG = "job.attempt"
 FAILURE_TAG = "job.failure"
+VERDICT_TAG = "audit.verdict"
 ROLE_TAG = "job.role"
 TUNED_TAG = "tune.chosen"  # the settings that tuning chose, with spaces between
 NOISE_TAG = "tune.trial_noise"

@@ -11,6 +11,7 @@ template: |
     python -m fl_dp dataset=table dataset.path=people.csv dataset.target=hired dataset.protected=sex
     python -m fl_dp ui                               MLflow's UI on this store
     python -m fl_dp report NAME [--out DIR]          figures and tables of one experiment
+    python -m fl_dp export RUN --out DIR             a model to hand over, with its privacy statement
     python -m fl_dp check                            test and time this machine's engines
 
   Groups (epsilon, nodes and rounds take numbers as well as these named grids):
@@ -22,6 +23,6 @@ template: |
     recipe=auto|fixed  training.lr .batch_size .local_epochs .l2 .class_weights .average
     privacy.delta .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT
     tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
-    tracking.uri .experiment
+    dataset.schema=held_out|declared|private  tracking.uri .experiment
 
   --cfg job prints each job's settings in full, and --config-dir DIR adds your own presets.
