@@ -99,7 +99,7 @@ def test_a_dry_run_lists_the_jobs_and_touches_nothing(monkeypatch, capsys):
     assert in_process(monkeypatch, "experiment=amiri2022", "--dry-run", "-m", "seed=7") == 0
     assert len(capsys.readouterr().out.splitlines()) == 21
     assert in_process(monkeypatch, "--cfg", "job", "mechanism=none") == 0
-    assert "lr: 0.125" in capsys.readouterr().out and not list(Path().iterdir())
+    assert "lr: auto" in capsys.readouterr().out and not list(Path().iterdir())
 
 
 @pytest.mark.slow

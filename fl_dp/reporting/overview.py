@@ -151,9 +151,8 @@ def _beside_the_limit(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Pane
 
 def by_round(cell: Cell) -> dict[int, Estimate]:
     table = cell.f1_by_round
-    return {
-        int(step): estimate(row) for step, row in zip(table.index, table.to_numpy(), strict=True)
-    }
+    found = zip(table.index, map(estimate, table.to_numpy()), strict=True)
+    return {int(step): e._replace(low=max(e.low, 0.0), high=min(e.high, 1.0)) for step, e in found}
 
 
 def _convergence(study: Study) -> Iterator[Chart]:

@@ -82,11 +82,26 @@ def grid(
         slots = part.subplots(1, len(row), squeeze=False, sharey=share_y)[0]
         for axes, panel in zip(slots, row, strict=True):
             handles |= _draw(axes, panel)
+        for axes, panel in zip(slots, row, strict=True):
+            _cut_long_bars(axes, row if share_y else [panel])
         if legend and any(handles):
             part.legend(handles.values(), handles, loc="outside lower center", ncols=columns)
     if title:
         figure.suptitle(textwrap.fill(title, int(figure.get_figwidth() * 12)), fontsize=9)
     return figure
+
+
+def _cut_long_bars(axes: Axes, panels: Sequence[Panel]) -> None:
+    """One bar that is far longer than the rest runs off the panel, and does not flatten them."""
+    points = [y[:3] for panel in panels for line in panel.lines for y in line.points.values()]
+    points = [point for point in points if np.isfinite(point).all()]
+    if len(points) < 4 or any(panel.wide_y for panel in panels):
+        return
+    mean, low, high = np.array(points).T
+    reach = max(np.ptp(mean), np.quantile(high - low, 0.75))
+    if reach and (high.max() > mean.max() + 2 * reach or low.min() < mean.min() - 2 * reach):
+        ends = max(low.min(), mean.min() - reach), min(high.max(), mean.max() + reach)
+        axes.set_ylim(ends[0] - reach / 20, ends[1] + reach / 20)
 
 
 def _label_x(axes: Axes, ticks: dict[float, str]) -> None:

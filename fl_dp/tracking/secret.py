@@ -2,7 +2,9 @@
 
 import hmac
 import json
+import os
 import secrets
+from functools import partial
 
 from filelock import FileLock
 
@@ -24,7 +26,7 @@ def _key(store: Store) -> bytes:
             with FileLock(store.state.parent / "creation.lock"):
                 if not file.exists():
                     draft = file.with_suffix(".draft")
-                    draft.touch(0o600)
-                    draft.write_text(secrets.token_hex(32))
+                    with open(draft, "w", opener=partial(os.open, mode=0o600)) as private:
+                        private.write(secrets.token_hex(32))
                     draft.replace(file)
         return file.read_bytes().strip()

@@ -10,9 +10,10 @@ import pytest
 from scipy import stats
 
 import fl_dp
-from fl_dp.evaluation.intervals import estimate
+from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting import build
 from fl_dp.reporting.choosing import Limit, best_within, frontier, metric_named
+from fl_dp.reporting.plots import Line, Panel, grid
 from fl_dp.reporting.study import Study, comparable
 from fl_dp.reporting.tables import write_latex
 from fl_dp.spreadsheet import write_csv
@@ -241,3 +242,12 @@ def test_the_results_name_defaults_and_derived_settings_that_differ(small):
     strict, _, output = pd.read_csv("out/results.csv")["other settings"]
     assert set(strict.split()) == {f"lr={lr:.3g}", f"clip_norm={clip_norm:.3g}", "l2=0"}
     assert "l2=0.0001" in output
+
+
+def test_one_very_long_bar_does_not_flatten_a_panel():
+    def top(longest):
+        points = {x: Estimate(1.0 + x / 10, 0.8, 1.5, 5) for x in range(5)}
+        line = Line("", points | {5: Estimate(1.0, 0.0, longest, 5)}, 0)
+        return grid([[Panel("x", "y", [line])]]).axes[0].get_ylim()[1]
+
+    assert top(2.5) > 2.5 > top(27.0) > 1.5

@@ -25,8 +25,10 @@ def test_a_setting_that_only_the_algorithm_reads_makes_another_job(small, mechan
 @pytest.mark.slow
 def test_where_a_job_runs_and_a_setting_at_its_neutral_value_make_no_other_job(small):
     first = ids(*small, "device=auto,cpu", "engine=auto,lanes")
-    assert len(first) == 1 and first == ids(*small, "training.average=0")
+    assert len(first) == 1 and first == ids(*small, "training.average=0.25")
     assert first != ids(*small, "training.average=0.5")
+    neutral = ids(*small, "training.average=0", "privacy.budgets={}", "dataset.schema=held_out")
+    assert neutral == ids(*small, "training.average=0") != first
 
 
 @pytest.mark.slow

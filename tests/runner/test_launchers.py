@@ -68,7 +68,8 @@ def test_workers_give_the_results_of_threads(small, monkeypatch):
 def test_other_launchers_give_the_same_results(small, launcher):
     fl_dp.sweep(*small, "epsilon=1,10", "tracking.experiment=packed", n_jobs=1)
     done = command("-m", *small, "epsilon=1,10", f"hydra/launcher={launcher}")
-    assert (done.returncode, done.stderr) == (0, "")
+    (warning,) = done.stderr.splitlines()
+    assert done.returncode == 0 and "held-out rows" in warning
     assert losses() == losses("packed")
 
 

@@ -62,8 +62,9 @@ def test_the_simulated_gpu_refuses_mixed_devices_and_counts_waits(gpu):
 @pytest.mark.parametrize("line", VARIETY)
 def test_a_sweep_stays_on_the_device_and_waits_once_a_round(small, gpu, line, engine):
     on_both([*small, "nodes=2", "dataset.train_rows=120", *line.split()], engine)
-    assert gpu.syncs == 3 + 2  # and once for each of the first and the last checkpoint
-    assert gpu.fused == 3 * (engine == "lanes")
+    shadowed = 3 * ("audit=membership" in line)  # jobs whose reference models train and leave
+    assert gpu.syncs == 3 + 2 + shadowed  # and once for each of the first and the last checkpoint
+    assert gpu.fused == 3 * (1 + shadowed) * (engine == "lanes")
 
 
 @marked(NEEDS_INTERPRETER)

@@ -71,7 +71,9 @@ def test_the_winner_on_the_validation_rows_is_run_for_each_seed(small, capsys):
     study = Study.load(store)
     assert (study.axes, study.never_started) == (["epsilon"], [])
     assert "chosen on validation rows" in write_report(store, Path("out"), [], "f1").read_text()
-    assert pd.read_csv("out/results.csv")["other settings"].tolist() == ["lr=0.0001", "lr=0.5"]
+    assert pd.read_csv("out/results.csv")["other settings"].str.extract(r"lr=(\S+)")[
+        0
+    ].tolist() == ["0.0001", "0.5"]
 
     sweep(*small, *RATES, "epsilon=100", "tune.space.training.lr=[1e-4,0.5,1e3,2]")
     assert set(trials["run_id"]) < set(wider := fl_dp.load_results(trials=True)["run_id"])

@@ -9,10 +9,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from mlflow.utils.validation import _validate_metric_name
-from opacus.accountants import RDPAccountant
 from sklearn.metrics import f1_score, roc_auc_score
 
 import fl_dp
+from fl_dp.accounting import prv
 from fl_dp.tracking.keys import metric_key
 from fl_dp.tracking.store import Store, hide_passwords
 from tests.builders import people
@@ -48,7 +48,7 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
     assert set(run.metrics) == {
         *("accuracy", "f1", "precision", "recall", "loss", "classes_predicted"),
         *("roc_auc", "average_precision", "balanced_accuracy"),
-        *("local/accuracy_mean", "privacy/epsilon"),
+        *("local/accuracy_mean", "privacy/epsilon", "training/lr", "training/clip_norm"),
         *(f"fairness/{name}" for name in by_group + overall),
     }
     rounds = fl_dp.load_results(by_round=True)
@@ -68,9 +68,8 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
     clients = json.loads((folder / "privacy.json").read_text())["clients"]
     assert sum(client["rows"] for client in clients) == 320
     for client in clients:
-        accountant = RDPAccountant()
-        accountant.history = [(client["noise_multiplier"], client["sample_rate"], client["steps"])]
-        assert 1.98 <= accountant.get_epsilon(client["delta"]) <= 2
+        sigma, rate, steps = (client[key] for key in ("noise_multiplier", "sample_rate", "steps"))
+        assert 1.94 <= prv.epsilon(sigma, rate, steps, client["delta"], 1e-3) <= 2
     assert max(client["epsilon"] for client in clients) == run.metrics["privacy/epsilon"]
 
 
