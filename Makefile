@@ -61,7 +61,7 @@ papers: install ## Run and report both papers; LOAN=FILE and PURCHASE=FILE repla
 bench: install ## Time the engine against Opacus, on a GPU if there is one
 	$(BIN)/python -m benchmarks.engine $(ARGS)
 
-bench-sweeps: install ## Time whole commands; ARGS picks from: main beside start scale paper report loan
+bench-sweeps: install ## Time whole commands; ARGS picks from: main beside accountant start scale paper report loan
 	$(BIN)/python -m benchmarks.sweeps $(ARGS)
 
 wheel-check: install ## Install the wheel apart from this checkout, and run it in an empty folder

@@ -1,6 +1,6 @@
 """Time and memory of whole commands, each in a new folder.
 
-    python -m benchmarks.sweeps [main] [beside] [start] [scale] [paper] [report] [loan]
+    python -m benchmarks.sweeps [main] [beside] [accountant] [start] [scale] [paper] [report] [loan]
 
 `loan` needs the two files in FL_DP_DATA/loan: the loans of 2007-2011, and the Kaggle sample.
 """
@@ -82,6 +82,24 @@ def beside() -> None:
         print(f"{name}: {ours:.1f} s, beside {theirs:.1f} s: {ours / theirs:.2f}")
 
 
+def accountant() -> None:
+    """What `pld` adds to `rdp`, with none of its answers on disk, and with all."""
+    sweeps = {
+        "The main sweep": ["epsilon=1,10,100"],
+        "100 Dirichlet jobs": ["partition=dirichlet", "epsilon=1,3,10,100", "seed=range(25)"],
+    }
+    with TemporaryDirectory() as cache, patch.dict(os.environ, FL_DP_CACHE=cache):
+        with new_folder():
+            sweep("rounds=1", "mechanism=none")  # fills the cache with all else
+        for name, settings in sweeps.items():
+            seconds = []
+            for kind in ("rdp", "pld", "pld"):
+                with new_folder():
+                    seconds.append(sweep(*settings, f"privacy.accountant={kind}")[0])
+            cold, warm = (each / seconds[0] - 1 for each in seconds[1:])
+            print(f"{name}: {seconds[0]:.1f} s; {cold:+.0%} at first, and {warm:+.0%} after that")
+
+
 def start() -> None:
     with new_folder():
         seconds, first, _, megabytes = sweep("epsilon=range(1,11)", "seed=range(100)", "rounds=1")
@@ -136,7 +154,7 @@ def loan() -> None:
 
 if __name__ == "__main__":
     parts = {"main": main_job} | {
-        part.__name__: part for part in (beside, start, scale, paper, report, loan)
+        part.__name__: part for part in (beside, accountant, start, scale, paper, report, loan)
     }
     with new_folder():
         sweep("rounds=1")  # compiles the kernels, which happens once after an install

@@ -20,6 +20,7 @@ from fl_dp.identity import digest
 _LARGEST_BUDGET = 200.0  # its exponentials overflow not far beyond
 _MOST_STEPS = 2_000_000
 _ROUNDING_IN_A_STEP = 1e-14  # a hundred times what each step's transform can add to δ
+_DELTA_IN_TAILS = 1e-3  # the share of δ that pays for the tails which are cut off
 _MOST_POINTS = 50_000  # in one step's distribution
 _RATES_IN_A_DOUBLING = 60
 
@@ -71,9 +72,10 @@ class Releases:
     def _distribution(self, rounds: int) -> Any:
         from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
-        grid = {"value_discretization_interval": self._spacing(), "log_mass_truncation_bound": -45}
+        tail = math.log(_DELTA_IN_TAILS * self.delta / (self.steps * self.rounds))
+        grid = {"value_discretization_interval": self._spacing(), "log_mass_truncation_bound": tail}
         found = from_gaussian_mechanism(self.sigma, sampling_prob=self.rate, **grid)
-        found = found.self_compose(self.steps * rounds)
+        found = found.self_compose(self.steps * rounds, math.exp(tail))
         if self.statistics_sigma:
             together = self.statistics_sigma / math.sqrt(rounds)
             found = found.compose(from_gaussian_mechanism(together, **grid))

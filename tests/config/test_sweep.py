@@ -186,3 +186,9 @@ def test_baselines_are_added_once_for_each_seed_and_suit_the_mechanism():
         ("client_level", 10, 15, "fedavg"),
         *(("none", math.inf, *way) for way in ways),
     ]
+
+
+@pytest.mark.parametrize("preset", ["amiri2022", "amiri2022_ablation", "mitigations"])
+def test_a_presets_delta_is_below_one_over_the_census_rows(preset):
+    ((delta,),) = set(values(f"experiment={preset} seed=0", "privacy.delta")) - {(None,)}
+    assert delta * 198_773 < 1
