@@ -18,7 +18,12 @@ from fl_dp.reporting.plots import NAMES, Line, Panel, grid
 from fl_dp.reporting.study import Study, caveats, comparable, split
 
 _MOST_LINES = 8  # as many as there are colours
-_BY_LOSS, _BY_REFERENCE = "audit/tpr_at_1pct_fpr", "audit/reference_tpr_at_1pct_fpr"
+_FOUND = "audit/tpr_at_1pct_fpr"
+# What shares a panel with each figure of the loss attack.
+_ATTACKS = {
+    "audit/auc": ("audit/reference_auc",),
+    _FOUND: ("audit/reference_tpr_at_1pct_fpr", "audit/tpr_allowed"),
+}
 
 
 def charts(study: Study, most: int) -> Section:
@@ -101,7 +106,7 @@ def _draw_against(cells: list[Cell], axis: str, others: list[str], metrics: list
         wide = min(values) > 0 and max(values) >= 10 * min(values)
         scale = "log" if wide or axis == "epsilon" else "linear"
     panels = []
-    for metric in (metric for metric in metrics if metric != _BY_REFERENCE):
+    for metric in (metric for metric in metrics if metric not in _ATTACKS[_FOUND]):
         drawn = [
             Line(name, {cell[axis]: cell.estimate(metric) for cell in line}, colour)
             for colour, (name, line) in enumerate(lines)
@@ -109,8 +114,8 @@ def _draw_against(cells: list[Cell], axis: str, others: list[str], metrics: list
         panel = Panel(axis, metric, drawn, scale)
         if metric == "audit/epsilon_lower":
             panel = _beside_the_claim(panel, lines)
-        if metric == _BY_LOSS:
-            panel = _beside_the_limit(panel, lines)
+        if metric in _ATTACKS:
+            panel = _both_attacks(panel, lines)
         panels.append(panel)
     return grid([panels], title)
 
@@ -130,23 +135,19 @@ def _beside_the_claim(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Pane
         for colour, (name, line) in enumerate(lines)
     ]
     bounds = [replace(line, label=f"lower bound {line.label}".strip()) for line in panel.lines]
-    return replace(panel, y="ε", lines=[*bounds, *claims], wide_y=True)
+    return replace(panel, y="ε", lines=[*bounds, *claims], log_above=1)
 
 
-def _beside_the_limit(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
-    """Both attacks, and the most members that ε lets any attack find."""
-    kinds: Any = {
-        _BY_LOSS: ("by loss", "-"),
-        _BY_REFERENCE: ("with reference models", ":"),
-        "audit/tpr_allowed": ("the most that ε allows", "--"),
-    }
+def _both_attacks(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
+    """Beside the members that they found stand the most that ε lets any attack find."""
+    kinds: Any = ("by loss", "-"), ("with reference models", ":"), ("the most that ε allows", "--")
     drawn = [
         Line(f"{kind} {name}".strip(), points, colour, style)
-        for metric, (kind, style) in kinds.items()
+        for metric, (kind, style) in zip((panel.y, *_ATTACKS[panel.y]), kinds, strict=False)
         for colour, (name, line) in enumerate(lines)
         if (points := {c[panel.x]: c.estimate(metric) for c in line if metric in c.metrics})
     ]
-    return replace(panel, lines=drawn)
+    return replace(panel, lines=drawn, log_above=0.01 if panel.y == _FOUND else 0)
 
 
 def by_round(cell: Cell) -> dict[int, Estimate]:

@@ -63,7 +63,7 @@ class Panel:
     lines: Sequence[Line]
     scale: Literal["log", "linear", "names", "rounds"] = "linear"
     title: str = ""
-    wide_y: bool = False  # linear up to 1, and logarithmic above
+    log_above: float = 0  # if set, y is linear up to this, and logarithmic above
 
 
 def grid(
@@ -84,7 +84,8 @@ def grid(
             handles |= _draw(axes, panel)
         for axes, panel in zip(slots, row, strict=True):
             _cut_long_bars(axes, row if share_y else [panel])
-        if legend and any(handles):
+        handles.pop("", None)
+        if legend and handles:
             part.legend(handles.values(), handles, loc="outside lower center", ncols=columns)
     if title:
         figure.suptitle(textwrap.fill(title, int(figure.get_figwidth() * 12)), fontsize=9)
@@ -95,7 +96,7 @@ def _cut_long_bars(axes: Axes, panels: Sequence[Panel]) -> None:
     """One bar that is far longer than the rest runs off the panel, and does not flatten them."""
     points = [y[:3] for panel in panels for line in panel.lines for y in line.points.values()]
     points = [point for point in points if np.isfinite(point).all()]
-    if len(points) < 4 or any(panel.wide_y for panel in panels):
+    if len(points) < 4 or any(panel.log_above for panel in panels):
         return
     mean, low, high = np.array(points).T
     reach = max(np.ptp(mean), np.quantile(high - low, 0.75))
@@ -158,8 +159,9 @@ def _draw(axes: Axes, panel: Panel) -> dict[str, Any]:
                 look["markerfacecolor"] = "white"
             bars = np.maximum([mean - low, high - mean], 0)
             handles[line.label] = axes.errorbar(x, mean, bars, capsize=2, elinewidth=0.7, **look)[0]
-    if panel.wide_y:
-        axes.set_yscale("symlog", linthresh=1)
+    if panel.log_above:
+        axes.set_yscale("symlog", linthresh=panel.log_above)
+        axes.set_ylim(bottom=0)
         axes.yaxis.set_major_formatter("{x:g}")
     axes.set(
         xlabel=NAMES.get(panel.x, panel.x), ylabel=NAMES.get(panel.y, panel.y), title=panel.title

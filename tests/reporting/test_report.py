@@ -251,3 +251,11 @@ def test_one_very_long_bar_does_not_flatten_a_panel():
         return grid([[Panel("x", "y", [line])]]).axes[0].get_ylim()[1]
 
     assert top(2.5) > 2.5 > top(27.0) > 1.5
+
+
+def test_a_line_without_a_name_gets_no_place_in_the_legend():
+    def panel(label):
+        return Panel("x", "y", [Line(label, {1: estimate([0.5])}, 0)])
+
+    (legend,) = grid([[panel(""), panel("by loss")]]).subfigs[0].legends
+    assert [text.get_text() for text in legend.get_texts()] == ["by loss"]
