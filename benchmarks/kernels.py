@@ -64,16 +64,19 @@ def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: in
     return Needs(compiled.metadata.shared, registers, spilled, "mma." in ptx)
 
 
-def round_needs(network: Network, batch_size: int, capability: int) -> Needs:
-    types = [*["*fp32"] * 4, "*i64", _DRAWS, StepTable(*["*fp32"] * len(StepTable._fields))]
+def round_needs(network: Network, batch_size: int, capability: int, *extras: Any) -> Needs:
+    table = StepTable(*["*fp32"] * len(StepTable._fields))
+    types = [*["*fp32"] * 6, "*i64", "*i64", _DRAWS, table]
     stride = -(-(network.sizes[0] + 1) // 16) * 16
-    return needs(run_round, types, kernel_options(network, stride, batch_size), capability)
+    return needs(run_round, types, kernel_options(network, stride, batch_size, *extras), capability)
 
 
 def main() -> None:
     print(f"{'':35} shared KB  registers  spilled bytes  tensor cores")
     for capability in map(int, sys.argv[1:] or SHARED_LIMITS):
         found = {name: round_needs(*shape, capability) for name, shape in SHAPES.items()}
+        fullest = Network((74, 64, 32, 2), tanh=True)
+        found["Census MLP, every option"] = round_needs(fullest, 256, capability, 10, True, True)
         found["The tensor engine's draws"] = needs(
             fill_draws,
             [_DRAWS, "*i64", "*fp32", "i32", "i32"],

@@ -65,7 +65,7 @@ def load_model(
     described, classes = stored["model"], tuple(stored["classes"])
     encoding, chosen = Encoding.from_json(stored["encoding"]), stored.get("decision", {})
     if "sizes" in described:
-        network = Network(tuple(described["sizes"]), described["hinge"])
+        network = Network.described(described)
         weights = np.empty(network.size, np.float32)
         weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
         return Predictor(classes, encoding, partial(network.scores, weights), network.hinge, chosen)

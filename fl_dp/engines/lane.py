@@ -2,9 +2,17 @@
 
 Every engine takes the same step, for a Poisson batch of the lane's rows:
 
-    clipped_sum = Σ class_weight · gradient · min(1, clip_norm / ‖gradient‖)
+    room = clip_norm / ‖gradient‖
+    clipped_sum = Σ gradient · min(row_weight · min(1, room), room)
     gradient = (clipped_sum + noise_multiplier · clip_norm · noise) / batch_size
-    weights -= lr · (gradient + l2 · weights + proximal · (weights − start))
+    gradient += l2 · weights + proximal · (weights − start) + drift
+    weights -= lr · optimiser(gradient)
+
+So no row adds more than the clip norm, whatever its weight. Automatic clipping (Bu et al. 2023)
+leaves out the min with 1. The optimiser starts afresh in every round.
+
+Adam (Kingma and Ba 2015) takes the noise's variance Φ off its second moment v (Tang et al. 2024),
+and divides by the root of max(v − Φ, ADAM_FLOOR_OF_NOISE · Φ, ADAM_FLOOR).
 """
 
 from collections.abc import Hashable, Sequence
@@ -14,13 +22,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from fl_dp.arrays import Array, beside, namespace
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.engines.schedule import Schedule
 from fl_dp.models.interface import Architecture
 from fl_dp.streams import Streams
 
 # Added to a gradient's norm before dividing by it, as in Opacus.
 NORM_FLOOR = 1e-6
+AUTOMATIC_FLOOR = 0.01  # in its place, under automatic clipping
+
+ADAM_BETAS = 0.9, 0.999
+ADAM_FLOOR = 1e-10
+ADAM_FLOOR_OF_NOISE = 0.25  # a round's few steps cannot tell a smaller v − Φ from zero
 
 # A row labelled -1 - u is an audit canary. It has no bias input, and its gradient is
 # CANARY_GRADIENT times its features at unit u of the first layer, and zero elsewhere.
@@ -35,11 +48,30 @@ class ClientStep:
     l2: float
     class_weights: tuple[float, ...] | None = None  # public, and applied after clipping
     proximal: float = 0.0  # ρ in ρ/2·‖weights − start‖²
+    momentum: float = 0.0
+    adam: bool = False
+    automatic_clipping: bool = False
+    # For each group, the weights of its rows outside the positive class and inside it.
+    group_weights: tuple[tuple[float, float], ...] = ()
+
+    @property
+    def has_memory(self) -> bool:
+        return self.adam or self.momentum > 0
+
+    def weight_by_cell(self, groups: int) -> np.ndarray:
+        """In the order of `cells_of`."""
+        own = self.group_weights or ((1.0, 1.0),) * max(groups, 1)
+        return np.array([(1.0, 1.0), *own]).ravel().clip(min=0)
 
     def weight_by_class(self, classes: int) -> np.ndarray:
         """At most 1, so that weighting a clipped gradient cannot lengthen it."""
         weights = np.array(self.class_weights or (1.0,) * classes)
         return weights / max(weights.max(), 1.0)
+
+
+def cells_of(rows: Split) -> np.ndarray:
+    """Each row's place among the weights by group. The first two are for rows of no group."""
+    return (2 * (rows.groups + 1) + (rows.labels == POSITIVE)).astype(np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +81,7 @@ class Lane:
     schedule: Schedule
     streams: Streams
     step: ClientStep
+    drift: Array = None  # (weights,), on the engine's device; it follows from released values
 
     @property
     def secret(self) -> bool:
@@ -70,19 +103,32 @@ class StepTable(NamedTuple):
     lr: Array
     l2: Array
     proximal: Array
+    momentum: Array
+    adam: Array  # 1 or 0
+    norm_floor: Array
+    most_stretch: Array  # of a gradient: 1, or infinity under automatic clipping
     class_weights: Array  # (lanes, classes)
+    cell_weights: Array  # (lanes, cells)
 
     @classmethod
-    def of(cls, lanes: Sequence[Lane], classes: int) -> "StepTable":
-        by_class = {step: step.weight_by_class(classes) for step in {lane.step for lane in lanes}}
-        columns = {
+    def of(cls, lanes: Sequence[Lane], classes: int, groups: int) -> "StepTable":
+        steps = {lane.step for lane in lanes}
+        by_class = {step: step.weight_by_class(classes) for step in steps}
+        by_cell = {step: step.weight_by_cell(groups) for step in steps}
+        automatic = [x.step.automatic_clipping and x.schedule.clip_norm < np.inf for x in lanes]
+        columns: dict[str, Array] = {
             "clip_norm": [lane.schedule.clip_norm for lane in lanes],
             "noise_std": [lane.schedule.noise_std for lane in lanes],
             "batch_size": [lane.schedule.batch_size for lane in lanes],
             "lr": [lane.step.lr for lane in lanes],
             "l2": [lane.step.l2 for lane in lanes],
             "proximal": [lane.step.proximal for lane in lanes],
+            "momentum": [lane.step.momentum for lane in lanes],
+            "adam": [lane.step.adam for lane in lanes],
+            "norm_floor": [AUTOMATIC_FLOOR if each else NORM_FLOOR for each in automatic],
+            "most_stretch": [np.inf if each else 1 for each in automatic],
             "class_weights": [by_class[lane.step] for lane in lanes],
+            "cell_weights": [by_cell[lane.step] for lane in lanes],
         }
         return cls(**{name: np.array(values, np.float32) for name, values in columns.items()})
 
@@ -93,6 +139,15 @@ def starts_of(lanes: Sequence[Lane]) -> Array:
     places = {key: place for place, key in enumerate(distinct)}
     stacked = namespace(lanes[0].start).stack(list(distinct.values()))
     return stacked[beside(stacked, np.array([places[id(lane.start)] for lane in lanes]))]
+
+
+def drifts_of(lanes: Sequence[Lane]) -> Array:
+    """(lanes, weights), or None if no lane has a drift."""
+    if all(lane.drift is None for lane in lanes):
+        return None
+    xp = namespace(lanes[0].start)
+    none = xp.zeros_like(lanes[0].start)
+    return xp.stack([none if lane.drift is None else lane.drift for lane in lanes])
 
 
 class Engine(Protocol):
@@ -109,3 +164,6 @@ class Engine(Protocol):
 
     def scores(self, models: Array, *, held_out: bool) -> Array:
         """(models, rows, classes), for the rows of `data.test`, or else for the training rows."""
+
+    def gradient_norms(self, weights: Array, rows: np.ndarray) -> Array:
+        """Of each of these training rows' loss, before any clipping."""

@@ -15,16 +15,50 @@ from opacus.optimizers import DPOptimizer
 from torch import nn
 
 from fl_dp.arrays import upload
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.engines.draws import batch_of, noise_of
-from fl_dp.engines.lane import CANARY_GRADIENT, Lane
+from fl_dp.engines.lane import (
+    ADAM_BETAS,
+    ADAM_FLOOR,
+    ADAM_FLOOR_OF_NOISE,
+    AUTOMATIC_FLOOR,
+    CANARY_GRADIENT,
+    Lane,
+)
 from fl_dp.engines.precision import full_precision
 from fl_dp.models.custom import Wrapped, seeded, tensor_scores, trainable
 from fl_dp.models.interface import Architecture
 from fl_dp.models.losses import HINGE_WIDTH
+from fl_dp.streams import Streams
 
 # PyTorch says this of Opacus's hooks on the first layer, whose input needs no gradient.
 warnings.filterwarnings("ignore", "Full backward hook is firing")
+
+_ROWS_AT_A_TIME = 128
+
+
+def _norms(by_row: list[torch.Tensor]) -> torch.Tensor:
+    return torch.cat([each.detach().reshape(len(each), -1) for each in by_row], 1).norm(dim=1)
+
+
+class _Optimiser:
+    """From each step's gradient to its direction."""
+
+    def __init__(self, lane: Lane) -> None:
+        self._step, self._count = lane.step, 0
+        self._first, self._second = torch.zeros_like(lane.start), torch.zeros_like(lane.start)
+        self._variance = (lane.schedule.noise_std / lane.schedule.batch_size) ** 2
+
+    def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
+        if not self._step.adam:
+            self._first = self._step.momentum * self._first + gradient
+            return self._first
+        (beta1, beta2), self._count = ADAM_BETAS, self._count + 1
+        self._first = beta1 * self._first + (1 - beta1) * gradient
+        self._second = beta2 * self._second + (1 - beta2) * gradient**2
+        signal = self._second / (1 - beta2**self._count) - self._variance
+        floor = max(ADAM_FLOOR_OF_NOISE * self._variance, ADAM_FLOOR)
+        return self._first / (1 - beta1**self._count) / signal.clamp(min=floor).sqrt()
 
 
 class OpacusEngine:
@@ -57,8 +91,7 @@ class OpacusEngine:
         schedule, module = lane.schedule, self._module(lane.start)
         parameters, clipper = trainable(module), None
         if schedule.clip_norm < np.inf:
-            if not isinstance(self._architecture, Wrapped):
-                module = GradSampleModule(module, loss_reduction="sum")
+            module = self._hooked(module)
             clipper = DPOptimizer(
                 torch.optim.SGD(parameters, lr=lane.step.lr),
                 noise_multiplier=schedule.noise_multiplier,
@@ -67,46 +100,83 @@ class OpacusEngine:
                 loss_reduction="sum",
             )
         weights = start = lane.start[self._order]
-        class_weights = lane.step.weight_by_class(len(self._data.classes))
+        optimiser = _Optimiser(lane)
         for step in range(schedule.steps):
             batch = batch_of(lane, step)
-            labels = self._data.train.labels[batch]
-            row_weights = np.where(labels < 0, 1.0, class_weights[labels.clip(0)])
-            total = torch.zeros_like(start)
-            for weight in np.unique(row_weights):  # class weights apply after clipping
-                total += weight * self._gradient_sum(module, clipper, batch[row_weights == weight])
+            row_weights, total = self._row_weights(lane, batch), torch.zeros_like(start)
+            for weight in np.unique(row_weights).tolist():
+                alike = batch[row_weights == weight]
+                total += self._gradient_sum(module, clipper, alike, weight, lane)
             if schedule.noise_multiplier:
                 noise = self.put(noise_of(lane, step, len(start)))[self._order]
                 total += schedule.noise_multiplier * schedule.clip_norm * noise
             gradient = total / schedule.batch_size + lane.step.l2 * weights
             gradient += lane.step.proximal * (weights - start)
-            weights = weights - lane.step.lr * gradient
+            if lane.drift is not None:
+                gradient += lane.drift[self._order]
+            weights = weights - lane.step.lr * optimiser(gradient)
             nn.utils.vector_to_parameters(weights, parameters)
         return weights
 
+    def _row_weights(self, lane: Lane, batch: np.ndarray) -> np.ndarray:
+        labels, groups = self._data.train.labels[batch], self._data.train.groups[batch]
+        by_class = lane.step.weight_by_class(len(self._data.classes))
+        weights = np.where(labels < 0, 1.0, by_class[labels.clip(0)])
+        for group, (others, positives) in enumerate(lane.step.group_weights):
+            own = np.where(labels == POSITIVE, positives, others).clip(min=0)
+            weights *= np.where(groups == group, own, 1.0)
+        return weights
+
     def _gradient_sum(
-        self, module: nn.Module, clipper: DPOptimizer | None, batch: np.ndarray
+        self,
+        module: nn.Module,
+        clipper: DPOptimizer | None,
+        batch: np.ndarray,
+        weight: float,
+        lane: Lane,
     ) -> torch.Tensor:
+        """A weight above 1 applies before clipping, and any other after it."""
         features, labels = self._features[batch], self._labels[batch]
         if clipper is None:
             loss = self._loss(module(features), labels.clamp(min=0))
             parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
-            return torch.cat([part.flatten() for part in parts])
+            return weight * torch.cat([part.flatten() for part in parts])
         clipper.zero_grad(set_to_none=True)
-        if isinstance(self._architecture, Wrapped):
-            by_row = self._architecture.rows_apart.gradients(module, features, labels)
-            for parameter, samples in zip(clipper.params, by_row, strict=True):
-                vars(parameter)["grad_sample"] = samples
-        else:
-            self._loss(module(features), labels.clamp(min=0)).backward()
+        by_row = self._gradients_by_row(module, features, labels)
         canaries = torch.nonzero(labels < 0).flatten()
         if len(canaries):
-            for samples in clipper.grad_samples:
+            for samples in by_row:
                 samples[canaries] = 0
-            units = -1 - labels[canaries]
-            clipper.grad_samples[0][canaries, units] = CANARY_GRADIENT * features[canaries]
+            by_row[0][canaries, -1 - labels[canaries]] = CANARY_GRADIENT * features[canaries]
+        stretch = torch.full_like(features[:, 0], max(weight, 1.0))
+        if lane.step.automatic_clipping:
+            stretch = lane.schedule.clip_norm / (_norms(by_row) + AUTOMATIC_FLOOR)
+        for parameter, samples in zip(clipper.params, by_row, strict=True):
+            vars(parameter)["grad_sample"] = torch.einsum("i,i...->i...", stretch, samples)
         clipper.clip_and_accumulate()
-        return torch.cat([parameter.summed_grad.flatten() for parameter in clipper.params])
+        sums = [parameter.summed_grad.flatten() for parameter in clipper.params]
+        return min(weight, 1.0) * torch.cat(sums)
+
+    def _gradients_by_row(
+        self, module: nn.Module, features: torch.Tensor, labels: torch.Tensor
+    ) -> list[torch.Tensor]:
+        """A built-in model must have Opacus's hooks, and no gradients yet."""
+        if isinstance(self._architecture, Wrapped):
+            return list(self._architecture.rows_apart.gradients(module, features, labels))
+        self._loss(module(features), labels.clamp(min=0)).backward()
+        return [vars(parameter)["grad_sample"] for parameter in trainable(module)]
+
+    def _hooked(self, module: nn.Module) -> nn.Module:
+        own = isinstance(self._architecture, Wrapped)
+        return module if own else GradSampleModule(module, loss_reduction="sum")
+
+    def gradient_norms(self, weights: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        norms = []
+        with seeded(Streams(0), "dropout", self._device), full_precision():
+            for some in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
+                module, batch = self._hooked(self._module(weights)), self._features[some]
+                norms.append(_norms(self._gradients_by_row(module, batch, self._labels[some])))
+        return torch.cat(norms)
 
     def _loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         if not self._architecture.hinge:

@@ -18,7 +18,7 @@ _OF_THIS_MACHINE = "stack_trace", "nn_module_stack", "source_fn_stack", "from_no
 def exported_program(stored: dict[str, Any], state: dict[str, np.ndarray]) -> bytes:
     described, width = stored["model"], Encoding.from_json(stored["encoding"]).width
     if "sizes" in described:
-        name, module = "The model", Network(tuple(described["sizes"])).module()
+        name, module = "The model", Network.described(described).module()
     else:
         custom = Custom(locate("model", described["target"]), described["arguments"])
         name, module = custom.target, custom.build(width, len(stored["classes"])).module()

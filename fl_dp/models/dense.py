@@ -1,12 +1,14 @@
 """The built-in models: stacks of dense layers, with their weights in one flat vector."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from fl_dp.arrays import Array, namespace
 from fl_dp.errors import require
+from fl_dp.models.losses import loss_of
 from fl_dp.streams import Streams
 
 if TYPE_CHECKING:
@@ -15,10 +17,17 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Network:
-    """Dense layers with ReLU between them."""
+    """Dense layers with ReLU or tanh between them."""
 
     sizes: tuple[int, ...]
     hinge: bool = False
+    tanh: bool = False
+
+    @classmethod
+    def described(cls, description: dict[str, Any]) -> "Network":
+        """From what `export` said of it."""
+        tanh = description.get("activation") == "tanh"
+        return cls(tuple(description["sizes"]), description["hinge"], tanh)
 
     @property
     def blocks(self) -> list[tuple[int, int]]:
@@ -54,14 +63,34 @@ class Network:
     def scores(self, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
         """(rows, classes), on the host."""
         for index, layer in enumerate(self.layers(weights)):
-            inputs = np.maximum(features, 0) if index else features
+            inputs = self.activate(features) if index else features
             features = inputs @ layer[:, :-1].T + layer[:, -1]
         return features
+
+    def activate(self, sums: Array) -> Array:
+        return namespace(sums).tanh(sums) if self.tanh else sums.clip(min=0)
+
+    def slope(self, activations: Array) -> Array:
+        """Of the activation, where it gave these."""
+        return 1 - activations**2 if self.tanh else activations > 0
+
+    def gradient_norms(self, weights: Array, features: Array, own: Array) -> Array:
+        """Each row's, where `own` is true at its class. A layer's is ‖input‖·‖delta‖."""
+        layers, inputs = self.layers(weights), [features]
+        for layer in layers:
+            sums = inputs[-1] @ layer[:, :-1].T + layer[:, -1]
+            inputs.append(self.activate(sums))
+        delta, squares = loss_of(self.hinge).slope(sums, own), 0.0
+        for layer, x in zip(layers[::-1], inputs[-2::-1], strict=True):
+            squares = squares + ((x**2).sum(axis=1) + 1) * (delta**2).sum(axis=1)
+            delta = (delta @ layer[:, :-1]) * self.slope(x)
+        return squares**0.5
 
     def module(self) -> "torch.nn.Module":
         from torch import nn
 
-        pairs = [(nn.Linear(inputs, units), nn.ReLU()) for inputs, units in pairwise(self.sizes)]
+        between = nn.Tanh if self.tanh else nn.ReLU
+        pairs = [(nn.Linear(inputs, units), between()) for inputs, units in pairwise(self.sizes)]
         return nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
 
     def order(self) -> np.ndarray:
@@ -72,12 +101,14 @@ class Network:
         state = {}
         for index, layer in enumerate(self.layers(weights)):
             state[f"{2 * index}.weight"], state[f"{2 * index}.bias"] = layer[:, :-1], layer[:, -1]
-        return {"sizes": list(self.sizes), "hinge": self.hinge}, state
+        description = {"sizes": list(self.sizes), "hinge": self.hinge}
+        return description | ({"activation": "tanh"} if self.tanh else {}), state
 
 
 @dataclass(frozen=True)
 class Mlp:
     hidden: tuple[int, ...]
+    activation: Literal["relu", "tanh"] = field(default="relu", metadata={"neutral": True})
     dense: ClassVar[bool] = True
     hinge: ClassVar[bool] = False
 
@@ -90,7 +121,7 @@ class Mlp:
         return not self.hidden
 
     def build(self, features: int, classes: int) -> Network:
-        return Network((features, *self.hidden, classes))
+        return Network((features, *self.hidden, classes), tanh=self.activation == "tanh")
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,13 @@ class OnHost:
 
     def train(self, lanes):
         put = self.engine.put
-        return fetch(self.engine.train([replace(lane, start=put(lane.start)) for lane in lanes]))
+        moved = [
+            replace(
+                lane, start=put(lane.start), drift=None if lane.drift is None else put(lane.drift)
+            )
+            for lane in lanes
+        ]
+        return fetch(self.engine.train(moved))
 
     def scores(self, models, held_out=True):
         return fetch(self.engine.scores(self.engine.put(models), held_out=held_out))

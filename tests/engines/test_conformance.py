@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fl_dp.arrays import fetch
 from fl_dp.audits.canary import Canary
 from fl_dp.engines.cpu.engine import CpuLanes
 from fl_dp.federated.run import Run
@@ -60,7 +62,79 @@ def test_lanes_give_the_weights_and_scores_of_opacus(name, network, density):
     np.testing.assert_allclose(engine.train(lanes), expected, atol=2e-5)
     for held_out in (True, False):
         scores = reference.scores(expected, held_out)
-        np.testing.assert_allclose(engine.scores(expected, held_out), scores, 1e-5, atol=1e-5)
+        rounding = 1e-5 + 1e-6 * np.abs(scores).max()
+        np.testing.assert_allclose(engine.scores(expected, held_out), scores, atol=rounding)
+
+
+GROUP_WEIGHTS = (0.0, 3.0), (1.5, 0.25), (1.0, 1.0)
+OPTIONS = {
+    "momentum": {"momentum": 0.8},
+    "adam": {"adam": True, "lr": 0.01},
+    "automatic clipping": {"automatic_clipping": True},
+    "group weights": {"group_weights": GROUP_WEIGHTS},
+    "all": {"momentum": 0.5, "automatic_clipping": True, "group_weights": GROUP_WEIGHTS},
+}
+
+
+@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize("option", [*OPTIONS, "drift", "tanh"])
+def test_every_option_gives_the_weights_of_opacus_beside_a_plain_lane(name, option):
+    shapes = [((9, 16, 5, 3), 1.0), ((90, 20, 2), 0.08), ((17, 2), 1.0)]
+    for sizes, density in shapes[:1] if name == "lanes interpreted" else shapes:
+        network = Network(sizes, tanh=option == "tanh")
+        data = synthetic(features=sizes[0], classes=sizes[-1], density=density)
+        data.train.groups[::7] = -1
+        plain = varied_lanes(network)[:4]
+        drift = start_of(network, 5) if option in ("drift", "all") else None
+        changed = [
+            replace(each, step=replace(each.step, **OPTIONS.get(option, {})), drift=drift)
+            for each in plain
+        ]
+        engine, reference = OnHost(name, data, network), OnHost("opacus cpu", data, network)
+        expected = reference.train([plain[3], *changed])
+        np.testing.assert_allclose(engine.train([plain[3], *changed]), expected, atol=5e-5)
+        if option == "tanh":
+            np.testing.assert_allclose(
+                *(x.scores(expected) for x in (engine, reference)), atol=1e-5
+            )
+        else:
+            assert np.abs(expected[0] - expected[-1]).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "optimiser"),
+    [
+        ({"momentum": 0.8}, partial(torch.optim.SGD, momentum=0.8)),
+        ({"adam": True}, torch.optim.Adam),
+    ],
+)
+def test_without_noise_the_optimisers_are_those_of_pytorch(options, optimiser):
+    network, data = Network((6, 5, 2), tanh=True), synthetic(40)
+    start, module, order = start_of(network), network.module(), network.order()
+    torch.nn.utils.vector_to_parameters(torch.tensor(start[order]), module.parameters())
+    features, labels = torch.tensor(data.train.features), torch.tensor(data.train.labels)
+    stepper = optimiser(module.parameters(), lr=0.05)
+    for _ in range(8):
+        stepper.zero_grad()
+        torch.nn.functional.cross_entropy(module(features), labels).backward()
+        stepper.step()
+    own = lane(start, range(40), rate=1.0, steps=8, lr=0.05, **options)
+    expected = torch.nn.utils.parameters_to_vector(module.parameters()).detach()
+    found = OnHost("lanes cpu", data, network).train([own])[0]
+    np.testing.assert_allclose(found[order], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", FAST)
+@pytest.mark.parametrize(
+    "network", [Network((6, 3), hinge=True), Network((6, 9, 4, 3)), Network((6, 9, 3), tanh=True)]
+)
+def test_gradient_norms_are_those_of_opacus(name, network):
+    data, rows = synthetic(classes=3), np.arange(0, 300, 2)
+    found, expected = (
+        fetch(engine.gradient_norms(engine.put(start_of(network)), rows))
+        for engine in (OnHost(each, data, network).engine for each in (name, "opacus cpu"))
+    )
+    np.testing.assert_allclose(found, expected, 1e-4, atol=1e-6)
 
 
 def test_the_opacus_engine_is_a_per_example_autograd_loop():
@@ -109,12 +183,21 @@ def test_noise_has_the_accounted_variance_and_no_correlation(name):
 
 @pytest.mark.parametrize("name", ALL)
 @settings(max_examples=15)
-@given(scale=st.floats(1e-2, 1e4), clip=st.floats(0.01, 10), deep=st.booleans())
-def test_one_row_moves_a_sum_by_at_most_the_clip_norm(name, scale, clip, deep):
+@given(
+    scale=st.floats(1e-2, 1e4),
+    clip=st.floats(0.01, 10),
+    deep=st.booleans(),
+    weight=st.floats(-9, 9),
+    automatic=st.booleans(),
+)
+def test_one_row_moves_a_sum_by_at_most_the_clip_norm(name, scale, clip, deep, weight, automatic):
     network, data = Network((6, 7, 2) if deep else (6, 2)), synthetic(rows=9)
     data.train.features[8] *= scale
     start = start_of(network)
-    lanes = [lane(start, range(n), rate=1.0, steps=1, clip=clip, lr=float(n)) for n in (8, 9)]
+    step = {"group_weights": ((weight, weight),) * 3, "automatic_clipping": automatic}
+    lanes = [
+        lane(start, range(n), rate=1.0, steps=1, clip=clip, lr=float(n), **step) for n in (8, 9)
+    ]
     without, with_it = OnHost(name, data, network).train(lanes)
     assert np.linalg.norm(with_it - without) <= clip * (1 + 1e-4) + 1e-5
 

@@ -15,7 +15,7 @@ from fl_dp.engines.cpu.layout import Layout, Rows, pack_rows
 from fl_dp.engines.cpu.passes import score_rows
 from fl_dp.engines.cpu.simd import aligned
 from fl_dp.engines.cpu.steps import Group, Scratch, run_steps
-from fl_dp.engines.lane import Lane, StepTable
+from fl_dp.engines.lane import Lane, StepTable, cells_of, drifts_of
 from fl_dp.models.dense import Network
 
 _TILE = 32  # rows scored at a time, so that their activations stay in the first-level cache
@@ -31,6 +31,10 @@ class CpuLanes:
     @cached_property
     def _train(self) -> Rows:
         return pack_rows(self._data.train.features, self._data.train.labels, self._network)
+
+    @cached_property
+    def _cells(self) -> np.ndarray:
+        return cells_of(self._data.train)
 
     def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """The kernels release the GIL, and no two items write to the same place."""
@@ -65,11 +69,16 @@ class CpuLanes:
 
     def _train_group(self, data: Rows, lanes: list[Lane]) -> np.ndarray:
         first, schedule = lanes[0], lanes[0].schedule
-        starts = np.stack([lane.start for lane in lanes])
+        starts, drifts = np.stack([lane.start for lane in lanes]), drifts_of(lanes)
+        remembers = any(lane.step.has_memory for lane in lanes)
+        weighted = any(lane.step.group_weights for lane in lanes)
         group = Group(
             weights=self._layout.pad(starts),
             starts=self._layout.pad(starts),
-            table=StepTable.of(lanes, self._network.sizes[-1]),
+            drifts=self._layout.pad(starts[:0] if drifts is None else drifts),
+            moments=aligned(len(lanes) * remembers, 2 * self._layout.size),
+            table=StepTable.of(lanes, self._network.sizes[-1], len(self._data.groups)),
+            cells=self._cells if weighted else np.empty(0, np.int64),
             rows=np.array(first.rows, np.int64),
             sample_rate=float(schedule.sample_rate),
             in_order=schedule.in_order,
@@ -95,6 +104,7 @@ class CpuLanes:
             words=aligned(1, draws)[0].view(np.uint32),
             padded_noise=aligned(1, self._layout.size),
             transposed=aligned(1, self._layout.transposed_size),
+            change=aligned(1, self._layout.size),
         )
 
     def scores(self, models: np.ndarray, *, held_out: bool) -> np.ndarray:
@@ -111,3 +121,8 @@ class CpuLanes:
         stride = max(_LEAST_SPAN, math.ceil(count / self._threads))
         self._map(score_span, [(i, min(i + stride, count)) for i in range(0, count, stride)])
         return out.swapaxes(1, 2)
+
+    def gradient_norms(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        some = self._data.train[rows]
+        own = some.labels[:, None] == np.arange(self._network.sizes[-1])
+        return self._network.gradient_norms(weights, some.features, own)

@@ -9,12 +9,8 @@ from fl_dp.models.dense import Network
 
 # A layer's matrix has `rows` rows of `columns` weights, `stride` apart, from `weights` on. In a
 # row of the workspace, its output starts at `output` and the gradient of that at `delta`.
-LAYER = np.dtype(
-    [
-        (name, np.int64)
-        for name in ("inputs", "units", "rows", "columns", "stride", "weights", "output", "delta")
-    ]
-)
+_NUMBERS = "inputs", "units", "rows", "columns", "stride", "weights", "output", "delta", "tanh"
+LAYER = np.dtype([(name, np.int64) for name in _NUMBERS])
 
 
 class Layout:
@@ -28,7 +24,8 @@ class Layout:
             inputs, units = network.sizes[index] + 1, network.sizes[index + 1]
             stride, span = padded(columns), padded(units + 1)
             output, delta = self.workspace_width, self.workspace_width + span
-            self.layers[index] = (inputs, units, rows, columns, stride, self.size, output, delta)
+            shape = inputs, units, rows, columns, stride
+            self.layers[index] = (*shape, self.size, output, delta, network.tanh)
             places.append(self.size + np.add.outer(np.arange(rows) * stride, np.arange(columns)))
             self.size += rows * stride
             self.workspace_width += 2 * span

@@ -20,6 +20,7 @@ from fl_dp.engines.cpu.simd import (
     maximum,
     splat,
     store,
+    tanh,
     total,
     where_positive,
 )
@@ -60,7 +61,8 @@ def forward(
         for i in range(count):
             row = at(out[0], i * out[1])
             for j in range(0, units, WIDTH):
-                store(row, j, maximum(splat(0.0), load(row, j)))
+                sums = load(row, j)
+                store(row, j, tanh(sums) if layer.tanh else maximum(splat(0.0), sums))
             row[units] = 1  # the next layer's bias input
 
 
@@ -123,7 +125,11 @@ def backward(
         for i in range(count):
             delta, active = at(out[0], i * width), at(activations, i * width)
             for j in range(0, units, WIDTH):
-                store(delta, j, where_positive(load(active, j), load(delta, j)))
+                output, slope = load(active, j), load(delta, j)
+                if below.tanh:
+                    store(delta, j, slope * (splat(1.0) - output * output))
+                else:
+                    store(delta, j, where_positive(output, slope))
             delta[units] = 0
 
 

@@ -166,6 +166,11 @@ def store_totals(builder: Any, pointer: Any, a: Any, b: Any, c: Any, d: Any) -> 
 
 
 @_operation(_vector(_vector))
+def root(builder: Any, value: Any) -> Any:
+    return _call(builder, "sqrt", _FLOATS, value)
+
+
+@_operation(_vector(_vector))
 def _nearest(builder: Any, value: Any) -> Any:
     return _call(builder, "rint", _FLOATS, value)
 
@@ -184,6 +189,7 @@ def _define_operator(python: Any, llvm: str) -> None:
 _define_operator(operator.add, "fadd")
 _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
 
 
 @inlined
@@ -196,3 +202,12 @@ def exp_of_negative(x: Vector) -> Vector:
     for coefficient in (1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = fma(series, rest, splat(coefficient))
     return where_positive(x + splat(50.0), series * _two_to_the(whole))
+
+
+@inlined
+def tanh(x: Vector) -> Vector:
+    """As 2 / (1 + e^(−2|x|)) − 1, with the sign of x."""
+    negated = splat(0.0) - x
+    size = splat(2.0) / (splat(1.0) + exp_of_negative(splat(-2.0) * maximum(x, negated)))
+    size = size - splat(1.0)
+    return where_positive(x, size) - where_positive(negated, size)

@@ -10,6 +10,7 @@ import numpy as np
 
 from fl_dp.engines.cpu.draws import poisson_batch, unit_noise
 from fl_dp.engines.cpu.layout import Rows
+from fl_dp.engines.cpu.optimisers import adam_step, momentum_step
 from fl_dp.engines.cpu.passes import (
     backward,
     columns_of,
@@ -31,17 +32,23 @@ from fl_dp.engines.cpu.simd import (
     splat,
     store,
 )
-from fl_dp.engines.lane import CANARY_GRADIENT, NORM_FLOOR, StepTable
+from fl_dp.engines.lane import CANARY_GRADIENT, StepTable
 
 f32 = np.float32
 
 
 class Group(NamedTuple):
-    """The first three have a row for each lane; the rest is what the lanes share."""
+    """The first five have a row for each lane; the rest is what the lanes share.
+
+    `drifts`, `moments` and `cells` are empty where no lane needs them.
+    """
 
     weights: np.ndarray
     starts: np.ndarray
+    drifts: np.ndarray
+    moments: np.ndarray
     table: StepTable
+    cells: np.ndarray  # of all the training rows
     rows: np.ndarray
     sample_rate: float
     in_order: bool
@@ -59,6 +66,7 @@ class Scratch(NamedTuple):
     words: np.ndarray
     padded_noise: np.ndarray
     transposed: np.ndarray
+    change: np.ndarray
 
 
 @inlined
@@ -105,22 +113,28 @@ def _plant_canary(row: Pointer, layers: np.ndarray, unit: int) -> None:
 
 
 @inlined
-def _clip(layers: np.ndarray, count: int, scratch: Scratch, table: StepTable, lane: int) -> None:
+def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: int) -> None:
     """Scale each row's deltas, so that adding its gradient to the weights is its part of a step."""
+    table = group.table
+    floor, most_stretch = table.norm_floor[lane], table.most_stretch[lane]
     clip_norm, descent = table.clip_norm[lane], -table.lr[lane] / table.batch_size[lane]
     work, width = address(scratch.work), scratch.work.shape[1]
     for i in range(count):
         row, label = at(work, i * width), scratch.batch.labels[i]
         if label < 0:
             _plant_canary(row, layers, -1 - label)
-        factor = descent * (table.class_weights[lane, label] if label >= 0 else f32(1))
+        weight = table.class_weights[lane, label] if label >= 0 else f32(1)
+        if len(group.cells):
+            weight *= table.cell_weights[lane, group.cells[scratch.taken[i]]]
+        factor = descent * weight
         if clip_norm < np.inf:
             squared = scratch.norms[i] * squared_norm(at(row, layers[0].delta), layers[0].units)
             for index in range(1, len(layers)):
                 layer = layers[index]
                 inputs = squared_norm(at(row, layers[index - 1].output), layer.inputs)
                 squared += inputs * squared_norm(at(row, layer.delta), layer.units)
-            factor *= min(f32(1), clip_norm / (np.sqrt(squared) + f32(NORM_FLOOR)))
+            room = clip_norm / (np.sqrt(squared) + floor)
+            factor *= min(most_stretch, room / max(weight, f32(1)))
         for layer in layers:
             scale(at(row, layer.delta), layer.units, factor)
 
@@ -142,12 +156,12 @@ def _add_gradients(
 
 
 @inlined
-def _regularise_and_noise(group: Group, lane: int, noise: Pointer) -> None:
-    """The parts of a step that read no row: weight decay, the proximal term and the noise."""
+def _regularise_and_noise(out: Pointer, group: Group, lane: int, noise: Pointer) -> None:
+    """Add the parts of a step that read no row: the penalties, the drift and the noise."""
     table, size = group.table, group.weights.shape[1]
     lr, l2, proximal = table.lr[lane], table.l2[lane], table.proximal[lane]
-    noise_std = table.noise_std[lane]
-    if not (l2 or proximal or noise_std):
+    noise_std, drifts = table.noise_std[lane], len(group.drifts)
+    if not (l2 or proximal or noise_std or drifts):
         return
     weights, start = at(address(group.weights), lane * size), at(address(group.starts), lane * size)
     of_weights, of_start = splat(-lr * (l2 + proximal)), splat(lr * proximal)
@@ -158,7 +172,24 @@ def _regularise_and_noise(group: Group, lane: int, noise: Pointer) -> None:
             change = fma(of_start, load(start, j), change)
         if noise_std:
             change = fma(of_noise, load(noise, j), change)
-        store(weights, j, load(weights, j) + change)
+        if drifts:
+            change = fma(splat(-lr), load(address(group.drifts), lane * size + j), change)
+        store(out, j, load(out, j) + change)
+
+
+@inlined
+def _optimise(change: Pointer, group: Group, lane: int, step: int) -> None:
+    """Move the weights by the optimiser's rule, and clear `change`."""
+    table, size = group.table, group.weights.shape[1]
+    weights = at(address(group.weights), lane * size)
+    moments = at(address(group.moments), 2 * lane * size)
+    if table.adam[lane]:
+        noise_std = table.noise_std[lane] / table.batch_size[lane]
+        adam_step(weights, change, moments, size, step, table.lr[lane], noise_std)
+    else:
+        momentum_step(weights, change, moments, size, table.momentum[lane])
+    for j in range(0, size, WIDTH):
+        store(change, j, splat(0.0))
 
 
 @kernel
@@ -193,7 +224,11 @@ def run_steps(
                 loss_gradient(delta, scores, head.units, batch.labels[i], hinge)
             if len(layers) > 1:
                 backward(weights, layers, count, work, address(scratch.transposed))
-            _clip(layers, count, scratch, group.table, lane)
-            _regularise_and_noise(group, lane, noise)
-            _add_gradients(weights, layers, batch, count, work)
+            _clip(layers, count, scratch, group, lane)
+            plain = not (group.table.adam[lane] or group.table.momentum[lane])
+            out = weights if plain else address(scratch.change)
+            _regularise_and_noise(out, group, lane, noise)
+            _add_gradients(out, layers, batch, count, work)
+            if not plain:
+                _optimise(out, group, lane, step)
     return group.steps

@@ -10,7 +10,7 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.engines.gpu import steps
 from fl_dp.engines.gpu.shapes import kernel_options
 from fl_dp.engines.gpu.table import RowPool
-from fl_dp.engines.lane import Lane, StepTable, starts_of
+from fl_dp.engines.lane import Lane, StepTable, drifts_of, starts_of
 from fl_dp.engines.select import fuses_on_gpu
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.errors import FallbackWarning, first_line
@@ -26,7 +26,7 @@ class GpuLanes(TensorEngine):
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
         """Programs start in order, so the longest lanes do not start last."""
         if self._fused and not any(lane.secret for lane in lanes):
-            most = max(self._memory // (4 * 3 * self._network.size), 1)
+            most = max(self._memory // (4 * 6 * self._network.size), 1)
             groups = [lanes[first : first + most] for first in range(0, len(lanes), most)]
             try:
                 return torch.cat([self._launch(group) for group in groups])
@@ -39,15 +39,22 @@ class GpuLanes(TensorEngine):
     def _launch(self, lanes: list[Lane]) -> Tensor:
         self._batch_size = max(self._batch_size, *(lane.schedule.batch_size for lane in lanes))
         inputs, starts = self._train.inputs, starts_of(lanes)
-        weights = starts.clone()
+        weights, drifts = starts.clone(), drifts_of(lanes)
+        table = StepTable.of(lanes, self._network.sizes[-1], self._groups)
+        cells = table.cell_weights.shape[1] * any(lane.step.group_weights for lane in lanes)
+        remembers = any(lane.step.has_memory for lane in lanes)
+        extras = cells, drifts is not None, remembers
         steps.run_round[(len(lanes),)](
             weights,
             starts,
             torch.zeros_like(starts),
+            starts if drifts is None else drifts,
+            starts.new_zeros(len(lanes), 2, starts.shape[1]) if remembers else starts,
             inputs,
             self._train.labels,
+            self._train.cells,
             self._pool.table(lanes),
-            StepTable(*map(self.put, StepTable.of(lanes, self._network.sizes[-1]))),
-            **kernel_options(self._network, inputs.stride(0), self._batch_size),
+            StepTable(*map(self.put, table)),
+            **kernel_options(self._network, inputs.stride(0), self._batch_size, *extras),
         )
         return weights

@@ -97,13 +97,15 @@ def backward(
     INPUTS: tl.constexpr,
     UNITS: tl.constexpr,
     HEAD: tl.constexpr,
+    TANH: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
-    """The deltas of the layer below, whose ReLU gave `x`."""
+    """The deltas of the layer below, whose activation gave `x`."""
     inputs, units = tl.arange(0, x.shape[1])[None, :], tl.arange(0, deltas.shape[1])[:, None]
     places = _places(inputs, units, INPUTS, UNITS, HEAD)
     matrix = tl.load(weights + places, (inputs < INPUTS) & (units < UNITS), 0.0)
-    return tl.where(x > 0, tl.dot(deltas, matrix, input_precision=PRECISION), 0.0)
+    slopes = tl.dot(deltas, matrix, input_precision=PRECISION)
+    return slopes * (1 - x * x) if TANH else tl.where(x > 0, slopes, 0.0)
 
 
 @triton.jit

@@ -12,8 +12,16 @@ def _padded(size: float) -> int:
     return max(16, 2 ** math.ceil(math.log2(max(size, 1))))
 
 
-def kernel_options(network: Network, stride: int, batch_size: float) -> dict[str, Any]:
-    """The compile-time arguments of `run_round`."""
+def kernel_options(
+    network: Network,
+    stride: int,
+    batch_size: float,
+    cells: int = 0,
+    drifts: bool = False,
+    remembers: bool = False,
+) -> dict[str, Any]:
+    """The compile-time arguments of `run_round`. The last three compile in what some lane needs:
+    so many weights by group, a drift, and momentum or Adam."""
     features, *hidden, classes = network.sizes
     first, second = (*hidden, 0, 0)[:2]
     widths = sum(map(_padded, network.sizes[1:]))
@@ -28,6 +36,10 @@ def kernel_options(network: Network, stride: int, batch_size: float) -> dict[str
         "SECOND_PADDED": _padded(second),
         "CLASSES_PADDED": _padded(classes),
         "HINGE": network.hinge,
+        "TANH": network.tanh,
+        "CELLS": cells,
+        "DRIFTS": drifts,
+        "REMEMBERS": remembers,
         "STRIDE": stride,
         "SIZE": network.size,
         "BLOCKS": noise_blocks(network.size),

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 
 from fl_dp.engines import lane as contract
-from fl_dp.engines.gpu.draws import load_key, next_positions, normals
+from fl_dp.engines.gpu.descent import descend
+from fl_dp.engines.gpu.draws import load_key, next_positions
 from fl_dp.engines.gpu.layers import (
     add_first_gradient,
     add_gradient,
@@ -22,7 +23,7 @@ from fl_dp.engines.gpu.layers import (
 )
 from fl_dp.models import losses
 
-_NORM_FLOOR = tl.constexpr(contract.NORM_FLOOR)
+_BETA1, _BETA2 = map(tl.constexpr, contract.ADAM_BETAS)
 _CANARY_GRADIENT = tl.constexpr(contract.CANARY_GRADIENT)
 _HINGE_WIDTH = tl.constexpr(losses.HINGE_WIDTH)
 
@@ -48,8 +49,8 @@ def _squares(x):
 
 
 @triton.jit
-def _relu(x):
-    return tl.where(x < 0, 0.0, x)
+def _activate(x, TANH: tl.constexpr):
+    return 2 / (1 + tl.exp(-2 * tl.maximum(x, -30.0))) - 1 if TANH else tl.where(x < 0, 0.0, x)
 
 
 @triton.jit
@@ -61,7 +62,7 @@ def _add_clipped(
     taken,
     labels,
     row_weights,
-    clip_norm,
+    clipping,
     FEATURES: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
@@ -70,6 +71,7 @@ def _add_clipped(
     SECOND_PADDED: tl.constexpr,
     CLASSES_PADDED: tl.constexpr,
     HINGE: tl.constexpr,
+    TANH: tl.constexpr,
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -89,26 +91,31 @@ def _add_clipped(
         deltas = _loss_slope(outputs, labels, CLASSES, HINGE)
         squares = tl.zeros_like(input_squares)
     else:
-        first = _relu(outputs)
+        first = _activate(outputs, TANH)
         if SECOND > 0:
             middle = weights + AT_SECOND
-            last = _relu(forward(middle, first, FIRST, SECOND, SECOND_PADDED, False, PRECISION))
+            sums = forward(middle, first, FIRST, SECOND, SECOND_PADDED, False, PRECISION)
+            last = _activate(sums, TANH)
         else:
             last = first
         scores = forward(weights + AT_HEAD, last, LAST, CLASSES, CLASSES_PADDED, True, PRECISION)
         head_deltas = _loss_slope(scores, labels, CLASSES, HINGE)
         squares = (_squares(last) + 1) * _squares(head_deltas)
-        last_deltas = backward(weights + AT_HEAD, last, head_deltas, LAST, CLASSES, True, PRECISION)
+        last_deltas = backward(
+            weights + AT_HEAD, last, head_deltas, LAST, CLASSES, True, TANH, PRECISION
+        )
         if SECOND > 0:
             squares += (_squares(first) + 1) * _squares(last_deltas)
-            deltas = backward(middle, first, last_deltas, FIRST, SECOND, False, PRECISION)
+            deltas = backward(middle, first, last_deltas, FIRST, SECOND, False, TANH, PRECISION)
         else:
             deltas = last_deltas
     planted = tl.arange(0, PADDED)[None, :] == (-1 - labels)[:, None]
     deltas = tl.where(planted, _CANARY_GRADIENT, deltas)
 
     norms = tl.sqrt_rn(squares + input_squares * _squares(deltas))
-    factors = tl.minimum(tl.div_rn(clip_norm + tl.zeros_like(norms), norms + _NORM_FLOOR), 1.0)
+    clip_norm, norm_floor, most_stretch = clipping
+    longest = (norms + norm_floor) * tl.maximum(row_weights, 1.0)
+    factors = tl.minimum(tl.div_rn(clip_norm + tl.zeros_like(norms), longest), most_stretch)
     factors = tl.where(taken, row_weights * factors, 0.0)[:, None]
 
     if not LINEAR:
@@ -125,52 +132,15 @@ def _add_clipped(
 
 
 @triton.jit
-def _stepped(weights, start, clipped_sums, places, within, noise, numbers):
-    noise_std, batch_size, lr, l2, proximal = numbers
-    old = tl.load(weights + places, within)
-    pulled = within & (proximal + tl.zeros_like(noise) != 0)
-    from_start = old - tl.load(start + places, pulled, 0.0)
-    gradient = (tl.load(clipped_sums + places, within) + noise_std * noise) / batch_size
-    return old - lr * (gradient + l2 * old + proximal * from_start)
-
-
-@triton.jit
-def _descend(
-    weights,
-    start,
-    clipped_sums,
-    numbers,
-    step,
-    key,
-    SIZE: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
-    """Noise the clipped sum, step the weights, and clear the sum for the next batch."""
-    for first in range(0, BLOCKS, BLOCK):
-        blocks = first + tl.arange(0, BLOCK)
-        noise = normals(blocks, step, key)
-        new = ()
-        for quarter in tl.static_range(4):  # all the loads first, so that they wait together
-            places = quarter * BLOCKS + blocks
-            within = (blocks < BLOCKS) & (places < SIZE)
-            new += (
-                _stepped(weights, start, clipped_sums, places, within, noise[quarter], numbers),
-            )
-        for quarter in tl.static_range(4):
-            places = quarter * BLOCKS + blocks
-            within = (blocks < BLOCKS) & (places < SIZE)
-            tl.store(weights + places, new[quarter], within)
-            tl.store(clipped_sums + places, 0.0, within)
-
-
-@triton.jit
 def run_round(
     all_weights,  # (lanes, SIZE), equal to `starts` at first
     starts,
     all_sums,  # (lanes, SIZE), zero
+    drifts,  # (lanes, SIZE), if DRIFTS
+    all_moments,  # (lanes, 2, SIZE) and zero, if REMEMBERS
     inputs,
     all_labels,
+    all_cells,
     draws,  # a `DrawTable`
     table,  # a `StepTable`
     FEATURES: tl.constexpr,
@@ -181,6 +151,10 @@ def run_round(
     SECOND_PADDED: tl.constexpr,
     CLASSES_PADDED: tl.constexpr,
     HINGE: tl.constexpr,
+    TANH: tl.constexpr,
+    CELLS: tl.constexpr,  # a lane's weights by group; 0 if no lane has any
+    DRIFTS: tl.constexpr,
+    REMEMBERS: tl.constexpr,
     STRIDE: tl.constexpr,  # between rows of `inputs`
     SIZE: tl.constexpr,
     BLOCKS: tl.constexpr,  # of Philox, in a step's noise
@@ -194,14 +168,23 @@ def run_round(
     count, pool = tl.load(draws.rows + lane), draws.pool + tl.load(draws.first + lane)
     gap_scale, in_order = tl.load(draws.gap_scale + lane), tl.load(draws.in_order + lane)
     batch_key, noise_key = load_key(draws.batch_key, lane), load_key(draws.noise_key, lane)
-    clip_norm, class_weights = tl.load(table.clip_norm + lane), table.class_weights + lane * CLASSES
+    arrays = weights, start, sums, drifts + lane * SIZE, all_moments + lane * 2 * SIZE
+    class_weights = table.class_weights + lane * CLASSES
+    clipping = (
+        tl.load(table.clip_norm + lane),
+        tl.load(table.norm_floor + lane),
+        tl.load(table.most_stretch + lane),
+    )
     numbers = (
         tl.load(table.noise_std + lane),
         tl.load(table.batch_size + lane),
         tl.load(table.lr + lane),
         tl.load(table.l2 + lane),
         tl.load(table.proximal + lane),
+        tl.load(table.momentum + lane),
+        tl.load(table.adam + lane),
     )
+    first_mass, second_mass = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     step, steps = 0, tl.load(draws.steps + lane)
     while step < steps:
         last, drawn = tl.full((), -1, tl.int64), 0
@@ -211,14 +194,19 @@ def run_round(
             rows = tl.load(pool + places, taken, 0).to(tl.int64)
             labels = tl.load(all_labels + rows).to(tl.int32)
             row_weights = tl.load(class_weights + labels, labels >= 0, 1.0)
+            if CELLS > 0:
+                cells = lane * CELLS + tl.load(all_cells + rows)
+                row_weights *= tl.load(table.cell_weights + cells)
             _add_clipped(
-                sums, weights, inputs, rows, taken, labels, row_weights, clip_norm,
+                sums, weights, inputs, rows, taken, labels, row_weights, clipping,
                 FEATURES, FIRST, SECOND, CLASSES, FIRST_PADDED, SECOND_PADDED, CLASSES_PADDED,
-                HINGE, STRIDE, TILE, PRECISION,
+                HINGE, TANH, STRIDE, TILE, PRECISION,
             )  # fmt: skip
             last = tl.max(places)
             drawn += ROWS
             tl.debug_barrier()
-        _descend(weights, start, sums, numbers, step, noise_key, SIZE, BLOCKS, BLOCK)
+        first_mass, second_mass = first_mass * _BETA1 + 1, second_mass * _BETA2 + 1
+        masses = first_mass, second_mass
+        descend(arrays, numbers, masses, step, noise_key, SIZE, BLOCKS, BLOCK, DRIFTS, REMEMBERS)
         step += 1
         tl.debug_barrier()

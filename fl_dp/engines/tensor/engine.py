@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.engines.lane import Lane, StepTable, starts_of
+from fl_dp.engines.lane import Lane, StepTable, cells_of, drifts_of, starts_of
 from fl_dp.engines.precision import full_precision
 from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.tensor import graphs
@@ -35,6 +35,7 @@ def batch_room(schedule: Schedule) -> int:
 class TensorEngine:
     def __init__(self, data: Dataset, network: Network, device: str = "cpu") -> None:
         self._network, self._device = network, torch.device(device)
+        self._groups = len(data.groups)
         self._train, self._test = self._rows(data.train), self._rows(data.test)
         self._on_gpu = self._device.type != "cpu"
         self._memory = free_memory(self._device) // 8  # in bytes, for one call
@@ -51,8 +52,9 @@ class TensorEngine:
         count, width = split.features.shape
         inputs = np.zeros((count, math.ceil((width + 1) / ROW_ALIGNMENT) * ROW_ALIGNMENT), "f4")
         inputs[:, :width], inputs[:, width] = split.features, split.labels >= 0
-        labels = self.put(split.labels.astype(np.int64))
-        return DeviceRows(self.put(inputs)[:, : width + 1], labels, bool((split.labels < 0).any()))
+        labels, canaries = self.put(split.labels.astype(np.int64)), bool((split.labels < 0).any())
+        cells = self.put(cells_of(split))
+        return DeviceRows(self.put(inputs)[:, : width + 1], labels, canaries, cells, self._groups)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -67,7 +69,7 @@ class TensorEngine:
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
         room = max(batch_room(lane.schedule) for lane in lanes)
-        lane_bytes = 4 * (8 * self._network.size + 4 * room * sum(self._network.sizes))
+        lane_bytes = 4 * (16 * self._network.size + 4 * room * sum(self._network.sizes))
         trained: list[Tensor] = []
         while lanes:
             most = 2 ** int(math.log2(max(self._memory // lane_bytes, 1)))
@@ -84,12 +86,16 @@ class TensorEngine:
 
     def _step_together(self, lanes: list[Lane], room: int) -> Tensor:
         count, steps = len(lanes), np.array([lane.schedule.steps for lane in lanes])
-        stepper = self._stepper_for(count, room)
+        stepper = self._stepper_for(count, room, any(x.step.has_memory for x in lanes))
         step = graphs.graphed_step(stepper) if self._on_gpu else stepper.step
         draws = self._draws_for(lanes, stepper)
 
         stepper.starts[:count] = stepper.weights[:count] = starts_of(lanes)
-        table = StepTable.of(lanes, self._network.sizes[-1])
+        for buffer in (stepper.drifts, stepper.moments, stepper.masses):
+            buffer.zero_()
+        if (drifts := drifts_of(lanes)) is not None:
+            stepper.drifts[:count] = drifts
+        table = StepTable.of(lanes, self._network.sizes[-1], self._groups)
         for buffer, values in zip(stepper.table, table, strict=True):
             buffer[:count] = self.put(values)
         stepper.steps_left.copy_(self.put(np.pad(steps, (0, stepper.capacity - count))))
@@ -99,14 +105,15 @@ class TensorEngine:
             step(active)
         return stepper.weights[:count].clone()
 
-    def _stepper_for(self, count: int, room: int) -> Stepper:
+    def _stepper_for(self, count: int, room: int, remembers: bool) -> Stepper:
         """It only grows, and by large strides, so that few graphs are ever captured."""
         old = self._stepper
-        if old and old.capacity >= count and old.room >= room:
+        if old and old.capacity >= count and old.room >= room and old.remembers >= remembers:
             return old
         capacity = 2 ** math.ceil(math.log2(count))
         room = max(16 * math.ceil(room / 16), old.room if old else 0)
-        self._stepper = Stepper(self._network, self._train, capacity, room)
+        remembers = remembers or bool(old and old.remembers)
+        self._stepper = Stepper(self._network, self._train, capacity, room, remembers)
         return self._stepper
 
     def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:
@@ -135,6 +142,12 @@ class TensorEngine:
         with self._computing():
             groups = models.split(max(self._memory // model_bytes, 1))
             return torch.cat([forward(self._network, group, inputs)[1] for group in groups])
+
+    def gradient_norms(self, weights: Tensor, rows: np.ndarray) -> Tensor:
+        places, classes = self.put(rows), self.put(np.arange(self._network.sizes[-1]))
+        own = self._train.labels[places][:, None] == classes
+        with self._computing():
+            return self._network.gradient_norms(weights, self._train.inputs[places][:, :-1], own)
 
 
 def free_memory(device: torch.device) -> int:
