@@ -5,6 +5,7 @@ defaults:
   - mechanism: dpsgd
   - model: mlp
   - algorithm: fedavg
+  - constraint: none
   - audit: none
   - decision: argmax
   - metrics: standard
@@ -28,8 +29,8 @@ recipe: auto
 
 # A null here takes its value from the `tuned` rules: those below, then the dataset's, the
 # mechanism's, the audit's, the decision's and tune's. A rule applies to jobs that have every trait in
-# its name: any, linear, clipped or unclipped (whether each row's gradient is clipped), and the
-# recipe.
+# its name: any, linear, clipped or unclipped (whether each row's gradient is clipped), the
+# recipe, and held_out (where that is dataset.schema).
 training:
   lr: null
   batch_size: null
@@ -37,12 +38,17 @@ training:
   l2: null
   class_weights: null
   average: null
+  optimizer: sgd
+  momentum: 0
 privacy:
   delta: 1e-5
   clip_norm: null
   accountant: null
   composition: tight
   budgets: {}
+  noise_multiplier: null  # if given, epsilon follows from it
+  clipping: fixed
+  clip_quantile: 0.9
 tuned:
   any:
     training: {batch_size: 256, local_epochs: 1, l2: 0}

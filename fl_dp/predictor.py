@@ -13,10 +13,12 @@ from scipy.special import softmax
 from fl_dp.config.former import former_model_digest
 from fl_dp.config.python import Settings, tracking_from
 from fl_dp.config.schema import locate
+from fl_dp.data import cells
 from fl_dp.data.encoding import Encoding
 from fl_dp.data.files import with_named_index
+from fl_dp.data.labels import groups_of
 from fl_dp.errors import FlDpError
-from fl_dp.evaluation.decision import predict
+from fl_dp.evaluation.decision import predict, predict_by_group
 from fl_dp.models.dense import Network
 from fl_dp.tracking.models import read_model
 from fl_dp.tracking.store import Store
@@ -29,11 +31,34 @@ class Predictor:
     _scores: Callable[[np.ndarray], np.ndarray]
     _hinge: bool
     _chosen: dict[str, float]  # by the run's `decision`
+    _groups: dict[str, list[str]] | None = None  # their columns and names, for thresholds by group
 
-    def predict(self, rows: pd.DataFrame) -> np.ndarray:
-        """The name of each raw row's class."""
+    def predict(self, rows: pd.DataFrame, seed: int | None = None) -> np.ndarray:
+        """The name of each raw row's class. Thresholds by group leave some rows to chance, which
+        `seed` makes repeatable."""
         chosen = {name: np.array([value]) for name, value in self._chosen.items()}
-        return np.array(self.classes, object)[predict(self._score(rows)[None], chosen)[0]]
+        classes = np.array(self.classes, object)
+        if not self._groups:
+            return classes[predict(self._score(rows)[None], chosen)[0]]
+        groups = self._groups_of(_table(rows), **self._groups)
+        scores, coins = self._score(rows)[None], np.random.default_rng(seed).random(len(rows))
+        return classes[predict_by_group(scores, chosen, self._groups["names"], groups, coins)[0]]
+
+    def _groups_of(self, rows: pd.DataFrame, columns: list[str], names: list[str]) -> np.ndarray:
+        given = {cells.fold(column): column for column in rows} | {str(c): c for c in rows}
+        found = [given.get(column, given.get(cells.fold(column))) for column in columns]
+        if None in found:
+            raise FlDpError(
+                "This model has thresholds by group, so predict needs the protected column "
+                f"{columns[found.index(None)]!r}. predict_proba does not apply them."
+            )
+        groups = groups_of([rows[column] for column in found], names)
+        if unknown := np.count_nonzero(groups < 0):
+            message = (
+                f"{unknown:,} row(s) are of no group that has thresholds, and get the usual one."
+            )
+            warnings.warn(message, stacklevel=3)
+        return groups
 
     def predict_proba(self, rows: pd.DataFrame) -> np.ndarray:
         """(rows, classes), in the order of `classes`."""
@@ -42,9 +67,13 @@ class Predictor:
         return softmax(self._score(rows), axis=1)
 
     def _score(self, rows: pd.DataFrame) -> np.ndarray:
-        if not isinstance(rows, pd.DataFrame):
-            raise FlDpError("Give the rows as a DataFrame; for one row, pd.DataFrame([row]).")
-        return self._scores(self._encoding.transform(with_named_index(rows)))
+        return self._scores(self._encoding.transform(_table(rows)))
+
+
+def _table(rows: pd.DataFrame) -> pd.DataFrame:
+    if not isinstance(rows, pd.DataFrame):
+        raise FlDpError("Give the rows as a DataFrame; for one row, pd.DataFrame([row]).")
+    return with_named_index(rows)
 
 
 def load_model(
@@ -68,7 +97,14 @@ def load_model(
         network = Network.described(described)
         weights = np.empty(network.size, np.float32)
         weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
-        return Predictor(classes, encoding, partial(network.scores, weights), network.hinge, chosen)
+        return Predictor(
+            classes,
+            encoding,
+            partial(network.scores, weights),
+            network.hinge,
+            chosen,
+            stored.get("groups"),
+        )
 
     from fl_dp.models.custom import Custom
 
@@ -77,4 +113,4 @@ def load_model(
     sizes = encoding.width, len(classes)
     if described["digest"] not in (custom.digest(*sizes), former_model_digest(custom, *sizes)):
         warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
-    return Predictor(classes, encoding, scores, False, chosen)
+    return Predictor(classes, encoding, scores, False, chosen, stored.get("groups"))

@@ -6,6 +6,8 @@ from typing import Literal
 
 from fl_dp.errors import require
 
+_NEUTRAL = {"neutral": True}
+
 
 @dataclass(frozen=True)
 class Privacy:
@@ -16,6 +18,9 @@ class Privacy:
     composition: Literal["tight", "basic"]
     # The clients that have an ε of their own, by name. Calibration never reads this.
     budgets: dict[str, float] = field(default_factory=dict, compare=False)
+    noise_multiplier: float | None = field(default=None, metadata=_NEUTRAL)  # in place of ε
+    clipping: Literal["fixed", "automatic", "adaptive"] = field(default="fixed", metadata=_NEUTRAL)
+    clip_quantile: float = field(default=0.9, metadata=_NEUTRAL)
 
     def __post_init__(self) -> None:
         advice = "give a positive number, or inf for no privacy."
@@ -23,6 +28,11 @@ class Privacy:
         require(0 < self.delta < 1, "privacy.delta", self.delta, "give a number between 0 and 1.")
         advice = "give a positive, finite number, or auto."
         require(0 < self.clip_norm < math.inf, "privacy.clip_norm", self.clip_norm, advice)
+        sigma, quantile = self.noise_multiplier, self.clip_quantile
+        advice = "give a number from 0.01 to 1e6, or null to have it follow from epsilon."
+        require(sigma is None or 0.01 <= sigma <= 1e6, "privacy.noise_multiplier", sigma, advice)
+        advice = "give a number between 0 and 1."
+        require(0 < quantile < 1, "privacy.clip_quantile", quantile, advice)
         for name, own in self.budgets.items():
             advice = "give a positive, finite ε."
             require(0 < own < math.inf, f"privacy.budgets.{name}", f"{own:g}", advice)

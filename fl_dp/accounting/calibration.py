@@ -28,14 +28,44 @@ def sampled_charge(budget: Privacy, rate: float, steps: int, rounds: int) -> Cha
         return Charge.unprotected(rate, steps * rounds, rounds)
     if budget.composition == "basic" and rounds > 1:
         return repeat(sampled_charge(budget.share(1 / rounds), rate, steps, 1), rounds)
+    if budget.noise_multiplier:
+        return _charge_for(budget.noise_multiplier, budget, rate, steps, rounds)
     if budget.accountant == "pld" and (tight := _pld_charge(budget, rate, steps, rounds)):
         return tight
     total, delta = steps * rounds, budget.delta
     sigma = _rdp_sigma(budget.epsilon, delta, rate, total)
     if budget.accountant == "prv" and (tighter := _prv_charge(budget, rate, steps, rounds, sigma)):
         return tighter
+    return _rdp_charge(sigma, delta, rate, steps, rounds)
+
+
+def _rdp_charge(sigma: float, delta: float, rate: float, steps: int, rounds: int) -> Charge:
     spent = [rdp.epsilon(sigma, rate, steps * done, delta) for done in range(1, rounds + 1)]
-    return Charge(rate, total, sigma, delta, "rdp", tuple(spent))
+    return Charge(rate, steps * rounds, sigma, delta, "rdp", tuple(spent))
+
+
+def _charge_for(sigma: float, budget: Privacy, rate: float, steps: int, rounds: int) -> Charge:
+    """What a given σ spends. The budget's ε is ignored."""
+    loose = _rdp_charge(sigma, budget.delta, rate, steps, rounds)
+    about, total = replace(budget, epsilon=max(loose.spent[-1], 1e-3)), steps * rounds
+    if budget.accountant == "pld" and pld.reaches(about, total):
+        releases = pld.Releases(sigma, rate, steps, rounds, None, budget.delta, about.epsilon)
+        return min(loose, _charge_of(releases, rate), key=lambda charge: charge.spent[-1])
+    if budget.accountant == "prv" and about.epsilon <= prv.LARGEST_BUDGET:
+        error = prv.affordable_error(about.epsilon, total, budget.delta)
+        if (spent := prv.epsilon(sigma, rate, total, budget.delta, error)) < loose.spent[-1]:
+            curve = tuple(min(each, spent) for each in loose.spent)
+            return replace(loose, accountant="prv", spent=curve)
+    return loose
+
+
+def _charge_of(releases: pld.Releases, rate: float) -> Charge:
+    spent, total = releases.epsilon(), releases.steps * releases.rounds
+    early = (_by_rdp(releases, done) for done in range(1, releases.rounds))
+    curve = (*(min(each, spent) for each in early), spent)
+    return Charge(
+        rate, total, releases.sigma, releases.delta, "pld", curve, trace=releases.by_round
+    )
 
 
 def _rdp_sigma(epsilon: float, delta: float, rate: float, steps: int) -> float:
@@ -52,11 +82,15 @@ def joint_ledger(
     """For sampled releases and one Gaussian statistic a round; None beyond the PLD's reach.
 
     The statistic gets what would be left beside one Gaussian release that spent all but `share` of
-    ε. The sampled releases then fill the budget.
+    ε. The sampled releases then fill the budget, unless their σ is given.
     """
     parts = 1, 1 - share
     whole, rest = (gaussian.multiplier(budget.epsilon * part, budget.delta) for part in parts)
     statistics = _gaussian_rounds(math.sqrt(rounds / (whole**-2 - rest**-2)), budget.delta, rounds)
+    if budget.noise_multiplier and pld.reaches(budget, steps * rounds):
+        both = budget.noise_multiplier, rate, steps, rounds, statistics.noise_multiplier
+        releases = pld.Releases(*both, budget.delta, budget.epsilon)
+        return Ledger(_charge_of(releases, rate), statistics, joint=True)
     training = _pld_charge(budget, rate, steps, rounds, statistics.noise_multiplier, share)
     return Ledger(training, statistics, joint=True) if training else None
 
@@ -83,9 +117,7 @@ def _pld_charge(
         releases = pld.Releases(sigma, bound, steps, rounds, statistics_sigma, delta, target)
         spent = releases.epsilon()
         if _LEAST_BY_PLD <= spent / target <= _MOST:
-            early = (_by_rdp(releases, done) for done in range(1, rounds))
-            curve = (*(min(each, spent) for each in early), spent)
-            return Charge(rate, total, sigma, delta, "pld", curve, trace=releases.by_round)
+            return _charge_of(releases, rate)
         if last and last[0] != sigma and 0 < spent < math.inf:
             slope = math.log(spent / last[1]) / math.log(sigma / last[0])
         if not (0 < spent < math.inf and slope < 0):

@@ -92,11 +92,15 @@ class Ledger:
         return events.ComposedDpEvent([charge.event() for charge in self.charges])
 
 
-def most_spent(ledgers: Iterable[Ledger]) -> np.ndarray:
-    """The worst client's ε after each round."""
-    distinct = list(
-        {(*ledger.spent, ledger.training.noise_multiplier): ledger for ledger in ledgers}.values()
-    )
+def most_spent(ledgers: Iterable[Ledger], joined: np.ndarray | None = None) -> np.ndarray:
+    """The worst client's ε after each round. `joined` is (clients, rounds), and true at the rounds
+    that each ledger is of; without it, each is of all."""
+    keyed = [((*each.spent, each.training.noise_multiplier), each) for each in ledgers]
+    distinct = dict(keyed)
     if len(distinct) <= _MOST_TRACED:
-        distinct = [replace(each, training=each.training.traced()) for each in distinct]
-    return np.max([ledger.spent for ledger in distinct], axis=0)
+        distinct = {k: replace(x, training=x.training.traced()) for k, x in distinct.items()}
+    curves = {key: ledger.spent for key, ledger in distinct.items()}
+    if joined is None:
+        return np.max(list(curves.values()), axis=0)
+    pairs = zip(keyed, joined.cumsum(axis=1), strict=True)
+    return np.max([np.append(0, curves[key])[done] for (key, _), done in pairs], axis=0)

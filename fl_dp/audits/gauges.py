@@ -34,7 +34,9 @@ class Planned(NamedTuple):
     def of(cls, target: Target, client: Client) -> "Planned":
         job, charge, step = target.job, client.ledger.training, target.job.parts.step
         rate, sigma = charge.sample_rate, charge.noise_multiplier
-        left = (1 - step.lr * (step.l2 + step.proximal)) ** np.arange(charge.steps // job.rounds)
+        left = (1 - step.lr * (step.l2 + step.proximal)) ** np.arange(
+            charge.steps // len(charge.spent)
+        )
         step_noise = step.lr * sigma * job.privacy.clip_norm / (rate * len(client.rows))
         length = float(np.linalg.norm(left))
         pull, variance = rate * left.sum() / (sigma * length), 1 + rate * (1 - rate) / sigma**2
@@ -46,7 +48,9 @@ def measurable(target: Target) -> bool:
     job = target.job
     if not job.mechanism.follows_ledger or job.parts.postprocessors or job.parts.solver:
         return False
-    holders = [client for client in target.clients if client.size]
+    if job.parts.step.has_memory or job.parts.drift or job.privacy.clipping == "adaptive":
+        return False
+    holders = [client for client in target.clients if client.ledger.training.steps]
     return all(
         client.ledger.training.is_gaussian and Planned.of(target, client).step_noise > _LEAST_NOISE
         for client in holders

@@ -25,7 +25,7 @@ def train_shadows(target: Target, pooled: Dataset, count: int) -> tuple[np.ndarr
         target.engine.on(pooled, architecture),
         Streams(target.seed).generator("shadows"),
     )
-    holders = [client for client in target.clients if client.size]
+    holders = [client for client in target.clients if client.schedule.steps]
     sizes = np.array([client.size for client in holders])
     ends = np.cumsum(sizes)[:-1] / sizes.sum()
     halves = [

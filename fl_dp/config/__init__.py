@@ -12,6 +12,7 @@ COMPONENTS = (
     "mechanism",
     "model",
     "algorithm",
+    "constraint",
     "audit",
     "decision",
     "metrics",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from fl_dp.config.compose import Tree
 from fl_dp.config.params import label
@@ -10,6 +11,8 @@ from fl_dp.errors import FlDpError
 
 _CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
 _ALONE: Tree = {"algorithm": "local"}
+# What needs a global model is left out where each client is alone.
+_FEDERATED: Tree = {"constraint": "none", "algorithm.participation": 1, "privacy.clipping": "fixed"}
 
 
 def baselines_of(setups: Sequence[Setup]) -> Iterator[Setup]:
@@ -30,6 +33,14 @@ def _vary(setup: Setup, changes: Tree) -> Setup:
     same_rows: Tree = {}  # and the same features, whatever the partition and the mechanism
     if (column := setup.schema.client_column) is not None:
         same_rows = {"dataset.client_column": column, "dataset.hold_out": setup.schema.hold_out}
+    if changes.items() >= _ALONE.items():
+        job = setup.job
+        used = (
+            job.unprotected.controllers,
+            job.algorithm.participation < 1,
+            job.privacy.clipping == "adaptive",
+        )
+        changes = changes | dict(compress(_FEDERATED.items(), used))
     try:
         return replace(setup.vary(changes | same_rows), pinned=tuple(changes))
     except FlDpError as error:

@@ -54,6 +54,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     mechanism = component("mechanism")
     clipped = mechanism.clips(basics.epsilon)
     traits = {"any", "clipped" if clipped else "unclipped", "linear" * model.linear, basics.recipe}
+    traits.add("held_out" * (tree["dataset"].get("schema", "held_out") == "held_out"))
     _fill_defaults(tree, traits)
     automatic = _take_automatic(tree)
     job = Job(
@@ -61,6 +62,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         mechanism=mechanism,
         model=model,
         algorithm=component("algorithm"),
+        constraint=component("constraint"),
         audit=component("audit"),
         decision=component("decision"),
         metrics=component("metrics"),
@@ -115,6 +117,9 @@ def _schema(given: Tree, source: Source, job: Job, recipe: str) -> Schema:
         require(found == Schema(), "dataset", type(source).__name__, advice)
         return found
     found = schema.construct(Schema, defaults | given, "dataset.")
+    advice = "it needs a budget to spend, and privacy.noise_multiplier sets none; use declared."
+    unbudgeted = found.schema == "private" and "noise_multiplier" in job.reads
+    require(not unbudgeted, "dataset.schema", "private", advice)
     advice = "client-level DP holds out whole clients of partition.column; leave it unset."
     for key in ("hold_out", "client_column") * whole:
         value = getattr(found, key)

@@ -11,10 +11,13 @@ def plain(component: Any) -> dict[str, Any]:
     return {field.name: _lists(getattr(component, field.name)) for field in fields(component)}
 
 
-def neutral_params(section: str, kind: Any) -> dict[str, str]:
+def neutral_values(kind: Any) -> dict[str, Any]:
     """The later settings of a dataclass, at the values that leave a job as it was without them."""
-    marked = [field for field in fields(kind) if field.metadata.get("neutral")]
-    return {f"{section}.{field.name}": spell(field.default) for field in marked}
+    return {field.name: field.default for field in fields(kind) if field.metadata.get("neutral")}
+
+
+def neutral_params(section: str, kind: Any) -> dict[str, str]:
+    return {f"{section}.{name}": spell(value) for name, value in neutral_values(kind).items()}
 
 
 def _lists(value: object) -> object:

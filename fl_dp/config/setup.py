@@ -6,27 +6,37 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, cast
 
+from fl_dp.accounting.budget import Privacy
 from fl_dp.config.compose import Tree
-from fl_dp.config.params import flatten, neutral_params, plain
+from fl_dp.config.params import flatten, neutral_params, neutral_values, plain
 from fl_dp.config.schema import Basics, Tracking
 from fl_dp.config.tune import GridSearch, NoTuning, Trial
 from fl_dp.data.schema import Schema
 from fl_dp.data.source import Source
 from fl_dp.data.validation import Validation
+from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.job import Job, Training
 from fl_dp.methods.released.settings import as_written
+from fl_dp.models.dense import Mlp
 
 OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
 
 # Settings that earlier runs lack. At these values they leave a job's id alone.
 NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "privacy.budgets": "null"}
 NEUTRAL |= neutral_params("training", Training) | neutral_params("dataset", Validation)
-NEUTRAL |= neutral_params("dataset", Schema)
+NEUTRAL |= neutral_params("dataset", Schema) | neutral_params("privacy", Privacy)
+NEUTRAL |= neutral_params("algorithm", Algorithm) | {"constraint": "none"}
 NEUTRAL_BY_AUDIT = {"canary": {"audit.bound": "generic"}, "membership": {"audit.shadows": "0"}}
 
 
 def neutral_for(params: dict[str, str]) -> dict[str, str]:
-    return NEUTRAL | NEUTRAL_BY_AUDIT.get(params.get("audit", ""), {})
+    of_model = neutral_params("model", Mlp) if "model.hidden" in params else {}
+    own_model = params.get("model") == "custom"  # whose arguments may have any name
+    return (
+        NEUTRAL
+        | NEUTRAL_BY_AUDIT.get(params.get("audit", ""), {})
+        | ({} if own_model else of_model)
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +64,9 @@ class Setup:
     @property
     def kinds(self) -> tuple[type, ...]:
         groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model"
-        return tuple(type(self.part(group)) for group in (*groups, "decision", "metrics"))
+        return tuple(
+            type(self.part(group)) for group in (*groups, "decision", "metrics", "constraint")
+        )
 
     @property
     def usual_engine(self) -> str:
@@ -62,9 +74,12 @@ class Setup:
 
     @cached_property
     def settings(self) -> Tree:
-        """All that decides the result. A privacy setting that every part ignores is None."""
+        """All that decides the result. A privacy setting that every part ignores is None,
+        or its neutral value."""
         job, reads = self.job, self.job.reads
         tree: Tree = {"epsilon": job.privacy.epsilon if "epsilon" in reads else math.inf}
+        if "noise_multiplier" in reads:
+            tree["epsilon"] = None
         tree |= {key: getattr(job, key) for key in OF_JOB}
         for group, name in self.names.items():
             tree[group] = {"name": name, **plain(self.part(group))}
@@ -75,7 +90,10 @@ class Setup:
             custom = cast(Any, job.model)
             tree["model"] = {"name": "custom", "_target_": custom.target, **custom.arguments}
         privacy = {key: value for key, value in plain(job.privacy).items() if key != "epsilon"}
-        tree["privacy"] = {key: value if key in reads else None for key, value in privacy.items()}
+        unread = neutral_values(Privacy)
+        tree["privacy"] = {
+            k: value if k in reads else unread.get(k) for k, value in privacy.items()
+        }
         tree["training"] = plain(job.training)
         for section, name in (key.split(".") for key in job.automatic):
             tree[section][name] = tree[section][name] and "auto"

@@ -18,6 +18,7 @@ _FIXED = (
     "dataset",
     "privacy.delta",
     "privacy.budgets",
+    "privacy.noise_multiplier",
 )
 _OF_FEATURES = ("dataset.features", "dataset.drop")
 

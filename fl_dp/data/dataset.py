@@ -43,6 +43,7 @@ class Dataset:
     validation_rows: int = 0
     held_out_cells: pd.DataFrame = field(default_factory=pd.DataFrame)
     kept_whole: str | None = None  # the column of clients, if whole ones are held out
+    protected: tuple[str, ...] = ()  # the columns that make the groups
 
     @property
     def held_out(self) -> Split:

@@ -13,7 +13,7 @@ from fl_dp.errors import FlDpError, require
 MOST_CLASSES = 1000
 MOST_GROUPS = 200
 _AFFIRMATIVE = {"1", "true", "yes", "y", "t", "positive"}
-_AND = " and "
+_AND, _MISSING = " and ", "(missing)"
 
 
 def spellings(column: pd.Series, notes: list[str], exact: Collection[object] = ()) -> pd.Series:
@@ -68,7 +68,7 @@ def read_groups(
     notes: list[str],
 ) -> tuple[tuple[str, ...], int, np.ndarray]:
     """The groups that held-out rows have, the privileged one's index, and each row's index."""
-    frame = pd.concat([column.replace("", "(missing)") for column in columns], axis=1)
+    frame = pd.concat([column.replace("", _MISSING) for column in columns], axis=1)
     frame = frame.set_axis(range(len(columns)), axis=1)
     codes = frame.groupby(list(frame), sort=False).ngroup().to_numpy()
     values = list(frame.drop_duplicates().itertuples(index=False, name=None))  # in codes' order
@@ -86,6 +86,19 @@ def read_groups(
     wanted = _join(list(map(cells.text, privileged))) or names[np.argmax(sizes[known])]
     chosen = cells.find(wanted, names, "dataset.privileged", "group among the held-out rows named")
     return tuple(names), names.index(chosen), indices
+
+
+def groups_of(columns: Sequence[pd.Series], names: Sequence[str]) -> np.ndarray:
+    """Each row's index among groups that `read_groups` named; -1 for any other."""
+    spelt = [[part or _MISSING for part in cells.each(column, cells.text)] for column in columns]
+    exact = {name: index for index, name in enumerate(names)}
+    folded = {cells.fold(name): index for name, index in exact.items()}
+
+    def index_of(name: str) -> int:
+        return exact.get(name, folded.get(cells.fold(name), -1))
+
+    joined = pd.Series([_join(parts) for parts in zip(*spelt, strict=True)], dtype=object)
+    return joined.map({name: index_of(name) for name in set(joined)}).to_numpy(np.int64)
 
 
 def _join(parts: Sequence[str]) -> str:

@@ -141,6 +141,7 @@ class Source:
             left_out=left_out | useless,
             notes=tuple(notes),
             kept_whole=of_clients if schema.hold_out == "clients" else None,
+            protected=tuple(map(str, self._columns(frame, "protected"))),
         )
 
     def _columns(self, frame: pd.DataFrame, setting: str) -> list[str]:

@@ -1,11 +1,28 @@
 """The `decision` group: how scores become predictions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from fl_dp.arrays import Array
+import numpy as np
+
+from fl_dp.arrays import Array, cast, namespace
 from fl_dp.data.dataset import Dataset
 from fl_dp.evaluation.held_out import HeldOut
+
+# A group's rule. A row is positive above `high`, negative up to `low`, and otherwise positive with
+# the chance of the highest threshold that it is above.
+GROUP_RULE = "low", "middle", "high", "chance_above_low", "chance_above_middle"
+
+
+class Noise(NamedTuple):
+    """For counts of the validation rows, in which each row is counted once."""
+
+    std: float
+    generator: np.random.Generator
+
+    def draw(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self.generator.normal(0, self.std, shape)
 
 
 @dataclass(frozen=True)
@@ -14,12 +31,25 @@ class Decision:
 
     revision: ClassVar[int] = 1
 
+    @property
+    def charged(self) -> bool:
+        """Whether it reads the validation rows through noise only, in a run that has an ε."""
+        return False
+
     def check(self, data: Dataset) -> None:
         """Refuse data that this cannot use."""
 
-    def choose(self, scores: Array, validation: HeldOut) -> dict[str, Array]:
+    def choose(
+        self, scores: Array, validation: HeldOut, noise: Noise | None = None
+    ) -> dict[str, Array]:
         """Numbers for each model, from its scores of the validation rows. A run logs them as
         decision/NAME, and stores the last with its model."""
+        return {}
+
+    def predict(self, scores: Array, chosen: dict[str, Array], rows: HeldOut) -> Array:
+        return predict(scores, chosen)
+
+    def metrics(self, validation: HeldOut, noise: Noise | None) -> dict[str, float]:
         return {}
 
 
@@ -32,6 +62,18 @@ def predict(scores: Array, chosen: dict[str, Array] | None = None) -> Array:
         return scores.argmax(axis=-1)
     threshold = chosen["threshold"][:, None] if chosen else 0.0
     return 1 * (log_odds(scores) > threshold)
+
+
+def predict_by_group(
+    scores: Array, chosen: dict[str, Array], names: Sequence[str], groups: Array, coins: Array
+) -> Array:
+    """By each group's `GROUP_RULE`, with a uniform coin for each row. Group -1 has threshold 0."""
+    xp, odds = namespace(scores), cast(log_odds(scores), "float64")
+    low, middle, high, of_low, of_middle = (
+        xp.stack([chosen[f"{part}/{name}"] for name in names], 1)[:, groups] for part in GROUP_RULE
+    )
+    threshold = xp.where(coins < of_low, low, xp.where(coins < of_middle, middle, high))
+    return 1 * (odds > xp.where(groups < 0, 0.0, threshold))
 
 
 def log_odds(scores: Array) -> Array:

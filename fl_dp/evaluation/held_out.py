@@ -22,7 +22,7 @@ class HeldOut:
     group_names: tuple[str, ...]  # empty without a protected attribute
     privileged: int
     loss: Loss
-    _on_host: Split
+    on_host: Split
     _put: Callable[[np.ndarray], Array]
 
     @classmethod
@@ -36,15 +36,20 @@ class HeldOut:
         return cls(*arrays, data.classes, data.groups, data.privileged, loss, rows, put)
 
     @cached_property
+    def coins(self) -> Array:
+        """For a randomised decision. Every model gets the same, so that comparisons are paired."""
+        return self._put(np.random.default_rng(0).random(len(self.on_host)))
+
+    @cached_property
     def rows_of_class(self) -> list[Array]:
-        labels = self._on_host.labels
+        labels = self.on_host.labels
         return [self._put(np.flatnonzero(labels == each)) for each in range(len(self.class_names))]
 
     @cached_property
     def rows_of_group(self) -> list[tuple[Array, Array]]:
         """For each group, all its rows and its positive ones."""
-        positive = self._on_host.labels == POSITIVE
-        within = [self._on_host.groups == group for group in range(len(self.group_names))]
+        positive = self.on_host.labels == POSITIVE
+        within = [self.on_host.groups == group for group in range(len(self.group_names))]
         return [
             (self._put(np.flatnonzero(own)), self._put(np.flatnonzero(own & positive)))
             for own in within

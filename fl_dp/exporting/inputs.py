@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from fl_dp.evaluation.decision import GROUP_RULE
+
 _READERS = {
     "number": "The cell's number. `notation` is its decimal mark; true is 1 and false is 0.",
     "log": "sign(x)·ln(1 + |x|) of the cell's number x. `notation` is its decimal mark.",
@@ -20,6 +22,13 @@ _RULES = {
     "A cell is compared in NFKC, case-folded, with single spaces and no final full stop; a missing "
     "one is ''. With `shares`, each input but the last becomes (x − share) / √(share·(1 − share)).",
 }
+_BY_GROUP = (
+    "A row's group is its cells in `groups.columns`, joined by ' and '; an empty cell is "
+    "'(missing)'. Draw u uniformly from 0 to 1. From the group's entry in `groups.rules`, take the "
+    "threshold `low` if u < `chance_above_low`, else `middle` if u < `chance_above_middle`, else "
+    "`high`; for any other group take 0. The prediction is the second class if scores[1] − "
+    "scores[0] exceeds that."
+)
 
 
 def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
@@ -27,9 +36,20 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
     decision = "The prediction is the class with the highest score."
     if threshold is not None:
         decision = "The prediction is the second class if scores[1] − scores[0] > `threshold`."
+    by_group = {}
+    if groups := stored.get("groups"):
+        chosen, decision = stored["decision"], _BY_GROUP
+        each = {g: {part: chosen[f"{part}/{g}"] for part in GROUP_RULE} for g in groups["names"]}
+        by_group["groups"] = {"columns": groups["columns"], "rules": each}
     if not stored["model"].get("hinge"):
         decision += " The scores' softmax gives probabilities."
     used = {feature.get("reader") for feature in encoding["features"]}
     readers = {name: text for name, text in _READERS.items() if name in used}
     rules = _RULES | {"readers": readers, "decision": decision}
-    return {"rules": rules, "classes": stored["classes"], "threshold": threshold, **encoding}
+    return {
+        "rules": rules,
+        "classes": stored["classes"],
+        "threshold": threshold,
+        **by_group,
+        **encoding,
+    }

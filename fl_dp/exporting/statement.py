@@ -110,6 +110,9 @@ def _facts(run: StoredRun, privacy: dict[str, Any]) -> Iterator[tuple[str, str]]
         + _cost(schema.get("epsilon"), schema.get("delta", 0)),
     }
     yield "Ranges and categories", sources[_schema(privacy)]
+    if "epsilon" in (decision := privacy.get("decision", {})):
+        cost = _cost(decision["epsilon"], decision["delta"])
+        yield "Thresholds", f"Chosen on validation rows, on which no client trained, at {cost}"
     yield "Trust", _TRUST[privacy["unit"]]
     yield (
         "Noise",
@@ -127,8 +130,13 @@ def _uncovered(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
         "rarer may have been made the positive one."
     )
     yield "The clients' number and sizes, and which rows each holds or were held out."
-    if float(run.params.get("dataset.validation_fraction", 0)):
+    charged = "epsilon" in privacy.get("decision", {})
+    if TUNED_TAG in run.tags and charged:
+        yield "The validation rows, as far as the tuned settings were chosen on them."
+    elif float(run.params.get("dataset.validation_fraction", 0)) and not charged:
         yield "The validation rows, on which any threshold and tuned settings were chosen."
+    if any(key.startswith("decision/low/") for key in run.metrics):
+        yield "The groups' names, which are those of the held-out rows."
     if CODE_TAG in run.tags:
         yield "Code of the author's own that took part. fl_dp cannot check its proofs."
     yield "The run's metrics, predictions and checkpoints, none of which is in this folder."

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fl_dp.engines.lane import ADAM_FLOOR_OF_NOISE, ClientStep
 from fl_dp.federated.context import Client
 from fl_dp.federated.parts import Aggregator, WeightedMean
 
@@ -21,6 +22,7 @@ _NOISE_IN_A_WEIGHT = 0.1
 _ROWS_FOR_A_UNIT_STEP = 20  # a longer path than this allows overfits a small table
 _CLIP_NORMS = 1.0, 8.0
 _SIGNAL_TO_NOISE_AT_CLIP_ONE = 200
+_USUAL_GRADIENT = 0.01  # in one weight, which Adam divides by
 
 
 @dataclass(frozen=True)
@@ -30,27 +32,42 @@ class Descent:
     rows: float
     steps: float
     noise: float  # the standard deviation that they add to one weight
+    step_noise: float  # and that in one step's gradient
 
     @classmethod
-    def of(cls, clients: Sequence[Client], aggregator: Aggregator, rounds: int) -> "Descent":
-        """For clients that have rows. Without a weighted mean, nothing is taken to average out."""
+    def of(
+        cls, clients: Sequence[Client], joined: np.ndarray, aggregator: Aggregator, weights: int
+    ) -> "Descent":
+        """Without a weighted mean, nothing is taken to average out."""
+        taking = np.flatnonzero(joined.any(axis=1))
+        clients, joined = [clients[index] for index in taking], joined[taking]
         sizes, schedules = np.array([c.size for c in clients]), [c.schedule for c in clients]
-        steps = rounds * np.array([schedule.steps for schedule in schedules])
-        variances = steps * np.array([s.noise_multiplier / s.batch_size for s in schedules]) ** 2
+        steps = np.array([schedule.steps for schedule in schedules])
+        noise = np.array([s.noise_multiplier / s.batch_size for s in schedules])
         if not isinstance(aggregator, WeightedMean):
-            return cls(sizes.mean(), steps.mean(), math.sqrt(variances.mean()))
-        shares = aggregator.base_shares(sizes) / aggregator.base_shares(sizes).sum()
-        return cls(sizes.sum(), shares @ steps, math.sqrt(shares**2 @ variances))
+            steps = steps * joined.sum(axis=1)
+            whole = math.sqrt((steps * noise**2).mean())
+            return cls(sizes.mean(), steps.mean(), whole, noise.mean())
+        shares = aggregator.public_shares(clients, weights) * joined.T
+        shares = shares / shares.sum(axis=1, keepdims=True)  # (rounds, clients)
+        whole = math.sqrt((shares**2 @ (steps * noise**2)).sum())
+        return cls(sizes.sum(), (shares @ steps).sum(), whole, (shares @ noise).mean())
 
-    def clip_norm(self) -> float:
+    def clip_norm(self, step: ClientStep) -> float:
         """Clipping biases the gradient and noise grows with the clip norm, so the norm rises as
-        the noise falls."""
+        the noise falls. Under automatic clipping it only scales the rate."""
+        if step.automatic_clipping:
+            return 1.0
         signal_to_noise = self.steps / self.noise if self.noise else math.inf
         wanted = math.sqrt(signal_to_noise / _SIGNAL_TO_NOISE_AT_CLIP_ONE)
         return float(np.clip(wanted, *_CLIP_NORMS))
 
-    def rate(self, clip_norm: float) -> float:
+    def rate(self, clip_norm: float, step: ClientStep) -> float:
         """The largest that keeps the noise in a weight small. With no noise it is the same as with
         very little."""
         for_noise = _NOISE_IN_A_WEIGHT / (self.noise * clip_norm) if self.noise else math.inf
-        return float(min(_MOST_RATE, for_noise, self.rows / _ROWS_FOR_A_UNIT_STEP / self.steps))
+        plain = float(min(_MOST_RATE, for_noise, self.rows / _ROWS_FOR_A_UNIT_STEP / self.steps))
+        if step.adam:
+            floor = ADAM_FLOOR_OF_NOISE * (self.step_noise * clip_norm) ** 2
+            return plain * math.sqrt(floor + _USUAL_GRADIENT**2)
+        return plain * (1 - step.momentum)

@@ -21,7 +21,11 @@ class Client:
     rows: np.ndarray  # indices into the training rows; an audit's come last
     size: int  # without an audit's rows
     schedule: Schedule
-    ledger: Ledger
+    ledger: Ledger  # of the rounds that it joins
+    absent: frozenset[int] = frozenset()  # the rounds that it sits out, and does not pay for
+
+    def joins(self, round: int) -> bool:
+        return self.size > 0 and round not in self.absent
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +36,13 @@ class Round:
     weights: Array  # the global model; or one for each participant, if they are not aggregated
     clients: Sequence[Client]  # all of them, empty ones too
     participants: Sequence[int] = ()  # in the order of the round's models and updates
-    statistics: Array = None  # the noisy answers to the algorithm's query, by client with rows
+    statistics: Array = None  # the noisy answers to the algorithm's query, by scheduled client
+    statistics_noise: np.ndarray | None = None  # its standard deviation in each one's
+
+    @property
+    def scheduled(self) -> list[int]:
+        """The clients that have rows, and whose ledgers cover this round."""
+        return [client.index for client in self.clients if client.joins(self.number)]
 
     @property
     def sizes(self) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -15,15 +15,18 @@ from fl_dp.data.partitions import Partition
 from fl_dp.engines.lane import ClientStep
 from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.select import DeviceSetting, EngineSetting, Request
-from fl_dp.errors import FlDpError, require
+from fl_dp.errors import require
 from fl_dp.evaluation.decision import Decision
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.automatic import CLIP_NORM, RATE, Descent
 from fl_dp.federated.averaging import Averaging
+from fl_dp.federated.combinations import check_combinations, check_shares
+from fl_dp.federated.constraint import Constraint
 from fl_dp.federated.mechanism import PrivacyMechanism
-from fl_dp.federated.parts import Parts, WeightedMean
+from fl_dp.federated.parts import Controller, Parts, WeightedMean
+from fl_dp.federated.queries import Statistic
 from fl_dp.models.interface import Architecture, Model
 
 _COUNT = "give a whole number of at least 1."
@@ -37,6 +40,8 @@ class Training:
     l2: float
     class_weights: tuple[float, ...] | None = None
     average: float = field(default=0.0, metadata={"neutral": True})
+    optimizer: Literal["sgd", "adam"] = field(default="sgd", metadata={"neutral": True})
+    momentum: float = field(default=0.0, metadata={"neutral": True})
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
@@ -48,6 +53,10 @@ class Training:
         require(positive, "training.class_weights", weights, "give positive numbers.")
         advice = "give the share of the last rounds to average, from 0 to 1."
         require(0 <= self.average <= 1, "training.average", self.average, advice)
+        momentum = self.momentum
+        require(0 <= momentum < 1, "training.momentum", momentum, "give at least 0, and below 1.")
+        advice = "Adam has momentum of its own; leave this at 0."
+        require(not momentum or self.optimizer == "sgd", "training.momentum", momentum, advice)
 
     def schedule(self, rows: int, clip_norm: float = math.inf) -> Schedule:
         return Schedule.of(rows, self.batch_size, self.local_epochs, clip_norm)
@@ -59,7 +68,7 @@ class Training:
     def step(self) -> ClientStep:
         weights = self.class_weights
         relative = tuple(weight / max(weights) for weight in weights) if weights else None
-        return ClientStep(self.lr, self.l2, relative)
+        return ClientStep(self.lr, self.l2, relative, 0.0, self.momentum, self.optimizer == "adam")
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,7 @@ class Job:
     device: DeviceSetting = "auto"
     engine: EngineSetting = "auto"
     decision: Decision = field(default_factory=Decision)
+    constraint: Constraint = field(default_factory=Constraint)
     metrics: Evaluator = field(default_factory=Evaluator)
     setup_seed: int | None = None  # for the partition and the first weights, if not `seed`
     tuning: Spending | None = None  # what the trials that chose this job spent
@@ -92,37 +102,15 @@ class Job:
         require(
             self.model.dense or self.engine in ("auto", "opacus"), "engine", self.engine, advice
         )
+        share, advice = self.algorithm.participation, "give a share above 0 and at most 1."
+        require(0 < share <= 1, "algorithm.participation", share, advice)
+        check_shares(self)
         if CLIP_NORM in self.automatic and "clip_norm" in self.reads and not self.budget.noiseless:
             advice = "it is for a row's gradient, which is not clipped here; give a number."
             require(self.mechanism.clips(self.budget.epsilon), CLIP_NORM, "auto", advice)
-        self._check_algorithm()
-        self._check_budgets()
         self.mechanism.check(self)
+        check_combinations(self)
         self.audit.check(self)
-
-    def _check_algorithm(self) -> None:
-        """An algorithm may read private rows only through a query that is paid for."""
-        wanted, name = self.unprotected, type(self.algorithm).__name__
-        if self.budget.noiseless:
-            return
-        if wanted.solver or wanted.row_release:
-            raise FlDpError(
-                f"{name} sets a solver or a row release, which would read rows past the "
-                "mechanism's noise. Set it in a mechanism that declares its cost."
-            )
-        if wanted.query and not 0 < self.query_share < 1:
-            share = self.query_share
-            raise FlDpError(f"{name}'s query has budget_share={share}; give it between 0 and 1.")
-
-    def _check_budgets(self) -> None:
-        if "budgets" not in self.reads:
-            return
-        for holds, advice in (
-            (not self.privacy.noiseless, "the other clients need a finite epsilon too."),
-            (self.mechanism.unit == "record", "with client-level DP, all clients share one noise."),
-            (self._follows_ledgers, "the first release's hooks know one budget only."),
-        ):
-            require(holds, "privacy.budgets", self.privacy.budgets, advice)
 
     def budgets_by_client(self, data: Dataset) -> dict[int, float]:
         """Those that have an ε of their own."""
@@ -146,12 +134,17 @@ class Job:
             require(len(weights) == len(classes), "training.class_weights", list(weights), advice)
         self.budgets_by_client(data)
         self.algorithm.check(data)
+        self.constraint.check(data)
         self.decision.check(data)
+        for controller in self.controllers:
+            advice = "it learns from each round for the next; give it at least 2 rounds."
+            require(self.rounds > 1, *controller.setting, advice)
 
     def with_automatic(self, descent: Descent) -> "Job":
         """The job with a number worked out for each of its `automatic` settings."""
-        clip_norm = descent.clip_norm() if CLIP_NORM in self.automatic else self.privacy.clip_norm
-        lr = descent.rate(clip_norm) if RATE in self.automatic else self.training.lr
+        step, clip_norm = self.parts.step, self.privacy.clip_norm
+        clip_norm = descent.clip_norm(step) if CLIP_NORM in self.automatic else clip_norm
+        lr = descent.rate(clip_norm, step) if RATE in self.automatic else self.training.lr
         privacy = replace(self.privacy, clip_norm=clip_norm)
         return replace(self, training=replace(self.training, lr=lr), privacy=privacy)
 
@@ -171,24 +164,36 @@ class Job:
 
     @cached_property
     def unprotected(self) -> Parts:
-        """The parts as the algorithm wants them, before the mechanism has had its say."""
+        """The parts as the methods want them, before the mechanism has had its say."""
         plain = Parts(self.training.step, WeightedMean(self.algorithm.weighting))
-        return self.algorithm.configure(plain)
+        return self.constraint.configure(self.algorithm.configure(plain))
+
+    @cached_property
+    def controllers(self) -> tuple[Controller, ...]:
+        return *self.unprotected.controllers, *self.mechanism.controllers(self.privacy)
 
     @cached_property
     def parts(self) -> Parts:
         parts = self.mechanism.protect(self.unprotected, self)
         averaging = Averaging.of(parts.server_optimizer, self.training.average, self.rounds)
-        return replace(parts, server_optimizer=averaging)
+        automatic = self.privacy.clipping == "automatic" and self.mechanism.clips(
+            self.budget.epsilon
+        )
+        step = replace(parts.step, automatic_clipping=automatic)
+        return replace(parts, step=step, server_optimizer=averaging, controllers=self.controllers)
+
+    @property
+    def statistics(self) -> list[Statistic]:
+        return [*filter(None, [self.unprotected.query]), *self.controllers]
 
     @property
     def query_share(self) -> float:
-        query = self.unprotected.query
-        return query.budget_share if query else 0.0
+        """The part of the budget that goes to all the statistics together."""
+        return sum(statistic.budget_share for statistic in self.statistics)
 
     @cached_property
     def budget(self) -> Privacy:
-        """What the mechanism may spend, once the algorithm's query has had its share."""
+        """What the mechanism may spend, once the statistics have had their share."""
         if "epsilon" not in self.mechanism.reads:
             return replace(self.privacy, epsilon=math.inf)
         return self.privacy.share(1 - self.query_share)
@@ -199,19 +204,26 @@ class Job:
         reads = set(self.mechanism.reads)
         if self.query_share and not self.budget.noiseless:
             reads |= {"delta", *self.algorithm.query_reads, *["accountant"] * self.composes_jointly}
+        if self.budget.noiseless and not self.mechanism.clips(self.budget.epsilon):
+            reads.discard("clipping")
+        if "clipping" in reads and self.privacy.clipping == "adaptive":
+            reads.add("clip_quantile")
+        if "noise_multiplier" in reads:
+            given = self.privacy.noise_multiplier and not self.budget.noiseless
+            reads.remove("epsilon" if given else "noise_multiplier")
         if self.privacy.budgets and "epsilon" in reads:
             reads.add("budgets")
         return frozenset(reads)
 
     @property
-    def _follows_ledgers(self) -> bool:
+    def follows_ledgers(self) -> bool:
         return self.mechanism.follows_ledger and self.algorithm.follows_ledger
 
     @property
     def composes_jointly(self) -> bool:
-        """Whether training and the algorithm's query may be calibrated together."""
+        """Whether training and the statistics may be calibrated together."""
         spends = self.query_share > 0 and not self.budget.noiseless
-        return spends and self.privacy.composes_jointly and self._follows_ledgers
+        return spends and self.privacy.composes_jointly and self.follows_ledgers
 
     @property
     def guarantee(self) -> str:

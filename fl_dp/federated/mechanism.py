@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
+from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, Unprotected
 from fl_dp.accounting.ledger import Charge
 from fl_dp.engines.schedule import Schedule
-from fl_dp.federated.parts import Parts
+from fl_dp.federated.parts import Controller, Parts
 
 if TYPE_CHECKING:
     from fl_dp.federated.job import Job
@@ -39,6 +40,10 @@ class PrivacyMechanism:
     def cost(self, job: "Job", schedule: Schedule, classes: int) -> Cost:
         """What a client with this schedule releases in a round. It may spend `job.budget`."""
         return Unprotected(schedule.sample_rate, schedule.steps)
+
+    def controllers(self, privacy: Privacy) -> tuple[Controller, ...]:
+        """Its own, whose statistics are paid for before it is given its budget."""
+        return ()
 
     def protect(self, parts: Parts, job: "Job") -> Parts:
         """The algorithm's parts, with those that add this mechanism's noise."""

@@ -5,6 +5,7 @@ models = engine.train(lanes)  # each takes `step`; or else `solver` finds them
 models = postprocessor(models, round)
 update, memory = aggregator.update(models - weights, round, memory)
 weights, memory = server_optimizer.update(weights, update, round, memory)
+memory = controller.update(noisy answers, memory)  # which steers the next round's lanes
 """
 
 from collections.abc import Sequence
@@ -15,16 +16,19 @@ import numpy as np
 
 from fl_dp.arrays import Array, beside
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.engines.lane import ClientStep
+from fl_dp.engines.lane import ClientStep, Lane
 from fl_dp.federated.context import Client, Memory, Round
+from fl_dp.federated.queries import Answers, ScoredRows, Statistic
 from fl_dp.streams import Streams
+
+Weighting = Literal["size", "equal", "noise"]
 
 
 @dataclass(frozen=True)
 class Participation:
     def sample(self, round: Round) -> list[int]:
-        """The clients that train in this round. Each must have rows."""
-        return [client.index for client in round.clients if client.size]
+        """The clients that train in this round. Only scheduled ones do."""
+        return round.scheduled
 
 
 class RowRelease(Protocol):
@@ -44,28 +48,37 @@ class Postprocessor(Protocol):
         """What the clients send, from what they trained. Both are (participants, weights)."""
 
 
-@dataclass(frozen=True, eq=False)
-class ScoredRows:
-    """One client's private rows, as the global model scores them."""
-
-    scores: Array  # (rows, classes)
-    labels: Array
-    groups: Array
-    privileged: int
-
-
-class Query(Protocol):
-    """A statistic that each client releases in each round. The round loop adds Gaussian noise and
-    charges it to the client's ledger; other parts see only the noisy answers."""
-
-    @property
-    def budget_share(self) -> float:
-        """Its part of ε and δ."""
-
-    def sensitivity(self, neighbours: str) -> float:
-        """How far, in L2, one row can move an answer: "replace", or else zero-out adjacency."""
+class Query(Statistic, Protocol):
+    """A statistic of the model that a round starts from. The round loop adds Gaussian noise and
+    charges it to the client's ledger; the aggregator sees only the noisy answers."""
 
     def answer(self, rows: ScoredRows) -> Array: ...
+
+
+class Controller(Statistic, Protocol):
+    """It sets the next round's steps, by a statistic of the model that a round ends with. That is
+    noised and charged like a query. The noisy answers and its memory are on the host."""
+
+    @property
+    def setting(self) -> tuple[str, str]:
+        """The key and the value that switch it on."""
+
+    def init(self, clients: int, groups: int) -> Memory: ...
+
+    def answer(self, rows: ScoredRows, memory: Memory) -> Array: ...
+
+    def update(self, answers: Answers, memory: Memory) -> Memory: ...
+
+    def steer(self, lane: Lane, memory: Memory) -> Lane:
+        """It must leave the lane's rows, its sampling and its noise multiplier as they are."""
+
+    def metrics(self, memory: Memory, groups: Sequence[str]) -> dict[str, float]: ...
+
+
+class Drift(Protocol):
+    def __call__(self, round: Round, memory: Memory) -> Array:
+        """What the participants add to each step's gradient, from the aggregator's memory: float32
+        of (participants, weights), or None."""
 
 
 class Aggregator(Protocol):
@@ -77,22 +90,37 @@ class Aggregator(Protocol):
 
 @dataclass(frozen=True)
 class WeightedMean:
-    weighting: Literal["size", "equal"]
+    weighting: Weighting
 
     def init(self, sizes: np.ndarray) -> Memory:
         return {}
 
     def base_shares(self, sizes: np.ndarray) -> np.ndarray:
-        return (sizes if self.weighting == "size" else sizes > 0).astype(float)
+        return (sizes > 0 if self.weighting == "equal" else sizes).astype(float)
+
+    def public_shares(self, clients: Sequence[Client], weights: int) -> np.ndarray:
+        """By "noise", they are inverse to the variance of a step: its batch's, and its noise's in
+        each of the weights."""
+        if self.weighting != "noise":
+            return self.base_shares(np.array([client.size for client in clients]))
+        batches, sigmas = np.array(
+            [(c.schedule.batch_size, c.schedule.noise_multiplier) for c in clients]
+        ).T
+        return batches**2 / (batches + weights * sigmas**2).clip(min=1e-12)
 
     def shares(self, round: Round, memory: Memory) -> tuple[Array, Memory]:
         """How much each of all the clients counts, up to a common factor."""
-        return self.base_shares(round.sizes), memory
+        return self.public_shares(round.clients, round.weights.shape[-1]), memory
 
     def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
         shares, memory = self.shares(round, memory)
         shares = shares[beside(shares, np.array(round.participants, np.int64))]
+        shares = shares + (shares.sum() == 0)  # if none of the participants counts, all do
         return beside(updates, shares / shares.sum()) @ updates, memory
+
+    def metrics(self, memory: Memory) -> dict[str, float]:
+        """To log with the round, from the memory's numbers and vectors, on the host."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -123,3 +151,5 @@ class Parts:
     query: Query | None = None
     row_release: RowRelease | None = None
     solver: Solver | None = None
+    controllers: tuple[Controller, ...] = ()
+    drift: Drift | None = None

@@ -6,14 +6,15 @@ A job that fails keeps the state of its last whole round, and the others go on.
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from fl_dp.arrays import Array, fetch, namespace
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.errors import FallbackWarning, first_line
-from fl_dp.federated.context import Round
+from fl_dp.federated.context import Memory, Round
+from fl_dp.federated.queries import Answers
 from fl_dp.federated.run import Run, State
 from fl_dp.federated.scoring import Scorer
 from fl_dp.identity import value_key
@@ -37,14 +38,23 @@ def _one_round(runs: list[Run], engine: Engine, scorer: Scorer) -> None:
     sent = _each(trained, lambda run: run.send(trained[run], rounds[run]))
     states = _each(sent, lambda run: run.serve(sent[run], rounds[run]))
     models = _each(states, lambda run: run.model(states[run], rounds[run].number))
-    summaries = _summarise(models, scorer)
+    asked = _each(models, lambda run: run.ask_for_controllers(states[run], rounds[run]))
+    summaries = _summarise({run: models[run] for run in asked}, scorer)
     for run, summary in summaries.items():
+        summary["answers"] = [answers.values for answers in asked[run]]
+        if hasattr(run.parts.aggregator, "metrics"):
+            summary["aggregator"] = _small(states[run].memory["aggregator"])
         if run.job.local_metrics:
             summary["local"] = scorer.right_answers(sent[run])
         if rounds[run].number == run.job.rounds:
             summary["audit"] = [run.one_model(models[run]), states[run].memory["audit"]]
     on_host = fetch(summaries)
-    _each(on_host, lambda run: _close(run, states[run], on_host[run], scorer))
+    _each(on_host, lambda run: _close(run, states[run], asked[run], on_host[run], scorer))
+
+
+def _small(memory: Memory) -> Memory:
+    """Tables, such as one of weights for each client, stay on the device."""
+    return {name: array for name, array in memory.items() if array.ndim < 2}
 
 
 def _each(runs: Iterable[Run], action: Callable[[Run], T]) -> dict[Run, T]:
@@ -92,7 +102,10 @@ def _summarise(models: dict[Run, Array], scorer: Scorer) -> dict[Run, dict[str, 
     alike: dict[object, list[tuple[Run, Array]]] = defaultdict(list)
     for run, own in models.items():
         way = run.job.decision, run.job.metrics, run.owners is not None and run.job.partition
-        alike[value_key(way)] += [(run, model) for model in own.reshape(-1, own.shape[-1])]
+        # Noise on the validation rows is each run's own.
+        alike[run if run.job.decision.charged else value_key(way)] += [
+            (run, model) for model in own.reshape(-1, own.shape[-1])
+        ]
     summaries: dict[Run, dict[str, Any]] = {run: {"models": []} for run in models}
     for chunk in (chunk for group in alike.values() for chunk in scorer.chunks(group)):
         runs, weights = zip(*chunk, strict=True)
@@ -107,9 +120,15 @@ def _summarise(models: dict[Run, Array], scorer: Scorer) -> dict[Run, dict[str, 
     return {run: summary for run, summary in summaries.items() if not run.failure}
 
 
-def _close(run: Run, state: State, summary: dict[str, Any], scorer: Scorer) -> None:
+def _close(
+    run: Run, state: State, asked: list[Answers], summary: dict[str, Any], scorer: Scorer
+) -> None:
     metrics = scorer.metrics(summary["models"], run) | run.privacy_metrics()
-    metrics |= run.job.automatic_metrics
+    answers = [each._replace(values=v) for each, v in zip(asked, summary["answers"], strict=True)]
+    state, of_controllers = run.control(state, answers)
+    metrics |= run.job.automatic_metrics | of_controllers
+    if "aggregator" in summary:
+        metrics |= cast(Any, run.parts.aggregator).metrics(summary["aggregator"])
     if "local" in summary:
         metrics["local/accuracy_mean"] = scorer.mean_accuracy(summary["local"])
     if "audit" in summary:

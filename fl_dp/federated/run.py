@@ -4,24 +4,31 @@ import math
 import secrets
 import time
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from fl_dp.accounting.composition import Spending
 from fl_dp.accounting.ledger import most_spent
-from fl_dp.arrays import Array, beside, cast, fetch, namespace
+from fl_dp.arrays import Array, beside, cast, fetch
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.federated.audit import Target
 from fl_dp.federated.automatic import Descent
 from fl_dp.federated.context import Client, Memory, Round
 from fl_dp.federated.job import Job
-from fl_dp.federated.parts import ScoredRows
-from fl_dp.federated.planning import plan_clients
+from fl_dp.federated.parts import Controller
+from fl_dp.federated.planning import attendance, plan_clients
+from fl_dp.federated.queries import Answers, Asker
 from fl_dp.streams import Secret, Streams
 
 # Release b20e0ed kept one memory for all parts, under this name. Its hooks still do.
 SHARED_MEMORY = "memory"
+
+
+def _name(controller: Controller) -> str:
+    """Of its memory, and of its noise."""
+    return "=".join(controller.setting)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,14 +57,17 @@ class Run:
         if self.data.width != source.width:
             self.architecture = job.model.build(self.data.width, classes)
         sizes = [len(real) for real in dealt]
-        self.clients = plan_clients(job, source, rows, sizes)
+        joined = attendance(job, sizes, streams)
+        self.clients = plan_clients(job, source, rows, sizes, joined)
         if job.automatic_metrics:
+            weights = len(self.architecture.order())
             self.job = job.with_automatic(
-                Descent.of(self.holders, self.parts.aggregator, job.rounds)
+                Descent.of(self.clients, joined, self.parts.aggregator, weights)
             )
             self.parts = self.job.parts
-            self.clients = plan_clients(self.job, source, rows, sizes)  # so what runs is accounted
-        self.spent = most_spent(client.ledger for client in self.holders)
+            # Planned again, so that what runs is what is accounted.
+            self.clients = plan_clients(self.job, source, rows, sizes, joined)
+        self.spent = most_spent((c.ledger for c in self.holders), joined[np.flatnonzero(sizes)])
 
         self.owners = job.partition.held_out_owners(source)
         resumed = saved if saved and saved.history else None
@@ -81,6 +91,8 @@ class Run:
             "server_optimizer": self.parts.server_optimizer.init(self.state.weights),
             "audit": self.job.audit.init(self.target),
         }
+        for controller in self.parts.controllers:
+            fresh[_name(controller)] = controller.init(len(self.clients), len(self.data.groups))
         return saved | {
             part: saved.get(part) or {name: shared.get(name, array) for name, array in new.items()}
             for part, new in fresh.items()
@@ -95,23 +107,19 @@ class Run:
         return bool(self.failure) or self.rounds_done == self.job.rounds
 
     def move_to(self, engine: Engine) -> None:
-        """Put the weights, the memory and what the query reads on the engine's device."""
+        """Put the weights, and the memory of the server's parts, on the engine's device."""
         if self.engine is engine:
             return
+        on_host = SHARED_MEMORY, *map(_name, self.parts.controllers)
         weights, saved = fetch([self.state.weights, self.state.memory])
         memory = {
             part: {name: engine.put(np.asarray(array)) for name, array in kept.items()}
             for part, kept in saved.items()
-            if part != SHARED_MEMORY
+            if part not in on_host
         }
         self.state = replace(self.state, weights=engine.put(weights), memory=saved | memory)
-        self.engine, train = engine, self.data.train
-        self.target = replace(self.target, engine=engine)
-        asked = [client.rows[: client.size] for client in self.holders if self.parts.query]
-        self._asked = [
-            [engine.put(array) for array in (rows, train.labels[rows], train.groups[rows])]
-            for rows in asked
-        ]
+        self.engine, self.target = engine, replace(self.target, engine=engine)
+        self._asker = Asker(self.data, engine, self.job.mechanism.neighbours, self.job.query_share)
 
     def begin_round(self) -> Round:
         state = self.state
@@ -121,14 +129,20 @@ class Run:
         return replace(round, participants=self._participants(round))
 
     def _participants(self, round: Round) -> list[int]:
-        return self.parts.participation.sample(round)
+        chosen = self.parts.participation.sample(round)
+        return [index for index in chosen if self.clients[index].joins(round.number)]
 
     def lanes(self, round: Round) -> list[Lane]:
-        chosen = [self.clients[index] for index in round.participants]
-        return [
-            Lane(round.start(place), c.rows, c.schedule, round.streams(c.index), self.parts.step)
-            for place, c in enumerate(chosen)
-        ]
+        parts, memory, lanes = self.parts, self.state.memory, []
+        drifts = parts.drift(round, memory["aggregator"]) if parts.drift else None
+        for place, client in enumerate(self.clients[index] for index in round.participants):
+            start, streams = round.start(place), round.streams(client.index)
+            drift = None if drifts is None else drifts[place]
+            lane = Lane(start, client.rows, client.schedule, streams, parts.step, drift)
+            for controller in parts.controllers:
+                lane = controller.steer(lane, memory[_name(controller)])
+            lanes.append(lane)
+        return lanes
 
     def solve(self, round: Round) -> Array:
         """The participants' models, from the solver."""
@@ -152,7 +166,7 @@ class Run:
         """The server's side of the round. It holds only once it is passed to `advance`."""
         memory = dict(self.state.memory)
         memory["audit"] = self.job.audit.observe(self.target, models, round, memory["audit"])
-        round = replace(round, statistics=self._noisy_answers(round))
+        round = self._with_statistics(round)
         update, memory["aggregator"] = self._aggregate(models, round, memory["aggregator"])
         weights, memory["server_optimizer"] = self.parts.server_optimizer.update(
             round.weights, update, round, memory["server_optimizer"]
@@ -162,26 +176,33 @@ class Run:
     def _aggregate(self, models: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
         return self.parts.aggregator.update(cast(models, "float64") - round.weights, round, memory)
 
-    def _noisy_answers(self, round: Round) -> Array:
+    def _with_statistics(self, round: Round) -> Round:
         if not (query := self.parts.query):
-            return None
-        assert self.engine
-        scores = self.engine.scores(round.weights[None], held_out=False)[0]
-        answers = namespace(scores).stack(
-            [
-                query.answer(ScoredRows(scores[rows], labels, groups, self.data.privileged))
-                for rows, labels, groups in self._asked
-            ]
-        )
-        sensitivity, noise = query.sensitivity(self.job.mechanism.neighbours), []
-        for client in self.holders:
-            charge, generator = (
-                client.ledger.statistics,
-                round.streams(client.index).generator("counts"),
+            return round
+        answers = self._asker.ask(query, query.answer, round.weights, round, "counts")
+        return replace(round, statistics=answers.values, statistics_noise=answers.noise)
+
+    def ask_for_controllers(self, state: State, round: Round) -> list[Answers]:
+        """About the model that the round has made."""
+        return [
+            self._asker.ask(
+                each,
+                partial(each.answer, memory=state.memory[_name(each)]),
+                state.weights,
+                round,
+                _name(each),
             )
-            noise_std = charge.noise_multiplier * sensitivity if charge else 0.0
-            noise.append(generator.normal(0, noise_std, answers.shape[1:]))
-        return answers + beside(answers, np.array(noise))
+            for each in self.parts.controllers
+        ]
+
+    def control(self, state: State, answers: list[Answers]) -> tuple[State, dict[str, float]]:
+        """With the answers on the host: the controllers' new memory, and what they log."""
+        memory = dict(state.memory)
+        metrics: dict[str, float] = {}
+        for controller, own in zip(self.parts.controllers, answers, strict=True):
+            kept = memory[_name(controller)] = controller.update(own, memory[_name(controller)])
+            metrics |= controller.metrics(kept, self.data.groups)
+        return replace(state, memory=memory), metrics
 
     def model(self, state: State, rounds_done: int) -> Array:
         """The weights that are evaluated and stored."""
@@ -198,6 +219,14 @@ class Run:
     def one_model(self, model: Array) -> Array:
         """Where each client has its own, the largest client's is the one stored and audited."""
         return model if model.ndim == 1 else model[self.largest]
+
+    @property
+    def decision_budget(self) -> tuple[float, float] | None:
+        """(ε, δ) for a decision that is charged. A validation row may be any client's."""
+        privacy = self.job.privacy
+        if not self.job.decision.charged or self.job.budget.noiseless:
+            return None
+        return max(min([float(self.spent[-1]), *privacy.budgets.values()]), 1e-3), privacy.delta
 
     def privacy_metrics(self) -> dict[str, float]:
         """For the round in progress."""

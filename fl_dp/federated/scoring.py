@@ -9,13 +9,15 @@ import numpy as np
 from fl_dp.arrays import Array, beside, count, namespace
 from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.engines.lane import Engine
-from fl_dp.evaluation.decision import predict
+from fl_dp.evaluation.decision import Noise, predict
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.ranking import probabilities
 from fl_dp.evaluation.tally import ratio
 from fl_dp.evaluation.utility import mean_of_defined
+from fl_dp.federated.queries import count_sensitivity
 from fl_dp.federated.run import Run
 from fl_dp.models.losses import loss_of
+from fl_dp.streams import Streams
 
 _MOST_SCORES = 2**22  # held at a time
 _DECISION = "decision/"
@@ -41,8 +43,10 @@ class Scorer:
         chosen = {}
         if scores.shape[1] > self._count:
             parts["validation"] = scores[:, self._count :], self._validation
-            chosen = job.decision.choose(*parts["validation"])
-        predictions = {part: predict(own, chosen) for part, (own, _) in parts.items()}
+            chosen = job.decision.choose(*parts["validation"], self._noise(run))
+        predictions = {
+            part: job.decision.predict(own, chosen, rows) for part, (own, rows) in parts.items()
+        }
         found = {
             part: job.metrics.summarise(own, predictions[part], rows)
             for part, (own, rows) in parts.items()
@@ -58,6 +62,16 @@ class Scorer:
             {part: {name: a[place] for name, a in arrays.items()} for part, arrays in found.items()}
             for place in range(len(models))
         ]
+
+    def _noise(self, run: Run) -> Noise | None:
+        """Fresh in each round. Only the last round's choice is stored with the model."""
+        if not run.decision_budget:
+            return None
+        from fl_dp.accounting import gaussian
+
+        std = gaussian.multiplier(*run.decision_budget)
+        std *= count_sensitivity(run.job.mechanism.neighbours)
+        return Noise(std, Streams(run.state.seed, round=run.rounds_done + 1).generator("decision"))
 
     def right_answers(self, models: Array) -> list[Array]:
         """For each chunk of the models, how many held-out rows each gets right."""
@@ -82,6 +96,7 @@ class Scorer:
             pairs = zip(run.holders, of_holders, strict=True)
             right = np.array([summary["clients"]["right"][c.index] for c, summary in pairs])
             found["clients/accuracy_min"] = np.fmin.reduce(ratio(right[:, 1], right.sum(axis=1)))
+        found |= run.job.decision.metrics(self._validation, self._noise(run))
         chosen = of_holders[run.largest]["chosen"]
         return found | {_DECISION + name: value for name, value in chosen.items()}
 
@@ -94,12 +109,14 @@ class Scorer:
             found |= {f"validation/{name}": value for name, value in again if name.count("/") < 2}
         return found
 
-    def predictions(self, model: Array, metrics: dict[str, float]) -> list[Array]:
-        """Each held-out row's class and its probability of the positive one, as in the round that
-        gave these metrics."""
+    def predictions(self, model: Array, run: Run) -> list[Array]:
+        """Each held-out row's class and its probability of the positive one, as in the run's
+        last round."""
         scores = self._engine.scores(model[None], held_out=True)[:, : self._count]
-        chosen = {name: beside(scores, np.array([v])) for name, v in chosen_in(metrics).items()}
-        return [predict(scores, chosen)[0], probabilities(scores)[0, :, POSITIVE]]
+        last = chosen_in(run.state.history[-1])
+        chosen = {name: beside(scores, np.array([value])) for name, value in last.items()}
+        predicted = run.job.decision.predict(scores, chosen, self._held_out)
+        return [predicted[0], probabilities(scores)[0, :, POSITIVE]]
 
 
 def chosen_in(metrics: dict[str, float]) -> dict[str, float]:

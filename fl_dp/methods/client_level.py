@@ -1,22 +1,27 @@
 """DP-FedAvg (McMahan et al. 2018): a trusted server clips and noises whole updates.
 
 Each round releases a noisy sum over a Poisson sample of the clients, which one client moves by at
-most the clip norm.
+most the clip norm. With adaptive clipping, the sum has one more coordinate, the count of updates
+within the norm, and the two share its noise (Andrew et al. 2021, Theorem 1).
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
 
+from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
 from fl_dp.arrays import Array, beside, namespace
+from fl_dp.engines.lane import AUTOMATIC_FLOOR
 from fl_dp.engines.schedule import Schedule
 from fl_dp.errors import FlDpError, require
 from fl_dp.federated.context import Memory, Round
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation, Parts, WeightedMean
+from fl_dp.methods import adaptive_clipping
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,10 @@ class ClientLevel(PrivacyMechanism):
 
     unit: ClassVar = "client"
     guarantee: ClassVar = "proved"
-    reads: ClassVar = ("epsilon", "delta", "clip_norm", "accountant", "composition")
+    reads: ClassVar = (
+        *("epsilon", "delta", "accountant", "composition"),
+        *("clip_norm", "clipping", "noise_multiplier"),
+    )
 
     def __post_init__(self) -> None:
         advice = "give a number above 0 and at most 1."
@@ -46,8 +54,7 @@ class ClientLevel(PrivacyMechanism):
         return SampledGaussian(self.sample_rate, 1)
 
     def protect(self, parts: Parts, job: Job) -> Parts:
-        clip_norm = None if job.budget.noiseless else job.budget.clip_norm
-        aggregator = NoisyMean(self.sample_rate, clip_norm)
+        aggregator = NoisyMean(self.sample_rate, job.budget)
         return replace(parts, participation=Poisson(self.sample_rate), aggregator=aggregator)
 
 
@@ -63,20 +70,46 @@ class Poisson(Participation):
 @dataclass(frozen=True)
 class NoisyMean:
     sample_rate: float
-    clip_norm: float | None
+    privacy: Privacy
+
+    @property
+    def _adapts(self) -> bool:
+        return self.privacy.clipping == "adaptive" and not self.privacy.noiseless
 
     def init(self, sizes: np.ndarray) -> Memory:
-        return {}
+        return {"clip norm": np.array([self.privacy.clip_norm])} if self._adapts else {}
 
     def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
         xp, holders = namespace(updates), [client for client in round.clients if client.size]
         expected = self.sample_rate * len(holders)
-        if self.clip_norm is None:
+        if self.privacy.noiseless:
             return updates.sum(axis=0) / expected, memory
         # A client that diverges must not show in the result, so it contributes nothing.
         updates = xp.where(xp.isfinite(updates).all(axis=1)[:, None], updates, 0.0)
         norms = xp.sqrt((updates**2).sum(axis=1))
-        clipped_sum = (self.clip_norm / norms.clip(min=self.clip_norm)) @ updates
-        noise_std = holders[0].ledger.training.noise_multiplier * self.clip_norm
-        noise = round.streams().generator("server").normal(0, noise_std, len(clipped_sum))
-        return (clipped_sum + beside(clipped_sum, noise)) / expected, memory
+        clip_norm = memory["clip norm"] if self._adapts else self.privacy.clip_norm
+        automatic = self.privacy.clipping == "automatic"
+        lengths = norms + AUTOMATIC_FLOOR if automatic else norms.clip(min=clip_norm)
+        sigma, draws = (
+            holders[0].ledger.training.noise_multiplier,
+            round.streams().generator("server"),
+        )
+        noise = beside(norms, draws.normal(0, sigma, updates.shape[1]))
+        if self._adapts:
+            share = adaptive_clipping.SHARE
+            noise, count_std = noise / math.sqrt(1 - share), sigma / 2 / math.sqrt(share)
+            count = (norms <= clip_norm).sum()[None] - len(norms) / 2 + draws.normal(0, count_std)
+            after = adaptive_clipping.adapted(
+                clip_norm, 0.5 + count / expected, self.privacy.clip_quantile
+            )
+            error = beside(norms, np.array([min(count_std / expected, 1)]))
+            memory = {"clip norm": after, "used": clip_norm, "error": error}
+        return ((clip_norm / lengths) @ updates + clip_norm * noise) / expected, memory
+
+    def metrics(self, memory: Memory) -> dict[str, float]:
+        if not self._adapts:
+            return {}
+        return {
+            "training/clip_norm": memory["used"][0],
+            "noise/privacy.clipping": memory["error"][0],
+        }

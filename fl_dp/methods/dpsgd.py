@@ -8,27 +8,42 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
+from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
 from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.parts import Controller
+from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
 
 
 @dataclass(frozen=True)
-class DpSgd(PrivacyMechanism):
+class ClipOnly(PrivacyMechanism):
+    reads: ClassVar[tuple[str, ...]] = ("clip_norm", "clipping")
+
+    def clips(self, epsilon: float) -> bool:
+        return True
+
+    def controllers(self, privacy: Privacy) -> tuple[Controller, ...]:
+        if privacy.clipping == "adaptive" and self.clips(privacy.epsilon):
+            return (AdaptiveClipNorm(privacy.clip_norm, privacy.clip_quantile),)
+        return ()
+
+
+@dataclass(frozen=True)
+class DpSgd(ClipOnly):
     guarantee: ClassVar = "proved"
-    reads: ClassVar = ("epsilon", "delta", "clip_norm", "accountant", "composition")
+    reads: ClassVar = (
+        *ClipOnly.reads,
+        "epsilon",
+        "delta",
+        "accountant",
+        "composition",
+        "noise_multiplier",
+    )
 
     def clips(self, epsilon: float) -> bool:
         return epsilon < math.inf
 
     def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
         return SampledGaussian(schedule.sample_rate, schedule.steps)
-
-
-@dataclass(frozen=True)
-class ClipOnly(PrivacyMechanism):
-    reads: ClassVar = ("clip_norm",)
-
-    def clips(self, epsilon: float) -> bool:
-        return True

@@ -11,7 +11,7 @@ import numpy as np
 from fl_dp.arrays import Array, beside, cast, namespace
 from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.errors import require
-from fl_dp.evaluation.decision import Decision, log_odds
+from fl_dp.evaluation.decision import Decision, Noise, log_odds
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.ranking import Ranking
 
@@ -24,7 +24,9 @@ class F1Threshold(Decision):
         advice = "it needs validation rows of both classes; raise dataset.validation_fraction."
         require(len(set(data.validation.labels)) == 2, "decision", "f1", advice)
 
-    def choose(self, scores: Array, validation: HeldOut) -> dict[str, Array]:
+    def choose(
+        self, scores: Array, validation: HeldOut, noise: Noise | None = None
+    ) -> dict[str, Array]:
         odds = cast(log_odds(scores), "float64")
         ranking = Ranking.of(odds, odds[:, validation.rows_of_class[POSITIVE]])
         hits, predicted = ranking.at_or_above()  # the best cut lies just below some positive row

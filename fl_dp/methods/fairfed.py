@@ -16,7 +16,8 @@ from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.tally import count_outcomes, ratio
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.context import Memory, Round
-from fl_dp.federated.parts import Parts, ScoredRows, WeightedMean
+from fl_dp.federated.parts import Parts, WeightedMean
+from fl_dp.federated.queries import ScoredRows, count_sensitivity
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,11 @@ class Histogram:
     budget_share: float
 
     def sensitivity(self, neighbours: str) -> float:
-        """Zeroing a row out changes one count by 1; replacing it changes two."""
-        return math.sqrt(2) if neighbours == "replace" else 1.0
+        return count_sensitivity(neighbours)
 
     def answer(self, rows: ScoredRows) -> Array:
         privileged = rows.groups == rows.privileged
-        return count_outcomes(privileged, rows.labels, predict(rows.scores)[None], 2)[0]
+        return count_outcomes(privileged, rows.labels, predict(rows.scores[None]), 2)[0]
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,21 @@ class FairShares(WeightedMean):
         return {"shares": shares / shares.sum()}
 
     def shares(self, round: Round, memory: Memory) -> tuple[Array, Memory]:
-        distances = gaps(round.statistics)
-        shifts = namespace(distances).zeros_like(memory["shares"])
-        shifts[beside(shifts, np.flatnonzero(round.sizes))] = distances - distances.mean()
-        shares = (memory["shares"] - self.beta * shifts).clip(min=0)
-        return shares, {"shares": shares / shares.sum()}
+        distances, before = gaps(round.statistics), memory["shares"]
+        if round.number == 1:
+            public = super().shares(round, memory)[0]
+            before = beside(before, public / public.sum())
+        shifts = namespace(distances).zeros_like(before)
+        shifts[beside(shifts, np.array(round.scheduled))] = distances - distances.mean()
+        shares = (before - self.beta * shifts).clip(min=0)
+        # A true-positive rate is off by about the noise over the positives that it is made of.
+        fewest = namespace(shares).amin(round.statistics[:, :, 1].sum(axis=2), axis=1)
+        errors = beside(fewest, round.statistics_noise) / fewest.clip(min=1)
+        return shares, {"shares": shares / shares.sum(), "errors": errors.clip(max=1)}
+
+    def metrics(self, memory: Memory) -> dict[str, float]:
+        shares = {f"algorithm/share/{client}": each for client, each in enumerate(memory["shares"])}
+        return shares | {"noise/algorithm": float(np.median(memory["errors"]))}
 
 
 def gaps(histograms: Array) -> Array:

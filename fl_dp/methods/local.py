@@ -1,6 +1,7 @@
 """`algorithm=local`: each client trains alone, which is what federating has to beat."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from fl_dp.federated.parts import Parts
 
 @dataclass(frozen=True)
 class Local(Algorithm):
+    aggregates: ClassVar = False
+
     def configure(self, parts: Parts) -> Parts:
         return replace(parts, aggregator=self)
 

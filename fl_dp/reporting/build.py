@@ -22,7 +22,15 @@ Paper = Callable[[Study], tuple[list[Section], list[str]]]
 
 # Drawing takes most of a report's time, and a paper brings its own figures.
 _MOST_CHARTS, _MOST_BESIDE_A_PAPER = 24, 6
-_NOT_OF_ROWS = ("privacy/", "training/", "decision/", "classes_predicted")
+_NOT_OF_ROWS = (
+    "privacy/",
+    "training/",
+    "decision/",
+    "algorithm/",
+    "constraint/",
+    "noise/",
+    "classes_predicted",
+)
 
 
 def write_report(

@@ -47,6 +47,11 @@ class Cell:
         return self.runs[0].tags[key]
 
     @property
+    def private(self) -> bool:
+        """Whether it has a budget, or a noise multiplier in place of one."""
+        return self["epsilon"] != math.inf
+
+    @property
     def chosen(self) -> dict[str, str]:
         """What tuning chose. In `settings` these read "tuned", so that a line joins its budgets."""
         return chosen_by_tuning(self.runs[0])

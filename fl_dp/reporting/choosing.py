@@ -84,7 +84,8 @@ def judged(cells: Sequence[Cell], metric: str) -> str:
 
 def _budget(cell: Cell) -> float:
     """What is spent differs by a hair between equal budgets, which must not decide the frontier."""
-    return cell["epsilon"] if value(cell, EPSILON) < math.inf else math.inf
+    spent = value(cell, EPSILON)
+    return (cell["epsilon"] or spent) if spent < math.inf else math.inf
 
 
 def _of_use(cell: Cell) -> bool:

@@ -1,7 +1,5 @@
 """What each budget costs, against the same setting without DP."""
 
-import math
-
 import pandas as pd
 
 from fl_dp.config.params import label
@@ -22,9 +20,9 @@ _ADVICE = (
 
 
 def cost_of_privacy(study: Study) -> list[Section]:
-    private = [cell for cell in study.cells if cell["epsilon"] < math.inf]
+    private = [cell for cell in study.cells if cell.private]
     plain = [cell for cell in study.cells if cell["mechanism"] == "none"]
-    plain += [c for c in study.cells if c["epsilon"] == math.inf and c["mechanism"] == "dpsgd"]
+    plain += [c for c in study.cells if not c.private and c["mechanism"] == "dpsgd"]
     pairs = {cell: base for cell in private if (base := _baseline(cell, plain, study.axes))}
     section = Section("What privacy costs")
     if pairs:

@@ -1,6 +1,5 @@
 """The figures that any experiment gets, against whatever it varied."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -73,7 +72,7 @@ def _numbered(name: str, count: int) -> str:
 
 def _no_dp_ends_the_line(cells: Sequence[Cell]) -> bool:
     """Whether there is one private mechanism, and only `none` stands for ε = ∞."""
-    kinds = {(cell["mechanism"], cell["epsilon"] == math.inf) for cell in cells}
+    kinds = {(cell["mechanism"], not cell.private) for cell in cells}
     return len(kinds) == 2 and ("none", True) in kinds and not all(plain for _, plain in kinds)
 
 
@@ -125,9 +124,9 @@ def _beside_the_claim(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Pane
         Line(
             f"claimed ε {name}".strip(),
             {
-                cell[panel.x]: estimate([cell["epsilon"]])
+                cell[panel.x]: estimate([cell["epsilon"] or cell.values("privacy/epsilon").max()])
                 for cell in line
-                if cell["epsilon"] < math.inf and panel.y in cell.metrics
+                if cell.private and panel.y in cell.metrics
             },
             colour,
             "--",

@@ -1,6 +1,5 @@
 """An experiment's runs, sorted into cells, and the settings that tell those apart."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -63,8 +62,8 @@ def in_order(value: object) -> tuple[int, Any]:
 def _telling_apart(cells: Sequence[Cell]) -> list[str]:
     """The settings that differ, but for the defaults that follow an option or the use of noise."""
     others = sorted({key for c in cells for key in c.settings} - {*_LEADING, *IDENTIFYING_TAGS})
-    private = [cell for cell in cells if cell["epsilon"] < math.inf]
-    plain = [cell for cell in cells if cell["epsilon"] == math.inf]
+    private = [cell for cell in cells if cell.private]
+    plain = [cell for cell in cells if not cell.private]
     same_defaults = [*split(private, COMPONENTS), *split(plain, COMPONENTS)]
     axes = [key for key in _LEADING if len({cell[key] for cell in cells} - {None}) > 1]
     axes += [key for key in others if any(len(split(alike, [key])) > 1 for alike in same_defaults)]
@@ -86,7 +85,7 @@ def comparable(cells: Iterable[Cell]) -> list[list[Cell]]:
     """Groups that may share a figure: those on one task, whose ε protects the same unit."""
     groups = []
     for on_task in split(cells, ["dataset", "dataset.target", "data.fingerprint"]):
-        private = [cell for cell in on_task if cell["epsilon"] < math.inf]
+        private = [cell for cell in on_task if cell.private]
         for unit in sorted({cell.tag("privacy.unit") for cell in private} or {""}, reverse=True):
             groups.append([c for c in on_task if c not in private or c.tag("privacy.unit") == unit])
     return groups

@@ -10,6 +10,7 @@ import pandas as pd
 import yaml
 
 from fl_dp.accounting.ledger import Charge
+from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.task import Task
@@ -58,6 +59,10 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str) -> None
     stored: dict[str, Any] = {"model": description, "classes": data.classes, "encoding": encoding}
     if chosen := chosen_in(run.state.history[-1]):
         stored |= {"decision": chosen, "format": MODEL_FORMAT}
+    if any(name.startswith(f"{GROUP_RULE[0]}/") for name in chosen):
+        stored["groups"] = {"columns": data.protected, "names": data.groups}
+    if "activation" in description:
+        stored["format"] = MODEL_FORMAT
     _write_json(folder / "model.json", stored)
 
 
@@ -87,7 +92,11 @@ def privacy_report(run: Run) -> dict[str, Any]:
         if ledger.statistics:
             client["statistics"] = _account(ledger.statistics)
             client["composition"] = "joint" if ledger.joint else "sum"
+        if each.absent:
+            client["rounds"] = [n for n in range(1, job.rounds + 1) if each.joins(n)]
         clients.append(client)
+    decision: dict[str, Any] = {"rows": "validation"}
+    decision |= dict(zip(("epsilon", "delta"), run.decision_budget or (), strict=False))
     return {
         "unit": job.mechanism.unit,
         "guarantee": job.guarantee,
@@ -97,6 +106,7 @@ def privacy_report(run: Run) -> dict[str, Any]:
         "cryptographic": isinstance(run.state.seed, Secret),
         "epsilon": _finite(float(run.spent[-1])),
         "clients": clients,
+        **({"decision": decision} if run.rounds_done and chosen_in(run.state.history[-1]) else {}),
     }
 
 

@@ -31,10 +31,12 @@ def _shares(names: Sequence[str], indices: np.ndarray, marked: int | None, mark:
     )
 
 
-def describe_validation(data: Dataset) -> None:
+def describe_validation(data: Dataset, charged: bool) -> None:
     say(
         f"  {data.validation_rows:,} of the training rows are set aside for validation. They are "
         "the server's, and ε does not cover them"
+        + ", but for the stored thresholds, which are chosen under DP"
+        * charged
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fl_dp.config.setup import Setup
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.source import Source
-from fl_dp.engines.select import Request
+from fl_dp.engines.select import Request, gpus
 from fl_dp.errors import UnavailableError
 from fl_dp.identity import value_key
 from fl_dp.methods.private_schema import PrivateSchema
@@ -54,6 +54,25 @@ def _uncovered(setup: Setup) -> str:
     )
 
 
+def _ignored_budget(setup: Setup) -> str:
+    ignored = "noise_multiplier" in setup.job.reads and "epsilon" in setup.axes
+    return "Where privacy.noise_multiplier is set, epsilon is ignored: read `ε spent`." * ignored
+
+
+def _slower_engine(loaded: Loaded) -> str:
+    """Why a job that left the choice open cannot have the fused kernels."""
+    job, request = loaded.setup.job, loaded.request
+    if job.engine not in ("auto", "lanes") or job.parts.solver:
+        return ""
+    if not job.model.dense:
+        return "  a model of your own takes the opacus engine, which is many times slower"
+    if request.cpu_engine != "lanes":
+        return "  seed=null needs a cryptographic generator, and so the slower tensor engine"
+    if "lanes" not in request.engines and request.device != "cpu" and gpus():
+        return "  model.hidden is too large for the GPU's fused kernel; the tensor engine is slower"
+    return ""
+
+
 class Loader:
     """It reads a dataset, and says what it found there, once for a whole sweep."""
 
@@ -77,11 +96,18 @@ class Loader:
         skipped = [f"Skipping {count:,} jobs. {error}" for error, count in missing.items()]
         if not loaded:
             raise UnavailableError("\n".join(skipped))
-        of_jobs = (text for s in loaded for text in (s.job.mechanism.warning, _uncovered(s)))
+        of_jobs = (
+            text
+            for s in loaded
+            for text in (s.job.mechanism.warning, _uncovered(s), _ignored_budget(s))
+        )
         for warning in (*skipped, *of_jobs):
             if warning not in self._warned:
                 self._warned.add(warning)
                 warn(warning)
+        for note in sorted({*map(_slower_engine, loaded.values())} - {"", *self._warned}):
+            self._warned.add(note)
+            say(note)
         return loaded
 
     def _read(self, setup: Setup) -> Dataset | UnavailableError:
@@ -104,7 +130,9 @@ class Loader:
         if (key := (whole, setup.validation)) not in self._splits:
             data = self._splits[key] = setup.validation.set_aside(whole, setup.source.split_seed)
             if data.validation_rows:
-                display.describe_validation(data)
+                display.describe_validation(
+                    data, setup.job.decision.charged and not setup.job.budget.noiseless
+                )
         return self._splits[key]
 
     def _fit(self, setup: Setup, data: Dataset) -> Loaded:

@@ -13,6 +13,7 @@ import pandas as pd
 from fl_dp.data.dataset import Dataset
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.federated.audit import verdict_in
+from fl_dp.federated.queries import MOSTLY_NOISE
 from fl_dp.runner.prepare import Sweep
 from fl_dp.spreadsheet import write_csv
 from fl_dp.terminal import say, warn
@@ -43,6 +44,13 @@ _AUDIT_MARKS = {
     "passed": "audit passed",
     "no power": "audit without power",
     "failed": "AUDIT FAILED",
+}
+# What would help a method whose statistics are mostly noise, by the setting that chose it.
+_REMEDIES = {
+    "algorithm": "Raise algorithm.statistics_share or epsilon, or lower nodes or rounds.",
+    "constraint": "Raise constraint.statistics_share or epsilon, or lower nodes.",
+    "decision": "Raise dataset.validation_fraction, or join small groups in dataset.protected.",
+    "privacy.clipping": "Raise epsilon or lower rounds, or use privacy.clipping=fixed.",
 }
 
 
@@ -122,6 +130,19 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
         yield f"Always guessing {guess}, has an accuracy of {accuracy:.3f} and an AUC of 0.5."
 
 
+def _noise_warnings(sweep: Sweep) -> Iterator[str]:
+    for key, remedy in _REMEDIES.items():
+        noisy = defaultdict(list)
+        for task in sweep.tasks:
+            if (error := sweep.outcomes[task].metrics.get(f"noise/{key}", 0)) > MOSTLY_NOISE:
+                noisy[task.params[key]].append(error)
+        for option, errors in noisy.items():
+            yield (
+                f"{key}={option} acts on statistics that are mostly noise, in {len(errors):,} "
+                f"job(s): a rate that it needs is uncertain by up to {max(errors):.2f}. {remedy}"
+            )
+
+
 def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     """Print the results, keep them in `folder`, and return the exit status."""
     table, outcomes = _table(sweep), sweep.outcomes
@@ -134,6 +155,8 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
         say(line)
     say()
     for warning in dict.fromkeys(outcome.warning for outcome in outcomes.values()):
+        warn(warning)
+    for warning in _noise_warnings(sweep):
         warn(warning)
     for task in sweep.tasks:
         if outcomes[task].status == "failed":

@@ -155,7 +155,7 @@ class _Session:
                 if run.ended and not run.failure:
                     model = run.one_model(run.model(run.state, run.rounds_done))
                     scorer = scorer or Scorer(run.data, run.architecture.hinge, engine)
-                    arrays[recorder] += [model, *scorer.predictions(model, run.state.history[-1])]
+                    arrays[recorder] += [model, *scorer.predictions(model, run)]
         return [
             _Snapshot(
                 recorder,

@@ -98,7 +98,7 @@ def test_every_option_gives_the_weights_of_opacus_beside_a_plain_lane(name, opti
                 *(x.scores(expected) for x in (engine, reference)), atol=1e-5
             )
         else:
-            assert np.abs(expected[0] - expected[-1]).max() > 1e-3
+            assert np.abs(expected[1:] - reference.train(plain)).max() > 1e-3
 
 
 @pytest.mark.parametrize(

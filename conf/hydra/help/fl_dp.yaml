@@ -21,7 +21,10 @@ template: |
 
     seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  baselines  rerun
     recipe=auto|fixed  training.lr .batch_size .local_epochs .l2 .class_weights .average
+    training.optimizer=sgd|adam .momentum  model.hidden .activation=relu|tanh
+    algorithm.weighting=size|equal|noise .participation  constraint.slack  decision.slack
     privacy.delta .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT
+    privacy.clipping=fixed|automatic|adaptive .noise_multiplier
     tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
     dataset.schema=held_out|declared|private  tracking.uri .experiment
 

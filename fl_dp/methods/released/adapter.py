@@ -66,7 +66,7 @@ class HookedRun(Run):
     def lanes(self, round: Round) -> list[Lane]:
         """From the federation, whose `clients` and `plans` a hook may have changed."""
         lanes = enumerate(self._federation.lanes())
-        return [_for_engine(lane, round.start(place)) for place, lane in lanes]
+        return [_for_engine(lane, round.start(place), self.parts.step) for place, lane in lanes]
 
     def solve(self, round: Round) -> Array:
         if not isinstance(self._mechanism, hooks.Mechanism):
@@ -87,8 +87,8 @@ class HookedRun(Run):
     def serve(self, models: Array, round: Round) -> State:
         return self._with_hooks_memory(super().serve(models, round))
 
-    def _noisy_answers(self, round: Round) -> Array:
-        return None if self._algorithm else super()._noisy_answers(round)
+    def _with_statistics(self, round: Round) -> Round:
+        return round if self._algorithm else super()._with_statistics(round)
 
     def _aggregate(self, models: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
         aggregator, federation = self.parts.aggregator, self._federation
@@ -106,8 +106,14 @@ class HookedRun(Run):
         return beside(models, np.asarray(weights, float)) - round.weights, memory
 
 
-def _for_engine(lane: hooks.Lane, start: Array) -> Lane:
-    step = ClientStep(lane.lr, lane.l2, tuple(lane.class_weights), lane.proximal)
+def _for_engine(lane: hooks.Lane, start: Array, usual: ClientStep) -> Lane:
+    step = replace(
+        usual,
+        lr=lane.lr,
+        l2=lane.l2,
+        class_weights=tuple(lane.class_weights),
+        proximal=lane.proximal,
+    )
     return Lane(start, np.array(lane.rows), lane.schedule, lane.streams, step)
 
 
@@ -150,9 +156,8 @@ class _Engine:
     def train(self, lanes: Sequence[hooks.Lane]) -> np.ndarray:
         if not lanes:
             return np.empty((0, len(self._run.state.weights)), np.float32)
-        return fetch(
-            self._engine.train([_for_engine(lane, self._put(lane.start)) for lane in lanes])
-        )
+        step = self._run.parts.step
+        return fetch(self._engine.train([_for_engine(x, self._put(x.start), step) for x in lanes]))
 
     def _scores(self, weights: np.ndarray, held_out: bool) -> np.ndarray:
         return fetch(self._engine.scores(self._put(weights[None]), held_out=held_out))

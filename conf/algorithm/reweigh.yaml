@@ -1,0 +1,2 @@
+_target_: fl_dp.methods.reweigh.Reweigh
+statistics_share: 0.1

@@ -1,0 +1,3 @@
+_target_: fl_dp.methods.rate_constraint.Odds
+slack: 0.02
+statistics_share: 0.2

@@ -1,0 +1,149 @@
+"""`decision=parity|odds`: the most accurate thresholds by group that keep the gap within the slack.
+
+As in Hardt, Price and Srebro (2016), a group's rule may mix thresholds, and so reach any point
+under its ROC curve's convex hull. A linear programme chooses the mixtures on the validation rows.
+
+With `private`, it sees those rows only through one Gaussian histogram of group, label and score, at
+the run's own ε and δ. No client holds them, so training keeps its whole budget.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from fl_dp.arrays import Array, beside, fetch
+from fl_dp.data.dataset import Dataset
+from fl_dp.errors import require
+from fl_dp.evaluation.decision import GROUP_RULE, Decision, Noise, log_odds, predict_by_group
+from fl_dp.evaluation.held_out import HeldOut
+
+_NEVER = 1e9  # a threshold that no score passes; JSON has no infinity
+_PRIVATE_CUTS = np.array([-4, -3, -2.25, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.25, 3, 4])
+
+
+class Hull(NamedTuple):
+    """One group's thresholds, from never to always, with the rows that lie above each."""
+
+    thresholds: np.ndarray
+    above: np.ndarray  # (label, thresholds)
+
+    @classmethod
+    def of(cls, cuts: np.ndarray, counts: np.ndarray) -> "Hull":
+        """From rising cuts, and (label, bins) counts of the rows below, between and above them."""
+        from scipy.optimize import isotonic_regression
+
+        ends, rows = np.concatenate([[-_NEVER], cuts, [_NEVER]]), counts.sum(axis=0)
+        filled = np.flatnonzero(rows > 0)
+        if not len(filled):
+            return cls(np.zeros(1), np.zeros((2, 1)))
+        fit = isotonic_regression(counts[1, filled] / rows[filled], weights=rows[filled])
+        kept = np.array([0, *filled[fit.blocks[1:-1]], len(rows)])
+        above = np.pad(counts[:, ::-1].cumsum(axis=1), ((0, 0), (1, 0)))[:, ::-1]
+        return cls(ends[kept][::-1], above[:, kept][:, ::-1])
+
+
+@dataclass(frozen=True)
+class ParityThresholds(Decision):
+    slack: float
+    private: bool = False
+
+    name: ClassVar[str] = "parity"
+    # Each kind of rate, by the labels whose rows it counts.
+    rates: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1),)
+
+    def __post_init__(self) -> None:
+        require(0 <= self.slack <= 1, "decision.slack", self.slack, "give a gap from 0 to 1.")
+
+    @property
+    def charged(self) -> bool:
+        return self.private
+
+    def check(self, data: Dataset) -> None:
+        advice = f"a threshold needs two classes, and there are {len(data.classes):,}; use argmax."
+        require(len(data.classes) == 2, "decision", self.name, advice)
+        require(data.groups, "decision", self.name, "it needs groups; set dataset.protected.")
+        advice = "it needs validation rows of both classes; raise dataset.validation_fraction."
+        require(len(set(data.validation.labels)) == 2, "decision", self.name, advice)
+
+    def choose(
+        self, scores: Array, validation: HeldOut, noise: Noise | None = None
+    ) -> dict[str, Array]:
+        """It waits for the device, since the programme is solved on the host."""
+        rows, names = validation.on_host, validation.group_names
+        rules = []
+        for odds in np.nan_to_num(fetch(log_odds(scores)).astype(float)):
+            own = [
+                (odds[rows.groups == g], rows.labels[rows.groups == g]) for g in range(len(names))
+            ]
+            rules.append(self._rules([_hull(*each, noise) for each in own]))
+        table = beside(scores, np.array(rules))
+        return {
+            f"{part}/{name}": table[:, group, place]
+            for group, name in enumerate(names)
+            for place, part in enumerate(GROUP_RULE)
+        }
+
+    def _rules(self, hulls: list[Hull]) -> list[np.ndarray]:
+        """The unknowns are each threshold's chance, and then a centre for each kind of rate."""
+        from scipy.linalg import block_diag
+        from scipy.optimize import linprog
+
+        kinds, centres = np.array(self.rates), np.eye(len(self.rates))
+        counted = [kinds @ hull.above for hull in hulls]
+        rates = block_diag(*(each / each[:, -1:].clip(min=1e-9) for each in counted))
+        defined = np.concatenate([each[:, -1] >= 1 for each in counted])
+        off_centre = np.hstack([rates, -np.tile(centres, (len(hulls), 1))])[defined]
+        whole = block_diag(*(np.ones(len(hull.thresholds)) for hull in hulls))
+        errors = np.concatenate([hull.above[0] - hull.above[1] for hull in hulls])
+        found = linprog(
+            np.pad(errors, (0, len(kinds))),
+            np.vstack([off_centre, -off_centre]),
+            np.full(2 * len(off_centre), self.slack / 2),
+            np.pad(whole, ((0, 0), (0, len(kinds)))),
+            np.ones(len(hulls)),
+            method="highs-ds",
+        )
+        chances = np.split(found.x, np.cumsum([len(hull.thresholds) for hull in hulls]))
+        return [_rule(hull.thresholds, own) for hull, own in zip(hulls, chances, strict=False)]
+
+    def predict(self, scores: Array, chosen: dict[str, Array], rows: HeldOut) -> Array:
+        return predict_by_group(scores, chosen, rows.group_names, rows.groups, rows.coins)
+
+    def metrics(self, validation: HeldOut, noise: Noise | None) -> dict[str, float]:
+        """The standard error of the least certain rate, from few rows and from any noise."""
+        rows, groups = validation.on_host, len(validation.group_names)
+        cells = np.bincount(2 * (rows.groups + 1) + rows.labels, minlength=2 * groups + 2)
+        fewest = max((cells[2:].reshape(groups, 2) @ np.array(self.rates).T).min(), 1)
+        added = noise.std**2 * (len(_PRIVATE_CUTS) + 1) / 4 if noise else 0.0
+        return {"noise/decision": min(math.sqrt(fewest / 4 + added) / fewest, 1)}
+
+
+@dataclass(frozen=True)
+class OddsThresholds(ParityThresholds):
+    name: ClassVar[str] = "odds"
+    rates: ClassVar[tuple[tuple[int, int], ...]] = (1, 0), (0, 1)
+
+
+def _hull(odds: np.ndarray, labels: np.ndarray, noise: Noise | None) -> Hull:
+    """Without noise, a cut lies halfway between each two scores."""
+    from scipy.optimize import isotonic_regression
+
+    distinct = np.unique(odds)
+    cuts = _PRIVATE_CUTS if noise else (distinct[:-1] + distinct[1:]) / 2
+    cells = 2 * np.searchsorted(cuts, odds) + labels
+    counts = np.bincount(cells, minlength=2 * len(cuts) + 2).reshape(-1, 2).T.astype(float)
+    if noise:  # the nearest counts that are not negative, in their running sums
+        sums = (counts + noise.draw(counts.shape)).cumsum(axis=1)
+        rising = np.array([isotonic_regression(each).x for each in sums]).clip(min=0)
+        counts = np.diff(rising, prepend=0)
+    return Hull.of(cuts, counts)
+
+
+def _rule(thresholds: np.ndarray, chances: np.ndarray) -> np.ndarray:
+    """As `GROUP_RULE`. A vertex of the programme mixes at most three of a group's thresholds."""
+    likeliest = np.argsort(-chances, kind="stable")[:3]
+    used = np.sort(likeliest[chances[likeliest] > 1e-9])[::-1]
+    passed = np.pad(chances[used].cumsum() / chances[used].sum(), (0, 3 - len(used)), "edge")
+    return np.concatenate([np.pad(thresholds[used], (0, 3 - len(used)), "edge"), passed[:2]])

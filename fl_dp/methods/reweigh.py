@@ -1,0 +1,74 @@
+"""Reweighing (Kamiran and Calders 2012): weights under which group and label are independent.
+
+A row's weight is P(group)·P(label) / P(group, label), in the clients' pooled noisy counts. The
+first round is unweighted. Each later one uses the mean of the counts so far.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from fl_dp.arrays import Array
+from fl_dp.data.dataset import Dataset
+from fl_dp.engines.lane import Lane
+from fl_dp.errors import require
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.context import Memory
+from fl_dp.federated.parts import Parts
+from fl_dp.federated.queries import Answers, ScoredRows, count_sensitivity
+from fl_dp.methods import group_counts
+
+
+@dataclass(frozen=True)
+class Reweigh(Algorithm):
+    statistics_share: float
+
+    def __post_init__(self) -> None:
+        share, advice = self.statistics_share, "give a number between 0 and 1."
+        require(0 < share < 1, "algorithm.statistics_share", share, advice)
+
+    def check(self, data: Dataset) -> None:
+        require(data.groups, "algorithm", "reweigh", "it needs groups; set dataset.protected.")
+
+    def configure(self, parts: Parts) -> Parts:
+        return replace(parts, controllers=(*parts.controllers, Weights(self.statistics_share)))
+
+
+@dataclass(frozen=True)
+class Weights:
+    budget_share: float
+
+    setting: ClassVar = "algorithm", "reweigh"
+
+    def sensitivity(self, neighbours: str) -> float:
+        return count_sensitivity(neighbours)
+
+    def init(self, clients: int, groups: int) -> Memory:
+        memory = {"weights": np.ones((groups, 2)), "variances": np.zeros(clients)}
+        return memory | group_counts.no_sizes(clients, groups, 2)
+
+    def answer(self, rows: ScoredRows, memory: Memory) -> Array:
+        return group_counts.counts_by_group(rows, rows.labels, len(memory["weights"])).sum(axis=-1)
+
+    def update(self, answers: Answers, memory: Memory) -> Memory:
+        kept, variances = (
+            group_counts.with_sizes(memory, answers, answers.values),
+            memory["variances"].copy(),
+        )
+        places = [client.index for client in answers.clients]
+        variances[places] = answers.noise**2 / kept["answers"][places]
+        noise, counts = np.sqrt(variances.sum()), kept["sizes"].sum(axis=0).clip(min=1)
+        independent = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / counts.sum()
+        # A count that is mostly noise leaves its weight near 1.
+        weights = (independent * counts + noise**2) / (counts**2 + noise**2)
+        weights, error = weights.clip(max=group_counts.MOST_WEIGHT), noise / counts.min()
+        return kept | {"weights": weights, "variances": variances, "error": np.minimum(error, 1)}
+
+    def steer(self, lane: Lane, memory: Memory) -> Lane:
+        return group_counts.weighted(lane, memory["weights"])
+
+    def metrics(self, memory: Memory, groups: Sequence[str]) -> dict[str, float]:
+        weights = group_counts.weight_metrics("algorithm", memory["weights"], groups)
+        return weights | {"noise/algorithm": memory["error"]}
