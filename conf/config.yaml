@@ -27,9 +27,9 @@ local_metrics: false
 baselines: false
 recipe: auto
 
-# A null here takes its value from the `tuned` rules: those below, then the dataset's, the
-# mechanism's, the audit's, the decision's and tune's. A rule applies to jobs that have every trait in
-# its name: any, linear, clipped or unclipped (whether each row's gradient is clipped), the
+# A null here takes its value from the `tuned` rules: those below, then those of the dataset, the
+# algorithm, the mechanism, the audit, the decision and tune. A rule applies to jobs that have every
+# trait in its name: any, linear, clipped or unclipped (whether each row's gradient is clipped), the
 # recipe, and held_out (where that is dataset.schema).
 training:
   lr: null
@@ -48,7 +48,7 @@ privacy:
   budgets: {}
   noise_multiplier: null  # if given, epsilon follows from it
   clipping: fixed
-  clip_quantile: 0.9
+  clip_quantile: 0.95
 tuned:
   any:
     training: {batch_size: 256, local_epochs: 1, l2: 0}

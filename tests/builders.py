@@ -37,6 +37,19 @@ def synthetic(rows=300, features=6, classes=2, density=1.0, seed=0):
     return Dataset(split(rows), split(200), tuple(map(str, range(classes))), ("a", "b", "c"))
 
 
+def unequal(rows, groups=3):
+    """Synthetic groups whose labels differ, and which the inputs nearly give away."""
+    generator = np.random.default_rng(0)
+
+    def split(count):
+        own, x = generator.integers(0, groups, count), generator.normal(size=(count, 2))
+        labels = 1 * (x @ [1.5, 1] + 1.5 * own - 1.5 + generator.logistic(size=count) > 0)
+        told = np.eye(groups)[own] + generator.normal(size=(count, groups)) / 10
+        return Split(np.hstack([x, told]).astype(np.float32), labels, own)
+
+    return Dataset(split(rows), split(400), ("no", "yes"), ("a", "b", "c")[:groups])
+
+
 def people(rows=400, seed=0):
     """A synthetic table with numbers, categories, dates and gaps."""
     generator = np.random.default_rng(seed)

@@ -1,1 +1,4 @@
 _target_: fl_dp.methods.scaffold.Scaffold
+tuned:
+  any:
+    algorithm: {weighting: noise}

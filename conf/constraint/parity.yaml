@@ -1,3 +1,3 @@
 _target_: fl_dp.methods.rate_constraint.Parity
 slack: 0.02
-statistics_share: 0.2
+statistics_share: 0.1

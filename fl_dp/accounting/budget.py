@@ -20,7 +20,7 @@ class Privacy:
     budgets: dict[str, float] = field(default_factory=dict, compare=False)
     noise_multiplier: float | None = field(default=None, metadata=_NEUTRAL)  # in place of ε
     clipping: Literal["fixed", "automatic", "adaptive"] = field(default="fixed", metadata=_NEUTRAL)
-    clip_quantile: float = field(default=0.9, metadata=_NEUTRAL)
+    clip_quantile: float = field(default=0.95, metadata=_NEUTRAL)
 
     def __post_init__(self) -> None:
         advice = "give a positive number, or inf for no privacy."

@@ -168,7 +168,8 @@ def _model(kind: Any, node: Tree) -> Any:
 
 def _fill_defaults(tree: Tree, traits: set[str]) -> None:
     """Fill what is still null from the rules that apply. The last such rule wins."""
-    owners = tree, *(tree[group] for group in ("dataset", "mechanism", "audit", "decision", "tune"))
+    groups = "dataset", "algorithm", "mechanism", "audit", "decision", "tune"
+    owners = tree, *(tree[group] for group in groups)
     rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
     for condition, sections in reversed(rules):
         if traits.issuperset(condition.split()):

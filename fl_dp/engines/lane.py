@@ -3,13 +3,14 @@
 Every engine takes the same step, for a Poisson batch of the lane's rows:
 
     room = clip_norm / ‖gradient‖
-    clipped_sum = Σ gradient · min(row_weight · min(1, room), room)
+    clipped_sum = Σ gradient · min(|row_weight| · min(1, room), room)
     gradient = (clipped_sum + noise_multiplier · clip_norm · noise) / batch_size
     gradient += l2 · weights + proximal · (weights − start) + drift
     weights -= lr · optimiser(gradient)
 
-So no row adds more than the clip norm, whatever its weight. Automatic clipping (Bu et al. 2023)
-leaves out the min with 1. The optimiser starts afresh in every round.
+So no row adds more than the clip norm, whatever its weight. A negative weight swaps its label: for
+the positive class, or from that for the first. Automatic clipping (Bu et al. 2023) leaves out the
+min with 1. The optimiser starts afresh in every round.
 
 Adam (Kingma and Ba 2015) takes the noise's variance Φ off its second moment v (Tang et al. 2024),
 and divides by the root of max(v − Φ, ADAM_FLOOR_OF_NOISE · Φ, ADAM_FLOOR).
@@ -61,12 +62,12 @@ class ClientStep:
     def weight_by_cell(self, groups: int) -> np.ndarray:
         """In the order of `cells_of`."""
         own = self.group_weights or ((1.0, 1.0),) * max(groups, 1)
-        return np.array([(1.0, 1.0), *own]).ravel().clip(min=0)
+        return np.array([(1.0, 1.0), *own]).ravel()
 
     def weight_by_class(self, classes: int) -> np.ndarray:
         """At most 1, so that weighting a clipped gradient cannot lengthen it."""
         weights = np.array(self.class_weights or (1.0,) * classes)
-        return weights / max(weights.max(), 1.0)
+        return weights / max(abs(weights).max(), 1.0)
 
 
 def cells_of(rows: Split) -> np.ndarray:

@@ -123,7 +123,7 @@ class OpacusEngine:
         by_class = lane.step.weight_by_class(len(self._data.classes))
         weights = np.where(labels < 0, 1.0, by_class[labels.clip(0)])
         for group, (others, positives) in enumerate(lane.step.group_weights):
-            own = np.where(labels == POSITIVE, positives, others).clip(min=0)
+            own = np.where(labels == POSITIVE, positives, others)
             weights *= np.where(groups == group, own, 1.0)
         return weights
 
@@ -137,6 +137,8 @@ class OpacusEngine:
     ) -> torch.Tensor:
         """A weight above 1 applies before clipping, and any other after it."""
         features, labels = self._features[batch], self._labels[batch]
+        if weight < 0:
+            labels, weight = torch.where(labels == POSITIVE, 0, POSITIVE), -weight
         if clipper is None:
             loss = self._loss(module(features), labels.clamp(min=0))
             parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)

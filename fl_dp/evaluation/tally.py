@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fl_dp.arrays import Array, count, namespace
-from fl_dp.data.dataset import POSITIVE
+from fl_dp.data.dataset import POSITIVE, Split
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +19,13 @@ def count_outcomes(groups: Array, labels: Array, predictions: Array, group_count
     """(models, group, label is positive, prediction is positive), for (models, rows)."""
     cells = 4 * groups + 2 * (labels == POSITIVE) + (predictions == POSITIVE)
     return count(cells, 4 * group_count).reshape(-1, group_count, 2, 2)
+
+
+def fewest_rows(rows: Split, group_count: int, by_label: bool) -> int:
+    """In any group, or else among any group's positives or its other rows; at least 1."""
+    cells = count_outcomes(rows.groups + 1, rows.labels, rows.labels[None], group_count + 1)
+    sizes = cells[0, 1:].sum(axis=-1)
+    return max(int((sizes if by_label else sizes.sum(axis=-1)).min()), 1)
 
 
 def ratio(top: Array, bottom: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fl_dp.engines.lane import ADAM_FLOOR_OF_NOISE, ClientStep
 from fl_dp.federated.context import Client
-from fl_dp.federated.parts import Aggregator, WeightedMean
+from fl_dp.federated.parts import Aggregator, Parts, WeightedMean
 
 RATE, CLIP_NORM = "training.lr", "privacy.clip_norm"
 PROVISIONAL = {RATE: 0.5, CLIP_NORM: 4.0}  # what a job holds until its clients are known
@@ -33,6 +33,7 @@ class Descent:
     steps: float
     noise: float  # the standard deviation that they add to one weight
     step_noise: float  # and that in one step's gradient
+    evenness: float = 1.0  # the clients' mean steps, over their mean by shares
 
     @classmethod
     def of(
@@ -51,7 +52,8 @@ class Descent:
         shares = aggregator.public_shares(clients, weights) * joined.T
         shares = shares / shares.sum(axis=1, keepdims=True)  # (rounds, clients)
         whole = math.sqrt((shares**2 @ (steps * noise**2)).sum())
-        return cls(sizes.sum(), (shares @ steps).sum(), whole, (shares @ noise).mean())
+        evenness = min(steps.mean() / (shares @ steps).mean(), 1.0)
+        return cls(sizes.sum(), (shares @ steps).sum(), whole, (shares @ noise).mean(), evenness)
 
     def clip_norm(self, step: ClientStep) -> float:
         """Clipping biases the gradient and noise grows with the clip norm, so the norm rises as
@@ -62,12 +64,14 @@ class Descent:
         wanted = math.sqrt(signal_to_noise / _SIGNAL_TO_NOISE_AT_CLIP_ONE)
         return float(np.clip(wanted, *_CLIP_NORMS))
 
-    def rate(self, clip_norm: float, step: ClientStep) -> float:
+    def rate(self, clip_norm: float, parts: Parts) -> float:
         """The largest that keeps the noise in a weight small. With no noise it is the same as with
         very little."""
         for_noise = _NOISE_IN_A_WEIGHT / (self.noise * clip_norm) if self.noise else math.inf
         plain = float(min(_MOST_RATE, for_noise, self.rows / _ROWS_FOR_A_UNIT_STEP / self.steps))
-        if step.adam:
+        if parts.drift:  # an update says little of its gradients once the steps have converged
+            return plain * self.evenness
+        if parts.step.adam:
             floor = ADAM_FLOOR_OF_NOISE * (self.step_noise * clip_norm) ** 2
             return plain * math.sqrt(floor + _USUAL_GRADIENT**2)
-        return plain * (1 - step.momentum)
+        return plain * (1 - parts.step.momentum)

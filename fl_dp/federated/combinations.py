@@ -75,7 +75,9 @@ def _check_sharing(job: "Job") -> None:
     algorithm = job.algorithm
     if algorithm.weighting == "noise":
         require(job.follows_ledgers, "algorithm.weighting", "noise", _HOOKS)
-        require(_takes_plain_steps(job), "algorithm.weighting", "noise", _PLAIN_STEPS)
+        advice = "it weighs the noise of local steps, and this mechanism's is elsewhere; use size."
+        elsewhere = job.parts.solver or job.parts.postprocessors
+        require(not elsewhere, "algorithm.weighting", "noise", advice)
     if algorithm.participation < 1:
         for holds, advice in (
             (job.follows_ledgers, _HOOKS),

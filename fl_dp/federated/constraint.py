@@ -1,5 +1,6 @@
 """The `constraint` group: what training must keep to."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -18,3 +19,8 @@ class Constraint:
 
     def configure(self, parts: Parts) -> Parts:
         return parts
+
+    def violation(self, metrics: Mapping[str, float], data: Dataset) -> float:
+        """How far a tuning trial clearly breaks it on the validation rows. This counts against the
+        trial, which would otherwise win by ignoring the constraint."""
+        return 0.0

@@ -142,9 +142,9 @@ class Job:
 
     def with_automatic(self, descent: Descent) -> "Job":
         """The job with a number worked out for each of its `automatic` settings."""
-        step, clip_norm = self.parts.step, self.privacy.clip_norm
-        clip_norm = descent.clip_norm(step) if CLIP_NORM in self.automatic else clip_norm
-        lr = descent.rate(clip_norm, step) if RATE in self.automatic else self.training.lr
+        parts, clip_norm = self.parts, self.privacy.clip_norm
+        clip_norm = descent.clip_norm(parts.step) if CLIP_NORM in self.automatic else clip_norm
+        lr = descent.rate(clip_norm, parts) if RATE in self.automatic else self.training.lr
         privacy = replace(self.privacy, clip_norm=clip_norm)
         return replace(self, training=replace(self.training, lr=lr), privacy=privacy)
 

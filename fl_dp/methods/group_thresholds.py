@@ -18,6 +18,7 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.errors import require
 from fl_dp.evaluation.decision import GROUP_RULE, Decision, Noise, log_odds, predict_by_group
 from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.evaluation.tally import fewest_rows
 
 _NEVER = 1e9  # a threshold that no score passes; JSON has no infinity
 _PRIVATE_CUTS = np.array([-4, -3, -2.25, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.25, 3, 4])
@@ -113,9 +114,7 @@ class ParityThresholds(Decision):
 
     def metrics(self, validation: HeldOut, noise: Noise | None) -> dict[str, float]:
         """The standard error of the least certain rate, from few rows and from any noise."""
-        rows, groups = validation.on_host, len(validation.group_names)
-        cells = np.bincount(2 * (rows.groups + 1) + rows.labels, minlength=2 * groups + 2)
-        fewest = max((cells[2:].reshape(groups, 2) @ np.array(self.rates).T).min(), 1)
+        fewest = fewest_rows(validation.on_host, len(validation.group_names), len(self.rates) > 1)
         added = noise.std**2 * (len(_PRIVATE_CUTS) + 1) / 4 if noise else 0.0
         return {"noise/decision": min(math.sqrt(fewest / 4 + added) / fewest, 1)}
 

@@ -8,11 +8,13 @@ too, and come from the same counts.
 The constraint is that every rate lies within half the slack of some centre. A group's tilt is its
 multiplier over its size: the extra cost of calling one of its rows positive. The dual of that
 constraint has Σ size·tilt = 0 and the penalty slack/2·Σ size·|tilt|, and the tilts take a proximal
-step of ascent in it after each round.
+step of ascent in it after each round. A noisy model follows them late, so the clients are given
+tilts that are some steps ahead, as in an augmented Lagrangian. That lead is halved whenever the
+rates swing past each other.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -23,17 +25,18 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Lane
 from fl_dp.errors import require
 from fl_dp.evaluation.decision import predict
+from fl_dp.evaluation.tally import fewest_rows
 from fl_dp.federated.constraint import Constraint
 from fl_dp.federated.context import Memory
 from fl_dp.federated.parts import Parts
 from fl_dp.federated.queries import Answers, ScoredRows, count_sensitivity
 from fl_dp.methods import group_counts
 
-_GAIN = 0.5
-_LEAD = 1.0
-_DECAY = 10.0
+# Chosen on Adult's training and validation rows.
+_GAIN = 0.3
+_LEAD = 4.0  # in steps of ascent
 _LEAST_VARIANCE = 0.05
-_TRUSTED_ERROR = 0.1
+_TRUSTED_ERROR = 0.2  # a group whose rate is this uncertain moves at half the speed
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Parity(Constraint):
     statistics_share: float
 
     name: ClassVar[str] = "parity"
+    gap: ClassVar[str] = "demographic_parity_difference"
     by_label: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -63,13 +67,20 @@ class Parity(Constraint):
     def configure(self, parts: Parts) -> Parts:
         return replace(parts, controllers=(*parts.controllers, self))
 
+    def violation(self, metrics: Mapping[str, float], data: Dataset) -> float:
+        """Beyond two standard errors of the smallest group's rate."""
+        fewest = fewest_rows(data.validation, len(data.groups), self.by_label)
+        gap = metrics.get(f"validation/fairness/{self.gap}", math.nan)
+        return float(np.fmax(gap - self.slack - 1 / math.sqrt(fewest), 0))
+
     def sensitivity(self, neighbours: str) -> float:
         return count_sensitivity(neighbours)
 
     def init(self, clients: int, groups: int) -> Memory:
         shape = 1 + self.by_label, groups  # a row for each kind of rate
-        tilts = {"tilts": np.zeros(shape), "ahead": np.zeros(shape), "rounds": np.zeros(())}
-        return tilts | group_counts.no_sizes(clients, *shape)
+        memory = {name: np.zeros(shape) for name in ("tilts", "ahead", "excess")}
+        memory |= {name: np.zeros(()) for name in ("rounds", "swings")}
+        return memory | group_counts.no_sizes(clients, *shape)
 
     def answer(self, rows: ScoredRows, memory: Memory) -> Array:
         """(kind of rate, group, prediction is positive)."""
@@ -85,23 +96,28 @@ class Parity(Constraint):
         pooled = (counts[..., 1].sum(axis=1) / sizes.sum(axis=1)).clip(0, 1)[:, None]
         # Written so, an error in a group's size changes its excess by a factor, but not in sign.
         excess = (((1 - pooled) * counts[..., 1] - pooled * counts[..., 0]) / sizes).clip(-1, 1)
-        errors, rounds = answers.pooled_noise / sizes, memory["rounds"] + 1
+        errors, before = answers.pooled_noise / sizes, memory["excess"]
+        swung = (excess * before < 0) & (abs(excess - before) > 3 * errors + self.slack)
+        rounds, swings = memory["rounds"] + 1, memory["swings"] + swung.any()
         # A weight moves the log-odds, and so a rate in proportion to rate·(1 − rate).
-        gains = _GAIN / np.maximum(pooled * (1 - pooled), _LEAST_VARIANCE)
-        gains = gains * present / (1 + (errors / _TRUSTED_ERROR) ** 2) / (1 + rounds / _DECAY)
+        gain = (
+            _GAIN
+            * _scale(memory["tilts"], sizes)
+            / max((pooled * (1 - pooled)).max(), _LEAST_VARIANCE)
+        )
+        gains = gain * present / (1 + (errors / _TRUSTED_ERROR) ** 2)
         tilts = self._bounded(ascend(memory["tilts"], excess, gains, sizes, self.slack))
-        ahead = self._bounded(ascend(tilts, excess, _LEAD * gains, sizes, self.slack))
-        error = np.minimum(errors.max() / math.sqrt(rounds), 1)
-        return kept | {"tilts": tilts, "ahead": ahead, "rounds": rounds, "error": error}
+        ahead = self._bounded(ascend(tilts, excess, _LEAD / 2**swings * gains, sizes, self.slack))
+        kept |= {"tilts": tilts, "ahead": ahead, "excess": excess, "swings": swings}
+        return kept | {"rounds": rounds, "error": np.minimum(errors.max() / math.sqrt(rounds), 1)}
 
     def _bounded(self, tilts: np.ndarray) -> np.ndarray:
-        """So that no weight is negative, or very large."""
-        far = group_counts.MOST_WEIGHT - 1
-        low, high = np.array([[[-1], [-far]], [[far], [1]]])
-        return tilts.clip(low, high) if self.by_label else tilts.clip(-1, 1)
+        return tilts.clip(-group_counts.MOST_WEIGHT, group_counts.MOST_WEIGHT)
 
     def _weights(self, memory: Memory) -> np.ndarray:
-        return np.stack([1 + memory["ahead"][0], 1 - memory["ahead"][-1]], axis=1)
+        """Beyond a tilt of 1, a weight is negative, and the row trains towards the other label."""
+        weights = np.stack([1 + memory["ahead"][0], 1 - memory["ahead"][-1]], axis=1)
+        return weights / _scale(memory["ahead"], memory["sizes"].sum(axis=0))
 
     def steer(self, lane: Lane, memory: Memory) -> Lane:
         return group_counts.weighted(lane, self._weights(memory))
@@ -116,7 +132,13 @@ class Odds(Parity):
     """Both the false-positive and the true-positive rates."""
 
     name: ClassVar[str] = "odds"
+    gap: ClassVar[str] = "equalized_odds_difference"
     by_label: ClassVar[bool] = True
+
+
+def _scale(tilts: np.ndarray, sizes: np.ndarray) -> float:
+    """About the mean size of the rows' weights. Divided by this, they leave the rate as it is."""
+    return float(np.average(abs(tilts).clip(min=1), weights=sizes.clip(min=1)))
 
 
 def ascend(
@@ -128,7 +150,7 @@ def ascend(
         moved = tilts + gains * (rates - centres)
         return np.sign(moved) * (abs(moved) - gains * slack / 2).clip(min=0)
 
-    low, high = np.full((2, len(tilts), 1), [[[-2.0]], [[2.0]]])
+    low, high = np.full((2, len(tilts), 1), [[[-100.0]], [[100.0]]])
     for _ in range(40):
         middle = (low + high) / 2
         above = (sizes * around(middle)).sum(axis=1, keepdims=True) > 0

@@ -1,7 +1,7 @@
 """`tune=grid`: run each point's trials, and choose among them on the validation rows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -27,6 +27,8 @@ from fl_dp.runner.prepare import Sweep
 from fl_dp.terminal import say, warn
 from fl_dp.tracking.runs import NOISE_TAG, TUNED_TAG
 
+_MOST_WARNINGS = 10
+
 
 class Tuned(NamedTuple):
     winners: dict[Setup, Loaded]
@@ -48,11 +50,18 @@ def tune(
         raise FlDpError(f"Trials could not be stored ({lost[0]}). Run the same command to go on.")
 
     keys, chosen = [key for key in varied(list(jobs)) if key != "seed"], {}
+    edges: list[str] = []
     for setup, search in by_job.items():
         if (point := id(search)) not in chosen:
             outcomes = [done.outcomes[done.task_of[trial]] for _, trial in search.trials]
             scores = [each.metrics.get(metrics[point], math.nan) for each in outcomes]
-            values = _choose(search, metrics[point], scores, run_name(jobs[setup].setup, keys))
+            penalties = [
+                trial.job.constraint.violation(outcome.metrics, trials[trial].data)
+                for (_, trial), outcome in zip(search.trials, outcomes, strict=True)
+            ]
+            name = run_name(jobs[setup].setup, keys)
+            values = _choose(search, metrics[point], scores, penalties, name)
+            edges += _on_the_edge(search, values, name)
             chosen[point] = values, _spending(search, trials, setup)
             tuned.trial_runs[setup] = [each.run_id for each in outcomes]
         values, spending = chosen[point]
@@ -63,6 +72,10 @@ def tune(
             winner, job=replace(winner.job, tuning=spending), axes=setup.axes, tags=tags
         )
         tuned.winners[setup] = loader.load([winner])[winner]
+    for edge in edges[:_MOST_WARNINGS]:
+        warn(edge)
+    if len(edges) > _MOST_WARNINGS:
+        warn(f"{len(edges) - _MOST_WARNINGS:,} more of the values above are on the edge of a grid.")
     return tuned
 
 
@@ -80,8 +93,12 @@ def _metric(loaded: Loaded) -> str:
     return f"validation/{found}"
 
 
-def _choose(search: Search, metric: str, scores: list[float], point: str) -> dict[str, Any]:
-    best = min(range(len(scores)), key=lambda trial: badness(metric, scores[trial]))
+def _choose(
+    search: Search, metric: str, scores: list[float], penalties: list[float], point: str
+) -> dict[str, Any]:
+    best = min(
+        range(len(scores)), key=lambda trial: badness(metric, scores[trial]) + penalties[trial]
+    )
     if math.isnan(scores[best]):
         raise FlDpError(
             f"{point}: no trial gave a {metric}. They failed, or the validation rows are too few; "
@@ -89,15 +106,18 @@ def _choose(search: Search, metric: str, scores: list[float], point: str) -> dic
         )
     values = search.trials[best][0]
     say(f"  {point}: {label(values) or 'nothing to tune'}, with {metric} {scores[best]:.3f}")
+    return values
+
+
+def _on_the_edge(search: Search, values: dict[str, Any], point: str) -> Iterator[str]:
     for key, value in values.items():
         tried = search.axes[key]
         numbers = all(type(each) in (int, float) for each in tried)
         if numbers and len(tried) > 1 and value and value in (min(tried), max(tried)):
-            warn(
+            yield (
                 f"{point}: the best {key}, {value:g}, is on the edge of the grid, so a better one "
                 f"may lie beyond it. Widen tune.space.{key}; finished trials are kept."
             )
-    return values
 
 
 def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> Spending:

@@ -66,7 +66,7 @@ def test_lanes_give_the_weights_and_scores_of_opacus(name, network, density):
         np.testing.assert_allclose(engine.scores(expected, held_out), scores, atol=rounding)
 
 
-GROUP_WEIGHTS = (0.0, 3.0), (1.5, 0.25), (1.0, 1.0)
+GROUP_WEIGHTS = (0.0, 3.0), (1.5, 0.25), (-0.5, -2.0)
 OPTIONS = {
     "momentum": {"momentum": 0.8},
     "adam": {"adam": True, "lr": 0.01},

@@ -20,7 +20,11 @@ from fl_dp.methods.dpsgd import ClipOnly
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.fedadam import FedAdam
 from fl_dp.methods.fedavgm import FedAvgM
+from fl_dp.methods.group_thresholds import OddsThresholds
+from fl_dp.methods.rate_constraint import Odds
 from fl_dp.methods.released.settings import adapted
+from fl_dp.methods.reweigh import Reweigh
+from fl_dp.methods.scaffold import Scaffold
 from fl_dp.models.dense import Mlp, Svm
 from fl_dp.runner.checkpoint import Checkpoint
 from tests.builders import budget, job, started, synthetic, trained
@@ -104,20 +108,28 @@ def test_tiny_clients_train_and_empty_ones_sit_out():
 
 
 @pytest.mark.parametrize(
-    "algorithm",
-    [FairFed("size", 0.5, 0.1), FedAvgM("size", 1, 0.5), FedAdam("size", 0.1, 0.9, 0.99, 1e-3)],
+    "method",
+    [
+        {"algorithm": FairFed("size", 0.5, 0.1)},
+        {"algorithm": FedAvgM("size", 1, 0.5)},
+        {"algorithm": FedAdam("size", 0.1, 0.9, 0.99, 1e-3)},
+        {"algorithm": Scaffold("noise", participation=0.6)},
+        {"algorithm": Reweigh("size", 0.1), "constraint": Odds(0.01, 0.3)},
+        {"privacy": replace(budget(), clipping="adaptive"), "decision": OddsThresholds(0.1, True)},
+    ],
 )
-def test_a_job_resumed_from_its_checkpoint_ends_the_same(algorithm, tmp_path):
+def test_a_job_resumed_from_its_checkpoint_ends_the_same(method, tmp_path):
+    data = replace(DATA, validation_rows=100)
     training = replace(job().training, average=1)
-    settings = job(rounds=4, seed=None, algorithm=algorithm, training=training, audit=Canary(100))
-    (whole,) = started(DATA, settings, on=("tensor", "cpu"))
+    settings = job(rounds=4, seed=None, training=training, audit=Canary(100), **method)
+    (whole,) = started(data, settings, on=("tensor", "cpu"))
     progress = rounds.train([whole], whole.engine)
     next(progress), next(progress)
     weights, memory = fetch([whole.state.weights, whole.state.memory])
     Checkpoint("", [], replace(whole.state, weights=weights, memory=memory)).save(
         tmp_path / "saved"
     )
-    resumed = Run(settings, DATA, Checkpoint.load(tmp_path / "saved").state)
+    resumed = Run(settings, data, Checkpoint.load(tmp_path / "saved").state)
     list(progress), list(rounds.train([resumed], whole.engine))
     np.testing.assert_equal(fetch(resumed.state.memory), fetch(whole.state.memory))
     np.testing.assert_equal(resumed.state.history, whole.state.history)

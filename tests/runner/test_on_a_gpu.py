@@ -23,6 +23,10 @@ VARIETY = [
     "mechanism=client_level,output_paper algorithm=fedavgm epsilon=1e4 model=svm",
     "audit=canary audit.canaries=100",
     "partition=column partition.column=site algorithm=fedavg,local",
+    "algorithm=scaffold,reweigh,fairfed constraint=odds privacy.clipping=adaptive epsilon=100 "
+    "algorithm.participation=0.5",
+    "mechanism=dpsgd,client_level privacy.clipping=automatic,adaptive training.optimizer=adam "
+    "model=mlp model.hidden=[4] model.activation=tanh epsilon=1e4",
 ]
 
 
@@ -40,7 +44,7 @@ def on_both(settings, engine):
     assert set(found["status"]) == {"FINISHED"}, found["failure"].tolist()
     assert set(found["engine"]) == {engine} and "cpu" not in set(found["device"])
     numbers = expected.filter(
-        regex="^(loss|roc_auc|decision/|accuracy|privacy/|local/|clients/|audit/)"
+        regex="^(loss|roc_auc|decision/|accuracy|privacy/|local/|clients/|audit/|constraint/|noise/|training/)"
     )
     np.testing.assert_allclose(found[list(numbers)], numbers, rtol=1e-3)
     return found
@@ -91,8 +95,8 @@ def test_clients_that_come_and_go_need_few_graphs(gpu):
     "line",
     ["mechanism=output", "mechanism._target_=tests.release.study.released_parts.EveryHook "
      "mechanism.shrink=0.5 algorithm._target_=tests.release.study.released_parts.ByErrors "
-     "algorithm.proximal=0.1"],
-    ids=["solver", "hooks"],
+     "algorithm.proximal=0.1", "decision=odds dataset.validation_fraction=0.4"],
+    ids=["solver", "hooks", "thresholds"],
 )  # fmt: skip
 def test_parts_that_work_on_the_host_run_beside_a_gpu(small, gpu, line):
     on_both([*small, "rounds=2", "dataset.train_rows=120", *line.split()], "tensor")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fl_dp.data.dataset import POSITIVE
 from fl_dp.engines.cpu.draws import poisson_batch, unit_noise
 from fl_dp.engines.cpu.layout import Rows
 from fl_dp.engines.cpu.optimisers import adam_step, momentum_step
@@ -113,6 +114,15 @@ def _plant_canary(row: Pointer, layers: np.ndarray, unit: int) -> None:
 
 
 @inlined
+def _weight(group: Group, lane: int, scratch: Scratch, i: int) -> np.float32:
+    label = scratch.batch.labels[i]
+    weight = group.table.class_weights[lane, label] if label >= 0 else f32(1)
+    if len(group.cells):
+        weight *= group.table.cell_weights[lane, group.cells[scratch.taken[i]]]
+    return weight
+
+
+@inlined
 def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: int) -> None:
     """Scale each row's deltas, so that adding its gradient to the weights is its part of a step."""
     table = group.table
@@ -123,9 +133,7 @@ def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: 
         row, label = at(work, i * width), scratch.batch.labels[i]
         if label < 0:
             _plant_canary(row, layers, -1 - label)
-        weight = table.class_weights[lane, label] if label >= 0 else f32(1)
-        if len(group.cells):
-            weight *= table.cell_weights[lane, group.cells[scratch.taken[i]]]
+        weight = abs(_weight(group, lane, scratch, i))
         factor = descent * weight
         if clip_norm < np.inf:
             squared = scratch.norms[i] * squared_norm(at(row, layers[0].delta), layers[0].units)
@@ -221,7 +229,10 @@ def run_steps(
             for i in range(count):
                 row = at(address(work), i * work.shape[1])
                 delta, scores = at(row, head.delta), at(row, head.output)
-                loss_gradient(delta, scores, head.units, batch.labels[i], hinge)
+                label = batch.labels[i]
+                if _weight(group, lane, scratch, i) < 0:
+                    label = 0 if label == POSITIVE else POSITIVE
+                loss_gradient(delta, scores, head.units, label, hinge)
             if len(layers) > 1:
                 backward(weights, layers, count, work, address(scratch.transposed))
             _clip(layers, count, scratch, group, lane)

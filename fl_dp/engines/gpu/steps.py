@@ -11,6 +11,7 @@ and CLASSES outputs.
 import triton
 import triton.language as tl
 
+from fl_dp.data import dataset
 from fl_dp.engines import lane as contract
 from fl_dp.engines.gpu.descent import descend
 from fl_dp.engines.gpu.draws import load_key, next_positions
@@ -23,6 +24,7 @@ from fl_dp.engines.gpu.layers import (
 )
 from fl_dp.models import losses
 
+_POSITIVE = tl.constexpr(dataset.POSITIVE)
 _BETA1, _BETA2 = map(tl.constexpr, contract.ADAM_BETAS)
 _CANARY_GRADIENT = tl.constexpr(contract.CANARY_GRADIENT)
 _HINGE_WIDTH = tl.constexpr(losses.HINGE_WIDTH)
@@ -197,6 +199,8 @@ def run_round(
             if CELLS > 0:
                 cells = lane * CELLS + tl.load(all_cells + rows)
                 row_weights *= tl.load(table.cell_weights + cells)
+            labels = tl.where(row_weights < 0, tl.where(labels == _POSITIVE, 0, _POSITIVE), labels)
+            row_weights = tl.abs(row_weights)
             _add_clipped(
                 sums, weights, inputs, rows, taken, labels, row_weights, clipping,
                 FEATURES, FIRST, SECOND, CLASSES, FIRST_PADDED, SECOND_PADDED, CLASSES_PADDED,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fl_dp.data.dataset import POSITIVE
 from fl_dp.engines.lane import (
     ADAM_BETAS,
     ADAM_FLOOR,
@@ -90,13 +91,17 @@ class Stepper:
     def _clipped_sum(self, weights: Tensor, batches: Tensor, table: StepTable) -> Tensor:
         rows = batches.clamp(min=0)
         labels = self._rows.labels[rows]
+        by_row = torch.where(labels < 0, 1.0, table.class_weights.gather(1, labels.clamp(min=0)))
+        by_row *= table.cell_weights.gather(1, self._rows.cells[rows])
+        labels, by_row = (
+            torch.where(by_row < 0, POSITIVE * (labels != POSITIVE), labels),
+            by_row.abs(),
+        )
         inputs, scores = forward(self._network, weights, self._rows.inputs[rows])
         layers = list(zip(inputs, self._deltas(weights, inputs, scores, labels), strict=True))
 
         squares = [x.square().sum(-1) * delta.square().sum(-1) for x, delta in layers]
         norms = torch.stack(squares).sum(0).sqrt()
-        by_row = torch.where(labels < 0, 1.0, table.class_weights.gather(1, labels.clamp(min=0)))
-        by_row *= table.cell_weights.gather(1, self._rows.cells[rows])
         room = table.clip_norm / (norms + table.norm_floor)
         factors = by_row * (room / by_row.clamp(min=1)).minimum(table.most_stretch)
         factors = torch.where(batches < 0, 0.0, factors)[..., None]

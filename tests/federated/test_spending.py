@@ -1,0 +1,179 @@
+"""What runs is what is accounted: with several statistics, some of the rounds, or a given σ."""
+
+import math
+from dataclasses import dataclass, replace
+
+import dp_accounting
+import numpy as np
+import pytest
+from dp_accounting.pld import PLDAccountant
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fl_dp.audits.canary import Canary
+from fl_dp.data.partitions import Dirichlet
+from fl_dp.errors import FlDpError
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.parts import Participation
+from fl_dp.federated.planning import attendance
+from fl_dp.federated.queries import Asker
+from fl_dp.federated.run import Run
+from fl_dp.methods.client_level import ClientLevel
+from fl_dp.methods.fairfed import FairFed
+from fl_dp.methods.local import Local
+from fl_dp.methods.output import Output
+from fl_dp.methods.rate_constraint import Odds, Parity
+from fl_dp.models.dense import Mlp
+from fl_dp.runner.artifacts import privacy_report
+from fl_dp.streams import Streams
+from tests.builders import EQUAL, budget, job, started, synthetic, trained
+
+DATA = synthetic(600)
+
+
+def independent_epsilon(*events):
+    accountant = PLDAccountant(value_discretization_interval=1e-3)
+    return accountant.compose(dp_accounting.ComposedDpEvent(events)).get_epsilon(1e-5)
+
+
+def gaussians(sigma, count, rate=1.0):
+    once = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(sigma))
+    return dp_accounting.SelfComposedDpEvent(once, count)
+
+
+@pytest.mark.parametrize("sigma", [None, 2.0])
+@pytest.mark.parametrize("participation", [1, 0.4])
+def test_the_steps_and_statistics_that_really_ran_spend_what_is_claimed(
+    participation, sigma, monkeypatch
+):
+    events, ask, lanes_of = {index: [] for index in range(5)}, Asker.ask, Run.lanes
+
+    def asking(self, statistic, *others):
+        answers = ask(self, statistic, *others)
+        for client, std in zip(answers.clients, answers.noise, strict=True):
+            events[client.index].append(gaussians(std / statistic.sensitivity("add_remove"), 1))
+        return answers
+
+    def stepping(self, round):
+        for lane in (lanes := lanes_of(self, round)):
+            own = lane.schedule
+            events[lane.streams.client].append(
+                gaussians(own.noise_std / own.clip_norm, own.steps, own.sample_rate)
+            )
+        return lanes
+
+    monkeypatch.setattr(Asker, "ask", asking), monkeypatch.setattr(Run, "lanes", stepping)
+    privacy = replace(budget(2.0, accountant="pld"), clipping="adaptive", noise_multiplier=sigma)
+    algorithm = FairFed("size", 0.1, 0.1, participation=participation)
+    run = trained(
+        DATA,
+        job(privacy=privacy, algorithm=algorithm, constraint=Odds(0.1, 0.3), nodes=5, rounds=4),
+    )
+    assert not run.failure
+    for client, reported in zip(run.clients, privacy_report(run)["clients"], strict=True):
+        assert len(events[client.index]) == 4 * len(reported.get("rounds", range(4)))
+        assert 0.97 < independent_epsilon(*events[client.index]) / reported["epsilon"] <= 1.002
+        assert reported["epsilon"] <= run.state.history[-1]["privacy/epsilon"]
+        assert reported["noise_multiplier"] == sigma if sigma else 1.98 <= reported["epsilon"] <= 2
+
+
+def test_each_statistic_has_its_stated_noise_and_shares_none(monkeypatch):
+    seen, ask = [], Asker.ask
+
+    def of_nothing(self, statistic, answer, *others):
+        seen.append(ask(self, statistic, lambda rows: np.zeros(2000), *others))
+        return ask(self, statistic, answer, *others)
+
+    monkeypatch.setattr(Asker, "ask", of_nothing)
+    trained(DATA, job(algorithm=FairFed("size", 0.1, 0.1), constraint=Parity(0.1, 0.3)))
+    unit = np.concatenate([each.values / each.noise[:, None] for each in seen])
+    np.testing.assert_allclose(np.cov(unit), np.eye(2 * 2 * 3), atol=0.11)
+
+
+def test_statistics_that_leave_nothing_for_training_are_refused():
+    with pytest.raises(FlDpError, match=r"take 0\.5 \+ 0\.6 of the budget"):
+        job(algorithm=FairFed("size", 0.1, 0.5), constraint=Parity(0.1, 0.6))
+
+
+@given(st.lists(st.integers(0, 3), min_size=1).filter(any), st.floats(0.01, 1), st.integers(1, 12))
+def test_each_round_takes_its_share_and_the_clients_take_turns(sizes, share, rounds):
+    settings = job(algorithm=Algorithm("size", participation=share), rounds=rounds)
+    joined, holds = attendance(settings, sizes, Streams(0)), np.array(sizes) > 0
+    assert (joined.sum(axis=0) == max(round(share * holds.sum()), 1)).all()
+    assert not joined[~holds].any() and np.ptp(joined[holds].sum(axis=1)) <= 1
+
+
+def test_a_client_that_joins_fewer_rounds_needs_less_noise_and_one_that_joins_none_pays_nothing():
+    some = job(algorithm=Algorithm("size", participation=0.2), nodes=10, rounds=3)
+    run, always = trained(DATA, some, replace(some, algorithm=Algorithm("size")))
+    paid = sorted(client.ledger.spent[-1] for client in run.clients)
+    assert paid[:4] == [0] * 4 and min(paid[4:]) > 4.95
+    most = max(client.schedule.noise_multiplier for client in run.clients)
+    assert most < 0.8 * always.clients[0].schedule.noise_multiplier
+    assert run.spent[0] > 4.95 > always.spent[1]
+
+
+def test_an_algorithm_cannot_train_a_client_in_a_round_that_it_has_not_paid_for():
+    class Everyone(Participation):
+        def sample(self, round):
+            return list(range(len(round.clients)))
+
+    @dataclass(frozen=True)
+    class Greedy(Algorithm):
+        def configure(self, parts):
+            return replace(parts, participation=Everyone())
+
+    (run,) = started(DATA, job(algorithm=Greedy("size", participation=0.5), nodes=4))
+    assert len(run.begin_round().participants) == 2
+
+
+def test_the_canary_audit_follows_partial_participation():
+    settings = {"audit": Canary(4000), "model": Mlp((32,)), "rounds": 6, "batch_size": 256}
+    run = trained(DATA, job(algorithm=Algorithm("size", participation=0.5), nodes=4, **settings))
+    assert run.state.history[-1]["audit/noise_ratio"] == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "changes", "cause"),
+    [
+        (Algorithm("size", participation=0), {}, "above 0"),
+        (Algorithm("equal", participation=0.5), {"mechanism": ClientLevel(0.5)}, "sample_rate"),
+        (
+            Algorithm("size", participation=0.5),
+            {"mechanism": Output(1, 0.5, 0.1)},
+            "needs mechanism",
+        ),
+        (Local("size", participation=0.5), {}, "every client trains"),
+        (Algorithm("noise"), {"mechanism": Output(1, 0.5, 0.1)}, "elsewhere"),
+    ],
+)
+def test_sharing_that_cannot_be_accounted_is_refused(algorithm, changes, cause):
+    with pytest.raises(FlDpError, match=cause):
+        job(algorithm=algorithm, **changes)
+
+
+@pytest.mark.parametrize(("accountant", "slack"), [("pld", 1.01), ("prv", 1.02), ("rdp", 1.25)])
+@pytest.mark.parametrize("unit", [{}, {"mechanism": ClientLevel(0.5), "algorithm": EQUAL}])
+def test_a_given_noise_multiplier_is_used_and_its_epsilon_reported(accountant, slack, unit):
+    privacy = replace(budget(0.01, accountant=accountant), noise_multiplier=1.5)
+    (run,) = started(DATA, job(privacy=privacy, rounds=3, **unit))
+    charge = run.clients[0].ledger.training
+    truth = independent_epsilon(gaussians(1.5, 3, 0.5) if unit else gaussians(1.5, 39, 16 / 200))
+    assert charge.noise_multiplier == 1.5 and 0.999 <= run.spent[-1] / truth <= slack
+    assert run.clients[0].schedule.noise_multiplier == (0 if unit else 1.5)
+    with pytest.raises(FlDpError, match="set epsilon"):
+        job(privacy=privacy, mechanism=Output(1, 0.5, 0.1))
+
+
+def test_weights_by_noise_leave_the_least_variance_in_a_step():
+    settings = job(algorithm=Algorithm("noise"), partition=Dirichlet(0.3), nodes=6, batch_size=64)
+    (run,) = started(DATA, settings)
+    shares = run.parts.aggregator.shares(run.begin_round(), {})[0][[c.index for c in run.holders]]
+    plans = [client.schedule for client in run.holders]
+    variances = np.array([1 / s.batch_size + 14 * (s.noise_std / s.batch_size) ** 2 for s in plans])
+    assert (shares / shares.sum()) ** 2 @ variances == pytest.approx(1 / np.sum(1 / variances))
+    assert np.ptp(variances) > variances.min()
+    quiet = job(math.inf, mechanism=PrivacyMechanism(), algorithm=Algorithm("noise"))
+    weighed, plain = trained(DATA, quiet, replace(quiet, algorithm=EQUAL))
+    np.testing.assert_allclose(weighed.state.weights, plain.state.weights, atol=1e-6)
