@@ -111,9 +111,8 @@ def test_the_histogram_has_the_noise_of_the_runs_own_budget(private, epsilon, mo
 @pytest.mark.slow
 def test_predict_and_the_export_apply_the_stored_thresholds(small, capsys):
     table = people(3000)
-    table.loc[table["sex"] == "M", "hired"] = np.where(
-        table["score"][table["sex"] == "M"] > 1700, "yes", "no"
-    )
+    table["score"] += 600 * (table["sex"] == "M")
+    table["hired"] = np.where(table["score"] > 2400, "yes", "no")
     table.to_csv("people.csv", index=False)
     settings = (
         "decision=parity",
@@ -139,5 +138,6 @@ def test_predict_and_the_export_apply_the_stored_thresholds(small, capsys):
 
     export(Store.at(None), result["run_id"].item(), Path("out"), force=True)
     rules = json.loads(Path("out/encoding.json").read_text())["groups"]["rules"]
-    assert rules["F"]["high"] == result["decision/high/F"].item() < rules["M"]["high"]
+    assert rules["F"]["high"] == result["decision/high/F"].item()
+    assert rules["F"]["low"] < rules["M"]["low"]
     assert "Chosen on validation rows, on which no client" in Path("out/privacy.md").read_text()
