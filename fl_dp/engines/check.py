@@ -25,6 +25,7 @@ from fl_dp.models.dense import Network
 from fl_dp.streams import Streams
 
 _MLP, _SVM = Network((74, 64, 32, 2)), Network((20, 5), hinge=True)
+_TANH = Network((20, 16, 8, 2), tanh=True)
 _ROWS = np.arange(1024)
 _PRIVATE = Schedule(len(_ROWS), 0.25, 2, clip_norm=0.5, noise_multiplier=1.3)
 
@@ -35,7 +36,7 @@ class CheckFailed(Exception):
 
 def check(make: Callable[[Dataset, Network], Engine]) -> Verdict:
     try:
-        for network in (_SVM, _MLP):
+        for network in (_SVM, _TANH, _MLP):
             data = _synthetic(network)
             engine = make(data, network)
             _same_weights(engine, OpacusEngine(data, network), network)
@@ -58,7 +59,11 @@ def _synthetic(network: Network) -> Dataset:
 
 
 def _train(engine: Engine, lanes: list[Lane]) -> np.ndarray:
-    return fetch(engine.train([replace(lane, start=engine.put(lane.start)) for lane in lanes]))
+    def moved(lane: Lane) -> Lane:
+        drift = None if lane.drift is None else engine.put(lane.drift)
+        return replace(lane, start=engine.put(lane.start), drift=drift)
+
+    return fetch(engine.train(list(map(moved, lanes))))
 
 
 def _same_weights(engine: Engine, reference: Engine, network: Network) -> None:
@@ -69,6 +74,12 @@ def _same_weights(engine: Engine, reference: Engine, network: Network) -> None:
         Lane(start, _ROWS[:90], Schedule(90, 0.2, 3), Streams(1), ClientStep(0.1, 0.0)),
         Lane(start, _ROWS[:3], Schedule(3, 1 / 3, 4), Streams(2), ClientStep(0.01, 0.0)),
     ]
+    if network.tanh:  # and with it every other option, which the GPU's kernel compiles apart
+        weighted = ClientStep(0.5, 0.0, momentum=0.5, group_weights=((-0.5, 3.0),))
+        adam = ClientStep(0.01, 0.0, adam=True, automatic_clipping=True)
+        lanes += [
+            Lane(start, _ROWS, _PRIVATE, Streams(3), each, start) for each in (weighted, adam)
+        ]
     models = _train(reference, lanes)
     scores = [fetch(each.scores(each.put(models), held_out=True)) for each in (engine, reference)]
     for name, (found, expected) in {
