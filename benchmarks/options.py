@@ -42,9 +42,8 @@ def main() -> None:
     best = np.min(turns, axis=0)
     for name, seconds in zip(cases, best, strict=True):
         print(f"{name:20} {seconds / best[0] - 1:+.0%}")
-    print(
-        f"The tensor engine takes {min(_seconds(tensor, moved) for _ in range(3)) / best[0]:.1f} times as long."
-    )
+    slower = min(_seconds(tensor, moved) for _ in range(3)) / best[0]
+    print(f"The tensor engine takes {slower:.1f} times as long.")
 
 
 def _seconds(engine: Any, lanes: list[Lane]) -> float:

@@ -41,7 +41,7 @@ class Descent:
     ) -> "Descent":
         """Without a weighted mean, nothing is taken to average out."""
         taking = np.flatnonzero(joined.any(axis=1))
-        clients, joined = [clients[index] for index in taking], joined[taking]
+        clients, joined = [clients[index] for index in taking.tolist()], joined[taking]
         sizes, schedules = np.array([c.size for c in clients]), [c.schedule for c in clients]
         steps = np.array([schedule.steps for schedule in schedules])
         noise = np.array([s.noise_multiplier / s.batch_size for s in schedules])

@@ -57,6 +57,8 @@ def test_each_part_of_the_check_catches_its_fault(engine, part, cause):
 def test_the_verdict_names_a_difference_from_opacus_or_an_error():
     forgetful = faulty(lambda lane: replace(lane, step=replace(lane.step, proximal=0.0)))
     assert "weights differ from Opacus's" in check.check(forgetful).failure
+    undrifting = faulty(lambda lane: replace(lane, drift=None))
+    assert "weights differ from Opacus's" in check.check(undrifting).failure
     assert check.check(faulty(lambda lane: 1 / 0)).failure == "ZeroDivisionError: division by zero"
 
 
