@@ -87,6 +87,8 @@ class Canary(Audit):
 
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
         host, coins = _host(target), self._coins(target.architecture, target.seed)[0]
+        if not host.schedule.steps:  # it joined no round
+            return {"audit/epsilon_lower": 0.0} | verdict(failed=False, sharp=False)
         ranked, delta = coins[np.argsort(memory["canaries"][: len(coins)])], host.ledger.delta
         if self.bound == "generic":
             bound = generic_bound(ranked, host.ledger.training.delta)

@@ -33,8 +33,9 @@ def _vary(setup: Setup, changes: Tree) -> Setup:
     same_rows: Tree = {}  # and the same features, whatever the partition and the mechanism
     if (column := setup.schema.client_column) is not None:
         same_rows = {"dataset.client_column": column, "dataset.hold_out": setup.schema.hold_out}
+    pinned = tuple(changes)
     if changes.items() >= _ALONE.items():
-        job = setup.job
+        job, pinned = setup.job, (*changes, *_FEDERATED)
         used = (
             job.unprotected.controllers,
             job.algorithm.participation < 1,
@@ -42,6 +43,6 @@ def _vary(setup: Setup, changes: Tree) -> Setup:
         )
         changes = changes | dict(compress(_FEDERATED.items(), used))
     try:
-        return replace(setup.vary(changes | same_rows), pinned=tuple(changes))
+        return replace(setup.vary(changes | same_rows), pinned=pinned)
     except FlDpError as error:
         raise FlDpError(f"baselines=true cannot add {label(changes)}: {error}") from error

@@ -107,6 +107,8 @@ class Setup:
     def identifying(self) -> dict[str, str]:
         """The params that make this the job that it is, wherever it runs."""
         later = neutral_for(self.params)
+        if not isinstance(self.part("algorithm"), Algorithm):  # a setting of that name is its own
+            del later["algorithm.participation"]
         params = {key: text for key, text in self.params.items() if later.get(key) != text}
         engine = "auto" if self.job.engine == self.usual_engine else self.job.engine
         return params | {"device": "auto", "engine": engine}

@@ -38,7 +38,8 @@ def searches(setups: Iterable[Setup]) -> dict[Setup, Search]:
 def _search(setup: Setup, tune: GridSearch) -> Search:
     advice = "tuning chooses on validation rows; give a share above 0."
     require(setup.validation.validation_fraction, "dataset.validation_fraction", 0, advice)
-    axes = {k: values for k, values in tune.axes.items() if k.partition(".")[0] not in setup.pinned}
+    pinned = set(setup.pinned)
+    axes = {k: values for k, values in tune.axes.items() if not {k, k.partition(".")[0]} & pinned}
     for key in axes:
         advice = f"{key} is also set for the sweep; give it in one place."
         require(key not in setup.axes, f"tune.space.{key}", axes[key], advice)
@@ -53,11 +54,15 @@ def _search(setup: Setup, tune: GridSearch) -> Search:
             seed = None if setup.job.seed is None else int(digest(trial.identifying)[:12], 16)
             trial = replace(trial, job=replace(trial.job, seed=seed, setup_seed=tune.seed))
         trials.setdefault(trial.key(), (values, trial))  # a job may ignore one of the axes
-    ignored = [
-        k for k in axes if all(t.params.get(k, "null") == "null" for _, t in trials.values())
-    ]
+    ignored = [key for key in axes if all(_ignores(t, key) for _, t in trials.values())]
     kept = [({k: v for k, v in own.items() if k not in ignored}, t) for own, t in trials.values()]
     return Search({key: axes[key] for key in axes if key not in ignored}, kept, shares_noise)
+
+
+def _ignores(setup: Setup, key: str) -> bool:
+    section, _, name = key.partition(".")
+    unread = section == "privacy" and name not in setup.job.reads
+    return unread or setup.params.get(key, "null") == "null"
 
 
 def _default_axes(setup: Setup) -> dict[str, list[Any]]:

@@ -222,11 +222,14 @@ class Run:
 
     @property
     def decision_budget(self) -> tuple[float, float] | None:
-        """(ε, δ) for a decision that is charged. A validation row may be any client's."""
+        """(ε, δ) for a decision that is charged: the least of any client, since a validation row
+        may be anyone's."""
         privacy = self.job.privacy
         if not self.job.decision.charged or self.job.budget.noiseless:
             return None
-        return max(min([float(self.spent[-1]), *privacy.budgets.values()]), 1e-3), privacy.delta
+        spent = [float(c.ledger.spent[-1]) for c in self.holders if c.schedule.steps]
+        targets = [privacy.epsilon, *privacy.budgets.values()] * ("epsilon" in self.job.reads)
+        return max(min([*spent, *targets]), 1e-9), privacy.delta
 
     def privacy_metrics(self) -> dict[str, float]:
         """For the round in progress."""

@@ -4,7 +4,7 @@ As in Hardt, Price and Srebro (2016), a group's rule may mix thresholds, and so 
 under its ROC curve's convex hull. A linear programme chooses the mixtures on the validation rows.
 
 With `private`, it sees those rows only through one Gaussian histogram of group, label and score, at
-the run's own ε and δ. No client holds them, so training keeps its whole budget.
+the least ε of any client. No client holds them, so training keeps its whole budget.
 """
 
 import math

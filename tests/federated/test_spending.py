@@ -10,10 +10,12 @@ from dp_accounting.pld import PLDAccountant
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fl_dp.audits import canary
 from fl_dp.audits.canary import Canary
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.errors import FlDpError
 from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation
 from fl_dp.federated.planning import attendance
@@ -177,3 +179,11 @@ def test_weights_by_noise_leave_the_least_variance_in_a_step():
     quiet = job(math.inf, mechanism=PrivacyMechanism(), algorithm=Algorithm("noise"))
     weighed, plain = trained(DATA, quiet, replace(quiet, algorithm=EQUAL))
     np.testing.assert_allclose(weighed.state.weights, plain.state.weights, atol=1e-6)
+
+
+def test_canaries_at_a_client_that_never_joins_prove_nothing(monkeypatch):
+    monkeypatch.setattr(canary, "gaussian_bound", lambda *_: 0.3)  # as chance sometimes has it
+    settings = job(audit=Canary(100), algorithm=Algorithm("size", participation=0.1), nodes=20)
+    run = trained(DATA, settings)
+    assert not max(run.clients, key=lambda client: client.size).schedule.steps
+    assert verdict_in(run.state.history[-1]) == "no power"

@@ -1,5 +1,6 @@
 """The methods as a user meets them: settings, warnings, baselines, tuning and reports."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from fl_dp.config.overrides import parse
 from fl_dp.config.sweep import plan_sweep
 from fl_dp.config.trials import searches
 from fl_dp.errors import FlDpError
+from fl_dp.extend import FedAvg
 from fl_dp.methods.rate_constraint import Parity
 from fl_dp.papers.known import PAPERS
 from fl_dp.reporting import build
@@ -122,9 +124,38 @@ def test_the_presets_report_pairs_each_method_with_fedavg(small):
 
 
 def test_the_preset_gives_every_method_as_many_trials():
-    given = parse(["experiment=remedies", "dataset=census", "seed=0", "epsilon=1"])
-    found = searches(plan_sweep(Composer.standalone(), given))
+    found = searches(planned("experiment=remedies", "dataset=census", "seed=0", "epsilon=1"))
     counts = [
         len(search.trials) for setup, search in found.items() if setup.job.guarantee != "none"
     ]
     assert set(counts) == {6} and len(counts) > 40
+
+
+def planned(*settings):
+    return plan_sweep(Composer.standalone(), parse(settings))
+
+
+@pytest.mark.parametrize("space", ["constraint=[none,parity]", "privacy.clipping=[fixed,adaptive]"])
+def test_a_client_alone_is_not_tuned_over_what_needs_a_global_model(space):
+    found = searches(planned("tune=grid", "baselines=true", f"tune.space.{space}"))
+    trials = {
+        (s.names["algorithm"], len(x.trials)) for s, x in found.items() if s.job.guarantee != "none"
+    }
+    assert trials == {("fedavg", 2), ("local", 1)}
+
+
+def test_tuning_leaves_out_a_setting_that_the_job_ignores():
+    (search,) = searches(
+        planned("tune=grid", "tune.space.privacy.clip_quantile=[0.5,0.9]")
+    ).values()
+    assert not search.axes
+
+
+@dataclass(frozen=True)
+class OwnParticipation(FedAvg):
+    participation: float = 1.0
+
+
+def test_a_released_algorithms_own_setting_of_that_name_stays_in_its_id():
+    (own,), (usual,) = planned(f"algorithm._target_={__name__}.OwnParticipation"), planned()
+    assert "algorithm.participation" in set(own.identifying) - set(usual.identifying)

@@ -14,14 +14,16 @@ from sklearn.linear_model import LogisticRegression
 import fl_dp
 from fl_dp.accounting import gaussian
 from fl_dp.data.dataset import Split
+from fl_dp.data.partitions import Dirichlet
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import Noise
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.exporting.bundle import export
+from fl_dp.federated.run import Run
 from fl_dp.methods.group_thresholds import OddsThresholds, ParityThresholds
 from fl_dp.models.losses import CrossEntropy
 from fl_dp.tracking.store import Store
-from tests.builders import job, people, trained, unequal
+from tests.builders import budget, job, people, trained, unequal
 
 DATA = unequal(1500)
 MODEL = LogisticRegression().fit(DATA.train.features.astype(float), DATA.train.labels)
@@ -141,3 +143,11 @@ def test_predict_and_the_export_apply_the_stored_thresholds(small, capsys):
     assert rules["F"]["high"] == result["decision/high/F"].item()
     assert rules["F"]["low"] < rules["M"]["low"]
     assert "Chosen on validation rows, on which no client" in Path("out/privacy.md").read_text()
+
+
+@pytest.mark.parametrize("changes", [{"budgets": {"0": 20.0}}, {"noise_multiplier": 1.0}])
+def test_private_thresholds_spend_no_more_than_the_most_careful_client(changes):
+    privacy, decision = replace(budget(1.0), **changes), ParityThresholds(0.1, True)
+    run = Run(job(privacy=privacy, decision=decision, partition=Dirichlet(1.0)), DATA)
+    spent = [client.ledger.spent[-1] for client in run.holders]
+    assert run.decision_budget[0] == min(spent) < 0.9 * max(spent)
