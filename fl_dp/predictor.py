@@ -47,8 +47,8 @@ class Predictor:
     def _groups_of(self, rows: pd.DataFrame, columns: list[str], names: list[str]) -> np.ndarray:
         if not columns:
             raise FlDpError(
-                "This model has thresholds by group, and its dataset's own `load` did not say which "
-                "columns make the groups. Use predict_proba, or set `Dataset.protected` there."
+                "This model has thresholds by group, and its dataset's own `load` did not say "
+                "which columns make them. Use predict_proba, or set `Dataset.protected` there."
             )
         given = {cells.fold(column): column for column in rows} | {str(c): c for c in rows}
         found = [given.get(column, given.get(cells.fold(column))) for column in columns]

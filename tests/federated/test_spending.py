@@ -184,6 +184,6 @@ def test_weights_by_noise_leave_the_least_variance_in_a_step():
 def test_canaries_at_a_client_that_never_joins_prove_nothing(monkeypatch):
     monkeypatch.setattr(canary, "gaussian_bound", lambda *_: 0.3)  # as chance sometimes has it
     settings = job(audit=Canary(100), algorithm=Algorithm("size", participation=0.1), nodes=20)
-    run = trained(DATA, settings)
+    run = trained(DATA, replace(settings, seed=1))
     assert not max(run.clients, key=lambda client: client.size).schedule.steps
     assert verdict_in(run.state.history[-1]) == "no power"
