@@ -90,7 +90,7 @@ def test_training_and_counts_together_fill_the_budget_with_less_noise_in_each(ch
 def test_each_clients_counts_get_the_noise_of_its_own_budget():
     privacy = replace(tight(100), budgets={"1": 0.05})
     run = trained(synthetic(), job(privacy=privacy, algorithm=FairFed("size", 0.1, 0.1)))
-    off = np.abs(run._noisy_answers(run.begin_round()).sum(axis=(1, 2, 3)) - 100)
+    off = np.abs(run._with_statistics(run.begin_round()).statistics.sum(axis=(1, 2, 3)) - 100)
     assert off[1] > 50 > 10 > max(off[0], off[2])
 
 

@@ -18,7 +18,10 @@ BOTH = frozenset({RATE, CLIP_NORM})
 
 
 @pytest.mark.parametrize("automatic", [frozenset({RATE}), BOTH], ids=["rate", "both"])
-@pytest.mark.parametrize("algorithm", [Algorithm("size"), Algorithm("equal"), Local("size")])
+@pytest.mark.parametrize(
+    "algorithm",
+    [Algorithm("size"), Algorithm("equal"), Algorithm("noise", participation=0.6), Local("size")],
+)
 def test_the_whole_run_adds_the_intended_noise_to_a_weight(algorithm, automatic):
     """Features that are always zero have no gradient, so their weights hold the noise alone."""
     planned = job(0.2, l2=0, algorithm=algorithm, partition=Dirichlet(3), rounds=4)
@@ -43,9 +46,10 @@ def test_what_is_logged_is_what_was_used_and_accounted():
 
 @given(st.floats(10, 1e7), st.floats(1, 1e5), st.floats(1e-6, 1e3), st.floats(1, 100))
 def test_more_noise_never_raises_the_clip_norm_or_the_length_of_a_step(rows, steps, noise, more):
-    quiet, loud = Descent(rows, steps, noise), Descent(rows, steps, noise * more)
-    assert loud.clip_norm() <= quiet.clip_norm()
-    lengths = [each.rate(each.clip_norm()) * each.clip_norm() for each in (loud, quiet)]
+    parts, descents = job().parts, [Descent(rows, steps, each, 1) for each in (noise * more, noise)]
+    norms = [each.clip_norm(parts.step) for each in descents]
+    lengths = [each.rate(norm, parts) * norm for each, norm in zip(descents, norms, strict=True)]
+    assert norms[0] <= norms[1]
     assert lengths[0] <= lengths[1] * (1 + 1e-9)
 
 
