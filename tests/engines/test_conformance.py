@@ -84,7 +84,7 @@ def test_every_option_gives_the_weights_of_opacus_beside_a_plain_lane(name, opti
         network = Network(sizes, tanh=option == "tanh")
         data = synthetic(features=sizes[0], classes=sizes[-1], density=density)
         data.train.groups[::7] = -1
-        plain = varied_lanes(network)[:4]
+        plain = [*varied_lanes(network)[:4], lane(start_of(network), range(60), clip=6.0, steps=2)]
         drift = start_of(network, 5) if option in ("drift", "all") else None
         changed = [
             replace(each, step=replace(each.step, **OPTIONS.get(option, {})), drift=drift)
