@@ -65,7 +65,8 @@ def compare(study: Study) -> tuple[list[Section], list[str]]:
         section.parts.append("No method has runs of plain FedAvg to be compared with.")
         return [section], []
     section.parts.append(_differences(pairs, study))
-    iid = [cell for cell in ordered if cell["partition"] == "iid" and _GAPS["odds"] in cell.metrics]
+    paired = dict.fromkeys(cell for pair in pairs for cell in pair)
+    iid = [cell for cell in paired if cell["partition"] == "iid" and _GAPS["odds"] in cell.metrics]
     for number, cells in enumerate(split(iid, ["dataset", "data.fingerprint"]), 1):
         caption = (
             f"Accuracy against each gap on {cells[0]['dataset']}, with IID clients. A line joins "
