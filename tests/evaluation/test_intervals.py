@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import average_precision_score, f1_score, roc_auc_score
 
-from benchmarks.coverage import coverage
+from benchmarks.intervals import coverage
 from fl_dp.evaluation.bootstrap import Bootstrap, Predictions
 from fl_dp.evaluation.influence import ranking_influences
 from fl_dp.evaluation.intervals import Estimate, estimate

@@ -1,6 +1,6 @@
 """How often the 95% intervals hold the truth, in a synthetic study whose truth is known.
 
-    python -m benchmarks.coverage [STUDIES]
+    python -m benchmarks.intervals [STUDIES]
 
 The groups have Census's numbers of positives, down to 31, among fewer negatives. Each study draws
 new held-out rows and new seeds, and scores two settings on them: one with exactly equal odds, and
