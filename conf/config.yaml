@@ -35,6 +35,7 @@ training:
   lr: null
   batch_size: null
   local_epochs: null
+  local_steps: null
   l2: null
   class_weights: null
   average: null

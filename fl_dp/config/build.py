@@ -42,6 +42,9 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     tree = composer.settings(assignment)
     stock = {group: tree[group].get("_target_") for group in COMPONENTS}
     tree = _assign(tree, assignment)
+    if own := _own_clients(tree, assignment):
+        tree["partition"] = composer.settings(assignment | {"partition": "column"})["partition"]
+        tree["partition"]["column"], stock["partition"] = own, tree["partition"]["_target_"]
     basics = schema.construct(schema.Basics, tree)
     kinds = {group: schema.locate(group, tree[group].get("_target_")) for group in COMPONENTS}
     model = _model(kinds["model"], tree["model"])
@@ -77,6 +80,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     experiment = tracking.experiment or tree["experiment"] or "fl_dp"
     known, unused = _keys(tree, kinds)
     source = component("dataset")
+    job = replace(job, leak=source.privacy_leak) if source.privacy_leak else job
     # A user's dataset from before a setting may have one of the same name, which stays its own.
     further = {k: v for k, v in tree["dataset"].items() if k not in schema.names(kinds["dataset"])}
     return Setup(
@@ -99,6 +103,17 @@ def build(composer: Composer, assignment: Tree) -> Setup:
             and (stock[group] is None or schema.locate(group, stock[group]) is not kind)
         ),
     )
+
+
+def _own_clients(tree: Tree, assignment: Tree) -> str | None:
+    """The column of the dataset's own clients, unless the sweep has asked for others."""
+    partition = tree["partition"]
+    asked = any(key.partition(".")[0] in ("partition", "nodes") for key in assignment)
+    unnamed = partition["name"] == "column" and partition.get("column") is None
+    if not (unnamed or (partition["name"] == "iid" and not asked)):
+        return None
+    kind = schema.locate("dataset", tree["dataset"].get("_target_"))
+    return getattr(kind, "client_column_in", lambda _: None)(tree["dataset"])
 
 
 def _schema(given: Tree, source: Source, job: Job, recipe: str) -> Schema:

@@ -29,7 +29,9 @@ def axes_from(arguments: Iterable[Settings], keywords: Mapping[str, Any], sweeps
                 f'Give settings as "key=value" or a dict, not a {type(given).__name__}.'
             )
     if "dataset.frame" in axes:
-        axes.setdefault("dataset", ["table"])
+        axes.setdefault(
+            "dataset", ["arrays" if isinstance(axes["dataset.frame"][0], dict) else "table"]
+        )
     return axes
 
 
@@ -38,9 +40,12 @@ def _flatten(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[s
         key = section if section and name == "name" else f"{section}.{name}".lstrip(".")
         if key in ("data", "dataset") and hasattr(value, "columns"):
             yield "dataset.frame", value
+        elif key == "data" and isinstance(value, Mapping):
+            yield "dataset.frame", {str(name): np.asarray(array) for name, array in value.items()}
         elif key == "data":
             raise FlDpError(
-                "data takes a DataFrame. For a file, set dataset=table and dataset.path."
+                "data takes a DataFrame, or a dict of arrays with `inputs` and `labels`. For a "
+                "file, set dataset.path, and dataset=table or arrays."
             )
         elif isinstance(value, Mapping) and "." not in key:
             yield from _flatten(value, key)

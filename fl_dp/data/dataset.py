@@ -1,18 +1,20 @@
 """A table that is ready for training: split, encoded and labelled."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding import Encoding, clip_rows
+from fl_dp.data.sparse import joined
 
 POSITIVE = 1  # the index of the positive class
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    features: np.ndarray  # (rows, features), float32
+    features: Any  # (rows, features) in float32: an array, or `SparseRows` where a source says so
     labels: np.ndarray  # indices into `Dataset.classes`
     groups: np.ndarray  # indices into `Dataset.groups`; -1 for one that no held-out row has
 
@@ -25,7 +27,7 @@ class Split:
     @classmethod
     def joined(cls, *splits: "Split") -> "Split":
         columns = zip(*((each.features, each.labels, each.groups) for each in splits), strict=True)
-        return cls(*map(np.concatenate, columns))
+        return cls(*map(joined, columns))
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +58,11 @@ class Dataset:
     @property
     def width(self) -> int:
         return self.test.features.shape[1]
+
+    @property
+    def inputs(self) -> int | tuple[int, ...]:
+        """What a model is built for: the width, or the shape of a row that has several axes."""
+        return self.encoding.inputs if self.encoding.block else self.width
 
     def with_row_norm(self, norm: float) -> "Dataset":
         """Scale rows down to `norm`: these, and every row that the model is later given."""

@@ -1,16 +1,18 @@
 """Public datasets: fetched once, checked and cached, or read from `dataset.path`."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
-import pandas as pd
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from fl_dp.cache import cache_folder
 from fl_dp.errors import UnavailableError
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,9 +20,10 @@ class Remote:
     name: str  # the dataset's
     file: str
     url: str
-    sha256: str | None
+    sha256: str | None  # or another checksum, as in "md5:..."
+    one_of_several: bool = False
 
-    def read(self, path: str | None, parse: Callable[[Path], pd.DataFrame]) -> pd.DataFrame:
+    def read(self, path: str | None, parse: Callable[[Path], T]) -> T:
         found = Path(path).expanduser() if path else self._fetch()
         try:
             return parse(found)
@@ -48,10 +51,27 @@ class Remote:
                 raise self._unavailable(f"the download failed ({type(error).__name__})") from error
 
     def _unavailable(self, cause: str) -> UnavailableError:
+        others = ", and the dataset's others beside it," * self.one_of_several
         return UnavailableError(
-            f"dataset={self.name}: {cause}. Get the file from {self.url} and run with "
-            f"dataset={self.name} dataset.path=FILE."
+            f"dataset={self.name}: {cause}. Get the file from {self.url}{others} and run with "
+            f"dataset={self.name} dataset.path={'FOLDER' if self.one_of_several else 'FILE'}."
         )
+
+
+def read_each(remotes: Sequence[Remote], path: str | None, parse: Callable[[Path], T]) -> list[T]:
+    """A dataset of several files. `path` is the folder that has them all."""
+    folder = Path(path).expanduser() if path else None
+    return [
+        replace(remote, one_of_several=True).read(
+            str(named_in(folder, remote.file)) if folder else None, parse
+        )
+        for remote in remotes
+    ]
+
+
+def named_in(folder: Path, name: str) -> Path:
+    """The file of that name, which may have been compressed or unpacked since."""
+    return min(folder.glob(f"{name.removesuffix('.gz')}*"), default=folder / name)
 
 
 class _Bar:

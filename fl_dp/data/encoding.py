@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fl_dp.data import cells
+from fl_dp.data.sparse import SparseRows
+from fl_dp.errors import FlDpError
 
 
 def _log(column: pd.Series, decimal: str) -> np.ndarray:
@@ -65,10 +67,12 @@ class Category:
     def width(self) -> int:
         return len(self.values) + 1
 
-    def write(self, column: pd.Series, out: np.ndarray) -> None:
+    def places(self, column: pd.Series) -> np.ndarray:
         known = {value: place for place, value in enumerate(self.values)}
-        places = cells.each(column, lambda cell: known.get(cells.name(cell), -1), int)
-        out[np.arange(len(out)), places] = 1
+        return cells.each(column, lambda cell: known.get(cells.name(cell), len(known)), int)
+
+    def write(self, column: pd.Series, out: np.ndarray) -> None:
+        out[np.arange(len(out)), self.places(column)] = 1
         if self.shares:
             shares = np.array(self.shares)
             out[:, :-1] = (out[:, :-1] - shares) / np.sqrt(shares * (1 - shares))
@@ -78,13 +82,57 @@ Feature = Number | Category
 
 
 @dataclass(frozen=True)
+class Block:
+    """Rows that are arrays of one shape. Every number is centred and scaled alike."""
+
+    shape: tuple[int, ...]
+    centre: float
+    scale: float
+
+
+@dataclass(frozen=True)
 class Encoding:
+    """Of a table's columns, or else of a `block`."""
+
     features: tuple[Feature, ...] = ()
     row_norm: float = math.inf
+    block: Block | None = None
 
     @property
     def width(self) -> int:
+        if self.block:
+            return math.prod(self.block.shape)
         return sum(feature.width for feature in self.features)
+
+    @property
+    def inputs(self) -> int | tuple[int, ...]:
+        return self.block.shape if self.block and len(self.block.shape) > 1 else self.width
+
+    def of_array(self, rows: np.ndarray) -> np.ndarray:
+        assert self.block
+        if rows.shape[1:] != self.block.shape:
+            wanted = ", ".join(map(str, self.block.shape))
+            raise FlDpError(f"The model takes an array of (rows, {wanted}), not {rows.shape}.")
+        flat = rows.reshape(len(rows), self.width).astype(np.float32)
+        flat -= self.block.centre
+        flat /= self.block.scale
+        return clip_rows(flat, self.row_norm)
+
+    def as_indices(self, frame: pd.DataFrame) -> SparseRows:
+        """What `transform` gives, with one place for each category."""
+        values, places, start = [], [], 0
+        for feature in self.features:
+            column = frame[feature.column]
+            if isinstance(feature, Category) and not feature.shares:
+                values.append(np.ones((len(frame), 1), np.float32))
+                own = feature.places(column)[:, None]
+            else:
+                values.append(np.zeros((len(frame), feature.width), np.float32))
+                feature.write(column, values[-1])
+                own = np.broadcast_to(np.arange(feature.width), values[-1].shape)
+            places.append((start + own).astype(np.uint16))
+            start += feature.width
+        return clip_rows(SparseRows(np.hstack(values), np.hstack(places), start), self.row_norm)
 
     def transform(self, frame: pd.DataFrame) -> np.ndarray:
         out, start = np.zeros((len(frame), self.width), np.float32), 0
@@ -115,6 +163,7 @@ class Encoding:
         return {
             "features": [asdict(feature) for feature in self.features],
             "row_norm": None if self.row_norm == math.inf else self.row_norm,
+            **({"block": asdict(self.block)} if self.block else {}),
         }
 
     @classmethod
@@ -125,12 +174,16 @@ class Encoding:
             else Number(**entry)
             for entry in stored["features"]
         )
-        return cls(features, stored["row_norm"] or math.inf)
+        block = stored.get("block")
+        block = block and Block(tuple(block["shape"]), block["centre"], block["scale"])
+        return cls(features, stored["row_norm"] or math.inf, block)
 
 
-def clip_rows(features: np.ndarray, norm: float) -> np.ndarray:
+def clip_rows(features: Any, norm: float) -> Any:
     """Scale each row down to at most `norm`, with a margin for float32's rounding."""
     if norm == math.inf:
         return features
+    if isinstance(features, SparseRows):
+        return replace(features, values=clip_rows(features.values, norm))
     lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64)) * (1 + 1e-6)
     return features * (norm / np.maximum(lengths, norm)).astype(features.dtype)[:, None]

@@ -59,6 +59,10 @@ class Dirichlet(Partition):
     def __post_init__(self) -> None:
         require(0 < self.alpha < math.inf, "partition.alpha", self.alpha, "give a positive number.")
 
+    def strata(self, data: Dataset) -> np.ndarray:
+        """The number of each row's class, or of whatever else is dealt apart."""
+        return data.train.labels
+
     def counts(self, totals: np.ndarray, nodes: int, generator: np.random.Generator) -> np.ndarray:
         """(classes, clients), whose rows add up to `totals`."""
         shares = generator.dirichlet(np.full(nodes, self.alpha), len(totals))
@@ -66,11 +70,31 @@ class Dirichlet(Partition):
         return np.diff(ends, axis=1, prepend=0)
 
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
-        labels = data.train.labels
+        labels = self.strata(data)
         owners = np.empty(len(labels), np.int64)
         for label, counts in enumerate(self.counts(np.bincount(labels), nodes, generator)):
             owners[labels == label] = generator.permutation(np.repeat(np.arange(nodes), counts))
         return owners
+
+
+@dataclass(frozen=True)
+class Quantity(Dirichlet):
+    """Random rows, in shares from Dir(α): only the sizes differ (Li et al. 2022)."""
+
+    def strata(self, data: Dataset) -> np.ndarray:
+        return np.zeros(len(data.train), np.int64)
+
+
+@dataclass(frozen=True)
+class Group(Dirichlet):
+    """Each protected group is dealt in shares from Dir(α) (Ezzeldin et al. 2023)."""
+
+    def count(self, data: Dataset, nodes: int) -> int:
+        require(data.groups, "partition", "group", "it deals by group; set dataset.protected.")
+        return nodes
+
+    def strata(self, data: Dataset) -> np.ndarray:
+        return data.train.groups % (len(data.groups) + 1)  # the last is for rows of no group
 
 
 @dataclass(frozen=True)

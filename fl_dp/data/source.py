@@ -1,6 +1,5 @@
 """The settings that every dataset has, and the way from its raw table to a `Dataset`."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,10 +12,12 @@ import pandas as pd
 from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.declaring import require_declared
+from fl_dp.data.encoding import Encoding
 from fl_dp.data.fitting import Declarations
 from fl_dp.data.labels import read_classes, read_groups, spellings
 from fl_dp.data.schema import Estimator, Schema, fit_encoding
 from fl_dp.data.splitting import by_class, by_client, first_rows
+from fl_dp.data.stages import Chosen, Encoded, Raw
 from fl_dp.errors import require
 
 Value = str | bool | int | float
@@ -52,12 +53,13 @@ class Source:
     published: ClassVar[bool] = False  # whether anyone may see its rows
     readers: ClassVar[Mapping[str, str]] = {}  # for columns that are not plain numbers
     standardise_categories: ClassVar[bool] = False
+    keeps_indices: ClassVar[bool] = False  # whether its features are `SparseRows`
 
     def __post_init__(self) -> None:
         require(self.target is not None, "dataset.target", "null", "name the column to predict.")
         advice = "give a number between 0 and 1."
         require(0 < self.test_fraction < 1, "dataset.test_fraction", self.test_fraction, advice)
-        grouped = self.privileged is None or _listed(self.protected)
+        grouped = self.privileged is None or self.protected_among(["groups"])
         require(grouped, "dataset.privileged", self.privileged, "also set dataset.protected.")
         require(self.split_seed >= 0, "dataset.split_seed", self.split_seed, "give zero or more.")
         for name, rows in (("train_rows", self.train_rows), ("test_rows", self.test_rows)):
@@ -68,9 +70,37 @@ class Source:
                 -math.inf < low < high < math.inf, f"dataset.bounds.{column}", [low, high], advice
             )
 
+    def require_own_split(self) -> None:
+        advice = "this dataset has its own split; dataset.test_rows takes fewer of its rows."
+        usual = self.test_fraction == Source.test_fraction
+        require(usual, "dataset.test_fraction", self.test_fraction, advice)
+
+    @classmethod
+    def client_column_in(cls, settings: Mapping[str, Any]) -> str | None:
+        """The column of its own clients, if it has any, given the `dataset` settings."""
+        return None
+
+    @property
+    def privacy_leak(self) -> str:
+        """How its preparation reads training rows without noise, if it does."""
+        return ""
+
     def read(self) -> pd.DataFrame:
         """The raw table, with a distinct name for each column."""
         raise NotImplementedError
+
+    def read_with_inputs(self) -> Raw:
+        return Raw(self.read())
+
+    def protected_among(self, columns: list[str]) -> tuple[Value, ...]:
+        return _listed(self.protected)
+
+    def held_out_places(self, frame: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
+        """As `splitting` describes them."""
+        return by_class(labels, self.test_fraction, self.split_seed)
+
+    def adjust_encoding(self, encoding: Encoding) -> Encoding:
+        return encoding
 
     def screen(self, frame: pd.DataFrame, held_out: np.ndarray) -> dict[str, str]:
         """Columns to leave out, with the reason. It may judge by `held_out` rows only."""
@@ -82,8 +112,8 @@ class Source:
 
     def load(self, schema: Schema | None = None, estimator: Estimator | None = None) -> Dataset:
         """Without an estimator, as without DP, a private schema is fitted like a held-out one."""
-        frame, schema = self.read(), schema or Schema()
-        fingerprint = _fingerprint(frame)
+        raw, schema = self.read_with_inputs(), schema or Schema()
+        frame, fingerprint = raw.frame, raw.fingerprint()
         notes = list(frame.attrs.get("notes", ()))
         target = cells.find(self.target, list(frame), "dataset.target")
         for setting in ("protected", "drop"):
@@ -98,54 +128,63 @@ class Source:
 
         named = schema.client_column
         of_clients = named if named is None else cells.find(named, list(frame), "partition.column")
-        holders = np.arange(len(frame))  # whose each row is: its own, or its client's
+        holders = np.arange(len(frame))
         if schema.hold_out == "clients":
             holders = pd.factorize(cells.each(frame[of_clients], cells.fold), sort=True)[0]
             places = by_client(holders, self.test_fraction, self.split_seed)
         else:
-            places = by_class(labels, self.test_fraction, self.split_seed)
+            places = self.held_out_places(frame, labels)
         held_out = places < 0
         screened = self.screen(frame, held_out)
         usable = self.usable(frame.drop(columns=list(screened)))
         train = first_rows(np.where(usable & ~held_out, places, np.inf), self.train_rows)
         test = first_rows(np.where(usable & held_out, -places, np.inf), self.test_rows)
 
-        left_out = dict.fromkeys(self._columns(frame, "drop"), "named in dataset.drop") | screened
-        if of_clients not in (None, target, *left_out) and self.features is None:
-            left_out[str(of_clients)] = (
-                "it names the clients; list it in dataset.features to use it"
-            )
-        chosen = set(self._columns(frame, "features") or frame) - {target, *left_out}
-        inputs = frame[[column for column in frame if column in chosen]]
-        known, shown = self.declarations(frame), inputs.iloc[test]
-        if schema.schema == "declared":
-            require_declared(shown, known, self._columns(frame, "drop"))
-        estimate = partial(estimator, fingerprint=fingerprint) if estimator else None
-        encoding, useless = fit_encoding(shown, holders[test], known, schema, estimate, notes)
-        notes += encoding.unreadable(inputs.iloc[np.concatenate([train, test])])
-        names, privileged, groups = self._groups(frame, classes, test, notes)
-        train_split, test_split = (
-            Split(encoding.transform(inputs.iloc[rows]), labels[rows], groups[rows])
-            for rows in (train, test)
+        rows = raw._replace(frame=frame), fingerprint, train, test, holders
+        encoded = self.encode_rows(
+            Chosen(*rows, target, of_clients, screened, notes), schema, estimator
         )
+        names, privileged, groups = self._groups(frame, classes, test, notes)
         return Dataset(
-            train=train_split,
-            test=test_split,
+            train=Split(encoded.train, labels[train], groups[train]),
+            test=Split(encoded.test, labels[test], groups[test]),
             classes=classes,
             groups=names,
             privileged=privileged,
-            encoding=encoding,
+            encoding=encoded.encoding,
             cells=frame.iloc[train],
             held_out_cells=frame.iloc[test],
             fingerprint=fingerprint,
-            left_out=left_out | useless,
+            left_out=encoded.left_out,
             notes=tuple(notes),
             kept_whole=of_clients if schema.hold_out == "clients" else None,
             protected=tuple(map(str, self._columns(frame, "protected"))),
         )
 
+    def encode_rows(self, rows: Chosen, schema: Schema, estimator: Estimator | None) -> Encoded:
+        frame, notes, dropped = rows.raw.frame, rows.notes, self._columns(rows.raw.frame, "drop")
+        left_out = dict.fromkeys(dropped, "named in dataset.drop") | rows.screened
+        if rows.client_column not in (None, rows.target, *left_out) and self.features is None:
+            reason = "it names the clients; list it in dataset.features to use it"
+            left_out[str(rows.client_column)] = reason
+        chosen = set(self._columns(frame, "features") or frame) - {rows.target, *left_out}
+        inputs = frame[[column for column in frame if column in chosen]]
+        known, shown = self.declarations(frame), inputs.iloc[rows.test]
+        if schema.schema == "declared":
+            require_declared(shown, known, dropped)
+        estimate = partial(estimator, fingerprint=rows.fingerprint) if estimator else None
+        fitted, useless = fit_encoding(
+            shown, rows.holders[rows.test], known, schema, estimate, notes
+        )
+        encoding = self.adjust_encoding(fitted)
+        notes += encoding.unreadable(inputs.iloc[np.concatenate([rows.train, rows.test])])
+        encode = encoding.as_indices if self.keeps_indices else encoding.transform
+        train, test = (encode(inputs.iloc[some]) for some in (rows.train, rows.test))
+        return Encoded(encoding, train, test, left_out | useless)
+
     def _columns(self, frame: pd.DataFrame, setting: str) -> list[str]:
         wanted, known = _listed(getattr(self, setting)), list(frame)
+        wanted = self.protected_among(known) if setting == "protected" else wanted
         return [cells.find(name, known, f"dataset.{setting}") for name in wanted]
 
     def _by_column(self, frame: pd.DataFrame, setting: str) -> dict[str, Any]:
@@ -176,15 +215,3 @@ class Source:
         declared = self._by_column(frame, "categories")
         columns = [spellings(frame[name], notes, declared.get(name, ())) for name in protected]
         return read_groups(columns, test, _listed(self.privileged), notes)
-
-
-def _fingerprint(frame: pd.DataFrame) -> str:
-    digest = hashlib.sha256(repr(list(frame.columns)).encode())
-    for _, column in frame.items():
-        hashable = column.map(repr) if column.dtype == object else column
-        rows: Any = slice(None)
-        if isinstance(column.dtype, pd.StringDtype):  # the same hashes, many times faster
-            rows, distinct = pd.factorize(column, use_na_sentinel=False)
-            hashable = pd.Series(distinct)
-        digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy()[rows])
-    return digest.hexdigest()[:16]

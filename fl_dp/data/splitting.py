@@ -28,6 +28,11 @@ def by_client(clients: np.ndarray, fraction: float, seed: int | list[int]) -> np
     return np.where(held[clients], -1, 1) * (1 - generator.random(len(clients)))
 
 
+def as_given(held_out: np.ndarray, seed: int) -> np.ndarray:
+    """A published split. The seed only decides which rows a smaller sample keeps."""
+    return np.where(held_out, -1, 1) * (1 - np.random.default_rng(seed).random(len(held_out)))
+
+
 def _share_of(count: int, fraction: float) -> int:
     return min(max(round(fraction * count), 1), count - 1)
 

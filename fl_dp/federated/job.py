@@ -42,11 +42,18 @@ class Training:
     average: float = field(default=0.0, metadata={"neutral": True})
     optimizer: Literal["sgd", "adam"] = field(default="sgd", metadata={"neutral": True})
     momentum: float = field(default=0.0, metadata={"neutral": True})
+    local_steps: int | None = field(default=None, metadata={"neutral": True})  # in place of epochs
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
         require(self.batch_size >= 1, "training.batch_size", self.batch_size, _COUNT)
         require(self.local_epochs >= 1, "training.local_epochs", self.local_epochs, _COUNT)
+        steps = self.local_steps
+        require(steps is None or steps >= 1, "training.local_steps", steps, _COUNT)
+        advice = "training.local_steps takes its place; set only one of them."
+        require(
+            not steps or self.local_epochs == 1, "training.local_epochs", self.local_epochs, advice
+        )
         require(0 <= self.l2 < math.inf, "training.l2", self.l2, "give zero or a positive number.")
         weights = list(self.class_weights or ())
         positive = all(0 < weight < math.inf for weight in weights)
@@ -59,7 +66,8 @@ class Training:
         require(not momentum or self.optimizer == "sgd", "training.momentum", momentum, advice)
 
     def schedule(self, rows: int, clip_norm: float = math.inf) -> Schedule:
-        return Schedule.of(rows, self.batch_size, self.local_epochs, clip_norm)
+        schedule = Schedule.of(rows, self.batch_size, self.local_epochs, clip_norm)
+        return replace(schedule, steps=self.local_steps) if rows and self.local_steps else schedule
 
     def weight_by_class(self, classes: int) -> np.ndarray:
         return self.step.weight_by_class(classes)
@@ -92,6 +100,7 @@ class Job:
     setup_seed: int | None = None  # for the partition and the first weights, if not `seed`
     tuning: Spending | None = None  # what the trials that chose this job spent
     automatic: frozenset[str] = frozenset()  # the settings that are `auto`; a run works them out
+    leak: str = ""  # how its dataset reads training rows without noise, if it does
 
     revision: ClassVar[int] = 1  # of what all jobs share: the round loop, engines and accountants
 
@@ -227,7 +236,9 @@ class Job:
 
     @property
     def guarantee(self) -> str:
-        return "none" if self.budget.noiseless else self.mechanism.guarantee
+        if self.budget.noiseless:
+            return "none"
+        return "nominal" if self.leak else self.mechanism.guarantee
 
     @property
     def changes_rows(self) -> bool:

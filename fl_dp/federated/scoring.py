@@ -95,7 +95,9 @@ class Scorer:
         if run.owners is not None:
             pairs = zip(run.holders, of_holders, strict=True)
             right = np.array([summary["clients"]["right"][c.index] for c, summary in pairs])
-            found["clients/accuracy_min"] = np.fmin.reduce(ratio(right[:, 1], right.sum(axis=1)))
+            accuracies = ratio(right[:, 1], right.sum(axis=1))
+            found["clients/accuracy_min"] = np.fmin.reduce(accuracies)
+            found["clients/accuracy_mean"] = mean_of_defined(accuracies)
         found |= run.job.decision.metrics(self._validation, self._noise(run))
         chosen = of_holders[run.largest]["chosen"]
         return found | {_DECISION + name: value for name, value in chosen.items()}

@@ -36,6 +36,8 @@ def write_artifacts(folder: Path, task: Task, run: Run, final: Final) -> None:
         "group": pd.array(groups, "str"),
     }
     table["score"] = final.scores
+    if run.owners is not None:
+        table["client"] = run.owners
     pd.DataFrame(table).to_parquet(folder / "predictions.parquet")
     _write_model(folder / "model", run, final.model, task.model_digest)
     if settings["dataset"]["log_counts"]:
@@ -61,7 +63,7 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str) -> None
         stored |= {"decision": chosen, "format": MODEL_FORMAT}
     if any(name.startswith(f"{GROUP_RULE[0]}/") for name in chosen):
         stored["groups"] = {"columns": data.protected, "names": data.groups}
-    if "activation" in description:
+    if "activation" in description or "block" in encoding:
         stored["format"] = MODEL_FORMAT
     _write_json(folder / "model.json", stored)
 
@@ -122,4 +124,5 @@ def _client_counts(run: Run) -> pd.DataFrame:
     index = pd.MultiIndex.from_product(
         [range(shape[0]), data.classes, groups], names=["client", "label", "group"]
     )
-    return pd.DataFrame({"rows": np.concatenate(counts)}, index).query("rows > 0").reset_index()
+    table = pd.DataFrame({"rows": np.concatenate(counts)}, index).query("rows > 0").reset_index()
+    return table.assign(name=np.array(run.job.partition.names(data, shape[0]))[table["client"]])

@@ -49,9 +49,12 @@ def describe_estimate(epsilon: float, delta: float) -> None:
 
 def describe(name: str, data: Dataset, synthetic: bool) -> None:
     columns = len({feature.column for feature in data.encoding.features})
+    inputs = f"{columns:,} columns as {data.width:,} features"
+    if block := data.encoding.block:
+        inputs = f"each is an array of {' × '.join(map(str, block.shape))}"
     say(
         f"{name}{' (synthetic data)' if synthetic else ''}: {len(data.train):,} training and "
-        f"{len(data.held_out):,} held-out rows; {columns:,} columns as {data.width:,} features"
+        f"{len(data.held_out):,} held-out rows; {inputs}"
     )
     positive = POSITIVE if len(data.classes) == 2 or data.groups else None
     say(f"  classes: {_shares(data.classes, data.held_out.labels, positive, 'positive')}")

@@ -54,6 +54,10 @@ def _uncovered(setup: Setup) -> str:
     )
 
 
+def _leak(setup: Setup) -> str:
+    return setup.job.leak * (setup.job.guarantee != "none")
+
+
 def _ignored_budget(setup: Setup) -> str:
     ignored = "noise_multiplier" in setup.job.reads and "epsilon" in setup.axes
     return "Where privacy.noise_multiplier is set, epsilon is ignored: read `ε spent`." * ignored
@@ -99,7 +103,7 @@ class Loader:
         of_jobs = (
             text
             for s in loaded
-            for text in (s.job.mechanism.warning, _uncovered(s), _ignored_budget(s))
+            for text in (s.job.mechanism.warning, _leak(s), _uncovered(s), _ignored_budget(s))
         )
         for warning in (*skipped, *of_jobs):
             if warning not in self._warned:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 FORMAT = 1  # of runs, artifacts and checkpoints
-MODEL_FORMAT = 2  # of a model with thresholds or tanh, which a reader of format 1 would ignore
+MODEL_FORMAT = 2  # of a model with thresholds, tanh or arrays, which format 1 does not have
 
 _SQLITE = "sqlite:///"
 _PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."

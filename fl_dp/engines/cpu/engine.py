@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.sparse import spans
 from fl_dp.engines.cpu.draws import noise_blocks
 from fl_dp.engines.cpu.layout import Layout, Rows, pack_rows
 from fl_dp.engines.cpu.passes import score_rows
@@ -123,6 +124,9 @@ class CpuLanes:
         return out.swapaxes(1, 2)
 
     def gradient_norms(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        some = self._data.train[rows]
+        some, norms = self._data.train[rows], self._network.gradient_norms
         own = some.labels[:, None] == np.arange(self._network.sizes[-1])
-        return self._network.gradient_norms(weights, some.features, own)
+        features = some.features
+        return np.concatenate(
+            [norms(weights, np.asarray(features[span]), own[span]) for span in spans(features)]
+        )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fl_dp.data.sparse import Features, SparseRows
 from fl_dp.engines.cpu.simd import aligned, padded
 from fl_dp.models.dense import Network
 
@@ -58,9 +59,15 @@ class Rows(NamedTuple):
         return Rows(aligned(count, self.values.shape[1]), places, np.zeros(count, np.int64))
 
 
-def pack_rows(features: np.ndarray, labels: np.ndarray, network: Network) -> Rows:
+def pack_rows(features: Features, labels: np.ndarray, network: Network) -> Rows:
     count, width = features.shape
     labels = labels.astype(np.int64)
+    if isinstance(features, SparseRows):
+        depth = features.values.shape[1] + 1
+        values, places = aligned(count, padded(depth)), np.full((count, depth), width, np.uint16)
+        values[:, : depth - 1], values[:, depth - 1] = features.values, labels >= 0
+        places[:, :-1] = features.places
+        return Rows(values, places, labels)
     present = features != 0
     lengths = present.sum(axis=1)
     depth = int(lengths.max(initial=0)) + 1

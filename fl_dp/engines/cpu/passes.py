@@ -6,7 +6,7 @@
 import numpy as np
 
 from fl_dp.engines.cpu.layout import Rows
-from fl_dp.engines.cpu.products import Matrix, dots, product, sparse_product
+from fl_dp.engines.cpu.products import Matrix, dots, product, sparse_dots, sparse_product
 from fl_dp.engines.cpu.simd import (
     WIDTH,
     Pointer,
@@ -50,11 +50,15 @@ def forward(
         layer = layers[index]
         units, matrix = layer.units, (at(weights, layer.weights), layer.stride)
         (x, x_stride), out = input_of(index, layers, batch, work), columns_of(work, layer.output)
+        sparse = index == 0 and batch.places.shape[1] > 0
+        shape = (count, batch.places.shape[1], units)
         if index == len(layers) - 1:
-            dots(out, (x, x_stride), matrix, (count, layer.inputs, units))
+            if sparse:
+                sparse_dots(out, (x, x_stride), batch.places, matrix, shape)
+            else:
+                dots(out, (x, x_stride), matrix, (count, layer.inputs, units))
             break
-        if index == 0 and batch.places.shape[1]:
-            shape = (count, batch.places.shape[1], units)
+        if sparse:
             sparse_product(out, (x, x_stride), batch.places, matrix, shape)
         else:
             product(out, (x, x_stride, 1), matrix, (count, layer.inputs, units), False)

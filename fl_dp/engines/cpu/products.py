@@ -130,6 +130,32 @@ def sparse_scatter(
 
 
 @inlined
+def sparse_dots(out: Matrix, left: Matrix, places: np.ndarray, right: Matrix, shape: tuple) -> None:
+    """out = left · rightᵀ, with `left` as in `sparse_product`."""
+    (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
+    rows, depth, columns = shape
+    for i in range(rows):
+        for j in range(columns):
+            dot = np.float32(0)
+            for k in range(depth):
+                dot += a[i * a_stride + k] * b[j * b_stride + places[i, k]]
+            c[i * c_stride + j] = dot
+
+
+@inlined
+def sparse_scatter_transposed(
+    out: Matrix, left: Matrix, places: np.ndarray, right: Matrix, shape: tuple
+) -> None:
+    """out += rightᵀ · left, with `left` as in `sparse_product`."""
+    (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
+    rows, depth, columns = shape
+    for i in range(rows):
+        for j in range(columns):
+            for k in range(depth):
+                c[j * c_stride + places[i, k]] += a[i * a_stride + k] * b[i * b_stride + j]
+
+
+@inlined
 def squared_norm(row: Pointer, size: int) -> np.float32:
     squares = splat(0.0)
     for j in range(0, size, WIDTH):

@@ -19,7 +19,13 @@ from fl_dp.engines.cpu.passes import (
     input_of,
     loss_gradient,
 )
-from fl_dp.engines.cpu.products import product, scale, sparse_scatter, squared_norm
+from fl_dp.engines.cpu.products import (
+    product,
+    scale,
+    sparse_scatter,
+    sparse_scatter_transposed,
+    squared_norm,
+)
 from fl_dp.engines.cpu.simd import (
     WIDTH,
     Pointer,
@@ -157,7 +163,10 @@ def _add_gradients(
         inputs = input_of(index, layers, batch, work)
         if index == 0 and batch.places.shape[1]:
             shape = (count, batch.places.shape[1], layer.units)
-            sparse_scatter(matrix, inputs, batch.places, deltas, shape)
+            if len(layers) == 1:
+                sparse_scatter_transposed(matrix, inputs, batch.places, deltas, shape)
+            else:
+                sparse_scatter(matrix, inputs, batch.places, deltas, shape)
         else:
             left, right = (deltas, inputs) if index == len(layers) - 1 else (inputs, deltas)
             product(matrix, (left[0], 1, left[1]), right, (layer.rows, count, layer.columns), True)

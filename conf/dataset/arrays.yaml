@@ -1,0 +1,8 @@
+_target_: fl_dp.data.sources.arrays.Arrays
+target: labels
+schema: declared  # the encoding reads no row
+tuned:
+  any:
+    training: {batch_size: 64}
+  fixed:
+    training: {lr: 0.125}

@@ -1,0 +1,2 @@
+_target_: fl_dp.data.partitions.Group
+alpha: 1

@@ -1,0 +1,117 @@
+"""A user's arrays: inputs of any shape, with labels and, if there are any, groups and clients."""
+
+import hashlib
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data import cells
+from fl_dp.data.encoding import Block, Encoding
+from fl_dp.data.schema import Estimator, Schema
+from fl_dp.data.source import Source
+from fl_dp.data.stages import Chosen, Encoded, Raw
+from fl_dp.errors import FlDpError, require
+
+_GROUPS, _CLIENTS = "groups", "clients"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrays(Source):
+    """Every array but the inputs that has one value for each row is a column of its table."""
+
+    inputs: str = "inputs"
+    frame: Any = None  # the arrays by name, if they are given from Python
+
+    centre: ClassVar[float] = 0.0
+    scale: ClassVar[float] = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("features", "drop", "bounds", "categories"):
+            value = getattr(self, name)
+            require(not value, f"dataset.{name}", value, "arrays are used whole, as they are.")
+
+    @classmethod
+    def client_column_in(cls, settings: Mapping[str, Any]) -> str | None:
+        names = list(settings.get("frame") or ())
+        with suppress(OSError, zipfile.BadZipFile):  # reading it will say what is wrong
+            if not names and settings.get("path"):
+                with zipfile.ZipFile(Path(str(settings["path"])).expanduser()) as archive:
+                    names = [Path(name).stem for name in archive.namelist()]
+        return _CLIENTS if _CLIENTS in names else None
+
+    def arrays(self) -> Mapping[str, np.ndarray]:
+        if self.frame is not None:
+            return self.frame
+        require(self.path, "dataset.path", "null", "name a .npz file.")
+        path = Path(str(self.path)).expanduser()
+        require(path.exists(), "dataset.path", self.path, "there is no such file.")
+        advice = "that is no .npz file; write one with np.savez(FILE, inputs=..., labels=...)."
+        require(zipfile.is_zipfile(path), "dataset.path", self.path, advice)
+        try:
+            with np.load(path) as archive:
+                return {name: np.asarray(array) for name, array in archive.items()}
+        except (ValueError, OSError, zipfile.BadZipFile) as error:
+            raise FlDpError(
+                f"dataset.path={self.path} cannot be read: {error}. Its arrays must hold numbers "
+                "or text, as `.astype(str)` gives, and not Python objects."
+            ) from error
+
+    def read_with_inputs(self) -> Raw:
+        arrays = dict(self.arrays())
+        name = cells.find(self.inputs, list(arrays), "dataset.inputs", "array")
+        inputs = _checked(arrays.pop(name), name)
+        for setting, wanted in self._needed(list(arrays)):
+            found = cells.find(wanted, list(arrays), setting, "array")
+            if (shape := arrays[found].shape) not in ((len(inputs),), (len(inputs), 1)):
+                raise FlDpError(
+                    f"The array {found!r} has the shape {shape}. It needs one value for each of "
+                    f"the {len(inputs):,} rows of {name!r}."
+                )
+        one_each = {n: a.ravel() for n, a in arrays.items() if a.size == len(inputs) and a.ndim}
+        frame = pd.DataFrame({n: _values(array) for n, array in one_each.items()})
+        digest = hashlib.sha256(np.ascontiguousarray(inputs))
+        digest.update(repr((inputs.shape, inputs.dtype)).encode())
+        return Raw(frame, inputs, digest.hexdigest())
+
+    def _needed(self, names: list[str]) -> list[tuple[str, Any]]:
+        """The arrays that must fit the inputs, with the setting that asks for each."""
+        protected = [("dataset.protected", name) for name in self.protected_among(names)]
+        clients = [("partition.column", _CLIENTS)] * (_CLIENTS in names)
+        return [("dataset.target", self.target), *protected, *clients]
+
+    def protected_among(self, columns: list[str]) -> tuple[Any, ...]:
+        usual = self.protected is None and _GROUPS in columns
+        return (_GROUPS,) if usual else super().protected_among(columns)
+
+    def encode_rows(self, rows: Chosen, schema: Schema, estimator: Estimator | None) -> Encoded:
+        advice = "arrays are used as they are, so nothing is estimated; leave it unset."
+        require(schema.schema != "private", "dataset.schema", "private", advice)
+        inputs, places = rows.raw.inputs, rows.raw.frame.index.to_numpy()
+        encoding = Encoding(block=Block(inputs.shape[1:], self.centre, self.scale))
+        train, test = (encoding.of_array(inputs[places[some]]) for some in (rows.train, rows.test))
+        return Encoded(encoding, train, test, {})
+
+
+def _checked(inputs: np.ndarray, name: str) -> np.ndarray:
+    advice = f"it holds {inputs.dtype.name}, and a model takes numbers."
+    require(inputs.dtype.kind in "biuf", "dataset.inputs", name, advice)
+    advice = f"its shape is {inputs.shape}; give (rows, ...), with at least one number in a row."
+    require(inputs.ndim > 1 and inputs.size, "dataset.inputs", name, advice)
+    with np.errstate(over="ignore"):
+        finite = np.isfinite(inputs.astype(np.float32)).reshape(len(inputs), -1).all(axis=1)
+    advice = f"{np.sum(~finite):,} row(s), such as row {finite.argmin()}, hold NaN or infinity."
+    require(finite.all(), "dataset.inputs", name, advice)
+    return inputs
+
+
+def _values(array: np.ndarray) -> np.ndarray:
+    """pandas takes neither bytes as text nor the other byte order."""
+    native = array.astype(array.dtype.newbyteorder("="))
+    return np.char.decode(native) if native.dtype.kind == "S" else native

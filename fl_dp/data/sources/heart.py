@@ -1,0 +1,110 @@
+"""Heart Disease at four hospitals: Janosi, Steinbrunn, Pfisterer and Detrano 1988; UCI Machine
+Learning Repository, CC BY 4.0. The rows, columns and split are FLamby's (du Terrail et al. 2022).
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.download import Remote, read_each
+from fl_dp.data.encoding import Encoding, Number
+from fl_dp.data.source import Source
+from fl_dp.data.splitting import as_given
+from fl_dp.errors import require
+
+_HOME = "https://archive.ics.uci.edu/ml/machine-learning-databases/heart-disease/"
+_HOSPITALS = {
+    "Cleveland": ("cleveland", "2d91a8ff69cfd9616aa47b59d6f843db"),
+    "Hungary": ("hungarian", "22e96bee155b5973568101c93b3705f6"),
+    "Switzerland": ("switzerland", "9a87f7577310b3917730d06ba9349e20"),
+    "Long Beach": ("va", "4249d03ca7711e84f4444768c9426170"),
+}
+_COLUMNS = (
+    *("age", "sex", "cp", "trestbps", "chol", "fbs", "restecg", "thalach", "exang", "oldpeak"),
+    *("slope", "ca", "thal", "disease"),
+)
+_LEVELS = {"cp": (2, 3, 4), "restecg": (1, 2)}  # each has a column, and the first level has none
+_TRAINING_SHARE, _SPLIT_SEED = 0.66, 43
+_UNBOUNDED = 1e30  # JSON has no infinity
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heart(Source):
+    scaling: Literal["held_out", "flamby"] = "held_out"
+
+    published: ClassVar = True
+    remotes: ClassVar = tuple(
+        Remote("heart", f"processed.{name}.data", f"{_HOME}processed.{name}.data", f"md5:{md5}")
+        for name, md5 in _HOSPITALS.values()
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_own_split()
+        scaled = self.scaling == "flamby" and self.protected is not None
+        advice = "with scaling=flamby a value differs by hospital, and so makes no group."
+        require(not scaled, "dataset.protected", self.protected, advice)
+
+    @classmethod
+    def client_column_in(cls, settings: Mapping[str, Any]) -> str:
+        return "hospital"
+
+    @property
+    def privacy_leak(self) -> str:
+        return (
+            "dataset.scaling=flamby standardises by each hospital's training rows, without noise, "
+            "so its ε is nominal."
+        ) * (self.scaling == "flamby")
+
+    def read(self) -> pd.DataFrame:
+        tables = read_each(self.remotes, self.path, _parse)
+        if self.scaling == "flamby":
+            tables = list(map(self._standardised, tables))
+        named = (table.assign(hospital=h) for table, h in zip(tables, _HOSPITALS, strict=True))
+        return pd.concat(named, ignore_index=True)
+
+    def _standardised(self, table: pd.DataFrame) -> pd.DataFrame:
+        features = table.drop(columns="disease").astype(float)
+        training = features[~self._held_out(table)]
+        scaled = (features - training.mean()) / (training.std() + 1e-9)
+        return scaled.assign(disease=table["disease"])
+
+    def _held_out(self, table: pd.DataFrame) -> np.ndarray:
+        """Of one hospital's rows. `split_seed=0` gives FLamby's own split."""
+        from sklearn.model_selection import train_test_split
+
+        labels, rows = table["disease"].to_numpy(), np.arange(len(table))
+        _, test = train_test_split(
+            rows,
+            train_size=_TRAINING_SHARE,
+            test_size=1 - _TRAINING_SHARE,
+            random_state=_SPLIT_SEED + self.split_seed,
+            stratify=labels if np.bincount(labels, minlength=2).min() > 2 else None,
+        )
+        return np.isin(rows, test)
+
+    def held_out_places(self, frame: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
+        each = [self._held_out(table) for _, table in frame.groupby("hospital", sort=False)]
+        return as_given(np.concatenate(each), self.split_seed)
+
+    def adjust_encoding(self, encoding: Encoding) -> Encoding:
+        if self.scaling != "flamby":
+            return encoding
+        same: Any = {"low": -_UNBOUNDED, "high": _UNBOUNDED, "centre": 0.0, "scale": 1.0}
+        kept = (replace(f, **same) if isinstance(f, Number) else f for f in encoding.features)
+        return replace(encoding, features=tuple(kept))
+
+
+def _parse(path: Path) -> pd.DataFrame:
+    table = pd.read_csv(path, header=None, na_values="?").set_axis(_COLUMNS, axis=1)
+    table = table.drop(columns=["slope", "ca", "thal"]).dropna().reset_index(drop=True)
+    levels = {
+        f"{column}_{level}": (table[column] == level).astype(int)
+        for column, own in _LEVELS.items()
+        for level in own
+    }
+    return table.drop(columns=list(_LEVELS)).assign(**levels, disease=1 * (table["disease"] > 0))

@@ -1,0 +1,59 @@
+"""Feature rows that keep one-hot columns as indices, for tables that are both long and wide."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_MOST_CELLS = 2**22  # that are written out at a time
+
+
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """Row i has values[i, k] in column places[i, k]. A place repeats only with a value of zero.
+
+    Indexing picks rows, and `np.asarray` writes them out.
+    """
+
+    values: np.ndarray  # (rows, depth), float32
+    places: np.ndarray  # (rows, depth), uint16
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "SparseRows":
+        return SparseRows(self.values[rows], self.places[rows], self.width)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        dense, rows = np.zeros(self.shape, dtype or np.float32), np.arange(len(self))
+        for values, places in zip(self.values.T, self.places.T, strict=True):
+            dense[rows, places] += values
+        return dense
+
+
+Features = np.ndarray | SparseRows
+
+
+def joined(parts: Sequence[Any]) -> Features:
+    if not isinstance(parts[0], SparseRows):
+        return np.concatenate(parts)
+    arrays = zip(*((part.values, part.places) for part in parts), strict=True)
+    values, places = map(np.concatenate, arrays)
+    return SparseRows(values, places, parts[0].width)
+
+
+def spans(features: Features) -> list[slice]:
+    """Runs of rows that take little memory when they are written out."""
+    rows, width = features.shape
+    step = max(_MOST_CELLS // width, 1)
+    return [slice(first, first + step) for first in range(0, max(rows, 1), step)]
+
+
+def in_pieces(features: Features) -> Iterator[np.ndarray]:
+    return (np.asarray(features[span]) for span in spans(features))
