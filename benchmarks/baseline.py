@@ -24,9 +24,8 @@ class Trainer:
         self._mode, self._device, self._rate = mode, device, schedule.sample_rate
         self._order = run.architecture.order()
         home = device if mode[1] == "indexed" else "cpu"
-        self._rows = [
-            torch.tensor(a[lane.rows], device=home) for a in (train.features, train.labels)
-        ]
+        inputs = train.features.reshape(-1, *run.architecture.shape)
+        self._rows = [torch.tensor(a[lane.rows], device=home) for a in (inputs, train.labels)]
         module = run.architecture.module().to(device)
         start = torch.tensor(fetch(lane.start)[self._order], device=device)
         nn.utils.vector_to_parameters(start, module.parameters())

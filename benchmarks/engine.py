@@ -1,6 +1,6 @@
 """Steps a second of the lanes and of Opacus at its best, on one core or one GPU.
 
-    python -m benchmarks.engine [cpu|cuda] [lanes|tensor]
+    python -m benchmarks.engine [cpu|cuda] [lanes|tensor] [a part of the workloads' names]
 
 Both sides draw their batches and noise inside the timing. They take turns, and each keeps its best.
 """
@@ -11,13 +11,14 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from importlib import import_module
 from multiprocessing import get_context
 
 import numpy as np
 
 from benchmarks.workloads import WORKLOADS, Workload
 from fl_dp.arrays import fetch
-from fl_dp.engines.select import Placement, gpus, make_engine
+from fl_dp.engines.select import Placement, gpus, make_engine, network_of
 from fl_dp.federated.run import Run
 from fl_dp.models.losses import CrossEntropy
 
@@ -28,6 +29,8 @@ def measure(workload: Workload, where: Placement) -> str:
     """Run in a process of its own, so that the peak memory is this workload's."""
     data, device = workload.data(), where.device
     pack = [Run(job, data) for job in workload.jobs(device)]
+    if not network_of(pack[0].architecture):
+        where = where._replace(engine="modules")
     engine = make_engine(where, data, pack[0].architecture)
     for run in pack:
         run.move_to(engine)
@@ -38,6 +41,8 @@ def measure(workload: Workload, where: Placement) -> str:
         fetch(engine.train(lanes)[0])  # waits for the device
         return sum(lane.schedule.steps for lane in lanes) / (time.perf_counter() - start)
 
+    if workload.module:
+        import_module("torch").set_num_threads(1)
     our_rate()  # compiles the kernels, or captures the graphs
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10  # before Opacus is loaded
 
@@ -97,10 +102,10 @@ def main() -> None:
     )
     device = sys.argv[1] if sys.argv[1:] else "cuda" if gpus() else "cpu"
     where = Placement(sys.argv[2] if sys.argv[2:] else "lanes", device)
-    print(f"DP-SGD steps a second on {device}. The logistic rows use synthetic inputs.")
+    print(f"DP-SGD steps a second on {device}. The logistic and CNN rows use synthetic inputs.")
     print(f"{'':36} {where.engine:>10} {'Opacus':>7} {'its best mode':15}   ratio target peak MB")
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for workload in WORKLOADS:
+        for workload in (each for each in WORKLOADS if "".join(sys.argv[3:]) in each.name):
             print(pool.submit(measure, workload, where).result(), flush=True)
         print(pool.submit(same_loss, where).result())
 

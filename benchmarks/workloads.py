@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.encoding import Block, Encoding
 from fl_dp.data.partitions import Dirichlet, Iid, Partition
 from fl_dp.data.sources.census import Census
 from fl_dp.federated.algorithm import Algorithm
@@ -34,6 +36,18 @@ class Workload:
     targets: dict[str, float]  # times Opacus, by device
     partitions: Sequence[Partition] = (Iid(),)
     seeds: int = 1
+    module: str = ""  # a user's, by its name in benchmarks/networks.py; or "cnn"
+
+    def model(self) -> Any:
+        if not self.module:
+            return Mlp((64, 32)) if self.shape is None else Logistic()
+        from benchmarks import networks
+        from fl_dp.models.cnn import Cnn
+        from fl_dp.models.custom import Custom
+
+        if self.module == "cnn":
+            return Custom(Cnn, {"activation": "relu"})
+        return Custom(getattr(networks, self.module), {})
 
     def data(self) -> Dataset:
         if self.shape is None:
@@ -45,18 +59,20 @@ class Workload:
             features = generator.normal(size=(10_000, len(truth))).astype(np.float32)
             return Split(features, (features @ truth).argmax(axis=1), np.zeros(10_000, int))
 
-        return Dataset(split(), split(), tuple(map(str, range(classes))))
+        images = Block((1, 28, 28), 0.0, 1.0) if self.module == "cnn" else None
+        names = tuple(map(str, range(classes)))
+        return Dataset(split(), split(), names, encoding=Encoding(block=images))
 
     def jobs(self, device: str) -> list[Job]:
-        census = self.shape is None
+        step = (0.5, 256) if self.shape is None or self.module else (0.01, 20)
         return [
             Job(
                 partition=partition,
                 mechanism=DpSgd(),
-                model=Mlp((64, 32)) if census else Logistic(),
+                model=self.model(),
                 algorithm=Algorithm("size"),
                 audit=Audit(),
-                training=Training(*(0.5, 256) if census else (0.01, 20), self.epochs, 1e-4),
+                training=Training(*step, self.epochs, 1e-4),
                 privacy=Privacy(epsilon, 1e-5, 4.0, "rdp", "tight"),
                 nodes=nodes,
                 rounds=20,
@@ -88,4 +104,9 @@ WORKLOADS = (
     Workload(
         "Logistic 600×100, the same grid", (600, 100), _SIX, _GRID, 4, {"cpu": 10, "cuda": 300}
     ),
+    Workload(
+        "Own plain MLP, Census, 3 budgets", None, _FOUR[1:], [15], 1, {"cpu": 20}, module="Plain"
+    ),
+    Workload("Own residual MLP, the same", None, _FOUR[1:], [15], 1, {"cpu": 4}, module="Residual"),
+    Workload("Small CNN, one client, one job", (784, 10), [1], [1], 1, {"cpu": 1.3}, module="cnn"),
 )

@@ -126,9 +126,12 @@ def _check(arguments: list[str]) -> None:
 
     say("On synthetic rows: Opacus's weights and scores; noise of the planned size, fresh at every")
     say("step; and no row beyond the clip norm. The speed is for a 74-64-32-2 MLP, batches of 256.")
+    say("`modules` is the tensor engine on any other module, here one with a convolution.")
     say(f"\n{'device':8}{'engine':8}{'steps a second':>14}  result")
     failed = False
-    for device, engine in product(("cpu", *select.gpus()), ("lanes", "tensor", "opacus")):
+    for device, engine in product(
+        ("cpu", *select.gpus()), ("lanes", "tensor", "modules", "opacus")
+    ):
         check = verdicts.run_check if device == "cpu" else partial(verdicts.on_gpu, again=True)
         failure, speed = check(engine, device)
         result = f"{'-':>14}  FAILED: {failure}" if failure else f"{speed:>14,.0f}  passed"

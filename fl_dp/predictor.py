@@ -1,10 +1,10 @@
 """A stored model, with its feature encoding."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,6 +23,9 @@ from fl_dp.models.dense import Network
 from fl_dp.tracking.models import read_model
 from fl_dp.tracking.store import Store
 
+# A table's rows; or arrays' inputs, alone or as {"inputs": ..., "groups": ...}.
+Rows: TypeAlias = pd.DataFrame | np.ndarray | Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Predictor:
@@ -33,15 +36,16 @@ class Predictor:
     _chosen: dict[str, float]  # by the run's `decision`
     _groups: dict[str, list[str]] | None = None  # their columns and names, for thresholds by group
 
-    def predict(self, rows: pd.DataFrame, seed: int | None = None) -> np.ndarray:
+    def predict(self, rows: Rows, seed: int | None = None) -> np.ndarray:
         """The name of each raw row's class. Thresholds by group leave some rows to chance, which
         `seed` makes repeatable."""
         chosen = {name: np.array([value]) for name, value in self._chosen.items()}
         classes = np.array(self.classes, object)
         if not self._groups:
             return classes[predict(self._score(rows)[None], chosen)[0]]
-        groups = self._groups_of(_table(rows), **self._groups)
-        scores, coins = self._score(rows)[None], np.random.default_rng(seed).random(len(rows))
+        beside = _beside_the_inputs(rows) if self._encoding.block else _table(rows)
+        groups = self._groups_of(beside, **self._groups)
+        scores, coins = self._score(rows)[None], np.random.default_rng(seed).random(len(groups))
         return classes[predict_by_group(scores, chosen, self._groups["names"], groups, coins)[0]]
 
     def _groups_of(self, rows: pd.DataFrame, columns: list[str], names: list[str]) -> np.ndarray:
@@ -65,17 +69,25 @@ class Predictor:
             warnings.warn(message, stacklevel=3)
         return groups
 
-    def predict_proba(self, rows: pd.DataFrame) -> np.ndarray:
+    def predict_proba(self, rows: Rows) -> np.ndarray:
         """(rows, classes), in the order of `classes`."""
         if self._hinge:
             raise FlDpError("model=svm gives no probabilities; use predict.")
         return softmax(self._score(rows), axis=1)
 
-    def _score(self, rows: pd.DataFrame) -> np.ndarray:
-        return self._scores(self._encoding.transform(_table(rows)))
+    def _score(self, rows: Rows) -> np.ndarray:
+        if not self._encoding.block:
+            return self._scores(self._encoding.transform(_table(rows)))
+        inputs = rows.get("inputs") if isinstance(rows, Mapping) else rows
+        return self._scores(self._encoding.of_array(np.asarray(inputs)))
 
 
-def _table(rows: pd.DataFrame) -> pd.DataFrame:
+def _beside_the_inputs(rows: Rows) -> pd.DataFrame:
+    named = rows.items() if isinstance(rows, Mapping) else ()
+    return pd.DataFrame({name: np.ravel(array) for name, array in named if name != "inputs"})
+
+
+def _table(rows: Rows) -> pd.DataFrame:
     if not isinstance(rows, pd.DataFrame):
         raise FlDpError("Give the rows as a DataFrame; for one row, pd.DataFrame([row]).")
     return with_named_index(rows)
@@ -114,8 +126,8 @@ def load_model(
     from fl_dp.models.custom import Custom
 
     custom = Custom(locate("model", model or described["target"]), described["arguments"])
-    scores = custom.restore(encoding.width, len(classes), state)
-    sizes = encoding.width, len(classes)
+    scores = custom.restore(encoding.inputs, len(classes), state)
+    sizes = encoding.inputs, len(classes)
     if described["digest"] not in (custom.digest(*sizes), former_model_digest(custom, *sizes)):
         warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
     return Predictor(classes, encoding, scores, False, chosen, stored.get("groups"))

@@ -15,6 +15,7 @@ from fl_dp.arrays import Array
 from fl_dp.audits import gauges
 from fl_dp.audits.bounds import gaussian_bound, generic_bound
 from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.sparse import joined, one_each, widened
 from fl_dp.errors import require
 from fl_dp.federated.audit import Audit, Target, verdict
 from fl_dp.federated.context import Client, Memory, Round
@@ -51,11 +52,11 @@ class Canary(Audit):
         present, units = self._coins(architecture, seed)
         count, real = len(present), len(data.train)
         inputs, indices = math.ceil(count / units), np.arange(count)
-        features = np.pad(data.train.features, ((0, count), (0, inputs)))
-        features[real + indices, data.width + indices // units] = present
+        added = one_each(data.train.features, data.width + indices // units, present, inputs)
+        features = joined([widened(data.train.features, inputs), added])
         labels = np.concatenate([data.train.labels, -1 - indices % units])
         train = Split(features, labels, np.pad(data.train.groups, (0, count), constant_values=-1))
-        test = replace(data.test, features=np.pad(data.test.features, ((0, 0), (0, inputs))))
+        test = replace(data.test, features=widened(data.test.features, inputs))
         rows, host = list(rows), int(np.argmax([len(own) for own in rows]))
         rows[host] = np.concatenate([rows[host], real + indices])
         return replace(data, train=train, test=test), rows

@@ -9,6 +9,7 @@ import numpy as np
 from fl_dp.audits.shadows import train_shadows
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding import clip_rows
+from fl_dp.data.sparse import in_pieces
 from fl_dp.errors import require
 from fl_dp.evaluation.ranking import Ranking
 from fl_dp.federated.audit import Audit, Target, verdict
@@ -68,7 +69,8 @@ def _pooled(target: Target) -> Dataset:
 
 def _scores(target: Target, model: np.ndarray, rows: Split) -> tuple[np.ndarray, np.ndarray]:
     """(rows, classes): the scores, and whether a class is the row's own."""
-    scores = target.architecture.scores(model, rows.features).astype(float)
+    by_piece = [target.architecture.scores(model, each) for each in in_pieces(rows.features)]
+    scores = np.concatenate(by_piece).astype(float)
     return scores, rows.labels[:, None] == np.arange(scores.shape[1])
 
 

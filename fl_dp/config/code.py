@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, cast
 from fl_dp.config.setup import Setup
 from fl_dp.federated.job import Job
 from fl_dp.identity import digest, own_code, revisions
+from fl_dp.models.interface import Inputs
 
 
 class Code(NamedTuple):
@@ -12,7 +13,7 @@ class Code(NamedTuple):
     of_model: str  # empty for a built-in model
 
 
-def code_of(setup: Setup, features: int, classes: int) -> Code:
+def code_of(setup: Setup, features: Inputs, classes: int) -> Code:
     model, kinds = setup.job.model, [Job, *setup.kinds]
     of_model = "" if model.dense else cast(Any, model).digest(features, classes)
     found = [*own_code(kinds), *revisions(kinds), *setup.retargeted, *filter(None, [of_model])]

@@ -17,7 +17,7 @@ from fl_dp.federated.job import Job
 from fl_dp.identity import digest, is_users, lineage, revisions
 
 
-def former_code(setup: Setup, features: int, classes: int) -> str | None:
+def former_code(setup: Setup, features: Any, classes: int) -> str | None:
     """None if the release cannot have run this job."""
     own = [kind for kind in setup.kinds if is_users(kind)]
     if revisions([Job, *setup.kinds]) or (setup.retargeted and not own):
@@ -31,12 +31,13 @@ def former_code(setup: Setup, features: int, classes: int) -> str | None:
 def former_ids(setup: Setup, fingerprint: str, code: str) -> Iterator[str]:
     params, job = dict(setup.identifying), setup.job
     params |= {f"privacy.{name}": "null" for name in job.reads - set(job.mechanism.reads)}
-    engines = [params["engine"], *[setup.usual_engine] * (params["engine"] == "auto")]
+    usual = "lanes" if job.model.dense else "opacus"
+    engines = ["auto", usual] if params["engine"] in ("auto", usual) else [params["engine"]]
     for device, engine in product(dict.fromkeys([job.device, "auto", "cpu", "cuda"]), engines):
         yield digest(params | {"device": device, "engine": engine}, fingerprint, code)
 
 
-def former_model_digest(model: Any, features: int, classes: int) -> str:
+def former_model_digest(model: Any, features: Any, classes: int) -> str:
     module, scores = model.probe(features, classes)
     code = _own_code([model.factory, *map(type, module.modules())])
     return digest(code, re.sub(r" at 0x\w+", "", repr(module)), scores)

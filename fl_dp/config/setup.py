@@ -70,7 +70,7 @@ class Setup:
 
     @property
     def usual_engine(self) -> str:
-        return "lanes" if self.job.model.dense else "opacus"
+        return "lanes" if self.job.model.dense else "auto"
 
     @cached_property
     def settings(self) -> Tree:
@@ -88,7 +88,8 @@ class Setup:
         tree["dataset"] |= {k: v for k, v in further.items() if k not in tree["dataset"]}
         if not job.model.dense:
             custom = cast(Any, job.model)
-            tree["model"] = {"name": "custom", "_target_": custom.target, **custom.arguments}
+            named = {"name": "custom", "_target_": custom.target}
+            tree["model"] = ({"name": "cnn"} if custom.built_in else named) | custom.arguments
         privacy = {key: value for key, value in plain(job.privacy).items() if key != "epsilon"}
         unread = neutral_values(Privacy)
         tree["privacy"] = {

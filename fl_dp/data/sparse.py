@@ -1,7 +1,7 @@
 """Feature rows that keep one-hot columns as indices, for tables that are both long and wide."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -40,12 +40,29 @@ class SparseRows:
 Features = np.ndarray | SparseRows
 
 
-def joined(parts: Sequence[Any]) -> Features:
+def joined(parts: Sequence[Any]) -> Any:
     if not isinstance(parts[0], SparseRows):
         return np.concatenate(parts)
     arrays = zip(*((part.values, part.places) for part in parts), strict=True)
     values, places = map(np.concatenate, arrays)
     return SparseRows(values, places, parts[0].width)
+
+
+def widened(features: Features, columns: int) -> Features:
+    """With more columns, of zeros."""
+    if isinstance(features, SparseRows):
+        return replace(features, width=features.width + columns)
+    return np.pad(features, ((0, 0), (0, columns)))
+
+
+def one_each(like: Features, places: np.ndarray, values: np.ndarray, columns: int) -> Features:
+    """Rows with one value each, in the form of `widened(like, columns)`."""
+    depth = like.values.shape[1] if isinstance(like, SparseRows) else 1
+    own = (np.pad(each[:, None], ((0, 0), (0, depth - 1))) for each in (values, places))
+    rows = SparseRows(
+        next(own).astype(np.float32), next(own).astype(np.uint16), like.shape[1] + columns
+    )
+    return rows if isinstance(like, SparseRows) else np.asarray(rows)
 
 
 def spans(features: Features) -> list[slice]:

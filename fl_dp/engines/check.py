@@ -9,9 +9,11 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from fl_dp.arrays import fetch
 from fl_dp.data.dataset import Dataset, Split
@@ -21,6 +23,7 @@ from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.engines.verdicts import Verdict
 from fl_dp.errors import first_line
+from fl_dp.models.custom import Custom
 from fl_dp.models.dense import Network
 from fl_dp.streams import Streams
 
@@ -34,24 +37,31 @@ class CheckFailed(Exception):
     pass
 
 
-def check(make: Callable[[Dataset, Network], Engine]) -> Verdict:
+def _mixed(features: int, classes: int) -> nn.Module:
+    """With each kind of layer that the tensor engine treats in a way of its own."""
+    front = nn.Unflatten(1, (2, -1)), nn.Conv1d(2, 4, 3, stride=2), nn.Tanh(), nn.Flatten()
+    return nn.Sequential(*front, nn.LazyLinear(64), nn.LayerNorm(64), nn.Linear(64, classes))
+
+
+def check(make: Callable[[Dataset, Any], Engine], of_modules: bool = False) -> Verdict:
     try:
-        for network in (_SVM, _TANH, _MLP):
-            data = _synthetic(network)
-            engine = make(data, network)
-            _same_weights(engine, OpacusEngine(data, network), network)
-        _planned_noise(engine)
-        _bounded_row(engine)
-        return Verdict("", _steps_a_second(engine))
+        models: list[Any] = [Custom(_mixed, {}).build(74, 2)] if of_modules else [_SVM, _TANH, _MLP]
+        for model in models:
+            data = _synthetic(model.shape[0], 5 if model.hinge else 2)
+            engine = make(data, model)
+            _same_weights(engine, OpacusEngine(data, model), model, len(data.classes))
+        _planned_noise(engine, model)
+        _bounded_row(engine, model)
+        return Verdict("", _steps_a_second(engine, model))
     except CheckFailed as failure:
         return Verdict(str(failure))
     except Exception as error:  # whatever stops the engine is the verdict
         return Verdict(first_line(error))
 
 
-def _synthetic(network: Network) -> Dataset:
-    generator, classes = np.random.default_rng(0), network.sizes[-1]
-    features = generator.standard_normal((len(_ROWS) + 1, network.sizes[0]), np.float32)
+def _synthetic(width: int, classes: int) -> Dataset:
+    generator = np.random.default_rng(0)
+    features = generator.standard_normal((len(_ROWS) + 1, width), np.float32)
     features[-1] *= 1000
     rows = Split(features, generator.integers(0, classes, len(features)), np.zeros(len(features)))
     held_out = Split(features[:100], rows.labels[:100], rows.groups[:100])
@@ -66,15 +76,15 @@ def _train(engine: Engine, lanes: list[Lane]) -> np.ndarray:
     return fetch(engine.train(list(map(moved, lanes))))
 
 
-def _same_weights(engine: Engine, reference: Engine, network: Network) -> None:
-    start = np.random.default_rng(1).normal(0, 0.1, network.size).astype(np.float32)
-    by_class = tuple(np.linspace(0.5, 1, network.sizes[-1]))
+def _same_weights(engine: Engine, reference: Engine, model: Any, classes: int) -> None:
+    start = np.random.default_rng(1).normal(0, 0.1, model.size).astype(np.float32)
+    by_class = tuple(np.linspace(0.5, 1, classes))
     lanes = [
         Lane(start, _ROWS, _PRIVATE, Streams(0), ClientStep(0.5, 0.1, by_class, proximal=0.3)),
         Lane(start, _ROWS[:90], Schedule(90, 0.2, 3), Streams(1), ClientStep(0.1, 0.0)),
         Lane(start, _ROWS[:3], Schedule(3, 1 / 3, 4), Streams(2), ClientStep(0.01, 0.0)),
     ]
-    if network.tanh:  # and with it every other option, which the GPU's kernel compiles apart
+    if model not in (_SVM, _MLP):  # every other option, which the GPU's kernel compiles apart
         weighted = ClientStep(0.5, 0.0, momentum=0.5, group_weights=((-0.5, 3.0),))
         adam = ClientStep(0.01, 0.0, adam=True, automatic_clipping=True)
         lanes += [
@@ -90,9 +100,9 @@ def _same_weights(engine: Engine, reference: Engine, network: Network) -> None:
             raise CheckFailed(f"its {name} differ from Opacus's by {gap:.1e}")
 
 
-def _planned_noise(engine: Engine) -> None:
+def _planned_noise(engine: Engine, model: Any) -> None:
     """With class weights of zero, the weights move by the noise alone."""
-    start, mute = np.zeros(_MLP.size, np.float32), ClientStep(1.0, 0.0, (0.0, 0.0))
+    start, mute = np.zeros(model.size, np.float32), ClientStep(1.0, 0.0, (0.0, 0.0))
     lanes = [
         Lane(start, _ROWS, replace(_PRIVATE, steps=steps), Streams(0, client), mute)
         for client, steps in ((0, 1), (0, 2), (1, 1))
@@ -106,19 +116,20 @@ def _planned_noise(engine: Engine) -> None:
         raise CheckFailed("its noise is not fresh at every step and for every client")
 
 
-def _bounded_row(engine: Engine) -> None:
+def _bounded_row(engine: Engine, model: Any) -> None:
     """The last row is huge, so that it moves the weights by the clip norm, and by no more."""
-    step, start = ClientStep(1.0, 0.0), _MLP.initial(Streams(0))
-    starts = start, start * np.where(np.arange(len(start)) < len(start) - 66, 1, -1).astype("f4")
+    step, start = ClientStep(1.0, 0.0), model.initial(Streams(0))
+    head = 66 if model is _MLP else 130  # turned round, so that one of the two gets the row wrong
+    starts = start, start * np.where(np.arange(len(start)) < len(start) - head, 1, -1).astype("f4")
     one_row = np.array([len(_ROWS)]), Schedule(1, 1.0, 1, clip_norm=0.5), Streams(0), step
     moved = _train(engine, [Lane(each, *one_row) for each in starts]) - starts
     if not (most := np.linalg.norm(moved, axis=1).max() / 0.5) < 1 + 2e-5:
         raise CheckFailed(f"one row moved the weights by {most:.5f} clip norms")
 
 
-def _steps_a_second(engine: Engine) -> float:
+def _steps_a_second(engine: Engine, model: Any) -> float:
     """For as many lanes as three jobs of fifteen clients have, once that takes long enough."""
-    start, step, count, steps = engine.put(_MLP.initial(Streams(0))), ClientStep(0.1, 0.0), 3, 2
+    start, step, count, steps = engine.put(model.initial(Streams(0))), ClientStep(0.1, 0.0), 3, 2
     while True:
         schedule = replace(_PRIVATE, steps=steps)
         lanes = [Lane(start, _ROWS, schedule, Streams(0, i // 3), step) for i in range(count)]
@@ -136,4 +147,5 @@ def _seconds(engine: Engine, lanes: list[Lane]) -> float:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    print(json.dumps(check(partial(make_engine, Placement(*sys.argv[1:])))))
+    where = Placement(*sys.argv[1:])
+    print(json.dumps(check(partial(make_engine, where), where.engine == "modules")))

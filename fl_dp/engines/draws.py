@@ -28,3 +28,10 @@ def noise_of(lane: Lane, step: int, size: int) -> np.ndarray:
     normals = np.empty(4 * noise_blocks(size), np.float32)
     unit_noise(normals, np.empty(len(normals), np.uint32), lane.streams.key("noise"), step)
     return normals[:size]
+
+
+def dropout_coins(lane: Lane, step: int, rows: slice, count: int) -> np.ndarray:
+    """`count` uniform 16-bit numbers for each of these places in the batch. No ε rests on them."""
+    words, bits = -(-int(count) // 4), np.random.PCG64(lane.streams.key(f"dropout {step}"))
+    bits.advance(rows.start * words)
+    return bits.random_raw((rows.stop - rows.start, words)).view(np.uint16)[:, :count]

@@ -16,6 +16,7 @@ from torch import nn
 
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.data.sparse import Features, in_pieces
 from fl_dp.engines.draws import batch_of, noise_of
 from fl_dp.engines.lane import (
     ADAM_BETAS,
@@ -66,14 +67,16 @@ class OpacusEngine:
         self._data, self._architecture, self._device = data, architecture, device
         order = architecture.order()
         self._order, self._inverse = self.put(order), self.put(np.argsort(order))
-        self._features, self._labels = self.put(data.train.features), self.put(data.train.labels)
-        self._held_out = self.put(data.test.features)
+        self._labels = self.put(data.train.labels)
 
     def on(self, data: Dataset, architecture: Architecture) -> "OpacusEngine":
         return OpacusEngine(data, architecture, self._device)
 
     def put(self, array: np.ndarray) -> torch.Tensor:
         return upload(array, self._device)
+
+    def _shaped(self, features: Features) -> torch.Tensor:
+        return self.put(np.asarray(features)).reshape(-1, *self._architecture.shape)
 
     def _module(self, weights: torch.Tensor) -> nn.Module:
         module = self._architecture.module().to(self._device)
@@ -136,7 +139,7 @@ class OpacusEngine:
         lane: Lane,
     ) -> torch.Tensor:
         """A weight above 1 applies before clipping, and any other after it."""
-        features, labels = self._features[batch], self._labels[batch]
+        features, labels = self._shaped(self._data.train.features[batch]), self._labels[batch]
         if weight < 0:
             labels, weight = torch.where(labels == POSITIVE, 0, POSITIVE), -weight
         if clipper is None:
@@ -150,7 +153,7 @@ class OpacusEngine:
             for samples in by_row:
                 samples[canaries] = 0
             by_row[0][canaries, -1 - labels[canaries]] = CANARY_GRADIENT * features[canaries]
-        stretch = torch.full_like(features[:, 0], max(weight, 1.0))
+        stretch = features.new_full((len(features),), max(weight, 1.0))
         if lane.step.automatic_clipping:
             stretch = lane.schedule.clip_norm / (_norms(by_row) + AUTOMATIC_FLOOR)
         for parameter, samples in zip(clipper.params, by_row, strict=True):
@@ -176,7 +179,8 @@ class OpacusEngine:
         norms = []
         with seeded(Streams(0), "dropout", self._device), full_precision():
             for some in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
-                module, batch = self._hooked(self._module(weights)), self._features[some]
+                module = self._hooked(self._module(weights))
+                batch = self._shaped(self._data.train.features[some])
                 norms.append(_norms(self._gradients_by_row(module, batch, self._labels[some])))
         return torch.cat(norms)
 
@@ -188,9 +192,13 @@ class OpacusEngine:
         return nn.functional.smooth_l1_loss(gaps, 0 * gaps, reduction="sum", beta=2 * HINGE_WIDTH)
 
     def scores(self, models: torch.Tensor, *, held_out: bool) -> torch.Tensor:
-        features = self._held_out if held_out else self._features
+        features = (self._data.test if held_out else self._data.train).features
         score: Callable[[nn.Module, torch.Tensor], torch.Tensor] = tensor_scores
         if isinstance(self._architecture, Wrapped) and not held_out:  # a query counts these rows
             score = self._architecture.rows_apart.scores
         with full_precision():
-            return torch.stack([score(self._module(each), features) for each in models])
+            by_piece = [
+                torch.stack([score(self._module(each), self._shaped(piece)) for each in models])
+                for piece in in_pieces(features)
+            ]
+        return torch.cat(by_piece, dim=1)

@@ -3,11 +3,12 @@
 import warnings
 from functools import cache
 from importlib.metadata import version
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines import verdicts
 from fl_dp.engines.lane import Engine
+from fl_dp.engines.stacked import Stacked
 from fl_dp.errors import FallbackWarning, FlDpError, require
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
@@ -27,16 +28,36 @@ class Request(NamedTuple):
     ) -> "Request":
         """Left to choose, work that is `sequential`, all in small steps, stays on the CPU."""
         device = "cpu" if device == "auto" and sequential else device
-        if engine == "opacus" or not isinstance(model, Network):
+        network = network_of(model)
+        if engine == "opacus" or not (network or _follows(model)):
             return cls(("opacus",), "opacus", device)
+        if not network:
+            return cls(("modules",), "modules", device)
         if engine == "tensor":
             return cls(("tensor",), "tensor", device)
-        return cls(("lanes", "tensor") if fuses_on_gpu(model) else ("tensor",), "lanes", device)
+        return cls(("lanes", "tensor") if fuses_on_gpu(network) else ("tensor",), "lanes", device)
 
 
 class Placement(NamedTuple):
-    engine: str
+    engine: str  # as the setting names it; or "modules", the tensor engine for any module
     device: str  # "cpu", or such as "cuda:0"
+
+    @property
+    def setting(self) -> str:
+        return "tensor" if self.engine == "modules" else self.engine
+
+
+def network_of(model: Architecture) -> Network | None:
+    """The stack of dense layers that a model is, if it is one."""
+    if isinstance(model, Network):
+        return model
+    return stack.network if (stack := getattr(model, "stack", None)) else None
+
+
+def _follows(model: Any) -> bool:
+    from fl_dp.engines.tensor.trial import follows
+
+    return follows(model)
 
 
 def fuses_on_gpu(network: Network) -> bool:
@@ -93,6 +114,12 @@ def make_engine(
         from fl_dp.engines.reference import OpacusEngine
 
         return OpacusEngine(data, architecture, device)
+    if engine == "modules":
+        from fl_dp.engines.tensor.modules import ModuleEngine
+
+        return ModuleEngine(data, cast(Any, architecture), device)
+    if stack := getattr(architecture, "stack", None):
+        return Stacked(make_engine(placement, data, stack.network, threads), stack.places)
     if engine == "tensor":
         from fl_dp.engines.tensor.engine import TensorEngine
 

@@ -22,6 +22,11 @@ _RULES = {
     "A cell is compared in NFKC, case-folded, with single spaces and no final full stop; a missing "
     "one is ''. With `shares`, each input but the last becomes (x − share) / √(share·(1 − share)).",
 }
+_OF_ARRAYS = (
+    "torch.export.load('model.pt2').module() maps float32 (rows, ...) to a score for each of "
+    "`classes`. It takes a row as {}, after (x − `block.centre`) / `block.scale`. If `row_norm` is "
+    "set, a longer row is scaled down to that Euclidean length."
+)
 _BY_GROUP = (
     "A row's group is its cells in `groups.columns`, joined by ' and '; an empty cell is "
     "'(missing)'. Draw u uniformly from 0 to 1. From the group's entry in `groups.rules`, take the "
@@ -46,6 +51,9 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
     used = {feature.get("reader") for feature in encoding["features"]}
     readers = {name: text for name, text in _READERS.items() if name in used}
     rules = _RULES | {"readers": readers, "decision": decision}
+    if "block" in encoding:
+        takes = "its numbers in one flat row" if "sizes" in stored["model"] else "`block.shape`"
+        rules = {"model": _OF_ARRAYS.format(takes), "decision": decision}
     return {
         "rules": rules,
         "classes": stored["classes"],

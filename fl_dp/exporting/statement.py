@@ -32,7 +32,8 @@ def objections(run: StoredRun, privacy: dict[str, Any]) -> list[Objection]:
             "It was trained without DP.", "Use mechanism=dpsgd with a finite epsilon."
         ): guarantee == "none",
         Objection(
-            "Its ε is nominal: the mechanism does not give it.", "Use mechanism=output or dpsgd."
+            "Its ε is nominal: the run does not give it.",
+            "Use mechanism=output or dpsgd, and not dataset.scaling=flamby.",
         ): guarantee == "nominal",
         Objection(
             "It was seeded, and whoever knows or guesses the seed knows the noise.",

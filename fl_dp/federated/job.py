@@ -107,10 +107,6 @@ class Job:
     def __post_init__(self) -> None:
         require(self.nodes >= 1, "nodes", self.nodes, _COUNT)
         require(self.rounds >= 1, "rounds", self.rounds, _COUNT)
-        advice = "it runs only stacks of dense layers; use engine=auto."
-        require(
-            self.model.dense or self.engine in ("auto", "opacus"), "engine", self.engine, advice
-        )
         share, advice = self.algorithm.participation, "give a share above 0 and at most 1."
         require(0 < share <= 1, "algorithm.participation", share, advice)
         check_shares(self)
@@ -251,4 +247,11 @@ class Job:
         noisy_steps = mechanism.clips(self.budget.epsilon) or not mechanism.follows_ledger
         if self.seed is None and noisy_steps and not self.budget.noiseless and engine != "opacus":
             engine = "tensor"  # the fused kernels have no cryptographic generator
-        return Request.of(architecture, engine, self.device, sequential)
+        request = Request.of(architecture, engine, self.device, sequential)
+        if self.engine in ("lanes", "tensor"):
+            advice = "it cannot follow this model's code; use engine=auto."
+            require(request.cpu_engine != "opacus", "engine", self.engine, advice)
+        if self.engine == "lanes":
+            advice = "it runs only plain stacks of dense layers; use engine=auto."
+            require(request.cpu_engine != "modules", "engine", self.engine, advice)
+        return request

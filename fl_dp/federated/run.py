@@ -52,7 +52,7 @@ class Run:
         classes = len(source.classes)
 
         dealt = job.partition.deal(source, job.nodes, streams.generator("partition"))
-        self.architecture = job.model.build(source.width, classes)
+        self.architecture = job.model.build(source.inputs, classes)
         self.data, rows = job.audit.plant(source, dealt, self.architecture, seed)
         if self.data.width != source.width:
             self.architecture = job.model.build(self.data.width, classes)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import numpy as np
+
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost
 from fl_dp.accounting.ledger import Charge
@@ -48,7 +50,7 @@ class Input(PrivacyMechanism):
 
     def _noise_rows(self, data: Dataset, clients: Sequence[Client], seed: int) -> Dataset:
         data = data.with_row_norm(self.row_norm)
-        features, labels = data.train.features.copy(), data.train.labels.copy()
+        features, labels = np.array(data.train.features), data.train.labels.copy()
         classes = len(data.classes)
         for client in clients:
             rows, charge = client.rows, client.ledger.training

@@ -2,10 +2,11 @@
 
 import copy
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,7 +15,11 @@ from torch import nn
 
 from fl_dp.errors import FlDpError
 from fl_dp.identity import digest, own_code, plain_values, revisions
-from fl_dp.models.rows_apart import rows_apart
+from fl_dp.models.anatomy import Anatomy, anatomy_of
+from fl_dp.models.cnn import Cnn
+from fl_dp.models.interface import Inputs, shape_of
+from fl_dp.models.recognition import dense_stack
+from fl_dp.models.rows_apart import Vectorised, rows_apart
 from fl_dp.streams import Streams
 
 
@@ -38,25 +43,33 @@ class Custom:
     def target(self) -> str:
         return f"{self.factory.__module__}.{self.factory.__qualname__}"
 
-    def digest(self, features: int, classes: int) -> str:
+    @property
+    def built_in(self) -> bool:
+        return self.factory is Cnn
+
+    def digest(self, features: Inputs, classes: int) -> str:
         """Of its code, its layers and what it computes, which shows any change that matters."""
         module, scores = self.probe(features, classes)
         kinds = [self.factory, *map(type, module.modules())]
         layers = [_describe(name, layer) for name, layer in module.named_modules()]
         return digest(own_code(kinds), revisions(kinds), layers, scores)
 
-    def probe(self, features: int, classes: int) -> tuple[nn.Module, list[list[float]]]:
+    def probe(self, features: Inputs, classes: int) -> tuple[nn.Module, list[list[float]]]:
         """A module with fixed weights, and some of its scores for fixed rows."""
         with seeded(Streams(0), "constants"):
             module = self.construct(features, classes)
-            scores = module_scores(module, torch.randn(2, features).numpy())
+            scores = tensor_scores(module, torch.randn(2, *shape_of(features))).numpy()
         return module, (scores[:, :4].astype(float).round(3) + 0).tolist()
 
-    def construct(self, features: int, classes: int) -> nn.Module:
-        """Give the sizes to `in_features` and `out_features`, or to the arguments left unset."""
-        parameters = inspect.signature(self.factory).parameters
-        sizes = {"in_features": features, "out_features": classes}
+    def construct(self, features: Inputs, classes: int) -> nn.Module:
+        """Give the sizes to `in_features` or `in_shape`, and to `out_features`; or else to the
+        arguments left unset."""
+        parameters, row = inspect.signature(self.factory).parameters, shape_of(features)
+        sizes: dict[str, Any] = {"in_features": math.prod(row), "out_features": classes}
         given = {name: size for name, size in sizes.items() if name in parameters} | self.arguments
+        if "in_shape" in parameters.keys() - given:
+            given["in_shape"] = row
+            del sizes["in_features"]
         unset = [
             name
             for name, parameter in parameters.items()
@@ -70,25 +83,26 @@ class Custom:
             if getattr(layer, "inplace", False):  # the same result, and the rows stay as they are
                 vars(layer)["inplace"] = False
         with torch.no_grad():
-            shape = tuple(module.eval()(torch.zeros(3, features)).shape)  # also sizes lazy layers
+            shape = tuple(module.eval()(torch.zeros(3, *row)).shape)  # also sizes lazy layers
         if shape != (3, classes):
             raise ValueError(f"3 rows gave shape {shape}, not a score for each class, {3, classes}")
         return module.train()
 
     def restore(
-        self, features: int, classes: int, state: dict[str, np.ndarray]
+        self, features: Inputs, classes: int, state: dict[str, np.ndarray]
     ) -> Callable[[np.ndarray], np.ndarray]:
         """The scoring function of a stored model."""
         module = self.build(features, classes).module()
-        return partial(module_scores, holding(module, state, self.target))
+        return partial(module_scores, holding(module, state, self.target), shape_of(features))
 
-    def build(self, features: int, classes: int) -> "Wrapped":
+    def build(self, features: Inputs, classes: int) -> "Wrapped":
         try:
             return Wrapped(self, features, classes)
         except Exception as error:
+            name = "model=cnn" if self.built_in else f"model._target_={self.target}"
+            row = " × ".join(map(str, shape_of(features)))
             raise FlDpError(
-                f"model._target_={self.target} cannot be trained on {features} features and "
-                f"{classes} classes: {error}"
+                f"{name} cannot be trained on {row} features and {classes} classes: {error}"
             ) from error
 
 
@@ -131,11 +145,19 @@ class Wrapped:
 
     hinge = False
 
-    def __init__(self, model: Custom, features: int, classes: int) -> None:
-        self._model, self._sizes = model, (features, classes)
+    def __init__(self, model: Custom, features: Inputs, classes: int) -> None:
+        self._model, self._sizes, self.shape = model, (features, classes), shape_of(features)
         with seeded(Streams(0), "constants"):
             self._module = model.construct(features, classes)
-            self.rows_apart = rows_apart(self._module, features)
+            self.rows_apart = rows_apart(self._module, self.shape)
+            self.vectorised = isinstance(self.rows_apart, Vectorised)
+            self.stack = dense_stack(self._module, self.shape) if self.vectorised else None
+        self.size = sum(parameter.numel() for parameter in trainable(self._module))
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        with seeded(Streams(0), "constants"):
+            return anatomy_of(self._module, self.shape)
 
     def initial(self, streams: Streams) -> np.ndarray:
         with seeded(streams, "initial"):
@@ -146,25 +168,33 @@ class Wrapped:
         return copy.deepcopy(self._module)
 
     def order(self) -> np.ndarray:
-        return np.arange(sum(parameter.numel() for parameter in trainable(self._module)))
+        return np.arange(self.size)
 
-    def _holding(self, weights: np.ndarray) -> nn.Module:
-        module = self.module()
-        nn.utils.vector_to_parameters(torch.tensor(weights), trainable(module))
+    def holding(self, weights: torch.Tensor) -> nn.Module:
+        """A module with these weights, on their device."""
+        module = self.module().to(weights.device)
+        nn.utils.vector_to_parameters(weights, trainable(module))
         return module
 
     def scores(self, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
-        return module_scores(self._holding(weights), features)
+        return module_scores(self.holding(torch.tensor(weights)), self.shape, features)
 
     def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        state = {name: value.numpy() for name, value in self._holding(weights).state_dict().items()}
+        module = self.holding(torch.tensor(weights))
+        state = {name: value.numpy() for name, value in module.state_dict().items()}
         return {"target": self._model.target, "arguments": self._model.arguments}, state
 
 
-def module_scores(module: nn.Module, features: np.ndarray) -> np.ndarray:
-    return tensor_scores(module, torch.tensor(features)).numpy()
+def module_scores(module: nn.Module, shape: tuple[int, ...], features: np.ndarray) -> np.ndarray:
+    return tensor_scores(module, torch.tensor(features).reshape(-1, *shape)).numpy()
+
+
+def rows_at_a_time(width: int) -> int:
+    """To be scored. A wide row, such as an image, has many activations."""
+    return min(max(2**19 // width, 1), 8192)
 
 
 @torch.no_grad()
 def tensor_scores(module: nn.Module, features: torch.Tensor) -> torch.Tensor:
-    return torch.cat([module.eval()(chunk) for chunk in features.split(8192)])
+    chunks = features.split(rows_at_a_time(math.prod(features.shape[1:])))
+    return torch.cat([module.eval()(chunk) for chunk in chunks])

@@ -1,5 +1,6 @@
 """The built-in models: stacks of dense layers, with their weights in one flat vector."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -8,6 +9,7 @@ import numpy as np
 
 from fl_dp.arrays import Array, namespace
 from fl_dp.errors import require
+from fl_dp.models.interface import Inputs, shape_of
 from fl_dp.models.losses import loss_of
 from fl_dp.streams import Streams
 
@@ -28,6 +30,10 @@ class Network:
         """From what `export` said of it."""
         tanh = description.get("activation") == "tanh"
         return cls(tuple(description["sizes"]), description["hinge"], tanh)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.sizes[:1]
 
     @property
     def blocks(self) -> list[tuple[int, int]]:
@@ -120,8 +126,9 @@ class Mlp:
     def linear(self) -> bool:
         return not self.hidden
 
-    def build(self, features: int, classes: int) -> Network:
-        return Network((features, *self.hidden, classes), tanh=self.activation == "tanh")
+    def build(self, features: Inputs, classes: int) -> Network:
+        width = math.prod(shape_of(features))
+        return Network((width, *self.hidden, classes), tanh=self.activation == "tanh")
 
 
 @dataclass(frozen=True)
@@ -130,8 +137,8 @@ class Logistic:
     hinge: ClassVar[bool] = False
     linear: ClassVar[bool] = True
 
-    def build(self, features: int, classes: int) -> Network:
-        return Network((features, classes), self.hinge)
+    def build(self, features: Inputs, classes: int) -> Network:
+        return Network((math.prod(shape_of(features)), classes), self.hinge)
 
 
 @dataclass(frozen=True)

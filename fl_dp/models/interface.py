@@ -10,11 +10,22 @@ if TYPE_CHECKING:
     import torch
 
 
+Inputs = int | tuple[int, ...]  # the number of features, or the shape of a row with several axes
+
+
+def shape_of(inputs: Inputs) -> tuple[int, ...]:
+    return inputs if isinstance(inputs, tuple) else (inputs,)
+
+
 class Architecture(Protocol):
     """A model whose numbers of features and classes are known."""
 
     @property
     def hinge(self) -> bool: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of a row, as `module()` takes it. Everywhere else, rows are flat."""
 
     def initial(self, streams: Streams) -> np.ndarray: ...
 
@@ -36,4 +47,4 @@ class Model(Protocol):
     @property
     def linear(self) -> bool: ...
 
-    def build(self, features: int, classes: int) -> Architecture: ...
+    def build(self, features: Inputs, classes: int) -> Architecture: ...

@@ -59,10 +59,10 @@ class InTurn:
         return torch.stack([deepcopy(module).eval()(row[None].clone()).ravel() for row in rows])
 
 
-def rows_apart(module: nn.Module, features: int) -> Vectorised | InTurn:
+def rows_apart(module: nn.Module, shape: tuple[int, ...]) -> Vectorised | InTurn:
     """The faster way that works for this module, which is left as it is."""
-    _refuse_unsuitable(module, features)
-    rows, labels = torch.randn(3, features), torch.zeros(3, dtype=torch.int64)
+    _refuse_unsuitable(module, shape)
+    rows, labels = torch.randn(3, *shape), torch.zeros(3, dtype=torch.int64)
     try:
         Vectorised().gradients(deepcopy(module).train(), rows, labels)
         Vectorised().scores(deepcopy(module), rows)
@@ -72,7 +72,7 @@ def rows_apart(module: nn.Module, features: int) -> Vectorised | InTurn:
     return Vectorised()
 
 
-def _refuse_unsuitable(module: nn.Module, features: int) -> None:
+def _refuse_unsuitable(module: nn.Module, shape: tuple[int, ...]) -> None:
     for name, layer in module.named_modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             raise ValueError(
@@ -81,7 +81,7 @@ def _refuse_unsuitable(module: nn.Module, features: int) -> None:
             )
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ValueError("it has no trainable parameters")
-    rows, others = torch.randn(4, features), 3 * torch.randn(4, features) + 1
+    rows, others = torch.randn(4, *shape), 3 * torch.randn(4, *shape) + 1
     for mode, training in (("evaluation", False), ("training", True)):
         module = deepcopy(module).train(training)
         usual = _last_output(module, rows, rows)

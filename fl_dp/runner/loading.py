@@ -68,12 +68,14 @@ def _slower_engine(loaded: Loaded) -> str:
     job, request = loaded.setup.job, loaded.request
     if job.engine not in ("auto", "lanes") or job.parts.solver:
         return ""
-    if not job.model.dense:
-        return "  a model of your own takes the opacus engine, which is many times slower"
+    if request.cpu_engine == "opacus":
+        return "  the tensor engine cannot follow the model, so it takes the slower opacus engine"
+    if request.cpu_engine == "modules":
+        return "  the model is no plain stack of dense layers, so it takes the tensor engine"
     if request.cpu_engine != "lanes":
         return "  seed=null needs a cryptographic generator, and so the slower tensor engine"
     if "lanes" not in request.engines and request.device != "cpu" and gpus():
-        return "  model.hidden is too large for the GPU's fused kernel; the tensor engine is slower"
+        return "  the model is too large for the GPU's fused kernel; the tensor engine is slower"
     return ""
 
 
@@ -142,7 +144,7 @@ class Loader:
     def _fit(self, setup: Setup, data: Dataset) -> Loaded:
         job = setup.job
         if (model := (data, value_key(job.model))) not in self._models:
-            self._models[model] = job.model.build(data.width, len(data.classes))
+            self._models[model] = job.model.build(data.inputs, len(data.classes))
         if (key := (data, value_key(job.partition), job.nodes)) not in self._counts:
             self._counts[key] = job.partition.count(data, job.nodes)
             if about := job.partition.describe(data):

@@ -25,8 +25,12 @@ def _kind(task: Task, on_gpu: bool) -> Hashable:
     if job.changes_rows or task.request.cpu_engine == "opacus":
         return task
     engine = on_gpu, task.data_key, value_key(job.model), task.request, job.training.batch_size
-    # A CPU gains only from lanes that share their draws; a GPU gains from any.
-    return engine if on_gpu else (engine, job.seed, value_key(job.partition), job.nodes)
+    # The CPU's kernels gain only from lanes that share their draws; a GPU or a module, from any.
+    return (
+        engine
+        if on_gpu or task.request.cpu_engine == "modules"
+        else (engine, job.seed, value_key(job.partition), job.nodes)
+    )
 
 
 def make_packs(

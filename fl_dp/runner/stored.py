@@ -64,9 +64,9 @@ class StoredJobs:
                     return old, code
         return identity, code
 
-    def _once(self, digester: Callable[[Setup, int, int], Any], setup: Setup, data: Dataset) -> Any:
+    def _once(self, digester: Callable[[Setup, Any, int], Any], setup: Setup, data: Dataset) -> Any:
         """A user's model is built and run for its digest, so jobs with the same parts share one."""
-        sizes = data.width, len(data.classes)
+        sizes = data.inputs, len(data.classes)
         key = digester, setup.kinds, setup.retargeted, value_key(setup.job.model), sizes
         if key not in self._digests:
             self._digests[key] = digester(setup, *sizes)

@@ -84,7 +84,7 @@ class _Session:
         self._placement = pack.placement or placements(pack.tasks[0].request)[0]
         tags = {
             "device": self._placement.device.partition(":")[0],
-            "engine": self._placement.engine,
+            "engine": self._placement.setting,
         }
         self._recorders = [Recorder(task, tags) for task in tasks]
         self._runs: dict[Recorder, Run] = {}

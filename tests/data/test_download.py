@@ -1,11 +1,12 @@
 import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
-from fl_dp.data.download import Remote
+from fl_dp.data.download import Remote, read_each
 from fl_dp.errors import UnavailableError
 
 CONTENT = b"a,b\n" + b"1,2\n" * 5000
@@ -47,6 +48,17 @@ def test_a_bad_download_is_not_kept_and_says_what_to_do(server, tmp_path, path, 
     with pytest.raises(UnavailableError, match=f"{cause}.*{server.url}{path}.*dataset.path"):
         Remote("toy", "toy.csv", server.url + path, digest).read(None, pd.read_csv)
     assert not list((tmp_path / "cache").iterdir())
+
+
+def test_several_files_are_checked_by_md5_or_found_in_a_folder(server, tmp_path):
+    md5 = f"md5:{hashlib.md5(CONTENT).hexdigest()}"
+    remotes = [Remote("toy", name, f"{server.url}/toy", md5) for name in ("a.csv", "b.csv.gz")]
+    assert read_each(remotes, None, Path.read_bytes) == [CONTENT] * 2
+    Path("a.csv").write_text("first")
+    with pytest.raises(UnavailableError, match=r"b\.csv\.gz cannot be read.*dataset.path=FOLDER"):
+        read_each(remotes, ".", Path.read_text)
+    Path("b.csv").write_text("unpacked")
+    assert read_each(remotes, ".", Path.read_text) == ["first", "unpacked"]
 
 
 def test_a_download_of_the_wrong_shape_is_not_kept(server, tmp_path):

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from scipy.stats import chi2_contingency
 
-from fl_dp.data.partitions import Column, Dirichlet, DirichletMix, Iid
+from fl_dp.data.partitions import Column, Dirichlet, DirichletMix, Group, Iid, Quantity
 from fl_dp.data.sources.table import Table
 from fl_dp.errors import FlDpError
 from tests.builders import people, synthetic
@@ -20,11 +23,11 @@ def label_counts(partition, nodes, seed):
 @example(0.01, 500, 0)
 @example(0.01, 3000, 0)
 def test_each_row_goes_to_exactly_one_client(alpha, nodes, seed):
-    for partition in (Iid(), Dirichlet(alpha), DirichletMix(alpha)):
+    for partition in (Iid(), Dirichlet(alpha), DirichletMix(alpha), Group(alpha), Quantity(alpha)):
         clients = partition.deal(DATA, nodes, np.random.default_rng(seed))
         assert len(clients) == nodes
         np.testing.assert_array_equal(np.sort(np.concatenate(clients)), np.arange(3000))
-        if type(partition) is not Dirichlet:
+        if type(partition) in (Iid, DirichletMix):
             assert np.ptp([len(rows) for rows in clients]) <= 1
 
 
@@ -37,6 +40,23 @@ def test_shares_have_the_variance_of_their_dirichlet_distribution(alpha):
     first = [DirichletMix(alpha).counts(totals * 100, 20, generator)[:, 0] for _ in range(500)]
     spread = np.var(np.array(first) / 15_000, axis=0).sum()
     assert spread == pytest.approx(np.sum(q * (1 - q)) / (alpha + 1), rel=0.1)
+
+
+@pytest.mark.parametrize(("partition", "skewed"), [(Quantity(0.5), ()), (Group(0.5), ("groups",))])
+def test_quantity_skews_only_the_sizes_and_group_the_protected_attribute(partition, skewed):
+    clients = [own for own in partition.deal(DATA, 8, np.random.default_rng(0)) if len(own) > 30]
+    assert max(map(len, clients)) > 3 * min(map(len, clients))
+    for name in ("labels", "groups"):
+        values = getattr(DATA.train, name)
+        counts = [np.bincount(values[own], minlength=values.max() + 1) for own in clients]
+        assert (chi2_contingency(counts).pvalue < 1e-3) == (name in skewed)
+
+
+def test_dealing_by_group_needs_groups_and_takes_rows_of_none():
+    with pytest.raises(FlDpError, match=r"partition=group.*dataset\.protected"):
+        Group(1.0).count(replace(DATA, groups=()), 3)
+    strays = replace(DATA, train=replace(DATA.train, groups=DATA.train.groups - 1))
+    assert sum(map(len, Group(1.0).deal(strays, 3, np.random.default_rng(0)))) == 3000
 
 
 def test_a_column_makes_a_client_of_each_value():

@@ -76,7 +76,7 @@ def clipped_sum(model, rows, clip_norm):
 @pytest.mark.parametrize("kind", [CellByCell, WeightUsedTwice, SharedLookup, Branching])
 def test_each_row_gives_autograds_gradient_clipped_by_itself(kind):
     model = Custom(kind, {}).build(6, 2)
-    module, gradients = model._holding(model.initial(Streams(0))), []
+    module, gradients = model.holding(torch.tensor(model.initial(Streams(0)))), []
     for row, label in zip(
         *map(torch.tensor, (DATA.train.features, DATA.train.labels)), strict=True
     ):

@@ -76,7 +76,7 @@ class Arrays(Source):
                 )
         one_each = {n: a.ravel() for n, a in arrays.items() if a.size == len(inputs) and a.ndim}
         frame = pd.DataFrame({n: _values(array) for n, array in one_each.items()})
-        digest = hashlib.sha256(np.ascontiguousarray(inputs))
+        digest = hashlib.sha256(np.ascontiguousarray(inputs).data)
         digest.update(repr((inputs.shape, inputs.dtype)).encode())
         return Raw(frame, inputs, digest.hexdigest())
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ class CpuLanes:
     def __init__(self, data: Dataset, network: Network, threads: int = 1) -> None:
         self._data, self._network, self._layout = data, network, Layout(network)
         self._test = pack_rows(data.test.features, data.test.labels, network)
-        self._threads = threads
+        self._threads, self._spare = threads, dict[tuple[int, int, int], Scratch]()
 
     @cached_property
     def _train(self) -> Rows:
@@ -89,7 +90,9 @@ class CpuLanes:
         )
         step, room = 0, math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
         while step < schedule.steps:
-            scratch = self._scratch(min(room, schedule.rows), schedule.rows)
+            key = get_ident(), min(room, schedule.rows), schedule.rows
+            scratch = self._spare.get(key) or self._scratch(*key[1:])
+            self._spare = {key: scratch}  # the next client is often as large
             step = run_steps(data, self._layout.layers, self._network.hinge, group, scratch, step)
             room *= 2
         return self._layout.unpad(group.weights)

@@ -1,5 +1,6 @@
 """Where the kernels keep weights, rows and activations in memory."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -20,27 +21,45 @@ class Layout:
     def __init__(self, network: Network) -> None:
         self.layers = np.zeros(len(network.blocks), LAYER)
         self.size = self.workspace_width = 0
-        places = []
         for index, (rows, columns) in enumerate(network.blocks):
             inputs, units = network.sizes[index] + 1, network.sizes[index + 1]
             stride, span = padded(columns), padded(units + 1)
             output, delta = self.workspace_width, self.workspace_width + span
             shape = inputs, units, rows, columns, stride
             self.layers[index] = (*shape, self.size, output, delta, network.tanh)
-            places.append(self.size + np.add.outer(np.arange(rows) * stride, np.arange(columns)))
             self.size += rows * stride
             self.workspace_width += 2 * span
         self.transposed_size = int(self.layers["stride"].max() * self.layers["units"].max())
-        self._places = np.concatenate([block.ravel() for block in places])
+        self._flat_size, self._blocks = network.size, network.blocks
+        self._starts, self._strides = (
+            self.layers["weights"].tolist(),
+            self.layers["stride"].tolist(),
+        )
+
+    def _matrices(self, wide: np.ndarray, flat: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+        """Views of each layer's weights in both."""
+        first = 0
+        for (rows, columns), start, stride in zip(
+            self._blocks, self._starts, self._strides, strict=True
+        ):
+            own = wide[:, start : start + rows * stride].reshape(len(wide), rows, stride)[
+                ..., :columns
+            ]
+            yield own, flat[:, first : first + rows * columns].reshape(own.shape)
+            first += rows * columns
 
     def pad(self, weights: np.ndarray) -> np.ndarray:
         """(lanes, weights) to (lanes, size)."""
         wide = aligned(len(weights), self.size)
-        wide[:, self._places] = weights
+        for target, source in self._matrices(wide, weights):
+            target[:] = source
         return wide
 
     def unpad(self, wide: np.ndarray) -> np.ndarray:
-        return wide.take(self._places, axis=1)
+        weights = np.empty((len(wide), self._flat_size), np.float32)
+        for source, target in self._matrices(wide, weights):
+            target[:] = source
+        return weights
 
 
 class Rows(NamedTuple):

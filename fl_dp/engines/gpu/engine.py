@@ -18,6 +18,8 @@ from fl_dp.models.dense import Network
 
 
 class GpuLanes(TensorEngine):
+    _dense_training_rows = True  # the kernel reads no others
+
     def __init__(self, data: Dataset, network: Network, device: str) -> None:
         super().__init__(data, network, device)
         self._pool, self._fused = RowPool(self.put), fuses_on_gpu(network)
@@ -40,7 +42,7 @@ class GpuLanes(TensorEngine):
         self._batch_size = max(self._batch_size, *(lane.schedule.batch_size for lane in lanes))
         inputs, starts = self._train.inputs, starts_of(lanes)
         weights, drifts = starts.clone(), drifts_of(lanes)
-        table = StepTable.of(lanes, self._network.sizes[-1], self._groups)
+        table = StepTable.of(lanes, self._sizes.classes, self._sizes.groups)
         cells = table.cell_weights.shape[1] * any(lane.step.group_weights for lane in lanes)
         remembers = any(lane.step.has_memory for lane in lanes)
         extras = cells, drifts is not None, remembers

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 
 from fl_dp.arrays import upload
-from fl_dp.data.dataset import Dataset, Split
-from fl_dp.engines.lane import Lane, StepTable, cells_of, drifts_of, starts_of
+from fl_dp.data.dataset import Dataset
+from fl_dp.engines.lane import Lane, StepTable, drifts_of, starts_of
 from fl_dp.engines.precision import full_precision
 from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.tensor import graphs
+from fl_dp.engines.tensor.dense import DenseSums, forward
 from fl_dp.engines.tensor.draws import Draws, HostDraws
-from fl_dp.engines.tensor.stepper import DeviceRows, Stepper, forward
+from fl_dp.engines.tensor.rows import DeviceRows
+from fl_dp.engines.tensor.stepper import ClippedSums, Sizes, Stepper
 from fl_dp.errors import FallbackWarning, first_line
-from fl_dp.models.dense import Network
 
-ROW_ALIGNMENT = 16  # floats, so that a GPU reads rows in whole vectors
 _LOG_ODDS = 60 * math.log(2)  # against a batch filling its room
 
 
@@ -33,10 +33,15 @@ def batch_room(schedule: Schedule) -> int:
 
 
 class TensorEngine:
-    def __init__(self, data: Dataset, network: Network, device: str = "cpu") -> None:
+    """For a stack of dense layers."""
+
+    _dense_training_rows = False  # whether sparse ones are written out
+
+    def __init__(self, data: Dataset, network: Any, device: str = "cpu") -> None:
         self._network, self._device = network, torch.device(device)
-        self._groups = len(data.groups)
-        self._train, self._test = self._rows(data.train), self._rows(data.test)
+        self._sizes = Sizes(network.size, len(data.classes), len(data.groups))
+        self._train = DeviceRows.of(data.train, self.put, self._dense_training_rows)
+        self._test = DeviceRows.of(data.test, self.put, dense=False)
         self._on_gpu = self._device.type != "cpu"
         self._memory = free_memory(self._device) // 8  # in bytes, for one call
         self._stepper: Stepper | None = None
@@ -48,13 +53,14 @@ class TensorEngine:
     def put(self, array: np.ndarray) -> Tensor:
         return upload(array, self._device)
 
-    def _rows(self, split: Split) -> DeviceRows:
-        count, width = split.features.shape
-        inputs = np.zeros((count, math.ceil((width + 1) / ROW_ALIGNMENT) * ROW_ALIGNMENT), "f4")
-        inputs[:, :width], inputs[:, width] = split.features, split.labels >= 0
-        labels, canaries = self.put(split.labels.astype(np.int64)), bool((split.labels < 0).any())
-        cells = self.put(cells_of(split))
-        return DeviceRows(self.put(inputs)[:, : width + 1], labels, canaries, cells, self._groups)
+    def _lane_bytes(self, room: int) -> int:
+        return 4 * (16 * self._sizes.weights + 4 * room * sum(self._network.sizes))
+
+    def _sums(self) -> ClippedSums:
+        return DenseSums(self._network, self._train)
+
+    def _stepping(self, stepper: Stepper) -> Callable[[int], None]:
+        return graphs.graphed_step(stepper) if self._on_gpu else stepper.step
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -69,7 +75,7 @@ class TensorEngine:
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
         room = max(batch_room(lane.schedule) for lane in lanes)
-        lane_bytes = 4 * (16 * self._network.size + 4 * room * sum(self._network.sizes))
+        lane_bytes = self._lane_bytes(room)
         trained: list[Tensor] = []
         while lanes:
             most = 2 ** int(math.log2(max(self._memory // lane_bytes, 1)))
@@ -87,7 +93,7 @@ class TensorEngine:
     def _step_together(self, lanes: list[Lane], room: int) -> Tensor:
         count, steps = len(lanes), np.array([lane.schedule.steps for lane in lanes])
         stepper = self._stepper_for(count, room, any(x.step.has_memory for x in lanes))
-        step = graphs.graphed_step(stepper) if self._on_gpu else stepper.step
+        step = self._stepping(stepper)
         draws = self._draws_for(lanes, stepper)
 
         stepper.starts[:count] = stepper.weights[:count] = starts_of(lanes)
@@ -95,7 +101,7 @@ class TensorEngine:
             buffer.zero_()
         if (drifts := drifts_of(lanes)) is not None:
             stepper.drifts[:count] = drifts
-        table = StepTable.of(lanes, self._network.sizes[-1], self._groups)
+        table = StepTable.of(lanes, self._sizes.classes, self._sizes.groups)
         for buffer, values in zip(stepper.table, table, strict=True):
             buffer[:count] = self.put(values)
         stepper.steps_left.copy_(self.put(np.pad(steps, (0, stepper.capacity - count))))
@@ -113,7 +119,7 @@ class TensorEngine:
         capacity = 2 ** math.ceil(math.log2(count))
         room = max(16 * math.ceil(room / 16), old.room if old else 0)
         remembers = remembers or bool(old and old.remembers)
-        self._stepper = Stepper(self._network, self._train, capacity, room, remembers)
+        self._stepper = Stepper(self._sums(), self._sizes, self._device, capacity, room, remembers)
         return self._stepper
 
     def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:
@@ -137,17 +143,20 @@ class TensorEngine:
             return HostDraws()
 
     def scores(self, models: Tensor, *, held_out: bool) -> Tensor:
-        inputs = (self._test if held_out else self._train).inputs
-        model_bytes = 4 * 3 * len(inputs) * sum(self._network.sizes)
+        rows = self._test if held_out else self._train
         with self._computing():
-            groups = models.split(max(self._memory // model_bytes, 1))
-            return torch.cat([forward(self._network, group, inputs)[1] for group in groups])
+            return torch.cat([self._scores(models, rows.take(each)) for each in rows.pieces], 1)
+
+    def _scores(self, models: Tensor, inputs: Tensor) -> Tensor:
+        model_bytes = 4 * 3 * len(inputs) * sum(self._network.sizes)
+        groups = models.split(max(self._memory // model_bytes, 1))
+        return torch.cat([forward(self._network, group, inputs)[1] for group in groups])
 
     def gradient_norms(self, weights: Tensor, rows: np.ndarray) -> Tensor:
-        places, classes = self.put(rows), self.put(np.arange(self._network.sizes[-1]))
+        places, classes = self.put(rows), self.put(np.arange(self._sizes.classes))
         own = self._train.labels[places][:, None] == classes
         with self._computing():
-            return self._network.gradient_norms(weights, self._train.inputs[places][:, :-1], own)
+            return self._network.gradient_norms(weights, self._train.take(places)[:, :-1], own)
 
 
 def free_memory(device: torch.device) -> int:

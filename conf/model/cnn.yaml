@@ -1,0 +1,2 @@
+_target_: fl_dp.models.cnn.Cnn
+activation: relu

@@ -1,0 +1,58 @@
+"""The clipped sum of a stack of dense layers, for many lanes.
+
+A dense layer's per-example gradient is input ⊗ delta, so its norm is ‖input‖·‖delta‖ (Goodfellow
+2015), and the clipped sum is one product. Inputs and deltas are (lanes, batch, units).
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fl_dp.engines.lane import CANARY_GRADIENT, StepTable
+from fl_dp.engines.tensor.rows import DeviceRows, clip_factors
+from fl_dp.models.dense import Network
+from fl_dp.models.losses import loss_of
+
+
+def forward(network: Network, weights: Tensor, inputs: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Each layer's inputs, and the scores."""
+    *hidden, head = network.layers(weights)
+    activations = [inputs]
+    for layer in hidden:
+        activations.append(pad(network.activate(activations[-1] @ layer.mT), (0, 1), value=1.0))
+    return activations, activations[-1] @ head.mT
+
+
+class DenseSums:
+    def __init__(self, network: Network, rows: DeviceRows) -> None:
+        self._network, self._rows = network, rows
+        self._units = torch.arange(max(network.sizes[1:]), device=rows.inputs.device)
+
+    def __call__(self, weights: Tensor, batches: Tensor, table: StepTable) -> Tensor:
+        rows = batches.clamp(min=0)
+        labels, by_row = self._rows.weighted_labels(rows, table)
+        inputs, scores = forward(self._network, weights, self._rows.take(rows))
+        layers = list(zip(inputs, self._deltas(weights, inputs, scores, labels), strict=True))
+
+        squares = [x.square().sum(-1) * delta.square().sum(-1) for x, delta in layers]
+        norms = torch.stack(squares).sum(0).sqrt()
+        factors = clip_factors(norms, by_row, batches, table)[..., None]
+
+        total = torch.empty_like(weights)
+        for block, (x, delta) in zip(self._network.layers(total), layers, strict=True):
+            block.copy_((delta * factors).mT @ x)
+        return total
+
+    def _deltas(
+        self, weights: Tensor, inputs: list[Tensor], scores: Tensor, labels: Tensor
+    ) -> list[Tensor]:
+        """For each layer, the gradient of every row's loss in that layer's output."""
+        own = labels[..., None] == self._units[: scores.shape[-1]]
+        deltas = [loss_of(self._network.hinge).slope(scores, own)]
+        for layer, x in zip(self._network.layers(weights)[:0:-1], inputs[:0:-1], strict=True):
+            deltas.insert(0, (deltas[0] @ layer[..., :-1]) * self._network.slope(x[..., :-1]))
+        if self._rows.has_canaries:
+            deltas = [delta * (labels >= 0)[..., None] for delta in deltas]
+            planted = (-1 - labels)[..., None] == self._units[: deltas[0].shape[-1]]
+            deltas[0] = deltas[0] + CANARY_GRADIENT * planted
+        return deltas

@@ -1,0 +1,66 @@
+"""A split's rows on a device, and how much of each one's gradient a step takes."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fl_dp.data.dataset import POSITIVE, Split
+from fl_dp.data.sparse import SparseRows, spans
+from fl_dp.engines.lane import StepTable, cells_of
+
+ROW_ALIGNMENT = 16  # floats, so that a GPU reads rows in whole vectors
+
+
+class DeviceRows(NamedTuple):
+    """A row's last input is the bias's. With `places`, `inputs` holds only the values there."""
+
+    inputs: Tensor
+    places: Tensor | None
+    width: int  # without the bias's input
+    labels: Tensor
+    has_canaries: bool
+    cells: Tensor
+    pieces: list[slice]  # that can each be written out whole
+
+    @classmethod
+    def of(cls, split: Split, put: Callable[[np.ndarray], Tensor], dense: bool) -> "DeviceRows":
+        """`dense` writes sparse rows out."""
+        features, real = split.features, split.labels >= 0
+        (count, width), labels = features.shape, put(split.labels.astype(np.int64))
+        rest = width, labels, not real.all(), put(cells_of(split))
+        if isinstance(features, SparseRows) and not dense:
+            places = np.column_stack([features.places, np.full(count, width)])
+            values = np.column_stack([features.values, real])
+            return cls(put(values), put(places), *rest, spans(features))
+        stride = math.ceil((width + 1) / ROW_ALIGNMENT) * ROW_ALIGNMENT
+        inputs = labels.new_zeros((count, stride), dtype=torch.float32)[:, : width + 1]
+        for span in spans(features):
+            inputs[span] = put(np.column_stack([np.asarray(features[span]), real[span]]))
+        return cls(inputs, None, *rest, [slice(None)])
+
+    def take(self, rows: Tensor | slice) -> Tensor:
+        """(..., width + 1)."""
+        values = self.inputs[rows]
+        if self.places is None:
+            return values
+        dense = values.new_zeros(*values.shape[:-1], self.width + 1)
+        return dense.scatter_add_(-1, self.places[rows], values)
+
+    def weighted_labels(self, rows: Tensor, table: StepTable) -> tuple[Tensor, Tensor]:
+        """For (lanes, batch): each row's label, swapped if its weight is negative, and the size
+        of its weight."""
+        labels = self.labels[rows]
+        by_row = torch.where(labels < 0, 1.0, table.class_weights.gather(1, labels.clamp(min=0)))
+        by_row *= table.cell_weights.gather(1, self.cells[rows])
+        return torch.where(by_row < 0, POSITIVE * (labels != POSITIVE), labels), by_row.abs()
+
+
+def clip_factors(norms: Tensor, by_row: Tensor, batches: Tensor, table: StepTable) -> Tensor:
+    """What each row's gradient is multiplied by: 0 in a batch's padding."""
+    room = table.clip_norm / (norms + table.norm_floor)
+    factors = by_row * (room / by_row.clamp(min=1)).minimum(table.most_stretch)
+    return torch.where(batches < 0, 0.0, factors)

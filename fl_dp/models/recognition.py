@@ -1,0 +1,94 @@
+"""Recognises a user's module that is a plain stack of dense layers, which the fused kernels run.
+
+It must call nothing but dense layers, one activation and reshapes, and give the network's scores
+on random weights and rows. The network is then what trains, so no guarantee rests on this check.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fl_dp.models.anatomy import draws_in_python, linear_arguments
+from fl_dp.models.dense import Network
+
+_ACTIVATIONS = {"relu": False, "relu_": False, "tanh": True, "tanh_": True}  # whether it is tanh
+_HARMLESS = {"flatten", "view", "reshape", "contiguous", "float", "size", "dim", "__len__"}
+_SCALES = 0.03, 1.0, 30.0
+
+
+class Stack(NamedTuple):
+    network: Network
+    places: np.ndarray  # for each of the network's weights, its place among the module's
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers: list[tuple[Tensor, Tensor | None]] = []
+        self.tanh: set[bool] = set()
+        self.plain = True
+
+    def __torch_function__(
+        self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        result = func(*args, **kwargs)
+        if name == "linear":
+            self.layers.append(linear_arguments(*args, **kwargs)[1:])
+        elif name in _ACTIVATIONS:
+            self.tanh.add(_ACTIVATIONS[name])
+        elif name == "dropout":
+            self.plain &= kwargs.get("p") == 0
+        elif name == "__get__":  # such as a shape
+            self.plain &= not isinstance(result, Tensor)
+        else:
+            self.plain &= name in _HARMLESS
+        return result
+
+
+def dense_stack(module: nn.Module, shape: tuple[int, ...]) -> Stack | None:
+    """It draws from PyTorch's global generator, and leaves the module as it is."""
+    own, calls = deepcopy(module).train(), _Calls()
+    rows = torch.randn(5, *shape)
+    if draws_in_python(own, rows):
+        return None
+    with torch.no_grad(), calls:
+        own(rows)
+    parameters = list(own.parameters())
+    called: list[Any] = [each for layer in calls.layers for each in layer]
+    once_each = sorted(map(id, called)) == sorted(map(id, parameters))
+    if not (calls.plain and once_each and all(p.requires_grad for p in parameters)):
+        return None
+    sizes = rows[0].numel(), *(len(weight) for weight, _ in calls.layers)
+    if [weight.shape[1] for weight, _ in calls.layers] != list(sizes[:-1]):
+        return None
+    network = Network(sizes, tanh=True in calls.tanh)
+    ends = np.cumsum([parameter.numel() for parameter in parameters])
+    spans = {
+        id(p): np.arange(end - p.numel(), end) for p, end in zip(parameters, ends, strict=True)
+    }
+    places = np.empty(network.size, np.int64)
+    places[network.order()] = np.concatenate([spans[id(parameter)] for parameter in called])
+    stack = Stack(network, places)
+    return stack if _same_function(own, stack, shape) else None
+
+
+@torch.no_grad()
+def _same_function(module: nn.Module, stack: Stack, shape: tuple[int, ...]) -> bool:
+    for parameter in module.double().parameters():
+        parameter.normal_(std=parameter.shape[-1] ** -0.5)
+    weights = nn.utils.parameters_to_vector(module.parameters()).numpy()[stack.places]
+    module.float()
+    for training in (True, False):
+        for scale in _SCALES:
+            rows = scale * torch.randn(32, *shape)
+            expected = stack.network.scores(weights, rows.flatten(1).numpy())
+            found = module.train(training)(rows.clone()).numpy()
+            if not np.allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max()):
+                return False
+    return True
