@@ -21,7 +21,7 @@ from fl_dp.errors import FlDpError, require, suggest
 Tree = dict[str, Any]
 
 CONFIG_ERRORS = (HydraException, OmegaConfBaseException, YAMLError)
-_SWEEPER_KEYS = ("_target_", "params", "extras", "baselines", "max_batch_size")
+_SWEEPER_KEYS = ("_target_", "params", "extras", "parts", "baselines", "max_batch_size")
 
 
 class Composer:

@@ -37,8 +37,9 @@ def _grids(composer: Composer, given: Axes) -> Iterator[Axes]:
 
     main = decide_lists(composer, read(preset["params"] or {}) | given)
     given = {key: main[key] for key in given}
-    grids = [main]
-    for extra in map(read, preset.get("extras", ())):
+    parts = preset.get("parts", ())
+    grids = [] if parts else [main]
+    for extra in map(read, (*parts, *preset.get("extras", ()))):
         extra = {key: v for key, v in decide_lists(composer, main | extra).items() if key in extra}
         narrowed = {
             key: [value for value in values if value in given.get(key, values)]
@@ -46,6 +47,8 @@ def _grids(composer: Composer, given: Axes) -> Iterator[Axes]:
         }
         if all(narrowed.values()):
             grids.append(main | narrowed)
+    advice = "no part of it has the values that you gave; an override can only narrow its parts."
+    require(grids, "experiment", given["experiment"][0], advice)
     yield from grids
     for baseline in map(read, preset.get("baselines", ())):
         yield from (decide_lists(composer, grid | baseline) for grid in grids)

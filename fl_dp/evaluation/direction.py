@@ -8,6 +8,7 @@ _LOWER_IS_BETTER = re.compile(
 )
 _A_SHARE = re.compile(
     r"(validation/)?((balanced_)?accuracy|f1|precision|recall|roc_auc|average_precision"
+    r"|clients/accuracy_(min|mean)"
     r"|audit/(reference_)?(auc|tpr_at_1pct_fpr)(/.*)?"
     r"|fairness/((tpr|fpr|selection_rate|accuracy|roc_auc)/.*"
     r"|(equalized_odds|demographic_parity)_difference))"

@@ -30,7 +30,15 @@ _PLAIN = {
     "model.activation": "relu",
     "privacy.clipping": "fixed",
 }
-_PLACE = ("dataset", "partition", "partition.alpha", "nodes", "rounds", "epsilon")
+_PLACE = (
+    "dataset",
+    "dataset.protected",
+    "partition",
+    "partition.alpha",
+    "nodes",
+    "rounds",
+    "epsilon",
+)
 _GAPS = {
     "parity": "fairness/demographic_parity_difference",
     "odds": "fairness/equalized_odds_difference",
@@ -38,7 +46,7 @@ _GAPS = {
 _METRICS = ("roc_auc", "accuracy", "f1", *_GAPS.values())
 
 
-def _method(cell: Cell) -> dict[str, object]:
+def method_of(cell: Cell) -> dict[str, object]:
     own = {key: cell.settings.get(key, plain) for key, plain in _PLAIN.items()}
     return {key: text for key, text in own.items() if text != _PLAIN[key]}
 
@@ -47,7 +55,7 @@ def _baseline(alike: list[Cell]) -> list[Cell]:
     """Plain FedAvg, if it ran. Without DP, a way of clipping is plain FedAvg too, with a search of
     its own, so take the one with the commonest search."""
     searches = Counter(cell["tune.space"] for cell in alike)
-    plain = [cell for cell in alike if not _method(cell)]
+    plain = [cell for cell in alike if not method_of(cell)]
     return sorted(plain, key=lambda cell: -searches[cell["tune.space"]])[:1]
 
 
@@ -58,7 +66,7 @@ def compare(study: Study) -> tuple[list[Section], list[str]]:
         for alike in split(ordered, [*_PLACE, "data.fingerprint"])
         for base in _baseline(alike)
         for cell in alike
-        if _method(cell)
+        if method_of(cell)
     ]
     section = Section("What helps")
     if not pairs:
@@ -79,7 +87,7 @@ def compare(study: Study) -> tuple[list[Section], list[str]]:
 def _differences(pairs: list[tuple[Cell, Cell]], study: Study) -> Table:
     keys = [key for key in _PLACE if key in study.axes or key == "dataset"]
     left = pd.DataFrame([{key: cell[key] for key in keys} for cell, _ in pairs])
-    left["method"] = [label(_method(cell)) for cell, _ in pairs]
+    left["method"] = [label(method_of(cell)) for cell, _ in pairs]
     left["note"] = [", ".join(cell.flags) for cell, _ in pairs]
     numbers: dict[str, list] = {}
     texts: dict[str, list] = {}
@@ -92,22 +100,25 @@ def _differences(pairs: list[tuple[Cell, Cell]], study: Study) -> Table:
 
 
 def _trade_offs(cells: list[Cell]) -> Figure:
-    rows = []
-    for kind, gap in _GAPS.items():
-        remedies = {
+    rows = [[trade_off(own, kind) for own in split(cells, ["epsilon"])] for kind in _GAPS]
+    return grid(rows, str(cells[0]["dataset"]), share_y=True)
+
+
+def trade_off(cells: list[Cell], kind: str, about: str = "") -> Panel:
+    """Accuracy against the gap of that kind, for the remedies among cells of one ε."""
+    gap, remedies = (
+        _GAPS[kind],
+        {
             "FedAvg": {},
             "constraint": {"constraint": kind},
             "thresholds by group": {"decision": kind},
             "reweighing": {"algorithm": "reweigh"},
             "FairFed": {"algorithm": "fairfed"},
-        }
-        rows.append([_panel(own, gap, remedies) for own in split(cells, ["epsilon"])])
-    return grid(rows, str(cells[0]["dataset"]), share_y=True)
+        },
+    )
 
-
-def _panel(cells: list[Cell], gap: str, remedies: dict[str, dict[str, str]]) -> Panel:
     def kind_of(cell: Cell) -> dict[str, object]:
-        return {k: v for k, v in _method(cell).items() if not k.endswith((".slack", ".beta"))}
+        return {k: v for k, v in method_of(cell).items() if not k.endswith((".slack", ".beta"))}
 
     lines = [
         Line(
@@ -118,4 +129,4 @@ def _panel(cells: list[Cell], gap: str, remedies: dict[str, dict[str, str]]) -> 
         for colour, (name, method) in enumerate(remedies.items())
     ]
     title = f"ε = {cells[0].settings['epsilon']}" if cells[0].private else "no DP"
-    return Panel(gap, "accuracy", lines, title=title)
+    return Panel(gap, "accuracy", lines, title=about + title)

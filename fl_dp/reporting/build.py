@@ -10,6 +10,7 @@ import pandas as pd
 from fl_dp.errors import FlDpError
 from fl_dp.reporting import listing, overview
 from fl_dp.reporting.choosing import Limit, choosing, metric_named
+from fl_dp.reporting.clients import clients
 from fl_dp.reporting.cost import cost_of_privacy
 from fl_dp.reporting.page import write_page
 from fl_dp.reporting.parts import Section, Table
@@ -52,6 +53,7 @@ def write_report(
         sections += [
             Section("Results", [results]),
             overview.charts(study, _MOST_BESIDE_A_PAPER if paper else _MOST_CHARTS),
+            *clients(study),
             choosing(study, wanted, metric_named(best, study)),
         ]
     sections.append(listing.gaps(study, missing))

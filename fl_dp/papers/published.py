@@ -1,0 +1,147 @@
+"""The report of `experiment=published`: our results beside those that three sources published."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fl_dp.errors import FlDpError
+from fl_dp.evaluation.intervals import Estimate
+from fl_dp.reporting.cell import Cell
+from fl_dp.reporting.parts import Chart, Section, Table
+from fl_dp.reporting.plots import Line, Panel, grid
+from fl_dp.reporting.study import Study
+
+_GAP = "fairness/demographic_parity_difference"
+
+
+class Result(NamedTuple):
+    setting: str
+    ours: dict[str, object]  # the settings of the runs that stand beside it
+    accuracy: float = math.nan  # as published
+    spread: float = math.nan  # within which ours agrees
+
+
+def _flamby(mechanism: str, epsilon: float, scaling: str = "flamby") -> dict[str, object]:
+    return {"dataset.scaling": scaling, "mechanism": mechanism, "epsilon": epsilon}
+
+
+# The mean and standard deviation of the five seeds in dp_example/results_fed_heart_disease.csv
+# (owkin/FLamby at edacf54), for δ = 1e-4.
+_FLAMBY = (
+    Result("no DP", _flamby("dpsgd_flamby", math.inf), 0.7125, 0.0238),
+    Result("its ε = 5", _flamby("dpsgd_flamby", 5), 0.7036, 0.0487),
+    Result("its ε = 1", _flamby("dpsgd_flamby", 1), 0.6853, 0.0548),
+    Result("its recipe, with noise for ε = 1", _flamby("dpsgd", 1)),
+    Result("our defaults, no DP", _flamby("dpsgd", math.inf, "held_out")),
+    Result("our defaults, a proved ε = 1", _flamby("dpsgd", 1, "held_out")),
+)
+# examples/mnist_README.md of pytorch/opacus at 4d0ebc8, which gives ± 0.0034 over ten runs.
+_OPACUS = (
+    Result(
+        "σ = 1.3, 15 epochs", {"dataset": "mnist", "privacy.noise_multiplier": 1.3}, 0.9463, 0.005
+    ),
+)
+# Lowy, Gupta and Razaviyayn 2023, from the numbers behind the chart in the authors' repository:
+# λ, the accuracy and the gap at ε = 1, and the slack that we run beside it.
+_FERMI = (
+    (0, 0.8415, 0.2017, None),
+    (0.25, 0.8396, 0.1417, 0.142),
+    (0.5, 0.8337, 0.0983, 0.098),
+    (0.75, 0.8237, 0.0455, 0.046),
+    (1, 0.8131, 0.0099, 0.01),
+)
+
+
+def beside(study: Study) -> tuple[list[Section], list[str]]:
+    section = Section("Beside the published results")
+    rows = [
+        *_rows(study, "FLamby, four hospitals", _FLAMBY, "clients/accuracy_mean"),
+        *_rows(study, "Opacus, MNIST", _OPACUS, "accuracy"),
+    ]
+    if rows:
+        caption = (
+            "FLamby's score is the unweighted mean of the hospitals' accuracies. Ours agrees if it "
+            "is within the standard deviation of FLamby's seeds, or within 0.005 of Opacus's mean. "
+            "ε spent is each client's, in the order of their names."
+        )
+        section.parts.append(Table("published", caption, pd.DataFrame(rows)))
+    pairs = [
+        (point, cell)
+        for point in _FERMI
+        for cell in _matching(study, {"dataset": "adult", "constraint.slack": point[3]})
+    ]
+    if pairs:
+        section.parts.extend(_fermi(pairs))
+    return [section] * bool(section.parts), []
+
+
+def _matching(study: Study, settings: dict[str, object]) -> list[Cell]:
+    return [c for c in study.cells if all(c[key] == value for key, value in settings.items())]
+
+
+def _rows(study: Study, source: str, results: tuple[Result, ...], metric: str) -> Iterator[dict]:
+    for result in results:
+        for cell in _matching(study, result.ours):
+            ours, known = cell.estimate(metric), not math.isnan(result.accuracy)
+            agrees = abs(ours.mean - result.accuracy) <= result.spread
+            yield {
+                "source": source,
+                "setting": result.setting,
+                "published": f"{result.accuracy:.4f}" * known,
+                "ours": str(ours),
+                "seeds": len(cell.runs),
+                "sd of the seeds": f"{cell.values(metric).std():.3f}".replace("nan", ""),
+                "ε spent": _spent(cell),
+                "verdict": ("agrees" if agrees else "differs") * known,
+            }
+
+
+def _spent(cell: Cell) -> str:
+    if not cell.private:
+        return ""
+    spent = [cell.values("privacy/epsilon").max()]
+    with suppress(FlDpError), cell.store.artifact(cell.runs[0].id, "privacy.json") as file:
+        spent = [client["epsilon"] for client in json.loads(file.read_bytes())["clients"]]
+    return ", ".join(f"{epsilon:.2f}" for epsilon in spent)
+
+
+def _fermi(pairs: list[tuple[tuple, Cell]]) -> list[Table | Chart]:
+    rows = [
+        {
+            "its λ": weight,
+            "its accuracy": accuracy,
+            "its gap": gap,
+            "our slack": slack or "no constraint",
+            "our accuracy": str(cell.estimate("accuracy")),
+            "our gap": str(cell.estimate(_GAP)),
+            "seeds": len(cell.runs),
+            "ε spent": _spent(cell),
+        }
+        for (weight, accuracy, gap, slack), cell in pairs
+    ]
+    about = (
+        "DP-FERMI's published curve on Adult at ε = 1, and constraint=parity. The data differ: "
+        "ours are all 48,842 rows, each once. Theirs appear to be the 30,162 complete rows of "
+        "adult.data, each twice, with fnlwgt as an input."
+    )
+    cells = [cell for _, cell in pairs]
+    caption = (
+        "Accuracy against the parity gap between the sexes. The table has the gaps' intervals."
+    )
+    return [
+        Table("fermi", about, pd.DataFrame(rows)),
+        Chart("fermi_curve", caption, partial(_curves, cells)),
+    ]
+
+
+def _curves(cells: list[Cell]) -> Figure:
+    theirs = {gap: Estimate(accuracy, accuracy, accuracy, 1) for _, accuracy, gap, _ in _FERMI}
+    ours = {cell.values(_GAP).mean(): cell.estimate("accuracy") for cell in cells}
+    lines = [Line("constraint=parity", ours, 0), Line("DP-FERMI, as published", theirs, 1, "--")]
+    return grid([[Panel(_GAP, "accuracy", lines)]], "Adult, ε = 1")

@@ -1,0 +1,91 @@
+"""The report of `experiment=states`: what each ε costs each group, and which remedy works."""
+
+from functools import partial
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fl_dp.evaluation.intervals import estimate
+from fl_dp.papers import remedies
+from fl_dp.reporting.cell import Cell
+from fl_dp.reporting.cost import change
+from fl_dp.reporting.parts import Chart, Section, Table
+from fl_dp.reporting.plots import Line, Panel, grid
+from fl_dp.reporting.study import Study, split
+
+_RATES = {"accuracy": "accuracy", "roc_auc": "AUC", "tpr": "true-positive rate"}
+_OF_ACCURACY = "fairness/accuracy/"
+_REMEDIES_AT = 1  # the ε at which the figure shows them
+
+Pair = tuple[Cell, Cell]  # plain FedAvg with DP, and without
+
+
+def by_group(study: Study) -> tuple[list[Section], list[str]]:
+    attributes = split(study.cells, ["dataset.protected", "data.fingerprint"])
+    paired = [(cells, pairs) for cells in attributes if (pairs := _pairs(cells))]
+    section = Section("What each group pays")
+    if paired:
+        caption = (
+            "Above, what each ε takes from each group's accuracy. Below, the remedies for "
+            f"equalised odds at ε = {_REMEDIES_AT}; the gaps' own intervals are in the tables."
+        )
+        costs = _costs([pair for _, pairs in paired for pair in pairs])
+        section.parts.extend([costs, Chart("states", caption, partial(_draw, paired))])
+    else:
+        section.parts.append("This needs runs of plain FedAvg both with DP and without.")
+    return [section, *remedies.compare(study)[0]], []
+
+
+def _pairs(cells: list[Cell]) -> list[Pair]:
+    plain = [cell for cell in cells if not remedies.method_of(cell)]
+    bases = [cell for cell in plain if not cell.private][:1]
+    return [(cell, base) for base in bases for cell in plain if cell.private]
+
+
+def _groups(cell: Cell) -> list[str]:
+    return [m.removeprefix(_OF_ACCURACY) for m in cell.metrics if m.startswith(_OF_ACCURACY)]
+
+
+def _costs(pairs: list[Pair]) -> Table:
+    rows = []
+    for cell, base in pairs:
+        privileged = cell.tag("data.privileged")
+        for group in _groups(cell):
+            row = {"ε": cell.settings["epsilon"], "group": group}
+            for rate, name in _RATES.items():
+                own, theirs = (
+                    cell.sample(metric) - base.sample(metric)
+                    for metric in (f"fairness/{rate}/{each}" for each in (group, privileged))
+                )
+                row[f"{name} without DP"] = f"{base.values(f'fairness/{rate}/{group}').mean():.3f}"
+                row[f"Δ {name}"] = str(estimate(own))
+                row[f"Δ {name}, less the privileged"] = str(estimate(own - theirs)) * (
+                    group != privileged
+                )
+            rows.append(row)
+    caption = (
+        "Each group's change from the same study without DP, paired by seed and by held-out row, "
+        "and how much more it changes than the privileged group."
+    )
+    return Table("cost_by_group", caption, pd.DataFrame(rows))
+
+
+def _draw(paired: list[tuple[list[Cell], list[Pair]]]) -> Figure:
+    costs, trade_offs = [], []
+    for place, (cells, pairs) in enumerate(paired):
+        title = f"by {cells[0]['dataset.protected']}"
+        lines = [
+            Line(
+                group,
+                {cell["epsilon"]: change(cell, base, _OF_ACCURACY + group) for cell, base in pairs},
+                colour,
+                "--" if place else "-",
+            )
+            for colour, group in enumerate(_groups(pairs[0][0]))
+        ]
+        costs.append(Panel("epsilon", "change in accuracy", lines, "log", title))
+        if at := [cell for cell in cells if cell["epsilon"] == _REMEDIES_AT]:
+            trade_offs.append(remedies.trade_off(at, "odds", f"{title}, "))
+    return grid(
+        [costs, trade_offs][: 1 + bool(trade_offs)], "ACS Income, the states as clients", width=3.8
+    )

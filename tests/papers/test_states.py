@@ -1,0 +1,26 @@
+import pandas as pd
+import pytest
+
+import fl_dp
+from tests.stored import report
+
+
+@pytest.mark.slow
+def test_each_groups_cost_is_its_change_from_the_run_without_dp(small):
+    runs = fl_dp.sweep(
+        *small,
+        "tracking.experiment=states",
+        "dataset.protected=sex,site",
+        epsilon=[1, float("inf")],
+        decision=["argmax", "odds"],
+        seed=range(2),
+    )
+    folder = report("states")
+    costs = pd.read_csv(folder / "cost_by_group.csv").set_index("group")
+    plain = runs[(runs["decision"] == "argmax") & (runs["dataset.protected"] == "sex")]
+    private, base = (own for _, own in plain.groupby("epsilon"))
+    changes = {g: private[m].mean() - base[m].mean() for g in "FM" for m in [f"fairness/tpr/{g}"]}
+    shown = costs.filter(like="Δ true-positive").loc["F"].str.split().str[0].astype(float)
+    assert shown.tolist() == pytest.approx([changes["F"], changes["F"] - changes["M"]], abs=6e-4)
+    assert changes["F"] != changes["M"] != 0 and len(costs) == 5
+    assert len(pd.read_csv(folder / "differences.csv")) == 4 and (folder / "states.png").exists()
