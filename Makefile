@@ -5,7 +5,7 @@ FL_DP := $(BIN)/python -m fl_dp
 READY := $(VENV)/.ready
 
 .DEFAULT_GOAL := help
-.PHONY: help install sweep ui test test-quick test-gpu lint papers bench bench-sweeps wheel-check lock
+.PHONY: help install sweep ui test test-quick test-gpu lint papers bench bench-sweeps bench-peers wheel-check lock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -63,6 +63,14 @@ bench: install ## Time the engine against Opacus, on a GPU if there is one
 
 bench-sweeps: install ## Time whole commands; ARGS picks from: main beside accountant start scale paper report loan
 	$(BIN)/python -m benchmarks.sweeps $(ARGS)
+
+# Their pins would change the tested versions, so the peers get an environment on top of this one.
+bench-peers: install ## Run whole studies beside Flower and pfl-research; ARGS picks flower or pfl_research
+	$(BIN)/python -m venv $(VENV)/peers
+	$(BIN)/python -c "import site; print('import site; site.addsitedir(%r)' % site.getsitepackages()[0])" \
+	  > "$$($(VENV)/peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/fl_dp.pth"
+	$(VENV)/peers/bin/python -m pip install --quiet --editable '.[peers]'
+	$(VENV)/peers/bin/python -m benchmarks.peers $(ARGS)
 
 wheel-check: install ## Install the wheel apart from this checkout, and run it in an empty folder
 	$(BIN)/python scripts/check_wheel.py
