@@ -4,8 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import numpy as np
+import pandas as pd
 import pytest
+from nbclient import NotebookClient
 from sklearn.datasets import load_breast_cancer
 from sklearn.metrics import brier_score_loss
 
@@ -21,7 +24,7 @@ def test_the_study_of_ones_own(small):
     assert output.endswith("['no' 'yes']\n")
     results = fl_dp.load_results("synthetic_patients")
     assert (
-        len(results) == 5 and set(results["engine"]) == {"opacus"} and set(results["nodes"]) == {3}
+        len(results) == 5 and set(results["engine"]) == {"lanes"} and set(results["nodes"]) == {3}
     )
 
 
@@ -43,3 +46,14 @@ def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small):
     Path("my_parts.py").write_text(Path("my_parts.py").read_text().replace("np.sqrt", "np.cbrt"))
     assert "3 finished" in command(*line, "nodes=3").stdout
     assert len(np.unique(fl_dp.load_results("my_study")["job.code"])) == 4
+
+
+@pytest.mark.slow
+def test_the_notebook_goes_from_a_dataframe_to_a_report(tmp_path, monkeypatch):
+    for folder in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
+        monkeypatch.setenv(folder, str(tmp_path / folder))
+    notebook = nbformat.read(Path(__file__).parents[1] / "examples" / "from_a_table.ipynb", 4)
+    NotebookClient(notebook, timeout=600).execute()
+    assert "image/png" in notebook.cells[-1].outputs[-1].data
+    costs = pd.read_csv("reports/census_by_sex/cost_of_privacy.csv").set_index("epsilon")
+    assert costs["roc_auc"][0.5] < costs["roc_auc"][5] and (costs["seeds"] == 3).all()
