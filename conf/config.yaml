@@ -1,7 +1,7 @@
 defaults:
   - _self_
   - dataset: census
-  - partition: iid
+  - partition: auto
   - mechanism: dpsgd
   - model: mlp
   - algorithm: fedavg

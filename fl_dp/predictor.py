@@ -11,7 +11,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from fl_dp.config.former import former_model_digest
-from fl_dp.config.python import Settings, tracking_from
+from fl_dp.config.python import Settings, as_array, tracking_from
 from fl_dp.config.schema import locate
 from fl_dp.data import cells
 from fl_dp.data.encoding import Encoding
@@ -59,7 +59,7 @@ class Predictor:
         if None in found:
             raise FlDpError(
                 "This model has thresholds by group, so predict needs the protected column "
-                f"{columns[found.index(None)]!r}. predict_proba does not apply them."
+                f"{columns[found.index(None)]!r}, for every row. predict_proba does not apply them."
             )
         groups = groups_of([rows[column] for column in found], names)
         if unknown := np.count_nonzero(groups < 0):
@@ -78,13 +78,23 @@ class Predictor:
     def _score(self, rows: Rows) -> np.ndarray:
         if not self._encoding.block:
             return self._scores(self._encoding.transform(_table(rows)))
-        inputs = rows.get("inputs") if isinstance(rows, Mapping) else rows
-        return self._scores(self._encoding.of_array(np.asarray(inputs)))
+        features = self._encoding.of_array(_inputs(rows))
+        if not np.isfinite(features).all():
+            raise FlDpError("The inputs hold NaN or infinity.")
+        return self._scores(features)
+
+
+def _inputs(rows: Rows) -> np.ndarray:
+    if isinstance(rows, Mapping) and "inputs" not in rows:
+        raise FlDpError('Give the array of inputs itself, or a dict that has it under "inputs".')
+    return as_array(rows["inputs"] if isinstance(rows, Mapping) else rows, "inputs")
 
 
 def _beside_the_inputs(rows: Rows) -> pd.DataFrame:
-    named = rows.items() if isinstance(rows, Mapping) else ()
-    return pd.DataFrame({name: np.ravel(array) for name, array in named if name != "inputs"})
+    """The arrays that have a value for each row."""
+    count, named = len(_inputs(rows)), rows.items() if isinstance(rows, Mapping) else ()
+    flat = {name: as_array(each, name).ravel() for name, each in named if name != "inputs"}
+    return pd.DataFrame({name: array for name, array in flat.items() if len(array) == count})
 
 
 def _table(rows: Rows) -> pd.DataFrame:

@@ -42,9 +42,15 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     tree = composer.settings(assignment)
     stock = {group: tree[group].get("_target_") for group in COMPONENTS}
     tree = _assign(tree, assignment)
-    if own := _own_clients(tree, assignment):
-        tree["partition"] = composer.settings(assignment | {"partition": "column"})["partition"]
-        tree["partition"]["column"], stock["partition"] = own, tree["partition"]["_target_"]
+    if own := _own_clients(composer, tree, assignment):
+        column = composer.settings(assignment | {"partition": "column"})["partition"]
+        named = {"column": tree["partition"].get("column") or own}
+        tree["partition"], stock["partition"] = (
+            tree["partition"] | column | named,
+            column["_target_"],
+        )
+    if tree["partition"]["name"] == "auto":
+        tree["partition"]["name"] = "iid"
     basics = schema.construct(schema.Basics, tree)
     kinds = {group: schema.locate(group, tree[group].get("_target_")) for group in COMPONENTS}
     model = _model(kinds["model"], tree["model"])
@@ -105,12 +111,13 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     )
 
 
-def _own_clients(tree: Tree, assignment: Tree) -> str | None:
-    """The column of the dataset's own clients, unless the sweep has asked for others."""
-    partition = tree["partition"]
-    asked = any(key.partition(".")[0] in ("partition", "nodes") for key in assignment)
+def _own_clients(composer: Composer, tree: Tree, assignment: Tree) -> str | None:
+    """The column of the dataset's own clients, unless the sweep or its preset asks for others."""
+    partition, usual = tree["partition"], composer.settings({})
+    asked = "nodes" in assignment or tree["nodes"] != usual["nodes"]
+    asked |= partition.get("_target_") != usual["partition"]["_target_"]
     unnamed = partition["name"] == "column" and partition.get("column") is None
-    if not (unnamed or (partition["name"] == "iid" and not asked)):
+    if not (unnamed or (partition["name"] == "auto" and not asked)):
         return None
     kind = schema.locate("dataset", tree["dataset"].get("_target_"))
     return getattr(kind, "client_column_in", lambda _: None)(tree["dataset"])

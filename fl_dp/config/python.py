@@ -41,7 +41,7 @@ def _flatten(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[s
         if key in ("data", "dataset") and hasattr(value, "columns"):
             yield "dataset.frame", value
         elif key == "data" and isinstance(value, Mapping):
-            yield "dataset.frame", {str(name): np.asarray(array) for name, array in value.items()}
+            yield "dataset.frame", {str(name): as_array(each, name) for name, each in value.items()}
         elif key == "data":
             raise FlDpError(
                 "data takes a DataFrame, or a dict of arrays with `inputs` and `labels`. For a "
@@ -51,6 +51,13 @@ def _flatten(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[s
             yield from _flatten(value, key)
         else:
             yield key, _plain(value)
+
+
+def as_array(value: Any, name: str) -> np.ndarray:
+    try:
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError) as error:
+        raise FlDpError(f"{name} cannot be read as an array: {error}") from error
 
 
 def _plain(value: Any) -> Any:

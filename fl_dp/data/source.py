@@ -59,7 +59,7 @@ class Source:
         require(self.target is not None, "dataset.target", "null", "name the column to predict.")
         advice = "give a number between 0 and 1."
         require(0 < self.test_fraction < 1, "dataset.test_fraction", self.test_fraction, advice)
-        grouped = self.privileged is None or self.protected_among(["groups"])
+        grouped = self.privileged is None or _listed(self.protected)
         require(grouped, "dataset.privileged", self.privileged, "also set dataset.protected.")
         require(self.split_seed >= 0, "dataset.split_seed", self.split_seed, "give zero or more.")
         for name, rows in (("train_rows", self.train_rows), ("test_rows", self.test_rows)):
@@ -99,6 +99,9 @@ class Source:
         """As `splitting` describes them."""
         return by_class(labels, self.test_fraction, self.split_seed)
 
+    def find_clients(self, named: object, frame: pd.DataFrame) -> str:
+        return cells.find(named, list(frame), "partition.column")
+
     def adjust_encoding(self, encoding: Encoding) -> Encoding:
         return encoding
 
@@ -127,7 +130,7 @@ class Source:
         classes, labels = read_classes(frame[target], self.positive, notes)
 
         named = schema.client_column
-        of_clients = named if named is None else cells.find(named, list(frame), "partition.column")
+        of_clients = named if named is None else self.find_clients(named, frame)
         holders = np.arange(len(frame))
         if schema.hold_out == "clients":
             holders = pd.factorize(cells.each(frame[of_clients], cells.fold), sort=True)[0]

@@ -2,7 +2,7 @@
 
 A weight is *tapped* if the module only ever multiplies by it, in a dense layer or a convolution. A
 row's gradient in it is then Σ delta ⊗ input over the places where it is applied, so the engine
-needs only those two. A convolution is a dense layer on the patches of its input.
+needs only those two.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,66 +19,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.models.maps import map_of
+from fl_dp.models.rows_apart import same_draws
+
 Shape = tuple[int, ...]
-_CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
-
-
-class Map(NamedTuple):
-    """One call of a dense layer or of a convolution."""
-
-    x: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    window: tuple[tuple[int, int, int], ...] = ()  # for each axis: stride, padding and dilation
-
-    def inputs(self) -> Tensor:
-        """(..., inputs). A patch has its channels last."""
-        if not self.window:
-            return self.x
-        axes, padding = len(self.window), [pad for _, pad, _ in self.window[::-1] for _ in "lr"]
-        x = (functional.pad(self.x, padding) if any(padding) else self.x).movedim(1, -1)
-        for axis, (stride, _, dilation) in enumerate(self.window):
-            reach = (self.weight.shape[2 + axis] - 1) * dilation + 1
-            x = x.unfold(1 + axis, reach, stride)
-            x = x[..., ::dilation] if dilation > 1 else x
-        return x.movedim(1 + axes, -1).flatten(1 + axes)
-
-    def matrix(self) -> Tensor:
-        """(units, inputs)."""
-        return self.weight.movedim(1, -1).flatten(1)
-
-    def result(self, sums: Tensor) -> Tensor:
-        """What the call returns, from (..., units)."""
-        return sums.movedim(-1, 1) if self.window else sums
-
-
-def linear_arguments(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    return input, weight, bias
-
-
-def _convolution(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Map | None:
-    axes = weight.dim() - 2
-    if groups != 1 or isinstance(padding, str) or input.dim() != weight.dim():
-        return None
-    each = (np.broadcast_to(option, axes).tolist() for option in (stride, padding, dilation))
-    return Map(input, weight, bias, tuple(zip(*each, strict=True)))
-
-
-def map_of(func: Callable, args: Any, kwargs: dict[str, Any]) -> Map | None:
-    if func is functional.linear:
-        call = Map(*linear_arguments(*args, **kwargs))
-        return call if call.weight.dim() == 2 else None
-    return _convolution(*args, **kwargs) if func in _CONVOLUTIONS else None
+# These take an image whose channels are last in memory, as a convolution by patches leaves it, and
+# pooling is then several times faster. Others refuse it, as `view` does, or crash, as GroupNorm.
+_ANY_LAYOUT = {"relu", "tanh", "gelu", "max_pool2d", "avg_pool2d", "conv2d", "flatten", "reshape"}
 
 
 def dropout_rate(func: Callable, kwargs: dict[str, Any]) -> float:
@@ -98,6 +45,7 @@ class Anatomy:
     tapped: dict[str, Tapped]  # by the weight's name
     dropouts: tuple[tuple[Shape, float], ...]  # each one's shape and rate, in turn
     draws: bool  # whether it draws any other random numbers
+    any_layout: bool  # whether its convolutions' results may keep their channels last
     floats: int  # that one row's step holds, roughly
 
 
@@ -106,7 +54,7 @@ class _Probe(TorchFunctionMode):
 
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
-        self._names, self.floats = names, 0
+        self._names, self.floats, self.any_layout = names, 0, True
         self.outputs: dict[tuple[str, str | None], list[Shape]] = defaultdict(list)
         self.dropouts: list[tuple[Shape, float]] = []
 
@@ -120,11 +68,14 @@ class _Probe(TorchFunctionMode):
             self.outputs[self._names[id(call.weight)], bias].append(tuple(sums.shape))
             many = sums.numel() > sums.shape[-1]  # and so its gradient may be written out
             self.floats += inputs.numel() + sums.numel() + many * call.weight.numel()
-            return call.result(sums + sums.new_zeros((), requires_grad=True))
+            return call.result(sums + sums.new_zeros((), requires_grad=True)).contiguous()
         if rate := dropout_rate(func, kwargs):
             self.dropouts.append((tuple(args[0].shape), rate))
         result = args[0].clone() if rate else func(*args, **kwargs)
-        self.floats += result.numel() if isinstance(result, Tensor) else 0
+        if isinstance(result, Tensor):
+            self.floats += result.numel()
+            images = any(isinstance(each, Tensor) and each.dim() > 2 for each in args)
+            self.any_layout &= getattr(func, "__name__", "") in _ANY_LAYOUT or not images
         return result
 
 
@@ -148,18 +99,14 @@ def anatomy_of(module: nn.Module, shape: Shape) -> Anatomy:
     }
     written_out = (math.prod(p.shape) for name, p in weights.items() if name not in tapped)
     floats = 2 * (row.numel() + probe.floats + sum(written_out))
-    return Anatomy(tapped, () if in_python else tuple(probe.dropouts), draws, floats)
+    dropouts = () if in_python else tuple(probe.dropouts)
+    return Anatomy(tapped, dropouts, draws, probe.any_layout, floats)
 
 
 def draws_in_python(module: nn.Module, rows: Tensor) -> bool:
     """Whether training takes numbers from Python's or NumPy's generator, which are put back."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    with torch.no_grad():
+    with same_draws():
+        unchanged = random.random(), np.random.random()
+    with same_draws(), torch.no_grad():
         deepcopy(module).train()(rows.clone())
-    after = random.random(), np.random.random()
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
-    unchanged = random.random(), np.random.random()
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
-    return after != unchanged
+        return (random.random(), np.random.random()) != unchanged

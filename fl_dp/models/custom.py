@@ -173,7 +173,7 @@ class Wrapped:
     def holding(self, weights: torch.Tensor) -> nn.Module:
         """A module with these weights, on their device."""
         module = self.module().to(weights.device)
-        nn.utils.vector_to_parameters(weights, trainable(module))
+        nn.utils.vector_to_parameters(weights.clone(), trainable(module))
         return module
 
     def scores(self, weights: np.ndarray, features: np.ndarray) -> np.ndarray:

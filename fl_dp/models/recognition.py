@@ -1,11 +1,13 @@
 """Recognises a user's module that is a plain stack of dense layers, which the fused kernels run.
 
 It must call nothing but dense layers, one activation and reshapes, and give the network's scores
-on random weights and rows. The network is then what trains, so no guarantee rests on this check.
+and gradients on random weights and rows. The network is then what trains, so no guarantee rests on
+this check.
 """
 
 from collections.abc import Callable
 from copy import deepcopy
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fl_dp.models.anatomy import draws_in_python, linear_arguments
+from fl_dp.models.anatomy import draws_in_python
 from fl_dp.models.dense import Network
+from fl_dp.models.maps import linear_arguments
 
 _ACTIVATIONS = {"relu": False, "relu_": False, "tanh": True, "tanh_": True}  # whether it is tanh
 _HARMLESS = {"flatten", "view", "reshape", "contiguous", "float", "size", "dim", "__len__"}
@@ -57,7 +60,7 @@ def dense_stack(module: nn.Module, shape: tuple[int, ...]) -> Stack | None:
     rows = torch.randn(5, *shape)
     if draws_in_python(own, rows):
         return None
-    with torch.no_grad(), calls:
+    with calls:
         own(rows)
     parameters = list(own.parameters())
     called: list[Any] = [each for layer in calls.layers for each in layer]
@@ -78,17 +81,24 @@ def dense_stack(module: nn.Module, shape: tuple[int, ...]) -> Stack | None:
     return stack if _same_function(own, stack, shape) else None
 
 
-@torch.no_grad()
 def _same_function(module: nn.Module, stack: Stack, shape: tuple[int, ...]) -> bool:
-    for parameter in module.double().parameters():
-        parameter.normal_(std=parameter.shape[-1] ** -0.5)
-    weights = nn.utils.parameters_to_vector(module.parameters()).numpy()[stack.places]
-    module.float()
-    for training in (True, False):
-        for scale in _SCALES:
-            rows = scale * torch.randn(32, *shape)
-            expected = stack.network.scores(weights, rows.flatten(1).numpy())
-            found = module.train(training)(rows.clone()).numpy()
-            if not np.allclose(found, expected, rtol=0, atol=1e-4 * np.abs(expected).max()):
-                return False
+    parameters, plain = list(module.parameters()), stack.network.module()
+    for parameter in parameters:
+        nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+    order = stack.places[stack.network.order()]
+    weights = nn.utils.parameters_to_vector(parameters).detach()
+    nn.utils.vector_to_parameters(weights[order], plain.parameters())
+    for training, scale in product((True, False), _SCALES):
+        rows, slopes = scale * torch.randn(32, *shape), torch.randn(32, stack.network.sizes[-1])
+        scores, gradient = _both(module.train(training), rows.clone(), slopes)
+        pairs = zip((scores, gradient[order]), _both(plain, rows.flatten(1), slopes), strict=True)
+        if not all((found - wanted).norm() <= 1e-4 * wanted.norm() for found, wanted in pairs):
+            return False
     return True
+
+
+def _both(module: nn.Module, rows: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores, and a gradient of them in the weights."""
+    scores = module(rows)
+    parts = torch.autograd.grad(scores, list(module.parameters()), slopes, materialize_grads=True)
+    return scores.detach(), nn.utils.parameters_to_vector([part.contiguous() for part in parts])

@@ -7,6 +7,8 @@ is another function than on whole batches is refused.
 
 import random
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 
 import numpy as np
@@ -97,12 +99,22 @@ def _refuse_unsuitable(module: nn.Module, shape: tuple[int, ...]) -> None:
 
 def _last_output(module: nn.Module, *batches: Tensor) -> Tensor:
     """Of a copy that is given the batches in turn, always with the same random draws."""
-    own, of_python, of_numpy = deepcopy(module), random.getstate(), np.random.get_state()
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    own = deepcopy(module)
+    with torch.no_grad(), same_draws():
         outputs = [own(batch.clone()) for batch in batches]
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
     return outputs[-1].reshape(len(batches[-1]), -1)
+
+
+@contextmanager
+def same_draws() -> Iterator[None]:
+    """Put the global generators of Python, NumPy and PyTorch back afterwards."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -9,6 +9,7 @@ from fl_dp.evaluation.intervals import estimate
 from fl_dp.papers import remedies
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.cost import change
+from fl_dp.reporting.listing import interval_columns
 from fl_dp.reporting.parts import Chart, Section, Table
 from fl_dp.reporting.plots import Line, Panel, grid
 from fl_dp.reporting.study import Study, split
@@ -47,27 +48,31 @@ def _groups(cell: Cell) -> list[str]:
 
 
 def _costs(pairs: list[Pair]) -> Table:
-    rows = []
-    for cell, base in pairs:
-        privileged = cell.tag("data.privileged")
-        for group in _groups(cell):
-            row = {"ε": cell.settings["epsilon"], "group": group}
-            for rate, name in _RATES.items():
-                own, theirs = (
-                    cell.sample(metric) - base.sample(metric)
-                    for metric in (f"fairness/{rate}/{each}" for each in (group, privileged))
-                )
-                row[f"{name} without DP"] = f"{base.values(f'fairness/{rate}/{group}').mean():.3f}"
-                row[f"Δ {name}"] = str(estimate(own))
-                row[f"Δ {name}, less the privileged"] = str(estimate(own - theirs)) * (
-                    group != privileged
-                )
-            rows.append(row)
+    rows = [(cell, base, group) for cell, base in pairs for group in _groups(cell)]
+    left = pd.DataFrame(
+        [{"epsilon": c.settings["epsilon"], "group": group} for c, _, group in rows]
+    )
+    numbers: dict[str, list] = {}
+    texts: dict[str, list] = {}
+    for rate, name in _RATES.items():
+        own = [_moved(cell, base, rate, group) for cell, base, group in rows]
+        theirs = [_moved(cell, base, rate, cell.tag("data.privileged")) for cell, base, _ in rows]
+        changes = list(map(estimate, own))
+        excess = [estimate(mine - other) for mine, other in zip(own, theirs, strict=True)]
+        levels = [base.values(f"fairness/{rate}/{group}").mean() for _, base, group in rows]
+        numbers |= {f"{rate} without DP": levels} | interval_columns(f"{rate} change", changes)
+        numbers |= interval_columns(f"{rate} change, less the privileged", excess)
+        texts[f"Δ {name}"] = list(map(str, changes))
+        texts[f"Δ {name}, less the privileged"] = [str(each) * (each.half != 0) for each in excess]
     caption = (
         "Each group's change from the same study without DP, paired by seed and by held-out row, "
         "and how much more it changes than the privileged group."
     )
-    return Table("cost_by_group", caption, pd.DataFrame(rows))
+    return Table("cost_by_group", caption, *(left.join(pd.DataFrame(x)) for x in (numbers, texts)))
+
+
+def _moved(cell: Cell, base: Cell, rate: str, group: str) -> pd.DataFrame:
+    return cell.sample(f"fairness/{rate}/{group}") - base.sample(f"fairness/{rate}/{group}")
 
 
 def _draw(paired: list[tuple[list[Cell], list[Pair]]]) -> Figure:
@@ -87,5 +92,8 @@ def _draw(paired: list[tuple[list[Cell], list[Pair]]]) -> Figure:
         if at := [cell for cell in cells if cell["epsilon"] == _REMEDIES_AT]:
             trade_offs.append(remedies.trade_off(at, "odds", f"{title}, "))
     return grid(
-        [costs, trade_offs][: 1 + bool(trade_offs)], "ACS Income, the states as clients", width=3.8
+        [costs, trade_offs][: 1 + bool(trade_offs)],
+        "ACS Income, the states as clients",
+        share_y=True,
+        width=3.8,
     )

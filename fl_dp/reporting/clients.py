@@ -25,7 +25,8 @@ _ABOUT = (
     "shown, with all held-out rows weighted to the client's mix of classes and groups."
 )
 _UNCOUNTED = (
-    " Classes and groups are shown only with dataset.log_counts=true, which ε does not cover."
+    " Names, classes and groups are stored only with dataset.log_counts=true, which ε does not "
+    "cover. Without it, a column's clients are numbered from 0, in the order of their names."
 )
 
 

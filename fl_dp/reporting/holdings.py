@@ -31,7 +31,7 @@ def read_holdings(store: Store, run: StoredRun) -> Holdings | None:
     clients = pd.DataFrame({"rows": [client["rows"] for client in privacy["clients"]]})
     logged = run.params.get("dataset.log_counts") == "true"
     counts = _artifact(store, run, "clients.parquet") if logged else None
-    clients["name"] = clients.index.astype(str)
+    clients["name"] = "no. " * (run.params["partition"] == "column") + clients.index.astype(str)
     if counts is not None and "name" in counts:
         clients.update(counts.groupby("client")["name"].first())
     clients["accuracy"] = _accuracies(store, run, counts)

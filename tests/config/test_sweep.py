@@ -133,7 +133,6 @@ def test_two_presets_keep_their_own_grids_and_experiments():
         ("training.average=2", "training.average=2"),
         ("algorithm=fedavgm algorithm.momentum=1", "algorithm.momentum=1"),
         ("algorithm=fedadam algorithm.tau=0", "algorithm.tau=0"),
-        ("engine=tensor model=custom model._target_=torch.nn.Linear", "dense layers"),
         ("sweep", "not a setting"),
     ],
 )

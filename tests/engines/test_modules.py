@@ -81,7 +81,37 @@ def partly_frozen(i, o):
     return nn.Sequential(first, nn.GELU(), last)
 
 
-KINDS = [residual, Recurrent, Attending, images, partly_frozen]
+def normalised_images(i, o):
+    return between(nn.Unflatten(1, (2, 2, 3)), nn.Conv2d(2, 4, 2), nn.GroupNorm(2, 4))(i, o)
+
+
+class Viewing(nn.Module):
+    def __init__(self, i, o):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(1, 2, 2), nn.Linear(12, o)
+
+    def forward(self, rows):
+        return self.head(self.conv(rows.view(-1, 1, 3, 4)).relu().view(len(rows), -1))
+
+
+class Tokens(nn.Module):
+    def __init__(self, i, o, most=4):
+        super().__init__()
+        self.table, self.most = nn.Embedding(5, o, padding_idx=-2), most
+
+    def forward(self, rows):
+        return self.table(rows.abs().mul(2).long().clamp(max=self.most)).mean(1)
+
+
+class Constrained(nn.Linear):
+    def forward(self, rows):
+        with torch.no_grad():
+            self.weight.clamp_(-0.1, 0.1)
+        return super().forward(rows)
+
+
+KINDS = [normalised_images, Viewing, Tokens]
+KINDS += [residual, Recurrent, Attending, images, partly_frozen]
 KINDS += [CellByCell, WeightUsedTwice, SharedLookup]
 
 
@@ -154,6 +184,7 @@ class Noisy(nn.Linear):
 @pytest.mark.parametrize(("kind", "arguments"), [(Residual, {"width": 8}), (Noisy, {})])
 def test_neither_packing_nor_splitting_changes_a_random_module(monkeypatch, kind, arguments):
     model = Custom(kind, arguments).build(12, 3)
+    assert job().request(model).cpu_engine == "modules"
     lanes = some_lanes(model)
     together = OnHost("modules cpu", DATA, model).train(lanes)
     seen, gradients = [], by_row.ByRow.gradients
@@ -194,6 +225,47 @@ def test_a_module_that_mixes_rows_could_do_no_harm(monkeypatch, kind):
     lanes = [lane(start, r, rate=1.0, steps=1, clip=0.1, lr=len(r)) for r in (range(9), *each)]
     together, *apart = engine.train(lanes) - start
     np.testing.assert_allclose(together, np.sum(apart, axis=0), atol=1e-5)
+
+
+def test_an_id_out_of_range_is_an_error_and_reaches_no_other_rows_table():
+    model, data = Custom(Tokens, {}).build(12, 3), synthetic(rows=9, features=12, classes=3)
+    data.train.features[:] = 0
+    data.train.features[0], model._module.most = 3, 6
+    with pytest.raises(IndexError):
+        OnHost("modules cpu", data, model).train(
+            [lane(model.initial(Streams(0)), range(9), rate=1)]
+        )
+
+
+def test_a_module_that_changes_its_weights_is_left_to_the_reference_and_could_do_no_harm():
+    model = Custom(Constrained, {}).build(12, 3)
+    assert job().request(model).cpu_engine == "opacus"
+    one_row = lane(np.ones(model.size, "f4"), [0], rate=1.0, steps=1, clip=0.01, lr=1.0)
+    moved = OnHost("modules cpu", DATA, model).train([one_row]) - one_row.start
+    assert np.linalg.norm(moved) == pytest.approx(0.01, rel=1e-3)
+
+
+class Hooked(Plain):
+    def __init__(self, i, o, between):
+        super().__init__(i, o)
+        self.between = between()
+
+    def forward(self, rows):
+        if (hidden := self.first(rows)).requires_grad:
+            hidden.register_hook(torch.neg)
+        return self.head(self.between(self.second(hidden.relu()).relu()))
+
+
+@pytest.mark.parametrize("between", [nn.Identity, nn.Dropout, nn.AlphaDropout])
+def test_a_module_whose_gradient_would_differ_is_left_to_the_reference(between):
+    assert job().request(Custom(Hooked, {"between": between}).build(12, 3)).cpu_engine == "opacus"
+
+
+class Reversal(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(lambda x: x.view(x.shape))
+    setup_context = staticmethod(lambda *_: None)
+    backward = staticmethod(lambda _, gradient: -gradient)
 
 
 class Normalising(nn.Linear):
@@ -254,6 +326,7 @@ NEARLY = {
     "a last activation": lambda s, x: usual(s, x).relu(),
     "another in evaluation": lambda s, x: usual(s, x if s.training else x.relu()),
     "a cut gradient": lambda s, x: s.head(s.second(s.first(x).relu()).relu().data),
+    "a reversed gradient": lambda s, x: Reversal.apply(usual(s, x)),
     "a rare coin": lambda s, x: usual(s, x.relu() if random.random() < 1e-9 else x),
 }
 

@@ -20,7 +20,7 @@ def test_each_groups_cost_is_its_change_from_the_run_without_dp(small):
     plain = runs[(runs["decision"] == "argmax") & (runs["dataset.protected"] == "sex")]
     private, base = (own for _, own in plain.groupby("epsilon"))
     changes = {g: private[m].mean() - base[m].mean() for g in "FM" for m in [f"fairness/tpr/{g}"]}
-    shown = costs.filter(like="Δ true-positive").loc["F"].str.split().str[0].astype(float)
-    assert shown.tolist() == pytest.approx([changes["F"], changes["F"] - changes["M"]], abs=6e-4)
+    shown = costs.loc["F", ["tpr change", "tpr change, less the privileged"]]
+    assert shown.tolist() == pytest.approx([changes["F"], changes["F"] - changes["M"]])
     assert changes["F"] != changes["M"] != 0 and len(costs) == 5
     assert len(pd.read_csv(folder / "differences.csv")) == 4 and (folder / "states.png").exists()

@@ -57,3 +57,8 @@ def test_without_logged_counts_only_the_sizes_are_drawn(small):
         "clients_1.pdf",
     }
     assert "dataset.log_counts=true" in Path("reports/fl_dp/index.html").read_text()
+
+
+def test_a_clients_number_cannot_be_taken_for_its_name(small):
+    fl_dp.run(*small, "partition=column", "partition.column=site")
+    assert list(reported().index) == ["no. 0", "no. 1", "no. 2"]

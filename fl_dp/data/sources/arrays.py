@@ -33,18 +33,20 @@ class Arrays(Source):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        advice = "it takes a dict of arrays; for a DataFrame, use dataset=table."
+        require(self.frame is None or isinstance(self.frame, Mapping), "dataset", "arrays", advice)
         for name in ("features", "drop", "bounds", "categories"):
             value = getattr(self, name)
             require(not value, f"dataset.{name}", value, "arrays are used whole, as they are.")
 
     @classmethod
     def client_column_in(cls, settings: Mapping[str, Any]) -> str | None:
-        names = list(settings.get("frame") or ())
+        names = list(frame) if isinstance(frame := settings.get("frame"), Mapping) else []
         with suppress(OSError, zipfile.BadZipFile):  # reading it will say what is wrong
             if not names and settings.get("path"):
                 with zipfile.ZipFile(Path(str(settings["path"])).expanduser()) as archive:
                     names = [Path(name).stem for name in archive.namelist()]
-        return _CLIENTS if _CLIENTS in names else None
+        return _CLIENTS if _CLIENTS in map(cells.fold, names) else None
 
     def arrays(self) -> Mapping[str, np.ndarray]:
         if self.frame is not None:
@@ -76,6 +78,11 @@ class Arrays(Source):
                 )
         one_each = {n: a.ravel() for n, a in arrays.items() if a.size == len(inputs) and a.ndim}
         frame = pd.DataFrame({n: _values(array) for n, array in one_each.items()})
+        frame.attrs["notes"] = [
+            f"left out {other}: its shape is {array.shape}, and not one value for each row"
+            for other, array in arrays.items()
+            if other not in one_each
+        ]
         digest = hashlib.sha256(np.ascontiguousarray(inputs).data)
         digest.update(repr((inputs.shape, inputs.dtype)).encode())
         return Raw(frame, inputs, digest.hexdigest())
@@ -83,12 +90,16 @@ class Arrays(Source):
     def _needed(self, names: list[str]) -> list[tuple[str, Any]]:
         """The arrays that must fit the inputs, with the setting that asks for each."""
         protected = [("dataset.protected", name) for name in self.protected_among(names)]
-        clients = [("partition.column", _CLIENTS)] * (_CLIENTS in names)
+        clients = [("partition.column", _CLIENTS)] * (_CLIENTS in map(cells.fold, names))
         return [("dataset.target", self.target), *protected, *clients]
 
     def protected_among(self, columns: list[str]) -> tuple[Any, ...]:
-        usual = self.protected is None and _GROUPS in columns
-        return (_GROUPS,) if usual else super().protected_among(columns)
+        optional = self.protected == _GROUPS and self.privileged is None
+        absent = optional and _GROUPS not in map(cells.fold, columns)
+        return () if absent else super().protected_among(columns)
+
+    def find_clients(self, named: object, frame: pd.DataFrame) -> str:
+        return cells.find(named, list(frame), "partition.column", "array with a value a row named")
 
     def encode_rows(self, rows: Chosen, schema: Schema, estimator: Estimator | None) -> Encoded:
         advice = "arrays are used as they are, so nothing is estimated; leave it unset."
@@ -96,7 +107,10 @@ class Arrays(Source):
         inputs, places = rows.raw.inputs, rows.raw.frame.index.to_numpy()
         encoding = Encoding(block=Block(inputs.shape[1:], self.centre, self.scale))
         train, test = (encoding.of_array(inputs[places[some]]) for some in (rows.train, rows.test))
-        return Encoded(encoding, train, test, {})
+        used = {rows.target, rows.client_column, *self._columns(rows.raw.frame, "protected")}
+        reason = "name it in dataset.protected or partition.column to use it"
+        unused = [name for name in rows.raw.frame if name not in used and not self.published]
+        return Encoded(encoding, train, test, dict.fromkeys(unused, reason))
 
 
 def _checked(inputs: np.ndarray, name: str) -> np.ndarray:

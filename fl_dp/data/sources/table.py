@@ -20,6 +20,8 @@ class Table(Source):
     def __post_init__(self) -> None:
         given = self.path or self.frame is not None
         require(given, "dataset.path", "null", "name a CSV, TSV, Parquet or Excel file.")
+        advice = "it takes a DataFrame; for a dict of arrays, use dataset=arrays."
+        require(not isinstance(self.frame, dict), "dataset", "table", advice)
         super().__post_init__()
 
     def read(self) -> pd.DataFrame:

@@ -16,10 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.linalg import vector_norm
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fl_dp.models.anatomy import Anatomy, dropout_rate, map_of
+from fl_dp.models.anatomy import Anatomy, dropout_rate
 from fl_dp.models.losses import CrossEntropy
+from fl_dp.models.maps import map_of
 
 Named = dict[str, Tensor]
 
@@ -88,6 +90,19 @@ class _Product(torch.autograd.Function):
         return (inputs.flatten(0, -2) @ matrix.T).view(tap.shape) + tap, 0
 
 
+def _look_up(
+    ids: Tensor, table: Tensor, padding_idx: int | None, norm_type: float, **options: Any
+) -> Tensor:
+    """`vmap`'s own rule joins the rows' copies of the table into one. It would then honour the
+    padding in the first alone, and an id out of range would reach into another row's."""
+    if any(options.values()):
+        raise NotImplementedError(f"an embedding with {options}")
+    found = table[torch.where(ids < 0, len(table), ids)]  # which refuses a negative id too
+    if padding_idx is None:
+        return found
+    return torch.where(ids[..., None] == padding_idx % len(table), found.detach(), found)
+
+
 class _Tapping(TorchFunctionMode):
     """Adds its tap to each tapped layer's sums, keeps its inputs, and applies the given masks."""
 
@@ -108,7 +123,12 @@ class _Tapping(TorchFunctionMode):
             self.inputs[name].append(inputs)
             sums = _Product.apply(inputs, call.matrix(), tap)
             in_tap = call.bias is None or self._anatomy.tapped[name].bias
-            return call.result(sums if in_tap else sums + call.bias)
+            result = call.result(sums if in_tap else sums + call.bias)
+            return result if self._anatomy.any_layout else result.contiguous()
+        if func is functional.embedding:
+            return _look_up(*args, **kwargs)
+        if func is torch.embedding:
+            raise NotImplementedError("torch.embedding, other than through nn.Embedding")
         if self._anatomy.dropouts and dropout_rate(func, kwargs):
             return args[0] * next(self._masks)
         return func(*args, **kwargs)
@@ -132,7 +152,7 @@ class ByRow:
         self, weights: Tensor, rows: Tensor, labels: Tensor, masks: list[Tensor]
     ) -> dict[str, Gradients]:
         """`rows` is (lanes, batch, *a row's shape). The module may write to it."""
-        named, sizes = self.named(weights), labels.shape
+        named, sizes = self.named(weights.clone()), labels.shape  # it may write to those too
 
         def for_each_row(value: Tensor, shape: tuple[int, ...]) -> Tensor:
             spread = value.view(len(value), *[1] * (2 + len(shape) - value.dim()), *value.shape[1:])

@@ -62,8 +62,14 @@ def test_thresholds_by_group_take_the_groups_beside_the_inputs(small):
     names = {"name": "arrays", "path": "own.npz", "inputs": "x", "target": "y", "protected": "sex"}
     run = fl_dp.run(dataset=names, model="logistic", decision="parity", nodes=2, device="cpu")
     stored = fl_dp.load_model(run)
-    with pytest.raises(fl_dp.FlDpError, match="needs the protected column 'sex'"):
-        stored.predict(arrays["inputs"])
+    for rows, cause in (
+        (arrays["inputs"], "needs the protected column 'sex'"),
+        ({"inputs": arrays["inputs"], "sex": ["F"]}, "'sex', for every row"),
+        ({"x": arrays["inputs"]}, 'under "inputs"'),
+        ({"inputs": np.nan * arrays["inputs"], "sex": arrays["groups"]}, "NaN"),
+    ):
+        with pytest.raises(fl_dp.FlDpError, match=cause):
+            stored.predict(rows)
     found = stored.predict({"inputs": arrays["inputs"], "sex": arrays["groups"]})
     assert np.mean(found == arrays["labels"]) > 0.85
     with Store.at(None, "fl_dp").artifact(run["run_id"].item(), "predictions.parquet") as file:
@@ -97,7 +103,33 @@ def test_a_row_without_a_label_takes_its_inputs_with_it_and_the_inputs_make_the_
 def test_arrays_that_do_not_fit_are_refused_by_name(change, cause):
     np.savez("own.npz", **{k: v for k, v in (pictures() | change).items() if v is not None})
     with pytest.raises(fl_dp.FlDpError, match=cause):
-        Arrays(path="own.npz", target="labels").load()
+        Arrays(path="own.npz", target="labels", protected="groups").load()
+
+
+def test_names_match_in_any_case_and_an_unused_array_is_listed(small, capsys):
+    arrays = {name.title(): array for name, array in pictures().items()}
+    arrays |= {
+        "Inputs": torch.tensor(arrays["Inputs"], requires_grad=True),
+        "site": arrays["Clients"],
+    }
+    quick = {"data": arrays, "model": "logistic", "rounds": 1, "device": "cpu"}
+    run = fl_dp.run(**quick)
+    assert run["nodes"].item() == 3 and "fairness/gei" in run
+    assert "left out site" in capsys.readouterr().out
+    assert "fairness/gei" not in fl_dp.run("dataset.protected=null", **quick)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"data": {"inputs": [[1], [1, 2]]}}, "inputs cannot be read as an array"),
+        ({"data": pd.DataFrame({"a": [1]}), "dataset": "arrays"}, "use dataset=table"),
+        ({"data": pictures(), "dataset": "table"}, "use dataset=arrays"),
+    ],
+)
+def test_data_of_the_wrong_kind_is_refused(settings, cause):
+    with pytest.raises(fl_dp.FlDpError, match=cause):
+        fl_dp.run(**settings)
 
 
 def test_the_cnn_is_that_of_opacus_and_says_what_it_takes(small):

@@ -43,6 +43,14 @@ def test_a_datasets_own_clients_are_used_unless_others_are_asked_for(given, part
     assert setup.job.partition == partition and not setup.retargeted
 
 
+@pytest.mark.parametrize("asks", ["defaults: [override /partition: iid]", "nodes: 10"])
+def test_a_preset_can_ask_for_other_clients_too(asks):
+    Path("own/experiment").mkdir(parents=True)
+    Path("own/experiment/mine.yaml").write_text(f"# @package _global_\n{asks}\n")
+    setup = build(Composer.standalone("own"), {"experiment": "mine", "dataset": "heart"})
+    assert (setup.job.partition, setup.params["partition"]) == (Iid(), "iid")
+
+
 def survey(rows=400):
     """Synthetic rows in the Bureau's columns, of which four fail one filter each."""
     generator = np.random.default_rng(0)
