@@ -94,6 +94,11 @@ class Lane:
         """Equal for lanes that see the same batches and the same unit noise."""
         return self.streams, self.schedule.sampling, self.rows.tobytes()
 
+    @property
+    def numbers(self) -> Hashable:
+        """Equal for lanes that have the same entries in a `StepTable`."""
+        return self.step, self.schedule.clip_norm, self.schedule.noise_std, self.schedule.batch_size
+
 
 class StepTable(NamedTuple):
     """The numbers in the step above, as float32 arrays with an entry for each lane."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,14 @@ from fl_dp.models.dense import Network
 
 _TILE = 32  # rows scored at a time, so that their activations stay in the first-level cache
 _LEAST_SPAN = 4096  # rows that are worth a thread
+
+
+class _Given(NamedTuple):
+    """What the kernel reads of a group's lanes and never writes. Clients often have the same."""
+
+    starts: np.ndarray
+    drifts: np.ndarray
+    table: StepTable
 
 
 class CpuLanes:
@@ -62,24 +70,39 @@ class CpuLanes:
             sharing[lane.draws].append(index)
         groups = sorted(sharing.values(), key=lambda group: -lanes[group[0]].schedule.steps)
         data, trained = self._train, np.empty((len(lanes), self._network.size), np.float32)
+        last: dict[tuple, _Given] = {}
 
         def train_group(indices: list[int]) -> None:
-            trained[indices] = self._train_group(data, [lanes[index] for index in indices])
+            nonlocal last
+            group = [lanes[index] for index in indices]
+            key = tuple((id(lane.start), id(lane.drift), lane.numbers) for lane in group)
+            given = last.get(key) or self._given(group)
+            last = {key: given}
+            trained[indices] = self._train_group(data, group, given)
 
         self._map(train_group, groups)
         return trained
 
-    def _train_group(self, data: Rows, lanes: list[Lane]) -> np.ndarray:
-        first, schedule = lanes[0], lanes[0].schedule
+    def _given(self, lanes: list[Lane]) -> _Given:
         starts, drifts = np.stack([lane.start for lane in lanes]), drifts_of(lanes)
+        return _Given(
+            self._layout.pad(starts),
+            self._layout.pad(starts[:0] if drifts is None else drifts),
+            StepTable.of(lanes, self._network.sizes[-1], len(self._data.groups)),
+        )
+
+    def _train_group(self, data: Rows, lanes: list[Lane], given: _Given) -> np.ndarray:
+        first, schedule = lanes[0], lanes[0].schedule
+        weights = aligned(*given.starts.shape)
+        weights[:] = given.starts
         remembers = any(lane.step.has_memory for lane in lanes)
         weighted = any(lane.step.group_weights for lane in lanes)
         group = Group(
-            weights=self._layout.pad(starts),
-            starts=self._layout.pad(starts),
-            drifts=self._layout.pad(starts[:0] if drifts is None else drifts),
+            weights=weights,
+            starts=given.starts,
+            drifts=given.drifts,
             moments=aligned(len(lanes) * remembers, 2 * self._layout.size),
-            table=StepTable.of(lanes, self._network.sizes[-1], len(self._data.groups)),
+            table=given.table,
             cells=self._cells if weighted else np.empty(0, np.int64),
             rows=np.array(first.rows, np.int64),
             sample_rate=float(schedule.sample_rate),

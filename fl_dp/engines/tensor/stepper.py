@@ -53,14 +53,14 @@ class Stepper:
         weights, batches = self.weights[:width], self.batches[:width]
 
         clipped_sum = self._clipped_sum(weights, batches, table)
-        gradient = (clipped_sum + table.noise_std * self.noise[:width]) / table.batch_size
-        gradient += table.l2 * weights + table.proximal * (weights - self.starts[:width])
+        gradient = clipped_sum.addcmul(table.noise_std, self.noise[:width]).div_(table.batch_size)
+        gradient.addcmul_(table.l2, weights).addcmul_(table.proximal, weights - self.starts[:width])
         gradient += self.drifts[:width]
         if self.remembers:
             gradient = self._optimised(gradient, table)
         # A batch that fills its room may have been cut, which nothing accounts for.
-        gradient = torch.where(batches[:, -1:] < 0, gradient, torch.nan)
-        weights -= torch.where(self.steps_left[:width, None] > 0, table.lr * gradient, 0.0)
+        gradient *= torch.where(batches[:, -1:] < 0, table.lr, torch.nan)
+        weights -= gradient.masked_fill_(self.steps_left[:width, None] <= 0, 0.0)
         self.steps_left -= 1
 
     def _optimised(self, gradient: Tensor, table: StepTable) -> Tensor:
