@@ -1,32 +1,36 @@
-"""Run jobs from Python, with the command line's settings."""
+"""Run jobs and report on them from Python, with the command line's settings."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from fl_dp.config.compose import Composer
+from fl_dp.config.design import Design
 from fl_dp.config.params import read
 from fl_dp.config.python import Settings, axes_from
 from fl_dp.config.setup import Setup
 from fl_dp.config.sweep import plan_sweep
 from fl_dp.errors import FlDpError
+from fl_dp.papers import reports
 from fl_dp.reporting.results import table_of
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
-from fl_dp.runner.summary import summarise
+
+if TYPE_CHECKING:
+    from fl_dp.reporting.page import Report
 
 
 def run(*settings: Settings, config_dir: str | Path | None = None, **more: Any) -> pd.DataFrame:
     """Run one job, and return its results as one row. A job that fails raises `FlDpError`.
 
-    Settings are "key=value" strings, dicts or keywords. `data` may be a DataFrame, and `model` a
-    PyTorch module's class.
+    Settings are "key=value" strings, dicts, keywords or a YAML file. `data` may be a DataFrame, and
+    `model` a PyTorch module or its class.
     """
-    setups = plan_sweep(Composer.standalone(config_dir), axes_from(settings, more, sweeps=False))
+    design, setups = _plan(Design.of(axes_from(settings, more, sweeps=False)), config_dir)
     if len(setups) > 1:
         raise FlDpError(f"These settings make {len(setups):,} jobs; use fl_dp.sweep.")
-    results = _run(setups, 1)
+    results = _run(design, setups, 1)
     if "status" in results and results["status"].item() == "FAILED":
         raise FlDpError(f"The job failed: {results['failure'].item()}")
     return results
@@ -37,20 +41,42 @@ def sweep(
 ) -> pd.DataFrame:
     """Run every combination of the settings, and return a row for each job, failed ones too.
 
-    Settings are as in `run`; a list or a range of values is an axis.
+    Settings are as in `run`; a list or a range of values is an axis. A list of dicts, by itself or
+    as `methods` or `baselines`, gives each of those its own settings.
     """
-    axes = axes_from(settings, more, sweeps=True)
-    return _run(plan_sweep(Composer.standalone(config_dir), axes), n_jobs)
+    return _run(*_plan(Design.of(axes_from(settings, more, sweeps=True)), config_dir), n_jobs)
 
 
-def _run(setups: list[Setup], n_jobs: int) -> pd.DataFrame:
+def report(of: str | Path | pd.DataFrame = "fl_dp", *settings: Settings, **more: Any) -> "Report":
+    """Write a report, and return its `page`, with its `tables` and `figures` by name.
+
+    `of` is an experiment's name, a study's file, or a sweep's results. Keywords are the report's
+    options, or `tracking` settings.
+    """
+    if isinstance(of, pd.DataFrame):
+        if "tracking.experiment" not in of.attrs:
+            raise FlDpError("Give the results as fl_dp returned them, or their experiment's name.")
+        of, settings = of.attrs["tracking.experiment"], (dict(of.attrs), *settings)
+    return reports.report_on(of, settings, more)
+
+
+def _plan(design: Design, config_dir: str | Path | None) -> tuple[Design, list[Setup]]:
+    setups = plan_sweep(Composer.standalone(config_dir or design.config_dir), design)
+    reports.check(design, setups)
+    return design, setups
+
+
+def _run(design: Design, setups: list[Setup], n_jobs: int) -> pd.DataFrame:
     if setups[0].basics.dry_run:
-        return pd.DataFrame([{key: read(text) for key, text in s.params.items()} for s in setups])
-    done = execute(setups, Cores(n_jobs))
-    summarise(done)
+        named = any(setup.methods for setup in setups)
+        planned = (setup.shown if named else setup.params for setup in setups)
+        return pd.DataFrame([{key: read(text) for key, text in own.items()} for own in planned])
+    done, _ = execute(setups, Cores(n_jobs))
     outcomes = [(task.store, done.outcomes[task]) for task in done.tasks]
     if unlogged := [outcome.reason for _, outcome in outcomes if outcome.status == "unlogged"]:
         raise FlDpError(f"Results could not be stored ({unlogged[0]}). Call again to go on.")
+    reports.after_sweep(design, (task.store for task in done.tasks))
     results = table_of([store.run(outcome.run_id) for store, outcome in outcomes])
-    results.attrs["tracking.uri"] = done.tasks[0].store.uri
+    store = done.tasks[0].store
+    results.attrs |= {"tracking.uri": store.uri, "tracking.experiment": store.experiment}
     return results

@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import sys
+from dataclasses import fields
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -73,37 +74,37 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, 
 
     parser.add_argument("settings", nargs="*", metavar="tracking.uri=URI")
     options = parser.parse_intermixed_args(arguments)
-    return options, Store.at(*tracking_from(options.settings, {}, getattr(options, "name", None)))
+    return options, Store.at(*tracking_from(options.settings, {}))
 
 
 def _ui(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("fl-dp ui", description="MLflow's UI, on 127.0.0.1.")
     parser.add_argument("--port", type=int, default=5000)
     options, store = _parse(parser, arguments)
-    if store.served:
-        print(f"The tracking server has its own UI: {store.shown}")
-        return
-    from fl_dp.tracking.ui import serve
+    from fl_dp.tracking.ui import links, serve
 
-    serve(store, options.port)
+    if not store.served:
+        serve(store, options.port)
+        return
+    say(f"The tracking server has its own UI, at {store.shown}")
+    for name, link in links(store).items():
+        say(f"  {name}: {store.shown.rstrip('/')}/{link}")
 
 
 def _report(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser("fl-dp report", description="Figures and tables.")
-    parser.add_argument("name", help="an MLflow experiment, such as fl_dp or amiri2022")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="default: reports/NAME")
-    parser.add_argument(
-        "--limit",
-        action="append",
-        default=[],
-        help="list the best settings within a limit, as in 'epsilon<=3'; may be repeated",
-    )
-    parser.add_argument("--best", metavar="METRIC", default="f1", help="what best means (f1)")
-    options, store = _parse(parser, arguments)
-    from fl_dp.papers.known import PAPERS
-    from fl_dp.reporting.build import write_report
+    from fl_dp.config.report_options import ReportOptions
 
-    print(write_report(store, options.out, options.limit, options.best, PAPERS.get(options.name)))
+    parser = argparse.ArgumentParser("fl-dp report", description="Figures and tables.")
+    parser.add_argument("name", help="an MLflow experiment, such as fl_dp, or a study's YAML file")
+    parser.add_argument("settings", nargs="*", metavar="tracking.uri=URI")
+    for option in fields(ReportOptions):
+        flags = [f"--{option.name.replace('_', '-')}", *["--limit"] * (option.name == "limits")]
+        action = {tuple: "append", bool: "store_true"}.get(type(option.default), "store")
+        parser.add_argument(*flags, action=action, default=argparse.SUPPRESS, **option.metadata)
+    given = vars(parser.parse_intermixed_args(arguments))
+    from fl_dp.papers.reports import report_on
+
+    print(report_on(given.pop("name"), given.pop("settings"), given).page)
 
 
 def _export(arguments: list[str]) -> None:

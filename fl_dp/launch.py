@@ -11,10 +11,13 @@ import yaml
 
 from fl_dp.config.command import completed, typed_axes
 from fl_dp.config.compose import Composer
+from fl_dp.config.design import Design
+from fl_dp.config.names import run_name, varied
 from fl_dp.config.overrides import parse
 from fl_dp.config.setup import Setup
-from fl_dp.config.sweep import plan_sweep, run_name, varied
+from fl_dp.config.sweep import plan_sweep
 from fl_dp.config.trials import searches
+from fl_dp.papers import reports
 from fl_dp.terminal import say
 
 if TYPE_CHECKING:
@@ -23,25 +26,29 @@ if TYPE_CHECKING:
 
 def sweep(loader: Any, config: Any, launcher: Any, arguments: list[str]) -> None:
     """Check the whole sweep, and only then hand any of it to the launcher."""
-    _run(plan_sweep(Composer(loader), typed_axes(config, arguments)), launcher, config)
+    design = Design.of(typed_axes(config, arguments))
+    _run(design, plan_sweep(Composer(loader), design), launcher, config)
 
 
 def launch(loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]]) -> list[Any]:
     """For jobs that another sweeper has expanded."""
-    composer = Composer(loader)
-    _run([setup for job in jobs for setup in plan_sweep(composer, parse(job))], launcher, config)
+    composer, designs = Composer(loader), [Design.of(parse(job)) for job in jobs]
+    setups = [setup for design in designs for setup in plan_sweep(composer, design)]
+    _run(designs[0], setups, launcher, config)
     return completed(jobs)
 
 
-def _run(setups: list[Setup], launcher: Any, config: Any) -> None:
+def _run(design: Design, setups: list[Setup], launcher: Any, config: Any) -> None:
+    reports.check(design, setups)
     if setups[0].basics.dry_run:
         _list_jobs(setups)
         return
     from fl_dp.runner.execute import execute
-    from fl_dp.runner.summary import summarise
 
-    done = execute(setups, _dispatcher(launcher, config))
-    if status := summarise(done, Path(config.hydra.sweep.dir)):
+    done, status = execute(setups, _dispatcher(launcher, config), Path(config.hydra.sweep.dir))
+    if all(outcome.status != "unlogged" for outcome in done.outcomes.values()):
+        reports.after_sweep(design, (task.store for task in done.tasks))
+    if status:
         raise SystemExit(status)
 
 

@@ -1,10 +1,13 @@
 """A stored model, with its feature encoding."""
 
+import math
+import os
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,29 +15,67 @@ from scipy.special import softmax
 
 from fl_dp.config.former import former_model_digest
 from fl_dp.config.python import Settings, as_array, tracking_from
-from fl_dp.config.schema import locate
 from fl_dp.data import cells
-from fl_dp.data.encoding import Encoding
+from fl_dp.data.encoding import Encoding, lacking
 from fl_dp.data.files import with_named_index
 from fl_dp.data.labels import groups_of
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import predict, predict_by_group
 from fl_dp.models.dense import Network
-from fl_dp.tracking.models import read_model
+from fl_dp.models.interface import shape_of
+from fl_dp.tracking.models import Stored, read_folder, read_model
 from fl_dp.tracking.store import Store
+
+if TYPE_CHECKING:
+    from torch import nn
 
 # A table's rows; or arrays' inputs, alone or as {"inputs": ..., "groups": ...}.
 Rows: TypeAlias = pd.DataFrame | np.ndarray | Mapping[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Predictor:
     classes: tuple[str, ...]
     _encoding: Encoding
     _scores: Callable[[np.ndarray], np.ndarray]
     _hinge: bool
     _chosen: dict[str, float]  # by the run's `decision`
-    _groups: dict[str, list[str]] | None = None  # their columns and names, for thresholds by group
+    _groups: dict[str, list[str]] | None  # their columns and names, for thresholds by group
+    _shape: tuple[int, ...]  # of a row, as the module takes it
+    _module: Callable[[], "nn.Module"]
+    privacy: dict[str, Any]  # `epsilon`, `delta`, `unit`, `guarantee` and `noise`, where known
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that `predict` needs."""
+        protected = (self._groups or {}).get("columns", ())
+        return tuple(dict.fromkeys([*self._encoding.columns, *protected]))
+
+    @property
+    def epsilon(self) -> float:
+        """What its run spent: infinity without DP, and NaN if the run's record is missing."""
+        spent = self.privacy.get("epsilon", math.nan)
+        return math.inf if spent is None else spent
+
+    def module(self) -> "nn.Module":
+        """A new PyTorch module with the trained weights. It takes what `encode` gives."""
+        from fl_dp.models.adapters import as_written
+
+        return as_written(self._module())
+
+    def __repr__(self) -> str:
+        block = self._encoding.block
+        inputs = f"arrays of {block.shape}" if block else f"{len(self.columns):,} columns"
+        classes = " or ".join(self.classes) if len(self.classes) == 2 else ""
+        marks = [self.privacy.get(key) for key in ("guarantee", "unit", "noise")]
+        told = [mark for mark in marks if mark in ("nominal", "client", "seeded")]
+        spent = f"ε = {self.epsilon:.3g}".replace(
+            "nan", "unknown"
+        ) + f" ({', '.join(told)})" * bool(told)
+        return (
+            f"<Predictor: {inputs} to {classes or f'{len(self.classes):,} classes'}, "
+            f"{'no DP' if self.epsilon == math.inf else spent}>"
+        )
 
     def predict(self, rows: Rows, seed: int | None = None) -> np.ndarray:
         """The name of each raw row's class. Thresholds by group leave some rows to chance, which
@@ -44,9 +85,17 @@ class Predictor:
         if not self._groups:
             return classes[predict(self._score(rows)[None], chosen)[0]]
         beside = _beside_the_inputs(rows) if self._encoding.block else _table(rows)
+        self._require_columns(beside)
         groups = self._groups_of(beside, **self._groups)
         scores, coins = self._score(rows)[None], np.random.default_rng(seed).random(len(groups))
         return classes[predict_by_group(scores, chosen, self._groups["names"], groups, coins)[0]]
+
+    def _require_columns(self, rows: pd.DataFrame) -> None:
+        """Name all that are missing at once. The protected ones alone have their own advice."""
+        given = set(map(cells.fold, rows))
+        missing = [column for column in self.columns if cells.fold(column) not in given]
+        if len(missing) > 1:
+            raise FlDpError(lacking(missing))
 
     def _groups_of(self, rows: pd.DataFrame, columns: list[str], names: list[str]) -> np.ndarray:
         if not columns:
@@ -75,13 +124,23 @@ class Predictor:
             raise FlDpError("model=svm gives no probabilities; use predict.")
         return softmax(self._score(rows), axis=1)
 
+    def encode(self, rows: Rows) -> np.ndarray:
+        """Raw rows as the module's inputs."""
+        return self._features(rows).reshape(-1, *self._shape)
+
     def _score(self, rows: Rows) -> np.ndarray:
+        return self._scores(self._features(rows))
+
+    def _features(self, rows: Rows) -> np.ndarray:
         if not self._encoding.block:
-            return self._scores(self._encoding.transform(_table(rows)))
+            table = _table(rows)
+            if notes := self._encoding.unknown(table):
+                warnings.warn(f"Of {len(table):,} row(s): {'; '.join(notes)}.", stacklevel=4)
+            return self._encoding.transform(table)
         features = self._encoding.of_array(_inputs(rows))
         if not np.isfinite(features).all():
             raise FlDpError("The inputs hold NaN or infinity.")
-        return self._scores(features)
+        return features
 
 
 def _inputs(rows: Rows) -> np.ndarray:
@@ -104,40 +163,52 @@ def _table(rows: Rows) -> pd.DataFrame:
 
 
 def load_model(
-    run: str | pd.Series | pd.DataFrame, *settings: Settings, model: Any = None, **more: Any
+    run: str | os.PathLike | pd.Series | pd.DataFrame,
+    *settings: Settings,
+    model: Any = None,
+    **more: Any,
 ) -> Predictor:
-    """The final model of a run, given its id or its row of results.
+    """The final model of a run, given its id, its row of results, or its downloaded folder.
 
     A custom model's class is imported by the name that the run stored, unless `model` gives it.
     """
-    if not isinstance(run, str):
+    stored, state = _read(run, settings, more)
+    described, classes = stored["model"], tuple(stored["classes"])
+    encoding = Encoding.from_json(stored["encoding"])
+
+    def module() -> "nn.Module":
+        from fl_dp.config.stored_model import module_of
+
+        return module_of(stored, state, model)
+
+    if "sizes" in described:
+        network = Network.described(described)
+        weights = np.empty(network.size, np.float32)
+        weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
+        scores, hinge, shape = partial(network.scores, weights), network.hinge, network.shape
+    else:
+        from fl_dp.config.stored_model import custom_of
+        from fl_dp.models.custom import module_scores
+
+        shape, hinge = shape_of(encoding.inputs), False
+        scores, custom = partial(module_scores, module(), shape), custom_of(described, model)
+        sizes = encoding.inputs, len(classes)
+        digests = (each(custom, *sizes) for each in (type(custom).digest, former_model_digest))
+        if "instance" not in custom.target.split() and described["digest"] not in digests:
+            warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
+    chosen, groups = stored.get("decision", {}), stored.get("groups")
+    privacy = stored.get("privacy", {})
+    return Predictor(classes, encoding, scores, hinge, chosen, groups, shape, module, privacy)
+
+
+def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any]) -> Stored:
+    if isinstance(run, pd.Series | pd.DataFrame):
         if "tracking.uri" in run.attrs:
             settings = ({"tracking.uri": run.attrs["tracking.uri"]}, *settings)
         ids = np.atleast_1d(run["run_id"])
         if len(ids) != 1:
             raise FlDpError(f"Give one row of results, not {len(ids)}.")
         run = str(ids[0])
-    stored, state = read_model(Store.at(*tracking_from(settings, more)), run)
-    described, classes = stored["model"], tuple(stored["classes"])
-    encoding, chosen = Encoding.from_json(stored["encoding"]), stored.get("decision", {})
-    if "sizes" in described:
-        network = Network.described(described)
-        weights = np.empty(network.size, np.float32)
-        weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
-        return Predictor(
-            classes,
-            encoding,
-            partial(network.scores, weights),
-            network.hinge,
-            chosen,
-            stored.get("groups"),
-        )
-
-    from fl_dp.models.custom import Custom
-
-    custom = Custom(locate("model", model or described["target"]), described["arguments"])
-    scores = custom.restore(encoding.inputs, len(classes), state)
-    sizes = encoding.inputs, len(classes)
-    if described["digest"] not in (custom.digest(*sizes), former_model_digest(custom, *sizes)):
-        warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
-    return Predictor(classes, encoding, scores, False, chosen, stored.get("groups"))
+    elif isinstance(run, os.PathLike) or "/" in run or (Path(run).is_dir() and len(run) != 32):
+        return read_folder(Path(run).expanduser())
+    return read_model(Store.at(*tracking_from(settings, more)), run)

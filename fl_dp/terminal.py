@@ -2,9 +2,14 @@
 
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from fl_dp.errors import FallbackWarning
+
+_given: ContextVar[list[str]] = ContextVar("warnings")
 
 
 def printable(text: str) -> str:
@@ -18,6 +23,21 @@ def say(text: str = "") -> None:
 def warn(text: str) -> None:
     if text:
         print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
+        remember(text)
+
+
+def remember(warning: str) -> None:
+    _given.get([]).append(warning)
+
+
+@contextmanager
+def warnings_given() -> Iterator[list[str]]:
+    """Collects them, for a report to repeat."""
+    token = _given.set([])
+    try:
+        yield _given.get()
+    finally:
+        _given.reset(token)
 
 
 def show_fallbacks_plainly() -> None:

@@ -11,7 +11,8 @@ hydra:
         mechanism: dpsgd_flamby
         epsilon: 1,5,inf
         model: custom
-        model._target_: fl_dp.models.one_output.OneOutput
+        model._target_: torch.nn.Linear  # with one logit; model=logistic has one for each class
+        model.out_features: 1
         rounds: 15
         training.local_steps: 100
         training.batch_size: 4

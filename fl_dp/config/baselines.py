@@ -4,24 +4,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
 
+from fl_dp.config.build import CENTRALISED, same_rows
 from fl_dp.config.compose import Tree
 from fl_dp.config.params import label
 from fl_dp.config.setup import Setup
 from fl_dp.errors import FlDpError
 
-_CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
 _ALONE: Tree = {"algorithm": "local"}
 # What needs a global model is left out where each client is alone.
 _FEDERATED: Tree = {"constraint": "none", "algorithm.participation": 1, "privacy.clipping": "fixed"}
 
 
-def baselines_of(setups: Sequence[Setup]) -> Iterator[Setup]:
+def baseline_name(private: bool, centralised: bool, alone: bool) -> str:
+    words = ["centralised" * centralised, "each client alone" * alone, "no DP" * (not private)]
+    return ", ".join(filter(None, words))
+
+
+def baselines_of(setups: Sequence[Setup], named: bool = False) -> Iterator[Setup]:
     """No DP; then centralised and each client alone, both with DP and without."""
     wanting = [setup for setup in setups if setup.basics.baselines]
-    for changes in ({}, _CENTRALISED, _ALONE):
+    for changes in ({}, CENTRALISED, _ALONE):
         # With client-level DP, one client has no others to hide among.
-        yield from (_vary(s, changes) for s in wanting if s.job.mechanism.unit == "record")
-        yield from (_vary(setup, changes | _without_dp(setup)) for setup in wanting)
+        found = [_vary(s, changes) for s in wanting if changes and s.job.mechanism.unit == "record"]
+        for setup in found + [_vary(s, changes | _without_dp(s)) for s in wanting]:
+            private = not setup.job.budget.noiseless
+            name = baseline_name(private, changes is CENTRALISED, changes is _ALONE)
+            yield replace(setup, baselines=(name,) * named)
 
 
 def _without_dp(setup: Setup) -> Tree:
@@ -30,9 +38,6 @@ def _without_dp(setup: Setup) -> Tree:
 
 
 def _vary(setup: Setup, changes: Tree) -> Setup:
-    same_rows: Tree = {}  # and the same features, whatever the partition and the mechanism
-    if (column := setup.schema.client_column) is not None:
-        same_rows = {"dataset.client_column": column, "dataset.hold_out": setup.schema.hold_out}
     pinned = tuple(changes)
     if changes.items() >= _ALONE.items():
         job, pinned = setup.job, (*changes, *_FEDERATED)
@@ -43,6 +48,6 @@ def _vary(setup: Setup, changes: Tree) -> Setup:
         )
         changes = changes | dict(compress(_FEDERATED.items(), used))
     try:
-        return replace(setup.vary(changes | same_rows), pinned=pinned)
+        return replace(setup.vary(changes | same_rows(setup)), pinned=pinned)
     except FlDpError as error:
         raise FlDpError(f"baselines=true cannot add {label(changes)}: {error}") from error

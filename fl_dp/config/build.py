@@ -11,6 +11,7 @@ from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS, schema
 from fl_dp.config.compose import Composer, Tree
 from fl_dp.config.setup import OF_JOB, Setup
+from fl_dp.data import cells
 from fl_dp.data.partitions import Column
 from fl_dp.data.schema import Schema
 from fl_dp.data.source import Source
@@ -21,6 +22,8 @@ from fl_dp.federated.job import Job, Training
 from fl_dp.methods.released.settings import adapted
 
 _RESERVED = ("name", "_target_", "tuned")
+CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
+_OBJECTS = ("dataset.frame", "model._target_", "training.loss")
 SECTIONS = {"training": Training, "privacy": Privacy, "tracking": schema.Tracking}
 
 
@@ -51,9 +54,10 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         )
     if tree["partition"]["name"] == "auto":
         tree["partition"]["name"] = "iid"
+    _keep_own_drops(composer, tree)
     basics = schema.construct(schema.Basics, tree)
     kinds = {group: schema.locate(group, tree[group].get("_target_")) for group in COMPONENTS}
-    model = _model(kinds["model"], tree["model"])
+    model = _model(kinds["model"], tree["model"], tree["training"].get("loss"))
     if not model.dense:
         del kinds["model"]
 
@@ -89,7 +93,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     job = replace(job, leak=source.privacy_leak) if source.privacy_leak else job
     # A user's dataset from before a setting may have one of the same name, which stays its own.
     further = {k: v for k, v in tree["dataset"].items() if k not in schema.names(kinds["dataset"])}
-    return Setup(
+    setup = Setup(
         job=job,
         source=source,
         validation=schema.construct(Validation, further, "dataset."),
@@ -109,6 +113,36 @@ def build(composer: Composer, assignment: Tree) -> Setup:
             and (stock[group] is None or schema.locate(group, stock[group]) is not kind)
         ),
     )
+    return centralised(setup) if isinstance(job.partition, Column) and job.nodes == 1 else setup
+
+
+def same_rows(setup: Setup) -> Tree:
+    """The settings that keep its rows and features under another partition or mechanism."""
+    if (column := setup.schema.client_column) is None:
+        return {}
+    return {"dataset.client_column": column, "dataset.hold_out": setup.schema.hold_out}
+
+
+def centralised(setup: Setup) -> Setup:
+    """One node has all the rows, whatever column names their clients."""
+    alone = setup.vary(CENTRALISED | same_rows(setup))
+    return replace(alone, axes=setup.axes, known=alone.known | setup.known)
+
+
+def _keep_own_drops(composer: Composer, tree: Tree) -> None:
+    """`dataset.drop` adds to the columns that the dataset leaves out, unless it is empty or another
+    setting names them."""
+
+    def listed(value: Any) -> list[Any]:
+        return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
+
+    node = tree["dataset"]
+    own = composer.settings({"dataset": node["name"]})["dataset"].get("drop")
+    keys = "drop", "features", "target", "protected"
+    named = {cells.fold(column) for key in keys for column in listed(node.get(key))}
+    kept = [column for column in listed(own) if cells.fold(column) not in named]
+    if kept and listed(node.get("drop")):
+        node["drop"] = [*listed(node["drop"]), *kept]
 
 
 def _own_clients(composer: Composer, tree: Tree, assignment: Tree) -> str | None:
@@ -156,7 +190,7 @@ def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:
 
 def _assign(tree: Tree, assignment: Tree) -> Tree:
     values = {key: value for key, value in assignment.items() if key not in GROUPS}
-    objects = {key: values.pop(key) for key in ("dataset.frame", "model._target_") if key in values}
+    objects = {key: values.pop(key) for key in _OBJECTS if key in values}
     for key, value in values.items():
         _put(tree, key, value)
     if "${" in repr(tree):
@@ -180,12 +214,15 @@ def _put(tree: Tree, key: str, value: object) -> None:
     tree[last] = dict(value) if isinstance(value, dict) else value
 
 
-def _model(kind: Any, node: Tree) -> Any:
+def _model(kind: Any, node: Tree, loss: Any) -> Any:
     if hasattr(kind, "build") and hasattr(kind, "dense"):
+        advice = f"it is for a module of your own, and model={node['name']} has its own loss."
+        require(loss is None, "training.loss", loss, advice)
         return schema.construct(kind, node, "model.")
     from fl_dp.models.custom import Custom
 
-    return Custom(kind, {key: value for key, value in node.items() if key not in _RESERVED})
+    arguments = {key: value for key, value in node.items() if key not in _RESERVED}
+    return Custom(kind, arguments, schema.imported("training.loss", loss))
 
 
 def _fill_defaults(tree: Tree, traits: set[str]) -> None:
@@ -212,7 +249,7 @@ def _take_automatic(tree: Tree) -> frozenset[str]:
 
 def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset[str]]:
     sections = kinds | SECTIONS
-    known = {*schema.names(schema.Basics), *GROUPS}
+    known = {*schema.names(schema.Basics), *GROUPS, "training.loss"}
     known |= {f"dataset.{name}" for kind in (Validation, Schema) for name in schema.names(kind)}
     present = set(tree) - {*sections, "tuned"}
     for section, kind in sections.items():

@@ -1,7 +1,7 @@
 """The ids that release b20e0ed gave, so that the runs and checkpoints that it stored are found.
 
-It counted the device, and knew a script's classes by their bytecode. Nothing new is stored by these
-rules, which must never change.
+It counted the device and the data's path, and knew a script's classes by their bytecode. Nothing
+new is stored by these rules, which must never change.
 """
 
 import inspect
@@ -20,7 +20,7 @@ from fl_dp.identity import digest, is_users, lineage, revisions
 def former_code(setup: Setup, features: Any, classes: int) -> str | None:
     """None if the release cannot have run this job."""
     own = [kind for kind in setup.kinds if is_users(kind)]
-    if revisions([Job, *setup.kinds]) or (setup.retargeted and not own):
+    if revisions([Job, *setup.kinds]) or (setup.retargeted and not own) or setup.own_loss:
         return None
     model = setup.job.model
     texts = _own_code(setup.kinds)
@@ -28,16 +28,22 @@ def former_code(setup: Setup, features: Any, classes: int) -> str | None:
     return digest(*texts) if texts else ""
 
 
-def former_ids(setup: Setup, fingerprint: str, code: str) -> Iterator[str]:
-    params, job = dict(setup.identifying), setup.job
+def former_ids(setup: Setup, fingerprint: str, code: str, paths: Iterable[str]) -> Iterator[str]:
+    """`paths` are those under which the store has runs on the same table."""
+    params, job = dict(setup.stated), setup.job
     params |= {f"privacy.{name}": "null" for name in job.reads - set(job.mechanism.reads)}
     usual = "lanes" if job.model.dense else "opacus"
     engines = ["auto", usual] if params["engine"] in ("auto", usual) else [params["engine"]]
-    for device, engine in product(dict.fromkeys([job.device, "auto", "cpu", "cuda"]), engines):
-        yield digest(params | {"device": device, "engine": engine}, fingerprint, code)
+    devices = dict.fromkeys([job.device, "auto", "cpu", "cuda"])
+    others = paths if setup.identifying["dataset.path"] == "null" else ()
+    for path, device, engine in product([params["dataset.path"], *others], devices, engines):
+        where = {"dataset.path": path, "device": device, "engine": engine}
+        yield digest(params | where, fingerprint, code)
 
 
 def former_model_digest(model: Any, features: Any, classes: int) -> str:
+    if not hasattr(model.factory, "__qualname__"):  # an instance, which it refused
+        return model.target
     module, scores = model.probe(features, classes)
     code = _own_code([model.factory, *map(type, module.modules())])
     return digest(code, re.sub(r" at 0x\w+", "", repr(module)), scores)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -34,12 +35,20 @@ def _parse(text: str) -> Override:
     )
 
 
+def is_study(argument: str) -> bool:
+    """Whether an argument names a study's file, and is no `key=value`."""
+    is_yaml = argument.lower().endswith((".yaml", ".yml"))
+    return is_yaml and ("=" not in argument or Path(argument).is_file())
+
+
 def for_hydra(argument: str) -> str:
     """An override as Hydra accepts it.
 
     Hydra would take epsilon=1 for a file of conf/epsilon/, and refuse a key that only some of the
     sweep's jobs have. So values are passed as additions, and checked later against each job.
     """
+    if is_study(argument):
+        return f"++study={QuotedString(argument, Quote.single).with_quotes()}"
     key = argument.partition("=")[0].lstrip("+")
     if key.lstrip("~").startswith(("hydra.", "hydra/")):
         return argument
@@ -48,10 +57,12 @@ def for_hydra(argument: str) -> str:
 
 
 def parse(arguments: Iterable[str]) -> Axes:
-    axes = {}
+    axes: Axes = {}
     for argument in arguments:
         override = _parse(argument.lstrip("+").removeprefix(_PLAIN))
-        if not override.is_sweep_override():
+        if override.key_or_group == "study":
+            axes.setdefault("study", []).append(override.value())
+        elif not override.is_sweep_override():
             axes[override.key_or_group] = [override.value()]
         elif override.is_choice_sweep() or override.is_range_sweep():
             values = override.sweep_iterator(transformer=Override._convert_value)

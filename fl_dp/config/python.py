@@ -1,15 +1,15 @@
 """Settings given from Python, as the same axes that the command line gives."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fl_dp.config.overrides import Axes, parse
+from fl_dp.config.overrides import Axes, is_study, parse
 from fl_dp.errors import FlDpError
 
-Settings = str | Mapping[str, Any]
+Settings = str | os.PathLike | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 class FlatList(list):
@@ -19,14 +19,19 @@ class FlatList(list):
 def axes_from(arguments: Iterable[Settings], keywords: Mapping[str, Any], sweeps: bool) -> Axes:
     axes: Axes = {}
     for given in (*arguments, keywords):
-        if isinstance(given, str):
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and is_study(given)):
+            axes.setdefault("study", []).append(os.fspath(given))
+        elif isinstance(given, str):
             axes |= parse([given])
+        elif isinstance(given, list | tuple) and all(isinstance(each, Mapping) for each in given):
+            axes["methods"] = list(given)
         elif isinstance(given, Mapping):
             for key, value in _flatten(given):
                 axes[key] = _as_axis(key, value) if sweeps else [value]
         else:
             raise FlDpError(
-                f'Give settings as "key=value" or a dict, not a {type(given).__name__}.'
+                'Give settings as "key=value", a dict, a list of dicts or a YAML file, not a '
+                f"{type(given).__name__}."
             )
     if "dataset.frame" in axes:
         axes.setdefault(
@@ -47,10 +52,25 @@ def _flatten(settings: Mapping[str, Any], section: str = "") -> Iterator[tuple[s
                 "data takes a DataFrame, or a dict of arrays with `inputs` and `labels`. For a "
                 "file, set dataset.path, and dataset=table or arrays."
             )
+        elif key in ("model", "model._target_") and not isinstance(value, Mapping):
+            many = isinstance(value, list | tuple)
+            yield key, list(map(_model, value)) if many else _model(value)
+        elif key == "methods" and not isinstance(value, list | tuple):
+            raise FlDpError("methods: give a list, each with a `name` and its own settings.")
+        elif key in ("methods", "baselines") and isinstance(value, list | tuple):
+            yield key, list(value)
         elif isinstance(value, Mapping) and "." not in key:
             yield from _flatten(value, key)
         else:
             yield key, _plain(value)
+
+
+def _model(value: Any) -> Any:
+    if isinstance(value, type) or not hasattr(value, "state_dict"):
+        return _plain(value)
+    from fl_dp.models.adapters import Instance
+
+    return Instance(value)
 
 
 def as_array(value: Any, name: str) -> np.ndarray:

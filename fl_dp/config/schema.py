@@ -41,15 +41,15 @@ class Tracking:
 
 def locate(group: str, target: object) -> Any:
     require(target is not None, f"{group}._target_", "null", "name a class, as in my_module.Net.")
-    return _import(group, target) if isinstance(target, str) else target
+    return imported(f"{group}._target_", target)
 
 
-def _import(group: str, target: str) -> Any:
+def imported(setting: str, target: object) -> Any:
     try:
-        return get_object(current_path(target))
+        return get_object(current_path(target)) if isinstance(target, str) else target
     except Exception as error:
         cause = error.__cause__ or error
-        raise FlDpError(f"{group}._target_={target} cannot be imported: {cause}") from error
+        raise FlDpError(f"{setting}={target} cannot be imported: {cause}") from error
 
 
 def names(kind: type) -> list[str]:

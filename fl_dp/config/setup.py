@@ -16,10 +16,12 @@ from fl_dp.data.source import Source
 from fl_dp.data.validation import Validation
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.job import Job, Training
+from fl_dp.identity import is_users
 from fl_dp.methods.released.settings import as_written
 from fl_dp.models.dense import Mlp
 
 OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
+PATHS = ("dataset.path", "dataset.test_path")
 
 # Settings that earlier runs lack. At these values they leave a job's id alone.
 NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "privacy.budgets": "null"}
@@ -56,6 +58,9 @@ class Setup:
     vary: Callable[[Tree], "Setup"]  # the same job with some settings changed
     tags: dict[str, str] = field(default_factory=dict)  # for its run, besides the usual ones
     pinned: tuple[str, ...] = ()  # the keys that make it a baseline, which tuning leaves alone
+    methods: tuple[str, ...] = ()  # the named methods that make this job
+    baselines: tuple[str, ...] = ()  # and the named baselines
+    stands_for: frozenset[str] = frozenset()  # keys in which jobs that are merged into it differed
 
     def part(self, group: str) -> Any:
         own = {"dataset": self.source, "tune": self.tune}
@@ -67,6 +72,10 @@ class Setup:
         return tuple(
             type(self.part(group)) for group in (*groups, "decision", "metrics", "constraint")
         )
+
+    @property
+    def own_loss(self) -> Any:
+        return None if self.job.model.dense else cast(Any, self.job.model).loss
 
     @property
     def usual_engine(self) -> str:
@@ -84,6 +93,9 @@ class Setup:
         for group, name in self.names.items():
             tree[group] = {"name": name, **plain(self.part(group))}
         tree["dataset"].pop("frame", None)
+        for name, neutral in neutral_values(type(self.source)).items():
+            if tree["dataset"][name] == neutral:  # so that it is the dataset that it was before
+                del tree["dataset"][name]
         further = plain(self.validation) | plain(self.schema)
         tree["dataset"] |= {k: v for k, v in further.items() if k not in tree["dataset"]}
         if not job.model.dense:
@@ -96,6 +108,10 @@ class Setup:
             k: value if k in reads else unread.get(k) for k, value in privacy.items()
         }
         tree["training"] = plain(job.training)
+        if self.own_loss:
+            from fl_dp.models.adapters import name_of
+
+            tree["training"]["loss"] = name_of(self.own_loss)
         for section, name in (key.split(".") for key in job.automatic):
             tree[section][name] = tree[section][name] and "auto"
         return tree
@@ -105,8 +121,32 @@ class Setup:
         return flatten(self.settings)
 
     @cached_property
+    def shown(self) -> dict[str, str]:
+        return self.params | {"method": " = ".join(self.methods + self.baselines) or "null"}
+
+    @cached_property
+    def ignored(self) -> frozenset[str]:
+        """The params that make no difference to the result. A user's part may read any."""
+        job, found = self.job, set()
+        if any(map(is_users, self.kinds[2:5] + self.kinds[6:])):
+            return frozenset()
+        if job.budget.noiseless:
+            found |= {"privacy.delta", "privacy.accountant", "privacy.composition"}
+            found |= set() if job.mechanism.clips(job.budget.epsilon) else {"privacy.clip_norm"}
+        if job.parts.solver:
+            found |= {"training.lr", "training.batch_size", "training.local_epochs"}
+        return frozenset(found)
+
+    @cached_property
     def identifying(self) -> dict[str, str]:
-        """The params that make this the job that it is, wherever it runs."""
+        """The params that make this the job that it is, wherever it runs and its data lies."""
+        by_content = type(self.source).load is Source.load  # which gives the fingerprint
+        blank = self.ignored | set(PATHS if by_content else ())
+        return {key: "null" if key in blank else text for key, text in self.stated.items()}
+
+    @cached_property
+    def stated(self) -> dict[str, str]:
+        """The params, without the device and without later settings at their neutral values."""
         later = neutral_for(self.params)
         if not isinstance(self.part("algorithm"), Algorithm):  # a setting of that name is its own
             del later["algorithm.participation"]
@@ -118,4 +158,11 @@ class Setup:
         """Equal for the same job in the same experiment, apart from the setting `but`."""
         factory = getattr(self.job.model, "factory", None)  # two may have one name
         params = sorted(item for item in self.identifying.items() if item[0] != but)
-        return self.tracking, self.kinds, factory, *params
+        return (
+            self.tracking,
+            self.kinds,
+            factory,
+            id(self.own_loss),
+            *map(self.params.get, PATHS),
+            *params,
+        )

@@ -1,33 +1,70 @@
-"""A whole sweep's jobs: each one checked, none twice, and named for what varies."""
+"""A whole sweep's jobs: each one checked, and none twice."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from fl_dp.config.baselines import baselines_of
 from fl_dp.config.build import build
-from fl_dp.config.compose import Composer, Tree
+from fl_dp.config.compose import Composer
+from fl_dp.config.design import Design, Variant
 from fl_dp.config.grid import expand
 from fl_dp.config.overrides import Axes
-from fl_dp.config.params import label
 from fl_dp.config.setup import Setup
 from fl_dp.config.trials import searches
-from fl_dp.config.tune import Trial
 from fl_dp.errors import FlDpError, suggest
 
 
-def plan_sweep(composer: Composer, given: Axes) -> list[Setup]:
-    return build_all(composer, expand(composer, given), given)
-
-
-def build_all(composer: Composer, assignments: Iterable[Tree], given: Axes) -> list[Setup]:
-    own = [build(composer, assignment) for assignment in assignments]
+def plan_sweep(composer: Composer, given: Axes | Design) -> list[Setup]:
+    design = given if isinstance(given, Design) else Design.of(given)
     distinct: dict[object, Setup] = {}
-    for setup in (*own, *baselines_of(own)):
-        key = setup.key()
-        distinct[key] = max(distinct.get(key, setup), setup, key=_insistence)
+    for setup in _asked_for(composer, design):
+        first = distinct.setdefault(key := setup.key(), setup)
+        names: dict[str, Any] = {
+            kind: tuple(dict.fromkeys(getattr(first, kind) + getattr(setup, kind)))
+            for kind in ("methods", "baselines")
+        }
+        differing = {name for name in setup.ignored if first.params[name] != setup.params[name]}
+        idle = first.stands_for | differing.intersection(first.axes, setup.axes)
+        distinct[key] = replace(max(first, setup, key=_insistence), stands_for=idle, **names)
     setups = list(distinct.values())
     trials = {trial for search in searches(setups).values() for _, trial in search.trials}
+    variants = None, *design.methods, *design.baselines
+    given = {k: v for each in variants for grid in design.grids(each) for k, v in grid.items()}
     _refuse_unknown([*setups, *trials], given)
+    _refuse_twins(setups)
     return setups
+
+
+def _asked_for(composer: Composer, design: Design) -> Iterator[Setup]:
+    """Beside named methods, the baselines vary the shared settings, and no method's."""
+
+    def built(variant: Variant | None = None) -> list[Setup]:
+        grids = design.grids(variant)
+        return [build(composer, each) for grid in grids for each in expand(composer, grid)]
+
+    own = [replace(s, methods=(each.name,)) for each in design.methods for s in built(each)]
+    shared = built() if not own or any(setup.basics.baselines for setup in own) else []
+    yield from own or shared
+    yield from baselines_of(shared, named=bool(own))
+    yield from (
+        replace(s, baselines=(each.name,)) for each in design.baselines for s in built(each)
+    )
+
+
+def _refuse_twins(setups: Sequence[Setup]) -> None:
+    jobs = defaultdict(list)
+    for place, setup in enumerate(setups):
+        for name in setup.methods:
+            jobs[name].append(place)
+    first: dict[tuple[int, ...], str] = {}
+    for name, own in jobs.items():
+        if (other := first.setdefault(tuple(own), name)) != name:
+            raise FlDpError(
+                f"The methods {other!r} and {name!r} make the same jobs. Give them settings that "
+                "differ and take effect, or leave one out."
+            )
 
 
 def _insistence(setup: Setup) -> int:
@@ -49,20 +86,3 @@ def _refuse_unknown(setups: Sequence[Setup], given: Axes) -> None:
         near = [name for name in near if name.endswith(f".{key}")] or near
         advice = suggest(key, near) if near else f"Choose another {group}."
         raise FlDpError(f"{key}: there is no such setting{where}. {advice}")
-
-
-def varied(setups: Sequence[Setup]) -> list[str]:
-    """The sweep's axes that differ between its jobs; for a lone job, those that were set."""
-    axes = list(dict.fromkeys(key for setup in setups for key in setup.axes))
-    differing = [key for key in axes if len({s.params.get(key, "null") for s in setups}) > 1]
-    main = [key for key in axes if key in setups[0].params and not key.startswith("dataset.")]
-    return differing or main or ["epsilon"]
-
-
-def run_name(setup: Setup, keys: Sequence[str]) -> str:
-    shown = {key: setup.params[key] for key in keys if setup.params.get(key, "null") != "null"}
-    if isinstance(setup.tune, Trial):
-        name = f"trial {label({key: text for key, text in shown.items() if key != 'seed'})}"
-    else:
-        name = label(dict(shown)) or "defaults"
-    return f"{name} (synthetic data)" if setup.source.synthetic else name

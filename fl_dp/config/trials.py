@@ -62,7 +62,7 @@ def _search(setup: Setup, tune: GridSearch) -> Search:
 def _ignores(setup: Setup, key: str) -> bool:
     section, _, name = key.partition(".")
     unread = section == "privacy" and name not in setup.job.reads
-    return unread or setup.params.get(key, "null") == "null"
+    return unread or key in setup.ignored or setup.params.get(key, "null") == "null"
 
 
 def _default_axes(setup: Setup) -> dict[str, list[Any]]:

@@ -46,6 +46,7 @@ class Dataset:
     held_out_cells: pd.DataFrame = field(default_factory=pd.DataFrame)
     kept_whole: str | None = None  # the column of clients, if whole ones are held out
     protected: tuple[str, ...] = ()  # the columns that make the groups
+    held_out_rows: np.ndarray | None = None  # each one's number in the table as read, from 0
 
     @property
     def held_out(self) -> Split:

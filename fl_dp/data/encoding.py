@@ -1,7 +1,7 @@
 """The feature encoding: raw columns to numbers. It is stored with the model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -136,16 +136,40 @@ class Encoding:
 
     def transform(self, frame: pd.DataFrame) -> np.ndarray:
         out, start = np.zeros((len(frame), self.width), np.float32), 0
-        columns = {str(column): column for column in frame.columns}
+        columns = self.among(frame)
         for feature in self.features:
-            found = feature.column
-            if found not in columns:
-                found = cells.find(found, list(columns), "The model's input")
-            feature.write(frame[columns[found]], out[:, start : start + feature.width])
+            feature.write(columns[feature.column], out[:, start : start + feature.width])
             start += feature.width
         return clip_rows(out, self.row_norm)
 
-    def unreadable(self, frame: pd.DataFrame) -> list[str]:
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(feature.column for feature in self.features))
+
+    def among(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
+        """Each of its columns, under its own name or that in another letter case."""
+        given = {cells.fold(name): column for name, column in frame.items()}
+        given |= {cells.text(name): column for name, column in frame.items()}
+        given |= {str(name): column for name, column in frame.items()}
+        if missing := [c for c in self.columns if c not in given and cells.fold(c) not in given]:
+            raise FlDpError(lacking(missing))
+        return {name: given[name if name in given else cells.fold(name)] for name in self.columns}
+
+    def unknown(self, frame: pd.DataFrame) -> list[str]:
+        """A note for each column with cells that the model reads as empty or as rare."""
+        columns, notes = self.among(frame), []
+        for feature in (each for each in self.features if isinstance(each, Category)):
+            column = columns[feature.column]
+            odd = column[feature.places(column) == len(feature.values)]
+            if len(odd := odd[cells.each(odd, cells.name) != ""]):
+                known = ", ".join(map(repr, feature.values[:6])) + ", ..." * (feature.width > 7)
+                notes.append(
+                    f"{feature.column}: {len(odd):,} cell(s), such as {cells.text(odd.iloc[0])!r}, "
+                    f"are none of the model's categories ({known})"
+                )
+        return notes + self.unreadable(columns)
+
+    def unreadable(self, frame: pd.DataFrame | Mapping[str, pd.Series]) -> list[str]:
         """A note for each column with cells that are not the numbers or dates it should hold."""
         notes = {}
         for feature in self.features:
@@ -177,6 +201,12 @@ class Encoding:
         block = stored.get("block")
         block = block and Block(tuple(block["shape"]), block["centre"], block["scale"])
         return cls(features, stored["row_norm"] or math.inf, block)
+
+
+def lacking(columns: list[str]) -> str:
+    return (
+        f"The rows lack {len(columns):,} of the model's columns: {', '.join(map(repr, columns))}."
+    )
 
 
 def clip_rows(features: Any, norm: float) -> Any:

@@ -121,6 +121,7 @@ def _below_header(grid: pd.DataFrame) -> pd.DataFrame:
             f"row {body.index[spilt][0] + 1} has more cells than the header's {width}. "
             "Quote cells that hold the separator, and name every column."
         )
+    body = body[~_blank(body).all(axis=1)]  # an empty line gets no row number
     return tidy(body.iloc[:, :width].set_axis(names[:width], axis=1))
 
 
@@ -146,8 +147,8 @@ def tidy(frame: pd.DataFrame) -> pd.DataFrame:
         raise FlDpError(
             f"more than one column is named {repeated[0]!r}. A header must name each once."
         )
-    frame = frame.set_axis(names, axis=1)
-    frame = frame[~_blank(frame).all(axis=1)].reset_index(drop=True)
+    frame = frame.set_axis(names, axis=1).reset_index(drop=True)
+    frame = frame[~_blank(frame).all(axis=1)]
     if frame.empty:
         raise FlDpError("the table has no rows.")
     suspects = frame[frame.iloc[:, -1].astype(str).str.strip() == names[-1]]

@@ -16,7 +16,7 @@ from fl_dp.data.encoding import Encoding
 from fl_dp.data.fitting import Declarations
 from fl_dp.data.labels import read_classes, read_groups, spellings
 from fl_dp.data.schema import Estimator, Schema, fit_encoding
-from fl_dp.data.splitting import by_class, by_client, first_rows
+from fl_dp.data.splitting import as_in_two_files, by_class, by_client, first_rows
 from fl_dp.data.stages import Chosen, Encoded, Raw
 from fl_dp.errors import require
 
@@ -26,6 +26,13 @@ Values = tuple[Value, ...] | Value | None
 
 def _listed(values: Values) -> tuple[Value, ...]:
     return values if isinstance(values, tuple) else () if values is None else (values,)
+
+
+def _row_numbers(raw: Raw, kept: np.ndarray) -> np.ndarray:
+    """The index, which a reader that skips rows keeps, unless it is no numbering."""
+    index = raw.frame.index
+    numbered = index.dtype.kind in "iu" and index.is_unique
+    return (index.to_numpy() if numbered else np.arange(len(index)))[kept]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +99,9 @@ class Source:
     def read_with_inputs(self) -> Raw:
         return Raw(self.read())
 
+    def read_all(self) -> Raw:
+        return self.read_with_inputs()
+
     def protected_among(self, columns: list[str]) -> tuple[Value, ...]:
         return _listed(self.protected)
 
@@ -115,7 +125,7 @@ class Source:
 
     def load(self, schema: Schema | None = None, estimator: Estimator | None = None) -> Dataset:
         """Without an estimator, as without DP, a private schema is fitted like a held-out one."""
-        raw, schema = self.read_with_inputs(), schema or Schema()
+        raw, schema = self.read_all(), schema or Schema()
         frame, fingerprint = raw.frame, raw.fingerprint()
         notes = list(frame.attrs.get("notes", ()))
         target = cells.find(self.target, list(frame), "dataset.target")
@@ -131,9 +141,12 @@ class Source:
 
         named = schema.client_column
         of_clients = named if named is None else self.find_clients(named, frame)
-        holders = np.arange(len(frame))
+        holders, numbers = np.arange(len(frame)), _row_numbers(raw, labelled)
         if schema.hold_out == "clients":
             holders = pd.factorize(cells.each(frame[of_clients], cells.fold), sort=True)[0]
+        if raw.first_held_out is not None:
+            places = as_in_two_files(numbers >= raw.first_held_out, holders, self.split_seed)
+        elif schema.hold_out == "clients":
             places = by_client(holders, self.test_fraction, self.split_seed)
         else:
             places = self.held_out_places(frame, labels)
@@ -162,6 +175,7 @@ class Source:
             notes=tuple(notes),
             kept_whole=of_clients if schema.hold_out == "clients" else None,
             protected=tuple(map(str, self._columns(frame, "protected"))),
+            held_out_rows=numbers[test] - (raw.first_held_out or 0),
         )
 
     def encode_rows(self, rows: Chosen, schema: Schema, estimator: Estimator | None) -> Encoded:

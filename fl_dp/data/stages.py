@@ -8,15 +8,18 @@ import pandas as pd
 
 from fl_dp.data.encoding import Encoding
 from fl_dp.data.sparse import Features
+from fl_dp.errors import FlDpError
 
 
 class Raw(NamedTuple):
     frame: pd.DataFrame
     inputs: Any = None  # the features, if they are not in the frame, whose index then numbers them
     digest: str = ""  # of those
+    first_held_out: int | None = None  # where the rows of `dataset.test_path` begin, by index
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256((repr(list(self.frame.columns)) + self.digest).encode())
+        digest.update(b"" if self.first_held_out is None else b"%d" % self.first_held_out)
         for _, column in self.frame.items():
             hashable = column.map(repr) if column.dtype == object else column
             rows: Any = slice(None)
@@ -25,6 +28,22 @@ class Raw(NamedTuple):
                 hashable = pd.Series(distinct)
             digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy()[rows])
         return digest.hexdigest()[:16]
+
+    def before(self, test: "Raw") -> "Raw":
+        """One table of both, in which the second one's rows are held out."""
+        if odd := sorted(set(self.frame).symmetric_difference(test.frame)):
+            raise FlDpError(
+                f"dataset.test_path needs the same columns; only one file has {', '.join(odd)}."
+            )
+        inputs, first = None, int(self.frame.index.max()) + 1
+        if self.inputs is not None:
+            if (shape := test.inputs.shape[1:]) != self.inputs.shape[1:]:
+                raise FlDpError(f"dataset.test_path has rows of another shape, {shape}.")
+            inputs = np.concatenate([self.inputs, test.inputs])
+        frame = pd.concat([self.frame, test.frame.set_axis(test.frame.index + first)])
+        notes = [note for part in (self, test) for note in part.frame.attrs.get("notes", ())]
+        frame.attrs = self.frame.attrs | {"notes": list(dict.fromkeys(notes))}
+        return Raw(frame, inputs, self.digest + test.digest, first)
 
 
 class Chosen(NamedTuple):

@@ -185,6 +185,9 @@ class OpacusEngine:
         return torch.cat(norms)
 
     def _loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        if isinstance(self._architecture, Wrapped) and (own := self._architecture.loss):
+            by_row = (own(s[None], label[None]) for s, label in zip(scores, labels, strict=True))
+            return sum(by_row, 0 * scores.sum())
         if not self._architecture.hinge:
             return nn.functional.cross_entropy(scores, labels, reduction="sum")
         margins = scores * (2 * nn.functional.one_hot(labels, scores.shape[1]) - 1)

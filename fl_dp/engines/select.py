@@ -12,6 +12,7 @@ from fl_dp.engines.stacked import Stacked
 from fl_dp.errors import FallbackWarning, FlDpError, require
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
+from fl_dp.terminal import remember
 
 DeviceSetting = Literal["auto", "cpu", "cuda"]
 EngineSetting = Literal["auto", "lanes", "tensor", "opacus"]
@@ -102,6 +103,7 @@ def placements(request: Request) -> tuple[Placement, ...]:
             raise FlDpError(f"device=cuda: {causes} Use device=cpu; {again}")
         instead = ", ".join(f"engine={place.engine} on {place.device}" for place in chosen)
         warnings.warn(f"{causes} Using {instead}; {again}", FallbackWarning, stacklevel=1)
+        remember(f"{causes} Using {instead}.")
     return chosen
 
 

@@ -27,12 +27,12 @@ class Estimate(NamedTuple):
         """The longer side."""
         return max(self.mean - self.low, self.high - self.mean)
 
-    def text(self, with_ends: bool = False) -> str:
+    def text(self, with_ends: bool = False, digits: int | None = None) -> str:
         if not self.count:
             return "undefined"
+        digits = digits or (5 if 0 < self.half < 0.001 else 3)
         if math.isnan(self.half):
-            return f"{self.mean:.3f}"
-        digits = 5 if 0 < self.half < 0.001 else 3
+            return f"{self.mean:.{digits}f}"
         mean, low, high, half = (f"{number:.{digits}f}" for number in (*self[:3], self.half))
         lopsided = self.half > _LOPSIDED * min(self.mean - self.low, self.high - self.mean)
         return f"{mean} [{low}, {high}]" if with_ends or lopsided else f"{mean} ± {half}"

@@ -6,15 +6,25 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, ClassVar
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import nn
 
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FlDpError, require
 from fl_dp.identity import digest, own_code, plain_values, revisions
+from fl_dp.models.adapters import (
+    Instance,
+    OwnLoss,
+    RowLoss,
+    TwoScores,
+    as_written,
+    last_squashing,
+    name_of,
+)
 from fl_dp.models.anatomy import Anatomy, anatomy_of
 from fl_dp.models.cnn import Cnn
 from fl_dp.models.interface import Inputs, shape_of
@@ -27,21 +37,26 @@ from fl_dp.streams import Streams
 class Custom:
     factory: Callable[..., nn.Module]
     arguments: dict[str, Any]
+    loss: Any = None  # the user's, in place of cross-entropy
 
     dense: ClassVar[bool] = False
     hinge: ClassVar[bool] = False
     linear: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if isinstance(self.factory, nn.Module) or not hasattr(self.factory, "__qualname__"):
+        if not (isinstance(self.factory, Instance) or hasattr(self.factory, "__qualname__")):
             raise FlDpError(
-                "model: give a module's class, or a function that builds one. Its arguments are "
-                'settings, as in {"model.width": 32}.'
+                "model: give a module, its class, or a function that builds one. Its arguments "
+                'are settings, as in {"model.width": 32}.'
             )
+        for name, value in self.arguments.items() if isinstance(self.factory, Instance) else ():
+            raise FlDpError(f"model.{name}={value}: a module that is built takes no settings.")
+        advice = "give a function of the outputs and the labels."
+        require(self.loss is None or callable(self.loss), "training.loss", self.loss, advice)
 
     @property
     def target(self) -> str:
-        return f"{self.factory.__module__}.{self.factory.__qualname__}"
+        return name_of(self.factory)
 
     @property
     def built_in(self) -> bool:
@@ -50,7 +65,8 @@ class Custom:
     def digest(self, features: Inputs, classes: int) -> str:
         """Of its code, its layers and what it computes, which shows any change that matters."""
         module, scores = self.probe(features, classes)
-        kinds = [self.factory, *map(type, module.modules())]
+        built = isinstance(self.factory, Instance)
+        kinds = [*[self.factory] * (not built), *map(type, module.modules())]
         layers = [_describe(name, layer) for name, layer in module.named_modules()]
         return digest(own_code(kinds), revisions(kinds), layers, scores)
 
@@ -84,16 +100,11 @@ class Custom:
                 vars(layer)["inplace"] = False
         with torch.no_grad():
             shape = tuple(module.eval()(torch.zeros(3, *row)).shape)  # also sizes lazy layers
+        if classes == 2 and shape in ((3,), (3, 1)):
+            module, shape = TwoScores(module, flat=shape == (3,)), (3, 2)
         if shape != (3, classes):
             raise ValueError(f"3 rows gave shape {shape}, not a score for each class, {3, classes}")
         return module.train()
-
-    def restore(
-        self, features: Inputs, classes: int, state: dict[str, np.ndarray]
-    ) -> Callable[[np.ndarray], np.ndarray]:
-        """The scoring function of a stored model."""
-        module = self.build(features, classes).module()
-        return partial(module_scores, holding(module, state, self.target), shape_of(features))
 
     def build(self, features: Inputs, classes: int) -> "Wrapped":
         try:
@@ -108,7 +119,7 @@ class Custom:
 
 def holding(module: nn.Module, state: dict[str, np.ndarray], name: str) -> nn.Module:
     try:
-        module.load_state_dict({key: torch.tensor(array) for key, array in state.items()})
+        as_written(module).load_state_dict({k: torch.tensor(array) for k, array in state.items()})
     except RuntimeError as error:
         raise FlDpError(f"{name} no longer fits the stored weights. {error}") from error
     return module
@@ -149,9 +160,14 @@ class Wrapped:
         self._model, self._sizes, self.shape = model, (features, classes), shape_of(features)
         with seeded(Streams(0), "constants"):
             self._module = model.construct(features, classes)
-            self.rows_apart = rows_apart(self._module, self.shape)
+            self.loss: RowLoss | None = None
+            if model.loss is not None:
+                self.loss = OwnLoss.of(model.loss, self._module)
+            self.rows_apart = rows_apart(self._module, self.shape, self.loss)
             self.vectorised = isinstance(self.rows_apart, Vectorised)
-            self.stack = dense_stack(self._module, self.shape) if self.vectorised else None
+            plain = self.vectorised and not self.loss
+            self.stack = dense_stack(self._module, self.shape) if plain else None
+            self.ends_in = last_squashing(self._module, self.shape)
         self.size = sum(parameter.numel() for parameter in trainable(self._module))
 
     @cached_property
@@ -181,8 +197,14 @@ class Wrapped:
 
     def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         module = self.holding(torch.tensor(weights))
-        state = {name: value.numpy() for name, value in module.state_dict().items()}
-        return {"target": self._model.target, "arguments": self._model.arguments}, state
+        state = {name: value.numpy() for name, value in as_written(module).state_dict().items()}
+        described: dict[str, Any] = {
+            "target": self._model.target,
+            "arguments": self._model.arguments,
+        }
+        if isinstance(self._model.factory, Instance):  # nothing could build it again by name
+            described["pickled"] = cloudpickle.dumps(self._model.factory())
+        return described, state
 
 
 def module_scores(module: nn.Module, shape: tuple[int, ...], features: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -17,21 +18,24 @@ from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
+from fl_dp.models.adapters import RowLoss
+
 # `vmap` says this of an operation that it repeats for each row, which is only slower.
 warnings.filterwarnings("ignore", "There is a performance drop")
 
 
+@dataclass(frozen=True)
 class Vectorised:
     """All the rows at once, under `vmap`."""
+
+    loss: RowLoss
 
     def gradients(self, module: nn.Module, rows: Tensor, labels: Tensor) -> list[Tensor]:
         """For each trainable parameter, (rows, *its shape)."""
         own = deepcopy(module)
 
         def loss(weights: dict[str, Tensor], row: Tensor, label: Tensor) -> Tensor:
-            return cross_entropy(
-                functional_call(own, weights, row[None]).reshape(1, -1), label[None]
-            )
+            return self.loss(functional_call(own, weights, row[None]).reshape(1, -1), label[None])
 
         weights = {name: p.detach() for name, p in own.named_parameters() if p.requires_grad}
         by_row = vmap(grad(loss), (None, 0, 0), randomness="different")
@@ -44,15 +48,18 @@ class Vectorised:
         return torch.cat(found).reshape(len(rows), -1)
 
 
+@dataclass(frozen=True)
 class InTurn:
     """For what `vmap` cannot follow, such as a branch on a value."""
+
+    loss: RowLoss
 
     def gradients(self, module: nn.Module, rows: Tensor, labels: Tensor) -> list[Tensor]:
         by_row = []
         for row, label in zip(rows, labels, strict=True):
             own = deepcopy(module)
             weights = [parameter for parameter in own.parameters() if parameter.requires_grad]
-            loss = cross_entropy(own(row[None].clone()).reshape(1, -1), label[None])
+            loss = self.loss(own(row[None].clone()).reshape(1, -1), label[None])
             by_row.append(torch.autograd.grad(loss, weights, materialize_grads=True))
         return [torch.stack(parts) for parts in zip(*by_row, strict=True)]
 
@@ -61,17 +68,20 @@ class InTurn:
         return torch.stack([deepcopy(module).eval()(row[None].clone()).ravel() for row in rows])
 
 
-def rows_apart(module: nn.Module, shape: tuple[int, ...]) -> Vectorised | InTurn:
+def rows_apart(
+    module: nn.Module, shape: tuple[int, ...], own_loss: RowLoss | None = None
+) -> Vectorised | InTurn:
     """The faster way that works for this module, which is left as it is."""
     _refuse_unsuitable(module, shape)
+    loss: RowLoss = own_loss or cross_entropy
     rows, labels = torch.randn(3, *shape), torch.zeros(3, dtype=torch.int64)
     try:
-        Vectorised().gradients(deepcopy(module).train(), rows, labels)
-        Vectorised().scores(deepcopy(module), rows)
+        Vectorised(loss).gradients(deepcopy(module).train(), rows, labels)
+        Vectorised(loss).scores(deepcopy(module), rows)
     except Exception:  # a module may raise anything, and does so again below if it is at fault
-        InTurn().gradients(deepcopy(module).train(), rows, labels)
-        return InTurn()
-    return Vectorised()
+        InTurn(loss).gradients(deepcopy(module).train(), rows, labels)
+        return InTurn(loss)
+    return Vectorised(loss)
 
 
 def _refuse_unsuitable(module: nn.Module, shape: tuple[int, ...]) -> None:

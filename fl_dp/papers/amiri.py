@@ -15,6 +15,11 @@ from fl_dp.papers.verdicts import claims_section
 from fl_dp.reporting.parts import Section, Table
 from fl_dp.reporting.study import Study
 
+CITATION = (
+    'Amiri, Belloum, Nalisnick, Klous and Gommans (2022), "On the impact of non-IID data on the '
+    'performance and fairness of differentially private federated learning", '
+    "doi:10.1109/DSN-W54100.2022.00018"
+)
 _AXES = ("partition", "partition.alpha", "nodes", "mechanism", "epsilon", "algorithm.weighting")
 
 
@@ -51,7 +56,7 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
     figures = [*amiri_figures.charts(paper), *amiri_figures.ablation(paper, others)]
     figures += amiri_figures.thresholds(paper, by_threshold)
     return [
-        claims_section(judged, notes + main.notes + ablation.notes),
+        claims_section(judged, notes + main.notes + ablation.notes, CITATION),
         Section("The paper's table and figures", [_table_one(), *figures]),
     ], grids[study.store.experiment].missing
 

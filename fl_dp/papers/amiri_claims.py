@@ -23,7 +23,7 @@ from fl_dp.papers.amiri_scheme import (
 )
 from fl_dp.papers.verdicts import Claim, Finding, between, minus, not_negative, positive
 from fl_dp.reporting.cell import as_sample
-from fl_dp.reporting.plots import NAMES
+from fl_dp.reporting.words import NAMES
 
 DFBA, GEI = "fairness/dfba", "fairness/gei"
 DEPEND_ON_THE_SCHEME = ("A3", "A4", "A9", "A11")

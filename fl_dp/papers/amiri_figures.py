@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -10,7 +11,7 @@ from fl_dp.papers.amiri_scheme import CENTRAL, GROUPS, IID, Scheme, level
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.overview import by_round
 from fl_dp.reporting.parts import Chart
-from fl_dp.reporting.plots import COLOURS, Line, Panel, grid
+from fl_dp.reporting.plots import COLOURS, WIDTH, Line, Panel, grid
 from fl_dp.reporting.study import caveats
 
 _UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
@@ -27,7 +28,7 @@ def _against_privacy(scheme: Scheme, metrics: dict[str, str]) -> list[Panel]:
     # A distribution keeps its colour where there is no centralised line.
     coloured = list(enumerate(scheme.distributions, CENTRAL not in scheme.distributions))
     return [
-        Panel("epsilon", name, [line(m, d, colour) for colour, d in coloured], "log")
+        Panel("epsilon", m, [line(m, d, colour) for colour, d in coloured], "log", y_label=name)
         for m, name in metrics.items()
     ]
 
@@ -38,7 +39,7 @@ def _against_distribution(scheme: Scheme, metrics: dict[str, str]) -> list[Panel
         return Line(level(wanted), points, colour)
 
     return [
-        Panel("", name, [line(m, e, i) for i, e in enumerate(scheme.budgets)], "names")
+        Panel("", m, [line(m, e, i) for i, e in enumerate(scheme.budgets)], "names", y_label=name)
         for m, name in metrics.items()
     ]
 
@@ -56,13 +57,13 @@ def _convergence(scheme: Scheme) -> list[Panel]:
 
 
 def _clients(skewed: dict[str, Cell], title: str) -> Figure:
-    figure = Figure((max(3.1 * len(skewed), 5), 5), layout="constrained")
-    panels = figure.subplots(2, len(skewed), squeeze=False)
-    for column, (name, cell) in zip(panels.T, skewed.items(), strict=True):
+    figure = Figure((WIDTH, 1.6 * len(skewed) + 0.9), layout="constrained")
+    panels = figure.subplots(len(skewed), 2, squeeze=False)
+    for row, (name, cell) in zip(panels, skewed.items(), strict=True):
         run = min(cell.runs, key=lambda run: run.params["seed"])
         with cell.store.artifact(run.id, "clients.parquet") as file:
             counts = pd.read_parquet(file)
-        for axes, key in zip(column, ("label", "group"), strict=True):
+        for axes, key in zip(row, ("label", "group"), strict=True):
             table = counts.pivot_table("rows", "client", key, aggfunc="sum", fill_value=0)
             table = table[table.sum().sort_values(ascending=False).index] / 1000
             for colour, (value, rows) in enumerate(table.items()):
@@ -72,10 +73,11 @@ def _clients(skewed: dict[str, Cell], title: str) -> Figure:
                 )
             axes.set(xlabel="client", ylabel="thousand rows", xlim=(0.3, cell["nodes"] + 0.7))
             axes.locator_params(axis="x", integer=True)
-        column[0].set_title(f"{name}, seed {run.params['seed']}")
-    for axes in panels[:, -1]:
-        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    figure.suptitle(title, fontsize=9)
+            axes.set_title(f"{name}, seed {run.params['seed']}")
+    for axes, side in zip(panels[0], ("left", "right"), strict=True):
+        place: Any = f"outside lower {side}"
+        figure.legend(*axes.get_legend_handles_labels(), loc=place, ncols=2)
+    figure.suptitle(title)
     return figure
 
 

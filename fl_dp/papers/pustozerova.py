@@ -8,6 +8,10 @@ from fl_dp.papers.verdicts import claims_section
 from fl_dp.reporting.parts import Section
 from fl_dp.reporting.study import Study
 
+CITATION = (
+    'Pustozerova, Baumbach and Mayer (2023), "Analysing utility loss in federated learning with '
+    'differential privacy", doi:10.1109/TrustCom60117.2023.00167'
+)
 _AXES = ("dataset", "mechanism", "nodes", "rounds", "epsilon", "privacy.composition", "tune")
 _IN_THE_PAPER = ("loan", "purchase")
 
@@ -37,7 +41,7 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
         "predictions are not stored, so P5 counts the rows' chance for the global model only."
     )
     return [
-        claims_section(judged, notes + grid.notes),
+        claims_section(judged, notes + grid.notes, CITATION),
         Section("The paper's figures", list(pustozerova_figures.charts(datasets))),
     ], grid.missing
 

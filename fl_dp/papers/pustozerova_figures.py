@@ -1,5 +1,6 @@
 """Figures 1 to 4 of Pustozerova et al. 2023, with a row or a panel for each dataset."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,8 @@ from fl_dp.papers.pustozerova_results import (
 )
 from fl_dp.reporting.parts import Chart
 from fl_dp.reporting.plots import Line, Panel, grid
+
+_LOSS = -math.inf, 1.0  # the range of a utility loss
 
 
 def _line(
@@ -92,7 +95,12 @@ def _loss_by_rounds(results: Results, mechanism: str) -> Panel:
         for r in results.values("rounds")
     ]
     return Panel(
-        "epsilon", "utility loss", lines, "log", f"{results.title}\n{MECHANISMS[mechanism]}"
+        "epsilon",
+        "utility loss",
+        lines,
+        "log",
+        f"{results.title}\n{MECHANISMS[mechanism]}",
+        y_span=_LOSS,
     )
 
 
@@ -105,7 +113,7 @@ def _loss_at_best(results: Results) -> Panel:
         for colour, n in enumerate(results.values("nodes"))
         for mechanism, name, style in ((OUTPUT, "output (nominal ε)", "-"), (SGD, "DP-SGD", "--"))
     ]
-    return Panel("epsilon", "utility loss", lines, "log", results.title)
+    return Panel("epsilon", "utility loss", lines, "log", results.title, y_span=_LOSS)
 
 
 def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
@@ -126,5 +134,5 @@ def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
         ("Utility loss at the better number of rounds.", [list(map(_loss_at_best, datasets))]),
     )
     for number, (caption, panels) in enumerate(figures, 1):
-        draw = partial(grid, panels, share_y=True, width=4.2)
+        draw = partial(grid, panels, share_y=True)
         yield Chart(f"figure_{number}", f"Figure {number}. {caption}", draw)

@@ -11,8 +11,10 @@ from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.cost import change
 from fl_dp.reporting.listing import interval_columns
 from fl_dp.reporting.parts import Chart, Section, Table
-from fl_dp.reporting.plots import NAMES, Line, Panel, grid
+from fl_dp.reporting.plots import Line, Panel, grid
 from fl_dp.reporting.study import Study, in_order, split
+from fl_dp.reporting.tables import estimates
+from fl_dp.reporting.words import name_of
 
 # The settings that choose a method, at their values in plain FedAvg.
 _PLAIN = {
@@ -94,7 +96,7 @@ def _differences(pairs: list[tuple[Cell, Cell]], study: Study) -> Table:
     for metric in _METRICS:
         found = [change(*pair, metric) for pair in pairs]
         numbers |= interval_columns(metric, found)
-        texts[f"Δ {NAMES.get(metric, metric)}"] = list(map(str, found))
+        texts[f"Δ {name_of(metric)}"] = estimates(found)
     caption = "Each method minus plain FedAvg, paired by seed and by held-out row."
     return Table("differences", caption, *(left.join(pd.DataFrame(x)) for x in (numbers, texts)))
 

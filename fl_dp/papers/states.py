@@ -13,6 +13,7 @@ from fl_dp.reporting.listing import interval_columns
 from fl_dp.reporting.parts import Chart, Section, Table
 from fl_dp.reporting.plots import Line, Panel, grid
 from fl_dp.reporting.study import Study, split
+from fl_dp.reporting.tables import estimates
 
 _RATES = {"accuracy": "accuracy", "roc_auc": "AUC", "tpr": "true-positive rate"}
 _OF_ACCURACY = "fairness/accuracy/"
@@ -62,8 +63,8 @@ def _costs(pairs: list[Pair]) -> Table:
         levels = [base.values(f"fairness/{rate}/{group}").mean() for _, base, group in rows]
         numbers |= {f"{rate} without DP": levels} | interval_columns(f"{rate} change", changes)
         numbers |= interval_columns(f"{rate} change, less the privileged", excess)
-        texts[f"Δ {name}"] = list(map(str, changes))
-        texts[f"Δ {name}, less the privileged"] = [str(each) * (each.half != 0) for each in excess]
+        texts[f"Δ {name}"] = estimates(changes)
+        texts[f"Δ {name}, less the privileged"] = estimates([e if e.half else None for e in excess])
     caption = (
         "Each group's change from the same study without DP, paired by seed and by held-out row, "
         "and how much more it changes than the privileged group."
@@ -95,5 +96,4 @@ def _draw(paired: list[tuple[list[Cell], list[Pair]]]) -> Figure:
         [costs, trade_offs][: 1 + bool(trade_offs)],
         "ACS Income, the states as clients",
         share_y=True,
-        width=3.8,
     )

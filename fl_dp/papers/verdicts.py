@@ -13,14 +13,20 @@ from fl_dp.papers.power import Need, to_decide, to_decide_all
 from fl_dp.reporting.parts import Section, Table
 
 HOLDS, FAILS, INCONCLUSIVE, NOT_RUN = "holds", "does not hold", "inconclusive", "not run"
+# Two kinds of interval span zero. One lies within a claimed margin around zero, which supports the
+# claim. The other is of a change that must only not go the wrong way, and counts for nothing.
+WITHIN, NOT_CONTRADICTED = "within the margin", "not contradicted"
 _QUOTED = 6  # comparisons in a claim's evidence; the table of comparisons has them all
 
 METHOD = (
     "Each claim is a set of comparisons, paired by seed and by held-out row. A comparison holds if "
     "its 95% interval lies wholly in the claimed range, and does not hold if it lies wholly "
-    "outside. A claim holds if all its comparisons do, and does not hold if any one does not. "
-    "Otherwise it is inconclusive, as it is with one seed or part of the grid. The intervals are "
-    "not widened for the number of comparisons."
+    "outside. Where the claim is that nothing changes, an interval around zero can be within the "
+    "margin, which supports it. Where a change must only not go the wrong way, an interval that "
+    "spans zero is not contradicted, and is left out of the tally. A claim holds if all its other "
+    "comparisons support it, and does not hold if any one does not. Otherwise it is inconclusive, "
+    "as it is with one seed or part of the grid. The intervals are not widened for the number of "
+    "comparisons."
 )
 
 
@@ -51,7 +57,7 @@ def between(what: str, sample: pd.DataFrame, low: float, high: float) -> Finding
     if found.count < 2:
         return Finding(what, INCONCLUSIVE, value)
     if low < found.low and found.high <= high:
-        return Finding(what, HOLDS, value)
+        return Finding(what, WITHIN if found.low <= 0 <= found.high else HOLDS, value)
     if found.high <= low or found.low > high:
         return Finding(what, FAILS, value)
     return Finding(what, INCONCLUSIVE, value, to_decide(Uncertainty.of(sample), low, high))
@@ -62,11 +68,9 @@ def positive(what: str, sample: pd.DataFrame) -> Finding:
 
 
 def not_negative(what: str, sample: pd.DataFrame) -> Finding:
-    """Holds unless the interval shows otherwise."""
-    found = positive(what, -sample)
-    decided = estimate(sample).count > 1
-    verdict = (FAILS if found.verdict == HOLDS else HOLDS) if decided else found.verdict
-    return Finding(what, verdict, estimate(sample).text(with_ends=True) if found.value else "")
+    found, interval = positive(what, sample), estimate(sample)
+    spans_zero = interval.count > 1 and interval.low <= 0 <= interval.high
+    return Finding(what, NOT_CONTRADICTED, found.value) if spans_zero else found
 
 
 def minus(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
@@ -76,13 +80,18 @@ def minus(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
 
 
 def verdict(findings: Sequence[Finding]) -> str:
-    found = {finding.verdict for finding in findings} or {NOT_RUN}
+    found = {HOLDS if each.verdict == WITHIN else each.verdict for each in findings} or {NOT_RUN}
+    found -= {NOT_CONTRADICTED} if len(found) > 1 else set()
+    if found == {NOT_RUN} and any(each.verdict != NOT_RUN for each in findings):
+        return INCONCLUSIVE
     return FAILS if FAILS in found else found.pop() if len(found) == 1 else INCONCLUSIVE
 
 
 def what_would_decide(findings: Sequence[Finding]) -> str:
     """Nothing for a claim that is decided, or that lacks runs."""
-    open_ = [finding for finding in findings if finding.verdict != HOLDS]
+    open_ = [
+        finding for finding in findings if finding.verdict not in (HOLDS, WITHIN, NOT_CONTRADICTED)
+    ]
     needs = [finding.need for finding in open_ if finding.need]
     if verdict(findings) != INCONCLUSIVE or not needs:
         return ""
@@ -93,7 +102,7 @@ def what_would_decide(findings: Sequence[Finding]) -> str:
 
 
 def _evidence(findings: Sequence[Finding]) -> str:
-    order = (FAILS, INCONCLUSIVE, HOLDS, NOT_RUN)
+    order = (FAILS, INCONCLUSIVE, HOLDS, WITHIN, NOT_RUN, NOT_CONTRADICTED)
     counts = Counter(finding.verdict for finding in findings)
     if verdict(findings) == NOT_RUN:
         return "The runs that it needs are missing."
@@ -101,14 +110,27 @@ def _evidence(findings: Sequence[Finding]) -> str:
         (f for f in findings if f.verdict != NOT_RUN), key=lambda f: order.index(f.verdict)
     )
     quoted = "; ".join(f"{f.what} = {f.value} ({f.verdict})" for f in run[:_QUOTED])
-    tally = ", ".join(f"{name}: {counts[name]}" for name in order if counts[name])
+    tally = ", ".join(f"{name}: {counts[name]}" for name in order[:-1] if counts[name])
     end = "; ..." if run[_QUOTED:] else "."
-    return f"Of {len(findings)} comparisons, {tally}. {quoted}{end}{what_would_decide(findings)}"
+    apart = counts[NOT_CONTRADICTED]
+    opening = f"Of {len(findings) - apart} comparisons, {tally}. " * bool(tally)
+    opening += f"Outside the tally, not contradicted: {apart}. " * bool(apart)
+    return f"{opening}{quoted}{end}{what_would_decide(findings)}"
 
 
-def claims_section(judged: Iterable[tuple[Claim, str, Any]], notes: Sequence[str]) -> Section:
+def _tally(verdicts: dict[str, str]) -> str:
+    by_verdict = {
+        each: [id_ for id_ in verdicts if verdicts[id_] == each] for each in verdicts.values()
+    }
+    told = (f"{each}: {len(ids)} ({', '.join(ids)})" for each, ids in by_verdict.items())
+    return f"The verdicts on its {len(verdicts)} claims are {'; '.join(told)}."
+
+
+def claims_section(
+    judged: Iterable[tuple[Claim, str, Any]], notes: Sequence[str], citation: str
+) -> Section:
     """`judged` has each claim, its variant if any, and the argument of its test."""
-    rows, details, rules = [], [], {}
+    rows, details, rules, main = [], [], {}, dict[str, str]()
     for claim, variant, results in judged:
         name, findings = (
             f"{claim.id} ({variant})" if variant else claim.id,
@@ -117,12 +139,15 @@ def claims_section(judged: Iterable[tuple[Claim, str, Any]], notes: Sequence[str
         rows.append((name, claim.statement, verdict(findings), _evidence(findings)))
         details += [(name, f.what, f.value, f.verdict, str(f.need or "")) for f in findings]
         rules[claim.id] = claim.rule
+        main |= {} if variant else {claim.id: verdict(findings)}
     shown = pd.DataFrame(rows, columns=["claim", "statement", "verdict", "evidence"])
     compared = pd.DataFrame(details, columns=["claim", "comparison", "value", "verdict", "needs"])
     stated = pd.DataFrame(rules.items(), columns=["claim", "rule"])
     tables = [
-        Table("claims", "The verdicts.", shown.drop(columns="statement"), shown),
-        Table("claim_rules", "The comparisons that each claim is tested by.", stated),
-        Table("claim_comparisons", "Every comparison.", compared),
+        Table("claims", "The verdicts.", shown.drop(columns="statement"), shown, prose=True),
+        Table("claim_rules", "The comparisons that each claim is tested by.", stated, prose=True),
+        Table("claim_comparisons", "Every comparison.", compared, prose=True),
     ]
-    return Section("Claims", [METHOD, *notes, *tables])
+    return Section(
+        "Claims", [METHOD, *notes, *tables], [f"This study repeats {citation}. {_tally(main)}"]
+    )

@@ -1,21 +1,23 @@
 """Put a report together."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
-
-from fl_dp.errors import FlDpError
-from fl_dp.reporting import listing, overview
-from fl_dp.reporting.choosing import Limit, choosing, metric_named
+from fl_dp.config.report_options import ReportOptions
+from fl_dp.errors import FlDpError, require, suggest
+from fl_dp.reporting import listing, opening, overview
+from fl_dp.reporting.choices import Choices
+from fl_dp.reporting.choosing import choosing
 from fl_dp.reporting.clients import clients
 from fl_dp.reporting.cost import cost_of_privacy
-from fl_dp.reporting.page import write_page
-from fl_dp.reporting.parts import Section, Table
-from fl_dp.reporting.plots import NAMES
-from fl_dp.reporting.study import Study, caveats
+from fl_dp.reporting.page import Report, write_page
+from fl_dp.reporting.parts import Chart, Section, Table
+from fl_dp.reporting.study import Study
+from fl_dp.reporting.winners import which_wins
+from fl_dp.terminal import warn
+from fl_dp.tracking.experiment import attach_report
 from fl_dp.tracking.store import Store
 
 # A paper's own sections, and the names of the jobs that they lack.
@@ -23,117 +25,64 @@ Paper = Callable[[Study], tuple[list[Section], list[str]]]
 
 # Drawing takes most of a report's time, and a paper brings its own figures.
 _MOST_CHARTS, _MOST_BESIDE_A_PAPER = 24, 6
-_NOT_OF_ROWS = (
-    "privacy/",
-    "training/",
-    "decision/",
-    "algorithm/",
-    "constraint/",
-    "noise/",
-    "classes_predicted",
-)
 
 
-def write_report(
-    store: Store, out: Path | None, limits: Sequence[str], best: str, paper: Paper | None = None
-) -> Path:
-    name, study = store.experiment, Study.load(store)
+def write_report(store: Store, options: ReportOptions, paper: Paper | None = None) -> Report:
+    name, study = store.experiment, Study.load(store, options)
     if study.table.empty:
         raise FlDpError(f"The experiment {name!r} has no runs of fl_dp yet.")
-    sections = [*_failed_audits(study), *cost_of_privacy(study), _introduction(study)]
-    missing = study.never_started
-    if paper:
-        reproduced, absent = paper(study)
-        sections += reproduced
-        missing = list(dict.fromkeys([*absent, *missing]))
+    sections, absent = paper(study) if paper else ([], [])
+    missing = list(dict.fromkeys([*absent, *study.never_started]))
     if study.cells:
-        wanted = [Limit.parse(text, study) for text in limits]
+        choices = Choices.of(options, study.metrics, study.keys)
         caption = "Each setting, as its mean over seeds."
-        results = listing.results_table("results", caption, study.cells, study.axes)
+        most = _MOST_BESIDE_A_PAPER if paper else _MOST_CHARTS
         sections += [
-            Section("Results", [results]),
-            overview.charts(study, _MOST_BESIDE_A_PAPER if paper else _MOST_CHARTS),
+            *which_wins(study, choices),
+            *cost_of_privacy(study, choices),
+            Section(
+                "Results", [listing.results_table("results", caption, study.cells, study, choices)]
+            ),
+            choosing(study, choices),
+            overview.charts(study, choices, None if options.figures else most),
             *clients(study),
-            choosing(study, wanted, metric_named(best, study)),
+            opening.how_to_read(study),
         ]
-    sections.append(listing.gaps(study, missing))
+        sections = _only_wanted_figures(sections, choices) if options.figures else sections
+    findings = [finding for section in sections for finding in section.findings]
     brief = study.table[["run_id", "name", "status"]]
     caption = "Every run. The CSV file has all its settings and final metrics."
-    sections.append(Section("Runs", [Table("runs", caption, study.table, brief)]))
-
-    folder = out or Path("reports") / re.sub(r"[^\w-]+", "_", name)
+    sections = [
+        *opening.failed_audits(study),
+        opening.what_was_run(study, missing),
+        Section("What was found", list(findings)),
+        *sections,
+        listing.gaps(study, missing),
+        Section("Runs", [Table("runs", caption, study.table, brief)]),
+    ]
+    folder = Path(options.out or Path("reports") / re.sub(r"[^\w-]+", "_", name))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return write_page(name, sections, folder)
+        report = write_page(name, [section for section in sections if section.parts], folder)
     except OSError as error:
         raise FlDpError(f"The report cannot be written to {folder}: {error}") from error
+    try:
+        with store.reachable():
+            attach_report(store, report.page)
+    except FlDpError as error:
+        warn(f"The report is written, but MLflow's UI will not link to it. {error}")
+    return report
 
 
-def _failed_audits(study: Study) -> list[Section]:
-    if not (failed := [cell for cell in study.cells if "failed" in cell.verdicts]):
-        return []
-    caption = "A run of each of these did not go as it was accounted. Do not trust their ε."
-    audits = [
-        metric for metric in listing.FAMILIES["audit"] if any(metric in c.metrics for c in failed)
+def _only_wanted_figures(sections: list[Section], choices: Choices) -> list[Section]:
+    drawn = [part.name for s in sections for part in s.parts if isinstance(part, Chart)]
+    for start in choices.figures:
+        advice = f"these runs have no such figure. {suggest(start, drawn)}"
+        require(any(name.startswith(start) for name in drawn), "figures", start, advice)
+    wanted = (*choices.figures, *(overview.plot_name(*plot) for plot in choices.plots))
+    return [
+        replace(
+            s, parts=[p for p in s.parts if not isinstance(p, Chart) or p.name.startswith(wanted)]
+        )
+        for s in sections
     ]
-    shown = listing.describe(failed, study.axes).join(
-        pd.DataFrame({NAMES[m]: [str(cell.estimate(m)) for cell in failed] for m in audits})
-    )
-    return [Section("AUDIT FAILED", [Table("failed_audits", caption, shown)])]
-
-
-def _about_audits(study: Study) -> list[str]:
-    counts = Counter(verdict for cell in study.cells for verdict in cell.verdicts)
-    tally = ", ".join(f"{verdict}: {count:,}" for verdict, count in sorted(counts.items()))
-    meaning = " An audit without power could have missed a fault." * ("no power" in counts)
-    return [f"Audited runs, by verdict. {tally.capitalize()}.{meaning}"] if counts else []
-
-
-def _introduction(study: Study) -> Section:
-    finished = sum(len(cell.runs) for cell in study.cells)
-    varied = ", ".join(study.axes) or "nothing, or only the seed"
-    notes = caveats(study.cells)
-    return Section(
-        "Summary",
-        [
-            f"{finished:,} of {len(study.table):,} runs finished. Settings: {len(study.cells):,}. "
-            f"Varied among those: {varied}."
-            + (f" Some runs are marked: {notes}." if notes else ""),
-            *_about_audits(study),
-            _about_intervals(study),
-            *_about_chance(study),
-        ],
-    )
-
-
-def _about_intervals(study: Study) -> str:
-    text = (
-        "Metrics are those of the last round, on held-out rows. Bars, ± and brackets give the 95% "
-        "interval of the mean, over the seeds and the held-out rows together. With one seed, it "
-        "covers the rows alone."
-    )
-    if lacking := sum(not cell.covers_rows("accuracy") for cell in study.cells):
-        text += f" For {lacking:,} settings the predictions are gone, so it covers the seeds alone."
-    seeds_only = {
-        re.sub(r"^(validation|audit)/.*", r"\1/...", metric)
-        for cell in study.cells
-        for metric in cell.metrics
-        if cell.covers_rows("accuracy")
-        and not (cell.covers_rows(metric) or metric.startswith(_NOT_OF_ROWS))
-        and cell.values(metric).notna().any()
-    }
-    named = f" For these metrics it covers the seeds alone: {', '.join(sorted(seeds_only))}."
-    return text + named * bool(seeds_only)
-
-
-def _about_chance(study: Study) -> list[str]:
-    sizes = [cell.rows.groups for cell in study.cells if cell.rows and cell.rows.groups]
-    small = ", ".join(dict.fromkeys(name for each in sizes for name in each.too_small()))
-    floor = (
-        "The chance in the held-out rows alone opens gaps between groups. A column that ends in "
-        '"if fair" gives the gap that a model with the same rates in every group would show on '
-        "these rows, on average."
-    )
-    return (
-        [floor + f" These groups are too small to judge: {small}." * bool(small)] if sizes else []
-    )

@@ -1,4 +1,4 @@
-"""A cell: the finished runs of one setting, which differ in seed and device only."""
+"""A cell: the finished runs of one setting, which differ in seed, device and, if pooled, split."""
 
 import math
 from collections.abc import Iterable
@@ -16,10 +16,12 @@ from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.identity import digest
 from fl_dp.reporting.results import history, table_of
 from fl_dp.reporting.rows import Rows, read_predictions
+from fl_dp.reporting.words import title
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.runs import TUNED_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
+SPLIT = "dataset.split_seed"
 DERIVED = {"training/lr": "training.lr", "training/clip_norm": "privacy.clip_norm"}
 
 
@@ -33,12 +35,20 @@ def as_sample(values: pd.Series, deviations: np.ndarray | None = None) -> pd.Dat
     return pd.DataFrame(values.to_numpy(float)[:, None] + moves, values.index)
 
 
+def within(found: Estimate, metric: str) -> Estimate:
+    """With its interval cut to the values that the metric can take."""
+    low, high = np.clip([found.low, found.high], *span(metric)).tolist()
+    return found._replace(low=low, high=high)
+
+
 @dataclass(frozen=True, eq=False)
 class Cell:
     store: Store
     settings: dict[str, str]
     runs: tuple[StoredRun, ...]
-    rows: Rows | None
+    rows: Rows | None  # of its first run
+    baseline: str = ""  # its name as one; a baseline never competes
+    by_split: bool = False  # whether its sample has a row for each split, and not for each seed
 
     def __getitem__(self, key: str) -> Any:
         return read(self.settings.get(key, "null"))
@@ -79,22 +89,41 @@ class Cell:
         return pd.Series(math.nan, self._table.index)
 
     @cached_property
+    def splits(self) -> list[str]:
+        """Each run's."""
+        return [run.params.get(SPLIT, "0") for run in self.runs]
+
+    def _units(self, metric: str) -> pd.Series:
+        """The values that vary independently: the seeds', or the splits' means over their seeds."""
+        values = self.values(metric)
+        return values.groupby(np.array(self.splits)).mean() if self.by_split else values
+
+    def mean(self, metric: str) -> float:
+        return self._units(metric).mean()
+
+    @cached_property
     def _deviations(self) -> dict[str, np.ndarray]:
-        if not (self.rows and (models := read_predictions(self.store, self.runs))):
+        """Splits overlap, so their mean is at best as certain as one over the whole table would
+        be (Nadeau and Bengio 2003). The first split's rows stand for all."""
+        first = [
+            run for run, own in zip(self.runs, self.splits, strict=True) if own == self.splits[0]
+        ]
+        if not (self.rows and (models := read_predictions(self.store, first))):
             return {}
-        found = self.rows.bootstrap.deviations(models, int(digest(self.settings), 16))
-        return {metric: moves.astype(np.float32) for metric, moves in found.items()}
+        unnamed = {key: text for key, text in self.settings.items() if key != "method"}
+        found = self.rows.bootstrap.deviations(models, int(digest(unnamed), 16))
+        scale = math.sqrt(max(1 / len(set(self.splits)), self["dataset.test_fraction"] or 0))
+        return {metric: (scale * moves).astype(np.float32) for metric, moves in found.items()}
 
     def covers_rows(self, metric: str) -> bool:
         return metric in self._deviations
 
     def sample(self, metric: str) -> pd.DataFrame:
-        return as_sample(self.values(metric), self._deviations.get(metric))
+        return as_sample(self._units(metric), self._deviations.get(metric))
 
     def estimate(self, metric: str) -> Estimate:
-        found = estimate(self.sample(metric) if self.covers_rows(metric) else self.values(metric))
-        low, high = np.clip([found.low, found.high], *span(metric)).tolist()
-        return found._replace(low=low, high=high)
+        found = estimate(self.sample(metric) if self.covers_rows(metric) else self._units(metric))
+        return within(found, metric)
 
     @cached_property
     def f1_by_round(self) -> pd.DataFrame:
@@ -141,6 +170,11 @@ class Cell:
             "predicts few positives": self.few_positives and not self.one_class,
         }
         return [flag for flag, applies in flags.items() if applies]
+
+    def title(self, keys: Iterable[str]) -> str:
+        return title(
+            {key: self.settings[key] for key in keys if self.settings.get(key, "null") != "null"}
+        )
 
     def label(self, keys: Iterable[str]) -> str:
         return label({key: self.settings[key] for key in keys if self[key] is not None})

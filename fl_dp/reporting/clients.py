@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,14 +11,14 @@ from matplotlib.figure import Figure
 
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.holdings import Holdings, read_holdings
-from fl_dp.reporting.listing import describe
+from fl_dp.reporting.listing import describe, described
 from fl_dp.reporting.parts import Chart, Section, Table
-from fl_dp.reporting.plots import COLOURS, MARKERS
+from fl_dp.reporting.plots import COLOURS, MARKERS, WIDTH
 from fl_dp.reporting.rows import rows_key
-from fl_dp.reporting.study import Study, caveats, split
+from fl_dp.reporting.study import Study, caveats, varying
 from fl_dp.tracking.runs import StoredRun
 
-_MOST_CHARTS, _MOST_NAMED = 6, 60
+_MOST_CHARTS, _MOST_NAMED, _MOST_LABELS = 6, 60, 32
 _SHADES = (*COLOURS[:6], "#F0E442", "#7B3294", "#8C510A", "#444444")
 _ABOUT = (
     "With partition=column, a client's accuracy is that on its own held-out rows, as a mean over "
@@ -25,8 +26,7 @@ _ABOUT = (
     "shown, with all held-out rows weighted to the client's mix of classes and groups."
 )
 _UNCOUNTED = (
-    " Names, classes and groups are stored only with dataset.log_counts=true, which ε does not "
-    "cover. Without it, a column's clients are numbered from 0, in the order of their names."
+    " Classes and groups are stored only with dataset.log_counts=true, which ε does not cover."
 )
 
 
@@ -53,7 +53,7 @@ def clients(study: Study) -> list[Section]:
     if len(alike) > _MOST_CHARTS:
         section.parts.append(f"{len(alike) - _MOST_CHARTS:,} further partitions are not drawn.")
     if served := {c: h.clients for c, h in found.items() if h.clients["accuracy"].notna().any()}:
-        section.parts.append(_table(served, study.axes))
+        section.parts.append(_table(served, study))
     return [section]
 
 
@@ -73,8 +73,11 @@ def _holdings(cell: Cell) -> Holdings | None:
     return each[0]._replace(clients=each[0].clients.assign(accuracy=accuracy))
 
 
-def _table(served: dict[Cell, pd.DataFrame], axes: list[str]) -> Table:
-    left = describe(list(served), axes).drop(columns=["seeds", "other settings"], errors="ignore")
+def _table(served: dict[Cell, pd.DataFrame], study: Study) -> Table:
+    left, shown = (
+        table.drop(columns=["seeds", "splits", "other settings"], errors="ignore")
+        for table in (describe(list(served), study.axes), described(list(served), study))
+    )
     whole = pd.concat(served.values(), keys=left.index).droplevel(1)[["name", "rows", "accuracy"]]
     brief = [
         {
@@ -87,7 +90,7 @@ def _table(served: dict[Cell, pd.DataFrame], axes: list[str]) -> Table:
     ]
     caption = "Accuracy over the clients. The CSV file has every client."
     frame = left.join(whole.rename(columns={"name": "client"}))
-    return Table("clients", caption, frame, left.join(pd.DataFrame(brief).round(3)))
+    return Table("clients", caption, frame, shown.join(pd.DataFrame(brief)))
 
 
 def _draw(found: dict[Cell, Holdings], axes: list[str]) -> Figure:
@@ -99,7 +102,7 @@ def _draw(found: dict[Cell, Holdings], axes: list[str]) -> Figure:
         c: h.clients["accuracy"] for c, h in found.items() if h.clients["accuracy"].notna().any()
     }
     height = 1 + grouped + bool(served)
-    figure = Figure((9.5, 2.1 * height + 0.7), layout="constrained")
+    figure = Figure((WIDTH, 1.9 * height + 0.5 + 0.15 * len(served)), layout="constrained")
     panels = figure.subplots(height, sharex=True, squeeze=False)[:, 0]
 
     def by(column: str) -> pd.DataFrame:
@@ -112,21 +115,23 @@ def _draw(found: dict[Cell, Holdings], axes: list[str]) -> Figure:
     if grouped:
         _stack(panels[1], by("group").div(by("group").sum(axis=1).clip(lower=1), axis=0), "group")
         panels[1].set(ylabel="share of the rows", ylim=(0, 1))
-    differing = [key for key in axes if len(split(cells, [key])) > 1]
+    differing = varying(cells, axes)
     for index, (cell, accuracy) in enumerate(served.items()):
         look = {"marker": MARKERS[index], "color": COLOURS[index], "markersize": 3.5}
-        panels[-1].plot(accuracy[order].to_numpy(), ls="", label=cell.label(differing), **look)
+        panels[-1].plot(accuracy[order].to_numpy(), ls="", label=cell.title(differing)[:60], **look)
         panels[-1].set_ylabel("accuracy")
     if differing and served:
         _legend(panels[-1], None)
     if len(order) <= _MOST_NAMED:
-        names = [name[:20] for name in clients["name"][order]]
-        panels[-1].set_xticks(range(len(order)), names, rotation=90 * (len("".join(names)) > 50))
-        panels[-1].tick_params(axis="x", labelsize=7 if len(order) > 25 else None)
+        step = len(order) // _MOST_LABELS + 1
+        names = [name[:16] for name in clients["name"][order]][::step]
+        panels[-1].set_xticks(
+            range(0, len(order), step), names, rotation=90 * (len("".join(names)) > 36)
+        )
     panels[-1].set(xlabel="clients, the largest first", xlim=(-0.5, len(order) - 0.5))
     dealing = [key for key in cells[0].settings if key.startswith("partition")]
-    title = cells[0].label(["dataset", *sorted(dealing), "nodes"])
-    figure.suptitle(", ".join(filter(None, [title, caveats(cells)])), fontsize=9)
+    title = cells[0].title(["dataset", *sorted(dealing), "nodes"])
+    figure.suptitle(", ".join(filter(None, [title, caveats(cells)])))
     return figure
 
 
@@ -148,6 +153,7 @@ def _stack(axes: Axes, table: pd.DataFrame, title: str) -> None:
 
 
 def _legend(axes: Axes, title: str | None) -> None:
-    axes.legend(
-        title=title, loc="center left", bbox_to_anchor=(1, 0.5), fontsize=7, alignment="left"
-    )
+    """Above the panel, which then keeps the figure's width."""
+    longest = max(map(len, axes.get_legend_handles_labels()[1]))
+    look: Any = {"ncols": max(60 // (longest + 5), 1), "handlelength": 1, "borderpad": 0}
+    axes.legend(title=title, loc="lower left", bbox_to_anchor=(0, 1), alignment="left", **look)

@@ -1,16 +1,17 @@
 """What each budget costs, against the same setting without DP."""
 
-import pandas as pd
+from dataclasses import replace
 
 from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.listing import describe, interval_columns
+from fl_dp.reporting.choices import Choices
+from fl_dp.reporting.listing import tabulate
 from fl_dp.reporting.parts import Section, Table
-from fl_dp.reporting.plots import NAMES
-from fl_dp.reporting.study import Study, split
+from fl_dp.reporting.study import Study, varying
+from fl_dp.reporting.words import ODDS, name_of
 
-_METRICS = ("roc_auc", "accuracy", "f1", "fairness/equalized_odds_difference")
+_METRICS = ("roc_auc", "accuracy", "f1", ODDS)
 _MOST_SENTENCES = 6
 _ONE_SEED = " With one seed, this leaves out the chance in training; add 'seed=range(5)'."
 _ADVICE = (
@@ -19,25 +20,31 @@ _ADVICE = (
 )
 
 
-def cost_of_privacy(study: Study) -> list[Section]:
+def cost_of_privacy(study: Study, choices: Choices) -> list[Section]:
     private = [cell for cell in study.cells if cell.private]
     plain = [cell for cell in study.cells if cell["mechanism"] == "none"]
     plain += [c for c in study.cells if not c.private and c["mechanism"] == "dpsgd"]
-    pairs = {cell: base for cell in private if (base := _baseline(cell, plain, study.axes))}
+    keys = study.axes_without_names
+    pairs = {cell: base for cell in private if (base := _baseline(cell, plain, keys))}
     section = Section("What privacy costs")
     if pairs:
-        section.parts.extend([_in_words(pairs, study.axes), _table(pairs, study.axes)])
+        own = {cell: base for cell, base in pairs.items() if not cell.baseline}
+        section.findings.append(_in_words(own or pairs, study.axes))
+        section.parts.append(_table(pairs, study, choices.columns or _METRICS))
     if lacking := len(private) - len(pairs):
-        section.parts.append(
+        advice = "Add inf to epsilon." if "method" in study.axes else _ADVICE
+        (section.parts if pairs else section.findings).append(
             f"{lacking:,} of the {len(private):,} private settings have no run without DP to be "
-            f"compared with. {_ADVICE}"
+            f"compared with. {advice}"
         )
-    section.parts.extend(_guessing(study))
+    section.findings.extend(_guessing(study))
     return [section] if private else []
 
 
 def _of_privacy(key: str) -> bool:
-    return key == "epsilon" or key.startswith(("mechanism", "privacy.", "audit", "job.code"))
+    return key in ("epsilon", "method") or key.startswith(
+        ("mechanism", "privacy.", "audit", "job.code")
+    )
 
 
 def _differences(cell: Cell, base: Cell) -> dict[str, str]:
@@ -67,13 +74,13 @@ def _in_words(pairs: dict[Cell, Cell], axes: list[str]) -> str:
         "roc_auc" if all(change(*pair, "roc_auc").count for pair in pairs.items()) else "accuracy"
     )
     found = {cell: change(cell, pairs[cell], metric) for cell in cells}
-    keys = [key for key in axes if len(split(cells, [key])) > 1] or ["epsilon"]
+    keys = varying(cells, axes) or ["epsilon"]
 
     def told(cell: Cell) -> str:
         flags = f" ({', '.join(cell.flags)})" * bool(cell.flags)
-        return f"{found[cell]} at {cell.label(keys)}{flags}"
+        return f"{found[cell]} at {cell.title(keys)}{flags}"
 
-    opening = f"Against the same setting without DP, {NAMES.get(metric, metric)} changes by"
+    opening = f"Against the same setting without DP, {name_of(metric)} changes by"
     ranked = sorted((cell for cell in cells if found[cell].count), key=lambda c: found[c].mean)
     if not ranked:
         return "The runs with DP and those without it have no seed in common."
@@ -83,23 +90,23 @@ def _in_words(pairs: dict[Cell, Cell], axes: list[str]) -> str:
     return f"{opening} {'; '.join(told(cell) for cell in cells if cell in ranked)}.{single}"
 
 
-def _table(pairs: dict[Cell, Cell], axes: list[str]) -> Table:
-    left = describe(list(pairs), axes)
-    numbers: dict[str, list] = {}
-    texts: dict[str, list] = {}
-    left["seeds"] = [change(*pair, "accuracy").count for pair in pairs.items()]
-    for metric in _METRICS:
-        found = [change(*pair, metric) for pair in pairs.items()]
-        if any(each.count for each in found):
-            numbers |= interval_columns(metric, found)
-            texts[f"Δ {NAMES.get(metric, metric)}"] = list(map(str, found))
-    others = {"without DP, also": [label(dict(_differences(*pair))) for pair in pairs.items()]}
+def _table(pairs: dict[Cell, Cell], study: Study, metrics: tuple[str, ...]) -> Table:
+    found = {
+        m: [change(*pair, m) for pair in pairs.items()] for m in metrics if "privacy/" not in m
+    }
+    found = {metric: own for metric, own in found.items() if any(each.count for each in own)}
     caption = (
         "Each private setting minus the same without DP, paired by seed and by held-out row. The "
         "last column names any other setting in which the run without DP differs."
     )
-    frames = (left.join(pd.DataFrame(right | others)) for right in (numbers, texts))
-    return Table("cost_of_privacy", caption, *frames)
+    table = tabulate("cost_of_privacy", caption, list(pairs), study, found, "Δ ")
+    counted = "splits" if "splits" in table.frame else "seeds"
+    more = {
+        counted: [change(*pair, "accuracy").count for pair in pairs.items()],
+        "without DP, also": [label(dict(_differences(*pair))) for pair in pairs.items()],
+    }
+    assert table.shown is not None
+    return replace(table, frame=table.frame.assign(**more), shown=table.shown.assign(**more))
 
 
 def _guessing(study: Study) -> list[str]:

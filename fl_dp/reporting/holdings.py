@@ -31,10 +31,12 @@ def read_holdings(store: Store, run: StoredRun) -> Holdings | None:
     clients = pd.DataFrame({"rows": [client["rows"] for client in privacy["clients"]]})
     logged = run.params.get("dataset.log_counts") == "true"
     counts = _artifact(store, run, "clients.parquet") if logged else None
-    clients["name"] = "no. " * (run.params["partition"] == "column") + clients.index.astype(str)
+    clients["name"] = [each.get("name", str(n)) for n, each in enumerate(privacy["clients"])]
+    accuracies = _accuracies(store, run, counts)
+    own_rows = accuracies.index.dtype.kind not in "iu"
+    clients["accuracy"] = clients["name"].map(accuracies) if own_rows else accuracies
     if counts is not None and "name" in counts:
         clients.update(counts.groupby("client")["name"].first())
-    clients["accuracy"] = _accuracies(store, run, counts)
     return Holdings(clients, counts)
 
 

@@ -2,33 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
 from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.cell import Cell
+from fl_dp.reporting.choices import FAMILIES, Choices
 from fl_dp.reporting.parts import Section, Table
-from fl_dp.reporting.plots import NAMES
-from fl_dp.reporting.study import IDENTIFYING_TAGS, Study
+from fl_dp.reporting.study import IDENTIFYING_TAGS, Study, of_clients, of_place, varying
+from fl_dp.reporting.tables import estimates
+from fl_dp.reporting.words import EPSILON, name_of
 
-FAMILIES = {
-    "utility": ("accuracy", "roc_auc", "f1", "precision", "recall"),
-    "fairness": (
-        "fairness/equalized_odds_difference",
-        "fairness/demographic_parity_difference",
-        "fairness/dfba",
-        "fairness/gei",
-    ),
-    "audit": (
-        *("audit/epsilon_lower", "audit/noise_ratio", "audit/pull_ratio"),
-        *("audit/auc", "audit/tpr_at_1pct_fpr", "audit/reference_tpr_at_1pct_fpr"),
-    ),
-}
+_UTILITY, _TUNING = FAMILIES["utility"], "privacy/epsilon_with_tuning"
 _HEADLINE = (
-    "privacy/epsilon",
-    *(metric for family in FAMILIES.values() for metric in family),
+    EPSILON,
+    _TUNING,
+    *_UTILITY[:3],
+    *FAMILIES["fairness"],
+    *_UTILITY[3:],
+    *FAMILIES["audit"],
 )
 
 
@@ -41,6 +35,9 @@ def describe(cells: Sequence[Cell], axes: Sequence[str]) -> pd.DataFrame:
         for cell in cells
     ]
     table = pd.DataFrame(rows, columns=[*keys, "seeds", "note"])
+    if any(cell.by_split for cell in cells):
+        table["seeds"] = [len({run.params["seed"] for run in cell.runs}) for cell in cells]
+        table.insert(len(keys), "splits", [len(set(cell.splits)) for cell in cells])
     if any(further := _further_settings(cells, keys)):
         table.insert(len(keys), "other settings", further)
     return table
@@ -64,39 +61,75 @@ def _further_settings(cells: Sequence[Cell], shown: Sequence[str]) -> list[str]:
     return [label(own(cell)) for cell in cells]
 
 
-def interval_columns(metric: str, found: Sequence[Estimate]) -> dict[str, list[float]]:
+def described(cells: Sequence[Cell], study: Study) -> pd.DataFrame:
+    """`describe` for a reader: one column for the method, and one for the clients."""
+    table, keys = describe(cells, study.axes), study.axes or ["epsilon"]
+    clients, rest = list(filter(of_clients, keys)), [key for key in keys if not of_place(key)]
+    own = [cell for cell in study.cells if not cell.baseline]
+    titles = study.titles(study.cells, rest if "method" in rest else varying(own, rest))
+    columns = {
+        key: list(table[key].replace("inf", "∞"))
+        for key in keys
+        if of_place(key) and key not in clients
+    }
+
+    def method(cell: Cell) -> str:
+        words = [cell.baseline * ("method" not in rest), titles[cell]]
+        return ", ".join(word for word in words if word and (word != "plain" or not cell.baseline))
+
+    left = {"method": list(map(method, cells)), "clients": [cell.title(clients) for cell in cells]}
+    return pd.DataFrame(left | columns).join(table.drop(columns=keys))
+
+
+def interval_columns(metric: str, found: Sequence[Estimate | None]) -> dict[str, list[float]]:
     """For a CSV file. "±" is the interval's longer side."""
     parts = {"": "mean", " ±": "half", " low": "low", " high": "high"}
-    return {metric + suffix: [getattr(e, part) for e in found] for suffix, part in parts.items()}
+    return {
+        metric + suffix: [getattr(each, part, math.nan) for each in found]
+        for suffix, part in parts.items()
+    }
+
+
+def tabulate(
+    name: str,
+    caption: str,
+    cells: Sequence[Cell],
+    study: Study,
+    found: Mapping[str, Sequence[Estimate]],
+    prefix: str = "",
+) -> Table:
+    """A row for each cell, and a column for each metric's estimates."""
+    numbers = {k: v for m, own in found.items() for k, v in interval_columns(m, own).items()}
+    texts = {prefix + name_of(metric): estimates(own) for metric, own in found.items()}
+    frame = describe(cells, study.axes).join(pd.DataFrame(numbers))
+    return Table(name, caption, frame, described(cells, study).join(pd.DataFrame(texts)))
 
 
 def results_table(
-    name: str, caption: str, cells: Sequence[Cell], axes: Sequence[str], also: Sequence[str] = ()
+    name: str, caption: str, cells: Sequence[Cell], study: Study, choices: Choices
 ) -> Table:
-    """The CSV file has every metric. The page has the main ones, and those in `also`."""
-    metrics = list(dict.fromkeys(metric for cell in cells for metric in cell.metrics))
+    """The CSV file has every metric. The page has the user's columns, or else the main ones."""
+    metrics = dict.fromkeys(metric for cell in cells for metric in cell.metrics)
+    found = {
+        metric: [cell.estimate(metric) for cell in cells]
+        for metric in dict.fromkeys([*(m for m in _HEADLINE if m in metrics), *metrics])
+    }
     numbers: dict[str, list] = {}
-    texts: dict[str, list] = {}
-    for metric in [
-        *(m for m in _HEADLINE if m in metrics),
-        *(m for m in metrics if m not in _HEADLINE),
-    ]:
-        found = [cell.estimate(metric) for cell in cells]
-        numbers |= interval_columns(metric, found)
-        if metric == "privacy/epsilon":
-            texts["ε spent"] = [f"{cell.values(metric).max():.5g}" for cell in cells]
-        elif metric == "privacy/epsilon_with_tuning":
-            texts["ε with tuning"] = [cell.values(metric).max() for cell in cells]
-        elif metric in (*_HEADLINE, *also):
-            texts[NAMES.get(metric, metric)] = list(map(str, found))
+    floors = {}
+    for metric, own in found.items():
+        numbers |= interval_columns(metric, own)
         if any(metric in cell.gaps_if_fair for cell in cells):
-            floors = [cell.gaps_if_fair.get(metric, math.nan) for cell in cells]
-            numbers[f"{metric} if fair"] = floors
-            texts[f"{NAMES[metric]} if fair"] = [
-                f"{floor:.3f}".replace("nan", "undefined") for floor in floors
-            ]
-    left = describe(cells, axes)
-    return Table(name, caption, left.join(pd.DataFrame(numbers)), left.join(pd.DataFrame(texts)))
+            floors[metric] = [cell.gaps_if_fair.get(metric, math.nan) for cell in cells]
+            numbers[f"{metric} if fair"] = floors[metric]
+    shown = [m for m in choices.columns or dict.fromkeys([*_HEADLINE, *choices.used]) if m in found]
+    texts: dict[str, list] = {}
+    for metric in shown:
+        worst = [cell.values(metric).max() for cell in cells]
+        texts[name_of(metric)] = worst if metric in (EPSILON, _TUNING) else estimates(found[metric])
+    if not choices.columns:
+        texts |= {f"{name_of(m)} if fair": floors[m] for m in shown if m in floors}
+    frame = describe(cells, study.axes).join(pd.DataFrame(numbers))
+    return Table(name, caption, frame, described(cells, study).join(pd.DataFrame(texts)))
 
 
 def gaps(study: Study, missing: Sequence[str]) -> Section:
@@ -118,4 +151,4 @@ def gaps(study: Study, missing: Sequence[str]) -> Section:
     frame = pd.DataFrame(rows, columns=["problem", "job", "detail"])
     counts = ", ".join(f"{n:,} {problem}" for problem, n in frame["problem"].value_counts().items())
     caption = f"{counts}. Means leave these out."
-    return Section("Gaps", [Table("gaps", caption, frame)])
+    return Section("Gaps", [Table("gaps", caption, frame, prose=True)])

@@ -1,7 +1,7 @@
 """The figures that any experiment gets, against whatever it varied."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice, zip_longest
@@ -10,13 +10,16 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.listing import FAMILIES
+from fl_dp.reporting.cell import SPLIT, Cell
+from fl_dp.reporting.choices import FAMILIES, Choices
 from fl_dp.reporting.parts import Chart, Section
-from fl_dp.reporting.plots import NAMES, Line, Panel, grid
-from fl_dp.reporting.study import Study, caveats, comparable, split
+from fl_dp.reporting.plots import DASHES, Line, Panel, grid
+from fl_dp.reporting.references import references
+from fl_dp.reporting.study import Study, caveats, comparable, split, varying
+from fl_dp.reporting.words import name_of
 
 _MOST_LINES = 8  # as many as there are colours
+_COMPARED = ("method", "mechanism", "epsilon")
 _FOUND = "audit/tpr_at_1pct_fpr"
 # What shares a panel with each figure of the loss attack.
 _ATTACKS = {
@@ -25,18 +28,20 @@ _ATTACKS = {
 }
 
 
-def charts(study: Study, most: int) -> Section:
+def charts(study: Study, choices: Choices, most: int | None) -> Section:
     """Each kind of figure in turn, until there are `most`."""
+    own = varying([cell for cell in study.cells if not cell.baseline], study.axes)
+    axes = sorted(own or ["epsilon"], key=lambda axis: axis != "epsilon")
+    usual = [(family, axis) for axis in axes for family in FAMILIES]
     kinds = [
-        _against(study, axis, family)
-        for axis in sorted(study.axes or ["epsilon"], key=lambda axis: axis != "epsilon")
-        for family in FAMILIES
+        _against(study, *plot, plot in choices.plots)
+        for plot in dict.fromkeys([*usual, *choices.plots])
     ]
     kinds.insert(len(FAMILIES), _convergence(study))
     ranked = [(k, c) for turn in zip_longest(*kinds) for k, c in enumerate(turn) if c is not None]
     chosen = [chart for _, chart in sorted(islice(ranked, most), key=lambda pair: pair[0])]
-    rest = f"{len(ranked) - most:,} further views are not drawn; the table has all their numbers."
-    return Section("Figures", [*chosen, *([rest] if len(ranked) > most else [])])
+    rest = f"{len(ranked) - len(chosen):,} further views are not drawn; ask for any with --figures."
+    return Section("Figures", [*chosen, *([rest] if len(ranked) > len(chosen) else [])])
 
 
 def _facets(cells: list[Cell], keys: list[str]) -> Iterator[list[Cell]]:
@@ -44,72 +49,88 @@ def _facets(cells: list[Cell], keys: list[str]) -> Iterator[list[Cell]]:
     if len(split(cells, keys)) <= _MOST_LINES:
         yield cells
         return
-    varying = [key for key in keys if len(split(cells, [key])) > 1]
-    if len(varying) == 1:
+    differing = varying(cells, keys)
+    if len(differing) == 1:
         lines = split(cells, keys)
         for first in range(0, len(lines), _MOST_LINES):
             yield [cell for line in lines[first : first + _MOST_LINES] for cell in line]
         return
-    # Mechanisms and budgets are what a reader compares, so they stay together the longest.
-    for part in split(cells, [min(varying, key=lambda key: key in ("mechanism", "epsilon"))]):
+    # Methods and budgets are what a reader compares, so they stay together the longest.
+    for part in split(cells, [min(differing, key=lambda key: key in _COMPARED)]):
         yield from _facets(part, keys)
 
 
 def _labelled(cells: list[Cell], keys: list[str]) -> tuple[str, list[tuple[str, list[Cell]]]]:
     """A title of what the cells share, and each line's cells with a label of what they do not."""
-    differing = [key for key in keys if len(split(cells, [key])) > 1]
-    shared = cells[0].label(key for key in keys if key not in differing)
+    differing = varying(cells, keys)
+    shared = cells[0].title(key for key in keys if key not in differing)
     lines = [
-        (line[0].label(differing) + " (nominal ε)" * ("nominal ε" in line[0].flags), line)
+        (line[0].title(differing) + " (nominal ε)" * ("nominal ε" in line[0].flags), line)
         for line in split(cells, keys)
     ]
     return ", ".join(filter(None, [shared, caveats(cells)])), lines
 
 
+def plot_name(what: str, axis: str) -> str:
+    return re.sub(r"\W+", "_", f"{what.removeprefix('fairness/')}_by_{axis}")
+
+
 def _numbered(name: str, count: int) -> str:
-    return re.sub(r"\W+", "_", name) + (f"_{count}" if count > 1 else "")
+    return name + f"_{count}" * (count > 1)
 
 
-def _no_dp_ends_the_line(cells: Sequence[Cell]) -> bool:
-    """Whether there is one private mechanism, and only `none` stands for ε = ∞."""
-    kinds = {(cell["mechanism"], not cell.private) for cell in cells}
-    return len(kinds) == 2 and ("none", True) in kinds and not all(plain for _, plain in kinds)
+def _groups(study: Study, axis: str) -> list[list[Cell]]:
+    if not axis.startswith(("dataset", "data.")):
+        return comparable(study.cells)
+    return [[c for c in study.cells if c.tag("privacy.unit") == u] for u in ("record", "client")]
 
 
-def _against(study: Study, axis: str, family: str) -> Iterator[Chart]:
-    others, count = [key for key in study.axes if key != axis], 0
-    if axis == "epsilon" and _no_dp_ends_the_line(study.cells):
-        others = [key for key in others if key != "mechanism"]
-    by_data = axis.startswith(("dataset", "data."))
-    with_values = [cell for cell in study.cells if cell[axis] is not None]
-    groups = comparable(with_values)
-    if by_data:
-        groups = [
-            [c for c in with_values if c.tag("privacy.unit") == u] for u in ("record", "client")
-        ]
-    for group in groups:
-        for cells in _facets(group, others):
-            metrics = [m for m in FAMILIES[family] if any(m in cell.metrics for cell in cells)]
-            if metrics and (len(split(cells, [axis])) > 1 or not study.axes):
+def _against(study: Study, what: str, axis: str, asked: bool) -> Iterator[Chart]:
+    """`what` is a family or a metric. An audit's figure has the runs without DP among its own."""
+    count, audited = 0, what == "audit"
+    for group in _groups(study, axis):
+        own = [c for c in group if not c.baseline or (audited and c.baseline == "no DP")]
+        others = [k for k in varying([c for c in own if not c.baseline], study.axes) if k != axis]
+        for cells in _facets([cell for cell in own if cell[axis] is not None], others):
+            metrics = [m for m in FAMILIES.get(what, [what]) if any(m in c.metrics for c in cells)]
+            alone = not varying([cell for cell in study.cells if not cell.baseline], study.axes)
+            if metrics and (varying(cells, [axis]) or alone or asked):
                 count += 1
-                caption = f"{family.capitalize()} against {NAMES.get(axis, axis)}."
-                draw = partial(_draw_against, cells, axis, others, metrics)
-                yield Chart(_numbered(f"{family}_by_{axis}", count), caption, draw)
+                lines = {} if audited else references(study, group, cells, axis)
+                name = name_of(what)
+                caption = f"{name[0].upper()}{name[1:]} against {name_of(axis)}."
+                caption += " Grey lines are baselines." * bool(lines)
+                caption += f" {len(lines) - len(DASHES):,} more are not drawn." * (
+                    len(lines) > len(DASHES)
+                )
+                draw = partial(_draw_against, cells, axis, others, metrics, lines)
+                yield Chart(_numbered(plot_name(what, axis), count), caption, draw)
 
 
-def _draw_against(cells: list[Cell], axis: str, others: list[str], metrics: list[str]) -> Figure:
+def _draw_against(
+    cells: list[Cell],
+    axis: str,
+    others: list[str],
+    metrics: list[str],
+    baselines: dict[str, list[Cell]],
+) -> Figure:
     title, lines = _labelled(cells, others)
     values = [cell[axis] for cell in cells]
     scale: Any = "names"
-    if all(isinstance(value, int | float) and not isinstance(value, bool) for value in values):
+    if axis not in (SPLIT, "method") and all(type(value) in (int, float) for value in values):
         wide = min(values) > 0 and max(values) >= 10 * min(values)
         scale = "log" if wide or axis == "epsilon" else "linear"
     panels = []
-    for metric in (metric for metric in metrics if metric not in _ATTACKS[_FOUND]):
+    for metric in (m for m in metrics if m not in _ATTACKS[_FOUND] or _FOUND not in metrics):
         drawn = [
             Line(name, {cell[axis]: cell.estimate(metric) for cell in line}, colour)
             for colour, (name, line) in enumerate(lines)
         ]
+        for (name, line), dash in zip(baselines.items(), DASHES, strict=False):
+            points = {cell[axis]: cell.estimate(metric) for cell in line if cell[axis] in values}
+            level = len(line) == 1 or (len(points) == 1 and scale != "names")
+            points = points or ({0: line[0].estimate(metric)} if level else {})
+            drawn.append(Line(name, points, 0, dash, level, reference=True))
         panel = Panel(axis, metric, drawn, scale)
         if metric == "audit/epsilon_lower":
             panel = _beside_the_claim(panel, lines)
@@ -134,7 +155,7 @@ def _beside_the_claim(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Pane
         for colour, (name, line) in enumerate(lines)
     ]
     bounds = [replace(line, label=f"lower bound {line.label}".strip()) for line in panel.lines]
-    return replace(panel, y="ε", lines=[*bounds, *claims], log_above=1)
+    return replace(panel, y_label="ε", lines=[*bounds, *claims], log_above=1)
 
 
 def _both_attacks(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
@@ -151,18 +172,18 @@ def _both_attacks(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
 
 def by_round(cell: Cell) -> dict[int, Estimate]:
     table = cell.f1_by_round
-    found = zip(table.index, map(estimate, table.to_numpy()), strict=True)
-    return {int(step): e._replace(low=max(e.low, 0.0), high=min(e.high, 1.0)) for step, e in found}
+    return dict(zip(map(int, table.index), map(estimate, table.to_numpy()), strict=True))
 
 
 def _convergence(study: Study) -> Iterator[Chart]:
     def draw(cells: list[Cell]) -> Figure:
-        title, lines = _labelled(cells, study.axes)
+        title, lines = _labelled(cells, keys)
         drawn = [Line(name, by_round(line[0]), colour) for colour, (name, line) in enumerate(lines)]
         return grid([[Panel("round", "f1", drawn, "rounds")]], title)
 
-    long = [cell for cell in study.cells if cell["rounds"] > 1]
-    facets = (cells for group in comparable(long) for cells in _facets(group, study.axes))
+    long = [cell for cell in study.cells if cell["rounds"] > 1 and not cell.baseline]
+    keys = varying(long, study.axes)
+    facets = (cells for group in comparable(long) for cells in _facets(group, keys))
     for count, cells in enumerate(facets, 1):
         yield Chart(
             _numbered("convergence", count),

@@ -4,53 +4,67 @@ import base64
 import re
 import warnings
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 import matplotlib
+import pandas as pd
+from matplotlib.figure import Figure
 
+from fl_dp.reporting.latex import as_latex
 from fl_dp.reporting.parts import Chart, Section, Table
 from fl_dp.reporting.plots import STYLE
-from fl_dp.reporting.tables import shown, write_latex
+from fl_dp.reporting.tables import columns_of
 from fl_dp.spreadsheet import write_csv
 
 
-def write_page(title: str, sections: Sequence[Section], folder: Path) -> Path:
+@dataclass(frozen=True, repr=False)
+class Report:
+    page: Path
+    tables: dict[str, pd.DataFrame]  # by the names of their files
+    figures: dict[str, Figure]
+
+    def __repr__(self) -> str:
+        tables, figures = ", ".join(self.tables), ", ".join(self.figures) or "none"
+        return f"<Report at {self.page}. Tables: {tables}. Figures: {figures}>"
+
+
+def write_page(title: str, sections: Sequence[Section], folder: Path) -> Report:
     _remove_last_report(folder)
-    images = {}
+    report, columns, images = Report(folder / "index.html", {}, {}), {}, {}
     for part in (part for section in sections for part in section.parts):
         if isinstance(part, Table):
+            report.tables[part.name], columns[part.name] = part.frame, columns_of(part)
             write_csv(part.frame, folder / f"{part.name}.csv")
-            write_latex(
-                part.frame if part.shown is None else part.shown, folder / f"{part.name}.tex"
-            )
+            (folder / f"{part.name}.tex").write_text(as_latex(columns[part.name]), encoding="utf-8")
         elif isinstance(part, Chart):
-            images[part.name] = _save(part, folder)
+            report.figures[part.name] = _save(part, folder)
+            picture = (folder / f"{part.name}.png").read_bytes()
+            images[part.name] = base64.b64encode(picture).decode()
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader("fl_dp.reporting", "."), autoescape=True, trim_blocks=True
     )
-    pages.filters["shown"] = shown
-    text = pages.get_template("page.html").render(title=title, sections=sections, images=images)
-    (folder / "index.html").write_text(text, encoding="utf-8")
-    return folder / "index.html"
+    template = pages.get_template("page.html")
+    text = template.render(title=title, sections=sections, columns=columns, images=images)
+    report.page.write_text(text, encoding="utf-8")
+    return report
 
 
 def _remove_last_report(folder: Path) -> None:
     """Only the files that its page lists, so that none is left to pass for a part of this one."""
     if (page := folder / "index.html").exists():
-        listed = re.findall(rb"<code>(\w+)\.(csv|pdf)</code></figcaption>", page.read_bytes())
+        listed = re.findall(r"<code>(\w+)\.(csv|pdf)</code>", page.read_text("utf-8", "replace"))
         for name, kind in listed:
-            for suffix in ("csv", "tex") if kind == b"csv" else ("pdf", "png"):
-                (folder / f"{name.decode()}.{suffix}").unlink(missing_ok=True)
+            for suffix in ("csv", "tex") if kind == "csv" else ("pdf", "png"):
+                (folder / f"{name}.{suffix}").unlink(missing_ok=True)
 
 
-def _save(chart: Chart, folder: Path) -> dict[str, object]:
-    picture = folder / f"{chart.name}.png"
+def _save(chart: Chart, folder: Path) -> Figure:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
         figure = chart.draw()
-        figure.savefig(picture, dpi=150)
+        figure.savefig(folder / f"{chart.name}.png", dpi=200)
         figure.set_layout_engine("none")  # laying it out is half of the time, so do it once
         figure.savefig(folder / f"{chart.name}.pdf")
-    data = base64.b64encode(picture.read_bytes()).decode()
-    return {"data": data, "width": round(figure.get_figwidth() * 100)}
+    return figure

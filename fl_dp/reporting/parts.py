@@ -20,9 +20,12 @@ class Table:
     caption: str
     frame: pd.DataFrame
     shown: pd.DataFrame | None = None  # for the page and LaTeX, if that differs from the CSV
+    bold: frozenset[tuple[int, str]] = frozenset()  # by row and column of what is shown
+    prose: bool = False  # whether a narrow page sets each row as a paragraph
 
 
 @dataclass(frozen=True)
 class Section:
     title: str
     parts: list[str | Chart | Table] = field(default_factory=list)
+    findings: list[str] = field(default_factory=list)  # for the report's opening

@@ -1,4 +1,4 @@
-"""Panels of lines with intervals, in the colours of Okabe and Ito."""
+"""Figures at column width: panels of lines with intervals, in the colours of Okabe and Ito."""
 
 import math
 import textwrap
@@ -8,87 +8,135 @@ from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
+from fl_dp.evaluation.direction import span
 from fl_dp.evaluation.intervals import Estimate
+from fl_dp.reporting.cell import within
+from fl_dp.reporting.words import name_of
 
+WIDTH = 345 / 72.27  # inches: the text of LaTeX's article
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 MARKERS = "os^Dv<>P"
+DASHES = ("--", ":", "-.", (0, (8, 2)), (0, (3, 1, 1, 1, 1, 1)), (0, (2, 4)))  # for baselines
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a user's name is a dollar sign
-    "font.size": 9,
-    "axes.titlesize": 9,
+    "font.size": 8.5,
+    "axes.titlesize": 8.5,
+    "figure.titlesize": 8.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "grid.color": "#e8e8e8",
-    "figure.constrained_layout.h_pad": 0.09,
-    "figure.constrained_layout.w_pad": 0.09,
     "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "legend.labelspacing": 0.3,
     "pdf.fonttype": 42,
 }
-NAMES = {
-    "epsilon": "ε",
-    "f1": "F1",
-    "roc_auc": "AUC",
-    "fairness/dfba": "DFBA",
-    "fairness/gei": "GEI",
-    "fairness/equalized_odds_difference": "equalised-odds difference",
-    "fairness/demographic_parity_difference": "demographic-parity difference",
-    "audit/auc": "membership AUC",
-    "audit/tpr_at_1pct_fpr": "members found at 1% false positives",
-    "audit/reference_tpr_at_1pct_fpr": "members found with reference models",
-    "audit/noise_ratio": "noise, measured over planned",
-    "audit/pull_ratio": "a row's pull, measured over planned",
-    "audit/epsilon_lower": "audited lower bound on ε",
-}
+_ACROSS = 2  # panels
+_LETTERS, _LINE = 68, 0.17  # that fit across a figure; the height of a line of them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Line:
     label: str
     points: dict[Any, Estimate]
     colour: int
-    style: Literal["-", "--", ":"] = "-"
+    style: Any = "-"
     level: bool = False  # its one point holds across the whole axis
+    reference: bool = False  # a baseline's, which is grey and has no marks
 
 
 @dataclass(frozen=True)
 class Panel:
     x: str
-    y: str
+    y: str  # a metric, which gives the axis its range; or else any label
     lines: Sequence[Line]
     scale: Literal["log", "linear", "names", "rounds"] = "linear"
     title: str = ""
     log_above: float = 0  # if set, y is linear up to this, and logarithmic above
+    y_label: str = ""
+    y_span: tuple[float, float] | None = None
 
 
-def grid(
-    panels: Sequence[Sequence[Panel]], title: str = "", share_y: bool = False, width: float = 3.1
-) -> Figure:
-    """Rows of panels. Rows with the same lines share one legend."""
-    legends = [tuple(dict.fromkeys(line.label for p in row for line in p.lines)) for row in panels]
-    legends = [() if own in legends[i + 1 : i + 2] else own for i, own in enumerate(legends)]
-    inches = max(width * max(map(len, panels)), 6.0)
-    across = [max(int(inches * 13 // (max(map(len, own), default=0) + 8)), 1) for own in legends]
-    heights = [2.9 + 0.2 * math.ceil(len(own) / n) for own, n in zip(legends, across, strict=True)]
-    figure = Figure((inches, sum(heights) + 0.3), layout="constrained")
-    parts = figure.subfigures(len(panels), 1, squeeze=False, height_ratios=heights)[:, 0]
-    for row, part, legend, columns in zip(panels, parts, legends, across, strict=True):
-        handles: dict[str, Any] = {}
-        slots = part.subplots(1, len(row), squeeze=False, sharey=share_y)[0]
-        for axes, panel in zip(slots, row, strict=True):
-            handles |= _draw(axes, panel)
-        for axes, panel in zip(slots, row, strict=True):
-            _cut_long_bars(axes, row if share_y else [panel])
-        handles.pop("", None)
-        if legend and handles:
-            part.legend(handles.values(), handles, loc="outside lower center", ncols=columns)
+def _legend_columns(labels: Sequence[str]) -> int:
+    return max(_LETTERS // (max(map(len, labels), default=0) + 7), 1)
+
+
+def new_figure(
+    rows: Sequence[tuple[int, Sequence[str]]], title: str = ""
+) -> tuple[Figure, list[SubFigure]]:
+    """At column width, with a part for each row: its number of panels, and its legend's labels."""
+    heights = []
+    for count, labels in rows:
+        lines = sum(math.ceil(len(label) / (_LETTERS - 7)) for label in labels)
+        panels = 2.6 if count == 1 else 1.85 * math.ceil(count / _ACROSS)
+        heights.append(panels + _LINE * math.ceil(lines / _legend_columns(labels)) + 0.1)
+    title = textwrap.fill(title, _LETTERS)
+    figure = Figure((WIDTH, sum(heights) + _LINE * len(title.splitlines())), layout="constrained")
     if title:
-        figure.suptitle(textwrap.fill(title, int(figure.get_figwidth() * 12)), fontsize=9)
+        figure.suptitle(title)
+    return figure, list(figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)[:, 0])
+
+
+def slots(part: SubFigure, count: int, share_x: bool = False, share_y: bool = False) -> list[Axes]:
+    places = part.add_gridspec(math.ceil(count / _ACROSS), min(count, _ACROSS))
+    found: list[Axes] = []
+    for index in range(count):
+        shared = {
+            f"share{k}": found[0] for k, on in (("x", share_x), ("y", share_y)) if on and found
+        }
+        found.append(part.add_subplot(places[index], **shared))
+    return found
+
+
+def add_legend(part: SubFigure, handles: dict[str, Any]) -> None:
+    if named := {
+        textwrap.fill(label, _LETTERS - 7): each for label, each in handles.items() if label
+    }:
+        columns = _legend_columns(list(handles))
+        part.legend(named.values(), named, loc="outside lower center", ncols=columns)
+
+
+def label_axes(axes: Axes, x: str, y: str, title: str = "") -> None:
+    spec = axes.get_subplotspec()
+    letters = _LETTERS // (spec.get_geometry()[1] if spec else 1) - 6
+    lines = (textwrap.fill(line, letters) for line in title.splitlines())
+    axes.set(xlabel=textwrap.fill(name_of(x), letters + 2), title="\n".join(lines))
+    axes.set_ylabel(textwrap.fill(name_of(y), 20))
+
+
+def keep_in_range(axes: Axes, x: str, y: str, y_span: tuple[float, float] | None = None) -> None:
+    """No axis shows a value that its metric cannot take."""
+    for (low, high), shown, limit in (
+        (span(x), axes.get_xlim(), axes.set_xlim),
+        (y_span or span(y), axes.get_ylim(), axes.set_ylim),
+    ):
+        limit(max(shown[0], low), min(shown[1], high))
+
+
+def grid(panels: Sequence[Sequence[Panel]], title: str = "", share_y: bool = False) -> Figure:
+    """Rows of panels, which wrap. Rows with the same lines share one legend."""
+    legends = [
+        tuple(
+            dict.fromkeys(line.label for p in row for line in p.lines if line.label and line.points)
+        )
+        for row in panels
+    ]
+    legends = [() if own in legends[i + 1 : i + 2] else own for i, own in enumerate(legends)]
+    figure, parts = new_figure(list(zip(map(len, panels), legends, strict=True)), title)
+    for row, part, legend in zip(panels, parts, legends, strict=True):
+        handles: dict[str, Any] = {}
+        places = slots(part, len(row), share_y=share_y)
+        for axes, panel in zip(places, row, strict=True):
+            handles |= _draw(axes, panel)
+        for axes, panel in zip(places, row, strict=True):
+            _cut_long_bars(axes, row if share_y else [panel])
+            keep_in_range(axes, panel.x, panel.y, panel.y_span)
+        add_legend(part, handles if legend else {})
     return figure
 
 
@@ -106,9 +154,11 @@ def _cut_long_bars(axes: Axes, panels: Sequence[Panel]) -> None:
 
 
 def _label_x(axes: Axes, ticks: dict[float, str]) -> None:
-    """Tilted if they would touch in a narrow panel."""
-    crowded = len(ticks) * max(map(len, ticks.values()), default=0) > 30
-    tilt: Any = {"rotation": 30, "ha": "right"} if crowded else {}
+    """Tilted if they would touch."""
+    spec = axes.get_subplotspec()
+    room = 56 if spec is None or spec.get_geometry()[1] == 1 else 22
+    crowded = len(ticks) * (max(map(len, ticks.values()), default=0) + 0.5) > room
+    tilt: Any = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axes.set_xticks(list(ticks), list(ticks.values()), **tilt)
 
 
@@ -131,39 +181,49 @@ def _places(axes: Axes, panel: Panel) -> dict[Any, float]:
     if panel.scale == "log":
         return log_places(axes, values)
     if panel.scale == "names":
-        _label_x(axes, {place: str(value)[-30:] for place, value in enumerate(values)})
+        _label_x(axes, {place: str(value)[-18:] for place, value in enumerate(values)})
         axes.set_xlim(-0.5, len(values) - 0.5)
         return {value: place for place, value in enumerate(values)}
     if all(isinstance(value, int) for value in values):
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4))
     return {value: value for value in values}
 
 
 def _draw(axes: Axes, panel: Panel) -> dict[str, Any]:
-    places, handles = _places(axes, panel), {}
+    places, handles = _places(axes, panel), dict[str, Any]()
     lines = [line for line in panel.lines if line.points]
-    for index, line in enumerate(lines):
-        look: Any = {"color": COLOURS[line.colour % 8], "linestyle": line.style, "linewidth": 1.3}
+    marked = [line for line in lines if not (line.level or line.reference)]
+    for line in lines:
+        colour = "0.35" if line.reference else COLOURS[line.colour % 8]
+        look: Any = {"color": colour, "linestyle": line.style, "linewidth": 1.1}
         if line.level:
             handles[line.label] = axes.axhline(next(iter(line.points.values())).mean, **look)
             continue
-        x, mean, low, high = np.array(sorted((places[x], *y[:3]) for x, y in line.points.items())).T
-        if panel.scale == "rounds" and len(x) > 1:
+        points = sorted((places[x], *within(y, panel.y)[:3]) for x, y in line.points.items())
+        x, mean, low, high = np.array(points).T
+        if line.reference and panel.scale == "names":
+            handles[line.label] = axes.hlines(mean, x - 0.4, x + 0.4, **look)
+        elif line.reference or (panel.scale == "rounds" and len(x) > 1):
             handles[line.label] = axes.plot(x, mean, **look)[0]
-            axes.fill_between(x, low, high, color=look["color"], alpha=0.15, lw=0)
+            if not line.reference:
+                axes.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
         else:
-            aside = (index - (len(lines) - 1) / 2) * min(0.04, 0.2 / len(lines))  # so bars show
+            # A line joins numbers only: neither categories, nor the largest ε and no DP.
+            joined = (x != places.get(math.inf)) & (panel.scale != "names")
+            aside = (marked.index(line) - (len(marked) - 1) / 2) * min(0.15, 0.7 / len(marked))
             x = x + aside * (panel.scale == "names")
-            look |= {"marker": MARKERS[line.colour % 8], "markersize": 4}
-            if line.style != "-":
-                look["markerfacecolor"] = "white"
-            bars = np.maximum([mean - low, high - mean], 0)
-            handles[line.label] = axes.errorbar(x, mean, bars, capsize=2, elinewidth=0.7, **look)[0]
+            look |= {"marker": MARKERS[line.colour % 8], "markersize": 3.5}
+            look |= {"markerfacecolor": "white"} if line.style != "-" else {}
+            bars, apart = np.maximum([mean - low, high - mean], 0), look | {"linestyle": "none"}
+            marks = axes.errorbar(x, mean, bars, capsize=1.5, elinewidth=0.7, **apart)[0]
+            handles[line.label] = (
+                axes.plot(x[joined], mean[joined], **look)[0] if joined.any() else marks
+            )
     if panel.log_above:
         axes.set_yscale("symlog", linthresh=panel.log_above)
         axes.set_ylim(bottom=0)
         axes.yaxis.set_major_formatter("{x:g}")
-    axes.set(
-        xlabel=NAMES.get(panel.x, panel.x), ylabel=NAMES.get(panel.y, panel.y), title=panel.title
-    )
+    label_axes(axes, panel.x, panel.y_label or panel.y, panel.title)
     return handles

@@ -34,7 +34,7 @@ def load_results(
             rounds = history(store, runs)
             final = results.drop(columns=rounds.columns.drop("run_id"), errors="ignore")
             results = final.merge(rounds, on="run_id")
-    results.attrs["tracking.uri"] = store.uri
+    results.attrs |= {"tracking.uri": store.uri, "tracking.experiment": store.experiment}
     return results
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from fl_dp.config.setup import PATHS
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.bootstrap import Bootstrap, Predictions
 from fl_dp.evaluation.chance import GroupSizes
@@ -17,6 +18,7 @@ from fl_dp.tracking.store import Store
 
 
 class Rows(NamedTuple):
+    held_out: int
     commonest_share: float
     groups: GroupSizes | None
     bootstrap: Bootstrap
@@ -24,8 +26,9 @@ class Rows(NamedTuple):
 
 def rows_key(run: StoredRun) -> tuple[str, ...]:
     """Equal for runs that have the same held-out rows."""
-    settings = (f"{key}={text}" for key, text in run.params.items() if key.startswith("dataset"))
-    return run.tags["data.fingerprint"], *sorted(settings)
+    fingerprint = run.tags["data.fingerprint"]
+    keys = (k for k in run.params if k.startswith("dataset") and not (fingerprint and k in PATHS))
+    return fingerprint, *sorted(f"{key}={run.params[key]}" for key in keys)
 
 
 def _read(store: Store, run: StoredRun, columns: list[str]) -> pd.DataFrame | None:
@@ -44,6 +47,7 @@ def read_rows(store: Store, run: StoredRun) -> Rows | None:
     names = list(found)
     privileged = names.index(run.tags["data.privileged"]) if names else 0
     return Rows(
+        len(labels),
         np.bincount(labels).max() / len(labels),
         GroupSizes.of(names, codes, labels) if names else None,
         Bootstrap(labels, codes, names, privileged),

@@ -1,46 +1,62 @@
-"""Tables as text and as LaTeX, in which users' text stays text."""
+"""Tables as a reader sees them: plain headers, one precision a column, and no empty column."""
 
 import math
-from pathlib import Path
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
-_LATEX = str.maketrans(
-    {
-        **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
-        **{symbol: f"{{{symbol}}}" for symbol in "[]*"},  # after \\, these would be its options
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "ε": r"$\varepsilon$",
-        "Δ": r"$\Delta$",
-        "α": r"$\alpha$",
-        "±": r"$\pm$",
-        "≤": r"$\le$",
-        "≥": r"$\ge$",
-        "−": "$-$",
-        "\n": " ",
-    }
-)
+from fl_dp.evaluation.intervals import Estimate
+from fl_dp.reporting.parts import Table
+from fl_dp.reporting.words import name_of
+
+ASIDES = ("other settings", "without DP, also")  # the page has them last, and LaTeX not at all
+_ESTIMATE = re.compile(r"(-?\d+\.\d+) (± \d+\.\d+|\[-?\d+\.\d+, -?\d+\.\d+\])")
+_NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?|-?∞|undefined|")
 
 
-def shown(cell: object) -> str:
-    if isinstance(cell, float):
-        return (
-            "undefined" if math.isnan(cell) else f"{cell:.4g}" if abs(cell) < 1e4 else f"{cell:.0f}"
-        )
-    return "" if cell is None else str(cell)
+class Entry(NamedTuple):
+    text: str
+    interval: str = ""
+    bold: bool = False
 
 
-def write_latex(table: pd.DataFrame, path: Path) -> None:
-    """A tabular with booktabs rules."""
-    header, *body = (
-        " & ".join(shown(cell).translate(_LATEX) for cell in row) + r" \\"
-        for row in (table.columns, *table.itertuples(index=False))
-    )
-    columns = "".join("r" if kind.kind in "if" else "l" for kind in table.dtypes)
-    lines = [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
-    path.write_text("\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""]), encoding="utf-8")
+class Column(NamedTuple):
+    header: str
+    group: str  # a header above several columns
+    entries: list[Entry]
+    numeric: bool
+
+
+def estimates(found: Sequence[Estimate | None]) -> list[str]:
+    """A column's texts. It has more digits only if every interval needs them."""
+    halves = [each.half for each in found if each and each.half > 0]
+    digits = 5 if halves and max(halves) < 0.001 else 3
+    return ["" if each is None else each.text(digits=digits) for each in found]
+
+
+def _texts(column: pd.Series) -> list[str]:
+    if column.dtype.kind != "f":
+        return ["" if pd.isna(cell) is True else str(cell) for cell in column]
+    sizes = [abs(value) for value in column if math.isfinite(value)]
+    form = ".0f" if all(size == round(size) for size in sizes) else ".3f"
+    form = ".1e" if sizes and not (max(sizes) == 0 or 0.01 <= max(sizes) < 1e7) else form
+    return [format(value, form).replace("nan", "undefined").replace("inf", "∞") for value in column]
+
+
+def _entry(text: str, bold: bool) -> Entry:
+    found = _ESTIMATE.fullmatch(text)
+    return Entry(found[1], found[2], bold) if found else Entry(text, "", bold)
+
+
+def columns_of(table: Table) -> list[Column]:
+    frame, columns = table.frame if table.shown is None else table.shown, []
+    for name in sorted(frame.columns, key=lambda name: name in ASIDES):
+        texts = _texts(frame[name])
+        entries = [_entry(text, (row, name) in table.bold) for row, text in enumerate(texts)]
+        if frame.empty or set(texts) - {"", "undefined"}:
+            group, _, header = str(name).rpartition("\n")
+            numeric = all(_NUMBER.fullmatch(entry.text) for entry in entries)
+            columns.append(Column(name_of(header), group, entries, numeric))
+    return columns

@@ -15,6 +15,7 @@ from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.task import Task
 from fl_dp.streams import Secret
+from fl_dp.tracking.models import brief_privacy
 from fl_dp.tracking.store import FORMAT, MODEL_FORMAT
 
 
@@ -26,20 +27,23 @@ class Final(NamedTuple):
 
 def write_artifacts(folder: Path, task: Task, run: Run, final: Final) -> None:
     data, settings, predictions = run.source, task.settings, final.predictions
+    privacy = privacy_report(run)
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
-    _write_json(folder / "privacy.json", privacy_report(run) | {"schema": task.schema})
+    _write_json(folder / "privacy.json", privacy | {"schema": task.schema})
     groups = np.array(data.groups or [None], object)[data.held_out.groups]
-    table = {
+    table: dict[str, Any] = {
         "label": data.held_out.labels,
         "prediction": predictions,
         "group": pd.array(groups, "str"),
     }
     table["score"] = final.scores
+    if data.held_out_rows is not None:
+        table["row"] = data.held_out_rows
     if run.owners is not None:
-        table["client"] = run.owners
+        table["client"] = pd.array(np.array([*_client_names(run), None])[run.owners], "str")
     pd.DataFrame(table).to_parquet(folder / "predictions.parquet")
-    _write_model(folder / "model", run, final.model, task.model_digest)
+    _write_model(folder / "model", run, final.model, task.model_digest, brief_privacy(privacy))
     if settings["dataset"]["log_counts"]:
         _client_counts(run).to_parquet(folder / "clients.parquet")
 
@@ -49,21 +53,24 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str) -> None:
+def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str, privacy: dict) -> None:
     data = run.source
     description, state = run.architecture.export(model)
     description |= {"digest": digest} if digest else {}
     if run.data.width > data.width:  # the inputs that an audit added
         description["sizes"][0], state["0.weight"] = data.width, state["0.weight"][:, : data.width]
     folder.mkdir()
+    if pickled := description.pop("pickled", None):
+        (folder / "module.pkl").write_bytes(pickled)
     np.savez(folder / "weights.npz", allow_pickle=False, **state)
     encoding = run.data.encoding.to_json()
     stored: dict[str, Any] = {"model": description, "classes": data.classes, "encoding": encoding}
+    stored["privacy"] = privacy
     if chosen := chosen_in(run.state.history[-1]):
         stored |= {"decision": chosen, "format": MODEL_FORMAT}
     if any(name.startswith(f"{GROUP_RULE[0]}/") for name in chosen):
         stored["groups"] = {"columns": data.protected, "names": data.groups}
-    if "activation" in description or "block" in encoding:
+    if pickled or "activation" in description or "block" in encoding:
         stored["format"] = MODEL_FORMAT
     _write_json(folder / "model.json", stored)
 
@@ -85,11 +92,19 @@ def _account(charge: Charge) -> dict[str, Any]:
     }
 
 
+def _client_names(run: Run) -> list[str]:
+    """Where ε protects whole clients, their names may be people's, and numbers stand for them."""
+    count, job = len(run.clients), run.job
+    if job.mechanism.unit == "client" or run.source.kept_whole:
+        return list(map(str, range(count)))
+    return job.partition.names(run.source, count)
+
+
 def privacy_report(run: Run) -> dict[str, Any]:
     job, clients = run.job, []
-    for each in run.clients:
+    for name, each in zip(_client_names(run), run.clients, strict=True):
         ledger = each.ledger
-        client = {"rows": each.schedule.rows, **_account(ledger.training)}
+        client = {"name": name, "rows": each.schedule.rows, **_account(ledger.training)}
         client |= {"epsilon": _finite(float(ledger.spent[-1])), "delta": ledger.delta}
         if ledger.statistics:
             client["statistics"] = _account(ledger.statistics)

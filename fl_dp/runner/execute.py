@@ -18,13 +18,33 @@ from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.loading import Loaded, Loader
 from fl_dp.runner.packing import length
 from fl_dp.runner.prepare import Sweep, prepare, register
+from fl_dp.runner.summary import summarise
 from fl_dp.runner.task import Pack, Task
 from fl_dp.runner.tuning import tune
 from fl_dp.runner.worker import lock_of
+from fl_dp.terminal import warnings_given
+from fl_dp.tracking.experiment import keep_warnings
 from fl_dp.tracking.runs import JOB_TAG
 
 
-def execute(setups: Sequence[Setup], dispatcher: Dispatcher) -> Sweep:
+def execute(
+    setups: Sequence[Setup], dispatcher: Dispatcher, folder: Path | None = None
+) -> tuple[Sweep, int]:
+    """The sweep and its exit status. Its list of jobs is kept in `folder`."""
+    with warnings_given() as given:
+        sweep = _tune_and_run(setups, dispatcher)
+        status = summarise(sweep, folder)
+    for task, tags in sweep.renamed.items():
+        with task.store.reachable():
+            task.store.set_tags(sweep.outcomes[task].run_id, tags)
+    ran = (task for task in sweep.tasks if sweep.outcomes[task].status in ("finished", "failed"))
+    for store in {task.store for task in ran if given}:
+        with suppress(FlDpError), store.reachable():  # the runs matter more, and are stored
+            keep_warnings(store, given)
+    return sweep, status
+
+
+def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher) -> Sweep:
     loader = Loader()
     jobs = loader.load(setups)
     tuned = tune(jobs, loader, partial(_run, dispatcher=dispatcher))

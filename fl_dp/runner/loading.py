@@ -36,7 +36,7 @@ def schema_estimator(setup: Setup) -> PrivateSchema | None:
     cost = share * least, share * job.privacy.delta, job.mechanism.neighbours == "replace"
     seed = setup.source.split_seed
     if job.seed is None:
-        reading = {k: text for k, text in setup.params.items() if k.startswith("dataset")}
+        reading = {k: text for k, text in setup.identifying.items() if k.startswith("dataset")}
         seed = Secret.from_bytes(keyed(Store.at(setup.tracking.uri), reading, cost))
     return PrivateSchema(*cost, Streams(seed))
 
@@ -63,6 +63,14 @@ def _ignored_budget(setup: Setup) -> str:
     return "Where privacy.noise_multiplier is set, epsilon is ignored: read `ε spent`." * ignored
 
 
+def _squashed(model: Architecture) -> str:
+    last = getattr(model, "ends_in", "")
+    return last and (
+        f"The model ends in a {last}, but its outputs are taken as logits, so it will learn "
+        f"slowly and its probabilities will be wrong. Remove the last {last}."
+    )
+
+
 def _slower_engine(loaded: Loaded) -> str:
     """Why a job that left the choice open cannot have the fused kernels."""
     job, request = loaded.setup.job, loaded.request
@@ -71,7 +79,8 @@ def _slower_engine(loaded: Loaded) -> str:
     if request.cpu_engine == "opacus":
         return "  the tensor engine cannot follow the model, so it takes the slower opacus engine"
     if request.cpu_engine == "modules":
-        return "  the model is no plain stack of dense layers, so it takes the tensor engine"
+        why = "has its own loss" if loaded.setup.own_loss else "is no plain stack of dense layers"
+        return f"  the model {why}, so it takes the tensor engine"
     if request.cpu_engine != "lanes":
         return "  seed=null needs a cryptographic generator, and so the slower tensor engine"
     if "lanes" not in request.engines and request.device != "cpu" and gpus():
@@ -108,13 +117,16 @@ class Loader:
             for text in (s.job.mechanism.warning, _leak(s), _uncovered(s), _ignored_budget(s))
         )
         for warning in (*skipped, *of_jobs):
-            if warning not in self._warned:
-                self._warned.add(warning)
-                warn(warning)
+            self._warn_once(warning)
         for note in sorted({*map(_slower_engine, loaded.values())} - {"", *self._warned}):
             self._warned.add(note)
             say(note)
         return loaded
+
+    def _warn_once(self, warning: str) -> None:
+        if warning not in self._warned:
+            self._warned.add(warning)
+            warn(warning)
 
     def _read(self, setup: Setup) -> Dataset | UnavailableError:
         source, estimator = setup.source, schema_estimator(setup)
@@ -145,6 +157,7 @@ class Loader:
         job = setup.job
         if (model := (data, value_key(job.model))) not in self._models:
             self._models[model] = job.model.build(data.inputs, len(data.classes))
+            self._warn_once(_squashed(self._models[model]))
         if (key := (data, value_key(job.partition), job.nodes)) not in self._counts:
             self._counts[key] = job.partition.count(data, job.nodes)
             if about := job.partition.describe(data):

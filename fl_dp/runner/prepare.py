@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 
 from fl_dp import __version__
+from fl_dp.config.names import run_name, short_name, varied
 from fl_dp.config.setup import Setup
-from fl_dp.config.sweep import run_name, varied
 from fl_dp.config.tune import Trial
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, own_code
@@ -17,7 +17,14 @@ from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.stored import StoredJobs
 from fl_dp.runner.task import Outcome, Task
 from fl_dp.tracking.keys import GROUP_TAG, group_key
-from fl_dp.tracking.runs import CODE_TAG, FINGERPRINT_TAG, JOB_TAG, ROLE_TAG
+from fl_dp.tracking.runs import (
+    BASELINE_TAG,
+    CODE_TAG,
+    FINGERPRINT_TAG,
+    JOB_TAG,
+    METHOD_TAG,
+    ROLE_TAG,
+)
 from fl_dp.tracking.store import FORMAT, Store
 
 
@@ -28,6 +35,8 @@ class Sweep:
     data: dict[str, Dataset] = field(default_factory=dict)
     task_of: dict[Setup, Task] = field(default_factory=dict)
     outcomes: dict[Task, Outcome] = field(default_factory=dict)
+    idle: set[str] = field(default_factory=set)  # axes whose values made some jobs the same
+    renamed: dict[Task, dict[str, str]] = field(default_factory=dict)  # tags that old runs lack
 
 
 def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
@@ -35,6 +44,7 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
     sweep = Sweep(varied(list(loaded)))
     tasks: dict[tuple[Store, str], Task] = {}
     places = {}
+    firsts: dict[tuple[Store, str], Setup] = {}
     stored = {
         tracking: StoredJobs(Store.at(tracking.uri, str(tracking.experiment)))
         for tracking in dict.fromkeys(setup.tracking for setup in loaded)
@@ -44,12 +54,18 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
         identity, code = jobs.identify(setup, data)
         estimator = schema_estimator(setup)
         places[asked] = jobs.store, identity
-        if places[asked] in tasks:  # with partition=column, `nodes` makes no difference
+        first = firsts.setdefault(places[asked], asked)
+        sweep.idle |= asked.stands_for
+        if first is not asked:  # as for two copies of a file, or `nodes` with partition=column
+            sweep.idle |= {k for k in asked.axes if first.params.get(k) != asked.params.get(k)}
+            tags = tasks[places[asked]].tags
+            tags |= _names(setup, tags)
             continue
         earlier = jobs.runs[identity]
         task = Task(
             id=identity,
             name=run_name(setup, sweep.keys),
+            short_name=short_name(setup, sweep.keys),
             job=setup.job,
             data_key=digest(
                 setup.settings["dataset"],
@@ -59,6 +75,7 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
             ),
             settings=setup.settings,
             params=setup.params,
+            method=setup.shown["method"],
             tags={
                 JOB_TAG: identity,
                 **_tags(setup, data, code.digest, jobs.fingerprint(setup, data)),
@@ -82,6 +99,12 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
         earlier = runs[task.store][task.id]
         if len(earlier) == 1 and earlier[0].finished and not task.replaces:
             sweep.outcomes[task] = Outcome("skipped", earlier[0].id, earlier[0].metrics)
+            names = {key: task.tags.get(key, "") for key in (METHOD_TAG, BASELINE_TAG)}
+            stale = {
+                key: text for key, text in names.items() if earlier[0].tags.get(key, "") != text
+            }
+            if stale and any(names.values()):
+                sweep.renamed[task] = stale
     return sweep
 
 
@@ -91,6 +114,15 @@ def register(sweep: Sweep) -> None:
         with store.create().reachable():
             own = [task for task in sweep.tasks if task.store == store]
             store.add_to_plan((task.id, task.name) for task in own if ROLE_TAG not in task.tags)
+
+
+def _names(setup: Setup, so_far: dict[str, str]) -> dict[str, str]:
+    own = {METHOD_TAG: setup.methods, BASELINE_TAG: setup.baselines}
+    return {
+        tag: "\n".join(dict.fromkeys([*so_far.get(tag, "").splitlines(), *names]))
+        for tag, names in own.items()
+        if names
+    }
 
 
 def _code_of(source: type) -> list[str]:
@@ -109,6 +141,7 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         "privacy.guarantee": job.guarantee,
         "privacy.noise": "fresh" if job.seed is None else "seeded",
         **setup.tags,
+        **_names(setup, {}),
         **({ROLE_TAG: "trial"} if isinstance(setup.tune, Trial) else {}),
         **({CODE_TAG: code} if code else {}),
         **({"data.privileged": data.groups[data.privileged]} if data.groups else {}),

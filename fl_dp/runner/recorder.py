@@ -21,7 +21,7 @@ class Recorder:
     def __init__(self, task: Task, tags: dict[str, str]) -> None:
         self.task = task
         self.outcome: Outcome | None = None
-        self._log = RunLog(task.store, task.name, task.params, task.tags | tags)
+        self._log = RunLog(task.store, task.short_name, task.params, task.tags | tags)
         self._path, self._attempt = checkpoint_file(task.store, task.id), secrets.token_hex(8)
 
     def skip_if_finished(self) -> None:

@@ -27,7 +27,10 @@ class StoredJobs:
             self.runs[run.tags.get(JOB_TAG, "")].append(run)
         self._ids = {*self.runs, *(file.stem for file in store.state.glob("*.npz"))}
         self._codes = {run.tags.get(CODE_TAG) for run in stored}
-        self._fingerprints = {run.tags.get(FINGERPRINT_TAG, "") for run in stored}
+        self._fingerprints: dict[str, set[str]] = {}  # with the paths that each was read from
+        for run in stored:
+            paths = self._fingerprints.setdefault(run.tags.get(FINGERPRINT_TAG, ""), set())
+            paths.add(run.params.get("dataset.path", "null"))
         self._keyed: dict[str, str] = {}
         self._claimed: dict[str, str] = {}  # former ids, with the present id of their job
         self._digests: dict[object, Any] = {}
@@ -58,7 +61,8 @@ class StoredJobs:
         if former and former in self._codes:  # so that reports pool new seeds with the old
             code = code._replace(digest=former)
         if identity not in self._ids:
-            for old in former_ids(setup, data.fingerprint, former):
+            paths = sorted(self._fingerprints.get(data.fingerprint, ()))
+            for old in former_ids(setup, data.fingerprint, former, paths):
                 ours = old in self._ids and self._same_spending(old, setup, data)
                 if ours and self._claimed.setdefault(old, identity) == identity:
                     return old, code

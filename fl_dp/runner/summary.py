@@ -58,7 +58,8 @@ def _table(sweep: Sweep) -> pd.DataFrame:
     rows = []
     for task in sweep.tasks:
         outcome = sweep.outcomes[task]
-        row: dict[str, object] = {key: task.params.get(key, "null") for key in sweep.keys}
+        shown = task.params | {"method": task.method}
+        row: dict[str, object] = {key: shown.get(key, "null") for key in sweep.keys}
         row |= {
             name: outcome.metrics[key] for name, key in _COLUMNS.items() if key in outcome.metrics
         }
@@ -117,6 +118,8 @@ def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
 
 
 def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
+    if sweep.idle:
+        yield f"Jobs that differ only in {', '.join(sorted(sweep.idle))} are alike, and ran once."
     if "seeds" in shown:
         yield "Means ± 95% intervals over seeds. The report's also cover the held-out rows' chance."
     private = (task for task in sweep.tasks if task.tags["privacy.guarantee"] == "proved")
@@ -181,6 +184,6 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     for store in dict.fromkeys(task.store for task in sweep.tasks):
         default = store.uri == Store.at(None).uri
         where = "" if default else f" {shlex.quote(f'tracking.uri={store.shown}')}"
-        say(f"Curves:      {store.shown if store.served else f'python -m fl_dp ui{where}'}")
+        say(f"Curves:      python -m fl_dp ui{where}")
         say(f"Figures:     python -m fl_dp report {shlex.quote(store.experiment)}{where}")
     return 4 if refuted else int(bool(counts["failed"] or counts["unlogged"]))

@@ -14,10 +14,12 @@ from fl_dp.tracking.store import Store
 class Task:
     id: str
     name: str
+    short_name: str  # of its run
     job: Job
     data_key: str  # equal for tasks whose datasets are equal
     settings: dict[str, Any]
     params: dict[str, str]
+    method: str
     tags: dict[str, str]
     store: Store
     request: Request

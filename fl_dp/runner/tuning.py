@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fl_dp.accounting.composition import UNBOUNDED, Spending
+from fl_dp.config.names import run_name, varied
 from fl_dp.config.params import label
 from fl_dp.config.setup import Setup
-from fl_dp.config.sweep import run_name, varied
 from fl_dp.config.trials import Search, searches
 from fl_dp.config.tune import GridSearch
 from fl_dp.data.partitions import Column
@@ -68,6 +68,7 @@ def tune(
         winner = setup.vary(values)
         noise = "shared" if search.shares_noise else "independent"
         tags = {TUNED_TAG: " ".join(values), NOISE_TAG: noise}
+        winner = replace(winner, methods=setup.methods, baselines=setup.baselines)
         winner = replace(
             winner, job=replace(winner.job, tuning=spending), axes=setup.axes, tags=tags
         )

@@ -1,20 +1,52 @@
 """A finished run's stored model."""
 
 import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
 from fl_dp.errors import FlDpError
 from fl_dp.tracking.store import MODEL_FORMAT, Store, check_format
 
+Stored = tuple[dict[str, Any], dict[str, np.ndarray]]  # its description, and its weights by name
 
-def read_model(store: Store, run: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Its description, and its weights by name."""
+
+def brief_privacy(report: dict[str, Any]) -> dict[str, Any]:
+    """What a model keeps of privacy.json."""
+    delta = max(client["delta"] or 0 for client in report["clients"])
+    return {key: report[key] for key in ("epsilon", "unit", "guarantee", "noise")} | {
+        "delta": delta
+    }
+
+
+def read_model(store: Store, run: str) -> Stored:
     store.require_file()
     if (status := store.run(run).status) != "FINISHED":
         raise FlDpError(f"The run {run} has no model; its status is {status}.")
-    with store.artifact(run, "model") as folder, np.load(folder / "weights.npz") as arrays:
-        stored, state = json.loads((folder / "model.json").read_bytes()), dict(arrays)
-    check_format(stored["format"], f"The model of run {run}", MODEL_FORMAT)
+    with store.artifact(run, "model") as folder:
+        stored, state = read_folder(folder)
+    if "privacy" not in stored:
+        with suppress(FlDpError), store.artifact(run, "privacy.json") as file:
+            stored["privacy"] = brief_privacy(json.loads(file.read_bytes()))
+    return stored, state
+
+
+def read_folder(folder: Path) -> Stored:
+    """A run's `model` folder, or the folder of its artifacts."""
+    folder = folder / "model" if (folder / "model").is_dir() else folder
+    try:
+        with np.load(folder / "weights.npz") as arrays:
+            stored, state = json.loads((folder / "model.json").read_bytes()), dict(arrays)
+    except (OSError, ValueError, BadZipFile, EOFError) as error:
+        raise FlDpError(
+            f"{folder} holds no model, which is a run's model.json and weights.npz: {error}"
+        ) from error
+    check_format(stored["format"], f"The model in {folder}", MODEL_FORMAT)
+    if (folder / "module.pkl").exists():
+        stored["model"]["pickled"] = (folder / "module.pkl").read_bytes()
+    if "privacy" not in stored and (report := folder.parent / "privacy.json").exists():
+        stored["privacy"] = brief_privacy(json.loads(report.read_bytes()))
     return stored, state

@@ -12,6 +12,8 @@ VERDICT_TAG = "audit.verdict"
 ROLE_TAG = "job.role"
 TUNED_TAG = "tune.chosen"  # the settings that tuning chose, with spaces between
 NOISE_TAG = "tune.trial_noise"
+METHOD_TAG = "study.method"  # the named methods that make the job, a line for each
+BASELINE_TAG = "study.baseline"  # likewise
 
 
 @dataclass(frozen=True)

@@ -174,6 +174,10 @@ class Store:
         if self.run(run_id).status == "RUNNING":
             self.client.set_terminated(run_id, "KILLED")
 
+    def set_tags(self, run_id: str, tags: dict[str, str]) -> None:
+        for key, text in tags.items():
+            self.client.set_tag(run_id, key, text)
+
     def nest(self, children: Iterable[str], parent: str) -> None:
         """Fold runs under another in MLflow's UI."""
         for child in children:

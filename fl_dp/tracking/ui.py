@@ -6,15 +6,18 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
+from importlib.metadata import entry_points
 from tempfile import TemporaryFile
 
 from fl_dp.errors import FlDpError
 from fl_dp.terminal import say
+from fl_dp.tracking.app import LANDING
+from fl_dp.tracking.experiment import REPORTS, charts_link
 from fl_dp.tracking.store import Store, hide_passwords
 
 _HOST = "127.0.0.1"
-# Without these, the UI opens on its pages for language models.
-_CHARTS = "runs?workflowType=machine_learning&compareRunsMode=CHART"
+_MOST_LINKS = 20
 
 
 def serve(store: Store, port: int) -> None:
@@ -27,17 +30,20 @@ def serve(store: Store, port: int) -> None:
         ) from error
     command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     command += ["--workers", "1", "--uvicorn-opts", "--log-level warning"]
+    command += ["--app-name", "fl_dp"] * bool(entry_points(group="mlflow.app", name="fl_dp"))
+    places = links(store)
     environment = os.environ | {
+        LANDING: next(iter(places.values()), "#/"),
         "MLFLOW_BACKEND_STORE_URI": store.uri,  # here, a password is not in the process list
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_ENABLE_AI_GATEWAY": "false",
     }
-    say(f"Opening {store.shown} at http://{_HOST}:{port}; Ctrl-C stops it.")
+    say(f"Opening {store.shown}; Ctrl-C stops it.")
     with TemporaryFile("w+") as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         try:
             with suppress(KeyboardInterrupt):
-                _announce(store, port, server)
+                _announce(places, port, server)
                 if server.wait():
                     log.seek(0)
                     raise FlDpError(
@@ -48,15 +54,29 @@ def serve(store: Store, port: int) -> None:
             server.wait()
 
 
-def _announce(store: Store, port: int, server: subprocess.Popen) -> None:
-    """Once the server listens, link to each experiment's curves."""
+def links(store: Store) -> dict[str, str]:
+    """To each experiment's curves, the one with the latest run first."""
     with store.reachable():
-        experiments = store.client.search_experiments(max_results=20)
+        client, latest = store.client, {}
+        for found in client.search_experiments():
+            if found.name != REPORTS and (
+                runs := client.search_runs([found.experiment_id], max_results=1)
+            ):
+                latest[found.name] = runs[0].info.start_time
+    places = {}
+    for name in sorted(latest, key=lambda name: -latest[name])[:_MOST_LINKS]:
+        own = replace(store, experiment=name)
+        places[name] = f"#/experiments/{own.experiment_id}/runs?workflowType=machine_learning"
+        with suppress(FlDpError), own.reachable():  # a read-only store cannot save the view
+            places[name] = charts_link(own)
+    return places
+
+
+def _announce(places: dict[str, str], port: int, server: subprocess.Popen) -> None:
+    """Once the server listens."""
     while server.poll() is None:
         with suppress(OSError), socket.create_connection((_HOST, port)):
-            for found in experiments:
-                if found.name != "Default":
-                    page = f"http://{_HOST}:{port}/#/experiments/{found.experiment_id}/{_CHARTS}"
-                    say(f"  {found.name}: {page}")
+            for name, link in (places or {"no runs yet": ""}).items():
+                say(f"  {name}: http://{_HOST}:{port}/{link}")
             return
         time.sleep(0.2)

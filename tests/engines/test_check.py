@@ -48,7 +48,7 @@ class Repeating(CpuLanes):
     ],
 )
 def test_each_part_of_the_check_catches_its_fault(engine, part, cause):
-    data = check._synthetic(check._MLP)
+    data = check._synthetic(check._MLP.sizes[0], 2)
     part(CpuLanes(data, check._MLP))
     with pytest.raises(check.CheckFailed, match=cause):
         part(engine(data, check._MLP))
@@ -67,7 +67,7 @@ def test_the_command_checks_and_times_every_engine():
     done = command("check")
     rows = [line.split() for line in done.stdout.splitlines() if line.startswith(("cpu", "cuda"))]
     assert done.returncode == 0, done.stdout
-    assert [row[1] for row in rows] == ["lanes", "tensor", "opacus"] * (
+    assert [row[1] for row in rows] == ["lanes", "tensor", "modules", "opacus"] * (
         1 + torch.cuda.device_count()
     )
     assert all(int(row[2].replace(",", "")) > 0 and row[3] == "passed" for row in rows)

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from opacus.accountants import PRVAccountant
 from opacus.accountants.utils import get_noise_multiplier
 from scipy.special import expit
@@ -14,7 +15,6 @@ from fl_dp.config.sweep import plan_sweep
 from fl_dp.federated.job import Training
 from fl_dp.methods.dpsgd_flamby import DpSgdFlamby
 from fl_dp.models.custom import Custom
-from fl_dp.models.one_output import OneOutput
 from fl_dp.streams import Streams
 from tests.builders import budget, job, lane, synthetic
 from tests.engines.engines import OnHost
@@ -54,7 +54,7 @@ def test_flambys_noise_is_for_fewer_steps_than_it_takes_and_all_are_charged(rows
 
 
 def test_one_output_takes_the_steps_of_a_sigmoid_with_binary_cross_entropy():
-    data, model = synthetic(rows=20), Custom(OneOutput, {}).build(6, 2)
+    data, model = synthetic(rows=20), Custom(torch.nn.Linear, {"out_features": 1}).build(6, 2)
     start, rows = model.initial(Streams(0)), np.column_stack([data.train.features, np.ones(20)])
     gradients = (expit(rows @ start) - data.train.labels)[:, None] * rows
     clipped = np.minimum(1, 1.1 / np.linalg.norm(gradients, axis=1)) @ gradients

@@ -22,7 +22,9 @@ def losses(*settings):
 
 
 def task(job, seconds=0.0):
-    return Task("", "", job, "data", {}, {}, {}, None, job.request(job.model.build(6, 2)), seconds)
+    return Task(
+        "", "", "", job, "data", {}, {}, "", {}, None, job.request(job.model.build(6, 2)), seconds
+    )
 
 
 def test_a_cpu_packs_what_shares_its_draws_and_a_gpu_what_shares_a_model():

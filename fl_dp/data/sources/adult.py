@@ -8,7 +8,8 @@ from typing import IO, ClassVar
 import pandas as pd
 
 from fl_dp.data.download import Remote
-from fl_dp.data.source import Source
+from fl_dp.data.two_files import TwoFiles
+from fl_dp.errors import require
 
 COLUMNS = (
     *("age", "workclass", "fnlwgt", "education", "education_num", "marital_status", "occupation"),
@@ -19,7 +20,7 @@ _FILES = ("adult.data", "adult.test")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adult(Source):
+class Adult(TwoFiles):
     published: ClassVar = True
     readers: ClassVar = {"capital_gain": "log", "capital_loss": "log"}
     remote: ClassVar = Remote(
@@ -30,6 +31,8 @@ class Adult(Source):
     )
 
     def read(self) -> pd.DataFrame:
+        whole = self.test_path and not Path(str(self.path)).name.startswith(_FILES)
+        require(not whole, "dataset.path", self.path, "with dataset.test_path, name adult.data.")
         return self.remote.read(self.path, _parse)
 
 

@@ -14,15 +14,15 @@ import pandas as pd
 from fl_dp.data import cells
 from fl_dp.data.encoding import Block, Encoding
 from fl_dp.data.schema import Estimator, Schema
-from fl_dp.data.source import Source
 from fl_dp.data.stages import Chosen, Encoded, Raw
+from fl_dp.data.two_files import TwoFiles
 from fl_dp.errors import FlDpError, require
 
 _GROUPS, _CLIENTS = "groups", "clients"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arrays(Source):
+class Arrays(TwoFiles):
     """Every array but the inputs that has one value for each row is a column of its table."""
 
     inputs: str = "inputs"

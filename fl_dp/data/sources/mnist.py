@@ -13,6 +13,7 @@ import pandas as pd
 from fl_dp.data.download import Remote, read_each
 from fl_dp.data.sources.arrays import Arrays
 from fl_dp.data.splitting import as_given
+from fl_dp.errors import require
 
 _HOME = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 _FILES = {
@@ -35,6 +36,7 @@ class Mnist(Arrays):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_own_split()
+        require(not self.test_path, "dataset.test_path", self.test_path, "MNIST has its own.")
 
     def arrays(self) -> Mapping[str, np.ndarray]:
         images, labels, test_images, test_labels = read_each(self.remotes, self.path, _parse)

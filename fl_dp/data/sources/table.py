@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 
 from fl_dp.data.files import read_table, tidy
-from fl_dp.data.source import Source
+from fl_dp.data.two_files import TwoFiles
 from fl_dp.errors import require
 
 
 @dataclass(frozen=True, kw_only=True)
-class Table(Source):
+class Table(TwoFiles):
     encoding: str = "utf-8-sig"
     sheet: str | int | None = None
     frame: Any = None

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, vmap
+from torch.func import functional_call, grad, vmap
 from torch.linalg import vector_norm
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.models.adapters import RowLoss
 from fl_dp.models.anatomy import Anatomy, dropout_rate
 from fl_dp.models.losses import CrossEntropy
 from fl_dp.models.maps import map_of
@@ -135,8 +136,8 @@ class _Tapping(TorchFunctionMode):
 
 
 class ByRow:
-    def __init__(self, module: nn.Module, anatomy: Anatomy) -> None:
-        self._module, self._anatomy = module.train(), anatomy
+    def __init__(self, module: nn.Module, anatomy: Anatomy, loss: RowLoss | None) -> None:
+        self._module, self._anatomy, self._loss = module.train(), anatomy, loss
         self._trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._shared = {*anatomy.tapped, *(layer.bias for layer in anatomy.tapped.values())}
 
@@ -169,13 +170,20 @@ class ByRow:
         leaves = [*own.values(), *(tap for each in taps.values() for tap in each)]
         with torch.enable_grad():
             scores, inputs = vmap(over_rows, randomness="different")(shared, own, taps, masks, rows)
-        is_label = labels[..., None] == torch.arange(scores.shape[-1], device=labels.device)
-        slopes = CrossEntropy().slope(scores.detach(), is_label)
+        slopes = self._slopes(scores.detach(), labels)
         found = iter(torch.autograd.grad(scores, leaves, slopes, materialize_grads=True))
         by_name: dict[str, Gradients] = {
             n: WrittenOut(next(found).reshape(*sizes, -1)) for n in own
         }
         return by_name | dict(self._of_tapped(inputs, found))
+
+    def _slopes(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """The gradient of each row's loss in its scores."""
+        if self._loss is None:
+            classes = torch.arange(scores.shape[-1], device=labels.device)
+            return CrossEntropy().slope(scores, labels[..., None] == classes)
+        by_row = vmap(grad(self._loss), randomness="different")
+        return by_row(scores.flatten(0, 1)[:, None], labels.reshape(-1, 1)).view(scores.shape)
 
     def _of_tapped(
         self, inputs: dict[str, list[Tensor]], found: Iterator[Tensor]

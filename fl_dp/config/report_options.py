@@ -1,0 +1,53 @@
+"""What a user may choose about a report, in a study's file, from Python or by its flags."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from fl_dp.config.schema import construct
+from fl_dp.errors import FlDpError, require, suggest
+
+
+def _list(about: str) -> Any:
+    return field(default=(), metadata={"help": about})
+
+
+@dataclass(frozen=True)
+class ReportOptions:
+    best: str = field(default="f1", metadata={"help": "the metric that ranks the methods (f1)"})
+    by: tuple[str, ...] = _list("pick the best method in each cell, as in partition,epsilon")
+    limits: tuple[str, ...] = _list("admit only what is within a limit, as in 'epsilon<=3'")
+    frontier: tuple[str, ...] = _list("its two metrics, as in accuracy,equalized_odds_difference")
+    columns: tuple[str, ...] = _list("the metrics of the tables, as in accuracy,auc")
+    rows: tuple[str, ...] = _list("keep only some settings, as in epsilon=1,3")
+    figures: tuple[str, ...] = _list("the figures to draw, as in frontier,f1_by_epsilon")
+    pool_splits: bool = field(default=False, metadata={"help": "average over dataset.split_seed"})
+    out: str | None = field(default=None, metadata={"help": "the folder (reports/NAME)"})
+
+    def __post_init__(self) -> None:
+        pair = len(set(self.frontier)) == len(self.frontier) and len(self.frontier) in (0, 2)
+        require(pair, "frontier", ",".join(self.frontier), "name two different metrics.")
+        for text in self.rows:
+            require("=" in text, "rows", text, "write a setting and its values, as in epsilon=1,3.")
+
+
+def options_from(given: Mapping[str, Any]) -> ReportOptions:
+    """A list may be given as one text with commas, except `rows`, whose own text has them."""
+    known = {each.name: each.default for each in fields(ReportOptions)}
+    values: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in known:
+            raise FlDpError(f"report.{name}: there is no such option. {suggest(name, known)}")
+        items = _flat(value)
+        if isinstance(known[name], tuple):
+            texts = map(str, items)
+            parts = texts if name == "rows" else (p for text in texts for p in text.split(","))
+            values[name] = [part.strip() for part in parts]
+        else:
+            require(len(items) == 1, f"report.{name}", items, "give one value.")
+            values[name] = items[0]
+    return construct(ReportOptions, values, "report.")
+
+
+def _flat(value: Any) -> list[Any]:
+    return [each for item in value for each in _flat(item)] if isinstance(value, list) else [value]

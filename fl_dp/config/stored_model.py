@@ -1,0 +1,39 @@
+"""From a stored model's description back to its PyTorch module."""
+
+import pickle
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from fl_dp.config.schema import locate
+from fl_dp.data.encoding import Encoding
+from fl_dp.errors import FlDpError, first_line
+from fl_dp.models.adapters import Instance
+from fl_dp.models.custom import Custom, holding
+from fl_dp.models.dense import Network
+
+
+def custom_of(described: dict[str, Any], given: Any = None) -> Custom:
+    """`given` is a class or an instance, to be used in place of the stored one."""
+    if given is None and "pickled" in described:
+        try:
+            given = pickle.loads(described["pickled"])
+        except Exception as error:  # it may import anything
+            raise FlDpError(
+                f"The stored module cannot be rebuilt ({first_line(error)}). Give load_model one "
+                "of the same layers, as model=."
+            ) from error
+    if isinstance(given, nn.Module):
+        return Custom(Instance(given), {})
+    return Custom(locate("model", given or described["target"]), described["arguments"])
+
+
+def module_of(stored: dict[str, Any], state: dict[str, np.ndarray], given: Any = None) -> nn.Module:
+    """With its trained weights, in evaluation mode. It gives a score for each class."""
+    described, inputs = stored["model"], Encoding.from_json(stored["encoding"]).inputs
+    if "sizes" in described:
+        return holding(Network.described(described).module(), state, "The model").eval()
+    custom = custom_of(described, given)
+    module = custom.build(inputs, len(stored["classes"])).module()
+    return holding(module, state, custom.target).eval()

@@ -1,0 +1,32 @@
+"""Datasets that can take an official split, as a second file."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fl_dp.data.source import Source
+from fl_dp.data.stages import Raw
+from fl_dp.errors import FlDpError, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwoFiles(Source):
+    test_path: str | None = field(default=None, metadata={"neutral": True})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.test_path is not None:
+            self.require_own_split()
+            advice = "give the training rows' file, which is another, as dataset.path."
+            require(
+                self.path not in (None, self.test_path), "dataset.test_path", self.test_path, advice
+            )
+
+    def read_all(self) -> Raw:
+        train = self.read_with_inputs()
+        if self.test_path is None:
+            return train
+        other: Any = {"path": self.test_path, "test_path": None}
+        try:
+            return train.before(replace(self, **other).read_with_inputs())
+        except FlDpError as error:
+            raise FlDpError(str(error).replace("dataset.path=", "dataset.test_path=")) from error

@@ -1,0 +1,113 @@
+"""Users' models as they come: already built, with one logit, or with a loss of their own."""
+
+import hashlib
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fl_dp.identity import own_code, plain_values
+
+RowLoss = Callable[[Tensor, Tensor], Tensor]  # of one row's scores, (1, classes), and its label
+
+
+def state_digest(module: nn.Module) -> str:
+    digest = hashlib.sha256(repr(module).encode() if " at 0x" not in repr(module) else b"")
+    digest.update(plain_values({k: v for k, v in vars(module).items() if k[0] != "_"}).encode())
+    for name, value in module.state_dict().items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            digest.update(name.encode() + value.detach().cpu().double().numpy().tobytes())
+    digest.update(bytes(parameter.requires_grad for parameter in module.parameters()))
+    return digest.hexdigest()
+
+
+def name_of(part: Any) -> str:
+    """A class or function by its import path; an instance by its class and its numbers."""
+    if isinstance(part, Instance):
+        return part.name
+    if hasattr(part, "__qualname__"):
+        return f"{part.__module__}.{part.__qualname__}"
+    state = state_digest(part) if isinstance(part, nn.Module) else _of_callable(part)
+    return f"{type(part).__qualname__} instance {state[:12]}"
+
+
+def _of_callable(part: Any) -> str:
+    """Such as a `functools.partial`."""
+    held = getattr(part, "args", ()), getattr(part, "keywords", None), getattr(part, "__dict__", {})
+    return hashlib.sha256((repr(held) + "".join(loss_code(part))).encode()).hexdigest()
+
+
+def loss_code(loss: Any) -> list[str]:
+    """Its source, and the values that a function has closed over."""
+    loss = getattr(loss, "func", loss)
+    closed = [cell.cell_contents for cell in getattr(loss, "__closure__", None) or ()]
+    closed += getattr(loss, "__defaults__", None) or ()
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in closed]
+    named = loss if hasattr(loss, "__qualname__") else type(loss)
+    return [name_of(named), *own_code([named]), plain_values(values)]
+
+
+class Instance:
+    """Builds copies of a module as it was when it was given, so every seed starts from that."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = deepcopy(module).to("cpu", torch.float32).train()
+        self._module.zero_grad()
+        self.name = name_of(self._module)
+
+    def __call__(self) -> nn.Module:
+        return deepcopy(self._module)
+
+
+class TwoScores(nn.Module):
+    """A module with one logit, which is the positive class's score. The other's is 0."""
+
+    def __init__(self, inner: nn.Module, flat: bool) -> None:
+        super().__init__()
+        self.inner, self.flat = inner, flat  # whether it gives (rows,), and not (rows, 1)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return nn.functional.pad(self.inner(rows).reshape(-1, 1), (1, 0))
+
+
+def as_written(module: nn.Module) -> nn.Module:
+    return module.inner if isinstance(module, TwoScores) else module
+
+
+@dataclass(frozen=True)
+class OwnLoss:
+    """Shows a user's loss the module's own output. One logit comes with a label of its shape."""
+
+    function: Callable[[Tensor, Tensor], Tensor]
+    logit_shape: tuple[int, ...] | None
+
+    @classmethod
+    def of(cls, loss: Any, module: nn.Module) -> "OwnLoss":
+        function = loss() if isinstance(loss, type) else deepcopy(loss)
+        if getattr(function, "reduction", None) == "mean" and hasattr(function, "ignore_index"):
+            function.reduction = "sum"  # a mean over one row would cancel the class's weight
+        one_logit = isinstance(module, TwoScores)
+        return cls(function, ((1,) if module.flat else (1, 1)) if one_logit else None)
+
+    def __call__(self, scores: Tensor, label: Tensor) -> Tensor:
+        if self.logit_shape:
+            scores, label = (x.reshape(self.logit_shape) for x in (scores[:, 1], label.float()))
+        function = deepcopy(self.function)  # so that it remembers no row
+        if isinstance(function, nn.Module):
+            function.to(scores.device)
+        return function(scores, label).sum()
+
+
+def last_squashing(module: nn.Module, shape: tuple[int, ...]) -> str:
+    """ "softmax" or "sigmoid" if its outputs are probabilities already, and otherwise nothing."""
+    own = deepcopy(as_written(module)).eval()
+    outputs = own(3 * torch.randn(8, *shape))
+    if outputs.numel() > 8 and outputs.min() >= 0 and torch.allclose(outputs.sum(1), torch.ones(8)):
+        return "softmax"
+    step = outputs.grad_fn
+    while step and step.name().startswith(("Squeeze", "View", "UnsafeView", "Select", "Reshape")):
+        step = step.next_functions[0][0]
+    return "sigmoid" * bool(step and step.name().startswith("Sigmoid"))

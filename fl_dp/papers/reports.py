@@ -1,0 +1,61 @@
+"""Reports as users ask for them, each with its preset's own sections if it has any.
+
+What draws is imported only when a report is written, so that other commands start quickly.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fl_dp.config.design import Design
+from fl_dp.config.overrides import is_study
+from fl_dp.config.python import Settings, axes_from, tracking_from
+from fl_dp.config.report_options import ReportOptions
+from fl_dp.config.setup import Setup
+from fl_dp.reporting.choices import check_before_training
+from fl_dp.terminal import say
+from fl_dp.tracking.store import Store
+
+if TYPE_CHECKING:
+    from fl_dp.reporting.page import Report
+
+_SECTIONS = {
+    "amiri2022": ("amiri", "reproduce"),
+    "amiri2022_ablation": ("amiri", "reproduce"),
+    "pustozerova2023": ("pustozerova", "reproduce"),
+    "published": ("published", "beside"),
+    "remedies": ("remedies", "compare"),
+    "states": ("states", "by_group"),
+}
+_TRACKING = ("tracking.uri", "tracking.experiment", "experiment")
+
+
+def write(store: Store, options: ReportOptions) -> "Report":
+    from fl_dp.reporting.build import write_report
+
+    module, name = _SECTIONS.get(store.experiment, ("", ""))
+    paper = getattr(import_module(f"fl_dp.papers.{module}"), name) if module else None
+    return write_report(store, options, paper)
+
+
+def report_on(of: str | Path, settings: Iterable[Settings], more: Mapping[str, Any]) -> "Report":
+    """`of` is an experiment's name or a study's file, whose options those in `more` override."""
+    options = {key: value for key, value in more.items() if not key.startswith("tracking")}
+    tracking = {key: value for key, value in more.items() if key not in options}
+    study = isinstance(of, Path) or is_study(of)
+    design = Design.of(axes_from([of] * study, {"report": options}, sweeps=True))
+    stated = {key: values[0] for key, values in design.axes.items() if key in _TRACKING}
+    uri, name = tracking_from([stated, *settings], tracking, None if study else str(of))
+    return write(Store.at(uri, name), design.report)
+
+
+def check(design: Design, setups: Sequence[Setup]) -> None:
+    if design.writes_report:
+        paper = any(setup.tracking.experiment in _SECTIONS for setup in setups)
+        check_before_training(design.report, setups, paper)
+
+
+def after_sweep(design: Design, stores: Iterable[Store]) -> None:
+    for store in dict.fromkeys(stores) if design.writes_report else ():
+        say(f"Report:      {write(store, design.report).page}")

@@ -1,0 +1,134 @@
+"""A report's options, with each name looked up among the runs' metrics and settings."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fl_dp.config.params import read
+from fl_dp.config.report_options import ReportOptions
+from fl_dp.config.setup import Setup
+from fl_dp.errors import FlDpError, require, suggest
+from fl_dp.reporting.words import EPSILON, MEANINGS, ODDS, name_of
+
+FAMILIES = {
+    "utility": ("accuracy", "roc_auc", "f1", "precision", "recall"),
+    "fairness": (ODDS, "fairness/demographic_parity_difference", "fairness/dfba", "fairness/gei"),
+    "audit": (
+        *("audit/epsilon_lower", "audit/noise_ratio", "audit/pull_ratio"),
+        *("audit/auc", "audit/tpr_at_1pct_fpr", "audit/reference_tpr_at_1pct_fpr"),
+    ),
+}
+_FIGURES = (*FAMILIES, "convergence", "frontier", "clients")
+_LIMIT = re.compile(r"(.+?)\s*(<=|>=|≤|≥)\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)")
+
+
+class Limit(NamedTuple):
+    metric: str
+    at_most: bool
+    bound: float
+
+    @classmethod
+    def parse(cls, text: str, metrics: Collection[str]) -> "Limit":
+        if not (found := _LIMIT.fullmatch(text.strip())):
+            raise FlDpError(f"--limit {text!r}: write it as 'epsilon<=3' or 'recall>=0.4'.")
+        return cls(metric_named(found[1], metrics), found[2] in ("<=", "≤"), float(found[3]))
+
+    def allows(self, value: float) -> bool:
+        """An undefined value is within no limit."""
+        return value <= self.bound if self.at_most else value >= self.bound
+
+    def __str__(self) -> str:
+        name = "ε" if self.metric == EPSILON else name_of(self.metric)
+        return f"{name} {'≤' if self.at_most else '≥'} {self.bound:g}"
+
+
+@dataclass(frozen=True)
+class Choices:
+    best: str
+    frontier: tuple[str, str]  # on the y axis, and on the x axis
+    limits: tuple[Limit, ...]
+    by: tuple[str, ...]
+    columns: tuple[str, ...]
+    plots: tuple[tuple[str, str], ...]  # a metric or a family, and the setting to draw it against
+    figures: tuple[str, ...]  # the others that are wanted, by the start of their names
+
+    @classmethod
+    def of(
+        cls, options: ReportOptions, metrics: Collection[str], keys: Collection[str]
+    ) -> "Choices":
+        def named(names: Sequence[str]) -> tuple[str, ...]:
+            return tuple(dict.fromkeys(metric_named(name, metrics) for name in names))
+
+        (best,) = named([options.best])
+        other = ODDS if ODDS in metrics else EPSILON
+        usual = ("accuracy", best) if best.startswith(("fairness/", EPSILON)) else (best, other)
+        y, x, *_ = (*named(options.frontier), *usual)
+        by = [setting_named(name, keys, "by") for name in options.by]
+        by += sorted(key for key in keys if key.startswith("partition.") and "partition" in by)
+        plots = [
+            (what if what in FAMILIES else named([what])[0], setting_named(axis, keys, "figures"))
+            for what, _, axis in (name.partition("_by_") for name in options.figures)
+            if axis
+        ]
+        return cls(
+            best=best,
+            frontier=(x, y) if y == EPSILON else (y, x),
+            limits=tuple(Limit.parse(text, metrics) for text in options.limits),
+            by=tuple(dict.fromkeys(by)),
+            columns=named(options.columns),
+            plots=tuple(plots),
+            figures=tuple(name for name in options.figures if "_by_" not in name),
+        )
+
+    @property
+    def used(self) -> tuple[str, ...]:
+        """The metrics that choosing goes by."""
+        limited = (limit.metric for limit in self.limits)
+        return tuple(dict.fromkeys([self.best, *self.frontier, *limited]))
+
+
+def metric_named(name: str, metrics: Collection[str]) -> str:
+    """A metric, by its name with or without its family."""
+    # These need their family, since the short name is another metric's.
+    plain = [m for m in sorted(metrics) if not m.startswith(("validation/", "audit/auc"))]
+    short = {metric.split("/", 1)[-1]: metric for metric in plain}
+    short |= {"auc": "roc_auc"} if "roc_auc" in metrics else {}
+    if name not in metrics and name not in short:
+        raise FlDpError(f"These runs have no metric {name!r}. {suggest(name, short)}")
+    return name if name in metrics else short[name]
+
+
+def setting_named(name: str, keys: Collection[str], option: str) -> str:
+    """A setting, by its key or, where that is clear, without its section."""
+    found = [name] if name in keys else [key for key in keys if key.endswith(f".{name}")]
+    advice = f"give one of {', '.join(sorted(found))}." if found else suggest(name, sorted(keys))
+    require(len(found) == 1, option, name, f"that is no one setting of these runs. {advice}")
+    return found[0]
+
+
+def wanted_rows(options: ReportOptions, keys: Collection[str]) -> dict[str, list[object]]:
+    """The values that `rows` admits, by setting. A name may itself hold a comma."""
+    wanted = {}
+    for name, _, text in (each.partition("=") for each in options.rows):
+        parts = text.split(",")
+        spans = (",".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
+        wanted[setting_named(name.strip(), keys, "rows")] = [read(s.strip()) for s in spans]
+    return wanted
+
+
+def check_before_training(options: ReportOptions, setups: Sequence[Setup], paper: bool) -> None:
+    """As far as settings can tell. Users' metrics, and those of one group, are known only later."""
+    keys = {key for setup in setups for key, text in setup.shown.items() if text != "null"}
+    grouped = any(setup.params["dataset.protected"] != "null" for setup in setups)
+    metrics = {metric for metric in MEANINGS if grouped or not metric.startswith("fairness/")}
+    metrics -= {"fairness/accuracy", "fairness/roc_auc"}
+    named = [options.best, *options.frontier, *options.columns]
+    named += [re.split(r"\s*[<>≤≥]", limit.strip())[0] for limit in options.limits]
+    named += [name.partition("_by_")[0] for name in options.figures]
+    own = any(setup.names["metrics"] != "standard" or setup.retargeted for setup in setups)
+    metrics |= {name for name in named if own or "/" in name}
+    wanted_rows(options, keys)
+    for name in Choices.of(options, metrics, keys).figures:
+        advice = f"there is no such figure. {suggest(name, (*_FIGURES, 'METRIC_by_SETTING'))}"
+        require(paper or name.startswith(_FIGURES), "figures", name, advice)

@@ -1,0 +1,187 @@
+"""Tables as LaTeX that fits an article's text, and needs no package but booktabs.
+
+Widths are estimated from above, so no TeX is needed here. A table that is too wide first gets each
+interval below its mean, then wraps its text, and last goes on in further tabulars. Users' text
+stays text.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from fl_dp.reporting.tables import ASIDES, Column, Entry
+
+WIDTH = 345.0  # points, as is every length here
+_EM, _GAP = 8.5, 6.0  # of \footnotesize in a 10 pt article; between two columns
+_SMALLER = 0.94  # \scriptsize against that
+_LEAST_TEXT, _LONGEST_WORD = 62.0, 60.0
+_MOST_LINES = 42  # in one tabular, which cannot go on over a page
+_EMS = {
+    **dict.fromkeys("ijl.,:;'!|[] ", 0.34),
+    **dict.fromkeys("ftr()I-", 0.42),
+    **dict.fromkeys("acegosvxyz0123456789/*", 0.53),
+    **dict.fromkeys("bdhknpquεαδσλβρ", 0.6),
+    **dict.fromkeys("ABCDEFGHJKLNOPQRSTUVXYZmw=+−±≤≥<>×%&#_Δ", 0.85),
+}
+_MATHS = {"ε": "varepsilon", "Δ": "Delta", "α": "alpha", "β": "beta", "δ": "delta", "λ": "lambda"}
+_MATHS |= {"ρ": "rho", "σ": "sigma", "±": "pm", "≤": "le", "≥": "ge", "×": "times", "∞": "infty"}
+_ESCAPES = str.maketrans(
+    {
+        **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
+        **{symbol: f"{{{symbol}}}" for symbol in "[]*"},  # after \\, these would be its options
+        **{symbol: f"$\\{name}$" for symbol, name in _MATHS.items()},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "−": "$-$",
+    }
+)
+
+
+def _signed(text: str) -> str:
+    return re.sub(r"(?<![^ \[(])-(?=\d)", "−", " ".join(text.split()))
+
+
+def _width(text: str, bold: bool = False) -> float:
+    return _EM * (1.16 if bold else 1.0) * sum(_EMS.get(c, 1.05) for c in _signed(text))
+
+
+def _escaped(text: str) -> str:
+    return _signed(text).translate(_ESCAPES)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\s-]+-?", text) or [""]
+
+
+def _natural(column: Column, stacked: bool) -> float:
+    """The width at which no entry wraps, though the header may."""
+
+    def of(entry: Entry) -> float:
+        mean, interval = _width(entry.text, entry.bold), _width(entry.interval)
+        return max(mean, _SMALLER * interval) if stacked else mean + interval + 3 * bool(interval)
+
+    header = max(
+        min(_width(word), _LONGEST_WORD) for word in _words(f"{column.header} {column.group}")
+    )
+    return max([header, *map(of, column.entries)])
+
+
+def _least(column: Column) -> float:
+    natural = _natural(column, True)
+    return natural if column.numeric else min(natural, _LEAST_TEXT)
+
+
+def _total(widths: Sequence[float]) -> float:
+    return sum(widths) + _GAP * (len(widths) - 1) + 1
+
+
+def _widths(columns: Sequence[Column], stacked: bool) -> list[float]:
+    """Text columns share what is left, the longer ones taking more."""
+    natural = [_natural(column, stacked) for column in columns]
+    if _total(natural) <= WIDTH:
+        return natural
+    least = list(map(_least, columns))
+    wishes = [math.sqrt(own - low) for own, low in zip(natural, least, strict=True)]
+    spare = (WIDTH - _total(least)) / (sum(wishes) or 1)
+    return [
+        min(low + spare * wish, own) for low, wish, own in zip(least, wishes, natural, strict=True)
+    ]
+
+
+def _blocks(columns: list[Column]) -> Iterator[list[Column]]:
+    """Each begins with the columns that say what a row is, as far as they leave room."""
+    measured = (
+        any("." in e.text for e in c.entries) and any(e.interval for e in c.entries)
+        for c in columns
+    )
+    count = next((place for place, is_result in enumerate(measured) if is_result), 1)
+    keys = [c for c in columns[:count] if c.header not in ("seeds", "splits", "ε spent")]
+    while _total([_least(column) for column in keys]) > 0.7 * WIDTH:
+        keys.pop()
+    block: list[Column] = []
+    for column in columns:
+        if _total([_least(each) for each in (*block, column)]) > WIDTH and block:
+            yield block
+            block = list(keys)
+        block.append(column)
+    yield block
+
+
+def _boxed(text: str, width: float, place: str, align: str) -> str:
+    """A word that is too long for the box may break anywhere."""
+    if _width(text) <= width:
+        return _escaped(text)
+    words = (
+        _escaped(word)
+        if all(_width(part) <= width for part in _words(word)) and "--" not in word
+        else r"\allowbreak{}".join(c.translate(_ESCAPES) for c in word)
+        for word in text.split()
+    )
+    return rf"\parbox[{place}]{{{width:.1f}pt}}{{{align} \strut {' '.join(words)}\strut}}"
+
+
+def _cell(entry: Entry, column: Column, width: float, stacked: bool) -> str:
+    text = (
+        _escaped(entry.text) if column.numeric else _boxed(entry.text, width, "t", r"\raggedright")
+    )
+    text = rf"\textbf{{{text}}}" if entry.bold else text
+    if entry.interval and stacked:
+        below = rf"\scriptsize {_escaped(entry.interval)}"
+        return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{text}\\[-2pt]{below}\end{{tabular}}"
+    return f"{text} {_escaped(entry.interval)}".strip()
+
+
+def _head(columns: Sequence[Column], widths: Sequence[float]) -> list[str]:
+    lines, above, rules, first = [], [], [], 1
+    for group, pairs in groupby(zip(columns, widths, strict=True), lambda pair: pair[0].group):
+        own = [width for _, width in pairs]
+        text = _boxed(group, _total(own) - 1, "b", r"\centering")
+        above.append(rf"\multicolumn{{{len(own)}}}{{@{{}}c@{{}}}}{{{text}}}")
+        rules += [rf"\cmidrule(l){{{first}-{first + len(own) - 1}}}"] * bool(group)
+        first += len(own)
+    if rules:
+        lines += [" & ".join(above) + r" \\", "".join(rules)]
+    headers = (
+        _boxed(column.header, width, "b", r"\raggedleft" if column.numeric else r"\raggedright")
+        for column, width in zip(columns, widths, strict=True)
+    )
+    return [*lines, " & ".join(headers) + r" \\"]
+
+
+def _tabulars(columns: Sequence[Column]) -> Iterator[str]:
+    stacked = _total([_natural(column, False) for column in columns]) > WIDTH
+    widths = _widths(columns, stacked)
+    kinds = "".join("r" if column.numeric else "l" for column in columns)
+    top = [
+        rf"\begin{{tabular}}{{@{{}}{kinds}@{{}}}}",
+        r"\toprule",
+        *_head(columns, widths),
+        r"\midrule",
+    ]
+    pages: list[list[str]] = [[]]
+    used = 0
+    for row in zip(*(column.entries for column in columns), strict=True):
+        places = list(zip(row, columns, widths, strict=True))
+        lines = max(
+            max(math.ceil(_width(e.text) / w), 1 + bool(stacked and e.interval))
+            for e, _, w in places
+        )
+        if used and used + lines > _MOST_LINES:
+            pages, used = [*pages, []], 0
+        pages[-1].append(" & ".join(_cell(*place, stacked) for place in places) + r" \\")
+        used += lines
+    for rows in pages:
+        yield "\n".join([*top, *rows, r"\bottomrule", r"\end{tabular}"])
+
+
+def as_latex(columns: Sequence[Column]) -> str:
+    """For `\\input`, inside a table environment or outside one."""
+    kept = [column for column in columns if column.header not in ASIDES]
+    tabulars = [tabular for block in _blocks(kept) if block for tabular in _tabulars(block)]
+    body = "\n\n\\medskip\\noindent\n".join(tabulars)
+    return f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_GAP / 2:g}pt}}\\noindent\n{body}}}\n"

@@ -1,0 +1,79 @@
+"""What fl_dp keeps on an experiment itself: its sweeps' warnings, its charts and its report."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from fl_dp.tracking.store import Store
+
+REPORTS = "fl_dp reports"  # an experiment of its own, so that a study's runs are all jobs
+
+_WARNING = "mlflow.fl_dp.warning."  # the UI hides tags that start with "mlflow."
+_LONGEST = 2000
+_VIEW, _DESCRIPTION = "fl_dp", "mlflow.note.content"
+_CHARTS = {
+    "f1": "F1",
+    "roc_auc": "AUC",
+    "fairness/equalized_odds_difference": "Equalised-odds difference",
+    "privacy/epsilon": "ε spent",
+}
+
+
+def _tags(store: Store) -> dict[str, str]:
+    return store.client.get_experiment(store.experiment_id).tags
+
+
+def _set(store: Store, wanted: dict[str, str]) -> None:
+    present = _tags(store)
+    for key, text in wanted.items():
+        if present.get(key) != text:
+            store.client.set_experiment_tag(store.experiment_id, key, text)
+
+
+def keep_warnings(store: Store, texts: Iterable[str]) -> None:
+    _set(
+        store, {_WARNING + hashlib.sha256(t.encode()).hexdigest()[:12]: t[:_LONGEST] for t in texts}
+    )
+
+
+def kept_warnings(store: Store) -> list[str]:
+    return sorted(text for key, text in _tags(store).items() if key.startswith(_WARNING))
+
+
+def charts_link(store: Store) -> str:
+    """Save a view of every run's main curves, and give its place in the UI, from the # on."""
+    line = {"type": "LINE", "metricSectionId": _VIEW, "isGenerated": False, "deleted": False}
+    line |= {"xAxisKey": "step", "yAxisKey": "metric", "scaleType": "linear", "lineSmoothness": 0}
+    section = {"uuid": _VIEW, "name": "By round", "display": True, "isReordered": True}
+    view = {
+        "runsHiddenMode": "SHOW_ALL",
+        "isAccordionReordered": True,
+        "compareRunSections": [section | {"columns": 2, "cardHeight": 270}],
+        "compareRunCharts": [
+            line | {"uuid": key, "metricKey": key, "displayName": name}
+            for key, name in _CHARTS.items()
+        ],
+    }
+    _set(store, {f"mlflow.sharedViewState.{_VIEW}": json.dumps(view)})
+    query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={_VIEW}"
+    return f"#/experiments/{store.experiment_id}/runs?{query}"
+
+
+def attach_report(store: Store, page: Path) -> None:
+    """Store the page in place of the last one, and link to it from the experiment's description."""
+    shelf, client = replace(store, experiment=REPORTS).create(), store.client
+    if earlier := shelf.runs(f"tags.experiment_id = '{store.experiment_id}'"):
+        run = earlier[0].id
+    else:
+        tags = {"experiment_id": store.experiment_id}
+        run = client.create_run(shelf.experiment_id, None, tags, store.experiment).info.run_id
+    client.log_artifact(run, str(page))
+    client.set_terminated(run)
+    link = (
+        f"[Open the report](#/experiments/{shelf.experiment_id}/runs/{run}/artifacts/{page.name})"
+    )
+    lines = _tags(store).get(_DESCRIPTION, "").split("\n\n")
+    own = [line for line in lines if line and not line.startswith("[Open the report](")]
+    _set(store, {_DESCRIPTION: "\n\n".join([link, *own])})
