@@ -3,9 +3,7 @@
 import json
 from pathlib import Path
 
-from fl_dp.papers.known import PAPERS
-from fl_dp.reporting.build import write_report
-from fl_dp.tracking.store import Store
+import fl_dp
 
 
 def artifact(run_id, name):
@@ -18,4 +16,4 @@ def privacy_of(run_id):
 
 def report(name):
     """Write an experiment's report, as the command does, and return its folder."""
-    return write_report(Store.at(None, name), None, [], "accuracy", PAPERS.get(name)).parent
+    return fl_dp.report(name, best="accuracy").page.parent

@@ -43,7 +43,9 @@ def test_the_main_job_on_the_real_census():
 def test_help_shows_the_groups_and_loads_nothing_heavy():
     line = [sys.executable, "-X", "importtime", "-m", "fl_dp", "--help"]
     done = subprocess.run(line, capture_output=True, text=True)
-    assert "partition: column, dirichlet" in done.stdout and "-m epsilon=1,10,100" in done.stdout
+    assert (
+        "partition: auto, column, dirichlet" in done.stdout and "-m epsilon=1,10,100" in done.stdout
+    )
     assert not {"numpy", "torch", "mlflow"} & set(done.stderr.split())
 
 

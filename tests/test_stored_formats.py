@@ -13,7 +13,6 @@ import pandas as pd
 import pytest
 
 import fl_dp
-from fl_dp.reporting.build import write_report
 from fl_dp.runner.checkpoint import Checkpoint
 from fl_dp.tracking.store import Store
 
@@ -36,9 +35,7 @@ def test_runs_and_models_of_format_1_open():
         )
         found = fl_dp.load_model(run["run_id"]).predict_proba(rows.head(20))
         np.testing.assert_allclose(found, stored["probabilities"], atol=1e-5)
-    assert "fairness/tpr/<=50" in pd.read_csv(
-        write_report(Store.at(None), None, [], "f1").with_name("results.csv")
-    )
+    assert "fairness/tpr/<=50" in pd.read_csv(fl_dp.report().page.with_name("results.csv"))
     assert len(Checkpoint.load(Path("checkpoint.npz")).state.history) == 3
 
 

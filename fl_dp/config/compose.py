@@ -97,4 +97,4 @@ def _split(config: DictConfig) -> tuple[Tree, Tree]:
 
 def brief(error: Exception) -> str:
     """Hydra's message, without its list of search paths."""
-    return str(error).split("Config search path")[0].strip()
+    return str(error).split("Config search path")[0].strip().replace("\n\t", " ")

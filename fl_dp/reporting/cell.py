@@ -172,6 +172,8 @@ class Cell:
         return [flag for flag, applies in flags.items() if applies]
 
     def title(self, keys: Iterable[str]) -> str:
+        """For a reader. A partition is named with its α."""
+        keys = [each for key in keys for each in (key, *["partition.alpha"] * (key == "partition"))]
         return title(
             {key: self.settings[key] for key in keys if self.settings.get(key, "null") != "null"}
         )

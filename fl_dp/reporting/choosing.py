@@ -35,7 +35,7 @@ def choosing(study: Study, choices: Choices) -> Section:
         )
         draw = partial(draw_frontier, study, cells, kept, choices.frontier, by)
         section.parts.extend(
-            [f"{chosen_on(cells, best)} ({where})", Chart(f"frontier{suffix}", caption, draw)]
+            [f"On {where}: {chosen_on(cells, best)}", Chart(f"frontier{suffix}", caption, draw)]
         )
         section.parts.append(
             table(f"frontier{suffix}", f"The settings on the frontier ({where}).", kept)

@@ -74,11 +74,11 @@ def _in_words(pairs: dict[Cell, Cell], axes: list[str]) -> str:
         "roc_auc" if all(change(*pair, "roc_auc").count for pair in pairs.items()) else "accuracy"
     )
     found = {cell: change(cell, pairs[cell], metric) for cell in cells}
-    keys = varying(cells, axes) or ["epsilon"]
+    keys = [key for key in axes if key in ("method", *varying(cells, axes))] or ["epsilon"]
 
     def told(cell: Cell) -> str:
         flags = f" ({', '.join(cell.flags)})" * bool(cell.flags)
-        return f"{found[cell]} at {cell.title(keys)}{flags}"
+        return f"{found[cell]} for {cell.title(keys)}{flags}"
 
     opening = f"Against the same setting without DP, {name_of(metric)} changes by"
     ranked = sorted((cell for cell in cells if found[cell].count), key=lambda c: found[c].mean)

@@ -15,7 +15,7 @@ from fl_dp.reporting.tables import ASIDES, Column, Entry
 WIDTH = 345.0  # points, as is every length here
 _EM, _GAP = 8.5, 6.0  # of \footnotesize in a 10 pt article; between two columns
 _SMALLER = 0.94  # \scriptsize against that
-_LEAST_TEXT, _LONGEST_WORD = 62.0, 60.0
+_LEAST_TEXT, _LONGEST_WORD = 50.0, 60.0
 _MOST_LINES = 42  # in one tabular, which cannot go on over a page
 _EMS = {
     **dict.fromkeys("ijl.,:;'!|[] ", 0.34),
@@ -101,8 +101,8 @@ def _blocks(columns: list[Column]) -> Iterator[list[Column]]:
     )
     count = next((place for place, is_result in enumerate(measured) if is_result), 1)
     keys = [c for c in columns[:count] if c.header not in ("seeds", "splits", "ε spent")]
-    while _total([_least(column) for column in keys]) > 0.7 * WIDTH:
-        keys.pop()
+    while _total([_least(column) for column in keys]) > WIDTH - _LONGEST_WORD - 2 * _GAP:
+        keys.remove([key for key in keys if key.header != "note"][-1])  # such as a nominal ε
     block: list[Column] = []
     for column in columns:
         if _total([_least(each) for each in (*block, column)]) > WIDTH and block:

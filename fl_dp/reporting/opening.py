@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
-from fl_dp.config.params import label, read
+from fl_dp.config.params import read
 from fl_dp.config.setup import neutral_for
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.choices import FAMILIES
@@ -121,7 +121,7 @@ def _fixed(cells: Sequence[Cell]) -> str:
         if text not in (neutral.get(key), "{}", "none", "false")
         and not _SAID_ELSEWHERE.fullmatch(key)
     }
-    return label(dict(told))
+    return ", ".join(f"{key}={told[key]}" for key in sorted(told, key=lambda k: ("." in k, k)))
 
 
 def _seeds(study: Study) -> str:

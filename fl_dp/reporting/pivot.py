@@ -6,6 +6,7 @@ from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.choices import Choices
 from fl_dp.reporting.listing import interval_columns
 from fl_dp.reporting.parts import Table
+from fl_dp.reporting.ranking import judged
 from fl_dp.reporting.study import Study, about, in_order, of_place, split, varying
 from fl_dp.reporting.tables import estimates
 from fl_dp.reporting.words import EPSILON, name_of
@@ -62,7 +63,10 @@ def by_epsilon(
             won = (n for n, cell in enumerate(column) if cell and cell in winners)
             bold |= {(row, header) for row in won if metric == choices.best}
     caption = f"Every method by ε ({about(cells)})."
-    caption += " Bold marks each winner." * bool(bold)
+    on_validation = judged(own, choices.best) != choices.best
+    caption += f" Bold marks each winner{', as chosen on validation rows' * on_validation}." * bool(
+        bold
+    )
     if any(cell.baseline and not cell.private for cell in cells):
         caption += " A baseline without DP is the same under every ε."
     return Table(name, caption, frame, shown, frozenset(bold))

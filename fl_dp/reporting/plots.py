@@ -73,7 +73,7 @@ def new_figure(
     heights = []
     for count, labels in rows:
         lines = sum(math.ceil(len(label) / (_LETTERS - 7)) for label in labels)
-        panels = 2.6 if count == 1 else 1.85 * math.ceil(count / _ACROSS)
+        panels = 2.6 if count == 1 else 1.95 * math.ceil(count / _ACROSS)
         heights.append(panels + _LINE * math.ceil(lines / _legend_columns(labels)) + 0.1)
     title = textwrap.fill(title, _LETTERS)
     figure = Figure((WIDTH, sum(heights) + _LINE * len(title.splitlines())), layout="constrained")
@@ -106,7 +106,7 @@ def label_axes(axes: Axes, x: str, y: str, title: str = "") -> None:
     letters = _LETTERS // (spec.get_geometry()[1] if spec else 1) - 6
     lines = (textwrap.fill(line, letters) for line in title.splitlines())
     axes.set(xlabel=textwrap.fill(name_of(x), letters + 2), title="\n".join(lines))
-    axes.set_ylabel(textwrap.fill(name_of(y), 20))
+    axes.set_ylabel(textwrap.fill(name_of(y), 17))
 
 
 def keep_in_range(axes: Axes, x: str, y: str, y_span: tuple[float, float] | None = None) -> None:
@@ -185,9 +185,9 @@ def _places(axes: Axes, panel: Panel) -> dict[Any, float]:
         axes.set_xlim(-0.5, len(values) - 0.5)
         return {value: place for place, value in enumerate(values)}
     if all(isinstance(value, int) for value in values):
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
     else:
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     return {value: value for value in values}
 
 

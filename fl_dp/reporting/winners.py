@@ -41,9 +41,9 @@ def cell_keys(study: Study, cells: Sequence[Cell], choices: Choices) -> list[str
 
 def chosen_on(cells: Sequence[Cell], best: str) -> str:
     if judged([cell for cell in cells if not cell.baseline], best).startswith("validation/"):
-        return "These are chosen on validation rows, and scored on held-out rows."
+        return "Winners are chosen on validation rows, and scored on held-out rows."
     return (
-        "These had to be chosen on held-out rows, which flatters the winners. Set "
+        "Winners had to be chosen on held-out rows, which flatters them. Set "
         "dataset.validation_fraction=0.1 for all the runs to choose on other rows."
     )
 
@@ -70,7 +70,7 @@ def which_wins(study: Study, choices: Choices) -> list[Section]:
         contests = [contest(alike, choices) for alike in split(own, by)] if rest else []
         if contests:
             names = study.titles(own, rest)
-            section.findings.extend(_in_words(contests, by, names, choices, about(cells)))
+            section.findings.extend(_in_words(contests, by, names, choices, cells))
             section.parts.append(_winners(f"winners{suffix}", contests, by, names, cells, choices))
         if len(cells) > 1:
             winners = {each.winner for each in contests}
@@ -85,9 +85,13 @@ def _rule(choices: Choices) -> str:
 
 
 def _in_words(
-    contests: list[Contest], by: list[str], names: dict[Cell, str], choices: Choices, where: str
+    contests: list[Contest],
+    by: list[str],
+    names: dict[Cell, str],
+    choices: Choices,
+    cells: list[Cell],
 ) -> list[str]:
-    opening = f"The winner has {_rule(choices)} ({where})."
+    opening = f"The winner has {_rule(choices)} ({about(cells)}). {chosen_on(cells, choices.best)}"
     if len(contests) > _MOST_SENTENCES:
         wins = Counter(names[each.winner] for each in contests if each.winner).most_common(3)
         clear = sum(each.verdict == CLEAR for each in contests)
@@ -95,9 +99,13 @@ def _in_words(
         return [f"{opening} Of {len(contests):,} cells, {tally}. The lead is clear in {clear:,}."]
     sentences = []
     for place, winner, _, _, verdict in contests:
-        told = f"{names[winner]}, at {winner.estimate(choices.best)}" if winner else NOBODY
-        told += {CLEAR: ", clearly", UNCLEAR: ", but not clearly"}.get(verdict, "")
-        sentences.append(f"{place.title(by) or 'Overall'}: {told}.")
+        told = "no method is within the limits"
+        if winner:
+            told = f"{names[winner]} wins with {winner.estimate(choices.best)}"
+            told += {CLEAR: ", by a clear lead", UNCLEAR: ", but its lead is not clear"}.get(
+                verdict, ""
+            )
+        sentences.append(f"{f'At {place.title(by)}' if by else 'Overall'}, {told}.")
     return [opening, *sentences]
 
 

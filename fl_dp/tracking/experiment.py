@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +14,8 @@ REPORTS = "fl_dp reports"  # an experiment of its own, so that a study's runs ar
 _WARNING = "mlflow.fl_dp.warning."  # the UI hides tags that start with "mlflow."
 _LONGEST = 2000
 _VIEW, _DESCRIPTION = "fl_dp", "mlflow.note.content"
-_CHARTS = {
-    "f1": "F1",
-    "roc_auc": "AUC",
-    "fairness/equalized_odds_difference": "Equalised-odds difference",
-    "privacy/epsilon": "ε spent",
-}
+_EPSILON = "privacy/epsilon"
+_CHARTS = ("f1", "roc_auc", "fairness/equalized_odds_difference", _EPSILON)
 
 
 def _tags(store: Store) -> dict[str, str]:
@@ -47,13 +44,15 @@ def charts_link(store: Store) -> str:
     line = {"type": "LINE", "metricSectionId": _VIEW, "isGenerated": False, "deleted": False}
     line |= {"xAxisKey": "step", "yAxisKey": "metric", "scaleType": "linear", "lineSmoothness": 0}
     section = {"uuid": _VIEW, "name": "By round", "display": True, "isReordered": True}
+    spent = [run.metrics.get(_EPSILON, 0) for run in store.runs_so_far()]
+    most = max(filter(math.isfinite, spent), default=0) or 1  # infinity would flatten the rest
+    ranges = {_EPSILON: {"yMin": 0, "yMax": 1.05 * most}}
     view = {
         "runsHiddenMode": "SHOW_ALL",
         "isAccordionReordered": True,
-        "compareRunSections": [section | {"columns": 2, "cardHeight": 270}],
+        "compareRunSections": [section | {"columns": 2, "cardHeight": 240}],
         "compareRunCharts": [
-            line | {"uuid": key, "metricKey": key, "displayName": name}
-            for key, name in _CHARTS.items()
+            line | {"uuid": key, "metricKey": key, "range": ranges.get(key, {})} for key in _CHARTS
         ],
     }
     _set(store, {f"mlflow.sharedViewState.{_VIEW}": json.dumps(view)})

@@ -27,8 +27,6 @@ from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.fedprox import FedProx
 from fl_dp.methods.local import Local
 from fl_dp.models.dense import Mlp
-from fl_dp.reporting.build import write_report
-from fl_dp.tracking.store import Store
 from tests.builders import job, synthetic, trained
 
 DATA = synthetic(rows=3000)
@@ -122,7 +120,7 @@ def test_a_failed_audit_is_loud_in_the_terminal_the_status_and_the_report(small)
         assert done.returncode == 4 and "AUDIT FAILED: mechanism=quiet" in done.stderr
     verdicts = fl_dp.load_results().set_index("mechanism")["audit.verdict"]
     assert verdicts.to_dict() == {"dpsgd": "passed", "quiet": "failed"}
-    page = write_report(Store.at(None), Path("out"), ["epsilon<=10"], "f1").read_text("utf-8")
+    page = fl_dp.report(out="out", limits="epsilon<=10").page.read_text("utf-8")
     assert page.index("AUDIT FAILED") < page.index("What privacy costs")
     assert pd.read_csv("out/best.csv")["mechanism"].tolist() == ["dpsgd"]
 

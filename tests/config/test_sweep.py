@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fl_dp.config import params
 from fl_dp.config.compose import Composer
 from fl_dp.config.lists import decide_lists
-from fl_dp.config.names import run_name, varied
+from fl_dp.config.names import run_name, short_name, varied
 from fl_dp.config.overrides import for_hydra, parse
 from fl_dp.config.python import axes_from
 from fl_dp.config.sweep import plan_sweep
@@ -192,3 +192,32 @@ def test_baselines_are_added_once_for_each_seed_and_suit_the_mechanism():
 def test_a_presets_delta_is_below_one_over_the_census_rows(preset):
     ((delta,),) = set(values(f"experiment={preset} seed=0", "privacy.delta")) - {(None,)}
     assert delta * 198_773 < 1
+
+
+def test_one_node_is_centralised_even_where_a_column_names_the_clients():
+    line = "dataset=heart partition=column nodes=1,10"
+    keys = "partition", "nodes", "dataset.client_column"
+    assert values(line, *keys) == [("iid", 1, "hospital"), ("column", 10, "hospital")]
+
+
+@pytest.mark.parametrize(
+    ("line", "dropped"),
+    [
+        ("", "fnlwgt"),
+        ("dataset.drop=sex", '["sex","fnlwgt"]'),
+        ("dataset.drop=[FNLWGT,sex]", '["FNLWGT","sex"]'),
+        ("dataset.drop=sex dataset.features=[age,fnlwgt]", "sex"),
+        ("dataset.drop=[]", "[]"),
+    ],
+)
+def test_dropping_a_column_keeps_the_datasets_own_drops(line, dropped):
+    assert values(f"dataset=adult {line}", "dataset.drop") == [(dropped,)]
+
+
+@pytest.mark.parametrize("preset", ["amiri2022", "mitigations", "pustozerova2023 dataset=loan"])
+def test_the_start_of_a_short_name_tells_most_runs_apart(preset):
+    setups = plan(f"experiment={preset} seed=0,1")
+    names = [short_name(setup, varied(setups)) for setup in setups]
+    assert len(set(names)) == len(setups)
+    if preset == "amiri2022":
+        assert "ε=1 α=0.1 n=15 s0" in names and len({name[:22] for name in names}) == 40

@@ -15,9 +15,6 @@ from fl_dp.config.trials import searches
 from fl_dp.errors import FlDpError
 from fl_dp.extend import FedAvg
 from fl_dp.methods.rate_constraint import Parity
-from fl_dp.papers.known import PAPERS
-from fl_dp.reporting import build
-from fl_dp.tracking.store import Store
 from tests.builders import people
 
 pytestmark = pytest.mark.slow
@@ -79,7 +76,7 @@ def test_a_sweep_over_the_noise_multiplier_reads_epsilon_off_and_is_reported(sma
     own = runs.query("nodes == 3 and algorithm == 'fedavg' and mechanism == 'dpsgd'")
     assert own["epsilon"].isna().all() and list(own["privacy.noise_multiplier"]) == [1, 2]
     assert own["privacy/epsilon"].iloc[0] > 2 * own["privacy/epsilon"].iloc[1]
-    build.write_report(Store.at(None), Path("out"), ["epsilon<=100"], "f1")
+    fl_dp.report(out="out", limits="epsilon<=100")
     assert len(pd.read_csv("out/cost_of_privacy.csv")) == 6
     with pytest.raises(FlDpError, match="needs a budget"):
         sweep(*small, "privacy.noise_multiplier=1", "dataset.schema=private")
@@ -115,7 +112,7 @@ def test_the_presets_report_pairs_each_method_with_fedavg(small):
     narrow = "partition=iid", "epsilon=10", "seed=0,1", "tune=none", "algorithm=fedavg,scaffold"
     line = "dataset.train_rows=500", "dataset.test_rows=500", "rounds=2", "dataset=census"
     runs = sweep(*line, *narrow, "constraint=none,parity", "tracking.experiment=remedies")
-    build.write_report(Store.at(None, "remedies"), Path("out"), [], "f1", PAPERS["remedies"])
+    fl_dp.report("remedies", out="out")
     found = pd.read_csv("out/differences.csv").set_index("method")["roc_auc"]
     means = runs.groupby(["algorithm", "constraint"])["roc_auc"].mean()
     expected = means["fedavg", "parity"] - means["fedavg", "none"]

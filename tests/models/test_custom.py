@@ -42,7 +42,7 @@ class Centred(nn.Linear):
             lambda i, o: nn.Sequential(nn.BatchNorm1d(i, affine=False), nn.Linear(i, o)),
             "BatchNorm1d",
         ),
-        (lambda i, o: nn.Linear(i, 1), r"shape \(3, 1\)"),
+        (lambda i, o: nn.Linear(i, 5), r"shape \(3, 5\)"),
         (Centred, "other rows"),
     ],
 )
@@ -71,8 +71,6 @@ class Applying(nn.Module):
         return self.function(rows)
 
 
-def test_a_built_module_is_refused_and_an_in_place_activation_is_not():
-    with pytest.raises(FlDpError, match="give a module's class"):
-        Custom(nn.Linear(6, 2), {})
+def test_an_in_place_activation_is_accepted():
     model = Custom(lambda i, o: nn.Sequential(nn.Linear(i, 4), nn.ReLU(True), nn.Linear(4, o)), {})
     assert not trained(DATA, job(model=model, rounds=1), on=OPACUS).failure

@@ -11,7 +11,6 @@ import fl_dp
 from fl_dp.papers import amiri_claims, pustozerova, pustozerova_claims, pustozerova_figures
 from fl_dp.papers.amiri_scheme import FEDERATED
 from fl_dp.papers.grid import find_grid
-from fl_dp.papers.known import PAPERS
 from fl_dp.papers.power import Need, to_decide_all
 from fl_dp.papers.pustozerova_results import SGD, Results
 from fl_dp.papers.verdicts import (
@@ -32,7 +31,8 @@ from fl_dp.tracking.store import Store
     [
         ([0.30, 0.31, 0.32], "holds", "does not hold", "holds"),
         ([-0.30, -0.31, -0.32], "does not hold", "does not hold", "does not hold"),
-        ([-0.01, 0.0, 0.01], "inconclusive", "holds", "holds"),
+        ([-0.01, 0.0, 0.01], "inconclusive", "within the margin", "not contradicted"),
+        ([-0.4, -0.2, 0.0], "inconclusive", "inconclusive", "not contradicted"),
         ([0.5], "inconclusive", "inconclusive", "inconclusive"),
         ([math.nan] * 3, "inconclusive", "inconclusive", "inconclusive"),
         ([], "not run", "not run", "not run"),
@@ -50,6 +50,10 @@ def test_a_comparison_is_judged_by_its_interval(values, above_zero, near_zero, n
         (["holds", "holds"], "holds"),
         (["holds", "not run"], "inconclusive"),
         (["holds", "inconclusive", "does not hold"], "does not hold"),
+        (["holds", "within the margin", "not contradicted"], "holds"),
+        (["not contradicted"] * 2, "not contradicted"),
+        (["not contradicted", "not run"], "inconclusive"),
+        (["not contradicted", "inconclusive"], "inconclusive"),
         ([], "not run"),
     ],
 )
@@ -168,7 +172,7 @@ def test_utility_loss_is_held_against_the_claimed_range():
 
 def verdicts(name, monkeypatch):
     monkeypatch.setattr(build, "_MOST_BESIDE_A_PAPER", 0)
-    page = build.write_report(Store.at(None, name), Path("out"), [], "f1", PAPERS[name]).read_text()
+    page = fl_dp.report(name, out="out").page.read_text()
     claims = pd.read_csv("out/claims.csv")
     assert list(claims) == ["claim", "verdict", "evidence"]
     return page, claims.set_index("claim")["verdict"]

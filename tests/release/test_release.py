@@ -66,7 +66,9 @@ def test_finished_jobs_are_recognised_and_open(released):
 
 @pytest.mark.parametrize("line", FINISHED, ids=lambda line: line.removeprefix(TABLE))
 def test_the_same_settings_give_the_same_numbers(released, line):
-    result = run(line, "tracking.experiment=again")
+    its_engine = ["engine=opacus"] * ("model=custom" in line)
+    result = run(line, "tracking.experiment=again", *its_engine)
+    released["jobs"][line]["params"] |= dict(each.split("=") for each in its_engine)
     assert result["run_id"] != released["jobs"][line]["run_id"]
     assert_as_released(result, released["jobs"][line])
 
@@ -114,3 +116,14 @@ def test_a_released_program_gives_the_same_answers(released, stored):
     assert found.pop("predictions") == expected["predictions"]
     for key, values in found.items():
         np.testing.assert_allclose(values, expected[key], rtol=1e-4)
+
+
+def test_a_finished_job_is_recognised_by_a_copy_of_its_table_and_by_its_stored_settings(released):
+    line = FINISHED[0]
+    run_id = released["jobs"][line]["run_id"]
+    shutil.copy("people.csv", "copy.csv")
+    assert run(line, "dataset.path=copy.csv")["run_id"] == run_id
+    stored = Path("mlartifacts", run_id, "artifacts", "config.yaml")
+    assert fl_dp.run(stored)["run_id"].item() == run_id
+    spent = released["jobs"][line]["privacy"]["epsilon"]
+    assert fl_dp.load_model(run_id).epsilon == fl_dp.load_model(stored.parent).epsilon == spent

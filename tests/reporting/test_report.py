@@ -2,7 +2,6 @@ import csv
 import math
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,10 +11,13 @@ from scipy import stats
 import fl_dp
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting import build
-from fl_dp.reporting.choosing import Limit, best_within, frontier, metric_named
+from fl_dp.reporting.choices import Limit, metric_named
+from fl_dp.reporting.latex import as_latex
+from fl_dp.reporting.parts import Table
 from fl_dp.reporting.plots import Line, Panel, grid
+from fl_dp.reporting.ranking import best_within, frontier
 from fl_dp.reporting.study import Study, comparable
-from fl_dp.reporting.tables import write_latex
+from fl_dp.reporting.tables import columns_of
 from fl_dp.spreadsheet import write_csv
 from fl_dp.tracking.store import Store
 from tests.builders import people
@@ -27,8 +29,8 @@ def sweep(*settings):
     return fl_dp.sweep(*settings, n_jobs=1)
 
 
-def report(*limits):
-    return build.write_report(Store.at(None), Path("out"), limits, "f1").read_text()
+def report(*limits, figures="frontier"):
+    return fl_dp.report(out="out", limits=limits, figures=figures).page.read_text()
 
 
 @pytest.mark.slow
@@ -41,7 +43,7 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     sweep(*small, "training.l2=1", "training.lr=1e30")
     sweep(*small, "epsilon=1", "privacy.delta=1e-6", "audit=membership")
     Store.at(None).client.delete_run(runs["run_id"][0])
-    page = report("epsilon<=3")
+    page = report("epsilon<=3", figures=[])
 
     results = pd.read_csv("out/results.csv")
     assert list(results)[:4] == ["mechanism", "privacy.delta", "epsilon", "other settings"]
@@ -53,7 +55,10 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     )
     assert "it covers the seeds alone: audit/..., loss." in page
     gaps = pd.read_csv("out/gaps.csv").set_index("problem")
-    assert "diverged" in gaps["detail"]["failed"] and gaps["job"]["missing"] == runs["name"][0]
+    assert (
+        "diverged" in gaps["detail"]["failed"]
+        and gaps["job"]["missing"] == "mechanism=dpsgd epsilon=1 seed=0"
+    )
     assert set(pd.read_csv("out/best.csv")["epsilon"]) == {1}
     for name in (
         "utility_by_epsilon",
@@ -63,7 +68,7 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
         "frontier",
     ):
         assert Path(f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
-    assert page.count('src="data:image/png') == len(list(Path("out").glob("*.png"))) == 5
+    assert page.count('src="data:image/png') == len(list(Path("out").glob("*.png"))) == 7
     assert "spends privacy that ε does not count" in page and "://" not in page
     assert "fairness/tpr/<b>" in results and "<b>" not in page
 
@@ -80,7 +85,7 @@ def test_settings_that_changed_together_are_all_named_but_not_their_defaults(sma
 @pytest.mark.slow
 def test_users_text_stays_text_in_the_page(small):
     for name in ("<script>.csv", "$x_{.csv"):
-        people().to_csv(name, index=False)
+        people(seed=len(name)).to_csv(name, index=False)
         fl_dp.run(*small, {"dataset.path": name}, rounds=1)
     page = report()
     assert "&lt;script&gt;" in page and "<script" not in page
@@ -91,11 +96,10 @@ def test_users_text_stays_text_in_csv_and_latex():
         {"=name": ["=1+1", "-2", "@x", r"\input{a}_<b> 5%"], "n": [-1.5, 2, 3, math.nan]}
     )
     write_csv(table, Path("t.csv"))
-    write_latex(table, Path("t.tex"))
     rows = list(csv.reader(Path("t.csv").read_text().splitlines()))
     assert rows[:4] == [["'=name", "n"], ["'=1+1", "-1.5"], ["-2", "2.0"], ["'@x", "3.0"]]
     escaped = r"\textbackslash{}input\{a\}\_\textless{}b\textgreater{} 5\% & undefined \\"
-    assert escaped in Path("t.tex").read_text()
+    assert escaped in as_latex(columns_of(Table("t", "", table)))
 
 
 @pytest.mark.slow
@@ -117,10 +121,11 @@ def test_choosing_passes_over_one_class_models_and_nominal_budgets(small):
     assert {cell["mechanism"] for cell in by_client} == {"client_level", "clip_only"}
     (constant,) = [cell for cell in by_record if cell.one_class]
     assert constant.estimate(UNFAIR).mean == 0
-    assert constant not in frontier(by_record, "f1") + best_within(by_record, [], UNFAIR)
+    assert constant not in frontier(by_record, "f1", UNFAIR) + best_within(by_record, [], UNFAIR)
 
     limits = [
-        Limit.parse(text, study) for text in ("epsilon<=3", "equalized_odds_difference <= 0.9")
+        Limit.parse(text, study.metrics)
+        for text in ("epsilon<=3", "equalized_odds_difference <= 0.9")
     ]
     allowed = study.table.query(f"mechanism == 'dpsgd' and epsilon <= 3 and `{UNFAIR}` <= 0.9")
     chosen = [cell.estimate("f1").mean for cell in best_within(by_record, limits, "f1")]
@@ -133,24 +138,23 @@ def test_choosing_passes_over_one_class_models_and_nominal_budgets(small):
         for o in private
         if o is not c and all(map(float.__le__, map(float, costs[o]), map(float, costs[c])))
     }
-    assert set(frontier(private, "f1")) == set(private) - beaten != set(private)
+    assert set(frontier(private, "f1", UNFAIR)) == set(private) - beaten != set(private)
     with pytest.raises(fl_dp.FlDpError, match="Did you mean 'recall'"):
-        Limit.parse("recal>=1", study)
+        Limit.parse("recal>=1", study.metrics)
 
 
 def test_an_unknown_experiment_names_the_nearest(small):
     sweep(*small)
     with pytest.raises(fl_dp.FlDpError, match="Did you mean 'fl_dp'"):
-        build.write_report(Store.at(None, "fldp"), None, [], "f1")
+        fl_dp.report("fldp")
 
 
 def test_a_short_name_means_the_plain_metric_and_never_the_audits():
     metrics = ["audit/auc", "f1", "validation/f1", "fairness/gei", "validation/fairness/gei"]
-    study = SimpleNamespace(cells=[SimpleNamespace(metrics=[*metrics, "roc_auc"])])
     for name, meant in {"auc": "roc_auc", "gei": "fairness/gei", **{m: m for m in metrics}}.items():
-        assert metric_named(name, study) == meant
+        assert metric_named(name, [*metrics, "roc_auc"]) == meant
     with pytest.raises(fl_dp.FlDpError, match="no metric 'auc'"):
-        metric_named("auc", SimpleNamespace(cells=[SimpleNamespace(metrics=metrics)]))
+        metric_named("auc", metrics)
 
 
 @pytest.mark.slow
@@ -173,7 +177,7 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(small
     assert low - 0.15 < row["roc_auc low"] < low and high < row["roc_auc high"] < high + 0.15
     assert row["without DP, also"] == "l2=0"
     assert (
-        page.index("AUC changes by") < page.index("runs finished") and "baselines=true" not in page
+        page.index("AUC changes by") < page.index("table-results") and "baselines=true" not in page
     )
     assert f"{aucs(3).mean():.3f}±{stats.sem(aucs(3)) * stats.t.ppf(0.975, 2):.3f}" in printed
     assert "too small to judge: F (" in page and "too few held-out rows to judge: F (" in printed

@@ -73,3 +73,37 @@ class Silent(Partition):
 def test_parts_that_print_alike_are_not_taken_for_each_other(small):
     results = fl_dp.sweep(*small, partition={"_target_": Silent, "clients": [2, 5]}, n_jobs=1)
     assert results["nodes"].tolist() == [2, 5]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "line",
+    [
+        "mechanism=dpsgd epsilon=inf algorithm=fairfed",
+        "mechanism=client_level epsilon=inf",
+        "mechanism=input epsilon=inf",
+        "mechanism=output",
+        "mechanism=objective",
+    ],
+)
+def test_settings_that_change_nothing_make_one_job_and_really_change_nothing(small, capsys, line):
+    other = {"training.lr": 0.01, "training.batch_size": 7, "training.local_epochs": 2}
+    if "inf" in line:
+        other = {"privacy.clip_norm": 0.01, "privacy.delta": 0.01, "privacy.accountant": "rdp"}
+    first = fl_dp.run(*small, *line.split()).iloc[0]
+    assert fl_dp.run(*small, *line.split(), other)["run_id"].item() == first["run_id"]
+    afresh = fl_dp.run(*small, *line.split(), other, "tracking.experiment=afresh").iloc[0]
+    assert afresh["loss"] == first["loss"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "key"),
+    [
+        ("epsilon=inf privacy.clip_norm=1,2", "privacy.clip_norm"),
+        ("partition=column partition.column=site nodes=4,5", "nodes"),
+    ],
+)
+def test_jobs_that_are_run_as_one_are_announced(small, capsys, line, key):
+    assert len(ids(*small, *line.split())) == 1
+    assert f"differ only in {key} are alike" in capsys.readouterr().out

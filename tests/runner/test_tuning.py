@@ -13,7 +13,6 @@ from fl_dp.config.overrides import parse
 from fl_dp.config.sweep import plan_sweep
 from fl_dp.config.trials import searches
 from fl_dp.federated.run import Run
-from fl_dp.reporting.build import write_report
 from fl_dp.reporting.study import Study
 from fl_dp.tracking.store import Store
 from tests.builders import synthetic
@@ -70,7 +69,10 @@ def test_the_winner_on_the_validation_rows_is_run_for_each_seed(small, capsys):
 
     study = Study.load(store)
     assert (study.axes, study.never_started) == (["epsilon"], [])
-    assert "chosen on validation rows" in write_report(store, Path("out"), [], "f1").read_text()
+    assert (
+        "chosen on validation rows"
+        in fl_dp.report(store.experiment, out="out", figures="frontier").page.read_text()
+    )
     assert pd.read_csv("out/results.csv")["other settings"].str.extract(r"lr=(\S+)")[
         0
     ].tolist() == ["0.0001", "0.5"]

@@ -9,6 +9,7 @@ template: |
     python -m fl_dp -m partition=dirichlet partition.alpha=0.1,1 'seed=range(5)'
     python -m fl_dp -m experiment=amiri2022          a paper's grid; add --dry-run to list it
     python -m fl_dp dataset=table dataset.path=people.csv dataset.target=hired dataset.protected=sex
+    python -m fl_dp study.yaml                       a study's file, and then its report
     python -m fl_dp ui                               MLflow's UI on this store
     python -m fl_dp report NAME [--out DIR]          figures and tables of one experiment
     python -m fl_dp export RUN --out DIR             a model to hand over, with its privacy statement
@@ -21,7 +22,7 @@ template: |
 
     seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  baselines  rerun
     recipe=auto|fixed  training.lr .batch_size .local_epochs .local_steps .l2 .class_weights
-    training.average .optimizer=sgd|adam .momentum  model.hidden .activation=relu|tanh
+    training.loss .average .optimizer=sgd|adam .momentum  model.hidden .activation=relu|tanh
     algorithm.weighting=size|equal|noise .participation  constraint.slack  decision.slack
     privacy.delta .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT
     privacy.clipping=fixed|automatic|adaptive .noise_multiplier

@@ -1,0 +1,111 @@
+"""The report and MLflow's UI of the first paper's whole grid, on few rows, as a reader sees them."""
+
+import os
+import socket
+from contextlib import chdir
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import pytest
+
+import fl_dp
+from tests.browser import browser, resize
+from tests.builders import people
+from tests.processes import free_port, started, wait_until
+from tests.tex import faults
+
+pytestmark = pytest.mark.slow
+SEEDS = 6  # which makes more runs than the 100 that MLflow's UI loads by itself
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("reports")), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FL_DP_CACHE", os.path.abspath("cache"))
+        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
+        table = {"data": people(), "dataset": {"target": "hired", "protected": "sex"}}
+        axes = (
+            "algorithm=fedavg,fedprox",
+            "partition=iid,dirichlet",
+            "epsilon=1,3",
+            "baselines=true",
+        )
+        fl_dp.sweep(table, *axes, rounds=2, nodes=3, n_jobs=1)
+        quick = "rounds=2", "dataset.train_rows=1500", "dataset.test_rows=3000"
+        fl_dp.sweep("experiment=amiri2022", *quick, seed=range(SEEDS), n_jobs=1)
+        found = {
+            name: fl_dp.report(name, out=Path(name).resolve()) for name in ("fl_dp", "amiri2022")
+        }
+    return found
+
+
+def measure(page, selector, expression):
+    script = f"return [...document.querySelectorAll(arguments[0])].map(e => {expression})"
+    return page.execute_script(script, selector)
+
+
+@pytest.mark.parametrize("name", ["fl_dp", "amiri2022"])
+def test_the_page_reads_on_a_laptop_and_on_a_phone(reports, name):
+    report, right = reports[name], "e.getBoundingClientRect().right"
+    with browser(1280) as page:
+        page.get(report.page.as_uri())
+        assert measure(page, "h2", "e.innerText")[:2] == ["What was run", "What was found"]
+        headers = dict(measure(page, "#table-results th", f"[e.innerText, {right}]"))
+        fairness = "equalised-odds difference", "demographic-parity difference", "DFBA", "GEI"
+        assert max(headers[each] for each in fairness) <= measure(page, "#table-results", right)[0]
+        linked = {Path(unquote(urlparse(url).path)) for url in measure(page, "figure a", "e.href")}
+        assert linked == set(report.page.parent.iterdir()) - {report.page}
+
+        resize(page, 390)
+        assert measure(page, "html", "e.scrollWidth") == [390]
+        verdicts = "#table-claims td" if name == "amiri2022" else "#table-winners td"
+        sizes = measure(page, verdicts, f"[{right}, parseFloat(getComputedStyle(e).fontSize)]")
+        assert sizes and all(end <= 390 and pixels >= 13 for end, pixels in sizes)
+        widths = measure(page, "img", "e.getBoundingClientRect().width")
+    for figure, width in zip(report.figures.values(), widths, strict=True):
+        texts = figure.findobj(lambda each: hasattr(each, "get_text") and each.get_text())
+        least = min(text.get_fontsize() for text in texts)
+        assert least * width / (72 * figure.get_figwidth()) >= 9
+
+
+@pytest.mark.parametrize("name", ["fl_dp", "amiri2022"])
+def test_every_table_compiles_and_fits_an_article(reports, name):
+    files = list(reports[name].page.parent.glob("*.tex"))
+    assert len(files) == len(reports[name].tables) and faults(*files) == []
+
+
+def test_a_papers_report_cites_it_and_no_interval_that_spans_zero_holds(reports):
+    report = reports["amiri2022"]
+    opening = report.page.read_text().partition("What was found</h2>")[2].partition("<h2")[0]
+    claims = report.tables["claims"].set_index("claim")["verdict"][:11]
+    assert "doi:10.1109/DSN-W54100.2022.00018" in opening
+    assert all(
+        f"{verdict}: {count} (" in opening for verdict, count in claims.value_counts().items()
+    )
+    compared = report.tables["claim_comparisons"]
+    ends = compared["value"].str.extract(r"\[(\S+), (\S+)\]").astype(float)
+    spanning = set(compared["verdict"][(ends[0] < 0) & (ends[1] > 0)])
+    assert "not contradicted" in spanning and "holds" not in spanning
+
+
+def test_the_uis_bare_address_opens_on_every_runs_curves_and_leads_to_the_report(reports):
+    store, port = reports["fl_dp"].page.parents[1] / "mlflow.db", free_port()
+    with (
+        browser() as page,
+        started("fl_dp", "ui", "--port", port, f"tracking.uri=sqlite:///{store}"),
+    ):
+        wait_until(lambda: socket.create_connection(("127.0.0.1", port)).close() or True)
+        page.get(f"http://127.0.0.1:{port}")
+        names = "new Set((e.data ?? []).map(line => line.uuid)).size"
+        wait_until(lambda: measure(page, ".js-plotly-plot", names)[:4] == [20 * SEEDS] * 4)
+        assert measure(page, "h4", "e.innerText")[1:5] == [
+            *("f1", "roc_auc", "fairness/equalized_odds_difference", "privacy/epsilon")
+        ]
+        page.get(page.find_element("link text", "Open the report").get_attribute("href"))
+        wait_until(lambda: page.find_elements("css selector", "iframe"))
+        page.switch_to.frame(0)
+        wait_until(lambda: measure(page, "h1", "e.innerText") == ["amiri2022"])
+
+        page.get(f"http://127.0.0.1:{port}/#/experiments")
+        wait_until(lambda: page.find_elements("link text", "fl_dp"))[0].click()
+        wait_until(lambda: "matching runs" in page.find_element("tag name", "body").text)
