@@ -113,7 +113,10 @@ class Cell:
         unnamed = {key: text for key, text in self.settings.items() if key != "method"}
         found = self.rows.bootstrap.deviations(models, int(digest(unnamed), 16))
         scale = math.sqrt(max(1 / len(set(self.splits)), self["dataset.test_fraction"] or 0))
-        return {metric: (scale * moves).astype(np.float32) for metric, moves in found.items()}
+        found = (
+            {m: scale * each.mean(axis=0) for m, each in found.items()} if self.by_split else found
+        )
+        return {metric: moves.astype(np.float32) for metric, moves in found.items()}
 
     def covers_rows(self, metric: str) -> bool:
         return metric in self._deviations

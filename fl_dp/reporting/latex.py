@@ -14,6 +14,7 @@ from fl_dp.reporting.tables import ASIDES, Column, Entry
 
 WIDTH = 345.0  # points, as is every length here
 _EM, _GAP = 8.5, 6.0  # of \footnotesize in a 10 pt article; between two columns
+_SLACK = 4.0  # for a space after the table
 _SMALLER = 0.94  # \scriptsize against that
 _LEAST_TEXT, _LONGEST_WORD = 50.0, 60.0
 _MOST_LINES = 42  # in one tabular, which cannot go on over a page
@@ -77,7 +78,7 @@ def _least(column: Column) -> float:
 
 
 def _total(widths: Sequence[float]) -> float:
-    return sum(widths) + _GAP * (len(widths) - 1) + 1
+    return sum(widths) + _GAP * (len(widths) - 1) + _SLACK
 
 
 def _widths(columns: Sequence[Column], stacked: bool) -> list[float]:
@@ -129,7 +130,7 @@ def _cell(entry: Entry, column: Column, width: float, stacked: bool) -> str:
     text = (
         _escaped(entry.text) if column.numeric else _boxed(entry.text, width, "t", r"\raggedright")
     )
-    text = rf"\textbf{{{text}}}" if entry.bold else text
+    text = rf"\textbf{{{text}}}" if entry.bold and column.numeric else text
     if entry.interval and stacked:
         below = rf"\scriptsize {_escaped(entry.interval)}"
         return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{text}\\[-2pt]{below}\end{{tabular}}"
@@ -140,7 +141,7 @@ def _head(columns: Sequence[Column], widths: Sequence[float]) -> list[str]:
     lines, above, rules, first = [], [], [], 1
     for group, pairs in groupby(zip(columns, widths, strict=True), lambda pair: pair[0].group):
         own = [width for _, width in pairs]
-        text = _boxed(group, _total(own) - 1, "b", r"\centering")
+        text = _boxed(group, _total(own) - _SLACK, "b", r"\centering")
         above.append(rf"\multicolumn{{{len(own)}}}{{@{{}}c@{{}}}}{{{text}}}")
         rules += [rf"\cmidrule(l){{{first}-{first + len(own) - 1}}}"] * bool(group)
         first += len(own)
@@ -184,4 +185,4 @@ def as_latex(columns: Sequence[Column]) -> str:
     kept = [column for column in columns if column.header not in ASIDES]
     tabulars = [tabular for block in _blocks(kept) if block for tabular in _tabulars(block)]
     body = "\n\n\\medskip\\noindent\n".join(tabulars)
-    return f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_GAP / 2:g}pt}}\\noindent\n{body}}}\n"
+    return f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_GAP / 2:g}pt}}\\noindent\n{body}}}%\n"

@@ -8,7 +8,7 @@ import fl_dp
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.data.sources.table import Table
 from fl_dp.streams import Streams
-from tests.stored import report
+from tests.stored import privacy_of, report
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +59,11 @@ def test_without_logged_counts_only_the_sizes_are_drawn(small):
     assert "dataset.log_counts=true" in Path("reports/fl_dp/index.html").read_text()
 
 
-def test_a_clients_number_cannot_be_taken_for_its_name(small):
-    fl_dp.run(*small, "partition=column", "partition.column=site")
-    assert list(reported().index) == ["no. 0", "no. 1", "no. 2"]
+def test_clients_are_named_unless_epsilon_protects_them_whole(small):
+    by_site = "partition=column", "partition.column=site"
+    runs = fl_dp.sweep(*small, *by_site, "mechanism=dpsgd,client_level", n_jobs=1)
+    by_row, whole = (
+        [each["name"] for each in privacy_of(run)["clients"]] for run in runs["run_id"]
+    )
+    assert list(reported().index) == by_row == ["north", "south", "São Paulo"]
+    assert whole == ["0", "1"]

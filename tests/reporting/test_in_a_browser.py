@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlparse
 
 import pytest
+from matplotlib.text import Text
 
 import fl_dp
 from tests.browser import browser, resize
@@ -63,7 +64,7 @@ def test_the_page_reads_on_a_laptop_and_on_a_phone(reports, name):
         assert sizes and all(end <= 390 and pixels >= 13 for end, pixels in sizes)
         widths = measure(page, "img", "e.getBoundingClientRect().width")
     for figure, width in zip(report.figures.values(), widths, strict=True):
-        texts = figure.findobj(lambda each: hasattr(each, "get_text") and each.get_text())
+        texts = figure.findobj(lambda each: isinstance(each, Text) and each.get_text())
         least = min(text.get_fontsize() for text in texts)
         assert least * width / (72 * figure.get_figwidth()) >= 9
 
@@ -98,7 +99,7 @@ def test_the_uis_bare_address_opens_on_every_runs_curves_and_leads_to_the_report
         page.get(f"http://127.0.0.1:{port}")
         names = "new Set((e.data ?? []).map(line => line.uuid)).size"
         wait_until(lambda: measure(page, ".js-plotly-plot", names)[:4] == [20 * SEEDS] * 4)
-        assert measure(page, "h4", "e.innerText")[1:5] == [
+        assert measure(page, "h4", "e.innerText")[:4] == [
             *("f1", "roc_auc", "fairness/equalized_odds_difference", "privacy/epsilon")
         ]
         page.get(page.find_element("link text", "Open the report").get_attribute("href"))

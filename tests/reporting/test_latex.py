@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from fl_dp.evaluation.intervals import Estimate
@@ -34,7 +34,7 @@ def tables(draw):
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
+@settings(max_examples=30, phases=[Phase.generate])
 @given(tables())
 def test_any_table_compiles_and_fits(table):
     Path("table.tex").write_text(as_latex(columns_of(table)) + "text", encoding="utf-8")

@@ -49,8 +49,8 @@ def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(
     assert first.lines[-1].get_ydata() == pytest.approx([level, level])
 
     def leads(*methods):
-        rows = [f"method={','.join(methods)}", "partition=iid"]
-        found = fl_dp.report(best="accuracy", rows=rows, figures="frontier").tables["winners"]
+        rows = [f"method={','.join(methods)}", "partition=iid", "epsilon=3"]
+        found = fl_dp.report(best="auc", rows=rows, figures="frontier").tables["winners"]
         return set(found["lead"])
 
     assert (leads("Walk", "Crawl"), leads("Walk", "Trot", "Crawl")) == ({"clear"}, {"not clear"})
