@@ -5,7 +5,7 @@ FL_DP := $(BIN)/python -m fl_dp
 READY := $(VENV)/.ready
 
 .DEFAULT_GOAL := help
-.PHONY: help install sweep ui test test-quick test-gpu lint papers bench bench-sweeps bench-peers wheel-check lock
+.PHONY: help install sweep ui test test-quick test-lowest test-gpu lint papers bench bench-sweeps bench-peers wheel-check lock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -34,6 +34,12 @@ test: install ## Run the tests; FL_DP_DATA=DIR adds those on the public datasets
 
 test-quick: install ## Run the tests that are not marked slow
 	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+test-lowest: ## Run the quick tests with the lowest versions that pyproject.toml allows
+	$(PYTHON) -m venv $(VENV)/lowest
+	$(PYTHON) scripts/lowest.py > $(VENV)/lowest/constraints.txt
+	$(VENV)/lowest/bin/python -m pip install --quiet --constraint $(VENV)/lowest/constraints.txt --editable '.[dev]'
+	NUMBA_CACHE_DIR=$(abspath $(VENV))/lowest/numba $(VENV)/lowest/bin/python -m pytest -m 'not slow' $(ARGS)
 
 test-gpu: install ## On a GPU: its tests, the check, the main sweep and the benchmark
 	PYTHON=$(abspath $(BIN))/python scripts/gpu.sh $(ARGS)

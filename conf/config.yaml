@@ -80,4 +80,5 @@ hydra:
     name: fl_dp
     chdir: false
   sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}  # two sweeps may start in one second
     subdir: .

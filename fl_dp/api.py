@@ -11,7 +11,7 @@ from fl_dp.config.params import read
 from fl_dp.config.python import Settings, axes_from
 from fl_dp.config.setup import Setup
 from fl_dp.config.sweep import plan_sweep
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.papers import reports
 from fl_dp.reporting.results import table_of
 from fl_dp.runner.dispatch import Cores
@@ -73,8 +73,8 @@ def _run(design: Design, setups: list[Setup], n_jobs: int) -> pd.DataFrame:
         return pd.DataFrame([{key: read(text) for key, text in own.items()} for own in planned])
     done, _ = execute(setups, Cores(n_jobs))
     outcomes = [(task.store, done.outcomes[task]) for task in done.tasks]
-    if unlogged := [outcome.reason for _, outcome in outcomes if outcome.status == "unlogged"]:
-        raise FlDpError(f"Results could not be stored ({unlogged[0]}). Call again to go on.")
+    for reason in (outcome.stopped for _, outcome in outcomes if outcome.stopped):
+        raise StoppedError(f"A job has no result, since {reason}. Call again to go on.")
     reports.after_sweep(design, (task.store for task in done.tasks))
     results = table_of([store.run(outcome.run_id) for store, outcome in outcomes])
     store = done.tasks[0].store

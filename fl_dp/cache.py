@@ -24,3 +24,13 @@ def remembered(name: str, compute: Callable[[], Any]) -> Any:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps({"value": value}))
     return value
+
+
+def compiled(function: Callable, **options: Any) -> Any:
+    """By Numba, and kept on disk where that has a folder that it can write to."""
+    from numba import njit
+
+    try:
+        return njit(cache=True, **options)(function)
+    except RuntimeError:
+        return njit(**options)(function)

@@ -13,7 +13,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fl_dp.errors import FlDpError, UnavailableError
+from fl_dp.errors import FlDpError, StoppedError, UnavailableError
 from fl_dp.terminal import say, show_fallbacks_plainly
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def main() -> None:
             _sweep(arguments)
     except FlDpError as error:
         print(f"Error: {error}", file=sys.stderr)
-        sys.exit(3 if isinstance(error, UnavailableError) else 2)
+        sys.exit({StoppedError: 1, UnavailableError: 3}.get(type(error), 2))
     except KeyboardInterrupt:
         print("\nInterrupted. Run the same command to go on.", file=sys.stderr)
         sys.exit(130)
@@ -61,11 +61,11 @@ def _sweep(arguments: list[str]) -> None:
 
 def _run_one_pack(config: Any) -> object:
     """Hydra's task function. Only launchers other than ours call it."""
-    from fl_dp.runner.clusters import run_pack_file
+    from fl_dp.runner.pack_files import run_pack_file
 
     if "pack" not in config:
         raise FlDpError("fl_dp needs its own sweeper or its own launcher; leave one as it is.")
-    return run_pack_file(config.pack)
+    return run_pack_file(Path(bytes.fromhex(config.pack).decode()))
 
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, "Store"]:

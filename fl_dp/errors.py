@@ -12,6 +12,10 @@ class UnavailableError(FlDpError):
     """A dataset can be neither downloaded nor read from `dataset.path`."""
 
 
+class StoppedError(FlDpError):
+    """The machine stopped the work, by a full disk or a killed worker. No setting is at fault."""
+
+
 class FallbackWarning(RuntimeWarning):
     """A faster way has failed, and a slower one that gives the same results is taken."""
 

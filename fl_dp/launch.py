@@ -13,10 +13,12 @@ from fl_dp.config.command import completed, typed_axes
 from fl_dp.config.compose import Composer
 from fl_dp.config.design import Design
 from fl_dp.config.names import run_name, varied
+from fl_dp.config.objective import direction_of, with_objective
 from fl_dp.config.overrides import parse
 from fl_dp.config.setup import Setup
 from fl_dp.config.sweep import plan_sweep
 from fl_dp.config.trials import searches
+from fl_dp.errors import require
 from fl_dp.papers import reports
 from fl_dp.terminal import say
 
@@ -32,10 +34,20 @@ def sweep(loader: Any, config: Any, launcher: Any, arguments: list[str]) -> None
 
 def launch(loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]]) -> list[Any]:
     """For jobs that another sweeper has expanded."""
-    composer, designs = Composer(loader), [Design.of(parse(job)) for job in jobs]
-    setups = [setup for design in designs for setup in plan_sweep(composer, design)]
-    _run(designs[0], setups, launcher, config)
-    return completed(jobs)
+    composer, direction = Composer(loader), direction_of(config)
+    if direction is None:
+        designs = [Design.of(parse(job)) for job in jobs]
+        setups = [setup for design in designs for setup in plan_sweep(composer, design)]
+        _run(designs[0], setups, launcher, config)
+        return completed(jobs, [None] * len(jobs))
+    from fl_dp.runner.optimising import objective_values
+
+    asked = [with_objective(parse(job), direction) for job in jobs]
+    planned = [plan_sweep(composer, axes) for axes, _ in asked]
+    advice = "a sweeper that optimises needs results."
+    require(not planned[0][0].basics.dry_run, "dry_run", "true", advice)
+    values = objective_values(planned, asked[0][1], direction, _dispatcher(launcher, config))
+    return completed(jobs, values)
 
 
 def _run(design: Design, setups: list[Setup], launcher: Any, config: Any) -> None:
@@ -46,7 +58,7 @@ def _run(design: Design, setups: list[Setup], launcher: Any, config: Any) -> Non
     from fl_dp.runner.execute import execute
 
     done, status = execute(setups, _dispatcher(launcher, config), Path(config.hydra.sweep.dir))
-    if all(outcome.status != "unlogged" for outcome in done.outcomes.values()):
+    if all(not outcome.stopped for outcome in done.outcomes.values()):
         reports.after_sweep(design, (task.store for task in done.tasks))
     if status:
         raise SystemExit(status)

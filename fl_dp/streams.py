@@ -5,9 +5,13 @@ engine, and after a resume.
 """
 
 import hashlib
+import threading
 from dataclasses import dataclass
 
 import numpy as np
+
+# Held by whatever draws from the process-wide generators, which a worker's threads share.
+GLOBAL_GENERATORS = threading.RLock()
 
 
 class Secret(int):

@@ -20,10 +20,12 @@ def say(text: str = "") -> None:
     print(printable(text), flush=True)
 
 
-def warn(text: str) -> None:
+def warn(text: str, kept: bool = True) -> None:
+    """One that tells of training rows must not be kept."""
     if text:
         print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
-        remember(text)
+        if kept:
+            remember(text)
 
 
 def remember(warning: str) -> None:

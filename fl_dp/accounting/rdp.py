@@ -7,7 +7,8 @@ searches the orders by bisection, because a sweep calibrates hundreds of clients
 import math
 
 import numpy as np
-from numba import njit
+
+from fl_dp.cache import compiled
 
 # The usual orders, extended down for large budgets and up for small ones.
 ORDERS = np.concatenate(
@@ -20,7 +21,7 @@ ORDERS = np.concatenate(
 )
 
 
-@njit(cache=True)
+@compiled
 def _log_tail(z: float) -> float:
     """ln P(Z > z) for a standard normal Z."""
     if z < 30:
@@ -30,7 +31,7 @@ def _log_tail(z: float) -> float:
     return -z * z / 2 + math.log(series / (z * math.sqrt(2 * math.pi)))
 
 
-@njit(cache=True)
+@compiled
 def _log_moment(rate: float, sigma: float, order: float) -> float:
     """ln A_α of the paper: a binomial sum, which for a fractional order is an infinite series."""
     curvature = 1 / (2 * sigma * sigma)
@@ -58,13 +59,13 @@ def _log_moment(rate: float, sigma: float, order: float) -> float:
         sign, i = sign if j > 0 else -sign, i + 1
 
 
-@njit(cache=True)
+@compiled
 def _conversion(delta: float, order: float) -> float:
     """What ε exceeds the divergence by (Balle et al. 2020, Theorem 21)."""
     return math.log1p(-1 / order) - math.log(delta * order) / (order - 1)
 
 
-@njit(cache=True)
+@compiled
 def _bound(
     sigma: float, rate: float, steps: int, delta: float, beside: float, order: float
 ) -> float:
@@ -72,7 +73,7 @@ def _bound(
     return divergence + _conversion(delta, order)
 
 
-@njit(cache=True)
+@compiled
 def _least_bound(sigma: float, rate: float, steps: int, delta: float, beside: float) -> float:
     """The bound is quasi-convex in the order, and valid at each."""
     low, high = 0, len(ORDERS) - 1

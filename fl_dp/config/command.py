@@ -57,5 +57,8 @@ def typed_axes(config: DictConfig, arguments: list[str]) -> Axes:
     return parse([*(f"{key}={params[key]}" for key in axes if key in params), *arguments])
 
 
-def completed(jobs: Sequence[Sequence[str]]) -> list[JobReturn]:
-    return [JobReturn(overrides=job, status=JobStatus.COMPLETED) for job in jobs]
+def completed(jobs: Sequence[Sequence[str]], values: Sequence[object]) -> list[JobReturn]:
+    returns = [JobReturn(overrides=job, status=JobStatus.COMPLETED) for job in jobs]
+    for each, value in zip(returns, values, strict=True):
+        each.return_value = value
+    return returns

@@ -7,11 +7,9 @@ from itertools import product
 from fl_dp.config import GRIDS
 from fl_dp.config.compose import Composer, Tree
 from fl_dp.config.lists import decide_lists
-from fl_dp.config.overrides import Axes, parse
+from fl_dp.config.overrides import MOST_JOBS, Axes, parse
 from fl_dp.config.python import axes_from
 from fl_dp.errors import FlDpError, require
-
-MOST_JOBS = 200_000
 
 
 def expand(composer: Composer, given: Axes) -> Iterator[Tree]:

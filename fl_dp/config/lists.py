@@ -15,7 +15,7 @@ from fl_dp.config.overrides import Axes
 from fl_dp.config.python import FlatList
 
 # These take one value or a list alike, or belong to a model that may not say which it takes.
-_USUALLY_LISTS = ("protected", "privileged", "features", "drop", "hidden", "class_weights")
+_USUALLY_LISTS = ("protected", "privileged", "features", "drop", "dates", "hidden", "class_weights")
 
 
 def decide_lists(composer: Composer, axes: Axes) -> Axes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fl_dp.config.overrides import Axes, is_study, parse
+from fl_dp.config.overrides import Axes, is_study, limited, parse
 from fl_dp.errors import FlDpError
 
 Settings = str | os.PathLike | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -86,7 +86,10 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
+        return [
+            _plain(item)
+            for item in (limited(repr(value), value) if isinstance(value, range) else value)
+        ]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

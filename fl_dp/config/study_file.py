@@ -1,52 +1,29 @@
 """A study's YAML file, or a run's stored config.yaml, as the axes that Python would give."""
 
-import re
 import sys
-from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from fl_dp.config.overrides import Axes
-from fl_dp.config.python import axes_from
+from fl_dp.config.plain_yaml import PlainLoader
+from fl_dp.config.python import FlatList, axes_from
 from fl_dp.errors import FlDpError
 
 _PATHS = ("dataset.path", "dataset.test_path", "report.out", "config_dir")
 _SQLITE = "sqlite:///"
-_TAG = "tag:yaml.org,2002:"
-# As on the command line: 1e-5 is a number, and yes, 010 and 2020-01-01 are text.
-_SCALARS = {
-    "null": r"~|null|",
-    "bool": r"[Tt]rue|[Ff]alse",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|[-+]?\.inf",
-    "merge": r"<<",
-}
 
 
 class Written(Axes):
     """The settings of a method or a baseline, which are axes already."""
 
 
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: Any = {  # noqa: RUF012
-        None: [(_TAG + kind, re.compile(f"^({form})$")) for kind, form in _SCALARS.items()]
-    }
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        keys = [key.value for key, _ in node.value]
-        for place, (key, _) in enumerate(node.value):
-            if key.value in keys[:place]:
-                raise yaml.MarkedYAMLError(f"{key.value} is given twice", key.start_mark)
-        return super().construct_mapping(node, deep)
-
-
 def read_study(path: str | Path) -> Axes:
     file = Path(path).expanduser()
     try:
         with file.open("rb") as content:
-            tree = yaml.load(content, _Loader)
+            tree = yaml.load(content, PlainLoader)
     except (OSError, yaml.YAMLError) as error:
         raise FlDpError(f"The study cannot be read: {' '.join(str(error).split())}") from error
     if not isinstance(tree, dict):
@@ -67,6 +44,8 @@ def _axes(tree: dict[str, Any], folder: Path) -> Axes:
 
     each = [f"{k}={v}" if typed(str(k), v) else {str(k): v} for k, v in tree.items()]
     axes = axes_from(each, {}, sweeps=True)
+    if isinstance(joined := axes.get("dataset.positive"), FlatList):
+        axes["dataset.positive"] = [list(joined)]
     for key, values in axes.items():
         values[:] = [_located(key, value, folder) for value in values]
     return axes

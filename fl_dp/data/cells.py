@@ -7,7 +7,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import numpy as np
 import pandas as pd
@@ -26,6 +26,7 @@ _GROUPED = {
 _DATES = ("ISO8601", "%b-%Y", "%b %Y", "%B %Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y")
 _WORDY_DATES = ("%b %d, %Y", "%B %d, %Y")
 _LIKE_A_DATE = re.compile(r"(?=.*\d{2}).*\w[-/ ]\w")
+SERIAL = " or serial"
 SHORT_DATE = re.compile(r"^(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?: .*)?$")
 
 
@@ -100,9 +101,19 @@ def first_digits(cell: object) -> float:
     return int(found[0]) - spelt.startswith("<") if found else math.nan
 
 
+def _from_serial(cell: object) -> object:
+    days = number(text(cell).replace(",", "."))
+    if 1e7 < days < 3e7:  # as in 20210131
+        return re.sub(r"(\d{4})(\d\d)(\d\d)", r"\1-\2-\3", text(cell))
+    return datetime(1899, 12, 30) + timedelta(days) if 0 < days < 130_000 else cell
+
+
 def years(column: pd.Series, order: str) -> np.ndarray:
-    """Dates as years with a fraction, each month a twelfth. `order` is "dmy" or "mdy"."""
+    """Dates as years with a fraction, each month a twelfth. `order` is "dmy" or "mdy". With
+    `SERIAL` after it, a number is a spreadsheet's count of days."""
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    if order.endswith(SERIAL):
+        distinct, order = list(map(_from_serial, distinct)), order.removesuffix(SERIAL)
     spelt = pd.Series([SHORT_DATE.sub(r"\1/\3/\4", text(cell)) for cell in distinct], dtype=str)
     short = "%d/%m" if order == "dmy" else "%m/%d"
     values = np.full(len(spelt), np.nan)
@@ -117,9 +128,16 @@ def years(column: pd.Series, order: str) -> np.ndarray:
 
 
 def find(wanted: object, known: list[str], setting: str, what: str = "column") -> str:
-    """The entry of `known` that a setting names: exactly, or else in another letter case."""
+    """The entry of `known` that a setting names: exactly, or else in another letter case. A column
+    may also go by its number, from 0, or from -1 at the end."""
     matches = [entry for entry in known if text(entry) == text(wanted)]
     matches = matches or [entry for entry in known if fold(entry) == fold(wanted)]
+    if (
+        not matches
+        and what == "column"
+        and text(wanted) in map(str, range(-len(known), len(known)))
+    ):
+        return known[int(text(wanted))]
     if not matches:
         spelt = text(wanted)
         raise FlDpError(f"{setting}: there is no {what} {spelt!r}. {suggest(spelt, known)}")

@@ -1,18 +1,19 @@
 """Fit the encoding: on held-out rows and declarations only, since it ships with the model."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
-from fl_dp.data import cells, notation
+from fl_dp.data import cells, meanings, notation
 from fl_dp.data.encoding import READERS, Category, Encoding, Feature, Number
 from fl_dp.errors import FlDpError
 
 MOST_WIDTH = 20_000
 MOST_VALUES = 500  # of one column; rarer ones share the place for unseen values
+IDENTIFIER = "an identifier; declare its bounds or categories to keep it"
 _READABLE = 0.8  # the share of a column's cells that makes it one of numbers or dates
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?([pu]?id|index|key|mrn|no|nr|number)|unnamed.*)|.*[a-z](Id|ID)"
@@ -29,6 +30,9 @@ class Declarations:
     decimal: str | None = None
     date_order: str | None = None
     standardise_categories: bool = False
+    dates: Collection[str] = ()
+    infers: bool = False  # whether identifiers and codes are looked for, as in a user's table
+    corrected: set[str] = field(default_factory=set)  # filled with those that are found
 
     def declares(self, column: str) -> bool:
         return column in self.bounds or column in self.categories
@@ -76,22 +80,26 @@ def _fit_column(
 ) -> Sequence[Feature]:
     name = str(column.name)
     if name in known.categories:
-        values = tuple(dict.fromkeys(map(cells.name, known.categories[name])))
-        if not set(cells.each(column, cells.name)) & set(values):
+        declared = tuple(dict.fromkeys(map(cells.name, known.categories[name])))
+        if not set(cells.each(column, cells.name)) & set(declared):
             notes.append(f"{name}: no held-out cell has one of the declared categories")
-        return [Category(name, values)]
+        return [Category(name, declared)]
     if pd.api.types.is_object_dtype(column) and not column.map(pd.api.types.is_scalar).all():
         raise _LeftOutError("its cells hold lists or other objects")
     written = column[cells.filled(column)]
     bounds, reader = known.bounds.get(name), known.readers.get(name)
     coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
-    numeric = reader or (not coded and _mostly(np.fmax(*(cells.numbers(written, m) for m in ".,"))))
+    values = np.fmax(*(cells.numbers(written, mark) for mark in ".,"))
+    numeric = name not in known.dates and bool(reader or (not coded and _mostly(values)))
     dated = not numeric and any(_mostly(cells.years(written, order)) for order in ("dmy", "mdy"))
-    if numeric or (bounds and not dated):
+    if numeric and known.infers and not (bounds or reader):
+        numeric = _is_quantity(written, values, known, notes)
+    if numeric or (bounds and not (dated or name in known.dates)):
         mark = known.decimal or notation.decimal_mark(column, table)
         return [_fit_number(column, reader or "number", mark, bounds)]
-    if dated:
+    if dated or name in known.dates:
         order = known.date_order or notation.date_order(column)
+        order += cells.SERIAL * (name in known.dates)
         if bounds:
             year = _fit_number(column, "year", order, bounds)
             return [year, month_of(name, order, year.flags_missing)]
@@ -107,6 +115,29 @@ def _fit_column(
         counts = counts.nlargest(MOST_VALUES).sort_index()
     shares = tuple(counts / len(column)) if known.standardise_categories else ()
     return [Category(name, tuple(counts.index), shares)]
+
+
+def _is_quantity(
+    written: pd.Series, values: np.ndarray, known: Declarations, notes: list[str]
+) -> bool:
+    """Of a column of numbers, which may also be codes or identifiers."""
+    name, distinct = str(written.name), len(set(cells.each(written, cells.name)))
+    whole, many = not (values % 1 > 0).any(), distinct > max(20, len(written) / 2)
+    coded = (whole and meanings.names_a_code(name)) or meanings.holds_codes(written)
+    if many and (coded or (whole and meanings.names_a_number(name))):
+        if not (_ID_NAME.fullmatch(name) and distinct == len(written)):
+            known.corrected.add(name)
+        raise _LeftOutError(IDENTIFIER)
+    if coded and distinct > 1:
+        known.corrected.add(name)
+        notes.append(f"{name}: read as {distinct:,} categories; declare its bounds for a quantity")
+        return False
+    if meanings.may_be_serial_dates(name, values):
+        notes.append(
+            f"{name}: read as a quantity, but it may hold a spreadsheet's dates; if so, list it in "
+            "dataset.dates"
+        )
+    return True
 
 
 def _mostly(values: np.ndarray) -> bool:
@@ -128,6 +159,6 @@ def _fit_number(
     if distinct + gaps < 2 and reader != "month":
         raise _LeftOutError("one value only" if distinct else "no values")
     if _ID_NAME.fullmatch(name) and distinct == len(values) > 20 and not (seen % 1).any():
-        raise _LeftOutError("an identifier; declare its bounds to keep it")
+        raise _LeftOutError(IDENTIFIER)
     low, high, mean, spread = (float(of(seen)) for of in (np.min, np.max, np.mean, np.std))
     return Number(name, reader, form, low, high, mean, spread or 1.0, gaps)

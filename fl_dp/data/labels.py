@@ -8,11 +8,11 @@ import pandas as pd
 
 from fl_dp.data import cells
 from fl_dp.data.dataset import POSITIVE
+from fl_dp.data.outcomes import good_class, usual_positive
 from fl_dp.errors import FlDpError, require
 
 MOST_CLASSES = 1000
 MOST_GROUPS = 200
-_AFFIRMATIVE = {"1", "true", "yes", "y", "t", "positive"}
 _AND, _MISSING = " and ", "(missing)"
 
 
@@ -33,9 +33,10 @@ def spellings(column: pd.Series, notes: list[str], exact: Collection[object] = (
 
 
 def read_classes(
-    column: pd.Series, positive: object, notes: list[str]
+    column: pd.Series, positive: Sequence[object], notes: list[str], corrected: set[str]
 ) -> tuple[tuple[str, ...], np.ndarray]:
-    """The classes, with the positive one at index 1, and each row's index."""
+    """The classes, with the positive one at index 1, and each row's index. Several positive values
+    make one class."""
     target, distinct = column.name, column.nunique()
     advice = (
         f"it has {distinct:,} values in {len(column):,} rows, as an identifier or a measurement "
@@ -45,20 +46,41 @@ def read_classes(
         distinct <= min(MOST_CLASSES, max(len(column) / 2, 2)), "dataset.target", target, advice
     )
     spelt = spellings(column, notes)
+    values = sorted(spelt.unique(), key=_natural)
+    named = list(
+        dict.fromkeys(cells.find(each, values, "dataset.positive", "class") for each in positive)
+    )
+    chosen = " or ".join(sorted(named, key=_natural))
+    spelt = spelt.mask(spelt.isin(named), chosen)
     counts = spelt.value_counts()
     classes = sorted(counts.index, key=_natural)
     advice = f"it has one class only, {classes[0]!r}; at least two are needed."
     require(len(classes) > 1, "dataset.target", target, advice)
     advice = f"the class {counts.idxmin()!r} has one row only; correct or remove that row."
     require(counts.min() > 1, "dataset.target", target, advice)
-    if positive is None and len(classes) == 2:
-        named = [value for value in classes if cells.fold(value) in _AFFIRMATIVE]
-        positive = named[0] if named else min(reversed(classes), key=counts.get)
-    if positive is not None:
-        chosen = cells.find(positive, classes, "dataset.positive", "class")
+    if not chosen and len(classes) == 2:
+        chosen = good_class(classes) or usual_positive(classes, counts)
+        corrected.update([str(target)] * (chosen != usual_positive(classes, counts)))
+    if chosen:
         classes.remove(chosen)
         classes.insert(POSITIVE, chosen)
     return tuple(classes), pd.Index(classes).get_indexer(spelt)
+
+
+def with_marks_as_missing(
+    spelt: pd.Series, name: str, exact: Collection[object], notes: list[str], corrected: set[str]
+) -> pd.Series:
+    """Marks such as ? and NA are no group, unless they are declared."""
+    kept = {"", *map(cells.text, exact)}
+    if marks := sorted(
+        value for value in spelt.unique() if not cells.name(value) and value not in kept
+    ):
+        corrected.add(name)
+        notes.append(
+            f"{name}: {', '.join(map(repr, marks))} read as {_MISSING}; dataset.categories would "
+            "keep a group of that name"
+        )
+    return spelt.mask(spelt.isin(marks), "")
 
 
 def read_groups(
@@ -90,7 +112,12 @@ def read_groups(
 
 def groups_of(columns: Sequence[pd.Series], names: Sequence[str]) -> np.ndarray:
     """Each row's index among groups that `read_groups` named; -1 for any other."""
-    spelt = [[part or _MISSING for part in cells.each(column, cells.text)] for column in columns]
+    words = {part for name in names for part in name.split(_AND)}
+
+    def spelling(cell: object) -> str:
+        return cells.text(cell) if cells.name(cell) or cells.text(cell) in words else _MISSING
+
+    spelt = [cells.each(column, spelling) for column in columns]
     exact = {name: index for index, name in enumerate(names)}
     folded = {cells.fold(name): index for name, index in exact.items()}
 

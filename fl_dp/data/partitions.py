@@ -9,6 +9,7 @@ import pandas as pd
 from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.labels import spellings
+from fl_dp.data.people import clients_in, people_in, spread_over
 from fl_dp.errors import require
 
 MOST_COLUMN_CLIENTS = 10_000
@@ -138,10 +139,16 @@ class Column(Partition):
     def describe(self, data: Dataset) -> str:
         sizes = spellings(self._column(data), []).replace("", "(missing)").value_counts()
         listed = ", ".join(f"{value} {rows:,}" for value, rows in sizes.head(12).items())
-        return f"{len(sizes):,} clients, with rows: {listed}{', ...' * (len(sizes) > 12)}"
+        told = f"{len(sizes):,} clients, with rows: {listed}{', ...' * (len(sizes) > 12)}"
+        if data.person:
+            count = spread_over(people_in(data.cells[data.person]), clients_in(self._column(data)))
+            told += f". {count:,} people are at several, and go to that of their first row" * bool(
+                count
+            )
+        return told
 
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
-        return pd.factorize(cells.each(self._column(data), cells.fold), sort=True)[0]
+        return clients_in(self._column(data))
 
     def held_out_owners(self, data: Dataset) -> np.ndarray | None:
         column = self._column(data)

@@ -9,7 +9,8 @@ import pandas as pd
 
 from fl_dp.data.coarsening import coarsened
 from fl_dp.data.encoding import Encoding, Feature, Number
-from fl_dp.data.fitting import Declarations, encoding_of, fit_columns
+from fl_dp.data.fitting import IDENTIFIER, Declarations, encoding_of, fit_columns
+from fl_dp.data.meanings import names_a_person
 from fl_dp.errors import require
 
 
@@ -26,6 +27,9 @@ class Schema:
     coarsen: bool = _neutral(False)
     client_column: str | int | None = _neutral(None)
     hold_out: Literal["rows", "clients"] = _neutral("rows")
+    person: str | int | None = _neutral(None)
+    favourable: str | bool | int | float | None = _neutral(None)
+    dates: tuple[str | int, ...] | str | int | None = _neutral(None)
 
     def __post_init__(self) -> None:
         advice = "give a number above 0 and at most 1."
@@ -51,10 +55,14 @@ def fit_encoding(
     notes: list[str],
 ) -> tuple[Encoding, dict[str, str]]:
     """From the held-out rows: the encoding, and the columns that it leaves out, with the reason."""
+    people = [c for c in rows if known.infers and not known.declares(c) and names_a_person(c)]
+    rows, left_out = rows.drop(columns=people), dict.fromkeys(people, IDENTIFIER)
+    known.corrected.update(people)
     estimated = (
         estimate(rows[~pd.Series(holders).duplicated().to_numpy()], known) if estimate else {}
     )
-    features, left_out = fit_columns(rows.drop(columns=list(estimated)), known, notes, rows)
+    features, useless = fit_columns(rows.drop(columns=list(estimated)), known, notes, rows)
+    left_out |= useless
     if estimate or schema.schema == "declared":  # whether any row has a gap is not to be told
         features = [
             replace(f, flags_missing=True) if isinstance(f, Number) else f for f in features

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -10,11 +10,14 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data import cells
-from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.copies import check_copies
+from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.declaring import require_declared
 from fl_dp.data.encoding import Encoding
-from fl_dp.data.fitting import Declarations
-from fl_dp.data.labels import read_classes, read_groups, spellings
+from fl_dp.data.fitting import MOST_VALUES, Declarations
+from fl_dp.data.labels import read_classes, read_groups, spellings, with_marks_as_missing
+from fl_dp.data.outcomes import favourable_class
+from fl_dp.data.people import clients_in, people_in, spread_over
 from fl_dp.data.schema import Estimator, Schema, fit_encoding
 from fl_dp.data.splitting import as_in_two_files, by_class, by_client, first_rows
 from fl_dp.data.stages import Chosen, Encoded, Raw
@@ -35,13 +38,25 @@ def _row_numbers(raw: Raw, kept: np.ndarray) -> np.ndarray:
     return (index.to_numpy() if numbered else np.arange(len(index)))[kept]
 
 
+def _holders(frame: pd.DataFrame, whole_clients: str | None, person: str | None) -> np.ndarray:
+    """Whose each row is: its client's, its person's, or its own. No holder is split."""
+    people = people_in(frame[person]) if person else np.arange(len(frame))
+    if whole_clients is None:
+        return people
+    clients = clients_in(frame[whole_clients])
+    spread = spread_over(people, clients) if person else 0
+    advice = f"{spread:,} people have rows at several clients, so whole clients cannot be held out."
+    require(not spread, "dataset.person", person, advice)
+    return clients
+
+
 @dataclass(frozen=True, kw_only=True)
 class Source:
     """A dataset is a subclass with a `read` method."""
 
     path: str | None = None
     target: Value | None = None
-    positive: Value | None = None
+    positive: Values = None
     protected: Values = None
     privileged: Values = None
     features: Values = None
@@ -129,6 +144,8 @@ class Source:
         frame, fingerprint = raw.frame, raw.fingerprint()
         notes = list(frame.attrs.get("notes", ()))
         target = cells.find(self.target, list(frame), "dataset.target")
+        if cells.fold(target) != cells.fold(self.target):
+            notes.append(f"the target is {target!r}")
         for setting in ("protected", "drop"):
             apart = target not in self._columns(frame, setting)
             require(apart, f"dataset.{setting}", target, "that column is the target.")
@@ -137,16 +154,24 @@ class Source:
         if not labelled.all():
             notes.append(f"left out {np.sum(~labelled):,} row(s) with no {target}")
             frame = frame[labelled]
-        classes, labels = read_classes(frame[target], self.positive, notes)
+        corrected: set[str] = set()
+        positive = _listed(self.positive)
+        if not positive and len(set(cells.each(frame[target], cells.fold))) > 2:
+            positive = _listed(schema.favourable)
+        classes, labels = read_classes(frame[target], positive, notes, corrected)
+        guess = not positive and bool(self._columns(frame, "protected"))
+        favourable = favourable_class(classes, target, schema.favourable, guess, notes)
+        corrected.update([target] * (favourable != POSITIVE and schema.favourable is None))
 
-        named = schema.client_column
+        named, person = schema.client_column, schema.person
         of_clients = named if named is None else self.find_clients(named, frame)
-        holders, numbers = np.arange(len(frame)), _row_numbers(raw, labelled)
-        if schema.hold_out == "clients":
-            holders = pd.factorize(cells.each(frame[of_clients], cells.fold), sort=True)[0]
+        person = person if person is None else cells.find(person, list(frame), "dataset.person")
+        require(person != target, "dataset.person", person, "that column is the target.")
+        whole = of_clients if schema.hold_out == "clients" else None
+        holders, numbers = _holders(frame, whole, person), _row_numbers(raw, labelled)
         if raw.first_held_out is not None:
             places = as_in_two_files(numbers >= raw.first_held_out, holders, self.split_seed)
-        elif schema.hold_out == "clients":
+        elif whole or person:
             places = by_client(holders, self.test_fraction, self.split_seed)
         else:
             places = self.held_out_places(frame, labels)
@@ -157,10 +182,23 @@ class Source:
         test = first_rows(np.where(usable & held_out, -places, np.inf), self.test_rows)
 
         rows = raw._replace(frame=frame), fingerprint, train, test, holders
+        copies = frame.attrs.get("copies", {})
+        unused = {copy: f"it repeats the name {first}" for copy, first in copies.items()}
+        unused = {k: why for k, why in unused.items() if k not in self._columns(frame, "features")}
+        unused |= {person: "it names the people"} if person and person != of_clients else {}
         encoded = self.encode_rows(
-            Chosen(*rows, target, of_clients, screened, notes), schema, estimator
+            Chosen(*rows, target, of_clients, screened | unused, notes, corrected),
+            schema,
+            estimator,
         )
-        names, privileged, groups = self._groups(frame, classes, test, notes)
+        protected = self._columns(frame, "protected")
+        used = {target, of_clients, person, *protected, *encoded.encoding.columns}
+        check_copies(
+            frame, used, [*self._columns(frame, "drop"), *self._columns(frame, "features")]
+        )
+        advice = f"fairness over {len(classes)} classes needs the favourable one named."
+        require(len(classes) == 2 or positive or not protected, "dataset.positive", "null", advice)
+        names, privileged, groups = self._groups(frame, test, notes, corrected)
         return Dataset(
             train=Split(encoded.train, labels[train], groups[train]),
             test=Split(encoded.test, labels[test], groups[test]),
@@ -173,9 +211,12 @@ class Source:
             fingerprint=fingerprint,
             left_out=encoded.left_out,
             notes=tuple(notes),
-            kept_whole=of_clients if schema.hold_out == "clients" else None,
-            protected=tuple(map(str, self._columns(frame, "protected"))),
+            kept_whole=whole,
+            protected=tuple(map(str, protected)),
             held_out_rows=numbers[test] - (raw.first_held_out or 0),
+            favourable=favourable,
+            person=person,
+            corrected=bool(corrected),
         )
 
     def encode_rows(self, rows: Chosen, schema: Schema, estimator: Estimator | None) -> Encoded:
@@ -186,7 +227,9 @@ class Source:
             left_out[str(rows.client_column)] = reason
         chosen = set(self._columns(frame, "features") or frame) - {rows.target, *left_out}
         inputs = frame[[column for column in frame if column in chosen]]
-        known, shown = self.declarations(frame), inputs.iloc[rows.test]
+        dates = [cells.find(name, list(frame), "dataset.dates") for name in _listed(schema.dates)]
+        known = replace(self.declarations(frame), dates=dates, corrected=rows.corrected)
+        shown = inputs.iloc[rows.test]
         if schema.schema == "declared":
             require_declared(shown, known, dropped)
         estimate = partial(estimator, fingerprint=rows.fingerprint) if estimator else None
@@ -212,9 +255,12 @@ class Source:
         }
 
     def declarations(self, frame: pd.DataFrame) -> Declarations:
+        bounds, in_file = self._by_column(frame, "bounds"), frame.attrs.get("categories", {})
+        in_file = {k: v for k, v in in_file.items() if k not in bounds and len(v) <= MOST_VALUES}
         return Declarations(
-            bounds=self._by_column(frame, "bounds"),
-            categories=self._by_column(frame, "categories"),
+            bounds=bounds,
+            categories=in_file | self._by_column(frame, "categories"),
+            infers=not (self.published or self.synthetic),
             readers=self.readers,
             decimal={"point": ".", "comma": ",", None: None}[self.decimal],
             date_order=self.date_order,
@@ -222,13 +268,13 @@ class Source:
         )
 
     def _groups(
-        self, frame: pd.DataFrame, classes: tuple[str, ...], test: np.ndarray, notes: list[str]
+        self, frame: pd.DataFrame, test: np.ndarray, notes: list[str], corrected: set[str]
     ) -> tuple[tuple[str, ...], int, np.ndarray]:
         protected = self._columns(frame, "protected")
         if not protected:
             return (), 0, np.zeros(len(frame), np.int64)
-        advice = f"fairness over {len(classes)} classes needs the favourable one named."
-        require(len(classes) == 2 or self.positive is not None, "dataset.positive", "null", advice)
-        declared = self._by_column(frame, "categories")
-        columns = [spellings(frame[name], notes, declared.get(name, ())) for name in protected]
+        declared, columns = self._by_column(frame, "categories"), []
+        for name in protected:
+            spelt = spellings(frame[name], notes, exact := declared.get(name, ()))
+            columns.append(with_marks_as_missing(spelt, name, exact, notes, corrected))
         return read_groups(columns, test, _listed(self.privileged), notes)

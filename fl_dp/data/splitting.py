@@ -7,6 +7,8 @@ import numpy as np
 
 from fl_dp.errors import FlDpError, require
 
+_TOO_FEW = "too few clients, or people, are left to set one aside."
+
 
 def by_class(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     """A stratified random order."""
@@ -23,7 +25,7 @@ def by_class(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
 def by_client(clients: np.ndarray, fraction: float, seed: int | list[int]) -> np.ndarray:
     """For each row's client, numbered from 0. A client is held out whole, or not at all."""
     count, generator = clients.max() + 1, np.random.default_rng(seed)
-    require(count > 1, "dataset.hold_out", "clients", "too few clients are left to set one aside.")
+    require(count > 1, "dataset.hold_out", "clients", _TOO_FEW)
     held = generator.permutation(count) < _share_of(count, fraction)
     return np.where(held[clients], -1, 1) * (1 - generator.random(len(clients)))
 
@@ -39,8 +41,8 @@ def as_in_two_files(held_out: np.ndarray, holders: np.ndarray, seed: int) -> np.
         raise FlDpError(f"{empty} has no row with a label.")
     if both := len(np.intersect1d(holders[held_out], holders[~held_out])):
         raise FlDpError(
-            f"dataset.test_path: {both:,} client(s) have rows in both files, and these settings "
-            "hold out whole clients."
+            f"dataset.test_path: {both:,} client(s) or people have rows in both files, and these "
+            "settings hold each of them out whole."
         )
     return as_given(held_out, seed)
 

@@ -58,6 +58,7 @@ class Chosen(NamedTuple):
     client_column: str | None
     screened: dict[str, str]  # the columns that the source leaves out, with the reason
     notes: list[str]  # which the encoding adds to
+    corrected: set[str]  # likewise; the columns that release b20e0ed misread
 
 
 class Encoded(NamedTuple):

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pandas as pd
 
-from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.people import clients_in, people_in
 from fl_dp.data.splitting import by_client
 from fl_dp.errors import require
 
@@ -26,10 +25,9 @@ class Validation:
         train, seed = data.train, [split_seed, 1]
         scored = train.groups >= 0  # a group that no held-out row has is not
         taken = leaving = np.zeros(len(train), bool)
-        if data.kept_whole:
-            clients = pd.factorize(cells.each(data.cells[data.kept_whole], cells.fold), sort=True)[
-                0
-            ]
+        if data.kept_whole or data.person:
+            holders_in = clients_in if data.kept_whole else people_in
+            clients = holders_in(data.cells[data.kept_whole or data.person])
             leaving = by_client(clients, self.validation_fraction, seed) < 0
             taken = leaving & scored
         else:

@@ -44,6 +44,7 @@ class Bootstrap:
     groups: np.ndarray  # indices into `group_names`
     group_names: Sequence[str]
     privileged: int
+    favourable: int = POSITIVE
 
     def deviations(self, models: Sequence[Predictions], seed: int) -> dict[str, np.ndarray]:
         """For each metric, (models, 1 + replicates): how far each replicate lies from what was
@@ -113,9 +114,9 @@ class Bootstrap:
         names = self.group_names
         right = self._totals(2 * self.groups + (predicted == self.labels), 2 * len(names))
         right = _with_prior(right.reshape(1 + REPLICATES, -1, 2), generator)
-        rates = rates_by_group(smoothed, self.privileged)
+        rates = rates_by_group(smoothed, self.privileged, self.favourable)
         rates["accuracy"] = ratio(right[..., 1], right.sum(axis=-1))
-        return {"fairness/gei": generalised_entropy(outcomes)} | {
+        return {"fairness/gei": generalised_entropy(outcomes, self.favourable)} | {
             f"fairness/{rate}/{name}": values[:, place]
             for rate, values in rates.items()
             for place, name in enumerate(names)

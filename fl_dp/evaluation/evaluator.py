@@ -40,7 +40,7 @@ class Evaluator:
         found = utility(Tally(summary["confusion"], summary["outcomes"], float(summary["loss"])))
         found |= {name: mean_of_defined(summary[name]) for name in ("roc_auc", "average_precision")}
         if groups := held_out.group_names:
-            found |= fairness(summary["outcomes"], groups, held_out.privileged)
+            found |= fairness(summary["outcomes"], groups, held_out.privileged, held_out.favourable)
             accuracies = ratio(summary["right"][:, 1], summary["right"].sum(axis=1))
             for name, values in (("accuracy", accuracies), ("roc_auc", summary["group_auc"])):
                 found |= {f"fairness/{name}/{g}": v for g, v in zip(groups, values, strict=True)}

@@ -24,6 +24,7 @@ class HeldOut:
     loss: Loss
     on_host: Split
     _put: Callable[[np.ndarray], Array]
+    favourable: int
 
     @classmethod
     def of(
@@ -33,7 +34,9 @@ class HeldOut:
         # Classes are the slow axis, as in the CPU's scores: NumPy is slow along a short one.
         one_hot = (np.arange(len(data.classes))[:, None] == labels).T
         arrays = put(labels), put(groups), put(one_hot)
-        return cls(*arrays, data.classes, data.groups, data.privileged, loss, rows, put)
+        return cls(
+            *arrays, data.classes, data.groups, data.privileged, loss, rows, put, data.favourable
+        )
 
     @cached_property
     def coins(self) -> Array:

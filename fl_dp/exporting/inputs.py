@@ -9,7 +9,7 @@ _READERS = {
     "log": "sign(x)·ln(1 + |x|) of the cell's number x. `notation` is its decimal mark.",
     "digits": "The first whole number in the cell's text, less one if the text starts with '<'.",
     "year": "A date as year + (month − 1 + (day − 1) / days in the month) / 12. `notation` is the "
-    "order of a short date's parts.",
+    "order of a short date's parts; with 'or serial', a number is the days since 1899-12-30.",
     "month": "A date's month, from 1 to 12. `notation` is the order of a short date's parts.",
 }
 _RULES = {
@@ -28,8 +28,9 @@ _OF_ARRAYS = (
     "set, a longer row is scaled down to that Euclidean length."
 )
 _BY_GROUP = (
-    "A row's group is its cells in `groups.columns`, joined by ' and '; an empty cell is "
-    "'(missing)'. Draw u uniformly from 0 to 1. From the group's entry in `groups.rules`, take the "
+    "A row's group is its cells in `groups.columns`, joined by ' and '; an empty cell, or a mark "
+    "such as ? or NA that is no group's name, is '(missing)'. Draw u uniformly from 0 to 1. From "
+    "the group's entry in `groups.rules`, take the "
     "threshold `low` if u < `chance_above_low`, else `middle` if u < `chance_above_middle`, else "
     "`high`; for any other group take 0. The prediction is the second class if scores[1] − "
     "scores[0] exceeds that."

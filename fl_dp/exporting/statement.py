@@ -125,7 +125,10 @@ def _facts(run: StoredRun, privacy: dict[str, Any]) -> Iterator[tuple[str, str]]
 def _uncovered(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
     yield "Other runs on the same rows, and any choice among them. Their budgets add up."
     if privacy["unit"] == "record":
-        yield "A person with several rows. k rows are protected at about kε, and a larger δ."
+        yield (
+            "A person with several rows. ε protects one row; a person with k rows gets kε, and δ "
+            "times k·e^((k−1)ε)."
+        )
     yield (
         "The table's layout: the columns' names, kinds and notation, and the classes, of which the "
         "rarer may have been made the positive one."

@@ -29,7 +29,9 @@ from fl_dp.federated.parts import Controller, Parts, WeightedMean
 from fl_dp.federated.queries import Statistic
 from fl_dp.models.interface import Architecture, Model
 
-_COUNT = "give a whole number of at least 1."
+
+def _require_count(setting: str, value: int, most: int) -> None:
+    require(1 <= value <= most, setting, value, f"give a whole number from 1 to {most:,}.")
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,10 @@ class Training:
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
-        require(self.batch_size >= 1, "training.batch_size", self.batch_size, _COUNT)
-        require(self.local_epochs >= 1, "training.local_epochs", self.local_epochs, _COUNT)
-        steps = self.local_steps
-        require(steps is None or steps >= 1, "training.local_steps", steps, _COUNT)
+        _require_count("training.batch_size", self.batch_size, 10**9)
+        _require_count("training.local_epochs", self.local_epochs, 100_000)
+        if (steps := self.local_steps) is not None:
+            _require_count("training.local_steps", steps, 10**7)
         advice = "training.local_steps takes its place; set only one of them."
         require(
             not steps or self.local_epochs == 1, "training.local_epochs", self.local_epochs, advice
@@ -105,8 +107,10 @@ class Job:
     revision: ClassVar[int] = 1  # of what all jobs share: the round loop, engines and accountants
 
     def __post_init__(self) -> None:
-        require(self.nodes >= 1, "nodes", self.nodes, _COUNT)
-        require(self.rounds >= 1, "rounds", self.rounds, _COUNT)
+        _require_count("nodes", self.nodes, 10**6)
+        _require_count("rounds", self.rounds, 100_000)
+        advice = "clients times rounds may be at most 100 million."
+        require(self.nodes * self.rounds <= 10**8, "rounds", self.rounds, advice)
         share, advice = self.algorithm.participation, "give a share above 0 and at most 1."
         require(0 < share <= 1, "algorithm.participation", share, advice)
         check_shares(self)

@@ -20,6 +20,7 @@ import pandas as pd
 from fl_dp.data import cells, notation
 from fl_dp.data.encoding import READERS, Category, Feature, Number
 from fl_dp.data.fitting import MOST_VALUES, Declarations, month_of
+from fl_dp.data.meanings import names_a_code
 from fl_dp.streams import Streams
 
 _FIRST_SHARE = 0.6  # of the release's precision, 1/σ²
@@ -91,8 +92,10 @@ def _histogram(
     mark = known.decimal or notation.decimal_mark(column, table)
     order = known.date_order or notation.date_order(column)
     values = READERS[known.readers.get(str(column.name), "number")](column, mark)
-    coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
-    number = ~np.isnan(values) & (not coded)
+    name = str(column.name)
+    coded = isinstance(column.dtype, pd.CategoricalDtype) or (known.infers and names_a_code(name))
+    order += cells.SERIAL * (name in known.dates)
+    number = ~np.isnan(values) & (not coded and name not in known.dates)  # a code's are names
     text = ~number
     text[text] = np.isnan(cells.years(column[text], order))
     keys = pd.DataFrame({"kind": np.select([number, text], [_NUMBER, _TEXT], _DATE), "text": ""})

@@ -30,7 +30,7 @@ from fl_dp.models.cnn import Cnn
 from fl_dp.models.interface import Inputs, shape_of
 from fl_dp.models.recognition import dense_stack
 from fl_dp.models.rows_apart import Vectorised, rows_apart
-from fl_dp.streams import Streams
+from fl_dp.streams import GLOBAL_GENERATORS, Streams
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ def seeded(streams: Streams, purpose: str, device: str = "cpu") -> Iterator[None
     """
     seed, place = int(streams.key(purpose).view(np.uint64)[0]), torch.device(device)
     gpus = [place.index or 0] if place.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    with GLOBAL_GENERATORS, torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:
             torch.cuda.default_generators[gpu].manual_seed(seed)
@@ -219,4 +219,5 @@ def rows_at_a_time(width: int) -> int:
 @torch.no_grad()
 def tensor_scores(module: nn.Module, features: torch.Tensor) -> torch.Tensor:
     chunks = features.split(rows_at_a_time(math.prod(features.shape[1:])))
-    return torch.cat([module.eval()(chunk) for chunk in chunks])
+    with GLOBAL_GENERATORS:  # a module may draw in evaluation too
+        return torch.cat([module.eval()(chunk) for chunk in chunks])

@@ -11,7 +11,7 @@ from fl_dp.arrays import Array, namespace
 from fl_dp.errors import require
 from fl_dp.models.interface import Inputs, shape_of
 from fl_dp.models.losses import loss_of
-from fl_dp.streams import Streams
+from fl_dp.streams import GLOBAL_GENERATORS, Streams
 
 if TYPE_CHECKING:
     import torch
@@ -96,7 +96,10 @@ class Network:
         from torch import nn
 
         between = nn.Tanh if self.tanh else nn.ReLU
-        pairs = [(nn.Linear(inputs, units), between()) for inputs, units in pairwise(self.sizes)]
+        with GLOBAL_GENERATORS:
+            pairs = [
+                (nn.Linear(inputs, units), between()) for inputs, units in pairwise(self.sizes)
+            ]
         return nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
 
     def order(self) -> np.ndarray:
@@ -121,6 +124,8 @@ class Mlp:
     def __post_init__(self) -> None:
         fits = all(1 <= units <= 65_536 for units in self.hidden)
         require(fits, "model.hidden", list(self.hidden), "a layer has 1 to 65,536 units.")
+        small = sum(a * b for a, b in pairwise(self.hidden)) <= 10**8
+        require(small, "model.hidden", list(self.hidden), "that is over 100 million weights.")
 
     @property
     def linear(self) -> bool:

@@ -19,6 +19,7 @@ from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
 from fl_dp.models.adapters import RowLoss
+from fl_dp.streams import GLOBAL_GENERATORS
 
 # `vmap` says this of an operation that it repeats for each row, which is only slower.
 warnings.filterwarnings("ignore", "There is a performance drop")
@@ -118,13 +119,13 @@ def _last_output(module: nn.Module, *batches: Tensor) -> Tensor:
 @contextmanager
 def same_draws() -> Iterator[None]:
     """Put the global generators of Python, NumPy and PyTorch back afterwards."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
+    with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
+        of_python, of_numpy = random.getstate(), np.random.get_state()
+        try:
             yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        finally:
+            random.setstate(of_python)
+            np.random.set_state(of_numpy)
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

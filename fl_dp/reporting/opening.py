@@ -15,6 +15,7 @@ from fl_dp.reporting.parts import Section, Table
 from fl_dp.reporting.study import Study, caveats, in_order, split
 from fl_dp.reporting.words import MEANINGS, name_of
 from fl_dp.tracking.experiment import kept_warnings
+from fl_dp.tracking.runs import FAVOURABLE_TAG
 
 _NOT_OF_ROWS = (
     *("privacy/", "training/", "decision/", "algorithm/", "constraint/", "noise/"),
@@ -61,12 +62,13 @@ def _listed(texts: Iterable[str]) -> str:
 
 
 def _data(cells: Sequence[Cell]) -> str:
-    cell = cells[0]
+    cell, tags = cells[0], cells[0].runs[0].tags
     words = [
         f"{cell['dataset']}{' (synthetic data)' * cell.synthetic}",
         f"from {cell['dataset.path']}" * bool(cell["dataset.path"]),
         f"predicting {cell['dataset.target']}",
         f"with {cell['dataset.positive']} as positive" * (cell["dataset.positive"] is not None),
+        f"with {tags.get(FAVOURABLE_TAG)} as favourable" * (FAVOURABLE_TAG in tags),
         f"scored on {cell.rows.held_out:,} held-out rows" if cell.rows else "",
     ]
     return ", ".join(filter(None, words)) + "."
@@ -94,6 +96,8 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
         yield (
             f"ε = {budgets} at δ = {delta}, for {_UNITS.get(unit, unit)} over a whole run."
             + " This ε is nominal: no proof covers it." * (guarantee == "nominal")
+            + " A person with k rows gets kε."
+            * any(c["dataset.person"] is not None and unit == "record" for c in own)
         )
     if not kinds:
         yield "None: every run is without DP."

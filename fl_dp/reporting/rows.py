@@ -13,7 +13,7 @@ from fl_dp.config.setup import PATHS
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.bootstrap import Bootstrap, Predictions
 from fl_dp.evaluation.chance import GroupSizes
-from fl_dp.tracking.runs import StoredRun
+from fl_dp.tracking.runs import FAVOURABLE_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 
@@ -50,7 +50,7 @@ def read_rows(store: Store, run: StoredRun) -> Rows | None:
         len(labels),
         np.bincount(labels).max() / len(labels),
         GroupSizes.of(names, codes, labels) if names else None,
-        Bootstrap(labels, codes, names, privileged),
+        Bootstrap(labels, codes, names, privileged, int(FAVOURABLE_TAG not in run.tags)),
     )
 
 

@@ -49,7 +49,7 @@ MEANINGS = {
     PARITY: f"The largest gap between groups in the share predicted positive. {_FAIRER}",
     "fairness/dfba": f"Bias amplification: the predictions' disparity less the labels'. {_FAIRER}",
     "fairness/gei": f"The generalised entropy index: how unequally rows benefit. {_FAIRER}",
-    "fairness/eor": "A group's true-positive rate over the privileged group's. 1 is fair.",
+    "fairness/eor": "A group's recall of the favourable class over the privileged's. 1 is fair.",
     "fairness/tpr": "The share of a group's positives that are found. Equal is fair.",
     "fairness/fpr": "The share of a group's negatives that are called positive. Equal is fair.",
     "fairness/selection_rate": "The share of a group that is predicted positive. Equal is fair.",

@@ -3,7 +3,7 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -62,7 +62,7 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str, privacy
     folder.mkdir()
     if pickled := description.pop("pickled", None):
         (folder / "module.pkl").write_bytes(pickled)
-    np.savez(folder / "weights.npz", allow_pickle=False, **state)
+    np.savez(folder / "weights.npz", **cast(Any, state))
     encoding = run.data.encoding.to_json()
     stored: dict[str, Any] = {"model": description, "classes": data.classes, "encoding": encoding}
     stored["privacy"] = privacy

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import joblib
 
 from fl_dp.errors import FlDpError
 from fl_dp.runner.dispatch import Dispatcher
+from fl_dp.runner.pack_files import write_pack
 from fl_dp.runner.packing import make_packs
 from fl_dp.runner.task import Outcome, Pack, Task
 from fl_dp.runner.worker import run_pack
@@ -73,18 +72,7 @@ class OtherLauncher(Dispatcher):
         return make_packs(tasks, _asks_for_gpu, 1, 1)
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
-        folder, jobs = packs[0].progress.parent, []
-        for place, pack in enumerate(packs):
-            data = folder / f"{pack.tasks[0].data_key}.data"
-            if not data.exists():
-                joblib.dump(pack.data, data)
-            file = folder / f"{place}.pack"
-            file.write_bytes(cloudpickle.dumps((pack.tasks, data, pack.progress)))
-            jobs.append([*self.overrides, f"++pack={str(file).encode().hex()!r}"])
+        # The path is in hex, since Hydra's grammar would read some of its characters.
+        paths = (str(write_pack(pack, place)).encode().hex() for place, pack in enumerate(packs))
+        jobs = [[*self.overrides, f"++pack={path!r}"] for path in paths]
         return [job.return_value for job in self.launcher.launch(jobs, initial_job_idx=0)]
-
-
-def run_pack_file(hexed_path: str) -> list[Outcome]:
-    """The path is in hex, since Hydra's grammar would read some of its characters."""
-    tasks, data, progress = cloudpickle.loads(Path(bytes.fromhex(hexed_path).decode()).read_bytes())
-    return run_pack(Pack(tasks, joblib.load(data, mmap_mode="r"), progress))

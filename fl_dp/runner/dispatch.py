@@ -1,16 +1,12 @@
 """Packs on this machine's cores and GPUs."""
 
-import os
-import signal
-import threading
-import time
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from importlib import import_module
+from pathlib import Path
 from typing import Protocol
 
 import joblib
@@ -18,10 +14,11 @@ import joblib
 from fl_dp.engines.select import Placement, gpus, placements
 from fl_dp.errors import require
 from fl_dp.methods.released.adapter import has_hooks
+from fl_dp.runner.pack_files import run_pack_file, write_pack
 from fl_dp.runner.packing import length, make_packs
 from fl_dp.runner.task import Outcome, Pack, Task
 from fl_dp.runner.worker import run_pack
-from fl_dp.terminal import show_fallbacks_plainly
+from fl_dp.runner.workers import WORKERS
 from fl_dp.tracking.runs import CODE_TAG
 from fl_dp.tracking.store import import_client
 
@@ -64,17 +61,10 @@ class Cores(Dispatcher):
         workers = 1 if _light(tasks) else min(len(queues(groups)), self._cores)
         with ThreadPoolExecutor(1) as background:
             if workers > 1:
-                background.submit(self._map, _import_libraries, range(workers), _code(tasks))
+                background.submit(
+                    WORKERS.map, _import_libraries, range(workers), workers, _code(tasks)
+                )
             yield
-
-    def _map(self, function: Callable, items: Sequence, code: list[str]) -> list:
-        """joblib keeps its workers between calls, unless the user's `code` has changed."""
-        setup = {"initializer": _start_worker, "initargs": (os.getpid(), code)}
-        workers = min(len(items), self._cores)
-        # loky replaces a worker whose memory has grown by a table's worth, which loses nothing.
-        warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
-        with joblib.parallel_config("loky", inner_max_num_threads=1, **setup):
-            return joblib.Parallel(workers, batch_size=1)(map(joblib.delayed(function), items))
 
     def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
         gpu_count = len(gpus()) if any(map(_on_gpu, tasks)) else 0
@@ -84,12 +74,20 @@ class Cores(Dispatcher):
         tasks = [task for pack in packs for task in pack.tasks]
         if _light(tasks):
             return [run_pack(replace(pack, threads=self._cores)) for pack in packs]
-        placed = [
-            {place: replace(packs[place], placement=where) for place, where in queue.items()}
-            for queue in queues([pack.tasks for pack in packs])
+        placed = queues([pack.tasks for pack in packs])
+        files = [
+            [
+                write_pack(replace(packs[place], placement=where), place)
+                for place, where in queue.items()
+            ]
+            for queue in placed
         ]
-        done = self._map(_run_queue, placed, _code(tasks))
-        by_place = {place: outcomes for queue in done for place, outcomes in queue.items()}
+        by_place: dict[int, list[Outcome]] = {}
+        for queue, done in zip(
+            placed, WORKERS.map(_run_queue, files, self._cores, _code(tasks)), strict=True
+        ):
+            lost = [[Outcome("killed")] * len(packs[place].tasks) for place in queue]
+            by_place |= dict(zip(queue, done or lost, strict=True))
         return [by_place[place] for place in range(len(packs))]
 
 
@@ -135,18 +133,5 @@ def _import_libraries(_: int) -> None:
     import_client()
 
 
-def _run_queue(queue: dict[int, Pack]) -> dict[int, list[Outcome]]:
-    return {place: run_pack(pack) for place, pack in queue.items()}
-
-
-def _start_worker(parent: int, code: list[str]) -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it."""
-
-    def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
-        os._exit(1)
-
-    show_fallbacks_plainly()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+def _run_queue(files: list[Path]) -> list[list[Outcome]]:
+    return list(map(run_pack_file, files))

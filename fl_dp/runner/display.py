@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fl_dp.data.checks import about_people
 from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.terminal import say
@@ -58,6 +59,10 @@ def describe(name: str, data: Dataset, synthetic: bool) -> None:
     )
     positive = POSITIVE if len(data.classes) == 2 or data.groups else None
     say(f"  classes: {_shares(data.classes, data.held_out.labels, positive, 'positive')}")
+    if data.favourable != POSITIVE:
+        say(f"  favourable: {data.classes[data.favourable]}")
+    if data.person:
+        say(f"  {about_people(data)}")
     if data.groups:
         say(
             f"  groups: {_shares(data.groups, data.held_out.groups, data.privileged, 'privileged')}"

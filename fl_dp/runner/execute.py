@@ -1,5 +1,6 @@
 """Run a sweep from its checked jobs to its summary."""
 
+import errno
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,11 +9,10 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 from filelock import FileLock, Timeout
-from joblib.externals.loky import BrokenProcessPool
 
 from fl_dp.config.setup import Setup
 from fl_dp.engines.select import placements
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.runner import display
 from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.loading import Loaded, Loader
@@ -28,11 +28,14 @@ from fl_dp.tracking.runs import JOB_TAG
 
 
 def execute(
-    setups: Sequence[Setup], dispatcher: Dispatcher, folder: Path | None = None
+    setups: Sequence[Setup],
+    dispatcher: Dispatcher,
+    folder: Path | None = None,
+    loader: Loader | None = None,
 ) -> tuple[Sweep, int]:
     """The sweep and its exit status. Its list of jobs is kept in `folder`."""
     with warnings_given() as given:
-        sweep = _tune_and_run(setups, dispatcher)
+        sweep = _tune_and_run(setups, dispatcher, loader or Loader())
         status = summarise(sweep, folder)
     for task, tags in sweep.renamed.items():
         with task.store.reachable():
@@ -44,8 +47,7 @@ def execute(
     return sweep, status
 
 
-def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher) -> Sweep:
-    loader = Loader()
+def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loader) -> Sweep:
     jobs = loader.load(setups)
     tuned = tune(jobs, loader, partial(_run, dispatcher=dispatcher))
     sweep = _run(jobs | tuned.winners, dispatcher)
@@ -75,14 +77,12 @@ def _run(jobs: dict[Setup, Loaded], dispatcher: Dispatcher) -> Sweep:
                     results = dispatcher.run(packs)
             except BaseException as error:
                 _mark_interrupted(waiting)
-                if isinstance(error, BrokenProcessPool):
-                    raise FlDpError(
-                        "A worker was killed, perhaps for lack of memory. Run the same command to "
-                        "go on; hydra.launcher.n_jobs=1 needs the least memory."
-                    ) from error
+                if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise StoppedError(f"{error}. Free some space, and run it again.") from error
                 raise
         for pack, outcomes in zip(packs, results, strict=True):
             sweep.outcomes |= dict(zip(pack.tasks, outcomes, strict=True))
+        _mark_interrupted([task for task in waiting if sweep.outcomes[task].status == "killed"])
     return sweep
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fl_dp.config.setup import Setup
+from fl_dp.data.checks import warnings_about
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.source import Source
 from fl_dp.engines.select import Request, gpus
@@ -123,10 +124,10 @@ class Loader:
             say(note)
         return loaded
 
-    def _warn_once(self, warning: str) -> None:
+    def _warn_once(self, warning: str, kept: bool = True) -> None:
         if warning not in self._warned:
             self._warned.add(warning)
-            warn(warning)
+            warn(warning, kept)
 
     def _read(self, setup: Setup) -> Dataset | UnavailableError:
         source, estimator = setup.source, schema_estimator(setup)
@@ -136,6 +137,9 @@ class Loader:
                 data = source.load() if own else source.load(setup.schema, estimator)
                 self._sources[key] = data
                 display.describe(setup.names["dataset"], data, source.synthetic)
+                if not (source.published or source.synthetic or own):
+                    for warning in warnings_about(data, setup.schema.client_column):
+                        self._warn_once(warning, kept=False)
                 if estimator:
                     display.describe_estimate(estimator.epsilon, estimator.delta)
             except UnavailableError as error:

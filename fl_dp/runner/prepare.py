@@ -20,6 +20,7 @@ from fl_dp.tracking.keys import GROUP_TAG, group_key
 from fl_dp.tracking.runs import (
     BASELINE_TAG,
     CODE_TAG,
+    FAVOURABLE_TAG,
     FINGERPRINT_TAG,
     JOB_TAG,
     METHOD_TAG,
@@ -143,6 +144,7 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         **setup.tags,
         **_names(setup, {}),
         **({ROLE_TAG: "trial"} if isinstance(setup.tune, Trial) else {}),
+        **({FAVOURABLE_TAG: data.classes[0]} if data.favourable == 0 else {}),
         **({CODE_TAG: code} if code else {}),
         **({"data.privileged": data.groups[data.privileged]} if data.groups else {}),
         **{

@@ -55,8 +55,14 @@ class StoredJobs:
     def identify(self, setup: Setup, data: Dataset) -> tuple[str, Code]:
         """A job that release b20e0ed stored here keeps the id and code tag that it had then."""
         code = self._once(code_of, setup, data)
+        if data.corrected:  # so that a run on the misread table does not stand for this job
+            code = code._replace(digest=digest(code.digest, "read anew"))
         identity = digest(setup.identifying, self.fingerprint(setup, data), code.digest)
-        if not self._ids or (former := self._once(former_code, setup, data)) is None:
+        if (
+            data.corrected
+            or not self._ids
+            or (former := self._once(former_code, setup, data)) is None
+        ):
             return identity, code
         if former and former in self._codes:  # so that reports pool new seeds with the old
             code = code._replace(digest=former)

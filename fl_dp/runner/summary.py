@@ -69,7 +69,7 @@ def _table(sweep: Sweep) -> pd.DataFrame:
             "synthetic data" * (task.tags["data.synthetic"] == "true"),
             _uselessness(outcome.metrics, sweep.data[task.data_key]),
             _AUDIT_MARKS.get(verdict_in(outcome.metrics), ""),
-            outcome.status * (outcome.status in ("failed", "unlogged")),
+            outcome.status * (outcome.status in ("failed", "unlogged", "killed")),
         ]
         rows.append(row | {"note": ", ".join(filter(None, marks)), "run_id": outcome.run_id})
     table = pd.DataFrame(rows).replace("null", "-")
@@ -171,6 +171,12 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     words = {"finished": "finished", "skipped": "skipped as already done", "failed": "failed"}
     if tally := [f"{counts[key]:,} {word}" for key, word in words.items() if key in counts]:
         say(f"Jobs: {', '.join(tally)}.")
+    if counts["killed"]:
+        say(
+            f"{counts['killed']:,} job(s) stopped because their worker was killed, perhaps for "
+            "lack of memory. Run the same command to go on; hydra.launcher.n_jobs=1 needs the "
+            "least memory."
+        )
     if reasons := [outcome.reason for outcome in outcomes.values() if outcome.status == "unlogged"]:
         say(
             f"{len(reasons):,} job(s) could not be stored: {reasons[0]}\nTheir saved rounds are in "
@@ -186,4 +192,4 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
         where = "" if default else f" {shlex.quote(f'tracking.uri={store.shown}')}"
         say(f"Curves:      python -m fl_dp ui{where}")
         say(f"Figures:     python -m fl_dp report {shlex.quote(store.experiment)}{where}")
-    return 4 if refuted else int(bool(counts["failed"] or counts["unlogged"]))
+    return 4 if refuted else int(bool(counts["failed"] or counts["unlogged"] or counts["killed"]))

@@ -41,10 +41,18 @@ class Pack:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`unlogged` means that the store or the disk failed, and not the job."""
+    """`unlogged` means that the store or the disk failed, and `killed` that the worker died."""
 
-    status: Literal["finished", "skipped", "failed", "unlogged"]
+    status: Literal["finished", "skipped", "failed", "unlogged", "killed"]
     run_id: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
     reason: str = ""
     warning: str = ""
+
+    @property
+    def stopped(self) -> str:
+        """Why it has no result, where the job is not at fault."""
+        killed = "its worker was killed, perhaps for lack of memory"
+        return {"killed": killed, "unlogged": f"it could not be stored: {self.reason}"}.get(
+            self.status, ""
+        )

@@ -16,7 +16,7 @@ from fl_dp.config.setup import Setup
 from fl_dp.config.trials import Search, searches
 from fl_dp.config.tune import GridSearch
 from fl_dp.data.partitions import Column
-from fl_dp.errors import FlDpError, suggest
+from fl_dp.errors import FlDpError, StoppedError, suggest
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.direction import badness
 from fl_dp.evaluation.held_out import HeldOut
@@ -42,12 +42,15 @@ def tune(
     if not by_job:
         return tuned
     points = {id(search): setup for setup, search in reversed(by_job.items())}
-    metrics = {point: _metric(jobs[setup]) for point, setup in points.items()}
+    metrics = {
+        point: validation_metric(cast(GridSearch, setup.tune).metric, jobs[setup])
+        for point, setup in points.items()
+    }
     trials = loader.load([t for setup in points.values() for _, t in by_job[setup].trials])
     say(f"Tuning: {len(trials):,} trials for {len(points):,} setting(s), on the validation rows.")
     done = run(trials)
-    if lost := [each.reason for each in done.outcomes.values() if each.status == "unlogged"]:
-        raise FlDpError(f"Trials could not be stored ({lost[0]}). Run the same command to go on.")
+    for reason in (each.stopped for each in done.outcomes.values() if each.stopped):
+        raise StoppedError(f"A trial has no result, since {reason}. Run the same command to go on.")
 
     keys, chosen = [key for key in varied(list(jobs)) if key != "seed"], {}
     edges: list[str] = []
@@ -80,9 +83,9 @@ def tune(
     return tuned
 
 
-def _metric(loaded: Loaded) -> str:
+def validation_metric(name: str, loaded: Loaded) -> str:
     """The validation metric that `tune.metric` names, among those of the job's evaluator."""
-    (setup, data, _), name = loaded, cast(GridSearch, loaded.setup.tune).metric
+    setup, data, _ = loaded
     rows = HeldOut.of(data, data.validation, loss_of(setup.job.model.hinge), np.asarray)
     scores, evaluator = np.zeros((1, *rows.one_hot.shape), np.float32), setup.job.metrics
     summary = evaluator.summarise(scores, predict(scores), rows)

@@ -3,9 +3,11 @@
 import hashlib
 import json
 import math
+import shutil
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from fl_dp.tracking.store import Store
 
@@ -68,7 +70,9 @@ def attach_report(store: Store, page: Path) -> None:
     else:
         tags = {"experiment_id": store.experiment_id}
         run = client.create_run(shelf.experiment_id, None, tags, store.experiment).info.run_id
-    client.log_artifact(run, str(page))
+    with TemporaryDirectory() as folder:
+        shutil.copy(page, folder)
+        shelf.keep(run, Path(folder))
     client.set_terminated(run)
     link = (
         f"[Open the report](#/experiments/{shelf.experiment_id}/runs/{run}/artifacts/{page.name})"

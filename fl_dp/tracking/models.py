@@ -44,6 +44,7 @@ def read_folder(folder: Path) -> Stored:
         raise FlDpError(
             f"{folder} holds no model, which is a run's model.json and weights.npz: {error}"
         ) from error
+    state.pop("allow_pickle", None)  # NumPy 2.0 and 2.1 stored that argument as an array
     check_format(stored["format"], f"The model in {folder}", MODEL_FORMAT)
     if (folder / "module.pkl").exists():
         stored["model"]["pickled"] = (folder / "module.pkl").read_bytes()

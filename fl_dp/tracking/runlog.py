@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fl_dp.tracking.keys import metric_key
 from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, VERDICT_TAG, StoredRun
-from fl_dp.tracking.store import Store
+from fl_dp.tracking.store import LONGEST_NAME, Store
 
 
 class RunLog:
@@ -14,7 +14,7 @@ class RunLog:
     def __init__(
         self, store: Store, name: str, params: dict[str, str], tags: dict[str, str]
     ) -> None:
-        self._store, self._name, self._params, self._tags = store, name, params, tags
+        self._store, self._name, self._params, self._tags = store, name[:LONGEST_NAME], params, tags
         self._job, self.run_id, self._logged = tags[JOB_TAG], "", 0
 
     def finished_before(self, ignoring: Collection[str]) -> StoredRun | None:
@@ -68,7 +68,7 @@ class RunLog:
         store = self._store
         if verdict:
             store.client.set_tag(self.run_id, VERDICT_TAG, verdict)
-        store.client.log_artifacts(self.run_id, str(artifacts))
+        store.keep(self.run_id, artifacts)
         store.client.set_terminated(self.run_id)
         if replacing or not store.file:
             # Machines that share a server need not share locks. All of them keep the same run.

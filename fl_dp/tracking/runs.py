@@ -6,6 +6,7 @@ from dataclasses import dataclass
 JOB_TAG = "job.id"
 CODE_TAG = "job.code"
 FINGERPRINT_TAG = "data.fingerprint"
+FAVOURABLE_TAG = "data.favourable"  # only where that is not the positive class
 ATTEMPT_TAG = "job.attempt"
 FAILURE_TAG = "job.failure"
 VERDICT_TAG = "audit.verdict"

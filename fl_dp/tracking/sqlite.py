@@ -1,12 +1,16 @@
-"""Two short cuts for SQLite, since importing MLflow and creating its tables take seconds."""
+"""What fl_dp does to a SQLite store directly: MLflow cannot move one, and takes seconds to import
+or to create its tables."""
 
 import math
+import os
 import shutil
 import sqlite3
 from collections import defaultdict
 from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from fl_dp.cache import cache_folder
 from fl_dp.identity import digest
@@ -41,6 +45,36 @@ def read_runs(file: Path, experiment: str) -> list[StoredRun] | None:
             ]
     except sqlite3.Error:
         return None
+
+
+def relocate(file: Path) -> None:
+    """Point a moved or copied store to the `mlartifacts` beside it. MLflow stores absolute paths.
+
+    A run whose files are only at the old place goes on pointing there. A store that cannot be
+    written is left as it is.
+    """
+    home = file.with_name("mlartifacts")
+    ours = (
+        "SELECT experiment_id FROM experiment_tags WHERE key = 'mlflow.experimentKind' "
+        "OR key LIKE 'mlflow.fl_dp.%'"
+    )
+    with suppress(sqlite3.Error), closing(sqlite3.connect(file, timeout=60)) as link, link:
+        query = "SELECT run_uuid, artifact_uri FROM runs WHERE artifact_uri LIKE ?"
+        for run, old in link.execute(query, ["file:%/mlartifacts/%/artifacts"]).fetchall():
+            new = home / run / "artifacts"
+            if old == new.as_uri() or not old.endswith(f"/mlartifacts/{run}/artifacts"):
+                continue
+            if new.exists() or not os.path.exists(url2pathname(urlparse(old).path)):  # noqa: PTH110
+                link.execute(
+                    "UPDATE runs SET artifact_uri = ? WHERE run_uuid = ?", [new.as_uri(), run]
+                )
+        moved = (
+            "artifact_location LIKE 'file:%/mlartifacts' AND artifact_location != :home "
+            f"AND experiment_id IN ({ours})"
+        )
+        values = {"home": home.as_uri()}
+        if link.execute(f"SELECT 1 FROM experiments WHERE {moved}", values).fetchall():
+            link.execute(f"UPDATE experiments SET artifact_location = :home WHERE {moved}", values)
 
 
 def _numbers(metrics: dict[str, float | None]) -> dict[str, float]:

@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from fl_dp.errors import FlDpError, require, suggest
+from fl_dp.errors import FlDpError, StoppedError, require, suggest
 from fl_dp.tracking import sqlite
+from fl_dp.tracking.address import SQLITE, absolute, file_of
 from fl_dp.tracking.runs import JOB_TAG, StoredRun, as_logged
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1  # of runs, artifacts and checkpoints
 MODEL_FORMAT = 2  # of a model with thresholds, tanh or arrays, which format 1 does not have
+LONGEST_NAME = 250  # of a run or an experiment, as PostgreSQL and MySQL allow
 
-_SQLITE = "sqlite:///"
 _PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."
 _PLANNED_PER_TAG = 16  # lines of at most 280 characters, in a tag of at most 5,000
 
@@ -55,17 +56,18 @@ class Store:
 
     @classmethod
     def at(cls, uri: str | None, experiment: str = "fl_dp") -> "Store":
-        uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}mlflow.db"
-        advice = f"give an address, such as {_SQLITE}mlflow.db or http://127.0.0.1:5000."
+        uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}mlflow.db"
+        advice = f"give an address, such as {SQLITE}mlflow.db or http://127.0.0.1:5000."
         require(":" in uri or uri == "databricks", "tracking.uri", uri, advice)
-        if not uri.startswith(_SQLITE):
+        advice = f"give at most {LONGEST_NAME} characters."
+        require(len(experiment) <= LONGEST_NAME, "tracking.experiment", experiment, advice)
+        if not uri.startswith(SQLITE):
             return cls(uri, experiment, Path.cwd())
-        file = Path(uri.removeprefix(_SQLITE)).expanduser().resolve()
-        return cls(f"{_SQLITE}{file}", experiment, file.parent)
+        return cls(uri := absolute(uri), experiment, file_of(uri).parent)
 
     @property
     def file(self) -> Path | None:
-        return Path(self.uri.removeprefix(_SQLITE)) if self.uri.startswith(_SQLITE) else None
+        return file_of(self.uri) if self.uri.startswith(SQLITE) else None
 
     @property
     def served(self) -> bool:
@@ -92,7 +94,10 @@ class Store:
         except FlDpError:
             raise
         except Exception as error:  # MLflow lets its drivers' own errors through
-            raise FlDpError(f"tracking.uri={self.shown} cannot be used: {cause(error)}") from error
+            kind = (
+                StoppedError if re.search("disk is full|No space left", str(error)) else FlDpError
+            )
+            raise kind(f"tracking.uri={self.shown} cannot be used: {cause(error)}") from error
 
     def create(self) -> "Store":
         """Make the store and the experiment if they are missing."""
@@ -112,8 +117,13 @@ class Store:
         if self.file and not self.file.exists():
             raise FlDpError(f"There is no store at {self.file}. Run a sweep, or set tracking.uri.")
 
+    def follow_move(self) -> None:
+        if self.file:
+            sqlite.relocate(self.file)
+
     def open(self) -> "Store":
         self.require_file()
+        self.follow_move()
         _ = self.experiment_id
         return self
 
@@ -191,11 +201,30 @@ class Store:
 
     def add_to_plan(self, jobs: Iterable[tuple[str, str]]) -> None:
         known = self.planned()
-        lines = [f"{job} {' '.join(name.split())[:250]}" for job, name in jobs if job not in known]
+        lines = [
+            f"{job} {' '.join(name.split())[:LONGEST_NAME]}"
+            for job, name in jobs
+            if job not in known
+        ]
         for first in range(0, len(lines), _PLANNED_PER_TAG):
             text = "\n".join(lines[first : first + _PLANNED_PER_TAG])
             key = _PLAN_TAG + hashlib.sha256(text.encode()).hexdigest()[:12]
             self.client.set_experiment_tag(self.experiment_id, key, text)
+
+    def _servers_folder(self, run_id: str) -> Path | None:
+        """A run's artifacts, in a SQLite store that `mlflow server` made and no longer serves."""
+        if not self.file:
+            return None
+        with self.reachable():
+            scheme, _, place = self.client.get_run(run_id).info.artifact_uri.partition(":/")
+        return self.home / "mlartifacts" / place if scheme == "mlflow-artifacts" else None
+
+    def keep(self, run_id: str, files: Path) -> None:
+        """Add a folder's content to a run's artifacts."""
+        if folder := self._servers_folder(run_id):
+            shutil.copytree(files, folder, dirs_exist_ok=True)
+        else:
+            self.client.log_artifacts(run_id, str(files))
 
     @contextmanager
     def artifact(self, run_id: str, name: str) -> Iterator[Path]:
@@ -203,6 +232,9 @@ class Store:
         beside = self.home / "mlartifacts" / run_id / "artifacts" / name
         if self.file and beside.exists():
             yield beside
+            return
+        if (served := self._servers_folder(run_id)) and (served / name).exists():
+            yield served / name
             return
         with TemporaryDirectory() as folder:
             with self.reachable():

@@ -22,6 +22,7 @@ _MOST_LINKS = 20
 
 def serve(store: Store, port: int) -> None:
     store.require_file()
+    store.follow_move()
     try:
         socket.create_server((_HOST, port)).close()
     except (OSError, OverflowError) as error:
@@ -30,6 +31,7 @@ def serve(store: Store, port: int) -> None:
         ) from error
     command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     command += ["--workers", "1", "--uvicorn-opts", "--log-level warning"]
+    command += ["--artifacts-destination", (store.home / "mlartifacts").as_uri()]
     command += ["--app-name", "fl_dp"] * bool(entry_points(group="mlflow.app", name="fl_dp"))
     places = links(store)
     environment = os.environ | {

@@ -1,6 +1,5 @@
-"""The report and MLflow's UI of the first paper's whole grid, on few rows, as a reader sees them."""
+"""The report and MLflow's UI of a paper's whole grid, on few rows, as a reader sees them."""
 
-import os
 import socket
 from contextlib import chdir
 from pathlib import Path
@@ -22,7 +21,7 @@ SEEDS = 6  # which makes more runs than the 100 that MLflow's UI loads by itself
 @pytest.fixture(scope="module")
 def reports(tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("reports")), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FL_DP_CACHE", os.path.abspath("cache"))
+        patch.setenv("FL_DP_CACHE", str(Path("cache").resolve()))
         patch.delenv("MLFLOW_TRACKING_URI", raising=False)
         table = {"data": people(), "dataset": {"target": "hired", "protected": "sex"}}
         axes = (

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import pandas as pd
 
-from fl_dp.data.files import read_table
+from fl_dp.data.files import Reading, read_table
 from fl_dp.data.source import Source
 from fl_dp.errors import require
 
@@ -27,7 +27,7 @@ class Census(Source):
     def read(self) -> pd.DataFrame:
         if self.path is None:
             return pd.read_parquet(BUNDLED)
-        frame = read_table(Path(self.path).expanduser(), self.target, "utf-8-sig", None)
+        frame = read_table(Path(self.path).expanduser(), Reading(self.target))
         advice = (
             "that is not a copy of the census table; for a table of your own, add dataset=table."
         )

@@ -15,14 +15,16 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
+from fl_dp.cache import compiled
+
 WIDTH = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 
 # Names for annotations; the values exist only inside compiled code.
 Pointer = Any
 Vector = Any
 
-_OPTIONS = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}  # nothing allocates
-kernel: Any = partial(njit, cache=True, nogil=True, **_OPTIONS)
+_OPTIONS: Any = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}  # nothing allocates
+kernel: Any = partial(compiled, nogil=True, **_OPTIONS)
 inlined: Any = partial(njit, forceinline=True, **_OPTIONS)
 
 _intrinsic: Any = intrinsic  # callers do not pass its first argument

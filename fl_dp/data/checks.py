@@ -1,0 +1,83 @@
+"""What a user should know about their own table.
+
+These read training rows, so what they find is printed, and is never stored or acted on.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data import cells, meanings
+from fl_dp.data.dataset import Dataset
+from fl_dp.data.encoding import Category, Feature
+from fl_dp.data.people import people_in
+
+_MOST_ROWS, _MOST_BINS = 50_000, 200
+_ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that guessing makes
+
+
+def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
+    if data.encoding.block or data.cells.empty or data.held_out_cells.empty:
+        return
+    if giving := deciding_columns(data):
+        listed = ", ".join(f"{column} ({share:.0%} right)" for column, share in giving.items())
+        yield (
+            f"Each of these columns alone nearly decides the label: {listed}. If one is known only "
+            "after the outcome, leave it out with dataset.drop, or the results will be too good."
+        )
+    if data.person is None:
+        yield from _repeated_people(data, client_column)
+
+
+def deciding_columns(data: Dataset) -> dict[str, float]:
+    """With the held-out accuracy of the commonest label for each of the column's values."""
+    step = len(data.train) // _MOST_ROWS + 1
+    train, labels, truth = data.cells[::step], data.train.labels[::step], data.held_out.labels
+    usual = np.bincount(labels).argmax()
+    allowed, found = _ERRORS_LEFT * np.mean(truth != usual), dict[str, float]()
+    for feature in data.encoding.features:
+        seen, held_out = _binned(
+            feature, train[feature.column], data.held_out_cells[feature.column]
+        )
+        best = pd.crosstab(seen, labels).idxmax(axis=1)
+        right = float(np.mean(best.reindex(held_out, fill_value=usual).to_numpy() == truth))
+        if 1 - right <= allowed > 0:
+            found[feature.column] = max(right, found.get(feature.column, 0))
+    return found
+
+
+def _binned(feature: Feature, *columns: pd.Series) -> list[np.ndarray]:
+    """Numbers go by the first column's quantiles, with a bin for the missing ones."""
+    if isinstance(feature, Category):
+        return [feature.places(column) for column in columns]
+    values = [feature.read(column) for column in columns]
+    seen = values[0][~np.isnan(values[0])]
+    shares = np.linspace(0, 1, min(len(seen) // 10, _MOST_BINS) + 2)
+    edges = np.unique(np.quantile(seen, shares, method="lower")) if len(seen) else np.zeros(1)
+    return [np.where(np.isnan(own), -1, np.searchsorted(edges[:-1], own)) for own in values]
+
+
+def _repeated_people(data: Dataset, client_column: object) -> Iterator[str]:
+    for name in data.cells:
+        numbered = name in data.left_out and meanings.names_a_number(name)
+        if (numbered or meanings.names_a_person(name)) and name != data.kept_whole:
+            train, held_out = (
+                cells.each(t[name], cells.name) for t in (data.cells, data.held_out_cells)
+            )
+            share = pd.Series(held_out).isin(set(train) - {""}).mean()
+            a_client = cells.fold(name) == cells.fold(client_column)
+            if share and (meanings.names_a_person(name) or (len(set(train)) > 20 and not a_client)):
+                yield (
+                    f"{share:.0%} of the held-out rows have a {name} that training rows have too. "
+                    f"If that is a person, set dataset.person={name}. ε protects one row, and a "
+                    "person with k rows gets kε."
+                )
+
+
+def about_people(data: Dataset) -> str:
+    rows = np.bincount(people_in(data.cells[data.person]))
+    return (
+        f"{len(rows):,} people in training, by {data.person}, with up to {rows.max():,} rows. ε "
+        "protects one row: a person with k rows gets kε, and δ times k·e^((k−1)ε)"
+    )

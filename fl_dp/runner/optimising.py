@@ -1,0 +1,30 @@
+"""Runs the jobs that a sweeper such as Optuna's proposes, and scores each on validation rows."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from fl_dp.config.setup import Setup
+from fl_dp.errors import StoppedError, require
+from fl_dp.evaluation.direction import badness
+from fl_dp.runner.dispatch import Dispatcher
+from fl_dp.runner.execute import execute
+from fl_dp.runner.loading import Loader
+from fl_dp.runner.tuning import validation_metric
+
+
+def objective_values(
+    planned: Sequence[Sequence[Setup]], name: str, direction: str, dispatcher: Dispatcher
+) -> list[float]:
+    """For each proposal, the mean over its jobs. It is NaN if one failed."""
+    setups, loader = [setup for own in planned for setup in own], Loader()
+    advice = "the sweeper would count them as the job's own; run them in another sweep."
+    require(not any(s.basics.baselines or s.baselines for s in setups), "baselines", "true", advice)
+    metric = validation_metric(name, next(iter(loader.load(setups).values())))
+    right = "minimize" if badness(metric, 1) > 0 else "maximize"
+    require(direction == right, "tune.metric", name, f"set hydra.sweeper.direction={right}.")
+    sweep, _ = execute(setups, dispatcher, loader=loader)
+    for reason in (each.stopped for each in sweep.outcomes.values() if each.stopped):
+        raise StoppedError(f"A job has no result, since {reason}.")
+    outcomes = ([sweep.outcomes[sweep.task_of[setup]] for setup in own] for own in planned)
+    return [fmean(each.metrics.get(metric, math.nan) for each in own) for own in outcomes]

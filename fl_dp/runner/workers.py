@@ -1,0 +1,82 @@
+"""Worker processes. Each has an executor of its own, so that one's death stops no other."""
+
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+
+from fl_dp.terminal import show_fallbacks_plainly
+
+_IDLE_SECONDS = 300
+_ONE_THREAD = {
+    f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL", "NUMBA", "NUMEXPR")
+}
+
+
+class Workers:
+    """They last from one sweep to the next, unless the user's code has changed."""
+
+    def __init__(self) -> None:
+        self._idle: list[ProcessPoolExecutor] = []
+        self._made_for: object = None
+        self._lock = threading.Lock()
+
+    def map(self, function: Callable, items: Sequence, most: int, code: object) -> list[Any]:
+        """On at most so many workers. The result is None where a worker died."""
+        # loky replaces a worker whose memory has grown by a table's worth, which loses nothing.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
+        results: list[Any] = [None] * len(items)
+        waiting, running = list(enumerate(items)), dict[Future, tuple[int, ProcessPoolExecutor]]()
+        try:
+            while waiting or running:
+                while waiting and len(running) < most:
+                    place, item = waiting.pop(0)
+                    future, worker = self._submit(function, item, code)
+                    running[future] = place, worker
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    if not isinstance(future.exception(), BrokenProcessPool):
+                        results[running[future][0]] = future.result()
+                        self._idle.append(running[future][1])
+                    del running[future]
+        finally:
+            for _, worker in running.values():
+                worker.shutdown(kill_workers=True)
+        return results
+
+    def _submit(self, function: Callable, item: Any, code: object) -> tuple[Future, Any]:
+        with self._lock:
+            if self._made_for != (made_for := (code, list(sys.path))):
+                for worker in self._idle:
+                    worker.shutdown(wait=False)
+                self._idle, self._made_for = [], made_for
+            while self._idle:
+                try:
+                    return (worker := self._idle.pop()).submit(function, item), worker
+                except BrokenProcessPool:  # it was killed while it had nothing to do
+                    continue
+        setup: Any = {"initializer": _start, "initargs": (os.getpid(),), "env": _ONE_THREAD}
+        worker = ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, **setup)
+        return worker.submit(function, item), worker
+
+
+def _start(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    show_fallbacks_plainly()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+WORKERS = Workers()
