@@ -47,6 +47,7 @@ def launch(loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]
     advice = "a sweeper that optimises needs results."
     require(not planned[0][0].basics.dry_run, "dry_run", "true", advice)
     values = objective_values(planned, asked[0][1], direction, _dispatcher(launcher, config))
+    Path(config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)  # for the sweeper's results
     return completed(jobs, values)
 
 

@@ -32,7 +32,7 @@ def test_the_main_job_on_the_real_census():
         line.startswith("Warning: privacy.delta") for line in done.stderr.splitlines()
     )
     results = fl_dp.load_results().sort_values("epsilon")
-    assert list(results["name"]) == ["epsilon=1", "epsilon=10", "epsilon=100"]
+    assert list(results["name"]) == ["ε=1", "ε=10", "ε=100"]
     assert results["f1"].min() >= 0.35
     assert (results["privacy/epsilon"] / results["epsilon"]).between(0.99, 1).all()
     assert all(f"{f1:.3f}" in done.stdout for f1 in results["f1"])

@@ -12,7 +12,6 @@ from omegaconf import DictConfig, OmegaConf
 from fl_dp.config import CONF
 from fl_dp.config.compose import CONFIG_ERRORS, brief
 from fl_dp.config.overrides import Axes, for_hydra, is_study, parse
-from fl_dp.config.study_file import read_study
 from fl_dp.errors import FlDpError
 
 _TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--config-dir", "-cd")
@@ -45,6 +44,8 @@ def _for_hydra(arguments: list[str]) -> list[str]:
         else:
             flags.append(argument)
     for study in filter(is_study, overrides):
+        from fl_dp.config.study_file import read_study
+
         flags = [f"--config-dir={d}" for d in read_study(study).get("config_dir", ())] + flags
     return flags + [for_hydra(override) for override in overrides]
 

@@ -121,7 +121,7 @@ def test_a_failed_audit_is_loud_in_the_terminal_the_status_and_the_report(small)
     verdicts = fl_dp.load_results().set_index("mechanism")["audit.verdict"]
     assert verdicts.to_dict() == {"dpsgd": "passed", "quiet": "failed"}
     page = fl_dp.report(out="out", limits="epsilon<=10").page.read_text("utf-8")
-    assert page.index("AUDIT FAILED") < page.index("What privacy costs")
+    assert page.index("AUDIT FAILED") < page.index("What was run")
     assert pd.read_csv("out/best.csv")["mechanism"].tolist() == ["dpsgd"]
 
 

@@ -135,6 +135,12 @@ def test_two_presets_keep_their_own_grids_and_experiments():
         ("algorithm=fedavgm algorithm.momentum=1", "algorithm.momentum=1"),
         ("algorithm=fedadam algorithm.tau=0", "algorithm.tau=0"),
         ("sweep", "not a setting"),
+        ("rounds=1000000000", "from 1 to 100,000"),
+        ("rounds=100000 nodes=100000", "clients times rounds"),
+        ("training.local_epochs=10000000000", "from 1 to"),
+        ("model.hidden=[65536,65536]", "100 million weights"),
+        ("epsilon=range(1,2,0)", "whose step is not 0"),
+        ("seed=range(1000000000000)", "at most 200,000 jobs"),
     ],
 )
 def test_bad_settings_name_their_cause(line, message):

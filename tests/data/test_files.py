@@ -1,16 +1,19 @@
 """Files as people save them give the result of the clean one, or a message that names the cause."""
 
 import gzip
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import fl_dp
 from fl_dp.data.cells import number
 from fl_dp.data.sources.table import Table
 from fl_dp.errors import FlDpError
 from tests.builders import people
+from tests.processes import command
 
 FRAME = people()
 CLEAN = FRAME.to_csv(index=False)
@@ -48,6 +51,9 @@ TEXTS = {
     .replace("_", "."),
     "day first": dated("%d.%m.%Y").to_csv(index=False),
     "month first": dated("%m/%d/%Y").to_csv(index=False),
+    "spaces": FRAME.to_csv(index=False, sep=" ", na_rep="NA"),
+    "aligned columns": FRAME.replace("São Paulo", '"São Paulo"').to_string(index=False),
+    "a column twice": FRAME.assign(copy=FRAME["age"]).to_csv(index=False).replace("copy", "age"),
     "month names": dated("%B %d, %Y").to_csv(index=False),
 }
 
@@ -118,7 +124,7 @@ def test_an_ambiguous_column_is_refused_until_a_setting_decides(cells, setting, 
         ("t.csv", "", "empty"),
         ("t.csv", HEADER, "no rows"),
         ("t.csv", f"{HEADER}\n1,2,3,4,5,6,7\n{BODY}", "row 2 has more cells"),
-        ("t.csv", CLEAN.replace("site", "age", 1), "more than one column is named 'age'"),
+        ("t.csv", CLEAN.replace("site", "age", 1), "More than one column is named 'age'"),
         ("t.xlsx", CLEAN, "cannot be read as a table"),
         ("t.csv.gz", CLEAN, "cannot be read as a table"),
     ],
@@ -136,3 +142,74 @@ def test_stray_quotes_that_swallow_rows_are_pointed_out():
         lines[row] = '"' + lines[row]
     Path("t.csv").write_text("\n".join(lines), encoding="utf-8")
     assert "100 line(s) that look like rows" in load("t.csv").notes[0]
+
+
+def test_a_file_without_a_header_is_never_read_as_if_it_had_one():
+    Path("t.data").write_text(BODY.replace(",", ", "), encoding="utf-8")
+    assert_as_clean(load("t.data", columns=tuple(FRAME)))
+    numbered = Table(path="t.data", columns=(), target=-1, protected=4).load()
+    assert len(numbered.train) + len(numbered.test) == 400 and numbered.groups == ("F", "M")
+    for target in ("hired", "yes", "no", 5):
+        with pytest.raises(FlDpError, match="seems to have no header"):
+            Table(path="t.data", target=target).load()
+    with pytest.raises(FlDpError, match="2 names for 6 columns"):
+        load("t.data", columns=("sex", "hired"))
+
+
+def test_a_column_may_go_by_its_number_and_numbers_may_be_names():
+    Path("t.csv").write_text(CLEAN, encoding="utf-8")
+    assert_as_clean(Table(path="t.csv", target=5, protected=-2).load())
+    years = pd.DataFrame(np.arange(1200).reshape(400, 3) % 7, columns=[2019, 2020, 2021])
+    years.assign(hired=FRAME["hired"]).to_csv("t.csv", index=False)
+    assert Table(path="t.csv", target="hired").load().encoding.columns == ("2019", "2020", "2021")
+    (years % 2).set_axis([0, 1, 2], axis=1).to_csv("t.csv", index=False)
+    assert Table(path="t.csv", target=2).load().encoding.columns == ("0", "1")
+
+
+def test_arff_gives_its_declared_categories():
+    head = "% invented\n@relation r\n@attribute sex {1,2}\n@attribute 'the sector' {310,420,999}\n"
+    head += "@attribute hours real\n@attribute hired {no,yes}\n@data\n"
+    Path("t.arff").write_text(head + "1,310,?,no\n2,420,8,yes\n1,420,3.5,yes\n2,310,1,no\n" * 25)
+    data = load("t.arff")
+    hours, sex, sector = data.encoding.features
+    assert (sex.values, sector.values) == (("1", "2"), ("310", "420", "999"))
+    assert hours.flags_missing and hours.high == 8 and len(data.train) + len(data.test) == 100
+
+
+def test_a_zip_from_a_mac_and_one_of_several_files():
+    with zipfile.ZipFile("t.zip", "w") as archive:
+        archive.mkdir("data")
+        for name in ("data/people.csv", "__MACOSX/data/._people.csv", "data/.DS_Store"):
+            archive.writestr(name, CLEAN if name == "data/people.csv" else "\0")
+    assert_as_clean(load("t.zip"))
+    with zipfile.ZipFile("t.zip", "a") as archive:
+        archive.writestr("README.txt", "about")
+    with pytest.raises(FlDpError, match=r"dataset\.member. data/people.csv, README"):
+        load("t.zip")
+    for member in ("people.csv", "data/people.csv"):
+        assert_as_clean(load("t.zip", member=member))
+
+
+def test_columns_of_one_name_that_differ_matter_only_if_that_one_is_used():
+    Path("t.csv").write_text(
+        FRAME.assign(copy=1).to_csv(index=False).replace("copy", "age"), "utf-8"
+    )
+    assert "age" not in load("t.csv", drop="age").encoding.columns
+    assert_as_clean(load("t.csv", drop="age (2)"))
+
+
+@pytest.mark.slow
+def test_names_with_symbols_take_bounds_and_categories_on_the_command_line(small):
+    names = {"age": "Age (years)", "score": "emp.var.rate", "site": "a site [1=x]"}
+    FRAME.rename(columns=names | {"hired": "Hired (1=yes, 0=no)"}).to_csv("people.csv", index=False)
+    done = command(
+        *small,
+        "dataset.target=Hired (1=yes, 0=no)",
+        "dataset.bounds={Age (years): [0, 99]}",
+        "dataset.bounds.emp.var.rate=[0,5e3]",
+        "dataset.categories.a site [1=x]=[north,São Paulo]",
+        "dataset.features=[Age (years),emp.var.rate,'a site [1=x]']",
+    )
+    assert done.returncode == 0, done.stderr
+    site, age, rate = fl_dp.load_model(fl_dp.load_results())._encoding.features
+    assert (site.values, age.high, rate.high) == (("north", "são paulo"), 99, 5000)

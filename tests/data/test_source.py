@@ -108,7 +108,8 @@ def test_spellings_of_a_group_merge_unless_declared():
 @pytest.mark.parametrize(
     ("values", "positive", "classes"),
     [
-        (["bad", "good", "good"], None, ("good", "bad")),
+        (["rare", "usual", "usual"], None, ("usual", "rare")),
+        (["bad", "good", "good"], None, ("bad", "good")),
         ([0.0, 1.0, 1.0], None, ("0", "1")),
         ([True, True, False], False, ("True", "False")),
         (["10", "9", "2"], 10, ("2", "10", "9")),

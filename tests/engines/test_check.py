@@ -49,9 +49,9 @@ class Repeating(CpuLanes):
 )
 def test_each_part_of_the_check_catches_its_fault(engine, part, cause):
     data = check._synthetic(check._MLP.sizes[0], 2)
-    part(CpuLanes(data, check._MLP))
+    part(CpuLanes(data, check._MLP), check._MLP)
     with pytest.raises(check.CheckFailed, match=cause):
-        part(engine(data, check._MLP))
+        part(engine(data, check._MLP), check._MLP)
 
 
 def test_the_verdict_names_a_difference_from_opacus_or_an_error():

@@ -16,11 +16,11 @@ ODDS = "fairness/equalized_odds_difference"
 @pytest.mark.slow
 def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(small):
     people(3000).to_csv("people.csv", index=False)
-    rates = {"Crawl": 1e-4, "Walk": 0.05, "Trot": 0.051}
+    weights = {"Limp": [1, 9], "Walk": [1, 1], "Trot": [1, 1.01]}
     runs = fl_dp.sweep(
         *small,
-        [{"name": name, "training.lr": lr} for name, lr in rates.items()],
-        baselines=[{"name": "No DP", "mechanism": "none"}],
+        [{"name": name, "training.class_weights": own} for name, own in weights.items()],
+        baselines=[{"name": "No DP", "mechanism": "none", "training.lr": 1}],
         partition=["iid", {"name": "quantity", "alpha": 1}],
         epsilon=[1, 3],
         seed=range(3),
@@ -40,7 +40,7 @@ def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(
     assert set(report.figures) == {"frontier", "f1_by_epsilon"}
     frontier = report.figures["frontier"]
     labels = {text.get_text() for text in frontier.subfigs[0].legends[0].get_texts()}
-    assert labels == {*rates, "IID", "quantity, α = 1", "No DP"}
+    assert labels == {*weights, "IID", "quantity, α = 1", "No DP"}
     first = frontier.axes[0]
     assert first.get_title() == "IID, ε = 1" and all(
         b.has_xerr and b.has_yerr for b in first.containers
@@ -50,10 +50,10 @@ def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(
 
     def leads(*methods):
         rows = [f"method={','.join(methods)}", "partition=iid", "epsilon=3"]
-        found = fl_dp.report(best="auc", rows=rows, figures="frontier").tables["winners"]
+        found = fl_dp.report(best="accuracy", rows=rows, figures="frontier").tables["winners"]
         return set(found["lead"])
 
-    assert (leads("Walk", "Crawl"), leads("Walk", "Trot", "Crawl")) == ({"clear"}, {"not clear"})
+    assert (leads("Walk", "Limp"), leads("Walk", "Trot", "Limp")) == ({"clear"}, {"not clear"})
     nobody = fl_dp.report(limits="accuracy>=1", figures="frontier").tables["winners"]
     assert set(nobody["lead"]) == {"none is admitted"}
     with pytest.raises(FlDpError, match="no finished run has"):

@@ -129,7 +129,7 @@ def test_the_stored_model_repeats_the_runs_predictions_from_raw_rows(small, sett
     stored = pd.read_parquet(artifacts(result) / "predictions.parquet")["prediction"]
     assert stored.nunique() == 2
     np.testing.assert_array_equal(model.predict(held_out), np.array(model.classes)[stored])
-    with pytest.raises(fl_dp.FlDpError, match="no column 'age'"):
+    with pytest.raises(fl_dp.FlDpError, match="columns: 'age'"):
         model.predict(held_out.drop(columns="age"))
 
 

@@ -1,0 +1,213 @@
+"""Tables whose columns are not what they seem. Every row is invented."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import recall_score
+
+import fl_dp
+from fl_dp import FlDpError
+from fl_dp.data.checks import deciding_columns, warnings_about
+from fl_dp.data.encoding import Category, Number
+from fl_dp.data.labels import groups_of
+from fl_dp.data.partitions import Column, Dirichlet, Iid
+from fl_dp.data.people import kept_together
+from fl_dp.data.schema import Schema
+from fl_dp.data.sources.table import Table
+from fl_dp.data.validation import Validation
+from fl_dp.methods.private_schema import PrivateSchema
+from fl_dp.streams import Streams
+from fl_dp.tracking.store import Store
+from tests.builders import job, people, started
+from tests.stored import artifact
+
+ROWS = 2000
+FRAME, DRAW = people(ROWS), np.random.default_rng(1)
+PATIENTS = DRAW.integers(10**5, 10**6, 150)[DRAW.integers(0, 150, ROWS)]
+
+
+def load(frame, schema=None, estimator=None, **settings):
+    source = Table(frame=frame, **{"target": "hired", "protected": "sex"} | settings)
+    return source.load(schema, estimator)
+
+
+def kind_of(data, column):
+    return next((type(f) for f in data.encoding.features if f.column == column), None)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kind"),
+    [
+        ("id_student", DRAW.integers(1, 10**4, ROWS), None),
+        ("patient_nbr", PATIENTS, None),
+        ("PatientID", [f"P{each}" for each in PATIENTS], None),
+        ("case_number", DRAW.integers(1, 10**4, ROWS), None),
+        ("admission_type_id", DRAW.integers(1, 9, ROWS), Category),
+        ("zip", DRAW.choice([10115, 80331, 20095], ROWS), Category),
+        ("diag", DRAW.choice(["038", "428", "250.83", "786"], ROWS), Category),
+        ("diag", DRAW.choice(["V57", "428", "401"], ROWS, p=[0.05, 0.5, 0.45]), Category),
+        ("number_inpatient", DRAW.integers(0, 9, ROWS), Number),
+        ("education_num", DRAW.integers(1, 17, ROWS), Number),
+        ("num_students", DRAW.integers(10, 40, ROWS), Number),
+        ("body_mass_index", DRAW.integers(18, 40, ROWS), Number),
+        ("paid", DRAW.integers(1, 10**6, ROWS), Number),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_identifiers_are_left_out_codes_are_categories_and_the_summary_says_which(
+    name, values, kind
+):
+    data = load(FRAME.assign(**{name: values}))
+    assert kind_of(data, name) is kind and data.corrected == (kind is not Number)
+    assert (name in data.left_out) == (kind is None)
+    assert any(f"{name}: read as" in note for note in data.notes) == (kind is Category)
+    if kind is not Number and not isinstance(values, list):
+        assert kind_of(load(FRAME.assign(**{name: values}), bounds={name: (0, 9)}), name) is Number
+
+
+def test_a_private_schema_reads_the_same_names_alike():
+    frame = FRAME.assign(patient_id=PATIENTS, ward_id=PATIENTS % 3, start=44_197 + PATIENTS % 900)
+    estimator = PrivateSchema(50, 1e-5, False, Streams(0))
+    data = load(frame, Schema("private", dates="start"), estimator)
+    assert (kind_of(data, "patient_id"), kind_of(data, "ward_id")) == (None, Category)
+    assert [f.reader for f in data.encoding.features if f.column == "start"] == ["year", "month"]
+
+
+def test_no_training_row_changes_what_a_column_is_taken_for():
+    frame = FRAME.assign(diag=DRAW.choice(["428", "401", "786"], ROWS))
+    before = load(frame)
+    frame.loc[before.cells.index, "diag"] = "V57"
+    assert load(frame).encoding == before.encoding
+
+
+def test_a_repeated_person_is_noticed_and_can_be_kept_in_one_place():
+    frame = FRAME.assign(patient_nbr=PATIENTS)
+    (warning,) = warnings_about(load(frame), None)
+    assert warning.startswith("100% of the held-out") and "dataset.person=patient_nbr" in warning
+    data = Validation(0.2).set_aside(whole := load(frame, Schema(person="patient_nbr")), 0)
+    validating = set(whole.cells["patient_nbr"]) - set(data.cells["patient_nbr"])
+    assert frame["patient_nbr"].isin(validating).sum() == data.validation_rows
+    assert not list(warnings_about(data, None)) and kind_of(data, "patient_nbr") is None
+    for partition in (Iid(), Dirichlet(0.5), Column("site")):
+        (run,) = started(data, job(partition=partition))
+        held = [set(data.cells["patient_nbr"].iloc[client.rows]) for client in run.clients]
+        held += [validating, set(data.held_out_cells["patient_nbr"])]
+        assert sum(map(len, held)) == len(set().union(*held)) == 150
+        assert sum(client.size for client in run.clients) == len(data.train)
+    with pytest.raises(FlDpError, match="rows at several clients"):
+        load(frame, Schema(person="patient_nbr", client_column="site", hold_out="clients"))
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3)), min_size=1))
+def test_people_go_to_the_client_of_their_first_row(rows):
+    whose, owners = np.array(rows).T
+    together = kept_together([np.flatnonzero(owners == client) for client in range(4)], whose)
+    first = dict(reversed(rows))
+    for client, own in enumerate(together):
+        assert sorted(own) == [row for row, person in enumerate(whose) if first[person] == client]
+
+
+def test_columns_that_give_the_label_away_are_named():
+    hired = (FRAME["hired"] == "yes").to_numpy()
+    frame = FRAME.assign(
+        ever=1 * (hired | (DRAW.random(ROWS) < 0.03)),
+        started=FRAME["joined"].where(hired),
+        salary=np.where(hired, 3000, 0) + DRAW.normal(0, 500, ROWS),
+    )
+    assert set(deciding_columns(load(frame))) == {"ever", "started", "salary"}
+    assert deciding_columns(load(FRAME)) == {}
+
+
+@pytest.mark.slow
+def test_what_the_checks_find_is_printed_and_never_stored(small, capsys):
+    FRAME.assign(ever=FRAME["hired"], patient_id=PATIENTS).to_csv("people.csv", index=False)
+    fl_dp.run(*small)
+    printed, page = capsys.readouterr().err, fl_dp.report(figures="frontier").page.read_text()
+    for finding in ("nearly decides the label: ever", "dataset.person=patient_id"):
+        assert finding in printed and finding not in page
+        assert finding.encode() not in Store.at(None).file.read_bytes()
+    fl_dp.run(*small, "dataset.person=patient_id")
+    assert "a person with k rows gets kε" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("target", "no", "yes", "settings", "positive", "favourable", "guessed"),
+    [
+        ("result", "Pass", "Fail", {}, "Pass", "Pass", True),
+        ("two_year_recid", "0", "1", {}, "1", "0", True),
+        ("status", "current", "Defaulted", {}, "Defaulted", "current", True),
+        ("no_default", "0", "1", {}, "1", "1", True),
+        ("hired", "no", "yes", {}, "yes", "yes", True),
+        ("default", "0", "1", {"positive": 1}, "1", "1", False),
+        ("y", "0", "1", {"favourable": 0}, "1", "0", False),
+    ],
+)
+def test_the_favourable_class(target, no, yes, settings, positive, favourable, guessed):
+    frame = FRAME[["age", "sex"]].assign(**{target: np.where(FRAME["hired"] == "yes", yes, no)})
+    schema = Schema(favourable=settings.get("favourable"))
+    data = load(frame, schema, target=target, positive=settings.get("positive"))
+    assert (data.classes[1], data.classes[data.favourable]) == (positive, favourable)
+    assert any(f"guessed that {favourable!r}" in note for note in data.notes) == guessed
+
+
+@pytest.mark.slow
+def test_benefit_follows_the_favourable_class_and_f1_the_positive_one(small):
+    run = fl_dp.run(*small, "dataset.favourable=no").iloc[0]
+    rows = pd.read_parquet(artifact(run["run_id"], "predictions.parquet"))
+    by_group = {
+        g: recall_score(o["label"], o["prediction"], pos_label=0) for g, o in rows.groupby("group")
+    }
+    benefit = rows["label"] - rows["prediction"] + 1
+    assert run["fairness/eor/F"] == pytest.approx(by_group["F"] / by_group["M"])
+    assert run["fairness/gei"] == pytest.approx((((benefit / benefit.mean()) ** 2).mean() - 1) / 2)
+    assert run["recall"] == pytest.approx(recall_score(rows["label"], rows["prediction"]))
+    assert run["data.favourable"] == "no"
+
+
+def test_several_positive_values_make_one_class():
+    frame = FRAME.assign(hired=DRAW.choice(["NO", "<30", ">30"], ROWS))
+    data = load(frame, positive=(">30", "<30"))
+    assert data.classes == ("NO", "<30 or >30")
+    assert (data.train.labels == (data.cells["hired"] != "NO")).all()
+    assert load(frame, Schema(favourable="NO")).classes[1] == "NO"
+    with pytest.raises(FlDpError, match="one class only"):
+        load(frame, positive=("NO", "<30", ">30"))
+
+
+def test_marks_for_a_missing_group_are_no_group_unless_declared():
+    frame = FRAME.assign(sex=DRAW.choice(["A", "B", "?", "NA", ""], ROWS))
+    data = load(frame)
+    assert data.groups == ("(missing)", "A", "B") and data.corrected
+    assert groups_of([pd.Series(["?", None, "a"])], data.groups).tolist() == [0, 0, 1]
+    kept = load(frame, categories={"sex": ("A", "B", "NA")}).groups
+    assert kept == ("(missing)", "A", "B", "NA") and groups_of([pd.Series(["NA"])], kept) == [3]
+
+
+def test_a_spreadsheets_serial_dates_are_pointed_out_and_can_be_declared():
+    days = (pd.to_datetime(FRAME["joined"]) - pd.Timestamp("1899-12-30")).dt.days
+    serial = FRAME.assign(joined=days)
+    for frame in (serial, serial.rename(columns={"joined": "start_date"})):
+        assert any("dataset.dates" in note for note in load(frame).notes)
+    declared, clean = load(serial, Schema(dates="joined")), load(FRAME)
+    assert not any("dataset.dates" in note for note in (*declared.notes, *clean.notes))
+    np.testing.assert_array_equal(declared.train.features, clean.train.features)
+    np.testing.assert_array_equal(
+        declared.encoding.transform(FRAME), clean.encoding.transform(FRAME)
+    )
+
+
+@pytest.mark.slow
+def test_a_run_on_a_misread_table_does_not_stand_for_its_job(small, monkeypatch):
+    FRAME.assign(ward_id=PATIENTS % 5).to_csv("people.csv", index=False)
+    with monkeypatch.context() as earlier:
+        declarations = Table.declarations
+        earlier.setattr(Table, "declarations", lambda *a: replace(declarations(*a), infers=False))
+        (misread,) = fl_dp.run(*small)["run_id"]
+    (anew,) = fl_dp.run(*small)["run_id"]
+    stored = json.loads(artifact(anew, "model/model.json").read_bytes())["encoding"]["features"]
+    assert anew != misread and len(stored[-1]["values"]) == 5
