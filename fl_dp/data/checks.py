@@ -10,7 +10,7 @@ import pandas as pd
 
 from fl_dp.data import cells, meanings
 from fl_dp.data.dataset import Dataset
-from fl_dp.data.encoding import Category, Feature
+from fl_dp.data.encoding import Category, Feature, Number
 from fl_dp.data.people import people_in
 
 _MOST_ROWS, _MOST_BINS = 50_000, 200
@@ -26,6 +26,14 @@ def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
             f"Each of these columns alone nearly decides the label: {listed}. If one is known only "
             "after the outcome, leave it out with dataset.drop, or the results will be too good."
         )
+    for feature in data.encoding.features:
+        if isinstance(feature, Number) and feature.reader == "number":
+            values = feature.read(data.cells[feature.column][:_MOST_ROWS])
+            if meanings.may_be_serial_dates(feature.column, values):
+                yield (
+                    f"{feature.column} is read as a quantity, but may hold dates as a spreadsheet "
+                    "numbers them. If so, list it in dataset.dates."
+                )
     if data.person is None:
         yield from _repeated_people(data, client_column)
 

@@ -14,6 +14,7 @@ from fl_dp.data.encoding import Category, Feature, Number
 from fl_dp.data.fitting import Declarations
 
 RARE = 5  # holders that a category needs, and that must reach each end of a range
+_FEWEST, _COMMON = 3, 0.04  # in a small table, so few will do if they are this share of the rows
 
 
 def coarsened(
@@ -43,7 +44,10 @@ def coarsened(
 def _common(feature: Category, column: pd.Series, holders: np.ndarray) -> Category:
     """Where only a few clients are held out, a value must be in all of them, and in enough rows."""
     by_value = pd.Series(holders).groupby(cells.each(column, cells.name))
-    enough = (by_value.nunique() >= min(RARE, len(np.unique(holders)))) & (by_value.size() >= RARE)
+    least = min(RARE, max(_FEWEST, math.ceil(_COMMON * len(column))))
+    enough = (by_value.nunique() >= min(least, len(np.unique(holders)))) & (
+        by_value.size() >= least
+    )
     kept = [place for place, value in enumerate(feature.values) if enough[value]]
     shares = (np.clip(round(feature.shares[place], 2), 0.01, 0.99) for place in kept)
     values = tuple(feature.values[place] for place in kept)

@@ -132,11 +132,6 @@ def _is_quantity(
         known.corrected.add(name)
         notes.append(f"{name}: read as {distinct:,} categories; declare its bounds for a quantity")
         return False
-    if meanings.may_be_serial_dates(name, values):
-        notes.append(
-            f"{name}: read as a quantity, but it may hold a spreadsheet's dates; if so, list it in "
-            "dataset.dates"
-        )
     return True
 
 

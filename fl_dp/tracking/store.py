@@ -1,6 +1,7 @@
 """One MLflow experiment in one tracking store."""
 
 import hashlib
+import logging
 import os
 import re
 import shutil
@@ -42,6 +43,8 @@ def _client(uri: str) -> "MlflowClient":
     from mlflow import MlflowClient
     from sqlalchemy import NullPool, create_engine
 
+    # It logs a traceback for each database error that it then raises, and that we put in one line.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     if uri.startswith(("postgresql", "mysql", "mssql")):
         # MLflow would retry in silence for minutes if the database is down.
         create_engine(uri, poolclass=NullPool).connect().close()
@@ -95,7 +98,9 @@ class Store:
             raise
         except Exception as error:  # MLflow lets its drivers' own errors through
             kind = (
-                StoppedError if re.search("disk is full|No space left", str(error)) else FlDpError
+                StoppedError
+                if re.search("disk is full|disk I/O|No space left", str(error))
+                else FlDpError
             )
             raise kind(f"tracking.uri={self.shown} cannot be used: {cause(error)}") from error
 

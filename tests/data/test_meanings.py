@@ -192,9 +192,9 @@ def test_a_spreadsheets_serial_dates_are_pointed_out_and_can_be_declared():
     days = (pd.to_datetime(FRAME["joined"]) - pd.Timestamp("1899-12-30")).dt.days
     serial = FRAME.assign(joined=days)
     for frame in (serial, serial.rename(columns={"joined": "start_date"})):
-        assert any("dataset.dates" in note for note in load(frame).notes)
+        assert any("dataset.dates" in note for note in warnings_about(load(frame[:100]), None))
     declared, clean = load(serial, Schema(dates="joined")), load(FRAME)
-    assert not any("dataset.dates" in note for note in (*declared.notes, *clean.notes))
+    assert not [*warnings_about(declared, None), *warnings_about(clean, None)]
     np.testing.assert_array_equal(declared.train.features, clean.train.features)
     np.testing.assert_array_equal(
         declared.encoding.transform(FRAME), clean.encoding.transform(FRAME)
@@ -211,3 +211,12 @@ def test_a_run_on_a_misread_table_does_not_stand_for_its_job(small, monkeypatch)
     (anew,) = fl_dp.run(*small)["run_id"]
     stored = json.loads(artifact(anew, "model/model.json").read_bytes())["encoding"]["features"]
     assert anew != misread and len(stored[-1]["values"]) == 5
+
+
+@pytest.mark.parametrize(("rows", "least"), [(300, 3), (ROWS, 5)])
+def test_a_small_table_keeps_a_category_that_three_held_out_rows_have(rows, least):
+    frame = FRAME[:rows].assign(diag="428")
+    held_out = load(frame).held_out_cells.index
+    frame.loc[held_out[: 2 * least - 1], "diag"] = ["V57"] * least + ["038"] * (least - 1)
+    features = load(frame, Schema(coarsen=True)).encoding.features
+    assert next(f.values for f in features if f.column == "diag") == ("428", "v57")
