@@ -69,7 +69,8 @@ def draw_frontier(
         for name in (name for name in dashes if name in baselines):
             _reference(axes, baselines[name], y, places, dashes[name])
         label_axes(axes, "epsilon" if x == EPSILON else x, y, group[0].title(apart))
-    keep_in_range(panels[0], x * (x != EPSILON), y)
+    for axes in panels:
+        keep_in_range(axes, x * (x != EPSILON), y)
     add_legend(part, handles)
     return figure
 

@@ -116,6 +116,8 @@ def keep_in_range(axes: Axes, x: str, y: str, y_span: tuple[float, float] | None
         (y_span or span(y), axes.get_ylim(), axes.set_ylim),
     ):
         limit(max(shown[0], low), min(shown[1], high))
+    for side in ("left", "bottom"):  # so that a line at 0 does not hide behind the axis
+        axes.spines[side].set_position(("outward", 3))
 
 
 def grid(panels: Sequence[Sequence[Panel]], title: str = "", share_y: bool = False) -> Figure:
