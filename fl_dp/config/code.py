@@ -18,7 +18,5 @@ def code_of(setup: Setup, features: Inputs, classes: int) -> Code:
     of_model = "" if model.dense else cast(Any, model).digest(features, classes)
     found = [*own_code(kinds), *revisions(kinds), *setup.retargeted, *filter(None, [of_model])]
     if setup.own_loss:
-        from fl_dp.models.adapters import loss_code
-
-        found += loss_code(setup.own_loss)
+        found.append(cast(Any, model).loss_digest(features, classes))
     return Code(digest(*found) if found else "", of_model)

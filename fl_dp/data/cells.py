@@ -105,7 +105,8 @@ def _from_serial(cell: object) -> object:
     days = number(text(cell).replace(",", "."))
     if 1e7 < days < 3e7:  # as in 20210131
         return re.sub(r"(\d{4})(\d\d)(\d\d)", r"\1-\2-\3", text(cell))
-    return datetime(1899, 12, 30) + timedelta(days) if 0 < days < 130_000 else cell
+    # A smaller number is more likely a year.
+    return datetime(1899, 12, 30) + timedelta(days) if 3000 < days < 130_000 else cell
 
 
 def years(column: pd.Series, order: str) -> np.ndarray:

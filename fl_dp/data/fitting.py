@@ -100,6 +100,16 @@ def _fit_column(
     if dated or name in known.dates:
         order = known.date_order or notation.date_order(column)
         order += cells.SERIAL * (name in known.dates)
+        if (
+            len(written)
+            and not _mostly(years := cells.years(written, order))
+            and name in known.dates
+        ):
+            odd = cells.text(written[np.isnan(years)].iloc[0])
+            raise FlDpError(
+                f"dataset.dates: {name} has cells such as {odd!r}, which are no dates. A year or a "
+                "time stamp is a quantity as it is."
+            )
         if bounds:
             year = _fit_number(column, "year", order, bounds)
             return [year, month_of(name, order, year.flags_missing)]

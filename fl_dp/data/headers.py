@@ -52,9 +52,12 @@ def _require_a_header(names: list[object], rows: list[list[object]], target: obj
     columns = zip(spelt, zip(*rows, strict=True), strict=True)
     looks = [(name, like_data(name, column)) for name, column in columns if name]
     of_target = [look for name, look in looks if cells.fold(name) == cells.fold(target)]
+    if not of_target and type(target) is int and -len(looks) <= target < len(looks):
+        of_target = [looks[target][1]]
     if np.mean([look for _, look in looks]) >= 0.5 and all(of_target):
+        odd = ", ".join([name for name, look in looks if look][:4])
         raise FlDpError(
-            f"the file seems to have no header, since {', '.join(spelt[:4])} look like data. Name "
+            f"the file seems to have no header, since {odd} look like data. Name "
             f"its {len(looks)} columns, as in 'dataset.columns=[age,job,...]', or give "
             "'dataset.columns=[]' to number them from 0."
         )

@@ -67,6 +67,17 @@ def read_classes(
     return tuple(classes), pd.Index(classes).get_indexer(spelt)
 
 
+def require_known_labels(column: pd.Series, in_test_file: np.ndarray) -> None:
+    held_out, known = (
+        set(cells.each(column[rows], cells.fold)) for rows in (in_test_file, ~in_test_file)
+    )
+    if known and (odd := sorted(held_out - known)):
+        raise FlDpError(
+            f"dataset.test_path has the label {odd[0]!r}, which dataset.path lacks. Its own are "
+            f"{', '.join(sorted(known)[:6])}."
+        )
+
+
 def with_marks_as_missing(
     spelt: pd.Series, name: str, exact: Collection[object], notes: list[str], corrected: set[str]
 ) -> pd.Series:

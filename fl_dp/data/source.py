@@ -15,7 +15,13 @@ from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.declaring import require_declared
 from fl_dp.data.encoding import Encoding
 from fl_dp.data.fitting import MOST_VALUES, Declarations
-from fl_dp.data.labels import read_classes, read_groups, spellings, with_marks_as_missing
+from fl_dp.data.labels import (
+    read_classes,
+    read_groups,
+    require_known_labels,
+    spellings,
+    with_marks_as_missing,
+)
 from fl_dp.data.outcomes import favourable_class
 from fl_dp.data.people import clients_in, people_in, spread_over
 from fl_dp.data.schema import Estimator, Schema, fit_encoding
@@ -154,6 +160,9 @@ class Source:
         if not labelled.all():
             notes.append(f"left out {np.sum(~labelled):,} row(s) with no {target}")
             frame = frame[labelled]
+        numbers = _row_numbers(raw, labelled)
+        if raw.first_held_out is not None:
+            require_known_labels(frame[target], numbers >= raw.first_held_out)
         corrected: set[str] = set()
         positive = _listed(self.positive)
         if not positive and len(set(cells.each(frame[target], cells.fold))) > 2:
@@ -168,7 +177,7 @@ class Source:
         person = person if person is None else cells.find(person, list(frame), "dataset.person")
         require(person != target, "dataset.person", person, "that column is the target.")
         whole = of_clients if schema.hold_out == "clients" else None
-        holders, numbers = _holders(frame, whole, person), _row_numbers(raw, labelled)
+        holders = _holders(frame, whole, person)
         if raw.first_held_out is not None:
             places = as_in_two_files(numbers >= raw.first_held_out, holders, self.split_seed)
         elif whole or person:

@@ -16,17 +16,17 @@ class TwoFiles(Source):
         super().__post_init__()
         if self.test_path is not None:
             self.require_own_split()
-            advice = "give the training rows' file, which is another, as dataset.path."
-            require(
-                self.path not in (None, self.test_path), "dataset.test_path", self.test_path, advice
-            )
+            advice = "give the training rows' file as dataset.path."
+            require(self.path, "dataset.test_path", self.test_path, advice)
 
     def read_all(self) -> Raw:
         train = self.read_with_inputs()
         if self.test_path is None:
             return train
         other: Any = {"path": self.test_path, "test_path": None}
+        other |= {"member": None} if hasattr(self, "member") else {}
         try:
             return train.before(replace(self, **other).read_with_inputs())
         except FlDpError as error:
-            raise FlDpError(str(error).replace("dataset.path=", "dataset.test_path=")) from error
+            told = str(error).replace("name one in dataset.member", "unpack the held-out one")
+            raise FlDpError(told.replace("dataset.path=", "dataset.test_path=")) from error

@@ -14,9 +14,15 @@ from fl_dp.identity import own_code, plain_values
 RowLoss = Callable[[Tensor, Tensor], Tensor]  # of one row's scores, (1, classes), and its label
 
 
+def _listed(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def state_digest(module: nn.Module) -> str:
     digest = hashlib.sha256(repr(module).encode() if " at 0x" not in repr(module) else b"")
-    digest.update(plain_values({k: v for k, v in vars(module).items() if k[0] != "_"}).encode())
+    for layer in module.modules():  # a tensor may be a plain attribute
+        own = {key: _listed(value) for key, value in vars(layer).items() if key[0] != "_"}
+        digest.update(plain_values(own).encode())
     for name, value in module.state_dict().items():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             digest.update(name.encode() + value.detach().cpu().double().numpy().tobytes())
@@ -45,9 +51,8 @@ def loss_code(loss: Any) -> list[str]:
     loss = getattr(loss, "func", loss)
     closed = [cell.cell_contents for cell in getattr(loss, "__closure__", None) or ()]
     closed += getattr(loss, "__defaults__", None) or ()
-    values = [value.tolist() if hasattr(value, "tolist") else value for value in closed]
     named = loss if hasattr(loss, "__qualname__") else type(loss)
-    return [name_of(named), *own_code([named]), plain_values(values)]
+    return [name_of(named), *own_code([named]), plain_values(list(map(_listed, closed)))]
 
 
 class Instance:
@@ -99,6 +104,14 @@ class OwnLoss:
         if isinstance(function, nn.Module):
             function.to(scores.device)
         return function(scores, label).sum()
+
+
+def slopes_of(loss: RowLoss, classes: int) -> Tensor:
+    """Its gradient at fixed scores, for each label. That shows what it reads from anywhere else."""
+    fixed = (torch.arange(3.0 * classes).reshape(3, 1, classes) * 2.3).sin().mul(3).requires_grad_()
+    labels = torch.arange(min(classes, 20))[:, None]
+    totals = (torch.stack([loss(row, label) for row in fixed]).sum() for label in labels)
+    return torch.stack([torch.autograd.grad(total, fixed)[0] for total in totals])
 
 
 def last_squashing(module: nn.Module, shape: tuple[int, ...]) -> str:

@@ -23,7 +23,9 @@ from fl_dp.models.adapters import (
     TwoScores,
     as_written,
     last_squashing,
+    loss_code,
     name_of,
+    slopes_of,
 )
 from fl_dp.models.anatomy import Anatomy, anatomy_of
 from fl_dp.models.cnn import Cnn
@@ -69,6 +71,14 @@ class Custom:
         kinds = [*[self.factory] * (not built), *map(type, module.modules())]
         layers = [_describe(name, layer) for name, layer in module.named_modules()]
         return digest(own_code(kinds), revisions(kinds), layers, scores)
+
+    def loss_digest(self, features: Inputs, classes: int) -> str:
+        """Of its own loss's code, and of what that computes."""
+        with seeded(Streams(0), "constants"):
+            slopes = slopes_of(OwnLoss.of(self.loss, self.construct(features, classes)), classes)
+        return digest(
+            loss_code(self.loss), [f"{x:.3g}" for x in slopes[..., :20].flatten().tolist()]
+        )
 
     def probe(self, features: Inputs, classes: int) -> tuple[nn.Module, list[list[float]]]:
         """A module with fixed weights, and some of its scores for fixed rows."""
@@ -163,11 +173,18 @@ class Wrapped:
             self.loss: RowLoss | None = None
             if model.loss is not None:
                 self.loss = OwnLoss.of(model.loss, self._module)
+            self.ends_in = last_squashing(self._module, self.shape)
+            if self.ends_in and isinstance(self._module, TwoScores):
+                raise ValueError(
+                    "it ends in a sigmoid, and its output is taken as a logit. Remove the sigmoid, "
+                    "and use BCEWithLogitsLoss in place of any BCELoss"
+                )
+            if self.loss and not slopes_of(self.loss, classes).any():
+                raise ValueError("training.loss has no gradient; one logit needs a binary loss")
             self.rows_apart = rows_apart(self._module, self.shape, self.loss)
             self.vectorised = isinstance(self.rows_apart, Vectorised)
             plain = self.vectorised and not self.loss
             self.stack = dense_stack(self._module, self.shape) if plain else None
-            self.ends_in = last_squashing(self._module, self.shape)
         self.size = sum(parameter.numel() for parameter in trainable(self._module))
 
     @cached_property

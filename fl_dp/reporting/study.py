@@ -20,6 +20,7 @@ from fl_dp.tracking.runs import BASELINE_TAG, METHOD_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 _LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
+_OF_THE_BUDGET = ("rounds", "epsilon", "privacy.noise_multiplier", "privacy.delta")
 _POOLED = ("seed", "device")
 _TASK = ("dataset", "dataset.target", "data.fingerprint")
 IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
@@ -135,7 +136,7 @@ def of_clients(key: str) -> bool:
 
 def of_place(key: str) -> bool:
     """Whether a setting says where methods are compared, and is no part of a method."""
-    return of_clients(key) or key.startswith(("dataset", "data.")) or key in ("rounds", "epsilon")
+    return of_clients(key) or key.startswith(("dataset", "data.")) or key in _OF_THE_BUDGET
 
 
 def varying(cells: Sequence[Cell], keys: Iterable[str]) -> list[str]:

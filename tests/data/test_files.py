@@ -162,6 +162,7 @@ def test_a_column_may_go_by_its_number_and_numbers_may_be_names():
     years = pd.DataFrame(np.arange(1200).reshape(400, 3) % 7, columns=[2019, 2020, 2021])
     years.assign(hired=FRAME["hired"]).to_csv("t.csv", index=False)
     assert Table(path="t.csv", target="hired").load().encoding.columns == ("2019", "2020", "2021")
+    assert Table(path="t.csv", target=3).load().classes == ("no", "yes")
     (years % 2).set_axis([0, 1, 2], axis=1).to_csv("t.csv", index=False)
     assert Table(path="t.csv", target=2).load().encoding.columns == ("0", "1")
 

@@ -193,6 +193,8 @@ def test_a_spreadsheets_serial_dates_are_pointed_out_and_can_be_declared():
     serial = FRAME.assign(joined=days)
     for frame in (serial, serial.rename(columns={"joined": "start_date"})):
         assert any("dataset.dates" in note for note in warnings_about(load(frame[:100]), None))
+    with pytest.raises(FlDpError, match=r"such as '20..', which are no dates"):
+        load(FRAME.assign(joined=2000 + FRAME["age"]), Schema(dates="joined"))
     declared, clean = load(serial, Schema(dates="joined")), load(FRAME)
     assert not [*warnings_about(declared, None), *warnings_about(clean, None)]
     np.testing.assert_array_equal(declared.train.features, clean.train.features)

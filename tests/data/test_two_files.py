@@ -45,8 +45,12 @@ def test_two_files_that_do_not_fit_are_refused():
         official(table, table.drop(columns="age")).load()
     with pytest.raises(FlDpError, match=r"test_path has no row with a label"):
         official(table, table.assign(hired="")).load()
+    with pytest.raises(FlDpError, match="the very rows"):
+        official(table, table).load()
+    with pytest.raises(FlDpError, match="has the label '1'"):
+        official(table, table.assign(hired=1)).load()
     with pytest.raises(FlDpError, match="3 client"):
-        official(table, table).load(Schema(client_column="site", hold_out="clients"))
+        official(table, table[:50]).load(Schema(client_column="site", hold_out="clients"))
     with pytest.raises(FlDpError, match="its own split"):
         official(table, table, test_fraction=0.5)
     with pytest.raises(FlDpError, match=r"dataset\.test_path=none\.csv"):

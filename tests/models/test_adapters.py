@@ -31,7 +31,7 @@ WEIGHTS = torch.tensor([1.0, 3.0])
 
 
 def weighted_logit(outputs, labels):
-    return WEIGHTS[labels] * functional.softplus(outputs.reshape(-1) * (1 - 2 * labels))
+    return WEIGHTS[labels.long()] * functional.softplus(outputs.reshape(-1) * (1 - 2 * labels))
 
 
 @pytest.mark.parametrize("engine", ["modules cpu", "opacus cpu"])
@@ -80,7 +80,7 @@ def test_losses_that_differ_in_a_number_have_different_names():
     ("last", "outputs", "found"),
     [
         (nn.Softmax(1), 2, "softmax"),
-        (nn.Sequential(nn.Sigmoid(), nn.Flatten(0)), 1, "sigmoid"),
+        (nn.Sigmoid(), 2, "sigmoid"),
         (nn.LogSoftmax(1), 2, ""),
         (nn.ReLU(), 2, ""),
     ],
@@ -88,6 +88,31 @@ def test_losses_that_differ_in_a_number_have_different_names():
 def test_a_last_softmax_or_sigmoid_is_noticed(last, outputs, found):
     model = Custom(lambda i: nn.Sequential(nn.Linear(i, outputs), last), {}).build(6, 2)
     assert model.ends_in == found
+
+
+def test_one_logit_is_refused_with_a_sigmoid_or_a_loss_for_several():
+    with pytest.raises(FlDpError, match="BCEWithLogitsLoss"):
+        Custom(lambda i: nn.Sequential(squeezed(i), nn.Sigmoid()), {}, nn.BCELoss()).build(6, 2)
+    with pytest.raises(FlDpError, match="has no gradient"):
+        Custom(lambda i: nn.Linear(i, 1), {}, nn.CrossEntropyLoss()).build(6, 2)
+
+
+class Weighted(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weights = torch.tensor([1.0, weight])
+
+    def forward(self, scores, labels):
+        return self.weights[labels] * functional.cross_entropy(scores, labels)
+
+
+def test_a_loss_is_known_by_its_plain_tensors_and_by_the_globals_that_it_reads(monkeypatch):
+    assert name_of(Weighted(1.0)) != name_of(Weighted(9.0))
+    model = Custom(squeezed, {}, weighted_logit)
+    before = model.loss_digest(6, 2)
+    assert model.loss_digest(6, 2) == before
+    monkeypatch.setitem(weighted_logit.__globals__, "WEIGHTS", 2 * WEIGHTS)
+    assert model.loss_digest(6, 2) != before
 
 
 def pretrained(seed, outputs=2):

@@ -107,3 +107,10 @@ def test_axes_stay_in_the_metrics_range_and_no_line_joins_categories_or_no_dp():
     ]
     assert joined == [[], [[1, 10]]]
     assert [axes.get_ylim() for axes in figure.axes] == [(0, 1), (0, 1)]
+
+
+@pytest.mark.slow
+def test_a_noise_multiplier_makes_cells_as_epsilon_does(small):
+    fl_dp.sweep(*small, "privacy.noise_multiplier=1,4", "training.lr=0.1,0.2", n_jobs=1)
+    winners = fl_dp.report(figures="frontier").tables["winners"]
+    assert winners["privacy.noise_multiplier"].tolist() == [1, 4]
