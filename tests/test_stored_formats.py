@@ -19,6 +19,9 @@ from fl_dp.tracking.store import Store
 
 @pytest.fixture(autouse=True)
 def _unpacked(_in_its_own_folder):
+    pytest.importorskip(
+        "mlflow", "3.18"
+    )  # which made the store; MLflow opens none from a later one
     with tarfile.open(Path(__file__).parent / "fixtures" / "format-1.tar.xz") as archive:
         archive.extractall(filter="data")
 

@@ -145,7 +145,7 @@ class OpacusEngine:
         if clipper is None:
             loss = self._loss(module(features), labels.clamp(min=0))
             parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
-            return weight * torch.cat([part.flatten() for part in parts])
+            return weight * torch.cat([part.detach().flatten() for part in parts])
         clipper.zero_grad(set_to_none=True)
         by_row = self._gradients_by_row(module, features, labels)
         canaries = torch.nonzero(labels < 0).flatten()

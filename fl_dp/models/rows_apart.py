@@ -62,7 +62,7 @@ class InTurn:
             weights = [parameter for parameter in own.parameters() if parameter.requires_grad]
             loss = self.loss(own(row[None].clone()).reshape(1, -1), label[None])
             by_row.append(torch.autograd.grad(loss, weights, materialize_grads=True))
-        return [torch.stack(parts) for parts in zip(*by_row, strict=True)]
+        return [torch.stack(parts).detach() for parts in zip(*by_row, strict=True)]
 
     @torch.no_grad()
     def scores(self, module: nn.Module, rows: Tensor) -> Tensor:

@@ -82,7 +82,7 @@ def test_each_row_gives_autograds_gradient_clipped_by_itself(kind):
     ):
         loss = nn.functional.cross_entropy(module(row[None]), label[None])
         parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
-        gradients.append(nn.utils.parameters_to_vector(parts).numpy())
+        gradients.append(nn.utils.parameters_to_vector(parts).detach().numpy())
     norms = np.linalg.norm(gradients, axis=1)
     clip_norm = float(np.median(norms))
     expected = np.minimum(1, clip_norm / norms) @ gradients

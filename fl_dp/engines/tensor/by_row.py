@@ -171,7 +171,10 @@ class ByRow:
         with torch.enable_grad():
             scores, inputs = vmap(over_rows, randomness="different")(shared, own, taps, masks, rows)
         slopes = self._slopes(scores.detach(), labels)
-        found = iter(torch.autograd.grad(scores, leaves, slopes, materialize_grads=True))
+        # In PyTorch 2.9, the zeros of a parameter that is not used require a gradient themselves.
+        found = map(
+            Tensor.detach, torch.autograd.grad(scores, leaves, slopes, materialize_grads=True)
+        )
         by_name: dict[str, Gradients] = {
             n: WrittenOut(next(found).reshape(*sizes, -1)) for n in own
         }
