@@ -74,20 +74,19 @@ class Cores(Dispatcher):
         tasks = [task for pack in packs for task in pack.tasks]
         if _light(tasks):
             return [run_pack(replace(pack, threads=self._cores)) for pack in packs]
-        placed = queues([pack.tasks for pack in packs])
-        files = [
-            [
-                write_pack(replace(packs[place], placement=where), place)
-                for place, where in queue.items()
-            ]
-            for queue in placed
+        placed = [
+            {place: replace(packs[place], placement=where) for place, where in queue.items()}
+            for queue in queues([pack.tasks for pack in packs])
         ]
+        if min(len(placed), self._cores) == 1:  # this process is the one worker
+            done = [list(map(run_pack, queue.values())) for queue in placed]
+        else:
+            files = [[write_pack(pack, place) for place, pack in queue.items()] for queue in placed]
+            done = WORKERS.map(_run_queue, files, self._cores, _code(tasks))
         by_place: dict[int, list[Outcome]] = {}
-        for queue, done in zip(
-            placed, WORKERS.map(_run_queue, files, self._cores, _code(tasks)), strict=True
-        ):
-            lost = [[Outcome("killed")] * len(packs[place].tasks) for place in queue]
-            by_place |= dict(zip(queue, done or lost, strict=True))
+        for queue, outcomes in zip(placed, done, strict=True):
+            lost = [[Outcome("killed")] * len(pack.tasks) for pack in queue.values()]
+            by_place |= dict(zip(queue, outcomes or lost, strict=True))
         return [by_place[place] for place in range(len(packs))]
 
 
