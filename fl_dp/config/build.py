@@ -10,11 +10,10 @@ from omegaconf.errors import OmegaConfBaseException
 from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS, schema
 from fl_dp.config.compose import Composer, Tree
+from fl_dp.config.of_data import keep_own_drops, own_clients, schema_of
 from fl_dp.config.setup import OF_JOB, Setup
-from fl_dp.data import cells
 from fl_dp.data.partitions import Column
 from fl_dp.data.schema import Schema
-from fl_dp.data.source import Source
 from fl_dp.data.validation import Validation
 from fl_dp.errors import FlDpError, require
 from fl_dp.federated.automatic import PROVISIONAL
@@ -45,7 +44,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     tree = composer.settings(assignment)
     stock = {group: tree[group].get("_target_") for group in COMPONENTS}
     tree = _assign(tree, assignment)
-    if own := _own_clients(composer, tree, assignment):
+    if own := own_clients(composer, tree, assignment):
         column = composer.settings(assignment | {"partition": "column"})["partition"]
         named = {"column": tree["partition"].get("column") or own}
         tree["partition"], stock["partition"] = (
@@ -54,7 +53,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         )
     if tree["partition"]["name"] == "auto":
         tree["partition"]["name"] = "iid"
-    _keep_own_drops(composer, tree)
+    keep_own_drops(composer, tree)
     basics = schema.construct(schema.Basics, tree)
     kinds = {group: schema.locate(group, tree[group].get("_target_")) for group in COMPONENTS}
     model = _model(kinds["model"], tree["model"], tree["training"].get("loss"))
@@ -97,7 +96,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         job=job,
         source=source,
         validation=schema.construct(Validation, further, "dataset."),
-        schema=_schema(further, source, job, basics.recipe),
+        schema=schema_of(further, source, job, basics.recipe),
         tune=component("tune"),
         vary=partial(_vary, composer, assignment),
         names={group: tree[group]["name"] for group in COMPONENTS},
@@ -127,60 +126,6 @@ def centralised(setup: Setup) -> Setup:
     """One node has all the rows, whatever column names their clients."""
     alone = setup.vary(CENTRALISED | same_rows(setup))
     return replace(alone, axes=setup.axes, known=alone.known | setup.known)
-
-
-def _keep_own_drops(composer: Composer, tree: Tree) -> None:
-    """`dataset.drop` adds to the columns that the dataset leaves out, unless it is empty or another
-    setting names them."""
-
-    def listed(value: Any) -> list[Any]:
-        return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
-
-    node = tree["dataset"]
-    own = composer.settings({"dataset": node["name"]})["dataset"].get("drop")
-    keys = "drop", "features", "target", "protected"
-    named = {cells.fold(column) for key in keys for column in listed(node.get(key))}
-    kept = [column for column in listed(own) if cells.fold(column) not in named]
-    if kept and listed(node.get("drop")):
-        node["drop"] = [*listed(node["drop"]), *kept]
-
-
-def _own_clients(composer: Composer, tree: Tree, assignment: Tree) -> str | None:
-    """The column of the dataset's own clients, unless the sweep or its preset asks for others."""
-    partition, usual = tree["partition"], composer.settings({})
-    asked = "nodes" in assignment or tree["nodes"] != usual["nodes"]
-    asked |= partition.get("_target_") != usual["partition"]["_target_"]
-    unnamed = partition["name"] == "column" and partition.get("column") is None
-    if not (unnamed or (partition["name"] == "auto" and not asked)):
-        return None
-    kind = schema.locate("dataset", tree["dataset"].get("_target_"))
-    return getattr(kind, "client_column_in", lambda _: None)(tree["dataset"])
-
-
-def _schema(given: Tree, source: Source, job: Job, recipe: str) -> Schema:
-    """Its defaults follow the job: what names a client is no feature, and what ε protects is held
-    out whole."""
-    column = job.partition.column if isinstance(job.partition, Column) else None
-    whole = column is not None and job.mechanism.unit == "client"
-    defaults = {
-        "coarsen": recipe == "auto" and not source.published,
-        "client_column": column if recipe == "auto" or whole else None,
-        "hold_out": "clients" if whole else "rows",
-    }
-    if type(source).load is not Source.load:
-        found = schema.construct(Schema, given, "dataset.")
-        advice = "its class has its own `load`, to which dataset.schema and its like do not apply."
-        require(found == Schema(), "dataset", type(source).__name__, advice)
-        return found
-    found = schema.construct(Schema, defaults | given, "dataset.")
-    advice = "it needs a budget to spend, and privacy.noise_multiplier sets none; use declared."
-    unbudgeted = found.schema == "private" and "noise_multiplier" in job.reads
-    require(not unbudgeted, "dataset.schema", "private", advice)
-    advice = "client-level DP holds out whole clients of partition.column; leave it unset."
-    for key in ("hold_out", "client_column") * whole:
-        value = getattr(found, key)
-        require(value == defaults[key], f"dataset.{key}", value, advice)
-    return found
 
 
 def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data import cells
+from fl_dp.errors import require
 
 
 def clients_in(column: pd.Series) -> np.ndarray:
@@ -33,3 +34,15 @@ def kept_together(dealt: list[np.ndarray], people: np.ndarray) -> list[np.ndarra
     first = pd.Series(rows).groupby(people[rows]).transform("min").to_numpy()
     order = np.argsort(owners[first], kind="stable")
     return np.split(rows[order], np.cumsum(np.bincount(owners[first], minlength=len(dealt)))[:-1])
+
+
+def holders_of(frame: pd.DataFrame, whole_clients: str | None, person: str | None) -> np.ndarray:
+    """Whose each row is: its client's, its person's, or its own. No holder is split."""
+    people = people_in(frame[person]) if person else np.arange(len(frame))
+    if whole_clients is None:
+        return people
+    clients = clients_in(frame[whole_clients])
+    spread = spread_over(people, clients) if person else 0
+    advice = f"{spread:,} people have rows at several clients, so whole clients cannot be held out."
+    require(not spread, "dataset.person", person, advice)
+    return clients

@@ -23,7 +23,7 @@ from fl_dp.data.labels import (
     with_marks_as_missing,
 )
 from fl_dp.data.outcomes import favourable_class
-from fl_dp.data.people import clients_in, people_in, spread_over
+from fl_dp.data.people import holders_of
 from fl_dp.data.schema import Estimator, Schema, fit_encoding
 from fl_dp.data.splitting import as_in_two_files, by_class, by_client, first_rows
 from fl_dp.data.stages import Chosen, Encoded, Raw
@@ -35,25 +35,6 @@ Values = tuple[Value, ...] | Value | None
 
 def _listed(values: Values) -> tuple[Value, ...]:
     return values if isinstance(values, tuple) else () if values is None else (values,)
-
-
-def _row_numbers(raw: Raw, kept: np.ndarray) -> np.ndarray:
-    """The index, which a reader that skips rows keeps, unless it is no numbering."""
-    index = raw.frame.index
-    numbered = index.dtype.kind in "iu" and index.is_unique
-    return (index.to_numpy() if numbered else np.arange(len(index)))[kept]
-
-
-def _holders(frame: pd.DataFrame, whole_clients: str | None, person: str | None) -> np.ndarray:
-    """Whose each row is: its client's, its person's, or its own. No holder is split."""
-    people = people_in(frame[person]) if person else np.arange(len(frame))
-    if whole_clients is None:
-        return people
-    clients = clients_in(frame[whole_clients])
-    spread = spread_over(people, clients) if person else 0
-    advice = f"{spread:,} people have rows at several clients, so whole clients cannot be held out."
-    require(not spread, "dataset.person", person, advice)
-    return clients
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +141,7 @@ class Source:
         if not labelled.all():
             notes.append(f"left out {np.sum(~labelled):,} row(s) with no {target}")
             frame = frame[labelled]
-        numbers = _row_numbers(raw, labelled)
+        numbers = raw.row_numbers()[labelled]
         if raw.first_held_out is not None:
             require_known_labels(frame[target], numbers >= raw.first_held_out)
         corrected: set[str] = set()
@@ -177,7 +158,7 @@ class Source:
         person = person if person is None else cells.find(person, list(frame), "dataset.person")
         require(person != target, "dataset.person", person, "that column is the target.")
         whole = of_clients if schema.hold_out == "clients" else None
-        holders = _holders(frame, whole, person)
+        holders = holders_of(frame, whole, person)
         if raw.first_held_out is not None:
             places = as_in_two_files(numbers >= raw.first_held_out, holders, self.split_seed)
         elif whole or person:

@@ -29,6 +29,12 @@ class Raw(NamedTuple):
             digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy()[rows])
         return digest.hexdigest()[:16]
 
+    def row_numbers(self) -> np.ndarray:
+        """The index, which a reader that skips rows keeps, unless it is no numbering."""
+        index = self.frame.index
+        numbered = index.dtype.kind in "iu" and index.is_unique
+        return index.to_numpy() if numbered else np.arange(len(index))
+
     def before(self, test: "Raw") -> "Raw":
         """One table of both, in which the second one's rows are held out."""
         if odd := sorted(set(self.frame).symmetric_difference(test.frame)):
