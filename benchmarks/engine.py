@@ -23,6 +23,7 @@ from fl_dp.federated.run import Run
 from fl_dp.models.losses import CrossEntropy
 
 _TURNS = 3
+_DRAWS = 5
 
 
 def measure(workload: Workload, where: Placement) -> str:
@@ -69,7 +70,9 @@ def measure(workload: Workload, where: Placement) -> str:
 
 
 def same_loss(where: Placement) -> str:
-    """One short job on each side. Their draws differ, so the losses agree only closely."""
+    """One short job on each side. A draw moves its loss by about 2%, so means are compared."""
+    import torch
+
     from benchmarks.baseline import Trainer
 
     data, device = WORKLOADS[0].data(), where.device
@@ -78,16 +81,23 @@ def same_loss(where: Placement) -> str:
     run.move_to(engine)
     (lane,) = run.lanes(run.begin_round())
     lane = replace(lane, step=replace(lane.step, lr=0.1))
-    trainer = Trainer(run, lane, ("ghost", "indexed"), device)
-    trainer.rate(lane.schedule.steps)
-    models = *fetch([lane.start, engine.train([lane])[0]]), trainer.weights()
     own = data.test.labels[:, None] == np.arange(2)
-    start, ours, theirs = (
-        CrossEntropy().value(run.architecture.scores(model, data.test.features), own).mean()
-        for model in models
-    )
+
+    def loss(weights: np.ndarray) -> float:
+        scores = run.architecture.scores(weights, data.test.features)
+        return float(CrossEntropy().value(scores, own).mean())
+
+    def both(seed: int) -> tuple[float, float]:
+        torch.manual_seed(seed)
+        trainer = Trainer(run, lane, ("ghost", "indexed"), device)
+        trainer.rate(lane.schedule.steps)
+        trained = engine.train([replace(lane, streams=replace(lane.streams, seed=seed))])[0]
+        return loss(fetch(trained)), loss(trainer.weights())
+
+    ours, theirs = np.mean([both(seed) for seed in range(_DRAWS)], axis=0)
     report = (
-        f"Held-out loss after one epoch, from {start:.4f}: lanes {ours:.4f}, Opacus {theirs:.4f}"
+        f"Held-out loss after one epoch, from {loss(fetch(lane.start)):.4f}, over {_DRAWS} draws: "
+        f"lanes {ours:.4f}, Opacus {theirs:.4f}"
     )
     if abs(ours - theirs) > 0.03 * theirs:
         raise SystemExit(f"{report}. They differ by over 3%.")
