@@ -16,7 +16,7 @@ from fl_dp.data.checks import deciding_columns, warnings_about
 from fl_dp.data.encoding import Category, Number
 from fl_dp.data.labels import groups_of
 from fl_dp.data.partitions import Column, Dirichlet, Iid
-from fl_dp.data.people import kept_together
+from fl_dp.data.people import kept_together, people_in
 from fl_dp.data.schema import Schema
 from fl_dp.data.sources.table import Table
 from fl_dp.data.validation import Validation
@@ -101,6 +101,11 @@ def test_a_repeated_person_is_noticed_and_can_be_kept_in_one_place():
         assert sum(client.size for client in run.clients) == len(data.train)
     with pytest.raises(FlDpError, match="rows at several clients"):
         load(frame, Schema(person="patient_nbr", client_column="site", hold_out="clients"))
+
+
+def test_rows_that_name_nobody_are_not_one_person():
+    whose = people_in(pd.Series(["p1", "", "p2", None, "?", "P1 ", ""]))
+    assert pd.factorize(whose)[0].tolist() == [0, 1, 2, 3, 4, 0, 5]
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3)), min_size=1))
