@@ -72,11 +72,10 @@ def _run(design: Design, setups: list[Setup], n_jobs: int) -> pd.DataFrame:
         planned = (setup.shown if named else setup.params for setup in setups)
         return pd.DataFrame([{key: read(text) for key, text in own.items()} for own in planned])
     done, _ = execute(setups, Cores(n_jobs))
-    outcomes = [(task.store, done.outcomes[task]) for task in done.tasks]
-    for reason in (outcome.stopped for _, outcome in outcomes if outcome.stopped):
+    if reason := done.stopped:
         raise StoppedError(f"A job has no result, since {reason}. Call again to go on.")
     reports.after_sweep(design, (task.store for task in done.tasks))
-    results = table_of([store.run(outcome.run_id) for store, outcome in outcomes])
+    results = table_of([task.store.run(done.outcomes[task].run_id) for task in done.tasks])
     store = done.tasks[0].store
     results.attrs |= {"tracking.uri": store.uri, "tracking.experiment": store.experiment}
     return results

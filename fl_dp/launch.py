@@ -59,7 +59,7 @@ def _run(design: Design, setups: list[Setup], launcher: Any, config: Any) -> Non
     from fl_dp.runner.execute import execute
 
     done, status = execute(setups, _dispatcher(launcher, config), Path(config.hydra.sweep.dir))
-    if all(not outcome.stopped for outcome in done.outcomes.values()):
+    if not done.stopped:
         reports.after_sweep(design, (task.store for task in done.tasks))
     if status:
         raise SystemExit(status)

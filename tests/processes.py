@@ -46,3 +46,7 @@ def wait_until(condition, seconds=120):
                 return found
         time.sleep(0.1)
     raise TimeoutError(condition)
+
+
+def listening(port):
+    wait_until(lambda: socket.create_connection(("127.0.0.1", port)).close() or True)

@@ -11,7 +11,6 @@ import pandas as pd
 from fl_dp.data import cells, meanings
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.encoding import Category, Feature, Number
-from fl_dp.data.people import people_in
 
 _MOST_ROWS, _MOST_BINS = 50_000, 200
 _ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that guessing makes
@@ -84,7 +83,7 @@ def _repeated_people(data: Dataset, client_column: object) -> Iterator[str]:
 
 
 def about_people(data: Dataset) -> str:
-    rows = np.bincount(people_in(data.cells[data.person]))
+    rows = np.bincount(data.people)
     return (
         f"{len(rows):,} people in training, by {data.person}, with up to {rows.max():,} rows. ε "
         "protects one row: a person with k rows gets kε, and δ times k·e^((k−1)ε)"

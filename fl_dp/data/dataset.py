@@ -1,12 +1,14 @@
 """A table that is ready for training: split, encoded and labelled."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding import Encoding, clip_rows
+from fl_dp.data.people import people_in
 from fl_dp.data.sparse import joined
 
 POSITIVE = 1  # the index of the positive class
@@ -58,6 +60,11 @@ class Dataset:
     @property
     def validation(self) -> Split:
         return self.test[len(self.test) - self.validation_rows :]
+
+    @cached_property
+    def people(self) -> np.ndarray:
+        """Whose each training row is, where `person` is set."""
+        return people_in(self.cells[self.person])
 
     @property
     def width(self) -> int:

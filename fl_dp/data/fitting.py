@@ -90,21 +90,19 @@ def _fit_column(
     bounds, reader = known.bounds.get(name), known.readers.get(name)
     coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
     values = np.fmax(*(cells.numbers(written, mark) for mark in ".,"))
-    numeric = name not in known.dates and bool(reader or (not coded and _mostly(values)))
-    dated = not numeric and any(_mostly(cells.years(written, order)) for order in ("dmy", "mdy"))
+    serial = name in known.dates
+    numeric = not serial and bool(reader or (not coded and _mostly(values)))
+    as_dates = (cells.years(written, order) for order in ("dmy", "mdy"))
+    dated = serial or (not numeric and any(map(_mostly, as_dates)))
     if numeric and known.infers and not (bounds or reader):
         numeric = _is_quantity(written, values, known, notes)
-    if numeric or (bounds and not (dated or name in known.dates)):
+    if numeric or (bounds and not dated):
         mark = known.decimal or notation.decimal_mark(column, table)
         return [_fit_number(column, reader or "number", mark, bounds)]
-    if dated or name in known.dates:
+    if dated:
         order = known.date_order or notation.date_order(column)
-        order += cells.SERIAL * (name in known.dates)
-        if (
-            len(written)
-            and not _mostly(years := cells.years(written, order))
-            and name in known.dates
-        ):
+        order += cells.SERIAL * serial
+        if serial and len(written) and not _mostly(years := cells.years(written, order)):
             odd = cells.text(written[np.isnan(years)].iloc[0])
             raise FlDpError(
                 f"dataset.dates: {name} has cells such as {odd!r}, which are no dates. A year or a "

@@ -59,8 +59,10 @@ def read_classes(
     advice = f"the class {counts.idxmin()!r} has one row only; correct or remove that row."
     require(counts.min() > 1, "dataset.target", target, advice)
     if not chosen and len(classes) == 2:
-        chosen = good_class(classes) or usual_positive(classes, counts)
-        corrected.update([str(target)] * (chosen != usual_positive(classes, counts)))
+        usual = usual_positive(classes, counts)
+        chosen = good_class(classes) or usual
+        if chosen != usual:
+            corrected.add(str(target))
     if chosen:
         classes.remove(chosen)
         classes.insert(POSITIVE, chosen)

@@ -9,7 +9,7 @@ import pandas as pd
 from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.labels import spellings
-from fl_dp.data.people import clients_in, people_in, spread_over
+from fl_dp.data.people import clients_in, spread_over
 from fl_dp.errors import require
 
 MOST_COLUMN_CLIENTS = 10_000
@@ -140,11 +140,8 @@ class Column(Partition):
         sizes = spellings(self._column(data), []).replace("", "(missing)").value_counts()
         listed = ", ".join(f"{value} {rows:,}" for value, rows in sizes.head(12).items())
         told = f"{len(sizes):,} clients, with rows: {listed}{', ...' * (len(sizes) > 12)}"
-        if data.person:
-            count = spread_over(people_in(data.cells[data.person]), clients_in(self._column(data)))
-            told += f". {count:,} people are at several, and go to that of their first row" * bool(
-                count
-            )
+        if data.person and (count := spread_over(data.people, clients_in(self._column(data)))):
+            told += f". {count:,} people are at several, and go to that of their first row"
         return told
 
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:

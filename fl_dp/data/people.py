@@ -15,10 +15,8 @@ def clients_in(column: pd.Series) -> np.ndarray:
 def people_in(column: pd.Series) -> np.ndarray:
     """Each row's, numbered from 0. A row that names nobody is a person of its own."""
     names = cells.each(column, cells.name)
-    known = pd.factorize(names, sort=True)[0]
-    return np.unique(np.where(names == "", -1 - np.arange(len(names)), known), return_inverse=True)[
-        1
-    ]
+    codes = np.where(names == "", -1 - np.arange(len(names)), pd.factorize(names, sort=True)[0])
+    return np.unique(codes, return_inverse=True)[1]
 
 
 def spread_over(people: np.ndarray, clients: np.ndarray) -> int:

@@ -145,13 +145,15 @@ class Source:
         if raw.first_held_out is not None:
             require_known_labels(frame[target], numbers >= raw.first_held_out)
         corrected: set[str] = set()
-        positive = _listed(self.positive)
-        if not positive and len(set(cells.each(frame[target], cells.fold))) > 2:
-            positive = _listed(schema.favourable)
+        positive, wanted = _listed(self.positive), _listed(schema.favourable)
+        if wanted and not positive and len(set(cells.each(frame[target], cells.fold))) > 2:
+            positive = wanted
         classes, labels = read_classes(frame[target], positive, notes, corrected)
-        guess = not positive and bool(self._columns(frame, "protected"))
+        protected = self._columns(frame, "protected")
+        guess = not positive and bool(protected)
         favourable = favourable_class(classes, target, schema.favourable, guess, notes)
-        corrected.update([target] * (favourable != POSITIVE and schema.favourable is None))
+        if favourable != POSITIVE and not wanted:
+            corrected.add(target)
 
         named, person = schema.client_column, schema.person
         of_clients = named if named is None else self.find_clients(named, frame)
@@ -172,20 +174,20 @@ class Source:
         test = first_rows(np.where(usable & held_out, -places, np.inf), self.test_rows)
 
         rows = raw._replace(frame=frame), fingerprint, train, test, holders
-        copies = frame.attrs.get("copies", {})
-        unused = {copy: f"it repeats the name {first}" for copy, first in copies.items()}
-        unused = {k: why for k, why in unused.items() if k not in self._columns(frame, "features")}
+        features = self._columns(frame, "features")
+        unused = {
+            copy: f"it repeats the name {first}"
+            for copy, first in frame.attrs.get("copies", {}).items()
+            if copy not in features
+        }
         unused |= {person: "it names the people"} if person and person != of_clients else {}
         encoded = self.encode_rows(
             Chosen(*rows, target, of_clients, screened | unused, notes, corrected),
             schema,
             estimator,
         )
-        protected = self._columns(frame, "protected")
         used = {target, of_clients, person, *protected, *encoded.encoding.columns}
-        check_copies(
-            frame, used, [*self._columns(frame, "drop"), *self._columns(frame, "features")]
-        )
+        check_copies(frame, used, [*self._columns(frame, "drop"), *features])
         advice = f"fairness over {len(classes)} classes needs the favourable one named."
         require(len(classes) == 2 or positive or not protected, "dataset.positive", "null", advice)
         names, privileged, groups = self._groups(frame, test, notes, corrected)

@@ -41,7 +41,7 @@ class Raw(NamedTuple):
             raise FlDpError(
                 f"dataset.test_path needs the same columns; only one file has {', '.join(odd)}."
             )
-        if test.fingerprint() == self.fingerprint():
+        if len(test.frame) == len(self.frame) and test.fingerprint() == self.fingerprint():
             raise FlDpError("dataset.test_path has the very rows of dataset.path.")
         inputs, first = None, int(self.frame.index.max()) + 1
         if self.inputs is not None:

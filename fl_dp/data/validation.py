@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.people import clients_in, people_in
+from fl_dp.data.people import holders_of
 from fl_dp.data.splitting import by_client
 from fl_dp.errors import require
 
@@ -26,9 +26,8 @@ class Validation:
         scored = train.groups >= 0  # a group that no held-out row has is not
         taken = leaving = np.zeros(len(train), bool)
         if data.kept_whole or data.person:
-            holders_in = clients_in if data.kept_whole else people_in
-            clients = holders_in(data.cells[data.kept_whole or data.person])
-            leaving = by_client(clients, self.validation_fraction, seed) < 0
+            holders = holders_of(data.cells, data.kept_whole, data.person)
+            leaving = by_client(holders, self.validation_fraction, seed) < 0
             taken = leaving & scored
         else:
             generator = np.random.default_rng(seed)

@@ -12,7 +12,7 @@ from fl_dp.accounting.composition import Spending
 from fl_dp.accounting.ledger import most_spent
 from fl_dp.arrays import Array, beside, cast, fetch
 from fl_dp.data.dataset import Dataset
-from fl_dp.data.people import kept_together, people_in
+from fl_dp.data.people import kept_together
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.federated.audit import Target
 from fl_dp.federated.automatic import Descent
@@ -54,7 +54,7 @@ class Run:
 
         dealt = job.partition.deal(source, job.nodes, streams.generator("partition"))
         if source.person:
-            dealt = kept_together(dealt, people_in(source.cells[source.person]))
+            dealt = kept_together(dealt, source.people)
         self.architecture = job.model.build(source.inputs, classes)
         self.data, rows = job.audit.plant(source, dealt, self.architecture, seed)
         if self.data.width != source.width:

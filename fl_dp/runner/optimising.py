@@ -24,7 +24,7 @@ def objective_values(
     right = "minimize" if badness(metric, 1) > 0 else "maximize"
     require(direction == right, "tune.metric", name, f"set hydra.sweeper.direction={right}.")
     sweep, _ = execute(setups, dispatcher, loader=loader)
-    for reason in (each.stopped for each in sweep.outcomes.values() if each.stopped):
+    if reason := sweep.stopped:
         raise StoppedError(f"A job has no result, since {reason}.")
     outcomes = ([sweep.outcomes[sweep.task_of[setup]] for setup in own] for own in planned)
     return [fmean(each.metrics.get(metric, math.nan) for each in own) for own in outcomes]

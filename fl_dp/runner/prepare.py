@@ -39,6 +39,12 @@ class Sweep:
     idle: set[str] = field(default_factory=set)  # axes whose values made some jobs the same
     renamed: dict[Task, dict[str, str]] = field(default_factory=dict)  # tags that old runs lack
 
+    @property
+    def stopped(self) -> str:
+        """Why a job has no result, if the machine stopped any."""
+        reasons = (self.outcomes[task].stopped for task in self.tasks)
+        return next(filter(None, reasons), "")
+
 
 def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
     """Each job as a task, and the outcomes of those that are done."""

@@ -49,7 +49,7 @@ def tune(
     trials = loader.load([t for setup in points.values() for _, t in by_job[setup].trials])
     say(f"Tuning: {len(trials):,} trials for {len(points):,} setting(s), on the validation rows.")
     done = run(trials)
-    for reason in (each.stopped for each in done.outcomes.values() if each.stopped):
+    if reason := done.stopped:
         raise StoppedError(f"A trial has no result, since {reason}. Run the same command to go on.")
 
     keys, chosen = [key for key in varied(list(jobs)) if key != "seed"], {}

@@ -1,6 +1,5 @@
 """The report and MLflow's UI of a paper's whole grid, on few rows, as a reader sees them."""
 
-import socket
 from contextlib import chdir
 from pathlib import Path
 from urllib.parse import unquote, urlparse
@@ -11,7 +10,7 @@ from matplotlib.text import Text
 import fl_dp
 from tests.browser import browser, resize
 from tests.builders import people
-from tests.processes import free_port, started, wait_until
+from tests.processes import free_port, listening, started, wait_until
 from tests.tex import faults
 
 pytestmark = pytest.mark.slow
@@ -94,7 +93,7 @@ def test_the_uis_bare_address_opens_on_every_runs_curves_and_leads_to_the_report
         browser() as page,
         started("fl_dp", "ui", "--port", port, f"tracking.uri=sqlite:///{store}"),
     ):
-        wait_until(lambda: socket.create_connection(("127.0.0.1", port)).close() or True)
+        listening(port)
         page.get(f"http://127.0.0.1:{port}")
         names = "new Set((e.data ?? []).map(line => line.uuid)).size"
         wait_until(lambda: measure(page, ".js-plotly-plot", names)[:4] == [20 * SEEDS] * 4)

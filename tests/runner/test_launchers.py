@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from fl_dp.runner import dispatch, worker
 from fl_dp.runner.packing import make_packs
 from fl_dp.runner.task import Task
 from tests.builders import job
-from tests.processes import command, free_port, started, wait_until
+from tests.processes import command, free_port, listening, started, wait_until
 from tests.runner.stalling import TARGET
 
 
@@ -103,9 +102,7 @@ def test_on_dask_with_a_tracking_server_every_job_finishes_once_though_a_worker_
         for _ in range(2):
             start("dask", "worker", scheduler, *local, "--nthreads", 1, "--no-nanny", *quiet)
         for port in ports:
-            wait_until(
-                lambda port=port: socket.create_connection(("127.0.0.1", port)).close() or True
-            )
+            listening(port)
         launcher = "hydra/launcher=dask", f"hydra.launcher.scheduler={scheduler}"
         sweep = start("fl_dp", "-m", *settings, uri, *launcher)
         stalled = wait_until(lambda: list(Path().glob("stalled-*")))

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import socket
 import subprocess
 import tarfile
 import tempfile
@@ -17,14 +16,10 @@ import pytest
 import fl_dp
 from fl_dp.tracking.store import Store
 from tests.builders import people
-from tests.processes import free_port, started, wait_until
+from tests.processes import free_port, listening, started
 from tests.stored import artifact
 
 pytestmark = pytest.mark.slow
-
-
-def listening(port):
-    wait_until(lambda: socket.create_connection(("127.0.0.1", port)).close() or True)
 
 
 def assert_the_ui_has_their_models(runs):

@@ -23,11 +23,8 @@ WIDTH = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 Pointer = Any
 Vector = Any
 
-_OPTIONS: Any = {
-    "error_model": "numpy",
-    "fastmath": {"contract"},
-    "_nrt": False,
-}  # nothing allocates
+# Nothing allocates, so Numba's runtime is left out.
+_OPTIONS: Any = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False}
 kernel: Any = partial(compiled, nogil=True, **_OPTIONS)
 inlined: Any = partial(njit, forceinline=True, **_OPTIONS)
 
