@@ -13,8 +13,9 @@ def file_of(uri: str) -> Path:
 
 def absolute(uri: str) -> str:
     """With its options kept. People paste paths, so a folder that exists is taken as spelt."""
-    folder, slash, last = uri.removeprefix(SQLITE).rpartition("/")
-    if Path(folder + slash).expanduser().is_dir():
-        uri = SQLITE + folder.translate(_ESCAPES) + slash + last
+    path = uri.removeprefix(SQLITE)
+    folders = (path[: end + 1] for end, symbol in enumerate(path) if symbol == "/")
+    spelt = max((each for each in folders if Path(each).expanduser().is_dir()), key=len, default="")
+    uri = SQLITE + spelt.translate(_ESCAPES) + path.removeprefix(spelt)
     _, mark, options = uri.partition("?")
     return SQLITE + str(file_of(uri).expanduser().resolve()).translate(_ESCAPES) + mark + options

@@ -83,6 +83,15 @@ def test_a_folders_name_is_no_part_of_an_address(small, name):
     assert len(fl_dp.load_results({"tracking.uri": typed})) == 1
 
 
+@pytest.mark.parametrize("name", ["my%20study", "why?"])
+def test_a_studys_store_may_be_in_a_new_folder_below_one_of_any_name(small, name):
+    Path(name).mkdir()
+    Path(name, "s.yaml").write_text("tracking: {uri: 'sqlite:///out/mlflow.db'}\nreport: false")
+    run = fl_dp.run(Path(name, "s.yaml"), *small)
+    assert Path(name, "out", "mlartifacts", run["run_id"].item()).is_dir()
+    assert Path(name, "out", "mlflow.db").is_file()
+
+
 def test_the_options_of_an_address_are_no_part_of_the_files_name(small):
     fl_dp.run(*small, {"tracking.uri": "sqlite:///mlflow.db?timeout=60"})
     assert [file.name for file in Path().glob("mlflow.db*")] == ["mlflow.db"]
