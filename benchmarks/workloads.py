@@ -9,7 +9,7 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.encoding import Block, Encoding
+from fl_dp.data.encoding.features import Block, Encoding
 from fl_dp.data.partitions import Dirichlet, Iid, Partition
 from fl_dp.data.sources.census import Census
 from fl_dp.federated.algorithm import Algorithm

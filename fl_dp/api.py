@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from fl_dp.config.compose import Composer
-from fl_dp.config.design import Design
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.params import read
-from fl_dp.config.python import Settings, axes_from
-from fl_dp.config.setup import Setup
-from fl_dp.config.sweep import plan_sweep
+from fl_dp.config.parsing.python import Settings, axes_from
+from fl_dp.config.sweeps.design import Design
+from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.papers import reports
 from fl_dp.reporting.results import table_of
@@ -74,8 +74,8 @@ def _run(design: Design, setups: list[Setup], n_jobs: int) -> pd.DataFrame:
     done, _ = execute(setups, Cores(n_jobs))
     if reason := done.stopped:
         raise StoppedError(f"A job has no result, since {reason}. Call again to go on.")
-    reports.after_sweep(design, (task.store for task in done.tasks))
-    results = table_of([task.store.run(done.outcomes[task].run_id) for task in done.tasks])
-    store = done.tasks[0].store
+    reports.after_sweep(design, (each.store for each in done.specs))
+    results = table_of([each.store.run(done.outcomes[each].run_id) for each in done.specs])
+    store = done.specs[0].store
     results.attrs |= {"tracking.uri": store.uri, "tracking.experiment": store.experiment}
     return results

@@ -54,7 +54,7 @@ def _skip_last_collection() -> None:
 
 
 def _sweep(arguments: list[str]) -> None:
-    from fl_dp.config.command import run_hydra
+    from fl_dp.config.composing.command import run_hydra
 
     run_hydra(arguments, _run_one_pack)
 
@@ -69,7 +69,7 @@ def _run_one_pack(config: Any) -> object:
 
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, "Store"]:
-    from fl_dp.config.python import tracking_from
+    from fl_dp.config.parsing.python import tracking_from
     from fl_dp.tracking.store import Store
 
     parser.add_argument("settings", nargs="*", metavar="tracking.uri=URI")

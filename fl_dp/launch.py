@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from fl_dp.config.command import completed, typed_axes
-from fl_dp.config.compose import Composer
-from fl_dp.config.design import Design
-from fl_dp.config.names import run_name, varied
-from fl_dp.config.objective import direction_of, with_objective
-from fl_dp.config.overrides import parse
-from fl_dp.config.setup import Setup
-from fl_dp.config.sweep import plan_sweep
-from fl_dp.config.trials import searches
+from fl_dp.config.composing.command import completed, typed_axes
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.jobs.names import run_name, varied
+from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.parsing.overrides import parse
+from fl_dp.config.sweeps.design import Design
+from fl_dp.config.sweeps.objective import direction_of, with_objective
+from fl_dp.config.sweeps.sweep import plan_sweep
+from fl_dp.config.sweeps.trials import searches
 from fl_dp.errors import require
 from fl_dp.papers import reports
 from fl_dp.terminal import say
@@ -60,7 +60,7 @@ def _run(design: Design, setups: list[Setup], launcher: Any, config: Any) -> Non
 
     done, status = execute(setups, _dispatcher(launcher, config), Path(config.hydra.sweep.dir))
     if not done.stopped:
-        reports.after_sweep(design, (task.store for task in done.tasks))
+        reports.after_sweep(design, (each.store for each in done.specs))
     if status:
         raise SystemExit(status)
 

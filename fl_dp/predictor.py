@@ -14,11 +14,11 @@ import pandas as pd
 from scipy.special import softmax
 
 from fl_dp.config.former import former_model_digest
-from fl_dp.config.python import Settings, as_array, tracking_from
-from fl_dp.data import cells
-from fl_dp.data.encoding import Encoding, lacking
-from fl_dp.data.headers import with_named_index
+from fl_dp.config.parsing.python import Settings, as_array, tracking_from
+from fl_dp.data.encoding.features import Encoding, lacking
 from fl_dp.data.labels import groups_of
+from fl_dp.data.reading import cells
+from fl_dp.data.reading.headers import with_named_index
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import predict, predict_by_group
 from fl_dp.models.dense import Network

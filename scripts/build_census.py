@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from fl_dp.data.download import Remote
+from fl_dp.data.reading.download import Remote
 from fl_dp.data.sources.census import BUNDLED
 
 REMOTE = Remote(

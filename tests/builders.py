@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.accounting.budget import Privacy
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.partitions import Iid
 from fl_dp.engines.lane import ClientStep, Lane
-from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.federated import rounds
 from fl_dp.federated.algorithm import Algorithm

@@ -15,7 +15,7 @@ from fl_dp.arrays import Array
 from fl_dp.audits import gauges
 from fl_dp.audits.bounds import gaussian_bound, generic_bound
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.sparse import joined, one_each, widened
+from fl_dp.data.encoding.sparse import joined, one_each, widened
 from fl_dp.errors import require
 from fl_dp.federated.audit import Audit, Target, verdict
 from fl_dp.federated.context import Client, Memory, Round

@@ -8,8 +8,8 @@ import numpy as np
 
 from fl_dp.audits.shadows import train_shadows
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.encoding import clip_rows
-from fl_dp.data.sparse import in_pieces
+from fl_dp.data.encoding.features import clip_rows
+from fl_dp.data.encoding.sparse import in_pieces
 from fl_dp.errors import require
 from fl_dp.evaluation.ranking import Ranking
 from fl_dp.federated.audit import Audit, Target, verdict

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import beside, cast, fetch
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Lane
-from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.audit import Target
 from fl_dp.federated.parts import WeightedMean
 from fl_dp.streams import Streams

@@ -12,7 +12,7 @@ from itertools import product
 from types import CodeType
 from typing import Any
 
-from fl_dp.config.setup import Setup
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.federated.job import Job
 from fl_dp.identity import digest, is_users, lineage, revisions
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from fl_dp.config.schema import construct
+from fl_dp.config.composing.construct import construct
 from fl_dp.errors import FlDpError, require, suggest
 
 

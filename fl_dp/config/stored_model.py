@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fl_dp.config.schema import locate
-from fl_dp.data.encoding import Encoding
+from fl_dp.config.composing.construct import locate
+from fl_dp.data.encoding.features import Encoding
 from fl_dp.errors import FlDpError, first_line
 from fl_dp.models.adapters import Instance
 from fl_dp.models.custom import Custom, holding

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fl_dp.data import cells, meanings
 from fl_dp.data.dataset import Dataset
-from fl_dp.data.encoding import Category, Feature, Number
+from fl_dp.data.encoding.features import Category, Feature, Number
+from fl_dp.data.reading import cells, meanings
 
 _MOST_ROWS, _MOST_BINS = 50_000, 200
 _ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that guessing makes

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.encoding import Encoding, clip_rows
-from fl_dp.data.people import people_in
-from fl_dp.data.sparse import joined
+from fl_dp.data.encoding.features import Encoding, clip_rows
+from fl_dp.data.encoding.sparse import joined
+from fl_dp.data.splitting.people import people_in
 
 POSITIVE = 1  # the index of the positive class
 

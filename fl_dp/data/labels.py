@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import pandas as pd
 
-from fl_dp.data import cells
 from fl_dp.data.dataset import POSITIVE
 from fl_dp.data.outcomes import good_class, usual_positive
+from fl_dp.data.reading import cells
 from fl_dp.errors import FlDpError, require
 
 MOST_CLASSES = 1000

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from fl_dp.data import cells
 from fl_dp.data.dataset import POSITIVE
+from fl_dp.data.reading import cells
 from fl_dp.errors import require
 
 _AFFIRMATIVE = {"1", "true", "yes", "y", "t", "positive"}

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fl_dp.data import cells
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.labels import spellings
-from fl_dp.data.people import clients_in, spread_over
+from fl_dp.data.reading import cells
+from fl_dp.data.splitting.people import clients_in, spread_over
 from fl_dp.errors import require
 
 MOST_COLUMN_CLIENTS = 10_000

@@ -9,12 +9,11 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pandas as pd
 
-from fl_dp.data import cells
-from fl_dp.data.copies import check_copies
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
-from fl_dp.data.declaring import require_declared
-from fl_dp.data.encoding import Encoding
-from fl_dp.data.fitting import MOST_VALUES, Declarations
+from fl_dp.data.encoding.declaring import require_declared
+from fl_dp.data.encoding.features import Encoding
+from fl_dp.data.encoding.fitting import MOST_VALUES, Declarations
+from fl_dp.data.encoding.schema import Estimator, Schema, fit_encoding
 from fl_dp.data.labels import (
     read_classes,
     read_groups,
@@ -23,9 +22,10 @@ from fl_dp.data.labels import (
     with_marks_as_missing,
 )
 from fl_dp.data.outcomes import favourable_class
-from fl_dp.data.people import holders_of
-from fl_dp.data.schema import Estimator, Schema, fit_encoding
-from fl_dp.data.splitting import as_in_two_files, by_class, by_client, first_rows
+from fl_dp.data.reading import cells
+from fl_dp.data.reading.copies import check_copies
+from fl_dp.data.splitting.held_out import as_in_two_files, by_class, by_client, first_rows
+from fl_dp.data.splitting.people import holders_of
 from fl_dp.data.stages import Chosen, Encoded, Raw
 from fl_dp.errors import require
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.encoding import Encoding
-from fl_dp.data.sparse import Features
+from fl_dp.data.encoding.features import Encoding
+from fl_dp.data.encoding.sparse import Features
 from fl_dp.errors import FlDpError
 
 

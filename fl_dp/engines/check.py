@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import fetch
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.engines.lane import ClientStep, Engine, Lane
 from fl_dp.engines.reference import OpacusEngine
-from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.engines.verdicts import Verdict
 from fl_dp.errors import first_line

@@ -22,9 +22,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
-from fl_dp.engines.schedule import Schedule
 from fl_dp.models.interface import Architecture
 from fl_dp.streams import Streams
 

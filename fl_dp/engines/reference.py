@@ -16,7 +16,7 @@ from torch import nn
 
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import POSITIVE, Dataset
-from fl_dp.data.sparse import Features, in_pieces
+from fl_dp.data.encoding.sparse import Features, in_pieces
 from fl_dp.engines.draws import batch_of, noise_of
 from fl_dp.engines.lane import (
     ADAM_BETAS,

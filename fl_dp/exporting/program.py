@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fl_dp.config.stored_model import module_of
-from fl_dp.data.encoding import Encoding
+from fl_dp.data.encoding.features import Encoding
 from fl_dp.errors import FlDpError, first_line
 from fl_dp.models.interface import shape_of
 

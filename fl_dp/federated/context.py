@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fl_dp.accounting.ledger import Ledger
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array
-from fl_dp.engines.schedule import Schedule
 from fl_dp.streams import Streams
 
 # What a part keeps between rounds. It is checkpointed, and lives on the engine's device. A part

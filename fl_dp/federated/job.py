@@ -9,11 +9,11 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.composition import Spending
-from fl_dp.data import cells
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.partitions import Partition
+from fl_dp.data.reading import cells
 from fl_dp.engines.lane import ClientStep
-from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.select import DeviceSetting, EngineSetting, Request
 from fl_dp.errors import require
 from fl_dp.evaluation.decision import Decision

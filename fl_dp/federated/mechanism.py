@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, Unprotected
 from fl_dp.accounting.ledger import Charge
-from fl_dp.engines.schedule import Schedule
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.federated.parts import Controller, Parts
 
 if TYPE_CHECKING:

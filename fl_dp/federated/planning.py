@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from fl_dp.accounting.ledger import Charge, Ledger
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.context import Client
 from fl_dp.federated.job import Job
 from fl_dp.streams import Streams

@@ -12,7 +12,7 @@ from fl_dp.accounting.composition import Spending
 from fl_dp.accounting.ledger import most_spent
 from fl_dp.arrays import Array, beside, cast, fetch
 from fl_dp.data.dataset import Dataset
-from fl_dp.data.people import kept_together
+from fl_dp.data.splitting.people import kept_together
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.federated.audit import Target
 from fl_dp.federated.automatic import Descent

@@ -13,9 +13,9 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.engines.lane import AUTOMATIC_FLOOR
-from fl_dp.engines.schedule import Schedule
 from fl_dp.errors import FlDpError, require
 from fl_dp.federated.context import Memory, Round
 from fl_dp.federated.job import Job

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
-from fl_dp.engines.schedule import Schedule
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Controller

@@ -11,8 +11,8 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.accounting.costs import Cost, Gaussian
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Split
-from fl_dp.engines.schedule import Schedule
 from fl_dp.federated.context import Client
 from fl_dp.federated.job import Job
 from fl_dp.methods.convex import ConvexMechanism

@@ -9,8 +9,8 @@ import numpy as np
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost
 from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside
-from fl_dp.engines.schedule import Schedule
 from fl_dp.errors import require
 from fl_dp.federated.context import Round
 from fl_dp.federated.job import Job

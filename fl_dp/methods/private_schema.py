@@ -17,10 +17,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from fl_dp.data import cells, notation
-from fl_dp.data.encoding import READERS, Category, Feature, Number
-from fl_dp.data.fitting import MOST_VALUES, Declarations, month_of
-from fl_dp.data.meanings import names_a_code
+from fl_dp.data.encoding.features import READERS, Category, Feature, Number
+from fl_dp.data.encoding.fitting import MOST_VALUES, Declarations, month_of
+from fl_dp.data.reading import cells, notation
+from fl_dp.data.reading.meanings import names_a_code
 from fl_dp.streams import Streams
 
 _FIRST_SHARE = 0.6  # of the release's precision, 1/σ²

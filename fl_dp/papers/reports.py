@@ -8,11 +8,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fl_dp.config.design import Design
-from fl_dp.config.overrides import is_study
-from fl_dp.config.python import Settings, axes_from, tracking_from
+from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.parsing.overrides import is_study
+from fl_dp.config.parsing.python import Settings, axes_from, tracking_from
 from fl_dp.config.report_options import ReportOptions
-from fl_dp.config.setup import Setup
+from fl_dp.config.sweeps.design import Design
 from fl_dp.reporting.choices import check_before_training
 from fl_dp.terminal import say
 from fl_dp.tracking.store import Store

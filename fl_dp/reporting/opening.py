@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
+from fl_dp.config.jobs.setup import neutral_for
 from fl_dp.config.params import read
-from fl_dp.config.setup import neutral_for
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.choices import FAMILIES
 from fl_dp.reporting.listing import tabulate

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fl_dp.config.setup import PATHS
+from fl_dp.config.jobs.setup import PATHS
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.bootstrap import Bootstrap, Predictions
 from fl_dp.evaluation.chance import GroupSizes

@@ -8,9 +8,9 @@ from typing import Any
 import pandas as pd
 
 from fl_dp.config import COMPONENTS
-from fl_dp.config.baselines import baseline_name
+from fl_dp.config.jobs.setup import PATHS
 from fl_dp.config.report_options import ReportOptions
-from fl_dp.config.setup import PATHS
+from fl_dp.config.sweeps.baselines import baseline_name
 from fl_dp.errors import require
 from fl_dp.reporting.cell import SPLIT, Cell, chosen_by_tuning
 from fl_dp.reporting.choices import wanted_rows

@@ -13,7 +13,7 @@ from fl_dp.accounting.ledger import Charge
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import chosen_in
-from fl_dp.runner.task import Task
+from fl_dp.runner.spec import JobSpec
 from fl_dp.streams import Secret
 from fl_dp.tracking.models import brief_privacy
 from fl_dp.tracking.store import FORMAT, MODEL_FORMAT
@@ -25,12 +25,12 @@ class Final(NamedTuple):
     scores: np.ndarray  # their probability of the positive class
 
 
-def write_artifacts(folder: Path, task: Task, run: Run, final: Final) -> None:
-    data, settings, predictions = run.source, task.settings, final.predictions
+def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None:
+    data, settings, predictions = run.source, spec.settings, final.predictions
     privacy = privacy_report(run)
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
-    _write_json(folder / "privacy.json", privacy | {"schema": task.schema})
+    _write_json(folder / "privacy.json", privacy | {"schema": spec.schema})
     groups = np.array(data.groups or [None], object)[data.held_out.groups]
     table: dict[str, Any] = {
         "label": data.held_out.labels,
@@ -43,7 +43,7 @@ def write_artifacts(folder: Path, task: Task, run: Run, final: Final) -> None:
     if run.owners is not None:
         table["client"] = pd.array(np.array([*_client_names(run), None])[run.owners], "str")
     pd.DataFrame(table).to_parquet(folder / "predictions.parquet")
-    _write_model(folder / "model", run, final.model, task.model_digest, brief_privacy(privacy))
+    _write_model(folder / "model", run, final.model, spec.model_digest, brief_privacy(privacy))
     if settings["dataset"]["log_counts"]:
         _client_counts(run).to_parquet(folder / "clients.parquet")
 

@@ -10,13 +10,13 @@ from fl_dp.errors import FlDpError
 from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.pack_files import write_pack
 from fl_dp.runner.packing import make_packs
-from fl_dp.runner.task import Outcome, Pack, Task
+from fl_dp.runner.spec import JobSpec, Outcome, Pack
 from fl_dp.runner.worker import run_pack
 from fl_dp.tracking.store import cause
 
 
-def _asks_for_gpu(task: Task) -> bool:
-    return task.job.device == "cuda"
+def _asks_for_gpu(spec: JobSpec) -> bool:
+    return spec.job.device == "cuda"
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Dask(Dispatcher):
     def local(self) -> bool:
         return False
 
-    def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
+    def group(self, specs: Sequence[JobSpec]) -> list[tuple[JobSpec, ...]]:
         with self._connect() as client:
             workers = sum(client.nthreads().values())
-        return make_packs(tasks, _asks_for_gpu, workers, workers)
+        return make_packs(specs, _asks_for_gpu, workers, workers)
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
         # The data travels inside each pack: if it were scattered, it would be lost with a worker.
@@ -66,10 +66,10 @@ class OtherLauncher(Dispatcher):
     def _basic(self) -> bool:
         return type(self.launcher).__name__ == "BasicLauncher"
 
-    def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
+    def group(self, specs: Sequence[JobSpec]) -> list[tuple[JobSpec, ...]]:
         if self._basic:  # what it is for: one job at a time, in this process
-            return [(task,) for task in tasks]
-        return make_packs(tasks, _asks_for_gpu, 1, 1)
+            return [(spec,) for spec in specs]
+        return make_packs(specs, _asks_for_gpu, 1, 1)
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
         # The path is in hex, since Hydra's grammar would read some of its characters.

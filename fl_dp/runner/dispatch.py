@@ -16,7 +16,7 @@ from fl_dp.errors import require
 from fl_dp.methods.released.adapter import has_hooks
 from fl_dp.runner.pack_files import run_pack_file, write_pack
 from fl_dp.runner.packing import length, make_packs
-from fl_dp.runner.task import Outcome, Pack, Task
+from fl_dp.runner.spec import JobSpec, Outcome, Pack
 from fl_dp.runner.worker import run_pack
 from fl_dp.runner.workers import WORKERS
 from fl_dp.tracking.runs import CODE_TAG
@@ -30,11 +30,11 @@ class Dispatcher(Protocol):
     def local(self) -> bool:
         """Whether the jobs run on this machine, so that its devices can be checked."""
 
-    def warming_up(self, groups: Sequence[Sequence[Task]]) -> AbstractContextManager:
+    def warming_up(self, groups: Sequence[Sequence[JobSpec]]) -> AbstractContextManager:
         """Get workers ready while the store is being opened."""
         return nullcontext()
 
-    def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]: ...
+    def group(self, specs: Sequence[JobSpec]) -> list[tuple[JobSpec, ...]]: ...
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]: ...
 
@@ -56,73 +56,73 @@ class Cores(Dispatcher):
         return joblib.effective_n_jobs(self.n_jobs)
 
     @contextmanager
-    def warming_up(self, groups: Sequence[Sequence[Task]]) -> Iterator[None]:
-        tasks = [task for group in groups for task in group]
-        workers = 1 if _light(tasks) else min(len(queues(groups)), self._cores)
+    def warming_up(self, groups: Sequence[Sequence[JobSpec]]) -> Iterator[None]:
+        specs = [spec for group in groups for spec in group]
+        workers = 1 if _light(specs) else min(len(queues(groups)), self._cores)
         with ThreadPoolExecutor(1) as background:
             if workers > 1:
                 background.submit(
-                    WORKERS.map, _import_libraries, range(workers), workers, _code(tasks)
+                    WORKERS.map, _import_libraries, range(workers), workers, _code(specs)
                 )
             yield
 
-    def group(self, tasks: Sequence[Task]) -> list[tuple[Task, ...]]:
-        gpu_count = len(gpus()) if any(map(_on_gpu, tasks)) else 0
-        return make_packs(tasks, _on_gpu, 1 if _light(tasks) else self._cores, gpu_count)
+    def group(self, specs: Sequence[JobSpec]) -> list[tuple[JobSpec, ...]]:
+        gpu_count = len(gpus()) if any(map(_on_gpu, specs)) else 0
+        return make_packs(specs, _on_gpu, 1 if _light(specs) else self._cores, gpu_count)
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
-        tasks = [task for pack in packs for task in pack.tasks]
-        if _light(tasks):
+        specs = [spec for pack in packs for spec in pack.specs]
+        if _light(specs):
             return [run_pack(replace(pack, threads=self._cores)) for pack in packs]
         placed = [
             {place: replace(packs[place], placement=where) for place, where in queue.items()}
-            for queue in queues([pack.tasks for pack in packs])
+            for queue in queues([pack.specs for pack in packs])
         ]
         if min(len(placed), self._cores) == 1:  # this process is the one worker
             done = [list(map(run_pack, queue.values())) for queue in placed]
         else:
             files = [[write_pack(pack, place) for place, pack in queue.items()] for queue in placed]
-            done = WORKERS.map(_run_queue, files, self._cores, _code(tasks))
+            done = WORKERS.map(_run_queue, files, self._cores, _code(specs))
         by_place: dict[int, list[Outcome]] = {}
         for queue, outcomes in zip(placed, done, strict=True):
-            lost = [[Outcome("killed")] * len(pack.tasks) for pack in queue.values()]
+            lost = [[Outcome("killed")] * len(pack.specs) for pack in queue.values()]
             by_place |= dict(zip(queue, outcomes or lost, strict=True))
         return [by_place[place] for place in range(len(packs))]
 
 
-def _on_gpu(task: Task) -> bool:
-    return placements(task.request)[0].device != "cpu"
+def _on_gpu(spec: JobSpec) -> bool:
+    return placements(spec.request)[0].device != "cpu"
 
 
-def _code(tasks: Sequence[Task]) -> list[str]:
-    return sorted({task.tags.get(CODE_TAG, "") for task in tasks})
+def _code(specs: Sequence[JobSpec]) -> list[str]:
+    return sorted({spec.tags.get(CODE_TAG, "") for spec in specs})
 
 
-def _light(tasks: Sequence[Task]) -> bool:
+def _light(specs: Sequence[JobSpec]) -> bool:
     """Whether threads in this process would finish sooner than workers, which must start first.
 
     Only the CPU's kernels can use threads.
     """
     in_kernels = all(
-        placements(task.request)[0] == ("lanes", "cpu")
-        and not (task.job.parts.solver or has_hooks(task.job))
-        for task in tasks
+        placements(spec.request)[0] == ("lanes", "cpu")
+        and not (spec.job.parts.solver or has_hooks(spec.job))
+        for spec in specs
     )
-    return in_kernels and sum(task.seconds for task in tasks) < _LIGHT_SECONDS
+    return in_kernels and sum(spec.seconds for spec in specs) < _LIGHT_SECONDS
 
 
-def queues(groups: Sequence[Sequence[Task]]) -> list[dict[int, Placement]]:
+def queues(groups: Sequence[Sequence[JobSpec]]) -> list[dict[int, Placement]]:
     """Packs by their place: one queue for each GPU, and one for each pack that needs none."""
     on_gpus: dict[str, dict[int, Placement]] = defaultdict(dict)
     loads: Counter[str] = Counter()
     singles = []
-    for place, tasks in enumerate(groups):
-        where = min(placements(tasks[0].request), key=lambda each: loads[each.device])
+    for place, specs in enumerate(groups):
+        where = min(placements(specs[0].request), key=lambda each: loads[each.device])
         if where.device == "cpu":
             singles.append({place: where})
         else:
             on_gpus[where.device][place] = where
-            loads[where.device] += length(tasks)
+            loads[where.device] += length(specs)
     return [*on_gpus.values(), *singles]
 
 

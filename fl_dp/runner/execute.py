@@ -10,7 +10,7 @@ from tempfile import mkdtemp
 
 from filelock import FileLock, Timeout
 
-from fl_dp.config.setup import Setup
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.engines.select import placements
 from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.runner import display
@@ -18,8 +18,8 @@ from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.loading import Loaded, Loader
 from fl_dp.runner.packing import length
 from fl_dp.runner.prepare import Sweep, prepare, register
+from fl_dp.runner.spec import JobSpec, Pack
 from fl_dp.runner.summary import summarise
-from fl_dp.runner.task import Pack, Task
 from fl_dp.runner.tuning import tune
 from fl_dp.runner.worker import lock_of
 from fl_dp.terminal import warnings_given
@@ -37,11 +37,11 @@ def execute(
     with warnings_given() as given:
         sweep = _tune_and_run(setups, dispatcher, loader or Loader())
         status = summarise(sweep, folder)
-    for task, tags in sweep.renamed.items():
-        with task.store.reachable():
-            task.store.set_tags(sweep.outcomes[task].run_id, tags)
-    ran = (task for task in sweep.tasks if sweep.outcomes[task].status in ("finished", "failed"))
-    for store in {task.store for task in ran if given}:
+    for spec, tags in sweep.renamed.items():
+        with spec.store.reachable():
+            spec.store.set_tags(sweep.outcomes[spec].run_id, tags)
+    ran = (spec for spec in sweep.specs if sweep.outcomes[spec].status in ("finished", "failed"))
+    for store in {spec.store for spec in ran if given}:
         with suppress(FlDpError), store.reachable():  # the runs matter more, and are stored
             keep_warnings(store, given)
     return sweep, status
@@ -52,25 +52,25 @@ def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loade
     tuned = tune(jobs, loader, partial(_run, dispatcher=dispatcher))
     sweep = _run(jobs | tuned.winners, dispatcher)
     for setup, trials in tuned.trial_runs.items():
-        task = sweep.task_of[setup]
-        if (outcome := sweep.outcomes[task]).status == "finished":
-            with task.store.reachable():
-                task.store.nest(trials, outcome.run_id)
+        spec = sweep.spec_of[setup]
+        if (outcome := sweep.outcomes[spec]).status == "finished":
+            with spec.store.reachable():
+                spec.store.nest(trials, outcome.run_id)
     return sweep
 
 
 def _run(jobs: dict[Setup, Loaded], dispatcher: Dispatcher) -> Sweep:
     sweep = prepare(jobs)
-    if waiting := [task for task in sweep.tasks if task not in sweep.outcomes]:
+    if waiting := [spec for spec in sweep.specs if spec not in sweep.outcomes]:
         if dispatcher.local:
-            for task in waiting:
-                placements(task.request)  # refuses a device that cannot be had
+            for spec in waiting:
+                placements(spec.request)  # refuses a device that cannot be had
         groups = dispatcher.group(waiting)
         with dispatcher.warming_up(groups):
             register(sweep)
         with _scratch(waiting[0].store.state.parent) as folder:
             packs = [
-                Pack(tasks, sweep.data[tasks[0].data_key], folder / "progress") for tasks in groups
+                Pack(specs, sweep.data[specs[0].data_key], folder / "progress") for specs in groups
             ]
             try:
                 with display.progress(folder / "progress", length(waiting), len(waiting)):
@@ -81,8 +81,8 @@ def _run(jobs: dict[Setup, Loaded], dispatcher: Dispatcher) -> Sweep:
                     raise StoppedError(f"{error}. Free some space, and run it again.") from error
                 raise
         for pack, outcomes in zip(packs, results, strict=True):
-            sweep.outcomes |= dict(zip(pack.tasks, outcomes, strict=True))
-        _mark_interrupted([task for task in waiting if sweep.outcomes[task].status == "killed"])
+            sweep.outcomes |= dict(zip(pack.specs, outcomes, strict=True))
+        _mark_interrupted([spec for spec in waiting if sweep.outcomes[spec].status == "killed"])
     return sweep
 
 
@@ -102,12 +102,12 @@ def _scratch(parent: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _mark_interrupted(tasks: Sequence[Task]) -> None:
+def _mark_interrupted(specs: Sequence[JobSpec]) -> None:
     """End the runs that no process is working on any more. The same command takes them up again."""
-    by_id = {(task.store, task.id): task for task in tasks}
-    for store in {task.store for task in tasks}:
+    by_id = {(spec.store, spec.id): spec for spec in specs}
+    for store in {spec.store for spec in specs}:
         with suppress(FlDpError), store.reachable():
             for run in store.runs("attributes.status = 'RUNNING'"):
-                if task := by_id.get((store, run.tags.get(JOB_TAG, ""))):
-                    with suppress(Timeout), lock_of(task).acquire(timeout=0.2):
+                if spec := by_id.get((store, run.tags.get(JOB_TAG, ""))):
+                    with suppress(Timeout), lock_of(spec).acquire(timeout=0.2):
                         store.mark_killed(run.id)

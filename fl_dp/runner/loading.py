@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fl_dp.config.setup import Setup
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.checks import warnings_about
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.source import Source

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from fl_dp.config.setup import Setup
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.errors import StoppedError, require
 from fl_dp.evaluation.direction import badness
 from fl_dp.runner.dispatch import Dispatcher
@@ -26,5 +26,5 @@ def objective_values(
     sweep, _ = execute(setups, dispatcher, loader=loader)
     if reason := sweep.stopped:
         raise StoppedError(f"A job has no result, since {reason}.")
-    outcomes = ([sweep.outcomes[sweep.task_of[setup]] for setup in own] for own in planned)
+    outcomes = ([sweep.outcomes[sweep.spec_of[setup]] for setup in own] for own in planned)
     return [fmean(each.metrics.get(metric, math.nan) for each in own) for own in outcomes]

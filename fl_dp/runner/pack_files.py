@@ -5,20 +5,20 @@ from pathlib import Path
 import cloudpickle
 import joblib
 
-from fl_dp.runner.task import Outcome, Pack
+from fl_dp.runner.spec import Outcome, Pack
 from fl_dp.runner.worker import run_pack
 
 
 def write_pack(pack: Pack, number: int) -> Path:
     """Into the sweep's scratch folder."""
     folder = pack.progress.parent
-    data, file = folder / f"{pack.tasks[0].data_key}.data", folder / f"{number}.pack"
+    data, file = folder / f"{pack.specs[0].data_key}.data", folder / f"{number}.pack"
     if not data.exists():
         joblib.dump(pack.data, data)
-    file.write_bytes(cloudpickle.dumps((pack.tasks, data, pack.progress, pack.placement)))
+    file.write_bytes(cloudpickle.dumps((pack.specs, data, pack.progress, pack.placement)))
     return file
 
 
 def run_pack_file(file: Path) -> list[Outcome]:
-    tasks, data, progress, placement = cloudpickle.loads(file.read_bytes())
-    return run_pack(Pack(tasks, joblib.load(data, mmap_mode="r"), progress, placement=placement))
+    specs, data, progress, placement = cloudpickle.loads(file.read_bytes())
+    return run_pack(Pack(specs, joblib.load(data, mmap_mode="r"), progress, placement=placement))

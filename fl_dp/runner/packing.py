@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from fl_dp.engines.select import Request
 from fl_dp.federated.job import Job
 from fl_dp.identity import value_key
-from fl_dp.runner.task import Task
+from fl_dp.runner.spec import JobSpec
 
 _MOST_ON_CPU = 8  # beyond this, the lanes that share a draw outgrow the cache
 _MOST_ON_GPU = 256  # each job holds a lock, and so an open file
@@ -20,29 +20,29 @@ def guess_seconds(job: Job, request: Request, rows: int, width: int) -> float:
     return 0.2 + job.rounds * (0.003 + 5e-10 * rows * per_row * passes)
 
 
-def _kind(task: Task, on_gpu: bool) -> Hashable:
-    job = task.job
-    if job.changes_rows or task.request.cpu_engine == "opacus":
-        return task
-    engine = on_gpu, task.data_key, value_key(job.model), task.request, job.training.batch_size
+def _kind(spec: JobSpec, on_gpu: bool) -> Hashable:
+    job = spec.job
+    if job.changes_rows or spec.request.cpu_engine == "opacus":
+        return spec
+    engine = on_gpu, spec.data_key, value_key(job.model), spec.request, job.training.batch_size
     # The CPU's kernels gain only from lanes that share their draws; a GPU or a module, from any.
     return (
         engine
-        if on_gpu or task.request.cpu_engine == "modules"
+        if on_gpu or spec.request.cpu_engine == "modules"
         else (engine, job.seed, value_key(job.partition), job.nodes)
     )
 
 
 def make_packs(
-    tasks: Sequence[Task], on_gpu: Callable[[Task], bool], cores: int, gpus: int
-) -> list[tuple[Task, ...]]:
+    specs: Sequence[JobSpec], on_gpu: Callable[[JobSpec], bool], cores: int, gpus: int
+) -> list[tuple[JobSpec, ...]]:
     """Packs, the longest first, and if possible no fewer than there are workers."""
     packs = []
     for gpu, most, workers in ((False, _MOST_ON_CPU, cores), (True, _MOST_ON_GPU, gpus)):
         kinds = defaultdict(list)
-        for task in tasks:
-            if on_gpu(task) == gpu:
-                kinds[_kind(task, gpu)].append(task)
+        for spec in specs:
+            if on_gpu(spec) == gpu:
+                kinds[_kind(spec, gpu)].append(spec)
         parts = {kind: -(-len(alike) // most) for kind, alike in kinds.items()}
         while parts and sum(parts.values()) < min(workers, sum(map(len, kinds.values()))):
             parts[max(parts, key=lambda kind: len(kinds[kind]) / parts[kind])] += 1
@@ -51,5 +51,5 @@ def make_packs(
     return sorted(packs, key=length, reverse=True)
 
 
-def length(tasks: Sequence[Task]) -> int:
-    return sum(task.ticks * task.job.rounds for task in tasks)
+def length(specs: Sequence[JobSpec]) -> int:
+    return sum(spec.ticks * spec.job.rounds for spec in specs)

@@ -1,4 +1,4 @@
-"""Turns loaded jobs into tasks, and sees which are done."""
+"""Turns loaded jobs into specs, and sees which are done."""
 
 import math
 import subprocess
@@ -7,15 +7,15 @@ from functools import cache
 from pathlib import Path
 
 from fl_dp import __version__
-from fl_dp.config.names import run_name, short_name, varied
-from fl_dp.config.setup import Setup
+from fl_dp.config.jobs.names import run_name, short_name, varied
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import Trial
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, own_code
 from fl_dp.runner.loading import Loaded, schema_estimator
 from fl_dp.runner.packing import guess_seconds
+from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.runner.stored import StoredJobs
-from fl_dp.runner.task import Outcome, Task
 from fl_dp.tracking.keys import GROUP_TAG, group_key
 from fl_dp.tracking.runs import (
     BASELINE_TAG,
@@ -32,24 +32,24 @@ from fl_dp.tracking.store import FORMAT, Store
 @dataclass
 class Sweep:
     keys: list[str]  # what it varies
-    tasks: list[Task] = field(default_factory=list)
+    specs: list[JobSpec] = field(default_factory=list)
     data: dict[str, Dataset] = field(default_factory=dict)
-    task_of: dict[Setup, Task] = field(default_factory=dict)
-    outcomes: dict[Task, Outcome] = field(default_factory=dict)
+    spec_of: dict[Setup, JobSpec] = field(default_factory=dict)
+    outcomes: dict[JobSpec, Outcome] = field(default_factory=dict)
     idle: set[str] = field(default_factory=set)  # axes whose values made some jobs the same
-    renamed: dict[Task, dict[str, str]] = field(default_factory=dict)  # tags that old runs lack
+    renamed: dict[JobSpec, dict[str, str]] = field(default_factory=dict)  # tags that old runs lack
 
     @property
     def stopped(self) -> str:
         """Why a job has no result, if the machine stopped any."""
-        reasons = (self.outcomes[task].stopped for task in self.tasks)
+        reasons = (self.outcomes[spec].stopped for spec in self.specs)
         return next(filter(None, reasons), "")
 
 
 def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
-    """Each job as a task, and the outcomes of those that are done."""
+    """Each job as a spec, and the outcomes of those that are done."""
     sweep = Sweep(varied(list(loaded)))
-    tasks: dict[tuple[Store, str], Task] = {}
+    specs: dict[tuple[Store, str], JobSpec] = {}
     places = {}
     firsts: dict[tuple[Store, str], Setup] = {}
     stored = {
@@ -65,11 +65,11 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
         sweep.idle |= asked.stands_for
         if first is not asked:  # as for two copies of a file, or `nodes` with partition=column
             sweep.idle |= {k for k in asked.axes if first.params.get(k) != asked.params.get(k)}
-            tags = tasks[places[asked]].tags
+            tags = specs[places[asked]].tags
             tags |= _names(setup, tags)
             continue
         earlier = jobs.runs[identity]
-        task = Task(
+        spec = JobSpec(
             id=identity,
             name=run_name(setup, sweep.keys),
             short_name=short_name(setup, sweep.keys),
@@ -95,32 +95,32 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
             | ({"epsilon": estimator.epsilon, "delta": estimator.delta} if estimator else {}),
             replaces=frozenset(run.id for run in earlier if run.finished and setup.basics.rerun),
         )
-        tasks[places[asked]] = task
-        sweep.data[task.data_key] = data
-    longest = max(task.seconds / task.job.rounds for task in tasks.values())
-    for place, task in tasks.items():
-        tasks[place] = replace(task, ticks=math.ceil(50 * task.seconds / task.job.rounds / longest))
-    sweep.tasks, sweep.task_of = list(tasks.values()), {s: tasks[at] for s, at in places.items()}
+        specs[places[asked]] = spec
+        sweep.data[spec.data_key] = data
+    longest = max(spec.seconds / spec.job.rounds for spec in specs.values())
+    for place, spec in specs.items():
+        specs[place] = replace(spec, ticks=math.ceil(50 * spec.seconds / spec.job.rounds / longest))
+    sweep.specs, sweep.spec_of = list(specs.values()), {s: specs[at] for s, at in places.items()}
     runs = {jobs.store: jobs.runs for jobs in stored.values()}
-    for task in sweep.tasks:
-        earlier = runs[task.store][task.id]
-        if len(earlier) == 1 and earlier[0].finished and not task.replaces:
-            sweep.outcomes[task] = Outcome("skipped", earlier[0].id, earlier[0].metrics)
-            names = {key: task.tags.get(key, "") for key in (METHOD_TAG, BASELINE_TAG)}
+    for spec in sweep.specs:
+        earlier = runs[spec.store][spec.id]
+        if len(earlier) == 1 and earlier[0].finished and not spec.replaces:
+            sweep.outcomes[spec] = Outcome("skipped", earlier[0].id, earlier[0].metrics)
+            names = {key: spec.tags.get(key, "") for key in (METHOD_TAG, BASELINE_TAG)}
             stale = {
                 key: text for key, text in names.items() if earlier[0].tags.get(key, "") != text
             }
             if stale and any(names.values()):
-                sweep.renamed[task] = stale
+                sweep.renamed[spec] = stale
     return sweep
 
 
 def register(sweep: Sweep) -> None:
     """Make the stores, and note in them what is about to run."""
-    for store in dict.fromkeys(task.store for task in sweep.tasks):
+    for store in dict.fromkeys(spec.store for spec in sweep.specs):
         with store.create().reachable():
-            own = [task for task in sweep.tasks if task.store == store]
-            store.add_to_plan((task.id, task.name) for task in own if ROLE_TAG not in task.tags)
+            own = [spec for spec in sweep.specs if spec.store == store]
+            store.add_to_plan((spec.id, spec.name) for spec in own if ROLE_TAG not in spec.tags)
 
 
 def _names(setup: Setup, so_far: dict[str, str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from fl_dp.federated.run import Run, State
 from fl_dp.methods.released.adapter import start_run
 from fl_dp.runner.artifacts import Final, write_artifacts
 from fl_dp.runner.checkpoint import Checkpoint, checkpoint_file
-from fl_dp.runner.task import Outcome, Task
+from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.tracking.runlog import RunLog
 from fl_dp.tracking.store import workbench
 
@@ -18,25 +18,25 @@ from fl_dp.tracking.store import workbench
 class Recorder:
     """The caller holds the job's lock."""
 
-    def __init__(self, task: Task, tags: dict[str, str]) -> None:
-        self.task = task
+    def __init__(self, spec: JobSpec, tags: dict[str, str]) -> None:
+        self.spec = spec
         self.outcome: Outcome | None = None
-        self._log = RunLog(task.store, task.short_name, task.params, task.tags | tags)
-        self._path, self._attempt = checkpoint_file(task.store, task.id), secrets.token_hex(8)
+        self._log = RunLog(spec.store, spec.short_name, spec.params, spec.tags | tags)
+        self._path, self._attempt = checkpoint_file(spec.store, spec.id), secrets.token_hex(8)
 
     def skip_if_finished(self) -> None:
-        if done := self._log.finished_before(self.task.replaces):
+        if done := self._log.finished_before(self.spec.replaces):
             self._path.unlink(missing_ok=True)
             self.outcome = Outcome("skipped", done.id, done.metrics)
 
     def begin(self, data: Dataset) -> Run:
         """From the checkpoint, if there is one and its rounds had the noise that is now planned."""
         if saved := Checkpoint.load(self._path):
-            run = start_run(self.task.job, data, saved.state)
+            run = start_run(self.spec.job, data, saved.state)
             if np.allclose(saved.noise, _noise(run), rtol=1e-9, atol=0):
                 self._attempt = saved.attempt
                 return run
-        return start_run(self.task.job, data)
+        return start_run(self.spec.job, data)
 
     def save(self, run: Run, state: State) -> None:
         Checkpoint(self._attempt, _noise(run), state).save(self._path)
@@ -48,8 +48,8 @@ class Recorder:
     def finish(self, run: Run, final: Final) -> None:
         metrics = run.state.history[-1]
         with workbench(self._path.with_suffix(".artifacts")) as folder:
-            write_artifacts(folder, self.task, run, final)
-            self._log.finish(folder, bool(self.task.replaces), verdict_in(metrics))
+            write_artifacts(folder, self.spec, run, final)
+            self._log.finish(folder, bool(self.spec.replaces), verdict_in(metrics))
         self._path.unlink(missing_ok=True)
         self.outcome = Outcome("finished", self._log.run_id, metrics, warning=_warning(run))
 

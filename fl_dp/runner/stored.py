@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from fl_dp.config.code import Code, code_of
 from fl_dp.config.former import former_code, former_ids
-from fl_dp.config.setup import Setup
+from fl_dp.config.jobs.code import Code, code_of
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, value_key
 from fl_dp.methods.released.adapter import start_run

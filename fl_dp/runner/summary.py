@@ -56,18 +56,18 @@ _REMEDIES = {
 
 def _table(sweep: Sweep) -> pd.DataFrame:
     rows = []
-    for task in sweep.tasks:
-        outcome = sweep.outcomes[task]
-        shown = task.params | {"method": task.method}
+    for spec in sweep.specs:
+        outcome = sweep.outcomes[spec]
+        shown = spec.params | {"method": spec.method}
         row: dict[str, object] = {key: shown.get(key, "null") for key in sweep.keys}
         row |= {
             name: outcome.metrics[key] for name, key in _COLUMNS.items() if key in outcome.metrics
         }
         marks = [
-            "nominal ε" * (task.tags["privacy.guarantee"] == "nominal"),
-            "ε per client" * (task.tags["privacy.unit"] == "client"),
-            "synthetic data" * (task.tags["data.synthetic"] == "true"),
-            _uselessness(outcome.metrics, sweep.data[task.data_key]),
+            "nominal ε" * (spec.tags["privacy.guarantee"] == "nominal"),
+            "ε per client" * (spec.tags["privacy.unit"] == "client"),
+            "synthetic data" * (spec.tags["data.synthetic"] == "true"),
+            _uselessness(outcome.metrics, sweep.data[spec.data_key]),
             _AUDIT_MARKS.get(verdict_in(outcome.metrics), ""),
             outcome.status * (outcome.status in ("failed", "unlogged", "killed")),
         ]
@@ -95,9 +95,9 @@ def _figure(value: float) -> str:
 def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
     """A row for each setting: the mean with its interval, and for ε the most that a seed spent."""
     alike = defaultdict(list)
-    for place, task in enumerate(sweep.tasks):
-        params = (item for item in task.params.items() if item[0] != "seed")
-        alike[task.store, task.tags.get(CODE_TAG), *params].append(place)
+    for place, spec in enumerate(sweep.specs):
+        params = (item for item in spec.params.items() if item[0] != "seed")
+        alike[spec.store, spec.tags.get(CODE_TAG), *params].append(place)
     if len(alike) == len(table):
         return table.drop(columns="run_id")
     from fl_dp.evaluation.intervals import estimate
@@ -122,11 +122,11 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
         yield f"Jobs that differ only in {', '.join(sorted(sweep.idle))} are alike, and ran once."
     if "seeds" in shown:
         yield "Means ± 95% intervals over seeds. The report's also cover the held-out rows' chance."
-    private = (task for task in sweep.tasks if task.tags["privacy.guarantee"] == "proved")
-    if any(task.tags.get(NOISE_TAG) == "shared" for task in private):
+    private = (spec for spec in sweep.specs if spec.tags["privacy.guarantee"] == "proved")
+    if any(spec.tags.get(NOISE_TAG) == "shared" for spec in private):
         yield "The trials shared their noise, so no ε covers tuning; set tune.noise=independent."
-    with_baselines = (task for setup, task in sweep.task_of.items() if setup.basics.baselines)
-    for key, name in {task.data_key: task.params["dataset"] for task in with_baselines}.items():
+    with_baselines = (spec for setup, spec in sweep.spec_of.items() if setup.basics.baselines)
+    for key, name in {spec.data_key: spec.params["dataset"] for spec in with_baselines}.items():
         counts = np.bincount(sweep.data[key].held_out.labels)
         guess = f"{sweep.data[key].classes[counts.argmax()]}, the commonest class in {name}"
         accuracy = counts.max() / counts.sum()
@@ -136,9 +136,9 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
 def _noise_warnings(sweep: Sweep) -> Iterator[str]:
     for key, remedy in _REMEDIES.items():
         noisy = defaultdict(list)
-        for task in sweep.tasks:
-            if (error := sweep.outcomes[task].metrics.get(f"noise/{key}", 0)) > MOSTLY_NOISE:
-                noisy[task.params[key]].append(error)
+        for spec in sweep.specs:
+            if (error := sweep.outcomes[spec].metrics.get(f"noise/{key}", 0)) > MOSTLY_NOISE:
+                noisy[spec.params[key]].append(error)
         for option, errors in noisy.items():
             yield (
                 f"{key}={option} acts on statistics that are mostly noise, in {len(errors):,} "
@@ -161,12 +161,12 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
         warn(warning)
     for warning in _noise_warnings(sweep):
         warn(warning)
-    for task in sweep.tasks:
-        if outcomes[task].status == "failed":
-            say(f"Failed: {task.name}: {outcomes[task].reason}")
-    refuted = [task for task in sweep.tasks if verdict_in(outcomes[task].metrics) == "failed"]
-    for task in refuted:
-        warn(f"AUDIT FAILED: {task.name} did not run as it was accounted. Do not trust its ε.")
+    for spec in sweep.specs:
+        if outcomes[spec].status == "failed":
+            say(f"Failed: {spec.name}: {outcomes[spec].reason}")
+    refuted = [spec for spec in sweep.specs if verdict_in(outcomes[spec].metrics) == "failed"]
+    for spec in refuted:
+        warn(f"AUDIT FAILED: {spec.name} did not run as it was accounted. Do not trust its ε.")
     counts: Counter[str] = Counter(outcome.status for outcome in outcomes.values())
     words = {"finished": "finished", "skipped": "skipped as already done", "failed": "failed"}
     if tally := [f"{counts[key]:,} {word}" for key, word in words.items() if key in counts]:
@@ -180,14 +180,14 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     if reasons := [outcome.reason for outcome in outcomes.values() if outcome.status == "unlogged"]:
         say(
             f"{len(reasons):,} job(s) could not be stored: {reasons[0]}\nTheir saved rounds are in "
-            f"{sweep.tasks[0].store.state}. Bring the store back or free some disk space, then run "
+            f"{sweep.specs[0].store.state}. Bring the store back or free some disk space, then run "
             "the same command to go on."
         )
     elif folder:
         folder.mkdir(parents=True, exist_ok=True)
         write_csv(table, folder / "jobs.csv")
         say(f"Every job:   {folder / 'jobs.csv'}")
-    for store in dict.fromkeys(task.store for task in sweep.tasks):
+    for store in dict.fromkeys(spec.store for spec in sweep.specs):
         default = store.uri == Store.at(None).uri
         where = "" if default else f" {shlex.quote(f'tracking.uri={store.shown}')}"
         say(f"Curves:      python -m fl_dp ui{where}")

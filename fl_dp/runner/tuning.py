@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from fl_dp.accounting.composition import UNBOUNDED, Spending
-from fl_dp.config.names import run_name, varied
+from fl_dp.config.jobs.names import run_name, varied
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.params import label
-from fl_dp.config.setup import Setup
-from fl_dp.config.trials import Search, searches
+from fl_dp.config.sweeps.trials import Search, searches
 from fl_dp.config.tune import GridSearch
 from fl_dp.data.partitions import Column
 from fl_dp.errors import FlDpError, StoppedError, suggest
@@ -56,7 +56,7 @@ def tune(
     edges: list[str] = []
     for setup, search in by_job.items():
         if (point := id(search)) not in chosen:
-            outcomes = [done.outcomes[done.task_of[trial]] for _, trial in search.trials]
+            outcomes = [done.outcomes[done.spec_of[trial]] for _, trial in search.trials]
             scores = [each.metrics.get(metrics[point], math.nan) for each in outcomes]
             penalties = [
                 trial.job.constraint.violation(outcome.metrics, trials[trial].data)

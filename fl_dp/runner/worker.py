@@ -23,7 +23,7 @@ from fl_dp.federated.run import Run, State
 from fl_dp.federated.scoring import Scorer
 from fl_dp.runner.artifacts import Final
 from fl_dp.runner.recorder import Recorder
-from fl_dp.runner.task import Outcome, Pack, Task
+from fl_dp.runner.spec import JobSpec, Outcome, Pack
 from fl_dp.tracking.store import cause
 
 SYNC_SECONDS = 3.0
@@ -32,31 +32,31 @@ _KERNELS = Placement("lanes", "cpu")
 _last_engine: dict[object, Engine] = {}  # successive packs mostly train on the same rows
 
 
-def lock_of(task: Task) -> FileLock:
+def lock_of(spec: JobSpec) -> FileLock:
     """Held while a job runs. The system releases it if its holder is killed."""
-    task.store.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return FileLock(task.store.state / f"{task.id}.lock")
+    spec.store.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return FileLock(spec.store.state / f"{spec.id}.lock")
 
 
 def run_pack(pack: Pack) -> list[Outcome]:
-    """The outcome of each task, in order. A job that another sweep is running is waited for."""
-    outcomes: dict[Task, Outcome] = {}
+    """The outcome of each spec, in order. A job that another sweep is running is waited for."""
+    outcomes: dict[JobSpec, Outcome] = {}
     try:
         with ExitStack() as held:
             free = []
-            for task in pack.tasks:
+            for spec in pack.specs:
                 with suppress(Timeout):
-                    held.enter_context(lock_of(task).acquire(blocking=False))
-                    free.append(task)
+                    held.enter_context(lock_of(spec).acquire(blocking=False))
+                    free.append(spec)
             outcomes |= _Session(pack, free).run()
-        for task in pack.tasks:
-            if task not in outcomes:
-                with lock_of(task):
-                    outcomes |= _Session(pack, [task]).run()
+        for spec in pack.specs:
+            if spec not in outcomes:
+                with lock_of(spec):
+                    outcomes |= _Session(pack, [spec]).run()
     except OSError as error:
         stopped = Outcome("unlogged", reason=cause(error))
-        return [outcomes.get(task, stopped) for task in pack.tasks]
-    return [outcomes[task] for task in pack.tasks]
+        return [outcomes.get(spec, stopped) for spec in pack.specs]
+    return [outcomes[spec] for spec in pack.specs]
 
 
 @contextmanager
@@ -79,20 +79,20 @@ class _Snapshot(NamedTuple):
 
 
 class _Session:
-    def __init__(self, pack: Pack, tasks: Sequence[Task]) -> None:
+    def __init__(self, pack: Pack, specs: Sequence[JobSpec]) -> None:
         self._pack = pack
-        self._placement = pack.placement or placements(pack.tasks[0].request)[0]
+        self._placement = pack.placement or placements(pack.specs[0].request)[0]
         tags = {
             "device": self._placement.device.partition(":")[0],
             "engine": self._placement.setting,
         }
-        self._recorders = [Recorder(task, tags) for task in tasks]
+        self._recorders = [Recorder(spec, tags) for spec in specs]
         self._runs: dict[Recorder, Run] = {}
         self._broken: dict[Recorder, str] = {}  # jobs that could not start, with the reason
         self._ticked: dict[Recorder, int] = {}
         self._trouble = ""  # the store's last error
 
-    def run(self) -> dict[Task, Outcome]:
+    def run(self) -> dict[JobSpec, Outcome]:
         with self._surviving_the_store():
             for recorder in self._recorders:
                 recorder.skip_if_finished()
@@ -104,7 +104,7 @@ class _Session:
                 recorder.fail(reason)
         self._tick()
         unlogged = Outcome("unlogged", reason=self._trouble)
-        return {recorder.task: recorder.outcome or unlogged for recorder in self._recorders}
+        return {recorder.spec: recorder.outcome or unlogged for recorder in self._recorders}
 
     def _begin(self) -> dict[Engine, list[Run]]:
         """Jobs share an engine only if they train on the very same rows."""
@@ -115,7 +115,7 @@ class _Session:
                 try:
                     run = recorder.begin(self._pack.data)
                     if run.data not in engines:
-                        engines[run.data] = self._engine_for(run, recorder.task)
+                        engines[run.data] = self._engine_for(run, recorder.spec)
                     run.move_to(engines[run.data])
                 except Exception as error:  # a user's part may raise anything
                     known = isinstance(error, FlDpError)
@@ -125,11 +125,11 @@ class _Session:
                     sharing[engines[run.data]].append(run)
         return sharing
 
-    def _engine_for(self, run: Run, task: Task) -> Engine:
+    def _engine_for(self, run: Run, spec: JobSpec) -> Engine:
         make = partial(make_engine, self._placement, run.data, run.architecture, self._pack.threads)
         if run.data is not self._pack.data or self._placement != _KERNELS:
             return make()
-        key = task.data_key, run.architecture, self._pack.threads
+        key = spec.data_key, run.architecture, self._pack.threads
         engine = _last_engine.get(key) or make()
         _last_engine.clear()
         return _last_engine.setdefault(key, engine)
@@ -188,9 +188,9 @@ class _Session:
         """Progress is the length of a file, which works under every launcher."""
         ticks = 0
         for recorder in self._recorders:
-            run, task = self._runs.get(recorder), recorder.task
-            done = run.rounds_done if run and not run.ended else task.job.rounds
-            ticks += task.ticks * (done - self._ticked.get(recorder, 0))
+            run, spec = self._runs.get(recorder), recorder.spec
+            done = run.rounds_done if run and not run.ended else spec.job.rounds
+            ticks += spec.ticks * (done - self._ticked.get(recorder, 0))
             self._ticked[recorder] = done
         with suppress(OSError), self._pack.progress.open("ab") as file:
             file.write(b"." * ticks)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from fl_dp.data.download import Remote, read_each
+from fl_dp.data.reading.download import Remote, read_each
 from fl_dp.errors import UnavailableError
 
 CONTENT = b"a,b\n" + b"1,2\n" * 5000

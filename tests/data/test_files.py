@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import fl_dp
-from fl_dp.data.cells import number
+from fl_dp.data.reading.cells import number
 from fl_dp.data.sources.table import Table
 from fl_dp.errors import FlDpError
 from tests.builders import people

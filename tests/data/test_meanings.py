@@ -13,13 +13,13 @@ from sklearn.metrics import recall_score
 import fl_dp
 from fl_dp import FlDpError
 from fl_dp.data.checks import deciding_columns, warnings_about
-from fl_dp.data.encoding import Category, Number
+from fl_dp.data.encoding.features import Category, Number
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.labels import groups_of
 from fl_dp.data.partitions import Column, Dirichlet, Iid
-from fl_dp.data.people import kept_together, people_in
-from fl_dp.data.schema import Schema
 from fl_dp.data.sources.table import Table
-from fl_dp.data.validation import Validation
+from fl_dp.data.splitting.people import kept_together, people_in
+from fl_dp.data.splitting.validation import Validation
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.streams import Streams
 from fl_dp.tracking.store import Store

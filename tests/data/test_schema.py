@@ -15,11 +15,11 @@ from scipy.stats import norm
 
 import fl_dp
 from fl_dp.accounting import gaussian
-from fl_dp.data.encoding import Category
-from fl_dp.data.fitting import Declarations
-from fl_dp.data.schema import Schema
+from fl_dp.data.encoding.features import Category
+from fl_dp.data.encoding.fitting import Declarations
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.sources.table import Table
-from fl_dp.data.validation import Validation
+from fl_dp.data.splitting.validation import Validation
 from fl_dp.methods import private_schema
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.streams import Streams

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl_dp.data import fitting
-from fl_dp.data.encoding import Encoding, clip_rows
+from fl_dp.data.encoding import fitting
+from fl_dp.data.encoding.features import Encoding, clip_rows
 from fl_dp.data.sources.table import Table
 from fl_dp.errors import FlDpError
 from tests.builders import people

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from fl_dp.audits.canary import Canary
 from fl_dp.audits.membership import Membership
-from fl_dp.data import sparse
+from fl_dp.data.encoding import sparse
 from fl_dp.data.sources.table import Table
-from fl_dp.data.validation import Validation
+from fl_dp.data.splitting.validation import Validation
 from fl_dp.methods.input import Input
 from fl_dp.methods.output import Output
 from fl_dp.models.dense import Mlp, Network

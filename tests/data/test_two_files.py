@@ -4,7 +4,7 @@ import pytest
 
 import fl_dp
 from fl_dp import FlDpError
-from fl_dp.data.schema import Schema
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.sources.adult import Adult
 from fl_dp.data.sources.arrays import Arrays
 from fl_dp.data.sources.table import Table

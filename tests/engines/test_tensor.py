@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binom
 
-from fl_dp.engines.schedule import Schedule
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.engines.tensor import engine as tensor_engine
 from fl_dp.engines.tensor import graphs
 from fl_dp.engines.tensor.engine import TensorEngine, batch_room

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fl_dp.accounting.ledger import Charge, Ledger
-from fl_dp.engines.schedule import Schedule
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.federated.context import Client, Round
 from fl_dp.methods.client_level import NoisyMean
 from fl_dp.methods.dpsgd import ClipOnly

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
 import fl_dp
-from fl_dp.data.validation import Validation
+from fl_dp.data.splitting.validation import Validation
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.methods.f1_threshold import F1Threshold

@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 import fl_dp
-from fl_dp.config.compose import Composer
-from fl_dp.config.overrides import parse
-from fl_dp.config.sweep import plan_sweep
-from fl_dp.config.trials import searches
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.parsing.overrides import parse
+from fl_dp.config.sweeps.sweep import plan_sweep
+from fl_dp.config.sweeps.trials import searches
 from fl_dp.errors import FlDpError
 from fl_dp.extend import FedAvg
 from fl_dp.methods.rate_constraint import Parity

@@ -9,9 +9,9 @@ from opacus.accountants.utils import get_noise_multiplier
 from scipy.special import expit
 
 import fl_dp
-from fl_dp.config.compose import Composer
-from fl_dp.config.overrides import parse
-from fl_dp.config.sweep import plan_sweep
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.parsing.overrides import parse
+from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.federated.job import Training
 from fl_dp.methods.dpsgd_flamby import DpSgdFlamby
 from fl_dp.models.custom import Custom

@@ -10,7 +10,7 @@ from fl_dp.engines import select, verdicts
 from fl_dp.models.dense import Mlp
 from fl_dp.runner import dispatch, worker
 from fl_dp.runner.packing import make_packs
-from fl_dp.runner.task import Task
+from fl_dp.runner.spec import JobSpec
 from tests.builders import job
 from tests.processes import command, free_port, listening, started, wait_until
 from tests.runner.stalling import TARGET
@@ -21,7 +21,7 @@ def losses(*settings):
 
 
 def task(job, seconds=0.0):
-    return Task(
+    return JobSpec(
         "", "", "", job, "data", {}, {}, "", {}, None, job.request(job.model.build(6, 2)), seconds
     )
 

@@ -8,10 +8,10 @@ from opacus.accountants import RDPAccountant
 
 import fl_dp
 from fl_dp.accounting.rdp import CURVE_ORDERS
-from fl_dp.config.compose import Composer
-from fl_dp.config.overrides import parse
-from fl_dp.config.sweep import plan_sweep
-from fl_dp.config.trials import searches
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.parsing.overrides import parse
+from fl_dp.config.sweeps.sweep import plan_sweep
+from fl_dp.config.sweeps.trials import searches
 from fl_dp.federated.run import Run
 from fl_dp.reporting.study import Study
 from fl_dp.tracking.store import Store

@@ -7,8 +7,8 @@ from typing import IO, ClassVar
 
 import pandas as pd
 
-from fl_dp.data.download import Remote
-from fl_dp.data.two_files import TwoFiles
+from fl_dp.data.reading.download import Remote
+from fl_dp.data.sources.two_files import TwoFiles
 from fl_dp.errors import require
 
 COLUMNS = (

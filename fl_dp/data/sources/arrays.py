@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from fl_dp.data import cells
-from fl_dp.data.encoding import Block, Encoding
-from fl_dp.data.schema import Estimator, Schema
+from fl_dp.data.encoding.features import Block, Encoding
+from fl_dp.data.encoding.schema import Estimator, Schema
+from fl_dp.data.reading import cells
+from fl_dp.data.sources.two_files import TwoFiles
 from fl_dp.data.stages import Chosen, Encoded, Raw
-from fl_dp.data.two_files import TwoFiles
 from fl_dp.errors import FlDpError, require
 
 _GROUPS, _CLIENTS = "groups", "clients"

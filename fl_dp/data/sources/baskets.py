@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.download import Remote
-from fl_dp.data.fitting import Declarations
+from fl_dp.data.encoding.fitting import Declarations
+from fl_dp.data.reading.download import Remote
 from fl_dp.data.source import Source
 
 _HOME = (

@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import pandas as pd
 
-from fl_dp.data.files import Reading, read_table
+from fl_dp.data.reading.files import Reading, read_table
 from fl_dp.data.source import Source
 from fl_dp.errors import require
 

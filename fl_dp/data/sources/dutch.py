@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import pandas as pd
 
-from fl_dp.data.download import Remote, named_in
+from fl_dp.data.reading.download import Remote, named_in
 from fl_dp.data.source import Source
 
 

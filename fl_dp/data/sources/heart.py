@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.download import Remote, read_each
-from fl_dp.data.encoding import Encoding, Number
+from fl_dp.data.encoding.features import Encoding, Number
+from fl_dp.data.reading.download import Remote, read_each
 from fl_dp.data.source import Source
-from fl_dp.data.splitting import as_given
+from fl_dp.data.splitting.held_out import as_given
 from fl_dp.errors import require
 
 _HOME = "https://archive.ics.uci.edu/ml/machine-learning-databases/heart-disease/"

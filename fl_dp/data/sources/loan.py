@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.download import Remote
+from fl_dp.data.reading.download import Remote
 from fl_dp.data.source import Source
 
 _MOST_MISSING = 0.3

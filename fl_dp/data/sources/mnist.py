@@ -10,9 +10,9 @@ from typing import ClassVar
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.download import Remote, read_each
+from fl_dp.data.reading.download import Remote, read_each
 from fl_dp.data.sources.arrays import Arrays
-from fl_dp.data.splitting import as_given
+from fl_dp.data.splitting.held_out import as_given
 from fl_dp.errors import require
 
 _HOME = "https://ossci-datasets.s3.amazonaws.com/mnist/"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fl_dp.data.dataset import Dataset
-from fl_dp.data.sparse import spans
+from fl_dp.data.encoding.sparse import spans
 from fl_dp.engines.cpu.draws import noise_blocks
 from fl_dp.engines.cpu.layout import Layout, Rows, pack_rows
 from fl_dp.engines.cpu.passes import score_rows

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fl_dp.data.sparse import Features, SparseRows
+from fl_dp.data.encoding.sparse import Features, SparseRows
 from fl_dp.engines.cpu.simd import aligned, padded
 from fl_dp.models.dense import Network
 

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Lane, StepTable, drifts_of, starts_of
 from fl_dp.engines.precision import full_precision
-from fl_dp.engines.schedule import Schedule
 from fl_dp.engines.tensor import graphs
 from fl_dp.engines.tensor.dense import DenseSums, forward
 from fl_dp.engines.tensor.draws import Draws, HostDraws

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fl_dp.data.dataset import POSITIVE, Split
-from fl_dp.data.sparse import SparseRows, spans
+from fl_dp.data.encoding.sparse import SparseRows, spans
 from fl_dp.engines.lane import StepTable, cells_of
 
 ROW_ALIGNMENT = 16  # floats, so that a GPU reads rows in whole vectors

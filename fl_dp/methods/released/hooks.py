@@ -10,8 +10,8 @@ import numpy as np
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Gaussian, SampledGaussian
 from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.schedule import Schedule
 from fl_dp.evaluation.tally import Tally
 from fl_dp.models.interface import Architecture
 from fl_dp.streams import Streams

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, cast
 
 from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.schedule import Schedule
 from fl_dp.errors import FlDpError
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.job import Job

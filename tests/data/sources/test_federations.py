@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fl_dp.config.build import build
-from fl_dp.config.compose import Composer
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.jobs.build import build
+from fl_dp.data.encoding.sparse import SparseRows
 from fl_dp.data.partitions import Column, Dirichlet, Iid
-from fl_dp.data.sparse import SparseRows
 from fl_dp.errors import FlDpError, UnavailableError
 
 COMPOSER = Composer.standalone()

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from benchmarks.workloads import CENSUS_FEATURES
-from fl_dp.config.build import build
-from fl_dp.config.compose import Composer
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.jobs.build import build
 from fl_dp.data.sources import loan
 from fl_dp.data.sources.census import BUNDLED
 from fl_dp.data.sources.table import Table

@@ -1,0 +1,1 @@
+"""Hydra's composition of the YAML files, and the dataclasses that their values make."""

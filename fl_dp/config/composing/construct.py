@@ -1,0 +1,75 @@
+"""The typed schema is the dataclasses that the code runs on. This checks settings against them."""
+
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+from hydra.utils import get_object
+from pydantic import TypeAdapter, ValidationError
+
+from fl_dp.config.composing.composer import Tree
+from fl_dp.config.renamed import current_path
+from fl_dp.engines.select import DeviceSetting, EngineSetting
+from fl_dp.errors import FlDpError, require
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Basics:
+    """The settings that belong to no section."""
+
+    epsilon: float
+    nodes: int
+    rounds: int
+    seed: int | None
+    device: DeviceSetting
+    engine: EngineSetting
+    local_metrics: bool
+    baselines: bool
+    recipe: Literal["auto", "fixed"]
+    rerun: bool
+    dry_run: bool | Literal["settings"]
+    skip_unavailable: bool
+
+
+@dataclass(frozen=True)
+class Tracking:
+    uri: str | None
+    experiment: str | int | None
+
+
+def locate(group: str, target: object) -> Any:
+    require(target is not None, f"{group}._target_", "null", "name a class, as in my_module.Net.")
+    return imported(f"{group}._target_", target)
+
+
+def imported(setting: str, target: object) -> Any:
+    try:
+        return get_object(current_path(target)) if isinstance(target, str) else target
+    except Exception as error:
+        cause = error.__cause__ or error
+        raise FlDpError(f"{setting}={target} cannot be imported: {cause}") from error
+
+
+def names(kind: type) -> list[str]:
+    require(is_dataclass(kind), "_target_", kind.__name__, "make it a frozen dataclass.")
+    return [field.name for field in fields(kind)]
+
+
+_adapter: Any = cache(TypeAdapter)
+
+
+def construct(kind: type[T], values: Tree, prefix: str = "") -> T:
+    """An instance of the dataclass from those of `values` that are its fields."""
+    try:
+        return _adapter(kind).validate_python({n: values[n] for n in names(kind) if n in values})
+    except ValidationError as error:
+        first = error.errors()[0]
+        if isinstance(cause := first.get("ctx", {}).get("error"), FlDpError):
+            raise cause from None
+        if not first["loc"]:
+            raise FlDpError(f"{prefix.rstrip('.')}: {first['msg']}.") from None
+        name = str(first["loc"][0])
+        advice = first["msg"][0].lower() + first["msg"][1:].replace("valid tuple", "list, in [ ]")
+        raise FlDpError(f"{prefix}{name}={values.get(name, '')}: {advice}.") from None

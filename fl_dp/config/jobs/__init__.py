@@ -1,0 +1,1 @@
+"""From one value for each setting to a checked job, with its name and identity."""

@@ -1,0 +1,205 @@
+"""Turn one assignment into a checked job."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, cast
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fl_dp.accounting.budget import Privacy
+from fl_dp.config import COMPONENTS, GROUPS
+from fl_dp.config.composing.composer import Composer, Tree
+from fl_dp.config.composing.construct import Basics, Tracking, construct, imported, locate, names
+from fl_dp.config.jobs.dataset_defaults import keep_own_drops, own_clients, schema_of
+from fl_dp.config.jobs.setup import OF_JOB, Setup
+from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.partitions import Column
+from fl_dp.data.splitting.validation import Validation
+from fl_dp.errors import FlDpError, require
+from fl_dp.federated.automatic import PROVISIONAL
+from fl_dp.federated.job import Job, Training
+from fl_dp.methods.released.settings import adapted
+
+_RESERVED = ("name", "_target_", "tuned")
+CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
+_OBJECTS = ("dataset.frame", "model._target_", "training.loss")
+SECTIONS = {"training": Training, "privacy": Privacy, "tracking": Tracking}
+
+
+def option_of(composer: Composer, assignment: Tree, group: str) -> tuple[Any, Tree]:
+    """The class that an assignment chooses for a group, and the values in its YAML file."""
+    assignment = _with_custom_model(assignment)
+    node = composer.settings(assignment)[group]
+    return locate(group, assignment.get(f"{group}._target_", node.get("_target_"))), node
+
+
+def _with_custom_model(assignment: Tree) -> Tree:
+    if callable(factory := assignment.get("model")):
+        return assignment | {"model": "custom", "model._target_": factory}
+    return assignment
+
+
+def build(composer: Composer, assignment: Tree) -> Setup:
+    assignment = _with_custom_model(assignment)
+    tree = composer.settings(assignment)
+    stock = {group: tree[group].get("_target_") for group in COMPONENTS}
+    tree = _assign(tree, assignment)
+    if own := own_clients(composer, tree, assignment):
+        column = composer.settings(assignment | {"partition": "column"})["partition"]
+        named = {"column": tree["partition"].get("column") or own}
+        tree["partition"], stock["partition"] = (
+            tree["partition"] | column | named,
+            column["_target_"],
+        )
+    if tree["partition"]["name"] == "auto":
+        tree["partition"]["name"] = "iid"
+    keep_own_drops(composer, tree)
+    basics = construct(Basics, tree)
+    kinds = {group: locate(group, tree[group].get("_target_")) for group in COMPONENTS}
+    model = _model(kinds["model"], tree["model"], tree["training"].get("loss"))
+    if not model.dense:
+        del kinds["model"]
+
+    def component(group: str) -> Any:
+        return adapted(construct(kinds[group], tree[group], f"{group}."))
+
+    mechanism = component("mechanism")
+    clipped = mechanism.clips(basics.epsilon)
+    traits = {"any", "clipped" if clipped else "unclipped", "linear" * model.linear, basics.recipe}
+    traits.add("held_out" * (tree["dataset"].get("schema", "held_out") == "held_out"))
+    _fill_defaults(tree, traits)
+    automatic = _take_automatic(tree)
+    job = Job(
+        partition=component("partition"),
+        mechanism=mechanism,
+        model=model,
+        algorithm=component("algorithm"),
+        constraint=component("constraint"),
+        audit=component("audit"),
+        decision=component("decision"),
+        metrics=component("metrics"),
+        training=construct(Training, tree["training"], "training."),
+        privacy=construct(Privacy, tree["privacy"] | {"epsilon": basics.epsilon}, "privacy."),
+        automatic=automatic,
+        **{key: getattr(basics, key) for key in OF_JOB},
+    )
+    tracking = construct(Tracking, tree["tracking"], "tracking.")
+    experiment = tracking.experiment or tree["experiment"] or "fl_dp"
+    known, unused = _keys(tree, kinds)
+    source = component("dataset")
+    job = replace(job, leak=source.privacy_leak) if source.privacy_leak else job
+    # A user's dataset from before a setting may have one of the same name, which stays its own.
+    further = {k: v for k, v in tree["dataset"].items() if k not in names(kinds["dataset"])}
+    setup = Setup(
+        job=job,
+        source=source,
+        validation=construct(Validation, further, "dataset."),
+        schema=schema_of(further, source, job, basics.recipe),
+        tune=component("tune"),
+        vary=partial(_vary, composer, assignment),
+        names={group: tree[group]["name"] for group in COMPONENTS},
+        basics=basics,
+        tracking=replace(tracking, experiment=str(experiment)),
+        axes=tuple(assignment),
+        known=known,
+        unused=unused,
+        retargeted=tuple(
+            kind.__qualname__
+            for group, kind in kinds.items()
+            if stock[group] != tree[group]["_target_"]
+            and (stock[group] is None or locate(group, stock[group]) is not kind)
+        ),
+    )
+    return centralised(setup) if isinstance(job.partition, Column) and job.nodes == 1 else setup
+
+
+def same_rows(setup: Setup) -> Tree:
+    """The settings that keep its rows and features under another partition or mechanism."""
+    if (column := setup.schema.client_column) is None:
+        return {}
+    return {"dataset.client_column": column, "dataset.hold_out": setup.schema.hold_out}
+
+
+def centralised(setup: Setup) -> Setup:
+    """One node has all the rows, whatever column names their clients."""
+    alone = setup.vary(CENTRALISED | same_rows(setup))
+    return replace(alone, axes=setup.axes, known=alone.known | setup.known)
+
+
+def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:
+    replaced = {f"{group}._target_" for group in changes}
+    return build(composer, {k: v for k, v in assignment.items() if k not in replaced} | changes)
+
+
+def _assign(tree: Tree, assignment: Tree) -> Tree:
+    values = {key: value for key, value in assignment.items() if key not in GROUPS}
+    objects = {key: values.pop(key) for key in _OBJECTS if key in values}
+    for key, value in values.items():
+        _put(tree, key, value)
+    if "${" in repr(tree):
+        try:
+            tree = cast(Tree, OmegaConf.to_container(OmegaConf.create(tree), resolve=True))
+        except OmegaConfBaseException as error:
+            raise FlDpError(" ".join(str(error).splitlines()[:2])) from error
+    for key, value in objects.items():
+        _put(tree, key, value)
+    return tree
+
+
+def _put(tree: Tree, key: str, value: object) -> None:
+    *sections, last = key.split(".", 2)
+    for section in sections:
+        tree = tree.setdefault(section, {})
+        if not isinstance(tree, dict):
+            raise FlDpError(f"{key}: there is no such setting; {section} takes a plain value.")
+    if isinstance(tree.get(last), dict) and not sections:
+        raise FlDpError(f"{key} is a section; set one of its keys, such as {key}.{min(tree[key])}.")
+    tree[last] = dict(value) if isinstance(value, dict) else value
+
+
+def _model(kind: Any, node: Tree, loss: Any) -> Any:
+    if hasattr(kind, "build") and hasattr(kind, "dense"):
+        advice = f"it is for a module of your own, and model={node['name']} has its own loss."
+        require(loss is None, "training.loss", loss, advice)
+        return construct(kind, node, "model.")
+    from fl_dp.models.custom import Custom
+
+    arguments = {key: value for key, value in node.items() if key not in _RESERVED}
+    return Custom(kind, arguments, imported("training.loss", loss))
+
+
+def _fill_defaults(tree: Tree, traits: set[str]) -> None:
+    """Fill what is still null from the rules that apply. The last such rule wins."""
+    groups = "dataset", "algorithm", "mechanism", "audit", "decision", "tune"
+    owners = tree, *(tree[group] for group in groups)
+    rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
+    for condition, sections in reversed(rules):
+        if traits.issuperset(condition.split()):
+            for section, values in sections.items():
+                tree[section] |= {k: v for k, v in values.items() if tree[section].get(k) is None}
+
+
+def _take_automatic(tree: Tree) -> frozenset[str]:
+    """The settings that are `auto`. The tree gets a provisional number for each."""
+    found = set()
+    for key, number in PROVISIONAL.items():
+        section, name = key.split(".")
+        if tree[section].get(name) == "auto":
+            tree[section][name] = number
+            found.add(key)
+    return frozenset(found)
+
+
+def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset[str]]:
+    sections = kinds | SECTIONS
+    known = {*names(Basics), *GROUPS, "training.loss"}
+    known |= {f"dataset.{name}" for kind in (Validation, Schema) for name in names(kind)}
+    present = set(tree) - {*sections, "tuned"}
+    for section, kind in sections.items():
+        known |= {f"{section}.{name}" for name in names(kind)}
+        present |= {f"{section}.{key}" for key in tree[section] if key not in _RESERVED}
+    if "model" not in kinds:
+        known |= {f"model.{key}" for key in tree["model"]}
+    known.remove("privacy.epsilon")
+    return frozenset(known), frozenset(present - known)

@@ -1,0 +1,66 @@
+"""The `dataset` settings that follow from the dataset itself, and from the job."""
+
+from typing import Any
+
+from fl_dp.config.composing.composer import Composer, Tree
+from fl_dp.config.composing.construct import construct, locate
+from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.partitions import Column
+from fl_dp.data.reading import cells
+from fl_dp.data.source import Source
+from fl_dp.errors import require
+from fl_dp.federated.job import Job
+
+
+def keep_own_drops(composer: Composer, tree: Tree) -> None:
+    """`dataset.drop` adds to the columns that the dataset leaves out, unless it is empty or another
+    setting names them."""
+
+    def listed(value: Any) -> list[Any]:
+        return list(value) if isinstance(value, list | tuple) else [value] * (value is not None)
+
+    node = tree["dataset"]
+    own = composer.settings({"dataset": node["name"]})["dataset"].get("drop")
+    keys = "drop", "features", "target", "protected"
+    named = {cells.fold(column) for key in keys for column in listed(node.get(key))}
+    kept = [column for column in listed(own) if cells.fold(column) not in named]
+    if kept and listed(node.get("drop")):
+        node["drop"] = [*listed(node["drop"]), *kept]
+
+
+def own_clients(composer: Composer, tree: Tree, assignment: Tree) -> str | None:
+    """The column of the dataset's own clients, unless the sweep or its preset asks for others."""
+    partition, usual = tree["partition"], composer.settings({})
+    asked = "nodes" in assignment or tree["nodes"] != usual["nodes"]
+    asked |= partition.get("_target_") != usual["partition"]["_target_"]
+    unnamed = partition["name"] == "column" and partition.get("column") is None
+    if not (unnamed or (partition["name"] == "auto" and not asked)):
+        return None
+    kind = locate("dataset", tree["dataset"].get("_target_"))
+    return getattr(kind, "client_column_in", lambda _: None)(tree["dataset"])
+
+
+def schema_of(given: Tree, source: Source, job: Job, recipe: str) -> Schema:
+    """Its defaults follow the job: what names a client is no feature, and what ε protects is held
+    out whole."""
+    column = job.partition.column if isinstance(job.partition, Column) else None
+    whole = column is not None and job.mechanism.unit == "client"
+    defaults = {
+        "coarsen": recipe == "auto" and not source.published,
+        "client_column": column if recipe == "auto" or whole else None,
+        "hold_out": "clients" if whole else "rows",
+    }
+    if type(source).load is not Source.load:
+        found = construct(Schema, given, "dataset.")
+        advice = "its class has its own `load`, to which dataset.schema and its like do not apply."
+        require(found == Schema(), "dataset", type(source).__name__, advice)
+        return found
+    found = construct(Schema, defaults | given, "dataset.")
+    advice = "it needs a budget to spend, and privacy.noise_multiplier sets none; use declared."
+    unbudgeted = found.schema == "private" and "noise_multiplier" in job.reads
+    require(not unbudgeted, "dataset.schema", "private", advice)
+    advice = "client-level DP holds out whole clients of partition.column; leave it unset."
+    for key in ("hold_out", "client_column") * whole:
+        value = getattr(found, key)
+        require(value == defaults[key], f"dataset.{key}", value, advice)
+    return found

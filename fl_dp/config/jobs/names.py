@@ -1,0 +1,68 @@
+"""What a sweep varies, and each job's names for that."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from fl_dp.config import COMPONENTS
+from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.params import label
+from fl_dp.config.tune import Trial
+
+_MOST_KEYS = 10  # in the name of a lone job
+_SYMBOLS = {"epsilon": "ε=", "partition.alpha": "α=", "nodes": "n=", "rounds": "r=", "seed": "s"}
+_FIRST = ("epsilon", "partition", "partition.alpha", "nodes", "rounds", "seed", "method")
+_ABBREVIATED = {"clip_norm": "clip", "batch_size": "batch", "split_seed": "split"}
+
+
+def varied(setups: Sequence[Setup]) -> list[str]:
+    """The sweep's axes that differ between its jobs; for a lone job, those that were set. A
+    method's name stands for its own settings."""
+    axes = list(dict.fromkeys(key for setup in setups for key in setup.axes))
+    by_method = defaultdict(list)
+    for setup in setups:
+        by_method[setup.shown["method"]].append(setup)
+    differing = [
+        key
+        for key in axes
+        if any(len({s.shown.get(key, "null") for s in own}) > 1 for own in by_method.values())
+    ]
+    if by_method.keys() != {"null"}:
+        return ["method", *differing]
+    main = [key for key in axes if key in setups[0].params and not key.startswith("dataset.")]
+    return differing or main * (len(main) <= _MOST_KEYS) or ["epsilon"]
+
+
+def _shown(setup: Setup, keys: Sequence[str]) -> dict[str, str]:
+    wanted = (key for key in keys if key != "seed" or not isinstance(setup.tune, Trial))
+    return {key: setup.shown[key] for key in wanted if setup.shown.get(key, "null") != "null"}
+
+
+def _marked(setup: Setup, name: str) -> str:
+    name = f"trial {name}" if isinstance(setup.tune, Trial) else name or "defaults"
+    return f"{name} (synthetic data)" if setup.source.synthetic else name
+
+
+def run_name(setup: Setup, keys: Sequence[str]) -> str:
+    """As settings, for the terminal."""
+    return _marked(setup, label(dict(_shown(setup, keys))))
+
+
+def short_name(setup: Setup, keys: Sequence[str]) -> str:
+    """Such as "ε=1 α=0.1 s0". MLflow's list shows about 22 characters, so the short parts lead."""
+    shown = _shown(setup, keys)
+    if shown.get("partition") == "dirichlet" and "partition.alpha" in shown:
+        del shown["partition"]
+    if "epsilon" in shown and shown.get("mechanism") in ("dpsgd", "none"):
+        del shown["mechanism"]
+    order = [*(key for key in _FIRST if key in shown), *(k for k in shown if k not in _FIRST)]
+    return _marked(setup, " ".join(_word(key, shown[key]) for key in order))
+
+
+def _word(key: str, text: str) -> str:
+    if key in _SYMBOLS:
+        return _SYMBOLS[key] + text.replace("inf", "∞")
+    # An option speaks for itself, unless another group has one of that name.
+    if key in ("method", *COMPONENTS) and text not in ("none", "parity", "odds"):
+        return text
+    name = key.rpartition(".")[2]
+    return f"{_ABBREVIATED.get(name, name)}={text}"

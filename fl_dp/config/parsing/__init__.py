@@ -1,0 +1,1 @@
+"""From the command line, Python or a study's file to axes: a list of values for each setting."""

@@ -1,0 +1,112 @@
+"""The command line's `key=values`, as axes: a list of values for each key."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from fl_dp.config import GRIDS, GROUPS
+from fl_dp.config.parsing.plain_yaml import PlainLoader
+from fl_dp.errors import FlDpError
+
+Axes = dict[str, list[Any]]
+
+MOST_JOBS = 200_000
+
+_PLAIN, _WRAPPED = "plain.", "wrapped.x"
+_NAMED = re.compile(
+    r"(dataset\.(?:bounds|categories)\..+)=(\[.*)|(privacy\.budgets\..+)=(.*)", re.S
+)
+
+
+@cache
+def _by_hydra(text: str) -> Override | None:
+    """A value that Hydra's grammar refuses, such as >50K or São Paulo, is taken as it stands."""
+    key, equals, value = text.partition("=")
+    parser = OverridesParser.create()
+    if equals and not key.startswith("~"):
+        for attempt in (text, f"{key}={QuotedString(value, Quote.single).with_quotes()}"):
+            try:
+                return parser.parse_overrides([attempt])[0]
+            except HydraException:
+                if value.startswith(("[", "{", "range(", "choice(")):
+                    break
+    return None
+
+
+def _axis(text: str) -> tuple[str, list[Any]]:
+    """A key may end in a column's or a client's name, whatever symbols that has."""
+    if named := _NAMED.fullmatch(text):
+        key, value = filter(lambda part: part is not None, named.groups())
+        return key, _values(f"name={value}", text)
+    return text.partition("=")[0].strip(), _values(text, text)
+
+
+def _values(text: str, typed: str) -> list[Any]:
+    if (override := _by_hydra(text)) is None:
+        key, _, value = text.partition("=")
+        with suppress(yaml.YAMLError):  # such as [Age (years)], or {hours worked: [0, 80]}
+            if value.startswith(("[", "{")) and _by_hydra(f"{key}=1"):
+                return [yaml.load(value, PlainLoader)]
+        raise FlDpError(
+            f"{typed!r} is not a setting. Write key=value or key=a,b,c; inside [ ] or {{ }}, put "
+            "quotes around text that has commas or brackets. See --help."
+        )
+    if not override.is_sweep_override():
+        return [override.value()]
+    advice = "give a list of values, or a range(...) whose step is not 0."
+    listed = override.is_choice_sweep() or override.is_range_sweep()
+    if not listed or getattr(override.value(), "step", 1) == 0:
+        raise FlDpError(f"{typed}: {advice}")
+    return limited(typed, override.sweep_iterator(transformer=Override._convert_value))
+
+
+def limited(key: str, values: Iterable[Any]) -> list[Any]:
+    found = list(islice(values, MOST_JOBS + 1))
+    if len(found) > MOST_JOBS:
+        raise FlDpError(f"{key}: a sweep has at most {MOST_JOBS:,} jobs.")
+    return found
+
+
+def is_study(argument: str) -> bool:
+    """Whether an argument names a study's file, and is no `key=value`."""
+    is_yaml = argument.lower().endswith((".yaml", ".yml"))
+    return is_yaml and ("=" not in argument or Path(argument).is_file())
+
+
+def for_hydra(argument: str) -> str:
+    """An override as Hydra accepts it.
+
+    Hydra would take epsilon=1 for a file of conf/epsilon/, and refuse a key that only some of the
+    sweep's jobs have. So values are passed as additions, and checked later against each job.
+    """
+    if is_study(argument):
+        return f"++study={QuotedString(argument, Quote.single).with_quotes()}"
+    key = argument.partition("=")[0].lstrip("+")
+    if key.lstrip("~").startswith(("hydra.", "hydra/")):
+        return argument
+    text = argument.lstrip("+")
+    if _NAMED.fullmatch(text) or (override := _by_hydra(text)) is None:
+        _axis(text)  # refuses what is no setting
+        return f"++{_WRAPPED}{text.encode().hex()}=1"
+    line = str(override.input_line)
+    return line if key in GROUPS else f"++{_PLAIN if key in GRIDS else ''}{line}"
+
+
+def parse(arguments: Iterable[str]) -> Axes:
+    axes: Axes = {}
+    for argument in arguments:
+        text = argument.lstrip("+").removeprefix(_PLAIN)
+        if text.startswith(_WRAPPED):
+            text = bytes.fromhex(text.removeprefix(_WRAPPED).partition("=")[0]).decode()
+        key, values = _axis(text)
+        axes[key] = [*axes.get(key, ()), *values] if key == "study" else values
+    return axes

@@ -1,0 +1,1 @@
+"""From axes to a whole sweep: its grid, methods, baselines and tuning trials."""

@@ -1,0 +1,53 @@
+"""The jobs that `baselines=true` puts beside each of a sweep's own."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
+
+from fl_dp.config.composing.composer import Tree
+from fl_dp.config.jobs.build import CENTRALISED, same_rows
+from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.params import label
+from fl_dp.errors import FlDpError
+
+_ALONE: Tree = {"algorithm": "local"}
+# What needs a global model is left out where each client is alone.
+_FEDERATED: Tree = {"constraint": "none", "algorithm.participation": 1, "privacy.clipping": "fixed"}
+
+
+def baseline_name(private: bool, centralised: bool, alone: bool) -> str:
+    words = ["centralised" * centralised, "each client alone" * alone, "no DP" * (not private)]
+    return ", ".join(filter(None, words))
+
+
+def baselines_of(setups: Sequence[Setup], named: bool = False) -> Iterator[Setup]:
+    """No DP; then centralised and each client alone, both with DP and without."""
+    wanting = [setup for setup in setups if setup.basics.baselines]
+    for changes in ({}, CENTRALISED, _ALONE):
+        # With client-level DP, one client has no others to hide among.
+        found = [_vary(s, changes) for s in wanting if changes and s.job.mechanism.unit == "record"]
+        for setup in found + [_vary(s, changes | _without_dp(s)) for s in wanting]:
+            private = not setup.job.budget.noiseless
+            name = baseline_name(private, changes is CENTRALISED, changes is _ALONE)
+            yield replace(setup, baselines=(name,) * named)
+
+
+def _without_dp(setup: Setup) -> Tree:
+    # Canaries audit the clipping, which training without DP lacks.
+    return {"mechanism": "none"} | ({"audit": "none"} if setup.names["audit"] == "canary" else {})
+
+
+def _vary(setup: Setup, changes: Tree) -> Setup:
+    pinned = tuple(changes)
+    if changes.items() >= _ALONE.items():
+        job, pinned = setup.job, (*changes, *_FEDERATED)
+        used = (
+            job.unprotected.controllers,
+            job.algorithm.participation < 1,
+            job.privacy.clipping == "adaptive",
+        )
+        changes = changes | dict(compress(_FEDERATED.items(), used))
+    try:
+        return replace(setup.vary(changes | same_rows(setup)), pinned=pinned)
+    except FlDpError as error:
+        raise FlDpError(f"baselines=true cannot add {label(changes)}: {error}") from error

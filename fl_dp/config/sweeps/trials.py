@@ -1,0 +1,87 @@
+"""The trials that `tune=grid` runs for one point of a sweep."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.tune import GridSearch, Trial
+from fl_dp.errors import require
+from fl_dp.federated.automatic import RATE
+from fl_dp.identity import digest
+
+_TRIALS = 18  # in a default search, however many settings it has
+
+
+class Search(NamedTuple):
+    axes: dict[str, list[Any]]
+    trials: list[tuple[dict[str, Any], Setup]]  # each with its values of the axes
+    shares_noise: bool
+
+
+def searches(setups: Iterable[Setup]) -> dict[Setup, Search]:
+    """For each job that is to be tuned. Jobs that differ only in their seed share one search."""
+    by_point: dict[object, Search] = {}
+    found = {}
+    for setup in setups:
+        if isinstance(setup.tune, GridSearch):
+            point = setup.key(but="seed"), setup.job.seed is None
+            if point not in by_point:
+                by_point[point] = _search(setup, setup.tune)
+            found[setup] = by_point[point]
+    return found
+
+
+def _search(setup: Setup, tune: GridSearch) -> Search:
+    advice = "tuning chooses on validation rows; give a share above 0."
+    require(setup.validation.validation_fraction, "dataset.validation_fraction", 0, advice)
+    pinned = set(setup.pinned)
+    axes = {k: values for k, values in tune.axes.items() if not {k, k.partition(".")[0]} & pinned}
+    for key in axes:
+        advice = f"{key} is also set for the sweep; give it in one place."
+        require(key not in setup.axes, f"tune.space.{key}", axes[key], advice)
+    axes = axes if tune.axes else _default_axes(setup)
+    shares_noise = tune.noise == "shared" and setup.job.seed is not None
+    trials: dict[object, tuple[dict[str, Any], Setup]] = {}
+    for each in product(*axes.values()):
+        values = dict(zip(axes, each, strict=True))
+        trial = setup.vary(values | {"seed": tune.seed, "audit": "none", "local_metrics": False})
+        trial = replace(trial, tune=Trial(tune.seed), names=trial.names | {"tune": "trial"})
+        if not shares_noise:  # but every trial has the same clients and first weights
+            seed = None if setup.job.seed is None else int(digest(trial.identifying)[:12], 16)
+            trial = replace(trial, job=replace(trial.job, seed=seed, setup_seed=tune.seed))
+        trials.setdefault(trial.key(), (values, trial))  # a job may ignore one of the axes
+    ignored = [key for key in axes if all(_ignores(t, key) for _, t in trials.values())]
+    kept = [({k: v for k, v in own.items() if k not in ignored}, t) for own, t in trials.values()]
+    return Search({key: axes[key] for key in axes if key not in ignored}, kept, shares_noise)
+
+
+def _ignores(setup: Setup, key: str) -> bool:
+    section, _, name = key.partition(".")
+    unread = section == "privacy" and name not in setup.job.reads
+    return unread or key in setup.ignored or setup.params.get(key, "null") == "null"
+
+
+def _default_axes(setup: Setup) -> dict[str, list[Any]]:
+    """Around the job's defaults. A setting that the user gave stays as it is."""
+    job = setup.job
+    rate = 0.125 if RATE in job.automatic else job.training.lr
+    spans = {"training.lr": (rate / 27, rate * 9)}
+    if job.parts.solver:  # it takes no steps
+        spans = {"training.l2": (job.training.l2 / 100, job.training.l2 * 100)}
+    elif "clip_norm" in job.reads and (
+        job.mechanism.clips(job.budget.epsilon) or not job.budget.noiseless
+    ):
+        spans["privacy.clip_norm"] = job.privacy.clip_norm / 4, job.privacy.clip_norm * 4
+    given = [key for key in spans if key in setup.axes]
+    advice = f"you have set {' and '.join(given)}, so name the settings to tune in tune.space."
+    require(len(given) < len(spans) or setup.pinned, "tune", "grid", advice)
+    free = [key for key in spans if key not in given]
+    counts = (_TRIALS // 3, 3) if len(free) == 2 else (_TRIALS,) * len(free)
+    return {
+        key: [float(f"{value:.3g}") for value in np.geomspace(*spans[key], count)]
+        for key, count in zip(free, counts, strict=True)
+    }

@@ -1,0 +1,219 @@
+"""The feature encoding: raw columns to numbers. It is stored with the model."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.encoding.sparse import SparseRows
+from fl_dp.data.reading import cells
+from fl_dp.errors import FlDpError
+
+
+def _log(column: pd.Series, decimal: str) -> np.ndarray:
+    values = cells.numbers(column, decimal)
+    return np.sign(values) * np.log1p(np.abs(values))
+
+
+# Each takes a column and its notation: a decimal mark, or the order of a date's parts.
+READERS: dict[str, Callable[[pd.Series, str], np.ndarray]] = {
+    "number": cells.numbers,
+    "log": _log,
+    "digits": lambda column, _: cells.each(column, cells.first_digits, float),
+    "year": cells.years,
+    "month": lambda column, order: np.floor(cells.years(column, order) % 1 * 12 + 1e-6) + 1,
+}
+
+
+@dataclass(frozen=True)
+class Number:
+    """A value held within bounds, centred and scaled. A missing one is 0, and may be flagged."""
+
+    column: str
+    reader: str
+    notation: str
+    low: float
+    high: float
+    centre: float
+    scale: float
+    flags_missing: bool
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flags_missing
+
+    def read(self, column: pd.Series) -> np.ndarray:
+        return READERS[self.reader](column, self.notation)
+
+    def write(self, column: pd.Series, out: np.ndarray) -> None:
+        values = self.read(column)
+        out[:, 0] = np.nan_to_num((values.clip(self.low, self.high) - self.centre) / self.scale)
+        if self.flags_missing:
+            out[:, 1] = np.isnan(values)
+
+
+@dataclass(frozen=True)
+class Category:
+    """One-hot, with a last place for unseen values. Given `shares`, each place is standardised."""
+
+    column: str
+    values: tuple[str, ...]
+    shares: tuple[float, ...] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.values) + 1
+
+    def places(self, column: pd.Series) -> np.ndarray:
+        known = {value: place for place, value in enumerate(self.values)}
+        return cells.each(column, lambda cell: known.get(cells.name(cell), len(known)), int)
+
+    def write(self, column: pd.Series, out: np.ndarray) -> None:
+        out[np.arange(len(out)), self.places(column)] = 1
+        if self.shares:
+            shares = np.array(self.shares)
+            out[:, :-1] = (out[:, :-1] - shares) / np.sqrt(shares * (1 - shares))
+
+
+Feature = Number | Category
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows that are arrays of one shape. Every number is centred and scaled alike."""
+
+    shape: tuple[int, ...]
+    centre: float
+    scale: float
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """Of a table's columns, or else of a `block`."""
+
+    features: tuple[Feature, ...] = ()
+    row_norm: float = math.inf
+    block: Block | None = None
+
+    @property
+    def width(self) -> int:
+        if self.block:
+            return math.prod(self.block.shape)
+        return sum(feature.width for feature in self.features)
+
+    @property
+    def inputs(self) -> int | tuple[int, ...]:
+        return self.block.shape if self.block and len(self.block.shape) > 1 else self.width
+
+    def of_array(self, rows: np.ndarray) -> np.ndarray:
+        assert self.block
+        if rows.shape[1:] != self.block.shape:
+            wanted = ", ".join(map(str, self.block.shape))
+            raise FlDpError(f"The model takes an array of (rows, {wanted}), not {rows.shape}.")
+        flat = rows.reshape(len(rows), self.width).astype(np.float32)
+        flat -= self.block.centre
+        flat /= self.block.scale
+        return clip_rows(flat, self.row_norm)
+
+    def as_indices(self, frame: pd.DataFrame) -> SparseRows:
+        """What `transform` gives, with one place for each category."""
+        values, places, start = [], [], 0
+        for feature in self.features:
+            column = frame[feature.column]
+            if isinstance(feature, Category) and not feature.shares:
+                values.append(np.ones((len(frame), 1), np.float32))
+                own = feature.places(column)[:, None]
+            else:
+                values.append(np.zeros((len(frame), feature.width), np.float32))
+                feature.write(column, values[-1])
+                own = np.broadcast_to(np.arange(feature.width), values[-1].shape)
+            places.append((start + own).astype(np.uint16))
+            start += feature.width
+        return clip_rows(SparseRows(np.hstack(values), np.hstack(places), start), self.row_norm)
+
+    def transform(self, frame: pd.DataFrame) -> np.ndarray:
+        out, start = np.zeros((len(frame), self.width), np.float32), 0
+        columns = self.among(frame)
+        for feature in self.features:
+            feature.write(columns[feature.column], out[:, start : start + feature.width])
+            start += feature.width
+        return clip_rows(out, self.row_norm)
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(feature.column for feature in self.features))
+
+    def among(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
+        """Each of its columns, under its own name or that in another letter case."""
+        given = {cells.fold(name): column for name, column in frame.items()}
+        given |= {cells.text(name): column for name, column in frame.items()}
+        given |= {str(name): column for name, column in frame.items()}
+        if missing := [c for c in self.columns if c not in given and cells.fold(c) not in given]:
+            raise FlDpError(lacking(missing))
+        return {name: given[name if name in given else cells.fold(name)] for name in self.columns}
+
+    def unknown(self, frame: pd.DataFrame) -> list[str]:
+        """A note for each column with cells that the model reads as empty or as rare."""
+        columns, notes = self.among(frame), []
+        for feature in (each for each in self.features if isinstance(each, Category)):
+            column = columns[feature.column]
+            odd = column[feature.places(column) == len(feature.values)]
+            if len(odd := odd[cells.each(odd, cells.name) != ""]):
+                known = ", ".join(map(repr, feature.values[:6])) + ", ..." * (feature.width > 7)
+                notes.append(
+                    f"{feature.column}: {len(odd):,} cell(s), such as {cells.text(odd.iloc[0])!r}, "
+                    f"are none of the model's categories ({known})"
+                )
+        return notes + self.unreadable(columns)
+
+    def unreadable(self, frame: pd.DataFrame | Mapping[str, pd.Series]) -> list[str]:
+        """A note for each column with cells that are not the numbers or dates it should hold."""
+        notes = {}
+        for feature in self.features:
+            if isinstance(feature, Number):
+                column = frame[feature.column]
+                odd = column[np.isnan(feature.read(column))]
+                if len(odd := odd[cells.filled(odd)]):
+                    notes[feature.column] = (
+                        f"{feature.column}: {len(odd):,} unreadable cell(s), such as "
+                        f"{cells.text(odd.iloc[0])!r}, count as missing"
+                    )
+        return list(notes.values())
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "features": [asdict(feature) for feature in self.features],
+            "row_norm": None if self.row_norm == math.inf else self.row_norm,
+            **({"block": asdict(self.block)} if self.block else {}),
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Encoding":
+        features = tuple(
+            Category(entry["column"], tuple(entry["values"]), tuple(entry["shares"]))
+            if "values" in entry
+            else Number(**entry)
+            for entry in stored["features"]
+        )
+        block = stored.get("block")
+        block = block and Block(tuple(block["shape"]), block["centre"], block["scale"])
+        return cls(features, stored["row_norm"] or math.inf, block)
+
+
+def lacking(columns: list[str]) -> str:
+    return (
+        f"The rows lack {len(columns):,} of the model's columns: {', '.join(map(repr, columns))}."
+    )
+
+
+def clip_rows(features: Any, norm: float) -> Any:
+    """Scale each row down to at most `norm`, with a margin for float32's rounding."""
+    if norm == math.inf:
+        return features
+    if isinstance(features, SparseRows):
+        return replace(features, values=clip_rows(features.values, norm))
+    lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64)) * (1 + 1e-6)
+    return features * (norm / np.maximum(lengths, norm)).astype(features.dtype)[:, None]

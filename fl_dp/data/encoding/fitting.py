@@ -1,0 +1,167 @@
+"""Fit the encoding: on held-out rows and declarations only, since it ships with the model."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.encoding.features import READERS, Category, Encoding, Feature, Number
+from fl_dp.data.reading import cells, meanings, notation
+from fl_dp.errors import FlDpError
+
+MOST_WIDTH = 20_000
+MOST_VALUES = 500  # of one column; rarer ones share the place for unseen values
+IDENTIFIER = "an identifier; declare its bounds or categories to keep it"
+_READABLE = 0.8  # the share of a column's cells that makes it one of numbers or dates
+_ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?([pu]?id|index|key|mrn|no|nr|number)|unnamed.*)|.*[a-z](Id|ID)"
+)
+
+
+@dataclass(frozen=True)
+class Declarations:
+    """What is known about the columns without reading a row."""
+
+    bounds: Mapping[str, tuple[float, float]]
+    categories: Mapping[str, Sequence[object]]
+    readers: Mapping[str, str]
+    decimal: str | None = None
+    date_order: str | None = None
+    standardise_categories: bool = False
+    dates: Collection[str] = ()
+    infers: bool = False  # whether identifiers and codes are looked for, as in a user's table
+    corrected: set[str] = field(default_factory=set)  # filled with those that are found
+
+    def declares(self, column: str) -> bool:
+        return column in self.bounds or column in self.categories
+
+
+class _LeftOutError(Exception):
+    """A column is of no use as a feature, for the reason given."""
+
+
+def fit_columns(
+    held_out: pd.DataFrame, known: Declarations, notes: list[str], table: pd.DataFrame
+) -> tuple[list[Feature], dict[str, str]]:
+    """The features, and the columns that have none, with the reason. `table` shows the notation."""
+    features: list[Feature] = []
+    left_out = {}
+    for name in sorted(held_out.columns, key=cells.fold):
+        try:
+            features += _fit_column(held_out[name], table, known, notes)
+        except _LeftOutError as reason:
+            left_out[name] = str(reason)
+    return features, left_out
+
+
+def encoding_of(features: Iterable[Feature], left_out: Mapping[str, str]) -> Encoding:
+    """Sorted by column, so that the columns' order in the table does not matter."""
+    encoding = Encoding(tuple(sorted(features, key=lambda feature: cells.fold(feature.column))))
+    if encoding.width > MOST_WIDTH:
+        raise FlDpError(
+            f"The encoded table is wider than the limit of {MOST_WIDTH:,} features. "
+            "Leave columns out with dataset.drop or dataset.features."
+        )
+    if not encoding.features:
+        reasons = [f" {name}: {reason}." for name, reason in left_out.items()]
+        raise FlDpError("No column is left to use as a feature." + "".join(reasons[:5]))
+    return encoding
+
+
+def month_of(column: str, order: str, flags_missing: bool) -> Number:
+    """A date's month, scaled without a look at any row."""
+    return Number(column, "month", order, 1.0, 12.0, 6.5, 3.5, flags_missing)
+
+
+def _fit_column(
+    column: pd.Series, table: pd.DataFrame, known: Declarations, notes: list[str]
+) -> Sequence[Feature]:
+    name = str(column.name)
+    if name in known.categories:
+        declared = tuple(dict.fromkeys(map(cells.name, known.categories[name])))
+        if not set(cells.each(column, cells.name)) & set(declared):
+            notes.append(f"{name}: no held-out cell has one of the declared categories")
+        return [Category(name, declared)]
+    if pd.api.types.is_object_dtype(column) and not column.map(pd.api.types.is_scalar).all():
+        raise _LeftOutError("its cells hold lists or other objects")
+    written = column[cells.filled(column)]
+    bounds, reader = known.bounds.get(name), known.readers.get(name)
+    coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
+    values = np.fmax(*(cells.numbers(written, mark) for mark in ".,"))
+    serial = name in known.dates
+    numeric = not serial and bool(reader or (not coded and _mostly(values)))
+    as_dates = (cells.years(written, order) for order in ("dmy", "mdy"))
+    dated = serial or (not numeric and any(map(_mostly, as_dates)))
+    if numeric and known.infers and not (bounds or reader):
+        numeric = _is_quantity(written, values, known, notes)
+    if numeric or (bounds and not dated):
+        mark = known.decimal or notation.decimal_mark(column, table)
+        return [_fit_number(column, reader or "number", mark, bounds)]
+    if dated:
+        order = known.date_order or notation.date_order(column)
+        order += cells.SERIAL * serial
+        if serial and len(written) and not _mostly(years := cells.years(written, order)):
+            odd = cells.text(written[np.isnan(years)].iloc[0])
+            raise FlDpError(
+                f"dataset.dates: {name} has cells such as {odd!r}, which are no dates. A year or a "
+                "time stamp is a quantity as it is."
+            )
+        if bounds:
+            year = _fit_number(column, "year", order, bounds)
+            return [year, month_of(name, order, year.flags_missing)]
+        return [_fit_number(column, part, order, None) for part in ("year", "month")]
+
+    counts = pd.Series(cells.each(column, cells.name)).value_counts().sort_index()
+    if len(counts) == 1:
+        raise _LeftOutError("one value only" if counts.index[0] else "no values")
+    if len(counts) > max(20, len(written) / 2):
+        raise _LeftOutError("nearly every value differs, as in an identifier or free text")
+    if len(counts) > MOST_VALUES:
+        notes.append(f"{name}: only the {MOST_VALUES} commonest values are told apart")
+        counts = counts.nlargest(MOST_VALUES).sort_index()
+    shares = tuple(counts / len(column)) if known.standardise_categories else ()
+    return [Category(name, tuple(counts.index), shares)]
+
+
+def _is_quantity(
+    written: pd.Series, values: np.ndarray, known: Declarations, notes: list[str]
+) -> bool:
+    """Of a column of numbers, which may also be codes or identifiers."""
+    name, distinct = str(written.name), len(set(cells.each(written, cells.name)))
+    whole, many = not (values % 1 > 0).any(), distinct > max(20, len(written) / 2)
+    coded = (whole and meanings.names_a_code(name)) or meanings.holds_codes(written)
+    if many and (coded or (whole and meanings.names_a_number(name))):
+        if not (_ID_NAME.fullmatch(name) and distinct == len(written)):
+            known.corrected.add(name)
+        raise _LeftOutError(IDENTIFIER)
+    if coded and distinct > 1:
+        known.corrected.add(name)
+        notes.append(f"{name}: read as {distinct:,} categories; declare its bounds for a quantity")
+        return False
+    return True
+
+
+def _mostly(values: np.ndarray) -> bool:
+    return len(values) > 0 and bool(np.mean(~np.isnan(values)) >= _READABLE)
+
+
+def _fit_number(
+    column: pd.Series, reader: str, form: str, bounds: tuple[float, float] | None
+) -> Number:
+    name, values = str(column.name), READERS[reader](column, form)
+    seen = values[~np.isnan(values)]
+    gaps = len(seen) < len(values)
+    if bounds:
+        low, high = (
+            bounds if reader == "year" else map(float, READERS[reader](pd.Series(bounds), form))
+        )
+        return Number(name, reader, form, low, high, low, high - low, gaps)
+    distinct = len(np.unique(seen))
+    if distinct + gaps < 2 and reader != "month":
+        raise _LeftOutError("one value only" if distinct else "no values")
+    if _ID_NAME.fullmatch(name) and distinct == len(values) > 20 and not (seen % 1).any():
+        raise _LeftOutError(IDENTIFIER)
+    low, high, mean, spread = (float(of(seen)) for of in (np.min, np.max, np.mean, np.std))
+    return Number(name, reader, form, low, high, mean, spread or 1.0, gaps)

@@ -1,0 +1,76 @@
+"""What the encoding, which ships with the model, may know of a table."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.encoding.coarsening import coarsened
+from fl_dp.data.encoding.features import Encoding, Feature, Number
+from fl_dp.data.encoding.fitting import IDENTIFIER, Declarations, encoding_of, fit_columns
+from fl_dp.data.reading.meanings import names_a_person
+from fl_dp.errors import require
+
+
+def _neutral(default: Any) -> Any:
+    return field(default=default, metadata={"neutral": True})
+
+
+@dataclass(frozen=True)
+class Schema:
+    """Further `dataset` settings. Their defaults here are the first release's behaviour."""
+
+    schema: Literal["held_out", "declared", "private"] = _neutral("held_out")
+    schema_share: float = _neutral(1.0)
+    coarsen: bool = _neutral(False)
+    client_column: str | int | None = _neutral(None)
+    hold_out: Literal["rows", "clients"] = _neutral("rows")
+    person: str | int | None = _neutral(None)
+    favourable: str | bool | int | float | None = _neutral(None)
+    dates: tuple[str | int, ...] | str | int | None = _neutral(None)
+
+    def __post_init__(self) -> None:
+        advice = "give a number above 0 and at most 1."
+        require(0 < self.schema_share <= 1, "dataset.schema_share", self.schema_share, advice)
+        named = self.hold_out == "rows" or self.client_column is not None
+        advice = "use partition=column, or name the clients' column in dataset.client_column."
+        require(named, "dataset.hold_out", self.hold_out, advice)
+
+
+class Estimator(Protocol):
+    def __call__(
+        self, rows: pd.DataFrame, known: Declarations, fingerprint: str
+    ) -> Mapping[str, list[Feature]]:
+        """Under DP, the features of each undeclared column. No two of the rows have one holder."""
+
+
+def fit_encoding(
+    rows: pd.DataFrame,
+    holders: np.ndarray,
+    known: Declarations,
+    schema: Schema,
+    estimate: Callable[[pd.DataFrame, Declarations], Mapping[str, list[Feature]]] | None,
+    notes: list[str],
+) -> tuple[Encoding, dict[str, str]]:
+    """From the held-out rows: the encoding, and the columns that it leaves out, with the reason."""
+    people = [c for c in rows if known.infers and not known.declares(c) and names_a_person(c)]
+    rows, left_out = rows.drop(columns=people), dict.fromkeys(people, IDENTIFIER)
+    known.corrected.update(people)
+    estimated = (
+        estimate(rows[~pd.Series(holders).duplicated().to_numpy()], known) if estimate else {}
+    )
+    features, useless = fit_columns(rows.drop(columns=list(estimated)), known, notes, rows)
+    left_out |= useless
+    if estimate or schema.schema == "declared":  # whether any row has a gap is not to be told
+        features = [
+            replace(f, flags_missing=True) if isinstance(f, Number) else f for f in features
+        ]
+    elif schema.coarsen:
+        features = coarsened(features, rows, holders, known, notes)
+    for column, own in estimated.items():
+        features += own
+        if not own:
+            left_out[column] = "too few held-out rows are alike to tell under DP; declare it"
+    return encoding_of(features, left_out), left_out

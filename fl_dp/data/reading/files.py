@@ -1,0 +1,170 @@
+"""Read a table from a file as people save it: its format, its member of a zip, its separator."""
+
+import csv
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path, PurePosixPath
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+from zipfile import ZipFile
+
+import pandas as pd
+from pandas.io.common import get_handle
+
+from fl_dp.data.reading import cells
+from fl_dp.data.reading.headers import PEEK, Names, names_target, table_in, tidy
+from fl_dp.errors import FlDpError
+
+_SEPARATORS, _SPACES = ",;\t|", r"\s+"
+
+
+class Reading(NamedTuple):
+    """The `dataset` settings that say how."""
+
+    target: object
+    encoding: str = "utf-8-sig"
+    sheet: str | int | None = None
+    columns: Names = None
+    member: str | None = None
+
+
+def read_table(path: Path, how: Reading) -> pd.DataFrame:
+    try:
+        return _read(path, how)
+    except FlDpError as error:
+        raise FlDpError(f"{path}: {error}") from None
+    except (UnicodeError, LookupError) as error:
+        raise FlDpError(
+            f"{path} cannot be read as {how.encoding} text ({error}). Name its encoding, as in "
+            "dataset.encoding=cp1252 or dataset.encoding=utf-16."
+        ) from None
+    except Exception as error:  # each format's library has its own kinds of error
+        raise FlDpError(f"{path} cannot be read as a table: {str(error).strip()}") from error
+
+
+def _read(path: Path, how: Reading) -> pd.DataFrame:
+    suffix = path.suffix.lower()
+    if path.is_file() and not path.stat().st_size:
+        raise FlDpError("the file is empty.")
+    if suffix == ".zip":
+        return _read_zip(path, how)
+    if how.member is not None:
+        raise FlDpError(f"dataset.member={how.member} is for a zip file.")
+    if suffix in (".parquet", ".pq"):
+        return tidy(pd.read_parquet(path), how.columns)
+    if suffix in (".xlsx", ".xlsm", ".xls"):
+        return _read_excel(path, how)
+    is_arff = ".arff" in map(str.lower, path.suffixes[-2:])
+    return _read_arff(path, how) if is_arff else _read_text(path, how)
+
+
+def _read_zip(path: Path, how: Reading) -> pd.DataFrame:
+    """Folders, hidden files and what a Mac adds are no members."""
+    with ZipFile(path) as archive, TemporaryDirectory() as folder:
+        files = (each.filename for each in archive.infolist() if not each.is_dir())
+        members = [name for name in files if not re.search(r"(^|/)(\.[^/]|__MACOSX/)", name)]
+        if how.member is not None:
+            by_name = [name for name in members if PurePosixPath(name).name == how.member]
+            exact = len(by_name) != 1 or how.member in members
+            members = (
+                [cells.find(how.member, members, "dataset.member", "file")] if exact else by_name
+            )
+        if len(members) != 1:
+            listed = ", ".join(members[:12]) + ", ..." * (len(members) > 12)
+            raise FlDpError(
+                f"it holds {len(members):,} files; name one in dataset.member. {listed}"
+            )
+        copy = Path(folder, PurePosixPath(members[0]).name)
+        with archive.open(members[0]) as packed, copy.open("wb") as unpacked:
+            shutil.copyfileobj(packed, unpacked)
+        return _read(copy, how._replace(member=None))
+
+
+def _read_arff(path: Path, how: Reading) -> pd.DataFrame:
+    """The categories that it declares are in `attrs["categories"]`."""
+    import arff
+
+    with get_handle(path, "r", encoding=how.encoding, compression="infer") as opened:
+        content = arff.load(opened.handle)
+    names, kinds = zip(*content["attributes"], strict=True)
+    frame = tidy(pd.DataFrame(content["data"], columns=list(names)), how.columns)
+    declared = zip(frame, kinds, strict=True)
+    frame.attrs["categories"] = {name: kind for name, kind in declared if isinstance(kind, list)}
+    return frame
+
+
+def _read_excel(path: Path, how: Reading) -> pd.DataFrame:
+    with pd.ExcelFile(path) as book:
+        read, sheet = (
+            partial(pd.read_excel, book, header=None, dtype=object, na_filter=False),
+            how.sheet,
+        )
+        if sheet is None:
+            tops = ((name, read(name, nrows=PEEK).to_numpy().ravel()) for name in book.sheet_names)
+            sheet = next((name for name, top in tops if names_target(top, how.target)), 0)
+        elif sheet not in range(len(book.sheet_names)):
+            sheet = cells.find(sheet, list(book.sheet_names), "dataset.sheet", "sheet")
+        return table_in(read(sheet), how.target, how.columns)
+
+
+def _read_text(path: Path, how: Reading) -> pd.DataFrame:
+    with get_handle(path, "r", encoding=how.encoding, compression="infer") as opened:
+        lines = list(islice(opened.handle, PEEK))
+    if any("\0" in line for line in lines[:1]):
+        raise UnicodeError("it has NUL characters")
+    separator, rows = _separated(lines, how.target if how.columns is None else None)
+    grid = pd.read_csv(
+        path,
+        sep=separator,
+        encoding=how.encoding,
+        header=None,
+        names=range(max(map(len, rows))),
+        dtype=str,
+        na_filter=False,
+        skipinitialspace=True,
+        skip_blank_lines=False,
+    )
+    frame = table_in(grid, how.target, how.columns)
+    frame.attrs |= {"separator": separator, "notes": list(_stray_quotes(frame, separator))}
+    return frame
+
+
+def _separated(lines: list[str], target: object) -> tuple[str, list[list[str]]]:
+    """The separator, and the lines' cells. Most files have spaces, which are the last resort."""
+    reader = partial(csv.reader, skipinitialspace=True)
+    readings = {mark: list(reader(lines, delimiter=mark)) for mark in _SEPARATORS}
+    mark = max(readings, key=lambda mark: _plausibility(readings[mark], target))
+    spaced = list(reader((" ".join(line.split()) for line in lines), delimiter=" "))
+    (named, alike, _), (by_spaces, as_many, _) = (
+        _plausibility(r, target) for r in (readings[mark], spaced)
+    )
+    better = by_spaces and as_many >= alike
+    return (
+        (_SPACES, spaced)
+        if not named and (better or as_many > 2 * alike)
+        else (mark, readings[mark])
+    )
+
+
+def _stray_quotes(frame: pd.DataFrame, separator: str) -> Iterator[str]:
+    """A quote that is never meant as one swallows all the rows up to the next."""
+    for name, column in frame.items():
+        spanning = column[column.str.contains("\n", regex=False)]
+        lines = spanning.str.count("\n")
+        swallowed = lines[spanning.str.count(re.escape(separator)) >= lines * (frame.shape[1] - 1)]
+        if len(swallowed):
+            yield (
+                f"{name}: quoted cells, the first in row {swallowed.index[0] + 1:,} of the data, "
+                f"hold {swallowed.sum():,} line(s) that look like rows; check for a stray quote"
+            )
+
+
+def _plausibility(rows: list[list[str]], target: object) -> tuple[bool, int, int]:
+    """The right separator sets the target's name apart, and gives most rows the same width."""
+    widths = Counter(len(row) for row in rows if len(row) > 1).most_common(1) or [(0, 0)]
+    named = target is not None and any(len(row) > 1 and names_target(row, target) for row in rows)
+    return named, widths[0][1], widths[0][0]

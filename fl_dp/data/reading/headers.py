@@ -1,0 +1,118 @@
+"""From a grid of cells to a table: its header, one name for each column, and its rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.reading import cells
+from fl_dp.errors import FlDpError
+
+PEEK = 200  # lines in which to look for the header
+Names = Sequence[object] | None  # `dataset.columns`
+
+
+def names_target(row: Sequence[object], target: object) -> bool:
+    """A number may be the column's place, and any row may hold it."""
+    return type(target) is not int and cells.fold(target) in map(cells.fold, row)
+
+
+def table_in(grid: pd.DataFrame, target: object, columns: Names) -> pd.DataFrame:
+    """The header is the first well-filled row that names the target, or else the first well-filled
+    one. With `columns`, that row is data."""
+    rows = grid.head(PEEK).to_numpy().tolist()
+    fills = [sum(cells.text(cell) != "" for cell in row) for row in rows]
+    if not any(fills):
+        raise FlDpError("the file is empty.")
+    usual = np.median([fill for fill in fills if fill])
+    full = [index for index, fill in enumerate(fills) if fill > 0.6 * usual]
+    if columns is not None:
+        body = grid.iloc[next(i for i, fill in enumerate(fills) if fill > 1 or i in full) :]
+        blank = _blank(body)
+        return tidy(
+            body.iloc[~blank.all(axis=1), : np.flatnonzero(~blank.all(axis=0))[-1] + 1], columns
+        )
+    header = next((index for index in full if names_target(rows[index], target)), full[0])
+    _require_a_header(rows[header], [rows[index] for index in full if index != header], target)
+    return _below_header(grid.iloc[header:])
+
+
+def _require_a_header(names: list[object], rows: list[list[object]], target: object) -> None:
+    """A name looks like data if its column has it again, or if both are numbers."""
+
+    def like_data(name: object, column: Sequence[object]) -> bool:
+        numbers = np.mean([not np.isnan(cells.number(cell)) for cell in column]) > 0.8
+        repeated = cells.fold(name) in map(cells.fold, column)
+        return repeated or bool(numbers and not np.isnan(cells.number(name)))
+
+    spelt, rows = list(map(cells.text, names)), [row for row in rows if row != names]
+    counting = any(spelt == list(map(str, range(i, i + len(spelt)))) for i in (0, 1))
+    if counting or not rows:  # as pandas numbers its columns
+        return
+    columns = zip(spelt, zip(*rows, strict=True), strict=True)
+    looks = [(name, like_data(name, column)) for name, column in columns if name]
+    of_target = [look for name, look in looks if cells.fold(name) == cells.fold(target)]
+    if not of_target and type(target) is int and -len(looks) <= target < len(looks):
+        of_target = [looks[target][1]]
+    if np.mean([look for _, look in looks]) >= 0.5 and all(of_target):
+        odd = ", ".join([name for name, look in looks if look][:4])
+        raise FlDpError(
+            f"the file seems to have no header, since {odd} look like data. Name "
+            f"its {len(looks)} columns, as in 'dataset.columns=[age,job,...]', or give "
+            "'dataset.columns=[]' to number them from 0."
+        )
+
+
+def _below_header(grid: pd.DataFrame) -> pd.DataFrame:
+    names, body = [cells.text(cell) for cell in grid.iloc[0]], grid.iloc[1:]
+    width = max(index for index, name in enumerate(names) if name) + 1
+    blank = _blank(body)
+    if (spilt := ~blank[:, width:].all(axis=1)).any():
+        raise FlDpError(
+            f"row {body.index[spilt][0] + 1} has more cells than the header's {width}. "
+            "Quote cells that hold the separator, and name every column."
+        )
+    body = body[~blank.all(axis=1)]  # an empty line gets no row number
+    return tidy(body.iloc[:, :width].set_axis(names[:width], axis=1))
+
+
+def _blank(frame: pd.DataFrame) -> np.ndarray:
+    blank = frame.isna().to_numpy(bool, copy=True)
+    for place, (_, column) in enumerate(frame.items()):
+        if not pd.api.types.is_numeric_dtype(column):
+            blank[:, place] |= (column.astype(str).str.strip() == "").to_numpy()
+    return blank
+
+
+def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
+    """An index that has a name is a column like any other."""
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    return frame.reset_index(named) if named else frame
+
+
+def tidy(frame: pd.DataFrame, columns: Names = None) -> pd.DataFrame:
+    """Give every column a clean name of its own, and drop empty rows and repeats of the header.
+
+    A second `score` becomes `score (2)`, and `attrs["copies"]` has the first one's name for it.
+    """
+    frame = with_named_index(frame)
+    if columns and len(columns) != frame.shape[1]:
+        raise FlDpError(f"dataset.columns has {len(columns)} names for {frame.shape[1]} columns.")
+    given = frame.columns if columns is None else columns or range(frame.shape[1])
+    names = [cells.text(name) or f"unnamed {i + 1}" for i, name in enumerate(given)]
+    distinct: dict[str, str] = {}
+    for name in names:
+        free = (f"{name} ({count})" for count in range(2, len(names) + 2))
+        own = next(n for n in free if n not in (*names, *distinct)) if name in distinct else name
+        distinct[own] = name
+    frame = frame.set_axis(list(distinct), axis=1).reset_index(drop=True)
+    frame = frame[~_blank(frame).all(axis=1)]
+    if frame.empty:
+        raise FlDpError("the table has no rows.")
+    suspects = frame[frame.iloc[:, -1].astype(str).str.strip() == names[-1]]
+    headers = [
+        row for row, *values in suspects.itertuples() if list(map(cells.text, values)) == names
+    ]
+    frame = frame.drop(index=headers)
+    frame.attrs = frame.attrs | {"copies": {own: n for own, n in distinct.items() if own != n}}
+    return frame

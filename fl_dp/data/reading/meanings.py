@@ -1,0 +1,57 @@
+"""What a column's name and held-out cells say that it is: an identifier, a code, or a date."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.reading import cells
+
+_PEOPLE = {"patient", "student", "person", "user", "customer", "subject", "member", "employee"}
+_PEOPLE |= {"participant", "applicant", "borrower", "respondent", "defendant", "household"}
+_IDS, _NUMBERS = {"id", "uid", "pid", "uuid", "mrn", "ssn"}, {"no", "nr", "nbr", "number"}
+_CODES = {"code", "cd", "icd", "zip", "zipcode", "postcode"}
+_DATES = {"date", "dt", "dob", "datetime", "timestamp", "birthdate", "birthday", "datum"}
+_CODE_CELL = re.compile(r"0\d+|[a-z]\d+(\.\d+)?")  # 038, V57
+_SERIAL_DATES = 5_000, 60_000  # as a spreadsheet counts days: 1913 to 2064
+
+
+def _words(name: str) -> list[str]:
+    """Of `patientNbr`, `id_student` or `studentid` alike."""
+    parted = re.sub(rf"(?i)^({'|'.join(_PEOPLE)})(id|no|nbr)$", r"\1 \2", name)
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", parted).casefold())
+
+
+def names_a_number(name: str) -> bool:
+    """Such as `visit_id`, `id_site` or `case_number`, but not `number_of_visits`."""
+    words = _words(name)
+    return bool(words) and (words[0] in _IDS or words[-1] in _IDS | _NUMBERS)
+
+
+def names_a_person(name: str) -> bool:
+    words = _words(name)
+    people = set(words) - _IDS - _NUMBERS - {"num", "key"}
+    numbered = names_a_number(name) or words[-1:] in (["num"], ["key"])
+    return words in (["mrn"], ["ssn"]) or (numbered and bool(people) and people <= _PEOPLE)
+
+
+def names_a_code(name: str) -> bool:
+    words = _words(name)
+    return bool(words) and bool({words[0], words[-1]} & (_IDS | _CODES))
+
+
+def holds_codes(written: pd.Series) -> bool:
+    """Whether some filled cells are written as no quantity is. One may be a slip."""
+    if pd.api.types.is_numeric_dtype(written):
+        return False
+    odd = cells.each(written, lambda cell: bool(_CODE_CELL.fullmatch(cells.fold(cell))), bool)
+    return bool(odd.sum() >= max(2, len(written) / 200))
+
+
+def may_be_serial_dates(name: str, values: np.ndarray) -> bool:
+    """By the name; or under any name, if all lie within a few decades of ours."""
+    values, (first, last) = values[~np.isnan(values)], _SERIAL_DATES
+    if _DATES.isdisjoint(_words(name)):
+        first, last = 36_526, 47_483  # 2000 to 2029
+        values = values * (len(np.unique(values)) > 20 and not (values % 1).any())
+    return len(values) > 0 and bool(((values >= first) & (values <= last)).all())

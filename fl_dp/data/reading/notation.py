@@ -1,0 +1,55 @@
+"""How a table writes its numbers and dates. Where its cells do not tell, the user must."""
+
+import re
+
+import pandas as pd
+
+from fl_dp.data.reading import cells
+from fl_dp.errors import FlDpError
+
+_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234
+_ONLY = {
+    ".": re.compile(r"[+-]?([\d,]*\.\d+([eE][+-]?\d+)?|\d{1,3}(,\d{3}){2,})"),
+    ",": re.compile(r"[+-]?([\d.]*,\d+([eE][+-]?\d+)?|\d{1,3}(\.\d{3}){2,})"),
+}
+
+
+def _written(column: pd.Series) -> list[str]:
+    if pd.api.types.is_numeric_dtype(column):
+        return []
+    return [cells.bare(cell) for cell in column.unique() if isinstance(cell, str)]
+
+
+def decimal_marks(column: pd.Series) -> set[str]:
+    """The marks that some cell of the column can only be using."""
+    clear = [cell for cell in _written(column) if not _EITHER.fullmatch(cell)]
+    return {mark for mark, form in _ONLY.items() if any(map(form.fullmatch, clear))}
+
+
+def decimal_mark(column: pd.Series, table: pd.DataFrame) -> str:
+    """By the column's own cells, or else by the table's."""
+    doubtful = next(filter(_EITHER.fullmatch, _written(column)), None)
+    marks = decimal_marks(column)
+    if doubtful is None:
+        return "," if "," in marks else "."
+    marks = marks or set().union(*(decimal_marks(table[other]) for other in table))
+    if len(marks) == 1:
+        return marks.pop()
+    if not marks and "." in doubtful and table.attrs.get("separator") != ";":
+        return "."
+    raise FlDpError(
+        f"Column {column.name!r}: {doubtful!r} may have a decimal mark or a thousands separator. "
+        "Set dataset.decimal=point or dataset.decimal=comma."
+    )
+
+
+def date_order(column: pd.Series) -> str:
+    dates = [found for cell in _written(column) if (found := cells.SHORT_DATE.match(cell))]
+    day_first = any(int(date[1]) > 12 or date[2] == "." for date in dates)
+    month_first = any(int(date[3]) > 12 for date in dates)
+    if dates and day_first == month_first:
+        raise FlDpError(
+            f"Column {column.name!r}: {dates[0][0]!r} may have the day or the month first. "
+            "Set dataset.date_order=dmy or dataset.date_order=mdy."
+        )
+    return "mdy" if month_first else "dmy"

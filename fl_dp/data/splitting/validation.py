@@ -1,0 +1,46 @@
+"""Validation rows, on which thresholds and settings are chosen. Held-out rows only score."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.splitting.held_out import by_client
+from fl_dp.data.splitting.people import holders_of
+from fl_dp.errors import require
+
+
+@dataclass(frozen=True)
+class Validation:
+    validation_fraction: float = field(default=0.0, metadata={"neutral": True})
+
+    def __post_init__(self) -> None:
+        fraction, advice = self.validation_fraction, "give at least 0, and below 1."
+        require(0 <= fraction < 1, "dataset.validation_fraction", fraction, advice)
+
+    def set_aside(self, data: Dataset, split_seed: int) -> Dataset:
+        """Move that share of each class's training rows, or of the clients, to the server."""
+        if not self.validation_fraction:
+            return data
+        train, seed = data.train, [split_seed, 1]
+        scored = train.groups >= 0  # a group that no held-out row has is not
+        taken = leaving = np.zeros(len(train), bool)
+        if data.kept_whole or data.person:
+            holders = holders_of(data.cells, data.kept_whole, data.person)
+            leaving = by_client(holders, self.validation_fraction, seed) < 0
+            taken = leaving & scored
+        else:
+            generator = np.random.default_rng(seed)
+            for label in range(len(data.classes)):
+                rows = generator.permutation(np.flatnonzero((train.labels == label) & scored))
+                count = min(round(self.validation_fraction * len(rows)), len(rows) - 1)
+                taken[rows[:count]] = True
+        advice = f"that is none of the {len(train):,} training rows; raise it."
+        require(taken.any(), "dataset.validation_fraction", self.validation_fraction, advice)
+        return replace(
+            data,
+            train=train[~leaving],
+            test=Split.joined(data.test, train[taken]),
+            validation_rows=int(taken.sum()),
+            cells=data.cells[~leaving] if len(data.cells) else data.cells,
+        )

@@ -1,0 +1,58 @@
+"""What travels to a worker, and what comes back."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from fl_dp.data.dataset import Dataset
+from fl_dp.engines.select import Placement, Request
+from fl_dp.federated.job import Job
+from fl_dp.tracking.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class JobSpec:
+    id: str
+    name: str
+    short_name: str  # of its run
+    job: Job
+    data_key: str  # equal for specs whose datasets are equal
+    settings: dict[str, Any]
+    params: dict[str, str]
+    method: str
+    tags: dict[str, str]
+    store: Store
+    request: Request
+    seconds: float = 0.0  # a rough guess, for one core
+    model_digest: str = ""  # of a user's model
+    schema: dict[str, Any] = field(default_factory=dict)  # what privacy.json says of the encoding
+    replaces: frozenset[str] = frozenset()  # finished runs that `rerun=true` sets aside
+    ticks: int = 1  # by how much one of its rounds moves the progress bar
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    specs: tuple[JobSpec, ...]
+    data: Dataset
+    progress: Path
+    threads: int = 1
+    placement: Placement | None = None  # None leaves the choice to the worker's machine
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`unlogged` means that the store or the disk failed, and `killed` that the worker died."""
+
+    status: Literal["finished", "skipped", "failed", "unlogged", "killed"]
+    run_id: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+    reason: str = ""
+    warning: str = ""
+
+    @property
+    def stopped(self) -> str:
+        """Why it has no result, where the job is not at fault."""
+        killed = "its worker was killed, perhaps for lack of memory"
+        return {"killed": killed, "unlogged": f"it could not be stored: {self.reason}"}.get(
+            self.status, ""
+        )
