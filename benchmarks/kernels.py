@@ -21,11 +21,12 @@ from fl_dp.engines.gpu.steps import run_round
 from fl_dp.engines.gpu.table import DrawTable
 from fl_dp.engines.lane import StepTable
 from fl_dp.models.dense import Network
+from fl_dp.models.losses import HINGE
 
 SHAPES = {
     "Census MLP, batch 256": (Network((74, 64, 32, 2)), 256),
     "Logistic 166×6, batch 20": (Network((166, 6)), 20),
-    "SVM 166×6, batch 1": (Network((166, 6), hinge=True), 1),
+    "SVM 166×6, batch 1": (Network((166, 6), HINGE), 1),
     "Logistic 600×100, batch 20": (Network((600, 100)), 20),
     "Logistic 600×100, batch 1": (Network((600, 100)), 1),
     "The widest MLP, batch 256": (Network((600, 64, 64, 64)), 256),

@@ -23,6 +23,7 @@ from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import predict, predict_by_group
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import shape_of
+from fl_dp.models.losses import HINGE
 from fl_dp.tracking.models import Stored, read_folder, read_model
 from fl_dp.tracking.store import Store
 
@@ -185,7 +186,11 @@ def load_model(
         network = Network.described(described)
         weights = np.empty(network.size, np.float32)
         weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
-        scores, hinge, shape = partial(network.scores, weights), network.hinge, network.shape
+        scores, hinge, shape = (
+            partial(network.scores, weights),
+            network.loss == HINGE,
+            network.shape,
+        )
     else:
         from fl_dp.config.stored_model import custom_of
         from fl_dp.models.custom import module_scores

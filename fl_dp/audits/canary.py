@@ -54,8 +54,10 @@ class Canary(Audit):
         inputs, indices = math.ceil(count / units), np.arange(count)
         added = one_each(data.train.features, data.width + indices // units, present, inputs)
         features = joined([widened(data.train.features, inputs), added])
-        labels = np.concatenate([data.train.labels, -1 - indices % units])
-        train = Split(features, labels, np.pad(data.train.groups, (0, count), constant_values=-1))
+        labels, values = np.pad(data.train.labels, (0, count)), data.train.values
+        groups = np.pad(data.train.groups, (0, count), constant_values=-1)
+        values = values if values is None else np.pad(values, ((0, count), (0, 0)))
+        train = Split(features, labels, groups, values, canaries=count)
         test = replace(data.test, features=widened(data.test.features, inputs))
         rows, host = list(rows), int(np.argmax([len(own) for own in rows]))
         rows[host] = np.concatenate([rows[host], real + indices])

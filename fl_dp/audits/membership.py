@@ -14,7 +14,6 @@ from fl_dp.errors import require
 from fl_dp.evaluation.ranking import Ranking
 from fl_dp.federated.audit import Audit, Target, verdict
 from fl_dp.federated.context import Memory
-from fl_dp.models.losses import loss_of
 
 _RISK = 0.005  # in each of an attack's two rates
 
@@ -30,7 +29,7 @@ class Membership(Audit):
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
         data = _pooled(target)
         rows, member = data.train, np.arange(len(data.train)) < len(target.source.train)
-        losses = loss_of(target.architecture.hinge).value(*_scores(target, model, rows))
+        losses = target.architecture.loss.value(*_scores(target, model, rows))
         attacks = {"": losses}  # the lower, the likelier a member
         if self.shadows:
             attacks["reference_"] = -self._excess_margins(target, model, data)

@@ -19,17 +19,37 @@ class Split:
     features: Any  # (rows, features) in float32: an array, or `SparseRows` where a source says so
     labels: np.ndarray  # indices into `Dataset.classes`
     groups: np.ndarray  # indices into `Dataset.groups`; -1 for one that no held-out row has
+    # (rows, outputs) in float32: what the loss is given, for a task whose targets are no classes
+    values: np.ndarray | None = None
+    canaries: int = 0  # how many of the last rows an audit planted
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Split":
-        return Split(self.features[rows], self.labels[rows], self.groups[rows])
+        values = None if self.values is None else self.values[rows]
+        return Split(self.features[rows], self.labels[rows], self.groups[rows], values)
+
+    @property
+    def first_canary(self) -> int:
+        return len(self) - self.canaries
+
+    @property
+    def real(self) -> np.ndarray:
+        """Whether each row is the table's, and no canary."""
+        return np.arange(len(self)) < self.first_canary
+
+    def targets(self, outputs: int) -> np.ndarray:
+        """What a loss compares the scores with: (rows, outputs)."""
+        if self.values is not None:
+            return self.values
+        # Classes are the slow axis, as in the CPU's scores: NumPy is slow along a short one.
+        return (np.arange(outputs)[:, None] == self.labels).T
 
     @classmethod
     def joined(cls, *splits: "Split") -> "Split":
-        columns = zip(*((each.features, each.labels, each.groups) for each in splits), strict=True)
-        return cls(*map(joined, columns))
+        columns = zip(*((s.features, s.labels, s.groups, s.values) for s in splits), strict=True)
+        return cls(*(None if parts[0] is None else joined(parts) for parts in columns))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)

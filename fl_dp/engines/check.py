@@ -25,9 +25,10 @@ from fl_dp.engines.verdicts import Verdict
 from fl_dp.errors import first_line
 from fl_dp.models.custom import Custom
 from fl_dp.models.dense import Network
+from fl_dp.models.losses import HINGE
 from fl_dp.streams import Streams
 
-_MLP, _SVM = Network((74, 64, 32, 2)), Network((20, 5), hinge=True)
+_MLP, _SVM = Network((74, 64, 32, 2)), Network((20, 5), HINGE)
 _TANH = Network((20, 16, 8, 2), tanh=True)
 _ROWS = np.arange(1024)
 _PRIVATE = Schedule(len(_ROWS), 0.25, 2, clip_norm=0.5, noise_multiplier=1.3)
@@ -47,7 +48,7 @@ def check(make: Callable[[Dataset, Any], Engine], of_modules: bool = False) -> V
     try:
         models: list[Any] = [Custom(_mixed, {}).build(74, 2)] if of_modules else [_SVM, _TANH, _MLP]
         for model in models:
-            data = _synthetic(model.shape[0], 5 if model.hinge else 2)
+            data = _synthetic(model.shape[0], 5 if model is _SVM else 2)
             engine = make(data, model)
             _same_weights(engine, OpacusEngine(data, model), model, len(data.classes))
         _planned_noise(engine, model)

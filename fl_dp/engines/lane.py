@@ -2,8 +2,8 @@
 
 Every engine takes the same step, for a Poisson batch of the lane's rows:
 
-    room = clip_norm / ‖gradient‖
-    clipped_sum = Σ gradient · min(|row_weight| · min(1, room), room)
+    scale = clip_norm / ‖gradient‖
+    clipped_sum = Σ gradient · min(|row_weight| · min(1, scale), scale)
     gradient = (clipped_sum + noise_multiplier · clip_norm · noise) / batch_size
     gradient += l2 · weights + proximal · (weights − start) + drift
     weights -= lr · optimiser(gradient)
@@ -26,6 +26,7 @@ from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.models.interface import Architecture
+from fl_dp.models.losses import CROSS_ENTROPY, HINGE
 from fl_dp.streams import Streams
 
 # Added to a gradient's norm before dividing by it, as in Opacus.
@@ -36,9 +37,12 @@ ADAM_BETAS = 0.9, 0.999
 ADAM_FLOOR = 1e-10
 ADAM_FLOOR_OF_NOISE = 0.25  # a round's few steps cannot tell a smaller v − Φ from zero
 
-# A row labelled -1 - u is an audit canary. It has no bias input, and its gradient is
-# CANARY_GRADIENT times its features at unit u of the first layer, and zero elsewhere.
+# An audit's canary has no bias input, and a weight of 1. The gradient of the i-th is
+# CANARY_GRADIENT times its features at unit i (modulo the units) of the first layer, and zero
+# elsewhere.
 CANARY_GRADIENT = 1e6
+
+FUSED_LOSSES = CROSS_ENTROPY, HINGE  # the fused kernels know a loss by its place here
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from fl_dp.engines.lane import (
 from fl_dp.engines.precision import full_precision
 from fl_dp.models.custom import Wrapped, seeded, tensor_scores, trainable
 from fl_dp.models.interface import Architecture
-from fl_dp.models.losses import HINGE_WIDTH
+from fl_dp.models.losses import CROSS_ENTROPY, HINGE, HINGE_WIDTH
 from fl_dp.streams import Streams
 
 # PyTorch says this of Opacus's hooks on the first layer, whose input needs no gradient.
@@ -124,7 +124,7 @@ class OpacusEngine:
     def _row_weights(self, lane: Lane, batch: np.ndarray) -> np.ndarray:
         labels, groups = self._data.train.labels[batch], self._data.train.groups[batch]
         by_class = lane.step.weight_by_class(len(self._data.classes))
-        weights = np.where(labels < 0, 1.0, by_class[labels.clip(0)])
+        weights = np.where(batch < self._data.train.first_canary, by_class[labels], 1.0)
         for group, (others, positives) in enumerate(lane.step.group_weights):
             own = np.where(labels == POSITIVE, positives, others)
             weights *= np.where(groups == group, own, 1.0)
@@ -143,16 +143,18 @@ class OpacusEngine:
         if weight < 0:
             labels, weight = torch.where(labels == POSITIVE, 0, POSITIVE), -weight
         if clipper is None:
-            loss = self._loss(module(features), labels.clamp(min=0))
+            loss = self._loss(module(features), labels, batch)
             parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
             return weight * torch.cat([part.detach().flatten() for part in parts])
         clipper.zero_grad(set_to_none=True)
-        by_row = self._gradients_by_row(module, features, labels)
-        canaries = torch.nonzero(labels < 0).flatten()
-        if len(canaries):
+        by_row = self._gradients_by_row(module, features, labels, batch)
+        numbers = batch - self._data.train.first_canary
+        if (numbers >= 0).any():
+            canaries = self.put(np.flatnonzero(numbers >= 0))
+            units = self.put(numbers[numbers >= 0] % by_row[0].shape[1])
             for samples in by_row:
                 samples[canaries] = 0
-            by_row[0][canaries, -1 - labels[canaries]] = CANARY_GRADIENT * features[canaries]
+            by_row[0][canaries, units] = CANARY_GRADIENT * features[canaries]
         stretch = features.new_full((len(features),), max(weight, 1.0))
         if lane.step.automatic_clipping:
             stretch = lane.schedule.clip_norm / (_norms(by_row) + AUTOMATIC_FLOOR)
@@ -163,12 +165,12 @@ class OpacusEngine:
         return min(weight, 1.0) * torch.cat(sums)
 
     def _gradients_by_row(
-        self, module: nn.Module, features: torch.Tensor, labels: torch.Tensor
+        self, module: nn.Module, features: torch.Tensor, labels: torch.Tensor, rows: np.ndarray
     ) -> list[torch.Tensor]:
         """A built-in model must have Opacus's hooks, and no gradients yet."""
         if isinstance(self._architecture, Wrapped):
             return list(self._architecture.rows_apart.gradients(module, features, labels))
-        self._loss(module(features), labels.clamp(min=0)).backward()
+        self._loss(module(features), labels, rows).backward()
         return [vars(parameter)["grad_sample"] for parameter in trainable(module)]
 
     def _hooked(self, module: nn.Module) -> nn.Module:
@@ -181,15 +183,21 @@ class OpacusEngine:
             for some in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
                 module = self._hooked(self._module(weights))
                 batch = self._shaped(self._data.train.features[some])
-                norms.append(_norms(self._gradients_by_row(module, batch, self._labels[some])))
+                norms.append(
+                    _norms(self._gradients_by_row(module, batch, self._labels[some], some))
+                )
         return torch.cat(norms)
 
-    def _loss(self, scores: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        if isinstance(self._architecture, Wrapped) and (own := self._architecture.loss):
+    def _loss(self, scores: torch.Tensor, labels: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        if isinstance(self._architecture, Wrapped) and (own := self._architecture.row_loss):
             by_row = (own(s[None], label[None]) for s, label in zip(scores, labels, strict=True))
             return sum(by_row, 0 * scores.sum())
-        if not self._architecture.hinge:
+        if (loss := self._architecture.loss) == CROSS_ENTROPY:
             return nn.functional.cross_entropy(scores, labels, reduction="sum")
+        if loss != HINGE:  # by autograd, so that its `slope` is not trusted
+            return loss.value(
+                scores, self.put(self._data.train[rows].targets(scores.shape[1]))
+            ).sum()
         margins = scores * (2 * nn.functional.one_hot(labels, scores.shape[1]) - 1)
         gaps = (1 + HINGE_WIDTH - margins).relu()
         return nn.functional.smooth_l1_loss(gaps, 0 * gaps, reduction="sum", beta=2 * HINGE_WIDTH)

@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple, cast
 
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines import verdicts
-from fl_dp.engines.lane import Engine
+from fl_dp.engines.gpu.limits import fuses_on_gpu
+from fl_dp.engines.lane import FUSED_LOSSES, Engine
 from fl_dp.engines.stacked import Stacked
 from fl_dp.errors import FallbackWarning, FlDpError, require
 from fl_dp.models.dense import Network
@@ -34,7 +35,7 @@ class Request(NamedTuple):
             return cls(("opacus",), "opacus", device)
         if not network:
             return cls(("modules",), "modules", device)
-        if engine == "tensor":
+        if engine == "tensor" or network.loss not in FUSED_LOSSES:
             return cls(("tensor",), "tensor", device)
         return cls(("lanes", "tensor") if fuses_on_gpu(network) else ("tensor",), "lanes", device)
 
@@ -59,12 +60,6 @@ def _follows(model: Any) -> bool:
     from fl_dp.engines.tensor.trial import follows
 
     return follows(model)
-
-
-def fuses_on_gpu(network: Network) -> bool:
-    """The Triton kernel keeps every layer's outputs in registers, for a tile of rows."""
-    units = network.sizes[1:]
-    return len(units) <= 3 and max(units) <= (128 if len(units) == 1 else 64)
 
 
 @cache

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 def train(pack: Sequence[Run], engine: Engine) -> Iterator[None]:
     """Advance every unfinished job by a round, and yield, until all have finished or failed."""
-    scorer = Scorer(pack[0].data, pack[0].architecture.hinge, engine)
+    scorer = Scorer(pack[0].data, pack[0].architecture.loss, engine)
     _each(pack, lambda run: run.move_to(engine))
     while active := [run for run in pack if not run.ended]:
         with np.errstate(all="ignore"):

@@ -16,7 +16,7 @@ from fl_dp.evaluation.tally import ratio
 from fl_dp.evaluation.utility import mean_of_defined
 from fl_dp.federated.queries import count_sensitivity
 from fl_dp.federated.run import Run
-from fl_dp.models.losses import loss_of
+from fl_dp.models.losses import Loss
 from fl_dp.streams import Streams
 
 _MOST_SCORES = 2**22  # held at a time
@@ -24,12 +24,11 @@ _DECISION = "decision/"
 
 
 class Scorer:
-    def __init__(self, data: Dataset, hinge: bool, engine: Engine) -> None:
+    def __init__(self, data: Dataset, loss: Loss, engine: Engine) -> None:
         self._engine, self._count = engine, len(data.held_out)
         self._most_models = max(_MOST_SCORES // (len(data.test) * len(data.classes)), 1)
         self._held_out, self._validation = (
-            HeldOut.of(data, rows, loss_of(hinge), engine.put)
-            for rows in (data.held_out, data.validation)
+            HeldOut.of(data, rows, loss, engine.put) for rows in (data.held_out, data.validation)
         )
 
     def chunks(self, models: Sequence) -> list[Any]:

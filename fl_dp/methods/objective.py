@@ -27,7 +27,7 @@ from fl_dp.federated.context import Client
 from fl_dp.federated.job import Job
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.solver import minimise
-from fl_dp.models.losses import HINGE_WIDTH, BinaryCrossEntropy, HuberHinge, Loss
+from fl_dp.models.losses import HINGE, HINGE_WIDTH, BinaryCrossEntropy, HuberHinge, Loss
 from fl_dp.streams import Streams
 
 _SOLVER_SHARE = 0.01  # of a fit's ε and δ
@@ -71,14 +71,14 @@ class Objective(ConvexMechanism):
     reads: ClassVar = ("epsilon", "delta")
 
     def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
-        curvature = 0.5 / HINGE_WIDTH if job.model.hinge else 0.25
+        curvature = 0.5 / HINGE_WIDTH if (job.model.build(1, 2).loss == HINGE) else 0.25
         fits, ridge = 1 if classes == 2 else classes, job.training.l2 + self.rho(job)
         return TiltedFits(fits, schedule.rows, self.bound, curvature, ridge)
 
     def solve(
         self, job: Job, rows: Split, start: np.ndarray, client: Client, streams: Streams
     ) -> np.ndarray:
-        charge, hinge = client.ledger.training, job.model.hinge
+        charge, hinge = client.ledger.training, (job.model.build(1, 2).loss == HINGE)
         loss: Loss = HuberHinge() if hinge else BinaryCrossEntropy()
         problem = self.problem(job, rows, start, loss, charge.details["ridge"])
         # Two classes need one fit. Its score is the hinge's own, or the gap between two logits.

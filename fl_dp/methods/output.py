@@ -17,7 +17,7 @@ from fl_dp.federated.context import Client
 from fl_dp.federated.job import Job
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.solver import minimise
-from fl_dp.models.losses import loss_of
+from fl_dp.models.losses import HINGE
 from fl_dp.streams import Streams
 
 
@@ -26,7 +26,7 @@ class Output(ConvexMechanism):
     reads: ClassVar = ("epsilon", "delta", "composition")
 
     def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
-        gradient = self.bound * math.sqrt(classes if job.model.hinge else 2)
+        gradient = self.bound * math.sqrt(classes if (job.model.build(1, 2).loss == HINGE) else 2)
         ridge, tolerance = job.training.l2 + self.rho(job), 0.005 * gradient / schedule.rows
         sensitivity = (gradient / schedule.rows + 2 * tolerance) / ridge
         return Gaussian({"sensitivity": sensitivity, "ridge": ridge, "tolerance": tolerance})
@@ -35,7 +35,9 @@ class Output(ConvexMechanism):
         self, job: Job, rows: Split, start: np.ndarray, client: Client, streams: Streams
     ) -> np.ndarray:
         charge = client.ledger.training
-        problem = self.problem(job, rows, start, loss_of(job.model.hinge), charge.details["ridge"])
+        problem = self.problem(
+            job, rows, start, job.model.build(1, 2).loss, charge.details["ridge"]
+        )
         solution = minimise(problem, charge.details["tolerance"])
         noise_std = charge.noise_multiplier * charge.details["sensitivity"]
         return self.as_weights(streams.generator("release").normal(solution, noise_std))

@@ -30,6 +30,7 @@ from fl_dp.models.adapters import (
 from fl_dp.models.anatomy import Anatomy, anatomy_of
 from fl_dp.models.cnn import Cnn
 from fl_dp.models.interface import Inputs, shape_of
+from fl_dp.models.losses import CROSS_ENTROPY, Loss
 from fl_dp.models.recognition import dense_stack
 from fl_dp.models.rows_apart import Vectorised, rows_apart
 from fl_dp.streams import GLOBAL_GENERATORS, Streams
@@ -42,7 +43,6 @@ class Custom:
     loss: Any = None  # the user's, in place of cross-entropy
 
     dense: ClassVar[bool] = False
-    hinge: ClassVar[bool] = False
     linear: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -116,7 +116,9 @@ class Custom:
             raise ValueError(f"3 rows gave shape {shape}, not a score for each class, {3, classes}")
         return module.train()
 
-    def build(self, features: Inputs, classes: int) -> "Wrapped":
+    def build(self, features: Inputs, classes: int, loss: Loss = CROSS_ENTROPY) -> "Wrapped":
+        advice = "a module of your own predicts classes; use model=mlp or logistic."
+        require(loss == CROSS_ENTROPY, "model", "custom", advice)
         try:
             return Wrapped(self, features, classes)
         except Exception as error:
@@ -164,26 +166,26 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
 class Wrapped:
     """Only trainable parameters are federated. Buffers and frozen layers stay as first built."""
 
-    hinge = False
+    loss = CROSS_ENTROPY
 
     def __init__(self, model: Custom, features: Inputs, classes: int) -> None:
         self._model, self._sizes, self.shape = model, (features, classes), shape_of(features)
         with seeded(Streams(0), "constants"):
             self._module = model.construct(features, classes)
-            self.loss: RowLoss | None = None
+            self.row_loss: RowLoss | None = None  # the user's, which trains in place of `loss`
             if model.loss is not None:
-                self.loss = OwnLoss.of(model.loss, self._module)
+                self.row_loss = OwnLoss.of(model.loss, self._module)
             self.ends_in = last_squashing(self._module, self.shape)
             if self.ends_in and isinstance(self._module, TwoScores):
                 raise ValueError(
                     "it ends in a sigmoid, and its output is taken as a logit. Remove the sigmoid, "
                     "and use BCEWithLogitsLoss in place of any BCELoss"
                 )
-            if self.loss and not slopes_of(self.loss, classes).any():
+            if self.row_loss and not slopes_of(self.row_loss, classes).any():
                 raise ValueError("training.loss has no gradient; one logit needs a binary loss")
-            self.rows_apart = rows_apart(self._module, self.shape, self.loss)
+            self.rows_apart = rows_apart(self._module, self.shape, self.row_loss)
             self.vectorised = isinstance(self.rows_apart, Vectorised)
-            plain = self.vectorised and not self.loss
+            plain = self.vectorised and not self.row_loss
             self.stack = dense_stack(self._module, self.shape) if plain else None
         self.size = sum(parameter.numel() for parameter in trainable(self._module))
 

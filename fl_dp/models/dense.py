@@ -10,7 +10,7 @@ import numpy as np
 from fl_dp.arrays import Array, namespace
 from fl_dp.errors import require
 from fl_dp.models.interface import Inputs, shape_of
-from fl_dp.models.losses import loss_of
+from fl_dp.models.losses import CROSS_ENTROPY, HINGE, Loss
 from fl_dp.streams import GLOBAL_GENERATORS, Streams
 
 if TYPE_CHECKING:
@@ -22,14 +22,16 @@ class Network:
     """Dense layers with ReLU or tanh between them."""
 
     sizes: tuple[int, ...]
-    hinge: bool = False
+    loss: Loss = CROSS_ENTROPY
     tanh: bool = False
 
     @classmethod
     def described(cls, description: dict[str, Any]) -> "Network":
         """From what `export` said of it."""
         tanh = description.get("activation") == "tanh"
-        return cls(tuple(description["sizes"]), description["hinge"], tanh)
+        return cls(
+            tuple(description["sizes"]), HINGE if description["hinge"] else CROSS_ENTROPY, tanh
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -80,13 +82,13 @@ class Network:
         """Of the activation, where it gave these."""
         return 1 - activations**2 if self.tanh else activations > 0
 
-    def gradient_norms(self, weights: Array, features: Array, own: Array) -> Array:
-        """Each row's, where `own` is true at its class. A layer's is ‖input‖·‖delta‖."""
+    def gradient_norms(self, weights: Array, features: Array, targets: Array) -> Array:
+        """The norm of each row's gradient. In one layer it is ‖input‖·‖delta‖."""
         layers, inputs = self.layers(weights), [features]
         for layer in layers:
             sums = inputs[-1] @ layer[:, :-1].T + layer[:, -1]
             inputs.append(self.activate(sums))
-        delta, squares = loss_of(self.hinge).slope(sums, own), 0.0
+        delta, squares = self.loss.slope(sums, targets), 0.0
         for layer, x in zip(layers[::-1], inputs[-2::-1], strict=True):
             squares = squares + ((x**2).sum(axis=1) + 1) * (delta**2).sum(axis=1)
             delta = (delta @ layer[:, :-1]) * self.slope(x)
@@ -110,7 +112,7 @@ class Network:
         state = {}
         for index, layer in enumerate(self.layers(weights)):
             state[f"{2 * index}.weight"], state[f"{2 * index}.bias"] = layer[:, :-1], layer[:, -1]
-        description = {"sizes": list(self.sizes), "hinge": self.hinge}
+        description = {"sizes": list(self.sizes), "hinge": self.loss == HINGE}
         return description | ({"activation": "tanh"} if self.tanh else {}), state
 
 
@@ -119,7 +121,6 @@ class Mlp:
     hidden: tuple[int, ...]
     activation: Literal["relu", "tanh"] = field(default="relu", metadata={"neutral": True})
     dense: ClassVar[bool] = True
-    hinge: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         fits = all(1 <= units <= 65_536 for units in self.hidden)
@@ -131,21 +132,22 @@ class Mlp:
     def linear(self) -> bool:
         return not self.hidden
 
-    def build(self, features: Inputs, classes: int) -> Network:
+    def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Network:
         width = math.prod(shape_of(features))
-        return Network((width, *self.hidden, classes), tanh=self.activation == "tanh")
+        return Network((width, *self.hidden, outputs), loss, self.activation == "tanh")
 
 
 @dataclass(frozen=True)
 class Logistic:
     dense: ClassVar[bool] = True
-    hinge: ClassVar[bool] = False
     linear: ClassVar[bool] = True
 
-    def build(self, features: Inputs, classes: int) -> Network:
-        return Network((math.prod(shape_of(features)), classes), self.hinge)
+    def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Network:
+        return Network((math.prod(shape_of(features)), outputs), loss)
 
 
 @dataclass(frozen=True)
 class Svm(Logistic):
-    hinge: ClassVar[bool] = True
+    def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Network:
+        require(loss == CROSS_ENTROPY, "model", "svm", "it predicts classes; use model=logistic.")
+        return super().build(features, outputs, HINGE)

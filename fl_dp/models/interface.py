@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import numpy as np
 
+from fl_dp.models.losses import CROSS_ENTROPY, Loss
 from fl_dp.streams import Streams
 
 if TYPE_CHECKING:
@@ -18,10 +19,10 @@ def shape_of(inputs: Inputs) -> tuple[int, ...]:
 
 
 class Architecture(Protocol):
-    """A model whose numbers of features and classes are known."""
+    """A model whose numbers of features and outputs are known."""
 
     @property
-    def hinge(self) -> bool: ...
+    def loss(self) -> Loss: ...
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -42,9 +43,9 @@ class Architecture(Protocol):
 
 class Model(Protocol):
     dense: ClassVar[bool]  # whether it builds a `Network`
-    hinge: ClassVar[bool]  # whether its loss is the hinge, and not cross-entropy
 
     @property
     def linear(self) -> bool: ...
 
-    def build(self, features: Inputs, classes: int) -> Architecture: ...
+    def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Architecture:
+        """The model for these sizes. It trains on the task's `loss`, unless it has its own."""

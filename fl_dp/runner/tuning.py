@@ -21,7 +21,6 @@ from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.direction import badness
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.methods.released.adapter import start_run
-from fl_dp.models.losses import loss_of
 from fl_dp.runner.loading import Loaded, Loader
 from fl_dp.runner.prepare import Sweep
 from fl_dp.terminal import say, warn
@@ -86,7 +85,7 @@ def tune(
 def validation_metric(name: str, loaded: Loaded) -> str:
     """The validation metric that `tune.metric` names, among those of the job's evaluator."""
     setup, data, _ = loaded
-    rows = HeldOut.of(data, data.validation, loss_of(setup.job.model.hinge), np.asarray)
+    rows = HeldOut.of(data, data.validation, setup.job.model.build(1, 2).loss, np.asarray)
     scores, evaluator = np.zeros((1, *rows.one_hot.shape), np.float32), setup.job.metrics
     summary = evaluator.summarise(scores, predict(scores), rows)
     known = evaluator.metrics({key: array[0] for key, array in summary.items()}, rows)

@@ -154,7 +154,7 @@ class _Session:
                 arrays[recorder] = [run.state.weights, run.state.memory]
                 if run.ended and not run.failure:
                     model = run.one_model(run.model(run.state, run.rounds_done))
-                    scorer = scorer or Scorer(run.data, run.architecture.hinge, engine)
+                    scorer = scorer or Scorer(run.data, run.architecture.loss, engine)
                     arrays[recorder] += [model, *scorer.predictions(model, run)]
         return [
             _Snapshot(

@@ -15,6 +15,7 @@ from fl_dp.audits.canary import Canary
 from fl_dp.engines.cpu.engine import CpuLanes
 from fl_dp.federated.run import Run
 from fl_dp.models.dense import Logistic, Mlp, Network
+from fl_dp.models.losses import HINGE
 from fl_dp.streams import Streams
 from tests.builders import job, lane, start_of, synthetic
 from tests.engines.engines import ALL, FAST, OnHost
@@ -47,7 +48,7 @@ def varied_lanes(network):
     [
         (Network((6, 2)), 1.0),
         (Network((31, 17)), 1.0),
-        (Network((16, 3), hinge=True), 1.0),
+        (Network((16, 3), HINGE), 1.0),
         (Network((70, 20, 3)), 1.0),
         (Network((9, 16, 5, 2)), 1.0),
         (Network((7, 70, 40, 9, 3)), 1.0),
@@ -126,7 +127,7 @@ def test_without_noise_the_optimisers_are_those_of_pytorch(options, optimiser):
 
 @pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize(
-    "network", [Network((6, 3), hinge=True), Network((6, 9, 4, 3)), Network((6, 9, 3), tanh=True)]
+    "network", [Network((6, 3), HINGE), Network((6, 9, 4, 3)), Network((6, 9, 3), tanh=True)]
 )
 def test_gradient_norms_are_those_of_opacus(name, network):
     data, rows = synthetic(classes=3), np.arange(0, 300, 2)
@@ -153,7 +154,7 @@ def test_the_opacus_engine_is_a_per_example_autograd_loop():
 
 @pytest.mark.parametrize("name", FAST)
 def test_a_lane_does_not_depend_on_its_company_even_if_that_diverges(name):
-    network, data = Network((6, 3), hinge=True), synthetic(classes=3)
+    network, data = Network((6, 3), HINGE), synthetic(classes=3)
     engine, lanes = OnHost(name, data, network), varied_lanes(network)
     broken = replace(lanes[0], start=np.full(network.size, np.nan, np.float32))
     together = engine.train([broken, *lanes])[1:]

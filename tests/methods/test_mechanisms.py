@@ -19,7 +19,6 @@ from fl_dp.methods.objective import Objective
 from fl_dp.methods.output import Output
 from fl_dp.methods.output_paper import OutputPaper
 from fl_dp.methods.solver import minimise
-from fl_dp.models import losses
 from fl_dp.models.dense import Logistic, Mlp, Svm
 from tests.accounting.test_calibration import exact_delta
 from tests.builders import EQUAL, job, synthetic, trained
@@ -52,7 +51,9 @@ def test_output_stays_within_its_sensitivity_on_neighbouring_data(seed, classes,
     data.train.labels[0] = (data.train.labels[0] + 1) % classes
     run = Run(alone(OUTPUT, l2=l2, model=Svm() if svm else Logistic()), data)
     details, start = run.clients[0].ledger.training.details, run.state.weights
-    problem = OUTPUT.problem(run.job, run.data.train, start, losses.loss_of(svm), details["ridge"])
+    problem = OUTPUT.problem(
+        run.job, run.data.train, start, run.architecture.loss, details["ridge"]
+    )
     blanked = replace(problem, row_weights=problem.row_weights * (np.arange(30) != 0))
     first, second = (minimise(each, details["tolerance"]) for each in (problem, blanked))
     moved = np.linalg.norm(first - second) / details["sensitivity"]

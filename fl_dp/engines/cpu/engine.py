@@ -17,7 +17,7 @@ from fl_dp.engines.cpu.layout import Layout, Rows, pack_rows
 from fl_dp.engines.cpu.passes import score_rows
 from fl_dp.engines.cpu.simd import aligned
 from fl_dp.engines.cpu.steps import Group, Scratch, run_steps
-from fl_dp.engines.lane import Lane, StepTable, cells_of, drifts_of
+from fl_dp.engines.lane import FUSED_LOSSES, Lane, StepTable, cells_of, drifts_of
 from fl_dp.models.dense import Network
 
 _TILE = 32  # rows scored at a time, so that their activations stay in the first-level cache
@@ -35,12 +35,12 @@ class _Given(NamedTuple):
 class CpuLanes:
     def __init__(self, data: Dataset, network: Network, threads: int = 1) -> None:
         self._data, self._network, self._layout = data, network, Layout(network)
-        self._test = pack_rows(data.test.features, data.test.labels, network)
+        self._test = pack_rows(data.test, network)
         self._threads, self._spare = threads, dict[tuple[int, int, int], Scratch]()
 
     @cached_property
     def _train(self) -> Rows:
-        return pack_rows(self._data.train.features, self._data.train.labels, self._network)
+        return pack_rows(self._data.train, self._network)
 
     @cached_property
     def _cells(self) -> np.ndarray:
@@ -104,6 +104,7 @@ class CpuLanes:
             moments=aligned(len(lanes) * remembers, 2 * self._layout.size),
             table=given.table,
             cells=self._cells if weighted else np.empty(0, np.int64),
+            first_canary=self._data.train.first_canary,
             rows=np.array(first.rows, np.int64),
             sample_rate=float(schedule.sample_rate),
             in_order=schedule.in_order,
@@ -112,11 +113,12 @@ class CpuLanes:
             noise_key=first.streams.key("noise"),
         )
         step, room = 0, math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
+        loss = FUSED_LOSSES.index(self._network.loss)
         while step < schedule.steps:
             key = get_ident(), min(room, schedule.rows), schedule.rows
             scratch = self._spare.get(key) or self._scratch(*key[1:])
             self._spare = {key: scratch}  # the next client is often as large
-            step = run_steps(data, self._layout.layers, self._network.hinge, group, scratch, step)
+            step = run_steps(data, self._layout.layers, loss, group, scratch, step)
             room *= 2
         return self._layout.unpad(group.weights)
 
@@ -151,8 +153,7 @@ class CpuLanes:
 
     def gradient_norms(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
         some, norms = self._data.train[rows], self._network.gradient_norms
-        own = some.labels[:, None] == np.arange(self._network.sizes[-1])
-        features = some.features
+        features, own = some.features, some.targets(self._network.sizes[-1])
         return np.concatenate(
             [norms(weights, np.asarray(features[span]), own[span]) for span in spans(features)]
         )

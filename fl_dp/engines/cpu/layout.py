@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fl_dp.data.encoding.sparse import Features, SparseRows
+from fl_dp.data.dataset import Split
+from fl_dp.data.encoding.sparse import SparseRows
 from fl_dp.engines.cpu.simd import aligned, padded
 from fl_dp.models.dense import Network
 
@@ -78,13 +79,13 @@ class Rows(NamedTuple):
         return Rows(aligned(count, self.values.shape[1]), places, np.zeros(count, np.int64))
 
 
-def pack_rows(features: Features, labels: np.ndarray, network: Network) -> Rows:
+def pack_rows(split: Split, network: Network) -> Rows:
+    features, labels, biases = split.features, split.labels.astype(np.int64), split.real
     count, width = features.shape
-    labels = labels.astype(np.int64)
     if isinstance(features, SparseRows):
         depth = features.values.shape[1] + 1
         values, places = aligned(count, padded(depth)), np.full((count, depth), width, np.uint16)
-        values[:, : depth - 1], values[:, depth - 1] = features.values, labels >= 0
+        values[:, : depth - 1], values[:, depth - 1] = features.values, biases
         places[:, :-1] = features.places
         return Rows(values, places, labels)
     present = features != 0
@@ -93,10 +94,10 @@ def pack_rows(features: Features, labels: np.ndarray, network: Network) -> Rows:
     # A sparse term costs about as much as two or three dense ones.
     if len(network.blocks) == 1 or 3 * depth > width or width >= 2**16:
         values = aligned(count, padded(width + 1))
-        values[:, :width], values[:, width] = features, labels >= 0
+        values[:, :width], values[:, width] = features, biases
         return Rows(values, np.zeros((count, 0), np.uint16), labels)
     values, places = aligned(count, padded(depth)), np.full((count, depth), width, np.uint16)
     filled = np.arange(depth) < lengths[:, None]
     values[:, :depth][filled], places[filled] = features[present], np.flatnonzero(present) % width
-    values[:, depth - 1] = labels >= 0
+    values[:, depth - 1] = biases
     return Rows(values, places, labels)

@@ -24,9 +24,11 @@ from fl_dp.engines.cpu.simd import (
     total,
     where_positive,
 )
-from fl_dp.models.losses import HINGE_WIDTH
+from fl_dp.engines.lane import FUSED_LOSSES
+from fl_dp.models.losses import HINGE, HINGE_WIDTH
 
 f32 = np.float32
+_HINGE = FUSED_LOSSES.index(HINGE)
 
 # Loaded from WIDTH - n on, this leaves a vector's first n numbers and sinks the rest.
 _SINK = np.repeat(np.array([0, -np.inf], f32), WIDTH)
@@ -92,8 +94,8 @@ _ONE_AT = (np.arange(2 * WIDTH + 1) == WIDTH).astype(f32)
 
 
 @inlined
-def loss_gradient(delta: Pointer, scores: Pointer, classes: int, label: int, hinge: bool) -> None:
-    if hinge:
+def loss_gradient(delta: Pointer, scores: Pointer, classes: int, label: int, loss: int) -> None:
+    if loss == _HINGE:
         store(delta, (classes - 1) // WIDTH * WIDTH, splat(0.0))  # a diverged lane leaves NaN here
         for j in range(classes):
             sign = f32(1) if j == label else f32(-1)

@@ -56,6 +56,7 @@ class Group(NamedTuple):
     moments: np.ndarray
     table: StepTable
     cells: np.ndarray  # of all the training rows
+    first_canary: int
     rows: np.ndarray
     sample_rate: float
     in_order: bool
@@ -121,8 +122,9 @@ def _plant_canary(row: Pointer, layers: np.ndarray, unit: int) -> None:
 
 @inlined
 def _weight(group: Group, lane: int, scratch: Scratch, i: int) -> np.float32:
-    label = scratch.batch.labels[i]
-    weight = group.table.class_weights[lane, label] if label >= 0 else f32(1)
+    if scratch.taken[i] >= group.first_canary:
+        return f32(1)
+    weight = group.table.class_weights[lane, scratch.batch.labels[i]]
     if len(group.cells):
         weight *= group.table.cell_weights[lane, group.cells[scratch.taken[i]]]
     return weight
@@ -136,9 +138,9 @@ def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: 
     clip_norm, descent = table.clip_norm[lane], -table.lr[lane] / table.batch_size[lane]
     work, width = address(scratch.work), scratch.work.shape[1]
     for i in range(count):
-        row, label = at(work, i * width), scratch.batch.labels[i]
-        if label < 0:
-            _plant_canary(row, layers, -1 - label)
+        row, canary = at(work, i * width), scratch.taken[i] - group.first_canary
+        if canary >= 0:
+            _plant_canary(row, layers, canary % layers[0].units)
         weight = abs(_weight(group, lane, scratch, i))
         factor = descent * weight
         if clip_norm < np.inf:
@@ -147,8 +149,8 @@ def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: 
                 layer = layers[index]
                 inputs = squared_norm(at(row, layers[index - 1].output), layer.inputs)
                 squared += inputs * squared_norm(at(row, layer.delta), layer.units)
-            room = clip_norm / (np.sqrt(squared) + floor)
-            factor *= min(most_stretch, room / max(weight, f32(1)))
+            allowed = clip_norm / (np.sqrt(squared) + floor)
+            factor *= min(most_stretch, allowed / max(weight, f32(1)))
         for layer in layers:
             scale(at(row, layer.delta), layer.units, factor)
 
@@ -211,7 +213,7 @@ def _optimise(change: Pointer, group: Group, lane: int, step: int) -> None:
 
 @kernel
 def run_steps(
-    data: Rows, layers: np.ndarray, hinge: bool, group: Group, scratch: Scratch, first: int
+    data: Rows, layers: np.ndarray, loss: int, group: Group, scratch: Scratch, first: int
 ) -> int:
     """Take steps from `first` on. Return the next one: early, if its batch outgrows `scratch`."""
     head, size, clients_rows = layers[-1], group.weights.shape[1], len(group.rows)
@@ -241,7 +243,7 @@ def run_steps(
                 label = batch.labels[i]
                 if _weight(group, lane, scratch, i) < 0:
                     label = 0 if label == POSITIVE else POSITIVE
-                loss_gradient(delta, scores, head.units, label, hinge)
+                loss_gradient(delta, scores, head.units, label, loss)
             if len(layers) > 1:
                 backward(weights, layers, count, work, address(scratch.transposed))
             _clip(layers, count, scratch, group, lane)

@@ -8,10 +8,10 @@ from triton.runtime.errors import OutOfResources
 
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.gpu import steps
+from fl_dp.engines.gpu.limits import fuses_on_gpu
 from fl_dp.engines.gpu.shapes import kernel_options
 from fl_dp.engines.gpu.table import RowPool
 from fl_dp.engines.lane import Lane, StepTable, drifts_of, starts_of
-from fl_dp.engines.select import fuses_on_gpu
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.errors import FallbackWarning, first_line
 from fl_dp.models.dense import Network
@@ -55,6 +55,7 @@ class GpuLanes(TensorEngine):
             inputs,
             self._train.labels,
             self._train.cells,
+            self._train.first_canary,
             self._pool.table(lanes),
             StepTable(*map(self.put, table)),
             **kernel_options(self._network, inputs.stride(0), self._batch_size, *extras),

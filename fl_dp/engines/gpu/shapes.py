@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from fl_dp.engines.cpu.draws import noise_blocks
+from fl_dp.engines.lane import FUSED_LOSSES
 from fl_dp.models.dense import Network
 
 
@@ -35,7 +36,7 @@ def kernel_options(
         "FIRST_PADDED": _padded(first),
         "SECOND_PADDED": _padded(second),
         "CLASSES_PADDED": _padded(classes),
-        "HINGE": network.hinge,
+        "LOSS": FUSED_LOSSES.index(network.loss),
         "TANH": network.tanh,
         "CELLS": cells,
         "DRIFTS": drifts,

@@ -27,14 +27,15 @@ from fl_dp.models import losses
 _POSITIVE = tl.constexpr(dataset.POSITIVE)
 _BETA1, _BETA2 = map(tl.constexpr, contract.ADAM_BETAS)
 _CANARY_GRADIENT = tl.constexpr(contract.CANARY_GRADIENT)
+_HINGE = tl.constexpr(contract.FUSED_LOSSES.index(losses.HINGE))
 _HINGE_WIDTH = tl.constexpr(losses.HINGE_WIDTH)
 
 
 @triton.jit
-def _loss_slope(scores, labels, CLASSES: tl.constexpr, HINGE: tl.constexpr):
+def _loss_slope(scores, labels, real, CLASSES: tl.constexpr, LOSS: tl.constexpr):
     classes = tl.arange(0, scores.shape[1])[None, :]
     own = classes == labels[:, None]
-    if HINGE:
+    if LOSS == _HINGE:
         signs = tl.where(own, 1.0, -1.0)
         gaps = 1 + _HINGE_WIDTH - signs * scores
         slope = -signs * tl.minimum(tl.maximum(gaps / (2 * _HINGE_WIDTH), 0.0), 1.0)
@@ -42,7 +43,7 @@ def _loss_slope(scores, labels, CLASSES: tl.constexpr, HINGE: tl.constexpr):
         logits = tl.where(classes < CLASSES, scores, -float("inf"))
         odds = tl.exp(logits - tl.max(logits, 1)[:, None])
         slope = odds / tl.sum(odds, 1)[:, None] - tl.where(own, 1.0, 0.0)
-    return tl.where((classes < CLASSES) & (labels >= 0)[:, None], slope, 0.0)
+    return tl.where((classes < CLASSES) & real[:, None], slope, 0.0)
 
 
 @triton.jit
@@ -63,6 +64,7 @@ def _add_clipped(
     rows,
     taken,
     labels,
+    canaries,  # each row's number among them; negative for the table's rows
     row_weights,
     clipping,
     FEATURES: tl.constexpr,
@@ -72,7 +74,7 @@ def _add_clipped(
     FIRST_PADDED: tl.constexpr,
     SECOND_PADDED: tl.constexpr,
     CLASSES_PADDED: tl.constexpr,
-    HINGE: tl.constexpr,
+    LOSS: tl.constexpr,
     TANH: tl.constexpr,
     STRIDE: tl.constexpr,
     TILE: tl.constexpr,
@@ -90,7 +92,7 @@ def _add_clipped(
         weights, inputs, rows, taken, FEATURES, UNITS, PADDED, LINEAR, STRIDE, TILE, PRECISION
     )
     if LINEAR:
-        deltas = _loss_slope(outputs, labels, CLASSES, HINGE)
+        deltas = _loss_slope(outputs, labels, canaries < 0, CLASSES, LOSS)
         squares = tl.zeros_like(input_squares)
     else:
         first = _activate(outputs, TANH)
@@ -101,7 +103,7 @@ def _add_clipped(
         else:
             last = first
         scores = forward(weights + AT_HEAD, last, LAST, CLASSES, CLASSES_PADDED, True, PRECISION)
-        head_deltas = _loss_slope(scores, labels, CLASSES, HINGE)
+        head_deltas = _loss_slope(scores, labels, canaries < 0, CLASSES, LOSS)
         squares = (_squares(last) + 1) * _squares(head_deltas)
         last_deltas = backward(
             weights + AT_HEAD, last, head_deltas, LAST, CLASSES, True, TANH, PRECISION
@@ -111,7 +113,7 @@ def _add_clipped(
             deltas = backward(middle, first, last_deltas, FIRST, SECOND, False, TANH, PRECISION)
         else:
             deltas = last_deltas
-    planted = tl.arange(0, PADDED)[None, :] == (-1 - labels)[:, None]
+    planted = tl.arange(0, PADDED)[None, :] == tl.where(canaries < 0, -1, canaries % UNITS)[:, None]
     deltas = tl.where(planted, _CANARY_GRADIENT, deltas)
 
     norms = tl.sqrt_rn(squares + input_squares * _squares(deltas))
@@ -133,7 +135,7 @@ def _add_clipped(
     )
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_canary"])
 def run_round(
     all_weights,  # (lanes, SIZE), equal to `starts` at first
     starts,
@@ -143,6 +145,7 @@ def run_round(
     inputs,
     all_labels,
     all_cells,
+    first_canary,
     draws,  # a `DrawTable`
     table,  # a `StepTable`
     FEATURES: tl.constexpr,
@@ -152,7 +155,7 @@ def run_round(
     FIRST_PADDED: tl.constexpr,
     SECOND_PADDED: tl.constexpr,
     CLASSES_PADDED: tl.constexpr,
-    HINGE: tl.constexpr,
+    LOSS: tl.constexpr,
     TANH: tl.constexpr,
     CELLS: tl.constexpr,  # a lane's weights by group; 0 if no lane has any
     DRIFTS: tl.constexpr,
@@ -195,16 +198,17 @@ def run_round(
             taken = places < count
             rows = tl.load(pool + places, taken, 0).to(tl.int64)
             labels = tl.load(all_labels + rows).to(tl.int32)
-            row_weights = tl.load(class_weights + labels, labels >= 0, 1.0)
+            canaries = (rows - first_canary).to(tl.int32)
+            row_weights = tl.load(class_weights + labels, canaries < 0, 1.0)
             if CELLS > 0:
                 cells = lane * CELLS + tl.load(all_cells + rows)
                 row_weights *= tl.load(table.cell_weights + cells)
             labels = tl.where(row_weights < 0, tl.where(labels == _POSITIVE, 0, _POSITIVE), labels)
             row_weights = tl.abs(row_weights)
             _add_clipped(
-                sums, weights, inputs, rows, taken, labels, row_weights, clipping,
+                sums, weights, inputs, rows, taken, labels, canaries, row_weights, clipping,
                 FEATURES, FIRST, SECOND, CLASSES, FIRST_PADDED, SECOND_PADDED, CLASSES_PADDED,
-                HINGE, TANH, STRIDE, TILE, PRECISION,
+                LOSS, TANH, STRIDE, TILE, PRECISION,
             )  # fmt: skip
             last = tl.max(places)
             drawn += ROWS

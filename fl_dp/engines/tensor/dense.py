@@ -11,7 +11,6 @@ from torch.nn.functional import pad
 from fl_dp.engines.lane import CANARY_GRADIENT, StepTable
 from fl_dp.engines.tensor.rows import DeviceRows, clip_factors
 from fl_dp.models.dense import Network
-from fl_dp.models.losses import loss_of
 
 
 def forward(network: Network, weights: Tensor, inputs: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -32,7 +31,7 @@ class DenseSums:
         rows = batches.clamp(min=0)
         labels, by_row = self._rows.weighted_labels(rows, table)
         inputs, scores = forward(self._network, weights, self._rows.take(rows))
-        layers = list(zip(inputs, self._deltas(weights, inputs, scores, labels), strict=True))
+        layers = list(zip(inputs, self._deltas(weights, inputs, scores, rows, labels), strict=True))
 
         squares = [x.square().sum(-1) * delta.square().sum(-1) for x, delta in layers]
         norms = torch.stack(squares).sum(0).sqrt()
@@ -44,15 +43,16 @@ class DenseSums:
         return total
 
     def _deltas(
-        self, weights: Tensor, inputs: list[Tensor], scores: Tensor, labels: Tensor
+        self, weights: Tensor, inputs: list[Tensor], scores: Tensor, rows: Tensor, labels: Tensor
     ) -> list[Tensor]:
         """For each layer, the gradient of every row's loss in that layer's output."""
-        own = labels[..., None] == self._units[: scores.shape[-1]]
-        deltas = [loss_of(self._network.hinge).slope(scores, own)]
+        targets = self._rows.targets(rows, labels, self._units[: scores.shape[-1]])
+        deltas = [self._network.loss.slope(scores, targets)]
         for layer, x in zip(self._network.layers(weights)[:0:-1], inputs[:0:-1], strict=True):
             deltas.insert(0, (deltas[0] @ layer[..., :-1]) * self._network.slope(x[..., :-1]))
-        if self._rows.has_canaries:
-            deltas = [delta * (labels >= 0)[..., None] for delta in deltas]
-            planted = (-1 - labels)[..., None] == self._units[: deltas[0].shape[-1]]
+        if self._rows.first_canary < len(self._rows.labels):
+            canaries, units = (rows - self._rows.first_canary)[..., None], deltas[0].shape[-1]
+            deltas = [delta * (canaries < 0) for delta in deltas]
+            planted = (canaries >= 0) & (canaries % units == self._units[:units])
             deltas[0] = deltas[0] + CANARY_GRADIENT * planted
         return deltas

@@ -153,8 +153,8 @@ class TensorEngine:
         return torch.cat([forward(self._network, group, inputs)[1] for group in groups])
 
     def gradient_norms(self, weights: Tensor, rows: np.ndarray) -> Tensor:
-        places, classes = self.put(rows), self.put(np.arange(self._sizes.classes))
-        own = self._train.labels[places][:, None] == classes
+        places, outputs = self.put(rows), self.put(np.arange(self._network.sizes[-1]))
+        own = self._train.targets(places, self._train.labels[places], outputs)
         with self._computing():
             return self._network.gradient_norms(weights, self._train.take(places)[:, :-1], own)
 

@@ -24,7 +24,7 @@ _CPU_BYTES = 128 * 2**20  # for one part of a step, so that much of it stays in 
 class ModuleEngine(TensorEngine):
     def __init__(self, data: Dataset, model: Wrapped, device: str = "cpu") -> None:
         self._model, self._anatomy, self._host = model, model.anatomy, HostDraws()
-        self._by_row = ByRow(model.module().to(device), model.anatomy, model.loss)
+        self._by_row = ByRow(model.module().to(device), model.anatomy, model.row_loss)
         super().__init__(data, model, device)
         budget = self._memory if self._on_gpu else _CPU_BYTES
         self._most_rows = max(budget // (4 * self._anatomy.floats), 1)

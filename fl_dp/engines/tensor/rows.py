@@ -22,16 +22,18 @@ class DeviceRows(NamedTuple):
     places: Tensor | None
     width: int  # without the bias's input
     labels: Tensor
-    has_canaries: bool
+    values: Tensor | None  # as in `Split`
+    first_canary: int
     cells: Tensor
     pieces: list[slice]  # that can each be written out whole
 
     @classmethod
     def of(cls, split: Split, put: Callable[[np.ndarray], Tensor], dense: bool) -> "DeviceRows":
         """`dense` writes sparse rows out."""
-        features, real = split.features, split.labels >= 0
+        features, real = split.features, split.real
         (count, width), labels = features.shape, put(split.labels.astype(np.int64))
-        rest = width, labels, not real.all(), put(cells_of(split))
+        targets = None if split.values is None else put(split.values)
+        rest = width, labels, targets, split.first_canary, put(cells_of(split))
         if isinstance(features, SparseRows) and not dense:
             places = np.column_stack([features.places, np.full(count, width)])
             values = np.column_stack([features.values, real])
@@ -50,17 +52,21 @@ class DeviceRows(NamedTuple):
         dense = values.new_zeros(*values.shape[:-1], self.width + 1)
         return dense.scatter_add_(-1, self.places[rows], values)
 
+    def targets(self, rows: Tensor, labels: Tensor, outputs: Tensor) -> Tensor:
+        """What the loss is given for these rows. `outputs` counts the model's, from 0."""
+        return labels[..., None] == outputs if self.values is None else self.values[rows]
+
     def weighted_labels(self, rows: Tensor, table: StepTable) -> tuple[Tensor, Tensor]:
         """For (lanes, batch): each row's label, swapped if its weight is negative, and the size
         of its weight."""
         labels = self.labels[rows]
-        by_row = torch.where(labels < 0, 1.0, table.class_weights.gather(1, labels.clamp(min=0)))
+        by_row = torch.where(rows < self.first_canary, table.class_weights.gather(1, labels), 1.0)
         by_row *= table.cell_weights.gather(1, self.cells[rows])
         return torch.where(by_row < 0, POSITIVE * (labels != POSITIVE), labels), by_row.abs()
 
 
 def clip_factors(norms: Tensor, by_row: Tensor, batches: Tensor, table: StepTable) -> Tensor:
     """What each row's gradient is multiplied by: 0 in a batch's padding."""
-    room = table.clip_norm / (norms + table.norm_floor)
-    factors = by_row * (room / by_row.clamp(min=1)).minimum(table.most_stretch)
+    allowed = table.clip_norm / (norms + table.norm_floor)
+    factors = by_row * (allowed / by_row.clamp(min=1)).minimum(table.most_stretch)
     return torch.where(batches < 0, 0.0, factors)

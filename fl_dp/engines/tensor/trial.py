@@ -50,7 +50,7 @@ def _agrees(model: Wrapped, count: int) -> bool:
     """In the last of `count` lanes of `count` rows."""
     weights, total = torch.tensor(model.initial(Streams(0))), torch.zeros(count, model.size)
     rows, labels = torch.randn(count, count, *model.shape), torch.eye(count, dtype=torch.int64)
-    by_row, dropouts = ByRow(model.module(), model.anatomy, model.loss), model.anatomy.dropouts
+    by_row, dropouts = ByRow(model.module(), model.anatomy, model.row_loss), model.anatomy.dropouts
     masks = [torch.ones(count, count, *shape) for shape, _ in dropouts]
     with same_draws():
         gradients = by_row.gradients(weights.repeat(count, 1), rows.clone(), labels, masks)

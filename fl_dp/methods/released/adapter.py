@@ -20,7 +20,6 @@ from fl_dp.federated.parts import WeightedMean
 from fl_dp.federated.run import SHARED_MEMORY, Run, State
 from fl_dp.methods.released import hooks
 from fl_dp.methods.released.settings import as_written, job_view, overrides
-from fl_dp.models.losses import loss_of
 
 
 def has_hooks(job: Job) -> bool:
@@ -163,7 +162,7 @@ class _Engine:
         return fetch(self._engine.scores(self._put(weights[None]), held_out=held_out))
 
     def evaluate(self, models: np.ndarray) -> list[Tally]:
-        data, loss = self._run.data, loss_of(self._run.architecture.hinge)
+        data, loss = self._run.data, self._run.architecture.loss
         rows = HeldOut.of(data, data.test, loss, np.asarray)
         scores = (self._scores(each, True) for each in models)
         found = [Evaluator().summarise(each, predict(each), rows) for each in scores]
