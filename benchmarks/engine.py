@@ -38,7 +38,7 @@ def measure(workload: Workload, where: Placement) -> str:
 
     def our_rate() -> float:
         start = time.perf_counter()
-        lanes = [lane for run in pack for lane in run.lanes(run.begin_round())]
+        lanes = [lane for run in pack for lane in run.clients.lanes(run.broadcast())]
         fetch(engine.train(lanes)[0])  # waits for the device
         return sum(lane.schedule.steps for lane in lanes) / (time.perf_counter() - start)
 
@@ -55,7 +55,7 @@ def measure(workload: Workload, where: Placement) -> str:
         memory = torch.cuda.max_memory_allocated() / 2**20
     torch.set_num_threads(1)
     run = pack[-1] if workload.seeds == 1 else pack[0]
-    lane = run.lanes(run.begin_round())[0]
+    lane = run.clients.lanes(run.broadcast())[0]
     trainers = {mode: Trainer(pack[0], lane, mode, device) for mode in MODES}
     trials = {mode: max(trainer.rate(5), trainer.rate(60)) for mode, trainer in trainers.items()}
     mode = max(trials, key=trials.__getitem__)
@@ -79,7 +79,7 @@ def same_loss(where: Placement) -> str:
     run = Run(replace(WORKLOADS[0].jobs(device)[1], nodes=1), data)
     engine = make_engine(where, data, run.architecture)
     run.move_to(engine)
-    (lane,) = run.lanes(run.begin_round())
+    (lane,) = run.clients.lanes(run.broadcast())
     lane = replace(lane, step=replace(lane.step, lr=0.1))
     own = data.test.labels[:, None] == np.arange(2)
 

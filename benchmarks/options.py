@@ -22,7 +22,7 @@ def main() -> None:
     data = WORKLOADS[0].data()
     run = Run(WORKLOADS[0].jobs("cpu")[0], data)
     network: Any = run.architecture
-    plain, fused = run.lanes(run.begin_round()), CpuLanes(data, network)
+    plain, fused = run.clients.lanes(run.broadcast()), CpuLanes(data, network)
 
     def stepping(**changes: Any) -> list[Lane]:
         return [replace(lane, step=replace(lane.step, **changes)) for lane in plain]

@@ -14,7 +14,8 @@ from fl_dp.data.partitions import Dirichlet, Iid, Partition
 from fl_dp.data.sources.census import Census
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import Audit
-from fl_dp.federated.job import Job, Training
+from fl_dp.federated.job import Job
+from fl_dp.federated.training import Training
 from fl_dp.methods.dpsgd import DpSgd
 from fl_dp.models.dense import Logistic, Mlp
 

@@ -25,12 +25,11 @@ device: auto
 engine: auto
 local_metrics: false
 baselines: false
-recipe: auto
 
 # A null here takes its value from the `tuned` rules: those below, then those of the dataset, the
 # algorithm, the mechanism, the audit, the decision and tune. A rule applies to jobs that have every
-# trait in its name: any, linear, clipped or unclipped (whether each row's gradient is clipped), the
-# recipe, and held_out (where that is dataset.schema).
+# trait in its name: any, linear, clipped or unclipped (whether each row's gradient is clipped), and
+# held_out (where that is dataset.schema).
 training:
   lr: null
   batch_size: null
@@ -52,19 +51,11 @@ privacy:
   clip_quantile: 0.95
 tuned:
   any:
-    training: {batch_size: 256, local_epochs: 1, l2: 0}
-    privacy: {clip_norm: 4}
+    training: {lr: auto, average: 0.25, batch_size: 256, local_epochs: 1, l2: 0}
+    privacy: {clip_norm: 4, accountant: pld}
     algorithm: {weighting: size}
-  auto:
-    training: {lr: auto, average: 0.25}
-    privacy: {accountant: pld}
-  auto clipped:
+  clipped:
     privacy: {clip_norm: auto}
-  fixed:
-    training: {lr: 0.5, average: 0}
-    privacy: {accountant: rdp}
-  fixed unclipped:
-    training: {lr: 0.125}
 
 tracking:
   uri: null  # MLFLOW_TRACKING_URI, or else sqlite:///mlflow.db

@@ -7,7 +7,6 @@ import pandas as pd
 
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.config.params import read
 from fl_dp.config.parsing.python import Settings, axes_from
 from fl_dp.config.sweeps.design import Design
 from fl_dp.config.sweeps.sweep import plan_sweep
@@ -16,6 +15,7 @@ from fl_dp.papers import reports
 from fl_dp.reporting.results import table_of
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
+from fl_dp.tracking.params import read
 
 if TYPE_CHECKING:
     from fl_dp.reporting.page import Report

@@ -1,50 +1,39 @@
-"""What datasets, partitions, mechanisms, algorithms and metrics of your own build on."""
+"""What datasets, partitions, tasks, methods, audits and metrics of your own build on."""
 
 from fl_dp.accounting.costs import Gaussian, SampledGaussian
+from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.arrays import beside, namespace
+from fl_dp.audits.canary import Canary
+from fl_dp.audits.membership import Membership
+from fl_dp.data.labels import Outcome
 from fl_dp.data.partitions import Partition
 from fl_dp.data.source import Source
+from fl_dp.evaluation.decision import Decision
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.held_out import HeldOut
-from fl_dp.federated.algorithm import Algorithm
-from fl_dp.federated.context import Round
+from fl_dp.evaluation.metrics import Metric
+from fl_dp.federated.algorithm import Algorithm, Constraint
+from fl_dp.federated.audit import Audit, verdict
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation, Parts, ServerOptimizer, WeightedMean
-from fl_dp.methods.released.hooks import (
-    ClientPlan,
-    DpSgd,
-    Engine,
-    FedAvg,
-    Federation,
-    Lane,
-    Mechanism,
-    gaussian_ledger,
-    sampled_ledger,
-)
-
-__all__ = [
-    "Algorithm",
-    "ClientPlan",
-    "DpSgd",
-    "Engine",
-    "Evaluator",
-    "FedAvg",
-    "Federation",
-    "Gaussian",
-    "HeldOut",
-    "Lane",
-    "Mechanism",
-    "Participation",
-    "Partition",
-    "Parts",
-    "PrivacyMechanism",
-    "Round",
-    "SampledGaussian",
-    "ServerOptimizer",
-    "Source",
-    "WeightedMean",
-    "beside",
-    "gaussian_ledger",
-    "namespace",
-    "sampled_ledger",
-]
+from fl_dp.federated.round import Round
+from fl_dp.federated.statistics import Answers, Controller, Query, ScoredRows, Steering
+from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
+from fl_dp.methods.client_level import ClientLevel
+from fl_dp.methods.dpsgd import ClipOnly, DpSgd
+from fl_dp.methods.f1_threshold import F1Threshold
+from fl_dp.methods.fairfed import FairFed
+from fl_dp.methods.fedadam import FedAdam
+from fl_dp.methods.fedavgm import FedAvgM
+from fl_dp.methods.fedprox import FedProx
+from fl_dp.methods.group_thresholds import OddsThresholds, ParityThresholds
+from fl_dp.methods.input import Input
+from fl_dp.methods.local import Local
+from fl_dp.methods.objective import Objective
+from fl_dp.methods.output import Output
+from fl_dp.methods.rate_constraint import Odds, Parity
+from fl_dp.methods.reweigh import Reweigh
+from fl_dp.methods.scaffold import Scaffold
+from fl_dp.needs import Need
+from fl_dp.tasks.task import Task

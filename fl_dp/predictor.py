@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from fl_dp.config.former import former_model_digest
+from fl_dp.config.composing.construct import construct, locate
 from fl_dp.config.parsing.python import Settings, as_array, tracking_from
 from fl_dp.data.encoding.features import Encoding, lacking
 from fl_dp.data.labels import groups_of
@@ -23,7 +23,9 @@ from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import predict, predict_by_group
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import shape_of
-from fl_dp.models.losses import HINGE
+from fl_dp.models.losses import CROSS_ENTROPY, HINGE, Loss
+from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.task import Task
 from fl_dp.tracking.models import Stored, read_folder, read_model
 from fl_dp.tracking.store import Store
 
@@ -39,7 +41,8 @@ class Predictor:
     classes: tuple[str, ...]
     _encoding: Encoding
     _scores: Callable[[np.ndarray], np.ndarray]
-    _hinge: bool
+    _task: Task
+    _loss: Loss
     _chosen: dict[str, float]  # by the run's `decision`
     _groups: dict[str, list[str]] | None  # their columns and names, for thresholds by group
     _shape: tuple[int, ...]  # of a row, as the module takes it
@@ -82,14 +85,16 @@ class Predictor:
         """The name of each raw row's class. Thresholds by group leave some rows to chance, which
         `seed` makes repeatable."""
         chosen = {name: np.array([value]) for name, value in self._chosen.items()}
-        classes = np.array(self.classes, object)
         if not self._groups:
-            return classes[predict(self._score(rows)[None], chosen)[0]]
-        beside = _beside_the_inputs(rows) if self._encoding.block else _table(rows)
-        self._require_columns(beside)
-        groups = self._groups_of(beside, **self._groups)
+            scores = self._score(rows)[None]
+            predictions = predict(scores, chosen) if chosen else self._task.predict(scores)
+            return self._task.decode(predictions[0], self.classes)
+        columns = _other_arrays(rows) if self._encoding.block else _table(rows)
+        self._require_columns(columns)
+        groups = self._groups_of(columns, **self._groups)
         scores, coins = self._score(rows)[None], np.random.default_rng(seed).random(len(groups))
-        return classes[predict_by_group(scores, chosen, self._groups["names"], groups, coins)[0]]
+        predictions = predict_by_group(scores, chosen, self._groups["names"], groups, coins)
+        return self._task.decode(predictions[0], self.classes)
 
     def _require_columns(self, rows: pd.DataFrame) -> None:
         """Name all that are missing at once. The protected ones alone have their own advice."""
@@ -121,8 +126,9 @@ class Predictor:
 
     def predict_proba(self, rows: Rows) -> np.ndarray:
         """(rows, classes), in the order of `classes`."""
-        if self._hinge:
-            raise FlDpError("model=svm gives no probabilities; use predict.")
+        if self._loss != CROSS_ENTROPY:
+            what = "model=svm" if self._loss == HINGE else "This model's task"
+            raise FlDpError(f"{what} gives no probabilities; use predict.")
         return softmax(self._score(rows), axis=1)
 
     def encode(self, rows: Rows) -> np.ndarray:
@@ -150,7 +156,7 @@ def _inputs(rows: Rows) -> np.ndarray:
     return as_array(rows["inputs"] if isinstance(rows, Mapping) else rows, "inputs")
 
 
-def _beside_the_inputs(rows: Rows) -> pd.DataFrame:
+def _other_arrays(rows: Rows) -> pd.DataFrame:
     """The arrays that have a value for each row."""
     count, named = len(_inputs(rows)), rows.items() if isinstance(rows, Mapping) else ()
     flat = {name: as_array(each, name).ravel() for name, each in named if name != "inputs"}
@@ -175,7 +181,7 @@ def load_model(
     """
     stored, state = _read(run, settings, more)
     described, classes = stored["model"], tuple(stored["classes"])
-    encoding = Encoding.from_json(stored["encoding"])
+    encoding, task = Encoding.from_json(stored["encoding"]), _task_of(stored)
 
     def module() -> "nn.Module":
         from fl_dp.config.stored_model import module_of
@@ -186,24 +192,27 @@ def load_model(
         network = Network.described(described)
         weights = np.empty(network.size, np.float32)
         weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
-        scores, hinge, shape = (
-            partial(network.scores, weights),
-            network.loss == HINGE,
-            network.shape,
-        )
+        scores, shape = partial(network.scores, weights), network.shape
+        loss = HINGE if network.loss == HINGE else task.loss
+
     else:
         from fl_dp.config.stored_model import custom_of
         from fl_dp.models.custom import module_scores
 
-        shape, hinge = shape_of(encoding.inputs), False
+        shape, loss = shape_of(encoding.inputs), task.loss
         scores, custom = partial(module_scores, module(), shape), custom_of(described, model)
-        sizes = encoding.inputs, len(classes)
-        digests = (each(custom, *sizes) for each in (type(custom).digest, former_model_digest))
-        if "instance" not in custom.target.split() and described["digest"] not in digests:
+        comparable = "digest" in described and "instance" not in custom.target.split()
+        if comparable and described["digest"] != custom.digest(encoding.inputs, len(classes)):
             warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
     chosen, groups = stored.get("decision", {}), stored.get("groups")
     privacy = stored.get("privacy", {})
-    return Predictor(classes, encoding, scores, hinge, chosen, groups, shape, module, privacy)
+    return Predictor(classes, encoding, scores, task, loss, chosen, groups, shape, module, privacy)
+
+
+def _task_of(stored: dict[str, Any]) -> Task:
+    if not (task := stored.get("task")):
+        return Classification()
+    return construct(locate("dataset.task", task["_target_"]), task)
 
 
 def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any]) -> Stored:

@@ -14,9 +14,10 @@ from fl_dp.engines.select import Placement, make_engine
 from fl_dp.federated import rounds
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import Audit
-from fl_dp.federated.job import Job, Training
+from fl_dp.federated.job import Job
+from fl_dp.federated.run import Run
+from fl_dp.federated.training import Training
 from fl_dp.methods.dpsgd import DpSgd
-from fl_dp.methods.released.adapter import start_run
 from fl_dp.models.dense import Logistic
 from fl_dp.streams import Streams
 
@@ -90,7 +91,7 @@ def job(epsilon=5.0, lr=0.3, l2=1e-2, batch_size=16, class_weights=None, **chang
 
 def started(data, *jobs, on=("lanes", "cpu")):
     """A pack of runs before their first round, on one engine."""
-    pack = [start_run(each, data) for each in jobs]
+    pack = [Run(each, data) for each in jobs]
     engine = make_engine(Placement(*on), pack[0].data, pack[0].architecture)
     for run in pack:
         run.move_to(engine)

@@ -8,8 +8,9 @@ from fl_dp.engines.select import Placement, make_engine
 from fl_dp.federated import rounds
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import Audit
-from fl_dp.federated.job import Job, Training
+from fl_dp.federated.job import Job
 from fl_dp.federated.run import Run
+from fl_dp.federated.training import Training
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.dpsgd import DpSgd
 from fl_dp.models.dense import Mlp

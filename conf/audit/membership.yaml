@@ -1,4 +1,2 @@
 _target_: fl_dp.audits.membership.Membership
-tuned:
-  auto:
-    audit: {shadows: 4}
+shadows: 4

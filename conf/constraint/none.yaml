@@ -1,1 +1,1 @@
-_target_: fl_dp.federated.constraint.Constraint
+_target_: fl_dp.federated.algorithm.Constraint

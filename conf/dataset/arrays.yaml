@@ -5,5 +5,3 @@ schema: declared  # the encoding reads no row
 tuned:
   any:
     training: {batch_size: 64}
-  fixed:
-    training: {lr: 0.125}

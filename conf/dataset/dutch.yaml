@@ -6,5 +6,3 @@ log_counts: true
 tuned:
   any:
     training: {batch_size: 64}
-  fixed:
-    training: {lr: 0.125}

@@ -8,8 +8,6 @@ log_counts: true
 tuned:
   any:
     training: {batch_size: 32}
-  fixed:
-    training: {lr: 0.1}
   linear:  # Pustozerova et al. 2023
     training: {lr: 0.01, l2: 1e-6, local_epochs: 200, batch_size: 1, average: 0}
   linear clipped:

@@ -7,8 +7,6 @@ log_counts: true
 tuned:
   any:
     training: {batch_size: 32}
-  fixed:
-    training: {lr: 0.1}
   linear:  # Pustozerova et al. 2023
     training: {lr: 0.001, l2: 1e-4, local_epochs: 50, batch_size: 1, average: 0}
   linear clipped:

@@ -2,5 +2,3 @@ _target_: fl_dp.data.sources.table.Table
 tuned:
   any:
     training: {batch_size: 64}
-  fixed:
-    training: {lr: 0.125}

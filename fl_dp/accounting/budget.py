@@ -43,7 +43,7 @@ class Privacy:
 
     @property
     def composes_jointly(self) -> bool:
-        """Whether a client's kinds of release share one budget, where each would have a part."""
+        """Whether training and statistics are calibrated together, and not each to its share."""
         return self.accountant == "pld" and self.composition == "tight"
 
     def share(self, part: float) -> "Privacy":

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from fl_dp.accounting.budget import Privacy
-from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.entry import Entry
 
 
 class Cost(Protocol):
-    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
+    def calibrate(self, budget: Privacy, rounds: int) -> Entry:
         """The least noise with which `rounds` rounds stay within the budget."""
 
 
@@ -23,10 +23,10 @@ class SampledGaussian:
     sample_rate: float
     steps: int
 
-    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
-        from fl_dp.accounting.calibration import sampled_charge
+    def calibrate(self, budget: Privacy, rounds: int) -> Entry:
+        from fl_dp.accounting.calibration import sampled_entry
 
-        return sampled_charge(budget, self.sample_rate, self.steps, rounds)
+        return sampled_entry(budget, self.sample_rate, self.steps, rounds)
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Gaussian:
 
     details: Mapping[str, float] = field(default_factory=dict)
 
-    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
-        from fl_dp.accounting.calibration import gaussian_charge
+    def calibrate(self, budget: Privacy, rounds: int) -> Entry:
+        from fl_dp.accounting.calibration import gaussian_entry
 
-        return replace(gaussian_charge(budget, rounds), details=self.details)
+        return replace(gaussian_entry(budget, rounds), details=self.details)
 
 
 @dataclass(frozen=True)
@@ -48,5 +48,5 @@ class Unprotected:
     sample_rate: float
     steps: int
 
-    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
-        return Charge.unprotected(self.sample_rate, self.steps * rounds, rounds)
+    def calibrate(self, budget: Privacy, rounds: int) -> Entry:
+        return Entry.unprotected(self.sample_rate, self.steps * rounds, rounds)

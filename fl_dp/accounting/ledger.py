@@ -1,106 +1,102 @@
-"""One client's privacy account for a whole run."""
+"""The list of all that a run releases. Every ε that is logged or exported is a question put to it.
+
+Entries that read the same rows add up, unless one was composed with the other and covers it. Of
+entries that read different rows, the worst counts (parallel composition). Across tuning trials,
+Rényi divergences add up (Mironov 2017), each trial counting with its worst client at every order.
+"""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-_MOST_TRACED = (
-    4  # tracing a ledger's ε over the rounds takes several times as long as calibrating it
-)
+from fl_dp.accounting.entry import Entry, Observer
 
-
-@dataclass(frozen=True)
-class Charge:
-    """One kind of release, with the noise that was calibrated for it and what that spends."""
-
-    sample_rate: float
-    steps: int  # noisy releases in the whole run
-    noise_multiplier: float  # the noise's standard deviation over the sensitivity
-    delta: float
-    accountant: str
-    spent: tuple[float, ...]  # ε after each round
-    details: Mapping[str, float] = field(default_factory=dict)
-    # Where the earlier rounds of `spent` are loose bounds, this works out tight ones.
-    trace: Callable[[], Sequence[float]] | None = field(default=None, compare=False, repr=False)
-
-    @classmethod
-    def unprotected(cls, sample_rate: float, steps: int, rounds: int) -> "Charge":
-        return cls(sample_rate, steps, 0.0, 0.0, "none", (math.inf,) * rounds)
-
-    @classmethod
-    def unused(cls, rounds: int) -> "Charge":
-        """The charge to a client that has no rows, and so releases nothing."""
-        return cls(0.0, 0, 0.0, 0.0, "none", (0.0,) * rounds)
-
-    @property
-    def is_gaussian(self) -> bool:
-        """Whether it is `steps` Gaussian releases on Poisson samples, and nothing else."""
-        return self.accountant in ("pld", "rdp", "prv", "gaussian")
-
-    def traced(self) -> "Charge":
-        if not self.trace:
-            return self
-        early = np.minimum(self.spent, self.trace())[:-1]
-        return replace(self, spent=(*early.tolist(), self.spent[-1]), trace=None)
-
-    def event(self) -> Any:
-        """The same releases for Google's `dp_accounting`."""
-        import dp_accounting as events
-
-        if self.accountant == "none":
-            return events.NonPrivateDpEvent() if self.steps else events.NoOpDpEvent()
-        if not self.is_gaussian:
-            return events.UnsupportedDpEvent()  # it has a proof of its own
-        once = events.GaussianDpEvent(self.noise_multiplier)
-        if self.sample_rate < 1:
-            once = events.PoissonSampledDpEvent(self.sample_rate, once)
-        return events.SelfComposedDpEvent(once, self.steps)
+_MOST_TRACED = 4  # tracing an entry's ε over the rounds takes several times as long as calibration
 
 
 @dataclass(frozen=True)
 class Ledger:
-    """Everything that reads one client's rows."""
+    entries: tuple[Entry, ...] = ()
 
-    training: Charge
-    statistics: Charge | None = None  # for the answers to an algorithm's query
-    joint: bool = False  # whether the ε and δ of `training` cover both; otherwise theirs add up
+    def where(self, **wanted: Any) -> "Ledger":
+        """The entries with these values, as in `where(rows="validation")`."""
+        entries: Iterable[Entry] = self.entries
+        for name, value in wanted.items():
+            entries = [entry for entry in entries if getattr(entry, name) == value]
+        return Ledger(tuple(entries))
 
-    @property
-    def charges(self) -> list[Charge]:
-        return [self.training, *filter(None, [self.statistics])]
-
-    @property
-    def _added(self) -> list[Charge]:
-        return [self.training] if self.joint else self.charges
+    def find(self, purpose: str) -> Entry | None:
+        return next((entry for entry in self.entries if entry.purpose == purpose), None)
 
     @property
-    def spent(self) -> np.ndarray:
-        """ε after each round."""
-        return np.sum([charge.spent for charge in self._added], axis=0)
+    def training(self) -> Entry:
+        """In one client's ledger, the entry of its mechanism."""
+        return self.find("training") or Entry.unused()
 
-    @property
-    def delta(self) -> float:
-        return sum(charge.delta for charge in self._added)
+    def epsilon(self, observer: Observer = "outsider") -> float:
+        """What the run, without any tuning, spends for its worst-off unit."""
+        totals = (sum(entry.epsilon for entry in own) for own in self._accounts(observer))
+        return float(max(totals, default=0.0))
+
+    def delta(self, observer: Observer = "outsider") -> float:
+        totals = (sum(entry.delta for entry in own) for own in self._accounts(observer))
+        return max(totals, default=0.0)
+
+    def by_round(self, rounds: int) -> np.ndarray:
+        """`epsilon()` after each round."""
+        accounts = {tuple((e.spent, e.rounds) for e in own): own for own in self._accounts()}
+        loose = {e.spent: e for own in accounts.values() for e in own if e.trace}
+        tight = {k: e.traced().spent for k, e in loose.items() if len(loose) <= _MOST_TRACED}
+        curves = [
+            np.sum([replace(e, spent=tight.get(e.spent, e.spent)).by_round(rounds) for e in own], 0)
+            for own in accounts.values()
+        ]
+        return np.max([np.zeros(rounds), *curves], axis=0)
+
+    def with_tuning(self, delta: float) -> tuple[float, float]:
+        """(ε, δ) of the run and its trials together, whose noise must be independent. It is at
+        the given δ if all their releases are Gaussian, and otherwise the plain sums."""
+        from fl_dp.accounting import rdp
+
+        seen = Ledger(tuple(entry for entry in self.entries if "outsider" in entry.seen_by))
+        runs = [
+            Ledger(tuple(replace(entry, trial=None) for entry in seen.where(trial=trial).entries))
+            for trial in {entry.trial for entry in seen.entries}
+        ]
+        if all(entry.is_gaussian or not entry.steps for entry in seen.entries):
+            return rdp.to_epsilon(np.sum([run._divergences() for run in runs], 0), delta), delta
+        epsilon = sum(run.epsilon() for run in runs)
+        return epsilon, sum(run.delta() for run in runs) if epsilon < math.inf else 0.0
 
     def event(self) -> Any:
-        """All the releases as one `dp_accounting` event, for an independent accountant."""
+        """One client's releases as a `dp_accounting` event, for an independent accountant."""
         import dp_accounting as events
 
-        return events.ComposedDpEvent([charge.event() for charge in self.charges])
+        return events.ComposedDpEvent([entry.event() for entry in self.entries])
 
+    def _by_rows(self, observer: Observer = "outsider") -> list[list[Entry]]:
+        found = defaultdict(list)
+        for entry in self.entries:
+            if entry.trial is None and observer in entry.seen_by:
+                found[entry.rows, entry.client].append(entry)
+        return list(found.values())
 
-def most_spent(ledgers: Iterable[Ledger], joined: np.ndarray | None = None) -> np.ndarray:
-    """The worst client's ε after each round. `joined` is (clients, rounds), and true at the rounds
-    that each ledger is of; without it, each is of all."""
-    keyed = [((*each.spent, each.training.noise_multiplier), each) for each in ledgers]
-    distinct = dict(keyed)
-    if len(distinct) <= _MOST_TRACED:
-        distinct = {k: replace(x, training=x.training.traced()) for k, x in distinct.items()}
-    curves = {key: ledger.spent for key, ledger in distinct.items()}
-    if joined is None:
-        return np.max(list(curves.values()), axis=0)
-    pairs = zip(keyed, joined.cumsum(axis=1), strict=True)
-    return np.max([np.append(0, curves[key])[done] for (key, _), done in pairs], axis=0)
+    def _accounts(self, observer: Observer = "outsider") -> list[list[Entry]]:
+        """For each set of rows, the entries whose ε and δ add up."""
+        return [
+            [entry for entry in own if not any(entry.purpose in other.covers for other in own)]
+            for own in self._by_rows(observer)
+        ]
+
+    def _divergences(self) -> Any:
+        from fl_dp.accounting import rdp
+
+        distinct = {
+            tuple((e.noise_multiplier, e.sample_rate, e.steps) for e in own if e.steps)
+            for own in self._by_rows()
+        }
+        return np.max([np.sum([rdp.curve(*each) for each in own], 0) for own in distinct if own], 0)

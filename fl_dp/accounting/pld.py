@@ -37,7 +37,7 @@ def rounded_up(rate: float) -> float:
 
 
 @dataclass(frozen=True)
-class Releases:
+class Composition:
     """In each round, `steps` Gaussian sums over Poisson samples, and perhaps one over all rows."""
 
     sigma: float
@@ -49,12 +49,12 @@ class Releases:
     scale: float  # about the ε that they spend, which the grid is made to suit
 
     def epsilon(self) -> float:
-        return self._kept(Releases._final)
+        return self._kept(Composition._final)
 
     def by_round(self) -> list[float]:
-        return self._kept(Releases._curve)
+        return self._kept(Composition._curve)
 
-    def _kept(self, compute: Callable[["Releases"], Any]) -> Any:
+    def _kept(self, compute: Callable[["Composition"], Any]) -> Any:
         key = digest(astuple(self), compute.__name__, _versions())
         return remembered(f"pld/{key}.json", lambda: compute(self))
 

@@ -5,6 +5,7 @@ searches the orders by bisection, because a sweep calibrates hundreds of clients
 """
 
 import math
+from functools import cache
 
 import numpy as np
 
@@ -67,34 +68,35 @@ def _conversion(delta: float, order: float) -> float:
 
 @compiled
 def _bound(
-    sigma: float, rate: float, steps: int, delta: float, beside: float, order: float
+    sigma: float, rate: float, steps: int, delta: float, other_rho: float, order: float
 ) -> float:
-    divergence = steps * _log_moment(rate, sigma, order) / (order - 1) + beside * order
+    divergence = steps * _log_moment(rate, sigma, order) / (order - 1) + other_rho * order
     return divergence + _conversion(delta, order)
 
 
 @compiled
-def _least_bound(sigma: float, rate: float, steps: int, delta: float, beside: float) -> float:
+def _least_bound(sigma: float, rate: float, steps: int, delta: float, other_rho: float) -> float:
     """The bound is quasi-convex in the order, and valid at each."""
     low, high = 0, len(ORDERS) - 1
     while low < high:
         middle = (low + high) // 2
-        here = _bound(sigma, rate, steps, delta, beside, ORDERS[middle])
-        if here <= _bound(sigma, rate, steps, delta, beside, ORDERS[middle + 1]):
+        here = _bound(sigma, rate, steps, delta, other_rho, ORDERS[middle])
+        if here <= _bound(sigma, rate, steps, delta, other_rho, ORDERS[middle + 1]):
             high = middle
         else:
             low = middle + 1
-    return max(_bound(sigma, rate, steps, delta, beside, ORDERS[low]), 0.0)
+    return max(_bound(sigma, rate, steps, delta, other_rho, ORDERS[low]), 0.0)
 
 
-def epsilon(sigma: float, rate: float, steps: int, delta: float, beside: float = 0.0) -> float:
-    """`beside` is the ρ, in zero-concentrated DP, of other releases of the same rows."""
-    return _least_bound(sigma, rate, steps, delta, beside)
+def epsilon(sigma: float, rate: float, steps: int, delta: float, other_rho: float = 0.0) -> float:
+    """`other_rho` is the ρ, in zero-concentrated DP, of other releases of the same rows."""
+    return _least_bound(sigma, rate, steps, delta, other_rho)
 
 
 CURVE_ORDERS = ORDERS[ORDERS <= 4096]  # a whole order's sum has as many terms
 
 
+@cache
 def curve(sigma: float, rate: float, steps: int) -> np.ndarray:
     """The divergence at each of `CURVE_ORDERS`."""
     moments = [_log_moment(float(rate), float(sigma), order) for order in CURVE_ORDERS]

@@ -7,7 +7,7 @@ have inputs of their own, zero in real rows, so that no real gradient hides them
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, cast
+from typing import ClassVar, Literal, cast
 
 import numpy as np
 
@@ -18,10 +18,11 @@ from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.sparse import joined, one_each, widened
 from fl_dp.errors import require
 from fl_dp.federated.audit import Audit, Target, verdict
-from fl_dp.federated.context import Client, Memory, Round
-from fl_dp.federated.job import Job
+from fl_dp.federated.client import Client
+from fl_dp.federated.round import Memory, Round
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
+from fl_dp.needs import Need
 from fl_dp.streams import Streams
 
 _MOST_INPUTS = 256  # added for canaries; bounds the memory that they cost
@@ -32,13 +33,10 @@ class Canary(Audit):
     canaries: int
     bound: Literal["gaussian", "generic"] = "gaussian"
 
+    needs: ClassVar = Need.CLIPPING, Need.BUILT_IN_MODEL
+
     def __post_init__(self) -> None:
         require(self.canaries >= 100, "audit.canaries", self.canaries, "give at least 100.")
-
-    def check(self, job: Job) -> None:
-        advice = "it audits per-row clipping; use mechanism=dpsgd with a finite ε, or clip_only."
-        require(job.mechanism.clips(job.privacy.epsilon), "audit", "canary", advice)
-        require(job.model.dense, "audit", "canary", "it needs model=mlp, logistic or svm.")
 
     def _coins(self, architecture: Architecture, seed: int) -> tuple[np.ndarray, int]:
         """Which canaries are present, and the units of the first layer, over which they lie."""
@@ -70,34 +68,32 @@ class Canary(Audit):
 
     def init(self, target: Target) -> Memory:
         weights = len(self._present(target))
-        descents = {"canaries": np.zeros(weights, np.float32)}
-        return descents | gauges.first_memory(len(target.clients), weights)
+        moves = {"canaries": np.zeros(weights, np.float32)}
+        return moves | gauges.first_memory(len(target.clients), weights)
 
     def observe(self, target: Target, models: Array, round: Round, memory: Memory) -> Memory:
         host, participants = _host(target).index, list(round.participants)
         if not participants:
             return memory
-        starts, descents = (
-            _added(target, each) for each in (round.weights, round.weights - models)
-        )
+        starts, moves = (_added(target, each) for each in (round.weights, round.weights - models))
         if gauges.measurable(target):
             present = self._present(target)
-            found = gauges.measure(target, participants, host, starts, descents, present, memory)
+            found = gauges.measure(target, participants, host, starts, moves, present, memory)
             memory = memory | found
         if host not in participants:
             return memory
-        return memory | {"canaries": memory["canaries"] + descents[participants.index(host)]}
+        return memory | {"canaries": memory["canaries"] + moves[participants.index(host)]}
 
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
         host, coins = _host(target), self._coins(target.architecture, target.seed)[0]
         if not host.schedule.steps:  # it joined no round
             return {"audit/epsilon_lower": 0.0} | verdict(failed=False, sharp=False)
-        ranked, delta = coins[np.argsort(memory["canaries"][: len(coins)])], host.ledger.delta
+        ranked, delta = coins[np.argsort(memory["canaries"][: len(coins)])], host.ledger.delta()
         if self.bound == "generic":
             bound = generic_bound(ranked, host.ledger.training.delta)
         else:
             bound = gaussian_bound(ranked, delta or target.job.privacy.delta)
-        found, failed, sharp = {"audit/epsilon_lower": bound}, bound > host.ledger.spent[-1], False
+        found, failed, sharp = {"audit/epsilon_lower": bound}, bound > host.ledger.epsilon(), False
         if memory["rounds"][host.index]:
             seen = memory, host.index, self._present(target)
             noise, pull = gauges.noise(*seen), gauges.pull(*seen, gauges.Planned.of(target, host))

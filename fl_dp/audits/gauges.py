@@ -13,7 +13,8 @@ import numpy as np
 
 from fl_dp.arrays import Array, beside
 from fl_dp.federated.audit import Target
-from fl_dp.federated.context import Client, Memory
+from fl_dp.federated.client import Client
+from fl_dp.federated.round import Memory
 
 _RISK = 0.002  # of a false alarm from the noise, and again from the pull
 _POWER = 0.8  # with which twice the pull must be caught, for a pass to count
@@ -32,11 +33,9 @@ class Planned(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, client: Client) -> "Planned":
-        job, charge, step = target.job, client.ledger.training, target.job.parts.step
-        rate, sigma = charge.sample_rate, charge.noise_multiplier
-        left = (1 - step.lr * (step.l2 + step.proximal)) ** np.arange(
-            charge.steps // len(charge.spent)
-        )
+        job, entry, step = target.job, client.ledger.training, target.parts.step
+        rate, sigma = entry.sample_rate, entry.noise_multiplier
+        left = (1 - step.lr * (step.l2 + step.proximal)) ** np.arange(entry.steps_in_a_round)
         step_noise = step.lr * sigma * job.privacy.clip_norm / (rate * len(client.rows))
         length = float(np.linalg.norm(left))
         pull, variance = rate * left.sum() / (sigma * length), 1 + rate * (1 - rate) / sigma**2
@@ -45,15 +44,13 @@ class Planned(NamedTuple):
 
 def measurable(target: Target) -> bool:
     """Only plain DP-SGD steps, sent as they were trained, move the weights in a known way."""
-    job = target.job
-    if not job.mechanism.follows_ledger or job.parts.postprocessors or job.parts.solver:
+    parts, adapts = target.parts, target.job.privacy.clipping == "adaptive"
+    if parts.postprocessors or parts.solver or parts.step.has_memory or parts.drift or adapts:
         return False
-    if job.parts.step.has_memory or job.parts.drift or job.privacy.clipping == "adaptive":
-        return False
-    holders = [client for client in target.clients if client.ledger.training.steps]
+    trained = [client for client in target.clients if client.ledger.training.steps]
     return all(
         client.ledger.training.is_gaussian and Planned.of(target, client).step_noise > _LEAST_NOISE
-        for client in holders
+        for client in trained
     )
 
 
@@ -67,14 +64,14 @@ def measure(
     participants: Sequence[int],
     host: int,
     starts: Array,
-    descents: Array,
+    moved: Array,
     present: np.ndarray,
     memory: Memory,
 ) -> Memory:
-    """Add a round. `descents` is (participants, weights), and `starts` broadcasts to that."""
+    """Add a round. `moved` is (participants, weights), and `starts` broadcasts to that."""
     plans = [Planned.of(target, target.clients[index]) for index in participants]
-    decay, noise = (beside(descents, np.array([[p.decay, p.noise] for p in plans]))).T[:, :, None]
-    moves = (descents - decay * starts) / noise
+    decay, noise = (beside(moved, np.array([[p.decay, p.noise] for p in plans]))).T[:, :, None]
+    moves = (moved - decay * starts) / noise
     silent = moves[:, beside(moves, np.flatnonzero(~present))]
     places = beside(moves, np.array(participants, np.int64))
     rounds, squares = memory["rounds"] + 0, memory["squares"] + 0

@@ -3,6 +3,7 @@ against reference models' (the offline LiRA of Carlini et al. 2022, with one var
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -13,7 +14,8 @@ from fl_dp.data.encoding.sparse import in_pieces
 from fl_dp.errors import require
 from fl_dp.evaluation.ranking import Ranking
 from fl_dp.federated.audit import Audit, Target, verdict
-from fl_dp.federated.context import Memory
+from fl_dp.federated.round import Memory
+from fl_dp.needs import Need
 
 _RISK = 0.005  # in each of an attack's two rates
 
@@ -21,6 +23,8 @@ _RISK = 0.005  # in each of an attack's two rates
 @dataclass(frozen=True)
 class Membership(Audit):
     shadows: int = 0
+
+    needs: ClassVar = (Need.CLASSES,)
 
     def __post_init__(self) -> None:
         advice = "give an even number of reference models, or 0 for none."
@@ -70,7 +74,7 @@ def _scores(target: Target, model: np.ndarray, rows: Split) -> tuple[np.ndarray,
     """(rows, classes): the scores, and whether a class is the row's own."""
     by_piece = [target.architecture.scores(model, each) for each in in_pieces(rows.features)]
     scores = np.concatenate(by_piece).astype(float)
-    return scores, rows.labels[:, None] == np.arange(scores.shape[1])
+    return scores, rows.targets(scores.shape[1])
 
 
 def _margins(scores: np.ndarray, own: np.ndarray) -> np.ndarray:
@@ -80,8 +84,8 @@ def _margins(scores: np.ndarray, own: np.ndarray) -> np.ndarray:
 
 def _allowed(target: Target, false_positives: float) -> float:
     """The most members that the run's ε and δ let any attack find."""
-    epsilon = max(client.ledger.spent[-1] for client in target.clients)
-    delta = max(client.ledger.delta for client in target.clients)
+    epsilon = max(client.ledger.epsilon() for client in target.clients)
+    delta = max(client.ledger.delta() for client in target.clients)
     either = math.exp(min(epsilon, 700)) * false_positives + delta
     return min(either, 1 - math.exp(-epsilon) * (1 - false_positives - delta), 1.0)
 

@@ -25,8 +25,8 @@ def train_shadows(target: Target, pooled: Dataset, count: int) -> tuple[np.ndarr
         target.engine.on(pooled, architecture),
         Streams(target.seed).generator("shadows"),
     )
-    holders = [client for client in target.clients if client.schedule.steps]
-    sizes = np.array([client.size for client in holders])
+    trained_on = [client for client in target.clients if client.schedule.steps]
+    sizes = np.array([client.size for client in trained_on])
     ends = np.cumsum(sizes)[:-1] / sizes.sum()
     halves = [
         half for _ in range(count // 2) for half in np.array_split(seeds.permutation(rows), 2)
@@ -35,7 +35,7 @@ def train_shadows(target: Target, pooled: Dataset, count: int) -> tuple[np.ndarr
     dealt = [[own for own in clients if len(own)] for clients in dealt]
     seed = seeds.integers(2**62, size=count).tolist()
     weights = [engine.put(architecture.initial(Streams(each))) for each in seed]
-    clip_norm, weighting = holders[0].schedule.clip_norm, WeightedMean(job.algorithm.weighting)
+    clip_norm, weighting = trained_on[0].schedule.clip_norm, WeightedMean(job.algorithm.weighting)
 
     def schedule(own: np.ndarray) -> Schedule:
         """With as many steps, so that the model is fitted as closely."""
@@ -44,7 +44,7 @@ def train_shadows(target: Target, pooled: Dataset, count: int) -> tuple[np.ndarr
 
     for number in range(1, job.rounds + 1):
         lanes = [
-            Lane(weights[k], own, schedule(own), Streams(seed[k], index, number), job.parts.step)
+            Lane(weights[k], own, schedule(own), Streams(seed[k], index, number), target.parts.step)
             for k in range(count)
             for index, own in enumerate(dealt[k])
         ]

@@ -71,7 +71,6 @@ class Dataset:
     held_out_rows: np.ndarray | None = None  # each one's number in the table as read, from 0
     favourable: int = POSITIVE  # the class that people want; 0 only where there are two
     person: str | None = None  # the column that says whose each row is
-    corrected: bool = False  # whether release b20e0ed read the same table and settings wrongly
 
     @property
     def held_out(self) -> Split:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,14 @@ from fl_dp.errors import FlDpError, require
 MOST_CLASSES = 1000
 MOST_GROUPS = 200
 _AND, _MISSING = " and ", "(missing)"
+
+
+class Outcome(NamedTuple):
+    """A target's column, as a task reads it."""
+
+    classes: tuple[str, ...]
+    labels: np.ndarray  # each row's index into `classes`
+    values: np.ndarray | None = None  # (rows, outputs) in float32, if the loss needs more than that
 
 
 def spellings(column: pd.Series, notes: list[str], exact: Collection[object] = ()) -> pd.Series:
@@ -32,11 +41,8 @@ def spellings(column: pd.Series, notes: list[str], exact: Collection[object] = (
     return spelt.map(lambda spelling: merged.get(spelling, spelling)) if merged else spelt
 
 
-def read_classes(
-    column: pd.Series, positive: Sequence[object], notes: list[str], corrected: set[str]
-) -> tuple[tuple[str, ...], np.ndarray]:
-    """The classes, with the positive one at index 1, and each row's index. Several positive values
-    make one class."""
+def read_classes(column: pd.Series, positive: Sequence[object], notes: list[str]) -> Outcome:
+    """The positive class gets index 1. Several positive values make one class."""
     target, distinct = column.name, column.nunique()
     advice = (
         f"it has {distinct:,} values in {len(column):,} rows, as an identifier or a measurement "
@@ -59,14 +65,11 @@ def read_classes(
     advice = f"the class {counts.idxmin()!r} has one row only; correct or remove that row."
     require(counts.min() > 1, "dataset.target", target, advice)
     if not chosen and len(classes) == 2:
-        usual = usual_positive(classes, counts)
-        chosen = good_class(classes) or usual
-        if chosen != usual:
-            corrected.add(str(target))
+        chosen = good_class(classes) or usual_positive(classes, counts)
     if chosen:
         classes.remove(chosen)
         classes.insert(POSITIVE, chosen)
-    return tuple(classes), pd.Index(classes).get_indexer(spelt)
+    return Outcome(tuple(classes), pd.Index(classes).get_indexer(spelt))
 
 
 def require_known_labels(column: pd.Series, in_test_file: np.ndarray) -> None:
@@ -81,14 +84,13 @@ def require_known_labels(column: pd.Series, in_test_file: np.ndarray) -> None:
 
 
 def with_marks_as_missing(
-    spelt: pd.Series, name: str, exact: Collection[object], notes: list[str], corrected: set[str]
+    spelt: pd.Series, name: str, exact: Collection[object], notes: list[str]
 ) -> pd.Series:
     """Marks such as ? and NA are no group, unless they are declared."""
     kept = {"", *map(cells.text, exact)}
     if marks := sorted(
         value for value in spelt.unique() if not cells.name(value) and value not in kept
     ):
-        corrected.add(name)
         notes.append(
             f"{name}: {', '.join(map(repr, marks))} read as {_MISSING}; dataset.categories would "
             "keep a group of that name"

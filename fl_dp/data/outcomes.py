@@ -48,7 +48,7 @@ def favourable_class(
         )
         require(len(classes) == 2 or found == POSITIVE, "dataset.favourable", given, advice)
         return found
-    if not guess or len(classes) > 2:
+    if not guess or len(classes) != 2:
         return POSITIVE
     positive = classes[POSITIVE]
     harm = _is_bad(positive) or (cells.fold(positive) in _AFFIRMATIVE and _is_bad(target))

@@ -1,7 +1,7 @@
 """The settings that every dataset has, and the way from its raw table to a `Dataset`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -9,15 +9,16 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.dataset import POSITIVE, Dataset, Split
+from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.declaring import require_declared
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.fitting import MOST_VALUES, Declarations
 from fl_dp.data.encoding.schema import Estimator, Schema, fit_encoding
+from fl_dp.data.encoding.sparse import Features
 from fl_dp.data.labels import (
+    Outcome,
     read_classes,
     read_groups,
-    require_known_labels,
     spellings,
     with_marks_as_missing,
 )
@@ -25,11 +26,12 @@ from fl_dp.data.outcomes import favourable_class
 from fl_dp.data.reading import cells
 from fl_dp.data.reading.copies import check_copies
 from fl_dp.data.splitting.held_out import as_in_two_files, by_class, by_client, first_rows
-from fl_dp.data.splitting.people import holders_of
-from fl_dp.data.stages import Chosen, Encoded, Raw
+from fl_dp.data.splitting.people import units_of
+from fl_dp.data.stages import Chosen, Encoded, Raw, Roles
 from fl_dp.errors import require
 
 Value = str | bool | int | float
+TargetReader = Callable[[pd.Series, Sequence[object], list[str]], Outcome]
 Values = tuple[Value, ...] | Value | None
 
 
@@ -125,76 +127,46 @@ class Source:
         """Which rows to keep, each judged by its own cells."""
         return np.ones(len(frame), bool)
 
-    def load(self, schema: Schema | None = None, estimator: Estimator | None = None) -> Dataset:
+    def load(
+        self,
+        schema: Schema | None = None,
+        estimator: Estimator | None = None,
+        read_target: TargetReader = read_classes,
+    ) -> Dataset:
         """Without an estimator, as without DP, a private schema is fitted like a held-out one."""
         raw, schema = self.read_all(), schema or Schema()
-        frame, fingerprint = raw.frame, raw.fingerprint()
-        notes = list(frame.attrs.get("notes", ()))
-        target = cells.find(self.target, list(frame), "dataset.target")
-        if cells.fold(target) != cells.fold(self.target):
-            notes.append(f"the target is {target!r}")
-        for setting in ("protected", "drop"):
-            apart = target not in self._columns(frame, setting)
-            require(apart, f"dataset.{setting}", target, "that column is the target.")
-        labelled = cells.each(frame[target], cells.name) != ""
-        require(labelled.any(), "dataset.target", target, "the column has no values.")
-        if not labelled.all():
-            notes.append(f"left out {np.sum(~labelled):,} row(s) with no {target}")
-            frame = frame[labelled]
-        numbers = raw.row_numbers()[labelled]
+        fingerprint, notes = raw.fingerprint(), list(raw.frame.attrs.get("notes", ()))
+        roles = self._roles(raw.frame, schema, notes)
+        raw, numbers = raw.labelled(roles.target, notes)
+        frame = raw.frame
+        outcome, favourable = self._outcome(frame, roles, schema, read_target, notes)
+        units = units_of(frame, roles.kept_whole, roles.person)
         if raw.first_held_out is not None:
-            require_known_labels(frame[target], numbers >= raw.first_held_out)
-        corrected: set[str] = set()
-        positive, wanted = _listed(self.positive), _listed(schema.favourable)
-        if wanted and not positive and len(set(cells.each(frame[target], cells.fold))) > 2:
-            positive = wanted
-        classes, labels = read_classes(frame[target], positive, notes, corrected)
-        protected = self._columns(frame, "protected")
-        guess = not positive and bool(protected)
-        favourable = favourable_class(classes, target, schema.favourable, guess, notes)
-        if favourable != POSITIVE and not wanted:
-            corrected.add(target)
-
-        named, person = schema.client_column, schema.person
-        of_clients = named if named is None else self.find_clients(named, frame)
-        person = person if person is None else cells.find(person, list(frame), "dataset.person")
-        require(person != target, "dataset.person", person, "that column is the target.")
-        whole = of_clients if schema.hold_out == "clients" else None
-        holders = holders_of(frame, whole, person)
-        if raw.first_held_out is not None:
-            places = as_in_two_files(numbers >= raw.first_held_out, holders, self.split_seed)
-        elif whole or person:
-            places = by_client(holders, self.test_fraction, self.split_seed)
+            places = as_in_two_files(numbers >= raw.first_held_out, units, self.split_seed)
+        elif roles.kept_whole or roles.person:
+            places = by_client(units, self.test_fraction, self.split_seed)
         else:
-            places = self.held_out_places(frame, labels)
-        held_out = places < 0
-        screened = self.screen(frame, held_out)
-        usable = self.usable(frame.drop(columns=list(screened)))
-        train = first_rows(np.where(usable & ~held_out, places, np.inf), self.train_rows)
-        test = first_rows(np.where(usable & held_out, -places, np.inf), self.test_rows)
-
-        rows = raw._replace(frame=frame), fingerprint, train, test, holders
+            places = self.held_out_places(frame, outcome.labels)
+        screened = self.screen(frame, places < 0)
+        places[~self.usable(frame.drop(columns=list(screened)))] = 0
+        train = first_rows(np.where(places > 0, places, np.inf), self.train_rows)
+        test = first_rows(np.where(places < 0, -places, np.inf), self.test_rows)
         features = self._columns(frame, "features")
-        unused = {
-            copy: f"it repeats the name {first}"
-            for copy, first in frame.attrs.get("copies", {}).items()
-            if copy not in features
-        }
-        unused |= {person: "it names the people"} if person and person != of_clients else {}
-        encoded = self.encode_rows(
-            Chosen(*rows, target, of_clients, screened | unused, notes, corrected),
-            schema,
-            estimator,
-        )
-        used = {target, of_clients, person, *protected, *encoded.encoding.columns}
+        unused = screened | roles.no_features(frame, features)
+        chosen = Chosen(raw, fingerprint, train, test, units, roles, unused, notes)
+        encoded = self.encode_rows(chosen, schema, estimator)
+        used = {*roles.columns, *encoded.encoding.columns}
         check_copies(frame, used, [*self._columns(frame, "drop"), *features])
-        advice = f"fairness over {len(classes)} classes needs the favourable one named."
-        require(len(classes) == 2 or positive or not protected, "dataset.positive", "null", advice)
-        names, privileged, groups = self._groups(frame, test, notes, corrected)
+        names, privileged, groups = self._groups(frame, roles.protected, test, notes)
+
+        def split(rows: np.ndarray, inputs: Features) -> Split:
+            values = None if outcome.values is None else outcome.values[rows]
+            return Split(inputs, outcome.labels[rows], groups[rows], values)
+
         return Dataset(
-            train=Split(encoded.train, labels[train], groups[train]),
-            test=Split(encoded.test, labels[test], groups[test]),
-            classes=classes,
+            train=split(train, encoded.train),
+            test=split(test, encoded.test),
+            classes=outcome.classes,
             groups=names,
             privileged=privileged,
             encoding=encoded.encoding,
@@ -203,31 +175,66 @@ class Source:
             fingerprint=fingerprint,
             left_out=encoded.left_out,
             notes=tuple(notes),
-            kept_whole=whole,
-            protected=tuple(map(str, protected)),
+            kept_whole=roles.kept_whole,
+            protected=tuple(map(str, roles.protected)),
             held_out_rows=numbers[test] - (raw.first_held_out or 0),
             favourable=favourable,
-            person=person,
-            corrected=bool(corrected),
+            person=roles.person,
         )
+
+    def _roles(self, frame: pd.DataFrame, schema: Schema, notes: list[str]) -> Roles:
+        target = cells.find(self.target, list(frame), "dataset.target")
+        if cells.fold(target) != cells.fold(self.target):
+            notes.append(f"the target is {target!r}")
+        named, person = schema.client_column, schema.person
+        clients = named if named is None else self.find_clients(named, frame)
+        person = person if person is None else cells.find(person, list(frame), "dataset.person")
+        protected = self._columns(frame, "protected")
+        others: dict[str, Sequence] = {
+            "protected": protected,
+            "drop": self._columns(frame, "drop"),
+            "person": [person],
+        }
+        for setting, columns in others.items():
+            require(
+                target not in columns, f"dataset.{setting}", target, "that column is the target."
+            )
+        return Roles(target, protected, clients, person, schema.hold_out == "clients")
+
+    def _outcome(
+        self,
+        frame: pd.DataFrame,
+        roles: Roles,
+        schema: Schema,
+        read: TargetReader,
+        notes: list[str],
+    ) -> tuple[Outcome, int]:
+        """With the index of the favourable class."""
+        column, positive = frame[roles.target], _listed(self.positive)
+        wanted = _listed(schema.favourable)
+        if wanted and not positive and len(set(cells.each(column, cells.fold))) > 2:
+            positive = wanted
+        classes = (outcome := read(column, positive, notes)).classes
+        guess = not positive and bool(roles.protected)
+        advice = f"fairness over {len(classes)} classes needs the favourable one named."
+        require(len(classes) <= 2 or not guess, "dataset.positive", "null", advice)
+        return outcome, favourable_class(classes, roles.target, schema.favourable, guess, notes)
 
     def encode_rows(self, rows: Chosen, schema: Schema, estimator: Estimator | None) -> Encoded:
         frame, notes, dropped = rows.raw.frame, rows.notes, self._columns(rows.raw.frame, "drop")
-        left_out = dict.fromkeys(dropped, "named in dataset.drop") | rows.screened
-        if rows.client_column not in (None, rows.target, *left_out) and self.features is None:
+        left_out = dict.fromkeys(dropped, "named in dataset.drop") | rows.unused
+        if rows.roles.clients not in (None, rows.roles.target, *left_out) and self.features is None:
             reason = "it names the clients; list it in dataset.features to use it"
-            left_out[str(rows.client_column)] = reason
-        chosen = set(self._columns(frame, "features") or frame) - {rows.target, *left_out}
+            left_out[str(rows.roles.clients)] = reason
+        chosen = set(self._columns(frame, "features") or frame) - {rows.roles.target, *left_out}
         inputs = frame[[column for column in frame if column in chosen]]
         dates = [cells.find(name, list(frame), "dataset.dates") for name in _listed(schema.dates)]
-        known = replace(self.declarations(frame), dates=dates, corrected=rows.corrected)
+        known = replace(self.declarations(frame), dates=dates)
         shown = inputs.iloc[rows.test]
         if schema.schema == "declared":
             require_declared(shown, known, dropped)
         estimate = partial(estimator, fingerprint=rows.fingerprint) if estimator else None
-        fitted, useless = fit_encoding(
-            shown, rows.holders[rows.test], known, schema, estimate, notes
-        )
+        fitted, useless = fit_encoding(shown, rows.units[rows.test], known, schema, estimate, notes)
         encoding = self.adjust_encoding(fitted)
         notes += encoding.unreadable(inputs.iloc[np.concatenate([rows.train, rows.test])])
         encode = encoding.as_indices if self.keeps_indices else encoding.transform
@@ -260,13 +267,12 @@ class Source:
         )
 
     def _groups(
-        self, frame: pd.DataFrame, test: np.ndarray, notes: list[str], corrected: set[str]
+        self, frame: pd.DataFrame, protected: list[str], test: np.ndarray, notes: list[str]
     ) -> tuple[tuple[str, ...], int, np.ndarray]:
-        protected = self._columns(frame, "protected")
         if not protected:
             return (), 0, np.zeros(len(frame), np.int64)
         declared, columns = self._by_column(frame, "categories"), []
         for name in protected:
             spelt = spellings(frame[name], notes, exact := declared.get(name, ()))
-            columns.append(with_marks_as_missing(spelt, name, exact, notes, corrected))
+            columns.append(with_marks_as_missing(spelt, name, exact, notes))
         return read_groups(columns, test, _listed(self.privileged), notes)

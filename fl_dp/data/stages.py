@@ -8,7 +8,9 @@ import pandas as pd
 
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.sparse import Features
-from fl_dp.errors import FlDpError
+from fl_dp.data.labels import require_known_labels
+from fl_dp.data.reading import cells
+from fl_dp.errors import FlDpError, require
 
 
 class Raw(NamedTuple):
@@ -35,6 +37,17 @@ class Raw(NamedTuple):
         numbered = index.dtype.kind in "iu" and index.is_unique
         return index.to_numpy() if numbered else np.arange(len(index))
 
+    def labelled(self, target: str, notes: list[str]) -> tuple["Raw", np.ndarray]:
+        """Its rows that have a target, and their numbers."""
+        kept = cells.each(self.frame[target], cells.name) != ""
+        require(kept.any(), "dataset.target", target, "the column has no values.")
+        frame, numbers = self.frame if kept.all() else self.frame[kept], self.row_numbers()[kept]
+        if not kept.all():
+            notes.append(f"left out {np.sum(~kept):,} row(s) with no {target}")
+        if self.first_held_out is not None:
+            require_known_labels(frame[target], numbers >= self.first_held_out)
+        return self._replace(frame=frame), numbers
+
     def before(self, test: "Raw") -> "Raw":
         """One table of both, in which the second one's rows are held out."""
         if odd := sorted(set(self.frame).symmetric_difference(test.frame)):
@@ -54,6 +67,33 @@ class Raw(NamedTuple):
         return Raw(frame, inputs, self.digest + test.digest, first)
 
 
+class Roles(NamedTuple):
+    """The columns that the settings name."""
+
+    target: str
+    protected: list[str]
+    clients: str | None
+    person: str | None
+    holds_out_clients: bool
+
+    @property
+    def kept_whole(self) -> str | None:
+        """The column of clients, if whole ones are held out."""
+        return self.clients if self.holds_out_clients else None
+
+    @property
+    def columns(self) -> set[str | None]:
+        return {self.target, self.clients, self.person, *self.protected}
+
+    def no_features(self, frame: pd.DataFrame, wanted: list[str]) -> dict[str, str]:
+        """The columns that their role, or a repeated name, keeps out, with the reason."""
+        copies = frame.attrs.get("copies", {}).items()
+        found = {copy: f"it repeats the name {name}" for copy, name in copies if copy not in wanted}
+        if self.person and self.person != self.clients:
+            found[self.person] = "it names the people"
+        return found
+
+
 class Chosen(NamedTuple):
     """The rows and columns that are to be encoded."""
 
@@ -61,12 +101,10 @@ class Chosen(NamedTuple):
     fingerprint: str
     train: np.ndarray  # places among those
     test: np.ndarray
-    holders: np.ndarray  # whose each row is: its own, or its client's
-    target: str
-    client_column: str | None
-    screened: dict[str, str]  # the columns that the source leaves out, with the reason
+    units: np.ndarray  # what each row is held out with: its client, its person, or itself
+    roles: Roles
+    unused: dict[str, str]  # the columns that are to be no features, with the reason
     notes: list[str]  # which the encoding adds to
-    corrected: set[str]  # likewise; the columns that release b20e0ed misread
 
 
 class Encoded(NamedTuple):

@@ -1,14 +1,14 @@
 """The `decision` group: how scores become predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from fl_dp.arrays import Array, cast, namespace
-from fl_dp.data.dataset import Dataset
 from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.needs import Need
 
 # A group's rule. A row is positive above `high`, negative up to `low`, and otherwise positive with
 # the chance of the highest threshold that it is above.
@@ -19,10 +19,7 @@ class Noise(NamedTuple):
     """For counts of the validation rows, in which each row is counted once."""
 
     std: float
-    generator: np.random.Generator
-
-    def draw(self, shape: tuple[int, ...]) -> np.ndarray:
-        return self.generator.normal(0, self.std, shape)
+    release: Callable[[np.ndarray], np.ndarray]  # one model's counts, with that noise
 
 
 @dataclass(frozen=True)
@@ -30,14 +27,12 @@ class Decision:
     """The class with the highest score."""
 
     revision: ClassVar[int] = 1
+    needs: ClassVar[tuple[Need, ...]] = ()
 
     @property
     def charged(self) -> bool:
         """Whether it reads the validation rows through noise only, in a run that has an ε."""
         return False
-
-    def check(self, data: Dataset) -> None:
-        """Refuse data that this cannot use."""
 
     def choose(
         self, scores: Array, validation: HeldOut, noise: Noise | None = None

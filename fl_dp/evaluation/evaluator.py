@@ -9,6 +9,7 @@ from fl_dp.arrays import Array, count, namespace
 from fl_dp.data.dataset import POSITIVE
 from fl_dp.evaluation.fairness import fairness
 from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.evaluation.metrics import Metric
 from fl_dp.evaluation.ranking import Ranking, probabilities
 from fl_dp.evaluation.tally import Tally, count_outcomes, ratio
 from fl_dp.evaluation.utility import mean_of_defined, utility
@@ -16,9 +17,13 @@ from fl_dp.evaluation.utility import mean_of_defined, utility
 
 @dataclass(frozen=True)
 class Evaluator:
-    """Utility and fairness. To add a metric, extend what both methods return."""
+    """The utility and fairness of predicted classes.
+
+    To add a metric, extend what both methods return, and list it in `declared`.
+    """
 
     revision: ClassVar[int] = 1
+    declared: ClassVar[tuple[Metric, ...]] = ()  # its metrics that are not built in
 
     def summarise(self, scores: Array, predictions: Array, held_out: HeldOut) -> dict[str, Array]:
         """Small arrays of (models, ...) on the device, from scores of (models, rows, classes) and

@@ -17,7 +17,7 @@ class HeldOut:
 
     labels: Array  # (rows,), indices into `class_names`
     groups: Array  # (rows,), indices into `group_names`
-    one_hot: Array  # (rows, classes), true at each row's label
+    one_hot: Array  # (rows, classes), true at each row's label; or else the task's own targets
     class_names: tuple[str, ...]
     group_names: tuple[str, ...]  # empty without a protected attribute
     privileged: int
@@ -31,9 +31,7 @@ class HeldOut:
         cls, data: Dataset, rows: Split, loss: Loss, put: Callable[[np.ndarray], Array]
     ) -> "HeldOut":
         labels, groups = (array.astype(np.int64) for array in (rows.labels, rows.groups))
-        # Classes are the slow axis, as in the CPU's scores: NumPy is slow along a short one.
-        one_hot = (np.arange(len(data.classes))[:, None] == labels).T
-        arrays = put(labels), put(groups), put(one_hot)
+        arrays = put(labels), put(groups), put(rows.targets(len(data.classes)))
         return cls(
             *arrays, data.classes, data.groups, data.privileged, loss, rows, put, data.favourable
         )

@@ -6,15 +6,14 @@ from pathlib import Path
 from fl_dp.errors import FlDpError
 from fl_dp.exporting.inputs import describe_inputs
 from fl_dp.exporting.statement import objections, statement
-from fl_dp.tracking.models import read_model
+from fl_dp.tracking.formats import upgraded_run
+from fl_dp.tracking.models import read_model, read_privacy
 from fl_dp.tracking.store import Store
 
 
 def export(store: Store, run_id: str, out: Path, force: bool = False) -> None:
     stored, state = read_model(store, run_id)
-    with store.artifact(run_id, "privacy.json") as file:
-        privacy = json.loads(file.read_bytes())
-    run = store.run(run_id)
+    run, privacy = upgraded_run(store.run(run_id)), read_privacy(store, run_id)
     if (against := objections(run, privacy)) and not force:
         listed = "".join(f"\n  {each.fault} {each.remedy}" for each in against)
         raise FlDpError(

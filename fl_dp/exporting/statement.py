@@ -13,9 +13,9 @@ _ADJACENCY = {
     "replace": "Replace-one: one {0} is swapped for any other. Sizes stay.",
 }
 _TRUST = {
-    "record": "Each client adds its own noise, so the server need not be trusted with training "
+    "local": "Each client adds its own noise, so the server need not be trusted with training "
     "rows. All clients were simulated in one process, whose operator saw every row.",
-    "client": "The server clips and noises the clients' updates, and is trusted. All clients were "
+    "server": "The server clips and noises the clients' updates, and is trusted. All clients were "
     "simulated in one process, whose operator saw every row.",
 }
 
@@ -114,7 +114,7 @@ def _facts(run: StoredRun, privacy: dict[str, Any]) -> Iterator[tuple[str, str]]
     if "epsilon" in (decision := privacy.get("decision", {})):
         cost = _cost(decision["epsilon"], decision["delta"])
         yield "Thresholds", f"Chosen on validation rows, on which no client trained, at {cost}"
-    yield "Trust", _TRUST[privacy["unit"]]
+    yield "Trust", _TRUST[privacy["trust"]]
     yield (
         "Noise",
         "From ChaCha20, with a secret key" if privacy.get("cryptographic") else "Ordinary",

@@ -1,37 +1,40 @@
-"""The `algorithm` group: how clients train around the global model, and how the server moves it."""
+"""The `algorithm` and `constraint` groups, which replace parts of a round before the mechanism."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
-from fl_dp.accounting.costs import Gaussian
-from fl_dp.accounting.ledger import Charge
 from fl_dp.data.dataset import Dataset
 from fl_dp.federated.parts import Parts, Weighting
+from fl_dp.needs import Need
 
-if TYPE_CHECKING:
-    from fl_dp.federated.job import Job
+
+class Method:
+    revision: ClassVar[int] = 1
+    needs: ClassVar[tuple[Need, ...]] = ()
+
+    def check(self, data: Dataset) -> None:
+        """Refuse data that this cannot use, where `needs` cannot say it."""
+
+    def configure(self, parts: Parts) -> Parts:
+        return parts
 
 
 @dataclass(frozen=True)
-class Algorithm:
+class Algorithm(Method):
     """Federated averaging. Another algorithm replaces some of its parts."""
 
     weighting: Weighting
     participation: float = field(default=1.0, kw_only=True, metadata={"neutral": True})
 
-    revision: ClassVar[int] = 1
     aggregates: ClassVar[bool] = True  # whether there is one global model
-    query_reads: ClassVar[tuple[str, ...]] = ("composition",)  # `privacy` settings, if it has one
-    follows_ledger: ClassVar[bool] = True  # whether its query's noise is what each client's says
 
-    def check(self, data: Dataset) -> None:
-        """Refuse data that this cannot use."""
 
-    def configure(self, parts: Parts) -> Parts:
-        return parts
+@dataclass(frozen=True)
+class Constraint(Method):
+    """No constraint on training."""
 
-    def statistics(self, job: "Job") -> Charge | None:
-        """What the job's statistics are charged, within their own share of the budget."""
-        if not job.query_share or job.budget.noiseless:
-            return None
-        return Gaussian().calibrate(job.privacy.share(job.query_share), job.rounds)
+    def violation(self, metrics: Mapping[str, float], data: Dataset) -> float:
+        """How far a tuning trial clearly breaks it on the validation rows. This counts against the
+        trial, which would otherwise win by ignoring the constraint."""
+        return 0.0

@@ -2,18 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
-from fl_dp.federated.context import Client, Memory, Round
+from fl_dp.federated.client import Client
+from fl_dp.federated.mechanism import JobView
+from fl_dp.federated.parts import Parts
+from fl_dp.federated.round import Memory, Round
 from fl_dp.models.interface import Architecture
-
-if TYPE_CHECKING:
-    from fl_dp.federated.job import Job
+from fl_dp.needs import Need
 
 VERDICT = "audit/verdict"
 
@@ -27,7 +28,8 @@ class Target:
     clients: Sequence[Client]
     architecture: Architecture
     seed: int
-    job: "Job"
+    job: JobView
+    parts: Parts
     engine: Engine | None = None
 
 
@@ -46,9 +48,7 @@ class Audit:
     """No audit."""
 
     revision: ClassVar[int] = 1
-
-    def check(self, job: "Job") -> None:
-        """Refuse a job that this cannot audit."""
+    needs: ClassVar[tuple[Need, ...]] = ()
 
     def plant(
         self, data: Dataset, rows: list[np.ndarray], architecture: Architecture, seed: int

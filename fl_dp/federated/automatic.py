@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fl_dp.engines.lane import ADAM_FLOOR_OF_NOISE, ClientStep
-from fl_dp.federated.context import Client
 from fl_dp.federated.parts import Aggregator, Parts, WeightedMean
+from fl_dp.federated.round import ClientPlan
 
 RATE, CLIP_NORM = "training.lr", "privacy.clip_norm"
 PROVISIONAL = {RATE: 0.5, CLIP_NORM: 4.0}  # what a job holds until its clients are known
@@ -26,7 +26,7 @@ _USUAL_GRADIENT = 0.01  # in one weight, which Adam divides by
 
 
 @dataclass(frozen=True)
-class Descent:
+class NoiseProfile:
     """A whole run's local steps, as they reach the global model at a rate and clip norm of 1."""
 
     rows: float
@@ -37,8 +37,8 @@ class Descent:
 
     @classmethod
     def of(
-        cls, clients: Sequence[Client], joined: np.ndarray, aggregator: Aggregator, weights: int
-    ) -> "Descent":
+        cls, clients: Sequence[ClientPlan], joined: np.ndarray, aggregator: Aggregator, weights: int
+    ) -> "NoiseProfile":
         """Without a weighted mean, nothing is taken to average out."""
         taking = np.flatnonzero(joined.any(axis=1))
         clients, joined = [clients[index] for index in taking.tolist()], joined[taking]

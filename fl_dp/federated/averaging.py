@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fl_dp.arrays import Array
-from fl_dp.federated.context import Memory, Round
 from fl_dp.federated.parts import ServerOptimizer
+from fl_dp.federated.round import Memory, Round
 
 _MEAN = "mean of the last rounds"
 

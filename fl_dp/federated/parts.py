@@ -5,7 +5,7 @@ models = engine.train(lanes)  # each takes `step`; or else `solver` finds them
 models = postprocessor(models, round)
 update, memory = aggregator.update(models - weights, round, memory)
 weights, memory = server_optimizer.update(weights, update, round, memory)
-memory = controller.update(noisy answers, memory)  # which steers the next round's lanes
+memory = controller.update(noisy answers, memory)  # which steers the next round
 """
 
 from collections.abc import Sequence
@@ -16,9 +16,10 @@ import numpy as np
 
 from fl_dp.arrays import Array, beside
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.engines.lane import ClientStep, Lane
-from fl_dp.federated.context import Client, Memory, Round
-from fl_dp.federated.queries import Answers, ScoredRows, Statistic
+from fl_dp.engines.lane import ClientStep
+from fl_dp.federated.client import Client
+from fl_dp.federated.round import ClientPlan, Memory, Round
+from fl_dp.federated.statistics import Controller, Query
 from fl_dp.streams import Streams
 
 Weighting = Literal["size", "equal", "noise"]
@@ -48,33 +49,6 @@ class Postprocessor(Protocol):
         """What the clients send, from what they trained. Both are (participants, weights)."""
 
 
-class Query(Statistic, Protocol):
-    """A statistic of the model that a round starts from. The round loop adds Gaussian noise and
-    charges it to the client's ledger; the aggregator sees only the noisy answers."""
-
-    def answer(self, rows: ScoredRows) -> Array: ...
-
-
-class Controller(Statistic, Protocol):
-    """It sets the next round's steps, by a statistic of the model that a round ends with. That is
-    noised and charged like a query. The noisy answers and its memory are on the host."""
-
-    @property
-    def setting(self) -> tuple[str, str]:
-        """The key and the value that switch it on."""
-
-    def init(self, clients: int, groups: int) -> Memory: ...
-
-    def answer(self, rows: ScoredRows, memory: Memory) -> Array: ...
-
-    def update(self, answers: Answers, memory: Memory) -> Memory: ...
-
-    def steer(self, lane: Lane, memory: Memory) -> Lane:
-        """It must leave the lane's rows, its sampling and its noise multiplier as they are."""
-
-    def metrics(self, memory: Memory, groups: Sequence[str]) -> dict[str, float]: ...
-
-
 class Drift(Protocol):
     def __call__(self, round: Round, memory: Memory) -> Array:
         """What the participants add to each step's gradient, from the aggregator's memory: float32
@@ -98,9 +72,9 @@ class WeightedMean:
     def base_shares(self, sizes: np.ndarray) -> np.ndarray:
         return (sizes > 0 if self.weighting == "equal" else sizes).astype(float)
 
-    def public_shares(self, clients: Sequence[Client], weights: int) -> np.ndarray:
-        """By "noise", they are inverse to the variance of a step: its batch's, and its noise's in
-        each of the weights."""
+    def public_shares(self, clients: Sequence[ClientPlan], weights: int) -> np.ndarray:
+        """The shares that follow from the plan. By "noise", each is inverse to the variance that
+        the client's batch and noise give one of its steps."""
         if self.weighting != "noise":
             return self.base_shares(np.array([client.size for client in clients]))
         batches, sigmas = np.array(

@@ -13,10 +13,11 @@ import numpy as np
 from fl_dp.arrays import Array, fetch, namespace
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.errors import FallbackWarning, first_line
-from fl_dp.federated.context import Memory, Round
-from fl_dp.federated.queries import Answers
-from fl_dp.federated.run import Run, State
+from fl_dp.federated.round import Memory
+from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import Scorer
+from fl_dp.federated.server import State
+from fl_dp.federated.statistics import Answers
 from fl_dp.identity import value_key
 
 T = TypeVar("T")
@@ -33,20 +34,21 @@ def train(pack: Sequence[Run], engine: Engine) -> Iterator[None]:
 
 
 def _one_round(runs: list[Run], engine: Engine, scorer: Scorer) -> None:
-    rounds = _each(runs, lambda run: run.begin_round())
-    trained = _train_locally(rounds, engine)
-    sent = _each(trained, lambda run: run.send(trained[run], rounds[run]))
-    states = _each(sent, lambda run: run.serve(sent[run], rounds[run]))
-    models = _each(states, lambda run: run.model(states[run], rounds[run].number))
-    asked = _each(models, lambda run: run.ask_for_controllers(states[run], rounds[run]))
+    broadcasts = _each(runs, Run.broadcast)
+    lanes = _each(broadcasts, lambda run: run.clients.lanes(broadcasts[run]))
+    trained = _train_lanes(lanes, engine)
+    replies = _each(trained, lambda run: run.clients.reply(broadcasts[run], trained[run]))
+    states = _each(replies, lambda run: run.receive(broadcasts[run], replies[run]))
+    models = _each(states, lambda run: run.server.model(states[run], run.rounds_done + 1))
+    asked = _each(models, lambda run: run.clients.answer(run.server.question(states[run])))
     summaries = _summarise({run: models[run] for run in asked}, scorer)
     for run, summary in summaries.items():
         summary["answers"] = [answers.values for answers in asked[run]]
         if hasattr(run.parts.aggregator, "metrics"):
             summary["aggregator"] = _small(states[run].memory["aggregator"])
         if run.job.local_metrics:
-            summary["local"] = scorer.right_answers(sent[run])
-        if rounds[run].number == run.job.rounds:
+            summary["local"] = scorer.right_answers(replies[run].models)
+        if run.rounds_done + 1 == run.job.rounds:
             summary["audit"] = [run.one_model(models[run]), states[run].memory["audit"]]
     on_host = fetch(summaries)
     _each(on_host, lambda run: _close(run, states[run], asked[run], on_host[run], scorer))
@@ -73,22 +75,20 @@ def _fail(run: Run, error: Exception) -> None:
     run.failure = f"round {run.rounds_done + 1}: {cause}"
 
 
-def _train_locally(rounds: dict[Run, Round], engine: Engine) -> dict[Run, Array]:
-    """Each job's models. All that train by SGD share one engine call."""
-    solved = _each([run for run in rounds if run.parts.solver], lambda run: run.solve(rounds[run]))
-    stepped = [run for run in rounds if not run.parts.solver]
-    lanes = _each(stepped, lambda run: run.lanes(rounds[run]))
+def _train_lanes(lanes: dict[Run, list[Lane]], engine: Engine) -> dict[Run, Array]:
+    """Each job's models, from one engine call for all of them."""
 
     def alone(run: Run) -> Array:
-        return engine.train(lanes[run]) if lanes[run] else rounds[run].weights[None][:0]
+        none = run.state.weights.reshape(-1, run.state.weights.shape[-1])[:0]
+        return engine.train(lanes[run]) if lanes[run] else none
 
     if sum(map(bool, lanes.values())) > 1:
         try:
-            return solved | _train_together(lanes, engine)
+            return _train_together(lanes, engine)
         except Exception as error:  # the job at fault meets it again below, and is marked with it
             message = f"Jobs failed to train together ({first_line(error)}), so each trains alone."
             warnings.warn(message, FallbackWarning, stacklevel=1)
-    return solved | _each(lanes, alone)
+    return _each(lanes, alone)
 
 
 def _train_together(lanes: dict[Run, list[Lane]], engine: Engine) -> dict[Run, Array]:
@@ -101,7 +101,12 @@ def _summarise(models: dict[Run, Array], scorer: Scorer) -> dict[Run, dict[str, 
     """Of each job's model, or of each of its clients' own. Like jobs are scored together."""
     alike: dict[object, list[tuple[Run, Array]]] = defaultdict(list)
     for run, own in models.items():
-        way = run.job.decision, run.job.metrics, run.owners is not None and run.job.partition
+        way = (
+            run.job.task,
+            run.job.decision,
+            run.job.metrics,
+            run.owners is not None and run.job.partition,
+        )
         # Noise on the validation rows is each run's own.
         alike[run if run.job.decision.charged else value_key(way)] += [
             (run, model) for model in own.reshape(-1, own.shape[-1])
@@ -123,10 +128,10 @@ def _summarise(models: dict[Run, Array], scorer: Scorer) -> dict[Run, dict[str, 
 def _close(
     run: Run, state: State, asked: list[Answers], summary: dict[str, Any], scorer: Scorer
 ) -> None:
-    metrics = scorer.metrics(summary["models"], run) | run.privacy_metrics()
+    metrics = scorer.metrics(summary["models"], run) | run.plan.metrics(run.rounds_done + 1)
     answers = [each._replace(values=v) for each, v in zip(asked, summary["answers"], strict=True)]
-    state, of_controllers = run.control(state, answers)
-    metrics |= run.job.automatic_metrics | of_controllers
+    state, of_controllers = run.server.control(state, answers)
+    metrics |= of_controllers
     if "aggregator" in summary:
         metrics |= cast(Any, run.parts.aggregator).metrics(summary["aggregator"])
     if "local" in summary:

@@ -1,20 +1,20 @@
 """Scores a pack's models on the server's rows. Nothing here waits for the device."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from fl_dp.accounting.private_sum import PrivateSum, count_sensitivity
 from fl_dp.arrays import Array, beside, count, namespace
-from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
 from fl_dp.evaluation.decision import Noise, predict
 from fl_dp.evaluation.held_out import HeldOut
-from fl_dp.evaluation.ranking import probabilities
 from fl_dp.evaluation.tally import ratio
 from fl_dp.evaluation.utility import mean_of_defined
-from fl_dp.federated.queries import count_sensitivity
 from fl_dp.federated.run import Run
 from fl_dp.models.losses import Loss
 from fl_dp.streams import Streams
@@ -44,16 +44,16 @@ class Scorer:
             parts["validation"] = scores[:, self._count :], self._validation
             chosen = job.decision.choose(*parts["validation"], self._noise(run))
         predictions = {
-            part: job.decision.predict(own, chosen, rows) for part, (own, rows) in parts.items()
+            part: _predict(run, own, chosen, rows) for part, (own, rows) in parts.items()
         }
         found = {
             part: job.metrics.summarise(own, predictions[part], rows)
             for part, (own, rows) in parts.items()
         }
-        if run.owners is not None:
+        if _by_client(run):
             right = predictions["held out"] == self._held_out.labels
             cells = 2 * (beside(right, run.owners) + 1) + right  # the first pair is for no client
-            by_client = count(cells, 2 * (len(run.clients) + 1)).reshape(len(models), -1, 2)
+            by_client = count(cells, 2 * (len(run.plan.clients) + 1)).reshape(len(models), -1, 2)
             found["clients"] = {"right": by_client[:, 1:]}
         finite = namespace(models).isfinite(models).all(axis=1)
         found |= {"chosen": chosen, "weights": {"finite": finite}}
@@ -63,14 +63,16 @@ class Scorer:
         ]
 
     def _noise(self, run: Run) -> Noise | None:
-        """Fresh in each round. Only the last round's choice is stored with the model."""
-        if not run.decision_budget:
+        """Fresh in each round and for each model. Only the stored model's choice is handed on."""
+        if not (entry := run.plan.ledger.find("thresholds")):
             return None
-        from fl_dp.accounting import gaussian
+        sensitivity = count_sensitivity(run.job.mechanism.neighbours)
+        streams = (Streams(run.state.seed, n, run.rounds_done + 1) for n in itertools.count(-1))
 
-        std = gaussian.multiplier(*run.decision_budget)
-        std *= count_sensitivity(run.job.mechanism.neighbours)
-        return Noise(std, Streams(run.state.seed, round=run.rounds_done + 1).generator("decision"))
+        def release(counts: np.ndarray) -> np.ndarray:
+            return PrivateSum(entry, next(streams)).release(counts, sensitivity, stream="decision")
+
+        return Noise(entry.noise_multiplier * sensitivity, release)
 
     def right_answers(self, models: Array) -> list[Array]:
         """For each chunk of the models, how many held-out rows each gets right."""
@@ -85,20 +87,20 @@ class Scorer:
         """On the host. Where each client has its own model, the mean over the clients."""
         each = [self._metrics(summary, run) for summary in summaries]
         if len(each) == 1:
-            found, of_holders = each[0], summaries * len(run.holders)
+            found, by_client = each[0], summaries * len(run.plan.with_rows)
         else:
-            of_holders = summaries
+            by_client = summaries
             found = {
                 name: mean_of_defined(np.array([own[name] for own in each])) for name in each[0]
             }
-        if run.owners is not None:
-            pairs = zip(run.holders, of_holders, strict=True)
+        if _by_client(run):
+            pairs = zip(run.plan.with_rows, by_client, strict=True)
             right = np.array([summary["clients"]["right"][c.index] for c, summary in pairs])
             accuracies = ratio(right[:, 1], right.sum(axis=1))
             found["clients/accuracy_min"] = np.fmin.reduce(accuracies)
             found["clients/accuracy_mean"] = mean_of_defined(accuracies)
         found |= run.job.decision.metrics(self._validation, self._noise(run))
-        chosen = of_holders[run.largest]["chosen"]
+        chosen = by_client[run.largest]["chosen"]
         return found | {_DECISION + name: value for name, value in chosen.items()}
 
     def _metrics(self, summary: dict[str, Any], run: Run) -> dict[str, float]:
@@ -111,13 +113,22 @@ class Scorer:
         return found
 
     def predictions(self, model: Array, run: Run) -> list[Array]:
-        """Each held-out row's class and its probability of the positive one, as in the run's
-        last round."""
+        """Each held-out row's prediction and score, as in the run's last round."""
         scores = self._engine.scores(model[None], held_out=True)[:, : self._count]
         last = chosen_in(run.state.history[-1])
         chosen = {name: beside(scores, np.array([value])) for name, value in last.items()}
-        predicted = run.job.decision.predict(scores, chosen, self._held_out)
-        return [predicted[0], probabilities(scores)[0, :, POSITIVE]]
+        predicted = _predict(run, scores, chosen, self._held_out)
+        return [predicted[0], run.job.task.score(scores)[0]]
+
+
+def _predict(run: Run, scores: Array, chosen: dict[str, Array], rows: HeldOut) -> Array:
+    job = run.job
+    return job.decision.predict(scores, chosen, rows) if chosen else job.task.predict(scores)
+
+
+def _by_client(run: Run) -> bool:
+    """Whether each client's accuracy on its own held-out rows is logged."""
+    return run.owners is not None and run.data.test.values is None
 
 
 def chosen_in(metrics: dict[str, float]) -> dict[str, float]:

@@ -12,9 +12,8 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.arrays import Array, namespace
-from fl_dp.engines.lane import Lane
-from fl_dp.federated.context import Memory
-from fl_dp.federated.queries import Answers, ScoredRows
+from fl_dp.federated.round import Memory
+from fl_dp.federated.statistics import Answers, Controller, ScoredRows, Steering
 
 SHARE = 0.05  # of the budget, for the quantile
 _RATE = 0.2  # the paper's, for the median
@@ -32,14 +31,14 @@ def _stride(rows: int) -> int:
 
 
 @dataclass(frozen=True)
-class AdaptiveClipNorm:
+class AdaptiveClipNorm(Controller):
     """For rows' gradients. A run has far fewer rounds than the paper's, so its rate is higher."""
 
     first: float
     quantile: float
 
     setting: ClassVar = "privacy.clipping", "adaptive"
-    budget_share: ClassVar[float] = SHARE
+    budget_share = SHARE
 
     def sensitivity(self, neighbours: str) -> float:
         return 1.0 if neighbours == "replace" else 0.5
@@ -59,8 +58,8 @@ class AdaptiveClipNorm:
         clip_norm = adapted(memory["clip norm"], within, self.quantile, rate)
         return {"clip norm": clip_norm, "used": memory["clip norm"], "error": np.minimum(error, 1)}
 
-    def steer(self, lane: Lane, memory: Memory) -> Lane:
-        return replace(lane, schedule=replace(lane.schedule, clip_norm=float(memory["clip norm"])))
+    def steer(self, steering: Steering, memory: Memory) -> Steering:
+        return replace(steering, clip_norm=float(memory["clip norm"]))
 
     def metrics(self, memory: Memory, groups: Sequence[str]) -> dict[str, float]:
         return {"training/clip_norm": memory["used"], "noise/privacy.clipping": memory["error"]}

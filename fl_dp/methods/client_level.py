@@ -5,7 +5,6 @@ most the clip norm. With adaptive clipping, the sum has one more coordinate, the
 within the norm, and the two share its noise (Andrew et al. 2021, Theorem 1).
 """
 
-import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -13,14 +12,14 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
+from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.arrays import Array, beside, namespace
+from fl_dp.arrays import Array, beside, cast, namespace
 from fl_dp.engines.lane import AUTOMATIC_FLOOR
 from fl_dp.errors import FlDpError, require
-from fl_dp.federated.context import Memory, Round
-from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 from fl_dp.federated.parts import Participation, Parts, WeightedMean
+from fl_dp.federated.round import Memory, Round
 from fl_dp.methods import adaptive_clipping
 
 
@@ -39,7 +38,7 @@ class ClientLevel(PrivacyMechanism):
         advice = "give a number above 0 and at most 1."
         require(0 < self.sample_rate <= 1, "mechanism.sample_rate", self.sample_rate, advice)
 
-    def check(self, job: Job) -> None:
+    def check(self, job: JobView) -> None:
         wanted, weighting = job.unprotected, job.algorithm.weighting
         advice = "mechanism=client_level weights all clients equally"
         own_choice = type(wanted.participation) is not Participation
@@ -50,21 +49,24 @@ class ClientLevel(PrivacyMechanism):
         advice = "local models are outside the guarantee of mechanism=client_level."
         require(not job.local_metrics, "local_metrics", "true", advice)
 
-    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
+    def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         return SampledGaussian(self.sample_rate, 1)
 
-    def protect(self, parts: Parts, job: Job) -> Parts:
+    def protect(self, parts: Parts, job: JobView) -> Parts:
         aggregator = NoisyMean(self.sample_rate, job.budget)
-        return replace(parts, participation=Poisson(self.sample_rate), aggregator=aggregator)
+        return replace(parts, participation=Poisson(), aggregator=aggregator)
+
+
+def _private_sum(round: Round) -> PrivateSum:
+    """The server's. Every client has the same entry, since they are all in one sum."""
+    return PrivateSum(round.clients[round.scheduled[0]].ledger.training, round.streams())
 
 
 @dataclass(frozen=True)
 class Poisson(Participation):
-    sample_rate: float
-
     def sample(self, round: Round) -> list[int]:
-        draws = round.streams().generator("participants").random(len(round.clients))
-        return [client for client in super().sample(round) if draws[client] < self.sample_rate]
+        taken = _private_sum(round).sample(len(round.clients))
+        return [client for client in round.scheduled if taken[client]]
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,7 @@ class NoisyMean:
         return {"clip norm": np.array([self.privacy.clip_norm])} if self._adapts else {}
 
     def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
-        xp, holders = namespace(updates), [client for client in round.clients if client.size]
-        expected = self.sample_rate * len(holders)
+        xp, expected = namespace(updates), self.sample_rate * len(round.scheduled)
         if self.privacy.noiseless:
             return updates.sum(axis=0) / expected, memory
         # A client that diverges must not show in the result, so it contributes nothing.
@@ -90,21 +91,15 @@ class NoisyMean:
         clip_norm = memory["clip norm"] if self._adapts else self.privacy.clip_norm
         automatic = self.privacy.clipping == "automatic"
         lengths = norms + AUTOMATIC_FLOOR if automatic else norms.clip(min=clip_norm)
-        sigma, draws = (
-            holders[0].ledger.training.noise_multiplier,
-            round.streams().generator("server"),
-        )
-        noise = beside(norms, draws.normal(0, sigma, updates.shape[1]))
+        private, share = _private_sum(round), adaptive_clipping.SHARE if self._adapts else 0.0
+        total = clip_norm * private.release((1 / lengths) @ updates, 1.0, 1 - share, "server")
         if self._adapts:
-            share = adaptive_clipping.SHARE
-            noise, count_std = noise / math.sqrt(1 - share), sigma / 2 / math.sqrt(share)
-            count = (norms <= clip_norm).sum()[None] - len(norms) / 2 + draws.normal(0, count_std)
-            after = adaptive_clipping.adapted(
-                clip_norm, 0.5 + count / expected, self.privacy.clip_quantile
-            )
-            error = beside(norms, np.array([min(count_std / expected, 1)]))
+            within = cast((norms <= clip_norm).sum()[None], "float64") - len(norms) / 2
+            within = 0.5 + private.release(within, 0.5, share, "server") / expected
+            after = adaptive_clipping.adapted(clip_norm, within, self.privacy.clip_quantile)
+            error = beside(norms, np.array([min(private.std(0.5, share) / expected, 1)]))
             memory = {"clip norm": after, "used": clip_norm, "error": error}
-        return ((clip_norm / lengths) @ updates + clip_norm * noise) / expected, memory
+        return total / expected, memory
 
     def metrics(self, memory: Memory) -> dict[str, float]:
         if not self._adapts:

@@ -10,12 +10,12 @@ import numpy as np
 
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.errors import require
-from fl_dp.federated.context import Client
-from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.client import Client
+from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 from fl_dp.federated.parts import Parts
 from fl_dp.methods.solver import Problem
 from fl_dp.models.losses import Loss
+from fl_dp.needs import Need
 from fl_dp.streams import Streams
 
 
@@ -26,6 +26,7 @@ class ConvexMechanism(PrivacyMechanism):
     proximal: float
 
     guarantee: ClassVar = "proved"
+    needs: ClassVar = Need.CONVEX_LOSS, Need.CLASSES
 
     def __post_init__(self) -> None:
         for name, value in (("row_norm", self.row_norm), ("bias", self.bias)):
@@ -38,26 +39,28 @@ class ConvexMechanism(PrivacyMechanism):
         """The norm of a row with its bias input."""
         return math.hypot(self.row_norm, self.bias)
 
-    def rho(self, job: Job) -> float:
+    def rho(self, job: JobView) -> float:
         """An exact minimiser ignores its start, so without ρ every round would be the first."""
         return (self.proximal if job.rounds > 1 else 0.0) + job.unprotected.step.proximal
 
-    def check(self, job: Job) -> None:
-        job.require_linear("output or objective")
+    def loss(self, job: JobView) -> Loss:
+        return job.model.build(1, 2).loss
+
+    def check(self, job: JobView) -> None:
         advice = "this mechanism needs a strongly convex loss; try 1e-3."
         require(job.training.l2 > 0, "training.l2", 0, advice)
 
-    def protect(self, parts: Parts, job: Job) -> Parts:
+    def protect(self, parts: Parts, job: JobView) -> Parts:
         bounding = partial(_bounded, math.inf if job.budget.noiseless else self.row_norm)
         return replace(parts, row_release=bounding, solver=partial(self.solve, job))
 
     def solve(
-        self, job: Job, rows: Split, start: np.ndarray, client: Client, streams: Streams
+        self, job: JobView, rows: Split, start: np.ndarray, client: Client, streams: Streams
     ) -> np.ndarray:
         raise NotImplementedError
 
     def problem(
-        self, job: Job, rows: Split, start: np.ndarray, loss: Loss, ridge: float
+        self, job: JobView, rows: Split, start: np.ndarray, loss: Loss, ridge: float
     ) -> Problem:
         """Mean loss + (ridge - ρ)/2·‖W‖² + ρ/2·‖W - start‖², with W as (classes, inputs)."""
         inputs = np.column_stack([rows.features, np.full(len(rows), self.bias)])

@@ -11,9 +11,8 @@ from typing import ClassVar
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import PrivacyMechanism
-from fl_dp.federated.parts import Controller
+from fl_dp.federated.mechanism import JobView, PrivacyMechanism
+from fl_dp.federated.statistics import Controller
 from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
 
 
@@ -45,5 +44,5 @@ class DpSgd(ClipOnly):
     def clips(self, epsilon: float) -> bool:
         return epsilon < math.inf
 
-    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
+    def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         return SampledGaussian(schedule.sample_rate, schedule.steps)

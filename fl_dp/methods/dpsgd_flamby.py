@@ -10,10 +10,9 @@ from typing import ClassVar
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
-from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.entry import Entry
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class DpSgdFlamby(PrivacyMechanism):
     def clips(self, epsilon: float) -> bool:
         return epsilon < math.inf
 
-    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
+    def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         batches = math.ceil(schedule.rows / job.training.batch_size)
         taken = SampledGaussian(schedule.sample_rate, schedule.steps)
         return Miscounted(SampledGaussian(1 / batches, batches), taken)
@@ -39,7 +38,7 @@ class Miscounted:
     counted: Cost
     taken: Cost
 
-    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
+    def calibrate(self, budget: Privacy, rounds: int) -> Entry:
         plain = replace(budget, composition="tight", noise_multiplier=None)
         sigma = self.counted.calibrate(replace(plain, accountant="rdp"), rounds).noise_multiplier
         return self.taken.calibrate(replace(plain, noise_multiplier=sigma or None), rounds)

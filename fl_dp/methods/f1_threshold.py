@@ -5,24 +5,22 @@ not cover them.
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from fl_dp.arrays import Array, beside, cast, namespace
-from fl_dp.data.dataset import POSITIVE, Dataset
-from fl_dp.errors import require
+from fl_dp.data.dataset import POSITIVE
 from fl_dp.evaluation.decision import Decision, Noise, log_odds
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.ranking import Ranking
+from fl_dp.needs import Need
 
 
 @dataclass(frozen=True)
 class F1Threshold(Decision):
-    def check(self, data: Dataset) -> None:
-        advice = f"a threshold needs two classes, and there are {len(data.classes):,}; use argmax."
-        require(len(data.classes) == 2, "decision", "f1", advice)
-        advice = "it needs validation rows of both classes; raise dataset.validation_fraction."
-        require(len(set(data.validation.labels)) == 2, "decision", "f1", advice)
+    name: ClassVar = "f1"
+    needs: ClassVar = Need.TWO_CLASSES, Need.VALIDATION
 
     def choose(
         self, scores: Array, validation: HeldOut, noise: Noise | None = None

@@ -6,18 +6,19 @@ the global model on its rows. Everything else is derived from that.
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
 from fl_dp.arrays import Array, beside, namespace
-from fl_dp.data.dataset import Dataset
 from fl_dp.errors import require
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.tally import count_outcomes, ratio
 from fl_dp.federated.algorithm import Algorithm
-from fl_dp.federated.context import Memory, Round
 from fl_dp.federated.parts import Parts, WeightedMean
-from fl_dp.federated.queries import ScoredRows, count_sensitivity
+from fl_dp.federated.round import Memory, Round
+from fl_dp.federated.statistics import Query, ScoredRows
+from fl_dp.needs import Need
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,13 @@ class FairFed(Algorithm):
     beta: float
     statistics_share: float
 
+    needs: ClassVar = (Need.GROUPS,)
+
     def __post_init__(self) -> None:
         beta, share = self.beta, self.statistics_share
         require(0 <= beta < math.inf, "algorithm.beta", beta, "give zero or a positive number.")
         advice = "give a number between 0 and 1."
         require(0 < share < 1, "algorithm.statistics_share", share, advice)
-
-    def check(self, data: Dataset) -> None:
-        require(data.groups, "algorithm", "fairfed", "it needs groups; set dataset.protected.")
 
     def configure(self, parts: Parts) -> Parts:
         aggregator = FairShares(self.weighting, self.beta)
@@ -40,11 +40,8 @@ class FairFed(Algorithm):
 
 
 @dataclass(frozen=True)
-class Histogram:
+class Histogram(Query):
     budget_share: float
-
-    def sensitivity(self, neighbours: str) -> float:
-        return count_sensitivity(neighbours)
 
     def answer(self, rows: ScoredRows) -> Array:
         privileged = rows.groups == rows.privileged

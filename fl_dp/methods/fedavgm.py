@@ -11,8 +11,8 @@ import numpy as np
 from fl_dp.arrays import Array
 from fl_dp.errors import require
 from fl_dp.federated.algorithm import Algorithm
-from fl_dp.federated.context import Memory, Round
 from fl_dp.federated.parts import Parts, ServerOptimizer
+from fl_dp.federated.round import Memory, Round
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from fl_dp.arrays import Array
-from fl_dp.engines.lane import Lane
 from fl_dp.evaluation.tally import count_outcomes
-from fl_dp.federated.context import Memory
-from fl_dp.federated.queries import Answers, ScoredRows
+from fl_dp.federated.round import Memory
+from fl_dp.federated.statistics import Answers, ScoredRows, Steering
 
 MOST_WEIGHT = 10.0
 
@@ -32,10 +31,10 @@ def with_sizes(memory: Memory, answers: Answers, sizes: np.ndarray) -> Memory:
     return {"sizes": means, "answers": counts}
 
 
-def weighted(lane: Lane, weights: np.ndarray) -> Lane:
+def weighted(steering: Steering, weights: np.ndarray) -> Steering:
     """With these weights of (group, label is positive), on top of any that it has."""
-    product = weights * np.array(lane.step.group_weights or 1.0)
-    return replace(lane, step=replace(lane.step, group_weights=tuple(map(tuple, product.tolist()))))
+    product = (weights * np.array(steering.step.group_weights or 1.0)).tolist()
+    return replace(steering, step=replace(steering.step, group_weights=tuple(map(tuple, product))))
 
 
 def weight_metrics(family: str, weights: np.ndarray, groups: Sequence[str]) -> dict[str, float]:

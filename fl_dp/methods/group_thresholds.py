@@ -14,11 +14,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from fl_dp.arrays import Array, beside, fetch
-from fl_dp.data.dataset import Dataset
 from fl_dp.errors import require
 from fl_dp.evaluation.decision import GROUP_RULE, Decision, Noise, log_odds, predict_by_group
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.tally import fewest_rows
+from fl_dp.needs import Need
 
 _NEVER = 1e9  # a threshold that no score passes; JSON has no infinity
 _PRIVATE_CUTS = np.array([-4, -3, -2.25, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.25, 3, 4])
@@ -51,6 +51,7 @@ class ParityThresholds(Decision):
     private: bool = False
 
     name: ClassVar[str] = "parity"
+    needs: ClassVar = Need.TWO_CLASSES, Need.GROUPS, Need.VALIDATION
     # Each kind of rate, by the labels whose rows it counts.
     rates: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1),)
 
@@ -60,13 +61,6 @@ class ParityThresholds(Decision):
     @property
     def charged(self) -> bool:
         return self.private
-
-    def check(self, data: Dataset) -> None:
-        advice = f"a threshold needs two classes, and there are {len(data.classes):,}; use argmax."
-        require(len(data.classes) == 2, "decision", self.name, advice)
-        require(data.groups, "decision", self.name, "it needs groups; set dataset.protected.")
-        advice = "it needs validation rows of both classes; raise dataset.validation_fraction."
-        require(len(set(data.validation.labels)) == 2, "decision", self.name, advice)
 
     def choose(
         self, scores: Array, validation: HeldOut, noise: Noise | None = None
@@ -78,7 +72,9 @@ class ParityThresholds(Decision):
             own = [
                 (odds[rows.groups == g], rows.labels[rows.groups == g]) for g in range(len(names))
             ]
-            rules.append(self._rules([_hull(*each, noise) for each in own]))
+            rules.append(
+                self._rules(_noisy_hulls(own, noise) if noise else [_hull(*x) for x in own])
+            )
         table = beside(scores, np.array(rules))
         return {
             f"{part}/{name}": table[:, group, place]
@@ -125,19 +121,26 @@ class OddsThresholds(ParityThresholds):
     rates: ClassVar[tuple[tuple[int, int], ...]] = (1, 0), (0, 1)
 
 
-def _hull(odds: np.ndarray, labels: np.ndarray, noise: Noise | None) -> Hull:
-    """Without noise, a cut lies halfway between each two scores."""
+def _counts(odds: np.ndarray, labels: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+    """(label, bins): the rows below, between and above the cuts."""
+    cells = 2 * np.searchsorted(cuts, odds) + labels
+    return np.bincount(cells, minlength=2 * len(cuts) + 2).reshape(-1, 2).T.astype(float)
+
+
+def _hull(odds: np.ndarray, labels: np.ndarray) -> Hull:
+    """With a cut halfway between each two scores."""
+    distinct = np.unique(odds)
+    cuts = (distinct[:-1] + distinct[1:]) / 2
+    return Hull.of(cuts, _counts(odds, labels, cuts))
+
+
+def _noisy_hulls(groups: list[tuple[np.ndarray, np.ndarray]], noise: Noise) -> list[Hull]:
+    """From the nearest counts to the noisy ones, in their running sums, that are not negative."""
     from scipy.optimize import isotonic_regression
 
-    distinct = np.unique(odds)
-    cuts = _PRIVATE_CUTS if noise else (distinct[:-1] + distinct[1:]) / 2
-    cells = 2 * np.searchsorted(cuts, odds) + labels
-    counts = np.bincount(cells, minlength=2 * len(cuts) + 2).reshape(-1, 2).T.astype(float)
-    if noise:  # the nearest counts that are not negative, in their running sums
-        sums = (counts + noise.draw(counts.shape)).cumsum(axis=1)
-        rising = np.array([isotonic_regression(each).x for each in sums]).clip(min=0)
-        counts = np.diff(rising, prepend=0)
-    return Hull.of(cuts, counts)
+    sums = noise.release(np.array([_counts(*own, _PRIVATE_CUTS) for own in groups])).cumsum(axis=-1)
+    rising = np.array([[isotonic_regression(each).x for each in own] for own in sums]).clip(min=0)
+    return [Hull.of(_PRIVATE_CUTS, counts) for counts in np.diff(rising, prepend=0)]
 
 
 def _rule(thresholds: np.ndarray, chances: np.ndarray) -> np.ndarray:

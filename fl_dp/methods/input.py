@@ -12,14 +12,15 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost
-from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Dataset
 from fl_dp.errors import require
-from fl_dp.federated.context import Client
-from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.client import Client
+from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 from fl_dp.federated.parts import Parts
+from fl_dp.needs import Need
 from fl_dp.streams import Streams
 
 # Past this, the chance of another label is too small for float64 to draw.
@@ -34,18 +35,19 @@ class Input(PrivacyMechanism):
     guarantee: ClassVar = "proved"
     neighbours: ClassVar = "replace"
     reads: ClassVar = ("epsilon", "delta")
+    needs: ClassVar = (Need.CLASSES,)
 
     def __post_init__(self) -> None:
         norm, share = self.row_norm, self.label_share
         require(0 < norm < math.inf, "mechanism.row_norm", norm, "give a positive number.")
         require(0 < share < 1, "mechanism.label_share", share, "give a number between 0 and 1.")
 
-    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
+    def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         if job.budget.noiseless:
             return super().cost(job, schedule, classes)
         return NoisyRows(self.row_norm, self.label_share, classes)
 
-    def protect(self, parts: Parts, job: Job) -> Parts:
+    def protect(self, parts: Parts, job: JobView) -> Parts:
         return parts if job.budget.noiseless else replace(parts, row_release=self._noise_rows)
 
     def _noise_rows(self, data: Dataset, clients: Sequence[Client], seed: int) -> Dataset:
@@ -53,15 +55,13 @@ class Input(PrivacyMechanism):
         features, labels = np.array(data.train.features), data.train.labels.copy()
         classes = len(data.classes)
         for client in clients:
-            rows, charge = client.rows, client.ledger.training
-            generator = Streams(seed, client.index).generator("input")
-            noise_std = charge.noise_multiplier * charge.details["sensitivity"]
+            rows, entry = client.rows, client.ledger.training
+            private = PrivateSum(entry, Streams(seed, client.index))
+            sensitivity = entry.details["sensitivity"]
             # Shrink a noisy row to its best linear estimate, so that it is on a clean row's scale.
-            shrink = 1 / (1 + data.width * (noise_std / self.row_norm) ** 2)
-            features[rows] = shrink * generator.normal(features[rows], noise_std)
-            changed = generator.random(len(rows)) >= charge.details["label_kept"]
-            shifts = changed * generator.integers(1, classes, len(rows))
-            labels[rows] = (labels[rows] + shifts) % classes
+            shrink = 1 / (1 + data.width * (private.std(sensitivity) / self.row_norm) ** 2)
+            features[rows] = shrink * private.release(features[rows], sensitivity, stream="input")
+            labels[rows] = private.respond(labels[rows], classes, "input")
         return replace(data, train=replace(data.train, features=features, labels=labels))
 
 
@@ -73,7 +73,7 @@ class NoisyRows:
     label_share: float
     classes: int
 
-    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
+    def calibrate(self, budget: Privacy, rounds: int) -> Entry:
         from fl_dp.accounting import gaussian
 
         for_label = min(self.label_share * budget.epsilon, _LARGEST_LABEL_EPSILON)
@@ -82,4 +82,4 @@ class NoisyRows:
             "label_kept": 1 / (1 + (self.classes - 1) * math.exp(-for_label)),
         }
         sigma = gaussian.multiplier(budget.epsilon - for_label, budget.delta)
-        return Charge(1.0, 1, sigma, budget.delta, "basic", (budget.epsilon,) * rounds, details)
+        return Entry(1.0, 1, sigma, budget.delta, "basic", (budget.epsilon,) * rounds, details)

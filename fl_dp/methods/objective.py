@@ -20,11 +20,12 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost
-from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Split
-from fl_dp.federated.context import Client
-from fl_dp.federated.job import Job
+from fl_dp.federated.client import Client
+from fl_dp.federated.mechanism import JobView
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.solver import minimise
 from fl_dp.models.losses import HINGE, HINGE_WIDTH, BinaryCrossEntropy, HuberHinge, Loss
@@ -44,7 +45,7 @@ class TiltedFits:
     curvature: float  # of the loss, at most
     ridge: float  # at least
 
-    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
+    def calibrate(self, budget: Privacy, rounds: int) -> Entry:
         from scipy.special import ndtri
 
         from fl_dp.accounting import gaussian
@@ -52,7 +53,7 @@ class TiltedFits:
         releases, rows, tolerance = rounds * self.fits, self.rows, 1e-4 * self.bound / self.rows
         details = {"sensitivity": 2 * self.bound, "ridge": self.ridge, "tolerance": tolerance}
         if budget.noiseless:
-            return replace(Charge.unprotected(1.0, releases, rounds), details=details)
+            return replace(Entry.unprotected(1.0, releases, rounds), details=details)
         fit, beta = budget.share(1 / releases), self.bound**2 * self.curvature
         ridge = max(self.ridge, beta / (rows * math.expm1(min(_JACOBIAN_SHARE * fit.epsilon, 50))))
         shift = fit.epsilon * (1 - _SOLVER_SHARE) - math.log1p(beta / (rows * ridge))
@@ -62,7 +63,7 @@ class TiltedFits:
         output_noise = 2 * tolerance / ridge * gaussian.multiplier(solver.epsilon, solver.delta)
         details |= {"ridge": ridge, "output_noise": output_noise}
         spent = tuple(budget.epsilon * ((i + 1) / rounds) for i in range(rounds))
-        return Charge(1.0, releases, sigma, budget.delta, "basic", spent, details)
+        return Entry(1.0, releases, sigma, budget.delta, "basic", spent, details)
 
 
 @dataclass(frozen=True)
@@ -70,25 +71,25 @@ class Objective(ConvexMechanism):
     neighbours: ClassVar = "replace"
     reads: ClassVar = ("epsilon", "delta")
 
-    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
-        curvature = 0.5 / HINGE_WIDTH if (job.model.build(1, 2).loss == HINGE) else 0.25
+    def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
+        curvature = 0.5 / HINGE_WIDTH if self.loss(job) == HINGE else 0.25
         fits, ridge = 1 if classes == 2 else classes, job.training.l2 + self.rho(job)
         return TiltedFits(fits, schedule.rows, self.bound, curvature, ridge)
 
     def solve(
-        self, job: Job, rows: Split, start: np.ndarray, client: Client, streams: Streams
+        self, job: JobView, rows: Split, start: np.ndarray, client: Client, streams: Streams
     ) -> np.ndarray:
-        charge, hinge = client.ledger.training, (job.model.build(1, 2).loss == HINGE)
+        entry, hinge = client.ledger.training, self.loss(job) == HINGE
         loss: Loss = HuberHinge() if hinge else BinaryCrossEntropy()
-        problem = self.problem(job, rows, start, loss, charge.details["ridge"])
+        problem = self.problem(job, rows, start, loss, entry.details["ridge"])
         # Two classes need one fit. Its score is the hinge's own, or the gap between two logits.
         binary, part = len(problem.tilt) == 2, 1.0 if hinge else 0.5
         if binary:
             problem = replace(problem, own=problem.own[:, 1:], tilt=problem.tilt[1:] / part)
-        generator = streams.generator("release")
-        noise_std = charge.noise_multiplier * charge.details["sensitivity"] / len(rows)
-        problem = replace(problem, tilt=generator.normal(problem.tilt, noise_std))
+        private, sensitivity = PrivateSum(entry, streams), entry.details["sensitivity"] / len(rows)
+        problem = replace(problem, tilt=private.release(problem.tilt, sensitivity))
         # The fits are independent, so a joint gradient within γ has each of them within γ.
-        solution = minimise(problem, charge.details["tolerance"])
-        solution = generator.normal(solution, charge.details.get("output_noise", 0.0))
+        solution = minimise(problem, entry.details["tolerance"])
+        if std := entry.details.get("output_noise"):  # the entry's proof covers this release too
+            solution = private.release(solution, std / entry.noise_multiplier)
         return self.as_weights(np.vstack([-solution, solution]) * part if binary else solution)

@@ -4,22 +4,23 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import numpy as np
-
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost
-from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.arrays import Array, beside
+from fl_dp.arrays import Array, namespace
 from fl_dp.errors import require
-from fl_dp.federated.context import Round
-from fl_dp.federated.job import Job
-from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 from fl_dp.federated.parts import Parts
+from fl_dp.federated.round import Round
+from fl_dp.needs import Need
 
 
 @dataclass(frozen=True)
 class OutputPaper(PrivacyMechanism):
+    name: ClassVar = "output_paper"
+    needs: ClassVar = (Need.CONVEX_LOSS,)
     guarantee: ClassVar = "nominal"
     neighbours: ClassVar = "replace"
     reads: ClassVar = ("epsilon", "delta")
@@ -29,16 +30,15 @@ class OutputPaper(PrivacyMechanism):
         "mechanism=output is the sound version."
     )
 
-    def check(self, job: Job) -> None:
-        job.require_linear("output_paper")
+    def check(self, job: JobView) -> None:
         require(job.training.l2 > 0, "training.l2", 0, "output_paper divides by it; try 1e-4.")
 
-    def cost(self, job: Job, schedule: Schedule, classes: int) -> Cost:
+    def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         if job.budget.noiseless:
             return super().cost(job, schedule, classes)
         return AsPublished(2 / (schedule.rows * job.training.l2))
 
-    def protect(self, parts: Parts, job: Job) -> Parts:
+    def protect(self, parts: Parts, job: JobView) -> Parts:
         if job.budget.noiseless:
             return parts
         return replace(parts, postprocessors=(_add_noise, *parts.postprocessors))
@@ -48,17 +48,18 @@ class OutputPaper(PrivacyMechanism):
 class AsPublished:
     sensitivity: float
 
-    def calibrate(self, budget: Privacy, rounds: int) -> Charge:
+    def calibrate(self, budget: Privacy, rounds: int) -> Entry:
         sigma = math.sqrt(2 * math.log(1.25 / budget.delta)) / (budget.epsilon / rounds)
         spent = tuple(budget.epsilon * (done / rounds) for done in range(1, rounds + 1))
         details = {"sensitivity": self.sensitivity}
-        return Charge(1.0, rounds, sigma, budget.delta, "published", spent, details)
+        return Entry(1.0, rounds, sigma, budget.delta, "published", spent, details)
 
 
 def _add_noise(models: Array, round: Round) -> Array:
-    noise = np.empty(tuple(models.shape))
-    for place, client in enumerate(round.participants):
-        charge = round.clients[client].ledger.training
-        noise_std = charge.noise_multiplier * charge.details["sensitivity"]
-        noise[place] = round.streams(client).generator("release").normal(0, noise_std, len(noise.T))
-    return models + beside(models, noise)
+    sent = []
+    for model, client in zip(models, round.participants, strict=True):
+        entry = round.clients[client].ledger.training
+        sent.append(
+            PrivateSum(entry, round.streams(client)).release(model, entry.details["sensitivity"])
+        )
+    return namespace(models).stack(sent)

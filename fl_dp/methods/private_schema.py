@@ -11,12 +11,15 @@ equal bins then narrow each range. All three compose as one Gaussian release at 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
+from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.private_sum import PrivateSum, count_sensitivity
 from fl_dp.data.encoding.features import READERS, Category, Feature, Number
 from fl_dp.data.encoding.fitting import MOST_VALUES, Declarations, month_of
 from fl_dp.data.reading import cells, notation
@@ -44,7 +47,7 @@ class _Rough:
 class PrivateSchema:
     epsilon: float
     delta: float
-    replaces: bool  # whether a neighbour has another row in one's place, and not a blank
+    neighbours: str
     streams: Streams
 
     def __call__(
@@ -55,32 +58,34 @@ class PrivateSchema:
         columns = sorted(column for column in rows if not known.declares(column))
         if not columns:
             return {}
-        generator = self.streams.generator(f"schema {fingerprint}")
-        noise_std = self.noise_std(len(columns), _FIRST_SHARE)
-        threshold = 1 - noise_std * ndtri(self.delta / 4 / len(columns))
+        private, share = PrivateSum(self.entry, self.streams), _FIRST_SHARE / len(columns)
+        sensitivity, stream = count_sensitivity(self.neighbours), f"schema {fingerprint}"
+        threshold = 1 - private.std(sensitivity, share) * ndtri(self.delta / 4 / len(columns))
         found: dict[str, list[Feature]] = {}
         rough = {}
         for name in columns:
             counts, forms = _histogram(rows[name], rows, known)
-            counts += generator.normal(0, noise_std, len(counts))
+            counts[:] = private.release(counts.to_numpy(), sensitivity, share, stream)
             kind = _kind(name, counts[counts > threshold], known, *forms)
             if isinstance(kind, _Rough):
                 rough[name] = kind
             else:
                 found[name] = kind
         for name, kind in rough.items():
-            noise_std = self.noise_std(len(rough), (1 - _FIRST_SHARE) / _NARROWINGS)
-            found[name] = [_narrowed(rows[name], kind, noise_std, generator)]
+            share = (1 - _FIRST_SHARE) / _NARROWINGS / len(rough)
+            release = partial(private.release, sensitivity=sensitivity, share=share, stream=stream)
+            found[name] = [_narrowed(rows[name], kind, private.std(sensitivity, share), release)]
             if kind.reader == "year":
                 found[name].append(month_of(name, kind.notation, kind.gaps))
         return found
 
-    def noise_std(self, histograms: int, share: float) -> float:
-        """For so many histograms, which together have this share of the precision."""
+    @property
+    def entry(self) -> Entry:
         from fl_dp.accounting.gaussian import multiplier
 
-        counts_moved = histograms * (2 if self.replaces else 1)
-        return multiplier(self.epsilon, self.delta / 2) * math.sqrt(counts_moved / share)
+        sigma = multiplier(self.epsilon, self.delta / 2)
+        spending = self.delta, "sparse_histogram", (self.epsilon,)
+        return Entry(1.0, 1, sigma, *spending, purpose="schema", rows="held_out", rounds=(0,))
 
 
 def _histogram(
@@ -124,13 +129,13 @@ def _kind(
 
 
 def _narrowed(
-    column: pd.Series, rough: _Rough, noise_std: float, generator: np.random.Generator
+    column: pd.Series, rough: _Rough, noise_std: float, release: Callable[[np.ndarray], np.ndarray]
 ) -> Number:
     values, low, high = READERS[rough.reader](column, rough.notation), rough.low, rough.high
     values = values[~np.isnan(values)]
     for _ in range(_NARROWINGS):
         counts, edges = np.histogram(values.clip(low, high), _BINS, (low, high))
-        noisy = generator.normal(counts, noise_std)
+        noisy = release(counts)
         # Each end moves in until what it has passed is clearly more than noise.
         clear = 3 * noise_std * np.sqrt(np.arange(1, _BINS + 1))
         first, from_last = (np.argmax(np.cumsum(each) > clear) for each in (noisy, noisy[::-1]))

@@ -22,15 +22,15 @@ import numpy as np
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Lane
 from fl_dp.errors import require
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.tally import fewest_rows
-from fl_dp.federated.constraint import Constraint
-from fl_dp.federated.context import Memory
+from fl_dp.federated.algorithm import Constraint
 from fl_dp.federated.parts import Parts
-from fl_dp.federated.queries import Answers, ScoredRows, count_sensitivity
+from fl_dp.federated.round import Memory
+from fl_dp.federated.statistics import Answers, Controller, ScoredRows, Steering
 from fl_dp.methods import group_counts
+from fl_dp.needs import Need
 
 # Chosen on Adult's training and validation rows.
 _GAIN = 0.3
@@ -40,11 +40,12 @@ _TRUSTED_ERROR = 0.2  # a group whose rate is this uncertain moves at half the s
 
 
 @dataclass(frozen=True)
-class Parity(Constraint):
+class Parity(Constraint, Controller):
     slack: float
     statistics_share: float
 
-    name: ClassVar[str] = "parity"
+    setting: ClassVar = "constraint", "parity"
+    needs: ClassVar = Need.GROUPS, Need.CLASSES
     gap: ClassVar[str] = "demographic_parity_difference"
     by_label: ClassVar[bool] = False
 
@@ -54,15 +55,8 @@ class Parity(Constraint):
         require(0 < share < 1, "constraint.statistics_share", share, advice)
 
     @property
-    def setting(self) -> tuple[str, str]:
-        return "constraint", self.name
-
-    @property
-    def budget_share(self) -> float:
+    def budget_share(self) -> float:  # type: ignore[override]
         return self.statistics_share
-
-    def check(self, data: Dataset) -> None:
-        require(data.groups, *self.setting, "it needs groups; set dataset.protected.")
 
     def configure(self, parts: Parts) -> Parts:
         return replace(parts, controllers=(*parts.controllers, self))
@@ -72,9 +66,6 @@ class Parity(Constraint):
         fewest = fewest_rows(data.validation, len(data.groups), self.by_label)
         gap = metrics.get(f"validation/fairness/{self.gap}", math.nan)
         return float(np.fmax(gap - self.slack - 1 / math.sqrt(fewest), 0))
-
-    def sensitivity(self, neighbours: str) -> float:
-        return count_sensitivity(neighbours)
 
     def init(self, clients: int, groups: int) -> Memory:
         shape = 1 + self.by_label, groups  # a row for each kind of rate
@@ -119,8 +110,8 @@ class Parity(Constraint):
         weights = np.stack([1 + memory["ahead"][0], 1 - memory["ahead"][-1]], axis=1)
         return weights / _scale(memory["ahead"], memory["sizes"].sum(axis=0))
 
-    def steer(self, lane: Lane, memory: Memory) -> Lane:
-        return group_counts.weighted(lane, self._weights(memory))
+    def steer(self, steering: Steering, memory: Memory) -> Steering:
+        return group_counts.weighted(steering, self._weights(memory))
 
     def metrics(self, memory: Memory, groups: Sequence[str]) -> dict[str, float]:
         weights = group_counts.weight_metrics("constraint", self._weights(memory), groups)
@@ -131,7 +122,7 @@ class Parity(Constraint):
 class Odds(Parity):
     """Both the false-positive and the true-positive rates."""
 
-    name: ClassVar[str] = "odds"
+    setting: ClassVar = "constraint", "odds"
     gap: ClassVar[str] = "equalized_odds_difference"
     by_label: ClassVar[bool] = True
 

@@ -11,39 +11,34 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.arrays import Array
-from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Lane
 from fl_dp.errors import require
 from fl_dp.federated.algorithm import Algorithm
-from fl_dp.federated.context import Memory
 from fl_dp.federated.parts import Parts
-from fl_dp.federated.queries import Answers, ScoredRows, count_sensitivity
+from fl_dp.federated.round import Memory
+from fl_dp.federated.statistics import Answers, Controller, ScoredRows, Steering
 from fl_dp.methods import group_counts
+from fl_dp.needs import Need
 
 
 @dataclass(frozen=True)
 class Reweigh(Algorithm):
     statistics_share: float
 
+    needs: ClassVar = Need.GROUPS, Need.CLASSES
+
     def __post_init__(self) -> None:
         share, advice = self.statistics_share, "give a number between 0 and 1."
         require(0 < share < 1, "algorithm.statistics_share", share, advice)
-
-    def check(self, data: Dataset) -> None:
-        require(data.groups, "algorithm", "reweigh", "it needs groups; set dataset.protected.")
 
     def configure(self, parts: Parts) -> Parts:
         return replace(parts, controllers=(*parts.controllers, Weights(self.statistics_share)))
 
 
 @dataclass(frozen=True)
-class Weights:
+class Weights(Controller):
     budget_share: float
 
     setting: ClassVar = "algorithm", "reweigh"
-
-    def sensitivity(self, neighbours: str) -> float:
-        return count_sensitivity(neighbours)
 
     def init(self, clients: int, groups: int) -> Memory:
         memory = {"weights": np.ones((groups, 2)), "variances": np.zeros(clients)}
@@ -66,8 +61,8 @@ class Weights:
         weights, error = weights.clip(max=group_counts.MOST_WEIGHT), noise / counts.min()
         return kept | {"weights": weights, "variances": variances, "error": np.minimum(error, 1)}
 
-    def steer(self, lane: Lane, memory: Memory) -> Lane:
-        return group_counts.weighted(lane, memory["weights"])
+    def steer(self, steering: Steering, memory: Memory) -> Steering:
+        return group_counts.weighted(steering, memory["weights"])
 
     def metrics(self, memory: Memory, groups: Sequence[str]) -> dict[str, float]:
         weights = group_counts.weight_metrics("algorithm", memory["weights"], groups)

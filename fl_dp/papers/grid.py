@@ -9,11 +9,11 @@ import pandas as pd
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.build import build
 from fl_dp.config.jobs.names import run_name, varied
-from fl_dp.config.params import label
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError
 from fl_dp.reporting.cell import Cell, as_sample
 from fl_dp.reporting.study import Study, split
+from fl_dp.tracking.params import label
 
 
 @dataclass(frozen=True)

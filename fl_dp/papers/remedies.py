@@ -6,7 +6,6 @@ from functools import partial
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fl_dp.config.params import label
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.cost import change
 from fl_dp.reporting.listing import interval_columns
@@ -15,6 +14,7 @@ from fl_dp.reporting.plots import Line, Panel, grid
 from fl_dp.reporting.study import Study, in_order, split
 from fl_dp.reporting.tables import estimates
 from fl_dp.reporting.words import name_of
+from fl_dp.tracking.params import label
 
 # The settings that choose a method, at their values in plain FedAvg.
 _PLAIN = {

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fl_dp.config.params import label, read
 from fl_dp.evaluation.bootstrap import REPLICATES
 from fl_dp.evaluation.direction import span
 from fl_dp.evaluation.intervals import Estimate, estimate
@@ -18,6 +17,7 @@ from fl_dp.reporting.results import history, table_of
 from fl_dp.reporting.rows import Rows, read_predictions
 from fl_dp.reporting.words import title
 from fl_dp.tracking.keys import metric_name
+from fl_dp.tracking.params import label, read
 from fl_dp.tracking.runs import TUNED_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.config.params import read
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
 from fl_dp.reporting.words import EPSILON, MEANINGS, ODDS, name_of
+from fl_dp.tracking.params import read
 
 FAMILIES = {
     "utility": ("accuracy", "roc_auc", "f1", "precision", "recall"),

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.choices import Choices
@@ -10,6 +9,7 @@ from fl_dp.reporting.listing import tabulate
 from fl_dp.reporting.parts import Section, Table
 from fl_dp.reporting.study import Study, varying
 from fl_dp.reporting.words import ODDS, name_of
+from fl_dp.tracking.params import label
 
 _METRICS = ("roc_auc", "accuracy", "f1", ODDS)
 _MOST_SENTENCES = 6

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.choices import FAMILIES, Choices
@@ -14,6 +13,7 @@ from fl_dp.reporting.parts import Section, Table
 from fl_dp.reporting.study import IDENTIFYING_TAGS, Study, of_clients, of_place, varying
 from fl_dp.reporting.tables import estimates
 from fl_dp.reporting.words import EPSILON, name_of
+from fl_dp.tracking.params import label
 
 _UTILITY, _TUNING = FAMILIES["utility"], "privacy/epsilon_with_tuning"
 _HEADLINE = (

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import pandas as pd
 
 from fl_dp.config.jobs.setup import neutral_for
-from fl_dp.config.params import read
 from fl_dp.reporting.cell import Cell
 from fl_dp.reporting.choices import FAMILIES
 from fl_dp.reporting.listing import tabulate
@@ -15,6 +14,7 @@ from fl_dp.reporting.parts import Section, Table
 from fl_dp.reporting.study import Study, caveats, in_order, split
 from fl_dp.reporting.words import MEANINGS, name_of
 from fl_dp.tracking.experiment import kept_warnings
+from fl_dp.tracking.params import read
 from fl_dp.tracking.runs import FAVOURABLE_TAG
 
 _NOT_OF_ROWS = (

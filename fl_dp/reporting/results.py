@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from fl_dp.config.jobs.setup import neutral_for
-from fl_dp.config.params import read
 from fl_dp.config.parsing.python import Settings, tracking_from
 from fl_dp.tracking.keys import GROUP_TAG, metric_name
+from fl_dp.tracking.params import read
 from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, StoredRun
 from fl_dp.tracking.store import Store, check_format
 

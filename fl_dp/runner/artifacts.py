@@ -9,14 +9,16 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from fl_dp.accounting.ledger import Charge
+from fl_dp.accounting.entry import Entry
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.spec import JobSpec
 from fl_dp.streams import Secret
+from fl_dp.tasks.classification import Classification
+from fl_dp.tracking.formats import FORMAT, MODEL_FORMAT
 from fl_dp.tracking.models import brief_privacy
-from fl_dp.tracking.store import FORMAT, MODEL_FORMAT
+from fl_dp.tracking.params import plain
 
 
 class Final(NamedTuple):
@@ -28,9 +30,10 @@ class Final(NamedTuple):
 def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None:
     data, settings, predictions = run.source, spec.settings, final.predictions
     privacy = privacy_report(run)
+    schema = {"source": settings["dataset"]["schema"]} | _spent(run.plan.ledger.find("schema"))
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
-    _write_json(folder / "privacy.json", privacy | {"schema": spec.schema})
+    _write_json(folder / "privacy.json", privacy | {"schema": schema})
     groups = np.array(data.groups or [None], object)[data.held_out.groups]
     table: dict[str, Any] = {
         "label": data.held_out.labels,
@@ -70,7 +73,12 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str, privacy
         stored |= {"decision": chosen, "format": MODEL_FORMAT}
     if any(name.startswith(f"{GROUP_RULE[0]}/") for name in chosen):
         stored["groups"] = {"columns": data.protected, "names": data.groups}
-    if pickled or "activation" in description or "block" in encoding:
+    if (task := type(run.job.task)) is not Classification:
+        stored["task"] = {
+            "_target_": f"{task.__module__}.{task.__qualname__}",
+            **plain(run.job.task),
+        }
+    if pickled or "task" in stored or "activation" in description or "block" in encoding:
         stored["format"] = MODEL_FORMAT
     _write_json(folder / "model.json", stored)
 
@@ -80,15 +88,19 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _account(charge: Charge) -> dict[str, Any]:
+def _spent(entry: Entry | None) -> dict[str, Any]:
+    return {"epsilon": entry.epsilon, "delta": entry.delta} if entry else {}
+
+
+def _account(entry: Entry) -> dict[str, Any]:
     return {
-        "sample_rate": charge.sample_rate,
-        "steps": charge.steps,
-        "noise_multiplier": charge.noise_multiplier,
-        "epsilon": _finite(charge.spent[-1]),
-        "delta": charge.delta,
-        "accountant": charge.accountant,
-        **charge.details,
+        "sample_rate": entry.sample_rate,
+        "steps": entry.steps,
+        "noise_multiplier": entry.noise_multiplier,
+        "epsilon": _finite(entry.epsilon),
+        "delta": entry.delta,
+        "accountant": entry.accountant,
+        **entry.details,
     }
 
 
@@ -105,23 +117,24 @@ def privacy_report(run: Run) -> dict[str, Any]:
     for name, each in zip(_client_names(run), run.clients, strict=True):
         ledger = each.ledger
         client = {"name": name, "rows": each.schedule.rows, **_account(ledger.training)}
-        client |= {"epsilon": _finite(float(ledger.spent[-1])), "delta": ledger.delta}
-        if ledger.statistics:
-            client["statistics"] = _account(ledger.statistics)
-            client["composition"] = "joint" if ledger.joint else "sum"
+        client |= {"epsilon": _finite(ledger.epsilon()), "delta": ledger.delta()}
+        if statistics := ledger.find("statistics"):
+            client["statistics"] = _account(statistics)
+            client["composition"] = "joint" if ledger.training.covers else "sum"
         if each.absent:
             client["rounds"] = [n for n in range(1, job.rounds + 1) if each.joins(n)]
         clients.append(client)
-    decision: dict[str, Any] = {"rows": "validation"}
-    decision |= dict(zip(("epsilon", "delta"), run.decision_budget or (), strict=False))
+    ledger = run.plan.ledger
+    decision = {"rows": "validation"} | _spent(ledger.find("thresholds"))
     return {
         "unit": job.mechanism.unit,
-        "guarantee": job.guarantee,
+        "guarantee": run.plan.assembly.guarantee,
+        "trust": "server" if ledger.epsilon("server") > ledger.epsilon() else "local",
         "adjacency": job.mechanism.adjacency,
         "neighbours": job.mechanism.neighbours,
         "noise": "fresh" if job.seed is None else "seeded",
         "cryptographic": isinstance(run.state.seed, Secret),
-        "epsilon": _finite(float(run.spent[-1])),
+        "epsilon": _finite(ledger.epsilon()),
         "clients": clients,
         **({"decision": decision} if run.rounds_done and chosen_in(run.state.history[-1]) else {}),
     }

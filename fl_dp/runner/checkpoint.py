@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fl_dp.federated.context import Memory
-from fl_dp.federated.run import State
+from fl_dp.federated.round import Memory
+from fl_dp.federated.server import State
 from fl_dp.streams import Secret
-from fl_dp.tracking.store import FORMAT, Store, check_format
+from fl_dp.tracking.formats import FORMAT, check_format, upgraded_memory
+from fl_dp.tracking.store import Store
 
 
 def checkpoint_file(store: Store, job: str) -> Path:
@@ -52,8 +53,9 @@ class Checkpoint:
             header = json.loads(file["header"].tobytes())
             check_format(header["format"], str(path))
             memory: dict[str, Memory] = {}
-            for part, _, name in (key.partition("/") for key in file if "/" in key):
-                memory.setdefault(part, {})[name] = file[f"{part}/{name}"]
+            for key in (key for key in file if "/" in key):
+                part, _, name = upgraded_memory(key).partition("/")
+                memory.setdefault(part, {})[name] = file[key]
             history, times = tuple(header["history"]), tuple(header["times"])
             # Without the mark, a run began with the ordinary generators, and must keep them.
             seed = Secret(header["seed"]) if header.get("secret") else header["seed"]

@@ -48,8 +48,14 @@ def execute(
 
 
 def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loader) -> Sweep:
-    jobs = loader.load(setups)
-    tuned = tune(jobs, loader, partial(_run, dispatcher=dispatcher))
+    def load(wanted: Sequence[Setup]) -> dict[Setup, Loaded]:
+        try:
+            return loader.load(wanted)
+        finally:  # what was found may explain an error
+            display.show(loader.findings())
+
+    jobs = load(setups)
+    tuned = tune(jobs, load, partial(_run, dispatcher=dispatcher))
     sweep = _run(jobs | tuned.winners, dispatcher)
     for setup, trials in tuned.trial_runs.items():
         spec = sweep.spec_of[setup]

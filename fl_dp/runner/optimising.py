@@ -6,7 +6,6 @@ from statistics import fmean
 
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.errors import StoppedError, require
-from fl_dp.evaluation.direction import badness
 from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.execute import execute
 from fl_dp.runner.loading import Loader
@@ -21,10 +20,10 @@ def objective_values(
     advice = "the sweeper would count them as the job's own; run them in another sweep."
     require(not any(s.basics.baselines or s.baselines for s in setups), "baselines", "true", advice)
     metric = validation_metric(name, next(iter(loader.load(setups).values())))
-    right = "minimize" if badness(metric, 1) > 0 else "maximize"
+    right = "minimize" if metric.better == "lower" else "maximize"
     require(direction == right, "tune.metric", name, f"set hydra.sweeper.direction={right}.")
     sweep, _ = execute(setups, dispatcher, loader=loader)
     if reason := sweep.stopped:
         raise StoppedError(f"A job has no result, since {reason}.")
     outcomes = ([sweep.outcomes[sweep.spec_of[setup]] for setup in own] for own in planned)
-    return [fmean(each.metrics.get(metric, math.nan) for each in own) for own in outcomes]
+    return [fmean(each.metrics.get(metric.name, math.nan) for each in own) for own in outcomes]

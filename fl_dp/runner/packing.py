@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from fl_dp.engines.select import Request
+from fl_dp.federated.assembly import assemble
+from fl_dp.federated.audit import Audit
 from fl_dp.federated.job import Job
 from fl_dp.identity import value_key
 from fl_dp.runner.spec import JobSpec
@@ -16,13 +18,14 @@ def guess_seconds(job: Job, request: Request, rows: int, width: int) -> float:
     """For one core, roughly. It orders the packs, weighs their progress and spares small sweeps
     the start of workers."""
     per_row = width * (1 if job.model.linear else 10) * (1 if request.cpu_engine == "lanes" else 15)
-    passes = 30 if job.parts.solver else job.training.local_epochs
+    passes = 30 if assemble(job).parts.solver else job.training.local_epochs
     return 0.2 + job.rounds * (0.003 + 5e-10 * rows * per_row * passes)
 
 
 def _kind(spec: JobSpec, on_gpu: bool) -> Hashable:
     job = spec.job
-    if job.changes_rows or spec.request.cpu_engine == "opacus":
+    changes_rows = type(job.audit).plant is not Audit.plant or assemble(job).parts.row_release
+    if changes_rows or spec.request.cpu_engine == "opacus":
         return spec
     engine = on_gpu, spec.data_key, value_key(job.model), spec.request, job.training.batch_size
     # The CPU's kernels gain only from lanes that share their draws; a GPU or a module, from any.

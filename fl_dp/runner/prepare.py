@@ -1,8 +1,9 @@
 """Turns loaded jobs into specs, and sees which are done."""
 
+import json
 import math
 import subprocess
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from fl_dp.runner.loading import Loaded, schema_estimator
 from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.runner.stored import StoredJobs
+from fl_dp.tracking.formats import FORMAT
 from fl_dp.tracking.keys import GROUP_TAG, group_key
 from fl_dp.tracking.runs import (
     BASELINE_TAG,
@@ -24,9 +26,10 @@ from fl_dp.tracking.runs import (
     FINGERPRINT_TAG,
     JOB_TAG,
     METHOD_TAG,
+    METRICS_TAG,
     ROLE_TAG,
 )
-from fl_dp.tracking.store import FORMAT, Store
+from fl_dp.tracking.store import Store
 
 
 @dataclass
@@ -91,8 +94,6 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
             request=request,
             seconds=guess_seconds(setup.job, request, len(data.train), data.width),
             model_digest=code.of_model,
-            schema={"source": setup.schema.schema}
-            | ({"epsilon": estimator.epsilon, "delta": estimator.delta} if estimator else {}),
             replaces=frozenset(run.id for run in earlier if run.finished and setup.basics.rerun),
         )
         specs[places[asked]] = spec
@@ -137,7 +138,7 @@ def _code_of(source: type) -> list[str]:
 
 
 def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str, str]:
-    job = setup.job
+    job, declared = setup.job, [asdict(metric) for metric in setup.job.metrics.declared]
     return {
         "format": str(FORMAT),
         "version": __version__,
@@ -145,9 +146,10 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         FINGERPRINT_TAG: fingerprint,
         "data.synthetic": str(setup.source.synthetic).lower(),
         "privacy.unit": job.mechanism.unit,
-        "privacy.guarantee": job.guarantee,
+        "privacy.guarantee": setup.assembly.guarantee,
         "privacy.noise": "fresh" if job.seed is None else "seeded",
         **setup.tags,
+        **({METRICS_TAG: json.dumps(declared, ensure_ascii=False)} if declared else {}),
         **_names(setup, {}),
         **({ROLE_TAG: "trial"} if isinstance(setup.tune, Trial) else {}),
         **({FAVOURABLE_TAG: data.classes[0]} if data.favourable == 0 else {}),

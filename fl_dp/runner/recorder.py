@@ -6,8 +6,8 @@ import numpy as np
 
 from fl_dp.data.dataset import Dataset
 from fl_dp.federated.audit import verdict_in
-from fl_dp.federated.run import Run, State
-from fl_dp.methods.released.adapter import start_run
+from fl_dp.federated.run import Run
+from fl_dp.federated.server import State
 from fl_dp.runner.artifacts import Final, write_artifacts
 from fl_dp.runner.checkpoint import Checkpoint, checkpoint_file
 from fl_dp.runner.spec import JobSpec, Outcome
@@ -32,11 +32,11 @@ class Recorder:
     def begin(self, data: Dataset) -> Run:
         """From the checkpoint, if there is one and its rounds had the noise that is now planned."""
         if saved := Checkpoint.load(self._path):
-            run = start_run(self.spec.job, data, saved.state)
+            run = Run(self.spec.job, data, saved.state)
             if np.allclose(saved.noise, _noise(run), rtol=1e-9, atol=0):
                 self._attempt = saved.attempt
                 return run
-        return start_run(self.spec.job, data)
+        return Run(self.spec.job, data)
 
     def save(self, run: Run, state: State) -> None:
         Checkpoint(self._attempt, _noise(run), state).save(self._path)
@@ -67,8 +67,10 @@ def _noise(run: Run) -> list[float]:
 def _warning(run: Run) -> str:
     job = run.job
     by_client = job.mechanism.unit == "client"
-    protected = len(run.holders) if by_client else max(client.size for client in run.holders)
-    if job.guarantee == "none" or job.privacy.delta * protected < 1:
+    protected = (
+        len(run.plan.with_rows) if by_client else max(client.size for client in run.plan.with_rows)
+    )
+    if run.plan.assembly.guarantee == "none" or job.privacy.delta * protected < 1:
         return ""
     return (
         f"privacy.delta={job.privacy.delta:g} is not below one over "

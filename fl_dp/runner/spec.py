@@ -25,7 +25,6 @@ class JobSpec:
     request: Request
     seconds: float = 0.0  # a rough guess, for one core
     model_digest: str = ""  # of a user's model
-    schema: dict[str, Any] = field(default_factory=dict)  # what privacy.json says of the encoding
     replaces: frozenset[str] = frozenset()  # finished runs that `rerun=true` sets aside
     ticks: int = 1  # by how much one of its rounds moves the progress bar
 

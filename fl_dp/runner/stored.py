@@ -1,21 +1,20 @@
 """Gives each job its id, and finds what a store already has of it."""
 
-import math
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
 
-from fl_dp.config.former import former_code, former_ids
 from fl_dp.config.jobs.code import Code, code_of
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.data.encoding.features import Encoding
 from fl_dp.identity import digest, value_key
-from fl_dp.methods.released.adapter import start_run
-from fl_dp.runner.checkpoint import Checkpoint, checkpoint_file
 from fl_dp.terminal import warn
+from fl_dp.tracking.formats import is_from_b20e0ed
+from fl_dp.tracking.models import read_model
 from fl_dp.tracking.runs import CODE_TAG, FINGERPRINT_TAG, JOB_TAG, StoredRun
 from fl_dp.tracking.secret import KEY_FILE, keyed
 from fl_dp.tracking.store import Store
+
+_ANYWHERE = "dataset.path", "device", "engine"
 
 
 class StoredJobs:
@@ -25,15 +24,13 @@ class StoredJobs:
         stored = store.runs_so_far()
         for run in stored:
             self.runs[run.tags.get(JOB_TAG, "")].append(run)
+        self._oldest = [run for run in stored if JOB_TAG in run.tags and is_from_b20e0ed(run)]
         self._ids = {*self.runs, *(file.stem for file in store.state.glob("*.npz"))}
         self._codes = {run.tags.get(CODE_TAG) for run in stored}
-        self._fingerprints: dict[str, set[str]] = {}  # with the paths that each was read from
-        for run in stored:
-            paths = self._fingerprints.setdefault(run.tags.get(FINGERPRINT_TAG, ""), set())
-            paths.add(run.params.get("dataset.path", "null"))
+        self._fingerprints = {run.tags.get(FINGERPRINT_TAG, "") for run in stored}
         self._keyed: dict[str, str] = {}
-        self._claimed: dict[str, str] = {}  # former ids, with the present id of their job
-        self._digests: dict[object, Any] = {}
+        self._claimed: dict[str, str] = {}  # runs of b20e0ed, with the job that each stands for
+        self._digests: dict[object, Code] = {}
 
     def fingerprint(self, setup: Setup, data: Dataset) -> str:
         """A plain digest would confirm a guess of a row, so a user's table gets a keyed one: the
@@ -53,44 +50,44 @@ class StoredJobs:
         return self._keyed[plain]
 
     def identify(self, setup: Setup, data: Dataset) -> tuple[str, Code]:
-        """A job that release b20e0ed stored here keeps the id and code tag that it had then."""
-        code = self._once(code_of, setup, data)
-        if data.corrected:  # so that a run on the misread table does not stand for this job
-            code = code._replace(digest=digest(code.digest, "read anew"))
-        identity = digest(setup.identifying, self.fingerprint(setup, data), code.digest)
-        if (
-            data.corrected
-            or not self._ids
-            or (former := self._once(former_code, setup, data)) is None
-        ):
-            return identity, code
-        if former and former in self._codes:  # so that reports pool new seeds with the old
-            code = code._replace(digest=former)
-        if identity not in self._ids:
-            paths = sorted(self._fingerprints.get(data.fingerprint, ()))
-            for old in former_ids(setup, data.fingerprint, former, paths):
-                ours = old in self._ids and self._same_spending(old, setup, data)
-                if ours and self._claimed.setdefault(old, identity) == identity:
-                    return old, code
-        return identity, code
+        """The job's id, or the one that an earlier release gave it in this store."""
+        code, fingerprint = self._code_of(setup, data), self.fingerprint(setup, data)
+        identity = digest(setup.identifying, fingerprint, code.digest)
+        # 8306eec marked the jobs on a table that b20e0ed had read otherwise.
+        marked = code._replace(digest=digest(code.digest, "read anew"))
+        anew = digest(setup.identifying, fingerprint, marked.digest)
+        if anew in self._ids:
+            return anew, marked
+        if not code.digest and (run := self._of_b20e0ed(setup, data, identity)):
+            return (run.tags[JOB_TAG], code) if self._read_alike(run, data) else (anew, marked)
+        return identity, marked if marked.digest in self._codes else code
 
-    def _once(self, digester: Callable[[Setup, Any, int], Any], setup: Setup, data: Dataset) -> Any:
+    def _code_of(self, setup: Setup, data: Dataset) -> Code:
         """A user's model is built and run for its digest, so jobs with the same parts share one."""
         sizes = data.inputs, len(data.classes)
-        key = digester, setup.kinds, setup.retargeted, value_key(setup.job.model), sizes
+        key = setup.kinds, setup.retargeted, value_key(setup.job.model), sizes
         if key not in self._digests:
-            self._digests[key] = digester(setup, *sizes)
+            self._digests[key] = code_of(setup, *sizes)
         return self._digests[key]
 
-    def _same_spending(self, old: str, setup: Setup, data: Dataset) -> bool:
-        """The release's id left out the settings that only the algorithm's query reads. They show
-        in what the first round spent."""
-        if setup.job.reads <= set(setup.job.mechanism.reads):
-            return True
-        saved = Checkpoint.load(checkpoint_file(self.store, old))
-        found = [metrics["privacy/epsilon"] for metrics in saved.state.history[:1]] if saved else []
-        with self.store.reachable():
-            curves = [self.store.curve(run.id, "privacy/epsilon") for run in self.runs[old]]
-        found += [curve[1] for curve in curves if 1 in curve]
-        planned = start_run(setup.job, data).spent[0]
-        return all(math.isclose(spent, planned, rel_tol=1e-6) for spent in found)
+    def _of_b20e0ed(self, setup: Setup, data: Dataset, identity: str) -> StoredRun | None:
+        """Its ids counted the device and the data's path, so its runs are found by their params."""
+        wanted = {k: text for k, text in setup.stated.items() if k not in _ANYWHERE}
+        for run in self._oldest:
+            same = {k: text for k, text in run.params.items() if k not in _ANYWHERE} == wanted
+            same &= (run.params["engine"] == "opacus") == (setup.job.engine == "opacus")
+            same &= run.tags[FINGERPRINT_TAG] == data.fingerprint and CODE_TAG not in run.tags
+            if same and self._claimed.setdefault(run.id, identity) == identity:
+                return run
+        return None
+
+    def _read_alike(self, run: StoredRun, data: Dataset) -> bool:
+        """Whether b20e0ed took the same classes, groups and features from the table."""
+        groups = sum(key.startswith("fairness/tpr/") for key in run.metrics)
+        if data.favourable != POSITIVE or (run.metrics and groups != len(data.groups)):
+            return False
+        if not run.finished:
+            return not data.left_out and not any("categories" in note for note in data.notes)
+        stored = read_model(self.store, run.id)[0]
+        features = Encoding.from_json(stored["encoding"]).features
+        return (tuple(stored["classes"]), features) == (data.classes, data.encoding.features)

@@ -13,7 +13,7 @@ import pandas as pd
 from fl_dp.data.dataset import Dataset
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.federated.audit import verdict_in
-from fl_dp.federated.queries import MOSTLY_NOISE
+from fl_dp.federated.statistics import MOSTLY_NOISE
 from fl_dp.runner.prepare import Sweep
 from fl_dp.spreadsheet import write_csv
 from fl_dp.terminal import say, warn
@@ -54,14 +54,19 @@ _REMEDIES = {
 }
 
 
+def _columns(sweep: Sweep) -> dict[str, str]:
+    """The usual metrics, and those that the jobs' evaluators declare."""
+    return _COLUMNS | {m.label: m.name for spec in sweep.specs for m in spec.job.metrics.declared}
+
+
 def _table(sweep: Sweep) -> pd.DataFrame:
-    rows = []
+    rows, columns = [], _columns(sweep)
     for spec in sweep.specs:
         outcome = sweep.outcomes[spec]
         shown = spec.params | {"method": spec.method}
         row: dict[str, object] = {key: shown.get(key, "null") for key in sweep.keys}
         row |= {
-            name: outcome.metrics[key] for name, key in _COLUMNS.items() if key in outcome.metrics
+            name: outcome.metrics[key] for name, key in columns.items() if key in outcome.metrics
         }
         marks = [
             "nominal ε" * (spec.tags["privacy.guarantee"] == "nominal"),
@@ -73,7 +78,7 @@ def _table(sweep: Sweep) -> pd.DataFrame:
         ]
         rows.append(row | {"note": ", ".join(filter(None, marks)), "run_id": outcome.run_id})
     table = pd.DataFrame(rows).replace("null", "-")
-    return table[[key for key in (*sweep.keys, *_COLUMNS, "note", "run_id") if key in table]]
+    return table[[key for key in (*sweep.keys, *columns, "note", "run_id") if key in table]]
 
 
 def _uselessness(metrics: dict[str, float], data: Dataset) -> str:
@@ -102,11 +107,11 @@ def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
         return table.drop(columns="run_id")
     from fl_dp.evaluation.intervals import estimate
 
-    rows = []
+    rows, columns = [], list(_columns(sweep))
     for runs in (table.iloc[places] for places in alike.values()):
         row = {key: runs[key].iloc[0] for key in sweep.keys if key != "seed"}
-        row["seeds"] = int(runs.get("accuracy", pd.Series()).count())
-        for name in runs.columns.intersection(list(_COLUMNS)):
+        row["seeds"] = int(runs.get("ε spent", pd.Series()).count())
+        for name in runs.columns.intersection(columns):
             found = estimate(runs[name])
             varies = runs[name].nunique() > 1 or name not in ("lr", "clip")
             row[name] = _figure(found.mean) + f"±{found.half:.3f}" * (found.half >= 0 and varies)

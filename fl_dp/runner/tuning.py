@@ -3,27 +3,24 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
-from operator import add
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from fl_dp.accounting.composition import UNBOUNDED, Spending
+from fl_dp.accounting.entry import Entry
 from fl_dp.config.jobs.names import run_name, varied
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.config.params import label
 from fl_dp.config.sweeps.trials import Search, searches
 from fl_dp.config.tune import GridSearch
 from fl_dp.data.partitions import Column
 from fl_dp.errors import FlDpError, StoppedError, suggest
-from fl_dp.evaluation.decision import predict
-from fl_dp.evaluation.direction import badness
 from fl_dp.evaluation.held_out import HeldOut
-from fl_dp.methods.released.adapter import start_run
-from fl_dp.runner.loading import Loaded, Loader
+from fl_dp.evaluation.metrics import Metric, metric_of
+from fl_dp.federated.run import Run
+from fl_dp.runner.loading import Loaded
 from fl_dp.runner.prepare import Sweep
 from fl_dp.terminal import say, warn
+from fl_dp.tracking.params import label
 from fl_dp.tracking.runs import NOISE_TAG, TUNED_TAG
 
 _MOST_WARNINGS = 10
@@ -35,7 +32,9 @@ class Tuned(NamedTuple):
 
 
 def tune(
-    jobs: dict[Setup, Loaded], loader: Loader, run: Callable[[dict[Setup, Loaded]], Sweep]
+    jobs: dict[Setup, Loaded],
+    load: Callable[[list[Setup]], dict[Setup, Loaded]],
+    run: Callable[[dict[Setup, Loaded]], Sweep],
 ) -> Tuned:
     tuned, by_job = Tuned({}, {}), searches(list(jobs))
     if not by_job:
@@ -45,7 +44,7 @@ def tune(
         point: validation_metric(cast(GridSearch, setup.tune).metric, jobs[setup])
         for point, setup in points.items()
     }
-    trials = loader.load([t for setup in points.values() for _, t in by_job[setup].trials])
+    trials = load([t for setup in points.values() for _, t in by_job[setup].trials])
     say(f"Tuning: {len(trials):,} trials for {len(points):,} setting(s), on the validation rows.")
     done = run(trials)
     if reason := done.stopped:
@@ -56,7 +55,7 @@ def tune(
     for setup, search in by_job.items():
         if (point := id(search)) not in chosen:
             outcomes = [done.outcomes[done.spec_of[trial]] for _, trial in search.trials]
-            scores = [each.metrics.get(metrics[point], math.nan) for each in outcomes]
+            scores = [each.metrics.get(metrics[point].name, math.nan) for each in outcomes]
             penalties = [
                 trial.job.constraint.violation(outcome.metrics, trials[trial].data)
                 for (_, trial), outcome in zip(search.trials, outcomes, strict=True)
@@ -72,9 +71,9 @@ def tune(
         tags = {TUNED_TAG: " ".join(values), NOISE_TAG: noise}
         winner = replace(winner, methods=setup.methods, baselines=setup.baselines)
         winner = replace(
-            winner, job=replace(winner.job, tuning=spending), axes=setup.axes, tags=tags
+            winner, job=replace(winner.job, earlier=spending), axes=setup.axes, tags=tags
         )
-        tuned.winners[setup] = loader.load([winner])[winner]
+        tuned.winners[setup] = load([winner])[winner]
     for edge in edges[:_MOST_WARNINGS]:
         warn(edge)
     if len(edges) > _MOST_WARNINGS:
@@ -82,33 +81,34 @@ def tune(
     return tuned
 
 
-def validation_metric(name: str, loaded: Loaded) -> str:
+def validation_metric(name: str, loaded: Loaded) -> Metric:
     """The validation metric that `tune.metric` names, among those of the job's evaluator."""
     setup, data, _ = loaded
-    rows = HeldOut.of(data, data.validation, setup.job.model.build(1, 2).loss, np.asarray)
+    rows = HeldOut.of(data, data.validation, setup.job.task.loss, np.asarray)
     scores, evaluator = np.zeros((1, *rows.one_hot.shape), np.float32), setup.job.metrics
-    summary = evaluator.summarise(scores, predict(scores), rows)
+    summary = evaluator.summarise(scores, setup.job.task.predict(scores), rows)
     known = evaluator.metrics({key: array[0] for key, array in summary.items()}, rows)
     short = {metric.split("/")[-1]: metric for metric in known if metric.count("/") < 2}
     found = (short | {"auc": "roc_auc"}).get(name.split("/")[-1])
     if found is None:
         raise FlDpError(f"tune.metric={name}: there is no such metric. {suggest(name, short)}")
-    return f"validation/{found}"
+    metric = metric_of(found, evaluator.declared).require_direction(f"tune.metric={name}")
+    return replace(metric, name=f"validation/{found}")
 
 
 def _choose(
-    search: Search, metric: str, scores: list[float], penalties: list[float], point: str
+    search: Search, metric: Metric, scores: list[float], penalties: list[float], point: str
 ) -> dict[str, Any]:
     best = min(
-        range(len(scores)), key=lambda trial: badness(metric, scores[trial]) + penalties[trial]
+        range(len(scores)), key=lambda trial: metric.badness(scores[trial]) + penalties[trial]
     )
     if math.isnan(scores[best]):
         raise FlDpError(
-            f"{point}: no trial gave a {metric}. They failed, or the validation rows are too few; "
-            "change tune.space or dataset.validation_fraction."
+            f"{point}: no trial gave a {metric.name}. They failed, or the validation rows are too "
+            "few; change tune.space or dataset.validation_fraction."
         )
     values = search.trials[best][0]
-    say(f"  {point}: {label(values) or 'nothing to tune'}, with {metric} {scores[best]:.3f}")
+    say(f"  {point}: {label(values) or 'nothing to tune'}, with {metric.name} {scores[best]:.3f}")
     return values
 
 
@@ -123,20 +123,31 @@ def _on_the_edge(search: Search, values: dict[str, Any], point: str) -> Iterator
             )
 
 
-def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> Spending:
-    """From the trials' plans, so that one that failed counts in full."""
-    loaded = [trials[trial] for _, trial in search.trials]
-    jobs = [point.job, *(each.setup.job for each in loaded)]
-    kinds = {(job.guarantee, job.mechanism.unit, job.mechanism.neighbours) for job in jobs}
-    if search.shares_noise or len(kinds) > 1 or point.job.guarantee != "proved":
-        return UNBOUNDED
+def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> tuple[Entry, ...]:
+    """The trials' entries in the winner's ledger. They come from the trials' plans, so that one
+    that failed counts in full."""
+    loaded, unbounded = (
+        [trials[trial] for _, trial in search.trials],
+        (Entry.unprotected(1, 1, 1, trial=0),),
+    )
+    setups = [point, *(each.setup for each in loaded)]
+    kinds = {
+        (s.assembly.guarantee, s.job.mechanism.unit, s.job.mechanism.neighbours) for s in setups
+    }
+    if search.shares_noise or len(kinds) > 1 or point.assembly.guarantee != "proved":
+        return unbounded
     if point.schema.schema == "private" and len({each.data.encoding for each in loaded}) > 1:
-        return UNBOUNDED  # each encoding is a release of the held-out rows
+        return unbounded  # each encoding is a release of the held-out rows
     # A client is protected only as the same rows in every run, which a random partition is not.
-    same_clients = all(
-        isinstance(job.partition, Column) and job.partition == point.job.partition for job in jobs
+    partition = point.job.partition
+    same_clients = isinstance(partition, Column) and all(
+        s.job.partition == partition for s in setups
     )
     if point.job.mechanism.unit == "client" and not same_clients:
-        return UNBOUNDED
-    runs = (start_run(each.setup.job, each.data) for each in loaded)
-    return reduce(add, (Spending.of(client.ledger for client in run.holders) for run in runs))
+        return unbounded
+    ledgers = (Run(each.setup.job, each.data).plan.ledger for each in loaded)
+    return tuple(
+        replace(entry, trial=number)
+        for number, ledger in enumerate(ledgers)
+        for entry in ledger.where(rows="training").entries
+    )

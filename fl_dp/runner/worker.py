@@ -19,8 +19,9 @@ from fl_dp.engines.lane import Engine
 from fl_dp.engines.select import Placement, make_engine, placements
 from fl_dp.errors import FlDpError
 from fl_dp.federated import rounds
-from fl_dp.federated.run import Run, State
+from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import Scorer
+from fl_dp.federated.server import State
 from fl_dp.runner.artifacts import Final
 from fl_dp.runner.recorder import Recorder
 from fl_dp.runner.spec import JobSpec, Outcome, Pack
@@ -153,7 +154,7 @@ class _Session:
             if recorder.outcome is None and run.engine is engine:
                 arrays[recorder] = [run.state.weights, run.state.memory]
                 if run.ended and not run.failure:
-                    model = run.one_model(run.model(run.state, run.rounds_done))
+                    model = run.one_model(run.server.model(run.state, run.rounds_done))
                     scorer = scorer or Scorer(run.data, run.architecture.loss, engine)
                     arrays[recorder] += [model, *scorer.predictions(model, run)]
         return [

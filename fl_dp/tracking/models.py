@@ -9,7 +9,8 @@ from zipfile import BadZipFile
 import numpy as np
 
 from fl_dp.errors import FlDpError
-from fl_dp.tracking.store import MODEL_FORMAT, Store, check_format
+from fl_dp.tracking.formats import upgraded_model, upgraded_privacy
+from fl_dp.tracking.store import Store
 
 Stored = tuple[dict[str, Any], dict[str, np.ndarray]]  # its description, and its weights by name
 
@@ -22,6 +23,11 @@ def brief_privacy(report: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def read_privacy(store: Store, run: str) -> dict[str, Any]:
+    with store.artifact(run, "privacy.json") as file:
+        return upgraded_privacy(json.loads(file.read_bytes()))
+
+
 def read_model(store: Store, run: str) -> Stored:
     store.require_file()
     if (status := store.run(run).status) != "FINISHED":
@@ -29,8 +35,8 @@ def read_model(store: Store, run: str) -> Stored:
     with store.artifact(run, "model") as folder:
         stored, state = read_folder(folder)
     if "privacy" not in stored:
-        with suppress(FlDpError), store.artifact(run, "privacy.json") as file:
-            stored["privacy"] = brief_privacy(json.loads(file.read_bytes()))
+        with suppress(FlDpError):
+            stored["privacy"] = brief_privacy(read_privacy(store, run))
     return stored, state
 
 
@@ -45,7 +51,7 @@ def read_folder(folder: Path) -> Stored:
             f"{folder} holds no model, which is a run's model.json and weights.npz: {error}"
         ) from error
     state.pop("allow_pickle", None)  # NumPy 2.0 and 2.1 stored that argument as an array
-    check_format(stored["format"], f"The model in {folder}", MODEL_FORMAT)
+    stored = upgraded_model(stored, f"The model in {folder}")
     if (folder / "module.pkl").exists():
         stored["model"]["pickled"] = (folder / "module.pkl").read_bytes()
     if "privacy" not in stored and (report := folder.parent / "privacy.json").exists():

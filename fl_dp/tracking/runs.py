@@ -10,6 +10,7 @@ FAVOURABLE_TAG = "data.favourable"  # only where that is not the positive class
 ATTEMPT_TAG = "job.attempt"
 FAILURE_TAG = "job.failure"
 VERDICT_TAG = "audit.verdict"
+METRICS_TAG = "job.metrics"  # those that its evaluator declares, as JSON
 ROLE_TAG = "job.role"
 TUNED_TAG = "tune.chosen"  # the settings that tuning chose, with spaces between
 NOISE_TAG = "tune.trial_noise"

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-FORMAT = 1  # of runs, artifacts and checkpoints
-MODEL_FORMAT = 2  # of a model with thresholds, tanh or arrays, which format 1 does not have
 LONGEST_NAME = 250  # of a run or an experiment, as PostgreSQL and MySQL allow
 
 _PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."
@@ -279,10 +277,3 @@ def hide_passwords(text: str) -> str:
 def cause(error: BaseException) -> str:
     """One line of an error."""
     return hide_passwords((str(error).strip() or repr(error)).splitlines()[0])[:300]
-
-
-def check_format(version: object, what: str, newest: int = FORMAT) -> None:
-    if int(str(version)) > newest:
-        raise FlDpError(
-            f"{what} has format {version}, from a later fl_dp. Upgrade fl_dp to open it."
-        )

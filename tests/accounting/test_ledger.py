@@ -17,7 +17,7 @@ dp_accounting = pytest.importorskip("dp_accounting")
 
 def by_pld(ledger):
     accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
-    return accountant.compose(ledger.event()).get_epsilon(ledger.delta or 1e-5)
+    return accountant.compose(ledger.event()).get_epsilon(ledger.delta() or 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def by_pld(ledger):
 )
 def test_a_clients_events_together_stay_within_what_its_ledger_says(changes, least):
     ledger = Run(job(2.0, rounds=4, **changes), synthetic()).clients[0].ledger
-    assert least <= by_pld(ledger) / ledger.spent[-1] <= 1.001
+    assert least <= by_pld(ledger) / ledger.epsilon() <= 1.001
 
 
 def test_a_run_without_a_proof_declares_no_finite_event():

@@ -27,7 +27,7 @@ def tight(epsilon, **more):
 def finely(ledger, scale):
     spacing = scale * min(1e-3, 0.01 / math.sqrt(ledger.training.steps))
     accountant = PLDAccountant(value_discretization_interval=spacing)
-    return accountant.compose(ledger.event()).get_epsilon(ledger.delta)
+    return accountant.compose(ledger.event()).get_epsilon(ledger.delta())
 
 
 @pytest.mark.slow
@@ -35,9 +35,9 @@ def finely(ledger, scale):
 @given(st.sampled_from([0.05, 0.3, 1, 10, 100]), st.integers(1, 20_000), st.integers(1, 30))
 def test_every_client_spends_nearly_all_of_its_budget_and_no_more(epsilon, rows, rounds):
     rate, steps = min(1.0, 256 / rows), math.ceil(rows / 256)
-    charge = calibration.sampled_charge(tight(epsilon), rate, steps, rounds)
-    assert charge.accountant == "pld" and 0.99 * epsilon <= charge.spent[-1] <= epsilon
-    assert 0.97 * epsilon <= finely(Ledger(charge), epsilon) <= charge.spent[-1]
+    entry = calibration.sampled_entry(tight(epsilon), rate, steps, rounds)
+    assert entry.accountant == "pld" and 0.99 * epsilon <= entry.spent[-1] <= epsilon
+    assert 0.97 * epsilon <= finely(Ledger(entry), epsilon) <= entry.spent[-1]
 
 
 @given(st.floats(1e-6, 1))
@@ -47,24 +47,24 @@ def test_a_shared_answer_is_for_a_slightly_higher_rate(rate):
 
 @pytest.mark.slow
 def test_the_earlier_rounds_are_bounded_and_then_traced_tightly():
-    charge = calibration.sampled_charge(tight(2), 0.05, 20, 10)
-    truth = [prv.epsilon(charge.noise_multiplier, 0.05, 20 * done, 1e-5, 2e-3) for done in (1, 9)]
-    traced = most_spent([Ledger(charge)] * 20)
+    entry = calibration.sampled_entry(tight(2), 0.05, 20, 10)
+    truth = [prv.epsilon(entry.noise_multiplier, 0.05, 20 * done, 1e-5, 2e-3) for done in (1, 9)]
+    traced = most_spent([Ledger(entry)] * 20)
     assert traced[[0, 8]] / truth == pytest.approx([1.01, 1.01], abs=0.015)
-    assert np.all(np.diff(traced) > 0) and np.all(traced <= charge.spent)
+    assert np.all(np.diff(traced) > 0) and np.all(traced <= entry.spent)
 
 
 @pytest.mark.parametrize("beyond", [tight(1e4), tight(1, delta=1e-15)])
 def test_beyond_its_reach_rdp_takes_over_and_is_recorded(beyond):
-    assert calibration.sampled_charge(beyond, 0.1, 5, 2).accountant == "rdp"
+    assert calibration.sampled_entry(beyond, 0.1, 5, 2).accountant == "rdp"
 
 
 def test_answers_come_from_the_disk_unless_their_file_is_damaged(monkeypatch):
-    releases = pld.Releases(2.0, 0.1, 5, 2, None, 1e-5, 1.0)
+    releases = pld.Composition(2.0, 0.1, 5, 2, None, 1e-5, 1.0)
     first = releases.epsilon()
     assert replace(releases, sigma=2.001).epsilon() < first
     with monkeypatch.context() as patch:
-        patch.delattr(pld.Releases, "_distribution")
+        patch.delattr(pld.Composition, "_distribution")
         assert releases.epsilon() == first
     for file in (cache_folder() / "pld").iterdir():
         file.write_text(file.read_text()[:14])
@@ -78,9 +78,12 @@ def test_training_and_counts_together_fill_the_budget_with_less_noise_in_each(ch
         Run(job(privacy=privacy, **settings), synthetic()).clients[0]
         for privacy in (budget(1), tight(1))
     )
-    assert 0.97 <= finely(joint.ledger, 1) <= joint.ledger.spent[-1] <= 1
-    assert joint.ledger.delta == 1e-5
-    assert joint.ledger.statistics.noise_multiplier < apart.ledger.statistics.noise_multiplier / 4
+    assert 0.97 <= finely(joint.ledger, 1) <= joint.ledger.epsilon() <= 1
+    assert joint.ledger.delta() == 1e-5
+    assert (
+        joint.ledger.find("statistics").noise_multiplier
+        < apart.ledger.find("statistics").noise_multiplier / 4
+    )
     sigma = joint.ledger.training.noise_multiplier
     assert sigma < apart.ledger.training.noise_multiplier
     assert joint.schedule.noise_multiplier == (0 if changes else sigma)

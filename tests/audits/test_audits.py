@@ -20,8 +20,8 @@ from fl_dp.audits.membership import Membership, separation
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.errors import FlDpError
 from fl_dp.federated.audit import verdict_in
-from fl_dp.federated.context import Round
 from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.round import Round
 from fl_dp.methods.dpsgd import ClipOnly
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.fedprox import FedProx

@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fl_dp.config import params
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.names import run_name, short_name, varied
 from fl_dp.config.parsing.overrides import for_hydra, parse
@@ -13,6 +12,7 @@ from fl_dp.config.parsing.python import axes_from
 from fl_dp.config.sweeps.lists import decide_lists
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError
+from fl_dp.tracking import params
 
 COMPOSER = Composer.standalone()
 

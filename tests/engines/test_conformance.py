@@ -219,7 +219,7 @@ def test_a_batch_far_above_its_expected_size_is_not_cut(name):
 def test_every_engine_treats_canaries_alike(name, model, density):
     settings = job(audit=Canary(100), model=model, class_weights=(1, 2), batch_size=64, nodes=1)
     run = Run(settings, synthetic(60, features=60, density=density))
-    lanes, arguments = run.lanes(run.begin_round()), (run.data, run.architecture)
+    lanes, arguments = run.clients.lanes(run.broadcast()), (run.data, run.architecture)
     expected = OnHost("opacus cpu", *arguments).train(lanes)
     np.testing.assert_allclose(OnHost(name, *arguments).train(lanes), expected, atol=1e-5)
 

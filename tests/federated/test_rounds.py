@@ -3,6 +3,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
+from fl_dp.methods.released.settings import adapted
 from sklearn.metrics import accuracy_score
 from sklearn.svm import LinearSVC
 
@@ -22,7 +23,6 @@ from fl_dp.methods.fedadam import FedAdam
 from fl_dp.methods.fedavgm import FedAvgM
 from fl_dp.methods.group_thresholds import OddsThresholds
 from fl_dp.methods.rate_constraint import Odds
-from fl_dp.methods.released.settings import adapted
 from fl_dp.methods.reweigh import Reweigh
 from fl_dp.methods.scaffold import Scaffold
 from fl_dp.models.dense import Mlp, Svm
@@ -38,7 +38,7 @@ def test_the_server_averages_the_local_models(weighting):
         rounds=1, partition=Dirichlet(0.5), algorithm=Algorithm(weighting), local_metrics=True
     )
     (fresh,) = started(DATA, settings)
-    lanes = fresh.lanes(fresh.begin_round())
+    lanes = fresh.clients.lanes(fresh.broadcast())
     local, sizes = fresh.engine.train(lanes), [len(lane.rows) for lane in lanes]
     done = trained(DATA, settings)
     expected = np.average(local, axis=0, weights=sizes if weighting == "size" else None)
@@ -103,7 +103,7 @@ def test_tiny_clients_train_and_empty_ones_sit_out():
     done = trained(DATA, job(nodes=200, partition=Dirichlet(0.05)))
     assert {0, 1} <= {client.size for client in done.clients} and not done.failure
     for client in done.clients:
-        spent = client.ledger.spent[-1]
+        spent = client.ledger.epsilon()
         assert (4.95 <= spent <= 5) if client.size else spent == 0
 
 

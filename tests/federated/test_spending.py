@@ -7,6 +7,8 @@ import dp_accounting
 import numpy as np
 import pytest
 from dp_accounting.pld import PLDAccountant
+from fl_dp.federated.planning import attendance
+from fl_dp.federated.queries import Asker
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,8 +20,6 @@ from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation
-from fl_dp.federated.planning import attendance
-from fl_dp.federated.queries import Asker
 from fl_dp.federated.run import Run
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.fairfed import FairFed
@@ -109,11 +109,11 @@ def test_each_round_takes_its_share_and_the_clients_take_turns(sizes, share, rou
 def test_a_client_that_joins_fewer_rounds_needs_less_noise_and_one_that_joins_none_pays_nothing():
     some = job(algorithm=Algorithm("size", participation=0.2), nodes=10, rounds=3)
     run, always = trained(DATA, some, replace(some, algorithm=Algorithm("size")))
-    paid = sorted(client.ledger.spent[-1] for client in run.clients)
+    paid = sorted(client.ledger.epsilon() for client in run.clients)
     assert paid[:4] == [0] * 4 and min(paid[4:]) > 4.95
     most = max(client.schedule.noise_multiplier for client in run.clients)
     assert most < 0.8 * always.clients[0].schedule.noise_multiplier
-    assert run.spent[0] > 4.95 > always.spent[1]
+    assert run.plan.spent[0] > 4.95 > always.plan.spent[1]
 
 
 def test_an_algorithm_cannot_train_a_client_in_a_round_that_it_has_not_paid_for():
@@ -160,9 +160,9 @@ def test_sharing_that_cannot_be_accounted_is_refused(algorithm, changes, cause):
 def test_a_given_noise_multiplier_is_used_and_its_epsilon_reported(accountant, slack, unit):
     privacy = replace(budget(0.01, accountant=accountant), noise_multiplier=1.5)
     (run,) = started(DATA, job(privacy=privacy, rounds=3, **unit))
-    charge = run.clients[0].ledger.training
+    entry = run.clients[0].ledger.training
     truth = independent_epsilon(gaussians(1.5, 3, 0.5) if unit else gaussians(1.5, 39, 16 / 200))
-    assert charge.noise_multiplier == 1.5 and 0.999 <= run.spent[-1] / truth <= slack
+    assert entry.noise_multiplier == 1.5 and 0.999 <= run.plan.spent[-1] / truth <= slack
     assert run.clients[0].schedule.noise_multiplier == (0 if unit else 1.5)
     with pytest.raises(FlDpError, match="set epsilon"):
         job(privacy=privacy, mechanism=Output(1, 0.5, 0.1))
@@ -171,8 +171,10 @@ def test_a_given_noise_multiplier_is_used_and_its_epsilon_reported(accountant, s
 def test_weights_by_noise_leave_the_least_variance_in_a_step():
     settings = job(algorithm=Algorithm("noise"), partition=Dirichlet(0.3), nodes=6, batch_size=64)
     (run,) = started(DATA, settings)
-    shares = run.parts.aggregator.shares(run.begin_round(), {})[0][[c.index for c in run.holders]]
-    plans = [client.schedule for client in run.holders]
+    shares = run.parts.aggregator.shares(run.begin_round(), {})[0][
+        [c.index for c in run.plan.with_rows]
+    ]
+    plans = [client.schedule for client in run.plan.with_rows]
     variances = np.array([1 / s.batch_size + 14 * (s.noise_std / s.batch_size) ** 2 for s in plans])
     assert (shares / shares.sum()) ** 2 @ variances == pytest.approx(1 / np.sum(1 / variances))
     assert np.ptp(variances) > variances.min()

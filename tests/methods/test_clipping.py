@@ -8,10 +8,11 @@ import pytest
 
 from fl_dp.accounting.ledger import Charge, Ledger
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.federated.context import Client, Round
+from fl_dp.federated.client import Client
+from fl_dp.federated.round import Round
+from fl_dp.federated.run import Run
 from fl_dp.methods.client_level import NoisyMean
 from fl_dp.methods.dpsgd import ClipOnly
-from fl_dp.methods.released.adapter import start_run
 from tests.builders import budget, job, started, synthetic, trained
 
 DATA = synthetic(900)
@@ -26,13 +27,13 @@ def test_without_noise_the_clip_norm_finds_the_quantile_of_the_gradients(first):
     assert curve[0] == first and curve[-1] == pytest.approx(np.quantile(norms, 0.8), rel=0.05)
 
 
-def test_the_noise_follows_the_adapted_clip_norm_and_the_quantile_is_charged():
+def test_the_noise_follows_the_adapted_clip_norm_and_the_quantile_is_entryd():
     run = trained(DATA, job(privacy=replace(budget(), clipping="adaptive"), rounds=3))
-    schedule, client = run.lanes(run.begin_round())[0].schedule, run.clients[0]
+    schedule, client = run.clients.lanes(run.broadcast())[0].schedule, run.clients[0]
     assert schedule.clip_norm != 1
     assert schedule.noise_std == client.ledger.training.noise_multiplier * schedule.clip_norm
-    assert client.ledger.statistics.spent[-1] == pytest.approx(0.05 * 5)
-    assert 4.95 < run.spent[-1] <= 5
+    assert client.ledger.find("statistics").spent[-1] == pytest.approx(0.05 * 5)
+    assert 4.95 < run.plan.spent[-1] <= 5
 
 
 def test_without_dp_nothing_is_clipped_whatever_the_setting():
@@ -40,16 +41,16 @@ def test_without_dp_nothing_is_clipped_whatever_the_setting():
     plain, *others = trained(DATA, job(math.inf), *jobs)
     for run in others:
         np.testing.assert_array_equal(run.state.weights, plain.state.weights)
-        assert "clipping" not in run.job.reads
+        assert "clipping" not in run.plan.assembly.reads
 
 
 def test_automatic_clipping_reaches_the_lanes_with_a_clip_norm_of_one():
     automatic = frozenset({"privacy.clip_norm"})
     privacy = replace(budget(clip_norm=4.0), clipping="automatic")
     (run,) = started(DATA, job(1e4, privacy=privacy, automatic=automatic))
-    lane = run.lanes(run.begin_round())[0]
+    lane = run.clients.lanes(run.broadcast())[0]
     assert lane.step.automatic_clipping and lane.schedule.clip_norm == 1
-    assert not start_run(job(), DATA).parts.step.automatic_clipping
+    assert not Run(job(), DATA).parts.step.automatic_clipping
 
 
 def server_round(clipping, updates, sigma, number=1):

@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 from fl_dp.data.partitions import Iid
 from fl_dp.errors import FlDpError
-from fl_dp.federated.job import Training
+from fl_dp.federated.training import Training
 from fl_dp.methods.input import Input
 from fl_dp.methods.local import Local
 from fl_dp.methods.output import Output
@@ -37,7 +37,9 @@ def fitted(data=DATA, epsilon=math.inf, rounds=40, **changes):
     settings = job(epsilon, rounds=rounds, training=training, **changes)
     run = trained(data, replace(settings, privacy=replace(settings.privacy, clip_norm=3.0)))
     assert not run.failure
-    return run, run.architecture.scores(run.model(run.state, rounds), data.train.features).argmax(1)
+    return run, run.architecture.scores(
+        run.server.model(run.state, rounds), data.train.features
+    ).argmax(1)
 
 
 def gap(kind, predictions, data=DATA):
@@ -106,7 +108,7 @@ def test_without_noise_reweighing_makes_group_and_label_independent():
         )
         assert weights[own].mean() == pytest.approx(1)
     oracle = LogisticRegression(C=1e6).fit(rows.features, rows.labels, weights)
-    found = run.architecture.scores(run.model(run.state, 40), rows.features).argmax(1)
+    found = run.architecture.scores(run.server.model(run.state, 40), rows.features).argmax(1)
     assert (found == oracle.predict(rows.features)).mean() > 0.98
 
 

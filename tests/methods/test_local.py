@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fl_dp.methods.released.settings import adapted
 
 import fl_dp
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.data.sources.table import Table
 from fl_dp.extend import DpSgd
 from fl_dp.methods.local import Local
-from fl_dp.methods.released.settings import adapted
 from tests.builders import job, people, started, synthetic, trained
 
 DATA = synthetic()

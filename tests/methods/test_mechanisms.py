@@ -40,7 +40,7 @@ def test_output_paper_adds_the_published_noise():
         five.clients[0].ledger.training.noise_multiplier
         == noisy.clients[0].ledger.training.noise_multiplier
     )
-    assert five.job.guarantee == "nominal"
+    assert five.plan.assembly.guarantee == "nominal"
 
 
 @settings(max_examples=25)

@@ -39,7 +39,7 @@ def test_the_server_steps_as_pytorch_does_at_no_cost_in_privacy(algorithm, oracl
     weights = torch.tensor(run.state.weights, dtype=torch.float64)
     optimizer, progress = oracle(weights), rounds.train([run], run.engine)
     for _ in range(5):
-        local = run.engine.train(run.lanes(run.begin_round()))
+        local = run.engine.train(run.clients.lanes(run.broadcast()))
         weights.grad = weights - torch.tensor(local.mean(axis=0))
         optimizer.step()
         next(progress)

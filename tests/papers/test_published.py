@@ -12,7 +12,7 @@ import fl_dp
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.parsing.overrides import parse
 from fl_dp.config.sweeps.sweep import plan_sweep
-from fl_dp.federated.job import Training
+from fl_dp.federated.training import Training
 from fl_dp.methods.dpsgd_flamby import DpSgdFlamby
 from fl_dp.models.custom import Custom
 from fl_dp.streams import Streams
@@ -35,22 +35,22 @@ def test_a_presets_parts_replace_its_main_grid_and_an_override_narrows_them():
 
 
 @pytest.mark.parametrize(("rows", "counted"), [(199, 750), (30, 120)])
-def test_flambys_noise_is_for_fewer_steps_than_it_takes_and_all_are_charged(rows, counted):
+def test_flambys_noise_is_for_fewer_steps_than_it_takes_and_all_are_entryd(rows, counted):
     settings = job(
         mechanism=DpSgdFlamby(),
         privacy=budget(1.0, 1e-4, 1.1, "pld"),
         training=Training(0.001, 4, 1, 0.0, local_steps=100),
         rounds=15,
     )
-    schedule, charge = settings.mechanism.plan(settings, rows, 2)
+    schedule, entry = settings.mechanism.plan(settings, rows, 2)
     theirs = get_noise_multiplier(
         target_epsilon=1, target_delta=1e-4, sample_rate=15 / counted, steps=counted
     )
     assert schedule.noise_multiplier == pytest.approx(theirs, rel=0.015)
-    assert (schedule.steps, charge.steps, settings.guarantee) == (100, 1500, "nominal")
+    assert (schedule.steps, entry.steps, settings.guarantee) == (100, 1500, "nominal")
     taken = PRVAccountant()
     taken.history = [(schedule.noise_multiplier, 4 / rows, 1500)]
-    assert 1.3 < charge.spent[-1] == pytest.approx(taken.get_epsilon(1e-4), rel=0.015)
+    assert 1.3 < entry.spent[-1] == pytest.approx(taken.get_epsilon(1e-4), rel=0.015)
 
 
 def test_one_output_takes_the_steps_of_a_sigmoid_with_binary_cross_entropy():

@@ -48,7 +48,7 @@ def test_baselines_get_as_many_trials_and_seeds_share_them():
 def test_trials_have_the_same_clients_and_share_draws_only_if_they_say_so(line, streams):
     (search,) = planned(f"{' '.join(RATES)} partition=dirichlet {line}")
     runs = [Run(trial.job, synthetic()) for _, trial in search.trials]
-    lanes = [run.lanes(run.begin_round())[0] for run in runs]
+    lanes = [run.clients.lanes(run.broadcast())[0] for run in runs]
     assert len({lane.draws for lane in lanes}) == streams and search.shares_noise == (streams == 1)
     assert len({(lane.rows.tobytes(), lane.start.tobytes()) for lane in lanes}) == 1
 

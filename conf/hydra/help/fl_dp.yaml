@@ -21,7 +21,7 @@ template: |
   Other settings:
 
     seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  baselines  rerun
-    recipe=auto|fixed  training.lr .batch_size .local_epochs .local_steps .l2 .class_weights
+    training.lr .batch_size .local_epochs .local_steps .l2 .class_weights
     training.loss .average .optimizer=sgd|adam .momentum  model.hidden .activation=relu|tanh
     algorithm.weighting=size|equal|noise .participation  constraint.slack  decision.slack
     privacy.delta .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT

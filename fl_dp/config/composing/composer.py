@@ -54,6 +54,11 @@ class Composer:
     def sweeper(self, choices: Tree) -> Tree:
         return self._compose(choices)[1]
 
+    def task(self, name: object) -> Tree:
+        """The values in a file of conf/task/."""
+        self.check_option("task", name)
+        return self._load((f"+task={name}",))[0]["task"]
+
     def named_grid(self, group: str, name: str) -> str:
         """The values in a file such as conf/epsilon/amiri2022.yaml."""
         self.check_option(group, name, "not a number, and ")

@@ -8,7 +8,6 @@ from hydra.utils import get_object
 from pydantic import TypeAdapter, ValidationError
 
 from fl_dp.config.composing.composer import Tree
-from fl_dp.config.renamed import current_path
 from fl_dp.engines.select import DeviceSetting, EngineSetting
 from fl_dp.errors import FlDpError, require
 
@@ -27,7 +26,6 @@ class Basics:
     engine: EngineSetting
     local_metrics: bool
     baselines: bool
-    recipe: Literal["auto", "fixed"]
     rerun: bool
     dry_run: bool | Literal["settings"]
     skip_unavailable: bool
@@ -46,7 +44,7 @@ def locate(group: str, target: object) -> Any:
 
 def imported(setting: str, target: object) -> Any:
     try:
-        return get_object(current_path(target)) if isinstance(target, str) else target
+        return get_object(target) if isinstance(target, str) else target
     except Exception as error:
         cause = error.__cause__ or error
         raise FlDpError(f"{setting}={target} cannot be imported: {cause}") from error

@@ -17,9 +17,12 @@ from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.partitions import Column
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError, require
+from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.federated.automatic import PROVISIONAL
-from fl_dp.federated.job import Job, Training
-from fl_dp.methods.released.settings import adapted
+from fl_dp.federated.job import Job
+from fl_dp.federated.training import Training
+from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.task import Task
 
 _RESERVED = ("name", "_target_", "tuned")
 CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
@@ -62,14 +65,20 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         del kinds["model"]
 
     def component(group: str) -> Any:
-        return adapted(construct(kinds[group], tree[group], f"{group}."))
+        return construct(kinds[group], tree[group], f"{group}.")
 
     mechanism = component("mechanism")
     clipped = mechanism.clips(basics.epsilon)
-    traits = {"any", "clipped" if clipped else "unclipped", "linear" * model.linear, basics.recipe}
-    traits.add("held_out" * (tree["dataset"].get("schema", "held_out") == "held_out"))
+    traits = {"any", "clipped" if clipped else "unclipped"}
+    if model.linear:
+        traits.add("linear")
+    if tree["dataset"].get("schema", "held_out") == "held_out":
+        traits.add("held_out")
     _fill_defaults(tree, traits)
     automatic = _take_automatic(tree)
+    # A user's dataset may have a setting of the same name as a further one, which stays its own.
+    further = {k: v for k, v in tree["dataset"].items() if k not in names(kinds["dataset"])}
+    source, task = component("dataset"), _task(composer, further.get("task", "auto"))
     job = Job(
         partition=component("partition"),
         mechanism=mechanism,
@@ -78,7 +87,9 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         constraint=component("constraint"),
         audit=component("audit"),
         decision=component("decision"),
-        metrics=component("metrics"),
+        task=task,
+        metrics=task.evaluator if kinds["metrics"] is Evaluator else component("metrics"),
+        leak=source.privacy_leak,
         training=construct(Training, tree["training"], "training."),
         privacy=construct(Privacy, tree["privacy"] | {"epsilon": basics.epsilon}, "privacy."),
         automatic=automatic,
@@ -87,15 +98,11 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     tracking = construct(Tracking, tree["tracking"], "tracking.")
     experiment = tracking.experiment or tree["experiment"] or "fl_dp"
     known, unused = _keys(tree, kinds)
-    source = component("dataset")
-    job = replace(job, leak=source.privacy_leak) if source.privacy_leak else job
-    # A user's dataset from before a setting may have one of the same name, which stays its own.
-    further = {k: v for k, v in tree["dataset"].items() if k not in names(kinds["dataset"])}
     setup = Setup(
         job=job,
         source=source,
         validation=construct(Validation, further, "dataset."),
-        schema=schema_of(further, source, job, basics.recipe),
+        schema=schema_of(further, source, job),
         tune=component("tune"),
         vary=partial(_vary, composer, assignment),
         names={group: tree[group]["name"] for group in COMPONENTS},
@@ -111,6 +118,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
             and (stock[group] is None or locate(group, stock[group]) is not kind)
         ),
     )
+    _ = setup.assembly  # which refuses settings that cannot go together
     return centralised(setup) if isinstance(job.partition, Column) and job.nodes == 1 else setup
 
 
@@ -156,6 +164,13 @@ def _put(tree: Tree, key: str, value: object) -> None:
     if isinstance(tree.get(last), dict) and not sections:
         raise FlDpError(f"{key} is a section; set one of its keys, such as {key}.{min(tree[key])}.")
     tree[last] = dict(value) if isinstance(value, dict) else value
+
+
+def _task(composer: Composer, name: object) -> Task:
+    if name == "auto":
+        return Classification()
+    node = composer.task(name)
+    return construct(locate("task", node.get("_target_")), node, "task.")
 
 
 def _model(kind: Any, node: Tree, loss: Any) -> Any:

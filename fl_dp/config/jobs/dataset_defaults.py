@@ -9,6 +9,7 @@ from fl_dp.data.partitions import Column
 from fl_dp.data.reading import cells
 from fl_dp.data.source import Source
 from fl_dp.errors import require
+from fl_dp.federated.assembly import assemble
 from fl_dp.federated.job import Job
 
 
@@ -40,14 +41,14 @@ def own_clients(composer: Composer, tree: Tree, assignment: Tree) -> str | None:
     return getattr(kind, "client_column_in", lambda _: None)(tree["dataset"])
 
 
-def schema_of(given: Tree, source: Source, job: Job, recipe: str) -> Schema:
+def schema_of(given: Tree, source: Source, job: Job) -> Schema:
     """Its defaults follow the job: what names a client is no feature, and what ε protects is held
     out whole."""
     column = job.partition.column if isinstance(job.partition, Column) else None
     whole = column is not None and job.mechanism.unit == "client"
     defaults = {
-        "coarsen": recipe == "auto" and not source.published,
-        "client_column": column if recipe == "auto" or whole else None,
+        "coarsen": not source.published,
+        "client_column": column,
         "hold_out": "clients" if whole else "rows",
     }
     if type(source).load is not Source.load:
@@ -57,7 +58,7 @@ def schema_of(given: Tree, source: Source, job: Job, recipe: str) -> Schema:
         return found
     found = construct(Schema, defaults | given, "dataset.")
     advice = "it needs a budget to spend, and privacy.noise_multiplier sets none; use declared."
-    unbudgeted = found.schema == "private" and "noise_multiplier" in job.reads
+    unbudgeted = found.schema == "private" and "noise_multiplier" in assemble(job).reads
     require(not unbudgeted, "dataset.schema", "private", advice)
     advice = "client-level DP holds out whole clients of partition.column; leave it unset."
     for key in ("hold_out", "client_column") * whole:

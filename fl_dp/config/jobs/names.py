@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from fl_dp.config import COMPONENTS
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.config.params import label
 from fl_dp.config.tune import Trial
+from fl_dp.tracking.params import label
 
 _MOST_KEYS = 10  # in the name of a lone job
 _SYMBOLS = {"epsilon": "ε=", "partition.alpha": "α=", "nodes": "n=", "rounds": "r=", "seed": "s"}

@@ -9,36 +9,18 @@ from typing import Any, cast
 from fl_dp.accounting.budget import Privacy
 from fl_dp.config.composing.composer import Tree
 from fl_dp.config.composing.construct import Basics, Tracking
-from fl_dp.config.params import flatten, neutral_params, neutral_values, plain
 from fl_dp.config.tune import GridSearch, NoTuning, Trial
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
-from fl_dp.federated.algorithm import Algorithm
-from fl_dp.federated.job import Job, Training
+from fl_dp.federated.assembly import Assembly, assemble
+from fl_dp.federated.job import Job
 from fl_dp.identity import is_users
-from fl_dp.methods.released.settings import as_written
-from fl_dp.models.dense import Mlp
+from fl_dp.tracking.formats import neutral_params
+from fl_dp.tracking.params import flatten, neutral_values, plain
 
 OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
 PATHS = ("dataset.path", "dataset.test_path")
-
-# Settings that earlier runs lack. At these values they leave a job's id alone.
-NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "privacy.budgets": "null"}
-NEUTRAL |= neutral_params("training", Training) | neutral_params("dataset", Validation)
-NEUTRAL |= neutral_params("dataset", Schema) | neutral_params("privacy", Privacy)
-NEUTRAL |= neutral_params("algorithm", Algorithm) | {"constraint": "none"}
-NEUTRAL_BY_AUDIT = {"canary": {"audit.bound": "generic"}, "membership": {"audit.shadows": "0"}}
-
-
-def neutral_for(params: dict[str, str]) -> dict[str, str]:
-    of_model = neutral_params("model", Mlp) if "model.hidden" in params else {}
-    own_model = params.get("model") == "custom"  # whose arguments may have any name
-    return (
-        NEUTRAL
-        | NEUTRAL_BY_AUDIT.get(params.get("audit", ""), {})
-        | ({} if own_model else of_model)
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,16 +44,19 @@ class Setup:
     baselines: tuple[str, ...] = ()  # and the named baselines
     stands_for: frozenset[str] = frozenset()  # keys in which jobs that are merged into it differed
 
+    @cached_property
+    def assembly(self) -> Assembly:
+        return assemble(self.job)
+
     def part(self, group: str) -> Any:
         own = {"dataset": self.source, "tune": self.tune}
-        return own[group] if group in own else as_written(getattr(self.job, group))
+        return own[group] if group in own else getattr(self.job, group)
 
     @property
     def kinds(self) -> tuple[type, ...]:
         groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model"
-        return tuple(
-            type(self.part(group)) for group in (*groups, "decision", "metrics", "constraint")
-        )
+        later = "decision", "metrics", "constraint", "task"
+        return tuple(type(self.part(group)) for group in (*groups, *later))
 
     @property
     def own_loss(self) -> Any:
@@ -85,7 +70,7 @@ class Setup:
     def settings(self) -> Tree:
         """All that decides the result. A privacy setting that every part ignores is None,
         or its neutral value."""
-        job, reads = self.job, self.job.reads
+        job, reads = self.job, self.assembly.reads
         tree: Tree = {"epsilon": job.privacy.epsilon if "epsilon" in reads else math.inf}
         if "noise_multiplier" in reads:
             tree["epsilon"] = None
@@ -127,13 +112,13 @@ class Setup:
     @cached_property
     def ignored(self) -> frozenset[str]:
         """The params that make no difference to the result. A user's part may read any."""
-        job, found = self.job, set()
+        assembly, found = self.assembly, set()
         if any(map(is_users, self.kinds[2:5] + self.kinds[6:])):
             return frozenset()
-        if job.budget.noiseless:
+        if not assembly.private:
             found |= {"privacy.delta", "privacy.accountant", "privacy.composition"}
-            found |= set() if job.mechanism.clips(job.budget.epsilon) else {"privacy.clip_norm"}
-        if job.parts.solver:
+            found |= set() if assembly.clips else {"privacy.clip_norm"}
+        if assembly.parts.solver:
             found |= {"training.lr", "training.batch_size", "training.local_epochs"}
         return frozenset(found)
 
@@ -147,9 +132,7 @@ class Setup:
     @cached_property
     def stated(self) -> dict[str, str]:
         """The params, without the device and without later settings at their neutral values."""
-        later = neutral_for(self.params)
-        if not isinstance(self.part("algorithm"), Algorithm):  # a setting of that name is its own
-            del later["algorithm.participation"]
+        later = neutral_params(self.params)
         params = {key: text for key, text in self.params.items() if later.get(key) != text}
         engine = "auto" if self.job.engine == self.usual_engine else self.job.engine
         return params | {"device": "auto", "engine": engine}

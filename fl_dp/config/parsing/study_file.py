@@ -73,8 +73,8 @@ def _is_stored(tree: dict[str, Any]) -> bool:
 def _of_a_run(tree: dict[str, Any], folder: Path) -> Axes:
     """One job. Its paths were typed in a working folder, unless the data now lies beside it."""
     tree.pop("tune", None)  # what it chose stands in the other settings
-    if "decision" not in tree:  # release b20e0ed stored it, and had no other recipe
-        tree["recipe"] = "fixed"
+    if "decision" not in tree:  # b20e0ed stored it, and behaved as these later settings do
+        tree["training"]["average"], tree["dataset"]["coarsen"] = 0, False
     axes = axes_from([tree], {}, sweeps=False)
     for key in axes.keys() & _PATHS:
         if axes[key][0] and (beside := folder / axes[key][0]).exists():

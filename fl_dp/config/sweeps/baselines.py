@@ -7,8 +7,8 @@ from itertools import compress
 from fl_dp.config.composing.composer import Tree
 from fl_dp.config.jobs.build import CENTRALISED, same_rows
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.config.params import label
 from fl_dp.errors import FlDpError
+from fl_dp.tracking.params import label
 
 _ALONE: Tree = {"algorithm": "local"}
 # What needs a global model is left out where each client is alone.
@@ -16,8 +16,8 @@ _FEDERATED: Tree = {"constraint": "none", "algorithm.participation": 1, "privacy
 
 
 def baseline_name(private: bool, centralised: bool, alone: bool) -> str:
-    words = ["centralised" * centralised, "each client alone" * alone, "no DP" * (not private)]
-    return ", ".join(filter(None, words))
+    words = {"centralised": centralised, "each client alone": alone, "no DP": not private}
+    return ", ".join(word for word, applies in words.items() if applies)
 
 
 def baselines_of(setups: Sequence[Setup], named: bool = False) -> Iterator[Setup]:
@@ -27,9 +27,9 @@ def baselines_of(setups: Sequence[Setup], named: bool = False) -> Iterator[Setup
         # With client-level DP, one client has no others to hide among.
         found = [_vary(s, changes) for s in wanting if changes and s.job.mechanism.unit == "record"]
         for setup in found + [_vary(s, changes | _without_dp(s)) for s in wanting]:
-            private = not setup.job.budget.noiseless
+            private = setup.assembly.private
             name = baseline_name(private, changes is CENTRALISED, changes is _ALONE)
-            yield replace(setup, baselines=(name,) * named)
+            yield replace(setup, baselines=(name,) if named else ())
 
 
 def _without_dp(setup: Setup) -> Tree:
@@ -42,7 +42,7 @@ def _vary(setup: Setup, changes: Tree) -> Setup:
     if changes.items() >= _ALONE.items():
         job, pinned = setup.job, (*changes, *_FEDERATED)
         used = (
-            job.unprotected.controllers,
+            setup.assembly.view.unprotected.controllers,
             job.algorithm.participation < 1,
             job.privacy.clipping == "adaptive",
         )

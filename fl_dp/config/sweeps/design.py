@@ -6,12 +6,12 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from fl_dp.config import COMPONENTS
-from fl_dp.config.params import label
 from fl_dp.config.parsing.overrides import Axes
 from fl_dp.config.parsing.python import axes_from
 from fl_dp.config.parsing.study_file import Written, read_study
 from fl_dp.config.report_options import ReportOptions, options_from
 from fl_dp.errors import FlDpError, require, suggest
+from fl_dp.tracking.params import label
 
 _LONGEST_NAME = 100
 

@@ -61,20 +61,18 @@ def _search(setup: Setup, tune: GridSearch) -> Search:
 
 def _ignores(setup: Setup, key: str) -> bool:
     section, _, name = key.partition(".")
-    unread = section == "privacy" and name not in setup.job.reads
+    unread = section == "privacy" and name not in setup.assembly.reads
     return unread or key in setup.ignored or setup.params.get(key, "null") == "null"
 
 
 def _default_axes(setup: Setup) -> dict[str, list[Any]]:
     """Around the job's defaults. A setting that the user gave stays as it is."""
-    job = setup.job
+    job, assembly = setup.job, setup.assembly
     rate = 0.125 if RATE in job.automatic else job.training.lr
     spans = {"training.lr": (rate / 27, rate * 9)}
-    if job.parts.solver:  # it takes no steps
+    if assembly.parts.solver:  # it takes no steps
         spans = {"training.l2": (job.training.l2 / 100, job.training.l2 * 100)}
-    elif "clip_norm" in job.reads and (
-        job.mechanism.clips(job.budget.epsilon) or not job.budget.noiseless
-    ):
+    elif "clip_norm" in assembly.reads and (assembly.clips or assembly.private):
         spans["privacy.clip_norm"] = job.privacy.clip_norm / 4, job.privacy.clip_norm * 4
     given = [key for key in spans if key in setup.axes]
     advice = f"you have set {' and '.join(given)}, so name the settings to tune in tune.space."

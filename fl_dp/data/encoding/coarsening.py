@@ -13,26 +13,26 @@ from fl_dp.data.encoding.features import Category, Feature, Number
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.reading import cells
 
-RARE = 5  # holders that a category needs, and that must reach each end of a range
+RARE = 5  # units that a category needs, and that must reach each end of a range
 _FEWEST, _COMMON = 3, 0.04  # in a small table, so few will do if they are this share of the rows
 
 
 def coarsened(
     fitted: list[Feature],
     rows: pd.DataFrame,
-    holders: np.ndarray,
+    units: np.ndarray,
     known: Declarations,
     notes: list[str],
 ) -> list[Feature]:
-    """`holders` says whose each row is: its own, or its client's. Declared columns stay."""
+    """`units` says whose each row is: its own, or its client's. Declared columns stay."""
     features, thinned = list(fitted), []
     for place, feature in enumerate(features):
         if known.declares(feature.column):
             continue
         if isinstance(feature, Number):
-            features[place] = _rounded(feature, rows[feature.column], holders)
+            features[place] = _rounded(feature, rows[feature.column], units)
             continue
-        features[place] = common = _common(feature, rows[feature.column], holders)
+        features[place] = common = _common(feature, rows[feature.column], units)
         if dropped := len(feature.values) - len(common.values):
             thinned.append(f"{feature.column} ({dropped:,} of {len(feature.values):,})")
     if thinned:
@@ -41,24 +41,22 @@ def coarsened(
     return features
 
 
-def _common(feature: Category, column: pd.Series, holders: np.ndarray) -> Category:
+def _common(feature: Category, column: pd.Series, units: np.ndarray) -> Category:
     """Where only a few clients are held out, a value must be in all of them, and in enough rows."""
-    by_value = pd.Series(holders).groupby(cells.each(column, cells.name))
+    by_value = pd.Series(units).groupby(cells.each(column, cells.name))
     least = min(RARE, max(_FEWEST, math.ceil(_COMMON * len(column))))
-    enough = (by_value.nunique() >= min(least, len(np.unique(holders)))) & (
-        by_value.size() >= least
-    )
+    enough = (by_value.nunique() >= min(least, len(np.unique(units)))) & (by_value.size() >= least)
     kept = [place for place, value in enumerate(feature.values) if enough[value]]
     shares = (np.clip(round(feature.shares[place], 2), 0.01, 0.99) for place in kept)
     values = tuple(feature.values[place] for place in kept)
     return Category(feature.column, values, tuple(map(float, shares)) if feature.shares else ())
 
 
-def _rounded(feature: Number, column: pd.Series, holders: np.ndarray) -> Number:
-    values = pd.Series(feature.read(column), holders).dropna()
-    by_holder = values.groupby(level=0)
-    rank = min(RARE, 1 + by_holder.ngroups // 20)  # so that a small table keeps most of its range
-    low, high = by_holder.min().nsmallest(rank).max(), by_holder.max().nlargest(rank).min()
+def _rounded(feature: Number, column: pd.Series, units: np.ndarray) -> Number:
+    values = pd.Series(feature.read(column), units).dropna()
+    by_unit = values.groupby(level=0)
+    rank = min(RARE, 1 + by_unit.ngroups // 20)  # so that a small table keeps most of its range
+    low, high = by_unit.min().nsmallest(rank).max(), by_unit.max().nlargest(rank).min()
     if low >= high:
         low, high = feature.low, feature.high
     inside = values.clip(low, high)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -32,7 +32,6 @@ class Declarations:
     standardise_categories: bool = False
     dates: Collection[str] = ()
     infers: bool = False  # whether identifiers and codes are looked for, as in a user's table
-    corrected: set[str] = field(default_factory=set)  # filled with those that are found
 
     def declares(self, column: str) -> bool:
         return column in self.bounds or column in self.categories
@@ -95,7 +94,7 @@ def _fit_column(
     as_dates = (cells.years(written, order) for order in ("dmy", "mdy"))
     dated = serial or (not numeric and any(map(_mostly, as_dates)))
     if numeric and known.infers and not (bounds or reader):
-        numeric = _is_quantity(written, values, known, notes)
+        numeric = _is_quantity(written, values, notes)
     if numeric or (bounds and not dated):
         mark = known.decimal or notation.decimal_mark(column, table)
         return [_fit_number(column, reader or "number", mark, bounds)]
@@ -125,19 +124,14 @@ def _fit_column(
     return [Category(name, tuple(counts.index), shares)]
 
 
-def _is_quantity(
-    written: pd.Series, values: np.ndarray, known: Declarations, notes: list[str]
-) -> bool:
+def _is_quantity(written: pd.Series, values: np.ndarray, notes: list[str]) -> bool:
     """Of a column of numbers, which may also be codes or identifiers."""
     name, distinct = str(written.name), len(set(cells.each(written, cells.name)))
     whole, many = not (values % 1 > 0).any(), distinct > max(20, len(written) / 2)
     coded = (whole and meanings.names_a_code(name)) or meanings.holds_codes(written)
     if many and (coded or (whole and meanings.names_a_number(name))):
-        if not (_ID_NAME.fullmatch(name) and distinct == len(written)):
-            known.corrected.add(name)
         raise _LeftOutError(IDENTIFIER)
     if coded and distinct > 1:
-        known.corrected.add(name)
         notes.append(f"{name}: read as {distinct:,} categories; declare its bounds for a quantity")
         return False
     return True

@@ -20,7 +20,7 @@ def _neutral(default: Any) -> Any:
 
 @dataclass(frozen=True)
 class Schema:
-    """Further `dataset` settings. Their defaults here are the first release's behaviour."""
+    """Further `dataset` settings. A stored run that lacks one of them had its default here."""
 
     schema: Literal["held_out", "declared", "private"] = _neutral("held_out")
     schema_share: float = _neutral(1.0)
@@ -29,6 +29,7 @@ class Schema:
     hold_out: Literal["rows", "clients"] = _neutral("rows")
     person: str | int | None = _neutral(None)
     favourable: str | bool | int | float | None = _neutral(None)
+    task: str = _neutral("auto")  # or the name of a file in conf/task/
     dates: tuple[str | int, ...] | str | int | None = _neutral(None)
 
     def __post_init__(self) -> None:
@@ -43,12 +44,12 @@ class Estimator(Protocol):
     def __call__(
         self, rows: pd.DataFrame, known: Declarations, fingerprint: str
     ) -> Mapping[str, list[Feature]]:
-        """Under DP, the features of each undeclared column. No two of the rows have one holder."""
+        """Under DP, the features of each undeclared column. No two of the rows have one unit."""
 
 
 def fit_encoding(
     rows: pd.DataFrame,
-    holders: np.ndarray,
+    units: np.ndarray,
     known: Declarations,
     schema: Schema,
     estimate: Callable[[pd.DataFrame, Declarations], Mapping[str, list[Feature]]] | None,
@@ -57,10 +58,7 @@ def fit_encoding(
     """From the held-out rows: the encoding, and the columns that it leaves out, with the reason."""
     people = [c for c in rows if known.infers and not known.declares(c) and names_a_person(c)]
     rows, left_out = rows.drop(columns=people), dict.fromkeys(people, IDENTIFIER)
-    known.corrected.update(people)
-    estimated = (
-        estimate(rows[~pd.Series(holders).duplicated().to_numpy()], known) if estimate else {}
-    )
+    estimated = estimate(rows[~pd.Series(units).duplicated().to_numpy()], known) if estimate else {}
     features, useless = fit_columns(rows.drop(columns=list(estimated)), known, notes, rows)
     left_out |= useless
     if estimate or schema.schema == "declared":  # whether any row has a gap is not to be told
@@ -68,7 +66,7 @@ def fit_encoding(
             replace(f, flags_missing=True) if isinstance(f, Number) else f for f in features
         ]
     elif schema.coarsen:
-        features = coarsened(features, rows, holders, known, notes)
+        features = coarsened(features, rows, units, known, notes)
     for column, own in estimated.items():
         features += own
         if not own:

@@ -107,7 +107,7 @@ class Arrays(TwoFiles):
         inputs, places = rows.raw.inputs, rows.raw.frame.index.to_numpy()
         encoding = Encoding(block=Block(inputs.shape[1:], self.centre, self.scale))
         train, test = (encoding.of_array(inputs[places[some]]) for some in (rows.train, rows.test))
-        used = {rows.target, rows.client_column, *self._columns(rows.raw.frame, "protected")}
+        used = {rows.roles.target, rows.roles.clients, *rows.roles.protected}
         reason = "name it in dataset.protected or partition.column to use it"
         unused = [name for name in rows.raw.frame if name not in used and not self.published]
         return Encoded(encoding, train, test, dict.fromkeys(unused, reason))

@@ -35,11 +35,11 @@ def as_given(held_out: np.ndarray, seed: int) -> np.ndarray:
     return np.where(held_out, -1, 1) * (1 - np.random.default_rng(seed).random(len(held_out)))
 
 
-def as_in_two_files(held_out: np.ndarray, holders: np.ndarray, seed: int) -> np.ndarray:
+def as_in_two_files(held_out: np.ndarray, units: np.ndarray, seed: int) -> np.ndarray:
     if held_out.all() or not held_out.any():
         empty = "dataset.path" if held_out.all() else "dataset.test_path"
         raise FlDpError(f"{empty} has no row with a label.")
-    if both := len(np.intersect1d(holders[held_out], holders[~held_out])):
+    if both := len(np.intersect1d(units[held_out], units[~held_out])):
         raise FlDpError(
             f"dataset.test_path: {both:,} client(s) or people have rows in both files, and these "
             "settings hold each of them out whole."

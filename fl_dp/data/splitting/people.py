@@ -34,8 +34,8 @@ def kept_together(dealt: list[np.ndarray], people: np.ndarray) -> list[np.ndarra
     return np.split(rows[order], np.cumsum(np.bincount(owners[first], minlength=len(dealt)))[:-1])
 
 
-def holders_of(frame: pd.DataFrame, whole_clients: str | None, person: str | None) -> np.ndarray:
-    """Whose each row is: its client's, its person's, or its own. No holder is split."""
+def units_of(frame: pd.DataFrame, whole_clients: str | None, person: str | None) -> np.ndarray:
+    """The unit that each row is held out with: its client, its person, or itself alone."""
     people = people_in(frame[person]) if person else np.arange(len(frame))
     if whole_clients is None:
         return people

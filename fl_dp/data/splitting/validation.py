@@ -6,7 +6,7 @@ import numpy as np
 
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.splitting.held_out import by_client
-from fl_dp.data.splitting.people import holders_of
+from fl_dp.data.splitting.people import units_of
 from fl_dp.errors import require
 
 
@@ -26,8 +26,8 @@ class Validation:
         scored = train.groups >= 0  # a group that no held-out row has is not
         taken = leaving = np.zeros(len(train), bool)
         if data.kept_whole or data.person:
-            holders = holders_of(data.cells, data.kept_whole, data.person)
-            leaving = by_client(holders, self.validation_fraction, seed) < 0
+            units = units_of(data.cells, data.kept_whole, data.person)
+            leaving = by_client(units, self.validation_fraction, seed) < 0
             taken = leaving & scored
         else:
             generator = np.random.default_rng(seed)

@@ -16,10 +16,6 @@ def neutral_values(kind: Any) -> dict[str, Any]:
     return {field.name: field.default for field in fields(kind) if field.metadata.get("neutral")}
 
 
-def neutral_params(section: str, kind: Any) -> dict[str, str]:
-    return {f"{section}.{name}": spell(value) for name, value in neutral_values(kind).items()}
-
-
 def _lists(value: object) -> object:
     if isinstance(value, dict):
         return {key: _lists(item) for key, item in value.items()}

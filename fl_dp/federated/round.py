@@ -1,11 +1,13 @@
 """What the parts of a round are told. All of it is public, or has been released."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from fl_dp.accounting.ledger import Ledger
+from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array
 from fl_dp.streams import Streams
@@ -16,13 +18,22 @@ Memory = dict[str, Array]
 
 
 @dataclass(frozen=True, eq=False)
-class Client:
+class ClientPlan:
+    """What one client does in a run, and what that spends."""
+
     index: int
-    rows: np.ndarray  # indices into the training rows; an audit's come last
-    size: int  # without an audit's rows
-    schedule: Schedule
-    ledger: Ledger  # of the rounds that it joins
+    size: int  # its rows, without an audit's
+    plain_steps: Schedule  # its local steps in a round, unless they are clipped
+    ledger: Ledger
+    clip_norm: float = math.inf
     absent: frozenset[int] = frozenset()  # the rounds that it sits out, and does not pay for
+
+    @property
+    def schedule(self) -> Schedule:
+        """Its local steps in a round. Clipped ones are those that its ledger was charged for."""
+        if self.clip_norm == math.inf:
+            return self.plain_steps
+        return PrivateSum.schedule(self.ledger.training, self.plain_steps.rows, self.clip_norm)
 
     def joins(self, round: int) -> bool:
         return self.size > 0 and round not in self.absent
@@ -34,7 +45,7 @@ class Round:
     total: int
     seed: int
     weights: Array  # the global model; or one for each participant, if they are not aggregated
-    clients: Sequence[Client]  # all of them, empty ones too
+    clients: Sequence[ClientPlan]  # all of them, empty ones too
     participants: Sequence[int] = ()  # in the order of the round's models and updates
     statistics: Array = None  # the noisy answers to the algorithm's query, by scheduled client
     statistics_noise: np.ndarray | None = None  # its standard deviation in each one's
@@ -47,10 +58,6 @@ class Round:
     @property
     def sizes(self) -> np.ndarray:
         return np.array([client.size for client in self.clients])
-
-    def start(self, place: int) -> Array:
-        """The weights that the participant at this place starts from."""
-        return self.weights if self.weights.ndim == 1 else self.weights[place]
 
     def streams(self, client: int = -1) -> Streams:
         """This round's random streams: a client's, or else the server's."""

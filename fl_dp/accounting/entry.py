@@ -1,0 +1,82 @@
+"""One line of a ledger: a kind of noisy release, what it reads, and what it spends."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+Observer = Literal["outsider", "server"]
+Rows = Literal["training", "validation", "held_out"]  # no row, or person, is in two of these
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Calibration fills in the noise and what it spends. The plan fills in the rest."""
+
+    sample_rate: float
+    steps: int  # noisy releases in the whole run
+    noise_multiplier: float  # the noise's standard deviation over the sensitivity
+    delta: float
+    accountant: str
+    spent: tuple[float, ...]  # ε after each of its rounds
+    details: Mapping[str, float] = field(default_factory=dict)
+    # Where the earlier rounds of `spent` are loose bounds, this works out tight ones.
+    trace: Callable[[], Sequence[float]] | None = field(default=None, compare=False, repr=False)
+    covers: tuple[str, ...] = ()  # the purposes of other entries that its ε and δ include
+
+    purpose: str = "training"
+    rows: Rows = "training"
+    client: int | None = None  # whose training rows it reads
+    unit: str = "record"
+    seen_by: tuple[Observer, ...] = ("outsider", "server")
+    rounds: tuple[int, ...] = ()  # in which it releases, if not in the first so many
+    trial: int | None = None  # the tuning trial that made it, if this run did not
+
+    @classmethod
+    def unprotected(cls, sample_rate: float, steps: int, rounds: int, **about: Any) -> "Entry":
+        return cls(sample_rate, steps, 0.0, 0.0, "none", (math.inf,) * rounds, **about)
+
+    @classmethod
+    def unused(cls) -> "Entry":
+        """The entry of a client that has no rows or joins no round, and so releases nothing."""
+        return cls(0.0, 0, 0.0, 0.0, "none", (0.0,))
+
+    @property
+    def epsilon(self) -> float:
+        return self.spent[-1]
+
+    @property
+    def steps_in_a_round(self) -> int:
+        return self.steps // len(self.spent)
+
+    @property
+    def is_gaussian(self) -> bool:
+        """Whether it is `steps` Gaussian releases on Poisson samples, and nothing else."""
+        return self.accountant in ("pld", "rdp", "prv", "gaussian")
+
+    def traced(self) -> "Entry":
+        """The same entry with tight figures for its earlier rounds."""
+        if not self.trace:
+            return self
+        early = np.minimum(self.spent, self.trace())[:-1]
+        return replace(self, spent=(*early.tolist(), self.epsilon), trace=None)
+
+    def by_round(self, rounds: int) -> np.ndarray:
+        """What it has spent after each round of a run."""
+        own = self.rounds or range(1, len(self.spent) + 1)
+        return np.array([0, *self.spent])[np.searchsorted(own, range(1, rounds + 1), "right")]
+
+    def event(self) -> Any:
+        """The same releases for Google's `dp_accounting`."""
+        import dp_accounting as events
+
+        if self.accountant == "none":
+            return events.NonPrivateDpEvent() if self.steps else events.NoOpDpEvent()
+        if not self.is_gaussian:
+            return events.UnsupportedDpEvent()  # it has a proof of its own
+        once = events.GaussianDpEvent(self.noise_multiplier)
+        if self.sample_rate < 1:
+            once = events.PoissonSampledDpEvent(self.sample_rate, once)
+        return events.SelfComposedDpEvent(once, self.steps)

@@ -1,0 +1,200 @@
+"""What a job's methods make together, whatever its data, and whether they fit each other."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+
+from fl_dp.accounting.budget import Privacy
+from fl_dp.data.dataset import Dataset
+from fl_dp.errors import FlDpError, require
+from fl_dp.federated.automatic import CLIP_NORM
+from fl_dp.federated.averaging import Averaging
+from fl_dp.federated.job import Job
+from fl_dp.federated.mechanism import JobView
+from fl_dp.federated.parts import Parts, WeightedMean
+from fl_dp.needs import Need, require_met
+
+
+@dataclass(frozen=True, eq=False)
+class Assembly:
+    parts: Parts
+    view: JobView  # what the mechanism is told
+    statistics_share: float  # of the budget, for all the statistics together
+    clips: bool  # whether local steps clip each row's gradient
+    reads: frozenset[str]  # the `privacy` settings that some part does not ignore
+    guarantee: str
+
+    @property
+    def private(self) -> bool:
+        return not self.view.budget.noiseless
+
+    @property
+    def server_adds_noise(self) -> bool:
+        """Whether it may: the mechanism has a part there, and local steps have no noise."""
+        wanted, parts = self.view.unprotected, self.parts
+        optimizer = parts.server_optimizer
+        optimizer = optimizer.inner if isinstance(optimizer, Averaging) else optimizer
+        same = parts.aggregator is wanted.aggregator and optimizer is wanted.server_optimizer
+        return not (same or self.clips)
+
+
+def assemble(job: Job) -> Assembly:
+    """The job's parts and budget. It refuses settings that cannot go together."""
+    mechanism, privacy = job.mechanism, job.privacy
+    plain = Parts(job.training.step, WeightedMean(job.algorithm.weighting))
+    wanted = job.constraint.configure(job.algorithm.configure(plain))
+    controllers = *wanted.controllers, *mechanism.controllers(privacy)
+    budget, share = _budget(job, replace(wanted, controllers=controllers))
+    told = {f.name: getattr(job, f.name) for f in fields(JobView) if hasattr(job, f.name)}
+    view, clips = (
+        JobView(**told, budget=budget, unprotected=wanted),
+        mechanism.clips(budget.epsilon),
+    )
+    mechanism.check(view)
+    parts = mechanism.protect(wanted, view)
+    if parts.query is not wanted.query or parts.controllers != wanted.controllers:
+        raise FlDpError(
+            f"{type(mechanism).__name__}.protect changes the statistics, after the budget has been "
+            "shared out. Return a mechanism's own from `controllers(privacy)`."
+        )
+    parts = replace(
+        parts,
+        step=replace(parts.step, automatic_clipping=clips and privacy.clipping == "automatic"),
+        server_optimizer=Averaging.of(parts.server_optimizer, job.training.average, job.rounds),
+        controllers=controllers,
+    )
+    guarantee = "none" if budget.noiseless else "nominal" if job.leak else mechanism.guarantee
+    assembly = Assembly(parts, view, share, clips, _reads(job, budget, share, clips), guarantee)
+    _check_noise(job, assembly)
+    require_met(_needs(job, assembly), _lacking(job, assembly))
+    _check_privacy_settings(job, assembly)
+    return assembly
+
+
+def check_data(job: Job, assembly: Assembly, data: Dataset) -> None:
+    """Refuse a job that does not suit the data."""
+    rows, classes, weights = len(data.train), data.classes, job.training.class_weights
+    require(job.nodes <= rows, "nodes", job.nodes, f"there are only {rows:,} training rows.")
+    if weights is not None:
+        advice = f"give one for each class, in this order: {', '.join(classes)}."
+        require(len(weights) == len(classes), "training.class_weights", list(weights), advice)
+    given = {
+        Need.GROUPS: bool(data.groups),
+        Need.CLASSES: data.train.values is None,
+        Need.TWO_CLASSES: len(classes) == 2,
+        Need.VALIDATION: len(set(data.validation.labels)) == 2,
+    }
+    require_met(_needs(job, assembly), [need for need, met in given.items() if not met])
+    job.algorithm.check(data)
+    job.constraint.check(data)
+
+
+def _budget(job: Job, parts: Parts) -> tuple[Privacy, float]:
+    """What is left for the mechanism, and the share that the statistics take."""
+    shares = [each.budget_share for each in (parts.query, *parts.controllers) if each]
+    if job.privacy.noiseless or "epsilon" not in job.mechanism.reads:
+        return replace(job.privacy, epsilon=math.inf), sum(shares)
+    if shares and (min(shares) <= 0 or sum(shares) >= 1):
+        raise FlDpError(
+            f"The statistics take {' + '.join(f'{share:g}' for share in shares)} of the budget. "
+            "Set each statistics_share, or budget_share, above 0, and leave some for training."
+        )
+    return job.privacy.share(1 - sum(shares)), sum(shares)
+
+
+def _reads(job: Job, budget: Privacy, statistics_share: float, clips: bool) -> frozenset[str]:
+    reads, privacy = set(job.mechanism.reads), job.privacy
+    if statistics_share and not budget.noiseless:
+        reads |= {"delta", "composition"}
+        if privacy.composes_jointly:
+            reads.add("accountant")
+    if budget.noiseless and not clips:
+        reads.discard("clipping")
+    if "clipping" in reads and privacy.clipping == "adaptive":
+        reads.add("clip_quantile")
+    if "noise_multiplier" in reads:
+        given = privacy.noise_multiplier and not budget.noiseless
+        reads.remove("epsilon" if given else "noise_multiplier")
+    if privacy.budgets and "epsilon" in reads:
+        reads.add("budgets")
+    return frozenset(reads)
+
+
+def _name(part: object) -> str:
+    return getattr(part, "name", type(part).__name__.lower())
+
+
+def _needs(job: Job, assembly: Assembly) -> Iterator[tuple[str, object, tuple[Need, ...]]]:
+    """What each part says that it needs, and what follows from the parts that it has set."""
+    for group in ("mechanism", "algorithm", "constraint", "decision", "audit"):
+        yield group, _name(part := getattr(job, group)), part.needs
+    algorithm, wanted, private = job.algorithm, assembly.view.unprotected, assembly.private
+    for controller in assembly.parts.controllers:
+        yield *controller.setting, (Need.NOISE_IN_STEPS, Need.GLOBAL_MODEL, Need.ROUNDS)
+    if wanted.drift:
+        yield "algorithm", _name(algorithm), (Need.LOCAL_STEPS, Need.OWN_NOISE, Need.PLAIN_SGD)
+    if wanted.step.group_weights and private:  # only clipping hides a row's group
+        yield "algorithm", _name(algorithm), (Need.CLIPPING,)
+    if algorithm.weighting == "noise":
+        yield "algorithm.weighting", "noise", (Need.SENT_AS_TRAINED,)
+    if (share := algorithm.participation) < 1:
+        needs = Need.OWN_NOISE, Need.NOISE_IN_STEPS, Need.SENT_AS_TRAINED, Need.GLOBAL_MODEL
+        yield "algorithm.participation", share, needs
+    if "budgets" in assembly.reads:
+        yield "privacy.budgets", job.privacy.budgets, (Need.OWN_NOISE,)
+    if job.decision.charged and private:
+        yield "decision.private", "true", (Need.OWN_NOISE,)
+
+
+def _lacking(job: Job, assembly: Assembly) -> list[Need]:
+    parts, by_row = assembly.parts, job.mechanism.unit == "record"
+    noise_in_steps = assembly.clips or not assembly.private
+    given = {
+        Need.ROUNDS: job.rounds > 1,
+        Need.GLOBAL_MODEL: job.algorithm.aggregates,
+        Need.CONVEX_LOSS: job.model.linear,
+        Need.BUILT_IN_MODEL: job.model.dense,
+        Need.LOCAL_STEPS: not parts.solver,
+        Need.PLAIN_SGD: not parts.step.has_memory,
+        Need.CLIPPING: assembly.clips,
+        Need.NOISE_IN_STEPS: noise_in_steps and by_row and not parts.solver,
+        Need.SENT_AS_TRAINED: not (parts.solver or parts.postprocessors),
+        Need.OWN_NOISE: by_row,
+    }
+    return [need for need, met in given.items() if not met]
+
+
+def _check_noise(job: Job, assembly: Assembly) -> None:
+    """In a private job nothing reads rows past the mechanism, which must have a noisy part."""
+    wanted, parts = assembly.view.unprotected, assembly.parts
+    if not assembly.private:
+        return
+    if wanted.solver or wanted.row_release:
+        raise FlDpError(
+            f"{type(job.algorithm).__name__} sets a solver or a row release, which would read rows "
+            "past the mechanism's noise. Set it in a mechanism that declares its cost."
+        )
+    at_clients = parts.solver or parts.row_release or parts.postprocessors != wanted.postprocessors
+    if not (assembly.clips or at_clients or assembly.server_adds_noise):
+        raise FlDpError(
+            f"{type(job.mechanism).__name__} reads epsilon, but none of its parts can add noise. "
+            "Let `clips` return True, or add such a part in `protect`."
+        )
+
+
+def _check_privacy_settings(job: Job, assembly: Assembly) -> None:
+    privacy, own = job.privacy, job.mechanism.reads
+    if CLIP_NORM in job.automatic and "clip_norm" in own and assembly.private:
+        advice = "it is for a row's gradient, which is not clipped here; give a number."
+        require(assembly.clips, CLIP_NORM, "auto", advice)
+    if privacy.clipping != "fixed" and "clip_norm" in own:
+        advice = "this mechanism clips at a fixed norm only."
+        require("clipping" in own, "privacy.clipping", privacy.clipping, advice)
+    if (sigma := privacy.noise_multiplier) and "epsilon" in own:
+        advice = "it is for mechanism=dpsgd or client_level; set epsilon."
+        require("noise_multiplier" in own, "privacy.noise_multiplier", sigma, advice)
+        advice = "each client's ε follows from it; leave privacy.budgets unset."
+        require(not privacy.budgets, "privacy.noise_multiplier", sigma, advice)
+    if "budgets" in assembly.reads:
+        advice = "the other clients need a finite epsilon too."
+        require(not privacy.noiseless, "privacy.budgets", privacy.budgets, advice)

@@ -1,0 +1,139 @@
+"""The clients' half of a round. Only this reads their rows, and only messages leave it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from fl_dp.accounting.private_sum import PrivateSum
+from fl_dp.arrays import Array, beside, cast, fetch, namespace
+from fl_dp.data.dataset import Dataset
+from fl_dp.engines.lane import Engine, Lane
+from fl_dp.federated.client import Client
+from fl_dp.federated.messages import Broadcast, Question, Reply
+from fl_dp.federated.plan import Plan
+from fl_dp.federated.round import Round
+from fl_dp.federated.statistics import Answers, ScoredRows, Statistic, key_of
+from fl_dp.streams import Streams
+
+
+class Clients:
+    """The clients that one process holds. In a simulation that is all of them.
+
+    A round is `reply(broadcast, engine.train(lanes(broadcast)))`, in three calls so that the lanes
+    of many jobs can share the one in the middle.
+    """
+
+    engine: Engine
+
+    def __init__(self, plan: Plan, data: Dataset, rows: Mapping[int, np.ndarray], seed: int):
+        """`rows` has each one's indices into the training rows, by its index in the plan."""
+        self._plan, self._parts, self._seed = plan, plan.parts, seed
+        self._held = {i: Client(**vars(plan.clients[i]), rows=own) for i, own in rows.items()}
+        release, with_rows = self._parts.row_release, [client for client in self if client.size]
+        self.data = release(data, with_rows, seed) if release else data
+        self._on_device: dict[int, list[Array]] = {}
+        self._statistics: dict[int, tuple[int, PrivateSum]] = {}  # with the round that each is for
+
+    def __getitem__(self, index: int) -> Client:
+        return self._held[index]
+
+    def __iter__(self) -> Iterator[Client]:
+        return iter(self._held.values())
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def move_to(self, engine: Engine) -> None:
+        self.engine, self._on_device = engine, {}
+
+    def _training(self, broadcast: Broadcast) -> Iterator[tuple[int, Client, Streams]]:
+        """The participants held here, each with its place among all of them."""
+        for place, index in enumerate(broadcast.participants):
+            if index in self._held:
+                if not self[index].joins(broadcast.number):
+                    raise RuntimeError(f"client {index}'s ledger does not cover this round")
+                yield place, self[index], Streams(self._seed, index, broadcast.number)
+
+    def lanes(self, broadcast: Broadcast) -> list[Lane]:
+        """The local steps for an engine to take; none if a solver takes their place."""
+        weights, drifts, lanes = broadcast.weights, broadcast.drifts, []
+        for place, client, streams in () if self._parts.solver else self._training(broadcast):
+            start = weights if weights.ndim == 1 else weights[place]
+            drift = None if drifts is None else drifts[place]
+            lanes.append(client.lane(start, broadcast.steering, streams, drift))
+        return lanes
+
+    def reply(self, broadcast: Broadcast, trained: Array) -> Reply:
+        """What the participants send, given the models that their lanes ended with."""
+        number, weights, plan, query = *broadcast[:2], self._plan, self._parts.query
+        own = [client.index for _, client, _ in self._training(broadcast)]
+        round = Round(number, plan.job.rounds, self._seed, weights, plan.clients, own)
+        models = self._solve(broadcast) if self._parts.solver else trained
+        for postprocessor in self._parts.postprocessors:
+            models = cast(postprocessor(models, round), "float32")
+        answers = self._ask(query, query.answer, weights, number, "counts") if query else None
+        return Reply(models, answers)
+
+    def answer(self, question: Question) -> list[Answers]:
+        number, weights, memories = question
+        return [
+            self._ask(each, partial(each.answer, memory=memory), weights, number, key_of(each))
+            for each, memory in zip(self._parts.controllers, memories, strict=True)
+        ]
+
+    def _solve(self, broadcast: Broadcast) -> Array:
+        assert self._parts.solver
+        weights, train = fetch(broadcast.weights), self.data.train
+        models = [
+            self._parts.solver(
+                train[client.rows], weights if weights.ndim == 1 else weights[place], client, own
+            )
+            for place, client, own in self._training(broadcast)
+        ]
+        stacked = np.array(models, np.float32).reshape(len(models), weights.shape[-1])
+        return beside(broadcast.weights, stacked)
+
+    def _ask(
+        self,
+        statistic: Statistic,
+        answer: Callable[[ScoredRows], Array],
+        weights: Array,
+        number: int,
+        stream: str,
+    ) -> Answers:
+        """Nothing here waits for the device."""
+        scores = cache(lambda: self.engine.scores(weights[None], held_out=False)[0])
+        clients = [client for client in self if client.joins(number)]
+        values = [answer(self._scored(client, weights, scores)) for client in clients]
+        stds = np.zeros(len(clients))
+        if self._plan.assembly.private:
+            sensitivity = statistic.sensitivity(self._plan.job.mechanism.neighbours)
+            share = statistic.budget_share / self._plan.assembly.statistics_share
+            for place, private in enumerate(self._private_sum(c, number) for c in clients):
+                values[place] = private.release(values[place], sensitivity, share, stream)
+                stds[place] = private.std(sensitivity, share)
+        plans: Sequence = [self._plan.clients[client.index] for client in clients]
+        return Answers(plans, cast(namespace(values[0]).stack(values), "float64"), stds)
+
+    def _private_sum(self, client: Client, number: int) -> PrivateSum:
+        """One for all the statistics of a round, so that together they cannot overspend it."""
+        if self._statistics.get(client.index, (0,))[0] != number:
+            entry, streams = (
+                client.ledger.find("statistics"),
+                Streams(self._seed, client.index, number),
+            )
+            assert entry
+            self._statistics[client.index] = number, PrivateSum(entry, streams)
+        return self._statistics[client.index][1]
+
+    def _scored(self, client: Client, weights: Array, scores: Callable[[], Array]) -> ScoredRows:
+        places, train = client.rows[: client.size], self.data.train
+        if client.index not in self._on_device:
+            arrays = places, train.labels[places], train.groups[places]
+            self._on_device[client.index] = [self.engine.put(array) for array in arrays]
+        rows, labels, groups = self._on_device[client.index]
+        norms = partial(self.engine.gradient_norms, weights)
+        return ScoredRows(
+            labels, groups, self.data.privileged, places, lambda: scores()[rows], norms
+        )

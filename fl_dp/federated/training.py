@@ -1,0 +1,57 @@
+"""The `training` settings."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from fl_dp.accounting.schedule import Schedule
+from fl_dp.engines.lane import ClientStep
+from fl_dp.errors import require
+
+
+def require_count(setting: str, value: int, most: int) -> None:
+    require(1 <= value <= most, setting, value, f"give a whole number from 1 to {most:,}.")
+
+
+@dataclass(frozen=True)
+class Training:
+    lr: float
+    batch_size: int
+    local_epochs: int
+    l2: float
+    class_weights: tuple[float, ...] | None = None
+    average: float = field(default=0.0, metadata={"neutral": True})
+    optimizer: Literal["sgd", "adam"] = field(default="sgd", metadata={"neutral": True})
+    momentum: float = field(default=0.0, metadata={"neutral": True})
+    local_steps: int | None = field(default=None, metadata={"neutral": True})  # in place of epochs
+
+    def __post_init__(self) -> None:
+        require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
+        require_count("training.batch_size", self.batch_size, 10**9)
+        require_count("training.local_epochs", self.local_epochs, 100_000)
+        if (steps := self.local_steps) is not None:
+            require_count("training.local_steps", steps, 10**7)
+        advice = "training.local_steps takes its place; set only one of them."
+        require(
+            not steps or self.local_epochs == 1, "training.local_epochs", self.local_epochs, advice
+        )
+        require(0 <= self.l2 < math.inf, "training.l2", self.l2, "give zero or a positive number.")
+        weights = list(self.class_weights or ())
+        positive = all(0 < weight < math.inf for weight in weights)
+        require(positive, "training.class_weights", weights, "give positive numbers.")
+        advice = "give the share of the last rounds to average, from 0 to 1."
+        require(0 <= self.average <= 1, "training.average", self.average, advice)
+        momentum = self.momentum
+        require(0 <= momentum < 1, "training.momentum", momentum, "give at least 0, and below 1.")
+        advice = "Adam has momentum of its own; leave this at 0."
+        require(not momentum or self.optimizer == "sgd", "training.momentum", momentum, advice)
+
+    def schedule(self, rows: int, clip_norm: float = math.inf) -> Schedule:
+        schedule = Schedule.of(rows, self.batch_size, self.local_epochs, clip_norm)
+        return replace(schedule, steps=self.local_steps) if rows and self.local_steps else schedule
+
+    @property
+    def step(self) -> ClientStep:
+        weights = self.class_weights
+        relative = tuple(weight / max(weights) for weight in weights) if weights else None
+        return ClientStep(self.lr, self.l2, relative, 0.0, self.momentum, self.optimizer == "adam")

@@ -1,0 +1,35 @@
+"""What a part of a job can require of the other parts, or of the data."""
+
+from collections.abc import Collection, Iterable
+from enum import Enum
+
+from fl_dp.errors import require
+
+
+class Need(Enum):
+    """A part lists these in `needs`. Each value ends the sentence "it needs ..."."""
+
+    ROUNDS = "at least 2 rounds, since it learns from each round for the next"
+    GLOBAL_MODEL = "a global model, which algorithm=local lacks"
+    CONVEX_LOSS = "a convex loss; add model=logistic or model=svm"
+    BUILT_IN_MODEL = "model=mlp, logistic or svm"
+    LOCAL_STEPS = "local steps, and this mechanism takes none"
+    PLAIN_SGD = "plain SGD, without momentum or Adam"
+    CLIPPING = "each row's gradient clipped; use mechanism=dpsgd with a finite ε, or clip_only"
+    NOISE_IN_STEPS = "mechanism=dpsgd, clip_only or none, which have no noise outside local steps"
+    SENT_AS_TRAINED = "mechanism=dpsgd, clip_only or none, and this one adds its noise elsewhere"
+    OWN_NOISE = "each client to be accounted apart, and under client_level all share one noise"
+    # Of the data:
+    GROUPS = "groups; set dataset.protected"
+    CLASSES = "a target that is a class"
+    TWO_CLASSES = "two classes, between which to put a threshold; use decision=argmax"
+    VALIDATION = "validation rows of both classes; raise dataset.validation_fraction"
+
+
+def require_met(
+    wanted: Iterable[tuple[str, object, Iterable[Need]]], lacking: Collection[Need]
+) -> None:
+    """Refuse the first setting that needs something lacking. Each comes as (key, value, needs)."""
+    for setting, value, needs in wanted:
+        for need in needs:
+            require(need not in lacking, setting, value, f"it needs {need.value}.")

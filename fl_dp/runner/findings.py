@@ -1,0 +1,129 @@
+"""What a user should know before training: about the data, and about what the settings imply."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from fl_dp.config.jobs.setup import Setup
+from fl_dp.data.checks import about_people, warnings_about
+from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.data.source import Source
+from fl_dp.engines.select import Request, gpus
+from fl_dp.evaluation.chance import GroupSizes
+from fl_dp.models.interface import Architecture
+
+_MOST_LISTED = 12
+
+
+class Finding(NamedTuple):
+    text: str
+    # A report repeats a warning. One that tells of training rows is private, and is never stored.
+    kind: Literal["note", "warning", "private warning"] = "note"
+
+
+def _some(items: Sequence[str]) -> str:
+    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more
+
+
+def _shares(names: Sequence[str], indices: np.ndarray, marked: int | None, mark: str) -> str:
+    shares = np.bincount(indices, minlength=len(names)) / len(indices)
+    return _some(
+        [
+            f"{name} {share:.1%}{f' ({mark})' if index == marked else ''}"
+            for index, (name, share) in enumerate(zip(names, shares, strict=True))
+        ]
+    )
+
+
+def of_table(setup: Setup, data: Dataset) -> Iterator[Finding]:
+    source = setup.source
+    name = setup.names["dataset"] + (" (synthetic data)" if source.synthetic else "")
+    inputs = f"{len(data.encoding.columns):,} columns as {data.width:,} features"
+    if block := data.encoding.block:
+        inputs = f"each is an array of {' × '.join(map(str, block.shape))}"
+    sizes = f"{len(data.train):,} training and {len(data.held_out):,} held-out rows"
+    yield Finding("\n  ".join([f"{name}: {sizes}; {inputs}", *_details(data)]))
+    if not (source.published or source.synthetic) and type(source).load is Source.load:
+        for warning in warnings_about(data, setup.schema.client_column):
+            yield Finding(warning, "private warning")
+
+
+def _details(data: Dataset) -> Iterator[str]:
+    held_out = data.held_out
+    if held_out.values is None:
+        positive = POSITIVE if len(data.classes) == 2 or data.groups else None
+        yield f"classes: {_shares(data.classes, held_out.labels, positive, 'positive')}"
+    if data.favourable != POSITIVE:
+        yield f"favourable: {data.classes[data.favourable]}"
+    if data.person:
+        yield about_people(data)
+    if data.groups:
+        yield f"groups: {_shares(data.groups, held_out.groups, data.privileged, 'privileged')}"
+        if small := GroupSizes.of(data.groups, held_out.groups, held_out.labels).too_small():
+            yield f"too few held-out rows to judge: {_some(small)}"
+    by_reason = defaultdict(list)
+    for column, reason in data.left_out.items():
+        by_reason[reason].append(column)
+    yield from (f"left out {', '.join(names)}: {reason}" for reason, names in by_reason.items())
+    yield from data.notes
+
+
+def of_job(setup: Setup, data: Dataset, model: Architecture, request: Request) -> Iterator[Finding]:
+    for note in _notes(setup, data, request):
+        yield Finding(f"  {note}")
+    for warning in _warnings(setup, model):
+        yield Finding(warning, "warning")
+
+
+def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
+    job, assembly = setup.job, setup.assembly
+    for entry in (entry for entry in job.earlier if entry.purpose == "schema"):
+        yield (
+            f"ranges and categories are estimated from the held-out rows, at ε = {entry.epsilon:g} "
+            f"and δ = {entry.delta:g}. No client has those rows, so training keeps its whole budget"
+        )
+    if data.validation_rows:
+        charged = job.decision.charged and assembly.private
+        but = ", but for the stored thresholds, which are chosen under DP" if charged else ""
+        yield (
+            f"{data.validation_rows:,} of the training rows are set aside for validation. They are "
+            f"the server's, and ε does not cover them{but}"
+        )
+    if job.engine not in ("auto", "lanes") or assembly.parts.solver:
+        return
+    if request.cpu_engine == "opacus":
+        yield "the tensor engine cannot follow the model, so it takes the slower opacus engine"
+    elif request.cpu_engine == "modules":
+        why = "has its own loss" if setup.own_loss else "is no plain stack of dense layers"
+        yield f"the model {why}, so it takes the tensor engine"
+    elif request.cpu_engine != "lanes" and job.seed is None:
+        yield "seed=null needs a cryptographic generator, and so the slower tensor engine"
+    elif request.cpu_engine != "lanes":
+        yield "the fused kernels lack this task's loss, so it takes the slower tensor engine"
+    elif "lanes" not in request.engines and request.device != "cpu" and gpus():
+        yield "the model is too large for the GPU's fused kernel; the tensor engine is slower"
+
+
+def _warnings(setup: Setup, model: Architecture) -> Iterator[str]:
+    job, source, claims = setup.job, setup.source, setup.assembly.guarantee != "none"
+    if last := getattr(model, "ends_in", ""):
+        yield (
+            f"The model ends in a {last}, but its outputs are taken as logits, so it will learn "
+            f"slowly and its probabilities will be wrong. Remove the last {last}."
+        )
+    if job.mechanism.warning:
+        yield job.mechanism.warning
+    if claims and job.leak:
+        yield job.leak
+    if claims and setup.schema.schema == "held_out" and not (source.published or source.synthetic):
+        kept = "common categories and rounded" if setup.schema.coarsen else "categories and exact"
+        yield (
+            f"ε does not cover the held-out rows. The stored model has their {kept} ranges, and "
+            "the run has their labels and groups. To release a model, use dataset.schema=declared "
+            "or private, seed=null and `python -m fl_dp export`."
+        )
+    if "noise_multiplier" in setup.assembly.reads and "epsilon" in setup.axes:
+        yield "Where privacy.noise_multiplier is set, epsilon is ignored: read `ε spent`."

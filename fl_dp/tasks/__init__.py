@@ -1,0 +1,1 @@
+"""What a target means: how it is read, learnt, predicted and scored."""

@@ -1,0 +1,78 @@
+"""The formats of what is stored, and the upgrade of older ones. Nothing else knows of those.
+
+Format 1 grew between the commits b20e0ed and 8306eec, only by gaining settings, files and keys.
+Each function here gives what today's code would have stored for the same run.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from fl_dp.accounting.budget import Privacy
+from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.splitting.validation import Validation
+from fl_dp.errors import FlDpError
+from fl_dp.federated.algorithm import Algorithm
+from fl_dp.federated.training import Training
+from fl_dp.models.dense import Mlp
+from fl_dp.tracking.params import neutral_values, spell
+from fl_dp.tracking.runs import StoredRun
+
+FORMAT = 1  # of runs, artifacts and checkpoints
+MODEL_FORMAT = 2  # of a model with thresholds, tanh, arrays or a task that format 1 does not have
+
+
+def _neutral(section: str, *kinds: type) -> dict[str, str]:
+    return {f"{section}.{k}": spell(v) for kind in kinds for k, v in neutral_values(kind).items()}
+
+
+# Settings that some stored runs lack, at the values that those behaved as. At these values they
+# are no part of a job's id, so that a new setting does not run finished jobs again.
+_NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "constraint": "none"}
+_NEUTRAL |= _neutral("training", Training) | _neutral("dataset", Validation, Schema)
+_NEUTRAL |= _neutral("algorithm", Algorithm) | _neutral("privacy", Privacy)
+_NEUTRAL |= {"privacy.budgets": "null"}
+_NEUTRAL_BY_AUDIT = {"canary": {"audit.bound": "generic"}, "membership": {"audit.shadows": "0"}}
+
+
+def check_format(version: object, what: str, newest: int = FORMAT) -> None:
+    if int(str(version)) > newest:
+        raise FlDpError(
+            f"{what} has format {version}, from a later fl_dp. Upgrade fl_dp to open it."
+        )
+
+
+def neutral_params(params: dict[str, str]) -> dict[str, str]:
+    """The later settings that a job with these params has, at their neutral values."""
+    found = _NEUTRAL | _NEUTRAL_BY_AUDIT.get(params.get("audit", ""), {})
+    if "model.hidden" in params and params.get("model") != "custom":
+        found |= _neutral("model", Mlp)
+    return found
+
+
+def is_from_b20e0ed(run: StoredRun) -> bool:
+    return "decision" not in run.params
+
+
+def upgraded_run(run: StoredRun) -> StoredRun:
+    check_format(run.tags["format"], f"The run {run.id}")
+    return replace(run, params=neutral_params(run.params) | run.params)
+
+
+def upgraded_privacy(report: dict[str, Any]) -> dict[str, Any]:
+    """A run's privacy.json. Before it named the trust, only `client_level` trusted the server."""
+    trust = "server" if report["unit"] == "client" else "local"
+    return {"trust": trust, "schema": {"source": "held_out"}, "cryptographic": False} | report
+
+
+def upgraded_model(stored: dict[str, Any], what: str) -> dict[str, Any]:
+    """A run's model.json. The digest that b20e0ed kept of a user's module is of another kind."""
+    check_format(stored["format"], what, MODEL_FORMAT)
+    if "privacy" not in stored:
+        stored["model"].pop("digest", None)
+    return stored
+
+
+def upgraded_memory(key: str) -> str:
+    """An array's name in a checkpoint. b20e0ed kept one memory for all parts."""
+    moved = {"memory/shares": "aggregator/shares", "memory/canaries": "audit/canaries"}
+    return moved.get(key, key)
