@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FL_DP := $(BIN)/python -m fl_dp
 READY := $(VENV)/.ready
+# One worker for each core; ARGS="-n 0" runs the tests in one process. A worker needs over 1 GB.
+PYTEST := -m pytest -n logical --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := help
 .PHONY: help install sweep ui test test-quick test-lowest test-gpu lint papers bench bench-sweeps bench-peers wheel-check lock
@@ -29,17 +31,20 @@ sweep: install ## Train on Census at epsilon = 1, 10 and 100; ARGS="..." adds se
 ui: install ## Open MLflow's UI on this store
 	$(FL_DP) ui
 
+# Without bytecode, each of the many processes that the tests start would compile fl_dp again.
+test test-quick test-lowest: export PYTHONDONTWRITEBYTECODE :=
+
 test: install ## Run the tests; FL_DP_DATA=DIR adds those on the public datasets
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-quick: install ## Run the tests that are not marked slow
-	$(BIN)/python -m pytest -m 'not slow' $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'not slow' $(ARGS)
 
 test-lowest: ## Run the quick tests with the lowest versions that pyproject.toml allows
 	$(PYTHON) -m venv $(VENV)/lowest
 	$(PYTHON) scripts/lowest.py > $(VENV)/lowest/constraints.txt
 	$(VENV)/lowest/bin/python -m pip install --quiet --constraint $(VENV)/lowest/constraints.txt --editable '.[dev]'
-	NUMBA_CACHE_DIR=$(abspath $(VENV))/lowest/numba $(VENV)/lowest/bin/python -m pytest -m 'not slow' $(ARGS)
+	NUMBA_CACHE_DIR=$(abspath $(VENV))/lowest/numba $(VENV)/lowest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
 test-gpu: install ## On a GPU: its tests, the check, the main sweep and the benchmark
 	PYTHON=$(abspath $(BIN))/python scripts/gpu.sh $(ARGS)

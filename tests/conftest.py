@@ -1,13 +1,28 @@
+"""Each test has a folder and a store of its own. All share one cache, unless they ask for another.
+
+The libraries are imported late: under pytest-xdist this file is also read by the process that only
+hands out the tests, and the workers wait for it.
+"""
+
+import gc
 import os
 import shutil
+import sqlite3
+from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
 
-from fl_dp.engines.select import placements
-from tests.builders import people
+_ROOT = Path(__file__).parent.parent
+# These read or damage what the cache holds.
+_WITH_AN_EMPTY_CACHE = "engines/test_check.py", "test_pld.py::test_answers_come_from_the_disk"
+
+# Read when a library is loaded, here and in every process that a test starts.
+os.environ.update({f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")})
+# Hypothesis takes seconds to make its tables of Unicode, and keeps them in the working folder.
+os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(_ROOT / ".hypothesis"))
+gc.set_threshold(100_000)
 
 settings.register_profile(
     "seeded",
@@ -18,20 +33,81 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
-torch.set_num_threads(1)
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+
+def pytest_collection():
+    import torch
+
+    torch.set_num_threads(1)
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _libraries_are_not_garbage():
+    """Spare each collection the million objects that the imports made."""
+    gc.freeze()
+    yield
+    gc.unfreeze()  # Triton would list its uncollected objects as leaks
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_cache(tmp_path_factory):
+    """The accountant's answers and the empty store are worked out once, for all the workers."""
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FL_DP_CACHE", str(folder / "cache"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _commits_do_not_wait_for_the_disk():
+    from sqlalchemy import Engine, event
+
+    @event.listens_for(Engine, "connect")
+    def unsynced(link, _):
+        if isinstance(link, sqlite3.Connection):
+            link.execute("PRAGMA synchronous=OFF")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _packaged_settings_are_composed_once():
+    """Hydra takes longer to compose them than a small job takes to train. A user's folder of
+    settings is still read anew each time."""
+    from fl_dp.config.composing.composer import Composer
+
+    new = Composer.standalone
+    packaged = cache(new)
+
+    def standalone(config_dir=None):
+        return packaged() if config_dir is None else new(config_dir)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Composer, "standalone", staticmethod(standalone))
+        yield
 
 
 @pytest.fixture(autouse=True)
-def _in_its_own_folder(tmp_path, monkeypatch):
+def _in_its_own_folder(request, tmp_path, monkeypatch):
+    from fl_dp.engines.select import placements
+
     monkeypatch.chdir(tmp_path)
-    root = str(Path(__file__).parent.parent)  # workers import tests.*
-    monkeypatch.setenv("PYTHONPATH", root, prepend=os.pathsep if os.getenv("PYTHONPATH") else None)
+    separator = os.pathsep if os.getenv("PYTHONPATH") else None
+    monkeypatch.setenv("PYTHONPATH", str(_ROOT), prepend=separator)  # workers import tests.*
     placements.cache_clear()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    monkeypatch.setenv("FL_DP_CACHE", str(tmp_path / "cache"))
+    if any(name in request.node.nodeid for name in _WITH_AN_EMPTY_CACHE):
+        request.getfixturevalue("empty_cache")
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """For a test that looks into the cache, or would leave something untrue there."""
+    monkeypatch.setenv("FL_DP_CACHE", str(folder := tmp_path / "cache"))
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -42,19 +118,19 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def _empty_store(tmp_path_factory):
+def _empty_store(tmp_path_factory, _one_cache):
     from fl_dp.tracking.store import _create_sqlite
 
     file = tmp_path_factory.mktemp("store") / "mlflow.db"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("FL_DP_CACHE", str(file.parent))
-        _create_sqlite(file)
+    _create_sqlite(file)
     return file
 
 
 @pytest.fixture
 def small(tmp_path, _empty_store):
     """The settings of a quick job on a synthetic table, with a new store in the working folder."""
+    from tests.builders import people
+
     shutil.copy(_empty_store, tmp_path)
     people().to_csv("people.csv", index=False)
     table = ["dataset=table", "dataset.path=people.csv", "dataset.target=hired"]

@@ -8,6 +8,9 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 
+# Below those that the system hands out, and from another start in each of pytest's workers.
+_PORTS = iter(range(10_000 + os.getpid() % 400 * 50, 32_768))
+
 
 def command(*arguments):
     line = [sys.executable, "-m", "fl_dp", *arguments]
@@ -34,8 +37,11 @@ def started(module, *arguments, **environment):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that stays free for the seconds that a server needs to start."""
+    for port in _PORTS:
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, seconds=120):

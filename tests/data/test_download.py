@@ -9,6 +9,7 @@ import pytest
 from fl_dp.data.reading.download import Remote, read_each
 from fl_dp.errors import UnavailableError
 
+pytestmark = pytest.mark.usefixtures("empty_cache")
 CONTENT = b"a,b\n" + b"1,2\n" * 5000
 DIGEST = hashlib.sha256(CONTENT).hexdigest()
 
@@ -44,10 +45,10 @@ def test_a_file_is_fetched_once(server):
     ("path", "digest", "cause"),
     [("/cut", None, "failed"), ("/gone", DIGEST, "failed"), ("/toy", "0" * 64, "wrong checksum")],
 )
-def test_a_bad_download_is_not_kept_and_says_what_to_do(server, tmp_path, path, digest, cause):
+def test_a_bad_download_is_not_kept_and_says_what_to_do(server, empty_cache, path, digest, cause):
     with pytest.raises(UnavailableError, match=f"{cause}.*{server.url}{path}.*dataset.path"):
         Remote("toy", "toy.csv", server.url + path, digest).read(None, pd.read_csv)
-    assert not list((tmp_path / "cache").iterdir())
+    assert not list(empty_cache.iterdir())
 
 
 def test_several_files_are_checked_by_md5_or_found_in_a_folder(server, tmp_path):
@@ -61,7 +62,7 @@ def test_several_files_are_checked_by_md5_or_found_in_a_folder(server, tmp_path)
     assert read_each(remotes, ".", Path.read_text) == ["first", "unpacked"]
 
 
-def test_a_download_of_the_wrong_shape_is_not_kept(server, tmp_path):
+def test_a_download_of_the_wrong_shape_is_not_kept(server, empty_cache):
     with pytest.raises(UnavailableError, match="cannot be read"):
         Remote("toy", "toy.csv", f"{server.url}/toy", None).read(None, pd.read_parquet)
-    assert not list((tmp_path / "cache").iterdir())
+    assert not list(empty_cache.iterdir())

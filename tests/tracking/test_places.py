@@ -77,7 +77,7 @@ def test_a_folders_name_is_no_part_of_an_address(small, name):
         before = set(Path("..").iterdir())
         run = fl_dp.run(*small)
         assert artifact(run["run_id"].item(), "model").is_dir()
-        assert set(Path("..").iterdir()) - before <= {Path("../cache")}
+        assert set(Path("..").iterdir()) == before
         typed = f"sqlite:///{Path.cwd()}/mlflow.db"
     assert len(fl_dp.load_model(run).predict(people(3))) == 3
     assert len(fl_dp.load_results({"tracking.uri": typed})) == 1

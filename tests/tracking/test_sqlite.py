@@ -34,7 +34,9 @@ def test_tables_that_are_not_as_expected_are_left_to_the_client(small):
 
 
 @pytest.mark.slow
-def test_a_second_store_is_a_copy_of_the_first_as_it_was_when_empty(small, monkeypatch):
+def test_a_second_store_is_a_copy_of_the_first_as_it_was_when_empty(
+    small, empty_cache, monkeypatch
+):
     fl_dp.run(*small, "tracking.uri=sqlite:///first.db")
     monkeypatch.setattr(utils, "_initialize_tables", None)
     fl_dp.run(*small, "tracking.uri=sqlite:///second.db", "epsilon=2")
