@@ -9,7 +9,7 @@ from fl_dp.errors import FlDpError
 if TYPE_CHECKING:
     from fl_dp.api import report, run, sweep
     from fl_dp.predictor import load_model
-    from fl_dp.reporting.results import load_results
+    from fl_dp.reporting.runs.results import load_results
 
 __version__ = "0.1.0"
 __all__ = ["FlDpError", "load_model", "load_results", "report", "run", "sweep"]
@@ -28,7 +28,7 @@ _HOMES = {
     "sweep": "api",
     "report": "api",
     "load_model": "predictor",
-    "load_results": "reporting.results",
+    "load_results": "reporting.runs.results",
 }
 
 

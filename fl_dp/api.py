@@ -13,12 +13,12 @@ from fl_dp.config.sweeps.design import Design
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.papers import reports
-from fl_dp.reporting.results import table_of
+from fl_dp.reporting.runs.results import table_of
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
 
 if TYPE_CHECKING:
-    from fl_dp.reporting.page import Report
+    from fl_dp.reporting.page.write import Report
 
 
 def run(*settings: Settings, config_dir: str | Path | None = None, **more: Any) -> pd.DataFrame:

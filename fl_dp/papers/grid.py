@@ -12,8 +12,8 @@ from fl_dp.config.jobs.names import run_name, varied
 from fl_dp.config.params import label
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError
-from fl_dp.reporting.cell import Cell, as_sample
-from fl_dp.reporting.study import Study, split
+from fl_dp.reporting.runs.cell import Cell, as_sample
+from fl_dp.reporting.runs.study import Study, split
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.parts import Chart, Section, Table
-from fl_dp.reporting.plots import Line, Panel, grid
-from fl_dp.reporting.study import Study
+from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.figures.panels import Line, Panel, grid
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.study import Study
 
 _GAP = "fairness/demographic_parity_difference"
 

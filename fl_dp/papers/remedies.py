@@ -7,13 +7,13 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fl_dp.config.params import label
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.cost import change
-from fl_dp.reporting.listing import interval_columns
-from fl_dp.reporting.parts import Chart, Section, Table
-from fl_dp.reporting.plots import Line, Panel, grid
-from fl_dp.reporting.study import Study, in_order, split
-from fl_dp.reporting.tables import estimates
+from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.figures.panels import Line, Panel, grid
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.study import Study, in_order, split
+from fl_dp.reporting.sections.privacy_cost import change
+from fl_dp.reporting.tables.columns import estimates
+from fl_dp.reporting.tables.metrics import interval_columns
 from fl_dp.reporting.words import name_of
 
 # The settings that choose a method, at their values in plain FedAvg.

@@ -13,17 +13,17 @@ from fl_dp.config.parsing.overrides import is_study
 from fl_dp.config.parsing.python import Settings, axes_from, tracking_from
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.config.sweeps.design import Design
-from fl_dp.reporting.choices import check_before_training
+from fl_dp.reporting.options import check_before_training
 from fl_dp.terminal import say
 from fl_dp.tracking.store import Store
 
 if TYPE_CHECKING:
-    from fl_dp.reporting.page import Report
+    from fl_dp.reporting.page.write import Report
 
 _SECTIONS = {
-    "amiri2022": ("amiri", "reproduce"),
-    "amiri2022_ablation": ("amiri", "reproduce"),
-    "pustozerova2023": ("pustozerova", "reproduce"),
+    "amiri2022": ("amiri.report", "reproduce"),
+    "amiri2022_ablation": ("amiri.report", "reproduce"),
+    "pustozerova2023": ("pustozerova.report", "reproduce"),
     "published": ("published", "beside"),
     "remedies": ("remedies", "compare"),
     "states": ("states", "by_group"),

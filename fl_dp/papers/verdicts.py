@@ -10,7 +10,7 @@ import pandas as pd
 
 from fl_dp.evaluation.intervals import Uncertainty, estimate
 from fl_dp.papers.power import Need, to_decide, to_decide_all
-from fl_dp.reporting.parts import Section, Table
+from fl_dp.reporting.content import Section, Table
 
 HOLDS, FAILS, INCONCLUSIVE, NOT_RUN = "holds", "does not hold", "inconclusive", "not run"
 # Two kinds of interval span zero. One lies within a claimed margin around zero, which supports the

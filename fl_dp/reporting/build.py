@@ -7,15 +7,17 @@ from pathlib import Path
 
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
-from fl_dp.reporting import listing, opening, overview
-from fl_dp.reporting.choices import Choices
-from fl_dp.reporting.choosing import choosing
-from fl_dp.reporting.clients import clients
-from fl_dp.reporting.cost import cost_of_privacy
-from fl_dp.reporting.page import Report, write_page
-from fl_dp.reporting.parts import Chart, Section, Table
-from fl_dp.reporting.study import Study
-from fl_dp.reporting.winners import which_wins
+from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.figures import standard
+from fl_dp.reporting.options import Choices
+from fl_dp.reporting.page.write import Report, write_page
+from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.sections import summary
+from fl_dp.reporting.sections.best_settings import choosing
+from fl_dp.reporting.sections.clients import clients
+from fl_dp.reporting.sections.privacy_cost import cost_of_privacy
+from fl_dp.reporting.sections.winners import which_wins
+from fl_dp.reporting.tables import metrics
 from fl_dp.terminal import warn
 from fl_dp.tracking.experiment import attach_report
 from fl_dp.tracking.store import Store
@@ -41,23 +43,23 @@ def write_report(store: Store, options: ReportOptions, paper: Paper | None = Non
             *which_wins(study, choices),
             *cost_of_privacy(study, choices),
             Section(
-                "Results", [listing.results_table("results", caption, study.cells, study, choices)]
+                "Results", [metrics.results_table("results", caption, study.cells, study, choices)]
             ),
             choosing(study, choices),
-            overview.charts(study, choices, None if options.figures else most),
+            standard.charts(study, choices, None if options.figures else most),
             *clients(study),
-            opening.how_to_read(study),
+            summary.how_to_read(study),
         ]
         sections = _only_wanted_figures(sections, choices) if options.figures else sections
     findings = [finding for section in sections for finding in section.findings]
     brief = study.table[["run_id", "name", "status"]]
     caption = "Every run. The CSV file has all its settings and final metrics."
     sections = [
-        *opening.failed_audits(study),
-        opening.what_was_run(study, missing),
+        *summary.failed_audits(study),
+        summary.what_was_run(study, missing),
         Section("What was found", list(findings)),
         *sections,
-        listing.gaps(study, missing),
+        metrics.gaps(study, missing),
         Section("Runs", [Table("runs", caption, study.table, brief)]),
     ]
     folder = Path(options.out or Path("reports") / re.sub(r"[^\w-]+", "_", name))
@@ -79,7 +81,7 @@ def _only_wanted_figures(sections: list[Section], choices: Choices) -> list[Sect
     for start in choices.figures:
         advice = f"these runs have no such figure. {suggest(start, drawn)}"
         require(any(name.startswith(start) for name in drawn), "figures", start, advice)
-    wanted = (*choices.figures, *(overview.plot_name(*plot) for plot in choices.plots))
+    wanted = (*choices.figures, *(standard.plot_name(*plot) for plot in choices.plots))
     return [
         replace(
             s, parts=[p for p in s.parts if not isinstance(p, Chart) or p.name.startswith(wanted)]

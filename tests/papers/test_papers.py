@@ -8,11 +8,14 @@ import pytest
 from scipy import stats
 
 import fl_dp
-from fl_dp.papers import amiri_claims, pustozerova, pustozerova_claims, pustozerova_figures
-from fl_dp.papers.amiri_scheme import FEDERATED
+from fl_dp.papers.amiri import claims as amiri_claims
+from fl_dp.papers.amiri.scheme import FEDERATED
 from fl_dp.papers.grid import find_grid
 from fl_dp.papers.power import Need, to_decide_all
-from fl_dp.papers.pustozerova_results import SGD, Results
+from fl_dp.papers.pustozerova import claims as pustozerova_claims
+from fl_dp.papers.pustozerova import figures as pustozerova_figures
+from fl_dp.papers.pustozerova import report as pustozerova
+from fl_dp.papers.pustozerova.results import SGD, Results
 from fl_dp.papers.verdicts import (
     Finding,
     between,
@@ -22,7 +25,7 @@ from fl_dp.papers.verdicts import (
     what_would_decide,
 )
 from fl_dp.reporting import build
-from fl_dp.reporting.study import Study
+from fl_dp.reporting.runs.study import Study
 from fl_dp.tracking.store import Store
 
 

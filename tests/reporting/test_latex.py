@@ -8,9 +8,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.latex import as_latex
-from fl_dp.reporting.parts import Table
-from fl_dp.reporting.tables import columns_of, estimates
+from fl_dp.reporting.content import Table
+from fl_dp.reporting.tables.columns import columns_of, estimates
+from fl_dp.reporting.tables.latex import as_latex
 from tests.tex import faults
 
 TEXTS = st.text(string.ascii_letters + string.digits + string.punctuation + "  εαé±", max_size=70)

@@ -11,13 +11,13 @@ from scipy import stats
 import fl_dp
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting import build
-from fl_dp.reporting.choices import Limit, metric_named
-from fl_dp.reporting.latex import as_latex
-from fl_dp.reporting.parts import Table
-from fl_dp.reporting.plots import Line, Panel, grid
-from fl_dp.reporting.ranking import best_within, frontier
-from fl_dp.reporting.study import Study, comparable
-from fl_dp.reporting.tables import columns_of
+from fl_dp.reporting.content import Table
+from fl_dp.reporting.figures.panels import Line, Panel, grid
+from fl_dp.reporting.options import Limit, metric_named
+from fl_dp.reporting.runs.ranking import best_within, frontier
+from fl_dp.reporting.runs.study import Study, comparable
+from fl_dp.reporting.tables.columns import columns_of
+from fl_dp.reporting.tables.latex import as_latex
 from fl_dp.spreadsheet import write_csv
 from fl_dp.tracking.store import Store
 from tests.builders import people

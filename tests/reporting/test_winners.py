@@ -7,7 +7,7 @@ from scipy import stats
 import fl_dp
 from fl_dp import FlDpError
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.plots import WIDTH, Line, Panel, grid
+from fl_dp.reporting.figures.panels import WIDTH, Line, Panel, grid
 from tests.builders import people
 
 ODDS = "fairness/equalized_odds_difference"

@@ -13,7 +13,7 @@ from fl_dp.config.parsing.overrides import parse
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.config.sweeps.trials import searches
 from fl_dp.federated.run import Run
-from fl_dp.reporting.study import Study
+from fl_dp.reporting.runs.study import Study
 from fl_dp.tracking.store import Store
 from tests.builders import synthetic
 

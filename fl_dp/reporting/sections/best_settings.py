@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from fl_dp.reporting.choices import Choices
-from fl_dp.reporting.frontier import draw_frontier
-from fl_dp.reporting.listing import results_table
-from fl_dp.reporting.parts import Chart, Section
-from fl_dp.reporting.ranking import best_within, frontier, not_ruled_out
-from fl_dp.reporting.study import Study, about, comparable, split
-from fl_dp.reporting.winners import cell_keys, chosen_on
+from fl_dp.reporting.content import Chart, Section
+from fl_dp.reporting.figures.frontier import draw_frontier
+from fl_dp.reporting.options import Choices
+from fl_dp.reporting.runs.ranking import best_within, frontier, not_ruled_out
+from fl_dp.reporting.runs.study import Study, about, comparable, split
+from fl_dp.reporting.sections.winners import cell_keys, chosen_on
+from fl_dp.reporting.tables.metrics import results_table
 from fl_dp.reporting.words import name_of
 
 _LISTED = 10

@@ -8,15 +8,15 @@ import pandas as pd
 
 from fl_dp.evaluation.direction import badness
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.choices import Choices
-from fl_dp.reporting.cost import change
-from fl_dp.reporting.listing import interval_columns
-from fl_dp.reporting.parts import Section, Table
-from fl_dp.reporting.pivot import by_epsilon
-from fl_dp.reporting.ranking import best_within, judged
-from fl_dp.reporting.study import Study, about, comparable, of_place, split, varying
-from fl_dp.reporting.tables import estimates
+from fl_dp.reporting.content import Section, Table
+from fl_dp.reporting.options import Choices
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.ranking import best_within, judged
+from fl_dp.reporting.runs.study import Study, about, comparable, of_place, split, varying
+from fl_dp.reporting.sections.privacy_cost import change
+from fl_dp.reporting.tables.by_epsilon import by_epsilon
+from fl_dp.reporting.tables.columns import estimates
+from fl_dp.reporting.tables.metrics import interval_columns
 from fl_dp.reporting.words import EPSILON, name_of
 
 CLEAR, UNCLEAR, ALONE, NOBODY = "clear", "not clear", "no rival", "none is admitted"

@@ -2,13 +2,13 @@
 
 import pandas as pd
 
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.choices import Choices
-from fl_dp.reporting.listing import interval_columns
-from fl_dp.reporting.parts import Table
-from fl_dp.reporting.ranking import judged
-from fl_dp.reporting.study import Study, about, in_order, of_place, split, varying
-from fl_dp.reporting.tables import estimates
+from fl_dp.reporting.content import Table
+from fl_dp.reporting.options import Choices
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.ranking import judged
+from fl_dp.reporting.runs.study import Study, about, in_order, of_place, split, varying
+from fl_dp.reporting.tables.columns import estimates
+from fl_dp.reporting.tables.metrics import interval_columns
 from fl_dp.reporting.words import EPSILON, name_of
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from fl_dp.evaluation.direction import badness
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.choices import Limit
+from fl_dp.reporting.options import Limit
+from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.words import EPSILON
 
 

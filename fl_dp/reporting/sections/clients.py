@@ -9,13 +9,13 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.holdings import Holdings, read_holdings
-from fl_dp.reporting.listing import describe, described
-from fl_dp.reporting.parts import Chart, Section, Table
-from fl_dp.reporting.plots import COLOURS, MARKERS, WIDTH
-from fl_dp.reporting.rows import rows_key
-from fl_dp.reporting.study import Study, caveats, varying
+from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.clients import Holdings, read_holdings
+from fl_dp.reporting.runs.predictions import rows_key
+from fl_dp.reporting.runs.study import Study, caveats, varying
+from fl_dp.reporting.tables.metrics import describe, described
 from fl_dp.tracking.runs import StoredRun
 
 _MOST_CHARTS, _MOST_NAMED, _MOST_LABELS = 6, 60, 32

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.study import Study, split, varying
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.study import Study, split, varying
 
 
 def references(

@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from fl_dp.evaluation.direction import span
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.cell import within
+from fl_dp.reporting.runs.cell import within
 from fl_dp.reporting.words import name_of
 
 WIDTH = 345 / 72.27  # inches: the text of LaTeX's article

@@ -8,11 +8,11 @@ import pandas as pd
 
 from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.choices import FAMILIES, Choices
-from fl_dp.reporting.parts import Section, Table
-from fl_dp.reporting.study import IDENTIFYING_TAGS, Study, of_clients, of_place, varying
-from fl_dp.reporting.tables import estimates
+from fl_dp.reporting.content import Section, Table
+from fl_dp.reporting.options import FAMILIES, Choices
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.study import IDENTIFYING_TAGS, Study, of_clients, of_place, varying
+from fl_dp.reporting.tables.columns import estimates
 from fl_dp.reporting.words import EPSILON, name_of
 
 _UTILITY, _TUNING = FAMILIES["utility"], "privacy/epsilon_with_tuning"

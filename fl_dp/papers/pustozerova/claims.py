@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from fl_dp.papers.pustozerova_results import (
+from fl_dp.papers.pustozerova.results import (
     BUDGETS,
     NODES,
     OUTPUT,

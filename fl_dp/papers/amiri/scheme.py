@@ -8,7 +8,7 @@ from functools import cached_property
 import pandas as pd
 
 from fl_dp.papers.grid import Grid, sample
-from fl_dp.reporting.cell import Cell
+from fl_dp.reporting.runs.cell import Cell
 
 GROUPS = ("Black", "Asian", "Other")
 CENTRAL, IID, SKEWED = "centralised", "IID", "α = 0.1"

@@ -14,8 +14,8 @@ from fl_dp.evaluation.bootstrap import REPLICATES
 from fl_dp.evaluation.direction import span
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.identity import digest
-from fl_dp.reporting.results import history, table_of
-from fl_dp.reporting.rows import Rows, read_predictions
+from fl_dp.reporting.runs.predictions import Rows, read_predictions
+from fl_dp.reporting.runs.results import history, table_of
 from fl_dp.reporting.words import title
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.runs import TUNED_TAG, VERDICT_TAG, StoredRun

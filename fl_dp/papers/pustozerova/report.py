@@ -1,12 +1,12 @@
 """Pustozerova et al. 2023, doi:10.1109/TrustCom60117.2023.00167: its figures and claims."""
 
-from fl_dp.papers import pustozerova_figures
 from fl_dp.papers.grid import Grid, find_grid
-from fl_dp.papers.pustozerova_claims import CLAIMS, FOR_ONE_DATASET, P4_TIGHT
-from fl_dp.papers.pustozerova_results import Results
+from fl_dp.papers.pustozerova import figures
+from fl_dp.papers.pustozerova.claims import CLAIMS, FOR_ONE_DATASET, P4_TIGHT
+from fl_dp.papers.pustozerova.results import Results
 from fl_dp.papers.verdicts import claims_section
-from fl_dp.reporting.parts import Section
-from fl_dp.reporting.study import Study
+from fl_dp.reporting.content import Section
+from fl_dp.reporting.runs.study import Study
 
 CITATION = (
     'Pustozerova, Baumbach and Mayer (2023), "Analysing utility loss in federated learning with '
@@ -42,7 +42,7 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
     )
     return [
         claims_section(judged, notes + grid.notes, CITATION),
-        Section("The paper's figures", list(pustozerova_figures.charts(datasets))),
+        Section("The paper's figures", list(figures.charts(datasets))),
     ], grid.missing
 
 

@@ -10,12 +10,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.reporting.cell import SPLIT, Cell
-from fl_dp.reporting.choices import FAMILIES, Choices
-from fl_dp.reporting.parts import Chart, Section
-from fl_dp.reporting.plots import DASHES, Line, Panel, grid
-from fl_dp.reporting.references import references
-from fl_dp.reporting.study import Study, caveats, comparable, split, varying
+from fl_dp.reporting.content import Chart, Section
+from fl_dp.reporting.figures.panels import DASHES, Line, Panel, grid
+from fl_dp.reporting.options import FAMILIES, Choices
+from fl_dp.reporting.runs.baselines import references
+from fl_dp.reporting.runs.cell import SPLIT, Cell
+from fl_dp.reporting.runs.study import Study, caveats, comparable, split, varying
 from fl_dp.reporting.words import name_of
 
 _MOST_LINES = 8  # as many as there are colours

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from fl_dp.config.params import label
 from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.choices import Choices
-from fl_dp.reporting.listing import tabulate
-from fl_dp.reporting.parts import Section, Table
-from fl_dp.reporting.study import Study, varying
+from fl_dp.reporting.content import Section, Table
+from fl_dp.reporting.options import Choices
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.study import Study, varying
+from fl_dp.reporting.tables.metrics import tabulate
 from fl_dp.reporting.words import ODDS, name_of
 
 _METRICS = ("roc_auc", "accuracy", "f1", ODDS)

@@ -12,10 +12,10 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fl_dp.reporting.latex import as_latex
-from fl_dp.reporting.parts import Chart, Section, Table
-from fl_dp.reporting.plots import STYLE
-from fl_dp.reporting.tables import columns_of
+from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.figures.panels import STYLE
+from fl_dp.reporting.tables.columns import columns_of
+from fl_dp.reporting.tables.latex import as_latex
 from fl_dp.spreadsheet import write_csv
 
 
@@ -43,7 +43,7 @@ def write_page(title: str, sections: Sequence[Section], folder: Path) -> Report:
             picture = (folder / f"{part.name}.png").read_bytes()
             images[part.name] = base64.b64encode(picture).decode()
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("fl_dp.reporting", "."), autoescape=True, trim_blocks=True
+        loader=jinja2.PackageLoader("fl_dp.reporting.page", "."), autoescape=True, trim_blocks=True
     )
     template = pages.get_template("page.html")
     text = template.render(title=title, sections=sections, columns=columns, images=images)

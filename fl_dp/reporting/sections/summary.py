@@ -8,11 +8,11 @@ import pandas as pd
 
 from fl_dp.config.jobs.setup import neutral_for
 from fl_dp.config.params import read
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.choices import FAMILIES
-from fl_dp.reporting.listing import tabulate
-from fl_dp.reporting.parts import Section, Table
-from fl_dp.reporting.study import Study, caveats, in_order, split
+from fl_dp.reporting.content import Section, Table
+from fl_dp.reporting.options import FAMILIES
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.study import Study, caveats, in_order, split
+from fl_dp.reporting.tables.metrics import tabulate
 from fl_dp.reporting.words import MEANINGS, name_of
 from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.runs import FAVOURABLE_TAG

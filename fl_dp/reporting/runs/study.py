@@ -12,10 +12,10 @@ from fl_dp.config.jobs.setup import PATHS
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.config.sweeps.baselines import baseline_name
 from fl_dp.errors import require
-from fl_dp.reporting.cell import SPLIT, Cell, chosen_by_tuning
-from fl_dp.reporting.choices import wanted_rows
-from fl_dp.reporting.results import own_runs, table_of
-from fl_dp.reporting.rows import Rows, read_rows, rows_key
+from fl_dp.reporting.options import wanted_rows
+from fl_dp.reporting.runs.cell import SPLIT, Cell, chosen_by_tuning
+from fl_dp.reporting.runs.predictions import Rows, read_rows, rows_key
+from fl_dp.reporting.runs.results import own_runs, table_of
 from fl_dp.tracking.runs import BASELINE_TAG, METHOD_TAG, StoredRun
 from fl_dp.tracking.store import Store
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fl_dp.papers.grid import Grid, sample
-from fl_dp.reporting.cell import Cell
+from fl_dp.reporting.runs.cell import Cell
 
 SGD, OUTPUT = "dpsgd", "output_paper"
 MECHANISMS = {OUTPUT: "output perturbation (nominal ε)", SGD: "DP-SGD"}

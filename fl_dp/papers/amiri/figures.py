@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fl_dp.papers.amiri_scheme import CENTRAL, GROUPS, IID, Scheme, level
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.overview import by_round
-from fl_dp.reporting.parts import Chart
-from fl_dp.reporting.plots import COLOURS, WIDTH, Line, Panel, grid
-from fl_dp.reporting.study import caveats
+from fl_dp.papers.amiri.scheme import CENTRAL, GROUPS, IID, Scheme, level
+from fl_dp.reporting.content import Chart
+from fl_dp.reporting.figures.panels import COLOURS, WIDTH, Line, Panel, grid
+from fl_dp.reporting.figures.standard import by_round
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.study import caveats
 
 _UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
 _INDICES = {"fairness/dfba": "DFBA", "fairness/gei": "GEI"}

@@ -7,7 +7,7 @@ from operator import add
 
 import pandas as pd
 
-from fl_dp.papers.amiri_scheme import (
+from fl_dp.papers.amiri.scheme import (
     CENTRAL,
     FEDERATED,
     GROUPS,
@@ -22,7 +22,7 @@ from fl_dp.papers.amiri_scheme import (
     level,
 )
 from fl_dp.papers.verdicts import Claim, Finding, between, minus, not_negative, positive
-from fl_dp.reporting.cell import as_sample
+from fl_dp.reporting.runs.cell import as_sample
 from fl_dp.reporting.words import NAMES
 
 DFBA, GEI = "fairness/dfba", "fairness/gei"

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from fl_dp.evaluation.intervals import estimate
-from fl_dp.papers.pustozerova_results import (
+from fl_dp.papers.pustozerova.results import (
     MECHANISMS,
     OUTPUT,
     SGD,
@@ -17,8 +17,8 @@ from fl_dp.papers.pustozerova_results import (
     Results,
     rounds_text,
 )
-from fl_dp.reporting.parts import Chart
-from fl_dp.reporting.plots import Line, Panel, grid
+from fl_dp.reporting.content import Chart
+from fl_dp.reporting.figures.panels import Line, Panel, grid
 
 _LOSS = -math.inf, 1.0  # the range of a utility loss
 

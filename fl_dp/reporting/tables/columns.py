@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.parts import Table
+from fl_dp.reporting.content import Table
 from fl_dp.reporting.words import name_of
 
 ASIDES = ("other settings", "without DP, also")  # the page has them last, and LaTeX not at all

@@ -8,8 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fl_dp.reporting.cell import Cell
-from fl_dp.reporting.plots import (
+from fl_dp.reporting.figures.panels import (
     COLOURS,
     DASHES,
     MARKERS,
@@ -20,9 +19,10 @@ from fl_dp.reporting.plots import (
     new_figure,
     slots,
 )
-from fl_dp.reporting.ranking import budget
-from fl_dp.reporting.references import references
-from fl_dp.reporting.study import Study, about, of_clients, split, varying
+from fl_dp.reporting.runs.baselines import references
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.ranking import budget
+from fl_dp.reporting.runs.study import Study, about, of_clients, split, varying
 from fl_dp.reporting.words import EPSILON
 
 _MOST_PANELS = 8

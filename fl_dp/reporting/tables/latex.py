@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from fl_dp.reporting.tables import ASIDES, Column, Entry
+from fl_dp.reporting.tables.columns import ASIDES, Column, Entry
 
 WIDTH = 345.0  # points, as is every length here
 _EM, _GAP = 8.5, 6.0  # of \footnotesize in a 10 pt article; between two columns

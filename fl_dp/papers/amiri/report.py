@@ -7,13 +7,13 @@ import pandas as pd
 
 from fl_dp.data.sources.census import BUNDLED
 from fl_dp.errors import FlDpError
-from fl_dp.papers import amiri_figures
-from fl_dp.papers.amiri_claims import ABOUT_F1, CENTRALISED, CLAIMS, DEPEND_ON_THE_SCHEME
-from fl_dp.papers.amiri_scheme import GROUPS, Scheme
+from fl_dp.papers.amiri import figures
+from fl_dp.papers.amiri.claims import ABOUT_F1, CENTRALISED, CLAIMS, DEPEND_ON_THE_SCHEME
+from fl_dp.papers.amiri.scheme import GROUPS, Scheme
 from fl_dp.papers.grid import Grid, find_grid
 from fl_dp.papers.verdicts import claims_section
-from fl_dp.reporting.parts import Section, Table
-from fl_dp.reporting.study import Study
+from fl_dp.reporting.content import Section, Table
+from fl_dp.reporting.runs.study import Study
 
 CITATION = (
     'Amiri, Belloum, Nalisnick, Klous and Gommans (2022), "On the impact of non-IID data on the '
@@ -53,11 +53,11 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
         '"In AUC" applies the rule for F1 to AUC, and "chosen threshold" applies it to runs with '
         "decision=f1. A5's intervals cover the seeds alone."
     ]
-    figures = [*amiri_figures.charts(paper), *amiri_figures.ablation(paper, others)]
-    figures += amiri_figures.thresholds(paper, by_threshold)
+    charts = [*figures.charts(paper), *figures.ablation(paper, others)]
+    charts += figures.thresholds(paper, by_threshold)
     return [
         claims_section(judged, notes + main.notes + ablation.notes, CITATION),
-        Section("The paper's table and figures", [_table_one(), *figures]),
+        Section("The paper's table and figures", [_table_one(), *charts]),
     ], grids[study.store.experiment].missing
 
 

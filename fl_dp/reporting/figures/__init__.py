@@ -1,0 +1,1 @@
+"""Figures, drawn with Matplotlib at the width of an article."""

@@ -1,0 +1,1 @@
+"""Stored runs: read from the store, grouped by setting, and ranked."""

@@ -1,0 +1,1 @@
+"""The sections of a report, each a text with its tables and figures."""

@@ -1,0 +1,1 @@
+"""Tables of estimates, and their text for the page and for LaTeX."""
