@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
@@ -13,7 +12,8 @@ from fl_dp.config.params import label
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError
 from fl_dp.reporting.runs.cell import Cell, as_sample
-from fl_dp.reporting.runs.study import Study, split
+from fl_dp.reporting.runs.grouping import split
+from fl_dp.reporting.runs.study import Study
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,6 @@ class Grid:
     cells: list[Cell]
     notes: list[str]
     missing: list[str]
-
-    def where(self, wanted: dict[str, Any]) -> list[Cell]:
-        return [c for c in self.cells if all(c[key] == value for key, value in wanted.items())]
 
 
 def sample(cell: Cell | None, metric: str) -> pd.DataFrame:
@@ -53,14 +50,13 @@ def find_grid(study: Study, axes: Sequence[str]) -> Grid:
     named = varied(setups)
     absent = [run_name(s, named) for s in setups if tuple(map(s.params.get, keys)) not in have]
     if absent:
-        notes.append(
-            f"{preset}: {len(absent):,} of the preset's {len(setups):,} jobs have no result."
-        )
+        count = f"{len(absent):,} of the preset's {len(setups):,} jobs"
+        notes.append(f"{preset}: {count} have no result.")
     return Grid(chosen, notes, absent)
 
 
 def _changes(composer: Composer, preset: str, cell: Cell, axes: Sequence[str]) -> dict[str, str]:
-    """The cell's settings that are not what the preset gives at its place on the axes."""
+    """The cell's settings that differ from the preset's at the same values of the axes."""
     named = (*axes, "dataset.path", "dataset.target") if cell["dataset"] == "table" else axes
     place = {key: cell[key] for key in named if cell[key] is not None}
     try:
@@ -74,6 +70,6 @@ def _changes(composer: Composer, preset: str, cell: Cell, axes: Sequence[str]) -
 
 
 def _follows(cell: Cell, own: dict[str, str], variant: dict[str, str]) -> bool:
-    """A setting that the cell's mechanism ignores matches any value."""
+    """Whether a cell made just the variant's changes. A setting that it ignores always matches."""
     agrees = all(cell.settings.get(key, "null") in (text, "null") for key, text in variant.items())
     return agrees and own.keys() <= variant.keys()

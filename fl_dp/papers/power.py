@@ -11,7 +11,7 @@ from fl_dp.evaluation.intervals import Uncertainty
 _MOST_SEEDS, _MOST_ROWS = 10_000, 1000
 
 
-class Need(NamedTuple):
+class SampleSize(NamedTuple):
     seeds: float
     times_the_rows: float
     would_hold: bool
@@ -19,14 +19,13 @@ class Need(NamedTuple):
     def __str__(self) -> str:
         if self.seeds > _MOST_SEEDS or self.times_the_rows > _MOST_ROWS:
             return "no feasible number of seeds or rows"
-        rows = (
-            f"{self.times_the_rows:,.0f} times as many" if self.times_the_rows > 1 else "the same"
-        )
+        times = self.times_the_rows
+        rows = f"{times:,.0f} times as many" if times > 1 else "the same"
         return f"{self.seeds:,.0f} seeds and {rows} held-out rows"
 
 
-def to_decide(found: Uncertainty, low: float, high: float) -> Need:
-    """For the claim that the mean of two or more seeds lies above `low` and not above `high`."""
+def to_decide(found: Uncertainty, low: float, high: float) -> SampleSize:
+    """What would decide whether `low` < mean <= `high`, estimated from two or more seeds."""
     inside = low < found.mean <= high
     if inside:
         margins = [(found.mean - low, found.below), (high - found.mean, found.above)]
@@ -35,11 +34,14 @@ def to_decide(found: Uncertainty, low: float, high: float) -> Need:
     else:
         margins = [(found.mean - high, found.below)]
     seeds, rows = np.max([_to_clear(found, *each) for each in margins], axis=0)
-    return Need(seeds, rows, inside)
+    return SampleSize(seeds, rows, inside)
 
 
 def _to_clear(found: Uncertainty, margin: float, from_rows: float) -> tuple[float, float]:
-    """More seeds where those are enough. Otherwise the rows get at most half of the variance."""
+    """The seeds, and the multiple of the rows, that bring the interval within the margin.
+
+    Rows are added only if seeds alone cannot do it, until they give at most half of the variance.
+    """
     if margin <= 0:
         return math.inf, math.inf
     counts = np.arange(found.seeds, _MOST_SEEDS + 1)
@@ -50,8 +52,8 @@ def _to_clear(found: Uncertainty, margin: float, from_rows: float) -> tuple[floa
     return math.inf, math.inf
 
 
-def to_decide_all(needs: Sequence[Need]) -> Need:
+def to_decide_all(needs: Sequence[SampleSize]) -> SampleSize:
     """One comparison that fails decides a claim, but it holds only if they all do."""
     if failing := [need for need in needs if not need.would_hold]:
         return min(failing, key=lambda need: (need.times_the_rows, need.seeds))
-    return Need(max(n.seeds for n in needs), max(n.times_the_rows for n in needs), True)
+    return SampleSize(max(n.seeds for n in needs), max(n.times_the_rows for n in needs), True)

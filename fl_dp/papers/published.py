@@ -1,28 +1,27 @@
 """The report of `experiment=published`: our results beside those that three sources published."""
 
-import json
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fl_dp.errors import FlDpError
 from fl_dp.evaluation.intervals import Estimate
+from fl_dp.papers.remedies import accuracy_by_gap
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.grouping import matching
+from fl_dp.reporting.runs.predictions import read_artifact
 from fl_dp.reporting.runs.study import Study
-
-_GAP = "fairness/demographic_parity_difference"
+from fl_dp.reporting.words import PARITY
 
 
 class Result(NamedTuple):
     setting: str
-    ours: dict[str, object]  # the settings of the runs that stand beside it
+    ours: dict[str, object]  # the settings of our runs to compare with it
     accuracy: float = math.nan  # as published
     spread: float = math.nan  # within which ours agrees
 
@@ -58,7 +57,7 @@ _FERMI = (
 )
 
 
-def beside(study: Study) -> tuple[list[Section], list[str]]:
+def sections(study: Study) -> list[Section]:
     section = Section("Beside the published results")
     rows = [
         *_rows(study, "FLamby, four hospitals", _FLAMBY, "clients/accuracy_mean"),
@@ -74,31 +73,27 @@ def beside(study: Study) -> tuple[list[Section], list[str]]:
     pairs = [
         (point, cell)
         for point in _FERMI
-        for cell in _matching(study, {"dataset": "adult", "constraint.slack": point[3]})
+        for cell in matching(study.cells, {"dataset": "adult", "constraint.slack": point[3]})
     ]
     if pairs:
         section.parts.extend(_fermi(pairs))
-    return [section] * bool(section.parts), []
-
-
-def _matching(study: Study, settings: dict[str, object]) -> list[Cell]:
-    return [c for c in study.cells if all(c[key] == value for key, value in settings.items())]
+    return [section]
 
 
 def _rows(study: Study, source: str, results: tuple[Result, ...], metric: str) -> Iterator[dict]:
     for result in results:
-        for cell in _matching(study, result.ours):
+        for cell in matching(study.cells, result.ours):
             ours, known = cell.estimate(metric), not math.isnan(result.accuracy)
-            agrees = abs(ours.mean - result.accuracy) <= result.spread
+            verdict = "agrees" if abs(ours.mean - result.accuracy) <= result.spread else "differs"
             yield {
                 "source": source,
                 "setting": result.setting,
-                "published": f"{result.accuracy:.4f}" * known,
+                "published": f"{result.accuracy:.4f}" if known else "",
                 "ours": ours.text(digits=3),
                 "seeds": len(cell.runs),
                 "sd of the seeds": f"{cell.values(metric).std():.3f}".replace("nan", ""),
                 "ε spent": _spent(cell),
-                "verdict": ("agrees" if agrees else "differs") * known,
+                "verdict": verdict if known else "",
             }
 
 
@@ -106,8 +101,8 @@ def _spent(cell: Cell) -> str:
     if not cell.private:
         return ""
     spent = [cell.values("privacy/epsilon").max()]
-    with suppress(FlDpError), cell.store.artifact(cell.runs[0].id, "privacy.json") as file:
-        spent = [client["epsilon"] for client in json.loads(file.read_bytes())["clients"]]
+    if privacy := read_artifact(cell.store, cell.runs[0], "privacy.json"):
+        spent = [client["epsilon"] for client in privacy["clients"]]
     return ", ".join(f"{epsilon:.2f}" for epsilon in spent)
 
 
@@ -119,7 +114,7 @@ def _fermi(pairs: list[tuple[tuple, Cell]]) -> list[Table | Chart]:
             "its gap": gap,
             "our slack": slack or "no constraint",
             "our accuracy": cell.estimate("accuracy").text(digits=3),
-            "our gap": cell.estimate(_GAP).text(digits=3),
+            "our gap": cell.estimate(PARITY).text(digits=3),
             "seeds": len(cell.runs),
             "ε spent": _spent(cell),
         }
@@ -134,14 +129,12 @@ def _fermi(pairs: list[tuple[tuple, Cell]]) -> list[Table | Chart]:
     caption = (
         "Accuracy against the parity gap between the sexes. The table has the gaps' intervals."
     )
-    return [
-        Table("fermi", about, pd.DataFrame(rows)),
-        Chart("fermi_curve", caption, partial(_curves, cells)),
-    ]
+    chart = Chart("fermi_curve", caption, partial(_curves, cells))
+    return [Table("fermi", about, pd.DataFrame(rows)), chart]
 
 
 def _curves(cells: list[Cell]) -> Figure:
     theirs = {gap: Estimate(accuracy, accuracy, accuracy, 1) for _, accuracy, gap, _ in _FERMI}
-    ours = {cell.values(_GAP).mean(): cell.estimate("accuracy") for cell in cells}
+    ours = accuracy_by_gap(cells, PARITY)
     lines = [Line("constraint=parity", ours, 0), Line("DP-FERMI, as published", theirs, 1, "--")]
-    return grid([[Panel(_GAP, "accuracy", lines)]], "Adult, ε = 1")
+    return grid([[Panel(PARITY, "accuracy", lines)]], "Adult, ε = 1")

@@ -20,13 +20,14 @@ from fl_dp.tracking.store import Store
 if TYPE_CHECKING:
     from fl_dp.reporting.page.write import Report
 
+# The module whose `sections` gives each preset's own part of its report.
 _SECTIONS = {
-    "amiri2022": ("amiri.report", "reproduce"),
-    "amiri2022_ablation": ("amiri.report", "reproduce"),
-    "pustozerova2023": ("pustozerova.report", "reproduce"),
-    "published": ("published", "beside"),
-    "remedies": ("remedies", "compare"),
-    "states": ("states", "by_group"),
+    "amiri2022": "amiri.report",
+    "amiri2022_ablation": "amiri.report",
+    "pustozerova2023": "pustozerova.report",
+    "published": "published",
+    "remedies": "remedies",
+    "states": "states",
 }
 _TRACKING = ("tracking.uri", "tracking.experiment", "experiment")
 
@@ -34,17 +35,17 @@ _TRACKING = ("tracking.uri", "tracking.experiment", "experiment")
 def write(store: Store, options: ReportOptions) -> "Report":
     from fl_dp.reporting.build import write_report
 
-    module, name = _SECTIONS.get(store.experiment, ("", ""))
-    paper = getattr(import_module(f"fl_dp.papers.{module}"), name) if module else None
+    module = _SECTIONS.get(store.experiment)
+    paper = import_module(f"fl_dp.papers.{module}").sections if module else None
     return write_report(store, options, paper)
 
 
 def report_on(of: str | Path, settings: Iterable[Settings], more: Mapping[str, Any]) -> "Report":
-    """`of` is an experiment's name or a study's file, whose options those in `more` override."""
+    """Write the report of an experiment or a study file. Options in `more` override the file's."""
     options = {key: value for key, value in more.items() if not key.startswith("tracking")}
     tracking = {key: value for key, value in more.items() if key not in options}
     study = isinstance(of, Path) or is_study(of)
-    design = Design.of(axes_from([of] * study, {"report": options}, sweeps=True))
+    design = Design.of(axes_from([of] if study else [], {"report": options}, sweeps=True))
     stated = {key: values[0] for key, values in design.axes.items() if key in _TRACKING}
     uri, name = tracking_from([stated, *settings], tracking, None if study else str(of))
     return write(Store.at(uri, name), design.report)

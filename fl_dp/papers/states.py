@@ -10,10 +10,10 @@ from fl_dp.papers import remedies
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.study import Study, split
-from fl_dp.reporting.sections.privacy_cost import change
+from fl_dp.reporting.runs.grouping import split
+from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.columns import estimates
-from fl_dp.reporting.tables.metrics import interval_columns
+from fl_dp.reporting.tables.metrics import TableBuilder
 
 _RATES = {"accuracy": "accuracy", "roc_auc": "AUC", "tpr": "true-positive rate"}
 _OF_ACCURACY = "fairness/accuracy/"
@@ -22,7 +22,7 @@ _REMEDIES_AT = 1  # the ε at which the figure shows them
 Pair = tuple[Cell, Cell]  # plain FedAvg with DP, and without
 
 
-def by_group(study: Study) -> tuple[list[Section], list[str]]:
+def sections(study: Study) -> list[Section]:
     attributes = split(study.cells, ["dataset.protected", "data.fingerprint"])
     paired = [(cells, pairs) for cells in attributes if (pairs := _pairs(cells))]
     section = Section("What each group pays")
@@ -35,7 +35,7 @@ def by_group(study: Study) -> tuple[list[Section], list[str]]:
         section.parts.extend([costs, Chart("states", caption, partial(_draw, paired))])
     else:
         section.parts.append("This needs runs of plain FedAvg both with DP and without.")
-    return [section, *remedies.compare(study)[0]], []
+    return [section, *remedies.sections(study)]
 
 
 def _pairs(cells: list[Cell]) -> list[Pair]:
@@ -50,26 +50,25 @@ def _groups(cell: Cell) -> list[str]:
 
 def _costs(pairs: list[Pair]) -> Table:
     rows = [(cell, base, group) for cell, base in pairs for group in _groups(cell)]
-    left = pd.DataFrame(
-        [{"epsilon": c.settings["epsilon"], "group": group} for c, _, group in rows]
+    table = TableBuilder.starting_with(
+        epsilon=[cell.settings["epsilon"] for cell, _, _ in rows],
+        group=[group for _, _, group in rows],
     )
-    numbers: dict[str, list] = {}
-    texts: dict[str, list] = {}
     for rate, name in _RATES.items():
         own = [_moved(cell, base, rate, group) for cell, base, group in rows]
         theirs = [_moved(cell, base, rate, cell.tag("data.privileged")) for cell, base, _ in rows]
-        changes = list(map(estimate, own))
         excess = [estimate(mine - other) for mine, other in zip(own, theirs, strict=True)]
         levels = [base.values(f"fairness/{rate}/{group}").mean() for _, base, group in rows]
-        numbers |= {f"{rate} without DP": levels} | interval_columns(f"{rate} change", changes)
-        numbers |= interval_columns(f"{rate} change, less the privileged", excess)
-        texts[f"Δ {name}"] = estimates(changes)
-        texts[f"Δ {name}, less the privileged"] = estimates([e if e.half else None for e in excess])
+        table.stored[f"{rate} without DP"] = levels
+        table.add_estimates(f"{rate} change", f"Δ {name}", list(map(estimate, own)))
+        header = f"Δ {name}, less the privileged"
+        table.add_estimates(f"{rate} change, less the privileged", header, excess)
+        table.shown[header] = estimates([each if each.half else None for each in excess])
     caption = (
         "Each group's change from the same study without DP, paired by seed and by held-out row, "
         "and how much more it changes than the privileged group."
     )
-    return Table("cost_by_group", caption, *(left.join(pd.DataFrame(x)) for x in (numbers, texts)))
+    return table.build("cost_by_group", caption)
 
 
 def _moved(cell: Cell, base: Cell, rate: str, group: str) -> pd.DataFrame:
@@ -78,22 +77,13 @@ def _moved(cell: Cell, base: Cell, rate: str, group: str) -> pd.DataFrame:
 
 def _draw(paired: list[tuple[list[Cell], list[Pair]]]) -> Figure:
     costs, trade_offs = [], []
-    for place, (cells, pairs) in enumerate(paired):
-        title = f"by {cells[0]['dataset.protected']}"
-        lines = [
-            Line(
-                group,
-                {cell["epsilon"]: change(cell, base, _OF_ACCURACY + group) for cell, base in pairs},
-                colour,
-                "--" if place else "-",
-            )
-            for colour, group in enumerate(_groups(pairs[0][0]))
-        ]
+    for number, (cells, pairs) in enumerate(paired):
+        title, lines = f"by {cells[0]['dataset.protected']}", []
+        for colour, group in enumerate(_groups(pairs[0][0])):
+            points = {c["epsilon"]: c.change_from(base, _OF_ACCURACY + group) for c, base in pairs}
+            lines.append(Line(group, points, colour, "--" if number else "-"))
         costs.append(Panel("epsilon", "change in accuracy", lines, "log", title))
         if at := [cell for cell in cells if cell["epsilon"] == _REMEDIES_AT]:
             trade_offs.append(remedies.trade_off(at, "odds", f"{title}, "))
-    return grid(
-        [costs, trade_offs][: 1 + bool(trade_offs)],
-        "ACS Income, the states as clients",
-        share_y=True,
-    )
+    rows = [costs, trade_offs] if trade_offs else [costs]
+    return grid(rows, "ACS Income, the states as clients", share_y=True)

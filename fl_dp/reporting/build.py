@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures import standard
-from fl_dp.reporting.options import Choices
+from fl_dp.reporting.options import Options
 from fl_dp.reporting.page.write import Report, write_page
+from fl_dp.reporting.runs.grouping import setting_keys
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.sections import summary
-from fl_dp.reporting.sections.best_settings import choosing
+from fl_dp.reporting.sections.best_settings import best_settings
 from fl_dp.reporting.sections.clients import clients
+from fl_dp.reporting.sections.gaps import gaps
 from fl_dp.reporting.sections.privacy_cost import cost_of_privacy
 from fl_dp.reporting.sections.winners import which_wins
 from fl_dp.reporting.tables import metrics
@@ -22,47 +23,47 @@ from fl_dp.terminal import warn
 from fl_dp.tracking.experiment import attach_report
 from fl_dp.tracking.store import Store
 
-# A paper's own sections, and the names of the jobs that they lack.
-Paper = Callable[[Study], tuple[list[Section], list[str]]]
+Paper = Callable[[Study], list[Section]]  # gives a preset's own sections
 
 # Drawing takes most of a report's time, and a paper brings its own figures.
-_MOST_CHARTS, _MOST_BESIDE_A_PAPER = 24, 6
+_MOST_CHARTS, _MOST_WITH_A_PAPER = 24, 6
 
 
-def write_report(store: Store, options: ReportOptions, paper: Paper | None = None) -> Report:
-    name, study = store.experiment, Study.load(store, options)
+def write_report(store: Store, asked: ReportOptions, paper: Paper | None = None) -> Report:
+    name, study = store.experiment, Study.load(store, asked)
     if study.table.empty:
         raise FlDpError(f"The experiment {name!r} has no runs of fl_dp yet.")
-    sections, absent = paper(study) if paper else ([], [])
+    sections = paper(study) if paper else []
+    absent = [job for section in sections for job in section.missing]
     missing = list(dict.fromkeys([*absent, *study.never_started]))
     if study.cells:
-        choices = Choices.of(options, study.metrics, study.keys)
+        options = Options.of(asked, study.metrics, setting_keys(study.cells))
         caption = "Each setting, as its mean over seeds."
-        most = _MOST_BESIDE_A_PAPER if paper else _MOST_CHARTS
+        results = metrics.results_table("results", caption, study.cells, study, options)
+        most = _MOST_WITH_A_PAPER if paper else _MOST_CHARTS
         sections += [
-            *which_wins(study, choices),
-            *cost_of_privacy(study, choices),
-            Section(
-                "Results", [metrics.results_table("results", caption, study.cells, study, choices)]
-            ),
-            choosing(study, choices),
-            standard.charts(study, choices, None if options.figures else most),
-            *clients(study),
+            which_wins(study, options),
+            cost_of_privacy(study, options),
+            Section("Results", [results]),
+            best_settings(study, options),
+            standard.charts(study, options, None if asked.figures else most),
+            clients(study),
             summary.how_to_read(study),
         ]
-        sections = _only_wanted_figures(sections, choices) if options.figures else sections
+        if asked.figures:
+            _drop_unwanted_figures(sections, options)
     findings = [finding for section in sections for finding in section.findings]
     brief = study.table[["run_id", "name", "status"]]
     caption = "Every run. The CSV file has all its settings and final metrics."
     sections = [
-        *summary.failed_audits(study),
+        summary.failed_audits(study),
         summary.what_was_run(study, missing),
         Section("What was found", list(findings)),
         *sections,
-        metrics.gaps(study, missing),
+        gaps(study, missing),
         Section("Runs", [Table("runs", caption, study.table, brief)]),
     ]
-    folder = Path(options.out or Path("reports") / re.sub(r"[^\w-]+", "_", name))
+    folder = Path(asked.out or Path("reports") / re.sub(r"[^\w-]+", "_", name))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         report = write_page(name, [section for section in sections if section.parts], folder)
@@ -76,15 +77,11 @@ def write_report(store: Store, options: ReportOptions, paper: Paper | None = Non
     return report
 
 
-def _only_wanted_figures(sections: list[Section], choices: Choices) -> list[Section]:
+def _drop_unwanted_figures(sections: list[Section], options: Options) -> None:
     drawn = [part.name for s in sections for part in s.parts if isinstance(part, Chart)]
-    for start in choices.figures:
+    for start in options.figures:
         advice = f"these runs have no such figure. {suggest(start, drawn)}"
         require(any(name.startswith(start) for name in drawn), "figures", start, advice)
-    wanted = (*choices.figures, *(standard.plot_name(*plot) for plot in choices.plots))
-    return [
-        replace(
-            s, parts=[p for p in s.parts if not isinstance(p, Chart) or p.name.startswith(wanted)]
-        )
-        for s in sections
-    ]
+    wanted = (*options.figures, *(standard.plot_name(*plot) for plot in options.plots))
+    for parts in (section.parts for section in sections):
+        parts[:] = [p for p in parts if not isinstance(p, Chart) or p.name.startswith(wanted)]

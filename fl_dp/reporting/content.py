@@ -28,4 +28,5 @@ class Table:
 class Section:
     title: str
     parts: list[str | Chart | Table] = field(default_factory=list)
-    findings: list[str] = field(default_factory=list)  # for the report's opening
+    findings: list[str] = field(default_factory=list)  # sentences for "What was found"
+    missing: list[str] = field(default_factory=list)  # the names of jobs that it needs and lacks

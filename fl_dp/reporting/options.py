@@ -44,7 +44,7 @@ class Limit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Choices:
+class Options:
     best: str
     frontier: tuple[str, str]  # on the y axis, and on the x axis
     limits: tuple[Limit, ...]
@@ -56,7 +56,7 @@ class Choices:
     @classmethod
     def of(
         cls, options: ReportOptions, metrics: Collection[str], keys: Collection[str]
-    ) -> "Choices":
+    ) -> "Options":
         def named(names: Sequence[str]) -> tuple[str, ...]:
             return tuple(dict.fromkeys(metric_named(name, metrics) for name in names))
 
@@ -83,7 +83,7 @@ class Choices:
 
     @property
     def used(self) -> tuple[str, ...]:
-        """The metrics that choosing goes by."""
+        """The metrics that rank or limit the settings."""
         limited = (limit.metric for limit in self.limits)
         return tuple(dict.fromkeys([self.best, *self.frontier, *limited]))
 
@@ -118,7 +118,7 @@ def wanted_rows(options: ReportOptions, keys: Collection[str]) -> dict[str, list
 
 
 def check_before_training(options: ReportOptions, setups: Sequence[Setup], paper: bool) -> None:
-    """As far as settings can tell. Users' metrics, and those of one group, are known only later."""
+    """Refuse options that cannot fit these jobs. Custom and per-group metrics are checked later."""
     keys = {key for setup in setups for key, text in setup.shown.items() if text != "null"}
     grouped = any(setup.params["dataset.protected"] != "null" for setup in setups)
     metrics = {metric for metric in MEANINGS if grouped or not metric.startswith("fairness/")}
@@ -129,6 +129,6 @@ def check_before_training(options: ReportOptions, setups: Sequence[Setup], paper
     own = any(setup.names["metrics"] != "standard" or setup.retargeted for setup in setups)
     metrics |= {name for name in named if own or "/" in name}
     wanted_rows(options, keys)
-    for name in Choices.of(options, metrics, keys).figures:
+    for name in Options.of(options, metrics, keys).figures:
         advice = f"there is no such figure. {suggest(name, (*_FIGURES, 'METRIC_by_SETTING'))}"
         require(paper or name.startswith(_FIGURES), "figures", name, advice)

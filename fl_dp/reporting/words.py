@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from fl_dp.config import COMPONENTS
+from fl_dp.reporting.text import joined, plural
 
 EPSILON = "privacy/epsilon"
 ODDS, PARITY = "fairness/equalized_odds_difference", "fairness/demographic_parity_difference"
@@ -66,7 +67,7 @@ _AMBIGUOUS = ("none", "parity", "odds", "local", "group", "grid", "tuned")  # as
 
 
 def name_of(key: str) -> str:
-    """Of a metric or a setting. Any other text stays as it is."""
+    """The readable name of a metric or a setting. Any other text stays as it is."""
     if key in NAMES or " " in key:
         return NAMES.get(key, key)
     family, _, group = key.removeprefix("fairness/").partition("/")
@@ -79,17 +80,19 @@ def name_of(key: str) -> str:
 
 
 def title(settings: Mapping[str, str]) -> str:
-    """Such as "fedprox, α = 0.1, ε = 1"."""
+    """Settings as a title, such as "fedprox, α = 0.1, ε = 1"."""
     words = []
     for key, text in settings.items():
         if key == "epsilon" and text == "inf":
             words.append("no DP")
         elif key == "nodes":
-            words.append(f"{text} client{'s' * (text != '1')}")
-        elif key == "partition" and text in ("iid", "dirichlet"):
-            words.append("IID" if text == "iid" else text * ("partition.alpha" not in settings))
+            words.append(plural(int(text), "client"))
+        elif (key, text) == ("partition", "iid"):
+            words.append("IID")
+        elif (key, text) == ("partition", "dirichlet") and "partition.alpha" in settings:
+            continue  # its α says that it is a Dirichlet partition
         elif key == "method" or (key in COMPONENTS and text not in _AMBIGUOUS):
             words.append(text)
         else:
             words.append(f"{name_of(key)} = {text}")
-    return ", ".join(filter(None, words))
+    return joined(*words)

@@ -11,13 +11,13 @@ import fl_dp
 from fl_dp.papers.amiri import claims as amiri_claims
 from fl_dp.papers.amiri.scheme import FEDERATED
 from fl_dp.papers.grid import find_grid
-from fl_dp.papers.power import Need, to_decide_all
+from fl_dp.papers.power import SampleSize, to_decide_all
 from fl_dp.papers.pustozerova import claims as pustozerova_claims
 from fl_dp.papers.pustozerova import figures as pustozerova_figures
 from fl_dp.papers.pustozerova import report as pustozerova
 from fl_dp.papers.pustozerova.results import SGD, Results
 from fl_dp.papers.verdicts import (
-    Finding,
+    Comparison,
     between,
     not_negative,
     positive,
@@ -61,7 +61,7 @@ def test_a_comparison_is_judged_by_its_interval(values, above_zero, near_zero, n
     ],
 )
 def test_a_claim_is_as_good_as_its_worst_comparison(parts, whole):
-    assert verdict([Finding("", part, "") for part in parts]) == whole
+    assert verdict([Comparison("", part, "") for part in parts]) == whole
 
 
 def sample_of(mean, deviation, from_rows, seeds):
@@ -94,13 +94,13 @@ def test_the_seeds_and_rows_said_to_decide_a_comparison_do(
 
 def test_a_claim_needs_its_cheapest_failure_or_else_all_its_comparisons():
     holding, failing = (
-        [Need(20, 4, True), Need(50, 1, True)],
-        [Need(90, 1, False), Need(8, 9, False)],
+        [SampleSize(20, 4, True), SampleSize(50, 1, True)],
+        [SampleSize(90, 1, False), SampleSize(8, 9, False)],
     )
-    assert to_decide_all(holding) == Need(50, 4, True)
-    assert to_decide_all(holding + failing) == Need(90, 1, False)
-    open_ = Finding("", "inconclusive", "", holding[0])
-    assert not what_would_decide([open_, Finding("", "not run", "")])
+    assert to_decide_all(holding) == SampleSize(50, 4, True)
+    assert to_decide_all(holding + failing) == SampleSize(90, 1, False)
+    open_ = Comparison("", "inconclusive", "", holding[0])
+    assert not what_would_decide([open_, Comparison("", "not run", "")])
 
 
 def five_seeds(value):
@@ -146,7 +146,7 @@ class InventedResults(Results):
         return [1, 5]
 
     def better(self, mechanism, nodes, epsilon):
-        return pustozerova_claims.Place(mechanism, nodes, 1, epsilon)
+        return pustozerova_claims.GridPoint(mechanism, nodes, 1, epsilon)
 
     def sample(self, place, metric="accuracy"):
         if place.mechanism == "none":
@@ -174,7 +174,7 @@ def test_utility_loss_is_held_against_the_claimed_range():
 
 
 def verdicts(name, monkeypatch):
-    monkeypatch.setattr(build, "_MOST_BESIDE_A_PAPER", 0)
+    monkeypatch.setattr(build, "_MOST_WITH_A_PAPER", 0)
     page = fl_dp.report(name, out="out").page.read_text()
     claims = pd.read_csv("out/claims.csv")
     assert list(claims) == ["claim", "verdict", "evidence"]

@@ -14,8 +14,9 @@ from fl_dp.reporting import build
 from fl_dp.reporting.content import Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.options import Limit, metric_named
+from fl_dp.reporting.runs.grouping import comparable
 from fl_dp.reporting.runs.ranking import best_within, frontier
-from fl_dp.reporting.runs.study import Study, comparable
+from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.columns import columns_of
 from fl_dp.reporting.tables.latex import as_latex
 from fl_dp.spreadsheet import write_csv

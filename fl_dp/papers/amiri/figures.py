@@ -7,12 +7,12 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fl_dp.papers.amiri.scheme import CENTRAL, GROUPS, IID, Scheme, level
+from fl_dp.papers.amiri.scheme import CENTRAL, GROUPS, IID, Scheme, level, skew_of
 from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import COLOURS, WIDTH, Line, Panel, grid
-from fl_dp.reporting.figures.standard import by_round
+from fl_dp.reporting.figures.standard import BY_ROUND, by_round
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.study import caveats
+from fl_dp.reporting.runs.grouping import caveats, matching
 
 _UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
 _INDICES = {"fairness/dfba": "DFBA", "fairness/gei": "GEI"}
@@ -68,9 +68,8 @@ def _clients(skewed: dict[str, Cell], title: str) -> Figure:
             table = table[table.sum().sort_values(ascending=False).index] / 1000
             for colour, (value, rows) in enumerate(table.items()):
                 below = table.iloc[:, :colour].sum(axis=1)
-                axes.bar(
-                    table.index + 1, rows, bottom=below, color=COLOURS[colour % 8], label=value
-                )
+                shade = COLOURS[colour % 8]
+                axes.bar(table.index + 1, rows, bottom=below, color=shade, label=value)
             axes.set(xlabel="client", ylabel="thousand rows", xlim=(0.3, cell["nodes"] + 0.7))
             axes.locator_params(axis="x", integer=True)
             axes.set_title(f"{name}, seed {run.params['seed']}")
@@ -84,7 +83,7 @@ def _clients(skewed: dict[str, Cell], title: str) -> Figure:
 def charts(scheme: Scheme) -> Iterator[Chart]:
     if not scheme.cells:
         return
-    title = caveats(list(scheme.cells.values()))
+    title = caveats(scheme.cells.values())
     skewed = {
         name: cell
         for (name, _), cell in scheme.cells.items()
@@ -94,12 +93,12 @@ def charts(scheme: Scheme) -> Iterator[Chart]:
         caption = "Figure 1. Each client's rows, by income and by race."
         yield Chart("figure_1", caption, partial(_clients, skewed, title))
     privacy, skew = partial(_against_privacy, scheme), partial(_against_distribution, scheme)
-    beside = "Below, each group's share of positive predictions, which DFBA is computed from."
+    below = "Below, each group's share of positive predictions, which DFBA is computed from."
     figures: Sequence[tuple[str, list[list[Panel]]]] = (
         ("Utility against privacy and against distribution.", [privacy(_UTILITY), skew(_UTILITY)]),
-        ("F1 in each round. The bands cover the seeds alone.", [_convergence(scheme)]),
-        (f"DFBA and GEI against privacy. {beside}", [privacy(_INDICES), privacy(_SELECTED)]),
-        (f"DFBA and GEI against distribution. {beside}", [skew(_INDICES), skew(_SELECTED)]),
+        (BY_ROUND, [_convergence(scheme)]),
+        (f"DFBA and GEI against privacy. {below}", [privacy(_INDICES), privacy(_SELECTED)]),
+        (f"DFBA and GEI against distribution. {below}", [skew(_INDICES), skew(_SELECTED)]),
         ("Each group's true-positive rate over White's, against distribution.", [skew(_EOR)]),
         ("Each group's true-positive rate over White's, against privacy.", [privacy(_EOR)]),
     )
@@ -112,15 +111,14 @@ def ablation(paper: Scheme, others: dict[str, Scheme]) -> Iterator[Chart]:
     schemes = {"per class, equal weights": paper, **others}
     if not any(scheme.cells for scheme in others.values()):
         return
-    clipped = next(iter(others.values())).grid.where({"mechanism": "clip_only"})
-    points = {
-        f"α = {cell['partition.alpha']:g}" if cell["partition.alpha"] else IID: cell.estimate("f1")
-        for cell in sorted(clipped, key=lambda cell: -(cell["partition.alpha"] or float("inf")))
-    }
+    clipped = matching(next(iter(others.values())).grid.cells, {"mechanism": "clip_only"})
+    clipped.sort(key=lambda cell: -(cell["partition.alpha"] or float("inf")))
+    points = {skew_of(cell): cell.estimate("f1") for cell in clipped}
     panels = []
     for name, scheme in schemes.items():
         lines = list(_against_distribution(scheme, {"f1": "F1"})[0].lines)
-        lines += [Line("clipping only", points, 6, ":")] * (scheme is paper)
+        if scheme is paper:
+            lines.append(Line("clipping only", points, 6, ":"))
         panels.append(Panel("", "f1", lines, "names", name))
     caption = "F1 under each reading of the paper's partition, and with clipping but no noise."
     yield Chart("ablation", caption, partial(grid, [panels], caveats(clipped), share_y=True))
@@ -134,4 +132,4 @@ def thresholds(paper: Scheme, chosen: Scheme) -> Iterator[Chart]:
         panels += _against_privacy(chosen, {"f1": "F1 at a chosen threshold"})
     panels += _against_privacy(paper, {"roc_auc": "AUC"})
     caption = "Utility against privacy, by how much it depends on a threshold."
-    yield Chart("thresholds", caption, partial(grid, [panels], caveats(list(paper.cells.values()))))
+    yield Chart("thresholds", caption, partial(grid, [panels], caveats(paper.cells.values())))

@@ -1,4 +1,4 @@
-"""Amiri et al. 2022, doi:10.1109/DSN-W54100.2022.00018: its table, figures and claims."""
+"""The report's sections on Amiri et al. 2022: its claims, table and figures."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -23,8 +23,8 @@ CITATION = (
 _AXES = ("partition", "partition.alpha", "nodes", "mechanism", "epsilon", "algorithm.weighting")
 
 
-def reproduce(study: Study) -> tuple[list[Section], list[str]]:
-    """The sections, and the preset's missing jobs. It reads both presets' experiments."""
+def sections(study: Study) -> list[Section]:
+    """The claims and figures, from the experiments of both the main preset and the ablation."""
     grids = {}
     for name in ("amiri2022", "amiri2022_ablation"):
         grids[name] = Grid([], [f"{name} has not been run."], [])
@@ -40,10 +40,8 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
         "Dir(αq), equal sizes": Scheme(ablation, "dirichlet_mix", "size", "argmax"),
     }
     judged = [(claim, "", paper) for claim in CLAIMS]
-    by_auc, by_threshold = (
-        replace(paper, utility="roc_auc"),
-        Scheme(ablation, "dirichlet", "equal", "f1"),
-    )
+    by_auc = replace(paper, utility="roc_auc")
+    by_threshold = Scheme(ablation, "dirichlet", "equal", "f1")
     judged += [(claim, "in AUC", by_auc) for claim in CLAIMS if claim.id in ABOUT_F1]
     judged += [(c, "chosen threshold", by_threshold) for c in CLAIMS if c.id not in CENTRALISED]
     for variant, scheme in others.items():
@@ -55,10 +53,11 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
     ]
     charts = [*figures.charts(paper), *figures.ablation(paper, others)]
     charts += figures.thresholds(paper, by_threshold)
+    missing = grids[study.store.experiment].missing
     return [
         claims_section(judged, notes + main.notes + ablation.notes, CITATION),
-        Section("The paper's table and figures", [_table_one(), *charts]),
-    ], grids[study.store.experiment].missing
+        Section("The paper's table and figures", [_table_one(), *charts], missing=missing),
+    ]
 
 
 def _table_one() -> Table:

@@ -9,16 +9,20 @@ import pandas as pd
 
 from fl_dp.papers.grid import Grid, sample
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.grouping import matching
 
 GROUPS = ("Black", "Asian", "Other")
 CENTRAL, IID, SKEWED = "centralised", "IID", "α = 0.1"
 FEDERATED = (IID, "α = 100", "α = 1", SKEWED)
-NO_DP, LOW, MEDIUM, HIGH = math.inf, 100, 10, 1
-PRIVATE = (LOW, MEDIUM, HIGH)
+NO_DP = math.inf
 
 
 def level(epsilon: float) -> str:
     return "no DP" if epsilon == NO_DP else f"ε = {epsilon:g}"
+
+
+def skew_of(cell: Cell) -> str:
+    return f"α = {cell['partition.alpha']:g}" if cell["partition.alpha"] else IID
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,8 @@ class Scheme:
 
     @cached_property
     def cells(self) -> dict[tuple[str, float], Cell]:
-        """By distribution and ε, from the least skewed to the most."""
-        own = self.grid.where({"algorithm.weighting": self.weighting})
+        """The cells by distribution and ε, from the least skewed to the most."""
+        own = matching(self.grid.cells, {"algorithm.weighting": self.weighting})
         own = [cell for cell in own if cell["mechanism"] in ("none", "dpsgd")]
         own = [cell for cell in own if self.decision in (None, cell["decision"])]
         federated = Counter(cell["nodes"] for cell in own if cell["nodes"] > 1)
@@ -42,7 +46,7 @@ class Scheme:
             if cell["partition"] == "iid" and cell["nodes"] in (1, nodes):
                 found[CENTRAL if cell["nodes"] == 1 else IID, cell["epsilon"]] = cell
             elif cell["partition"] == self.partition and cell["nodes"] == nodes:
-                found[f"α = {cell['partition.alpha']:g}", cell["epsilon"]] = cell
+                found[skew_of(cell), cell["epsilon"]] = cell
         return found
 
     @property

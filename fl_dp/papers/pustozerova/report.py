@@ -1,4 +1,4 @@
-"""Pustozerova et al. 2023, doi:10.1109/TrustCom60117.2023.00167: its figures and claims."""
+"""The report's sections on Pustozerova et al. 2023: its claims and figures."""
 
 from fl_dp.papers.grid import Grid, find_grid
 from fl_dp.papers.pustozerova import figures
@@ -6,7 +6,9 @@ from fl_dp.papers.pustozerova.claims import CLAIMS, FOR_ONE_DATASET, P4_TIGHT
 from fl_dp.papers.pustozerova.results import Results
 from fl_dp.papers.verdicts import claims_section
 from fl_dp.reporting.content import Section
+from fl_dp.reporting.runs.grouping import matching
 from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.text import joined
 
 CITATION = (
     'Pustozerova, Baumbach and Mayer (2023), "Analysing utility loss in federated learning with '
@@ -16,21 +18,18 @@ _AXES = ("dataset", "mechanism", "nodes", "rounds", "epsilon", "privacy.composit
 _IN_THE_PAPER = ("loan", "purchase")
 
 
-def reproduce(study: Study) -> tuple[list[Section], list[str]]:
-    """The sections, and the preset's missing jobs."""
+def sections(study: Study) -> list[Section]:
     grid = find_grid(study, _AXES)
-    names = sorted(
-        {cell["dataset"] for cell in grid.cells}, key=lambda n: (n not in _IN_THE_PAPER, n)
-    )
+    names = sorted({cell["dataset"] for cell in grid.cells})
+    names.sort(key=lambda name: name not in _IN_THE_PAPER)
     datasets = [Results(grid, name, _main_tuning(grid, name)) for name in names]
     sets = {"": [results for results in datasets if results.dataset in _IN_THE_PAPER]}
     sets |= {r.title: [r] for r in datasets if r.dataset not in _IN_THE_PAPER}
     judged = []
     for variant, chosen in sets.items():
-        judged += [
-            (c, variant, chosen) for c in CLAIMS if not (variant and c.id in FOR_ONE_DATASET)
-        ]
-        judged.append((P4_TIGHT, ", ".join(filter(None, [variant, "tight composition"])), chosen))
+        claims = [claim for claim in CLAIMS if not (variant and claim.id in FOR_ONE_DATASET)]
+        judged += [(claim, variant, chosen) for claim in claims]
+        judged.append((P4_TIGHT, joined(variant, "tight composition"), chosen))
     notes = [
         f"dataset={name} was not run, and no verdict rests on it."
         for name in _IN_THE_PAPER
@@ -42,10 +41,10 @@ def reproduce(study: Study) -> tuple[list[Section], list[str]]:
     )
     return [
         claims_section(judged, notes + grid.notes, CITATION),
-        Section("The paper's figures", list(figures.charts(datasets))),
-    ], grid.missing
+        Section("The paper's figures", list(figures.charts(datasets)), missing=grid.missing),
+    ]
 
 
 def _main_tuning(grid: Grid, dataset: str) -> str:
     """The claims rest on the published settings, unless an override tuned every job."""
-    return "none" if grid.where({"dataset": dataset, "tune": "none"}) else "grid"
+    return "none" if matching(grid.cells, {"dataset": dataset, "tune": "none"}) else "grid"

@@ -9,17 +9,13 @@ import pandas as pd
 
 from fl_dp.papers.grid import Grid, sample
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.grouping import matching
 
 SGD, OUTPUT = "dpsgd", "output_paper"
 MECHANISMS = {OUTPUT: "output perturbation (nominal ε)", SGD: "DP-SGD"}
-NODES, ROUNDS, BUDGETS = (2, 4, 8, 16, 32), (1, 5), (0.1, 1, 10, 100, 1000, 10000)
 
 
-def rounds_text(rounds: int) -> str:
-    return f"{rounds} round{'s' * (rounds > 1)}"
-
-
-class Place(NamedTuple):
+class GridPoint(NamedTuple):
     mechanism: str
     nodes: int
     rounds: int
@@ -27,8 +23,8 @@ class Place(NamedTuple):
     tight: bool = False
 
     @property
-    def baseline(self) -> "Place":
-        return Place("none", self.nodes, self.rounds, math.inf)
+    def baseline(self) -> "GridPoint":
+        return GridPoint("none", self.nodes, self.rounds, math.inf)
 
 
 @dataclass(frozen=True)
@@ -38,38 +34,37 @@ class Results:
     tune: str = "none"
 
     @cached_property
-    def cells(self) -> dict[Place, Cell]:
-        """Over one round, the two kinds of composition are the same."""
-        return {
-            Place(
-                *(cell["mechanism"], cell["nodes"], cell["rounds"], cell["epsilon"]),
-                tight=cell["privacy.composition"] == "tight" and cell["rounds"] > 1,
-            ): cell
-            for cell in self.grid.where({"dataset": self.dataset, "tune": self.tune})
-        }
+    def cells(self) -> dict[GridPoint, Cell]:
+        """The cells by grid point. Over one round, tight and basic composition are the same."""
+        found = {}
+        for cell in matching(self.grid.cells, {"dataset": self.dataset, "tune": self.tune}):
+            tight = cell["privacy.composition"] == "tight" and cell["rounds"] > 1
+            point = GridPoint(
+                cell["mechanism"], cell["nodes"], cell["rounds"], cell["epsilon"], tight
+            )
+            found[point] = cell
+        return found
 
     @property
     def title(self) -> str:
-        return self.dataset + ", synthetic data" * next(iter(self.cells.values())).synthetic
+        synthetic = next(iter(self.cells.values())).synthetic
+        return f"{self.dataset}, synthetic data" if synthetic else self.dataset
 
     def values(self, field: str) -> list[Any]:
-        """Those of a field of `Place` among the private runs."""
+        """The values that a field of `GridPoint` takes among the private runs."""
         return sorted({getattr(p, field) for p in self.cells if p.epsilon < math.inf})
 
-    def sample(self, place: Place, metric: str = "accuracy") -> pd.DataFrame:
-        return sample(self.cells.get(place), metric)
+    def sample(self, point: GridPoint, metric: str = "accuracy") -> pd.DataFrame:
+        return sample(self.cells.get(point), metric)
 
-    def loss(self, place: Place) -> pd.DataFrame:
+    def loss(self, point: GridPoint) -> pd.DataFrame:
         """Utility loss: 1 - accuracy / that without DP, on the same nodes, rounds and seed."""
-        private, plain = self.sample(place).align(self.sample(place.baseline), join="inner")
+        private, plain = self.sample(point).align(self.sample(point.baseline), join="inner")
         return 1 - private / plain
 
-    def better(self, mechanism: str, nodes: int, epsilon: float) -> Place:
-        """At the number of rounds with the higher mean accuracy."""
-        places = [Place(mechanism, nodes, rounds, epsilon) for rounds in self.values("rounds")]
-        run = [place for place in places if place in self.cells]
-        return max(
-            run,
-            key=lambda p: self.cells[p].values("accuracy").mean(),
-            default=Place(mechanism, nodes, 1, epsilon),
-        )
+    def better(self, mechanism: str, nodes: int, epsilon: float) -> GridPoint:
+        """The grid point at the number of rounds with the higher mean accuracy."""
+        points = [GridPoint(mechanism, nodes, rounds, epsilon) for rounds in self.values("rounds")]
+        run = [point for point in points if point in self.cells]
+        default = GridPoint(mechanism, nodes, 1, epsilon)
+        return max(run, key=lambda p: self.cells[p].values("accuracy").mean(), default=default)

@@ -8,21 +8,20 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fl_dp.reporting.figures.panels import (
-    COLOURS,
-    DASHES,
-    MARKERS,
-    add_legend,
-    keep_in_range,
-    label_axes,
-    log_places,
-    new_figure,
-    slots,
-)
+from fl_dp.reporting.figures import panels
+from fl_dp.reporting.figures.panels import COLOURS, DASHES, MARKERS
 from fl_dp.reporting.runs.baselines import references
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.grouping import (
+    dataset_title,
+    is_about_clients,
+    split,
+    titles,
+    varying,
+    without_baselines,
+)
 from fl_dp.reporting.runs.ranking import budget
-from fl_dp.reporting.runs.study import Study, about, of_clients, split, varying
+from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.words import EPSILON
 
 _MOST_PANELS = 8
@@ -32,14 +31,17 @@ _OTHERS = "other methods"
 def draw_frontier(
     study: Study, cells: list[Cell], kept: list[Cell], metrics: tuple[str, str], by: list[str]
 ) -> Figure:
-    (y, x), own = metrics, [cell for cell in cells if not cell.baseline]
-    keys = varying(own, study.axes)
-    tried: Any = ([*by, "epsilon"], ["epsilon"], [])
-    options = ([k for k in keys if k in each and (k, x) != ("epsilon", EPSILON)] for each in tried)
-    apart = next(option for option in options if len(split(own, option)) <= _MOST_PANELS)
-    clients = [key for key in keys if of_clients(key)]
-    rest = [k for k in keys if k not in (*apart, *clients) and (k, x) != ("epsilon", EPSILON)]
-    methods = study.titles(own, rest)
+    (y, x), own = metrics, without_baselines(cells)
+    against_epsilon = x == EPSILON
+    keys = [key for key in varying(own, study.axes) if not (against_epsilon and key == "epsilon")]
+    # The settings that get a panel for each value: as many of `by` and ε as fit.
+    candidates = (
+        [k for k in keys if k in wanted] for wanted in ((*by, "epsilon"), ("epsilon",), ())
+    )
+    apart = next(each for each in candidates if len(split(own, each)) <= _MOST_PANELS)
+    clients = [key for key in keys if is_about_clients(key)]
+    rest = [key for key in keys if key not in (*apart, *clients)]
+    methods = titles(own, rest)
     named = list(dict.fromkeys(methods[cell] for cell in own))
     if len(named) > len(COLOURS):  # the last colour is grey
         named = list(dict.fromkeys(methods[cell] for cell in kept))[: len(COLOURS) - 1]
@@ -47,31 +49,33 @@ def draw_frontier(
     partitions = list(dict.fromkeys(cell.title(clients) for cell in own))
     markers = {name: MARKERS[place % len(MARKERS)] for place, name in enumerate(partitions)}
 
-    groups = split(own, apart)
-    lines = [references(study, cells, group, "epsilon" * (x == EPSILON)) for group in groups]
+    groups, axis = split(own, apart), "epsilon" if against_epsilon else ""
+    lines = [references(study, cells, group, axis) for group in groups]
     dashes = dict(zip(dict.fromkeys(n for each in lines for n in each), DASHES, strict=False))
     colour_of = {methods[cell]: colours.get(methods[cell], COLOURS[-1]) for cell in own}
     handles = {
-        **{
-            n if n in colours else _OTHERS: _key(color=c, marker="o", ls="")
-            for n, c in colour_of.items()
-        },
-        **{name: _key(color="0.3", marker=m, mfc="white", ls="") for name, m in markers.items()},
-        **{name: _key(color="0.35", ls=dash, lw=1) for name, dash in dashes.items()},
+        name if name in colours else _OTHERS: _key(color=colour, marker="o", ls="")
+        for name, colour in colour_of.items()
     }
-    figure, (part,) = new_figure([(len(groups), list(filter(None, handles)))], about(cells))
-    panels = slots(part, len(groups), share_x=True, share_y=True)
-    for axes, group, baselines in zip(panels, groups, lines, strict=True):
-        places = log_places(axes, [budget(cell) for cell in own]) if x == EPSILON else {}
+    handles |= {
+        name: _key(color="0.3", marker=m, mfc="white", ls="") for name, m in markers.items()
+    }
+    handles |= {name: _key(color="0.35", ls=dash, lw=1) for name, dash in dashes.items()}
+    figure, (part,) = panels.new_figure(
+        [(len(groups), list(filter(None, handles)))], dataset_title(cells)
+    )
+    subplots = panels.slots(part, len(groups), share_x=True, share_y=True)
+    for axes, group, baselines in zip(subplots, groups, lines, strict=True):
+        places = panels.log_places(axes, [budget(cell) for cell in own]) if against_epsilon else {}
         for cell in sorted(group, key=lambda cell: cell in kept):
             look = {"color": colour_of[methods[cell]], "marker": markers[cell.title(clients)]}
             _mark(axes, cell, metrics, places, look, cell in kept)
         for name in (name for name in dashes if name in baselines):
             _reference(axes, baselines[name], y, places, dashes[name])
-        label_axes(axes, "epsilon" if x == EPSILON else x, y, group[0].title(apart))
-    for axes in panels:
-        keep_in_range(axes, x * (x != EPSILON), y)
-    add_legend(part, handles)
+        panels.label_axes(axes, axis or x, y, group[0].title(apart))
+    for axes in subplots:
+        panels.keep_in_range(axes, "" if against_epsilon else x, y)
+    panels.add_legend(part, handles)
     return figure
 
 

@@ -69,7 +69,7 @@ def _legend_columns(labels: Sequence[str]) -> int:
 def new_figure(
     rows: Sequence[tuple[int, Sequence[str]]], title: str = ""
 ) -> tuple[Figure, list[SubFigure]]:
-    """At column width, with a part for each row: its number of panels, and its legend's labels."""
+    """A figure with a subfigure for each row, given as its panel count and legend labels."""
     heights = []
     for count, labels in rows:
         lines = sum(math.ceil(len(label) / (_LETTERS - 7)) for label in labels)
@@ -84,19 +84,14 @@ def new_figure(
 
 def slots(part: SubFigure, count: int, share_x: bool = False, share_y: bool = False) -> list[Axes]:
     places = part.add_gridspec(math.ceil(count / _ACROSS), min(count, _ACROSS))
-    found: list[Axes] = []
-    for index in range(count):
-        shared = {
-            f"share{k}": found[0] for k, on in (("x", share_x), ("y", share_y)) if on and found
-        }
-        found.append(part.add_subplot(places[index], **shared))
-    return found
+    first = part.add_subplot(places[0])
+    shared = {"sharex": first if share_x else None, "sharey": first if share_y else None}
+    return [first, *(part.add_subplot(places[index], **shared) for index in range(1, count))]
 
 
 def add_legend(part: SubFigure, handles: dict[str, Any]) -> None:
-    if named := {
-        textwrap.fill(label, _LETTERS - 7): each for label, each in handles.items() if label
-    }:
+    named = {textwrap.fill(label, _LETTERS - 7): each for label, each in handles.items() if label}
+    if named:
         columns = _legend_columns(list(handles))
         part.legend(named.values(), named, loc="outside lower center", ncols=columns)
 
@@ -110,7 +105,7 @@ def label_axes(axes: Axes, x: str, y: str, title: str = "") -> None:
 
 
 def keep_in_range(axes: Axes, x: str, y: str, y_span: tuple[float, float] | None = None) -> None:
-    """No axis shows a value that its metric cannot take."""
+    """Limit each axis to the values that its metric can take."""
     for (low, high), shown, limit in (
         (span(x), axes.get_xlim(), axes.set_xlim),
         (y_span or span(y), axes.get_ylim(), axes.set_ylim),
@@ -121,13 +116,11 @@ def keep_in_range(axes: Axes, x: str, y: str, y_span: tuple[float, float] | None
 
 
 def grid(panels: Sequence[Sequence[Panel]], title: str = "", share_y: bool = False) -> Figure:
-    """Rows of panels, which wrap. Rows with the same lines share one legend."""
-    legends = [
-        tuple(
-            dict.fromkeys(line.label for p in row for line in p.lines if line.label and line.points)
-        )
-        for row in panels
-    ]
+    """A figure from rows of panels, which wrap. Rows with the same lines share one legend."""
+    labels = (
+        [line.label for panel in row for line in panel.lines if line.points] for row in panels
+    )
+    legends = [tuple(dict.fromkeys(filter(None, own))) for own in labels]
     legends = [() if own in legends[i + 1 : i + 2] else own for i, own in enumerate(legends)]
     figure, parts = new_figure(list(zip(map(len, panels), legends, strict=True)), title)
     for row, part, legend in zip(panels, parts, legends, strict=True):
@@ -143,7 +136,7 @@ def grid(panels: Sequence[Sequence[Panel]], title: str = "", share_y: bool = Fal
 
 
 def _cut_long_bars(axes: Axes, panels: Sequence[Panel]) -> None:
-    """One bar that is far longer than the rest runs off the panel, and does not flatten them."""
+    """Let an outlying error bar run off the panel, so that it does not flatten the rest."""
     points = [y[:3] for panel in panels for line in panel.lines for y in line.points.values()]
     points = [point for point in points if np.isfinite(point).all()]
     if len(points) < 4 or any(panel.log_above for panel in panels):
@@ -156,10 +149,10 @@ def _cut_long_bars(axes: Axes, panels: Sequence[Panel]) -> None:
 
 
 def _label_x(axes: Axes, ticks: dict[float, str]) -> None:
-    """Tilted if they would touch."""
+    """Set the x ticks, and tilt their labels if they would touch."""
     spec = axes.get_subplotspec()
-    room = 56 if spec is None or spec.get_geometry()[1] == 1 else 22
-    crowded = len(ticks) * (max(map(len, ticks.values()), default=0) + 0.5) > room
+    letters = 56 if spec is None or spec.get_geometry()[1] == 1 else 22
+    crowded = len(ticks) * (max(map(len, ticks.values()), default=0) + 0.5) > letters
     tilt: Any = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axes.set_xticks(list(ticks), list(ticks.values()), **tilt)
 
@@ -186,10 +179,8 @@ def _places(axes: Axes, panel: Panel) -> dict[Any, float]:
         _label_x(axes, {place: str(value)[-18:] for place, value in enumerate(values)})
         axes.set_xlim(-0.5, len(values) - 0.5)
         return {value: place for place, value in enumerate(values)}
-    if all(isinstance(value, int) for value in values):
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
-    else:
-        axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    whole = all(isinstance(value, int) for value in values)
+    axes.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=whole))
     return {value: value for value in values}
 
 
@@ -214,15 +205,15 @@ def _draw(axes: Axes, panel: Panel) -> dict[str, Any]:
         else:
             # A line joins numbers only: neither categories, nor the largest ε and no DP.
             joined = (x != places.get(math.inf)) & (panel.scale != "names")
-            aside = (marked.index(line) - (len(marked) - 1) / 2) * min(0.15, 0.7 / len(marked))
-            x = x + aside * (panel.scale == "names")
+            if panel.scale == "names":  # side by side, so that the bars do not overlap
+                x = x + (marked.index(line) - (len(marked) - 1) / 2) * min(0.15, 0.7 / len(marked))
             look |= {"marker": MARKERS[line.colour % 8], "markersize": 3.5}
             look |= {"markerfacecolor": "white"} if line.style != "-" else {}
-            bars, apart = np.maximum([mean - low, high - mean], 0), look | {"linestyle": "none"}
-            marks = axes.errorbar(x, mean, bars, capsize=1.5, elinewidth=0.7, **apart)[0]
-            handles[line.label] = (
-                axes.plot(x[joined], mean[joined], **look)[0] if joined.any() else marks
-            )
+            bars = np.maximum([mean - low, high - mean], 0)
+            style = look | {"linestyle": "none", "capsize": 1.5, "elinewidth": 0.7}
+            handles[line.label] = axes.errorbar(x, mean, bars, **style)[0]
+            if joined.any():
+                handles[line.label] = axes.plot(x[joined], mean[joined], **look)[0]
     if panel.log_above:
         axes.set_yscale("symlog", linthresh=panel.log_above)
         axes.set_ylim(bottom=0)

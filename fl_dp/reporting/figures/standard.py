@@ -12,12 +12,15 @@ from matplotlib.figure import Figure
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting.content import Chart, Section
 from fl_dp.reporting.figures.panels import DASHES, Line, Panel, grid
-from fl_dp.reporting.options import FAMILIES, Choices
+from fl_dp.reporting.options import FAMILIES, Options
 from fl_dp.reporting.runs.baselines import references
 from fl_dp.reporting.runs.cell import SPLIT, Cell
-from fl_dp.reporting.runs.study import Study, caveats, comparable, split, varying
+from fl_dp.reporting.runs.grouping import caveats, comparable, split, varying, without_baselines
+from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.text import joined, numbered
 from fl_dp.reporting.words import name_of
 
+BY_ROUND = "F1 in each round. The bands cover the seeds alone."
 _MOST_LINES = 8  # as many as there are colours
 _COMPARED = ("method", "mechanism", "epsilon")
 _FOUND = "audit/tpr_at_1pct_fpr"
@@ -28,15 +31,13 @@ _ATTACKS = {
 }
 
 
-def charts(study: Study, choices: Choices, most: int | None) -> Section:
-    """Each kind of figure in turn, until there are `most`."""
-    own = varying([cell for cell in study.cells if not cell.baseline], study.axes)
+def charts(study: Study, options: Options, most: int | None) -> Section:
+    """At most `most` figures, taken from each kind in turn."""
+    own = varying(without_baselines(study.cells), study.axes)
     axes = sorted(own or ["epsilon"], key=lambda axis: axis != "epsilon")
     usual = [(family, axis) for axis in axes for family in FAMILIES]
-    kinds = [
-        _against(study, *plot, plot in choices.plots)
-        for plot in dict.fromkeys([*usual, *choices.plots])
-    ]
+    plots = dict.fromkeys([*usual, *options.plots])
+    kinds = [_against(study, *plot, always=plot in options.plots or not own) for plot in plots]
     kinds.insert(len(FAMILIES), _convergence(study))
     ranked = [(k, c) for turn in zip_longest(*kinds) for k, c in enumerate(turn) if c is not None]
     chosen = [chart for _, chart in sorted(islice(ranked, most), key=lambda pair: pair[0])]
@@ -61,22 +62,18 @@ def _facets(cells: list[Cell], keys: list[str]) -> Iterator[list[Cell]]:
 
 
 def _labelled(cells: list[Cell], keys: list[str]) -> tuple[str, list[tuple[str, list[Cell]]]]:
-    """A title of what the cells share, and each line's cells with a label of what they do not."""
+    """A title of the shared settings, and each line's label and cells."""
     differing = varying(cells, keys)
     shared = cells[0].title(key for key in keys if key not in differing)
-    lines = [
-        (line[0].title(differing) + " (nominal ε)" * ("nominal ε" in line[0].flags), line)
-        for line in split(cells, keys)
-    ]
-    return ", ".join(filter(None, [shared, caveats(cells)])), lines
+    lines = []
+    for line in split(cells, keys):
+        nominal = " (nominal ε)" if "nominal ε" in line[0].flags else ""
+        lines.append((line[0].title(differing) + nominal, line))
+    return joined(shared, caveats(cells)), lines
 
 
 def plot_name(what: str, axis: str) -> str:
     return re.sub(r"\W+", "_", f"{what.removeprefix('fairness/')}_by_{axis}")
-
-
-def _numbered(name: str, count: int) -> str:
-    return name + f"_{count}" * (count > 1)
 
 
 def _groups(study: Study, axis: str) -> list[list[Cell]]:
@@ -85,26 +82,28 @@ def _groups(study: Study, axis: str) -> list[list[Cell]]:
     return [[c for c in study.cells if c.tag("privacy.unit") == u] for u in ("record", "client")]
 
 
-def _against(study: Study, what: str, axis: str, asked: bool) -> Iterator[Chart]:
-    """`what` is a family or a metric. An audit's figure has the runs without DP among its own."""
+def _against(study: Study, what: str, axis: str, always: bool) -> Iterator[Chart]:
+    """Figures of a metric, or a family of them, against a setting.
+
+    Unless `always`, only those in which the setting varies. Audits show no DP as an ordinary point.
+    """
     count, audited = 0, what == "audit"
     for group in _groups(study, axis):
         own = [c for c in group if not c.baseline or (audited and c.baseline == "no DP")]
-        others = [k for k in varying([c for c in own if not c.baseline], study.axes) if k != axis]
+        others = [k for k in varying(without_baselines(own), study.axes) if k != axis]
         for cells in _facets([cell for cell in own if cell[axis] is not None], others):
             metrics = [m for m in FAMILIES.get(what, [what]) if any(m in c.metrics for c in cells)]
-            alone = not varying([cell for cell in study.cells if not cell.baseline], study.axes)
-            if metrics and (varying(cells, [axis]) or alone or asked):
+            if metrics and (varying(cells, [axis]) or always):
                 count += 1
                 lines = {} if audited else references(study, group, cells, axis)
                 name = name_of(what)
                 caption = f"{name[0].upper()}{name[1:]} against {name_of(axis)}."
-                caption += " Grey lines are baselines." * bool(lines)
-                caption += f" {len(lines) - len(DASHES):,} more are not drawn." * (
-                    len(lines) > len(DASHES)
-                )
+                if lines:
+                    caption += " Grey lines are baselines."
+                if len(lines) > len(DASHES):
+                    caption += f" {len(lines) - len(DASHES):,} more are not drawn."
                 draw = partial(_draw_against, cells, axis, others, metrics, lines)
-                yield Chart(_numbered(plot_name(what, axis), count), caption, draw)
+                yield Chart(numbered(plot_name(what, axis), count), caption, draw)
 
 
 def _draw_against(
@@ -133,33 +132,25 @@ def _draw_against(
             drawn.append(Line(name, points, 0, dash, level, reference=True))
         panel = Panel(axis, metric, drawn, scale)
         if metric == "audit/epsilon_lower":
-            panel = _beside_the_claim(panel, lines)
+            panel = _with_claimed_epsilon(panel, lines)
         if metric in _ATTACKS:
             panel = _both_attacks(panel, lines)
         panels.append(panel)
     return grid([panels], title)
 
 
-def _beside_the_claim(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
-    claims = [
-        Line(
-            f"claimed ε {name}".strip(),
-            {
-                cell[panel.x]: estimate([cell["epsilon"] or cell.values("privacy/epsilon").max()])
-                for cell in line
-                if cell.private and panel.y in cell.metrics
-            },
-            colour,
-            "--",
-        )
-        for colour, (name, line) in enumerate(lines)
-    ]
+def _with_claimed_epsilon(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
+    claims = []
+    for colour, (name, line) in enumerate(lines):
+        audited = [cell for cell in line if cell.private and panel.y in cell.metrics]
+        points = {cell[panel.x]: estimate([cell.claimed_epsilon]) for cell in audited}
+        claims.append(Line(f"claimed ε {name}".strip(), points, colour, "--"))
     bounds = [replace(line, label=f"lower bound {line.label}".strip()) for line in panel.lines]
     return replace(panel, y_label="ε", lines=[*bounds, *claims], log_above=1)
 
 
 def _both_attacks(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
-    """Beside the members that they found stand the most that ε lets any attack find."""
+    """Draw both membership attacks, and the most members that ε lets any attack find."""
     kinds: Any = ("by loss", "-"), ("with reference models", ":"), ("the most that ε allows", "--")
     drawn = [
         Line(f"{kind} {name}".strip(), points, colour, style)
@@ -185,8 +176,4 @@ def _convergence(study: Study) -> Iterator[Chart]:
     keys = varying(long, study.axes)
     facets = (cells for group in comparable(long) for cells in _facets(group, keys))
     for count, cells in enumerate(facets, 1):
-        yield Chart(
-            _numbered("convergence", count),
-            "F1 in each round. The bands cover the seeds alone.",
-            partial(draw, cells),
-        )
+        yield Chart(numbered("convergence", count), BY_ROUND, partial(draw, cells))

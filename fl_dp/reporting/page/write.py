@@ -52,7 +52,7 @@ def write_page(title: str, sections: Sequence[Section], folder: Path) -> Report:
 
 
 def _remove_last_report(folder: Path) -> None:
-    """Only the files that its page lists, so that none is left to pass for a part of this one."""
+    """Delete the files that the last page lists, so that none passes for a part of the new one."""
     if (page := folder / "index.html").exists():
         listed = re.findall(r"<code>(\w+)\.(csv|pdf)</code>", page.read_text("utf-8", "replace"))
         for name, kind in listed:

@@ -14,9 +14,9 @@ from fl_dp.evaluation.bootstrap import REPLICATES
 from fl_dp.evaluation.direction import span
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.identity import digest
-from fl_dp.reporting.runs.predictions import Rows, read_predictions
+from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
 from fl_dp.reporting.runs.results import history, table_of
-from fl_dp.reporting.words import title
+from fl_dp.reporting.words import EPSILON, title
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.runs import TUNED_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
@@ -30,13 +30,13 @@ def chosen_by_tuning(run: StoredRun) -> dict[str, str]:
 
 
 def as_sample(values: pd.Series, deviations: np.ndarray | None = None) -> pd.DataFrame:
-    """A sample as `intervals` describes it. Without deviations, the rows' chance is left out."""
+    """A (seeds, 1 + replicates) sample. Without bootstrap deviations, only the seeds vary."""
     moves = np.zeros(1 + REPLICATES) if deviations is None else deviations
     return pd.DataFrame(values.to_numpy(float)[:, None] + moves, values.index)
 
 
 def within(found: Estimate, metric: str) -> Estimate:
-    """With its interval cut to the values that the metric can take."""
+    """Clip an interval to the values that the metric can take."""
     low, high = np.clip([found.low, found.high], *span(metric)).tolist()
     return found._replace(low=low, high=high)
 
@@ -46,8 +46,8 @@ class Cell:
     store: Store
     settings: dict[str, str]
     runs: tuple[StoredRun, ...]
-    rows: Rows | None  # of its first run
-    baseline: str = ""  # its name as one; a baseline never competes
+    rows: HeldOutRows | None  # those that its first run was scored on
+    baseline: str = ""  # its name if it is a baseline, which never competes
     by_split: bool = False  # whether its sample has a row for each split, and not for each seed
 
     def __getitem__(self, key: str) -> Any:
@@ -60,6 +60,11 @@ class Cell:
     def private(self) -> bool:
         """Whether it has a budget, or a noise multiplier in place of one."""
         return self["epsilon"] != math.inf
+
+    @property
+    def claimed_epsilon(self) -> float:
+        """The budget or, with a fixed noise multiplier, the most that any seed spent."""
+        return self["epsilon"] or self.values(EPSILON).max()
 
     @property
     def chosen(self) -> dict[str, str]:
@@ -90,7 +95,7 @@ class Cell:
 
     @cached_property
     def splits(self) -> list[str]:
-        """Each run's."""
+        """The split seed of each run."""
         return [run.params.get(SPLIT, "0") for run in self.runs]
 
     def _units(self, metric: str) -> pd.Series:
@@ -103,19 +108,19 @@ class Cell:
 
     @cached_property
     def _deviations(self) -> dict[str, np.ndarray]:
-        """Splits overlap, so their mean is at best as certain as one over the whole table would
-        be (Nadeau and Bengio 2003). The first split's rows stand for all."""
-        first = [
-            run for run, own in zip(self.runs, self.splits, strict=True) if own == self.splits[0]
-        ]
+        """How far each bootstrap replicate of the held-out rows moves each metric.
+
+        With pooled splits, the first split's rows stand for all. Splits overlap, so their mean is
+        at best as certain as one over the whole table (Nadeau and Bengio 2003).
+        """
+        first = [run for run in self.runs if run.params.get(SPLIT, "0") == self.splits[0]]
         if not (self.rows and (models := read_predictions(self.store, first))):
             return {}
         unnamed = {key: text for key, text in self.settings.items() if key != "method"}
         found = self.rows.bootstrap.deviations(models, int(digest(unnamed), 16))
-        scale = math.sqrt(max(1 / len(set(self.splits)), self["dataset.test_fraction"] or 0))
-        found = (
-            {m: scale * each.mean(axis=0) for m, each in found.items()} if self.by_split else found
-        )
+        if self.by_split:
+            scale = math.sqrt(max(1 / len(set(self.splits)), self["dataset.test_fraction"] or 0))
+            found = {metric: scale * moves.mean(axis=0) for metric, moves in found.items()}
         return {metric: moves.astype(np.float32) for metric, moves in found.items()}
 
     def covers_rows(self, metric: str) -> bool:
@@ -128,9 +133,16 @@ class Cell:
         found = estimate(self.sample(metric) if self.covers_rows(metric) else self._units(metric))
         return within(found, metric)
 
+    def change_from(self, base: "Cell", metric: str) -> Estimate:
+        """This cell minus `base`, paired by seed and replicate. Unseeded runs pair in order."""
+        own, theirs = self.sample(metric), base.sample(metric)
+        if own.index.hasnans or theirs.index.hasnans:
+            own, theirs = own.reset_index(drop=True), theirs.reset_index(drop=True)
+        return estimate(own - theirs)
+
     @cached_property
     def f1_by_round(self) -> pd.DataFrame:
-        """(rounds, seeds)."""
+        """F1 as a (rounds, seeds) table."""
         points = history(self.store, self.runs, ["f1"])
         table = points.pivot(index="round", columns="run_id", values="f1")
         return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
@@ -141,11 +153,10 @@ class Cell:
 
     @cached_property
     def few_positives(self) -> bool:
-        """For any seed."""
-        groups = self.rows and self.rows.groups
-        return bool(
-            groups and any(map(groups.predicts_few_positives, self._table.to_dict("records")))
-        )
+        """Whether any seed's model predicts far fewer positives than there are."""
+        if not (self.rows and self.rows.groups):
+            return False
+        return any(map(self.rows.groups.predicts_few_positives, self._table.to_dict("records")))
 
     @cached_property
     def gaps_if_fair(self) -> dict[str, float]:
@@ -159,7 +170,7 @@ class Cell:
 
     @property
     def verdicts(self) -> list[str]:
-        """Of the runs that were audited."""
+        """The verdicts of the runs that were audited."""
         return [run.tags[VERDICT_TAG] for run in self.runs if VERDICT_TAG in run.tags]
 
     @property
@@ -175,11 +186,11 @@ class Cell:
         return [flag for flag, applies in flags.items() if applies]
 
     def title(self, keys: Iterable[str]) -> str:
-        """For a reader. A partition is named with its α."""
-        keys = [each for key in keys for each in (key, *["partition.alpha"] * (key == "partition"))]
-        return title(
-            {key: self.settings[key] for key in keys if self.settings.get(key, "null") != "null"}
-        )
+        """These settings in words. A partition is named with its α."""
+        named = []
+        for key in keys:
+            named += [key, "partition.alpha"] if key == "partition" else [key]
+        return title({key: self.settings[key] for key in named if self[key] is not None})
 
     def label(self, keys: Iterable[str]) -> str:
         return label({key: self.settings[key] for key in keys if self[key] is not None})

@@ -20,17 +20,16 @@ def value(cell: Cell, metric: str) -> float:
 
 
 def budget(cell: Cell) -> float:
-    """What is spent differs by a hair between equal budgets, which must not decide the frontier."""
-    spent = value(cell, EPSILON)
-    return (cell["epsilon"] or spent) if spent < math.inf else math.inf
+    """The claimed ε, if it holds. Equal budgets must tie, though what they spent differs."""
+    return cell.claimed_epsilon if value(cell, EPSILON) < math.inf else math.inf
 
 
 def _cost(cell: Cell, metric: str) -> float:
     return budget(cell) if metric == EPSILON else badness(metric, value(cell, metric))
 
 
-def judged(cells: Sequence[Cell], metric: str) -> str:
-    """The metric on the validation rows if all the cells have that, and otherwise as it is."""
+def selection_metric(cells: Sequence[Cell], metric: str) -> str:
+    """The metric to select by: its validation version if every cell has one, or else itself."""
     on_validation = f"validation/{metric}"
     return on_validation if all(on_validation in cell.metrics for cell in cells) else metric
 
@@ -42,7 +41,7 @@ def _competing(cells: Sequence[Cell]) -> list[Cell]:
 def frontier(cells: Sequence[Cell], *metrics: str) -> list[Cell]:
     """The cells that no other beats in one of ε and the metrics without losing in another."""
     eligible = _competing(cells)
-    judging = EPSILON, *(judged(eligible, metric) for metric in metrics)
+    judging = EPSILON, *(selection_metric(eligible, metric) for metric in metrics)
     costs = np.array([[_cost(cell, metric) for metric in judging] for cell in eligible])
     return [
         cell
@@ -56,11 +55,11 @@ def _ranked(cells: Sequence[Cell], metric: str) -> list[Cell]:
 
 
 def best_within(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
-    """The best first."""
+    """The cells within the limits, the best first."""
     cells = _competing(cells)
-    judging = [(limit, judged(cells, limit.metric)) for limit in limits]
+    judging = [(limit, selection_metric(cells, limit.metric)) for limit in limits]
     admitted = [c for c in cells if all(limit.allows(value(c, m)) for limit, m in judging)]
-    return _ranked(admitted, judged(cells, best))
+    return _ranked(admitted, selection_metric(cells, best))
 
 
 def _may_admit(limit: Limit, cell: Cell) -> bool:
@@ -74,4 +73,4 @@ def not_ruled_out(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> 
     """The cells that miss a limit by no more than chance could explain, the best first."""
     cells, admitted = _competing(cells), best_within(cells, limits, best)
     near = [c for c in cells if c not in admitted and all(_may_admit(limit, c) for limit in limits)]
-    return _ranked(near, judged(cells, best))
+    return _ranked(near, selection_metric(cells, best))

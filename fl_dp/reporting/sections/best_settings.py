@@ -4,11 +4,13 @@ from functools import partial
 
 from fl_dp.reporting.content import Chart, Section
 from fl_dp.reporting.figures.frontier import draw_frontier
-from fl_dp.reporting.options import Choices
+from fl_dp.reporting.options import Options
+from fl_dp.reporting.runs.grouping import comparable, dataset_title, split
 from fl_dp.reporting.runs.ranking import best_within, frontier, not_ruled_out
-from fl_dp.reporting.runs.study import Study, about, comparable, split
+from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.sections.winners import cell_keys, chosen_on
 from fl_dp.reporting.tables.metrics import results_table
+from fl_dp.reporting.text import numbered
 from fl_dp.reporting.words import name_of
 
 _LISTED = 10
@@ -20,31 +22,27 @@ _RULES = (
 )
 
 
-def choosing(study: Study, choices: Choices) -> Section:
-    section, best, limits = Section("Choosing", [_RULES]), choices.best, choices.limits
+def best_settings(study: Study, options: Options) -> Section:
+    section, best, limits = Section("Choosing", [_RULES]), options.best, options.limits
     within = " and ".join(map(str, limits)) or "no limits (set them with --limit)"
-    for count, cells in enumerate(comparable(study.cells), 1):
-        suffix, where = f"_{count}" * (count > 1), about(cells)
-        table = partial(results_table, study=study, choices=choices)
-        by = cell_keys(study, cells, choices)
+    table = partial(results_table, study=study, options=options)
+    for number, cells in enumerate(comparable(study.cells), 1):
+        where, by = dataset_title(cells), cell_keys(study, cells, options)
         apart = split(cells, [key for key in by if key != "epsilon"])
-        kept = [cell for own in apart for cell in frontier(own, *choices.frontier)]
+        kept = [cell for own in apart for cell in frontier(own, *options.frontier)]
+        name = numbered("frontier", number)
         caption = (
             f"The frontier ({where}). Filled marks are on it, bars are 95% intervals, and dashed "
             "lines are baselines."
         )
-        draw = partial(draw_frontier, study, cells, kept, choices.frontier, by)
-        section.parts.extend(
-            [f"On {where}: {chosen_on(cells, best)}", Chart(f"frontier{suffix}", caption, draw)]
-        )
-        section.parts.append(
-            table(f"frontier{suffix}", f"The settings on the frontier ({where}).", kept)
-        )
+        draw = partial(draw_frontier, study, cells, kept, options.frontier, by)
+        section.parts.extend([f"On {where}: {chosen_on(cells, best)}", Chart(name, caption, draw)])
+        section.parts.append(table(name, f"The settings on the frontier ({where}).", kept))
         chosen = best_within(cells, limits, best)[:_LISTED]
         caption = f"The best settings by {name_of(best)}, within {within} ({where})."
         caption += "" if chosen else " None is within these limits."
-        section.parts.append(table(f"best{suffix}", caption, chosen))
+        section.parts.append(table(numbered("best", number), caption, chosen))
         if near := not_ruled_out(cells, limits, best)[:_LISTED]:
             caption = f"These miss a limit, but their intervals reach it ({where})."
-            section.parts.append(table(f"not_ruled_out{suffix}", caption, near))
+            section.parts.append(table(numbered("not_ruled_out", number), caption, near))
     return section

@@ -11,8 +11,10 @@ from fl_dp.config.params import read
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import FAMILIES
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.study import Study, caveats, in_order, split
-from fl_dp.reporting.tables.metrics import tabulate
+from fl_dp.reporting.runs.grouping import TASK, caveats, distinct_values, group_by, in_order, split
+from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.tables.metrics import TableBuilder
+from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import MEANINGS, name_of
 from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.runs import FAVOURABLE_TAG
@@ -29,26 +31,26 @@ _UNITS = {"record": "one row of one client", "client": "one whole client"}
 _MOST_VALUES = 12
 
 
-def failed_audits(study: Study) -> list[Section]:
-    if not (failed := [cell for cell in study.cells if "failed" in cell.verdicts]):
-        return []
+def failed_audits(study: Study) -> Section:
+    failed = [cell for cell in study.cells if "failed" in cell.verdicts]
+    table = TableBuilder.for_cells(failed, study)
+    for metric in FAMILIES["audit"]:
+        if any(metric in cell.metrics for cell in failed):
+            table.add_estimates(metric, name_of(metric), [cell.estimate(metric) for cell in failed])
     caption = "A run of each of these did not go as it was accounted. Do not trust their ε."
-    audits = [m for m in FAMILIES["audit"] if any(m in cell.metrics for cell in failed)]
-    found = {metric: [cell.estimate(metric) for cell in failed] for metric in audits}
-    return [Section("AUDIT FAILED", [tabulate("failed_audits", caption, failed, study, found)])]
+    return Section("AUDIT FAILED", [table.build("failed_audits", caption)] if failed else [])
 
 
 def what_was_run(study: Study, missing: Sequence[str]) -> Section:
-    tasks = split(study.cells, ["dataset", "dataset.target", "data.fingerprint"])
     lines = [
-        *(("Data", _data(cells)) for cells in tasks),
+        *(("Data", _data(cells[0])) for cells in split(study.cells, TASK)),
         *(("Protected", _groups(own[0])) for own in split(study.cells, ["dataset.protected"])),
         *(("Privacy", text) for text in _privacy(study.cells)),
         ("Varied", _varied(study)),
         ("Fixed", _fixed(study.cells)),
         ("Seeds", _seeds(study)),
         ("Jobs", _jobs(study, missing)),
-        *(("Audits", text) for text in _audits(study)),
+        ("Audits", _audits(study)),
         *(("Warning", text) for text in kept_warnings(study.store)),
     ]
     frame = pd.DataFrame([line for line in lines if line[1]], columns=["about", "this study"])
@@ -57,21 +59,22 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
 
 def _listed(texts: Iterable[str]) -> str:
     values = sorted(set(texts) - {"null"}, key=lambda text: in_order(read(text)))
-    rest = f" and {len(values) - _MOST_VALUES:,} more" * (len(values) > _MOST_VALUES)
+    rest = f" and {len(values) - _MOST_VALUES:,} more" if len(values) > _MOST_VALUES else ""
     return ", ".join(values[:_MOST_VALUES]) + rest
 
 
-def _data(cells: Sequence[Cell]) -> str:
-    cell, tags = cells[0], cells[0].runs[0].tags
-    words = [
-        f"{cell['dataset']}{' (synthetic data)' * cell.synthetic}",
-        f"from {cell['dataset.path']}" * bool(cell["dataset.path"]),
+def _data(cell: Cell) -> str:
+    path, positive = cell["dataset.path"], cell["dataset.positive"]
+    favourable = cell.runs[0].tags.get(FAVOURABLE_TAG)
+    text = joined(
+        f"{cell['dataset']} (synthetic data)" if cell.synthetic else str(cell["dataset"]),
+        f"from {path}" if path else "",
         f"predicting {cell['dataset.target']}",
-        f"with {cell['dataset.positive']} as positive" * (cell["dataset.positive"] is not None),
-        f"with {tags.get(FAVOURABLE_TAG)} as favourable" * (FAVOURABLE_TAG in tags),
+        "" if positive is None else f"with {positive} as positive",
+        "" if favourable is None else f"with {favourable} as favourable",
         f"scored on {cell.rows.held_out:,} held-out rows" if cell.rows else "",
-    ]
-    return ", ".join(filter(None, words)) + "."
+    )
+    return f"{text}."
 
 
 def _groups(cell: Cell) -> str:
@@ -83,40 +86,36 @@ def _groups(cell: Cell) -> str:
 
 
 def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
-    kinds: dict[tuple[str, str, str], list[Cell]] = {}
-    for cell in (cell for cell in cells if cell.private):
-        kind = (
+    def kind(cell: Cell) -> tuple[str, str, str]:
+        return (
             cell.settings["privacy.delta"],
             cell.tag("privacy.unit"),
             cell.tag("privacy.guarantee"),
         )
-        kinds.setdefault(kind, []).append(cell)
-    for (delta, unit, guarantee), own in kinds.items():
-        budgets = _listed(f"{c['epsilon'] or c.values('privacy/epsilon').max():g}" for c in own)
-        yield (
-            f"ε = {budgets} at δ = {delta}, for {_UNITS.get(unit, unit)} over a whole run."
-            + " This ε is nominal: no proof covers it." * (guarantee == "nominal")
-            + " A person with k rows gets kε."
-            * any(c["dataset.person"] is not None and unit == "record" for c in own)
-        )
-    if not kinds:
+
+    private = [cell for cell in cells if cell.private]
+    for own in group_by(private, kind):
+        delta, unit, guarantee = kind(own[0])
+        budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in own)
+        text = f"ε = {budgets} at δ = {delta}, for {_UNITS.get(unit, unit)} over a whole run."
+        if guarantee == "nominal":
+            text += " This ε is nominal: no proof covers it."
+        if unit == "record" and any(cell["dataset.person"] is not None for cell in own):
+            text += " A person with k rows gets kε."
+        yield text
+    if not private:
         yield "None: every run is without DP."
 
 
 def _varied(study: Study) -> str:
-    each = (
-        f"{key}: {_listed(c.settings.get(key, 'null') for c in study.cells)}" for key in study.axes
-    )
+    values = distinct_values(cell.settings for cell in study.cells)
+    each = (f"{key}: {_listed(values.get(key, ()))}" for key in study.axes)
     return "; ".join(each) or "Nothing, or only the seed."
 
 
 def _fixed(cells: Sequence[Cell]) -> str:
-    """Those that have one value wherever they apply, but for the neutral ones."""
-    values: dict[str, set[str]] = {}
-    for key, text in (
-        item for cell in cells for item in cell.settings.items() if item[1] != "null"
-    ):
-        values.setdefault(key, set()).add(text)
+    """The settings that have one value wherever they apply, unless it has no effect."""
+    values = distinct_values(cell.settings for cell in cells)
     fixed = {key: texts.pop() for key, texts in values.items() if len(texts) == 1}
     neutral = neutral_for(fixed)
     told = {
@@ -130,53 +129,47 @@ def _fixed(cells: Sequence[Cell]) -> str:
 
 def _seeds(study: Study) -> str:
     runs = [run for cell in study.cells for run in cell.runs]
-    seeded = _listed(run.params["seed"] for run in runs)
-    words = [
-        seeded and f"{seeded}. A seeded run is a simulation, since its seed reveals the noise."
-    ]
-    words += ["Some runs took fresh entropy."] * any(run.params["seed"] == "null" for run in runs)
+    seeds, words = [run.params["seed"] for run in runs], []
+    if seeded := _listed(seeds):
+        words.append(f"{seeded}. A seeded run is a simulation, since its seed reveals the noise.")
+    if "null" in seeds:
+        words.append("Some runs took fresh entropy.")
     if any(cell.by_split for cell in study.cells):
         splits = _listed(run.params["dataset.split_seed"] for run in runs)
         words.append(f"The results are pooled over dataset.split_seed {splits}.")
-    return " ".join(filter(None, words))
+    return " ".join(words)
 
 
 def _jobs(study: Study, missing: Sequence[str]) -> str:
-    finished, notes = int((study.table["status"] == "FINISHED").sum()), caveats(study.cells)
-    return (
-        f"{finished:,} of {len(study.table):,} runs finished, in {len(study.cells):,} setting(s). "
-        + (
-            f"{len(missing):,} planned job(s) have no run"
-            if missing
-            else "No planned job is missing"
-        )
-        + "; see Gaps" * bool(missing or finished < len(study.table))
-        + "."
-        + f" Some runs are marked: {notes}." * bool(notes)
+    finished, total = int((study.table["status"] == "FINISHED").sum()), len(study.table)
+    text = f"{finished:,} of {total:,} runs finished, in {len(study.cells):,} setting(s). "
+    text += (
+        f"{len(missing):,} planned job(s) have no run" if missing else "No planned job is missing"
     )
+    text += "; see Gaps." if missing or finished < total else "."
+    if notes := caveats(study.cells):
+        text += f" Some runs are marked: {notes}."
+    return text
 
 
-def _audits(study: Study) -> list[str]:
+def _audits(study: Study) -> str:
     counts = Counter(verdict for cell in study.cells for verdict in cell.verdicts)
     tally = ", ".join(f"{verdict}: {count:,}" for verdict, count in sorted(counts.items()))
-    meaning = " An audit without power could have missed a fault." * ("no power" in counts)
-    return [f"Audited runs, by verdict. {tally.capitalize()}.{meaning}"] if counts else []
+    meaning = " An audit without power could have missed a fault." if "no power" in counts else ""
+    return f"Audited runs, by verdict. {tally.capitalize()}.{meaning}" if counts else ""
 
 
 def how_to_read(study: Study) -> Section:
-    present = {"/".join(metric.split("/")[:2]) for cell in study.cells for metric in cell.metrics}
+    metrics = study.metrics
+    present = {"/".join(metric.split("/")[:2]) for metric in metrics}
     lines = [
-        (name_of(f"{metric}/GROUP" if _of_groups(metric, study) else metric), meaning)
+        (name_of(metric if metric in metrics else f"{metric}/GROUP"), meaning)
         for metric, meaning in MEANINGS.items()
         if metric in present
     ]
     frame = pd.DataFrame(lines, columns=["metric", "meaning"])
     table = Table("metrics", "What each metric means.", frame, prose=True)
     return Section("Metrics", [table, _about_intervals(study), *_about_chance(study)])
-
-
-def _of_groups(metric: str, study: Study) -> bool:
-    return all(metric not in cell.metrics for cell in study.cells)
 
 
 def _about_intervals(study: Study) -> str:
@@ -195,18 +188,19 @@ def _about_intervals(study: Study) -> str:
         and not (cell.covers_rows(metric) or metric.startswith(_NOT_OF_ROWS))
         and cell.values(metric).notna().any()
     }
-    named = f" For these metrics it covers the seeds alone: {', '.join(sorted(seeds_only))}."
-    return text + named * bool(seeds_only)
+    if seeds_only:
+        text += f" For these metrics it covers the seeds alone: {', '.join(sorted(seeds_only))}."
+    return text
 
 
 def _about_chance(study: Study) -> list[str]:
     sizes = [cell.rows.groups for cell in study.cells if cell.rows and cell.rows.groups]
     small = ", ".join(dict.fromkeys(name for each in sizes for name in each.too_small()))
-    floor = (
+    text = (
         "The chance in the held-out rows alone opens gaps between groups. A column that ends in "
         '"if fair" gives the gap that a model with the same rates in every group would show on '
         "these rows, on average."
     )
-    return (
-        [floor + f" These groups are too small to judge: {small}." * bool(small)] if sizes else []
-    )
+    if small:
+        text += f" These groups are too small to judge: {small}."
+    return [text] if sizes else []

@@ -1,80 +1,82 @@
 """The table for a manuscript: a row for each method and setting, and a column for each ε."""
 
-import pandas as pd
+from itertools import product
 
 from fl_dp.reporting.content import Table
-from fl_dp.reporting.options import Choices
+from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.ranking import judged
-from fl_dp.reporting.runs.study import Study, about, in_order, of_place, split, varying
-from fl_dp.reporting.tables.columns import estimates
-from fl_dp.reporting.tables.metrics import interval_columns
+from fl_dp.reporting.runs.grouping import (
+    dataset_title,
+    group_by,
+    in_order,
+    is_condition,
+    split,
+    titles,
+    varying,
+    without_baselines,
+)
+from fl_dp.reporting.runs.ranking import selection_metric
+from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.tables.metrics import TableBuilder
+from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import EPSILON, name_of
 
 
 def by_epsilon(
-    name: str, study: Study, cells: list[Cell], choices: Choices, winners: set[Cell | None]
+    name: str, study: Study, cells: list[Cell], options: Options, winners: set[Cell]
 ) -> Table:
-    own = [cell for cell in cells if not cell.baseline]
+    own = without_baselines(cells)
     keys = [key for key in varying(own, study.axes) if key != "epsilon"]
-    place, rest = list(filter(of_place, keys)), [key for key in keys if not of_place(key)]
-    names = study.titles(own, rest)
-    budgets = {c.settings["epsilon"]: c for c in cells if c.private or not c.baseline}
-    budgets = dict(sorted(budgets.items(), key=lambda item: in_order(item[1]["epsilon"])))
-    rows = split(cells, [key for key in study.axes if key != "epsilon"])
-    rows = [part for row in rows for part in _by_role(row)]
-    rows.sort(
-        key=lambda row: (
-            _centralised(row[0]),
-            [in_order(row[0][k]) for k in place],
-            bool(row[0].baseline),
-        )
-    )
+    conditions = [key for key in keys if is_condition(key)]
+    names = titles(own, [key for key in keys if not is_condition(key)])
+    budgets = [cell for cell in cells if cell.private or not cell.baseline]
+    budgets.sort(key=lambda cell: in_order(cell["epsilon"]))
+
+    def order(row: list[Cell]) -> tuple:
+        cell = row[0]
+        return _centralised(cell), [in_order(cell[key]) for key in conditions], bool(cell.baseline)
 
     def method(cell: Cell) -> str:
-        alike = [each for each in cells if each.baseline == cell.baseline]
-        more = cell.title(
-            key for key in varying(alike, study.axes) if key not in (*place, "epsilon")
-        )
-        return ", ".join(filter(None, [cell.baseline, more])) if cell.baseline else names[cell]
+        if not cell.baseline:
+            return names[cell] or str(cell["mechanism"])
+        differing = varying([each for each in cells if each.baseline == cell.baseline], study.axes)
+        more = cell.title(key for key in differing if key not in (*conditions, "epsilon"))
+        return joined(cell.baseline, more)
 
     def at(row: list[Cell], budget: str) -> Cell | None:
-        level = row[0] if row[0].baseline and not row[0].private else None
-        return next((cell for cell in row if cell.settings["epsilon"] == budget), level)
+        without_dp = row[0] if row[0].baseline and not row[0].private else None
+        return next((cell for cell in row if cell.settings["epsilon"] == budget), without_dp)
 
-    left = {
-        "setting": ["" if _centralised(row[0]) else row[0].title(place) for row in rows],
-        "method": [method(row[0]) or str(row[0]["mechanism"]) for row in rows],
-        "note": [", ".join(dict.fromkeys(f for cell in row for f in cell.flags)) for row in rows],
-    }
-    frame, shown, bold = pd.DataFrame(left), pd.DataFrame(left), set()
-    metrics = [
-        m
-        for m in choices.columns or dict.fromkeys([*choices.frontier, choices.best])
-        if m != EPSILON
-    ]
-    for metric in metrics:
-        for budget, example in budgets.items():
-            column = [at(row, budget) for row in rows]
-            found = [cell.estimate(metric) if cell else None for cell in column]
-            header = f"{name_of(metric)}\n{example.title(['epsilon']) or 'fixed σ'}"
-            frame = frame.assign(**interval_columns(f"{metric} at epsilon={budget}", found))
-            shown[header] = estimates(found)
-            won = (n for n, cell in enumerate(column) if cell and cell in winners)
-            bold |= {(row, header) for row in won if metric == choices.best}
-    caption = f"Every method by ε ({about(cells)})."
-    on_validation = judged(own, choices.best) != choices.best
-    caption += f" Bold marks each winner{', as chosen on validation rows' * on_validation}." * bool(
-        bold
+    alike = split(cells, [key for key in study.axes if key != "epsilon"])
+    rows = sorted(
+        (row for each in alike for row in group_by(each, lambda c: c.baseline)), key=order
     )
+    table = TableBuilder.starting_with(
+        setting=["" if _centralised(row[0]) else row[0].title(conditions) for row in rows],
+        method=[method(row[0]) for row in rows],
+        note=[joined(*dict.fromkeys(flag for cell in row for flag in cell.flags)) for row in rows],
+    )
+    metrics = [m for m in options.columns or (*options.frontier, options.best) if m != EPSILON]
+    bold = set()
+    for metric, (example, *_) in product(metrics, split(budgets, ["epsilon"])):
+        budget = example.settings["epsilon"]
+        column = [at(row, budget) for row in rows]
+        header = f"{name_of(metric)}\n{example.title(['epsilon']) or 'fixed σ'}"
+        found = [cell.estimate(metric) if cell else None for cell in column]
+        table.add_estimates(f"{metric} at epsilon={budget}", header, found)
+        if metric == options.best:
+            bold |= {(row, header) for row, cell in enumerate(column) if cell in winners}
+    caption = f"Every method by ε ({dataset_title(cells)})."
+    if bold:
+        chosen = (
+            ""
+            if selection_metric(own, options.best) == options.best
+            else ", as chosen on validation rows"
+        )
+        caption += f" Bold marks each winner{chosen}."
     if any(cell.baseline and not cell.private for cell in cells):
         caption += " A baseline without DP is the same under every ε."
-    return Table(name, caption, frame, shown, frozenset(bold))
-
-
-def _by_role(row: list[Cell]) -> list[list[Cell]]:
-    roles = dict.fromkeys(cell.baseline for cell in row)
-    return [[cell for cell in row if cell.baseline == role] for role in roles]
+    return table.build(name, caption, bold=frozenset(bold))
 
 
 def _centralised(cell: Cell) -> bool:

@@ -30,7 +30,7 @@ class Column(NamedTuple):
 
 
 def estimates(found: Sequence[Estimate | None]) -> list[str]:
-    """A column's texts. It has more digits only if every interval needs them."""
+    """Estimates as texts with three decimals, or five if every interval needs them."""
     halves = [each.half for each in found if each and each.half > 0]
     digits = 5 if halves and max(halves) < 0.001 else 3
     return ["" if each is None else each.text(digits=digits) for each in found]

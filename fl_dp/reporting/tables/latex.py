@@ -14,7 +14,7 @@ from fl_dp.reporting.tables.columns import ASIDES, Column, Entry
 
 WIDTH = 345.0  # points, as is every length here
 _EM, _GAP = 8.5, 6.0  # of \footnotesize in a 10 pt article; between two columns
-_SLACK = 4.0  # for a space after the table
+_SLACK, _SPACE = 4.0, 3.0  # after the table; between a mean and its interval
 _SMALLER = 0.94  # \scriptsize against that
 _LEAST_TEXT, _LONGEST_WORD = 50.0, 60.0
 _MOST_LINES = 42  # in one tabular, which cannot go on over a page
@@ -64,12 +64,12 @@ def _natural(column: Column, stacked: bool) -> float:
 
     def of(entry: Entry) -> float:
         mean, interval = _width(entry.text, entry.bold), _width(entry.interval)
-        return max(mean, _SMALLER * interval) if stacked else mean + interval + 3 * bool(interval)
+        if stacked or not interval:
+            return max(mean, _SMALLER * interval)
+        return mean + interval + _SPACE
 
-    header = max(
-        min(_width(word), _LONGEST_WORD) for word in _words(f"{column.header} {column.group}")
-    )
-    return max([header, *map(of, column.entries)])
+    longest = max(map(_width, _words(f"{column.header} {column.group}")))
+    return max([min(longest, _LONGEST_WORD), *map(of, column.entries)])
 
 
 def _least(column: Column) -> float:
@@ -95,7 +95,7 @@ def _widths(columns: Sequence[Column], stacked: bool) -> list[float]:
 
 
 def _blocks(columns: list[Column]) -> Iterator[list[Column]]:
-    """Each begins with the columns that say what a row is, as far as they leave room."""
+    """Groups of columns that fit the width. Each repeats the columns that identify a row."""
     measured = (
         any("." in e.text for e in c.entries) and any(e.interval for e in c.entries)
         for c in columns
@@ -114,7 +114,7 @@ def _blocks(columns: list[Column]) -> Iterator[list[Column]]:
 
 
 def _boxed(text: str, width: float, place: str, align: str) -> str:
-    """A word that is too long for the box may break anywhere."""
+    """The text, in a parbox if it is too wide. A word longer than the box may break anywhere."""
     if _width(text) <= width:
         return _escaped(text)
     words = (
@@ -127,10 +127,10 @@ def _boxed(text: str, width: float, place: str, align: str) -> str:
 
 
 def _cell(entry: Entry, column: Column, width: float, stacked: bool) -> str:
-    text = (
-        _escaped(entry.text) if column.numeric else _boxed(entry.text, width, "t", r"\raggedright")
-    )
-    text = rf"\textbf{{{text}}}" if entry.bold and column.numeric else text
+    if not column.numeric:
+        text = _boxed(entry.text, width, "t", r"\raggedright")
+    else:
+        text = rf"\textbf{{{_escaped(entry.text)}}}" if entry.bold else _escaped(entry.text)
     if entry.interval and stacked:
         below = rf"\scriptsize {_escaped(entry.interval)}"
         return rf"\begin{{tabular}}[t]{{@{{}}r@{{}}}}{text}\\[-2pt]{below}\end{{tabular}}"
@@ -143,7 +143,8 @@ def _head(columns: Sequence[Column], widths: Sequence[float]) -> list[str]:
         own = [width for _, width in pairs]
         text = _boxed(group, _total(own) - _SLACK, "b", r"\centering")
         above.append(rf"\multicolumn{{{len(own)}}}{{@{{}}c@{{}}}}{{{text}}}")
-        rules += [rf"\cmidrule(l){{{first}-{first + len(own) - 1}}}"] * bool(group)
+        if group:
+            rules.append(rf"\cmidrule(l){{{first}-{first + len(own) - 1}}}")
         first += len(own)
     if rules:
         lines += [" & ".join(above) + r" \\", "".join(rules)]
@@ -158,30 +159,23 @@ def _tabulars(columns: Sequence[Column]) -> Iterator[str]:
     stacked = _total([_natural(column, False) for column in columns]) > WIDTH
     widths = _widths(columns, stacked)
     kinds = "".join("r" if column.numeric else "l" for column in columns)
-    top = [
-        rf"\begin{{tabular}}{{@{{}}{kinds}@{{}}}}",
-        r"\toprule",
-        *_head(columns, widths),
-        r"\midrule",
-    ]
+    top = [rf"\begin{{tabular}}{{@{{}}{kinds}@{{}}}}", r"\toprule", *_head(columns, widths)]
     pages: list[list[str]] = [[]]
     used = 0
     for row in zip(*(column.entries for column in columns), strict=True):
         places = list(zip(row, columns, widths, strict=True))
-        lines = max(
-            max(math.ceil(_width(e.text) / w), 1 + bool(stacked and e.interval))
-            for e, _, w in places
-        )
+        lines = max(math.ceil(_width(entry.text) / width) for entry, _, width in places)
+        lines = max(lines, 2 if stacked and any(entry.interval for entry in row) else 1)
         if used and used + lines > _MOST_LINES:
             pages, used = [*pages, []], 0
         pages[-1].append(" & ".join(_cell(*place, stacked) for place in places) + r" \\")
         used += lines
     for rows in pages:
-        yield "\n".join([*top, *rows, r"\bottomrule", r"\end{tabular}"])
+        yield "\n".join([*top, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
 
 
 def as_latex(columns: Sequence[Column]) -> str:
-    """For `\\input`, inside a table environment or outside one."""
+    """A table for `\\input`, inside a table environment or outside one."""
     kept = [column for column in columns if column.header not in ASIDES]
     tabulars = [tabular for block in _blocks(kept) if block for tabular in _tabulars(block)]
     body = "\n\n\\medskip\\noindent\n".join(tabulars)
