@@ -1,0 +1,135 @@
+"""Figures 1 to 7 of Amiri et al. 2022, and two of the ablation."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from fl_dp.papers.amiri.scheme import CENTRAL, GROUPS, IID, Scheme, level, skew_of
+from fl_dp.reporting.content import Chart
+from fl_dp.reporting.figures.panels import COLOURS, WIDTH, Line, Panel, grid
+from fl_dp.reporting.figures.standard import BY_ROUND, by_round
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.grouping import caveats, matching
+
+_UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
+_INDICES = {"fairness/dfba": "DFBA", "fairness/gei": "GEI"}
+_SELECTED = {f"fairness/selection_rate/{g}": f"predicted positive, {g}" for g in ("White", *GROUPS)}
+_EOR = {f"fairness/eor/{group}": f"EOR, {group}" for group in GROUPS}
+
+
+def _against_privacy(scheme: Scheme, metrics: dict[str, str]) -> list[Panel]:
+    def line(metric: str, wanted: str, colour: int) -> Line:
+        points = {e: cell.estimate(metric) for (d, e), cell in scheme.cells.items() if d == wanted}
+        return Line(wanted, points, colour, "--" if wanted == CENTRAL else "-")
+
+    # A distribution keeps its colour where there is no centralised line.
+    coloured = list(enumerate(scheme.distributions, CENTRAL not in scheme.distributions))
+    return [
+        Panel("epsilon", m, [line(m, d, colour) for colour, d in coloured], "log", y_label=name)
+        for m, name in metrics.items()
+    ]
+
+
+def _against_distribution(scheme: Scheme, metrics: dict[str, str]) -> list[Panel]:
+    def line(metric: str, wanted: float, colour: int) -> Line:
+        points = {d: cell.estimate(metric) for (d, e), cell in scheme.cells.items() if e == wanted}
+        return Line(level(wanted), points, colour)
+
+    return [
+        Panel("", m, [line(m, e, i) for i, e in enumerate(scheme.budgets)], "names", y_label=name)
+        for m, name in metrics.items()
+    ]
+
+
+def _convergence(scheme: Scheme) -> list[Panel]:
+    panels = []
+    for budget in scheme.budgets:
+        lines = [
+            Line(d, by_round(scheme.cells[d, budget]), colour, "--" if d == CENTRAL else "-")
+            for colour, d in enumerate(scheme.distributions)
+            if (d, budget) in scheme.cells
+        ]
+        panels.append(Panel("round", "f1", lines, "rounds", level(budget)))
+    return panels
+
+
+def _clients(skewed: dict[str, Cell], title: str) -> Figure:
+    figure = Figure((WIDTH, 1.6 * len(skewed) + 0.9), layout="constrained")
+    panels = figure.subplots(len(skewed), 2, squeeze=False)
+    for row, (name, cell) in zip(panels, skewed.items(), strict=True):
+        run = min(cell.runs, key=lambda run: run.params["seed"])
+        with cell.store.artifact(run.id, "clients.parquet") as file:
+            counts = pd.read_parquet(file)
+        for axes, key in zip(row, ("label", "group"), strict=True):
+            table = counts.pivot_table("rows", "client", key, aggfunc="sum", fill_value=0)
+            table = table[table.sum().sort_values(ascending=False).index] / 1000
+            for colour, (value, rows) in enumerate(table.items()):
+                below = table.iloc[:, :colour].sum(axis=1)
+                shade = COLOURS[colour % 8]
+                axes.bar(table.index + 1, rows, bottom=below, color=shade, label=value)
+            axes.set(xlabel="client", ylabel="thousand rows", xlim=(0.3, cell["nodes"] + 0.7))
+            axes.locator_params(axis="x", integer=True)
+            axes.set_title(f"{name}, seed {run.params['seed']}")
+    for axes, side in zip(panels[0], ("left", "right"), strict=True):
+        place: Any = f"outside lower {side}"
+        figure.legend(*axes.get_legend_handles_labels(), loc=place, ncols=2)
+    figure.suptitle(title)
+    return figure
+
+
+def charts(scheme: Scheme) -> Iterator[Chart]:
+    if not scheme.cells:
+        return
+    title = caveats(scheme.cells.values())
+    skewed = {
+        name: cell
+        for (name, _), cell in scheme.cells.items()
+        if name not in (CENTRAL, IID) and cell["dataset.log_counts"]
+    }
+    if skewed:
+        caption = "Figure 1. Each client's rows, by income and by race."
+        yield Chart("figure_1", caption, partial(_clients, skewed, title))
+    privacy, skew = partial(_against_privacy, scheme), partial(_against_distribution, scheme)
+    below = "Below, each group's share of positive predictions, which DFBA is computed from."
+    figures: Sequence[tuple[str, list[list[Panel]]]] = (
+        ("Utility against privacy and against distribution.", [privacy(_UTILITY), skew(_UTILITY)]),
+        (BY_ROUND, [_convergence(scheme)]),
+        (f"DFBA and GEI against privacy. {below}", [privacy(_INDICES), privacy(_SELECTED)]),
+        (f"DFBA and GEI against distribution. {below}", [skew(_INDICES), skew(_SELECTED)]),
+        ("Each group's true-positive rate over White's, against distribution.", [skew(_EOR)]),
+        ("Each group's true-positive rate over White's, against privacy.", [privacy(_EOR)]),
+    )
+    for number, (caption, rows) in enumerate(figures, 2):
+        draw = partial(grid, rows, title, share_y=len(rows) == 1)
+        yield Chart(f"figure_{number}", f"Figure {number}. {caption}", draw)
+
+
+def ablation(paper: Scheme, others: dict[str, Scheme]) -> Iterator[Chart]:
+    schemes = {"per class, equal weights": paper, **others}
+    if not any(scheme.cells for scheme in others.values()):
+        return
+    clipped = matching(next(iter(others.values())).grid.cells, {"mechanism": "clip_only"})
+    clipped.sort(key=lambda cell: -(cell["partition.alpha"] or float("inf")))
+    points = {skew_of(cell): cell.estimate("f1") for cell in clipped}
+    panels = []
+    for name, scheme in schemes.items():
+        lines = list(_against_distribution(scheme, {"f1": "F1"})[0].lines)
+        if scheme is paper:
+            lines.append(Line("clipping only", points, 6, ":"))
+        panels.append(Panel("", "f1", lines, "names", name))
+    caption = "F1 under each reading of the paper's partition, and with clipping but no noise."
+    yield Chart("ablation", caption, partial(grid, [panels], caveats(clipped), share_y=True))
+
+
+def thresholds(paper: Scheme, chosen: Scheme) -> Iterator[Chart]:
+    if not paper.cells:
+        return
+    panels = _against_privacy(paper, {"f1": "F1 at a probability of one half"})
+    if chosen.cells:
+        panels += _against_privacy(chosen, {"f1": "F1 at a chosen threshold"})
+    panels += _against_privacy(paper, {"roc_auc": "AUC"})
+    caption = "Utility against privacy, by how much it depends on a threshold."
+    yield Chart("thresholds", caption, partial(grid, [panels], caveats(paper.cells.values())))

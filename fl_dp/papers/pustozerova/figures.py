@@ -1,0 +1,101 @@
+"""Figures 1 to 4 of Pustozerova et al. 2023, with a row or a panel for each dataset."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import pandas as pd
+
+from fl_dp.evaluation.intervals import Estimate, estimate
+from fl_dp.papers.pustozerova.results import MECHANISMS, OUTPUT, SGD, GridPoint, Results
+from fl_dp.reporting.content import Chart
+from fl_dp.reporting.figures.panels import Line, Panel, grid
+from fl_dp.reporting.text import plural
+
+_LOSS = -math.inf, 1.0  # the range of a utility loss
+
+
+def _points(results: Results, sample_at: Callable[[float], pd.DataFrame]) -> dict[float, Estimate]:
+    samples = {epsilon: sample_at(epsilon) for epsilon in results.values("epsilon")}
+    return {epsilon: estimate(found) for epsilon, found in samples.items() if not found.empty}
+
+
+def _with_baseline(
+    results: Results, label: str, point: GridPoint, metric: str, colour: int
+) -> list[Line]:
+    points = _points(results, lambda e: results.sample(point._replace(epsilon=e), metric))
+    plain = results.sample(point.baseline, metric)
+    level = {} if plain.empty else {0: estimate(plain)}
+    return [Line(label, points, colour), Line(f"{label}, no DP", level, colour, ":", level=True)]
+
+
+def _nearest(results: Results, field: str, wanted: int) -> int:
+    """The paper's value, unless an override replaced it."""
+    return min(results.values(field), key=lambda found: abs(found - wanted))
+
+
+def _local_and_global(results: Results, mechanism: str) -> Panel:
+    nodes = _nearest(results, "nodes", 16 if mechanism == OUTPUT else 4)
+    point = GridPoint(mechanism, nodes, _nearest(results, "rounds", 1), 0)
+    lines = _with_baseline(results, "global", point, "accuracy", 0)
+    lines += _with_baseline(results, "mean local", point, "local/accuracy_mean", 3)
+    if results.tune == "none":
+        tuned = replace(results, tune="grid")
+        lines += _with_baseline(tuned, "tuned global", point, "accuracy", 2)
+    title = f"{results.title}, {nodes} nodes\n{MECHANISMS[mechanism]}"
+    return Panel("epsilon", "accuracy", lines, "log", title)
+
+
+def _by_rounds(results: Results, mechanism: str) -> Panel:
+    nodes, lines = _nearest(results, "nodes", 2), []
+    for colour, rounds in enumerate(results.values("rounds")):
+        point = GridPoint(mechanism, nodes, rounds, 0)
+        lines += _with_baseline(results, plural(rounds, "round"), point, "accuracy", colour)
+    title = f"{results.title}, {nodes} nodes\n{MECHANISMS[mechanism]}"
+    return Panel("epsilon", "accuracy", lines, "log", title)
+
+
+def _loss_by_rounds(results: Results, mechanism: str) -> Panel:
+    def at(nodes: int, rounds: int, epsilon: float) -> pd.DataFrame:
+        return results.loss(GridPoint(mechanism, nodes, rounds, epsilon))
+
+    lines = []
+    for colour, nodes in enumerate(results.values("nodes")):
+        for rounds in results.values("rounds"):
+            label, style = f"{nodes} nodes, {plural(rounds, 'round')}", "--" if rounds == 1 else "-"
+            lines.append(Line(label, _points(results, partial(at, nodes, rounds)), colour, style))
+    title = f"{results.title}\n{MECHANISMS[mechanism]}"
+    return Panel("epsilon", "utility loss", lines, "log", title, y_span=_LOSS)
+
+
+def _loss_at_best(results: Results) -> Panel:
+    def at(mechanism: str, nodes: int, epsilon: float) -> pd.DataFrame:
+        return results.loss(results.better(mechanism, nodes, epsilon))
+
+    lines = [
+        Line(f"{n} nodes, {name}", _points(results, partial(at, mechanism, n)), colour, style)
+        for colour, n in enumerate(results.values("nodes"))
+        for mechanism, name, style in ((OUTPUT, "output (nominal ε)", "-"), (SGD, "DP-SGD", "--"))
+    ]
+    return Panel("epsilon", "utility loss", lines, "log", results.title, y_span=_LOSS)
+
+
+def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
+    datasets = [results for results in datasets if results.values("epsilon")]
+    if not datasets:
+        return
+
+    def rows(panel: Callable[[Results, str], Panel]) -> list[list[Panel]]:
+        return [[panel(results, mechanism) for mechanism in MECHANISMS] for results in datasets]
+
+    local = "Accuracy of the global model and the mean of the local ones."
+    figures = (
+        (f"{local} ε does not cover tuning.", rows(_local_and_global)),
+        ("Accuracy after one round and after five, at equal total ε.", rows(_by_rounds)),
+        ("Utility loss for each node count, one round against five.", rows(_loss_by_rounds)),
+        ("Utility loss at the better number of rounds.", [list(map(_loss_at_best, datasets))]),
+    )
+    for number, (caption, panels) in enumerate(figures, 1):
+        draw = partial(grid, panels, share_y=True)
+        yield Chart(f"figure_{number}", f"Figure {number}. {caption}", draw)

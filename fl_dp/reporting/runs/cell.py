@@ -1,0 +1,196 @@
+"""A cell: the finished runs of one setting, which differ in seed, device and, if pooled, split."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.evaluation.bootstrap import REPLICATES
+from fl_dp.evaluation.direction import span
+from fl_dp.evaluation.intervals import Estimate, estimate
+from fl_dp.identity import digest
+from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
+from fl_dp.reporting.runs.results import history, table_of
+from fl_dp.reporting.words import EPSILON, title
+from fl_dp.tracking.keys import metric_name
+from fl_dp.tracking.params import label, read
+from fl_dp.tracking.runs import TUNED_TAG, VERDICT_TAG, StoredRun
+from fl_dp.tracking.store import Store
+
+SPLIT = "dataset.split_seed"
+DERIVED = {"training/lr": "training.lr", "training/clip_norm": "privacy.clip_norm"}
+
+
+def chosen_by_tuning(run: StoredRun) -> dict[str, str]:
+    return {key: run.params[key] for key in run.tags.get(TUNED_TAG, "").split()}
+
+
+def as_sample(values: pd.Series, deviations: np.ndarray | None = None) -> pd.DataFrame:
+    """A (seeds, 1 + replicates) sample. Without bootstrap deviations, only the seeds vary."""
+    moves = np.zeros(1 + REPLICATES) if deviations is None else deviations
+    return pd.DataFrame(values.to_numpy(float)[:, None] + moves, values.index)
+
+
+def within(found: Estimate, metric: str) -> Estimate:
+    """Clip an interval to the values that the metric can take."""
+    low, high = np.clip([found.low, found.high], *span(metric)).tolist()
+    return found._replace(low=low, high=high)
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    store: Store
+    settings: dict[str, str]
+    runs: tuple[StoredRun, ...]
+    rows: HeldOutRows | None  # those that its first run was scored on
+    baseline: str = ""  # its name if it is a baseline, which never competes
+    by_split: bool = False  # whether its sample has a row for each split, and not for each seed
+
+    def __getitem__(self, key: str) -> Any:
+        return read(self.settings.get(key, "null"))
+
+    def tag(self, key: str) -> str:
+        return self.runs[0].tags[key]
+
+    @property
+    def private(self) -> bool:
+        """Whether it has a budget, or a noise multiplier in place of one."""
+        return self["epsilon"] != math.inf
+
+    @property
+    def claimed_epsilon(self) -> float:
+        """The budget or, with a fixed noise multiplier, the most that any seed spent."""
+        return self["epsilon"] or self.values(EPSILON).max()
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """What tuning chose. In `settings` these read "tuned", so that a line joins its budgets."""
+        return chosen_by_tuning(self.runs[0])
+
+    @cached_property
+    def as_run(self) -> dict[str, str]:
+        """The settings, with what `auto` and tuning came to; for `auto`, the mean over seeds."""
+        derived = (metric for metric in DERIVED if metric in self.metrics)
+        found = {DERIVED[metric]: f"{self.values(metric).mean():.3g}" for metric in derived}
+        return self.settings | self.chosen | found
+
+    @cached_property
+    def _table(self) -> pd.DataFrame:
+        return table_of(self.runs).set_index("seed")
+
+    @cached_property
+    def metrics(self) -> list[str]:
+        run = self.runs[0]
+        return [metric_name(key, run.tags) for key in sorted(run.metrics)]
+
+    def values(self, metric: str) -> pd.Series:
+        """The final value for each seed."""
+        if metric in self.metrics:
+            return self._table[metric]
+        return pd.Series(math.nan, self._table.index)
+
+    @cached_property
+    def splits(self) -> list[str]:
+        """The split seed of each run."""
+        return [run.params.get(SPLIT, "0") for run in self.runs]
+
+    def _units(self, metric: str) -> pd.Series:
+        """The values that vary independently: the seeds', or the splits' means over their seeds."""
+        values = self.values(metric)
+        return values.groupby(np.array(self.splits)).mean() if self.by_split else values
+
+    def mean(self, metric: str) -> float:
+        return self._units(metric).mean()
+
+    @cached_property
+    def _deviations(self) -> dict[str, np.ndarray]:
+        """How far each bootstrap replicate of the held-out rows moves each metric.
+
+        With pooled splits, the first split's rows stand for all. Splits overlap, so their mean is
+        at best as certain as one over the whole table (Nadeau and Bengio 2003).
+        """
+        first = [run for run in self.runs if run.params.get(SPLIT, "0") == self.splits[0]]
+        if not (self.rows and (models := read_predictions(self.store, first))):
+            return {}
+        unnamed = {key: text for key, text in self.settings.items() if key != "method"}
+        found = self.rows.bootstrap.deviations(models, int(digest(unnamed), 16))
+        if self.by_split:
+            scale = math.sqrt(max(1 / len(set(self.splits)), self["dataset.test_fraction"] or 0))
+            found = {metric: scale * moves.mean(axis=0) for metric, moves in found.items()}
+        return {metric: moves.astype(np.float32) for metric, moves in found.items()}
+
+    def covers_rows(self, metric: str) -> bool:
+        return metric in self._deviations
+
+    def sample(self, metric: str) -> pd.DataFrame:
+        return as_sample(self._units(metric), self._deviations.get(metric))
+
+    def estimate(self, metric: str) -> Estimate:
+        found = estimate(self.sample(metric) if self.covers_rows(metric) else self._units(metric))
+        return within(found, metric)
+
+    def change_from(self, base: "Cell", metric: str) -> Estimate:
+        """This cell minus `base`, paired by seed and replicate. Unseeded runs pair in order."""
+        own, theirs = self.sample(metric), base.sample(metric)
+        if own.index.hasnans or theirs.index.hasnans:
+            own, theirs = own.reset_index(drop=True), theirs.reset_index(drop=True)
+        return estimate(own - theirs)
+
+    @cached_property
+    def f1_by_round(self) -> pd.DataFrame:
+        """F1 as a (rounds, seeds) table."""
+        points = history(self.store, self.runs, ["f1"])
+        table = points.pivot(index="round", columns="run_id", values="f1")
+        return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
+
+    @property
+    def one_class(self) -> bool:
+        return bool((self.values("classes_predicted") == 1).any())
+
+    @cached_property
+    def few_positives(self) -> bool:
+        """Whether any seed's model predicts far fewer positives than there are."""
+        if not (self.rows and self.rows.groups):
+            return False
+        return any(map(self.rows.groups.predicts_few_positives, self._table.to_dict("records")))
+
+    @cached_property
+    def gaps_if_fair(self) -> dict[str, float]:
+        if not (self.rows and self.rows.groups):
+            return {}
+        return self.rows.groups.gaps_if_fair(self._table[self.metrics].mean().to_dict())
+
+    @property
+    def synthetic(self) -> bool:
+        return self.tag("data.synthetic") == "true"
+
+    @property
+    def verdicts(self) -> list[str]:
+        """The verdicts of the runs that were audited."""
+        return [run.tags[VERDICT_TAG] for run in self.runs if VERDICT_TAG in run.tags]
+
+    @property
+    def flags(self) -> list[str]:
+        flags = {
+            "AUDIT FAILED": "failed" in self.verdicts,
+            "nominal ε": self.tag("privacy.guarantee") == "nominal",
+            "ε per client": self.tag("privacy.unit") == "client",
+            "synthetic data": self.synthetic,
+            "predicts one class": self.one_class,
+            "predicts few positives": self.few_positives and not self.one_class,
+        }
+        return [flag for flag, applies in flags.items() if applies]
+
+    def title(self, keys: Iterable[str]) -> str:
+        """These settings in words. A partition is named with its α."""
+        named = []
+        for key in keys:
+            named += [key, "partition.alpha"] if key == "partition" else [key]
+        return title({key: self.settings[key] for key in named if self[key] is not None})
+
+    def label(self, keys: Iterable[str]) -> str:
+        return label({key: self.settings[key] for key in keys if self[key] is not None})

@@ -1,0 +1,140 @@
+"""An experiment's runs, sorted into cells, and the settings that tell those apart."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from fl_dp.config import COMPONENTS
+from fl_dp.config.jobs.setup import PATHS
+from fl_dp.config.report_options import ReportOptions
+from fl_dp.config.sweeps.baselines import baseline_name
+from fl_dp.errors import require
+from fl_dp.reporting.options import wanted_rows
+from fl_dp.reporting.runs.cell import SPLIT, Cell, chosen_by_tuning
+from fl_dp.reporting.runs.grouping import TASK, in_order, setting_keys, split, varying
+from fl_dp.reporting.runs.predictions import HeldOutRows, read_rows, rows_key
+from fl_dp.reporting.runs.results import own_runs, table_of
+from fl_dp.tracking.runs import BASELINE_TAG, METHOD_TAG, StoredRun
+from fl_dp.tracking.store import Store
+
+_LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
+_POOLED = ("seed", "device")
+IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
+
+
+@dataclass(frozen=True)
+class Study:
+    store: Store
+    table: pd.DataFrame  # every run, finished or not
+    cells: list[Cell]
+    axes: list[str]  # the settings that were varied; `method` stands for a named method's own
+    never_started: list[str]
+
+    @classmethod
+    def load(cls, store: Store, options: ReportOptions | None = None) -> "Study":
+        store, options = store.open(), options or ReportOptions()
+        runs = own_runs(store)
+        cells = _with_roles(list(_cells(store, runs, options.pool_splits)))
+        cells = _selected(cells, options) if cells else []
+        axes = _varied_settings(cells)
+        cells.sort(key=lambda cell: [in_order(cell[axis]) for axis in axes])
+        cells.sort(key=lambda cell: bool(cell.baseline) and "method" in axes)
+        table = table_of(runs)
+        started = set(table.get("job.id", ()))
+        missing = [name for job, name in store.planned().items() if job not in started]
+        return cls(store, table, cells, axes, sorted(missing))
+
+    @property
+    def metrics(self) -> set[str]:
+        return {metric for cell in self.cells for metric in cell.metrics}
+
+    @property
+    def axes_without_names(self) -> list[str]:
+        """The settings that were varied, the named methods' own among them."""
+        return _varied_settings(self.cells, by_name=False)
+
+
+def _selected(cells: list[Cell], options: ReportOptions) -> list[Cell]:
+    """The cells that the option `rows` keeps. A baseline stays unless one of its name matches."""
+    for key, values in wanted_rows(options, setting_keys(cells)).items():
+        kept = [cell for cell in cells if cell[key] in values]
+        require(kept, "rows", key, "no finished run has any of those values.")
+        matched = {cell.baseline for cell in kept} | {""}
+        cells = [cell for cell in cells if cell in kept or cell.baseline not in matched]
+    return cells
+
+
+def _cells(store: Store, runs: Sequence[StoredRun], pool_splits: bool) -> Iterator[Cell]:
+    alike: dict[tuple, dict[object, StoredRun]] = defaultdict(dict)
+    paths: dict[str, dict[str, str]] = {}  # a table goes by the path that it was first read from
+    finished = [run for run in runs if run.finished]
+    by_split = pool_splits and len({run.params.get(SPLIT) for run in finished}) > 1
+    pooled = (*_POOLED, SPLIT) if by_split else _POOLED
+    for run in finished:
+        settings = {key: text for key, text in run.params.items() if key not in pooled}
+        settings |= {key: run.tags.get(key, "null") for key in IDENTIFYING_TAGS}
+        if fingerprint := settings["data.fingerprint"]:
+            own = {key: settings[key] for key in PATHS if key in settings}
+            settings |= paths.setdefault(fingerprint, own)
+        # Runs stored by b20e0ed may repeat a job on another device. A seed counts once.
+        seed = run.id if run.params["seed"] == "null" else run.params["seed"]
+        alike[tuple(sorted(settings.items()))][run.params.get(SPLIT), seed] = run
+    rows: dict[tuple[str, ...], HeldOutRows | None] = {}
+    for key, by_seed in alike.items():
+        same = tuple(sorted(by_seed.values(), key=lambda run: run.params.get(SPLIT, "")))
+        if (scored_on := rows_key(same[0])) not in rows:
+            rows[scored_on] = read_rows(store, same[0])
+        settings = dict(key) | dict.fromkeys(chosen_by_tuning(same[0]), "tuned")
+        yield Cell(store, settings, same, rows[scored_on], by_split=by_split)
+
+
+def _with_roles(cells: list[Cell]) -> list[Cell]:
+    """Name the methods and baselines, with a copy of a cell for each name that its runs have.
+
+    An unnamed cell is a baseline if it lacks what others on its dataset have: DP, several clients,
+    or aggregation.
+    """
+
+    def names(cell: Cell, tag: str) -> list[str]:
+        lines = (name for run in cell.runs for name in run.tags.get(tag, "").splitlines())
+        return list(dict.fromkeys(lines))
+
+    named = any(names(cell, METHOD_TAG) for cell in cells)
+    found = []
+    for on_task in split(cells, TASK):
+        lacks = [(not c.private, c["nodes"] == 1, c["algorithm"] == "local") for c in on_task]
+        common = [all(column) for column in zip(*lacks, strict=True)]
+        roles = []
+        for cell, own in zip(on_task, lacks, strict=True):
+            plain, *rest = (has and not by_all for has, by_all in zip(own, common, strict=True))
+            given = [(name, "") for name in names(cell, METHOD_TAG)]
+            given += [(name, name) for name in names(cell, BASELINE_TAG)]
+            guess = baseline_name(not plain, *rest)
+            roles += [(cell, *role) for role in given or [(guess or "(no name)", guess)]]
+        if all(baseline for _, _, baseline in roles):  # then they compete with each other
+            roles = [(cell, method, "") for cell, method, _ in roles]
+        for cell, method, baseline in roles:
+            settings = cell.settings | ({"method": method} if named else {})
+            found.append(replace(cell, settings=settings, baseline=baseline))
+    return found
+
+
+def _varied_settings(cells: Sequence[Cell], by_name: bool = True) -> list[str]:
+    """The settings that differ, except defaults that merely follow a component or the use of DP."""
+    others = sorted(setting_keys(cells) - {*_LEADING, *IDENTIFYING_TAGS})
+    others = [key for key in others if by_name or key != "method"]
+    private = [cell for cell in cells if cell.private]
+    plain = [cell for cell in cells if not cell.private]
+    same_defaults = [*split(private, COMPONENTS), *split(plain, COMPONENTS)]
+    axes = [key for key in _LEADING if len({cell[key] for cell in cells} - {None}) > 1]
+    axes += [key for key in others if any(len(split(alike, [key])) > 1 for alike in same_defaults)]
+    if "method" in others:
+        methods = split(cells, ["method"])
+        within = {key for own in methods for key in varying(own, axes)}
+        axes = ["method", *(key for key in axes if key in within or key == "epsilon")]
+    for key in (*others, *IDENTIFYING_TAGS):
+        if len(split(cells, [*axes, key])) > len(split(cells, axes)):
+            axes.append(key)
+    return sorted(axes, key=lambda axis: axis == "epsilon")  # ε reads best as the last column

@@ -1,0 +1,206 @@
+"""What a report says before its results: what was run, and how to read the numbers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+import pandas as pd
+
+from fl_dp.config.jobs.setup import neutral_for
+from fl_dp.reporting.content import Section, Table
+from fl_dp.reporting.options import FAMILIES
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.grouping import TASK, caveats, distinct_values, group_by, in_order, split
+from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.tables.metrics import TableBuilder
+from fl_dp.reporting.text import joined
+from fl_dp.reporting.words import MEANINGS, name_of
+from fl_dp.tracking.experiment import kept_warnings
+from fl_dp.tracking.params import read
+from fl_dp.tracking.runs import FAVOURABLE_TAG
+
+_NOT_OF_ROWS = (
+    *("privacy/", "training/", "decision/", "algorithm/", "constraint/", "noise/"),
+    "classes_predicted",
+)
+_SAID_ELSEWHERE = re.compile(
+    r"dataset(\.(path|target|positive|protected|log_counts|encoding))?"
+    r"|epsilon|privacy\.delta|data\.fingerprint|job\.code|engine|method"
+)
+_UNITS = {"record": "one row of one client", "client": "one whole client"}
+_MOST_VALUES = 12
+
+
+def failed_audits(study: Study) -> Section:
+    failed = [cell for cell in study.cells if "failed" in cell.verdicts]
+    table = TableBuilder.for_cells(failed, study)
+    for metric in FAMILIES["audit"]:
+        if any(metric in cell.metrics for cell in failed):
+            table.add_estimates(metric, name_of(metric), [cell.estimate(metric) for cell in failed])
+    caption = "A run of each of these did not go as it was accounted. Do not trust their ε."
+    return Section("AUDIT FAILED", [table.build("failed_audits", caption)] if failed else [])
+
+
+def what_was_run(study: Study, missing: Sequence[str]) -> Section:
+    lines = [
+        *(("Data", _data(cells[0])) for cells in split(study.cells, TASK)),
+        *(("Protected", _groups(own[0])) for own in split(study.cells, ["dataset.protected"])),
+        *(("Privacy", text) for text in _privacy(study.cells)),
+        ("Varied", _varied(study)),
+        ("Fixed", _fixed(study.cells)),
+        ("Seeds", _seeds(study)),
+        ("Jobs", _jobs(study, missing)),
+        ("Audits", _audits(study)),
+        *(("Warning", text) for text in kept_warnings(study.store)),
+    ]
+    frame = pd.DataFrame([line for line in lines if line[1]], columns=["about", "this study"])
+    return Section("What was run", [Table("study", "The study in brief.", frame, prose=True)])
+
+
+def _listed(texts: Iterable[str]) -> str:
+    values = sorted(set(texts) - {"null"}, key=lambda text: in_order(read(text)))
+    rest = f" and {len(values) - _MOST_VALUES:,} more" if len(values) > _MOST_VALUES else ""
+    return ", ".join(values[:_MOST_VALUES]) + rest
+
+
+def _data(cell: Cell) -> str:
+    path, positive = cell["dataset.path"], cell["dataset.positive"]
+    favourable = cell.runs[0].tags.get(FAVOURABLE_TAG)
+    text = joined(
+        f"{cell['dataset']} (synthetic data)" if cell.synthetic else str(cell["dataset"]),
+        f"from {path}" if path else "",
+        f"predicting {cell['dataset.target']}",
+        "" if positive is None else f"with {positive} as positive",
+        "" if favourable is None else f"with {favourable} as favourable",
+        f"scored on {cell.rows.held_out:,} held-out rows" if cell.rows else "",
+    )
+    return f"{text}."
+
+
+def _groups(cell: Cell) -> str:
+    if "data.privileged" not in cell.runs[0].tags:
+        return "Nothing, so there are no fairness metrics. Set dataset.protected."
+    names = (m.removeprefix("fairness/tpr/") for m in cell.metrics if m.startswith("fairness/tpr/"))
+    privileged = cell.tag("data.privileged")
+    return f"{cell['dataset.protected']}: {_listed(names)}. The privileged group is {privileged}."
+
+
+def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
+    def kind(cell: Cell) -> tuple[str, str, str]:
+        return (
+            cell.settings["privacy.delta"],
+            cell.tag("privacy.unit"),
+            cell.tag("privacy.guarantee"),
+        )
+
+    private = [cell for cell in cells if cell.private]
+    for own in group_by(private, kind):
+        delta, unit, guarantee = kind(own[0])
+        budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in own)
+        text = f"ε = {budgets} at δ = {delta}, for {_UNITS.get(unit, unit)} over a whole run."
+        if guarantee == "nominal":
+            text += " This ε is nominal: no proof covers it."
+        if unit == "record" and any(cell["dataset.person"] is not None for cell in own):
+            text += " A person with k rows gets kε."
+        yield text
+    if not private:
+        yield "None: every run is without DP."
+
+
+def _varied(study: Study) -> str:
+    values = distinct_values(cell.settings for cell in study.cells)
+    each = (f"{key}: {_listed(values.get(key, ()))}" for key in study.axes)
+    return "; ".join(each) or "Nothing, or only the seed."
+
+
+def _fixed(cells: Sequence[Cell]) -> str:
+    """The settings that have one value wherever they apply, unless it has no effect."""
+    values = distinct_values(cell.settings for cell in cells)
+    fixed = {key: texts.pop() for key, texts in values.items() if len(texts) == 1}
+    neutral = neutral_for(fixed)
+    told = {
+        key: text
+        for key, text in fixed.items()
+        if text not in (neutral.get(key), "{}", "none", "false")
+        and not _SAID_ELSEWHERE.fullmatch(key)
+    }
+    return ", ".join(f"{key}={told[key]}" for key in sorted(told, key=lambda k: ("." in k, k)))
+
+
+def _seeds(study: Study) -> str:
+    runs = [run for cell in study.cells for run in cell.runs]
+    seeds, words = [run.params["seed"] for run in runs], []
+    if seeded := _listed(seeds):
+        words.append(f"{seeded}. A seeded run is a simulation, since its seed reveals the noise.")
+    if "null" in seeds:
+        words.append("Some runs took fresh entropy.")
+    if any(cell.by_split for cell in study.cells):
+        splits = _listed(run.params["dataset.split_seed"] for run in runs)
+        words.append(f"The results are pooled over dataset.split_seed {splits}.")
+    return " ".join(words)
+
+
+def _jobs(study: Study, missing: Sequence[str]) -> str:
+    finished, total = int((study.table["status"] == "FINISHED").sum()), len(study.table)
+    text = f"{finished:,} of {total:,} runs finished, in {len(study.cells):,} setting(s). "
+    text += (
+        f"{len(missing):,} planned job(s) have no run" if missing else "No planned job is missing"
+    )
+    text += "; see Gaps." if missing or finished < total else "."
+    if notes := caveats(study.cells):
+        text += f" Some runs are marked: {notes}."
+    return text
+
+
+def _audits(study: Study) -> str:
+    counts = Counter(verdict for cell in study.cells for verdict in cell.verdicts)
+    tally = ", ".join(f"{verdict}: {count:,}" for verdict, count in sorted(counts.items()))
+    meaning = " An audit without power could have missed a fault." if "no power" in counts else ""
+    return f"Audited runs, by verdict. {tally.capitalize()}.{meaning}" if counts else ""
+
+
+def how_to_read(study: Study) -> Section:
+    metrics = study.metrics
+    present = {"/".join(metric.split("/")[:2]) for metric in metrics}
+    lines = [
+        (name_of(metric if metric in metrics else f"{metric}/GROUP"), meaning)
+        for metric, meaning in MEANINGS.items()
+        if metric in present
+    ]
+    frame = pd.DataFrame(lines, columns=["metric", "meaning"])
+    table = Table("metrics", "What each metric means.", frame, prose=True)
+    return Section("Metrics", [table, _about_intervals(study), *_about_chance(study)])
+
+
+def _about_intervals(study: Study) -> str:
+    text = (
+        "Metrics are those of the last round, on held-out rows. Bars, ± and brackets give the 95% "
+        "interval of the mean, over the seeds and the held-out rows together. With one seed, it "
+        "covers the rows alone."
+    )
+    if lacking := sum(not cell.covers_rows("accuracy") for cell in study.cells):
+        text += f" For {lacking:,} settings the predictions are gone, so it covers the seeds alone."
+    seeds_only = {
+        re.sub(r"^(validation|audit)/.*", r"\1/...", metric)
+        for cell in study.cells
+        for metric in cell.metrics
+        if cell.covers_rows("accuracy")
+        and not (cell.covers_rows(metric) or metric.startswith(_NOT_OF_ROWS))
+        and cell.values(metric).notna().any()
+    }
+    if seeds_only:
+        text += f" For these metrics it covers the seeds alone: {', '.join(sorted(seeds_only))}."
+    return text
+
+
+def _about_chance(study: Study) -> list[str]:
+    sizes = [cell.rows.groups for cell in study.cells if cell.rows and cell.rows.groups]
+    small = ", ".join(dict.fromkeys(name for each in sizes for name in each.too_small()))
+    text = (
+        "The chance in the held-out rows alone opens gaps between groups. A column that ends in "
+        '"if fair" gives the gap that a model with the same rates in every group would show on '
+        "these rows, on average."
+    )
+    if small:
+        text += f" These groups are too small to judge: {small}."
+    return [text] if sizes else []

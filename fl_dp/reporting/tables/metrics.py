@@ -1,0 +1,151 @@
+"""The tables that have a row for each setting, and estimates of metrics as their columns."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from fl_dp.evaluation.intervals import Estimate
+from fl_dp.reporting.content import Table
+from fl_dp.reporting.options import FAMILIES, Options
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.grouping import (
+    distinct_values,
+    is_about_clients,
+    is_condition,
+    titles,
+    varying,
+    without_baselines,
+)
+from fl_dp.reporting.runs.study import IDENTIFYING_TAGS, Study
+from fl_dp.reporting.tables.columns import estimates
+from fl_dp.reporting.text import joined
+from fl_dp.reporting.words import EPSILON, name_of
+from fl_dp.tracking.params import label
+
+_UTILITY, _FAIRNESS, _AUDIT = FAMILIES["utility"], FAMILIES["fairness"], FAMILIES["audit"]
+_TUNING = "privacy/epsilon_with_tuning"
+_HEADLINE = (EPSILON, _TUNING, *_UTILITY[:3], *_FAIRNESS, *_UTILITY[3:], *_AUDIT)
+
+Estimates = Sequence[Estimate | None]
+
+
+def csv_labels(cells: Sequence[Cell], axes: Sequence[str]) -> pd.DataFrame:
+    """The columns that identify each cell in a CSV file."""
+    keys = list(axes) or ["epsilon"]
+    rows = [
+        {key: "" if cell[key] is None else cell.settings[key] for key in keys}
+        | {"seeds": len(cell.runs), "note": ", ".join(cell.flags)}
+        for cell in cells
+    ]
+    table = pd.DataFrame(rows, columns=[*keys, "seeds", "note"])
+    if any(cell.by_split for cell in cells):
+        table["seeds"] = [len({run.params["seed"] for run in cell.runs}) for cell in cells]
+        table.insert(len(keys), "splits", [len(set(cell.splits)) for cell in cells])
+    if any(further := _further_settings(cells, keys)):
+        table.insert(len(keys), "other settings", further)
+    return table
+
+
+def _further_settings(cells: Sequence[Cell], shown: Sequence[str]) -> list[str]:
+    """For each cell, what tuning chose, and every other setting in which the cells differ."""
+    values = distinct_values(cell.as_run for cell in cells)
+    differing = {key for key, texts in values.items() if len(texts) > 1}
+    differing -= set(IDENTIFYING_TAGS)  # they are axes wherever no setting explains them
+
+    def is_named(cell: Cell, key: str) -> bool:
+        has_column = key in shown and cell.as_run[key] == cell.settings.get(key)
+        return key in cell.chosen or (key in differing and not has_column)
+
+    return [
+        label({k: text for k, text in cell.as_run.items() if text != "null" and is_named(cell, k)})
+        for cell in cells
+    ]
+
+
+def page_labels(cells: Sequence[Cell], study: Study) -> pd.DataFrame:
+    """The columns that identify each cell on the page, with the method and clients in words."""
+    table, keys = csv_labels(cells, study.axes), study.axes or ["epsilon"]
+    clients, rest = (
+        list(filter(is_about_clients, keys)),
+        [key for key in keys if not is_condition(key)],
+    )
+    named = "method" in rest
+    names = titles(study.cells, rest if named else varying(without_baselines(study.cells), rest))
+    columns = {
+        key: list(table[key].replace("inf", "∞"))
+        for key in keys
+        if is_condition(key) and key not in clients
+    }
+
+    def method(cell: Cell) -> str:
+        if not cell.baseline:
+            return names[cell]
+        words = [names[cell]] if named else [cell.baseline, names[cell]]
+        return joined(*(word for word in words if word != "plain"))
+
+    left = {"method": list(map(method, cells)), "clients": [cell.title(clients) for cell in cells]}
+    return pd.DataFrame(left | columns).join(table.drop(columns=keys))
+
+
+def interval_columns(metric: str, found: Estimates) -> dict[str, list[float]]:
+    """A metric's four columns in a CSV file. "±" is the interval's longer side."""
+    parts = {"": "mean", " ±": "half", " low": "low", " high": "high"}
+    return {
+        metric + suffix: [getattr(each, part, math.nan) for each in found]
+        for suffix, part in parts.items()
+    }
+
+
+@dataclass
+class TableBuilder:
+    """Collects a table's columns twice: as numbers for the CSV file, and as texts for the page."""
+
+    stored: dict[str, Any]
+    shown: dict[str, Any]
+
+    @classmethod
+    def for_cells(cls, cells: Sequence[Cell], study: Study) -> "TableBuilder":
+        return cls(dict(csv_labels(cells, study.axes)), dict(page_labels(cells, study)))
+
+    @classmethod
+    def starting_with(cls, **columns: Sequence[object]) -> "TableBuilder":
+        return cls(dict(columns), dict(columns))
+
+    def add(self, name: str, values: Sequence[object]) -> None:
+        self.stored[name] = self.shown[name] = values
+
+    def add_estimates(self, name: str, header: str, found: Estimates) -> None:
+        self.stored |= interval_columns(name, found)
+        self.shown[header] = estimates(found)
+
+    def build(self, name: str, caption: str, **style: Any) -> Table:
+        return Table(name, caption, pd.DataFrame(self.stored), pd.DataFrame(self.shown), **style)
+
+
+def results_table(
+    name: str, caption: str, cells: Sequence[Cell], study: Study, options: Options
+) -> Table:
+    """The CSV file has every metric. The page has the user's columns, or else the main ones."""
+    table = TableBuilder.for_cells(cells, study)
+    metrics = dict.fromkeys(metric for cell in cells for metric in cell.metrics)
+    found = {}
+    for metric in dict.fromkeys([*(m for m in _HEADLINE if m in metrics), *metrics]):
+        found[metric] = [cell.estimate(metric) for cell in cells]
+        table.stored |= interval_columns(metric, found[metric])
+        if any(metric in cell.gaps_if_fair for cell in cells):
+            table.stored[f"{metric} if fair"] = [
+                c.gaps_if_fair.get(metric, math.nan) for c in cells
+            ]
+    shown = [m for m in options.columns or (*_HEADLINE, *options.used) if m in found]
+    for metric in shown:
+        if metric in (EPSILON, _TUNING):
+            table.shown[name_of(metric)] = [cell.values(metric).max() for cell in cells]
+        else:
+            table.shown[name_of(metric)] = estimates(found[metric])
+    for metric in shown:
+        if f"{metric} if fair" in table.stored and not options.columns:
+            table.shown[f"{name_of(metric)} if fair"] = table.stored[f"{metric} if fair"]
+    return table.build(name, caption)
