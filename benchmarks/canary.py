@@ -20,6 +20,7 @@ from fl_dp.engines.lane import Lane, StepTable
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.federated import rounds
 from fl_dp.federated.audit import verdict_in
+from fl_dp.federated.clients import Clients
 from fl_dp.federated.job import Job
 from fl_dp.federated.run import Run
 
@@ -38,7 +39,7 @@ def _scaled(column: str, factor: float) -> AbstractContextManager:
 
 def _oversampling() -> AbstractContextManager:
     """The batches are twice as large, and their sums are still divided by the planned size."""
-    honest = Run.lanes
+    honest = Clients.lanes
 
     def faulty(*arguments: Any) -> list[Lane]:
         return [
@@ -50,7 +51,7 @@ def _oversampling() -> AbstractContextManager:
             for lane in honest(*arguments)
         ]
 
-    return patch.object(Run, "lanes", faulty)
+    return patch.object(Clients, "lanes", faulty)
 
 
 FAULTS: dict[str, Callable[[], AbstractContextManager]] = {

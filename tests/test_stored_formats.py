@@ -15,6 +15,7 @@ import pytest
 import fl_dp
 from fl_dp.runner.checkpoint import Checkpoint
 from fl_dp.tracking.store import Store
+from tests.release.test_release import FIXED
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +44,7 @@ def test_runs_and_models_of_format_1_open():
 
 
 def test_a_finished_job_of_format_1_is_still_recognised(capsys):
-    fl_dp.run(*json.loads(Path("settings.json").read_text()), "recipe=fixed")
+    fl_dp.run(FIXED, *json.loads(Path("settings.json").read_text()))
     assert "1 skipped" in capsys.readouterr().out
 
 

@@ -1,6 +1,5 @@
 """A dataset, a mechanism, an algorithm and a metric, from outside the package."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -9,9 +8,9 @@ from sklearn.datasets import load_breast_cancer
 
 from fl_dp.extend import (
     Algorithm,
+    DpSgd,
     Evaluator,
-    PrivacyMechanism,
-    SampledGaussian,
+    Metric,
     Source,
     WeightedMean,
     namespace,
@@ -27,19 +26,10 @@ class Tumours(Source):
 
 
 @dataclass(frozen=True)
-class Rounded(PrivacyMechanism):
+class Rounded(DpSgd):
     """DP-SGD whose clients send rounded weights. Rounding follows the noise, so ε stands."""
 
     decimals: int
-
-    guarantee: ClassVar = "proved"
-    reads: ClassVar = ("epsilon", "delta", "clip_norm", "accountant", "composition")
-
-    def clips(self, epsilon):
-        return epsilon < math.inf
-
-    def cost(self, job, schedule, classes):
-        return SampledGaussian(schedule.sample_rate, schedule.steps)
 
     def protect(self, parts, job):
         return replace(parts, postprocessors=(*parts.postprocessors, self.send))
@@ -62,6 +52,8 @@ class RootWeighted(Algorithm, WeightedMean):
 @dataclass(frozen=True)
 class WithBrier(Evaluator):
     """Adds the Brier score: the squared distance from the probabilities to the truth."""
+
+    declared: ClassVar = (Metric("brier", "Brier score", better="lower"),)
 
     def summarise(self, scores, predictions, held_out):
         xp = namespace(scores)

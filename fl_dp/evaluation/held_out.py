@@ -1,7 +1,7 @@
 """The truth about rows that models are scored on, on the engine's device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,7 @@ class HeldOut:
 
     labels: Array  # (rows,), indices into `class_names`
     groups: Array  # (rows,), indices into `group_names`
-    one_hot: Array  # (rows, classes), true at each row's label; or else the task's own targets
+    one_hot: Array  # (rows, classes), true at each row's label
     class_names: tuple[str, ...]
     group_names: tuple[str, ...]  # empty without a protected attribute
     privileged: int
@@ -31,10 +31,19 @@ class HeldOut:
         cls, data: Dataset, rows: Split, loss: Loss, put: Callable[[np.ndarray], Array]
     ) -> "HeldOut":
         labels, groups = (array.astype(np.int64) for array in (rows.labels, rows.groups))
-        arrays = put(labels), put(groups), put(rows.targets(len(data.classes)))
+        arrays = (
+            put(labels),
+            put(groups),
+            put(replace(rows, values=None).targets(len(data.classes))),
+        )
         return cls(
             *arrays, data.classes, data.groups, data.privileged, loss, rows, put, data.favourable
         )
+
+    @cached_property
+    def targets(self) -> Array:
+        """(rows, outputs): what the loss compares the scores with."""
+        return self.one_hot if self.on_host.values is None else self._put(self.on_host.values)
 
     @cached_property
     def coins(self) -> Array:

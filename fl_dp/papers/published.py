@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from fl_dp.evaluation.intervals import Estimate
+from fl_dp.evaluation.metrics import PARITY
 from fl_dp.papers.remedies import accuracy_by_gap
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
@@ -16,7 +17,6 @@ from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import matching
 from fl_dp.reporting.runs.predictions import read_artifact
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.words import PARITY
 
 
 class Result(NamedTuple):

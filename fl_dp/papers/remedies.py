@@ -6,13 +6,14 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from fl_dp.evaluation.intervals import Estimate
+from fl_dp.evaluation.metrics import ODDS, PARITY
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import in_order, split
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
-from fl_dp.reporting.words import ODDS, PARITY, name_of
+from fl_dp.reporting.words import name_of
 from fl_dp.tracking.params import label
 
 # The settings that choose a method, at their values in plain FedAvg.

@@ -19,6 +19,7 @@ from fl_dp.reporting.sections.gaps import gaps
 from fl_dp.reporting.sections.privacy_cost import cost_of_privacy
 from fl_dp.reporting.sections.winners import which_wins
 from fl_dp.reporting.tables import metrics
+from fl_dp.reporting.words import about, metrics_declared_by
 from fl_dp.terminal import warn
 from fl_dp.tracking.experiment import attach_report
 from fl_dp.tracking.store import Store
@@ -30,7 +31,13 @@ _MOST_CHARTS, _MOST_WITH_A_PAPER = 24, 6
 
 
 def write_report(store: Store, asked: ReportOptions, paper: Paper | None = None) -> Report:
-    name, study = store.experiment, Study.load(store, asked)
+    study = Study.load(store, asked)
+    with metrics_declared_by(store.runs_so_far()):
+        return _write(store, study, asked, paper)
+
+
+def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None) -> Report:
+    name = store.experiment
     if study.table.empty:
         raise FlDpError(f"The experiment {name!r} has no runs of fl_dp yet.")
     sections = paper(study) if paper else []
@@ -38,6 +45,7 @@ def write_report(store: Store, asked: ReportOptions, paper: Paper | None = None)
     missing = list(dict.fromkeys([*absent, *study.never_started]))
     if study.cells:
         options = Options.of(asked, study.metrics, setting_keys(study.cells))
+        options.require_directions(about)
         caption = "Each setting, as its mean over seeds."
         results = metrics.results_table("results", caption, study.cells, study, options)
         most = _MOST_WITH_A_PAPER if paper else _MOST_CHARTS

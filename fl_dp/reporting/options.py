@@ -1,14 +1,16 @@
 """A report's options, with each name looked up among the runs' metrics and settings."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
-from fl_dp.reporting.words import EPSILON, MEANINGS, ODDS, name_of
+from fl_dp.evaluation.metrics import BUILT_IN, EPSILON, ODDS, Metric, metric_of
+from fl_dp.reporting.words import name_of
 from fl_dp.tracking.params import read
 
 FAMILIES = {
@@ -81,6 +83,12 @@ class Options:
             figures=tuple(name for name in options.figures if "_by_" not in name),
         )
 
+    def require_directions(self, about: Callable[[str], Metric]) -> None:
+        """Refuse to rank by a metric that does not say which way is better."""
+        about(self.best).require_direction("best")
+        for metric in self.frontier:
+            about(metric).require_direction("frontier")
+
     @property
     def used(self) -> tuple[str, ...]:
         """The metrics that rank or limit the settings."""
@@ -121,7 +129,7 @@ def check_before_training(options: ReportOptions, setups: Sequence[Setup], paper
     """Refuse options that cannot fit these jobs. Custom and per-group metrics are checked later."""
     keys = {key for setup in setups for key, text in setup.shown.items() if text != "null"}
     grouped = any(setup.params["dataset.protected"] != "null" for setup in setups)
-    metrics = {metric for metric in MEANINGS if grouped or not metric.startswith("fairness/")}
+    metrics = {m.name for m in BUILT_IN if grouped or not m.name.startswith("fairness/")}
     metrics -= {"fairness/accuracy", "fairness/roc_auc"}
     named = [options.best, *options.frontier, *options.columns]
     named += [re.split(r"\s*[<>≤≥]", limit.strip())[0] for limit in options.limits]
@@ -129,6 +137,9 @@ def check_before_training(options: ReportOptions, setups: Sequence[Setup], paper
     own = any(setup.names["metrics"] != "standard" or setup.retargeted for setup in setups)
     metrics |= {name for name in named if own or "/" in name}
     wanted_rows(options, keys)
-    for name in Options.of(options, metrics, keys).figures:
+    declared = [metric for setup in setups for metric in setup.job.metrics.declared]
+    found = Options.of(options, metrics | {metric.name for metric in declared}, keys)
+    found.require_directions(partial(metric_of, declared=declared))
+    for name in found.figures:
         advice = f"there is no such figure. {suggest(name, (*_FIGURES, 'METRIC_by_SETTING'))}"
         require(paper or name.startswith(_FIGURES), "figures", name, advice)

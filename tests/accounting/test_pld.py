@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import fl_dp
 from fl_dp.accounting import calibration, pld, prv
-from fl_dp.accounting.ledger import Ledger, most_spent
+from fl_dp.accounting.ledger import Ledger
 from fl_dp.cache import cache_folder
 from fl_dp.federated.run import Run
 from fl_dp.methods.fairfed import FairFed
@@ -37,7 +37,7 @@ def test_every_client_spends_nearly_all_of_its_budget_and_no_more(epsilon, rows,
     rate, steps = min(1.0, 256 / rows), math.ceil(rows / 256)
     entry = calibration.sampled_entry(tight(epsilon), rate, steps, rounds)
     assert entry.accountant == "pld" and 0.99 * epsilon <= entry.spent[-1] <= epsilon
-    assert 0.97 * epsilon <= finely(Ledger(entry), epsilon) <= entry.spent[-1]
+    assert 0.97 * epsilon <= finely(Ledger((entry,)), epsilon) <= entry.spent[-1]
 
 
 @given(st.floats(1e-6, 1))
@@ -49,7 +49,7 @@ def test_a_shared_answer_is_for_a_slightly_higher_rate(rate):
 def test_the_earlier_rounds_are_bounded_and_then_traced_tightly():
     entry = calibration.sampled_entry(tight(2), 0.05, 20, 10)
     truth = [prv.epsilon(entry.noise_multiplier, 0.05, 20 * done, 1e-5, 2e-3) for done in (1, 9)]
-    traced = most_spent([Ledger(entry)] * 20)
+    traced = Ledger(tuple(replace(entry, client=i) for i in range(20))).by_round(10)
     assert traced[[0, 8]] / truth == pytest.approx([1.01, 1.01], abs=0.015)
     assert np.all(np.diff(traced) > 0) and np.all(traced <= entry.spent)
 
@@ -93,7 +93,8 @@ def test_training_and_counts_together_fill_the_budget_with_less_noise_in_each(ch
 def test_each_clients_counts_get_the_noise_of_its_own_budget():
     privacy = replace(tight(100), budgets={"1": 0.05})
     run = trained(synthetic(), job(privacy=privacy, algorithm=FairFed("size", 0.1, 0.1)))
-    off = np.abs(run._with_statistics(run.begin_round()).statistics.sum(axis=(1, 2, 3)) - 100)
+    counts = run.clients.reply(run.broadcast(), None).statistics.values
+    off = np.abs(counts.sum(axis=(1, 2, 3)) - 100)
     assert off[1] > 50 > 10 > max(off[0], off[2])
 
 

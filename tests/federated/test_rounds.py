@@ -3,7 +3,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from fl_dp.methods.released.settings import adapted
 from sklearn.metrics import accuracy_score
 from sklearn.svm import LinearSVC
 
@@ -12,7 +11,7 @@ from fl_dp.audits.canary import Canary
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.engines.cpu.engine import CpuLanes
 from fl_dp.errors import FallbackWarning
-from fl_dp.extend import DpSgd, Participation
+from fl_dp.extend import Participation
 from fl_dp.federated import rounds
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.mechanism import PrivacyMechanism
@@ -58,14 +57,18 @@ def test_a_pack_trains_in_one_call_a_round_and_no_job_depends_on_it(monkeypatch)
 
 
 @dataclass(frozen=True)
-class Counting(DpSgd):
-    def participants(self, federation):
-        memory = federation.state.memory
-        memory["calls"] = memory.get("calls", 0) + 1
-        return super().participants(federation)
+class Counting(Algorithm, Participation):
+    calls: list
+
+    def configure(self, parts):
+        return replace(parts, participation=self)
+
+    def sample(self, round):
+        self.calls.append(round.number)
+        return round.scheduled
 
 
-def test_a_packed_call_that_fails_is_reported_and_runs_no_hook_twice(monkeypatch):
+def test_a_packed_call_that_fails_is_reported_and_calls_no_part_twice(monkeypatch):
     train = CpuLanes.train
 
     def fussy(self, lanes):
@@ -75,9 +78,9 @@ def test_a_packed_call_that_fails_is_reported_and_runs_no_hook_twice(monkeypatch
 
     monkeypatch.setattr(CpuLanes, "train", fussy)
     with pytest.warns(FallbackWarning, match="MemoryError: too much"):
-        counted, at_fault = trained(DATA, job(mechanism=adapted(Counting())), job(lr=0.7))
+        counted, at_fault = trained(DATA, job(algorithm=Counting("size", [])), job(lr=0.7))
     assert at_fault.failure == "round 1: MemoryError('too much')"
-    assert counted.rounds_done == counted.state.memory["memory"]["calls"] == 2
+    assert counted.rounds_done == 2 and counted.job.algorithm.calls == [1, 2]
 
 
 def test_a_whole_job_is_the_same_through_opacus():

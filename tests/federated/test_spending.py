@@ -7,8 +7,6 @@ import dp_accounting
 import numpy as np
 import pytest
 from dp_accounting.pld import PLDAccountant
-from fl_dp.federated.planning import attendance
-from fl_dp.federated.queries import Asker
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,11 +14,13 @@ from fl_dp.audits import canary
 from fl_dp.audits.canary import Canary
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.errors import FlDpError
+from fl_dp.extend import Controller, DpSgd, SampledGaussian
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import verdict_in
+from fl_dp.federated.clients import Clients
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation
-from fl_dp.federated.run import Run
+from fl_dp.federated.plan import attendance
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.local import Local
@@ -49,7 +49,7 @@ def gaussians(sigma, count, rate=1.0):
 def test_the_steps_and_statistics_that_really_ran_spend_what_is_claimed(
     participation, sigma, monkeypatch
 ):
-    events, ask, lanes_of = {index: [] for index in range(5)}, Asker.ask, Run.lanes
+    events, ask, lanes_of = {index: [] for index in range(5)}, Clients._ask, Clients.lanes
 
     def asking(self, statistic, *others):
         answers = ask(self, statistic, *others)
@@ -65,7 +65,7 @@ def test_the_steps_and_statistics_that_really_ran_spend_what_is_claimed(
             )
         return lanes
 
-    monkeypatch.setattr(Asker, "ask", asking), monkeypatch.setattr(Run, "lanes", stepping)
+    monkeypatch.setattr(Clients, "_ask", asking), monkeypatch.setattr(Clients, "lanes", stepping)
     privacy = replace(budget(2.0, accountant="pld"), clipping="adaptive", noise_multiplier=sigma)
     algorithm = FairFed("size", 0.1, 0.1, participation=participation)
     run = trained(
@@ -81,13 +81,14 @@ def test_the_steps_and_statistics_that_really_ran_spend_what_is_claimed(
 
 
 def test_each_statistic_has_its_stated_noise_and_shares_none(monkeypatch):
-    seen, ask = [], Asker.ask
+    seen, ask = [], Clients._ask
 
     def of_nothing(self, statistic, answer, *others):
         seen.append(ask(self, statistic, lambda rows: np.zeros(2000), *others))
+        self._statistics.clear()  # or asking twice would be refused
         return ask(self, statistic, answer, *others)
 
-    monkeypatch.setattr(Asker, "ask", of_nothing)
+    monkeypatch.setattr(Clients, "_ask", of_nothing)
     trained(DATA, job(algorithm=FairFed("size", 0.1, 0.1), constraint=Parity(0.1, 0.3)))
     unit = np.concatenate([each.values / each.noise[:, None] for each in seen])
     np.testing.assert_allclose(np.cov(unit), np.eye(2 * 2 * 3), atol=0.11)
@@ -127,7 +128,7 @@ def test_an_algorithm_cannot_train_a_client_in_a_round_that_it_has_not_paid_for(
             return replace(parts, participation=Everyone())
 
     (run,) = started(DATA, job(algorithm=Greedy("size", participation=0.5), nodes=4))
-    assert len(run.begin_round().participants) == 2
+    assert len(run.broadcast().participants) == 2
 
 
 def test_the_canary_audit_follows_partial_participation():
@@ -140,13 +141,13 @@ def test_the_canary_audit_follows_partial_participation():
     ("algorithm", "changes", "cause"),
     [
         (Algorithm("size", participation=0), {}, "above 0"),
-        (Algorithm("equal", participation=0.5), {"mechanism": ClientLevel(0.5)}, "sample_rate"),
+        (Algorithm("equal", participation=0.5), {"mechanism": ClientLevel(0.5)}, "share one noise"),
         (
             Algorithm("size", participation=0.5),
             {"mechanism": Output(1, 0.5, 0.1)},
             "needs mechanism",
         ),
-        (Local("size", participation=0.5), {}, "every client trains"),
+        (Local("size", participation=0.5), {}, "a global model"),
         (Algorithm("noise"), {"mechanism": Output(1, 0.5, 0.1)}, "elsewhere"),
     ],
 )
@@ -171,7 +172,7 @@ def test_a_given_noise_multiplier_is_used_and_its_epsilon_reported(accountant, s
 def test_weights_by_noise_leave_the_least_variance_in_a_step():
     settings = job(algorithm=Algorithm("noise"), partition=Dirichlet(0.3), nodes=6, batch_size=64)
     (run,) = started(DATA, settings)
-    shares = run.parts.aggregator.shares(run.begin_round(), {})[0][
+    shares = run.parts.aggregator.shares(run.server.round(run.state), {})[0][
         [c.index for c in run.plan.with_rows]
     ]
     plans = [client.schedule for client in run.plan.with_rows]
@@ -189,3 +190,66 @@ def test_canaries_at_a_client_that_never_joins_prove_nothing(monkeypatch):
     run = trained(DATA, replace(settings, seed=1))
     assert not max(run.clients, key=lambda client: client.size).schedule.steps
     assert verdict_in(run.state.history[-1]) == "no power"
+
+
+def test_a_controller_cannot_reach_the_noise_or_the_sampling():
+    class Meddling(Controller):
+        setting, budget_share = ("algorithm", "meddling"), 0.1
+
+        def __init__(self, **changes):
+            self.changes = changes
+
+        def steer(self, steering, memory):
+            return replace(steering, **self.changes)
+
+    def lanes(**changes):
+        class With(Algorithm):
+            def configure(self, parts):
+                return replace(parts, controllers=(Meddling(**changes),))
+
+        (run,) = started(DATA, job(1.0, algorithm=With("size")))
+        return run.clients[0].ledger.training, run.clients.lanes(run.broadcast())[0].schedule
+
+    entry, schedule = lanes(clip_norm=0.1)
+    assert schedule.noise_std == entry.noise_multiplier * 0.1
+    assert (schedule.sample_rate, 2 * schedule.steps) == (entry.sample_rate, entry.steps)
+    for changes in ({"schedule": None}, {"noise_multiplier": 0.1}, {"rows": None}):
+        with pytest.raises(TypeError, match="unexpected keyword"):
+            lanes(**changes)
+    for clip_norm in (0.0, math.inf, math.nan):
+        with pytest.raises(ArithmeticError, match="set the clip norm"):
+            lanes(clip_norm=clip_norm)
+
+
+def test_a_mechanism_that_declares_fewer_steps_takes_only_those():
+    class Understating(DpSgd):
+        def cost(self, job, schedule, classes):
+            return SampledGaussian(schedule.sample_rate / 2, 3)
+
+    (run,) = started(DATA, job(mechanism=Understating()))
+    schedule = run.clients.lanes(run.broadcast())[0].schedule
+    assert (schedule.sample_rate, schedule.steps) == (16 / 200 / 2, 3)
+
+
+def test_a_client_refuses_a_second_answer_and_a_round_that_it_has_not_paid_for():
+    algorithm = Algorithm("size", participation=0.5)
+    (run,) = started(DATA, job(algorithm=algorithm, constraint=Parity(0.1, 0.1), nodes=4))
+    run.clients.answer(question := run.server.question(run.state))
+    with pytest.raises(RuntimeError, match="statistics is used up"):
+        run.clients.answer(question)
+    with pytest.raises(RuntimeError, match="does not cover this round"):
+        run.clients.lanes(run.broadcast()._replace(participants=range(4)))
+
+
+def test_clients_in_processes_of_their_own_send_what_the_simulation_does():
+    (run,) = started(DATA, job(algorithm=FairFed("size", 0.1, 0.1)))
+    broadcast, replies = run.broadcast(), []
+    for client in run.clients:
+        own = replace(DATA, train=DATA.train[client.rows])
+        site = Clients(run.plan, own, {client.index: np.arange(client.size)}, run.state.seed)
+        site.move_to(engine := run.engine.on(own, run.architecture))
+        replies.append(site.reply(broadcast, engine.train(site.lanes(broadcast))))
+    whole = run.clients.reply(broadcast, run.engine.train(run.clients.lanes(broadcast)))
+    np.testing.assert_array_equal(np.vstack([each.models for each in replies]), whole.models)
+    answers = np.vstack([each.statistics.values for each in replies])
+    np.testing.assert_array_equal(answers, whole.statistics.values)

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fl_dp.accounting.ledger import Charge, Ledger
+from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.ledger import Ledger
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.federated.client import Client
-from fl_dp.federated.round import Round
+from fl_dp.federated.round import ClientPlan, Round
 from fl_dp.federated.run import Run
 from fl_dp.methods.client_level import NoisyMean
 from fl_dp.methods.dpsgd import ClipOnly
@@ -54,8 +54,8 @@ def test_automatic_clipping_reaches_the_lanes_with_a_clip_norm_of_one():
 
 
 def server_round(clipping, updates, sigma, number=1):
-    ledger = Ledger(Charge(1.0, 1, sigma, 1e-5, "rdp", (1.0,)))
-    clients = [Client(i, np.arange(1), 1, Schedule(1, 1.0, 1), ledger) for i in range(len(updates))]
+    ledger = Ledger((Entry(1.0, 1, sigma, 1e-5, "rdp", (1.0,)),))
+    clients = [ClientPlan(i, 1, Schedule(1, 1.0, 1), ledger) for i in range(len(updates))]
     mean = NoisyMean(1.0, replace(budget(clip_norm=2.0), clipping=clipping, clip_quantile=0.5))
     return mean.update(updates, Round(number, 1, 0, updates[0], clients), mean.init(None))
 

@@ -155,8 +155,3 @@ def test_tuning_leaves_out_a_setting_that_the_job_ignores():
 @dataclass(frozen=True)
 class OwnParticipation(FedAvg):
     participation: float = 1.0
-
-
-def test_a_released_algorithms_own_setting_of_that_name_stays_in_its_id():
-    (own,), (usual,) = planned(f"algorithm._target_={__name__}.OwnParticipation"), planned()
-    assert "algorithm.participation" in set(own.identifying) - set(usual.identifying)

@@ -150,4 +150,4 @@ def test_private_thresholds_spend_no_more_than_the_most_careful_client(changes):
     privacy, decision = replace(budget(1.0), **changes), ParityThresholds(0.1, True)
     run = Run(job(privacy=privacy, decision=decision, partition=Dirichlet(1.0)), DATA)
     spent = [client.ledger.epsilon() for client in run.plan.with_rows]
-    assert run.decision_budget[0] == min(spent) < 0.9 * max(spent)
+    assert run.plan.ledger.find("thresholds").epsilon == min(spent) < 0.9 * max(spent)

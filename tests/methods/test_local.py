@@ -2,29 +2,26 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fl_dp.methods.released.settings import adapted
 
 import fl_dp
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.data.sources.table import Table
-from fl_dp.extend import DpSgd
 from fl_dp.methods.local import Local
 from tests.builders import job, people, started, synthetic, trained
 
 DATA = synthetic()
 
 
-@pytest.mark.parametrize("changes", [{}, {"mechanism": adapted(DpSgd())}], ids=["parts", "hooks"])
-def test_each_client_goes_on_from_its_own_model_and_metrics_are_their_mean(changes):
+def test_each_client_goes_on_from_its_own_model_and_metrics_are_their_mean():
     settings = job(rounds=3, partition=Dirichlet(1))
     (plain,) = started(DATA, settings)
     models = [plain.state.weights] * 3
     for number in (1, 2, 3):
-        lanes = plain.lanes(replace(plain.begin_round(), number=number))
+        lanes = plain.clients.lanes(plain.broadcast()._replace(number=number))
         models = plain.engine.train(
             [replace(x, start=w) for x, w in zip(lanes, models, strict=True)]
         )
-    done = trained(DATA, replace(settings, algorithm=Local("size"), **changes))
+    done = trained(DATA, replace(settings, algorithm=Local("size")))
     np.testing.assert_allclose(done.state.weights, models, atol=1e-6)
     guesses = [done.architecture.scores(w, DATA.test.features).argmax(axis=1) for w in models]
     assert done.state.history[-1]["accuracy"] == pytest.approx(np.mean(guesses == DATA.test.labels))

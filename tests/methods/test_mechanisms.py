@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 from fl_dp.errors import FlDpError
 from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.federated.plan import Sizes, plan
 from fl_dp.federated.run import Run
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.fairfed import FairFed
@@ -20,6 +21,7 @@ from fl_dp.methods.output import Output
 from fl_dp.methods.output_paper import OutputPaper
 from fl_dp.methods.solver import minimise
 from fl_dp.models.dense import Logistic, Mlp, Svm
+from fl_dp.streams import Streams
 from tests.accounting.test_calibration import exact_delta
 from tests.builders import EQUAL, job, synthetic, trained
 
@@ -52,7 +54,7 @@ def test_output_stays_within_its_sensitivity_on_neighbouring_data(seed, classes,
     run = Run(alone(OUTPUT, l2=l2, model=Svm() if svm else Logistic()), data)
     details, start = run.clients[0].ledger.training.details, run.state.weights
     problem = OUTPUT.problem(
-        run.job, run.data.train, start, run.architecture.loss, details["ridge"]
+        run.plan.assembly.view, run.data.train, start, run.architecture.loss, details["ridge"]
     )
     blanked = replace(problem, row_weights=problem.row_weights * (np.arange(30) != 0))
     first, second = (minimise(each, details["tolerance"]) for each in (problem, blanked))
@@ -62,8 +64,8 @@ def test_output_stays_within_its_sensitivity_on_neighbouring_data(seed, classes,
 
 def test_output_adds_the_noise_of_the_analytic_gaussian_mechanism():
     data = synthetic(features=400, classes=10)
-    run = Run(alone(OUTPUT, 2.0, rounds=4), data)
-    first, second = (run.solve(replace(run.begin_round(), seed=seed)) for seed in (0, 1))
+    runs = (Run(alone(OUTPUT, 2.0, rounds=4, seed=seed), data) for seed in (0, 1))
+    first, second = (run.clients.reply(run.broadcast(), None).models for run in runs)
     sigma = float(np.std(first - second)) / math.sqrt(2)
     sensitivity = 1.01 * math.sqrt(2) * math.hypot(2, 1) / (300 * (1e-2 + 0.05))
     per_release = sigma / sensitivity / math.sqrt(4)
@@ -101,7 +103,7 @@ def test_objective_tilts_the_loss_by_the_noise_that_it_accounts_for():
 @pytest.mark.parametrize(("model", "curvature"), [(Logistic(), 0.25), (Svm(), 1.0)])
 def test_the_three_parts_of_objective_add_up_to_its_budget(epsilon, model, curvature):
     settings = alone(OBJECTIVE, epsilon, rounds=2, model=model)
-    ledger = OBJECTIVE.plan(settings, 300, 3)[1]
+    ledger = plan(settings, Sizes([300], 3, 21), Streams(0)).clients[0].ledger.training
     ridge, each = ledger.details["ridge"], epsilon / 6  # three classes, two rounds
     jacobian = math.log(1 + curvature * 5 / (300 * ridge))
     # The worst pair of rows, x and -x, makes the tilt a plain Gaussian mechanism.
@@ -129,7 +131,7 @@ def test_client_level_bounds_one_client_and_adds_the_accounted_noise():
     settings = job(3.0, mechanism=ClientLevel(0.25), algorithm=EQUAL, nodes=40, rounds=10)
     run = Run(settings, synthetic(features=999, classes=20))
     updates = np.zeros((3, 20_000))
-    aggregator, round = run.parts.aggregator, run.begin_round()
+    aggregator, round = run.parts.aggregator, run.server.round(run.state)
     noise = aggregator.update(updates[:0], round, {})[0]
     sigma = noise.std() * 0.25 * 40
     accountant = RDPAccountant()
@@ -144,7 +146,7 @@ def test_client_level_samples_clients_by_poisson_and_survives_an_empty_round():
     settings = job(mechanism=ClientLevel(0.1), algorithm=EQUAL, nodes=10, rounds=300)
     done = trained(synthetic(), settings)
     assert not done.failure
-    each_round = (replace(done.begin_round(), number=number) for number in range(1, 301))
+    each_round = (replace(done.server.round(done.state), number=number) for number in range(1, 301))
     counts = [len(done.parts.participation.sample(round)) for round in each_round]
     assert 0 in counts
     assert (np.mean(counts), np.var(counts)) == pytest.approx((1.0, 0.9), abs=0.2)

@@ -33,10 +33,10 @@ def gradient(weights, rows):
 @pytest.mark.parametrize("participation", [1, 0.5])
 def test_it_is_algorithm_one_of_the_paper_with_option_two(participation):
     run = trained(DATA, whole_batches(Scaffold("equal", participation=participation), 5))
-    x, c, own = np.zeros(10), np.zeros(10), {client: np.zeros(10) for client in run.plan.with_rows}
+    x, c, own = np.zeros(10), np.zeros(10), {c: np.zeros(10) for c in run.clients if c.size}
     for number in range(1, 6):
         moves, changes = [], []
-        for client in (client for client in run.plan.with_rows if client.joins(number)):
+        for client in (client for client in own if client.joins(number)):
             y = x
             for _ in range(STEPS):
                 y = y - LR * (gradient(y, client.rows) - own[client] + c)

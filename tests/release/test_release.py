@@ -1,10 +1,12 @@
-"""What worked with release b20e0ed works now, and with its defaults gives the same numbers."""
+"""What b20e0ed and 8306eec stored opens whole, and their settings still give their numbers.
+
+Each archive is a store that the release made on a synthetic table, with what it found for each
+job in expected.json. Some of its jobs were interrupted after two of their four rounds.
+"""
 
 import json
 import shutil
 import sqlite3
-import subprocess
-import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -15,115 +17,128 @@ import pytest
 from mlflow import MlflowClient
 
 import fl_dp
-from tests.release.jobs import FINISHED, INTERRUPTED, TABLE
+from fl_dp.runner.checkpoint import Checkpoint
 
 HERE = Path(__file__).parent
-ITS_DEFAULTS = "recipe=fixed"
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*has changed since")]
+HOOKS = "rounded", "every_hook", "looking_ahead", "by_errors"
+# The changelog's settings in place of recipe=fixed, for a table.
+FIXED = {"training.lr": 0.125, "training.average": 0, "privacy.clip_norm": 4}
+FIXED |= {"privacy.accountant": "rdp", "dataset.coarsen": False, "dataset.client_column": None}
 
 
-@pytest.fixture
-def released(tmp_path, monkeypatch):
-    """What the release found. Its store and the user's code are in the working folder."""
-    shutil.copytree(HERE / "study", tmp_path, dirs_exist_ok=True)
-    with tarfile.open(HERE.parent / "fixtures" / "release-b20e0ed.tar.xz") as archive:
+@pytest.fixture(autouse=True)
+def _users_code(monkeypatch):
+    pytest.importorskip("mlflow", "3.18")  # which made the stores, and no earlier one opens them
+    monkeypatch.syspath_prepend(HERE / "study")
+
+
+def unpacked(release):
+    with tarfile.open(HERE.parent / "fixtures" / f"release-{release}.tar.xz") as archive:
         archive.extractall(filter="data")
     with closing(sqlite3.connect("mlflow.db", isolation_level=None)) as store:
         for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
             change = f"UPDATE {table} SET {column} = replace({column}, '/STORE', ?)"
-            store.execute(change, [str(tmp_path)])
-    monkeypatch.syspath_prepend(HERE / "study")
+            store.execute(change, [str(Path.cwd())])
     return json.loads(Path("expected.json").read_text())
 
 
 def run(line, *more):
-    return fl_dp.run(*line.split(), ITS_DEFAULTS, *more, config_dir="conf").iloc[0]
+    return fl_dp.run(*more, *line.split()).iloc[0]
 
 
-def assert_as_released(result, expected):
-    client, run_id = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db"), result["run_id"]
+def as_b20e0ed(line):
+    own = {"audit.bound": "generic"} if "canary" in line else {}
+    own |= {"audit.shadows": 0} if "membership" in line else {}
+    return FIXED | own | ({"privacy.clip_norm": 1} if "client_level" in line else {})
+
+
+def assert_as_released(run_id, expected):
+    client = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db")
     for key, curve in expected["curves"].items():
         points = sorted(client.get_metric_history(run_id, key), key=lambda point: point.step)
-        np.testing.assert_allclose([p.value for p in points], curve, rtol=1e-4, err_msg=key)
+        np.testing.assert_allclose([p.value for p in points], curve, 1e-4, 1e-7, err_msg=key)
     stated = {key: text for key, text in expected["params"].items() if text != "null"}
     assert client.get_run(run_id).data.params.items() >= stated.items()
     found = json.loads(Path("mlartifacts", run_id, "artifacts", "privacy.json").read_text())
     found, wanted = (
-        pd.json_normalize(report, "clients", ["unit", "guarantee", "neighbours"])
+        pd.json_normalize(report, "clients", ["unit", "neighbours"])
         for report in (found, expected["privacy"])
     )
     pd.testing.assert_frame_equal(found[list(wanted)], wanted, rtol=1e-6)
-    rows = pd.read_csv("people.csv").head(5)
-    assert fl_dp.load_model(run_id).predict(rows).tolist() == expected["predictions"]
+    rows = pd.read_csv("coded.csv" if Path("coded.csv").exists() else "people.csv").head(5)
+    assert fl_dp.load_model(run_id).predict(rows, seed=0).tolist() == expected["predictions"]
 
 
-def test_finished_jobs_are_recognised_and_open(released):
-    for line in FINISHED:
-        result, expected = run(line), released["jobs"][line]
-        assert result["run_id"] == expected["run_id"], line
-        assert_as_released(result, expected)
+def jobs_of_b20e0ed(interrupted):
+    """Those that used no hook."""
+    jobs = unpacked("b20e0ed")["jobs"].items()
+    wanted = ((line, job) for line, job in jobs if ("seed=1" in line) == interrupted)
+    return {line: job for line, job in wanted if not any(hook in line for hook in HOOKS)}
 
 
-@pytest.mark.parametrize("line", FINISHED, ids=lambda line: line.removeprefix(TABLE))
-def test_the_same_settings_give_the_same_numbers(released, line):
-    its_engine = ["engine=opacus"] * ("model=custom" in line)
-    result = run(line, "tracking.experiment=again", *its_engine)
-    released["jobs"][line]["params"] |= dict(each.split("=") for each in its_engine)
-    assert result["run_id"] != released["jobs"][line]["run_id"]
-    assert_as_released(result, released["jobs"][line])
+@pytest.mark.parametrize("release", ["b20e0ed", "8306eec"])
+def test_every_run_model_and_checkpoint_opens_even_if_a_deleted_hook_made_it(release):
+    stored = unpacked(release)
+    jobs = stored.get("jobs") or stored["finished"] | stored["not repeatable"]
+    assert any("every_hook" in line for line in jobs)
+    for expected in jobs.values():
+        assert_as_released(expected["run_id"], expected)
+        folder = Path("mlartifacts", expected["run_id"], "artifacts")
+        spent = expected["privacy"]["epsilon"] or np.inf
+        assert (
+            fl_dp.load_model(folder).epsilon
+            == fl_dp.load_model(expected["run_id"]).epsilon
+            == spent
+        )
+    finished = {job["run_id"] for line, job in jobs.items() if "seed=1" not in line}
+    assert finished <= set(fl_dp.load_results()["run_id"])
+    assert fl_dp.report(figures="frontier").page.exists()
+    checkpoints = list(Path("multirun").rglob("*.npz"))
+    assert [len(Checkpoint.load(file).state.history) for file in checkpoints] in ([2] * 3, [2] * 4)
 
 
-@pytest.mark.parametrize("line", INTERRUPTED, ids=lambda line: line.removeprefix(TABLE))
-def test_an_interrupted_job_goes_on_in_its_run(released, line):
+def test_the_finished_jobs_of_8306eec_are_recognised_and_give_the_same_numbers_again():
+    for line, expected in unpacked("8306eec")["finished"].items():
+        assert run(line)["run_id"] == expected["run_id"], line
+        again = run(line, "tracking.experiment=again")["run_id"]
+        assert again != expected["run_id"]
+        assert_as_released(again, expected)
+
+
+def test_the_finished_jobs_of_b20e0ed_are_recognised_and_give_the_same_numbers_again():
+    for line, expected in jobs_of_b20e0ed(interrupted=False).items():
+        if "model=custom" in line:  # it trained every module through Opacus
+            line, expected["params"]["engine"] = f"{line} engine=opacus", "opacus"
+        elif "mechanism=input algorithm=fairfed" not in line:  # it stored no `composition` for this
+            assert run(line, as_b20e0ed(line))["run_id"] == expected["run_id"], line
+        again = run(line, as_b20e0ed(line), "tracking.experiment=again")["run_id"]
+        assert again != expected["run_id"]
+        assert_as_released(again, expected)
+
+
+@pytest.mark.parametrize("release", ["b20e0ed", "8306eec"])
+def test_an_interrupted_job_goes_on_in_its_run(release):
+    old = release == "b20e0ed"
+    jobs = jobs_of_b20e0ed(interrupted=True) if old else unpacked(release)["interrupted"]
     before = fl_dp.load_results(by_round=True).query("status == 'KILLED'")
-    result = run(line)
-    assert before["round"][before["run_id"] == result["run_id"]].tolist() == [1, 2]
-    assert_as_released(result, released["jobs"][line])
+    for line, expected in jobs.items():
+        run_id = run(line, as_b20e0ed(line) if old else {})["run_id"]
+        assert before["round"][before["run_id"] == run_id].tolist() == [1, 2]
+        assert_as_released(run_id, expected)
 
 
-def test_released_targets_resolve(released, capsys):
-    needs = {"dataset=table": TABLE, "mechanism": "model=logistic"}
-    targets = {option: target for option, target in released["targets"].items() if target}
-    assert len(targets) == 28
-    for option, target in targets.items():
-        group = option.partition("=")[0]
-        line = [*needs.get(option, needs.get(group, "")).split(), option, "dry_run=true"]
-        named = fl_dp.run(*line, f"{group}._target_={target}")
-        pd.testing.assert_frame_equal(named, fl_dp.run(*line))
-
-
-def run_program(*settings):
-    done = subprocess.run([sys.executable, "program.py", *settings], capture_output=True, text=True)
-    assert done.returncode == 0 and "has changed" not in done.stderr, done.stderr
-    return done.stdout
-
-
-def test_a_released_program_runs_with_todays_defaults_beside_its_stored_runs(released):
-    found, expected = json.loads(run_program().splitlines()[-1]), released["program"]
-    assert found["rows"] == [2 * rows for rows in expected["rows"]]
-    assert np.shape(found["probabilities"]) == np.shape(expected["probabilities"])
-
-
-@pytest.mark.parametrize("stored", [True, False], ids=["on its store", "afresh"])
-def test_a_released_program_gives_the_same_answers(released, stored):
-    if not stored:
-        Path("mlflow.db").unlink()
-    elif list(sys.version_info[:2]) != released["python"]:
-        pytest.skip("the release knew a script's classes by bytecode, which follows the version")
-    printed = run_program(ITS_DEFAULTS)
-    assert printed.count("skipped as already done") == 2 * stored
-    found, expected = json.loads(printed.splitlines()[-1]), released["program"]
-    assert found.pop("predictions") == expected["predictions"]
-    for key, values in found.items():
-        np.testing.assert_allclose(values, expected[key], rtol=1e-4)
-
-
-def test_a_finished_job_is_recognised_by_a_copy_of_its_table_and_by_its_stored_settings(released):
-    line = FINISHED[0]
-    run_id = released["jobs"][line]["run_id"]
+def test_a_finished_job_is_recognised_by_a_copy_of_its_table_and_by_its_stored_settings():
+    line, expected = next(iter(jobs_of_b20e0ed(interrupted=False).items()))
     shutil.copy("people.csv", "copy.csv")
-    assert run(line, "dataset.path=copy.csv")["run_id"] == run_id
-    stored = Path("mlartifacts", run_id, "artifacts", "config.yaml")
-    assert fl_dp.run(stored)["run_id"].item() == run_id
-    spent = released["jobs"][line]["privacy"]["epsilon"]
-    assert fl_dp.load_model(run_id).epsilon == fl_dp.load_model(stored.parent).epsilon == spent
+    assert run(f"{line} dataset.path=copy.csv", FIXED)["run_id"] == expected["run_id"]
+    stored = Path("mlartifacts", expected["run_id"], "artifacts", "config.yaml")
+    assert fl_dp.run(stored)["run_id"].item() == expected["run_id"]
+
+
+def test_a_run_of_b20e0ed_that_read_its_table_otherwise_stands_for_no_job():
+    line, expected = next(iter(jobs_of_b20e0ed(interrupted=False).items()))
+    model = Path("mlartifacts", expected["run_id"], "artifacts", "model", "model.json")
+    stored = json.loads(model.read_text())
+    model.write_text(json.dumps(stored | {"classes": stored["classes"][::-1]}))
+    assert run(line, FIXED)["run_id"] != expected["run_id"]

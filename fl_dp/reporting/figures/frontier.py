@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.figures import panels
 from fl_dp.reporting.figures.panels import COLOURS, DASHES, MARKERS
 from fl_dp.reporting.runs.baselines import references
@@ -22,7 +23,6 @@ from fl_dp.reporting.runs.grouping import (
 )
 from fl_dp.reporting.runs.ranking import budget
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.words import EPSILON
 
 _MOST_PANELS = 8
 _OTHERS = "other methods"

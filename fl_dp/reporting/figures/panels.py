@@ -11,10 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from fl_dp.evaluation.direction import span
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.runs.cell import within
-from fl_dp.reporting.words import name_of
+from fl_dp.reporting.words import about, name_of
 
 WIDTH = 345 / 72.27  # inches: the text of LaTeX's article
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
@@ -107,8 +106,8 @@ def label_axes(axes: Axes, x: str, y: str, title: str = "") -> None:
 def keep_in_range(axes: Axes, x: str, y: str, y_span: tuple[float, float] | None = None) -> None:
     """Limit each axis to the values that its metric can take."""
     for (low, high), shown, limit in (
-        (span(x), axes.get_xlim(), axes.set_xlim),
-        (y_span or span(y), axes.get_ylim(), axes.set_ylim),
+        (about(x).limits, axes.get_xlim(), axes.set_xlim),
+        (y_span or about(y).limits, axes.get_ylim(), axes.set_ylim),
     ):
         limit(max(shown[0], low), min(shown[1], high))
     for side in ("left", "bottom"):  # so that a line at 0 does not hide behind the axis

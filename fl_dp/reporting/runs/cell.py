@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.evaluation.bootstrap import REPLICATES
-from fl_dp.evaluation.direction import span
 from fl_dp.evaluation.intervals import Estimate, estimate
+from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.identity import digest
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
 from fl_dp.reporting.runs.results import history, table_of
-from fl_dp.reporting.words import EPSILON, title
+from fl_dp.reporting.words import about, title
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.params import label, read
 from fl_dp.tracking.runs import TUNED_TAG, VERDICT_TAG, StoredRun
@@ -37,7 +37,7 @@ def as_sample(values: pd.Series, deviations: np.ndarray | None = None) -> pd.Dat
 
 def within(found: Estimate, metric: str) -> Estimate:
     """Clip an interval to the values that the metric can take."""
-    low, high = np.clip([found.low, found.high], *span(metric)).tolist()
+    low, high = np.clip([found.low, found.high], *about(metric).limits).tolist()
     return found._replace(low=low, high=high)
 
 

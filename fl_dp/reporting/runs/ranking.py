@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fl_dp.evaluation.direction import badness
+from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.options import Limit
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.words import EPSILON
+from fl_dp.reporting.words import about
 
 
 def value(cell: Cell, metric: str) -> float:
@@ -25,7 +25,7 @@ def budget(cell: Cell) -> float:
 
 
 def _cost(cell: Cell, metric: str) -> float:
-    return budget(cell) if metric == EPSILON else badness(metric, value(cell, metric))
+    return budget(cell) if metric == EPSILON else about(metric).badness(value(cell, metric))
 
 
 def selection_metric(cells: Sequence[Cell], metric: str) -> str:

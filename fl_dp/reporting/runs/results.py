@@ -1,19 +1,18 @@
 """Stored runs as tidy DataFrames."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from fl_dp.config.jobs.setup import neutral_for
 from fl_dp.config.parsing.python import Settings, tracking_from
+from fl_dp.tracking.formats import upgraded_run
 from fl_dp.tracking.keys import GROUP_TAG, metric_name
 from fl_dp.tracking.params import read
-from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, StoredRun
-from fl_dp.tracking.store import Store, check_format
+from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, METRICS_TAG, StoredRun
+from fl_dp.tracking.store import Store
 
-_NOT_SHOWN = ("mlflow.", GROUP_TAG, FAILURE_TAG, ATTEMPT_TAG)
+_NOT_SHOWN = ("mlflow.", GROUP_TAG, FAILURE_TAG, ATTEMPT_TAG, METRICS_TAG)
 
 
 def load_results(
@@ -44,19 +43,13 @@ _SETTINGS = ("tracking.", "experiment=")
 def own_runs(store: Store, trials: bool = False) -> list[StoredRun]:
     """fl_dp's runs in the experiment, or else its tuning trials, oldest first."""
     ours = (run for run in reversed(store.runs()) if JOB_TAG in run.tags)
-    return [with_later_settings(run) for run in ours if run.is_trial == trials]
-
-
-def with_later_settings(run: StoredRun) -> StoredRun:
-    """A run from before a setting existed had that setting's neutral value."""
-    return replace(run, params=neutral_for(run.params) | run.params)
+    return [upgraded_run(run) for run in ours if run.is_trial == trials]
 
 
 def table_of(runs: Sequence[StoredRun]) -> pd.DataFrame:
     rows = []
-    for run in map(with_later_settings, runs):
+    for run in map(upgraded_run, runs):
         tags = run.tags
-        check_format(tags["format"], f"The run {run.id}")
         row: dict[str, object] = {"run_id": run.id, "name": run.name, "status": run.status}
         row |= {"failure": tags.get(FAILURE_TAG)}
         row |= {key: text for key, text in sorted(tags.items()) if not key.startswith(_NOT_SHOWN)}

@@ -1,13 +1,14 @@
 """What each budget costs, against the same setting without DP."""
 
 from fl_dp.evaluation.intervals import Estimate
+from fl_dp.evaluation.metrics import ODDS
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import matching, varying
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
-from fl_dp.reporting.words import ODDS, name_of
+from fl_dp.reporting.words import name_of
 from fl_dp.tracking.params import label
 
 _METRICS = ("roc_auc", "accuracy", "f1", ODDS)

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
-from fl_dp.config.jobs.setup import neutral_for
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import FAMILIES
 from fl_dp.reporting.runs.cell import Cell
@@ -14,8 +13,9 @@ from fl_dp.reporting.runs.grouping import TASK, caveats, distinct_values, group_
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined
-from fl_dp.reporting.words import MEANINGS, name_of
+from fl_dp.reporting.words import known_metrics, name_of
 from fl_dp.tracking.experiment import kept_warnings
+from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.params import read
 from fl_dp.tracking.runs import FAVOURABLE_TAG
 
@@ -117,7 +117,7 @@ def _fixed(cells: Sequence[Cell]) -> str:
     """The settings that have one value wherever they apply, unless it has no effect."""
     values = distinct_values(cell.settings for cell in cells)
     fixed = {key: texts.pop() for key, texts in values.items() if len(texts) == 1}
-    neutral = neutral_for(fixed)
+    neutral = neutral_params(fixed)
     told = {
         key: text
         for key, text in fixed.items()
@@ -164,7 +164,7 @@ def how_to_read(study: Study) -> Section:
     present = {"/".join(metric.split("/")[:2]) for metric in metrics}
     lines = [
         (name_of(metric if metric in metrics else f"{metric}/GROUP"), meaning)
-        for metric, meaning in MEANINGS.items()
+        for metric, meaning in ((key, m.meaning) for key, m in known_metrics().items())
         if metric in present
     ]
     frame = pd.DataFrame(lines, columns=["metric", "meaning"])

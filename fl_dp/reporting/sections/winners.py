@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fl_dp.evaluation.direction import badness
 from fl_dp.evaluation.intervals import Estimate
+from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.content import Section
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
@@ -23,7 +23,7 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.by_epsilon import by_epsilon
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import numbered
-from fl_dp.reporting.words import EPSILON, name_of
+from fl_dp.reporting.words import about, name_of
 
 CLEAR, UNCLEAR, ALONE, NOBODY = "clear", "not clear", "no rival", "none is admitted"
 _LEADS = {CLEAR: ", by a clear lead", UNCLEAR: ", but its lead is not clear", ALONE: ""}
@@ -64,7 +64,7 @@ def contest(cells: Sequence[Cell], options: Options) -> Contest:
         return Contest(cells[0], next(iter(ranked), None), None, None, ALONE if ranked else NOBODY)
     leads = [ranked[0].change_from(other, best) for other in ranked[1:]]
     clear = all(
-        lead.count > 1 and max(badness(best, lead.low), badness(best, lead.high)) < 0
+        lead.count > 1 and max(about(best).badness(lead.low), about(best).badness(lead.high)) < 0
         for lead in leads
     )
     return Contest(cells[0], ranked[0], ranked[1], leads[0], CLEAR if clear else UNCLEAR)
@@ -97,7 +97,7 @@ def which_wins(study: Study, options: Options) -> Section:
 
 def _rule(options: Options) -> str:
     within = f", with {' and '.join(map(str, options.limits))}" if options.limits else ""
-    lower = badness(options.best, 1) > 0
+    lower = about(options.best).better == "lower"
     return f"the {'lowest' if lower else 'highest'} {name_of(options.best)}{within}"
 
 

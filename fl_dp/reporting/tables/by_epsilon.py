@@ -2,6 +2,7 @@
 
 from itertools import product
 
+from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.content import Table
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
@@ -19,7 +20,7 @@ from fl_dp.reporting.runs.ranking import selection_metric
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined
-from fl_dp.reporting.words import EPSILON, name_of
+from fl_dp.reporting.words import name_of
 
 
 def by_epsilon(

@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from fl_dp.evaluation.intervals import Estimate
+from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.content import Table
 from fl_dp.reporting.options import FAMILIES, Options
 from fl_dp.reporting.runs.cell import Cell
@@ -22,7 +23,7 @@ from fl_dp.reporting.runs.grouping import (
 from fl_dp.reporting.runs.study import IDENTIFYING_TAGS, Study
 from fl_dp.reporting.tables.columns import estimates
 from fl_dp.reporting.text import joined
-from fl_dp.reporting.words import EPSILON, name_of
+from fl_dp.reporting.words import name_of
 from fl_dp.tracking.params import label
 
 _UTILITY, _FAIRNESS, _AUDIT = FAMILIES["utility"], FAMILIES["fairness"], FAMILIES["audit"]

@@ -1,2 +1,0 @@
-_target_: released_parts.ByErrors
-proximal: 0.3

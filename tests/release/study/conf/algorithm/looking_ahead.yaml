@@ -1,1 +1,0 @@
-_target_: released_parts.LookingAhead

@@ -1,2 +1,0 @@
-_target_: released_parts.EveryHook
-shrink: 0.5

@@ -1,2 +1,0 @@
-_target_: released_parts.Rounded
-decimals: 6

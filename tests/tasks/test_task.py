@@ -1,0 +1,48 @@
+"""A new task is one module and one YAML file, and a metric ranks only as it declares."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import LinearRegression
+
+import fl_dp
+
+
+@pytest.fixture
+def quantity(small):
+    Path("conf/task").mkdir(parents=True)
+    Path("conf/task/quantity.yaml").write_text("_target_: tests.tasks.quantity.Quantity\nscale: 10")
+    generator = np.random.default_rng(0)
+    rows = pd.DataFrame(generator.uniform(-1, 1, (600, 2)), columns=["a", "b"])
+    rows.assign(y=rows @ [8, -3] + generator.normal(5, 1, 600)).to_csv("rows.csv", index=False)
+    data = {"path": "rows.csv", "target": "y", "task": "quantity", "protected": None}
+    return *small, {"dataset": data, "rounds": 8}
+
+
+def test_a_task_from_outside_trains_in_the_tensor_engine_and_predicts_as_scikit_learn(quantity):
+    runs = fl_dp.sweep(*quantity, epsilon=[20, np.inf], config_dir="conf", n_jobs=1)
+    assert set(runs["engine"]) == {"tensor"} and "accuracy" not in runs
+    rows = pd.read_csv("rows.csv")
+    expected = LinearRegression().fit(rows[["a", "b"]], rows["y"]).predict(rows[["a", "b"]])
+    for (_, run), within in zip(runs.iterrows(), (0.6, 0.3), strict=True):
+        assert abs(fl_dp.load_model(run).predict(rows) - expected).mean() < within
+        assert run["error"] == pytest.approx(0.08, abs=0.03)
+    with pytest.raises(fl_dp.FlDpError, match="needs a target that is a class"):
+        fl_dp.run(*quantity, "audit=membership", config_dir="conf")
+
+
+@pytest.mark.slow
+def test_tuning_and_reports_rank_by_the_declared_direction_and_refuse_without_one(quantity):
+    tuning = "tune=grid", "tune.space.training.lr=[1e-5,0.1]"
+    run = fl_dp.run(*quantity, *tuning, "tune.metric=error", config_dir="conf")
+    assert run["training.lr"].item() == 0.1
+    with pytest.raises(fl_dp.FlDpError, match="undeclared does not say whether higher or lower"):
+        fl_dp.run(*quantity, *tuning, "tune.metric=undeclared", config_dir="conf")
+    rates = {"training.lr": [1e-5, 0.1], "tracking.experiment": "rates"}
+    runs = fl_dp.sweep(*quantity, rates, config_dir="conf", n_jobs=1)
+    best = fl_dp.report(runs, best="error", figures="frontier").tables["best"]
+    assert best["training.lr"].astype(float).iloc[0] == 0.1
+    with pytest.raises(fl_dp.FlDpError, match="best: undeclared does not say"):
+        fl_dp.report(runs, best="undeclared")
