@@ -1,4 +1,4 @@
-"""A dataset, a mechanism, an algorithm and a metric, from outside the package."""
+"""A dataset, two mechanisms, an algorithm and a metric, from outside the package."""
 
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -8,6 +8,7 @@ from sklearn.datasets import load_breast_cancer
 
 from fl_dp.extend import (
     Algorithm,
+    Controller,
     DpSgd,
     Evaluator,
     Metric,
@@ -64,3 +65,29 @@ class WithBrier(Evaluator):
 
     def metrics(self, summary, held_out):
         return super().metrics(summary, held_out) | {"brier": summary["brier"]}
+
+
+class Tighten(Controller):
+    """Halves the clip norm while a noisy count shows that most training rows are right."""
+
+    setting = "mechanism", "tightening"  # names it in errors and checkpoints
+    budget_share = 0.1  # of ε; training gets the rest
+
+    def init(self, clients, groups):
+        return {"factor": np.ones(())}
+
+    def answer(self, rows, memory):
+        return (rows.scores.argmax(axis=1) == rows.labels).sum()[None]
+
+    def update(self, answers, memory):
+        accuracy = answers.values.sum() / sum(client.size for client in answers.clients)
+        return {"factor": np.where(accuracy > 0.8, 0.5, 1.0)}
+
+    def steer(self, steering, memory):
+        return replace(steering, clip_norm=steering.clip_norm * float(memory["factor"]))
+
+
+@dataclass(frozen=True)
+class Tightening(DpSgd):
+    def controllers(self, privacy):
+        return *super().controllers(privacy), Tighten()

@@ -11,6 +11,7 @@ from typing import ClassVar
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
 from fl_dp.accounting.schedule import Schedule
+from fl_dp.errors import require
 from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 from fl_dp.federated.statistics import Controller
 from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
@@ -40,6 +41,11 @@ class DpSgd(ClipOnly):
         "composition",
         "noise_multiplier",
     )
+
+    def check(self, job: JobView) -> None:
+        for name in ("plan", "prepare", "participants", "solve", "release", "aggregate"):
+            advice = "nothing calls a method of that name. Set a part in `protect`, or rename it."
+            require(not hasattr(self, name), "mechanism", f"{type(self).__name__}.{name}", advice)
 
     def clips(self, epsilon: float) -> bool:
         return epsilon < math.inf

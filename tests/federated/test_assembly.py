@@ -57,3 +57,12 @@ def test_what_a_part_needs_is_refused_where_it_is_lacking():
     job(algorithm=Patient("size"), rounds=2)
     with pytest.raises(FlDpError, match="algorithm=patient: it needs at least 2 rounds"):
         job(algorithm=Patient("size"), rounds=1)
+
+
+def test_a_variant_of_dpsgd_whose_method_would_never_be_called_is_refused():
+    class Rounded(DpSgd):
+        def release(self, federation, lane, weights):
+            return weights.round(2)
+
+    with pytest.raises(FlDpError, match=r"Rounded\.release: nothing calls"):
+        job(mechanism=Rounded())

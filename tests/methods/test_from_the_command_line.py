@@ -1,6 +1,5 @@
 """The methods as a user meets them: settings, warnings, baselines, tuning and reports."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,6 @@ from fl_dp.config.parsing.overrides import parse
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.config.sweeps.trials import searches
 from fl_dp.errors import FlDpError
-from fl_dp.extend import FedAvg
 from fl_dp.methods.rate_constraint import Parity
 from tests.builders import people
 
@@ -150,8 +148,3 @@ def test_tuning_leaves_out_a_setting_that_the_job_ignores():
         planned("tune=grid", "tune.space.privacy.clip_quantile=[0.5,0.9]")
     ).values()
     assert not search.axes
-
-
-@dataclass(frozen=True)
-class OwnParticipation(FedAvg):
-    participation: float = 1.0
