@@ -66,8 +66,7 @@ def test_training_defaults_follow_the_dataset_the_model_and_the_mechanism():
     ]
     keys = "training.lr", "training.average", "privacy.clip_norm"
     assert values("epsilon=1,inf", *keys) == [("auto", 0.25, "auto"), ("auto", 0.25, 4)]
-    assert values("epsilon=1,inf recipe=fixed", *keys) == [(0.5, 0, 4), (0.125, 0, 4)]
-    assert values("dataset=loan model=logistic recipe=auto,fixed", *keys) == [(0.01, 0, 10)] * 2
+    assert values("dataset=loan model=logistic", *keys) == [(0.01, 0, 10)]
     assert values("epsilon=1,inf training.lr=2", "training.lr") == [(2,), (2,)]
 
 

@@ -125,7 +125,8 @@ def pretrained(seed, outputs=2):
 @pytest.mark.slow
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_an_instance_starts_from_its_weights_is_left_alone_and_loads_again(small, outputs):
-    net, still = pretrained(0, outputs), ("mechanism=none", "training.lr=1e-9", "recipe=fixed")
+    plain = "dataset.coarsen=false", "training.average=0"
+    net, still = pretrained(0, outputs), (*plain, "mechanism=none", "training.lr=1e-9")
     before = deepcopy(net.state_dict())
     runs = fl_dp.sweep(*small, *still, model=[net, pretrained(1, outputs)], seed=[0, 1], n_jobs=1)
     assert runs["run_id"].nunique() == 4 and runs["model._target_"].nunique() == 2
@@ -133,7 +134,9 @@ def test_an_instance_starts_from_its_weights_is_left_alone_and_loads_again(small
     for place in (0, 1):
         torch.testing.assert_close(fl_dp.load_model(runs.iloc[place]).module().state_dict(), before)
 
-    trained = fl_dp.run(*small, "recipe=fixed", model=net).iloc[0]
+    trained = fl_dp.run(*small, *plain, "training.lr=0.125", "privacy.clip_norm=4", model=net).iloc[
+        0
+    ]
     model = fl_dp.load_model(trained)
     after = model.module().state_dict()
     assert after["0.weight"].equal(before["0.weight"]) and not after["2.bias"].equal(
