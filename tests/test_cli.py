@@ -67,6 +67,7 @@ def test_a_command_that_has_loaded_triton_ends_quietly():
     assert (done.returncode, done.stderr) == (0, "")
 
 
+SLOW = pytest.mark.slow
 NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 
 
@@ -74,15 +75,17 @@ NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
     ("setting", "message"),
     [
         ("epsilon=1,0", "epsilon=0"),
-        ("nodes=2,321", "only 320 training rows"),
+        pytest.param("nodes=2,321", "only 320 training rows", marks=SLOW),
         ("partition=idd", "iid"),
-        ("training.class_weights=[1,2,3]", "in this order: no, yes"),
-        ("hydra.launcher.n_jobs=0", "n_jobs"),
-        ("tracking.uri=sqlite:///people.csv", "cannot be used"),
-        pytest.param("device=cpu,cuda", "no GPU", marks=NO_GPU),
+        pytest.param("training.class_weights=[1,2,3]", "in this order: no, yes", marks=SLOW),
+        pytest.param("hydra.launcher.n_jobs=0", "n_jobs", marks=SLOW),
+        pytest.param("tracking.uri=sqlite:///people.csv", "cannot be used", marks=SLOW),
+        pytest.param("device=cpu,cuda", "no GPU", marks=[NO_GPU, SLOW]),
     ],
 )
 def test_a_bad_setting_stops_the_sweep_before_any_job(small, monkeypatch, capsys, setting, message):
+    # MLflow would wait 100 seconds for a file that is no database to become one.
+    monkeypatch.setattr("mlflow.store.db.utils.MAX_RETRY_COUNT", 1)
     assert in_process(monkeypatch, "-m", *small, setting) == 2
     error = capsys.readouterr().err
     assert message in error and len(error.splitlines()) <= 8

@@ -2,6 +2,7 @@
 
 import gzip
 import zipfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -62,10 +63,14 @@ def load(path, **settings):
     return Table(path=str(path), target="hired", protected="sex", **settings).load()
 
 
+@cache
+def clean():
+    return Table(frame=FRAME, target="hired", protected="sex").load()
+
+
 def assert_as_clean(data):
-    clean = Table(frame=FRAME, target="hired", protected="sex").load()
     for part in ("features", "labels", "groups"):
-        np.testing.assert_array_equal(getattr(data.train, part), getattr(clean.train, part))
+        np.testing.assert_array_equal(getattr(data.train, part), getattr(clean().train, part))
 
 
 @pytest.mark.parametrize("name", TEXTS)

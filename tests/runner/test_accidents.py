@@ -39,21 +39,22 @@ class Dying(Algorithm):
 
 
 @pytest.mark.slow
-def test_a_killed_worker_stops_no_other_and_exits_with_one(small):
+def test_a_killed_worker_stops_no_other_and_exits_with_one(small, capsys):
     Path("s.yaml").write_text(
         "report: false\nname: fl_dp\nmethods:\n"
         "- {name: dies, algorithm._target_: tests.runner.test_accidents.Dying, model.hidden: [2]}\n"
         "- {name: lives, rounds: 200}"
     )
-    line = "s.yaml", *small[:4], "nodes=3", "engine=tensor", "device=cpu", "hydra.launcher.n_jobs=2"
-    done = command(*line)
+    line = "s.yaml", *small[:4], "nodes=3", "engine=tensor", "device=cpu", "privacy.accountant=rdp"
+    done = command(*line, "hydra.launcher.n_jobs=2")
     assert done.returncode == 1 and "1 job(s) stopped because their worker" in done.stdout, (
         done.stderr
     )
     statuses = fl_dp.load_results().set_index("study.method")["status"]
     assert statuses["lives"] == "FINISHED" and "RUNNING" not in set(statuses)
     Path("spared").touch()
-    assert "1 finished, 1 skipped" in command(*line).stdout
+    fl_dp.sweep(*line, n_jobs=1)
+    assert "1 finished, 1 skipped" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -98,7 +99,8 @@ def test_it_runs_where_numba_can_write_no_cache(small):
         ("HOME", "XDG_CACHE_HOME", "FL_DP_CACHE", "NUMBA_CACHE_DIR"), "/dev/null/x"
     )
     line = [sys.executable, "-m", "fl_dp", *small]
-    done = subprocess.run(line, capture_output=True, text=True, env=os.environ | nowhere)
+    environment = os.environ | nowhere | {"NUMBA_OPT": "0"}  # it compiles every kernel anew
+    done = subprocess.run(line, capture_output=True, text=True, env=environment)
     assert done.returncode == 0 and "1 finished" in done.stdout, done.stderr
 
 
