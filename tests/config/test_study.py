@@ -71,6 +71,7 @@ def test_python_gives_the_same_jobs_as_the_file():
     pd.testing.assert_frame_equal(from_python, from_file)
 
 
+@pytest.mark.slow
 def test_overrides_replace_the_files_settings_in_its_methods_too():
     jobs = planned(written(), "training.lr=0.7", "partition=iid", "seed=4", "method=Proximal")
     assert jobs[["method", "epsilon"]].to_numpy().tolist() == [

@@ -45,6 +45,7 @@ def test_values(line, expected):
     assert [found for (found,) in values(line, line.partition("=")[0].lstrip("+"))] == expected
 
 
+@pytest.mark.slow
 def test_a_setting_that_a_job_ignores_does_not_repeat_it():
     line = "mechanism=none,clip_only,dpsgd epsilon=1,10 privacy.delta=1e-6"
     assert values(line, "epsilon", "privacy.clip_norm", "privacy.delta") == [
@@ -57,6 +58,7 @@ def test_a_setting_that_a_job_ignores_does_not_repeat_it():
     ]
 
 
+@pytest.mark.slow
 def test_training_defaults_follow_the_dataset_the_model_and_the_mechanism():
     keys = "training.lr", "training.l2", "training.batch_size", "training.local_epochs"
     line = "dataset=loan,location model=logistic mechanism=none,dpsgd,output_paper"
@@ -70,12 +72,14 @@ def test_training_defaults_follow_the_dataset_the_model_and_the_mechanism():
     assert values("epsilon=1,inf training.lr=2", "training.lr") == [(2,), (2,)]
 
 
+@pytest.mark.slow
 def test_the_first_preset_is_five_distributions_by_four_budgets_by_ten_seeds():
     found = Counter(values("experiment=amiri2022", "nodes", "partition.alpha", "epsilon", "rounds"))
     distributions = [(1, None), (15, None), (15, 100), (15, 1), (15, 0.1)]
     assert found == {(*d, e, 100): 10 for d in distributions for e in (1, 10, 100, math.inf)}
 
 
+@pytest.mark.slow
 def test_an_override_replaces_an_axis_and_baselines_stay():
     keys = "mechanism", "nodes", "rounds", "privacy.composition", "seed"
     assert Counter(values("experiment=pustozerova2023 dataset=loan nodes=7 seed=7", *keys)) == {
@@ -91,6 +95,7 @@ def test_an_override_replaces_an_axis_and_baselines_stay():
     assert len(plan("experiment=amiri2022 partition=iid seed=0")) == 8
 
 
+@pytest.mark.slow
 def test_two_presets_keep_their_own_grids_and_experiments():
     setups = plan("experiment=amiri2022,mitigations seed=0")
     assert Counter(s.tracking.experiment for s in setups) == {"amiri2022": 20, "mitigations": 24}
@@ -181,6 +186,7 @@ def test_a_users_own_preset(tmp_path, text, outcome):
             plan_sweep(*arguments)
 
 
+@pytest.mark.slow
 def test_baselines_are_added_once_for_each_seed_and_suit_the_mechanism():
     keys = "mechanism", "epsilon", "nodes", "algorithm"
     ways = [(15, "fedavg"), (1, "fedavg"), (15, "local")]
@@ -193,6 +199,7 @@ def test_baselines_are_added_once_for_each_seed_and_suit_the_mechanism():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["amiri2022", "amiri2022_ablation", "mitigations"])
 def test_a_presets_delta_is_below_one_over_the_census_rows(preset):
     ((delta,),) = set(values(f"experiment={preset} seed=0", "privacy.delta")) - {(None,)}
@@ -219,6 +226,7 @@ def test_dropping_a_column_keeps_the_datasets_own_drops(line, dropped):
     assert values(f"dataset=adult {line}", "dataset.drop") == [(dropped,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", ["amiri2022", "mitigations", "pustozerova2023 dataset=loan"])
 def test_the_start_of_a_short_name_tells_most_runs_apart(preset):
     setups = plan(f"experiment={preset} seed=0,1")

@@ -117,6 +117,7 @@ def test_people_go_to_the_client_of_their_first_row(rows):
         assert sorted(own) == [row for row, person in enumerate(whose) if first[person] == client]
 
 
+@pytest.mark.slow
 def test_columns_that_give_the_label_away_are_named():
     hired = (FRAME["hired"] == "yes").to_numpy()
     frame = FRAME.assign(
@@ -193,6 +194,7 @@ def test_marks_for_a_missing_group_are_no_group_unless_declared():
     assert kept == ("(missing)", "A", "B", "NA") and groups_of([pd.Series(["NA"])], kept) == [3]
 
 
+@pytest.mark.slow
 def test_a_spreadsheets_serial_dates_are_pointed_out_and_can_be_declared():
     days = (pd.to_datetime(FRAME["joined"]) - pd.Timestamp("1899-12-30")).dt.days
     serial = FRAME.assign(joined=days)

@@ -42,6 +42,7 @@ def visits():
     return table.assign(patient=[f"p{row % 100}" for row in table.index])
 
 
+@pytest.mark.slow
 @given(st.integers(-6, 9), st.integers(0, 5))
 def test_a_held_out_schema_quotes_no_cell_and_ignores_one_outlier(power, seed):
     table = people(600, seed)[["score", "site", "hired"]]
@@ -117,6 +118,7 @@ def estimator(epsilon=1.0, seed=0, replaces=False):
     return PrivateSchema(epsilon, 1e-5, replaces, Streams(seed))
 
 
+@pytest.mark.slow
 def test_a_private_schema_finds_the_columns_and_nothing_rare():
     table = people(20_000).assign(id=lambda t: [f"n{row}" for row in t.index])
     table = table.assign(born=2020 - table["age"], debt=-table["score"].abs() * 1e6)

@@ -1,6 +1,7 @@
 """Rows that are kept as indices give what the same rows give when written out."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -25,12 +26,13 @@ class AsIndices(Table):
     keeps_indices: ClassVar = True
 
 
-def both(seed=0):
+@cache
+def both(seed):
     kinds = Table, AsIndices
     return [kind(frame=people(seed=seed), target="hired", protected="sex").load() for kind in kinds]
 
 
-DENSE, SPARSE = both()
+DENSE, SPARSE = both(0)
 METHODS = [
     {"audit": Canary(100), "model": Mlp((8,))},
     {"audit": Membership(2)},
@@ -39,6 +41,7 @@ METHODS = [
 ]
 
 
+@pytest.mark.slow
 @given(st.integers(0, 5), st.floats(0.1, 5))
 def test_the_encoding_is_the_same_even_after_rows_are_moved_and_shortened(seed, norm):
     dense, kept = (Validation(0.2).set_aside(d, seed).with_row_norm(norm) for d in both(seed))

@@ -16,6 +16,7 @@ def convolving(width, classes, channels=2):
     return nn.Sequential(frozen, *middle, nn.Dropout(0.1), nn.Flatten(), nn.LazyLinear(classes))
 
 
+@pytest.mark.slow
 def test_a_module_that_opacus_accepts_learns_and_is_repeatable():
     settings = job(
         50.0, model=Custom(convolving, {"channels": 4}), rounds=10, batch_size=25, lr=1.0, l2=0

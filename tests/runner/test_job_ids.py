@@ -70,6 +70,7 @@ class Silent(Partition):
         return np.arange(len(data.train)) % nodes
 
 
+@pytest.mark.slow
 def test_parts_that_print_alike_are_not_taken_for_each_other(small):
     results = fl_dp.sweep(*small, partition={"_target_": Silent, "clients": [2, 5]}, n_jobs=1)
     assert results["nodes"].tolist() == [2, 5]

@@ -85,12 +85,14 @@ def test_no_privacy_no_groups_and_no_seed_are_logged_as_such(small, capsys):
     assert "privacy.delta=0.01 is not below" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_output_paper_is_nominal_and_warns_once(small, capsys):
     results = fl_dp.sweep(*small, "mechanism=output_paper", "epsilon=1,10", n_jobs=1)
     assert set(results["privacy.guarantee"]) == {"nominal"}
     assert capsys.readouterr().err.count("does not give its stated ε") == 1
 
 
+@pytest.mark.slow
 def test_any_group_name_is_logged_and_comes_back(small):
     people(600).assign(sex=NAMES * 100).to_csv("people.csv", index=False)
     result = fl_dp.run(*small, "audit=membership")

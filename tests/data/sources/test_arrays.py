@@ -106,6 +106,7 @@ def test_arrays_that_do_not_fit_are_refused_by_name(change, cause):
         Arrays(path="own.npz", target="labels", protected="groups").load()
 
 
+@pytest.mark.slow
 def test_names_match_in_any_case_and_an_unused_array_is_listed(small, capsys):
     arrays = {name.title(): array for name, array in pictures().items()}
     arrays |= {

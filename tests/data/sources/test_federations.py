@@ -138,6 +138,7 @@ def test_every_feature_of_the_dutch_census_is_a_category(real_data):
     assert (data.train.features.sum(axis=1) == 11).all() and data.width == 61 + 11
 
 
+@pytest.mark.slow
 def test_mnist_keeps_its_own_test_images(real_data):
     data = loaded("mnist", real_data / "mnist")
     assert (len(data.train), len(data.test), data.inputs) == (60_000, 10_000, (1, 28, 28))

@@ -75,6 +75,7 @@ def test_loan_follows_the_recipe(real_data):
     np.testing.assert_allclose(spreads[spreads > 0], 1, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_long_loan_file_is_sampled_whatever_its_chunks(real_data, monkeypatch):
     rows = gzip.decompress((real_data / "loan" / "accepted_sample_2000.csv.gz").read_bytes())
     with gzip.open("loans.csv.gz", "wb", compresslevel=1) as file:
@@ -87,6 +88,7 @@ def test_a_long_loan_file_is_sampled_whatever_its_chunks(real_data, monkeypatch)
     assert len(few.load().train) == 100
 
 
+@pytest.mark.slow
 def test_the_basket_loader_reads_location_and_checks_the_shape(real_data):
     path = real_data / "location" / "dataset_location.tgz"
     data = source("location", path).load()
