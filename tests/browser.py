@@ -21,8 +21,10 @@ def browser(width=1280, height=900):
         pytest.skip("chromium and chromedriver are not installed")
     options = webdriver.ChromeOptions()
     options.binary_location = program
-    for flag in (*_FLAGS, *["--no-sandbox"] * (os.geteuid() == 0)):
+    for flag in _FLAGS:
         options.add_argument(flag)
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as page:
         resize(page, width, height)
         yield page

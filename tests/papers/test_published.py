@@ -18,13 +18,13 @@ from fl_dp.models.custom import Custom
 from fl_dp.streams import Streams
 from tests.builders import budget, job, lane, synthetic
 from tests.engines.engines import OnHost
-from tests.stored import report
 
 
 def planned(*overrides):
     return plan_sweep(Composer.standalone(), parse(["experiment=published", *overrides]))
 
 
+@pytest.mark.slow
 def test_a_presets_parts_replace_its_main_grid_and_an_override_narrows_them():
     counts = pd.Series([setup.names["dataset"] for setup in planned("seed=0,1")]).value_counts()
     assert counts.to_dict() == {"heart": 12, "adult": 10, "mnist": 2}
@@ -64,13 +64,13 @@ def test_one_output_takes_the_steps_of_a_sigmoid_with_binary_cross_entropy():
 
 
 @pytest.mark.slow
-def test_the_report_puts_each_result_beside_its_source(small, real_data):
+def test_the_report_puts_each_result_beside_its_source(small, real_data, unrendered):
     for name, more in (("heart", "epsilon=1"), ("adult", "dataset.train_rows=3000")):
         given = f"dataset={name}", f"dataset.path={real_data / name}", more, "seed=0,1"
         runs = fl_dp.sweep("experiment=published", *given, device="cpu", n_jobs=1)
         if name == "heart":
             theirs = runs.query("mechanism == 'dpsgd_flamby'")
-    report("published")
+    fl_dp.report("published", figures="fermi_curve")
     table = pd.read_csv("reports/published/published.csv").set_index("setting")
     row = table.loc["its ε = 1"]
     assert row["ours"].startswith(f"{theirs['clients/accuracy_mean'].mean():.3f}")

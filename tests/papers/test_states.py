@@ -2,11 +2,10 @@ import pandas as pd
 import pytest
 
 import fl_dp
-from tests.stored import report
 
 
 @pytest.mark.slow
-def test_each_groups_cost_is_its_change_from_the_run_without_dp(small):
+def test_each_groups_cost_is_its_change_from_the_run_without_dp(small, unrendered):
     runs = fl_dp.sweep(
         *small,
         "tracking.experiment=states",
@@ -15,7 +14,7 @@ def test_each_groups_cost_is_its_change_from_the_run_without_dp(small):
         decision=["argmax", "odds"],
         seed=range(2),
     )
-    folder = report("states")
+    folder = fl_dp.report("states", figures="states,trade_offs").page.parent
     costs = pd.read_csv(folder / "cost_by_group.csv").set_index("group")
     plain = runs[(runs["decision"] == "argmax") & (runs["dataset.protected"] == "sex")]
     private, base = (own for _, own in plain.groupby("epsilon"))

@@ -8,9 +8,9 @@ import fl_dp
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.data.sources.table import Table
 from fl_dp.streams import Streams
-from tests.stored import privacy_of, report
+from tests.stored import privacy_of
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unrendered")]
 
 
 def right_answers(run):
@@ -21,7 +21,7 @@ def right_answers(run):
 
 
 def reported():
-    report("fl_dp")
+    fl_dp.report(figures="clients")
     assert Path("reports/fl_dp/clients_1.png").exists()
     return pd.read_csv("reports/fl_dp/clients.csv").set_index("client")["accuracy"]
 
@@ -51,7 +51,7 @@ def test_clients_dealt_at_random_are_scored_by_their_mix(small):
 
 def test_without_logged_counts_only_the_sizes_are_drawn(small):
     fl_dp.run(*small, "partition=quantity")
-    report("fl_dp")
+    fl_dp.report(figures="clients")
     assert {file.name for file in Path("reports/fl_dp").glob("clients*")} == {
         "clients_1.png",
         "clients_1.pdf",

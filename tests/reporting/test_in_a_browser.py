@@ -8,6 +8,8 @@ import pytest
 from matplotlib.text import Text
 
 import fl_dp
+from fl_dp.reporting import build
+from fl_dp.reporting.sections import clients
 from tests.browser import browser, resize
 from tests.builders import people
 from tests.processes import free_port, listening, started, wait_until
@@ -29,9 +31,13 @@ def reports(tmp_path_factory):
             "epsilon=1,3",
             "baselines=true",
         )
-        fl_dp.sweep(table, *axes, rounds=2, nodes=3, n_jobs=1)
-        quick = "rounds=2", "dataset.train_rows=1500", "dataset.test_rows=3000"
+        fl_dp.sweep(table, *axes, "privacy.accountant=rdp", rounds=2, nodes=3, n_jobs=1)
+        quick = "rounds=2", "dataset.train_rows=1500", "dataset.test_rows=1500"
         fl_dp.sweep("experiment=amiri2022", *quick, seed=range(SEEDS), n_jobs=1)
+        # One figure of each kind is enough.
+        patch.setattr(clients, "_MOST_CHARTS", 1)
+        patch.setattr(build, "_MOST_CHARTS", 5)
+        patch.setattr(build, "_MOST_WITH_A_PAPER", 0)
         found = {
             name: fl_dp.report(name, out=Path(name).resolve()) for name in ("fl_dp", "amiri2022")
         }

@@ -24,6 +24,12 @@ from fl_dp.tracking.store import Store
 from tests.builders import people
 
 UNFAIR = "fairness/equalized_odds_difference"
+FIXED = (
+    "training.average=0",
+    "privacy.clip_norm=4",
+    "privacy.accountant=rdp",
+    "dataset.coarsen=false",
+)
 
 
 def sweep(*settings):
@@ -76,7 +82,8 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
 
 @pytest.mark.slow
 def test_settings_that_changed_together_are_all_named_but_not_their_defaults(small):
-    census = ["dataset.train_rows=500", "dataset.test_rows=200", "rounds=1", "recipe=fixed"]
+    census = ["dataset.train_rows=500", "dataset.test_rows=200", "rounds=1"]
+    census += ["privacy.accountant=rdp", "dataset.coarsen=false"]
     fl_dp.run(*census, "epsilon=1", "training.batch_size=50")
     fl_dp.run(*census, "epsilon=10", "training.batch_size=100")
     fl_dp.run(*census, "mechanism=none")  # which also has another learning rate
@@ -105,7 +112,7 @@ def test_users_text_stays_text_in_csv_and_latex():
 
 @pytest.mark.slow
 def test_choosing_passes_over_one_class_models_and_nominal_budgets(small):
-    sweep(*small, "epsilon=1,3,30", "training.lr=0.01,0.3", "recipe=fixed")
+    sweep(*small, "epsilon=1,3,30", "training.lr=0.01,0.3", *FIXED)
     sweep(
         *small,
         "epsilon=1",
@@ -144,8 +151,9 @@ def test_choosing_passes_over_one_class_models_and_nominal_budgets(small):
         Limit.parse("recal>=1", study.metrics)
 
 
+@pytest.mark.slow
 def test_an_unknown_experiment_names_the_nearest(small):
-    sweep(*small)
+    Store.at(None).create()
     with pytest.raises(fl_dp.FlDpError, match="Did you mean 'fl_dp'"):
         fl_dp.report("fldp")
 
@@ -159,7 +167,9 @@ def test_a_short_name_means_the_plain_metric_and_never_the_audits():
 
 
 @pytest.mark.slow
-def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(small, capsys):
+def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(
+    small, unrendered, capsys
+):
     line = *small, "epsilon=0.1,3", "seed=range(3)", "mechanism=output_paper"
     fl_dp.sweep(*line, n_jobs=1)
     assert "Run the same sweep with baselines=true" in report()
@@ -191,7 +201,7 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(small
 def test_a_model_that_predicts_few_positives_is_flagged_and_never_chosen(small, capsys):
     people(2000).to_csv("people.csv", index=False)
     weights = {"training.class_weights": [[1, 1], [7, 1]]}
-    runs = fl_dp.sweep(*small, "mechanism=none", "recipe=fixed", weights, n_jobs=1)
+    runs = fl_dp.sweep(*small, "mechanism=none", "training.lr=0.125", *FIXED, weights, n_jobs=1)
     assert 0 < runs["recall"][1] < 0.1 < runs["recall"][0]
     assert capsys.readouterr().out.count("predicts few positives") == 1
     fair, idle = Study.load(Store.at(None)).cells
@@ -200,7 +210,7 @@ def test_a_model_that_predicts_few_positives_is_flagged_and_never_chosen(small, 
 
 
 @pytest.mark.slow
-def test_a_report_needs_no_artifacts(small):
+def test_a_report_needs_no_artifacts(small, unrendered):
     fl_dp.run(*small)
     shutil.rmtree("mlartifacts")
     page = report()
@@ -208,7 +218,9 @@ def test_a_report_needs_no_artifacts(small):
 
 
 @pytest.mark.slow
-def test_single_runs_get_intervals_over_their_rows_and_their_difference_is_paired(small):
+def test_single_runs_get_intervals_over_their_rows_and_their_difference_is_paired(
+    small, unrendered
+):
     people(5000).to_csv("people.csv", index=False)
     runs = sweep(*small, "epsilon=30,inf")
     private, plain = (
@@ -228,7 +240,7 @@ def test_single_runs_get_intervals_over_their_rows_and_their_difference_is_paire
 
 
 @pytest.mark.slow
-def test_a_setting_that_misses_a_limit_by_chance_is_listed_apart(small):
+def test_a_setting_that_misses_a_limit_by_chance_is_listed_apart(small, unrendered):
     gap = fl_dp.run(*small)[UNFAIR].item()
     report(f"equalized_odds_difference<={gap / 2}")
     assert pd.read_csv("out/best.csv").empty and len(pd.read_csv("out/not_ruled_out.csv")) == 1
@@ -238,7 +250,7 @@ def test_a_setting_that_misses_a_limit_by_chance_is_listed_apart(small):
 
 
 @pytest.mark.slow
-def test_the_results_name_defaults_and_derived_settings_that_differ(small):
+def test_the_results_name_defaults_and_derived_settings_that_differ(small, unrendered):
     people(3000).to_csv("people.csv", index=False)
     runs = sweep(*small, "epsilon=0.05,100")
     fl_dp.run(*small, "mechanism=output_paper")

@@ -14,11 +14,12 @@ ODDS = "fairness/equalized_odds_difference"
 
 
 @pytest.mark.slow
-def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(small):
+def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(small, unrendered):
     people(3000).to_csv("people.csv", index=False)
     weights = {"Limp": [1, 9], "Walk": [1, 1], "Trot": [1, 1.01]}
     runs = fl_dp.sweep(
         *small,
+        "privacy.accountant=rdp",
         [{"name": name, "training.class_weights": own} for name, own in weights.items()],
         baselines=[{"name": "No DP", "mechanism": "none", "training.lr": 1}],
         partition=["iid", {"name": "quantity", "alpha": 1}],
@@ -61,7 +62,9 @@ def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(
 
 
 @pytest.mark.slow
-def test_a_report_opens_with_what_was_run_and_repeats_the_sweeps_warnings(small, capsys):
+def test_a_report_opens_with_what_was_run_and_repeats_the_sweeps_warnings(
+    small, unrendered, capsys
+):
     fl_dp.sweep(*small, "epsilon=1,inf", "seed=3,4", "privacy.delta=0.01", n_jobs=1)
     warned = [line.removeprefix("Warning: ") for line in capsys.readouterr().err.splitlines()]
     report = fl_dp.report(figures="frontier")
@@ -76,7 +79,7 @@ def test_a_report_opens_with_what_was_run_and_repeats_the_sweeps_warnings(small,
 
 
 @pytest.mark.slow
-def test_pooled_splits_are_the_units_of_the_interval(small):
+def test_pooled_splits_are_the_units_of_the_interval(small, unrendered):
     runs = fl_dp.sweep(*small, "dataset.split_seed=0,1,2", "seed=0,1", n_jobs=1)
     assert len(fl_dp.report(figures="frontier").tables["results"]) == 3
     (pooled,) = (
@@ -110,7 +113,7 @@ def test_axes_stay_in_the_metrics_range_and_no_line_joins_categories_or_no_dp():
 
 
 @pytest.mark.slow
-def test_a_noise_multiplier_makes_cells_as_epsilon_does(small):
+def test_a_noise_multiplier_makes_cells_as_epsilon_does(small, unrendered):
     fl_dp.sweep(*small, "privacy.noise_multiplier=1,4", "training.lr=0.1,0.2", n_jobs=1)
     winners = fl_dp.report(figures="frontier").tables["winners"]
     assert winners["privacy.noise_multiplier"].tolist() == [1, 4]

@@ -1,0 +1,3 @@
+from tests.reporting.conftest import unrendered
+
+__all__ = ["unrendered"]
