@@ -1,11 +1,13 @@
 """Compile the Triton kernels without a GPU, and report what they need of one.
 
-python -m benchmarks.kernels [80] [90]
+python -m benchmarks.kernels [80|90] [a part of the shapes' names]
 """
 
 import re
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -23,16 +25,9 @@ from fl_dp.engines.lane import StepTable
 from fl_dp.models.dense import Network
 from fl_dp.models.losses import HINGE
 
-SHAPES = {
-    "Census MLP, batch 256": (Network((74, 64, 32, 2)), 256),
-    "Logistic 166×6, batch 20": (Network((166, 6)), 20),
-    "SVM 166×6, batch 1": (Network((166, 6), HINGE), 1),
-    "Logistic 600×100, batch 20": (Network((600, 100)), 20),
-    "Logistic 600×100, batch 1": (Network((600, 100)), 1),
-    "The widest MLP, batch 256": (Network((600, 64, 64, 64)), 256),
-}
 SHARED_LIMITS = {80: 163 * 1024, 90: 227 * 1024}  # bytes for one program
 
+_TARGETS = {80: "sm_80", 90: "sm_90a"}
 _DRAWS = DrawTable("*i32", "*i64", "*i32", "*i32", "*fp64", "*i32", "*i32", "*i32")  # type: ignore[arg-type]
 
 
@@ -46,7 +41,10 @@ class Needs(NamedTuple):
 def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: int) -> Needs:
     constants = {name: value for name, value in options.items() if name.isupper()}
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types) if kind[0] == "*"}
+    pointers = [(i,) for i, kind in enumerate(types) if isinstance(kind, str) and kind[0] == "*"]
+    for i, kind in enumerate(types):
+        pointers += [(i, j) for j in range(len(kind))] if isinstance(kind, tuple) else []
+    aligned = {place: [["tt.divisibility", 16]] for place in pointers}
     compiled = triton.compile(
         ASTSource(kernel, signature, constants, aligned),
         GPUTarget("cuda", capability, 32),
@@ -55,8 +53,7 @@ def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: in
     ptx = compiled.asm["ptx"]
     with TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        target = f"--gpu-name=sm_{capability}{'a' * (capability == 90)}"
-        command = [get_ptxas(capability).path, "-v", target, "kernel.ptx"]
+        command = [get_ptxas(capability).path, "-v", f"-arch={_TARGETS[capability]}", "kernel.ptx"]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     registers, spilled = (
         int(re.findall(pattern, report.stderr)[0])
@@ -65,32 +62,45 @@ def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: in
     return Needs(compiled.metadata.shared, registers, spilled, "mma." in ptx)
 
 
-def round_needs(network: Network, batch_size: int, capability: int, *extras: Any) -> Needs:
+def round_needs(network: Network, batch_size: int, capability: int, **in_use: Any) -> Needs:
     table = StepTable(*["*fp32"] * len(StepTable._fields))
-    types = [*["*fp32"] * 6, "*i64", "*i64", _DRAWS, table]
+    types = [*["*fp32"] * 6, "*i64", "*i64", "i32", _DRAWS, table]
     stride = -(-(network.sizes[0] + 1) // 16) * 16
-    return needs(run_round, types, kernel_options(network, stride, batch_size, *extras), capability)
+    options = kernel_options(network, stride, batch_size, **in_use)
+    return needs(run_round, types, options, capability)
+
+
+_CENSUS = partial(round_needs, Network((74, 64, 32, 2)), 256)
+_TANH = partial(round_needs, Network((74, 64, 32, 2), tanh=True), 256)
+SHAPES: dict[str, Callable[[int], Needs]] = {
+    "Census MLP, batch 256": _CENSUS,
+    "Census MLP, weights by group": partial(_CENSUS, cells=12),
+    "Census MLP, drift": partial(_CENSUS, drifts=True),
+    "Census MLP, momentum or Adam": partial(_CENSUS, moments=True),
+    "Census MLP, every option, tanh": partial(_TANH, cells=12, drifts=True, moments=True),
+    "Logistic 166×6, batch 20": partial(round_needs, Network((166, 6)), 20),
+    "SVM 166×6, batch 1": partial(round_needs, Network((166, 6), HINGE), 1),
+    "Logistic 600×100, batch 20": partial(round_needs, Network((600, 100)), 20),
+    "Logistic 600×100, batch 1": partial(round_needs, Network((600, 100)), 1),
+    "The widest MLP, batch 256": partial(round_needs, Network((600, 64, 64, 64)), 256),
+    "The tensor engine's draws": partial(
+        needs,
+        fill_draws,
+        [_DRAWS, "*i64", "*fp32", "i32", "i32"],
+        {"SIZE": 6946, "BLOCKS": 1744, "BLOCK": 256, "enable_fp_fusion": True},
+    ),
+}
 
 
 def main() -> None:
-    print(f"{'':35} shared KB  registers  spilled bytes  tensor cores")
-    for capability in map(int, sys.argv[1:] or SHARED_LIMITS):
-        found = {name: round_needs(*shape, capability) for name, shape in SHAPES.items()}
-        fullest = Network((74, 64, 32, 2), tanh=True)
-        found["Census MLP, every option"] = round_needs(fullest, 256, capability, 10, True, True)
-        found["The tensor engine's draws"] = needs(
-            fill_draws,
-            [_DRAWS, "*i64", "*fp32", "i32", "i32"],
-            {"SIZE": 6946, "BLOCKS": 1744, "BLOCK": 256, "enable_fp_fusion": True},
-            capability,
-        )
-        for name, (shared, registers, spilled, cores) in found.items():
-            print(
-                f"sm_{capability} {name:29} {shared / 1024:9.0f} {registers:10} {spilled:14} "
-                f"{'yes' if cores else 'no':>13}"
-            )
-        if too_large := [n for n, each in found.items() if each.shared > SHARED_LIMITS[capability]]:
-            raise SystemExit(f"Beyond sm_{capability}'s shared memory: {', '.join(too_large)}.")
+    print(f"{'':38} shared KB  registers  spilled bytes  tensor cores")
+    for capability in map(int, sys.argv[1:2] or SHARED_LIMITS):
+        for name in (name for name in SHAPES if "".join(sys.argv[2:]) in name):
+            shared, registers, spilled, cores = SHAPES[name](capability)
+            figures = f"{shared / 1024:9.0f} {registers:10} {spilled:14}"
+            print(f"sm_{capability} {name:32} {figures} {'yes' if cores else 'no':>13}", flush=True)
+            if shared > SHARED_LIMITS[capability]:
+                raise SystemExit(f"{name} is beyond sm_{capability}'s shared memory.")
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ class StepTable(NamedTuple):
     momentum: Array
     adam: Array  # 1 or 0
     norm_floor: Array
-    most_stretch: Array  # of a gradient: 1, or infinity under automatic clipping
+    max_scale: Array  # of a gradient: 1, or infinity under automatic clipping
     class_weights: Array  # (lanes, classes)
     cell_weights: Array  # (lanes, cells)
 
@@ -136,7 +136,7 @@ class StepTable(NamedTuple):
             "momentum": [lane.step.momentum for lane in lanes],
             "adam": [lane.step.adam for lane in lanes],
             "norm_floor": [AUTOMATIC_FLOOR if each else NORM_FLOOR for each in automatic],
-            "most_stretch": [np.inf if each else 1 for each in automatic],
+            "max_scale": [np.inf if each else 1 for each in automatic],
             "class_weights": [by_class[lane.step] for lane in lanes],
             "cell_weights": [by_cell[lane.step] for lane in lanes],
         }

@@ -134,7 +134,7 @@ def _weight(group: Group, lane: int, scratch: Scratch, i: int) -> np.float32:
 def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: int) -> None:
     """Scale each row's deltas, so that adding its gradient to the weights is its part of a step."""
     table = group.table
-    floor, most_stretch = table.norm_floor[lane], table.most_stretch[lane]
+    floor, max_scale = table.norm_floor[lane], table.max_scale[lane]
     clip_norm, descent = table.clip_norm[lane], -table.lr[lane] / table.batch_size[lane]
     work, width = address(scratch.work), scratch.work.shape[1]
     for i in range(count):
@@ -150,7 +150,7 @@ def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: 
                 inputs = squared_norm(at(row, layers[index - 1].output), layer.inputs)
                 squared += inputs * squared_norm(at(row, layer.delta), layer.units)
             allowed = clip_norm / (np.sqrt(squared) + floor)
-            factor *= min(most_stretch, allowed / max(weight, f32(1)))
+            factor *= min(max_scale, allowed / max(weight, f32(1)))
         for layer in layers:
             scale(at(row, layer.delta), layer.units, factor)
 

@@ -43,21 +43,24 @@ class GpuLanes(TensorEngine):
         inputs, starts = self._train.inputs, starts_of(lanes)
         weights, drifts = starts.clone(), drifts_of(lanes)
         table = StepTable.of(lanes, self._sizes.classes, self._sizes.groups)
-        cells = table.cell_weights.shape[1] * any(lane.step.group_weights for lane in lanes)
-        remembers = any(lane.step.has_memory for lane in lanes)
-        extras = cells, drifts is not None, remembers
+        weighted = any(lane.step.group_weights for lane in lanes)
+        in_use = {
+            "cells": table.cell_weights.shape[1] if weighted else 0,
+            "drifts": drifts is not None,
+            "moments": any(lane.step.has_memory for lane in lanes),
+        }
         steps.run_round[(len(lanes),)](
             weights,
             starts,
             torch.zeros_like(starts),
             starts if drifts is None else drifts,
-            starts.new_zeros(len(lanes), 2, starts.shape[1]) if remembers else starts,
+            starts.new_zeros(len(lanes), 2, starts.shape[1]) if in_use["moments"] else starts,
             inputs,
             self._train.labels,
             self._train.cells,
             self._train.first_canary,
             self._pool.table(lanes),
             StepTable(*map(self.put, table)),
-            **kernel_options(self._network, inputs.stride(0), self._batch_size, *extras),
+            **kernel_options(self._network, inputs.stride(0), self._batch_size, **in_use),
         )
         return weights

@@ -1,11 +1,53 @@
-"""The sizes of the fused kernel's tiles."""
+"""What the fused kernel is compiled for: the network, the options in use, and the tiles' sizes."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
+
+import triton
 
 from fl_dp.engines.cpu.draws import noise_blocks
 from fl_dp.engines.lane import FUSED_LOSSES
 from fl_dp.models.dense import Network
+
+
+def _constant(value: Any) -> Any:
+    """Triton's compiler needs a compile-time value wrapped, and its interpreter needs it bare."""
+    return value if triton.knobs.runtime.interpret else triton.language.constexpr(value)
+
+
+class _Constants:
+    def __post_init__(self) -> None:
+        vars(self).update({name: _constant(value) for name, value in vars(self).items()})
+
+
+@dataclass(frozen=True)
+class Layer(_Constants):
+    """Where a dense layer lies in the flat weights. Its bias is the input after the last."""
+
+    inputs: int
+    units: int
+    padded: int  # units in a tile
+    offset: int
+    input_stride: int
+    unit_stride: int
+
+
+@dataclass(frozen=True)
+class KernelSpec(_Constants):
+    layers: tuple[Layer, ...]
+    depth: int
+    size: int  # weights in all
+    loss: int  # its place in `FUSED_LOSSES`
+    tanh: bool
+    row_stride: int  # in the table of inputs
+    tile_rows: int
+    tile_columns: int
+    noise_blocks: int  # of the generator, in a step's noise
+    threads: int
+    cells: int = 0  # a lane's weights by group; 0 if no lane has any
+    drifts: bool = False
+    moments: bool = False  # whether some lane has momentum or Adam
 
 
 def _padded(size: float) -> int:
@@ -14,41 +56,33 @@ def _padded(size: float) -> int:
 
 
 def kernel_options(
-    network: Network,
-    stride: int,
-    batch_size: float,
-    cells: int = 0,
-    drifts: bool = False,
-    remembers: bool = False,
+    network: Network, row_stride: int, batch_size: float, **in_use: Any
 ) -> dict[str, Any]:
-    """The compile-time arguments of `run_round`. The last three compile in what some lane needs:
-    so many weights by group, a drift, and momentum or Adam."""
-    features, *hidden, classes = network.sizes
-    first, second = (*hidden, 0, 0)[:2]
-    widths = sum(map(_padded, network.sizes[1:]))
-    rows = min(_padded(batch_size + 2 * math.sqrt(batch_size)), 64 if widths <= 112 else 32)
-    warps = 8 if rows * widths > 2048 else 4
-    return {
-        "FEATURES": features,
-        "FIRST": first,
-        "SECOND": second,
-        "CLASSES": classes,
-        "FIRST_PADDED": _padded(first),
-        "SECOND_PADDED": _padded(second),
-        "CLASSES_PADDED": _padded(classes),
-        "LOSS": FUSED_LOSSES.index(network.loss),
-        "TANH": network.tanh,
-        "CELLS": cells,
-        "DRIFTS": drifts,
-        "REMEMBERS": remembers,
-        "STRIDE": stride,
-        "SIZE": network.size,
-        "BLOCKS": noise_blocks(network.size),
-        "ROWS": rows,
-        "TILE": min(_padded(features + 1), 64 if widths == 16 else 32),
-        "BLOCK": 32 * warps,
-        "PRECISION": "ieee",
-        "num_warps": warps,
-        "enable_fp_fusion": True,
-        "num_stages": 1,  # a load must not be moved above a barrier
-    }
+    """The compile-time arguments of `run_round`. `in_use` sets the optional fields of the spec."""
+    layers, offset = [], 0
+    for inputs, units in zip(network.sizes, network.sizes[1:], strict=False):
+        is_head = len(layers) == len(network.blocks) - 1
+        strides = (1, inputs + 1) if is_head else (units, 1)
+        layers.append(Layer(inputs, units, _padded(units), offset, *strides))
+        offset += (inputs + 1) * units
+    width = sum(map(_padded, network.sizes[1:]))
+    most_rows = 64 if width == 16 else 32
+    if len(layers) > 1 and width > 64:
+        most_rows = 16  # with more, the layers' outputs spill from the registers
+    rows = min(_padded(batch_size + 2 * math.sqrt(batch_size)), most_rows)
+    warps = 8 if rows * width > 1024 else 4
+    spec = KernelSpec(
+        tuple(map(_constant, layers)),
+        depth=len(layers),
+        size=network.size,
+        loss=FUSED_LOSSES.index(network.loss),
+        tanh=network.tanh,
+        row_stride=row_stride,
+        tile_rows=rows,
+        tile_columns=min(_padded(network.sizes[0] + 1), 64 if width == 16 else 32),
+        noise_blocks=noise_blocks(network.size),
+        threads=32 * warps,
+        **in_use,
+    )
+    # With one stage, no load is moved above a barrier.
+    return {"SPEC": spec, "num_warps": warps, "num_stages": 1, "enable_fp_fusion": True}

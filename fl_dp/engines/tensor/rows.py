@@ -68,5 +68,5 @@ class DeviceRows(NamedTuple):
 def clip_factors(norms: Tensor, by_row: Tensor, batches: Tensor, table: StepTable) -> Tensor:
     """What each row's gradient is multiplied by: 0 in a batch's padding."""
     allowed = table.clip_norm / (norms + table.norm_floor)
-    factors = by_row * (allowed / by_row.clamp(min=1)).minimum(table.most_stretch)
+    factors = by_row * (allowed / by_row.clamp(min=1)).minimum(table.max_scale)
     return torch.where(batches < 0, 0.0, factors)
