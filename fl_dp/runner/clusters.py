@@ -1,11 +1,17 @@
 """Packs on other machines: through Dask, or through another Hydra launcher."""
 
+import socket
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import joblib
+from filelock import FileLock, Timeout
 
+from fl_dp.cache import cache_folder
+from fl_dp.engines.select import placements
 from fl_dp.errors import FlDpError
 from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.pack_files import write_pack
@@ -13,6 +19,41 @@ from fl_dp.runner.packing import make_packs
 from fl_dp.runner.spec import JobSpec, Outcome, Pack
 from fl_dp.runner.worker import run_pack
 from fl_dp.tracking.store import cause
+
+_POLL_SECONDS = 0.2
+
+
+def run_on_a_free_gpu(pack: Pack) -> list[Outcome]:
+    """Run a pack on a GPU that no other pack of this host holds, and wait if there is none.
+
+    A file lock holds the GPU, so the system frees it if the worker dies. CPU packs never wait.
+    """
+    choices = placements(pack.specs[0].request)
+    if choices[0].device == "cpu":
+        return run_pack(pack)
+    folder = cache_folder() / "gpus"
+    while True:
+        for placement in choices:
+            lock = FileLock(folder / f"{_gpu_id(placement.device)}.lock")
+            try:
+                held = lock.acquire(blocking=False)
+            except Timeout:
+                continue
+            except OSError as error:
+                advice = "set FL_DP_CACHE on the workers to a folder that they can write to"
+                raise FlDpError(f"A GPU cannot be reserved: {cause(error)}; {advice}.") from error
+            with held:
+                return run_pack(replace(pack, placement=placement))
+        time.sleep(_POLL_SECONDS)
+
+
+def _gpu_id(device: str) -> str:
+    """A name that all workers give one GPU, however CUDA_VISIBLE_DEVICES numbers it for each."""
+    import torch
+
+    with suppress(AssertionError, RuntimeError, ValueError):  # no CUDA device: it has no UUID
+        return str(torch.cuda.get_device_properties(device).uuid)
+    return f"{socket.gethostname()}-{device}".replace(":", "-")
 
 
 def _asks_for_gpu(spec: JobSpec) -> bool:
@@ -36,7 +77,7 @@ class Dask(Dispatcher):
         # The data travels inside each pack: if it were scattered, it would be lost with a worker.
         with self._connect(), joblib.parallel_config("dask"):
             parallel = joblib.Parallel(-1, batch_size=1)
-            return parallel(joblib.delayed(run_pack)(pack) for pack in packs)
+            return parallel(joblib.delayed(run_on_a_free_gpu)(pack) for pack in packs)
 
     def _connect(self) -> Any:
         try:

@@ -1,5 +1,11 @@
 """Whole sweeps on a simulated GPU, and on a real one where there is one."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +13,14 @@ import torch
 import fl_dp
 from fl_dp.arrays import upload
 from fl_dp.data.partitions import Dirichlet
-from fl_dp.engines import verdicts
+from fl_dp.engines import select, verdicts
 from fl_dp.federated import rounds
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.fairfed import FairFed
-from fl_dp.runner import worker
-from tests.builders import EQUAL, job, started, synthetic
+from fl_dp.models.dense import Network
+from fl_dp.runner import clusters, worker
+from fl_dp.runner.spec import Pack
+from tests.builders import EQUAL, job, started, synthetic, trained
 from tests.engines.engines import NEEDS_GPU, NEEDS_INTERPRETER, marked
 from tests.simulated_gpu import DEVICE, SimulatedGpu
 
@@ -66,9 +74,9 @@ def test_the_simulated_gpu_refuses_mixed_devices_and_counts_waits(gpu):
 @pytest.mark.parametrize("line", VARIETY)
 def test_a_sweep_stays_on_the_device_and_waits_once_a_round(small, gpu, line, engine):
     on_both([*small, "nodes=2", "dataset.train_rows=120", *line.split()], engine)
-    shadowed = 3 * ("audit=membership" in line)  # jobs whose reference models train and leave
+    shadowed = 3 if "audit=membership" in line else 0  # jobs whose reference models train too
     assert gpu.syncs == 3 + 2 + shadowed  # and once for each of the first and the last checkpoint
-    assert gpu.fused == 3 * (1 + shadowed) * (engine == "lanes")
+    assert gpu.fused == (3 * (1 + shadowed) if engine == "lanes" else 0)
 
 
 @marked(NEEDS_INTERPRETER)
@@ -100,6 +108,67 @@ def test_clients_that_come_and_go_need_few_graphs(gpu):
 )  # fmt: skip
 def test_parts_that_work_on_the_host_run_beside_a_gpu(small, gpu, line):
     on_both([*small, "rounds=2", "dataset.train_rows=120", *line.split()], "tensor")
+
+
+def pack_for(device):
+    request = select.Request.of(Network((6, 2)), "auto", device, sequential=False)
+    return Pack((SimpleNamespace(request=request),), None, Path("progress"))
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(select, "gpus", lambda: ("cuda:0", "cuda:1"))
+    monkeypatch.setattr(verdicts, "on_gpu", lambda *_: verdicts.Verdict("", 1.0))
+
+
+def test_each_pack_of_a_host_gets_a_gpu_of_its_own_or_waits(two_gpus, monkeypatch):
+    running, pairs = [], threading.Barrier(2)
+
+    def run_pack(pack):
+        running.append(device := pack.placement.device)
+        pairs.wait(20)  # both GPUs are in use at once
+        time.sleep(0.1)
+        assert running.count(device) == 1
+        running.remove(device)
+        return device
+
+    monkeypatch.setattr(clusters, "run_pack", run_pack)
+    with ThreadPoolExecutor(4) as pool:
+        devices = list(pool.map(clusters.run_on_a_free_gpu, 4 * [pack_for("cuda")]))
+    assert sorted(devices) == ["cuda:0", "cuda:0", "cuda:1", "cuda:1"]
+
+
+def test_a_pack_that_fails_frees_its_gpu_and_one_for_the_cpu_takes_none(two_gpus, monkeypatch):
+    monkeypatch.setattr(clusters, "run_pack", lambda pack: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        clusters.run_on_a_free_gpu(pack_for("cuda"))
+    monkeypatch.setattr(clusters, "run_pack", lambda pack: pack.placement)
+    assert clusters.run_on_a_free_gpu(pack_for("cuda")).device == "cuda:0"
+    assert clusters.run_on_a_free_gpu(pack_for("cpu")) is None
+
+
+@marked(NEEDS_INTERPRETER)
+def test_dasks_threads_take_turns_on_one_gpu(monkeypatch, tmp_path):
+    dask, distributed = map(pytest.importorskip, ("dask", "distributed"))
+    events = []
+
+    def run_pack(pack):
+        events.append("began")
+        with SimulatedGpu().install(monkeypatch):
+            run = trained(synthetic(60), job(), on=pack.placement)
+        events.append("ended")
+        return pack.placement, run.rounds_done
+
+    SimulatedGpu().install(monkeypatch)
+    monkeypatch.setattr(clusters, "run_pack", run_pack)
+    local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
+    threads = {"n_workers": 1, "threads_per_worker": 2, "processes": False}
+    with (
+        dask.config.set(temporary_directory=str(tmp_path)),
+        distributed.LocalCluster(**local, **threads) as cluster,
+    ):
+        found = clusters.Dask(cluster.scheduler_address).run([pack_for("cuda") for _ in range(2)])
+    assert found == 2 * [(("lanes", "meta"), 2)] and events == 2 * ["began", "ended"]
 
 
 @marked(NEEDS_GPU)
