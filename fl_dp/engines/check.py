@@ -39,7 +39,7 @@ class CheckFailed(Exception):
 
 
 def _mixed(features: int, classes: int) -> nn.Module:
-    """With each kind of layer that the tensor engine treats in a way of its own."""
+    """A module with each kind of layer that the tensor engine treats differently."""
     front = nn.Unflatten(1, (2, -1)), nn.Conv1d(2, 4, 3, stride=2), nn.Tanh(), nn.Flatten()
     return nn.Sequential(*front, nn.LazyLinear(64), nn.LayerNorm(64), nn.Linear(64, classes))
 
@@ -88,9 +88,7 @@ def _same_weights(engine: Engine, reference: Engine, model: Any, classes: int) -
     if model not in (_SVM, _MLP):  # every other option, which the GPU's kernel compiles apart
         weighted = ClientStep(0.5, 0.0, momentum=0.5, group_weights=((-0.5, 3.0),))
         adam = ClientStep(0.01, 0.0, adam=True, automatic_clipping=True)
-        lanes += [
-            Lane(start, _ROWS, _PRIVATE, Streams(3), each, start) for each in (weighted, adam)
-        ]
+        lanes += [Lane(start, _ROWS, _PRIVATE, Streams(3), x, start) for x in (weighted, adam)]
     models = _train(reference, lanes)
     scores = [fetch(each.scores(each.put(models), held_out=True)) for each in (engine, reference)]
     for name, (found, expected) in {
@@ -102,7 +100,7 @@ def _same_weights(engine: Engine, reference: Engine, model: Any, classes: int) -
 
 
 def _planned_noise(engine: Engine, model: Any) -> None:
-    """With class weights of zero, the weights move by the noise alone."""
+    """Check the noise's size and freshness. With class weights of zero, only it moves weights."""
     start, mute = np.zeros(model.size, np.float32), ClientStep(1.0, 0.0, (0.0, 0.0))
     lanes = [
         Lane(start, _ROWS, replace(_PRIVATE, steps=steps), Streams(0, client), mute)
@@ -118,7 +116,7 @@ def _planned_noise(engine: Engine, model: Any) -> None:
 
 
 def _bounded_row(engine: Engine, model: Any) -> None:
-    """The last row is huge, so that it moves the weights by the clip norm, and by no more."""
+    """Check that the last row, which is huge, moves the weights by at most the clip norm."""
     step, start = ClientStep(1.0, 0.0), model.initial(Streams(0))
     head = 66 if model is _MLP else 130  # turned round, so that one of the two gets the row wrong
     starts = start, start * np.where(np.arange(len(start)) < len(start) - head, 1, -1).astype("f4")
@@ -129,7 +127,7 @@ def _bounded_row(engine: Engine, model: Any) -> None:
 
 
 def _steps_a_second(engine: Engine, model: Any) -> float:
-    """For as many lanes as three jobs of fifteen clients have, once that takes long enough."""
+    """The speed on 45 lanes, as of three jobs of fifteen clients; on 3 for a slow engine."""
     start, step, count, steps = engine.put(model.initial(Streams(0))), ClientStep(0.1, 0.0), 3, 2
     while True:
         schedule = replace(_PRIVATE, steps=steps)
@@ -137,7 +135,7 @@ def _steps_a_second(engine: Engine, model: Any) -> float:
         seconds = min(_seconds(engine, lanes) for _ in range(2))  # the first may have to prepare
         if seconds > 0.1:
             return count * steps / seconds
-        count, steps = 45, steps * (2 if count == 45 else 1)
+        count, steps = 45, 2 * steps if count == 45 else steps
 
 
 def _seconds(engine: Engine, lanes: list[Lane]) -> float:

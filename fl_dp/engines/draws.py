@@ -10,7 +10,7 @@ from fl_dp.engines.lane import Lane
 
 
 def batch_of(lane: Lane, step: int) -> np.ndarray:
-    """As indices into the training rows."""
+    """The step's batch, as indices into the training rows."""
     rows, rate = lane.schedule.rows, lane.schedule.sample_rate
     if lane.schedule.in_order:
         return lane.rows[[step % rows]]
@@ -30,7 +30,7 @@ def noise_of(lane: Lane, step: int, size: int) -> np.ndarray:
     return normals[:size]
 
 
-def dropout_coins(lane: Lane, step: int, rows: slice, count: int) -> np.ndarray:
+def dropout_uniforms(lane: Lane, step: int, rows: slice, count: int) -> np.ndarray:
     """`count` uniform 16-bit numbers for each of these places in the batch. No ε rests on them."""
     words, bits = -(-int(count) // 4), np.random.PCG64(lane.streams.key(f"dropout {step}"))
     bits.advance(rows.start * words)

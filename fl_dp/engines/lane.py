@@ -64,18 +64,18 @@ class ClientStep:
         return self.adam or self.momentum > 0
 
     def weight_by_cell(self, groups: int) -> np.ndarray:
-        """In the order of `cells_of`."""
+        """The weight of each (group, is positive) cell, in the order of `cells_of`."""
         own = self.group_weights or ((1.0, 1.0),) * max(groups, 1)
         return np.array([(1.0, 1.0), *own]).ravel()
 
     def weight_by_class(self, classes: int) -> np.ndarray:
-        """At most 1, so that weighting a clipped gradient cannot lengthen it."""
+        """The class weights, scaled to at most 1 so that they cannot lengthen a gradient."""
         weights = np.array(self.class_weights or (1.0,) * classes)
         return weights / max(abs(weights).max(), 1.0)
 
 
 def cells_of(rows: Split) -> np.ndarray:
-    """Each row's place among the weights by group. The first two are for rows of no group."""
+    """Each row's (group, is positive) cell. Cells 0 and 1 are for rows of no group."""
     return (2 * (rows.groups + 1) + (rows.labels == POSITIVE)).astype(np.int64)
 
 
@@ -86,7 +86,7 @@ class Lane:
     schedule: Schedule
     streams: Streams
     step: ClientStep
-    drift: Array = None  # (weights,), on the engine's device; it follows from released values
+    drift: Array = None  # (weights,), on the engine's device; computed from released values
 
     @property
     def secret(self) -> bool:
@@ -95,12 +95,12 @@ class Lane:
 
     @property
     def draws(self) -> Hashable:
-        """Equal for lanes that see the same batches and the same unit noise."""
+        """A key that is equal for lanes that see the same batches and the same unit noise."""
         return self.streams, self.schedule.sampling, self.rows.tobytes()
 
     @property
-    def numbers(self) -> Hashable:
-        """Equal for lanes that have the same entries in a `StepTable`."""
+    def settings(self) -> Hashable:
+        """A key that is equal for lanes that have the same entries in a `StepTable`."""
         return self.step, self.schedule.clip_norm, self.schedule.noise_std, self.schedule.batch_size
 
 
@@ -116,7 +116,9 @@ class StepTable(NamedTuple):
     momentum: Array
     adam: Array  # 1 or 0
     norm_floor: Array
-    max_scale: Array  # of a gradient: 1, or infinity under automatic clipping
+    max_scale: (
+        Array  # the most that clipping multiplies by: 1, or infinity under automatic clipping
+    )
     class_weights: Array  # (lanes, classes)
     cell_weights: Array  # (lanes, cells)
 
@@ -144,7 +146,7 @@ class StepTable(NamedTuple):
 
 
 def starts_of(lanes: Sequence[Lane]) -> Array:
-    """A new array of (lanes, weights). The lanes of one job share their start."""
+    """The starts as a new array of (lanes, weights). One job's lanes share theirs."""
     distinct = {id(lane.start): lane.start for lane in lanes}
     places = {key: place for place, key in enumerate(distinct)}
     stacked = namespace(lanes[0].start).stack(list(distinct.values()))
@@ -152,7 +154,7 @@ def starts_of(lanes: Sequence[Lane]) -> Array:
 
 
 def drifts_of(lanes: Sequence[Lane]) -> Array:
-    """(lanes, weights), or None if no lane has a drift."""
+    """The drifts as (lanes, weights), or None if no lane has a drift."""
     if all(lane.drift is None for lane in lanes):
         return None
     xp = namespace(lanes[0].start)
@@ -161,7 +163,7 @@ def drifts_of(lanes: Sequence[Lane]) -> Array:
 
 
 class Engine(Protocol):
-    """Its arrays stay on its device, and none of its methods waits for that."""
+    """Trains and scores. Its arrays stay on its device, and no method waits for the device."""
 
     def on(self, data: Dataset, architecture: Architecture) -> "Engine":
         """The same kind of engine on the same device, for other rows."""
@@ -173,7 +175,7 @@ class Engine(Protocol):
         """Take each lane's steps, and return the weights as (lanes, weights)."""
 
     def scores(self, models: Array, *, held_out: bool) -> Array:
-        """(models, rows, classes), for the rows of `data.test`, or else for the training rows."""
+        """Scores as (models, rows, classes), of `data.test` or else of the training rows."""
 
     def gradient_norms(self, weights: Array, rows: np.ndarray) -> Array:
-        """Of each of these training rows' loss, before any clipping."""
+        """The norm of each of these training rows' gradient, before clipping."""

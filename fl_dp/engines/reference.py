@@ -43,7 +43,7 @@ def _norms(by_row: list[torch.Tensor]) -> torch.Tensor:
 
 
 class _Optimiser:
-    """From each step's gradient to its direction."""
+    """Turns each step's gradient into its direction, by momentum or Adam."""
 
     def __init__(self, lane: Lane) -> None:
         self._step, self._count = lane.step, 0
@@ -138,7 +138,7 @@ class OpacusEngine:
         weight: float,
         lane: Lane,
     ) -> torch.Tensor:
-        """A weight above 1 applies before clipping, and any other after it."""
+        """The clipped sum of rows of one weight. Only a weight above 1 applies before clipping."""
         features, labels = self._shaped(self._data.train.features[batch]), self._labels[batch]
         if weight < 0:
             labels, weight = torch.where(labels == POSITIVE, 0, POSITIVE), -weight
@@ -155,11 +155,11 @@ class OpacusEngine:
             for samples in by_row:
                 samples[canaries] = 0
             by_row[0][canaries, units] = CANARY_GRADIENT * features[canaries]
-        stretch = features.new_full((len(features),), max(weight, 1.0))
+        scale = features.new_full((len(features),), max(weight, 1.0))
         if lane.step.automatic_clipping:
-            stretch = lane.schedule.clip_norm / (_norms(by_row) + AUTOMATIC_FLOOR)
+            scale = lane.schedule.clip_norm / (_norms(by_row) + AUTOMATIC_FLOOR)
         for parameter, samples in zip(clipper.params, by_row, strict=True):
-            vars(parameter)["grad_sample"] = torch.einsum("i,i...->i...", stretch, samples)
+            vars(parameter)["grad_sample"] = torch.einsum("i,i...->i...", scale, samples)
         clipper.clip_and_accumulate()
         sums = [parameter.summed_grad.flatten() for parameter in clipper.params]
         return min(weight, 1.0) * torch.cat(sums)
@@ -167,7 +167,7 @@ class OpacusEngine:
     def _gradients_by_row(
         self, module: nn.Module, features: torch.Tensor, labels: torch.Tensor, rows: np.ndarray
     ) -> list[torch.Tensor]:
-        """A built-in model must have Opacus's hooks, and no gradients yet."""
+        """Per-example gradients. A built-in model needs Opacus's hooks, and no gradients yet."""
         if isinstance(self._architecture, Wrapped):
             return list(self._architecture.rows_apart.gradients(module, features, labels))
         self._loss(module(features), labels, rows).backward()
@@ -183,9 +183,8 @@ class OpacusEngine:
             for some in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
                 module = self._hooked(self._module(weights))
                 batch = self._shaped(self._data.train.features[some])
-                norms.append(
-                    _norms(self._gradients_by_row(module, batch, self._labels[some], some))
-                )
+                by_row = self._gradients_by_row(module, batch, self._labels[some], some)
+                norms.append(_norms(by_row))
         return torch.cat(norms)
 
     def _loss(self, scores: torch.Tensor, labels: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
@@ -195,9 +194,8 @@ class OpacusEngine:
         if (loss := self._architecture.loss) == CROSS_ENTROPY:
             return nn.functional.cross_entropy(scores, labels, reduction="sum")
         if loss != HINGE:  # by autograd, so that its `slope` is not trusted
-            return loss.value(
-                scores, self.put(self._data.train[rows].targets(scores.shape[1]))
-            ).sum()
+            targets = self.put(self._data.train[rows].targets(scores.shape[1]))
+            return loss.value(scores, targets).sum()
         margins = scores * (2 * nn.functional.one_hot(labels, scores.shape[1]) - 1)
         gaps = (1 + HINGE_WIDTH - margins).relu()
         return nn.functional.smooth_l1_loss(gaps, 0 * gaps, reduction="sum", beta=2 * HINGE_WIDTH)

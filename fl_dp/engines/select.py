@@ -28,10 +28,10 @@ class Request(NamedTuple):
     def of(
         cls, model: Architecture, engine: EngineSetting, device: DeviceSetting, sequential: bool
     ) -> "Request":
-        """Left to choose, work that is `sequential`, all in small steps, stays on the CPU."""
+        """With device=auto, `sequential` work, which is all in small steps, stays on the CPU."""
         device = "cpu" if device == "auto" and sequential else device
         network = network_of(model)
-        if engine == "opacus" or not (network or _follows(model)):
+        if engine == "opacus" or not (network or _tensor_engine_runs(model)):
             return cls(("opacus",), "opacus", device)
         if not network:
             return cls(("modules",), "modules", device)
@@ -56,15 +56,15 @@ def network_of(model: Architecture) -> Network | None:
     return stack.network if (stack := getattr(model, "stack", None)) else None
 
 
-def _follows(model: Any) -> bool:
-    from fl_dp.engines.tensor.trial import follows
+def _tensor_engine_runs(model: Any) -> bool:
+    from fl_dp.engines.tensor.support import supports
 
-    return follows(model)
+    return supports(model)
 
 
 @cache
 def gpus() -> tuple[str, ...]:
-    """Those that the driver lists. PyTorch may be unable to use them; their check tells."""
+    """The GPUs that the driver lists. Only their check tells whether PyTorch can use them."""
     if version("torch").endswith("+cpu"):
         return ()
     import torch
@@ -105,7 +105,7 @@ def placements(request: Request) -> tuple[Placement, ...]:
 def make_engine(
     placement: Placement, data: Dataset, architecture: Architecture, threads: int = 1
 ) -> Engine:
-    """Only the CPU's lanes use more than one thread."""
+    """The engine of a placement. Only `lanes` on the CPU uses more than one thread."""
     (engine, device), network = placement, cast(Network, architecture)
     if engine == "opacus":
         from fl_dp.engines.reference import OpacusEngine

@@ -20,7 +20,7 @@ from fl_dp.identity import digest
 
 _MOST_SECONDS = 600
 # Failures that say that the machine is busy, and nothing about the engine.
-_PASSING = re.compile(r"out of memory|OutOfMemory|ALLOC_FAILED|busy or unavailable|status -9\b")
+_TRANSIENT = re.compile(r"out of memory|OutOfMemory|ALLOC_FAILED|busy or unavailable|status -9\b")
 
 
 class Verdict(NamedTuple):
@@ -44,9 +44,9 @@ def run_check(engine: str, device: str) -> Verdict:
 
 
 def on_gpu(engine: str, device: str, again: bool = False) -> Verdict:
-    """The check runs once for each model of GPU and version of the libraries, unless `again`."""
+    """The verdict, cached for each model of GPU and set of versions. `again` renews it."""
     try:
-        key = digest(engine, _model_of(device), _versions())
+        key = digest(engine, _gpu_model(device), _versions())
     except (RuntimeError, AssertionError) as error:  # such as a driver that is too old
         return Verdict(first_line(error))
     file = cache_folder() / "checks" / f"{key}.json"
@@ -55,7 +55,7 @@ def on_gpu(engine: str, device: str, again: bool = False) -> Verdict:
             return Verdict(*json.loads(file.read_text()))
         print(f"Checking engine={engine} on {device}. This is done once.", flush=True)
     verdict = run_check(engine, device)
-    if _PASSING.search(verdict.failure):
+    if _TRANSIENT.search(verdict.failure):
         return verdict
     with suppress(OSError):  # without a cache, each sweep checks for itself
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -63,7 +63,7 @@ def on_gpu(engine: str, device: str, again: bool = False) -> Verdict:
     return verdict
 
 
-def _model_of(device: str) -> str:
+def _gpu_model(device: str) -> str:
     import torch
 
     return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
@@ -71,7 +71,7 @@ def _model_of(device: str) -> str:
 
 @cache
 def _versions() -> list[str]:
-    """Of PyTorch, of Triton and of the engines' own code."""
+    """The versions of PyTorch and Triton, and the engines' source."""
     found = [version("torch")]
     with suppress(PackageNotFoundError):
         found.append(version("triton"))

@@ -36,18 +36,18 @@ def name_of(part: Any) -> str:
         return part.name
     if hasattr(part, "__qualname__"):
         return f"{part.__module__}.{part.__qualname__}"
-    state = state_digest(part) if isinstance(part, nn.Module) else _of_callable(part)
+    state = state_digest(part) if isinstance(part, nn.Module) else _callable_digest(part)
     return f"{type(part).__qualname__} instance {state[:12]}"
 
 
-def _of_callable(part: Any) -> str:
-    """Such as a `functools.partial`."""
+def _callable_digest(part: Any) -> str:
+    """A digest of a callable object, such as a `functools.partial`."""
     held = getattr(part, "args", ()), getattr(part, "keywords", None), getattr(part, "__dict__", {})
     return hashlib.sha256((repr(held) + "".join(loss_code(part))).encode()).hexdigest()
 
 
 def loss_code(loss: Any) -> list[str]:
-    """Its source, and the values that a function has closed over."""
+    """A loss's source, and the values that it has closed over."""
     loss = getattr(loss, "func", loss)
     closed = [cell.cell_contents for cell in getattr(loss, "__closure__", None) or ()]
     closed += getattr(loss, "__defaults__", None) or ()
@@ -83,14 +83,14 @@ def as_written(module: nn.Module) -> nn.Module:
 
 
 @dataclass(frozen=True)
-class OwnLoss:
+class UserLoss:
     """Shows a user's loss the module's own output. One logit comes with a label of its shape."""
 
     function: Callable[[Tensor, Tensor], Tensor]
     logit_shape: tuple[int, ...] | None
 
     @classmethod
-    def of(cls, loss: Any, module: nn.Module) -> "OwnLoss":
+    def of(cls, loss: Any, module: nn.Module) -> "UserLoss":
         function = loss() if isinstance(loss, type) else deepcopy(loss)
         if getattr(function, "reduction", None) == "mean" and hasattr(function, "ignore_index"):
             function.reduction = "sum"  # a mean over one row would cancel the class's weight
@@ -106,16 +106,16 @@ class OwnLoss:
         return function(scores, label).sum()
 
 
-def slopes_of(loss: RowLoss, classes: int) -> Tensor:
-    """Its gradient at fixed scores, for each label. That shows what it reads from anywhere else."""
+def loss_gradients(loss: RowLoss, classes: int) -> Tensor:
+    """A loss's gradient at fixed scores, for each label. It changes with any global it reads."""
     fixed = (torch.arange(3.0 * classes).reshape(3, 1, classes) * 2.3).sin().mul(3).requires_grad_()
     labels = torch.arange(min(classes, 20))[:, None]
     totals = (torch.stack([loss(row, label) for row in fixed]).sum() for label in labels)
     return torch.stack([torch.autograd.grad(total, fixed)[0] for total in totals])
 
 
-def last_squashing(module: nn.Module, shape: tuple[int, ...]) -> str:
-    """ "softmax" or "sigmoid" if its outputs are probabilities already, and otherwise nothing."""
+def output_activation(module: nn.Module, shape: tuple[int, ...]) -> str:
+    """The name "softmax" or "sigmoid" if the outputs are probabilities already; else empty."""
     own = deepcopy(as_written(module)).eval()
     outputs = own(3 * torch.randn(8, *shape))
     if outputs.numel() > 8 and outputs.min() >= 0 and torch.allclose(outputs.sum(1), torch.ones(8)):
@@ -123,4 +123,4 @@ def last_squashing(module: nn.Module, shape: tuple[int, ...]) -> str:
     step = outputs.grad_fn
     while step and step.name().startswith(("Squeeze", "View", "UnsafeView", "Select", "Reshape")):
         step = step.next_functions[0][0]
-    return "sigmoid" * bool(step and step.name().startswith("Sigmoid"))
+    return "sigmoid" if step and step.name().startswith("Sigmoid") else ""

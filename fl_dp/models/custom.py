@@ -18,21 +18,21 @@ from fl_dp.errors import FlDpError, require
 from fl_dp.identity import digest, own_code, plain_values, revisions
 from fl_dp.models.adapters import (
     Instance,
-    OwnLoss,
     RowLoss,
     TwoScores,
+    UserLoss,
     as_written,
-    last_squashing,
     loss_code,
+    loss_gradients,
     name_of,
-    slopes_of,
+    output_activation,
 )
-from fl_dp.models.anatomy import Anatomy, anatomy_of
 from fl_dp.models.cnn import Cnn
 from fl_dp.models.interface import Inputs, shape_of
 from fl_dp.models.losses import CROSS_ENTROPY, Loss
 from fl_dp.models.recognition import dense_stack
 from fl_dp.models.rows_apart import Vectorised, rows_apart
+from fl_dp.models.tracing import Trace, trace_module
 from fl_dp.streams import GLOBAL_GENERATORS, Streams
 
 
@@ -65,20 +65,20 @@ class Custom:
         return self.factory is Cnn
 
     def digest(self, features: Inputs, classes: int) -> str:
-        """Of its code, its layers and what it computes, which shows any change that matters."""
+        """A digest of the module's code, its layers and its scores on fixed rows."""
         module, scores = self.probe(features, classes)
-        built = isinstance(self.factory, Instance)
-        kinds = [*[self.factory] * (not built), *map(type, module.modules())]
+        kinds: list[Any] = [type(layer) for layer in module.modules()]
+        if not isinstance(self.factory, Instance):
+            kinds.insert(0, self.factory)
         layers = [_describe(name, layer) for name, layer in module.named_modules()]
         return digest(own_code(kinds), revisions(kinds), layers, scores)
 
     def loss_digest(self, features: Inputs, classes: int) -> str:
-        """Of its own loss's code, and of what that computes."""
+        """A digest of the user's loss: its code, and its gradients at fixed scores."""
         with seeded(Streams(0), "constants"):
-            slopes = slopes_of(OwnLoss.of(self.loss, self.construct(features, classes)), classes)
-        return digest(
-            loss_code(self.loss), [f"{x:.3g}" for x in slopes[..., :20].flatten().tolist()]
-        )
+            loss = UserLoss.of(self.loss, self.construct(features, classes))
+            gradients = loss_gradients(loss, classes)[..., :20].flatten().tolist()
+        return digest(loss_code(self.loss), [f"{x:.3g}" for x in gradients])
 
     def probe(self, features: Inputs, classes: int) -> tuple[nn.Module, list[list[float]]]:
         """A module with fixed weights, and some of its scores for fixed rows."""
@@ -88,8 +88,8 @@ class Custom:
         return module, (scores[:, :4].astype(float).round(3) + 0).tolist()
 
     def construct(self, features: Inputs, classes: int) -> nn.Module:
-        """Give the sizes to `in_features` or `in_shape`, and to `out_features`; or else to the
-        arguments left unset."""
+        """Build the module. The sizes go to `in_features` or `in_shape`, and `out_features`; or
+        else to the arguments left unset."""
         parameters, row = inspect.signature(self.factory).parameters, shape_of(features)
         sizes: dict[str, Any] = {"in_features": math.prod(row), "out_features": classes}
         given = {name: size for name, size in sizes.items() if name in parameters} | self.arguments
@@ -164,7 +164,7 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
 
 
 class Wrapped:
-    """Only trainable parameters are federated. Buffers and frozen layers stay as first built."""
+    """A user's module as an `Architecture`. Buffers and frozen layers stay as first built."""
 
     loss = CROSS_ENTROPY
 
@@ -174,14 +174,14 @@ class Wrapped:
             self._module = model.construct(features, classes)
             self.row_loss: RowLoss | None = None  # the user's, which trains in place of `loss`
             if model.loss is not None:
-                self.row_loss = OwnLoss.of(model.loss, self._module)
-            self.ends_in = last_squashing(self._module, self.shape)
+                self.row_loss = UserLoss.of(model.loss, self._module)
+            self.ends_in = output_activation(self._module, self.shape)
             if self.ends_in and isinstance(self._module, TwoScores):
                 raise ValueError(
                     "it ends in a sigmoid, and its output is taken as a logit. Remove the sigmoid, "
                     "and use BCEWithLogitsLoss in place of any BCELoss"
                 )
-            if self.row_loss and not slopes_of(self.row_loss, classes).any():
+            if self.row_loss and not loss_gradients(self.row_loss, classes).any():
                 raise ValueError("training.loss has no gradient; one logit needs a binary loss")
             self.rows_apart = rows_apart(self._module, self.shape, self.row_loss)
             self.vectorised = isinstance(self.rows_apart, Vectorised)
@@ -190,9 +190,9 @@ class Wrapped:
         self.size = sum(parameter.numel() for parameter in trainable(self._module))
 
     @cached_property
-    def anatomy(self) -> Anatomy:
+    def trace(self) -> Trace:
         with seeded(Streams(0), "constants"):
-            return anatomy_of(self._module, self.shape)
+            return trace_module(self._module, self.shape)
 
     def initial(self, streams: Streams) -> np.ndarray:
         with seeded(streams, "initial"):
@@ -217,12 +217,10 @@ class Wrapped:
     def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         module = self.holding(torch.tensor(weights))
         state = {name: value.numpy() for name, value in as_written(module).state_dict().items()}
-        described: dict[str, Any] = {
-            "target": self._model.target,
-            "arguments": self._model.arguments,
-        }
-        if isinstance(self._model.factory, Instance):  # nothing could build it again by name
-            described["pickled"] = cloudpickle.dumps(self._model.factory())
+        model = self._model
+        described: dict[str, Any] = {"target": model.target, "arguments": model.arguments}
+        if isinstance(model.factory, Instance):  # nothing could build it again by name
+            described["pickled"] = cloudpickle.dumps(model.factory())
         return described, state
 
 
@@ -231,7 +229,7 @@ def module_scores(module: nn.Module, shape: tuple[int, ...], features: np.ndarra
 
 
 def rows_at_a_time(width: int) -> int:
-    """To be scored. A wide row, such as an image, has many activations."""
+    """How many rows to score at once. A wide row, such as an image, has many activations."""
     return min(max(2**19 // width, 1), 8192)
 
 

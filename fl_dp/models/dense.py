@@ -27,7 +27,7 @@ class Network:
 
     @classmethod
     def described(cls, description: dict[str, Any]) -> "Network":
-        """From what `export` said of it."""
+        """The network of a description that `export` gave."""
         tanh = description.get("activation") == "tanh"
         return cls(
             tuple(description["sizes"]), HINGE if description["hinge"] else CROSS_ENTROPY, tanh
@@ -69,7 +69,7 @@ class Network:
         return weights
 
     def scores(self, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """(rows, classes), on the host."""
+        """The scores as (rows, classes), computed on the host."""
         for index, layer in enumerate(self.layers(weights)):
             inputs = self.activate(features) if index else features
             features = inputs @ layer[:, :-1].T + layer[:, -1]
@@ -79,7 +79,7 @@ class Network:
         return namespace(sums).tanh(sums) if self.tanh else sums.clip(min=0)
 
     def slope(self, activations: Array) -> Array:
-        """Of the activation, where it gave these."""
+        """The activation's derivative, from its outputs."""
         return 1 - activations**2 if self.tanh else activations > 0
 
     def gradient_norms(self, weights: Array, features: Array, targets: Array) -> Array:

@@ -26,7 +26,7 @@ class Architecture(Protocol):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of a row, as `module()` takes it. Everywhere else, rows are flat."""
+        """A row's shape, as `module()` takes it. Everywhere else, rows are flat."""
 
     def initial(self, streams: Streams) -> np.ndarray: ...
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fl_dp.models.anatomy import draws_in_python
 from fl_dp.models.dense import Network
-from fl_dp.models.maps import linear_arguments
+from fl_dp.models.linear_ops import linear_arguments
+from fl_dp.models.tracing import draws_in_python
 
 _ACTIVATIONS = {"relu": False, "relu_": False, "tanh": True, "tanh_": True}  # whether it is tanh
 _HARMLESS = {"flatten", "view", "reshape", "contiguous", "float", "size", "dim", "__len__"}
@@ -55,7 +55,7 @@ class _Calls(TorchFunctionMode):
 
 
 def dense_stack(module: nn.Module, shape: tuple[int, ...]) -> Stack | None:
-    """It draws from PyTorch's global generator, and leaves the module as it is."""
+    """The stack that the module is, if it is one. This draws from PyTorch's global generator."""
     own, calls = deepcopy(module).train(), _Calls()
     rows = torch.randn(5, *shape)
     if draws_in_python(own, rows):
@@ -90,15 +90,15 @@ def _same_function(module: nn.Module, stack: Stack, shape: tuple[int, ...]) -> b
     nn.utils.vector_to_parameters(weights[order], plain.parameters())
     for training, scale in product((True, False), _SCALES):
         rows, slopes = scale * torch.randn(32, *shape), torch.randn(32, stack.network.sizes[-1])
-        scores, gradient = _both(module.train(training), rows.clone(), slopes)
-        pairs = zip((scores, gradient[order]), _both(plain, rows.flatten(1), slopes), strict=True)
+        scores, gradient = _scores_and_gradient(module.train(training), rows.clone(), slopes)
+        expected = _scores_and_gradient(plain, rows.flatten(1), slopes)
+        pairs = zip((scores, gradient[order]), expected, strict=True)
         if not all((found - wanted).norm() <= 1e-4 * wanted.norm() for found, wanted in pairs):
             return False
     return True
 
 
-def _both(module: nn.Module, rows: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    """The scores, and a gradient of them in the weights."""
+def _scores_and_gradient(module: nn.Module, rows: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
     scores = module(rows)
     parts = torch.autograd.grad(scores, list(module.parameters()), slopes, materialize_grads=True)
     return scores.detach(), nn.utils.parameters_to_vector([part.contiguous() for part in parts])

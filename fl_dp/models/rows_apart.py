@@ -1,7 +1,7 @@
 """Gradients and scores of a user's module, each from one row alone.
 
 The module is only ever shown a batch of one row, and is a copy that is then thrown away. Whatever
-it does across a batch or remembers, one row therefore moves one gradient. A module for which that
+it does across a batch or has_moments, one row therefore moves one gradient. A module for which that
 is another function than on whole batches is refused.
 """
 
@@ -27,7 +27,7 @@ warnings.filterwarnings("ignore", "There is a performance drop")
 
 @dataclass(frozen=True)
 class Vectorised:
-    """All the rows at once, under `vmap`."""
+    """Takes all the rows at once, under `vmap`."""
 
     loss: RowLoss
 
@@ -50,8 +50,8 @@ class Vectorised:
 
 
 @dataclass(frozen=True)
-class InTurn:
-    """For what `vmap` cannot follow, such as a branch on a value."""
+class Looped:
+    """Takes one row at a time, for what `vmap` cannot run, such as a branch on a value."""
 
     loss: RowLoss
 
@@ -71,8 +71,8 @@ class InTurn:
 
 def rows_apart(
     module: nn.Module, shape: tuple[int, ...], own_loss: RowLoss | None = None
-) -> Vectorised | InTurn:
-    """The faster way that works for this module, which is left as it is."""
+) -> Vectorised | Looped:
+    """The faster of the two ways that works for this module. The module is not changed."""
     _refuse_unsuitable(module, shape)
     loss: RowLoss = own_loss or cross_entropy
     rows, labels = torch.randn(3, *shape), torch.zeros(3, dtype=torch.int64)
@@ -80,8 +80,8 @@ def rows_apart(
         Vectorised(loss).gradients(deepcopy(module).train(), rows, labels)
         Vectorised(loss).scores(deepcopy(module), rows)
     except Exception:  # a module may raise anything, and does so again below if it is at fault
-        InTurn(loss).gradients(deepcopy(module).train(), rows, labels)
-        return InTurn(loss)
+        Looped(loss).gradients(deepcopy(module).train(), rows, labels)
+        return Looped(loss)
     return Vectorised(loss)
 
 
@@ -109,15 +109,15 @@ def _refuse_unsuitable(module: nn.Module, shape: tuple[int, ...]) -> None:
 
 
 def _last_output(module: nn.Module, *batches: Tensor) -> Tensor:
-    """Of a copy that is given the batches in turn, always with the same random draws."""
+    """A copy's output for the last of the batches, always with the same random draws."""
     own = deepcopy(module)
-    with torch.no_grad(), same_draws():
+    with torch.no_grad(), restoring_rng():
         outputs = [own(batch.clone()) for batch in batches]
     return outputs[-1].reshape(len(batches[-1]), -1)
 
 
 @contextmanager
-def same_draws() -> Iterator[None]:
+def restoring_rng() -> Iterator[None]:
     """Put the global generators of Python, NumPy and PyTorch back afterwards."""
     with GLOBAL_GENERATORS, torch.random.fork_rng(devices=[]):
         of_python, of_numpy = random.getstate(), np.random.get_state()

@@ -10,16 +10,43 @@ from fl_dp.arrays import fetch
 from fl_dp.engines.select import Placement, make_engine
 
 HAS_GPU = torch.cuda.is_available()
+INTERPRETS = bool(find_spec("triton")) and not HAS_GPU
 NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not HAS_GPU, reason="no GPU")]
 NEEDS_INTERPRETER = [
     pytest.mark.slow,
-    pytest.mark.skipif(HAS_GPU or not find_spec("triton"), reason="Triton is not interpreted here"),
+    pytest.mark.skipif(not INTERPRETS, reason="Triton is not interpreted here"),
 ]
 
 INTERPRETED = pytest.param("lanes interpreted", marks=NEEDS_INTERPRETER)
 FAST = ["lanes cpu", "tensor cpu", INTERPRETED]
 FAST += [pytest.param(f"{engine} cuda", marks=NEEDS_GPU) for engine in ("lanes", "tensor")]
 ALL = [*FAST, "opacus cpu", pytest.param("opacus cuda", marks=NEEDS_GPU)]
+
+
+def _hasten_the_interpreter():
+    """Halve its time. It patches Triton's language anew at each call inside a kernel, and works
+    out checks for overflow that only a debugging run would read."""
+    from triton.runtime import interpreter
+
+    builder, function = interpreter.interpreter_builder, interpreter.InterpretedFunction
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    launch, call, patched = function.run, function.__call__, set()
+
+    def run(self, *arguments, **options):
+        patched.clear()
+        return launch(self, *arguments, **options)
+
+    def call_patching_once(self, *arguments, **options):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **options)
+        patched.add(self.fn.__module__)
+        return call(self, *arguments, **options)
+
+    function.run, function.__call__ = run, call_patching_once
+
+
+if INTERPRETS:
+    _hasten_the_interpreter()
 
 
 def marked(marks):
@@ -52,3 +79,6 @@ class OnHost:
 
     def scores(self, models, held_out=True):
         return fetch(self.engine.scores(self.engine.put(models), held_out=held_out))
+
+    def gradient_norms(self, weights, rows):
+        return fetch(self.engine.gradient_norms(self.engine.put(weights), rows))

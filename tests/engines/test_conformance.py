@@ -1,7 +1,7 @@
 """Every engine against the Opacus one, and against what DP-SGD must satisfy."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -10,20 +10,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fl_dp.arrays import fetch
 from fl_dp.audits.canary import Canary
 from fl_dp.engines.cpu.engine import CpuLanes
+from fl_dp.engines.select import Request
 from fl_dp.federated.run import Run
 from fl_dp.models.dense import Logistic, Mlp, Network
 from fl_dp.models.losses import HINGE
 from fl_dp.streams import Streams
 from tests.builders import job, lane, start_of, synthetic
-from tests.engines.engines import ALL, FAST, OnHost
+from tests.engines.engines import ALL, FAST, NEEDS_GPU, OnHost
 
 
-def varied_lanes(network):
-    start, classes = start_of(network), network.sizes[-1]
-    weights = tuple(np.linspace(0.25, 1, classes))
+def varied_lanes(network, classes=None):
+    start = start_of(network)
+    weights = tuple(np.linspace(0.25, 1, classes or network.sizes[-1]))
     return [
         lane(start, range(90), clip=0.5, sigma=1.3),
         lane(start, range(90), clip=0.5, sigma=0.2, l2=0.1, proximal=0.4, class_weights=weights),
@@ -132,10 +132,33 @@ def test_without_noise_the_optimisers_are_those_of_pytorch(options, optimiser):
 def test_gradient_norms_are_those_of_opacus(name, network):
     data, rows = synthetic(classes=3), np.arange(0, 300, 2)
     found, expected = (
-        fetch(engine.gradient_norms(engine.put(start_of(network)), rows))
-        for engine in (OnHost(each, data, network).engine for each in (name, "opacus cpu"))
+        OnHost(each, data, network).gradient_norms(start_of(network), rows)
+        for each in (name, "opacus cpu")
     )
     np.testing.assert_allclose(found, expected, 1e-4, atol=1e-6)
+
+
+@dataclass(frozen=True)
+class SquaredError:
+    def value(self, scores, targets):
+        return ((scores - targets) ** 2).sum(axis=-1) / 2
+
+    def slope(self, scores, targets):
+        return scores - targets
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("sizes", [(6, 1), (6, 9, 3)])
+def test_a_loss_that_the_fused_kernels_lack_runs_in_the_tensor_engine(sizes, device):
+    network, data = Network(sizes, SquaredError()), synthetic()
+    values = 2 * data.train.features[:, : sizes[-1]] + 1
+    data = replace(data, train=replace(data.train, values=values))
+    assert Request.of(network, "auto", device, False) == (("tensor",), "tensor", device)
+    engine, reference = (OnHost(name, data, network) for name in (f"tensor {device}", "opacus cpu"))
+    lanes = varied_lanes(network, classes=2)
+    np.testing.assert_allclose(engine.train(lanes), reference.train(lanes), atol=2e-5)
+    norms = (each.gradient_norms(start_of(network), np.arange(50)) for each in (engine, reference))
+    np.testing.assert_allclose(*norms, rtol=1e-4)
 
 
 def test_the_opacus_engine_is_a_per_example_autograd_loop():
@@ -206,10 +229,11 @@ def test_one_row_moves_a_sum_by_at_most_the_clip_norm(name, scale, clip, deep, w
 @pytest.mark.parametrize("name", FAST)
 def test_a_batch_far_above_its_expected_size_is_not_cut(name):
     network, data = Network((6, 2)), synthetic()
-    # The CPU makes room for 2 rows where 0.3 are expected, and the fused kernel takes 64 at a time.
+    # The CPU has a buffer of 2 rows where 0.3 are expected, and the GPU takes 64 at a time.
     rare = lane(start_of(network), range(300), rate=0.001, steps=600, clip=1.0, lr=0.01)
     lanes = [lane(start_of(network), range(300), rate=0.9, steps=2, clip=1.0)]
-    lanes += [rare] * (name != "lanes interpreted")
+    if name != "lanes interpreted":
+        lanes.append(rare)
     expected = OnHost("opacus cpu", data, network).train(lanes)
     np.testing.assert_allclose(OnHost(name, data, network).train(lanes), expected, atol=1e-5)
 

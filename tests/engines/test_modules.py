@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from benchmarks.networks import Plain, Residual
 from fl_dp.engines.select import Request
-from fl_dp.engines.tensor import by_row, modules
+from fl_dp.engines.tensor import modules, per_example
 from fl_dp.errors import FlDpError
 from fl_dp.models import rows_apart
 from fl_dp.models.custom import Custom
@@ -159,21 +159,21 @@ def test_a_module_trains_on_a_device_without_waiting_for_it(monkeypatch):
         assert gpu.syncs == before + 1  # for the result
 
 
-def test_only_weights_that_are_never_used_otherwise_are_tapped(monkeypatch):
-    forms, choose = {}, by_row._of_layer
+def test_only_weights_that_are_never_used_otherwise_count_as_linear_layers(monkeypatch):
+    forms, choose = {}, per_example._of_layer
 
     def noted(inputs, deltas):
         forms[inputs.shape[2], deltas.shape[-1]] = type(found := choose(inputs, deltas)).__name__
         return found
 
-    monkeypatch.setattr(by_row, "_of_layer", noted)
+    monkeypatch.setattr(per_example, "_of_layer", noted)
     model = Custom(Recurrent, {}).build(12, 3)
     OnHost("modules cpu", DATA, model).train(some_lanes(model))
-    assert {name.removesuffix(".weight") for name in model.anatomy.tapped} == {
+    assert {name.removesuffix(".weight") for name in model.trace.linear_layers} == {
         *("lift", "places", "cell", "head")
     }
-    assert forms == {(3, 40): "WrittenOut", (6, 40): "Ghost", (1, 3): "Ghost"}
-    assert list(Custom(WeightUsedTwice, {}).build(12, 3).anatomy.tapped) == ["head.weight"]
+    assert forms == {(3, 40): "Materialised", (6, 40): "Ghost", (1, 3): "Ghost"}
+    assert list(Custom(WeightUsedTwice, {}).build(12, 3).trace.linear_layers) == ["head.weight"]
 
 
 class Noisy(nn.Linear):
@@ -187,11 +187,13 @@ def test_neither_packing_nor_splitting_changes_a_random_module(monkeypatch, kind
     assert job().request(model).cpu_engine == "modules"
     lanes = some_lanes(model)
     together = OnHost("modules cpu", DATA, model).train(lanes)
-    seen, gradients = [], by_row.ByRow.gradients
+    seen, gradients = [], per_example.PerExample.gradients
     if kind is Residual:
-        monkeypatch.setattr(modules, "_CPU_BYTES", 3 * 4 * model.anatomy.floats)
+        monkeypatch.setattr(modules, "_CPU_BYTES", 3 * 4 * model.trace.floats_per_row)
     monkeypatch.setattr(
-        by_row.ByRow, "gradients", lambda s, *a: seen.append(a[2].numel()) or gradients(s, *a)
+        per_example.PerExample,
+        "gradients",
+        lambda s, *a: seen.append(a[2].numel()) or gradients(s, *a),
     )
     alone = [OnHost("modules cpu", DATA, model).train([each])[0] for each in lanes]
     np.testing.assert_allclose(alone, together, atol=1e-5)

@@ -1,5 +1,10 @@
 """What only the tensor engine does, and the fused kernel's way back to it."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -10,12 +15,13 @@ from scipy.stats import binom
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.engines.tensor import engine as tensor_engine
 from fl_dp.engines.tensor import graphs
-from fl_dp.engines.tensor.engine import TensorEngine, batch_room
+from fl_dp.engines.tensor.draws import HostDraws
+from fl_dp.engines.tensor.engine import TensorEngine, batch_capacity
 from fl_dp.errors import FallbackWarning
 from fl_dp.models.dense import Network
 from tests.builders import lane, start_of, synthetic
 from tests.engines.engines import NEEDS_GPU, NEEDS_INTERPRETER, OnHost, marked
-from tests.simulated_gpu import SimulatedGpu
+from tests.simulated_gpu import DEVICE, SimulatedGpu
 
 NETWORK, DATA = Network((6, 2)), synthetic()
 
@@ -35,11 +41,11 @@ def assert_as_on_the_cpu(engine, some):
 def test_lanes_that_do_not_fit_the_device_are_halved(monkeypatch):
     together, sizes = TensorEngine._step_together, []
 
-    def short_of_memory(self, some, room):
+    def short_of_memory(self, some, max_batch):
         sizes.append(len(some))
         if len(some) > 2:
             raise torch.OutOfMemoryError
-        return together(self, some, room)
+        return together(self, some, max_batch)
 
     monkeypatch.setattr(TensorEngine, "_step_together", short_of_memory)
     assert_as_on_the_cpu(OnHost("tensor cpu", DATA, NETWORK), lanes())
@@ -47,13 +53,13 @@ def test_lanes_that_do_not_fit_the_device_are_halved(monkeypatch):
 
 
 @given(st.integers(1, 10**7), st.integers(1, 10**4))
-def test_a_batch_all_but_never_fills_its_room(rows, batch_size):
+def test_a_batch_all_but_never_fills_its_buffer(rows, batch_size):
     schedule = Schedule.of(rows, batch_size, 1, 1.0)
-    assert binom.sf(batch_room(schedule) - 1, rows, schedule.sample_rate) < 2.0**-60
+    assert binom.sf(batch_capacity(schedule) - 1, rows, schedule.sample_rate) < 2.0**-60
 
 
-def test_a_batch_that_fills_its_room_spoils_the_lane_and_is_not_cut(monkeypatch):
-    monkeypatch.setattr(tensor_engine, "batch_room", lambda _: 16)
+def test_a_batch_that_fills_its_buffer_spoils_the_lane_and_is_not_cut(monkeypatch):
+    monkeypatch.setattr(tensor_engine, "batch_capacity", lambda _: 16)
     some = [lane(start_of(NETWORK), range(rows), rate=1.0, clip=1.0) for rows in (15, 17)]
     fits, overflows = OnHost("tensor cpu", DATA, NETWORK).train(some)
     assert np.isfinite(fits).all() and np.isnan(overflows).all()
@@ -70,7 +76,59 @@ def test_finished_lanes_are_left_behind_and_only_one_engine_keeps_graphs(monkeyp
             (first, 5, 5),
         ):
             assert_as_on_the_cpu(engine, lanes(count))
-            assert (gpu.captures, len(graphs._replays)) == (captures, 1)
+            assert (gpu.captures, len(graphs._graphs[DEVICE])) == (captures, 1)
+
+
+def test_threads_never_capture_at_once_or_replay_while_another_frees_graphs(monkeypatch):
+    """Each thread has its own simulator of the one device."""
+    own, captured, together = threading.local(), [], threading.Barrier(2)
+
+    def capture(step):
+        thread = threading.get_ident()
+        captured.append(thread)
+        time.sleep(0.02)
+        replay = own.gpu.capture(step)
+        assert captured[-1] == thread, "another thread captured at the same time"
+
+        def checked():
+            time.sleep(0.01)
+            assert captured[-1] == thread, "another thread has freed the device's graphs"
+            replay()
+
+        return checked
+
+    def train(count):
+        with SimulatedGpu() as own.gpu:
+            engine = OnHost("tensor meta", DATA, NETWORK)
+            together.wait(60)
+            for _ in range(2):
+                assert_as_on_the_cpu(engine, lanes(count))
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(TensorEngine, "_device_draws", lambda *_: HostDraws())
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(train, (3, 5)))
+    assert len(set(captured)) == 2
+
+
+def test_each_device_keeps_its_own_graphs_and_captures_in_its_turn(monkeypatch):
+    captures = []
+
+    def capture(step):
+        captures.append("began")
+        time.sleep(0.02)
+        captures.append("ended")
+        return step
+
+    def train(stepper):
+        with graphs.graphed_step(stepper) as step:
+            step(1)
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    steppers = [Mock(capacity=1, weights=Mock(device=f"gpu {i}")) for i in range(2)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(train, 2 * steppers))
+    assert captures == 2 * ["began", "ended"]
 
 
 @marked(NEEDS_INTERPRETER)
@@ -99,7 +157,7 @@ def test_a_real_capture_that_fails_leaves_the_gpu_usable(monkeypatch):
 
 
 @marked(NEEDS_INTERPRETER)
-def test_a_kernel_that_is_too_large_gives_way_to_the_tensor_engine(monkeypatch):
+def test_a_kernel_that_is_too_large_falls_back_on_the_tensor_engine(monkeypatch):
     from triton.runtime.errors import OutOfResources
 
     from fl_dp.engines.gpu.engine import GpuLanes

@@ -24,8 +24,8 @@ _TILE = 32  # rows scored at a time, so that their activations stay in the first
 _LEAST_SPAN = 4096  # rows that are worth a thread
 
 
-class _Given(NamedTuple):
-    """What the kernel reads of a group's lanes and never writes. Clients often have the same."""
+class _ReadOnly(NamedTuple):
+    """A group's arrays that the kernel never writes. Successive clients often share them."""
 
     starts: np.ndarray
     drifts: np.ndarray
@@ -47,7 +47,7 @@ class CpuLanes:
         return cells_of(self._data.train)
 
     def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """The kernels release the GIL, and no two items write to the same place."""
+        """Map in threads: the kernels release the GIL, and no two items write to one place."""
         if min(self._threads, len(items)) < 2:
             return [function(item) for item in items]
         pool = ThreadPoolExecutor(self._threads)
@@ -70,39 +70,39 @@ class CpuLanes:
             sharing[lane.draws].append(index)
         groups = sorted(sharing.values(), key=lambda group: -lanes[group[0]].schedule.steps)
         data, trained = self._train, np.empty((len(lanes), self._network.size), np.float32)
-        last: dict[tuple, _Given] = {}
+        last: dict[tuple, _ReadOnly] = {}
 
         def train_group(indices: list[int]) -> None:
             nonlocal last
             group = [lanes[index] for index in indices]
-            key = tuple((id(lane.start), id(lane.drift), lane.numbers) for lane in group)
-            given = last.get(key) or self._given(group)
-            last = {key: given}
-            trained[indices] = self._train_group(data, group, given)
+            key = tuple((id(lane.start), id(lane.drift), lane.settings) for lane in group)
+            read_only = last.get(key) or self._read_only(group)
+            last = {key: read_only}
+            trained[indices] = self._train_group(data, group, read_only)
 
         self._map(train_group, groups)
         return trained
 
-    def _given(self, lanes: list[Lane]) -> _Given:
+    def _read_only(self, lanes: list[Lane]) -> _ReadOnly:
         starts, drifts = np.stack([lane.start for lane in lanes]), drifts_of(lanes)
-        return _Given(
+        return _ReadOnly(
             self._layout.pad(starts),
             self._layout.pad(starts[:0] if drifts is None else drifts),
             StepTable.of(lanes, self._network.sizes[-1], len(self._data.groups)),
         )
 
-    def _train_group(self, data: Rows, lanes: list[Lane], given: _Given) -> np.ndarray:
+    def _train_group(self, data: Rows, lanes: list[Lane], read_only: _ReadOnly) -> np.ndarray:
         first, schedule = lanes[0], lanes[0].schedule
-        weights = aligned(*given.starts.shape)
-        weights[:] = given.starts
-        remembers = any(lane.step.has_memory for lane in lanes)
+        weights = aligned(*read_only.starts.shape)
+        weights[:] = read_only.starts
+        has_moments = any(lane.step.has_memory for lane in lanes)
         weighted = any(lane.step.group_weights for lane in lanes)
         group = Group(
             weights=weights,
-            starts=given.starts,
-            drifts=given.drifts,
-            moments=aligned(len(lanes) * remembers, 2 * self._layout.size),
-            table=given.table,
+            starts=read_only.starts,
+            drifts=read_only.drifts,
+            moments=aligned(len(lanes) if has_moments else 0, 2 * self._layout.size),
+            table=read_only.table,
             cells=self._cells if weighted else np.empty(0, np.int64),
             first_canary=self._data.train.first_canary,
             rows=np.array(first.rows, np.int64),
@@ -112,22 +112,22 @@ class CpuLanes:
             batch_key=first.streams.key("batches"),
             noise_key=first.streams.key("noise"),
         )
-        step, room = 0, math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
+        step, max_batch = 0, math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
         loss = FUSED_LOSSES.index(self._network.loss)
         while step < schedule.steps:
-            key = get_ident(), min(room, schedule.rows), schedule.rows
+            key = get_ident(), min(max_batch, schedule.rows), schedule.rows
             scratch = self._spare.get(key) or self._scratch(*key[1:])
             self._spare = {key: scratch}  # the next client is often as large
             step = run_steps(data, self._layout.layers, loss, group, scratch, step)
-            room *= 2
+            max_batch *= 2
         return self._layout.unpad(group.weights)
 
-    def _scratch(self, room: int, rows: int) -> Scratch:
+    def _scratch(self, max_batch: int, rows: int) -> Scratch:
         draws = 4 * noise_blocks(self._network.size)
         return Scratch(
-            batch=self._train.like(room),
-            norms=np.empty(room, np.float32),
-            work=aligned(room, self._layout.workspace_width),
+            batch=self._train.like(max_batch),
+            norms=np.empty(max_batch, np.float32),
+            work=aligned(max_batch, self._layout.workspace_width),
             taken=np.empty(rows, np.int64),
             noise=aligned(1, draws)[0],
             words=aligned(1, draws)[0].view(np.uint32),

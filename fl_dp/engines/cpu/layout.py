@@ -31,26 +31,20 @@ class Layout:
             self.size += rows * stride
             self.workspace_width += 2 * span
         self.transposed_size = int(self.layers["stride"].max() * self.layers["units"].max())
-        self._flat_size, self._blocks = network.size, network.blocks
-        self._starts, self._strides = (
-            self.layers["weights"].tolist(),
-            self.layers["stride"].tolist(),
-        )
+        self._flat_size = network.size
+        self._blocks = self.layers[["weights", "rows", "columns", "stride"]].tolist()
 
     def _matrices(self, wide: np.ndarray, flat: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-        """Views of each layer's weights in both."""
+        """Views of each layer's weights in the padded array and in the flat one."""
         first = 0
-        for (rows, columns), start, stride in zip(
-            self._blocks, self._starts, self._strides, strict=True
-        ):
-            own = wide[:, start : start + rows * stride].reshape(len(wide), rows, stride)[
-                ..., :columns
-            ]
-            yield own, flat[:, first : first + rows * columns].reshape(own.shape)
+        for start, rows, columns, stride in self._blocks:
+            own = wide[:, start : start + rows * stride].reshape(len(wide), rows, stride)
+            plain = flat[:, first : first + rows * columns].reshape(len(flat), rows, columns)
+            yield own[..., :columns], plain
             first += rows * columns
 
     def pad(self, weights: np.ndarray) -> np.ndarray:
-        """(lanes, weights) to (lanes, size)."""
+        """Flat weights, (lanes, weights), in the padded layout."""
         wide = aligned(len(weights), self.size)
         for target, source in self._matrices(wide, weights):
             target[:] = source
@@ -74,7 +68,7 @@ class Rows(NamedTuple):
     labels: np.ndarray
 
     def like(self, count: int) -> "Rows":
-        """Room for `count` rows of the same form."""
+        """A buffer for `count` rows of the same form."""
         places = np.zeros((count, self.places.shape[1]), np.uint16)
         return Rows(aligned(count, self.values.shape[1]), places, np.zeros(count, np.int64))
 

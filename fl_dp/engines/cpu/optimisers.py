@@ -40,7 +40,7 @@ def adam_step(
     lr: np.float32,
     noise_std: np.float32,
 ) -> None:
-    """`moments` holds both, already corrected for their start at zero."""
+    """Take Adam's step. `moments` holds both moments, with their bias corrected."""
     of_first = splat(f32((1 - _BETA1) / (1 - _BETA1 ** (step + 1))))
     of_second = splat(f32((1 - _BETA2) / (1 - _BETA2 ** (step + 1))))
     variance, squares = noise_std * noise_std, at(moments, size)

@@ -30,8 +30,8 @@ from fl_dp.models.losses import HINGE, HINGE_WIDTH
 f32 = np.float32
 _HINGE = FUSED_LOSSES.index(HINGE)
 
-# Loaded from WIDTH - n on, this leaves a vector's first n numbers and sinks the rest.
-_SINK = np.repeat(np.array([0, -np.inf], f32), WIDTH)
+# Loaded from WIDTH - n on, this leaves a vector's first n numbers and sends the rest to −∞.
+_MASK = np.repeat(np.array([0, -np.inf], f32), WIDTH)
 
 
 @inlined
@@ -76,7 +76,7 @@ def forward(
 def exponentials(out: Pointer, scores: Pointer, classes: int) -> np.float32:
     """Write e^(score - top score), and return the sum."""
     last = (classes - 1) // WIDTH * WIDTH
-    tail = load(scores, last) + load(address(_SINK), WIDTH - (classes - last))
+    tail = load(scores, last) + load(address(_MASK), WIDTH - (classes - last))
     tops = tail
     for j in range(0, last, WIDTH):
         tops = maximum(tops, load(scores, j))

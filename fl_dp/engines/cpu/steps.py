@@ -135,14 +135,14 @@ def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: 
     """Scale each row's deltas, so that adding its gradient to the weights is its part of a step."""
     table = group.table
     floor, max_scale = table.norm_floor[lane], table.max_scale[lane]
-    clip_norm, descent = table.clip_norm[lane], -table.lr[lane] / table.batch_size[lane]
+    clip_norm, step_size = table.clip_norm[lane], -table.lr[lane] / table.batch_size[lane]
     work, width = address(scratch.work), scratch.work.shape[1]
     for i in range(count):
         row, canary = at(work, i * width), scratch.taken[i] - group.first_canary
         if canary >= 0:
             _plant_canary(row, layers, canary % layers[0].units)
         weight = abs(_weight(group, lane, scratch, i))
-        factor = descent * weight
+        factor = step_size * weight
         if clip_norm < np.inf:
             squared = scratch.norms[i] * squared_norm(at(row, layers[0].delta), layers[0].units)
             for index in range(1, len(layers)):

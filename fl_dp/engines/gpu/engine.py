@@ -11,7 +11,7 @@ from fl_dp.engines.gpu import steps
 from fl_dp.engines.gpu.limits import fuses_on_gpu
 from fl_dp.engines.gpu.shapes import kernel_options
 from fl_dp.engines.gpu.table import RowPool
-from fl_dp.engines.lane import Lane, StepTable, drifts_of, starts_of
+from fl_dp.engines.lane import Lane, drifts_of, starts_of
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.errors import FallbackWarning, first_line
 from fl_dp.models.dense import Network
@@ -26,7 +26,7 @@ class GpuLanes(TensorEngine):
         self._batch_size = 1.0  # the largest so far, so that the kernel is seldom compiled anew
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
-        """Programs start in order, so the longest lanes do not start last."""
+        """The lanes come longest first, which is the order in which the GPU starts them."""
         if self._fused and not any(lane.secret for lane in lanes):
             most = max(self._memory // (4 * 6 * self._network.size), 1)
             groups = [lanes[first : first + most] for first in range(0, len(lanes), most)]
@@ -42,7 +42,7 @@ class GpuLanes(TensorEngine):
         self._batch_size = max(self._batch_size, *(lane.schedule.batch_size for lane in lanes))
         inputs, starts = self._train.inputs, starts_of(lanes)
         weights, drifts = starts.clone(), drifts_of(lanes)
-        table = StepTable.of(lanes, self._sizes.classes, self._sizes.groups)
+        table = self._step_table(lanes)
         weighted = any(lane.step.group_weights for lane in lanes)
         in_use = {
             "cells": table.cell_weights.shape[1] if weighted else 0,
@@ -60,7 +60,7 @@ class GpuLanes(TensorEngine):
             self._train.cells,
             self._train.first_canary,
             self._pool.table(lanes),
-            StepTable(*map(self.put, table)),
+            table,
             **kernel_options(self._network, inputs.stride(0), self._batch_size, **in_use),
         )
         return weights

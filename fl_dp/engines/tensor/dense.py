@@ -14,7 +14,7 @@ from fl_dp.models.dense import Network
 
 
 def forward(network: Network, weights: Tensor, inputs: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Each layer's inputs, and the scores."""
+    """Each layer's inputs, with a 1 appended for its bias, and the scores."""
     *hidden, head = network.layers(weights)
     activations = [inputs]
     for layer in hidden:
@@ -29,13 +29,13 @@ class DenseSums:
 
     def __call__(self, weights: Tensor, batches: Tensor, table: StepTable) -> Tensor:
         rows = batches.clamp(min=0)
-        labels, by_row = self._rows.weighted_labels(rows, table)
+        labels, row_weights = self._rows.weighted_labels(rows, table)
         inputs, scores = forward(self._network, weights, self._rows.take(rows))
         layers = list(zip(inputs, self._deltas(weights, inputs, scores, rows, labels), strict=True))
 
         squares = [x.square().sum(-1) * delta.square().sum(-1) for x, delta in layers]
         norms = torch.stack(squares).sum(0).sqrt()
-        factors = clip_factors(norms, by_row, batches, table)[..., None]
+        factors = clip_factors(norms, row_weights, batches, table)[..., None]
 
         total = torch.empty_like(weights)
         for block, (x, delta) in zip(self._network.layers(total), layers, strict=True):

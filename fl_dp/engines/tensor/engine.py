@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -19,27 +19,27 @@ from fl_dp.engines.tensor import graphs
 from fl_dp.engines.tensor.dense import DenseSums, forward
 from fl_dp.engines.tensor.draws import Draws, HostDraws
 from fl_dp.engines.tensor.rows import DeviceRows
-from fl_dp.engines.tensor.stepper import ClippedSums, Sizes, Stepper
+from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
 from fl_dp.errors import FallbackWarning, first_line
 
-_LOG_ODDS = 60 * math.log(2)  # against a batch filling its room
+_LOG_ODDS = 60 * math.log(2)  # against a batch filling its buffer
 
 
-def batch_room(schedule: Schedule) -> int:
-    """More places than a batch fills once in 2⁶⁰ steps, by Bernstein's inequality."""
+def batch_capacity(schedule: Schedule) -> int:
+    """A size that a batch reaches less than once in 2⁶⁰ steps, by Bernstein's inequality."""
     mean, third = schedule.batch_size, _LOG_ODDS / 3
     most = math.ceil(mean + third + math.sqrt(third**2 + 2 * _LOG_ODDS * mean))
     return 1 + (1 if schedule.in_order else min(most, schedule.rows))
 
 
 class TensorEngine:
-    """For a stack of dense layers."""
+    """The `tensor` engine, for a stack of dense layers."""
 
-    _dense_training_rows = False  # whether sparse ones are written out
+    _dense_training_rows = False  # whether sparse training rows are stored dense
 
     def __init__(self, data: Dataset, network: Any, device: str = "cpu") -> None:
         self._network, self._device = network, torch.device(device)
-        self._sizes = Sizes(network.size, len(data.classes), len(data.groups))
+        self._classes, self._groups = len(data.classes), len(data.groups)
         self._train = DeviceRows.of(data.train, self.put, self._dense_training_rows)
         self._test = DeviceRows.of(data.test, self.put, dense=False)
         self._on_gpu = self._device.type != "cpu"
@@ -53,14 +53,14 @@ class TensorEngine:
     def put(self, array: np.ndarray) -> Tensor:
         return upload(array, self._device)
 
-    def _lane_bytes(self, room: int) -> int:
-        return 4 * (16 * self._sizes.weights + 4 * room * sum(self._network.sizes))
+    def _lane_bytes(self, max_batch: int) -> int:
+        return 4 * (16 * self._network.size + 4 * max_batch * sum(self._network.sizes))
 
     def _sums(self) -> ClippedSums:
         return DenseSums(self._network, self._train)
 
-    def _stepping(self, stepper: Stepper) -> Callable[[int], None]:
-        return graphs.graphed_step(stepper) if self._on_gpu else stepper.step
+    def _stepping(self, stepper: Stepper) -> AbstractContextManager[Callable[[int], None]]:
+        return graphs.graphed_step(stepper) if self._on_gpu else nullcontext(stepper.step)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -74,52 +74,56 @@ class TensorEngine:
             return self._train_sorted([lanes[i] for i in order])[self.put(np.argsort(order))]
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
-        room = max(batch_room(lane.schedule) for lane in lanes)
-        lane_bytes = self._lane_bytes(room)
+        max_batch = max(batch_capacity(lane.schedule) for lane in lanes)
+        lane_bytes = self._lane_bytes(max_batch)
         trained: list[Tensor] = []
         while lanes:
             most = 2 ** int(math.log2(max(self._memory // lane_bytes, 1)))
             some = lanes[:most]
             try:
-                trained.append(self._step_together(some, room))
+                trained.append(self._step_together(some, max_batch))
                 lanes = lanes[most:]
             except torch.OutOfMemoryError:
                 if len(some) == 1:
                     raise
                 self._stepper, self._memory = None, lane_bytes * (len(some) - 1)
-                graphs.free_graphs()
         return torch.cat(trained)
 
-    def _step_together(self, lanes: list[Lane], room: int) -> Tensor:
-        count, steps = len(lanes), np.array([lane.schedule.steps for lane in lanes])
-        stepper = self._stepper_for(count, room, any(x.step.has_memory for x in lanes))
-        step = self._stepping(stepper)
-        draws = self._draws_for(lanes, stepper)
+    def _step_table(self, lanes: list[Lane]) -> StepTable:
+        return StepTable(*map(self.put, StepTable.of(lanes, self._classes, self._groups)))
 
-        stepper.starts[:count] = stepper.weights[:count] = starts_of(lanes)
-        for buffer in (stepper.drifts, stepper.moments, stepper.masses):
-            buffer.zero_()
-        if (drifts := drifts_of(lanes)) is not None:
-            stepper.drifts[:count] = drifts
-        table = StepTable.of(lanes, self._sizes.classes, self._sizes.groups)
-        for buffer, values in zip(stepper.table, table, strict=True):
-            buffer[:count] = self.put(values)
-        stepper.steps_left.copy_(self.put(np.pad(steps, (0, stepper.capacity - count))))
-        for number in range(steps[0]):
-            active = int(np.count_nonzero(steps > number))
-            draws.fill(number, stepper.batches[:active], stepper.noise[:active])
-            step(active)
+    def _step_together(self, lanes: list[Lane], max_batch: int) -> Tensor:
+        count, steps = len(lanes), np.array([lane.schedule.steps for lane in lanes])
+        table, has_moments = self._step_table(lanes), any(x.step.has_memory for x in lanes)
+        stepper = self._stepper_for(table, max_batch, has_moments)
+        with self._stepping(stepper) as step:
+            draws = self._draws_for(lanes, stepper)
+            stepper.starts[:count] = stepper.weights[:count] = starts_of(lanes)
+            for buffer in (stepper.drifts, stepper.moments, stepper.beta_sums):
+                buffer.zero_()
+            if (drifts := drifts_of(lanes)) is not None:
+                stepper.drifts[:count] = drifts
+            for buffer, values in zip(stepper.table, table, strict=True):
+                buffer[:count] = values
+            stepper.steps_left.copy_(self.put(np.pad(steps, (0, stepper.capacity - count))))
+            for number in range(steps[0]):
+                active = int(np.count_nonzero(steps > number))
+                draws.fill(number, stepper.batches[:active], stepper.noise[:active])
+                step(active)
         return stepper.weights[:count].clone()
 
-    def _stepper_for(self, count: int, room: int, remembers: bool) -> Stepper:
-        """It only grows, and by large strides, so that few graphs are ever captured."""
-        old = self._stepper
-        if old and old.capacity >= count and old.room >= room and old.remembers >= remembers:
-            return old
-        capacity = 2 ** math.ceil(math.log2(count))
-        room = max(16 * math.ceil(room / 16), old.room if old else 0)
-        remembers = remembers or bool(old and old.remembers)
-        self._stepper = Stepper(self._sums(), self._sizes, self._device, capacity, room, remembers)
+    def _stepper_for(self, table: StepTable, max_batch: int, has_moments: bool) -> Stepper:
+        """The last stepper, or a larger one. It grows in strides, so that captures are few."""
+        count, max_batch = len(table.lr), 16 * math.ceil(max_batch / 16)
+        if old := self._stepper:
+            max_batch, has_moments = max(max_batch, old.max_batch), has_moments or old.has_moments
+            if old.capacity >= count and (old.max_batch, old.has_moments) == (
+                max_batch,
+                has_moments,
+            ):
+                return old
+        sizes = self._network.size, 2 ** math.ceil(math.log2(count)), max_batch
+        self._stepper = Stepper(self._sums(), table, *sizes, has_moments)
         return self._stepper
 
     def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:

@@ -1,11 +1,14 @@
 """A stepper's steps as CUDA graphs, which launch some sixty kernels for the price of one.
 
 Freeing a graph frees the cuBLAS workspace of the stream that captured it, which other graphs may
-still use (pytorch#193402). So a process keeps one set of graphs, and frees them only all together.
+still use (pytorch#193402). So a device keeps one stepper's graphs, frees them only all together,
+and lends them to one thread at a time. PyTorch allows one capture at a time in a process.
 """
 
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -15,24 +18,36 @@ from fl_dp.errors import FallbackWarning, first_line
 
 _NARROWEST = 16  # fewer lanes than this take as long
 
-_replays: dict[Stepper, dict[int, Callable[[], None]]] = {}
+Replays = dict[int, Callable[[], None]]  # by the number of lanes that each steps
+
+_graphs: dict[torch.device, dict[Stepper, Replays]] = {}
+_device_locks: dict[torch.device, threading.Lock] = {}
+_capturing = threading.Lock()
 
 
-def free_graphs() -> None:
-    _replays.clear()
+@contextmanager
+def graphed_step(stepper: Stepper) -> Iterator[Callable[[int], None]]:
+    """Yield what replays `stepper.step`. Load the stepper afterwards: capturing takes steps."""
+    device = stepper.weights.device
+
+    def replay(lanes: int) -> None:
+        kept[stepper][min(width for width in kept[stepper] if width >= lanes)]()
+
+    with _device_locks.setdefault(device, threading.Lock()):
+        kept = _graphs.setdefault(device, {})
+        try:
+            if stepper not in kept:
+                with _capturing:
+                    kept.clear()
+                    kept[stepper] = _capture_widths(stepper)
+            yield replay if kept[stepper] else stepper.step
+        except torch.OutOfMemoryError:
+            with _capturing:
+                kept.clear()
+            raise
 
 
-def graphed_step(stepper: Stepper) -> Callable[[int], None]:
-    """Like `stepper.step`. Call this before the stepper is loaded: capturing takes some steps."""
-    if stepper not in _replays:
-        free_graphs()
-        _replays[stepper] = _capture_widths(stepper)
-    if not (replays := _replays[stepper]):
-        return stepper.step
-    return lambda lanes: replays[min(width for width in replays if width >= lanes)]()
-
-
-def _capture_widths(stepper: Stepper) -> dict[int, Callable[[], None]]:
+def _capture_widths(stepper: Stepper) -> Replays:
     """A few graphs, so that long lanes need not carry the finished ones with them."""
     widths = [stepper.capacity]
     while widths[-1] // 4 >= _NARROWEST:

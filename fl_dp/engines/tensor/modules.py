@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from fl_dp.arrays import beside
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Lane, StepTable
-from fl_dp.engines.tensor.by_row import ByRow, Gradients
 from fl_dp.engines.tensor.draws import Draws, HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine
+from fl_dp.engines.tensor.per_example import Gradients, PerExample
 from fl_dp.engines.tensor.rows import clip_factors
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
 from fl_dp.models.custom import Wrapped, rows_at_a_time, seeded, tensor_scores
@@ -23,17 +24,17 @@ _CPU_BYTES = 128 * 2**20  # for one part of a step, so that much of it stays in 
 
 class ModuleEngine(TensorEngine):
     def __init__(self, data: Dataset, model: Wrapped, device: str = "cpu") -> None:
-        self._model, self._anatomy, self._host = model, model.anatomy, HostDraws()
-        self._by_row = ByRow(model.module().to(device), model.anatomy, model.row_loss)
+        self._model, self._trace, self._host = model, model.trace, HostDraws()
+        self._per_example = PerExample(model.module().to(device), model.trace, model.row_loss)
         super().__init__(data, model, device)
         budget = self._memory if self._on_gpu else _CPU_BYTES
-        self._most_rows = max(budget // (4 * self._anatomy.floats), 1)
+        self._most_rows = max(budget // (4 * self._trace.floats_per_row), 1)
 
-    def _lane_bytes(self, room: int) -> int:
-        return 4 * 16 * self._sizes.weights
+    def _lane_bytes(self, max_batch: int) -> int:
+        return 4 * 16 * self._model.size
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
-        if not self._anatomy.draws:
+        if not self._trace.stochastic:
             return super()._train_sorted(lanes)
         trained = []
         for lane in lanes:  # so that what it draws does not depend on the other lanes
@@ -41,8 +42,8 @@ class ModuleEngine(TensorEngine):
                 trained.append(super()._train_sorted([lane]))
         return torch.cat(trained)
 
-    def _stepping(self, stepper: Stepper) -> Callable[[int], None]:
-        return stepper.step  # its shapes follow the batches, which a graph cannot
+    def _stepping(self, stepper: Stepper) -> AbstractContextManager[Callable[[int], None]]:
+        return nullcontext(stepper.step)  # its shapes vary with the batches, so it has no graph
 
     def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:
         self._host.load(lanes)
@@ -58,17 +59,17 @@ class ModuleEngine(TensorEngine):
         height, width = math.ceil(longest / parts), max(self._most_rows // longest, 1)
         width = math.ceil(len(sizes) / math.ceil(len(sizes) / width))
         # Padding repeats a row of the lane's own, so that no other client's row is ever read.
-        rows = torch.where(batches < 0, beside(batches, self._host.fillers), batches)
+        rows = torch.where(batches < 0, beside(batches, self._host.padding_rows), batches)
         for first in range(0, len(sizes), width):
             lanes = slice(first, first + width)
             own, filled = StepTable(*(column[lanes] for column in table)), max(sizes[lanes])
             for top in range(0, filled, height):
                 part = lanes, slice(top, min(top + height, filled))
-                labels, by_row = self._train.weighted_labels(rows[part], own)
-                masks = self._host.masks(*part, self._anatomy.dropouts)
+                labels, row_weights = self._train.weighted_labels(rows[part], own)
+                masks = self._host.masks(*part, self._trace.dropouts)
                 gradients = self._gradients(weights[lanes], rows[part], labels, masks)
-                factors = clip_factors(_norms(gradients), by_row, batches[part], own)
-                self._by_row.add(total[lanes], gradients, factors)
+                factors = clip_factors(_norms(gradients), row_weights, batches[part], own)
+                self._per_example.add(total[lanes], gradients, factors)
         return total
 
     def _gradients(
@@ -76,7 +77,7 @@ class ModuleEngine(TensorEngine):
     ) -> dict[str, Gradients]:
         inputs = self._train.take(rows)[..., :-1].reshape(*rows.shape, *self._model.shape)
         on_device = [self.put(mask) if self._on_gpu else torch.from_numpy(mask) for mask in masks]
-        return self._by_row.gradients(weights, inputs, labels, on_device)
+        return self._per_example.gradients(weights, inputs, labels, on_device)
 
     def scores(self, models: Tensor, *, held_out: bool) -> Tensor:
         rows, model = self._test if held_out else self._train, self._model
@@ -99,7 +100,7 @@ class ModuleEngine(TensorEngine):
                 places = self.put(some[None])
                 masks = [
                     (generator.random((1, len(some), *shape)) >= rate) / np.float32(1 - rate)
-                    for shape, rate in self._anatomy.dropouts
+                    for shape, rate in self._trace.dropouts
                 ]
                 labels = self._train.labels[places]
                 norms.append(_norms(self._gradients(weights[None], places, labels, masks))[0])

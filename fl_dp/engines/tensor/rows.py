@@ -16,7 +16,7 @@ ROW_ALIGNMENT = 16  # floats, so that a GPU reads rows in whole vectors
 
 
 class DeviceRows(NamedTuple):
-    """A row's last input is the bias's. With `places`, `inputs` holds only the values there."""
+    """Rows whose last input is the bias's. If sparse, `places` has each value's column."""
 
     inputs: Tensor
     places: Tensor | None
@@ -25,11 +25,11 @@ class DeviceRows(NamedTuple):
     values: Tensor | None  # as in `Split`
     first_canary: int
     cells: Tensor
-    pieces: list[slice]  # that can each be written out whole
+    pieces: list[slice]  # of rows, each small enough to be made dense at once
 
     @classmethod
     def of(cls, split: Split, put: Callable[[np.ndarray], Tensor], dense: bool) -> "DeviceRows":
-        """`dense` writes sparse rows out."""
+        """Upload a split. With `dense`, sparse rows are stored in full."""
         features, real = split.features, split.real
         (count, width), labels = features.shape, put(split.labels.astype(np.int64))
         targets = None if split.values is None else put(split.values)
@@ -45,7 +45,7 @@ class DeviceRows(NamedTuple):
         return cls(inputs, None, *rest, [slice(None)])
 
     def take(self, rows: Tensor | slice) -> Tensor:
-        """(..., width + 1)."""
+        """These rows' inputs, dense, as (..., width + 1)."""
         values = self.inputs[rows]
         if self.places is None:
             return values
@@ -60,13 +60,14 @@ class DeviceRows(NamedTuple):
         """For (lanes, batch): each row's label, swapped if its weight is negative, and the size
         of its weight."""
         labels = self.labels[rows]
-        by_row = torch.where(rows < self.first_canary, table.class_weights.gather(1, labels), 1.0)
-        by_row *= table.cell_weights.gather(1, self.cells[rows])
-        return torch.where(by_row < 0, POSITIVE * (labels != POSITIVE), labels), by_row.abs()
+        weights = torch.where(rows < self.first_canary, table.class_weights.gather(1, labels), 1.0)
+        weights *= table.cell_weights.gather(1, self.cells[rows])
+        swapped = torch.where(labels == POSITIVE, 0, POSITIVE)
+        return torch.where(weights < 0, swapped, labels), weights.abs()
 
 
-def clip_factors(norms: Tensor, by_row: Tensor, batches: Tensor, table: StepTable) -> Tensor:
+def clip_factors(norms: Tensor, weights: Tensor, batches: Tensor, table: StepTable) -> Tensor:
     """What each row's gradient is multiplied by: 0 in a batch's padding."""
     allowed = table.clip_norm / (norms + table.norm_floor)
-    factors = by_row * (allowed / by_row.clamp(min=1)).minimum(table.max_scale)
+    factors = weights * (allowed / weights.clamp(min=1)).minimum(table.max_scale)
     return torch.where(batches < 0, 0.0, factors)

@@ -4,7 +4,6 @@ The buffers never move and nothing waits for the device, so that CUDA can replay
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,37 +14,28 @@ from fl_dp.engines.lane import ADAM_BETAS, ADAM_FLOOR, ADAM_FLOOR_OF_NOISE, Step
 ClippedSums = Callable[[Tensor, Tensor, StepTable], Tensor]
 
 
-class Sizes(NamedTuple):
-    weights: int
-    classes: int
-    groups: int
-
-
 class Stepper:
-    """Buffers for `capacity` lanes, whose batches have fewer than `room` rows. Only one that
-    `remembers` can take steps with momentum or Adam."""
+    """Buffers for `capacity` lanes of `size` weights, whose batches have fewer than `max_batch`
+    rows. The buffers for momentum and Adam are there only if it `has_moments`."""
 
     def __init__(
         self,
         clipped_sum: ClippedSums,
-        sizes: Sizes,
-        device: torch.device,
+        table: StepTable,  # of any lanes, for its columns' shapes and device
+        size: int,
         capacity: int,
-        room: int,
-        remembers: bool,
+        max_batch: int,
+        has_moments: bool,
     ) -> None:
-        self._clipped_sum, self.capacity, self.room = clipped_sum, capacity, room
-        floats = torch.ones(1, device=device).new_ones
-        integers = torch.ones(1, dtype=torch.int64, device=device).new_zeros
-        self.weights, self.starts, self.drifts, self.noise = floats(4, capacity, sizes.weights)
-        self.remembers, self.moments = remembers, floats(2, capacity * remembers, sizes.weights)
-        self.masses = floats(2, capacity, 1)  # Adam's sums of β to the power of each step so far
-        columns = {name: floats(capacity) for name in StepTable._fields}
-        columns["class_weights"] = floats(capacity, sizes.classes)
-        columns["cell_weights"] = floats(capacity, 2 * (max(sizes.groups, 1) + 1))
-        self.table = StepTable(**columns)
+        self._clipped_sum, self.has_moments = clipped_sum, has_moments
+        self.capacity, self.max_batch = capacity, max_batch
+        floats, integers = table.lr.new_ones, table.lr.long().new_zeros
+        self.weights, self.starts, self.drifts, self.noise = floats(4, capacity, size)
+        self.moments = floats(2, capacity if has_moments else 0, size)
+        self.beta_sums = floats(2, capacity, 1)  # Adam's 1 + β + β² + ..., a term for each step
+        self.table = StepTable(*(floats(capacity, *column.shape[1:]) for column in table))
         self.steps_left = integers(capacity)  # a lane with none is left as it is
-        self.batches = integers(capacity, room)  # indices of rows, padded with -1
+        self.batches = integers(capacity, max_batch)  # indices of rows, padded with -1
 
     def step(self, width: int) -> None:
         """Take one step in each of the first `width` lanes."""
@@ -56,21 +46,22 @@ class Stepper:
         gradient = clipped_sum.addcmul(table.noise_std, self.noise[:width]).div_(table.batch_size)
         gradient.addcmul_(table.l2, weights).addcmul_(table.proximal, weights - self.starts[:width])
         gradient += self.drifts[:width]
-        if self.remembers:
-            gradient = self._optimised(gradient, table)
-        # A batch that fills its room may have been cut, which nothing accounts for.
+        if self.has_moments:
+            gradient = self._direction(gradient, table)
+        # A batch that fills its buffer may have been cut, which nothing accounts for.
         gradient *= torch.where(batches[:, -1:] < 0, table.lr, torch.nan)
         weights -= gradient.masked_fill_(self.steps_left[:width, None] <= 0, 0.0)
         self.steps_left -= 1
 
-    def _optimised(self, gradient: Tensor, table: StepTable) -> Tensor:
-        """Adam's moments are kept as they are after the correction for their start at zero."""
-        (first, second), masses = self.moments[:, : len(gradient)], self.masses[:, : len(gradient)]
-        for mass, beta in zip(masses, ADAM_BETAS, strict=True):
-            mass.mul_(beta).add_(1)
-        mean, velocity = first + (gradient - first) / masses[0], table.momentum * first + gradient
-        first.copy_(torch.where(table.adam > 0, mean, velocity))
-        second += (gradient.square() - second) / masses[1]
+    def _direction(self, gradient: Tensor, table: StepTable) -> Tensor:
+        """Momentum's or Adam's direction. Adam's moments are stored with their bias corrected."""
+        first, second = self.moments[:, : len(gradient)]
+        beta_sums = self.beta_sums[:, : len(gradient)]
+        for beta_sum, beta in zip(beta_sums, ADAM_BETAS, strict=True):
+            beta_sum.mul_(beta).add_(1)
+        mean = first + (gradient - first) / beta_sums[0]
+        first.copy_(torch.where(table.adam > 0, mean, table.momentum * first + gradient))
+        second += (gradient.square() - second) / beta_sums[1]
         variance = (table.noise_std / table.batch_size).square()
         floor = (ADAM_FLOOR_OF_NOISE * variance).clamp(min=ADAM_FLOOR)
         return torch.where(table.adam > 0, first / (second - variance).maximum(floor).sqrt(), first)

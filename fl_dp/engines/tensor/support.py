@@ -9,14 +9,15 @@ import torch
 from torch.nn.utils import parameters_to_vector
 from torch.overrides import TorchFunctionMode
 
-from fl_dp.engines.tensor.by_row import ByRow
-from fl_dp.models.anatomy import dropout_rate
+from fl_dp.engines.precision import full_precision
+from fl_dp.engines.tensor.per_example import PerExample
 from fl_dp.models.custom import Wrapped, seeded, trainable
-from fl_dp.models.rows_apart import same_draws
+from fl_dp.models.rows_apart import restoring_rng
+from fl_dp.models.tracing import dropout_rate
 from fl_dp.streams import Streams
 
 
-class _KeepingAll(TorchFunctionMode):
+class _WithoutDropout(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -24,38 +25,40 @@ class _KeepingAll(TorchFunctionMode):
 
 
 @lru_cache(8)
-def follows(model: Wrapped) -> bool:
-    """It must give the reference's gradients. Two sides draw alike only for a single row."""
+def supports(model: Wrapped) -> bool:
+    """Whether it gives the reference's gradients. A stochastic module is compared on one row,
+    since only then do both draw the same numbers."""
     try:
-        with seeded(Streams(0), "constants"):
-            if not model.vectorised or _moves_its_weights(model):
+        with seeded(Streams(0), "constants"), full_precision():
+            if not model.vectorised or _writes_to_weights(model):
                 return False
             agrees = _agrees(model, 2)
-            return _agrees(model, 1) if model.anatomy.draws else agrees
+            return _agrees(model, 1) if model.trace.stochastic else agrees
     except Exception:  # a module may raise anything; the terminal says which engine it gets
         return False
 
 
 @torch.no_grad()
-def _moves_its_weights(model: Wrapped) -> bool:
-    """As a constraint on them does. Without DP the reference lets that last, and this would not."""
+def _writes_to_weights(model: Wrapped) -> bool:
+    """Whether a forward pass changes the weights, which this engine would not keep."""
     weights = 100 * torch.randn(model.size)
     module = model.holding(weights).train()
-    with same_draws():
+    with restoring_rng():
         module(torch.randn(2, *model.shape))
     return not torch.equal(parameters_to_vector(trainable(module)), weights)
 
 
 def _agrees(model: Wrapped, count: int) -> bool:
-    """In the last of `count` lanes of `count` rows."""
+    """Whether the last of `count` lanes, of `count` rows each, gets the reference's gradient."""
     weights, total = torch.tensor(model.initial(Streams(0))), torch.zeros(count, model.size)
     rows, labels = torch.randn(count, count, *model.shape), torch.eye(count, dtype=torch.int64)
-    by_row, dropouts = ByRow(model.module(), model.anatomy, model.row_loss), model.anatomy.dropouts
+    per_example = PerExample(model.module(), model.trace, model.row_loss)
+    dropouts = model.trace.dropouts
     masks = [torch.ones(count, count, *shape) for shape, _ in dropouts]
-    with same_draws():
-        gradients = by_row.gradients(weights.repeat(count, 1), rows.clone(), labels, masks)
-    by_row.add(total, gradients, torch.ones(count, count))
-    with same_draws(), _KeepingAll() if dropouts else nullcontext():
+    with restoring_rng():
+        gradients = per_example.gradients(weights.repeat(count, 1), rows.clone(), labels, masks)
+    per_example.add(total, gradients, torch.ones(count, count))
+    with restoring_rng(), _WithoutDropout() if dropouts else nullcontext():
         parts = model.rows_apart.gradients(model.holding(weights), rows[-1], labels[-1])
     expected = torch.cat([part.sum(0).flatten() for part in parts])
     return bool((total[-1] - expected).norm() <= 1e-3 * expected.norm())

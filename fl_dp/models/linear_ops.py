@@ -50,7 +50,7 @@ class _Patches(torch.autograd.Function):
         return total, None
 
 
-class Map(NamedTuple):
+class LinearOp(NamedTuple):
     """One call of a dense layer or of a convolution."""
 
     x: Tensor
@@ -59,7 +59,7 @@ class Map(NamedTuple):
     window: tuple[tuple[int, int, int], ...] = ()  # for each axis: stride, padding and dilation
 
     def inputs(self) -> Tensor:
-        """(..., inputs). A patch has its channels last."""
+        """The inputs as (..., inputs). A convolution's patch has its channels last."""
         if not self.window:
             return self.x
         padding = [pad for _, pad, _ in self.window[::-1] for _ in "lr"]
@@ -68,7 +68,7 @@ class Map(NamedTuple):
         return _Patches.apply(x.movedim(1, -1), Kernel(self.weight.shape[2:], strides, dilations))
 
     def matrix(self) -> Tensor:
-        """(units, inputs)."""
+        """The weight as (units, inputs)."""
         return self.weight.movedim(1, -1).flatten(1)
 
     def result(self, sums: Tensor) -> Tensor:
@@ -90,16 +90,16 @@ def _convolution(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Map | None:
+) -> LinearOp | None:
     axes = weight.dim() - 2
     if groups != 1 or isinstance(padding, str) or input.dim() != weight.dim():
         return None
     each = (np.broadcast_to(option, axes).tolist() for option in (stride, padding, dilation))
-    return Map(input, weight, bias, tuple(zip(*each, strict=True)))
+    return LinearOp(input, weight, bias, tuple(zip(*each, strict=True)))
 
 
-def map_of(func: Callable, args: Any, kwargs: dict[str, Any]) -> Map | None:
+def as_linear_op(func: Callable, args: Any, kwargs: dict[str, Any]) -> LinearOp | None:
     if func is functional.linear:
-        call = Map(*linear_arguments(*args, **kwargs))
+        call = LinearOp(*linear_arguments(*args, **kwargs))
         return call if call.weight.dim() == 2 else None
     return _convolution(*args, **kwargs) if func in _CONVOLUTIONS else None

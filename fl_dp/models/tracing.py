@@ -1,8 +1,8 @@
-"""What a user's module does to one row: its linear maps, its dropout and its need of memory.
+"""Traces a user's module on one row: its linear layers, its dropout and its need of memory.
 
-A weight is *tapped* if the module only ever multiplies by it, in a dense layer or a convolution. A
-row's gradient in it is then Σ delta ⊗ input over the places where it is applied, so the engine
-needs only those two.
+A weight counts as a linear layer if the module only ever multiplies by it, in a dense layer or a
+convolution. A row's gradient in it is then Σ delta ⊗ input over the places where it is applied,
+which allows ghost clipping.
 """
 
 import math
@@ -19,42 +19,51 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fl_dp.models.maps import map_of
-from fl_dp.models.rows_apart import same_draws
+from fl_dp.models.linear_ops import as_linear_op
+from fl_dp.models.rows_apart import restoring_rng
 
 Shape = tuple[int, ...]
 # These take an image whose channels are last in memory, as a convolution by patches leaves it, and
 # pooling is then several times faster. Others refuse it, as `view` does, or crash, as GroupNorm.
-_ANY_LAYOUT = {"relu", "tanh", "gelu", "max_pool2d", "avg_pool2d", "conv2d", "flatten", "reshape"}
+_TAKE_CHANNELS_LAST = {
+    "relu",
+    "tanh",
+    "gelu",
+    "max_pool2d",
+    "avg_pool2d",
+    "conv2d",
+    "flatten",
+    "reshape",
+}
 
 
 def dropout_rate(func: Callable, kwargs: dict[str, Any]) -> float:
-    """0 for any call but that of a dropout which is on, and returns a new tensor."""
+    """The rate of a call to an active dropout that is not in place; 0 for any other call."""
     drops = func is functional.dropout and kwargs["training"] and not kwargs["inplace"]
     return kwargs["p"] if drops and kwargs["p"] < 1 else 0.0
 
 
 @dataclass(frozen=True)
-class Tapped:
+class LinearLayer:
     bias: str | None  # a trainable one, which is added wherever the weight is applied
     outputs: tuple[Shape, ...]  # of each call, with the units last
 
 
 @dataclass(frozen=True)
-class Anatomy:
-    tapped: dict[str, Tapped]  # by the weight's name
+class Trace:
+    linear_layers: dict[str, LinearLayer]  # by the weight's name
     dropouts: tuple[tuple[Shape, float], ...]  # each one's shape and rate, in turn
-    draws: bool  # whether it draws any other random numbers
-    any_layout: bool  # whether its convolutions' results may keep their channels last
-    floats: int  # that one row's step holds, roughly
+    stochastic: bool  # whether it draws any other random numbers
+    channels_last: bool  # whether its convolutions' results may keep their channels last
+    floats_per_row: int  # that a step holds, roughly
 
 
-class _Probe(TorchFunctionMode):
-    """Cuts the gradient at each map, so that what is left shows a weight's other uses."""
+class _Tracer(TorchFunctionMode):
+    """Cuts the gradient at each linear layer, so that what is left shows a weight's other uses."""
 
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
-        self._names, self.floats, self.any_layout = names, 0, True
+        self._names, self.floats, self.channels_last = names, 0, True
         self.outputs: dict[tuple[str, str | None], list[Shape]] = defaultdict(list)
         self.dropouts: list[tuple[Shape, float]] = []
 
@@ -62,12 +71,13 @@ class _Probe(TorchFunctionMode):
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (call := map_of(func, args, kwargs)) and id(call.weight) in self._names:
+        if (call := as_linear_op(func, args, kwargs)) and id(call.weight) in self._names:
             bias, inputs = self._names.get(id(call.bias)), call.inputs()
             sums = functional.linear(inputs, call.matrix().detach(), None if bias else call.bias)
             self.outputs[self._names[id(call.weight)], bias].append(tuple(sums.shape))
-            many = sums.numel() > sums.shape[-1]  # and so its gradient may be written out
-            self.floats += inputs.numel() + sums.numel() + many * call.weight.numel()
+            self.floats += inputs.numel() + sums.numel()
+            if sums.numel() > sums.shape[-1]:  # at several places, its gradient may be materialised
+                self.floats += call.weight.numel()
             return call.result(sums + sums.new_zeros((), requires_grad=True)).contiguous()
         if rate := dropout_rate(func, kwargs):
             self.dropouts.append((tuple(args[0].shape), rate))
@@ -75,38 +85,38 @@ class _Probe(TorchFunctionMode):
         if isinstance(result, Tensor):
             self.floats += result.numel()
             images = any(isinstance(each, Tensor) and each.dim() > 2 for each in args)
-            self.any_layout &= getattr(func, "__name__", "") in _ANY_LAYOUT or not images
+            self.channels_last &= getattr(func, "__name__", "") in _TAKE_CHANNELS_LAST or not images
         return result
 
 
-def anatomy_of(module: nn.Module, shape: Shape) -> Anatomy:
-    """It draws from PyTorch's global generator, and leaves the module as it is."""
+def trace_module(module: nn.Module, shape: Shape) -> Trace:
+    """Trace a copy of the module. This draws from PyTorch's global generator."""
     own, row = deepcopy(module).train(), torch.randn(1, *shape)
     weights = {name: p for name, p in own.named_parameters() if p.requires_grad}
     in_python = draws_in_python(module, row)  # then its calls may differ from step to step
-    probe = _Probe({} if in_python else {id(weight): name for name, weight in weights.items()})
+    tracer = _Tracer({} if in_python else {id(weight): name for name, weight in weights.items()})
     before = torch.get_rng_state()
-    with probe:
+    with tracer:
         scores = own(row)
-    draws = in_python or not torch.equal(before, torch.get_rng_state())
+    stochastic = in_python or not torch.equal(before, torch.get_rng_state())
     others = torch.autograd.grad(scores.sum(), list(weights.values()), allow_unused=True)
     uses = [name for name, gradient in zip(weights, others, strict=True) if gradient is not None]
-    uses += [name for pair in probe.outputs for name in pair if name]
-    tapped = {
-        weight: Tapped(bias, tuple(outputs))
-        for (weight, bias), outputs in probe.outputs.items()
+    uses += [name for pair in tracer.outputs for name in pair if name]
+    layers = {
+        weight: LinearLayer(bias, tuple(outputs))
+        for (weight, bias), outputs in tracer.outputs.items()
         if all(uses.count(name) == 1 for name in (weight, bias) if name)
     }
-    written_out = (math.prod(p.shape) for name, p in weights.items() if name not in tapped)
-    floats = 2 * (row.numel() + probe.floats + sum(written_out))
-    dropouts = () if in_python else tuple(probe.dropouts)
-    return Anatomy(tapped, dropouts, draws, probe.any_layout, floats)
+    materialised = (math.prod(p.shape) for name, p in weights.items() if name not in layers)
+    floats = 2 * (row.numel() + tracer.floats + sum(materialised))
+    dropouts = () if in_python else tuple(tracer.dropouts)
+    return Trace(layers, dropouts, stochastic, tracer.channels_last, floats)
 
 
 def draws_in_python(module: nn.Module, rows: Tensor) -> bool:
     """Whether training takes numbers from Python's or NumPy's generator, which are put back."""
-    with same_draws():
+    with restoring_rng():
         unchanged = random.random(), np.random.random()
-    with same_draws(), torch.no_grad():
+    with restoring_rng(), torch.no_grad():
         deepcopy(module).train()(rows.clone())
         return (random.random(), np.random.random()) != unchanged
