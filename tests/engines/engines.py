@@ -23,6 +23,10 @@ FAST += [pytest.param(f"{engine} cuda", marks=NEEDS_GPU) for engine in ("lanes",
 ALL = [*FAST, "opacus cpu", pytest.param("opacus cuda", marks=NEEDS_GPU)]
 
 
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def _hasten_the_interpreter():
     """Halve its time. It patches Triton's language anew at each call inside a kernel, and works
     out checks for overflow that only a debugging run would read."""

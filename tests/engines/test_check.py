@@ -54,6 +54,7 @@ def test_each_part_of_the_check_catches_its_fault(engine, part, cause):
         part(engine(data, check._MLP), check._MLP)
 
 
+@pytest.mark.slow
 def test_the_verdict_names_a_difference_from_opacus_or_an_error():
     forgetful = faulty(lambda lane: replace(lane, step=replace(lane.step, proximal=0.0)))
     assert "weights differ from Opacus's" in check.check(forgetful).failure

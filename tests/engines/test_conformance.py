@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -18,7 +18,7 @@ from fl_dp.models.dense import Logistic, Mlp, Network
 from fl_dp.models.losses import HINGE
 from fl_dp.streams import Streams
 from tests.builders import job, lane, start_of, synthetic
-from tests.engines.engines import ALL, FAST, NEEDS_GPU, OnHost
+from tests.engines.engines import ALL, FAST, NEEDS_GPU, OnHost, slow
 
 
 def varied_lanes(network, classes=None):
@@ -73,33 +73,39 @@ OPTIONS = {
     "adam": {"adam": True, "lr": 0.01},
     "automatic clipping": {"automatic_clipping": True},
     "group weights": {"group_weights": GROUP_WEIGHTS},
+    "drift": {},
+    "tanh": {},
     "all": {"momentum": 0.5, "automatic_clipping": True, "group_weights": GROUP_WEIGHTS},
 }
 
 
+@cache
+def with_option(option, sizes, density):
+    """Data, a network, lanes with the option beside a plain one, and the weights of Opacus."""
+    network = Network(sizes, tanh=option == "tanh")
+    data = synthetic(features=sizes[0], classes=sizes[-1], density=density)
+    data.train.groups[::7] = -1
+    plain = [*varied_lanes(network)[:4], lane(start_of(network), range(60), clip=6.0, steps=2)]
+    drift = start_of(network, 5) if option in ("drift", "all") else None
+    lanes = [plain[3]]
+    lanes += [replace(x, step=replace(x.step, **OPTIONS[option]), drift=drift) for x in plain]
+    reference = OnHost("opacus cpu", data, network)
+    expected = reference.train(lanes)
+    assert option == "tanh" or np.abs(expected[1:] - reference.train(plain)).max() > 1e-3
+    return data, network, lanes, expected
+
+
 @pytest.mark.parametrize("name", FAST)
-@pytest.mark.parametrize("option", [*OPTIONS, "drift", "tanh"])
+@pytest.mark.parametrize("option", [*slow(*list(OPTIONS)[:-1]), "all"])
 def test_every_option_gives_the_weights_of_opacus_beside_a_plain_lane(name, option):
     shapes = [((9, 16, 5, 3), 1.0), ((90, 20, 2), 0.08), ((17, 2), 1.0)]
     for sizes, density in shapes[:1] if name == "lanes interpreted" else shapes:
-        network = Network(sizes, tanh=option == "tanh")
-        data = synthetic(features=sizes[0], classes=sizes[-1], density=density)
-        data.train.groups[::7] = -1
-        plain = [*varied_lanes(network)[:4], lane(start_of(network), range(60), clip=6.0, steps=2)]
-        drift = start_of(network, 5) if option in ("drift", "all") else None
-        changed = [
-            replace(each, step=replace(each.step, **OPTIONS.get(option, {})), drift=drift)
-            for each in plain
-        ]
+        data, network, lanes, expected = with_option(option, sizes, density)
         engine, reference = OnHost(name, data, network), OnHost("opacus cpu", data, network)
-        expected = reference.train([plain[3], *changed])
-        np.testing.assert_allclose(engine.train([plain[3], *changed]), expected, atol=5e-5)
+        np.testing.assert_allclose(engine.train(lanes), expected, atol=5e-5)
         if option == "tanh":
-            np.testing.assert_allclose(
-                *(x.scores(expected) for x in (engine, reference)), atol=1e-5
-            )
-        else:
-            assert np.abs(expected[1:] - reference.train(plain)).max() > 1e-3
+            scores = engine.scores(expected), reference.scores(expected)
+            np.testing.assert_allclose(*scores, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +232,7 @@ def test_one_row_moves_a_sum_by_at_most_the_clip_norm(name, scale, clip, deep, w
     assert np.linalg.norm(with_it - without) <= clip * (1 + 1e-4) + 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAST)
 def test_a_batch_far_above_its_expected_size_is_not_cut(name):
     network, data = Network((6, 2)), synthetic()

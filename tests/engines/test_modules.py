@@ -17,7 +17,7 @@ from fl_dp.models import rows_apart
 from fl_dp.models.custom import Custom
 from fl_dp.streams import Streams
 from tests.builders import job, lane, synthetic
-from tests.engines.engines import NEEDS_GPU, OnHost
+from tests.engines.engines import NEEDS_GPU, OnHost, slow
 from tests.models.test_rows_apart import (
     Branching,
     CellByCell,
@@ -110,9 +110,9 @@ class Constrained(nn.Linear):
         return super().forward(rows)
 
 
-KINDS = [normalised_images, Viewing, Tokens]
-KINDS += [residual, Recurrent, Attending, images, partly_frozen]
-KINDS += [CellByCell, WeightUsedTwice, SharedLookup]
+KINDS = [Tokens, Recurrent, images]
+KINDS += slow(normalised_images, Viewing, residual, Attending, partly_frozen)
+KINDS += slow(CellByCell, WeightUsedTwice, SharedLookup)
 
 
 def some_lanes(model, sigma=0.7):
@@ -293,7 +293,7 @@ class OutOfOrder(nn.Module):
         return self.last(torch.tanh(self.first(rows.view(rows.shape[0], -1))))
 
 
-@pytest.mark.parametrize("name", ["lanes cpu", "tensor cpu"])
+@pytest.mark.parametrize("name", ["lanes cpu", *slow("tensor cpu")])
 @pytest.mark.parametrize("kind", [Plain, OutOfOrder, nn.Linear, between(nn.Dropout(0.0))])
 def test_a_plain_stack_runs_in_the_engines_for_those(kind, name):
     model = Custom(kind, {}).build(12, 3)

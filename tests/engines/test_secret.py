@@ -28,6 +28,7 @@ def test_a_secret_stream_is_chacha20s():
     assert SECRET.generator("noise").bytes(256) == cipher.encryptor().update(bytes(256))
 
 
+@pytest.mark.slow
 def test_its_noise_is_normal_and_fresh_and_its_batches_are_poisson():
     noise = np.array([noise_of(NOISY, step, 20_000) for step in range(3)])
     assert stats.kstest(noise.ravel(), "norm").pvalue > 0.01

@@ -154,12 +154,12 @@ def test_dasks_threads_take_turns_on_one_gpu(monkeypatch, tmp_path):
 
     def run_pack(pack):
         events.append("began")
-        with SimulatedGpu().install(monkeypatch):
+        with gpu:
             run = trained(synthetic(60), job(), on=pack.placement)
         events.append("ended")
         return pack.placement, run.rounds_done
 
-    SimulatedGpu().install(monkeypatch)
+    gpu = SimulatedGpu().install(monkeypatch)
     monkeypatch.setattr(clusters, "run_pack", run_pack)
     local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     threads = {"n_workers": 1, "threads_per_worker": 2, "processes": False}
