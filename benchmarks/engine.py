@@ -1,4 +1,4 @@
-"""Steps a second of the lanes and of Opacus at its best, on one core or one GPU.
+"""Steps a second of the lanes, on one core or one GPU, and of Opacus at its best on one core.
 
     python -m benchmarks.engine [cpu|cuda] [lanes|tensor] [a part of the workloads' names]
 
@@ -24,10 +24,11 @@ from fl_dp.models.losses import CrossEntropy
 
 _TURNS = 3
 _DRAWS = 5
+_PAPER_GRID = max(WORKLOADS, key=lambda workload: workload.seeds)
 
 
-def measure(workload: Workload, where: Placement) -> str:
-    """Run in a process of its own, so that the peak memory is this workload's."""
+def measure(workload: Workload, where: Placement) -> tuple[str, float]:
+    """A row of the table, and its ratio. Run it in a new process, for the peak memory's sake."""
     data, device = workload.data(), where.device
     pack = [Run(job, data) for job in workload.jobs(device)]
     if not network_of(pack[0].architecture):
@@ -56,17 +57,18 @@ def measure(workload: Workload, where: Placement) -> str:
     torch.set_num_threads(1)
     run = pack[-1] if workload.seeds == 1 else pack[0]
     lane = run.lanes(run.begin_round())[0]
-    trainers = {mode: Trainer(pack[0], lane, mode, device) for mode in MODES}
+    trainers = {mode: Trainer(pack[0], lane, mode, "cpu") for mode in MODES}
     trials = {mode: max(trainer.rate(5), trainer.rate(60)) for mode, trainer in trainers.items()}
     mode = max(trials, key=trials.__getitem__)
     turns = [(our_rate(), trainers[mode].rate(int(trials[mode]))) for _ in range(_TURNS)]
     ours, theirs = np.max([*turns, (0, trials[mode])], axis=0)
 
     target = workload.targets.get(device, "-")
-    return (
+    row = (
         f"{workload.name:36} {ours:>10,.0f} {theirs:>7,.0f} {' '.join(mode):15} "
         f"{ours / theirs:>7.1f} {target:>6} {memory:>7,.0f}"
     )
+    return row, ours / theirs
 
 
 def same_loss(where: Placement) -> str:
@@ -112,11 +114,18 @@ def main() -> None:
     )
     device = sys.argv[1] if sys.argv[1:] else "cuda" if gpus() else "cpu"
     where = Placement(sys.argv[2] if sys.argv[2:] else "lanes", device)
-    print(f"DP-SGD steps a second on {device}. The logistic and CNN rows use synthetic inputs.")
+    print(f"DP-SGD steps a second on {device}, and those of Opacus on one core.")
+    print("The logistic and CNN rows use synthetic inputs.")
     print(f"{'':36} {where.engine:>10} {'Opacus':>7} {'its best mode':15}   ratio target peak MB")
+    ratios = {}
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for workload in (each for each in WORKLOADS if "".join(sys.argv[3:]) in each.name):
-            print(pool.submit(measure, workload, where).result(), flush=True)
+            row, ratios[workload.name] = pool.submit(measure, workload, where).result()
+            print(row, flush=True)
+        if ratio := ratios.get(_PAPER_GRID.name):
+            verdict = "met" if ratio >= (target := _PAPER_GRID.targets[device]) else "MISSED"
+            print(f"On a paper's grid: {ratio:,.0f} times one core of Opacus.", end=" ")
+            print(f"The target of {target:,.0f} is {verdict}.", flush=True)
         print(pool.submit(same_loss, where).result())
 
 

@@ -41,9 +41,12 @@ class Needs(NamedTuple):
 def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: int) -> Needs:
     constants = {name: value for name, value in options.items() if name.isupper()}
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
-    pointers = [(i,) for i, kind in enumerate(types) if isinstance(kind, str) and kind[0] == "*"]
+    pointers: list[tuple[int, ...]] = []
     for i, kind in enumerate(types):
-        pointers += [(i, j) for j in range(len(kind))] if isinstance(kind, tuple) else []
+        if isinstance(kind, tuple):
+            pointers += [(i, j) for j in range(len(kind))]
+        elif kind.startswith("*"):
+            pointers.append((i,))
     aligned = {place: [["tt.divisibility", 16]] for place in pointers}
     compiled = triton.compile(
         ASTSource(kernel, signature, constants, aligned),

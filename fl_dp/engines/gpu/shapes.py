@@ -59,7 +59,7 @@ def kernel_options(
     network: Network, row_stride: int, batch_size: float, **in_use: Any
 ) -> dict[str, Any]:
     """The compile-time arguments of `run_round`. `in_use` sets the optional fields of the spec."""
-    layers, offset = [], 0
+    layers, offset = list[Layer](), 0
     for inputs, units in zip(network.sizes, network.sizes[1:], strict=False):
         is_head = len(layers) == len(network.blocks) - 1
         strides = (1, inputs + 1) if is_head else (units, 1)
