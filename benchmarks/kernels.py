@@ -28,7 +28,7 @@ from fl_dp.models.losses import HINGE
 SHARED_LIMITS = {80: 163 * 1024, 90: 227 * 1024}  # bytes for one program
 
 _TARGETS = {80: "sm_80", 90: "sm_90a"}
-_DRAWS = DrawTable("*i32", "*i64", "*i32", "*i32", "*fp64", "*i32", "*i32", "*i32")  # type: ignore[arg-type]
+_DRAWS = DrawTable("*i32", "*i64", "*i32", "*i32", "*fp64", *["*i32"] * 4)  # type: ignore[arg-type]
 
 
 class Needs(NamedTuple):
@@ -74,14 +74,18 @@ def round_needs(network: Network, batch_size: int, capability: int, **in_use: An
 
 
 _CENSUS = partial(round_needs, Network((74, 64, 32, 2)), 256)
-_TANH = partial(round_needs, Network((74, 64, 32, 2), tanh=True), 256)
+_TANH = Network((74, 64, 32, 2), tanh=True)
+_EVERY_OPTION = partial(round_needs, _TANH, 256, cells=12, drifts=True, moments=True)
 SHAPES: dict[str, Callable[[int], Needs]] = {
     "Census MLP, batch 256": _CENSUS,
     "Census MLP, weights by group": partial(_CENSUS, cells=12),
     "Census MLP, drift": partial(_CENSUS, drifts=True),
     "Census MLP, momentum or Adam": partial(_CENSUS, moments=True),
-    "Census MLP, every option, tanh": partial(_TANH, cells=12, drifts=True, moments=True),
+    "Census MLP, every option, tanh": _EVERY_OPTION,
+    "Census MLP, secret": partial(_CENSUS, secret=True),
+    "Census MLP, secret, every option": partial(_EVERY_OPTION, secret=True),
     "Logistic 166×6, batch 20": partial(round_needs, Network((166, 6)), 20),
+    "Logistic 166×6, secret": partial(round_needs, Network((166, 6)), 20, secret=True),
     "SVM 166×6, batch 1": partial(round_needs, Network((166, 6), HINGE), 1),
     "Logistic 600×100, batch 20": partial(round_needs, Network((600, 100)), 20),
     "Logistic 600×100, batch 1": partial(round_needs, Network((600, 100)), 1),
@@ -90,7 +94,7 @@ SHAPES: dict[str, Callable[[int], Needs]] = {
         needs,
         fill_draws,
         [_DRAWS, "*i64", "*fp32", "i32", "i32"],
-        {"SIZE": 6946, "BLOCKS": 1744, "BLOCK": 256, "enable_fp_fusion": True},
+        {"SIZE": 6946, "BLOCKS": 1744, "SECRET_BLOCKS": 448, "enable_fp_fusion": True},
     ),
 }
 

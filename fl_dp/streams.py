@@ -36,6 +36,10 @@ class Streams:
         """Four 32-bit words that start the engines' Philox generator."""
         return np.frombuffer(self._digest(purpose, 16), "<u4").copy()
 
+    def cipher_key(self, purpose: str) -> np.ndarray:
+        """Eight 32-bit words that key the engines' ChaCha20. `generator` never has the same key."""
+        return np.frombuffer(self._digest(f"engines/{purpose}", 32), "<u4").copy()
+
     def generator(self, purpose: str) -> np.random.Generator:
         if not self.secret:
             return np.random.default_rng(self.key(purpose))

@@ -26,7 +26,7 @@ from fl_dp.errors import first_line
 from fl_dp.models.custom import Custom
 from fl_dp.models.dense import Network
 from fl_dp.models.losses import HINGE
-from fl_dp.streams import Streams
+from fl_dp.streams import Secret, Streams
 
 _MLP, _SVM = Network((74, 64, 32, 2)), Network((20, 5), HINGE)
 _TANH = Network((20, 16, 8, 2), tanh=True)
@@ -84,6 +84,7 @@ def _same_weights(engine: Engine, reference: Engine, model: Any, classes: int) -
         Lane(start, _ROWS, _PRIVATE, Streams(0), ClientStep(0.5, 0.1, by_class, proximal=0.3)),
         Lane(start, _ROWS[:90], Schedule(90, 0.2, 3), Streams(1), ClientStep(0.1, 0.0)),
         Lane(start, _ROWS[:3], Schedule(3, 1 / 3, 4), Streams(2), ClientStep(0.01, 0.0)),
+        Lane(start, _ROWS, _PRIVATE, Streams(Secret(0)), ClientStep(0.5, 0.0)),
     ]
     if model not in (_SVM, _MLP):  # every other option, which the GPU's kernel compiles apart
         weighted = ClientStep(0.5, 0.0, momentum=0.5, group_weights=((-0.5, 3.0),))
@@ -103,15 +104,16 @@ def _planned_noise(engine: Engine, model: Any) -> None:
     """Check the noise's size and freshness. With class weights of zero, only it moves weights."""
     start, mute = np.zeros(model.size, np.float32), ClientStep(1.0, 0.0, (0.0, 0.0))
     lanes = [
-        Lane(start, _ROWS, replace(_PRIVATE, steps=steps), Streams(0, client), mute)
+        Lane(start, _ROWS, replace(_PRIVATE, steps=steps), Streams(seed, client), mute)
+        for seed in (0, Secret(0))
         for client, steps in ((0, 1), (0, 2), (1, 1))
     ]
     noise = _train(engine, lanes) * _PRIVATE.batch_size / _PRIVATE.noise_std
-    noise[1] -= noise[0]
+    noise[1::3] -= noise[::3]
     if not np.allclose(sizes := noise.std(axis=1), 1, atol=0.04):
         worst = sizes[np.abs(sizes - 1).argmax()]
         raise CheckFailed(f"its noise is {worst:.2f} times the planned size")
-    if not np.allclose(np.corrcoef(noise), np.eye(3), atol=0.05):
+    if not np.allclose(np.corrcoef(noise), np.eye(len(lanes)), atol=0.06):
         raise CheckFailed("its noise is not fresh at every step and for every client")
 
 

@@ -1,32 +1,28 @@
-"""A lane's batch and noise in one step, on the host.
-
-A seeded lane gets Philox's, as in the fused kernels. A secret one gets a cryptographic generator's.
-"""
+"""A lane's batch and noise in one step, on the host. They are those of the fused kernels."""
 
 import numpy as np
 
-from fl_dp.engines.cpu.draws import noise_blocks, poisson_batch, unit_noise
+from fl_dp.engines.cpu import draws
 from fl_dp.engines.lane import Lane
 
 
 def batch_of(lane: Lane, step: int) -> np.ndarray:
     """The step's batch, as indices into the training rows."""
-    rows, rate = lane.schedule.rows, lane.schedule.sample_rate
+    rows, rate, key = lane.schedule.rows, float(lane.schedule.sample_rate), lane.key("batches")
     if lane.schedule.in_order:
         return lane.rows[[step % rows]]
-    if lane.secret:  # a subset of binomial size takes each row independently
-        generator = lane.streams.generator(f"batch {step}")
-        return lane.rows[generator.choice(rows, generator.binomial(rows, rate), replace=False)]
     taken = np.empty(rows, np.int64)
-    return lane.rows[taken[: poisson_batch(taken, rows, rate, lane.streams.key("batches"), step)]]
+    if lane.secret:
+        words = np.empty(draws.BATCH_WORDS, np.uint32)
+        return lane.rows[taken[: draws.secret_batch(taken, rows, rate, key, step, words)]]
+    return lane.rows[taken[: draws.poisson_batch(taken, rows, rate, key, step)]]
 
 
 def noise_of(lane: Lane, step: int, size: int) -> np.ndarray:
     """Standard normals, in float32."""
-    if lane.secret:  # drawn in float64, whose tail is the longer
-        return lane.streams.generator(f"noise {step}").standard_normal(size).astype(np.float32)
-    normals = np.empty(4 * noise_blocks(size), np.float32)
-    unit_noise(normals, np.empty(len(normals), np.uint32), lane.streams.key("noise"), step)
+    normals = np.empty(draws.noise_length(size, lane.secret), np.float32)
+    scratch = np.empty(2 * len(normals), np.uint32)
+    draws.unit_noise(normals, scratch, lane.key("noise"), step, lane.secret)
     return normals[:size]
 
 

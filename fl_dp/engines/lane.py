@@ -90,13 +90,17 @@ class Lane:
 
     @property
     def secret(self) -> bool:
-        """Whether its batches and noise must come from the host's cryptographic generator."""
-        return self.streams.secret and self.schedule.noise_multiplier > 0
+        """Whether its batches and noise come from ChaCha20, and not from Philox."""
+        return self.streams.secret and bool(self.schedule.noise_multiplier > 0)
+
+    def key(self, purpose: str) -> np.ndarray:
+        """Its generator's key for "batches" or for "noise", as 32-bit words."""
+        return self.streams.cipher_key(purpose) if self.secret else self.streams.key(purpose)
 
     @property
     def draws(self) -> Hashable:
         """A key that is equal for lanes that see the same batches and the same unit noise."""
-        return self.streams, self.schedule.sampling, self.rows.tobytes()
+        return self.streams, self.secret, self.schedule.sampling, self.rows.tobytes()
 
     @property
     def settings(self) -> Hashable:

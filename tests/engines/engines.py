@@ -1,13 +1,16 @@
 """Every engine that can run here, taking and giving NumPy's arrays."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 
-from fl_dp.arrays import fetch
+from fl_dp.arrays import fetch, upload
 from fl_dp.engines.select import Placement, make_engine
+from fl_dp.engines.tensor.draws import HostDraws
 
 HAS_GPU = torch.cuda.is_available()
 INTERPRETS = bool(find_spec("triton")) and not HAS_GPU
@@ -21,6 +24,25 @@ INTERPRETED = pytest.param("lanes interpreted", marks=NEEDS_INTERPRETER)
 FAST = ["lanes cpu", "tensor cpu", INTERPRETED]
 FAST += [pytest.param(f"{engine} cuda", marks=NEEDS_GPU) for engine in ("lanes", "tensor")]
 ALL = [*FAST, "opacus cpu", pytest.param("opacus cuda", marks=NEEDS_GPU)]
+TRITON_DEVICES = [
+    pytest.param("cpu", marks=NEEDS_INTERPRETER),
+    pytest.param("cuda", marks=NEEDS_GPU),
+]
+
+
+def assert_draws_as_the_host(device, lanes, step):
+    from fl_dp.engines.gpu.draws import DeviceDraws
+
+    def filled(source, place):
+        batches, noise = (torch.zeros(len(lanes), size, device=place) for size in (1008, 3001))
+        source.load(lanes)
+        source.fill(step, batches := batches.long(), noise)
+        return fetch([batches, noise])
+
+    found = filled(DeviceDraws(partial(upload, device=device)), device)
+    expected = filled(HostDraws(), "cpu")
+    np.testing.assert_array_equal(found[0], expected[0])
+    np.testing.assert_allclose(found[1], expected[1], atol=1e-5)
 
 
 def slow(*values):

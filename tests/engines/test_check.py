@@ -30,6 +30,10 @@ def scheduled(**changes):
     return faulty(lambda lane: replace(lane, schedule=replace(lane.schedule, **changes)))
 
 
+def seeded(lane):
+    return replace(lane, streams=replace(lane.streams, seed=int(lane.streams.seed)))
+
+
 class Repeating(CpuLanes):
     """Every step draws what the first did."""
 
@@ -42,6 +46,7 @@ class Repeating(CpuLanes):
     ("engine", "part", "cause"),
     [
         (scheduled(noise_multiplier=1.17), check._planned_noise, "0.[89]. times the planned"),
+        (faulty(seeded), check._planned_noise, "not fresh"),
         (Repeating, check._planned_noise, "not fresh"),
         (scheduled(clip_norm=0.5005), check._bounded_row, "1.001.. clip norms"),
         (scheduled(clip_norm=math.inf), check._bounded_row, "clip norms"),
@@ -58,6 +63,7 @@ def test_each_part_of_the_check_catches_its_fault(engine, part, cause):
 def test_the_verdict_names_a_difference_from_opacus_or_an_error():
     forgetful = faulty(lambda lane: replace(lane, step=replace(lane.step, proximal=0.0)))
     assert "weights differ from Opacus's" in check.check(forgetful).failure
+    assert "weights differ from Opacus's" in check.check(faulty(seeded)).failure
     undrifting = faulty(lambda lane: replace(lane, drift=None))
     assert "weights differ from Opacus's" in check.check(undrifting).failure
     assert check.check(faulty(lambda lane: 1 / 0)).failure == "ZeroDivisionError: division by zero"

@@ -16,7 +16,7 @@ from fl_dp.engines.select import Request
 from fl_dp.federated.run import Run
 from fl_dp.models.dense import Logistic, Mlp, Network
 from fl_dp.models.losses import HINGE
-from fl_dp.streams import Streams
+from fl_dp.streams import Secret, Streams
 from tests.builders import job, lane, start_of, synthetic
 from tests.engines.engines import ALL, FAST, NEEDS_GPU, OnHost, slow
 
@@ -39,6 +39,7 @@ def varied_lanes(network, classes=None):
         ),
         lane(start, range(120, 125), rate=1.0, steps=1, clip=0.1),
         lane(start, range(130, 137), rate=1 / 7, steps=10, l2=0.01),
+        lane(start, range(40), steps=2, clip=0.5, sigma=1.3, streams=Streams(Secret(0), 0, 1)),
     ]
 
 
@@ -86,6 +87,8 @@ def with_option(option, sizes, density):
     data = synthetic(features=sizes[0], classes=sizes[-1], density=density)
     data.train.groups[::7] = -1
     plain = [*varied_lanes(network)[:4], lane(start_of(network), range(60), clip=6.0, steps=2)]
+    if option == "all":
+        plain.append(varied_lanes(network)[-1])  # a secret one
     drift = start_of(network, 5) if option in ("drift", "all") else None
     lanes = [plain[3]]
     lanes += [replace(x, step=replace(x.step, **OPTIONS[option]), drift=drift) for x in plain]
@@ -191,12 +194,14 @@ def test_a_lane_does_not_depend_on_its_company_even_if_that_diverges(name):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_noise_has_the_accounted_variance_and_no_correlation(name):
+@pytest.mark.parametrize("seed", [int, Secret])
+def test_noise_has_the_accounted_variance_and_no_correlation(name, seed):
     """With rows that contribute nothing, the weights move by the noise alone."""
     network, data = Network((999, 20)), synthetic(rows=40, features=999, classes=20)
     start, mute = np.zeros(network.size, np.float32), (0,) * 20
     cases = [(Streams(0, 0, 1), 1), (Streams(0, 0, 1), 2), (Streams(0, 1, 1), 1)]
     cases += [(Streams(0, 0, 2), 1), (Streams(1, 0, 1), 1), (Streams(2, 0, 1), 9)]
+    cases = [(replace(streams, seed=seed(streams.seed)), steps) for streams, steps in cases]
     lanes = [  # at this rate most batches are empty, and must still be noised
         lane(
             start, range(40), rate=0.01, steps=n, clip=3.0, sigma=0.7, class_weights=mute, streams=s

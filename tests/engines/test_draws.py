@@ -1,16 +1,11 @@
-from functools import partial
-
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
-from fl_dp.arrays import upload
 from fl_dp.engines.cpu import draws
-from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.streams import Streams
 from tests.builders import lane
-from tests.engines.engines import NEEDS_GPU, NEEDS_INTERPRETER
+from tests.engines.engines import TRITON_DEVICES, assert_draws_as_the_host
 
 KEY = Streams(3, 1, 4).key("test")
 
@@ -21,8 +16,8 @@ def batch(rows, rate, step):
 
 
 def noise(size, step):
-    out = np.empty(4 * draws.noise_blocks(size), np.float32)
-    draws.unit_noise(out, np.empty(len(out), np.uint32), KEY, step)
+    out = np.empty(draws.noise_length(size, False), np.float32)
+    draws.unit_noise(out, np.empty(2 * len(out), np.uint32), KEY, step, False)
     return out[:size]
 
 
@@ -46,9 +41,9 @@ RARE_STREAMS, RARE_STEPS = Streams(3, 1), (310_871, 8_391_772)
 
 def test_the_tail_goes_on_past_nine_and_ordinary_draws_are_plain_box_muller():
     assert draws.radius_of(np.uint32(0), draws.fraction_of(np.uint64(0), np.uint64(0))) > 11.5
-    out, words = np.empty(3008, np.float32), np.empty(3008, np.uint32)
+    out, words = np.empty(3008, np.float32), np.empty(2 * 3008, np.uint32)
     for step in RARE_STEPS:
-        draws.unit_noise(out, words, RARE_STREAMS.key("noise"), step)
+        draws.unit_noise(out, words, RARE_STREAMS.key("noise"), step, False)
         radii, plain = np.hypot(*out.reshape(2, -1)), np.sqrt(-2 * np.log((words + 0.5) / 2**32))
         (changed,) = np.flatnonzero(np.abs(radii - plain[:1504]) > 1e-3)
         assert np.floor(2**32 * np.exp(-(float(radii[changed]) ** 2) / 2)) == words[changed] < 3
@@ -64,24 +59,10 @@ def test_rows_are_taken_independently_at_the_sample_rate():
     assert np.abs(np.corrcoef(np.hstack([taken[1:], taken[:-1]]).T) - np.eye(60)).max() < 0.035
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=NEEDS_INTERPRETER), pytest.param("cuda", marks=NEEDS_GPU)]
-)
+@pytest.mark.parametrize("device", TRITON_DEVICES)
 @pytest.mark.parametrize("step", RARE_STEPS)
 def test_a_gpu_draws_the_same_batches_and_noise(device, step):
-    from fl_dp.engines.gpu.draws import DeviceDraws
-
     rows, rates = np.arange(1000)[::-1], (1e-9, 0.003, 0.4, 1.0)
     lanes = [lane(None, rows, rate=q, clip=1.0, sigma=1.0, streams=RARE_STREAMS) for q in rates]
     lanes.append(lane(None, rows[:7], rate=1 / 7, sigma=1.0))
-    filled = []
-    for source, place in (
-        (HostDraws(), "cpu"),
-        (DeviceDraws(partial(upload, device=device)), device),
-    ):
-        buffers = torch.zeros(5, 1008, device=place).long(), torch.zeros(5, 3001, device=place)
-        source.load(lanes)
-        source.fill(step, *buffers)
-        filled.append([buffer.cpu() for buffer in buffers])
-    np.testing.assert_array_equal(filled[1][0], filled[0][0])
-    np.testing.assert_allclose(filled[1][1], filled[0][1], atol=1e-5)
+    assert_draws_as_the_host(device, lanes, step)

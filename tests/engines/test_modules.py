@@ -15,7 +15,7 @@ from fl_dp.engines.tensor import modules, per_example
 from fl_dp.errors import FlDpError
 from fl_dp.models import rows_apart
 from fl_dp.models.custom import Custom
-from fl_dp.streams import Streams
+from fl_dp.streams import Secret, Streams
 from tests.builders import job, lane, synthetic
 from tests.engines.engines import NEEDS_GPU, OnHost, slow
 from tests.models.test_rows_apart import (
@@ -121,7 +121,7 @@ def some_lanes(model, sigma=0.7):
     return [
         lane(starts[0], range(40), clip=0.5, sigma=sigma, steps=3, **weighted),
         lane(starts[1], range(40), clip=2.0, sigma=sigma / 2, steps=3, momentum=0.5),
-        lane(starts[0], range(40, 43), clip=1.0, sigma=sigma, streams=Streams(1), l2=0.1),
+        lane(starts[0], range(40, 43), clip=1.0, sigma=sigma, streams=Streams(Secret(1)), l2=0.1),
         replace(lane(starts[1], range(20, 60), steps=2, streams=Streams(2)), drift=starts[0]),
     ]
 

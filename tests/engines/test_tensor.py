@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -19,6 +20,7 @@ from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine, batch_capacity
 from fl_dp.errors import FallbackWarning
 from fl_dp.models.dense import Network
+from fl_dp.streams import Secret, Streams
 from tests.builders import lane, start_of, synthetic
 from tests.engines.engines import NEEDS_GPU, NEEDS_INTERPRETER, OnHost, marked
 from tests.simulated_gpu import DEVICE, SimulatedGpu
@@ -129,6 +131,16 @@ def test_each_device_keeps_its_own_graphs_and_captures_in_its_turn(monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(train, 2 * steppers))
     assert captures == 2 * ["began", "ended"]
+
+
+@marked(NEEDS_INTERPRETER)
+@pytest.mark.parametrize(("name", "fused"), [("lanes", 2), ("tensor", 0)])
+def test_secret_lanes_are_drawn_on_the_device(monkeypatch, name, fused):
+    some = [lanes()[-1], replace(lanes()[-1], streams=Streams(Secret(1)))]
+    with SimulatedGpu().install(monkeypatch) as gpu:
+        monkeypatch.setattr(HostDraws, "fill", None)
+        assert_as_on_the_cpu(OnHost(f"{name} meta", DATA, NETWORK), some)
+        assert gpu.fused == fused  # one launch for each generator
 
 
 @marked(NEEDS_INTERPRETER)

@@ -1,26 +1,35 @@
-"""Poisson batches and Gaussian noise from Philox4x32-10 (Salmon et al. 2011).
+"""Poisson batches and Gaussian noise, from Philox4x32-10 (Salmon et al. 2011) or from ChaCha20.
 
-A draw is a pure function of (key, step, position). A GPU computes the same function.
+A draw is a pure function of (key, step, position). A GPU computes the same function. A secret
+lane's words are ChaCha20's, and everything after the words is the same for both generators.
 """
 
 import math
 
 import numpy as np
 
+from fl_dp.engines.cpu.chacha import keystream
 from fl_dp.engines.cpu.simd import inlined, kernel
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 # A 32-bit word would end the Gaussian at 6.8. One below RARE_WORD, which comes once in 17 million,
-# gets 64 more bits from the block that is FURTHER on, and the tail then reaches 11.6.
+# gets 64 more bits from a second stream, and the tail then reaches 11.6. Philox's second stream
+# starts FURTHER blocks on, and ChaCha20's has a nonce of its own.
 RARE_WORD, FURTHER = 256, 2**31
+BATCH_WORDS = 256  # of scratch, for a secret batch
 
 f32, u64 = np.float32, np.uint64
 
 
-def noise_blocks(size: int) -> int:
-    """How many Philox blocks, of four normals each, make the noise for `size` weights."""
-    return -(-size // 64) * 16
+def noise_blocks(size: int, secret: bool) -> int:
+    """How many of the generator's blocks make the noise for `size` weights: a multiple of 16."""
+    return 16 * math.ceil(size / (256 if secret else 64))
+
+
+def noise_length(size: int, secret: bool) -> int:
+    """How many normals are drawn for `size` weights: one for each word of those blocks."""
+    return noise_blocks(size, secret) * (16 if secret else 4)
 
 
 @inlined
@@ -36,6 +45,13 @@ def philox(block: int, step: int, key: tuple) -> tuple:
     return a & low, b & low, c & low, d & low
 
 
+@inlined
+def _gap(high: int, low: int, scale: float) -> int:
+    """A geometric number of rows to skip, from 52 random bits."""
+    uniform = (np.int64(high) * 2.0**20 + (np.int64(low) >> 12) + 0.5) * 2.0**-52
+    return int(math.log(uniform) * scale)
+
+
 @kernel
 def poisson_batch(out: np.ndarray, rows: int, rate: float, key: np.ndarray, step: int) -> int:
     """Take each of `rows` with probability `rate`; write them to `out`, and return how many.
@@ -44,13 +60,28 @@ def poisson_batch(out: np.ndarray, rows: int, rate: float, key: np.ndarray, step
     """
     words = (key[0], key[1], key[2], key[3])
     scale = 1 / math.log1p(-rate) if rate < 1 else 0.0
-    count, row, block = 0, -1, 0
+    count, row = 0, -1
     while True:
-        a, b, c, d = philox(block, step, words)
-        block += 1
+        a, b, c, d = philox(count // 2, step, words)
         for high, low in ((a, b), (c, d)):
-            uniform = (np.int64(high) * 2.0**20 + np.int64(low >> u64(12)) + 0.5) * 2.0**-52
-            row += 1 + int(math.log(uniform) * scale)
+            row += 1 + _gap(high, low, scale)
+            if row >= rows:
+                return count
+            out[count] = row
+            count += 1
+
+
+@kernel
+def secret_batch(
+    out: np.ndarray, rows: int, rate: float, key: np.ndarray, step: int, words: np.ndarray
+) -> int:
+    """Like `poisson_batch`. Gap i takes the first two words of ChaCha20's block i."""
+    scale = 1 / math.log1p(-rate) if rate < 1 else 0.0
+    count, row = 0, -1
+    while True:
+        keystream(words[:BATCH_WORDS], key, count, step, 0)
+        for block in range(16):
+            row += 1 + _gap(words[block], words[16 + block], scale)
             if row >= rows:
                 return count
             out[count] = row
@@ -87,29 +118,41 @@ def radius_of(word: np.uint32, fraction: np.float32) -> np.float32:
 
 
 @inlined
-def fraction_of(high: np.uint64, low: np.uint64) -> np.float32:
+def fraction_of(high: np.uint32, low: np.uint32) -> np.float32:
     return (f32(high) + (f32(low) + f32(0.5)) * f32(2.0**-32)) * f32(2.0**-32)
 
 
 @kernel
-def unit_noise(out: np.ndarray, words: np.ndarray, key: np.ndarray, step: int) -> None:
-    """Fill `out` with standard normals by Box–Muller. `words` is uint32 scratch of its length."""
-    blocks = len(out) // 4
-    fixed = (key[0], key[1], key[2], key[3])
+def _noise_words(words: np.ndarray, key: np.ndarray, step: int, stream: int, secret: bool) -> None:
+    """Fill `words` as (a block's words, blocks), from the first or the second stream."""
+    if secret:
+        keystream(words, key, 0, step, stream)
+        return
+    blocks, fixed = len(words) // 4, (key[0], key[1], key[2], key[3])
     w0, w1 = words[:blocks], words[blocks : 2 * blocks]
     w2, w3 = words[2 * blocks : 3 * blocks], words[3 * blocks :]
     for block in range(blocks):
-        w0[block], w1[block], w2[block], w3[block] = philox(block, step, fixed)
-    pairs = 2 * blocks
+        w0[block], w1[block], w2[block], w3[block] = philox(block + stream * FURTHER, step, fixed)
+
+
+@kernel
+def unit_noise(
+    out: np.ndarray, scratch: np.ndarray, key: np.ndarray, step: int, secret: bool
+) -> None:
+    """Fill `out` with standard normals by Box–Muller. `scratch` has twice as many uint32."""
+    words, more, pairs = scratch[: len(out)], scratch[len(out) :], len(out) // 2
+    _noise_words(words, key, step, 0, secret)
     angles, sines = words[pairs:], out[pairs:]
     least = np.uint32(RARE_WORD)
     for i in range(pairs):
         radius, least = radius_of(words[i], f32(0.5)), min(least, words[i])
         cosine, sine = _cos_sin(f32(np.int32(angles[i])) * f32(math.pi * 2.0**-32))
         out[i], sines[i] = radius * cosine, radius * sine
-    for i in range(pairs if least < RARE_WORD else 0):
+    if least == RARE_WORD:
+        return
+    _noise_words(more, key, step, 1, secret)
+    for i in range(pairs):
         if words[i] < RARE_WORD:
-            a, b, c, d = philox(i % blocks + FURTHER, step, fixed)
-            radius = radius_of(words[i], fraction_of(a, c) if i < blocks else fraction_of(b, d))
+            radius = radius_of(words[i], fraction_of(more[i], more[pairs + i]))
             cosine, sine = _cos_sin(f32(np.int32(angles[i])) * f32(math.pi * 2.0**-32))
             out[i], sines[i] = radius * cosine, radius * sine

@@ -12,7 +12,7 @@ import numpy as np
 
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.encoding.sparse import spans
-from fl_dp.engines.cpu.draws import noise_blocks
+from fl_dp.engines.cpu.draws import noise_length
 from fl_dp.engines.cpu.layout import Layout, Rows, pack_rows
 from fl_dp.engines.cpu.passes import score_rows
 from fl_dp.engines.cpu.simd import aligned
@@ -36,7 +36,7 @@ class CpuLanes:
     def __init__(self, data: Dataset, network: Network, threads: int = 1) -> None:
         self._data, self._network, self._layout = data, network, Layout(network)
         self._test = pack_rows(data.test, network)
-        self._threads, self._spare = threads, dict[tuple[int, int, int], Scratch]()
+        self._threads, self._spare = threads, dict[tuple, Scratch]()
 
     @cached_property
     def _train(self) -> Rows:
@@ -63,8 +63,6 @@ class CpuLanes:
         return array
 
     def train(self, lanes: Sequence[Lane]) -> np.ndarray:
-        if any(lane.secret for lane in lanes):
-            raise ValueError("the fused kernel has no cryptographic generator; use engine=tensor")
         sharing = defaultdict(list)
         for index, lane in enumerate(lanes):
             sharing[lane.draws].append(index)
@@ -109,28 +107,29 @@ class CpuLanes:
             sample_rate=float(schedule.sample_rate),
             in_order=schedule.in_order,
             steps=schedule.steps,
-            batch_key=first.streams.key("batches"),
-            noise_key=first.streams.key("noise"),
+            secret=first.secret,
+            batch_key=first.key("batches"),
+            noise_key=first.key("noise"),
         )
         step, max_batch = 0, math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
         loss = FUSED_LOSSES.index(self._network.loss)
         while step < schedule.steps:
-            key = get_ident(), min(max_batch, schedule.rows), schedule.rows
+            key = get_ident(), min(max_batch, schedule.rows), schedule.rows, first.secret
             scratch = self._spare.get(key) or self._scratch(*key[1:])
             self._spare = {key: scratch}  # the next client is often as large
             step = run_steps(data, self._layout.layers, loss, group, scratch, step)
             max_batch *= 2
         return self._layout.unpad(group.weights)
 
-    def _scratch(self, max_batch: int, rows: int) -> Scratch:
-        draws = 4 * noise_blocks(self._network.size)
+    def _scratch(self, max_batch: int, rows: int, secret: bool) -> Scratch:
+        draws = noise_length(self._network.size, secret)
         return Scratch(
             batch=self._train.like(max_batch),
             norms=np.empty(max_batch, np.float32),
             work=aligned(max_batch, self._layout.workspace_width),
             taken=np.empty(rows, np.int64),
             noise=aligned(1, draws)[0],
-            words=aligned(1, draws)[0].view(np.uint32),
+            words=aligned(1, 2 * draws)[0].view(np.uint32),
             padded_noise=aligned(1, self._layout.size),
             transposed=aligned(1, self._layout.transposed_size),
             change=aligned(1, self._layout.size),

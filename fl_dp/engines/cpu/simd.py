@@ -28,10 +28,10 @@ _OPTIONS: Any = {"error_model": "numpy", "fastmath": {"contract"}, "_nrt": False
 kernel: Any = partial(compiled, nogil=True, **_OPTIONS)
 inlined: Any = partial(njit, forceinline=True, **_OPTIONS)
 
-_intrinsic: Any = intrinsic  # callers do not pass its first argument
+kernel_intrinsic: Any = intrinsic  # callers do not pass its first argument
 
 _FLOATS = ir.VectorType(ir.FloatType(), WIDTH)
-_INTS = ir.VectorType(ir.IntType(32), WIDTH)
+INTS = ir.VectorType(ir.IntType(32), WIDTH)
 
 
 class VectorType(types.Type):
@@ -81,7 +81,13 @@ def _pick(builder: Any, a: Any, b: Any, places: list[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(places))(places))
 
 
-@_intrinsic
+def broadcast(builder: Any, value: Any) -> Any:
+    empty = ir.VectorType(value.type, WIDTH)(ir.Undefined)
+    first = builder.insert_element(empty, value, ir.IntType(32)(0))
+    return _pick(builder, first, first, [0] * WIDTH)
+
+
+@kernel_intrinsic
 def address(context: Any, array: Any) -> Any:
     """The start of a contiguous float32 array, which the caller must keep alive."""
 
@@ -91,7 +97,7 @@ def address(context: Any, array: Any) -> Any:
     return _pointer(array), emit
 
 
-@_intrinsic
+@kernel_intrinsic
 def prefetch(context: Any, array: Any, offset: Any) -> Any:
     """Ask for the cache line that holds an element of a contiguous array."""
 
@@ -124,8 +130,7 @@ def store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
 
 @_operation(_vector(types.float32))
 def splat(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(_FLOATS(ir.Undefined), value, ir.IntType(32)(0))
-    return _pick(builder, first, first, [0] * WIDTH)
+    return broadcast(builder, value)
 
 
 @_operation(_vector(_vector, _vector, _vector))
@@ -180,8 +185,8 @@ def _nearest(builder: Any, value: Any) -> Any:
 
 @_operation(_vector(_vector))
 def _two_to_the(builder: Any, whole: Any) -> Any:
-    biased = builder.add(builder.fptosi(whole, _INTS), _INTS([127] * WIDTH))
-    return builder.bitcast(builder.shl(biased, _INTS([23] * WIDTH)), _FLOATS)
+    biased = builder.add(builder.fptosi(whole, INTS), INTS([127] * WIDTH))
+    return builder.bitcast(builder.shl(biased, INTS([23] * WIDTH)), _FLOATS)
 
 
 def _define_operator(python: Any, llvm: str) -> None:

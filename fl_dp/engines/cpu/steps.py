@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fl_dp.data.dataset import POSITIVE
-from fl_dp.engines.cpu.draws import poisson_batch, unit_noise
+from fl_dp.engines.cpu.draws import poisson_batch, secret_batch, unit_noise
 from fl_dp.engines.cpu.layout import Rows
 from fl_dp.engines.cpu.optimisers import adam_step, momentum_step
 from fl_dp.engines.cpu.passes import (
@@ -61,6 +61,7 @@ class Group(NamedTuple):
     sample_rate: float
     in_order: bool
     steps: int
+    secret: bool
     batch_key: np.ndarray
     noise_key: np.ndarray
 
@@ -75,6 +76,18 @@ class Scratch(NamedTuple):
     padded_noise: np.ndarray
     transposed: np.ndarray
     change: np.ndarray
+
+
+@inlined
+def _sample(group: Group, step: int, scratch: Scratch) -> int:
+    """Write the batch's positions among the client's rows to `taken`, and return how many."""
+    rows, rate, key = len(group.rows), group.sample_rate, group.batch_key
+    if group.in_order:
+        scratch.taken[0] = step % rows
+        return 1
+    if group.secret:
+        return secret_batch(scratch.taken, rows, rate, key, step, scratch.words)
+    return poisson_batch(scratch.taken, rows, rate, key, step)
 
 
 @inlined
@@ -216,23 +229,18 @@ def run_steps(
     data: Rows, layers: np.ndarray, loss: int, group: Group, scratch: Scratch, first: int
 ) -> int:
     """Take steps from `first` on. Return the next one: early, if its batch outgrows `scratch`."""
-    head, size, clients_rows = layers[-1], group.weights.shape[1], len(group.rows)
+    head, size = layers[-1], group.weights.shape[1]
     batch, work, noise = scratch.batch, scratch.work, address(scratch.padded_noise)
     noisy = False
     for noise_std in group.table.noise_std:
         noisy |= noise_std != 0
     for step in range(first, group.steps):
-        if group.in_order:
-            count, scratch.taken[0] = 1, step % clients_rows
-        else:
-            count = poisson_batch(
-                scratch.taken, clients_rows, group.sample_rate, group.batch_key, step
-            )
+        count = _sample(group, step, scratch)
         if count > len(work):
             return step
         _gather(data, group.rows, count, scratch)
         if noisy:
-            unit_noise(scratch.noise, scratch.words, group.noise_key, step)
+            unit_noise(scratch.noise, scratch.words, group.noise_key, step, group.secret)
             _pad_noise(layers, address(scratch.noise), noise)
         for lane in range(len(group.weights)):
             weights = at(address(group.weights), lane * size)

@@ -1,4 +1,4 @@
-"""The batches and noise of `engines.cpu.draws`, computed on a GPU from the same Philox words."""
+"""The batches and noise of `engines.cpu.draws`, computed on a GPU from the same words."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,33 +8,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fl_dp.engines.cpu.draws import FURTHER, RARE_WORD, noise_blocks
+from fl_dp.engines.cpu.draws import RARE_WORD, noise_blocks
+from fl_dp.engines.gpu.generators import chacha20, philox
 from fl_dp.engines.gpu.table import RowPool
 from fl_dp.engines.lane import Lane
 
 _RADIANS = tl.constexpr(math.pi * 2.0**-31)
-_RARE_WORD, _FURTHER = tl.constexpr(RARE_WORD), tl.constexpr(FURTHER)
-_BLOCK = 256
+_RARE_WORD = tl.constexpr(RARE_WORD)
+_BLOCK = tl.constexpr(256)
 
 
 @triton.jit
-def _philox(key, blocks, step):
-    """Four words for each block. `key` points to the lane's four."""
-    zero, words = (blocks * 0).to(tl.uint32), ()
-    for i in tl.static_range(4):
-        words += (tl.load(key + i).to(tl.uint32, bitcast=True),)
-    counter, steps = blocks.to(tl.uint32), (blocks * 0 + step).to(tl.uint32)
-    return tl.philox_impl(counter, steps, zero + words[2], zero + words[3], words[0], words[1])
-
-
-@triton.jit
-def next_positions(draws, lane, step, drawn, last, COUNT: tl.constexpr):
+def next_positions(draws, lane, step, drawn, last, COUNT: tl.constexpr, SECRET: tl.constexpr):
     """The next COUNT of a batch's positions among the client's rows, after `drawn` that ended at
     `last`. They rise, and those beyond the client's rows are past the batch's end."""
     rows, gap_scale = tl.load(draws.rows + lane), tl.load(draws.gap_scale + lane)
-    slots = drawn + tl.arange(0, COUNT)
-    a, b, c, d = _philox(draws.batch_key + 4 * lane, slots // 2, step)
-    high, low = tl.where(slots % 2 == 0, a, c), tl.where(slots % 2 == 0, b, d)
+    slots, key = drawn + tl.arange(0, COUNT), draws.batch_key + 8 * lane
+    if SECRET:
+        words = chacha20(key, slots, step, 0)
+        high, low = words[0], words[1]
+    else:
+        a, b, c, d = philox(key, slots // 2, step, 0)
+        high, low = tl.where(slots % 2 == 0, a, c), tl.where(slots % 2 == 0, b, d)
     bits = (high.to(tl.uint64) << 20) | (low >> 12).to(tl.uint64)
     uniform = (bits.to(tl.float64) + 0.5) * 2.0**-52
     gaps = tl.minimum(tl.log(uniform) * gap_scale, rows.to(tl.float64)).to(tl.int64)
@@ -43,30 +38,57 @@ def next_positions(draws, lane, step, drawn, last, COUNT: tl.constexpr):
 
 
 @triton.jit
-def _box_muller(radius_word, fraction, angle_word):
-    radius = tl.sqrt(-2.0 * tl.log((radius_word.to(tl.float32) + fraction) * 2.0**-32))
-    angle = angle_word.to(tl.int32, bitcast=True).to(tl.float32) * _RADIANS
-    return radius * tl.cos(angle), radius * tl.sin(angle)
+def _words(key, blocks, step, STREAM: tl.constexpr, SECRET: tl.constexpr):
+    return chacha20(key, blocks, step, STREAM) if SECRET else philox(key, blocks, step, STREAM)
 
 
 @triton.jit
-def _fraction(word, high, low):
-    fine = (high.to(tl.float32) + (low.to(tl.float32) + 0.5) * 2.0**-32) * 2.0**-32
-    return tl.where(word < _RARE_WORD, fine, 0.5)
+def normals(draws, lane, step, blocks, SECRET: tl.constexpr):
+    """A standard normal for each word of each block, by Box–Muller. The first half of a block's
+    words give the radii, and the second half the angles."""
+    PAIRS: tl.constexpr = 8 if SECRET else 2
+    key = draws.noise_key + 8 * lane
+    words = _words(key, blocks, step, 0, SECRET)
+    least, fractions = words[0], ()
+    for i in tl.static_range(PAIRS):
+        least = tl.minimum(least, words[i])
+        fractions += (tl.full(blocks.shape, 0.5, tl.float32),)
+    if tl.min(least) < _RARE_WORD:
+        more, finer = _words(key, blocks, step, 1, SECRET), ()
+        for i in tl.static_range(PAIRS):
+            low = (more[PAIRS + i].to(tl.float32) + 0.5) * 2.0**-32
+            fine = (more[i].to(tl.float32) + low) * 2.0**-32
+            finer += (tl.where(words[i] < _RARE_WORD, fine, 0.5),)
+        fractions = finer
+    cosines, sines = (), ()
+    for i in tl.static_range(PAIRS):
+        radius = tl.sqrt(-2.0 * tl.log((words[i].to(tl.float32) + fractions[i]) * 2.0**-32))
+        angle = words[PAIRS + i].to(tl.int32, bitcast=True).to(tl.float32) * _RADIANS
+        cosines += (radius * tl.cos(angle),)
+        sines += (radius * tl.sin(angle),)
+    return cosines + sines
 
 
 @triton.jit
-def normals(draws, lane, step, blocks):
-    """Four standard normals for each Philox block: one in each quarter of the step's noise."""
-    key = draws.noise_key + 4 * lane
-    a, b, c, d = _philox(key, blocks, step)
-    of_a, of_b = tl.full(a.shape, 0.5, tl.float32), tl.full(a.shape, 0.5, tl.float32)
-    if tl.min(tl.minimum(a, b)) < _RARE_WORD:
-        e, f, g, h = _philox(key, blocks.to(tl.int64) + _FURTHER, step)
-        of_a, of_b = _fraction(a, e, g), _fraction(b, f, h)
-    first, third = _box_muller(a, of_a, c)
-    second, fourth = _box_muller(b, of_b, d)
-    return first, second, third, fourth
+def _fill(table, buffers, step, SIZE: tl.constexpr, BLOCKS: tl.constexpr, SECRET: tl.constexpr):
+    batches, width, noise = buffers
+    lane, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * _BLOCK
+    if first < BLOCKS:
+        blocks = first + tl.arange(0, _BLOCK)
+        parts = normals(table, lane, step, blocks, SECRET)
+        for part in tl.static_range(len(parts)):
+            places = part * BLOCKS + blocks
+            tl.store(noise + lane * SIZE + places, parts[part], (blocks < BLOCKS) & (places < SIZE))
+    if first == 0:
+        rows, pool = tl.load(table.rows + lane), table.pool + tl.load(table.first + lane)
+        last, drawn = tl.full((), -1, tl.int64), tl.zeros((), tl.int32)
+        while drawn < width:
+            positions = next_positions(table, lane, step, drawn, last, _BLOCK, SECRET)
+            slots = drawn + tl.arange(0, _BLOCK)
+            taken = tl.load(pool + positions, positions < rows, -1)
+            tl.store(batches + lane * width + slots, taken.to(tl.int64), slots < width)
+            last = tl.max(positions)
+            drawn += _BLOCK
 
 
 @triton.jit(do_not_specialize=["step", "width"], do_not_specialize_on_alignment=["noise"])
@@ -78,26 +100,13 @@ def fill_draws(
     width,
     SIZE: tl.constexpr,
     BLOCKS: tl.constexpr,
-    BLOCK: tl.constexpr,
+    SECRET_BLOCKS: tl.constexpr,
 ):
-    """A program draws BLOCK blocks of one lane's noise. Each lane's first also draws its batch."""
-    lane, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    blocks = part * BLOCK + tl.arange(0, BLOCK)
-    quarters = normals(table, lane, step, blocks)
-    for quarter in tl.static_range(4):
-        places = quarter * BLOCKS + blocks
-        within = (blocks < BLOCKS) & (places < SIZE)
-        tl.store(noise + lane * SIZE + places, quarters[quarter], within)
-    if part == 0:
-        rows, pool = tl.load(table.rows + lane), table.pool + tl.load(table.first + lane)
-        last, drawn = tl.full((), -1, tl.int64), 0
-        while drawn < width:
-            positions = next_positions(table, lane, step, drawn, last, BLOCK)
-            slots = drawn + tl.arange(0, BLOCK)
-            taken = tl.load(pool + positions, positions < rows, -1)
-            tl.store(batches + lane * width + slots, taken.to(tl.int64), slots < width)
-            last = tl.max(positions)
-            drawn += BLOCK
+    """A program draws some blocks of one lane's noise. Each lane's first also draws its batch."""
+    if tl.load(table.secret + tl.program_id(0)) != 0:
+        _fill(table, (batches, width, noise), step, SIZE, SECRET_BLOCKS, True)
+    else:
+        _fill(table, (batches, width, noise), step, SIZE, BLOCKS, False)
 
 
 class DeviceDraws:
@@ -111,7 +120,6 @@ class DeviceDraws:
 
     def fill(self, step: int, batches: Tensor, noise: Tensor) -> None:
         (lanes, width), size = batches.shape, noise.shape[1]
-        blocks = noise_blocks(size)
-        grid = lanes, math.ceil(blocks / _BLOCK)
-        sizes = size, blocks, _BLOCK
-        fill_draws[grid](self._table, batches, noise, step, width, *sizes, enable_fp_fusion=True)
+        blocks = noise_blocks(size, secret=False), noise_blocks(size, secret=True)
+        launch = fill_draws[lanes, math.ceil(max(blocks) / _BLOCK.value)]
+        launch(self._table, batches, noise, step, width, size, *blocks, enable_fp_fusion=True)

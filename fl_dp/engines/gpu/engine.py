@@ -27,7 +27,7 @@ class GpuLanes(TensorEngine):
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
         """The lanes come longest first, which is the order in which the GPU starts them."""
-        if self._fused and not any(lane.secret for lane in lanes):
+        if self._fused:
             most = max(self._memory // (4 * 6 * self._network.size), 1)
             groups = [lanes[first : first + most] for first in range(0, len(lanes), most)]
             try:
@@ -49,7 +49,7 @@ class GpuLanes(TensorEngine):
             "drifts": drifts is not None,
             "moments": any(lane.step.has_memory for lane in lanes),
         }
-        steps.run_round[(len(lanes),)](
+        arguments = (
             weights,
             starts,
             torch.zeros_like(starts),
@@ -61,6 +61,8 @@ class GpuLanes(TensorEngine):
             self._train.first_canary,
             self._pool.table(lanes),
             table,
-            **kernel_options(self._network, inputs.stride(0), self._batch_size, **in_use),
         )
+        shape = self._network, inputs.stride(0), self._batch_size
+        for secret in {lane.secret for lane in lanes}:  # each generator has a kernel of its own
+            steps.run_round[(len(lanes),)](*arguments, **kernel_options(*shape, secret, **in_use))
         return weights

@@ -45,6 +45,7 @@ class KernelSpec(_Constants):
     tile_columns: int
     noise_blocks: int  # of the generator, in a step's noise
     threads: int
+    secret: bool  # whether it trains the secret lanes, or else the seeded ones
     cells: int = 0  # a lane's weights by group; 0 if no lane has any
     drifts: bool = False
     moments: bool = False  # whether some lane has momentum or Adam
@@ -56,7 +57,7 @@ def _padded(size: float) -> int:
 
 
 def kernel_options(
-    network: Network, row_stride: int, batch_size: float, **in_use: Any
+    network: Network, row_stride: int, batch_size: float, secret: bool = False, **in_use: Any
 ) -> dict[str, Any]:
     """The compile-time arguments of `run_round`. `in_use` sets the optional fields of the spec."""
     layers, offset = list[Layer](), 0
@@ -80,8 +81,9 @@ def kernel_options(
         row_stride=row_stride,
         tile_rows=rows,
         tile_columns=min(_padded(network.sizes[0] + 1), 64 if width == 16 else 32),
-        noise_blocks=noise_blocks(network.size),
+        noise_blocks=noise_blocks(network.size, secret),
         threads=32 * warps,
+        secret=secret,
         **in_use,
     )
     # With one stage, no load is moved above a barrier.

@@ -117,11 +117,12 @@ def run_round(
     data = inputs, labels, cells, first_canary
     count, pool = tl.load(draws.rows + lane), draws.pool + tl.load(draws.first + lane)
     beta1_sum, beta2_sum = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
-    step, steps = 0, tl.load(draws.steps + lane)
+    is_ours = (tl.load(draws.secret + lane) != 0) == SPEC.secret  # the others have their own launch
+    step, steps = 0, tl.where(is_ours, tl.load(draws.steps + lane), 0)
     while step < steps:
         last, drawn = tl.full((), -1, tl.int64), 0
         while last < count - 1:
-            places = next_positions(draws, lane, step, drawn, last, SPEC.tile_rows)
+            places = next_positions(draws, lane, step, drawn, last, SPEC.tile_rows, SPEC.secret)
             taken, last = places < count, tl.max(places)
             rows = tl.load(pool + places, taken, 0).to(tl.int64)
             _add_clipped(sums, weights, data, rows, taken, table, lane, SPEC)

@@ -20,8 +20,16 @@ class DrawTable(NamedTuple):
     steps: Tensor
     gap_scale: Tensor  # 1 / ln(1 − sample rate), in float64
     in_order: Tensor
-    batch_key: Tensor  # (lanes, 4)
+    secret: Tensor
+    batch_key: Tensor  # (lanes, 8), of which Philox reads the first 4
     noise_key: Tensor
+
+
+def _keys(lanes: Sequence[Lane], purpose: str) -> np.ndarray:
+    keys = np.zeros((len(lanes), 8), np.uint32)
+    for row, key in zip(keys, (lane.key(purpose) for lane in lanes), strict=True):
+        row[: len(key)] = key
+    return keys.view(np.int32)
 
 
 class RowPool:
@@ -41,8 +49,9 @@ class RowPool:
             "steps": np.array([lane.schedule.steps for lane in lanes], np.int32),
             "gap_scale": np.array([1 / math.log1p(-rate) if rate < 1 else 0.0 for rate in rates]),
             "in_order": np.array([lane.schedule.in_order for lane in lanes], np.int32),
-            "batch_key": np.array([lane.streams.key("batches") for lane in lanes]).view(np.int32),
-            "noise_key": np.array([lane.streams.key("noise") for lane in lanes]).view(np.int32),
+            "secret": np.array([lane.secret for lane in lanes], np.int32),
+            "batch_key": _keys(lanes, "batches"),
+            "noise_key": _keys(lanes, "noise"),
         }
         return DrawTable(self._pool, **{name: self._put(each) for name, each in columns.items()})
 

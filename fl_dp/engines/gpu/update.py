@@ -36,7 +36,7 @@ def update_weights(arrays, draws, table, lane, step, beta_sums, SPEC: tl.constex
     proximal = tl.load(table.proximal + lane)
     for first in range(0, SPEC.noise_blocks, SPEC.threads):
         blocks = first + tl.arange(0, SPEC.threads)
-        noise, new = normals(draws, lane, step, blocks), ()
+        noise, new = normals(draws, lane, step, blocks, SPEC.secret), ()
         for part in tl.static_range(len(noise)):  # all the loads first, so that they wait together
             places = part * SPEC.noise_blocks + blocks
             within = (blocks < SPEC.noise_blocks) & (places < SPEC.size)

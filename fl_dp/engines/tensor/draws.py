@@ -27,17 +27,15 @@ class HostDraws:
         firsts: dict[Hashable, int] = {}
         self._lanes = lanes
         # For each lane, the first that has the same draws.
-        self._leaders = [firsts.setdefault((x.draws, x.secret), i) for i, x in enumerate(lanes)]
+        self._leaders = [firsts.setdefault(x.draws, i) for i, x in enumerate(lanes)]
 
     def fill(self, step: int, batches: Tensor, noise: Tensor) -> None:
         (count, max_batch), size = batches.shape, noise.shape[1]
         rows = np.full((count, max_batch), -1)
         normals = np.zeros((count, size), np.float32)
         noised: dict[int, int] = {}
-        for index, (lane, leader) in enumerate(
-            zip(self._lanes[:count], self._leaders, strict=False)
-        ):
-            if leader == index:
+        for index, lane in enumerate(self._lanes[:count]):
+            if (leader := self._leaders[index]) == index:
                 taken = batch_of(lane, step)[:max_batch]
                 rows[index, : len(taken)] = taken
             rows[index] = rows[leader]
@@ -67,10 +65,9 @@ class HostDraws:
         uniforms = np.stack(
             [dropout_uniforms(self._lanes[i], self._step, rows, ends[-1]) for i in distinct]
         )
+        by_dropout = np.split(uniforms, ends[:-1], axis=2)
         return [
             (own >= round(rate * 2**16))[places].reshape(len(leaders), -1, *shape)
             * np.float32(1 / (1 - rate))
-            for own, (shape, rate) in zip(
-                np.split(uniforms, ends[:-1], axis=2), dropouts, strict=True
-            )
+            for own, (shape, rate) in zip(by_dropout, dropouts, strict=True)
         ]

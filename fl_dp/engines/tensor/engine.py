@@ -45,7 +45,7 @@ class TensorEngine:
         self._on_gpu = self._device.type != "cpu"
         self._memory = free_memory(self._device) // 8  # in bytes, for one call
         self._stepper: Stepper | None = None
-        self._draws: Draws | None = None
+        self._draws: Draws | None = None if self._on_gpu else HostDraws()
 
     def on(self, data: Dataset, architecture: Any) -> "TensorEngine":
         return type(self)(data, architecture, str(self._device))
@@ -127,11 +127,9 @@ class TensorEngine:
         return self._stepper
 
     def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:
-        draws: Draws = HostDraws()
-        if self._on_gpu and not any(lane.secret for lane in lanes):
-            draws = self._draws = self._draws or self._device_draws(lanes, stepper)
-        draws.load(lanes)
-        return draws
+        self._draws = self._draws or self._device_draws(lanes, stepper)
+        self._draws.load(lanes)
+        return self._draws
 
     def _device_draws(self, lanes: list[Lane], stepper: Stepper) -> Draws:
         try:

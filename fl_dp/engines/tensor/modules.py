@@ -11,7 +11,7 @@ from torch import Tensor
 from fl_dp.arrays import beside
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Lane, StepTable
-from fl_dp.engines.tensor.draws import Draws, HostDraws
+from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.engines.tensor.per_example import Gradients, PerExample
 from fl_dp.engines.tensor.rows import clip_factors
@@ -27,6 +27,7 @@ class ModuleEngine(TensorEngine):
         self._model, self._trace, self._host = model, model.trace, HostDraws()
         self._per_example = PerExample(model.module().to(device), model.trace, model.row_loss)
         super().__init__(data, model, device)
+        self._draws = self._host  # on any device, since the batches' sizes shape the step
         budget = self._memory if self._on_gpu else _CPU_BYTES
         self._most_rows = max(budget // (4 * self._trace.floats_per_row), 1)
 
@@ -44,10 +45,6 @@ class ModuleEngine(TensorEngine):
 
     def _stepping(self, stepper: Stepper) -> AbstractContextManager[Callable[[int], None]]:
         return nullcontext(stepper.step)  # its shapes vary with the batches, so it has no graph
-
-    def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:
-        self._host.load(lanes)
-        return self._host
 
     def _sums(self) -> ClippedSums:
         return self._clipped_sum
