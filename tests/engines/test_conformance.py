@@ -1,8 +1,8 @@
 """Every engine against the Opacus one, and against what DP-SGD must satisfy."""
 
 import math
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -10,20 +10,20 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fl_dp.arrays import fetch
 from fl_dp.audits.canary import Canary
 from fl_dp.engines.cpu.engine import CpuLanes
+from fl_dp.engines.select import Request
 from fl_dp.federated.run import Run
 from fl_dp.models.dense import Logistic, Mlp, Network
 from fl_dp.models.losses import HINGE
-from fl_dp.streams import Streams
+from fl_dp.streams import Secret, Streams
 from tests.builders import job, lane, start_of, synthetic
-from tests.engines.engines import ALL, FAST, OnHost
+from tests.engines.engines import ALL, FAST, NEEDS_GPU, OnHost, slow
 
 
-def varied_lanes(network):
-    start, classes = start_of(network), network.sizes[-1]
-    weights = tuple(np.linspace(0.25, 1, classes))
+def varied_lanes(network, classes=None):
+    start = start_of(network)
+    weights = tuple(np.linspace(0.25, 1, classes or network.sizes[-1]))
     return [
         lane(start, range(90), clip=0.5, sigma=1.3),
         lane(start, range(90), clip=0.5, sigma=0.2, l2=0.1, proximal=0.4, class_weights=weights),
@@ -39,6 +39,7 @@ def varied_lanes(network):
         ),
         lane(start, range(120, 125), rate=1.0, steps=1, clip=0.1),
         lane(start, range(130, 137), rate=1 / 7, steps=10, l2=0.01),
+        lane(start, range(40), steps=2, clip=0.5, sigma=1.3, streams=Streams(Secret(0), 0, 1)),
     ]
 
 
@@ -73,33 +74,41 @@ OPTIONS = {
     "adam": {"adam": True, "lr": 0.01},
     "automatic clipping": {"automatic_clipping": True},
     "group weights": {"group_weights": GROUP_WEIGHTS},
+    "drift": {},
+    "tanh": {},
     "all": {"momentum": 0.5, "automatic_clipping": True, "group_weights": GROUP_WEIGHTS},
 }
 
 
+@cache
+def with_option(option, sizes, density):
+    """Data, a network, lanes with the option beside a plain one, and the weights of Opacus."""
+    network = Network(sizes, tanh=option == "tanh")
+    data = synthetic(features=sizes[0], classes=sizes[-1], density=density)
+    data.train.groups[::7] = -1
+    plain = [*varied_lanes(network)[:4], lane(start_of(network), range(60), clip=6.0, steps=2)]
+    if option == "all":
+        plain.append(varied_lanes(network)[-1])  # a secret one
+    drift = start_of(network, 5) if option in ("drift", "all") else None
+    lanes = [plain[3]]
+    lanes += [replace(x, step=replace(x.step, **OPTIONS[option]), drift=drift) for x in plain]
+    reference = OnHost("opacus cpu", data, network)
+    expected = reference.train(lanes)
+    assert option == "tanh" or np.abs(expected[1:] - reference.train(plain)).max() > 1e-3
+    return data, network, lanes, expected
+
+
 @pytest.mark.parametrize("name", FAST)
-@pytest.mark.parametrize("option", [*OPTIONS, "drift", "tanh"])
+@pytest.mark.parametrize("option", [*slow(*list(OPTIONS)[:-1]), "all"])
 def test_every_option_gives_the_weights_of_opacus_beside_a_plain_lane(name, option):
     shapes = [((9, 16, 5, 3), 1.0), ((90, 20, 2), 0.08), ((17, 2), 1.0)]
     for sizes, density in shapes[:1] if name == "lanes interpreted" else shapes:
-        network = Network(sizes, tanh=option == "tanh")
-        data = synthetic(features=sizes[0], classes=sizes[-1], density=density)
-        data.train.groups[::7] = -1
-        plain = [*varied_lanes(network)[:4], lane(start_of(network), range(60), clip=6.0, steps=2)]
-        drift = start_of(network, 5) if option in ("drift", "all") else None
-        changed = [
-            replace(each, step=replace(each.step, **OPTIONS.get(option, {})), drift=drift)
-            for each in plain
-        ]
+        data, network, lanes, expected = with_option(option, sizes, density)
         engine, reference = OnHost(name, data, network), OnHost("opacus cpu", data, network)
-        expected = reference.train([plain[3], *changed])
-        np.testing.assert_allclose(engine.train([plain[3], *changed]), expected, atol=5e-5)
+        np.testing.assert_allclose(engine.train(lanes), expected, atol=5e-5)
         if option == "tanh":
-            np.testing.assert_allclose(
-                *(x.scores(expected) for x in (engine, reference)), atol=1e-5
-            )
-        else:
-            assert np.abs(expected[1:] - reference.train(plain)).max() > 1e-3
+            scores = engine.scores(expected), reference.scores(expected)
+            np.testing.assert_allclose(*scores, atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -132,10 +141,33 @@ def test_without_noise_the_optimisers_are_those_of_pytorch(options, optimiser):
 def test_gradient_norms_are_those_of_opacus(name, network):
     data, rows = synthetic(classes=3), np.arange(0, 300, 2)
     found, expected = (
-        fetch(engine.gradient_norms(engine.put(start_of(network)), rows))
-        for engine in (OnHost(each, data, network).engine for each in (name, "opacus cpu"))
+        OnHost(each, data, network).gradient_norms(start_of(network), rows)
+        for each in (name, "opacus cpu")
     )
     np.testing.assert_allclose(found, expected, 1e-4, atol=1e-6)
+
+
+@dataclass(frozen=True)
+class SquaredError:
+    def value(self, scores, targets):
+        return ((scores - targets) ** 2).sum(axis=-1) / 2
+
+    def slope(self, scores, targets):
+        return scores - targets
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.mark.parametrize("sizes", [(6, 1), (6, 9, 3)])
+def test_a_loss_that_the_fused_kernels_lack_runs_in_the_tensor_engine(sizes, device):
+    network, data = Network(sizes, SquaredError()), synthetic()
+    values = 2 * data.train.features[:, : sizes[-1]] + 1
+    data = replace(data, train=replace(data.train, values=values))
+    assert Request.of(network, "auto", device, False) == (("tensor",), "tensor", device)
+    engine, reference = (OnHost(name, data, network) for name in (f"tensor {device}", "opacus cpu"))
+    lanes = varied_lanes(network, classes=2)
+    np.testing.assert_allclose(engine.train(lanes), reference.train(lanes), atol=2e-5)
+    norms = (each.gradient_norms(start_of(network), np.arange(50)) for each in (engine, reference))
+    np.testing.assert_allclose(*norms, rtol=1e-4)
 
 
 def test_the_opacus_engine_is_a_per_example_autograd_loop():
@@ -162,12 +194,14 @@ def test_a_lane_does_not_depend_on_its_company_even_if_that_diverges(name):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_noise_has_the_accounted_variance_and_no_correlation(name):
+@pytest.mark.parametrize("seed", [int, Secret])
+def test_noise_has_the_accounted_variance_and_no_correlation(name, seed):
     """With rows that contribute nothing, the weights move by the noise alone."""
     network, data = Network((999, 20)), synthetic(rows=40, features=999, classes=20)
     start, mute = np.zeros(network.size, np.float32), (0,) * 20
     cases = [(Streams(0, 0, 1), 1), (Streams(0, 0, 1), 2), (Streams(0, 1, 1), 1)]
     cases += [(Streams(0, 0, 2), 1), (Streams(1, 0, 1), 1), (Streams(2, 0, 1), 9)]
+    cases = [(replace(streams, seed=seed(streams.seed)), steps) for streams, steps in cases]
     lanes = [  # at this rate most batches are empty, and must still be noised
         lane(
             start, range(40), rate=0.01, steps=n, clip=3.0, sigma=0.7, class_weights=mute, streams=s
@@ -203,13 +237,15 @@ def test_one_row_moves_a_sum_by_at_most_the_clip_norm(name, scale, clip, deep, w
     assert np.linalg.norm(with_it - without) <= clip * (1 + 1e-4) + 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAST)
 def test_a_batch_far_above_its_expected_size_is_not_cut(name):
     network, data = Network((6, 2)), synthetic()
-    # The CPU makes room for 2 rows where 0.3 are expected, and the fused kernel takes 64 at a time.
+    # The CPU has a buffer of 2 rows where 0.3 are expected, and the GPU takes 64 at a time.
     rare = lane(start_of(network), range(300), rate=0.001, steps=600, clip=1.0, lr=0.01)
     lanes = [lane(start_of(network), range(300), rate=0.9, steps=2, clip=1.0)]
-    lanes += [rare] * (name != "lanes interpreted")
+    if name != "lanes interpreted":
+        lanes.append(rare)
     expected = OnHost("opacus cpu", data, network).train(lanes)
     np.testing.assert_allclose(OnHost(name, data, network).train(lanes), expected, atol=1e-5)
 

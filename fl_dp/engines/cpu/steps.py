@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fl_dp.data.dataset import POSITIVE
-from fl_dp.engines.cpu.draws import poisson_batch, unit_noise
+from fl_dp.engines.cpu.draws import poisson_batch, secret_batch, unit_noise
 from fl_dp.engines.cpu.layout import Rows
 from fl_dp.engines.cpu.optimisers import adam_step, momentum_step
 from fl_dp.engines.cpu.passes import (
@@ -61,6 +61,7 @@ class Group(NamedTuple):
     sample_rate: float
     in_order: bool
     steps: int
+    secret: bool
     batch_key: np.ndarray
     noise_key: np.ndarray
 
@@ -75,6 +76,18 @@ class Scratch(NamedTuple):
     padded_noise: np.ndarray
     transposed: np.ndarray
     change: np.ndarray
+
+
+@inlined
+def _sample(group: Group, step: int, scratch: Scratch) -> int:
+    """Write the batch's positions among the client's rows to `taken`, and return how many."""
+    rows, rate, key = len(group.rows), group.sample_rate, group.batch_key
+    if group.in_order:
+        scratch.taken[0] = step % rows
+        return 1
+    if group.secret:
+        return secret_batch(scratch.taken, rows, rate, key, step, scratch.words)
+    return poisson_batch(scratch.taken, rows, rate, key, step)
 
 
 @inlined
@@ -134,15 +147,15 @@ def _weight(group: Group, lane: int, scratch: Scratch, i: int) -> np.float32:
 def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: int) -> None:
     """Scale each row's deltas, so that adding its gradient to the weights is its part of a step."""
     table = group.table
-    floor, most_stretch = table.norm_floor[lane], table.most_stretch[lane]
-    clip_norm, descent = table.clip_norm[lane], -table.lr[lane] / table.batch_size[lane]
+    floor, max_scale = table.norm_floor[lane], table.max_scale[lane]
+    clip_norm, step_size = table.clip_norm[lane], -table.lr[lane] / table.batch_size[lane]
     work, width = address(scratch.work), scratch.work.shape[1]
     for i in range(count):
         row, canary = at(work, i * width), scratch.taken[i] - group.first_canary
         if canary >= 0:
             _plant_canary(row, layers, canary % layers[0].units)
         weight = abs(_weight(group, lane, scratch, i))
-        factor = descent * weight
+        factor = step_size * weight
         if clip_norm < np.inf:
             squared = scratch.norms[i] * squared_norm(at(row, layers[0].delta), layers[0].units)
             for index in range(1, len(layers)):
@@ -150,7 +163,7 @@ def _clip(layers: np.ndarray, count: int, scratch: Scratch, group: Group, lane: 
                 inputs = squared_norm(at(row, layers[index - 1].output), layer.inputs)
                 squared += inputs * squared_norm(at(row, layer.delta), layer.units)
             allowed = clip_norm / (np.sqrt(squared) + floor)
-            factor *= min(most_stretch, allowed / max(weight, f32(1)))
+            factor *= min(max_scale, allowed / max(weight, f32(1)))
         for layer in layers:
             scale(at(row, layer.delta), layer.units, factor)
 
@@ -216,23 +229,18 @@ def run_steps(
     data: Rows, layers: np.ndarray, loss: int, group: Group, scratch: Scratch, first: int
 ) -> int:
     """Take steps from `first` on. Return the next one: early, if its batch outgrows `scratch`."""
-    head, size, clients_rows = layers[-1], group.weights.shape[1], len(group.rows)
+    head, size = layers[-1], group.weights.shape[1]
     batch, work, noise = scratch.batch, scratch.work, address(scratch.padded_noise)
     noisy = False
     for noise_std in group.table.noise_std:
         noisy |= noise_std != 0
     for step in range(first, group.steps):
-        if group.in_order:
-            count, scratch.taken[0] = 1, step % clients_rows
-        else:
-            count = poisson_batch(
-                scratch.taken, clients_rows, group.sample_rate, group.batch_key, step
-            )
+        count = _sample(group, step, scratch)
         if count > len(work):
             return step
         _gather(data, group.rows, count, scratch)
         if noisy:
-            unit_noise(scratch.noise, scratch.words, group.noise_key, step)
+            unit_noise(scratch.noise, scratch.words, group.noise_key, step, group.secret)
             _pad_noise(layers, address(scratch.noise), noise)
         for lane in range(len(group.weights)):
             weights = at(address(group.weights), lane * size)

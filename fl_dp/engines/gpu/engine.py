@@ -11,7 +11,7 @@ from fl_dp.engines.gpu import steps
 from fl_dp.engines.gpu.limits import fuses_on_gpu
 from fl_dp.engines.gpu.shapes import kernel_options
 from fl_dp.engines.gpu.table import RowPool
-from fl_dp.engines.lane import Lane, StepTable, drifts_of, starts_of
+from fl_dp.engines.lane import Lane, drifts_of, starts_of
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.errors import FallbackWarning, first_line
 from fl_dp.models.dense import Network
@@ -26,8 +26,8 @@ class GpuLanes(TensorEngine):
         self._batch_size = 1.0  # the largest so far, so that the kernel is seldom compiled anew
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
-        """Programs start in order, so the longest lanes do not start last."""
-        if self._fused and not any(lane.secret for lane in lanes):
+        """The lanes come longest first, which is the order in which the GPU starts them."""
+        if self._fused:
             most = max(self._memory // (4 * 6 * self._network.size), 1)
             groups = [lanes[first : first + most] for first in range(0, len(lanes), most)]
             try:
@@ -42,22 +42,27 @@ class GpuLanes(TensorEngine):
         self._batch_size = max(self._batch_size, *(lane.schedule.batch_size for lane in lanes))
         inputs, starts = self._train.inputs, starts_of(lanes)
         weights, drifts = starts.clone(), drifts_of(lanes)
-        table = StepTable.of(lanes, self._sizes.classes, self._sizes.groups)
-        cells = table.cell_weights.shape[1] * any(lane.step.group_weights for lane in lanes)
-        remembers = any(lane.step.has_memory for lane in lanes)
-        extras = cells, drifts is not None, remembers
-        steps.run_round[(len(lanes),)](
+        table = self._step_table(lanes)
+        weighted = any(lane.step.group_weights for lane in lanes)
+        in_use = {
+            "cells": table.cell_weights.shape[1] if weighted else 0,
+            "drifts": drifts is not None,
+            "moments": any(lane.step.has_memory for lane in lanes),
+        }
+        arguments = (
             weights,
             starts,
             torch.zeros_like(starts),
             starts if drifts is None else drifts,
-            starts.new_zeros(len(lanes), 2, starts.shape[1]) if remembers else starts,
+            starts.new_zeros(len(lanes), 2, starts.shape[1]) if in_use["moments"] else starts,
             inputs,
             self._train.labels,
             self._train.cells,
             self._train.first_canary,
             self._pool.table(lanes),
-            StepTable(*map(self.put, table)),
-            **kernel_options(self._network, inputs.stride(0), self._batch_size, *extras),
+            table,
         )
+        shape = self._network, inputs.stride(0), self._batch_size
+        for secret in {lane.secret for lane in lanes}:  # each generator has a kernel of its own
+            steps.run_round[(len(lanes),)](*arguments, **kernel_options(*shape, secret, **in_use))
         return weights
