@@ -99,8 +99,6 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
     elif request.cpu_engine == "modules":
         why = "has its own loss" if setup.own_loss else "is no plain stack of dense layers"
         yield f"the model {why}, so it takes the tensor engine"
-    elif request.cpu_engine != "lanes" and job.seed is None:
-        yield "seed=null needs a cryptographic generator, and so the slower tensor engine"
     elif request.cpu_engine != "lanes":
         yield "the fused kernels lack this task's loss, so it takes the slower tensor engine"
     elif "lanes" not in request.engines and request.device != "cpu" and gpus():

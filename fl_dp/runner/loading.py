@@ -46,11 +46,9 @@ def schema_estimator(setup: Setup) -> PrivateSchema | None:
 
 def request_of(setup: Setup, model: Architecture) -> Request:
     """The engines and the device that may run a job."""
-    job, assembly, engine = setup.job, setup.assembly, setup.job.engine
-    if job.seed is None and assembly.clips and assembly.private and engine != "opacus":
-        engine = "tensor"  # the fused kernels have no cryptographic generator
+    job, assembly = setup.job, setup.assembly
     sequential = assembly.parts.solver is not None or job.training.batch_size == 1
-    request = Request.of(model, engine, job.device, sequential)
+    request = Request.of(model, job.engine, job.device, sequential)
     if job.engine in ("lanes", "tensor"):
         advice = "it cannot follow this model's code; use engine=auto."
         require(request.cpu_engine != "opacus", "engine", job.engine, advice)

@@ -21,12 +21,12 @@ from fl_dp.data.partitions import Dirichlet
 from fl_dp.errors import FlDpError
 from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.mechanism import PrivacyMechanism
-from fl_dp.federated.round import Round
 from fl_dp.methods.dpsgd import ClipOnly
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.fedprox import FedProx
 from fl_dp.methods.local import Local
 from fl_dp.models.dense import Mlp
+from fl_dp.streams import Streams
 from tests.builders import job, synthetic, trained
 
 DATA = synthetic(rows=3000)
@@ -56,8 +56,9 @@ def test_each_fault_is_caught_by_the_gauge_that_should(epsilon, fault, gauge, ex
 
 @pytest.mark.parametrize("change", [{"round": 1}, {"client": 0}], ids=["rounds", "clients"])
 def test_noise_that_is_shared_between_rounds_or_clients_is_caught(monkeypatch, change):
-    honest = Round.streams
-    monkeypatch.setattr(Round, "streams", lambda *given: replace(honest(*given), **change))
+    monkeypatch.setattr(
+        "fl_dp.federated.clients.Streams", lambda *key: replace(Streams(*key), **change)
+    )
     found = audited(canary_job(1.0), DATA, "honest")
     assert found["verdict"] == "failed" and found["noise_ratio"] > 1.2
 

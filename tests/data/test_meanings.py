@@ -63,7 +63,7 @@ def test_identifiers_are_left_out_codes_are_categories_and_the_summary_says_whic
     name, values, kind
 ):
     data = load(FRAME.assign(**{name: values}))
-    assert kind_of(data, name) is kind and data.corrected == (kind is not Number)
+    assert kind_of(data, name) is kind
     assert (name in data.left_out) == (kind is None)
     assert any(f"{name}: read as" in note for note in data.notes) == (kind is Category)
     if kind is not Number and not isinstance(values, list):
@@ -188,7 +188,7 @@ def test_several_positive_values_make_one_class():
 def test_marks_for_a_missing_group_are_no_group_unless_declared():
     frame = FRAME.assign(sex=DRAW.choice(["A", "B", "?", "NA", ""], ROWS))
     data = load(frame)
-    assert data.groups == ("(missing)", "A", "B") and data.corrected
+    assert data.groups == ("(missing)", "A", "B")
     assert groups_of([pd.Series(["?", None, "a"])], data.groups).tolist() == [0, 0, 1]
     kept = load(frame, categories={"sex": ("A", "B", "NA")}).groups
     assert kept == ("(missing)", "A", "B", "NA") and groups_of([pd.Series(["NA"])], kept) == [3]

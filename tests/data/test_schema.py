@@ -115,7 +115,7 @@ def test_the_template_of_a_declared_schema_works_once_it_is_filled_in(small):
 
 
 def estimator(epsilon=1.0, seed=0, replaces=False):
-    return PrivateSchema(epsilon, 1e-5, replaces, Streams(seed))
+    return PrivateSchema(epsilon, 1e-5, "replace" if replaces else "add_remove", Streams(seed))
 
 
 @pytest.mark.slow

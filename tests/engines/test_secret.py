@@ -113,7 +113,7 @@ def test_a_resumed_run_keeps_the_kind_of_generator_that_it_began_with():
     for seed, secret in ((state.seed, True), (int(state.seed), False)):
         Checkpoint("attempt", [], replace(state, seed=seed)).save(Path("saved.npz"))
         resumed = Run(job(seed=None), synthetic(), Checkpoint.load(Path("saved.npz")).state)
-        assert resumed.begin_round().streams().secret == secret
+        assert resumed.server.round(resumed.state).streams().secret == secret
 
 
 @pytest.mark.slow

@@ -121,9 +121,7 @@ def test_the_presets_report_pairs_each_method_with_fedavg(small):
 def test_the_preset_gives_every_method_as_many_trials():
     found = searches(planned("experiment=remedies", "dataset=census", "seed=0", "epsilon=1"))
     counts = [
-        len(search.trials)
-        for setup, search in found.items()
-        if setup.plan.assembly.guarantee != "none"
+        len(search.trials) for setup, search in found.items() if setup.assembly.guarantee != "none"
     ]
     assert set(counts) == {6} and len(counts) > 40
 
@@ -138,7 +136,7 @@ def test_a_client_alone_is_not_tuned_over_what_needs_a_global_model(space):
     trials = {
         (s.names["algorithm"], len(x.trials))
         for s, x in found.items()
-        if s.plan.assembly.guarantee != "none"
+        if s.assembly.guarantee != "none"
     }
     assert trials == {("fedavg", 2), ("local", 1)}
 

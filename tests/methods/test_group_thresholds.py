@@ -13,6 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import fl_dp
 from fl_dp.accounting import gaussian
+from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.data.dataset import Split
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.errors import FlDpError
@@ -82,26 +83,35 @@ def test_the_slack_holds_with_ties_and_with_groups_that_lack_a_class_or_all_rows
     assert largest_gap(kind(slack), rows, positive) <= slack + 5e-3
 
 
+def noise_of(seed):
+    return Noise(3.0, lambda counts: np.random.default_rng(seed).normal(counts, 3.0))
+
+
 def test_private_thresholds_follow_from_the_noisy_histogram_alone():
     """Scores that stay in their bins change nothing, and other noise does."""
     rows, odds = DATA.train, MODEL.decision_function(DATA.train.features)
     held_out = HeldOut.of(DATA, rows, CrossEntropy(), np.asarray)
 
     def chosen(odds, seed):
-        noise = Noise(3.0, np.random.default_rng(seed))
+        noise = noise_of(seed)
         found = ParityThresholds(0.02).choose(np.stack([0 * odds, odds], 1)[None], held_out, noise)
         return np.concatenate(list(found.values()))
 
     np.testing.assert_array_equal(chosen(odds, 0), chosen(np.floor(4 * odds) / 4 + 0.1, 0))
     assert np.abs(chosen(odds, 0) - chosen(odds, 1)).max() > 0.01
-    positive = chances(ParityThresholds(0.02), rows, odds, Noise(3.0, np.random.default_rng(0)))
+    positive = chances(ParityThresholds(0.02), rows, odds, noise_of(0))
     assert largest_gap(ParityThresholds(0.02), rows, positive) < 0.08
 
 
 @pytest.mark.parametrize(("private", "epsilon"), [(True, 2.0), (False, 2.0), (True, math.inf)])
 def test_the_histogram_has_the_noise_of_the_runs_own_budget(private, epsilon, monkeypatch):
-    seen, draw = [], Noise.draw
-    monkeypatch.setattr(Noise, "draw", lambda *given: seen.append(draw(*given)) or seen[-1])
+    seen, release = [], PrivateSum.release
+
+    def watched(self, counts, *others, **more):
+        seen.append((noisy := release(self, counts, *others, **more)) - counts)
+        return noisy
+
+    monkeypatch.setattr(PrivateSum, "release", watched)
     settings = job(epsilon, decision=OddsThresholds(0.1, private), rounds=10)
     run = trained(replace(DATA, validation_rows=100), settings)
     assert not run.failure and bool(seen) == (private and epsilon == 2)

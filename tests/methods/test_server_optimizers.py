@@ -58,7 +58,7 @@ def test_the_model_is_the_mean_of_the_last_rounds_and_training_is_unchanged(
     done = trained(DATA, replace(settings, training=replace(settings.training, average=share)))
     mean = np.mean(models[-count:], axis=0)
     np.testing.assert_array_equal(done.state.weights, plain.state.weights)
-    np.testing.assert_allclose(done.model(done.state, 10), mean, atol=1e-6)
+    np.testing.assert_allclose(done.server.model(done.state, 10), mean, atol=1e-6)
     same = [a == b for a, b in zip(done.state.history, plain.state.history, strict=True)]
     assert same == [True] * (11 - count) + [False] * (count - 1)
 

@@ -7,6 +7,7 @@ import pytest
 
 import fl_dp
 from fl_dp.engines import select, verdicts
+from fl_dp.engines.select import Request
 from fl_dp.models.dense import Mlp
 from fl_dp.runner import dispatch, worker
 from fl_dp.runner.packing import make_packs
@@ -22,7 +23,18 @@ def losses(*settings):
 
 def task(job, seconds=0.0):
     return JobSpec(
-        "", "", "", job, "data", {}, {}, "", {}, None, job.request(job.model.build(6, 2)), seconds
+        "",
+        "",
+        "",
+        job,
+        "data",
+        {},
+        {},
+        "",
+        {},
+        None,
+        Request.of(job.model.build(6, 2), job.engine, job.device, False),
+        seconds,
     )
 
 
