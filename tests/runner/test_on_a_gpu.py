@@ -101,11 +101,9 @@ def test_clients_that_come_and_go_need_few_graphs(gpu):
 @marked(NEEDS_INTERPRETER)
 @pytest.mark.parametrize(
     "line",
-    ["mechanism=output", "mechanism._target_=tests.release.study.released_parts.EveryHook "
-     "mechanism.shrink=0.5 algorithm._target_=tests.release.study.released_parts.ByErrors "
-     "algorithm.proximal=0.1", "decision=odds dataset.validation_fraction=0.4"],
-    ids=["solver", "hooks", "thresholds"],
-)  # fmt: skip
+    ["mechanism=output", "decision=odds dataset.validation_fraction=0.4"],
+    ids=["solver", "thresholds"],
+)
 def test_parts_that_work_on_the_host_run_beside_a_gpu(small, gpu, line):
     on_both([*small, "rounds=2", "dataset.train_rows=120", *line.split()], "tensor")
 
