@@ -28,8 +28,8 @@ baselines: false
 
 # A null here takes its value from the `tuned` rules: those below, then those of the dataset, the
 # algorithm, the mechanism, the audit, the decision and tune. A rule applies to jobs that have every
-# trait in its name: any, linear, clipped or unclipped (whether each row's gradient is clipped), and
-# held_out (where that is dataset.schema).
+# trait in its name: any, linear, clipped or unclipped (whether each row's gradient is clipped),
+# held_out (where that is dataset.schema) and secret (with seed=null).
 training:
   lr: null
   batch_size: null
@@ -41,7 +41,8 @@ training:
   optimizer: sgd
   momentum: 0
 privacy:
-  delta: 1e-5
+  delta: auto  # a power of ten below one over the training rows, and at most 1e-5
+  unit: auto  # person where dataset.person is set, and otherwise row
   clip_norm: null
   accountant: null
   composition: tight

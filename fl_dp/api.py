@@ -10,12 +10,13 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.parsing.python import Settings, axes_from
 from fl_dp.config.sweeps.design import Design
 from fl_dp.config.sweeps.sweep import plan_sweep
-from fl_dp.errors import FlDpError, StoppedError
+from fl_dp.errors import FlDpError, StoppedError, require
 from fl_dp.papers import reports
-from fl_dp.reporting.runs.results import table_of
+from fl_dp.reporting.runs.results import id_of, table_of
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
 from fl_dp.tracking.params import read
+from fl_dp.tracking.store import Store
 
 if TYPE_CHECKING:
     from fl_dp.reporting.page.write import Report
@@ -58,6 +59,34 @@ def report(of: str | Path | pd.DataFrame = "fl_dp", *settings: Settings, **more:
             raise FlDpError("Give the results as fl_dp returned them, or their experiment's name.")
         of, settings = of.attrs["tracking.experiment"], (dict(of.attrs), *settings)
     return reports.report_on(of, settings, more)
+
+
+def export(
+    run: str | pd.Series | pd.DataFrame | None,
+    out: str | Path,
+    *settings: Settings,
+    force: bool = False,
+    config_dir: str | Path | None = None,
+    **more: Any,
+) -> Path:
+    """Write a model that can be handed over to the new folder `out`, and return that.
+
+    `run` is a run's id or its row of results. A simulation is trained once more with secret noise,
+    and with any further settings, such as `data=` for rows that came from Python. With `run=None`,
+    the settings are the whole job. `force` writes the run's own model, whatever its guarantee.
+    """
+    from fl_dp.release import export_run, export_settings
+
+    run_id, where = (None, {}) if run is None else id_of(run)
+    changes = axes_from((where, *settings), more, sweeps=False)
+    store, folder = Store.at(changes.pop("tracking.uri", [None])[0]), Path(out).expanduser()
+    if run_id is None:
+        require(not force, "force", "true", "it needs a run's id.")
+        export_settings(store, changes, folder, config_dir)
+    else:
+        changes.pop("tracking.experiment", None)
+        export_run(store, run_id, folder, changes, force, config_dir)
+    return folder
 
 
 def _plan(design: Design, config_dir: str | Path | None) -> tuple[Design, list[Setup]]:

@@ -108,15 +108,22 @@ def _report(arguments: list[str]) -> None:
 
 
 def _export(arguments: list[str]) -> None:
-    about = "A model that loads without fl_dp, with a statement of its privacy."
+    about = (
+        "A model to hand over, with a statement of its privacy. Give a run's id, or a job's "
+        "settings. A simulation is trained once more, with secret noise."
+    )
     parser = argparse.ArgumentParser("fl-dp export", description=about)
-    parser.add_argument("run", help="a run's id, as in jobs.csv or MLflow's UI")
+    told = "a run's id, as in jobs.csv or MLflow's UI; then any settings, as key=value"
+    parser.add_argument("settings", nargs="+", metavar="RUN", help=told)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder")
-    parser.add_argument("--force", action="store_true", help="even if its ε does not hold")
-    options, store = _parse(parser, arguments)
-    from fl_dp.exporting.bundle import export
+    parser.add_argument("--force", action="store_true", help="the run's own model, whatever its ε")
+    parser.add_argument("--config-dir", metavar="DIR", help="the folder of your own YAML files")
+    options = parser.parse_intermixed_args(arguments)
+    from fl_dp.api import export
 
-    export(store, options.run, options.out, options.force)
+    first, *others = options.settings
+    run, settings = (None, options.settings) if "=" in first else (first, others)
+    export(run, options.out, *settings, force=options.force, config_dir=options.config_dir)
     say(f"Exported. Read {options.out / 'privacy.md'} before you hand it over.")
 
 

@@ -24,6 +24,7 @@ from fl_dp.evaluation.decision import predict, predict_by_group
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import shape_of
 from fl_dp.models.losses import CROSS_ENTROPY, HINGE, Loss
+from fl_dp.reporting.runs.results import id_of
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.task import Task
 from fl_dp.tracking.models import Stored, read_folder, read_model
@@ -47,7 +48,9 @@ class Predictor:
     _groups: dict[str, list[str]] | None  # their columns and names, for thresholds by group
     _shape: tuple[int, ...]  # of a row, as the module takes it
     _module: Callable[[], "nn.Module"]
-    privacy: dict[str, Any]  # `epsilon`, `delta`, `unit`, `guarantee` and `noise`, where known
+    privacy: dict[
+        str, Any
+    ]  # `epsilon`, `delta`, `unit`, `trust`, `guarantee` and `noise`, where known
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -71,8 +74,8 @@ class Predictor:
         block = self._encoding.block
         inputs = f"arrays of {block.shape}" if block else f"{len(self.columns):,} columns"
         classes = " or ".join(self.classes) if len(self.classes) == 2 else ""
-        marks = [self.privacy.get(key) for key in ("guarantee", "unit", "noise")]
-        told = [mark for mark in marks if mark in ("nominal", "client", "seeded")]
+        marks = [self.privacy.get(key) for key in ("guarantee", "unit")]
+        told = [mark for mark in marks if mark in ("nominal", "simulated", "person", "client")]
         spent = f"ε = {self.epsilon:.3g}".replace(
             "nan", "unknown"
         ) + f" ({', '.join(told)})" * bool(told)
@@ -216,13 +219,8 @@ def _task_of(stored: dict[str, Any]) -> Task:
 
 
 def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any]) -> Stored:
-    if isinstance(run, pd.Series | pd.DataFrame):
-        if "tracking.uri" in run.attrs:
-            settings = ({"tracking.uri": run.attrs["tracking.uri"]}, *settings)
-        ids = np.atleast_1d(run["run_id"])
-        if len(ids) != 1:
-            raise FlDpError(f"Give one row of results, not {len(ids)}.")
-        run = str(ids[0])
-    elif isinstance(run, os.PathLike) or "/" in run or (Path(run).is_dir() and len(run) != 32):
+    folder = isinstance(run, str) and ("/" in run or (Path(run).is_dir() and len(run) != 32))
+    if folder or isinstance(run, os.PathLike):
         return read_folder(Path(run).expanduser())
-    return read_model(Store.at(*tracking_from(settings, more)), run)
+    run_id, where = id_of(run)
+    return read_model(Store.at(*tracking_from((where, *settings), more)), run_id)

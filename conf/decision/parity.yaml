@@ -7,3 +7,5 @@ tuned:
     decision: {private: true}
   held_out:
     decision: {private: false}
+  secret:
+    decision: {private: true}

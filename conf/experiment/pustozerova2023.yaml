@@ -8,6 +8,7 @@ skip_unavailable: true
 algorithm:
   weighting: equal
 privacy:
+  delta: 1e-5
   accountant: rdp
   composition: basic  # the paper adds up ε over the rounds
 hydra:

@@ -6,6 +6,8 @@ defaults:
   - override /tune: grid
 
 rounds: 10
+privacy:
+  delta: 1e-5
 hydra:
   sweeper:
     params:

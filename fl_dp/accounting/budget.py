@@ -9,6 +9,11 @@ from fl_dp.errors import require
 _NEUTRAL = {"neutral": True}
 
 
+def automatic_delta(rows: int) -> float:
+    """The largest power of ten that is at most 1e-5, and below one over the rows."""
+    return float(f"1e-{max(len(str(rows)), 5)}")
+
+
 @dataclass(frozen=True)
 class Privacy:
     epsilon: float  # of the whole run
@@ -21,11 +26,17 @@ class Privacy:
     noise_multiplier: float | None = field(default=None, metadata=_NEUTRAL)  # in place of ε
     clipping: Literal["fixed", "automatic", "adaptive"] = field(default="fixed", metadata=_NEUTRAL)
     clip_quantile: float = field(default=0.95, metadata=_NEUTRAL)
+    unit: Literal["row", "person"] = field(default="row", metadata=_NEUTRAL)
 
     def __post_init__(self) -> None:
         advice = "give a positive number, or inf for no privacy."
         require(self.epsilon > 0, "epsilon", f"{self.epsilon:g}", advice)
-        require(0 < self.delta < 1, "privacy.delta", self.delta, "give a number between 0 and 1.")
+        require(
+            0 < self.delta < 1,
+            "privacy.delta",
+            self.delta,
+            "give a number between 0 and 1, or auto.",
+        )
         advice = "give a positive, finite number, or auto."
         require(0 < self.clip_norm < math.inf, "privacy.clip_norm", self.clip_norm, advice)
         sigma, quantile = self.noise_multiplier, self.clip_quantile

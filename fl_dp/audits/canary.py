@@ -1,6 +1,6 @@
 """An audit of DP-SGD in one run, by canaries (Steinke, Nasr and Jagielski 2023).
 
-A canary is an extra row of the largest client whose gradient is one huge coordinate. A coin decides
+A canary is an extra row, or person, of the largest client whose gradient is one huge coordinate. A coin decides
 whether it is there or blank. The engine samples, clips and noises it like any other row. Canaries
 have inputs of their own, zero in real rows, so that no real gradient hides them.
 """
@@ -45,20 +45,29 @@ class Canary(Audit):
         return generator.random(min(self.canaries, _MOST_INPUTS * units)) < 0.5, units
 
     def plant(
-        self, data: Dataset, rows: list[np.ndarray], architecture: Architecture, seed: int
+        self,
+        data: Dataset,
+        rows: list[np.ndarray],
+        architecture: Architecture,
+        seed: int,
+        copies: int,
     ) -> tuple[Dataset, list[np.ndarray]]:
         present, units = self._coins(architecture, seed)
-        count, real = len(present), len(data.train)
-        inputs, indices = math.ceil(count / units), np.arange(count)
-        added = one_each(data.train.features, data.width + indices // units, present, inputs)
+        inputs, real = math.ceil(len(present) / units), len(data.train)
+        if copies > 1:  # a row's unit follows from its number, so each copy starts at the first
+            present = np.pad(present, (0, inputs * units - len(present)))
+        places, count = np.tile(np.arange(len(present)) // units, copies), copies * len(present)
+        added = one_each(data.train.features, data.width + places, np.tile(present, copies), inputs)
         features = joined([widened(data.train.features, inputs), added])
         labels, values = np.pad(data.train.labels, (0, count)), data.train.values
         groups = np.pad(data.train.groups, (0, count), constant_values=-1)
         values = values if values is None else np.pad(values, ((0, count), (0, 0)))
-        train = Split(features, labels, groups, values, canaries=count)
+        blank = data.train.blank
+        blank = blank if blank is None else np.pad(blank, (0, count))
+        train = Split(features, labels, groups, values, blank, count)
         test = replace(data.test, features=widened(data.test.features, inputs))
         rows, host = list(rows), int(np.argmax([len(own) for own in rows]))
-        rows[host] = np.concatenate([rows[host], real + indices])
+        rows[host] = np.concatenate([rows[host], real + np.arange(count)])
         return replace(data, train=train, test=test), rows
 
     def _present(self, target: Target) -> np.ndarray:

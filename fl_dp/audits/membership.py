@@ -32,7 +32,10 @@ class Membership(Audit):
 
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
         data = _pooled(target)
-        rows, member = data.train, np.arange(len(data.train)) < len(target.source.train)
+        rows, member = (
+            data.train,
+            np.arange(len(data.train)) < len(data.train) - len(target.source.held_out),
+        )
         losses = target.architecture.loss.value(*_scores(target, model, rows))
         attacks = {"": losses}  # the lower, the likelier a member
         if self.shadows:
@@ -47,7 +50,7 @@ class Membership(Audit):
         allowed = _allowed(target, 0.01)
         most = _allowed(target, _most_false_positives(len(target.source.held_out)))
         rates = (metrics[f"audit/{attack}tpr_at_1pct_fpr"] for attack in attacks)
-        failed = any(_least_rate(rate, len(target.source.train)) > most for rate in rates)
+        failed = any(_least_rate(rate, int(member.sum())) > most for rate in rates)
         # On most tables these attacks find nothing even without DP, so they can confirm nothing.
         return metrics | {"audit/tpr_allowed": allowed} | verdict(failed, sharp=False)
 

@@ -17,6 +17,7 @@ _FIXED = (
     "metrics",
     "dataset",
     "privacy.delta",
+    "privacy.unit",
     "privacy.budgets",
     "privacy.noise_multiplier",
 )

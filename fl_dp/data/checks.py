@@ -3,6 +3,7 @@
 These read training rows, so what they find is printed, and is never stored or acted on.
 """
 
+import shlex
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,6 +12,8 @@ import pandas as pd
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.encoding.features import Category, Feature, Number
 from fl_dp.data.reading import cells, meanings
+from fl_dp.data.splitting.people import people_in
+from fl_dp.errors import FlDpError
 
 _MOST_ROWS, _MOST_BINS = 50_000, 200
 _ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that guessing makes
@@ -82,9 +85,21 @@ def _repeated_people(data: Dataset, client_column: object) -> Iterator[str]:
                 )
 
 
+def require_one_row_each(data: Dataset) -> None:
+    """Refuse a table in which a column plainly names people, and some have several rows."""
+    for name in data.cells if data.person is None else ():
+        least = 2 if meanings.names_a_person(name) else 5 if meanings.holds_names(name) else 0
+        if least and name != data.kept_whole:
+            people = people_in(pd.concat([data.cells[name], data.held_out_cells[name]]))
+            if (most := np.bincount(people).max()) >= least:
+                raise FlDpError(
+                    f"{name} seems to name people, and one has {most:,} rows. Set "
+                    f"{shlex.quote(f'dataset.person={name}')}, so that ε protects each person and "
+                    "nobody is both trained on and scored. Or set privacy.unit=row to protect "
+                    "single rows: a person with k rows then gets kε."
+                )
+
+
 def about_people(data: Dataset) -> str:
     rows = np.bincount(data.people)
-    return (
-        f"{len(rows):,} people in training, by {data.person}, with up to {rows.max():,} rows. ε "
-        "protects one row: a person with k rows gets kε, and δ times k·e^((k−1)ε)"
-    )
+    return f"{len(rows):,} people in training, by {data.person}, with up to {rows.max():,} rows"

@@ -18,17 +18,19 @@ POSITIVE = 1  # the index of the positive class
 class Split:
     features: Any  # (rows, features) in float32: an array, or `SparseRows` where a source says so
     labels: np.ndarray  # indices into `Dataset.classes`
-    groups: np.ndarray  # indices into `Dataset.groups`; -1 for one that no held-out row has
+    groups: np.ndarray  # indices into `Dataset.groups`; -1 for a row of no known group
     # (rows, outputs) in float32: what the loss is given, for a task whose targets are no classes
     values: np.ndarray | None = None
+    # Where the number of usable rows is not to be told, the others stay as blanks, and train nothing.
+    blank: np.ndarray | None = None
     canaries: int = 0  # how many of the last rows an audit planted
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Split":
-        values = None if self.values is None else self.values[rows]
-        return Split(self.features[rows], self.labels[rows], self.groups[rows], values)
+        values, blank = (None if each is None else each[rows] for each in (self.values, self.blank))
+        return Split(self.features[rows], self.labels[rows], self.groups[rows], values, blank)
 
     @property
     def first_canary(self) -> int:
@@ -46,8 +48,12 @@ class Split:
         # Classes are the slow axis, as in the CPU's scores: NumPy is slow along a short one.
         return (np.arange(outputs)[:, None] == self.labels).T
 
+    def without_blanks(self) -> "Split":
+        return self if self.blank is None else replace(self[~self.blank], blank=None)
+
     @classmethod
     def joined(cls, *splits: "Split") -> "Split":
+        splits = tuple(split.without_blanks() for split in splits)
         columns = zip(*((s.features, s.labels, s.groups, s.values) for s in splits), strict=True)
         return cls(*(None if parts[0] is None else joined(parts) for parts in columns))  # type: ignore[arg-type]
 
@@ -71,6 +77,9 @@ class Dataset:
     held_out_rows: np.ndarray | None = None  # each one's number in the table as read, from 0
     favourable: int = POSITIVE  # the class that people want; 0 only where there are two
     person: str | None = None  # the column that says whose each row is
+    target: str | None = None  # the column that is predicted
+    coins: np.ndarray | None = None  # with dataset.split=coins, each training row's for validation
+    validation_firsts: np.ndarray | None = None  # whether each validation row is its person's first
 
     @property
     def held_out(self) -> Split:

@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.dataset import POSITIVE
-from fl_dp.data.outcomes import good_class, usual_positive
+from fl_dp.data.outcomes import affirmative_class, good_class
 from fl_dp.data.reading import cells
 from fl_dp.errors import FlDpError, require
 
 MOST_CLASSES = 1000
 MOST_GROUPS = 200
-_AND, _MISSING = " and ", "(missing)"
+_AND, MISSING = " and ", "(missing)"
 
 
 class Outcome(NamedTuple):
@@ -23,6 +23,15 @@ class Outcome(NamedTuple):
     classes: tuple[str, ...]
     labels: np.ndarray  # each row's index into `classes`
     values: np.ndarray | None = None  # (rows, outputs) in float32, if the loss needs more than that
+
+    def rows(self, rows: np.ndarray) -> "Outcome":
+        values = None if self.values is None else self.values[rows]
+        return Outcome(self.classes, self.labels[rows], values)
+
+    def among(self, labelled: np.ndarray) -> "Outcome":
+        """For a whole table, of which these are the labelled rows. The others get the label -1."""
+        spread = self.rows((labelled.cumsum() - 1).clip(min=0))
+        return spread._replace(labels=np.where(labelled, spread.labels, -1))
 
 
 def spellings(column: pd.Series, notes: list[str], exact: Collection[object] = ()) -> pd.Series:
@@ -52,20 +61,22 @@ def read_classes(column: pd.Series, positive: Sequence[object], notes: list[str]
         distinct <= min(MOST_CLASSES, max(len(column) / 2, 2)), "dataset.target", target, advice
     )
     spelt = spellings(column, notes)
-    values = sorted(spelt.unique(), key=_natural)
+    values = sorted(spelt.unique(), key=natural)
     named = list(
         dict.fromkeys(cells.find(each, values, "dataset.positive", "class") for each in positive)
     )
-    chosen = " or ".join(sorted(named, key=_natural))
+    chosen = " or ".join(sorted(named, key=natural))
     spelt = spelt.mask(spelt.isin(named), chosen)
     counts = spelt.value_counts()
-    classes = sorted(counts.index, key=_natural)
+    classes = sorted(counts.index, key=natural)
     advice = f"it has one class only, {classes[0]!r}; at least two are needed."
     require(len(classes) > 1, "dataset.target", target, advice)
     advice = f"the class {counts.idxmin()!r} has one row only; correct or remove that row."
     require(counts.min() > 1, "dataset.target", target, advice)
     if not chosen and len(classes) == 2:
-        chosen = good_class(classes) or usual_positive(classes, counts)
+        chosen = (
+            good_class(classes) or affirmative_class(classes) or min(classes[::-1], key=counts.get)
+        )
     if chosen:
         classes.remove(chosen)
         classes.insert(POSITIVE, chosen)
@@ -92,7 +103,7 @@ def with_marks_as_missing(
         value for value in spelt.unique() if not cells.name(value) and value not in kept
     ):
         notes.append(
-            f"{name}: {', '.join(map(repr, marks))} read as {_MISSING}; dataset.categories would "
+            f"{name}: {', '.join(map(repr, marks))} read as {MISSING}; dataset.categories would "
             "keep a group of that name"
         )
     return spelt.mask(spelt.isin(marks), "")
@@ -105,7 +116,7 @@ def read_groups(
     notes: list[str],
 ) -> tuple[tuple[str, ...], int, np.ndarray]:
     """The groups that held-out rows have, the privileged one's index, and each row's index."""
-    frame = pd.concat([column.replace("", _MISSING) for column in columns], axis=1)
+    frame = pd.concat([column.replace("", MISSING) for column in columns], axis=1)
     frame = frame.set_axis(range(len(columns)), axis=1)
     codes = frame.groupby(list(frame), sort=False).ngroup().to_numpy()
     values = list(frame.drop_duplicates().itertuples(index=False, name=None))  # in codes' order
@@ -115,12 +126,12 @@ def read_groups(
             f"dataset.protected makes {len(values):,} groups, and the limit is {MOST_GROUPS}. "
             "Name fewer columns, or band their values."
         )
-    known = sorted(np.flatnonzero(sizes), key=lambda code: list(map(_natural, values[code])))
+    known = sorted(np.flatnonzero(sizes), key=lambda code: list(map(natural, values[code])))
     indices = pd.Index(known).get_indexer(codes)
-    if unseen := [_join(values[code]) for code in np.flatnonzero(sizes == 0)]:
+    if unseen := [group_name(values[code]) for code in np.flatnonzero(sizes == 0)]:
         notes.append(f"{len(unseen)} group(s), such as {unseen[0]!r}, have no held-out row")
-    names = [_join(values[code]) for code in known]
-    wanted = _join(list(map(cells.text, privileged))) or names[np.argmax(sizes[known])]
+    names = [group_name(values[code]) for code in known]
+    wanted = group_name(list(map(cells.text, privileged))) or names[np.argmax(sizes[known])]
     chosen = cells.find(wanted, names, "dataset.privileged", "group among the held-out rows named")
     return tuple(names), names.index(chosen), indices
 
@@ -130,7 +141,7 @@ def groups_of(columns: Sequence[pd.Series], names: Sequence[str]) -> np.ndarray:
     words = {part for name in names for part in name.split(_AND)}
 
     def spelling(cell: object) -> str:
-        return cells.text(cell) if cells.name(cell) or cells.text(cell) in words else _MISSING
+        return cells.text(cell) if cells.name(cell) or cells.text(cell) in words else MISSING
 
     spelt = [cells.each(column, spelling) for column in columns]
     exact = {name: index for index, name in enumerate(names)}
@@ -139,11 +150,11 @@ def groups_of(columns: Sequence[pd.Series], names: Sequence[str]) -> np.ndarray:
     def index_of(name: str) -> int:
         return exact.get(name, folded.get(cells.fold(name), -1))
 
-    joined = pd.Series([_join(parts) for parts in zip(*spelt, strict=True)], dtype=object)
+    joined = pd.Series([group_name(parts) for parts in zip(*spelt, strict=True)], dtype=object)
     return joined.map({name: index_of(name) for name in set(joined)}).to_numpy(np.int64)
 
 
-def _join(parts: Sequence[str]) -> str:
+def group_name(parts: Sequence[str]) -> str:
     """An intersection's name. A part that could be mistaken for two is quoted."""
     if len(parts) == 1:
         return parts[0]
@@ -153,6 +164,6 @@ def _join(parts: Sequence[str]) -> str:
     )
 
 
-def _natural(value: str) -> tuple[float, str, str]:
+def natural(value: str) -> tuple[float, str, str]:
     """Numbers in their order, then words in theirs."""
     return np.nan_to_num(cells.number(value), nan=np.inf), cells.fold(value), value

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Sequence
 
-import pandas as pd
-
 from fl_dp.data.dataset import POSITIVE
 from fl_dp.data.reading import cells
 from fl_dp.errors import require
@@ -25,10 +23,9 @@ def _is_bad(text: str) -> bool:
     return bool(_BAD.search(folded := cells.fold(text))) and not _NEGATED.search(folded)
 
 
-def usual_positive(classes: Sequence[str], counts: pd.Series) -> str:
-    """One that says yes, or else the rarer."""
-    named = [value for value in classes if cells.fold(value) in _AFFIRMATIVE]
-    return named[0] if named else min(reversed(classes), key=counts.get)
+def affirmative_class(classes: Sequence[str]) -> str | None:
+    """The one whose name says yes."""
+    return next((value for value in classes if cells.fold(value) in _AFFIRMATIVE), None)
 
 
 def good_class(classes: Sequence[str]) -> str | None:

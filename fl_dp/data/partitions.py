@@ -37,6 +37,11 @@ class Partition:
         """The client of each held-out row, or -1; None if clients have no such rows."""
         return None
 
+    @property
+    def blind(self) -> bool:
+        """Whether, with `dataset.split=coins`, no row has a say in where any other goes."""
+        return type(self) in (Iid, Quantity, Column)
+
     def deal(self, data: Dataset, nodes: int, generator: np.random.Generator) -> list[np.ndarray]:
         """Each client's rows, in random order."""
         owners = self.owners(data, nodes, generator)
@@ -48,6 +53,8 @@ class Partition:
 @dataclass(frozen=True)
 class Iid(Partition):
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
+        if data.coins is not None:
+            return generator.integers(nodes, size=len(data.train))
         return generator.permutation(len(data.train)) % nodes
 
 
@@ -84,6 +91,12 @@ class Quantity(Dirichlet):
 
     def strata(self, data: Dataset) -> np.ndarray:
         return np.zeros(len(data.train), np.int64)
+
+    def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
+        if data.coins is None:
+            return super().owners(data, nodes, generator)
+        shares = generator.dirichlet(np.full(nodes, self.alpha))
+        return generator.choice(nodes, len(data.train), p=shares)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.features import Encoding
+from fl_dp.data.encoding.fitting import Declarations
+from fl_dp.data.encoding.schema import Estimate
 from fl_dp.data.encoding.sparse import Features
-from fl_dp.data.labels import require_known_labels
-from fl_dp.data.reading import cells
-from fl_dp.errors import FlDpError, require
+from fl_dp.errors import FlDpError
 
 
 class Raw(NamedTuple):
@@ -37,16 +37,8 @@ class Raw(NamedTuple):
         numbered = index.dtype.kind in "iu" and index.is_unique
         return index.to_numpy() if numbered else np.arange(len(index))
 
-    def labelled(self, target: str, notes: list[str]) -> tuple["Raw", np.ndarray]:
-        """Its rows that have a target, and their numbers."""
-        kept = cells.each(self.frame[target], cells.name) != ""
-        require(kept.any(), "dataset.target", target, "the column has no values.")
-        frame, numbers = self.frame if kept.all() else self.frame[kept], self.row_numbers()[kept]
-        if not kept.all():
-            notes.append(f"left out {np.sum(~kept):,} row(s) with no {target}")
-        if self.first_held_out is not None:
-            require_known_labels(frame[target], numbers >= self.first_held_out)
-        return self._replace(frame=frame), numbers
+    def rows(self, kept: np.ndarray) -> "Raw":
+        return self if kept.all() else self._replace(frame=self.frame[kept])
 
     def before(self, test: "Raw") -> "Raw":
         """One table of both, in which the second one's rows are held out."""
@@ -97,13 +89,14 @@ class Roles(NamedTuple):
 class Chosen(NamedTuple):
     """The rows and columns that are to be encoded."""
 
-    raw: Raw  # its labelled rows
-    fingerprint: str
-    train: np.ndarray  # places among those
+    raw: Raw
+    train: np.ndarray  # places among its rows
     test: np.ndarray
     units: np.ndarray  # what each row is held out with: its client, its person, or itself
     roles: Roles
-    unused: dict[str, str]  # the columns that are to be no features, with the reason
+    inputs: list[str]  # the columns that may become features
+    known: Declarations
+    estimate: Estimate | None
     notes: list[str]  # which the encoding adds to
 
 

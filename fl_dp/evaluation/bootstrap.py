@@ -83,8 +83,11 @@ class Bootstrap:
         return deviations_of_mean([differential_fairness_gap(counts[0], drawn)])
 
     def _totals(self, cells: np.ndarray, size: int) -> np.ndarray:
-        """(1 + replicates, size): the weighted count of each cell's rows."""
-        by_block = np.bincount(self._blocks * size + cells, minlength=_MOST_BLOCKS * size)
+        """(1 + replicates, size): the weighted count of each cell's rows. A row of no group has a
+        negative cell, and is left out."""
+        by_block = np.bincount(
+            (self._blocks * size + cells)[cells >= 0], minlength=_MOST_BLOCKS * size
+        )
         return (_weights() @ by_block.reshape(-1, size).astype(np.float32)).astype(float)
 
     def _utility(

@@ -22,7 +22,8 @@ class GroupSizes:
 
     @classmethod
     def of(cls, names: Sequence[str], groups: np.ndarray, labels: np.ndarray) -> "GroupSizes":
-        counts = np.bincount(2 * groups + (labels == POSITIVE), minlength=2 * len(names))
+        cells = (2 * groups + (labels == POSITIVE))[groups >= 0]
+        counts = np.bincount(cells, minlength=2 * len(names))
         return cls(names, counts.reshape(-1, 2))
 
     def too_small(self) -> list[str]:

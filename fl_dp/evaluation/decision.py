@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from fl_dp.arrays import Array, cast, namespace
+from fl_dp.data.dataset import Split
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.needs import Need
 
@@ -20,6 +21,21 @@ class Noise(NamedTuple):
 
     std: float
     release: Callable[[np.ndarray], np.ndarray]  # one model's counts, with that noise
+    counted: np.ndarray | None = None  # which rows count, if not all: one for each person
+
+    def counts(self, odds: np.ndarray, rows: Split, groups: int, cuts: np.ndarray) -> np.ndarray:
+        """(groups, label, bins): the rows below, between and above the cuts. They are the nearest
+        counts to the noisy ones, in their running sums, that are not negative."""
+        from scipy.optimize import isotonic_regression
+
+        places = rows.groups if groups else np.zeros(len(rows), int)
+        shape = max(groups, 1), 2, len(cuts) + 1
+        cells = (2 * places + rows.labels) * shape[-1] + np.searchsorted(cuts, odds)
+        kept = (places >= 0) & (True if self.counted is None else self.counted)
+        exact = np.bincount(cells[kept], minlength=np.prod(shape)).reshape(shape)
+        sums = self.release(exact.astype(float)).cumsum(axis=-1)
+        rising = np.array([[isotonic_regression(each).x for each in own] for own in sums])
+        return np.diff(rising.clip(min=0), prepend=0)
 
 
 @dataclass(frozen=True)

@@ -29,13 +29,14 @@ class Evaluator:
         """Small arrays of (models, ...) on the device, from scores of (models, rows, classes) and
         predictions of (models, rows)."""
         xp, classes = namespace(scores), len(held_out.class_names)
-        labels, group_count = held_out.labels, max(len(held_out.group_names), 1)
+        labels, groups = held_out.labels, held_out.groups + 1  # the first is for rows of no group
+        group_count = max(len(held_out.group_names), 1) + 1
         confusion = count(labels * classes + predictions, classes**2)
-        right = count(2 * held_out.groups + (predictions == labels), 2 * group_count)
+        right = count(2 * groups + (predictions == labels), 2 * group_count)
         return {
             "confusion": confusion.reshape(-1, classes, classes),
-            "outcomes": count_outcomes(held_out.groups, labels, predictions, group_count),
-            "right": right.reshape(-1, group_count, 2),
+            "outcomes": count_outcomes(groups, labels, predictions, group_count)[:, 1:],
+            "right": right.reshape(-1, group_count, 2)[:, 1:],
             "loss": held_out.loss.value(scores, held_out.one_hot).sum(axis=-1, dtype=xp.float64),
             **_rankings(probabilities(scores), held_out),
         }

@@ -22,7 +22,8 @@ class Assembly:
     statistics_share: float  # of the budget, for all the statistics together
     clips: bool  # whether local steps clip each row's gradient
     reads: frozenset[str]  # the `privacy` settings that some part does not ignore
-    guarantee: str
+    guarantee: str  # of training with secret noise: "proved", "nominal" or "none"
+    unit: str  # what ε protects: "record", "person" or "client"
 
     @property
     def private(self) -> bool:
@@ -64,7 +65,9 @@ def assemble(job: Job) -> Assembly:
         controllers=controllers,
     )
     guarantee = "none" if budget.noiseless else "nominal" if job.leak else mechanism.guarantee
-    assembly = Assembly(parts, view, share, clips, _reads(job, budget, share, clips), guarantee)
+    reads = _reads(job, budget, share, clips)
+    unit = "person" if "unit" in reads and privacy.unit == "person" else mechanism.unit
+    assembly = Assembly(parts, view, share, clips, reads, guarantee, unit)
     _check_noise(job, assembly)
     require_met(_needs(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
@@ -108,6 +111,8 @@ def _reads(job: Job, budget: Privacy, statistics_share: float, clips: bool) -> f
         reads |= {"delta", "composition"}
         if privacy.composes_jointly:
             reads.add("accountant")
+    if job.mechanism.unit == "record" and not budget.noiseless:
+        reads.add("unit")
     if budget.noiseless and not clips:
         reads.discard("clipping")
     if "clipping" in reads and privacy.clipping == "adaptive":

@@ -51,9 +51,15 @@ class Audit:
     needs: ClassVar[tuple[Need, ...]] = ()
 
     def plant(
-        self, data: Dataset, rows: list[np.ndarray], architecture: Architecture, seed: int
+        self,
+        data: Dataset,
+        rows: list[np.ndarray],
+        architecture: Architecture,
+        seed: int,
+        copies: int,
     ) -> tuple[Dataset, list[np.ndarray]]:
-        """The data and each client's rows. Added features come last, and are not exported."""
+        """The data and each client's rows. Added features come last, and are not exported. Added
+        rows come last too, all of them `copies` times over: a planted person has so many rows."""
         return data, rows
 
     def init(self, target: Target) -> Memory:

@@ -14,8 +14,8 @@ from fl_dp.engines.lane import ADAM_FLOOR_OF_NOISE, ClientStep
 from fl_dp.federated.parts import Aggregator, Parts, WeightedMean
 from fl_dp.federated.round import ClientPlan
 
-RATE, CLIP_NORM = "training.lr", "privacy.clip_norm"
-PROVISIONAL = {RATE: 0.5, CLIP_NORM: 4.0}  # what a job holds until its clients are known
+RATE, CLIP_NORM, DELTA = "training.lr", "privacy.clip_norm", "privacy.delta"
+PROVISIONAL = {RATE: 0.5, CLIP_NORM: 4.0, DELTA: 1e-5}  # what a job holds until its sizes are known
 
 _MOST_RATE = 0.5
 _NOISE_IN_A_WEIGHT = 0.1

@@ -9,7 +9,7 @@ from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.arrays import Array, beside, cast, fetch, namespace
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine, Lane
-from fl_dp.federated.client import Client
+from fl_dp.federated.client import Client, People
 from fl_dp.federated.messages import Broadcast, Question, Reply
 from fl_dp.federated.plan import Plan
 from fl_dp.federated.round import Round
@@ -26,10 +26,23 @@ class Clients:
 
     engine: Engine
 
-    def __init__(self, plan: Plan, data: Dataset, rows: Mapping[int, np.ndarray], seed: int):
-        """`rows` has each one's indices into the training rows, by its index in the plan."""
-        self._plan, self._parts, self._seed = plan, plan.parts, seed
-        self._held = {i: Client(**vars(plan.clients[i]), rows=own) for i, own in rows.items()}
+    def __init__(
+        self,
+        plan: Plan,
+        data: Dataset,
+        rows: Mapping[int, np.ndarray],
+        seed: int,
+        people: np.ndarray | None = None,
+    ) -> None:
+        """`rows` has each one's indices into the training rows, by its index in the plan. Where ε
+        protects people, `people` says whose each training row is."""
+        self._plan, self._parts, self._seed, self._held = plan, plan.parts, seed, {}
+        for index, own in rows.items():
+            by_person = None if people is None else People.of(own, people, data.train)
+            own = by_person.one_row_each(Streams(seed, index)) if by_person else own
+            # Only DP-SGD may go on to a person's other rows: other noise is for these alone.
+            redrawn = by_person if plan.assembly.clips and not plan.parts.row_release else None
+            self._held[index] = Client(**vars(plan.clients[index]), rows=own, people=redrawn)
         release, with_rows = self._parts.row_release, [client for client in self if client.size]
         self.data = release(data, with_rows, seed) if release else data
         self._on_device: dict[int, list[Array]] = {}
@@ -61,7 +74,7 @@ class Clients:
         for place, client, streams in () if self._parts.solver else self._training(broadcast):
             start = weights if weights.ndim == 1 else weights[place]
             drift = None if drifts is None else drifts[place]
-            lanes.append(client.lane(start, broadcast.steering, streams, drift))
+            lanes.append(client.lane(start, broadcast.steering, streams, drift, self.data))
         return lanes
 
     def reply(self, broadcast: Broadcast, trained: Array) -> Reply:
@@ -129,11 +142,15 @@ class Clients:
 
     def _scored(self, client: Client, weights: Array, scores: Callable[[], Array]) -> ScoredRows:
         places, train = client.rows[: client.size], self.data.train
+        usable = np.ones(len(places), bool) if train.blank is None else ~train.blank[places]
         if client.index not in self._on_device:
-            arrays = places, train.labels[places], train.groups[places]
+            arrays = (own := places[usable]), train.labels[own], train.groups[own]
             self._on_device[client.index] = [self.engine.put(array) for array in arrays]
         rows, labels, groups = self._on_device[client.index]
-        norms = partial(self.engine.gradient_norms, weights)
+
+        def norms(stride: int) -> Array:
+            return self.engine.gradient_norms(weights, places[::stride][usable[::stride]])
+
         return ScoredRows(
-            labels, groups, self.data.privileged, places, lambda: scores()[rows], norms
+            labels, groups, self.data.privileged, client.size, lambda: scores()[rows], norms
         )

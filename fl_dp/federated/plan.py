@@ -27,7 +27,7 @@ from fl_dp.streams import Streams
 class Sizes:
     """What is public about the clients and the model."""
 
-    clients: Sequence[int]  # each one's rows
+    clients: Sequence[int]  # each one's rows or, where ε protects people, its people
     classes: int
     weights: int
     planted: Mapping[int, int] = field(default_factory=dict)  # rows that an audit adds, by client
@@ -93,7 +93,7 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
         clients = _with_ledgers(job, sizes, clients)
     entries = [entry for client in clients for entry in client.ledger.entries]
     if assembly.private and assembly.server_adds_noise:
-        seen: Any = {"purpose": "updates", "unit": job.mechanism.unit, "seen_by": ("server",)}
+        seen: Any = {"purpose": "updates", "unit": assembly.unit, "seen_by": ("server",)}
         entries.append(Entry.unprotected(1.0, job.rounds, job.rounds, **seen))
     if assembly.private and job.decision.charged:
         entries.append(_thresholds(job, assembly, clients))
@@ -150,7 +150,7 @@ def _with_ledgers(job: Job, sizes: Sizes, clients: list[ClientPlan]) -> list[Cli
         return _calibrate(job, assembled(epsilon), steps, sizes.classes, rounds)
 
     def ledger(client: ClientPlan) -> Ledger:
-        about: Any = {"client": client.index, "unit": job.mechanism.unit}
+        about: Any = {"client": client.index, "unit": assembled(job.privacy.epsilon).unit}
         if not client.plain_steps.steps:
             return Ledger((replace(Entry.unused(), **about),))
         own = [n for n in range(1, job.rounds + 1) if client.joins(n)] if client.absent else []
@@ -195,4 +195,4 @@ def _thresholds(job: Job, assembly: Assembly, clients: Sequence[ClientPlan]) -> 
     epsilon = max(min(budgets), 1e-9)
     sigma = gaussian.multiplier(epsilon, privacy.delta)
     entry = Entry(1.0, 1, sigma, privacy.delta, "gaussian", (epsilon,), rounds=(job.rounds,))
-    return replace(entry, purpose="thresholds", rows="validation", unit=job.mechanism.unit)
+    return replace(entry, purpose="thresholds", rows="validation", unit=assembly.unit)

@@ -11,6 +11,7 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.data.reading import cells
 from fl_dp.data.splitting.people import kept_together
 from fl_dp.engines.lane import Engine
+from fl_dp.federated.assembly import assemble
 from fl_dp.federated.audit import Target
 from fl_dp.federated.clients import Clients
 from fl_dp.federated.job import Job
@@ -19,6 +20,8 @@ from fl_dp.federated.plan import Sizes, plan
 from fl_dp.federated.server import Server, State
 from fl_dp.federated.statistics import key_of
 from fl_dp.streams import Secret, Streams
+
+_ROWS_OF_A_PLANTED_PERSON = 4
 
 
 def budgets_by_client(job: Job, data: Dataset) -> dict[int, float]:
@@ -29,6 +32,15 @@ def budgets_by_client(job: Job, data: Dataset) -> dict[int, float]:
         names.index(cells.find(name, names, "privacy.budgets", "client")): epsilon
         for name, epsilon in budgets.items()
     }
+
+
+def _people(source: Dataset, planted: int, copies: int) -> np.ndarray:
+    """Whose each training row is, those that an audit planted too."""
+    return np.concatenate([source.people, len(source.train) + np.tile(np.arange(planted), copies)])
+
+
+def _units(rows: np.ndarray, people: np.ndarray | None) -> int:
+    return len(rows if people is None else np.unique(people[rows]))
 
 
 class Run:
@@ -43,15 +55,18 @@ class Run:
             dealt = kept_together(dealt, source.people)
         outputs, loss = job.task.outputs(source.classes), job.task.loss
         self.architecture = job.model.build(source.inputs, outputs, loss)
-        data, rows = job.audit.plant(source, dealt, self.architecture, seed)
+        by_person = assemble(job).unit == "person"
+        copies = _ROWS_OF_A_PLANTED_PERSON if by_person else 1
+        data, rows = job.audit.plant(source, dealt, self.architecture, seed, copies)
         if data.width != source.width:
             self.architecture = job.model.build(data.width, outputs, loss)
-        counts = [len(own) for own in dealt]
-        planted = {index: len(own) - counts[index] for index, own in enumerate(rows)}
+        people = _people(source, data.train.canaries // copies, copies) if by_person else None
+        counts = [_units(own, people) for own in dealt]
+        planted = {index: _units(own, people) - counts[index] for index, own in enumerate(rows)}
         weights, budgets = len(self.architecture.order()), budgets_by_client(job, source)
         self.plan = plan(job, Sizes(counts, outputs, weights, planted, budgets), streams)
         self.job, self.parts = self.plan.job, self.plan.parts
-        self.clients = Clients(self.plan, data, dict(enumerate(rows)), seed)
+        self.clients = Clients(self.plan, data, dict(enumerate(rows)), seed, people)
         self.server, self.data = Server(self.plan, data.groups), self.clients.data
         self.owners = job.partition.held_out_owners(source)
         known = list(self.clients), self.architecture, seed, self.plan.assembly.view, self.parts

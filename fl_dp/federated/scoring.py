@@ -72,7 +72,8 @@ class Scorer:
         def release(counts: np.ndarray) -> np.ndarray:
             return PrivateSum(entry, next(streams)).release(counts, sensitivity, stream="decision")
 
-        return Noise(entry.noise_multiplier * sensitivity, release)
+        counted = run.data.validation_firsts if entry.unit == "person" else None
+        return Noise(entry.noise_multiplier * sensitivity, release, counted)
 
     def right_answers(self, models: Array) -> list[Array]:
         """For each chunk of the models, how many held-out rows each gets right."""

@@ -25,9 +25,9 @@ class ScoredRows:
     labels: Array
     groups: Array  # -1 for a row of no known group
     privileged: int
-    _places: np.ndarray
+    size: int  # the client's public size, which also counts its blank rows
     _scores: Callable[[], Array]
-    _norms: Callable[[np.ndarray], Array]
+    _norms: Callable[[int], Array]
 
     @property
     def scores(self) -> Array:
@@ -36,7 +36,7 @@ class ScoredRows:
 
     def gradient_norms(self, stride: int = 1) -> Array:
         """The norm of the gradient of every `stride`-th row."""
-        return self._norms(self._places[::stride])
+        return self._norms(stride)
 
 
 class Answers(NamedTuple):

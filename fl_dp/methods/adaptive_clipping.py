@@ -47,7 +47,7 @@ class AdaptiveClipNorm(Controller):
         return {"clip norm": np.array(self.first)}
 
     def answer(self, rows: ScoredRows, memory: Memory) -> Array:
-        norms = rows.gradient_norms(_stride(len(rows.labels)))
+        norms = rows.gradient_norms(_stride(rows.size))
         return (norms <= float(memory["clip norm"])).sum()[None] - len(norms) / 2
 
     def update(self, answers: Answers, memory: Memory) -> Memory:

@@ -68,6 +68,8 @@ class ConvexMechanism(PrivacyMechanism):
         centre[:, -1] /= self.bias
         own = rows.labels[:, None] == np.arange(len(centre))
         row_weights = job.unprotected.step.weight_by_class(len(centre))[rows.labels]
+        if rows.blank is not None:
+            row_weights = row_weights * ~rows.blank
         return Problem(inputs, own, row_weights, loss, ridge, -self.rho(job) * centre)
 
     def as_weights(self, solution: np.ndarray) -> np.ndarray:

@@ -1,31 +1,45 @@
 """`decision=f1`: the threshold that gives the highest F1 on the validation rows.
 
-Those rows are the server's and no client's, so this spends none of the clients' budgets, and ε does
-not cover them.
+With `private`, it sees those rows only through one Gaussian histogram of label and score, at the
+least ε of any client. No client holds them, so training keeps its whole budget.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
-from fl_dp.arrays import Array, beside, cast, namespace
+from fl_dp.arrays import Array, beside, cast, fetch, namespace
 from fl_dp.data.dataset import POSITIVE
 from fl_dp.evaluation.decision import Decision, Noise, log_odds
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.ranking import Ranking
 from fl_dp.needs import Need
 
+_CUTS = np.linspace(-4, 2, 25)
+
 
 @dataclass(frozen=True)
 class F1Threshold(Decision):
+    private: bool = field(default=False, metadata={"neutral": True})
+
     name: ClassVar = "f1"
     needs: ClassVar = Need.TWO_CLASSES, Need.VALIDATION
+
+    @property
+    def charged(self) -> bool:
+        return self.private
 
     def choose(
         self, scores: Array, validation: HeldOut, noise: Noise | None = None
     ) -> dict[str, Array]:
         odds = cast(log_odds(scores), "float64")
+        if noise:  # which waits for the device
+            counts = (
+                noise.counts(own, validation.on_host, 0, _CUTS)[0]
+                for own in np.nan_to_num(fetch(odds))
+            )
+            return {"threshold": beside(odds, np.array([_best_cut(own) for own in counts]))}
         ranking = Ranking.of(odds, odds[:, validation.rows_of_class[POSITIVE]])
         hits, predicted = ranking.at_or_above()  # the best cut lies just below some positive row
         best = (hits / (predicted + hits.shape[1])).argmax(axis=1)
@@ -37,3 +51,9 @@ class F1Threshold(Decision):
             below < 0, lowest_in - 1, ranking.everyone[models, below]
         )
         return {"threshold": (lowest_in + highest_out) / 2}
+
+
+def _best_cut(counts: np.ndarray) -> float:
+    """From (label, bins) counts of the rows below, between and above the cuts."""
+    wrong, hits = counts[:, :0:-1].cumsum(axis=1)[:, ::-1]
+    return float(_CUTS[np.argmax(hits / (hits + wrong + counts[1].sum()).clip(min=1))])

@@ -69,12 +69,13 @@ class ParityThresholds(Decision):
         rows, names = validation.on_host, validation.group_names
         rules = []
         for odds in np.nan_to_num(fetch(log_odds(scores)).astype(float)):
-            own = [
-                (odds[rows.groups == g], rows.labels[rows.groups == g]) for g in range(len(names))
-            ]
-            rules.append(
-                self._rules(_noisy_hulls(own, noise) if noise else [_hull(*x) for x in own])
-            )
+            if noise:
+                counts = noise.counts(odds, rows, len(names), _PRIVATE_CUTS)
+                hulls = [Hull.of(_PRIVATE_CUTS, own) for own in counts]
+            else:
+                within = (rows.groups == group for group in range(len(names)))
+                hulls = [_hull(odds[own], rows.labels[own]) for own in within]
+            rules.append(self._rules(hulls))
         table = beside(scores, np.array(rules))
         return {
             f"{part}/{name}": table[:, group, place]
@@ -121,26 +122,12 @@ class OddsThresholds(ParityThresholds):
     rates: ClassVar[tuple[tuple[int, int], ...]] = (1, 0), (0, 1)
 
 
-def _counts(odds: np.ndarray, labels: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """(label, bins): the rows below, between and above the cuts."""
-    cells = 2 * np.searchsorted(cuts, odds) + labels
-    return np.bincount(cells, minlength=2 * len(cuts) + 2).reshape(-1, 2).T.astype(float)
-
-
 def _hull(odds: np.ndarray, labels: np.ndarray) -> Hull:
     """With a cut halfway between each two scores."""
     distinct = np.unique(odds)
     cuts = (distinct[:-1] + distinct[1:]) / 2
-    return Hull.of(cuts, _counts(odds, labels, cuts))
-
-
-def _noisy_hulls(groups: list[tuple[np.ndarray, np.ndarray]], noise: Noise) -> list[Hull]:
-    """From the nearest counts to the noisy ones, in their running sums, that are not negative."""
-    from scipy.optimize import isotonic_regression
-
-    sums = noise.release(np.array([_counts(*own, _PRIVATE_CUTS) for own in groups])).cumsum(axis=-1)
-    rising = np.array([[isotonic_regression(each).x for each in own] for own in sums]).clip(min=0)
-    return [Hull.of(_PRIVATE_CUTS, counts) for counts in np.diff(rising, prepend=0)]
+    cells = 2 * np.searchsorted(cuts, odds) + labels
+    return Hull.of(cuts, np.bincount(cells, minlength=2 * len(cuts) + 2).reshape(-1, 2).T * 1.0)
 
 
 def _rule(thresholds: np.ndarray, chances: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import pandas as pd
 import yaml
 
 from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.ledger import Ledger
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import chosen_in
@@ -29,12 +30,17 @@ class Final(NamedTuple):
 
 def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None:
     data, settings, predictions = run.source, spec.settings, final.predictions
-    privacy = privacy_report(run)
+    privacy = privacy_report(run) | {
+        "guarantee": spec.tags["privacy.guarantee"],
+        "faults": spec.faults,
+        "own_code": spec.own_code,
+    }
+    settings = settings | {g: settings[g] | {"_target_": name} for g, name in spec.targets.items()}
     schema = {"source": settings["dataset"]["schema"]} | _spent(run.plan.ledger.find("schema"))
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
     _write_json(folder / "privacy.json", privacy | {"schema": schema})
-    groups = np.array(data.groups or [None], object)[data.held_out.groups]
+    groups = np.array([*data.groups, None], object)[data.held_out.groups]
     table: dict[str, Any] = {
         "label": data.held_out.labels,
         "prediction": predictions,
@@ -68,7 +74,7 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str, privacy
     np.savez(folder / "weights.npz", **cast(Any, state))
     encoding = run.data.encoding.to_json()
     stored: dict[str, Any] = {"model": description, "classes": data.classes, "encoding": encoding}
-    stored["privacy"] = privacy
+    stored |= {"target": data.target, "privacy": privacy}
     if chosen := chosen_in(run.state.history[-1]):
         stored |= {"decision": chosen, "format": MODEL_FORMAT}
     if any(name.startswith(f"{GROUP_RULE[0]}/") for name in chosen):
@@ -104,6 +110,19 @@ def _account(entry: Entry) -> dict[str, Any]:
     }
 
 
+def _by_rows(ledger: Ledger) -> list[dict[str, Any]]:
+    """What an outsider is told of each kind of row, and what that spends for the worst client."""
+    seen = Ledger(
+        tuple(e for e in ledger.entries if e.steps and e.trial is None and "outsider" in e.seen_by)
+    )
+    return [
+        {"rows": rows, "purposes": list(dict.fromkeys(entry.purpose for entry in own.entries))}
+        | {"epsilon": _finite(own.epsilon()), "delta": own.delta()}
+        for rows in dict.fromkeys(entry.rows for entry in seen.entries)
+        for own in [seen.where(rows=rows)]
+    ]
+
+
 def _client_names(run: Run) -> list[str]:
     """Where ε protects whole clients, their names may be people's, and numbers stand for them."""
     count, job = len(run.clients), run.job
@@ -127,7 +146,7 @@ def privacy_report(run: Run) -> dict[str, Any]:
     ledger = run.plan.ledger
     decision = {"rows": "validation"} | _spent(ledger.find("thresholds"))
     return {
-        "unit": job.mechanism.unit,
+        "unit": run.plan.assembly.unit,
         "guarantee": run.plan.assembly.guarantee,
         "trust": "server" if ledger.epsilon("server") > ledger.epsilon() else "local",
         "adjacency": job.mechanism.adjacency,
@@ -135,6 +154,8 @@ def privacy_report(run: Run) -> dict[str, Any]:
         "noise": "fresh" if job.seed is None else "seeded",
         "cryptographic": isinstance(run.state.seed, Secret),
         "epsilon": _finite(ledger.epsilon()),
+        "delta": ledger.delta(),
+        "ledger": _by_rows(ledger),
         "clients": clients,
         **({"decision": decision} if run.rounds_done and chosen_in(run.state.history[-1]) else {}),
     }
@@ -145,9 +166,10 @@ def _client_counts(run: Run) -> pd.DataFrame:
     groups = [*data.groups, "(other)"] if data.groups else ["all"]
     shape = len(run.clients), len(data.classes), len(groups)
     cells = data.train.labels * len(groups) + data.train.groups % len(groups)
+    weights = np.ones(len(cells), int) if data.train.blank is None else 1 * ~data.train.blank
     counts = [
-        np.bincount(cells[client.rows[: client.size]], minlength=shape[1] * shape[2])
-        for client in run.clients
+        np.bincount(cells[own], weights[own], shape[1] * shape[2]).astype(int)
+        for own in (client.rows[: client.size] for client in run.clients)
     ]
     index = pd.MultiIndex.from_product(
         [range(shape[0]), data.classes, groups], names=["client", "label", "group"]

@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from fl_dp.config.jobs.guarantee import faults, guarantee_of
 from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.tune import Trial
 from fl_dp.data.checks import about_people, warnings_about
 from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.data.source import Source
@@ -29,7 +31,7 @@ def _some(items: Sequence[str]) -> str:
 
 
 def _shares(names: Sequence[str], indices: np.ndarray, marked: int | None, mark: str) -> str:
-    shares = np.bincount(indices, minlength=len(names)) / len(indices)
+    shares = np.bincount(indices[indices >= 0], minlength=len(names)) / len(indices)
     return _some(
         [
             f"{name} {share:.1%}{f' ({mark})' if index == marked else ''}"
@@ -80,9 +82,13 @@ def of_job(setup: Setup, data: Dataset, model: Architecture, request: Request) -
 
 def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
     job, assembly = setup.job, setup.assembly
+    if data.person and assembly.unit == "person":
+        yield "ε protects each person, and a round trains on one of their rows"
+    elif data.person and assembly.unit == "record" and assembly.private:
+        yield "ε protects one row: a person with k rows gets kε, and δ times k·e^((k−1)ε)"
     for entry in (entry for entry in job.earlier if entry.purpose == "schema"):
         yield (
-            f"ranges and categories are estimated from the held-out rows, at ε = {entry.epsilon:g} "
+            f"what is not declared is estimated from the held-out rows, at ε = {entry.epsilon:g} "
             f"and δ = {entry.delta:g}. No client has those rows, so training keeps its whole budget"
         )
     if data.validation_rows:
@@ -116,12 +122,20 @@ def _warnings(setup: Setup, model: Architecture) -> Iterator[str]:
         yield job.mechanism.warning
     if claims and job.leak:
         yield job.leak
-    if claims and setup.schema.schema == "held_out" and not (source.published or source.synthetic):
+    own_table = not (source.published or source.synthetic)
+    if claims and own_table and job.seed is not None and setup.schema.schema == "held_out":
         kept = "common categories and rounded" if setup.schema.coarsen else "categories and exact"
         yield (
             f"ε does not cover the held-out rows. The stored model has their {kept} ranges, and "
-            "the run has their labels and groups. To release a model, use dataset.schema=declared "
-            "or private, seed=null and `python -m fl_dp export`."
+            "the run has their labels and groups. For a model to hand over, use `python -m fl_dp "
+            "export`, which trains once more with secret noise."
         )
+    if (
+        job.seed is None
+        and guarantee_of(setup) == "simulated"
+        and not isinstance(setup.tune, Trial)
+    ):
+        told = " ".join(f"{each.fault} {each.remedy}" for each in faults(setup))
+        yield f"Even with seed=null this run is a simulation. {told}"
     if "noise_multiplier" in setup.assembly.reads and "epsilon" in setup.axes:
         yield "Where privacy.noise_multiplier is set, epsilon is ignored: read `ε spent`."

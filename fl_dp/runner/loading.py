@@ -5,12 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from fl_dp.accounting.budget import automatic_delta
 from fl_dp.config.jobs.setup import Setup
+from fl_dp.data.checks import require_one_row_each
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.source import Source
+from fl_dp.data.stages import Raw
 from fl_dp.engines.select import Request
 from fl_dp.errors import UnavailableError, require
 from fl_dp.federated.assembly import check_data
+from fl_dp.federated.automatic import DELTA
 from fl_dp.federated.run import budgets_by_client
 from fl_dp.identity import value_key
 from fl_dp.methods.private_schema import PrivateSchema
@@ -31,17 +35,33 @@ class Loaded(NamedTuple):
 def schema_estimator(setup: Setup) -> PrivateSchema | None:
     """With `seed=null` its noise follows from the store's key, so that a job that is resumed, or
     run again, gets the same encoding and releases nothing new."""
-    job, share = setup.job, setup.schema.schema_share
-    if setup.schema.schema != "private" or not setup.assembly.private:
+    job, schema, assembly = setup.job, setup.schema, setup.assembly
+    wanted = schema.schema == "private" or (schema.schema == "declared" and schema.split == "coins")
+    if not (wanted and assembly.private and "epsilon" in assembly.reads):
         return None
     least = min([job.privacy.epsilon, *job.privacy.budgets.values()])  # a row may be any client's
-    cost = share * least, share * job.privacy.delta, job.mechanism.neighbours
-    seed = setup.source.split_seed
-    if job.seed is None:
-        reading = {k: text for k, text in setup.identifying.items() if k.startswith("dataset")}
-        spent = *cost[:2], cost[2] == "replace"
-        seed = Secret.from_bytes(keyed(Store.at(setup.tracking.uri), reading, spent))
-    return PrivateSchema(*cost, Streams(seed))
+    # Each client or person gives one row. If ε protects less, another row may take its place.
+    gives = (
+        "client" if schema.hold_out == "clients" else "person" if schema.person is not None else ""
+    )
+    neighbours = "replace" if gives not in ("", assembly.unit) else job.mechanism.neighbours
+    cost = schema.schema_share * least, schema.schema_share * job.privacy.delta, neighbours
+    reading = {k: text for k, text in setup.identifying.items() if k.startswith("dataset")}
+    return PrivateSchema(*cost, _streams(setup, "schema", reading, cost))
+
+
+def _streams(setup: Setup, *purpose: object) -> Streams:
+    """For what is decided about a table before training, alike in all the jobs that read it so."""
+    if setup.job.seed is not None:
+        return Streams(setup.source.split_seed)
+    return Streams(Secret.from_bytes(keyed(Store.at(setup.tracking.uri), *purpose)))
+
+
+def _with_delta(setup: Setup, rows: int) -> Setup:
+    if DELTA not in (job := setup.job).automatic:
+        return setup
+    privacy = replace(job.privacy, delta=automatic_delta(rows))
+    return replace(setup, job=replace(job, privacy=privacy, automatic=job.automatic - {DELTA}))
 
 
 def request_of(setup: Setup, model: Architecture) -> Request:
@@ -62,7 +82,10 @@ class Loader:
     """It reads each dataset once for a whole sweep, and prints nothing."""
 
     def __init__(self) -> None:
-        self._sources: dict[object, Dataset | UnavailableError] = {}
+        self._sources: dict[object, Dataset] = {}
+        self._unavailable: dict[object, UnavailableError] = {}
+        self._rows: dict[object, int] = {}  # that each source trains on
+        self._one_row_each: set[Dataset] = set()
         self._splits: dict[object, Dataset] = {}
         self._models: dict[object, Architecture] = {}
         self._counts: dict[object, int] = {}
@@ -72,13 +95,14 @@ class Loader:
         """With `skip_unavailable`, a job whose dataset cannot be had is left out."""
         loaded = {}
         missing: Counter[UnavailableError] = Counter()
+        tables: dict[object, Raw] = {}  # which are let go of before training
         for setup in setups:
-            estimator = schema_estimator(setup)
-            whole = self._read(setup, estimator)
-            if isinstance(whole, Dataset):
-                loaded[setup] = self._fit(setup, self._split(setup, whole), estimator)
-            else:
-                missing[whole] += 1
+            try:
+                loaded[setup] = self._load(setup, tables)
+            except UnavailableError as error:
+                if not setup.basics.skip_unavailable:
+                    raise
+                missing[self._unavailable.setdefault(value_key(setup.source), error)] += 1
         skipped = [f"Skipping {count:,} jobs. {error}" for error, count in missing.items()]
         if not loaded:
             raise UnavailableError("\n".join(skipped))
@@ -95,19 +119,34 @@ class Loader:
         for finding in found:
             self._found.setdefault(finding, False)
 
-    def _read(self, setup: Setup, estimator: PrivateSchema | None) -> Dataset | UnavailableError:
-        source, task = setup.source, setup.job.task
-        if (key := value_key([source, setup.schema, estimator, task])) not in self._sources:
-            own = type(source).load is not Source.load  # and so takes no arguments
-            try:
-                data = source.load() if own else source.load(setup.schema, estimator, task.read)
-                self._sources[key] = data
-                self._note(findings.of_table(setup, data))
-            except UnavailableError as error:
-                if not setup.basics.skip_unavailable:
-                    raise
-                self._sources[key] = error
-        return self._sources[key]
+    def _load(self, setup: Setup, tables: dict[object, Raw]) -> Loaded:
+        source, task, of_source = setup.source, setup.job.task, value_key(setup.source)
+        if of_source in self._unavailable:
+            raise self._unavailable[of_source]
+        own = type(source).load is not Source.load  # and so takes no arguments
+
+        def raw() -> Raw:
+            return tables.get(of_source) or tables.setdefault(of_source, source.read_all())
+
+        if not own and of_source not in self._rows:
+            self._rows[of_source] = source.training_rows(raw())
+        setup = setup if own else _with_delta(setup, self._rows[of_source])
+        estimator, coins = schema_estimator(setup), None
+        if setup.schema.split == "coins":
+            coins = _streams(setup, "split", source.split_seed)
+        if (key := value_key([source, setup.schema, estimator, task, coins])) not in self._sources:
+            data = (
+                source.load()
+                if own
+                else source.load(setup.schema, estimator, task.read, raw(), coins)
+            )
+            self._sources[key] = data
+            self._note(findings.of_table(setup, data))
+        data, users = self._sources[key], not (source.published or source.synthetic or own)
+        if users and not setup.stated_unit and data not in self._one_row_each:
+            require_one_row_each(data)
+            self._one_row_each.add(data)
+        return self._fit(_with_delta(setup, len(data.train)), self._split(setup, data), estimator)
 
     def _split(self, setup: Setup, whole: Dataset) -> Dataset:
         if (key := (whole, setup.validation)) not in self._splits:
@@ -123,7 +162,11 @@ class Loader:
             self._counts[key] = job.partition.count(data, job.nodes)
             if about := job.partition.describe(data):
                 self._note([Finding(f"  {about}")])
-        earlier = (*job.earlier, estimator.entry) if estimator else job.earlier
+        earlier = (
+            (*job.earlier, replace(estimator.entry, unit=setup.assembly.unit))
+            if estimator
+            else job.earlier
+        )
         setup = replace(setup, job=replace(job, nodes=self._counts[key], earlier=earlier))
         check_data(setup.job, setup.assembly, data)
         budgets_by_client(setup.job, data)  # which refuses an unknown name

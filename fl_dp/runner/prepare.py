@@ -1,5 +1,6 @@
 """Turns loaded jobs into specs, and sees which are done."""
 
+import hashlib
 import json
 import math
 import subprocess
@@ -8,11 +9,12 @@ from functools import cache
 from pathlib import Path
 
 from fl_dp import __version__
+from fl_dp.config.jobs.guarantee import faults, guarantee_of
 from fl_dp.config.jobs.names import run_name, short_name, varied
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import Trial
 from fl_dp.data.dataset import Dataset
-from fl_dp.identity import digest, own_code
+from fl_dp.identity import digest, is_users, own_code
 from fl_dp.runner.loading import Loaded, schema_estimator
 from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
@@ -28,6 +30,7 @@ from fl_dp.tracking.runs import (
     METHOD_TAG,
     METRICS_TAG,
     ROLE_TAG,
+    ROWS_TAG,
 )
 from fl_dp.tracking.store import Store
 
@@ -62,7 +65,6 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
     for asked, (setup, data, request) in loaded.items():
         jobs = stored[setup.tracking]
         identity, code = jobs.identify(setup, data)
-        estimator = schema_estimator(setup)
         places[asked] = jobs.store, identity
         first = firsts.setdefault(places[asked], asked)
         sweep.idle |= asked.stands_for
@@ -81,7 +83,8 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
                 setup.settings["dataset"],
                 data.fingerprint,
                 _code_of(type(setup.source)),
-                data.encoding.to_json() if estimator else None,
+                data.encoding.to_json() if schema_estimator(setup) else None,
+                _rows_of(data),
             ),
             settings=setup.settings,
             params=setup.params,
@@ -94,6 +97,9 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
             request=request,
             seconds=guess_seconds(setup.job, request, len(data.train), data.width),
             model_digest=code.of_model,
+            own_code=any(map(is_users, setup.kinds)) or setup.params["model"] == "custom",
+            faults=tuple(each.fault for each in faults(setup)),
+            targets={g: f"{k.__module__}.{k.__qualname__}" for g, k in setup.retargeted.items()},
             replaces=frozenset(run.id for run in earlier if run.finished and setup.basics.rerun),
         )
         specs[places[asked]] = spec
@@ -133,6 +139,14 @@ def _names(setup: Setup, so_far: dict[str, str]) -> dict[str, str]:
     }
 
 
+def _rows_of(data: Dataset) -> str:
+    """With coins, equal for the same held-out rows, classes and groups. The run stores all three."""
+    if data.coins is None or data.held_out_rows is None:
+        return ""
+    rows = hashlib.sha256(data.held_out_rows.tobytes()).hexdigest()
+    return digest(rows, data.classes, data.groups, data.privileged, data.train.blank is None)
+
+
 def _code_of(source: type) -> list[str]:
     return [source.__qualname__, *own_code([source])]
 
@@ -145,9 +159,10 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         "commit": _commit(),
         FINGERPRINT_TAG: fingerprint,
         "data.synthetic": str(setup.source.synthetic).lower(),
-        "privacy.unit": job.mechanism.unit,
-        "privacy.guarantee": setup.assembly.guarantee,
+        "privacy.unit": setup.assembly.unit,
+        "privacy.guarantee": guarantee_of(setup),
         "privacy.noise": "fresh" if job.seed is None else "seeded",
+        **({ROWS_TAG: rows} if (rows := _rows_of(data)) else {}),
         **setup.tags,
         **({METRICS_TAG: json.dumps(declared, ensure_ascii=False)} if declared else {}),
         **_names(setup, {}),

@@ -75,5 +75,5 @@ def _warning(run: Run) -> str:
     return (
         f"privacy.delta={job.privacy.delta:g} is not below one over "
         f"{'the number of clients' if by_client else 'the rows of the largest client'}, so the "
-        f"guarantee allows a whole {job.mechanism.unit} to leak. Lower privacy.delta."
+        f"guarantee allows a whole {run.plan.assembly.unit} to leak. Lower privacy.delta."
     )

@@ -25,6 +25,9 @@ class JobSpec:
     request: Request
     seconds: float = 0.0  # a rough guess, for one core
     model_digest: str = ""  # of a user's model
+    own_code: bool = False  # whether code of the user's takes part
+    faults: tuple[str, ...] = ()  # what keeps its model from being released
+    targets: dict[str, str] = field(default_factory=dict)  # the `_target_` of retargeted groups
     replaces: frozenset[str] = frozenset()  # finished runs that `rerun=true` sets aside
     ticks: int = 1  # by how much one of its rounds moves the progress bar
 

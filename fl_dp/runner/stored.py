@@ -65,7 +65,11 @@ class StoredJobs:
     def _code_of(self, setup: Setup, data: Dataset) -> Code:
         """A user's model is built and run for its digest, so jobs with the same parts share one."""
         sizes = data.inputs, len(data.classes)
-        key = setup.kinds, setup.retargeted, value_key(setup.job.model), sizes
+        key = (
+            setup.kinds,
+            value_key([setup.retargeted, setup.job.model, setup.source, setup.schema]),
+            sizes,
+        )
         if key not in self._digests:
             self._digests[key] = code_of(setup, *sizes)
         return self._digests[key]

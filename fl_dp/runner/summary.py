@@ -18,7 +18,7 @@ from fl_dp.runner.prepare import Sweep
 from fl_dp.spreadsheet import write_csv
 from fl_dp.terminal import say, warn
 from fl_dp.tracking.keys import metric_key
-from fl_dp.tracking.runs import CODE_TAG, NOISE_TAG
+from fl_dp.tracking.runs import CODE_TAG, NOISE_TAG, SOUND
 from fl_dp.tracking.store import Store
 
 _MOST_ROWS = 60
@@ -69,12 +69,12 @@ def _table(sweep: Sweep) -> pd.DataFrame:
             name: outcome.metrics[key] for name, key in columns.items() if key in outcome.metrics
         }
         marks = [
-            "nominal ε" * (spec.tags["privacy.guarantee"] == "nominal"),
-            "ε per client" * (spec.tags["privacy.unit"] == "client"),
-            "synthetic data" * (spec.tags["data.synthetic"] == "true"),
+            "nominal ε" if spec.tags["privacy.guarantee"] == "nominal" else "",
+            "" if (unit := spec.tags["privacy.unit"]) == "record" else f"ε per {unit}",
+            "synthetic data" if spec.tags["data.synthetic"] == "true" else "",
             _uselessness(outcome.metrics, sweep.data[spec.data_key]),
             _AUDIT_MARKS.get(verdict_in(outcome.metrics), ""),
-            outcome.status * (outcome.status in ("failed", "unlogged", "killed")),
+            outcome.status if outcome.status in ("failed", "unlogged", "killed") else "",
         ]
         rows.append(row | {"note": ", ".join(filter(None, marks)), "run_id": outcome.run_id})
     table = pd.DataFrame(rows).replace("null", "-")
@@ -127,7 +127,7 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
         yield f"Jobs that differ only in {', '.join(sorted(sweep.idle))} are alike, and ran once."
     if "seeds" in shown:
         yield "Means ± 95% intervals over seeds. The report's also cover the held-out rows' chance."
-    private = (spec for spec in sweep.specs if spec.tags["privacy.guarantee"] == "proved")
+    private = (spec for spec in sweep.specs if spec.tags["privacy.guarantee"] in SOUND)
     if any(spec.tags.get(NOISE_TAG) == "shared" for spec in private):
         yield "The trials shared their noise, so no ε covers tuning; set tune.noise=independent."
     with_baselines = (spec for setup, spec in sweep.spec_of.items() if setup.basics.baselines)

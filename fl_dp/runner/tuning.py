@@ -131,9 +131,7 @@ def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> tupl
         (Entry.unprotected(1, 1, 1, trial=0),),
     )
     setups = [point, *(each.setup for each in loaded)]
-    kinds = {
-        (s.assembly.guarantee, s.job.mechanism.unit, s.job.mechanism.neighbours) for s in setups
-    }
+    kinds = {(s.assembly.guarantee, s.assembly.unit, s.job.mechanism.neighbours) for s in setups}
     if search.shares_noise or len(kinds) > 1 or point.assembly.guarantee != "proved":
         return unbounded
     if point.schema.schema == "private" and len({each.data.encoding for each in loaded}) > 1:

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
-import pandas as pd
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import POSITIVE
-from fl_dp.data.labels import Outcome, read_classes
+from fl_dp.data.labels import read_classes
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.ranking import probabilities
@@ -22,8 +21,7 @@ class Classification(Task):
     loss: ClassVar = CROSS_ENTROPY
     evaluator: ClassVar = Evaluator()
 
-    def read(self, column: pd.Series, positive: Sequence[object], notes: list[str]) -> Outcome:
-        return read_classes(column, positive, notes)
+    read = staticmethod(read_classes)
 
     def outputs(self, classes: Sequence[str]) -> int:
         return len(classes)

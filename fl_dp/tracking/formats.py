@@ -13,6 +13,7 @@ from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.training import Training
+from fl_dp.methods.f1_threshold import F1Threshold
 from fl_dp.models.dense import Mlp
 from fl_dp.tracking.params import neutral_values, spell
 from fl_dp.tracking.runs import StoredRun
@@ -44,6 +45,8 @@ def check_format(version: object, what: str, newest: int = FORMAT) -> None:
 def neutral_params(params: dict[str, str]) -> dict[str, str]:
     """The later settings that a job with these params has, at their neutral values."""
     found = _NEUTRAL | _NEUTRAL_BY_AUDIT.get(params.get("audit", ""), {})
+    if params.get("decision") == "f1":
+        found |= _neutral("decision", F1Threshold)
     if "model.hidden" in params and params.get("model") != "custom":
         found |= _neutral("model", Mlp)
     return found
@@ -55,13 +58,35 @@ def is_from_b20e0ed(run: StoredRun) -> bool:
 
 def upgraded_run(run: StoredRun) -> StoredRun:
     check_format(run.tags["format"], f"The run {run.id}")
-    return replace(run, params=neutral_params(run.params) | run.params)
+    tags = run.tags
+    if tags.get("privacy.guarantee") == "proved" and "dataset.split" not in run.params:
+        tags = tags | {"privacy.guarantee": "simulated"}
+    return replace(run, params=neutral_params(run.params) | run.params, tags=tags)
+
+
+def _as_simulated(privacy: dict[str, Any]) -> dict[str, Any]:
+    """Up to 8306eec, a run was marked `proved` whatever its seed and its split."""
+    return privacy | ({"guarantee": "simulated"} if privacy["guarantee"] == "proved" else {})
 
 
 def upgraded_privacy(report: dict[str, Any]) -> dict[str, Any]:
-    """A run's privacy.json. Before it named the trust, only `client_level` trusted the server."""
-    trust = "server" if report["unit"] == "client" else "local"
-    return {"trust": trust, "schema": {"source": "held_out"}, "cryptographic": False} | report
+    """A run's privacy.json. Up to 8306eec it had no ledger, and only `client_level` trusted the server."""
+    if "ledger" in report:
+        return report
+    delta = max(client["delta"] or 0 for client in report["clients"])
+    training = {
+        "purposes": ["training"],
+        "rows": "training",
+        "epsilon": report["epsilon"],
+        "delta": delta,
+    }
+    fault = "It was stored by an earlier fl_dp, whose split and labels read rows without noise."
+    return _as_simulated(report) | {
+        "trust": "server" if report["unit"] == "client" else "local",
+        "delta": delta,
+        "ledger": [training],
+        "faults": [fault],
+    }
 
 
 def upgraded_model(stored: dict[str, Any], what: str) -> dict[str, Any]:
@@ -69,6 +94,8 @@ def upgraded_model(stored: dict[str, Any], what: str) -> dict[str, Any]:
     check_format(stored["format"], what, MODEL_FORMAT)
     if "privacy" not in stored:
         stored["model"].pop("digest", None)
+    elif "trust" not in stored["privacy"]:
+        stored["privacy"] = _as_simulated(stored["privacy"])
     return stored
 
 

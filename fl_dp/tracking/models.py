@@ -17,10 +17,7 @@ Stored = tuple[dict[str, Any], dict[str, np.ndarray]]  # its description, and it
 
 def brief_privacy(report: dict[str, Any]) -> dict[str, Any]:
     """What a model keeps of privacy.json."""
-    delta = max(client["delta"] or 0 for client in report["clients"])
-    return {key: report[key] for key in ("epsilon", "unit", "guarantee", "noise")} | {
-        "delta": delta
-    }
+    return {key: report[key] for key in ("epsilon", "delta", "unit", "trust", "guarantee", "noise")}
 
 
 def read_privacy(store: Store, run: str) -> dict[str, Any]:
@@ -55,5 +52,5 @@ def read_folder(folder: Path) -> Stored:
     if (folder / "module.pkl").exists():
         stored["model"]["pickled"] = (folder / "module.pkl").read_bytes()
     if "privacy" not in stored and (report := folder.parent / "privacy.json").exists():
-        stored["privacy"] = brief_privacy(json.loads(report.read_bytes()))
+        stored["privacy"] = brief_privacy(upgraded_privacy(json.loads(report.read_bytes())))
     return stored, state

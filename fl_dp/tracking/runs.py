@@ -6,6 +6,7 @@ from dataclasses import dataclass
 JOB_TAG = "job.id"
 CODE_TAG = "job.code"
 FINGERPRINT_TAG = "data.fingerprint"
+ROWS_TAG = "data.rows"  # tells held-out rows apart where secret coins and noise decided them
 FAVOURABLE_TAG = "data.favourable"  # only where that is not the positive class
 ATTEMPT_TAG = "job.attempt"
 FAILURE_TAG = "job.failure"
@@ -16,6 +17,8 @@ TUNED_TAG = "tune.chosen"  # the settings that tuning chose, with spaces between
 NOISE_TAG = "tune.trial_noise"
 METHOD_TAG = "study.method"  # the named methods that make the job, a line for each
 BASELINE_TAG = "study.baseline"  # likewise
+
+SOUND = "proved", "simulated"  # the values of privacy.guarantee whose ε the training really has
 
 
 @dataclass(frozen=True)

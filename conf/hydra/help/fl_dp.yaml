@@ -24,9 +24,9 @@ template: |
     training.lr .batch_size .local_epochs .local_steps .l2 .class_weights
     training.loss .average .optimizer=sgd|adam .momentum  model.hidden .activation=relu|tanh
     algorithm.weighting=size|equal|noise .participation  constraint.slack  decision.slack
-    privacy.delta .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT
+    privacy.delta .unit=row|person .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT
     privacy.clipping=fixed|automatic|adaptive .noise_multiplier
     tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
-    dataset.schema=held_out|declared|private  tracking.uri .experiment
+    dataset.schema=held_out|declared|private .person  tracking.uri .experiment
 
   --cfg job prints each job's settings in full, and --config-dir DIR adds your own presets.

@@ -11,7 +11,13 @@ from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS
 from fl_dp.config.composing.composer import Composer, Tree
 from fl_dp.config.composing.construct import Basics, Tracking, construct, imported, locate, names
-from fl_dp.config.jobs.dataset_defaults import keep_own_drops, own_clients, schema_of
+from fl_dp.config.jobs.dataset_defaults import (
+    keep_own_drops,
+    own_clients,
+    schema_of,
+    secret_defaults,
+    unit_of,
+)
 from fl_dp.config.jobs.setup import OF_JOB, Setup
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.partitions import Column
@@ -72,8 +78,13 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     traits = {"any", "clipped" if clipped else "unclipped"}
     if model.linear:
         traits.add("linear")
+    if basics.seed is None:
+        traits.add("secret")
+        secret_defaults(tree, kinds["dataset"])
     if tree["dataset"].get("schema", "held_out") == "held_out":
         traits.add("held_out")
+    stated_unit = tree["privacy"]["unit"] != "auto"
+    tree["privacy"]["unit"] = unit_of(tree)
     _fill_defaults(tree, traits)
     automatic = _take_automatic(tree)
     # A user's dataset may have a setting of the same name as a further one, which stays its own.
@@ -110,13 +121,14 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         tracking=replace(tracking, experiment=str(experiment)),
         axes=tuple(assignment),
         known=known,
+        stated_unit=stated_unit,
         unused=unused,
-        retargeted=tuple(
-            kind.__qualname__
+        retargeted={
+            group: kind
             for group, kind in kinds.items()
             if stock[group] != tree[group]["_target_"]
             and (stock[group] is None or locate(group, stock[group]) is not kind)
-        ),
+        },
     )
     _ = setup.assembly  # which refuses settings that cannot go together
     return centralised(setup) if isinstance(job.partition, Column) and job.nodes == 1 else setup

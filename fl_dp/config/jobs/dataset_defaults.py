@@ -3,7 +3,7 @@
 from typing import Any
 
 from fl_dp.config.composing.composer import Composer, Tree
-from fl_dp.config.composing.construct import construct, locate
+from fl_dp.config.composing.construct import construct, locate, names
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.partitions import Column
 from fl_dp.data.reading import cells
@@ -39,6 +39,21 @@ def own_clients(composer: Composer, tree: Tree, assignment: Tree) -> str | None:
         return None
     kind = locate("dataset", tree["dataset"].get("_target_"))
     return getattr(kind, "client_column_in", lambda _: None)(tree["dataset"])
+
+
+def secret_defaults(tree: Tree, kind: Any) -> None:
+    """With `seed=null`, a dataset is by default read so that its model can be released."""
+    if kind.load is Source.load and not {"split", "schema"} & set(names(kind)):
+        tree["dataset"].setdefault("split", "coins")
+        if not tree["privacy"]["noise_multiplier"]:  # which leaves no budget for a schema
+            tree["dataset"].setdefault("schema", "private")
+
+
+def unit_of(tree: Tree) -> object:
+    unit, named = tree["privacy"]["unit"], tree["dataset"].get("person") is not None
+    advice = "name the column that says whose each row is, in dataset.person."
+    require(unit != "person" or named, "privacy.unit", unit, advice)
+    return ("person" if named else "row") if unit == "auto" else unit
 
 
 def schema_of(given: Tree, source: Source, job: Job) -> Schema:

@@ -35,9 +35,10 @@ class Setup:
     axes: tuple[str, ...]  # the keys that the sweep set
     known: frozenset[str]  # the keys that this job has
     unused: frozenset[str]  # the keys that were set, and that it does not have
-    retargeted: tuple[str, ...]  # the classes that `_target_` put in place of an option's own
+    retargeted: dict[str, type]  # the classes that `_target_` put in place of an option's own
     tune: NoTuning | GridSearch | Trial
     vary: Callable[[Tree], "Setup"]  # the same job with some settings changed
+    stated_unit: bool = False  # whether `privacy.unit` was given
     tags: dict[str, str] = field(default_factory=dict)  # for its run, besides the usual ones
     pinned: tuple[str, ...] = ()  # the keys that make it a baseline, which tuning leaves alone
     methods: tuple[str, ...] = ()  # the named methods that make this job

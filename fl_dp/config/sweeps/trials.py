@@ -10,8 +10,9 @@ import numpy as np
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import GridSearch, Trial
 from fl_dp.errors import require
-from fl_dp.federated.automatic import RATE
+from fl_dp.federated.automatic import DELTA, RATE
 from fl_dp.identity import digest
+from fl_dp.tracking.params import read, spell
 
 _TRIALS = 18  # in a default search, however many settings it has
 
@@ -48,15 +49,34 @@ def _search(setup: Setup, tune: GridSearch) -> Search:
     trials: dict[object, tuple[dict[str, Any], Setup]] = {}
     for each in product(*axes.values()):
         values = dict(zip(axes, each, strict=True))
-        trial = setup.vary(values | {"seed": tune.seed, "audit": "none", "local_metrics": False})
+        trial = setup.vary(
+            values
+            | {"seed": tune.seed, "audit": "none", "local_metrics": False}
+            | _as_secret(setup)
+        )
         trial = replace(trial, tune=Trial(tune.seed), names=trial.names | {"tune": "trial"})
         if not shares_noise:  # but every trial has the same clients and first weights
-            seed = None if setup.job.seed is None else int(digest(trial.identifying)[:12], 16)
+            seed = None if setup.job.seed is None else _seed_of(trial)
             trial = replace(trial, job=replace(trial.job, seed=seed, setup_seed=tune.seed))
         trials.setdefault(trial.key(), (values, trial))  # a job may ignore one of the axes
     ignored = [key for key in axes if all(_ignores(t, key) for _, t in trials.values())]
     kept = [({k: v for k, v in own.items() if k not in ignored}, t) for own, t in trials.values()]
     return Search({key: axes[key] for key in axes if key not in ignored}, kept, shares_noise)
+
+
+def _as_secret(setup: Setup) -> dict[str, Any]:
+    """A trial is built with a seed, and must keep the defaults that `seed=null` gave its job."""
+    keys = "dataset.split", "dataset.schema", "decision.private"
+    return {
+        key: read(setup.params[key])
+        for key in keys
+        if setup.job.seed is None and key in setup.params
+    }
+
+
+def _seed_of(trial: Setup) -> int:
+    settled = {DELTA: spell(trial.job.privacy.delta)} if trial.identifying[DELTA] == "auto" else {}
+    return int(digest(trial.identifying | settled)[:12], 16)
 
 
 def _ignores(setup: Setup, key: str) -> bool:

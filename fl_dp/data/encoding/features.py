@@ -12,6 +12,8 @@ from fl_dp.data.encoding.sparse import SparseRows
 from fl_dp.data.reading import cells
 from fl_dp.errors import FlDpError
 
+_MOST_UNREADABLE = 0.2
+
 
 def _log(column: pd.Series, decimal: str) -> np.ndarray:
     values = cells.numbers(column, decimal)
@@ -168,6 +170,19 @@ class Encoding:
                     f"are none of the model's categories ({known})"
                 )
         return notes + self.unreadable(columns)
+
+    def require_readable(self, frame: pd.DataFrame) -> None:
+        """Refuse a notation that a noisy vote got wrong."""
+        for feature in (each for each in self.features if isinstance(each, Number)):
+            column = frame[feature.column]
+            odd = np.isnan(feature.read(column := column[cells.filled(column)]))
+            if odd.sum() > _MOST_UNREADABLE * len(column):
+                raise FlDpError(
+                    f"{feature.column}: cells such as {cells.text(column[odd].iloc[0])!r} cannot be "
+                    "read, and too few held-out rows show the notation under DP. Set "
+                    "dataset.decimal=comma or dataset.date_order, list the column in "
+                    "dataset.dates, or declare its dataset.categories."
+                )
 
     def unreadable(self, frame: pd.DataFrame | Mapping[str, pd.Series]) -> list[str]:
         """A note for each column with cells that are not the numbers or dates it should hold."""

@@ -1,5 +1,6 @@
 """Fit the encoding: on held-out rows and declarations only, since it ships with the model."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ class Declarations:
     date_order: str | None = None
     standardise_categories: bool = False
     dates: Collection[str] = ()
+    codes: Collection[str] = ()  # the columns that a file's header makes categories
+    uncentred: Collection[str] = ()  # those with bounds that are scaled from 0 to 1
     infers: bool = False  # whether identifiers and codes are looked for, as in a user's table
 
     def declares(self, column: str) -> bool:
@@ -74,6 +77,23 @@ def month_of(column: str, order: str, flags_missing: bool) -> Number:
     return Number(column, "month", order, 1.0, 12.0, 6.5, 3.5, flags_missing)
 
 
+def declared_features(
+    name: str, reader: str, form: str, flags_missing: bool, known: Declarations
+) -> list[Feature]:
+    """A column with declared bounds, standardised as if its values were spread evenly over them."""
+    bounds = known.bounds[name]
+    low, high = bounds if reader == "year" else map(float, READERS[reader](pd.Series(bounds), "."))
+    centre, scale = (low + high) / 2, (high - low) / math.sqrt(12)
+    if name in known.uncentred:
+        centre, scale = low, high - low
+    number = Number(name, reader, form, low, high, centre, scale, flags_missing)
+    return [number, month_of(name, form, flags_missing)] if reader == "year" else [number]
+
+
+def _has_gaps(column: pd.Series, reader: str, form: str) -> bool:
+    return bool(np.isnan(READERS[reader](column, form)).any())
+
+
 def _fit_column(
     column: pd.Series, table: pd.DataFrame, known: Declarations, notes: list[str]
 ) -> Sequence[Feature]:
@@ -97,7 +117,11 @@ def _fit_column(
         numeric = _is_quantity(written, values, notes)
     if numeric or (bounds and not dated):
         mark = known.decimal or notation.decimal_mark(column, table)
-        return [_fit_number(column, reader or "number", mark, bounds)]
+        if bounds:
+            return declared_features(
+                name, reader or "number", mark, _has_gaps(column, reader or "number", mark), known
+            )
+        return [_fit_number(column, reader or "number", mark)]
     if dated:
         order = known.date_order or notation.date_order(column)
         order += cells.SERIAL * serial
@@ -108,9 +132,8 @@ def _fit_column(
                 "time stamp is a quantity as it is."
             )
         if bounds:
-            year = _fit_number(column, "year", order, bounds)
-            return [year, month_of(name, order, year.flags_missing)]
-        return [_fit_number(column, part, order, None) for part in ("year", "month")]
+            return declared_features(name, "year", order, _has_gaps(column, "year", order), known)
+        return [_fit_number(column, part, order) for part in ("year", "month")]
 
     counts = pd.Series(cells.each(column, cells.name)).value_counts().sort_index()
     if len(counts) == 1:
@@ -141,17 +164,10 @@ def _mostly(values: np.ndarray) -> bool:
     return len(values) > 0 and bool(np.mean(~np.isnan(values)) >= _READABLE)
 
 
-def _fit_number(
-    column: pd.Series, reader: str, form: str, bounds: tuple[float, float] | None
-) -> Number:
+def _fit_number(column: pd.Series, reader: str, form: str) -> Number:
     name, values = str(column.name), READERS[reader](column, form)
     seen = values[~np.isnan(values)]
     gaps = len(seen) < len(values)
-    if bounds:
-        low, high = (
-            bounds if reader == "year" else map(float, READERS[reader](pd.Series(bounds), form))
-        )
-        return Number(name, reader, form, low, high, low, high - low, gaps)
     distinct = len(np.unique(seen))
     if distinct + gaps < 2 and reader != "month":
         raise _LeftOutError("one value only" if distinct else "no values")

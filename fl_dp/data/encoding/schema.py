@@ -1,16 +1,15 @@
 """What the encoding, which ships with the model, may know of a table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.coarsening import coarsened
 from fl_dp.data.encoding.features import Encoding, Feature, Number
-from fl_dp.data.encoding.fitting import IDENTIFIER, Declarations, encoding_of, fit_columns
-from fl_dp.data.reading.meanings import names_a_person
+from fl_dp.data.encoding.fitting import Declarations, encoding_of, fit_columns
 from fl_dp.errors import require
 
 
@@ -24,6 +23,7 @@ class Schema:
 
     schema: Literal["held_out", "declared", "private"] = _neutral("held_out")
     schema_share: float = _neutral(1.0)
+    split: Literal["stratified", "coins"] = _neutral("stratified")
     coarsen: bool = _neutral(False)
     client_column: str | int | None = _neutral(None)
     hold_out: Literal["rows", "clients"] = _neutral("rows")
@@ -40,11 +40,16 @@ class Schema:
         require(named, "dataset.hold_out", self.hold_out, advice)
 
 
+class Estimate(NamedTuple):
+    features: Mapping[str, list[Feature]]  # of each column without declared categories
+    names: Mapping[str, list[str]]  # the common values of the target and the protected columns
+
+
 class Estimator(Protocol):
     def __call__(
-        self, rows: pd.DataFrame, known: Declarations, fingerprint: str
-    ) -> Mapping[str, list[Feature]]:
-        """Under DP, the features of each undeclared column. No two of the rows have one unit."""
+        self, inputs: pd.DataFrame, labels: pd.DataFrame, known: Declarations, fingerprint: str
+    ) -> Estimate:
+        """What the held-out rows show under DP. No two of them are of one unit."""
 
 
 def fit_encoding(
@@ -52,20 +57,17 @@ def fit_encoding(
     units: np.ndarray,
     known: Declarations,
     schema: Schema,
-    estimate: Callable[[pd.DataFrame, Declarations], Mapping[str, list[Feature]]] | None,
+    estimate: Estimate | None,
     notes: list[str],
 ) -> tuple[Encoding, dict[str, str]]:
     """From the held-out rows: the encoding, and the columns that it leaves out, with the reason."""
-    people = [c for c in rows if known.infers and not known.declares(c) and names_a_person(c)]
-    rows, left_out = rows.drop(columns=people), dict.fromkeys(people, IDENTIFIER)
-    estimated = estimate(rows[~pd.Series(units).duplicated().to_numpy()], known) if estimate else {}
-    features, useless = fit_columns(rows.drop(columns=list(estimated)), known, notes, rows)
-    left_out |= useless
-    if estimate or schema.schema == "declared":  # whether any row has a gap is not to be told
+    estimated = estimate.features if estimate else {}
+    features, left_out = fit_columns(rows.drop(columns=list(estimated)), known, notes, rows)
+    if schema.schema == "declared":  # whether any row has a gap is not to be told
         features = [
             replace(f, flags_missing=True) if isinstance(f, Number) else f for f in features
         ]
-    elif schema.coarsen:
+    elif schema.coarsen and not estimate:
         features = coarsened(features, rows, units, known, notes)
     for column, own in estimated.items():
         features += own

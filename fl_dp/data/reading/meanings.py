@@ -35,6 +35,12 @@ def names_a_person(name: str) -> bool:
     return words in (["mrn"], ["ssn"]) or (numbered and bool(people) and people <= _PEOPLE)
 
 
+def holds_names(name: str) -> bool:
+    """Such as `name` or `patient_name`, but not `drug_name`."""
+    *others, last = _words(name) or [""]
+    return last in ("name", "fullname") and set(others) <= _PEOPLE | {"full"}
+
+
 def names_a_code(name: str) -> bool:
     words = _words(name)
     return bool(words) and bool({words[0], words[-1]} & (_IDS | _CODES))

@@ -20,6 +20,34 @@ def _written(column: pd.Series) -> list[str]:
     return [cells.bare(cell) for cell in column.unique() if isinstance(cell, str)]
 
 
+def form_of(cell: object) -> str:
+    """What one cell shows of the notation. For a number that is the mark which it must be using,
+    or else "1.234" or "1,234". For a short date it is "dmy" or "mdy", or else "1/2"."""
+    if not isinstance(cell, str):
+        return ""
+    if date := cells.SHORT_DATE.match(cells.text(cell)):
+        return (
+            "dmy" if int(date[1]) > 12 or date[2] == "." else "mdy" if int(date[3]) > 12 else "1/2"
+        )
+    if _EITHER.fullmatch(bare := cells.bare(cell)):
+        return "1.234" if "." in bare else "1,234"
+    return next((mark for mark, form in _ONLY.items() if form.fullmatch(bare)), "")
+
+
+def unclear_mark(column: object, example: str) -> FlDpError:
+    return FlDpError(
+        f"Column {column!r}: {example!r} may have a decimal mark or a thousands separator. "
+        "Set dataset.decimal=point or dataset.decimal=comma."
+    )
+
+
+def unclear_order(column: object, example: str) -> FlDpError:
+    return FlDpError(
+        f"Column {column!r}: {example!r} may have the day or the month first. "
+        "Set dataset.date_order=dmy or dataset.date_order=mdy."
+    )
+
+
 def decimal_marks(column: pd.Series) -> set[str]:
     """The marks that some cell of the column can only be using."""
     clear = [cell for cell in _written(column) if not _EITHER.fullmatch(cell)]
@@ -37,10 +65,7 @@ def decimal_mark(column: pd.Series, table: pd.DataFrame) -> str:
         return marks.pop()
     if not marks and "." in doubtful and table.attrs.get("separator") != ";":
         return "."
-    raise FlDpError(
-        f"Column {column.name!r}: {doubtful!r} may have a decimal mark or a thousands separator. "
-        "Set dataset.decimal=point or dataset.decimal=comma."
-    )
+    raise unclear_mark(column.name, doubtful)
 
 
 def date_order(column: pd.Series) -> str:
@@ -48,8 +73,5 @@ def date_order(column: pd.Series) -> str:
     day_first = any(int(date[1]) > 12 or date[2] == "." for date in dates)
     month_first = any(int(date[3]) > 12 for date in dates)
     if dates and day_first == month_first:
-        raise FlDpError(
-            f"Column {column.name!r}: {dates[0][0]!r} may have the day or the month first. "
-            "Set dataset.date_order=dmy or dataset.date_order=mdy."
-        )
+        raise unclear_order(column.name, dates[0][0])
     return "mdy" if month_first else "dmy"

@@ -12,7 +12,8 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.features import Block, Encoding
-from fl_dp.data.encoding.schema import Estimator, Schema
+from fl_dp.data.encoding.fitting import Declarations
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.reading import cells
 from fl_dp.data.sources.two_files import TwoFiles
 from fl_dp.data.stages import Chosen, Encoded, Raw
@@ -35,7 +36,7 @@ class Arrays(TwoFiles):
         super().__post_init__()
         advice = "it takes a dict of arrays; for a DataFrame, use dataset=table."
         require(self.frame is None or isinstance(self.frame, Mapping), "dataset", "arrays", advice)
-        for name in ("features", "drop", "bounds", "categories"):
+        for name in ("features", "drop", "bounds"):
             value = getattr(self, name)
             require(not value, f"dataset.{name}", value, "arrays are used whole, as they are.")
 
@@ -101,7 +102,10 @@ class Arrays(TwoFiles):
     def find_clients(self, named: object, frame: pd.DataFrame) -> str:
         return cells.find(named, list(frame), "partition.column", "array with a value a row named")
 
-    def encode_rows(self, rows: Chosen, schema: Schema, estimator: Estimator | None) -> Encoded:
+    def _inputs(self, *_: Any) -> tuple[list[str], dict[str, str], Declarations]:
+        return [], {}, Declarations({}, {}, {})
+
+    def encode_rows(self, rows: Chosen, schema: Schema) -> Encoded:
         advice = "arrays are used as they are, so nothing is estimated; leave it unset."
         require(schema.schema != "private", "dataset.schema", "private", advice)
         inputs, places = rows.raw.inputs, rows.raw.frame.index.to_numpy()

@@ -49,7 +49,8 @@ class Baskets(Source):
 
     def declarations(self, frame: pd.DataFrame) -> Declarations:
         declared = super().declarations(frame)
-        return replace(declared, bounds={**dict.fromkeys(self._items, (0, 1)), **declared.bounds})
+        bounds = {**dict.fromkeys(self._items, (0, 1)), **declared.bounds}
+        return replace(declared, bounds=bounds, uncentred=self._items)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,21 @@ def by_client(clients: np.ndarray, fraction: float, seed: int | list[int]) -> np
     return np.where(held[clients], -1, 1) * (1 - generator.random(len(clients)))
 
 
+def by_coins(
+    units: np.ndarray, held_out: float | np.ndarray, generator: np.random.Generator
+) -> np.ndarray:
+    """Each unit's own coin, whatever its rows hold. `held_out` is a share, or a given split."""
+    side, place = generator.random((2, units.max() + 1))[:, units]
+    held = held_out if isinstance(held_out, np.ndarray) else side < held_out
+    return np.where(held, -1, 1) * (1 - place)
+
+
+def rows_by_coins(places: np.ndarray, expected: float, most: int | None) -> np.ndarray:
+    """About `most` of the rows with a positive place. No row takes another's, as in `first_rows`."""
+    share = 1.0 if most is None else most / max(expected, 1)
+    return first_rows(np.where((places > 0) & (places <= share), places, np.inf), None)
+
+
 def as_given(held_out: np.ndarray, seed: int) -> np.ndarray:
     """A published split. The seed only decides which rows a smaller sample keeps."""
     return np.where(held_out, -1, 1) * (1 - np.random.default_rng(seed).random(len(held_out)))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pandas as pd
 
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.splitting.held_out import by_client
@@ -25,7 +26,10 @@ class Validation:
         train, seed = data.train, [split_seed, 1]
         scored = train.groups >= 0  # a group that no held-out row has is not
         taken = leaving = np.zeros(len(train), bool)
-        if data.kept_whole or data.person:
+        if data.coins is not None:
+            leaving = data.coins < self.validation_fraction
+            taken = leaving if train.blank is None else leaving & ~train.blank
+        elif data.kept_whole or data.person:
             units = units_of(data.cells, data.kept_whole, data.person)
             leaving = by_client(units, self.validation_fraction, seed) < 0
             taken = leaving & scored
@@ -39,6 +43,10 @@ class Validation:
         require(taken.any(), "dataset.validation_fraction", self.validation_fraction, advice)
         return replace(
             data,
+            coins=None if data.coins is None else data.coins[~leaving],
+            validation_firsts=~pd.Series(data.people[taken]).duplicated().to_numpy()
+            if data.person
+            else None,
             train=train[~leaving],
             test=Split.joined(data.test, train[taken]),
             validation_rows=int(taken.sum()),

@@ -79,7 +79,10 @@ def plot_name(what: str, axis: str) -> str:
 def _groups(study: Study, axis: str) -> list[list[Cell]]:
     if not axis.startswith(("dataset", "data.")):
         return comparable(study.cells)
-    return [[c for c in study.cells if c.tag("privacy.unit") == u] for u in ("record", "client")]
+    return [
+        [c for c in study.cells if c.tag("privacy.unit") == u]
+        for u in ("record", "person", "client")
+    ]
 
 
 def _against(study: Study, what: str, axis: str, always: bool) -> Iterator[Chart]:

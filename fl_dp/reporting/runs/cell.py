@@ -178,6 +178,7 @@ class Cell:
         flags = {
             "AUDIT FAILED": "failed" in self.verdicts,
             "nominal ε": self.tag("privacy.guarantee") == "nominal",
+            "ε per person": self.tag("privacy.unit") == "person",
             "ε per client": self.tag("privacy.unit") == "client",
             "synthetic data": self.synthetic,
             "predicts one class": self.one_class,

@@ -14,7 +14,7 @@ from fl_dp.config.jobs.setup import PATHS
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.bootstrap import Bootstrap, Predictions
 from fl_dp.evaluation.chance import GroupSizes
-from fl_dp.tracking.runs import FAVOURABLE_TAG, StoredRun
+from fl_dp.tracking.runs import FAVOURABLE_TAG, ROWS_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 
@@ -29,7 +29,11 @@ def rows_key(run: StoredRun) -> tuple[str, ...]:
     """A key that is equal for runs with the same held-out rows."""
     fingerprint = run.tags["data.fingerprint"]
     keys = (k for k in run.params if k.startswith("dataset") and not (fingerprint and k in PATHS))
-    return fingerprint, *sorted(f"{key}={run.params[key]}" for key in keys)
+    return (
+        fingerprint,
+        run.tags.get(ROWS_TAG, ""),
+        *sorted(f"{key}={run.params[key]}" for key in keys),
+    )
 
 
 def read_artifact(store: Store, run: StoredRun, name: str, columns: list[str] | None = None) -> Any:
@@ -49,7 +53,7 @@ def read_rows(store: Store, run: StoredRun) -> HeldOutRows | None:
     labels = table["label"].to_numpy(np.int64)
     codes, found = pd.factorize(table["group"], sort=True)
     names = list(found)
-    privileged = names.index(run.tags["data.privileged"]) if names else 0
+    privileged = names.index(own) if (own := run.tags.get("data.privileged")) in names else 0
     return HeldOutRows(
         len(labels),
         np.bincount(labels).max() / len(labels),

@@ -9,13 +9,14 @@ from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.options import Limit
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.words import about
+from fl_dp.tracking.runs import SOUND
 
 
 def value(cell: Cell, metric: str) -> float:
     """The mean over seeds; for ε the worst, and infinity if it is nominal or was refuted."""
     if metric != EPSILON:
         return cell.mean(metric)
-    holds = cell.tag("privacy.guarantee") == "proved" and "failed" not in cell.verdicts
+    holds = cell.tag("privacy.guarantee") in SOUND and "failed" not in cell.verdicts
     return cell.values(metric).max() if holds else math.inf
 
 

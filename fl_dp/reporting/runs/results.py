@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from fl_dp.config.parsing.python import Settings, tracking_from
+from fl_dp.errors import FlDpError
 from fl_dp.tracking.formats import upgraded_run
 from fl_dp.tracking.keys import GROUP_TAG, metric_name
 from fl_dp.tracking.params import read
@@ -38,6 +40,15 @@ def load_results(
 
 
 _SETTINGS = ("tracking.", "experiment=")
+
+
+def id_of(run: str | pd.Series | pd.DataFrame) -> tuple[str, dict[str, str]]:
+    """A run's id, given that or its row of results, and the setting for any store that the row names."""
+    if isinstance(run, str):
+        return run, {}
+    if len(ids := np.atleast_1d(run["run_id"])) != 1:
+        raise FlDpError(f"Give one row of results, not {len(ids)}.")
+    return str(ids[0]), {key: uri for key, uri in run.attrs.items() if key == "tracking.uri"}
 
 
 def own_runs(store: Store, trials: bool = False) -> list[StoredRun]:

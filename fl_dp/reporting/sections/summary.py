@@ -27,7 +27,7 @@ _SAID_ELSEWHERE = re.compile(
     r"dataset(\.(path|target|positive|protected|log_counts|encoding))?"
     r"|epsilon|privacy\.delta|data\.fingerprint|job\.code|engine|method"
 )
-_UNITS = {"record": "one row of one client", "client": "one whole client"}
+_UNITS = {"record": "one row of one client", "person": "one person", "client": "one whole client"}
 _MOST_VALUES = 12
 
 
@@ -90,7 +90,7 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
         return (
             cell.settings["privacy.delta"],
             cell.tag("privacy.unit"),
-            cell.tag("privacy.guarantee"),
+            "nominal" if cell.tag("privacy.guarantee") == "nominal" else "",
         )
 
     private = [cell for cell in cells if cell.private]

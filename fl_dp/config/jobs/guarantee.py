@@ -1,0 +1,64 @@
+"""Whether a job's model can be handed over: `proved` needs secret noise, and nothing read outside
+the ledger. Any other run of a sound mechanism is `simulated`."""
+
+from typing import NamedTuple
+
+from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.tune import NoTuning
+from fl_dp.data.source import Source
+from fl_dp.evaluation.decision import Decision
+from fl_dp.tasks.classification import Classification
+
+
+class Fault(NamedTuple):
+    fault: str
+    remedy: str
+
+
+def faults(setup: Setup) -> list[Fault]:
+    """All that keeps a job's ε from covering the table, each with the setting that mends it."""
+    job, schema, assembly, kind = setup.job, setup.schema, setup.assembly, type(setup.source)
+    if assembly.guarantee == "none":
+        return [Fault("It was trained without DP.", "Use mechanism=dpsgd with a finite epsilon.")]
+    found = {
+        (
+            "Its ε is nominal: the run does not give it.",
+            "Use mechanism=output or dpsgd, and not dataset.scaling=flamby.",
+        ): assembly.guarantee == "nominal",
+        (
+            "It was seeded, and whoever knows or guesses the seed knows the noise.",
+            "Set seed=null.",
+        ): job.seed is not None,
+        (
+            "Which rows were held out depended on the other rows' labels and places.",
+            "Set dataset.split=coins.",
+        ): schema.split != "coins",
+        (
+            "Its classes, groups and encoding were fitted on held-out rows, without noise.",
+            "Set epsilon in place of privacy.noise_multiplier."
+            if "noise_multiplier" in assembly.reads
+            else "Set dataset.schema=declared or private.",
+        ): schema.schema == "held_out" or "noise_multiplier" in assembly.reads,
+        (
+            "Its partition reads labels or groups, so one row can move others between clients.",
+            "Set partition=iid, quantity or column.",
+        ): not job.partition.blind,
+        (
+            "Its thresholds were chosen on validation rows, without noise.",
+            "Set decision.private=true.",
+        ): type(job.decision) is not Decision and not job.decision.charged,
+        (
+            "Its settings were tuned on validation rows, without noise.",
+            "Give the chosen values, with tune=none.",
+        ): not isinstance(setup.tune, NoTuning),
+        (
+            "Its dataset or task reads the table in a way of its own, without noise.",
+            "Save the table, and use dataset=table with a target of classes.",
+        ): (kind.load, kind.screen, type(job.task)) != (Source.load, Source.screen, Classification),
+    }
+    return [Fault(*told) for told, applies in found.items() if applies]
+
+
+def guarantee_of(setup: Setup) -> str:
+    claimed = setup.assembly.guarantee
+    return "simulated" if claimed == "proved" and faults(setup) else claimed

@@ -1,0 +1,117 @@
+"""`export`: from a stored run to a folder that can be handed over.
+
+A `proved` run's own model is written. A simulation's settings are trained once more, with secret
+noise and nothing outside the ledger, and that model is written.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.jobs.guarantee import faults
+from fl_dp.config.parsing.overrides import Axes
+from fl_dp.config.parsing.study_file import read_study
+from fl_dp.config.sweeps.design import merged
+from fl_dp.config.sweeps.sweep import plan_sweep
+from fl_dp.errors import FlDpError, StoppedError, require
+from fl_dp.exporting.folder import model_files, require_free, write_folder
+from fl_dp.exporting.statement import statement
+from fl_dp.runner.dispatch import Cores
+from fl_dp.runner.execute import execute
+from fl_dp.terminal import say
+from fl_dp.tracking.formats import upgraded_run
+from fl_dp.tracking.models import Stored, read_model, read_privacy
+from fl_dp.tracking.runs import FINGERPRINT_TAG, VERDICT_TAG, StoredRun
+from fl_dp.tracking.store import Store
+
+EXPERIMENT = "fl_dp releases"
+_FAILED_AUDIT = "It failed its audit."
+
+
+def export_run(
+    store: Store, run_id: str, out: Path, changes: Axes, force: bool, config_dir: str | Path | None
+) -> None:
+    """`changes` are settings for the new training. With `force`, the run's own model is written."""
+    require_free(out)
+    model, run = read_model(store, run_id), upgraded_run(store.run(run_id))
+    advice = "it writes the run's own model, and so takes no settings."
+    require(not (force and changes), "force", "true", advice)
+    tables = {run.tags[FINGERPRINT_TAG]}
+    if not force and _failed_audit(run):
+        raise _refusal(run, [f"{_FAILED_AUDIT} Find the fault before you train again."])
+    if not force and (changes or run.tags["privacy.guarantee"] != "proved"):
+        settings = _for_release(store, run, changes)
+        run = upgraded_run(store.run(_train(settings, run, config_dir)))
+        model, tables = read_model(store, run.id), tables | {run.tags[FINGERPRINT_TAG]}
+    _write(store, run, model, tables, out)
+
+
+def export_settings(store: Store, settings: Axes, out: Path, config_dir: str | Path | None) -> None:
+    """Train these settings with secret noise, and write the model."""
+    require_free(out)
+    where = {"tracking.uri": [store.uri], "tracking.experiment": [EXPERIMENT]}
+    run = upgraded_run(store.run(_train({"seed": [None], **where, **settings}, None, config_dir)))
+    _write(store, run, read_model(store, run.id), {run.tags[FINGERPRINT_TAG]}, out)
+
+
+def _failed_audit(run: StoredRun) -> bool:
+    return run.tags.get(VERDICT_TAG) == "failed"
+
+
+def _refusal(run: StoredRun | None, reasons: Iterable[str]) -> FlDpError:
+    listed = "".join(f"\n  {reason}" for reason in reasons)
+    if not run:
+        return FlDpError(f"A model with these settings would not be fit to be released:{listed}")
+    return FlDpError(
+        f"The run {run.id} is not fit to be released:{listed}\nAdd such settings to this command. "
+        "--force exports the run's own model all the same, and the statement then says so."
+    )
+
+
+def _for_release(store: Store, run: StoredRun, changes: Axes) -> Axes:
+    """The run's settings, without those that only a simulation may have."""
+    with store.artifact(run.id, "config.yaml") as file:
+        stored = read_study(file)
+    dropped = ("dataset.split", "decision.private", "audit", "device")
+    kept = {k: v for k, v in stored.items() if k not in dropped and not k.startswith("audit.")}
+    if kept.get("dataset.schema") == ["held_out"]:
+        del kept["dataset.schema"]
+    if run.tags["privacy.guarantee"] == "none":  # which stored no settings for privacy
+        kept.pop("privacy.unit", None)
+    if "dataset.frame" in changes:
+        kept["dataset.path"] = [None]
+        changes = {key: values for key, values in changes.items() if key != "dataset"}
+    elif kept["dataset"] in (["table"], ["arrays"]) and changes.get(
+        "dataset.path", kept["dataset.path"]
+    ) == [None]:
+        raise FlDpError(
+            f"The run {run.id} got its rows from Python; give them to fl_dp.export as data=."
+        )
+    where = {"tracking.uri": [store.uri], "tracking.experiment": [EXPERIMENT]}
+    return merged(kept | {"seed": [None]} | where, changes)
+
+
+def _train(settings: Axes, simulation: StoredRun | None, config_dir: str | Path | None) -> str:
+    """The id of a `proved` run. One that is already finished is not trained again."""
+    setups = plan_sweep(Composer.standalone(config_dir), settings)
+    if len(setups) > 1:
+        raise FlDpError(f"These settings make {len(setups):,} jobs, and an export is one model.")
+    require(not setups[0].basics.dry_run, "dry_run", "true", "an export needs a model.")
+    if found := faults(setups[0]):
+        raise _refusal(simulation, (f"{each.fault} {each.remedy}" for each in found))
+    if simulation:
+        say("Training the run's settings once more, with secret noise.")
+    sweep, status = execute(setups, Cores())
+    outcome = sweep.outcomes[sweep.specs[0]]
+    if status:
+        reason = outcome.stopped or outcome.reason or "it failed its audit"
+        raise StoppedError(f"Nothing was exported, since the training failed: {reason}.")
+    return outcome.run_id
+
+
+def _write(store: Store, run: StoredRun, model: Stored, tables: set[str], out: Path) -> None:
+    privacy = read_privacy(store, run.id)
+    against = [*privacy["faults"], *([_FAILED_AUDIT] if _failed_audit(run) else [])]
+    readers = {reader.id for table in tables for reader in store.readers_of(table)} - {run.id}
+    text = statement(run, privacy, against, len(readers))
+    write_folder(out, model_files(*model) | {"privacy.md": text.encode()})
