@@ -1,8 +1,12 @@
 """The encoding and the decision, described so that another program can repeat them."""
 
+import math
 from typing import Any
 
+from fl_dp.data.dataset import POSITIVE
+from fl_dp.data.encoding.features import Encoding
 from fl_dp.evaluation.decision import GROUP_RULE
+from fl_dp.models.interface import shape_of
 
 _READERS = {
     "number": "The cell's number. `notation` is its decimal mark; true is 1 and false is 0.",
@@ -12,21 +16,18 @@ _READERS = {
     "order of a short date's parts; with 'or serial', a number is the days since 1899-12-30.",
     "month": "A date's month, from 1 to 12. `notation` is the order of a short date's parts.",
 }
-_RULES = {
-    "model": "torch.export.load('model.pt2').module() maps float32 (rows, inputs) to a score for "
-    "each of `classes`. A row's inputs are those of `features`, in order. If `row_norm` is set, a "
-    "longer row is scaled down to that Euclidean length.",
+_MODEL = (
+    "torch.export.load('model.pt2').module() maps float32 (rows, *`input_shape`) to {gives}. A "
+    "row's inputs are {takes}. If `row_norm` is set, a longer row is scaled down to that Euclidean "
+    "length."
+)
+_OF_TABLES = {
     "number": "A feature with a `reader` gives (clip(value, low, high) − centre) / scale, or 0 if "
     "the cell is missing or unreadable. With `flags_missing`, a second input is 1 for such a cell.",
     "category": "A feature with `values` is one-hot over them, with one more input for any other. "
     "A cell is compared in NFKC, case-folded, with single spaces and no final full stop; a missing "
     "one is ''. With `shares`, each input but the last becomes (x − share) / √(share·(1 − share)).",
 }
-_OF_ARRAYS = (
-    "torch.export.load('model.pt2').module() maps float32 (rows, ...) to a score for each of "
-    "`classes`. It takes a row as {}, after (x − `block.centre`) / `block.scale`. If `row_norm` is "
-    "set, a longer row is scaled down to that Euclidean length."
-)
 _BY_GROUP = (
     "A row's group is its cells in `groups.columns`, joined by ' and '; an empty cell, or a mark "
     "such as ? or NA that is no group's name, is '(missing)'. Draw u uniformly from 0 to 1. From "
@@ -37,28 +38,53 @@ _BY_GROUP = (
 )
 
 
+def input_shape(stored: dict[str, Any]) -> tuple[int, ...]:
+    """A row's shape, as the module takes it. Dense layers take an array as one flat row."""
+    shape = shape_of(Encoding.from_json(stored["encoding"]).inputs)
+    return (math.prod(shape),) if "sizes" in stored["model"] else shape
+
+
 def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
-    encoding, threshold = stored["encoding"], stored.get("decision", {}).get("threshold")
+    """The content of encoding.json. A model with a task of its own has no classes."""
+    import torch
+
+    encoding, classes = stored["encoding"], None if "task" in stored else stored["classes"]
+    chosen = stored.get("decision", {}) if classes else {}
     decision = "The prediction is the class with the highest score."
-    if threshold is not None:
+    if not classes:
+        decision = "The outputs are raw: the task that the model was trained for gives their units."
+    if "threshold" in chosen:
         decision = "The prediction is the second class if scores[1] − scores[0] > `threshold`."
     by_group = {}
-    if groups := stored.get("groups"):
-        chosen, decision = stored["decision"], _BY_GROUP
+    if classes and (groups := stored.get("groups")):
+        decision = _BY_GROUP
         each = {g: {part: chosen[f"{part}/{g}"] for part in GROUP_RULE} for g in groups["names"]}
         by_group["groups"] = {"columns": groups["columns"], "rules": each}
-    if not stored["model"].get("hinge"):
+    if probabilities := bool(classes) and not stored["model"].get("hinge"):
         decision += " The scores' softmax gives probabilities."
-    used = {feature.get("reader") for feature in encoding["features"]}
-    readers = {name: text for name, text in _READERS.items() if name in used}
-    rules = _RULES | {"readers": readers, "decision": decision}
+    gives = "a score for each of `classes`" if classes else "(rows, outputs)"
+    rules: dict[str, Any]
     if "block" in encoding:
-        takes = "its numbers in one flat row" if "sizes" in stored["model"] else "`block.shape`"
-        rules = {"model": _OF_ARRAYS.format(takes), "decision": decision}
+        takes = (
+            "the numbers x of an array of `block.shape`, as (x − `block.centre`) / `block.scale`"
+        )
+        rules = {"model": _MODEL.format(gives=gives, takes=takes)}
+    else:
+        used = {feature.get("reader") for feature in encoding["features"]}
+        rules = {
+            "model": _MODEL.format(gives=gives, takes="those of `features`, in order"),
+            **_OF_TABLES,
+            "readers": {name: text for name, text in _READERS.items() if name in used},
+        }
     return {
-        "rules": rules,
-        "classes": stored["classes"],
-        "threshold": threshold,
+        "rules": rules | {"decision": decision},
+        "pytorch": torch.__version__.partition("+")[0],  # the rest names a machine's own build
+        "target": stored.get("target"),
+        "classes": classes,
+        "positive": classes[POSITIVE] if classes and len(classes) == 2 else None,
+        "probabilities": probabilities,
+        "threshold": chosen.get("threshold"),
         **by_group,
+        "input_shape": input_shape(stored),
         **encoding,
     }
