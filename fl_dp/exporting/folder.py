@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from fl_dp.errors import FlDpError
+from fl_dp.exporting.coefficients import coefficients_csv
 from fl_dp.exporting.inputs import describe_inputs
+from fl_dp.exporting.script import script_files
 
 _MODEL = "model.pt2"
 _UNFINISHED = ".unfinished-export-"  # starts the name of the folder in which the files are made
@@ -21,10 +23,46 @@ def model_files(stored: dict[str, Any], state: dict[str, np.ndarray]) -> dict[st
     from fl_dp.exporting.program import exported_program
 
     about = describe_inputs(stored)
-    return {
-        _MODEL: exported_program(stored, state),
-        "encoding.json": json.dumps(about, indent=1, ensure_ascii=False).encode(),
-    }
+    texts = {"encoding.json": json.dumps(about, indent=1, ensure_ascii=False), **script_files()}
+    if linear := len(stored["model"].get("sizes", ())) == 2:
+        texts["coefficients.csv"] = coefficients_csv(about, state)
+    texts["README.md"] = _readme(about, linear)
+    files = {name: text.encode() for name, text in texts.items()}
+    return files | {_MODEL: exported_program(stored, state)}
+
+
+def _readme(about: dict[str, Any], linear: bool) -> str:
+    """It quotes no name of a class or column, which could be read as Markdown."""
+    file, rows = "rows.csv", "has a header, and the raw columns that `encoding.json` names"
+    if "block" in about:
+        file, rows = "rows.npy", "is an array of rows, each of `block.shape` in `encoding.json`"
+    gives = "predicted class" if about["classes"] else "raw outputs"
+    if about["probabilities"]:
+        gives += " and probabilities"
+    notes = [f"`{file}` {rows}.", f"The output has each row's {gives}, in the same order."]
+    if "groups" in about:
+        notes.append("Thresholds by group leave some rows to chance; `--seed 1` repeats a result.")
+    if "groups" in about and "block" in about:
+        notes.append("Give an `.npz` file: the rows as `inputs`, and each of `groups.columns`.")
+    lines = [
+        "# A trained model",
+        "",
+        f"It needs pandas and PyTorch, and was written by PyTorch {about['pytorch']}.",
+        "",
+        f"    python score.py {file} > scores.csv",
+        "",
+        *notes,
+        "",
+        "- `privacy.md` says what protects the training rows, and what does not.",
+        "- `model.pt2` is the model, as a `torch.export` program.",
+        "- `encoding.json` names the outcome, and says how a row becomes the model's inputs.",
+        "- `score.py` applies both, with `cells.py` and `spreadsheet.py`. It has a `--help`.",
+    ]
+    if linear:
+        lines.append(
+            "- `coefficients.csv` has the model's coefficients, in the columns' own units."
+        )
+    return "\n".join(lines) + "\n"
 
 
 def require_free(out: Path) -> None:

@@ -1,0 +1,108 @@
+"""A linear model as a table, with each coefficient in its column's own units."""
+
+import io
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fl_dp.data.encoding.features import Category, Encoding, Number
+from fl_dp.spreadsheet import write_csv
+
+Term = dict[str, Any]  # a row of the table; its "weights" has a number for each output
+
+_UNITS = {
+    "number": ("per unit", "the number"),
+    "log": ("per unit of log", "sign(x)·ln(1 + |x|), not by the number x itself"),
+    "digits": ("per unit of digits", "the text's first whole number, less 1 after '<'"),
+    "year": ("per year", "the date as a year with a fraction, in which 1 July 2020 is 2020.5"),
+    "month": ("per month", "the date's month, from 1 to 12"),
+}
+_ROW_NORM = (
+    "Add up this and every other term but the intercept, and multiply the sum by min(1, value / "
+    "length), so a long row's coefficients count for less. The squared length is the sum over a "
+    "row's terms of `square`, or for a number of ((number − centre) / scale)²."
+)
+
+
+def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str:
+    """`about` is the content of encoding.json."""
+    weights, bias = state["0.weight"].astype(float).T, state["0.bias"].astype(float)
+    titles = [f"score of {name}" for name in about["classes"] or ()]
+    meaning = "The class with the highest sum is predicted."
+    if about["probabilities"]:
+        meaning = "The softmax of the sums gives the probabilities."
+    if not titles:
+        titles, meaning = [f"output {place + 1}" for place in range(len(bias))], "It is raw."
+    elif len(titles) == 2:
+        weights, bias = np.diff(weights), np.diff(bias)
+        titles, meaning = [f"margin of {about['positive']}"], "A margin gives no probability."
+        if about["probabilities"]:
+            titles = [f"log-odds of {about['positive']}"]
+            meaning = "The probability is 1 / (1 + exp(−sum))."
+
+    terms, offset, start = [], np.zeros_like(bias), 0
+    for feature in _features(Encoding.from_json(about)):
+        own, start = weights[start : start + feature.width], start + feature.width
+        found, shift = (
+            _number(feature, own) if isinstance(feature, Number) else _levels(feature, own)
+        )
+        terms += [{"column": feature.column, **term} for term in found]
+        offset += shift
+    note = f"Add to this the terms that apply to a row. {meaning}"
+    first: list[Term] = [{"term": "intercept", "weights": bias + offset, "note": note}]
+    lengths = []
+    if norm := about["row_norm"]:
+        first[0]["weights"], lengths = bias, ["centre", "scale", "square"]
+        first.append({"term": "row_norm", "value": norm, "weights": offset, "note": _ROW_NORM})
+    table = pd.DataFrame(
+        [term | dict(zip(titles, term["weights"], strict=True)) for term in first + terms],
+        columns=["column", "term", "value", *titles, "low", "high", *lengths, "note"],
+    )
+    write_csv(table, file := io.StringIO())  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def _features(encoding: Encoding) -> Iterator[Number | Category]:
+    """Each number of an array counts as a column, named by its index."""
+    yield from encoding.features
+    if block := encoding.block:
+        for index in np.ndindex(block.shape):
+            name = str(list(index))
+            yield Number(name, "number", ".", -np.inf, np.inf, block.centre, block.scale, False)
+
+
+def _number(feature: Number, weights: np.ndarray) -> tuple[list[Term], np.ndarray]:
+    """Its terms, and what its centring adds to the intercept."""
+    slope, (term, unit) = weights[0] / feature.scale, _UNITS[feature.reader]
+    shift = -slope * feature.centre
+    per_unit = {"term": term, "weights": slope, "centre": feature.centre, "scale": feature.scale}
+    if np.isinf(feature.low):  # an array's number has no bounds, and is never missing
+        return [per_unit], shift
+    note = f"Multiply by {unit}, held between low and high."
+    missing = {
+        "term": "missing",
+        "weights": weights[1:].sum(axis=0) - shift,
+        "square": int(feature.flags_missing),
+        "note": "In place of the term above, if the cell is empty or unreadable.",
+    }
+    return [per_unit | {"low": feature.low, "high": feature.high, "note": note}, missing], shift
+
+
+def _levels(feature: Category, weights: np.ndarray) -> tuple[list[Term], np.ndarray]:
+    """A term for each category and for any other, and what `shares` add to the intercept."""
+    centres, scales = np.zeros(feature.width), np.ones(feature.width)
+    if feature.shares:
+        centres[:-1] = feature.shares
+        scales[:-1] = np.sqrt(centres[:-1] * (1 - centres[:-1]))
+    slopes = weights / scales[:, None]
+    squares = ((centres / scales) ** 2).sum() + (1 - 2 * centres) / scales**2
+    terms: list[Term] = [
+        {"term": "category" if value else "missing", "value": value} for value in feature.values
+    ]
+    note = "For any other value" + ("." if "" in feature.values else ", and for an empty cell.")
+    terms.append({"term": "other", "note": note})
+    for term, slope, square in zip(terms, slopes, squares, strict=True):
+        term |= {"weights": slope, "square": square}
+    return terms, -centres @ slopes
