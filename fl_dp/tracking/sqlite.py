@@ -20,10 +20,20 @@ _OF_EXPERIMENT = (
     "JOIN experiments USING (experiment_id) WHERE experiments.name = ? "
     "AND experiments.lifecycle_stage = 'active' AND runs.lifecycle_stage = 'active'"
 )
+_WITH_TAG = "WHERE run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"
 
 
 def read_runs(file: Path, experiment: str) -> list[StoredRun] | None:
     """What MLflow's client would give, or None if the tables are not as expected."""
+    return _read(file, _OF_EXPERIMENT, experiment)
+
+
+def read_tagged(file: Path, tag: str, text: str) -> list[StoredRun] | None:
+    """Like `read_runs`, for the runs with this tag in any experiment, deleted or not."""
+    return _read(file, _WITH_TAG, tag, text)
+
+
+def _read(file: Path, which: str, *values: str) -> list[StoredRun] | None:
     try:
         with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as link:
             link.execute("BEGIN")  # so that all the queries see the same runs
@@ -31,14 +41,14 @@ def read_runs(file: Path, experiment: str) -> list[StoredRun] | None:
             def by_run(table: str, value: str = "value") -> dict[str, dict]:
                 query = f"SELECT run_uuid, key, {value} FROM {table} JOIN runs USING (run_uuid)"
                 found: dict[str, dict] = defaultdict(dict)
-                for run, key, each in link.execute(f"{query} {_OF_EXPERIMENT}", [experiment]):
+                for run, key, each in link.execute(f"{query} {which}", values):
                     found[run][key] = each
                 return found
 
             params, tags = by_run("params"), by_run("tags")
             metrics = by_run("latest_metrics", "CASE WHEN is_nan THEN NULL ELSE value END")
-            query = f"SELECT run_uuid, runs.name, status FROM runs {_OF_EXPERIMENT}"
-            runs = link.execute(f"{query} ORDER BY start_time DESC, run_uuid", [experiment])
+            query = f"SELECT run_uuid, runs.name, status FROM runs {which}"
+            runs = link.execute(f"{query} ORDER BY start_time DESC, run_uuid", values)
             return [
                 StoredRun(run, name, status, params[run], tags[run], _numbers(metrics[run]))
                 for run, name, status in runs

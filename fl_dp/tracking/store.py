@@ -5,10 +5,10 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +19,7 @@ from filelock import FileLock
 from fl_dp.errors import FlDpError, StoppedError, require, suggest
 from fl_dp.tracking import sqlite
 from fl_dp.tracking.address import SQLITE, absolute, file_of
-from fl_dp.tracking.runs import JOB_TAG, StoredRun, as_logged
+from fl_dp.tracking.runs import FINGERPRINT_TAG, JOB_TAG, StoredRun, as_logged
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -158,13 +158,8 @@ class Store:
 
     def runs(self, query: str = "") -> list[StoredRun]:
         """The runs that are not deleted, newest first."""
-        found: list[StoredRun] = []
-        token = None
-        while True:
-            page = self.client.search_runs([self.experiment_id], query, page_token=token)
-            found += map(_stored, page)
-            if not (token := page.token):
-                return found
+        search = partial(self.client.search_runs, [self.experiment_id], query)
+        return [_stored(run) for run in _every_page(search)]
 
     def runs_of(self, job: str) -> list[StoredRun]:
         return self.runs(f"tags.`{JOB_TAG}` = '{job}'")
@@ -177,6 +172,22 @@ class Store:
             return found
         with self.reachable():
             return self.create().runs()
+
+    def readers_of(self, fingerprint: str) -> list[StoredRun]:
+        """Every run on a table, in any experiment and deleted or not, newest first."""
+        if self.file and not self.file.exists():
+            return []
+        found = sqlite.read_tagged(self.file, FINGERPRINT_TAG, fingerprint) if self.file else None
+        if found is not None:
+            return found
+        from mlflow.entities import ViewType
+
+        with self.reachable():
+            experiments = _every_page(partial(self.client.search_experiments, ViewType.ALL))
+            ids = [each.experiment_id for each in experiments]
+            query = f"tags.`{FINGERPRINT_TAG}` = '{fingerprint}'"
+            search = partial(self.client.search_runs, ids, query, ViewType.ALL)
+            return [_stored(run) for run in _every_page(search)]
 
     def curve(self, run_id: str, key: str) -> dict[int, float]:
         """A metric's value in each round."""
@@ -243,6 +254,14 @@ class Store:
             with self.reachable():
                 path = self.client.download_artifacts(run_id, name, folder)
             yield Path(path)
+
+
+def _every_page(search: Callable) -> Iterator:
+    page = search()
+    yield from page
+    while page.token:
+        page = search(page_token=page.token)
+        yield from page
 
 
 def _stored(run: "Run") -> StoredRun:
