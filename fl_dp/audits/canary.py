@@ -1,8 +1,8 @@
 """An audit of DP-SGD in one run, by canaries (Steinke, Nasr and Jagielski 2023).
 
-A canary is an extra row, or person, of the largest client whose gradient is one huge coordinate. A coin decides
-whether it is there or blank. The engine samples, clips and noises it like any other row. Canaries
-have inputs of their own, zero in real rows, so that no real gradient hides them.
+A canary is an extra row, or person, of the largest client whose gradient is one huge coordinate. A
+coin decides whether it is there or blank. The engine samples, clips and noises it like any other
+row. Canaries have inputs of their own, zero in real rows, so that no real gradient hides them.
 """
 
 import math

@@ -21,7 +21,8 @@ class Split:
     groups: np.ndarray  # indices into `Dataset.groups`; -1 for a row of no known group
     # (rows, outputs) in float32: what the loss is given, for a task whose targets are no classes
     values: np.ndarray | None = None
-    # Where the number of usable rows is not to be told, the others stay as blanks, and train nothing.
+    # Where the number of usable rows is not to be told, the others stay as blanks, and train
+    # nothing.
     blank: np.ndarray | None = None
     canaries: int = 0  # how many of the last rows an audit planted
 

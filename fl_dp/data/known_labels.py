@@ -78,7 +78,7 @@ def known_groups(
     indices = groups_of(columns, groups)
     if pooled := np.count_nonzero(indices < 0):
         notes.append(
-            f"{pooled:,} row(s) of rare or undeclared groups are pooled: they train, but no fairness "
-            "metric or threshold is theirs"
+            f"{pooled:,} row(s) of rare or undeclared groups are pooled: they train, but no "
+            "fairness metric or threshold is theirs"
         )
     return tuple(groups), groups.index(chosen), indices

@@ -53,16 +53,18 @@ def _guarantee(privacy: dict[str, Any]) -> Iterator[str]:
     if epsilon is None:
         yield "The model was trained without differential privacy, and has no finite ε."
         return
+    cost = _cost(epsilon, privacy["delta"])
     yield (
-        f"This folder, as a whole, is differentially private with **{_cost(epsilon, privacy['delta'])}**"
-        f" for any one {unit} of the table that the model was trained on{whose}."
+        f"This folder, as a whole, is differentially private with **{cost}** for any one {unit} of "
+        f"the table that the model was trained on{whose}."
     )
     swapped = _NEIGHBOURS.get(privacy["neighbours"], "changed as the mechanism defines")
     factor = _up(math.exp(min(float(_up(epsilon)), 700)))
     yield (
-        f"Suppose that one {unit} had been {swapped}. Whatever anyone concludes from this folder is "
-        f"then at most {factor} times as likely in one case as in the other, give or take a chance of "
-        f"{_up(privacy['delta'])}. That holds however much else they know. A smaller ε protects more."
+        f"Suppose that one {unit} had been {swapped}. Whatever anyone concludes from this folder "
+        f"is then at most {factor} times as likely in one case as in the other, give or take a "
+        f"chance of {_up(privacy['delta'])}. That holds however much else they know. A smaller ε "
+        "protects more."
     )
 
 
@@ -78,7 +80,7 @@ def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
         )
     yield "\n".join(table)
     if len(privacy["ledger"]) > 1:
-        yield f"No {unit} is in two of these sets of rows, so the largest cost counts, and not the sum."
+        yield f"No {unit} is in two of these sets, so the largest cost counts, and not the sum."
     mechanism = "".join(c if c.isalnum() else "_" for c in run.params["mechanism"])
     source = "ChaCha20, with a secret key" if privacy.get("cryptographic") else "a known seed"
     yield (
@@ -93,9 +95,9 @@ def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
 def _limits(run: StoredRun, privacy: dict[str, Any], earlier: int) -> Iterator[str]:
     runs = "1 other run" if earlier == 1 else f"{earlier:,} other runs"
     yield (
-        f"**Other uses of the table.** {runs} in the author's store had read it before this export. "
-        "Any choice of settings that rested on such runs is not covered, and the cost of each "
-        "further model or result that is handed over adds to this one's."
+        f"**Other uses of the table.** {runs} in the author's store had read it before this "
+        "export. Any choice of settings that rested on such runs is not covered, and the cost of "
+        "each further model or result that is handed over adds to this one's."
     )
     if privacy["unit"] == "record":
         yield (

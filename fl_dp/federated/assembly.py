@@ -12,6 +12,7 @@ from fl_dp.federated.averaging import Averaging
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Parts, WeightedMean
+from fl_dp.federated.statistics import check_declared
 from fl_dp.needs import Need, require_met
 
 
@@ -38,6 +39,13 @@ class Assembly:
         same = parts.aggregator is wanted.aggregator and optimizer is wanted.server_optimizer
         return not (same or self.clips)
 
+    @property
+    def noise_is_in_postprocessors(self) -> bool:
+        """Whether no other part can add it."""
+        parts = self.parts
+        others = self.clips or parts.solver or parts.row_release or self.server_adds_noise
+        return self.private and not others
+
 
 def assemble(job: Job) -> Assembly:
     """The job's parts and budget. It refuses settings that cannot go together."""
@@ -45,6 +53,8 @@ def assemble(job: Job) -> Assembly:
     plain = Parts(job.training.step, WeightedMean(job.algorithm.weighting))
     wanted = job.constraint.configure(job.algorithm.configure(plain))
     controllers = *wanted.controllers, *mechanism.controllers(privacy)
+    for statistic in filter(None, (wanted.query, *controllers)):
+        check_declared(statistic, statistic in controllers)
     budget, share = _budget(job, replace(wanted, controllers=controllers))
     told = {f.name: getattr(job, f.name) for f in fields(JobView) if hasattr(job, f.name)}
     view, clips = (
@@ -135,7 +145,9 @@ def _needs(job: Job, assembly: Assembly) -> Iterator[tuple[str, object, tuple[Ne
         yield group, _name(part := getattr(job, group)), part.needs
     algorithm, wanted, private = job.algorithm, assembly.view.unprotected, assembly.private
     for controller in assembly.parts.controllers:
-        yield *controller.setting, (Need.NOISE_IN_STEPS, Need.GLOBAL_MODEL, Need.ROUNDS)
+        # A mechanism knows what its own may steer. Any other's steering must be hidden by clipping.
+        noise = Need.NOISE_IN_STEPS if controller in wanted.controllers else Need.OWN_NOISE
+        yield *controller.setting, (noise, Need.GLOBAL_MODEL, Need.ROUNDS)
     if wanted.drift:
         yield "algorithm", _name(algorithm), (Need.LOCAL_STEPS, Need.OWN_NOISE, Need.PLAIN_SGD)
     if wanted.step.group_weights and private:  # only clipping hides a row's group
@@ -179,8 +191,7 @@ def _check_noise(job: Job, assembly: Assembly) -> None:
             f"{type(job.algorithm).__name__} sets a solver or a row release, which would read rows "
             "past the mechanism's noise. Set it in a mechanism that declares its cost."
         )
-    at_clients = parts.solver or parts.row_release or parts.postprocessors != wanted.postprocessors
-    if not (assembly.clips or at_clients or assembly.server_adds_noise):
+    if assembly.noise_is_in_postprocessors and parts.postprocessors == wanted.postprocessors:
         raise FlDpError(
             f"{type(job.mechanism).__name__} reads epsilon, but none of its parts can add noise. "
             "Let `clips` return True, or add such a part in `protect`."

@@ -1,7 +1,8 @@
 """One client: its rows, and the only steps that it will take on them.
 
 Where ε protects people, a client trains on one row of each person. DP-SGD then samples people, and
-each adds at most one clipped gradient to a step, so the accountant and the clipping stay as they are.
+each adds at most one clipped gradient to a step, so the accountant and the clipping stay as they
+are.
 """
 
 from dataclasses import dataclass, field, replace

@@ -1,6 +1,7 @@
 """The clients' half of a round. Only this reads their rows, and only messages leave it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.arrays import Array, beside, cast, fetch, namespace
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine, Lane
+from fl_dp.errors import FlDpError
 from fl_dp.federated.client import Client, People
 from fl_dp.federated.messages import Broadcast, Question, Reply
 from fl_dp.federated.plan import Plan
@@ -82,9 +84,8 @@ class Clients:
         number, weights, plan, query = *broadcast[:2], self._plan, self._parts.query
         own = [client.index for _, client, _ in self._training(broadcast)]
         round = Round(number, plan.job.rounds, self._seed, weights, plan.clients, own)
-        models = self._solve(broadcast) if self._parts.solver else trained
-        for postprocessor in self._parts.postprocessors:
-            models = cast(postprocessor(models, round), "float32")
+        round = replace(round, clip_norm=broadcast.steering.clip_norm)
+        models = self._send(self._solve(broadcast) if self._parts.solver else trained, round)
         answers = self._ask(query, query.answer, weights, number, "counts") if query else None
         return Reply(models, answers)
 
@@ -94,6 +95,20 @@ class Clients:
             self._ask(each, partial(each.answer, memory=memory), weights, number, key_of(each))
             for each, memory in zip(self._parts.controllers, memories, strict=True)
         ]
+
+    def _send(self, trained: Array, round: Round) -> Array:
+        models = trained
+        for postprocessor in self._parts.postprocessors:
+            models = cast(postprocessor(models, round), "float32")
+            if models.shape != trained.shape:
+                raise FlDpError(
+                    f"a postprocessor returned {tuple(models.shape)}, and not (participants, "
+                    "weights)"
+                )
+        checked = round.number == 1 and self._plan.assembly.noise_is_in_postprocessors
+        if checked and bool((models == trained).all(axis=1).any()):
+            raise FlDpError("the mechanism's postprocessors sent a model without noise")
+        return models
 
     def _solve(self, broadcast: Broadcast) -> Array:
         assert self._parts.solver
@@ -119,6 +134,9 @@ class Clients:
         scores = cache(lambda: self.engine.scores(weights[None], held_out=False)[0])
         clients = [client for client in self if client.joins(number)]
         values = [answer(self._scored(client, weights, scores)) for client in clients]
+        if len({getattr(value, "shape", None) for value in values} - {None}) != 1:
+            name = type(statistic).__name__
+            raise FlDpError(f"{name}.answer must return an array of one shape for every client")
         stds = np.zeros(len(clients))
         if self._plan.assembly.private:
             sensitivity = statistic.sensitivity(self._plan.job.mechanism.neighbours)

@@ -15,6 +15,7 @@ from fl_dp.accounting.costs import Gaussian
 from fl_dp.accounting.entry import Entry
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.accounting.schedule import Schedule
+from fl_dp.errors import FlDpError
 from fl_dp.federated.assembly import Assembly, assemble
 from fl_dp.federated.automatic import CLIP_NORM, RATE, NoiseProfile
 from fl_dp.federated.job import Job
@@ -44,11 +45,6 @@ class Plan:
     @property
     def parts(self) -> Parts:
         return self.assembly.parts
-
-    @property
-    def clip_norm(self) -> float:
-        """The bound on a row's gradient."""
-        return _clip_norm(self.job, self.assembly)
 
     @cached_property
     def with_rows(self) -> list[ClientPlan]:
@@ -168,6 +164,15 @@ def _calibrate(
     view, share = replace(assembly.view, rounds=rounds), assembly.statistics_share
     steps = replace(steps, clip_norm=_clip_norm(job, assembly))
     training = job.mechanism.cost(view, steps, classes).calibrate(view.budget, rounds)
+    if (
+        training.sample_rate < 1
+        and assembly.noise_is_in_postprocessors
+        and assembly.unit != "client"
+    ):
+        raise FlDpError(
+            f"{type(job.mechanism).__name__}.cost claims a sample of the rows, but its noise is "
+            "added to models that were trained on all of them. Return Gaussian()."
+        )
     if not (share and assembly.private):
         return [training]
     privacy = view.privacy

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -49,6 +49,8 @@ class Round:
     participants: Sequence[int] = ()  # in the order of the round's models and updates
     statistics: Array = None  # the noisy answers to the algorithm's query, by scheduled client
     statistics_noise: np.ndarray | None = None  # its standard deviation in each one's
+    clip_norm: float = math.inf  # `privacy.clip_norm`, as the controllers have steered it
+    _sums: dict[int, PrivateSum] = field(default_factory=dict, repr=False)
 
     @property
     def scheduled(self) -> list[int]:
@@ -62,3 +64,10 @@ class Round:
     def streams(self, client: int = -1) -> Streams:
         """This round's random streams: a client's, or else the server's."""
         return Streams(self.seed, client, self.number)
+
+    def private_sum(self, client: int) -> PrivateSum:
+        """The noise that the client's ledger allows its mechanism in this round."""
+        if client not in self._sums:
+            entry = self.clients[client].ledger.training
+            self._sums[client] = PrivateSum(entry, self.streams(client))
+        return self._sums[client]

@@ -12,7 +12,7 @@ import numpy as np
 
 from fl_dp.arrays import Array, fetch, namespace
 from fl_dp.engines.lane import Engine, Lane
-from fl_dp.errors import FallbackWarning, first_line
+from fl_dp.errors import FallbackWarning, FlDpError, first_line
 from fl_dp.federated.round import Memory
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import Scorer
@@ -44,6 +44,8 @@ def _one_round(runs: list[Run], engine: Engine, scorer: Scorer) -> None:
     summaries = _summarise({run: models[run] for run in asked}, scorer)
     for run, summary in summaries.items():
         summary["answers"] = [answers.values for answers in asked[run]]
+        if (clip_norm := broadcasts[run].steering.clip_norm) != run.job.privacy.clip_norm:
+            summary["steered"] = {"training/clip_norm": clip_norm}
         if hasattr(run.parts.aggregator, "metrics"):
             summary["aggregator"] = _small(states[run].memory["aggregator"])
         if run.job.local_metrics:
@@ -71,7 +73,7 @@ def _each(runs: Iterable[Run], action: Callable[[Run], T]) -> dict[Run, T]:
 
 
 def _fail(run: Run, error: Exception) -> None:
-    cause = str(error) if isinstance(error, ArithmeticError) else repr(error)
+    cause = str(error) if isinstance(error, ArithmeticError | FlDpError) else repr(error)
     run.failure = f"round {run.rounds_done + 1}: {cause}"
 
 
@@ -131,7 +133,7 @@ def _close(
     metrics = scorer.metrics(summary["models"], run) | run.plan.metrics(run.rounds_done + 1)
     answers = [each._replace(values=v) for each, v in zip(asked, summary["answers"], strict=True)]
     state, of_controllers = run.server.control(state, answers)
-    metrics |= of_controllers
+    metrics |= summary.get("steered", {}) | of_controllers
     if "aggregator" in summary:
         metrics |= cast(Any, run.parts.aggregator).metrics(summary["aggregator"])
     if "local" in summary:

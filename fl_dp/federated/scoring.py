@@ -11,6 +11,7 @@ from fl_dp.accounting.private_sum import PrivateSum, count_sensitivity
 from fl_dp.arrays import Array, beside, count, namespace
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
+from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import Noise, predict
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.tally import ratio
@@ -50,6 +51,11 @@ class Scorer:
             part: job.metrics.summarise(own, predictions[part], rows)
             for part, (own, rows) in parts.items()
         }
+        for name, array in found["held out"].items():
+            if tuple(array.shape[:1]) != (len(models),):
+                raise FlDpError(
+                    f"summarise gave {name} the shape {tuple(array.shape)}, not (models, ...)"
+                )
         if _by_client(run):
             right = predictions["held out"] == self._held_out.labels
             cells = 2 * (beside(right, run.owners) + 1) + right  # the first pair is for no client
@@ -106,6 +112,9 @@ class Scorer:
 
     def _metrics(self, summary: dict[str, Any], run: Run) -> dict[str, float]:
         found = run.job.metrics.metrics(summary["held out"], self._held_out)
+        for metric in run.job.metrics.declared:
+            if not any(f"{name}/".startswith(f"{metric.name}/") for name in found):
+                raise FlDpError(f"the metric {metric.name!r} is declared, but `metrics` lacks it")
         if not (summary["weights"]["finite"] and math.isfinite(found.get("loss", 0.0))):
             raise ArithmeticError("the weights diverged; lower training.lr")
         if "validation" in summary:

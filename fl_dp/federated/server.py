@@ -49,7 +49,7 @@ class Server:
             i for i in parts.participation.sample(round) if round.clients[i].joins(round.number)
         ]
         round = replace(round, participants=list(dict.fromkeys(chosen)))
-        steering = Steering(parts.step, self.plan.clip_norm)
+        steering = Steering(parts.step, self.plan.job.privacy.clip_norm)
         for controller in parts.controllers:
             steering = controller.steer(steering, state.memory[key_of(controller)])
         drifts = parts.drift(round, state.memory["aggregator"]) if parts.drift else None
@@ -59,6 +59,7 @@ class Server:
         """The state with the next global model."""
         parts, memory = self.plan.parts, dict(state.memory)
         round = self.round(state, broadcast.participants)
+        round = replace(round, clip_norm=broadcast.steering.clip_norm)
         if answers := reply.statistics:
             round = replace(round, statistics=answers.values, statistics_noise=answers.noise)
         updates = cast(reply.models, "float64") - state.weights

@@ -13,6 +13,7 @@ import numpy as np
 from fl_dp.accounting.private_sum import count_sensitivity
 from fl_dp.arrays import Array
 from fl_dp.engines.lane import ClientStep
+from fl_dp.errors import FlDpError
 from fl_dp.federated.round import ClientPlan, Memory
 
 MOSTLY_NOISE = 0.1  # a metric noise/SETTING above this draws a warning
@@ -76,7 +77,7 @@ class Steering:
     come from each client's ledger, and the noise grows with the clip norm."""
 
     step: ClientStep
-    clip_norm: float  # infinite where rows are not clipped
+    clip_norm: float
 
 
 class Controller(Statistic):
@@ -104,3 +105,13 @@ class Controller(Statistic):
 def key_of(controller: Controller) -> str:
     """The key under which a controller's memory is stored and its noise is drawn."""
     return "=".join(controller.setting)
+
+
+def check_declared(statistic: Statistic, steers: bool) -> None:
+    name = type(statistic).__name__
+    if not hasattr(statistic, "budget_share"):
+        raise FlDpError(f"{name} needs its share of the budget, as in `budget_share = 0.1`.")
+    if steers and not isinstance(getattr(statistic, "setting", None), tuple):
+        raise FlDpError(
+            f'{name} needs the setting that chose it, as in `setting = "mechanism", "mine"`.'
+        )

@@ -7,7 +7,6 @@ from typing import ClassVar
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost
 from fl_dp.accounting.entry import Entry
-from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, namespace
 from fl_dp.errors import require
@@ -59,7 +58,5 @@ def _add_noise(models: Array, round: Round) -> Array:
     sent = []
     for model, client in zip(models, round.participants, strict=True):
         entry = round.clients[client].ledger.training
-        sent.append(
-            PrivateSum(entry, round.streams(client)).release(model, entry.details["sensitivity"])
-        )
+        sent.append(round.private_sum(client).release(model, entry.details["sensitivity"]))
     return namespace(models).stack(sent)

@@ -204,9 +204,9 @@ def _narrowed(
     if sum(inner[kept]) < max(_LEAST_INSIDE * noisy.sum(), clear[-1]):
         unit = ", in years" if rough.reader == "year" else ""
         raise FlDpError(
-            f"{column.name}: the held-out rows are too few to find its range under DP. Declare what "
-            f"is publicly known{unit}, as in 'dataset.bounds.{column.name}=[LOW,HIGH]', or list the "
-            "column in dataset.drop."
+            f"{column.name}: the held-out rows are too few to find its range under DP. Declare "
+            f"what is publicly known{unit}, as in 'dataset.bounds.{column.name}=[LOW,HIGH]', or "
+            "list the column in dataset.drop."
         )
     middles, weights = ((edges[1:] + edges[:-1]) / 2)[kept], noisy[kept].clip(min=1e-9)
     centre = float(np.average(middles, weights=weights))

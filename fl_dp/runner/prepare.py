@@ -140,7 +140,8 @@ def _names(setup: Setup, so_far: dict[str, str]) -> dict[str, str]:
 
 
 def _rows_of(data: Dataset) -> str:
-    """With coins, equal for the same held-out rows, classes and groups. The run stores all three."""
+    """With coins, equal for the same held-out rows, classes and groups. The run stores all
+    three."""
     if data.coins is None or data.held_out_rows is None:
         return ""
     rows = hashlib.sha256(data.held_out_rows.tobytes()).hexdigest()

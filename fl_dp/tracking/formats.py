@@ -70,7 +70,8 @@ def _as_simulated(privacy: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_privacy(report: dict[str, Any]) -> dict[str, Any]:
-    """A run's privacy.json. Up to 8306eec it had no ledger, and only `client_level` trusted the server."""
+    """A run's privacy.json. Up to 8306eec it had no ledger, and only `client_level` trusted the
+    server."""
     if "ledger" in report:
         return report
     delta = max(client["delta"] or 0 for client in report["clients"])

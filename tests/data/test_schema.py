@@ -20,6 +20,7 @@ from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.sources.table import Table
 from fl_dp.data.splitting.validation import Validation
+from fl_dp.data.stages import Raw
 from fl_dp.methods import private_schema
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.streams import Streams
@@ -137,31 +138,34 @@ def test_a_private_schema_finds_the_columns_and_nothing_rare():
 @pytest.mark.parametrize("replaces", [False, True])
 def test_a_private_schemas_noise_and_threshold_add_up_to_its_budget(monkeypatch, replaces):
     """From the noise that it asks for, and the counts that pass when none is given."""
-    asked, kept = [], []
+    asked = []
 
     class Silent:
-        def normal(self, mean, std, size=None):
+        def normal(self, mean, std, size):
             asked.append(std)
-            return np.zeros(size) + mean if size else mean.astype(float)
+            return np.zeros(size)
 
-    kind = private_schema._kind
     monkeypatch.setattr(Streams, "generator", lambda *_: Silent())
-    monkeypatch.setattr(private_schema, "_kind", lambda *a: kept.append(a[1]) or kind(*a))
-    texts = np.repeat([f"text {count}" for count in range(200)], range(200))
+    texts = np.repeat([f"text {count}" for count in range(400)], range(400))
     rows = pd.DataFrame({"a": texts, "b": np.arange(len(texts)), "c": 1.5})
-    estimator(replaces=replaces)(rows, UNDECLARED, "")
+    bounded = Declarations({"d": (0, 1)}, {}, {})
+    found = estimator(replaces=replaces)(rows.assign(d=0.5), rows[["a"]], bounded, "")
     precision = (1 + replaces) * sum(std**-2 for std in asked)
-    assert len(asked) == 7 and gaussian.epsilon(precision**-0.5, 5e-6) == pytest.approx(1, abs=1e-6)
-    alone = len(rows.columns) * norm.sf((kept[0].min() - 1) / asked[0])
-    assert 1e-6 < alone <= 2.5e-6
+    assert len(asked) == 9 and gaussian.epsilon(precision**-0.5, 5e-6) == pytest.approx(1, abs=1e-6)
+    for texts, std in zip((found.names["a"], found.features["a"][0].values), asked, strict=False):
+        fewest = min(int(text.split()[1]) for text in texts)
+        assert 1e-6 < 5 * norm.sf((fewest - 1) / std) <= 2.5e-6
 
 
-@given(st.sampled_from(["7", "-0.3", "0", "", "x", "2021-03-04", "1e300", None]))
+@given(
+    st.sampled_from(
+        ["7", "-0.3", "0", "", "x", "2021-03-04", "1e300", "1,5", "1,234", "13/01/2020", None]
+    )
+)
 def test_one_row_adds_one_to_one_count(cell):
     column = pd.Series(["1", "2.5", "a", "2020-01-01", "?", cell], name="c")
     with_it, without = (
-        private_schema._histogram(each, each.to_frame(), UNDECLARED)[0]
-        for each in (column, column[:-1])
+        private_schema._histogram(each, UNDECLARED) for each in (column, column[:-1])
     )
     assert with_it.sub(without, fill_value=0).abs().sum() == 1
 
@@ -202,3 +206,61 @@ def test_a_reader_of_the_runs_cannot_test_a_guess_of_the_table(small, monkeypatc
         assert right_guess[tag] != first[tag]
     assert capsys.readouterr().err.count("made with another .fl_dp.key") == 1
     assert math.isclose(right_guess["loss"], first["loss"])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_range_that_the_noise_cannot_support_is_refused_or_left_out(seed):
+    rows = pd.DataFrame(np.random.default_rng(seed).normal(size=(400, 2)), columns=["x", "y"])
+    try:
+        found = estimator(seed=seed)(rows, rows[[]], UNDECLARED, "").features
+    except fl_dp.FlDpError as refusal:
+        assert "'dataset.bounds." in str(refusal)
+    else:
+        assert all(
+            rows[f.column].between(f.low, f.high).mean() > 0.5
+            for own in found.values()
+            for f in own
+        )
+
+
+@pytest.mark.parametrize(
+    ("spelt", "notation", "high"),
+    [
+        (lambda x: f"{x:.2f}".replace(".", ","), ",", 3),
+        (lambda x: f"{x:.3f}", ".", 3),
+        (lambda x: f"{1000 * x:,.1f}", ".", 3000),
+    ],
+)
+def test_the_notation_is_a_noisy_vote(spelt, notation, high):
+    rows = pd.DataFrame({"x": list(map(spelt, np.linspace(1, 3, 3000)))})
+    (found,) = estimator()(rows, rows[[]], UNDECLARED, "").features["x"]
+    assert found.notation == notation and found.high == pytest.approx(high, rel=0.15)
+
+
+def test_a_notation_that_no_vote_decides_is_refused_and_another_column_can_decide_it():
+    rows = pd.DataFrame({"x": [f"1,{row % 900 + 100}" for row in range(3000)], "d": "01/02/2020"})
+    for column, setting in (("x", "dataset.decimal"), ("d", "dataset.date_order")):
+        with pytest.raises(fl_dp.FlDpError, match=setting):
+            estimator()(rows[[column]], rows[[]], UNDECLARED, "")
+    rows = rows[["x"]].assign(y=[f"{row % 7},5" for row in range(3000)])
+    assert estimator()(rows, rows[[]], UNDECLARED, "").features["x"][0].high <= 2
+
+
+def test_coins_follow_no_label_and_no_other_row():
+    table = people(4000)
+    data = load(table, split="coins")
+    assert len(data.test) == pytest.approx(800, abs=80) and len(data.test) + len(data.train) == 4000
+    with pytest.MonkeyPatch.context() as patch:  # each table has its own coins; give both the same
+        patch.setattr(Raw, "fingerprint", lambda _: data.fingerprint)
+        other = load(table.assign(hired=["", *table["hired"][:0:-1]]), split="coins")
+    assert set(data.held_out_rows) - {0} == set(other.held_out_rows)
+
+
+def test_declared_classes_hold_in_a_simulation_too_and_declared_numbers_are_centred():
+    table = people()
+    table.loc[:1, "hired"] = "maybe"
+    declared = {"categories": {"hired": ("no", "yes")}, "bounds": {"age": (18, 70)}}
+    data = Table(frame=table, target="hired", **declared).load()
+    assert data.classes == ("no", "yes") and len(data.train) + len(data.test) == 398
+    ages = data.train.features[:, 0]
+    assert (ages.mean(), ages.std()) == pytest.approx((0, 1), abs=0.1)

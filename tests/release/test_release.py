@@ -92,7 +92,8 @@ def test_every_run_model_and_checkpoint_opens_even_if_a_deleted_hook_made_it(rel
             == spent
         )
     finished = {job["run_id"] for line, job in jobs.items() if "seed=1" not in line}
-    assert finished <= set(fl_dp.load_results()["run_id"])
+    results = fl_dp.load_results()
+    assert finished <= set(results["run_id"]) and "proved" not in set(results["privacy.guarantee"])
     assert fl_dp.report(figures="frontier").page.exists()
     checkpoints = list(Path("multirun").rglob("*.npz"))
     assert [len(Checkpoint.load(file).state.history) for file in checkpoints] in ([2] * 3, [2] * 4)
@@ -100,6 +101,9 @@ def test_every_run_model_and_checkpoint_opens_even_if_a_deleted_hook_made_it(rel
 
 def test_the_finished_jobs_of_8306eec_are_recognised_and_give_the_same_numbers_again():
     for line, expected in unpacked("8306eec")["finished"].items():
+        if "dataset.schema=private" in line:  # which now estimates more, and so runs again
+            assert run(line)["run_id"] != expected["run_id"]
+            continue
         assert run(line)["run_id"] == expected["run_id"], line
         again = run(line, "tracking.experiment=again")["run_id"]
         assert again != expected["run_id"]
@@ -142,3 +146,17 @@ def test_a_run_of_b20e0ed_that_read_its_table_otherwise_stands_for_no_job():
     stored = json.loads(model.read_text())
     model.write_text(json.dumps(stored | {"classes": stored["classes"][::-1]}))
     assert run(line, FIXED)["run_id"] != expected["run_id"]
+
+
+def test_a_secret_job_of_8306eec_goes_on_with_its_own_split_and_its_run_can_be_exported():
+    stored = unpacked("8306eec")
+    before = fl_dp.load_results(by_round=True).query("status == 'KILLED'")
+    line = f"{stored['secret and interrupted']} dataset.split=stratified dataset.schema=held_out"
+    resumed = run(line)
+    assert before["round"][before["run_id"] == resumed["run_id"]].tolist() == [1, 2]
+    assert resumed["privacy.guarantee"] == "simulated"
+    secret = next(job for line, job in stored["not repeatable"].items() if "seed=null" in line)
+    assert "forced" in (fl_dp.export(secret["run_id"], "a", force=True) / "privacy.md").read_text(
+        "utf-8"
+    )
+    assert "forced" not in (fl_dp.export(secret["run_id"], "b") / "privacy.md").read_text("utf-8")

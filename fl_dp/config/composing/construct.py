@@ -1,5 +1,6 @@
 """The typed schema is the dataclasses that the code runs on. This checks settings against them."""
 
+import sys
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar
@@ -9,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fl_dp.config.composing.composer import Tree
 from fl_dp.engines.select import DeviceSetting, EngineSetting
-from fl_dp.errors import FlDpError, require
+from fl_dp.errors import FlDpError, require, suggest
 
 T = TypeVar("T")
 
@@ -46,7 +47,11 @@ def imported(setting: str, target: object) -> Any:
     try:
         return get_object(target) if isinstance(target, str) else target
     except Exception as error:
-        cause = error.__cause__ or error
+        cause: object = error.__cause__ or error
+        module, _, name = str(target).rpartition(".")
+        if module in sys.modules and not hasattr(sys.modules[module], name):
+            known = [each for each in dir(sys.modules[module]) if each[0] != "_"]
+            cause = f"{module} has no {name}. {suggest(name, known)}"
         raise FlDpError(f"{setting}={target} cannot be imported: {cause}") from error
 
 

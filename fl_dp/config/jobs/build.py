@@ -130,6 +130,14 @@ def build(composer: Composer, assignment: Tree) -> Setup:
             and (stock[group] is None or locate(group, stock[group]) is not kind)
         },
     )
+    for key in sorted(unused - set(assignment)):
+        group, name = key.partition(".")[::2]
+        as_in_file = group in kinds and group not in setup.retargeted
+        if as_in_file and name in composer.settings({group: setup.names[group]})[group]:
+            raise FlDpError(
+                f"The file of {group}={setup.names[group]} has {name}, which is no field of "
+                f"{kinds[group].__name__}. Is that spelt right, and is the class a @dataclass?"
+            )
     _ = setup.assembly  # which refuses settings that cannot go together
     return centralised(setup) if isinstance(job.partition, Column) and job.nodes == 1 else setup
 

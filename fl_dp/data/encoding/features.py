@@ -178,8 +178,8 @@ class Encoding:
             odd = np.isnan(feature.read(column := column[cells.filled(column)]))
             if odd.sum() > _MOST_UNREADABLE * len(column):
                 raise FlDpError(
-                    f"{feature.column}: cells such as {cells.text(column[odd].iloc[0])!r} cannot be "
-                    "read, and too few held-out rows show the notation under DP. Set "
+                    f"{feature.column}: cells such as {cells.text(column[odd].iloc[0])!r} cannot "
+                    "be read, and too few held-out rows show the notation under DP. Set "
                     "dataset.decimal=comma or dataset.date_order, list the column in "
                     "dataset.dates, or declare its dataset.categories."
                 )

@@ -102,7 +102,7 @@ class Arrays(TwoFiles):
     def find_clients(self, named: object, frame: pd.DataFrame) -> str:
         return cells.find(named, list(frame), "partition.column", "array with a value a row named")
 
-    def _inputs(self, *_: Any) -> tuple[list[str], dict[str, str], Declarations]:
+    def inputs_among(self, *_: Any) -> tuple[list[str], dict[str, str], Declarations]:
         return [], {}, Declarations({}, {}, {})
 
     def encode_rows(self, rows: Chosen, schema: Schema) -> Encoded:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fl_dp.data.reading.files import Reading, read_table
 from fl_dp.data.reading.headers import tidy
-from fl_dp.data.source import Value
+from fl_dp.data.settings import Value
 from fl_dp.data.sources.two_files import TwoFiles
 from fl_dp.errors import require
 

@@ -40,7 +40,8 @@ def by_coins(
 
 
 def rows_by_coins(places: np.ndarray, expected: float, most: int | None) -> np.ndarray:
-    """About `most` of the rows with a positive place. No row takes another's, as in `first_rows`."""
+    """About `most` of the rows with a positive place. No row takes another's, as in
+    `first_rows`."""
     share = 1.0 if most is None else most / max(expected, 1)
     return first_rows(np.where((places > 0) & (places <= share), places, np.inf), None)
 

@@ -43,7 +43,8 @@ _SETTINGS = ("tracking.", "experiment=")
 
 
 def id_of(run: str | pd.Series | pd.DataFrame) -> tuple[str, dict[str, str]]:
-    """A run's id, given that or its row of results, and the setting for any store that the row names."""
+    """A run's id, given that or its row of results, and the setting for any store that the row
+    names."""
     if isinstance(run, str):
         return run, {}
     if len(ids := np.atleast_1d(run["run_id"])) != 1:

@@ -1,0 +1,89 @@
+"""The settings that every dataset has."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import pandas as pd
+
+from fl_dp.data.encoding.fitting import Declarations
+from fl_dp.data.reading import cells
+from fl_dp.errors import require
+
+Value = str | bool | int | float
+Values = tuple[Value, ...] | Value | None
+
+
+def listed(values: Values) -> tuple[Value, ...]:
+    return values if isinstance(values, tuple) else () if values is None else (values,)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DatasetSettings:
+    path: str | None = None
+    target: Value | None = None
+    positive: Values = None
+    protected: Values = None
+    privileged: Values = None
+    features: Values = None
+    drop: Values = None
+    bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
+    categories: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+    decimal: Literal["point", "comma"] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    split_seed: int = 0
+    test_fraction: float = 0.2
+    train_rows: int | None = None
+    test_rows: int | None = None
+    log_counts: bool = False
+
+    synthetic: ClassVar[bool] = False
+    published: ClassVar[bool] = False  # whether anyone may see its rows
+    readers: ClassVar[Mapping[str, str]] = {}  # for columns that are not plain numbers
+    standardise_categories: ClassVar[bool] = False
+    keeps_indices: ClassVar[bool] = False  # whether its features are `SparseRows`
+
+    def __post_init__(self) -> None:
+        require(self.target is not None, "dataset.target", "null", "name the column to predict.")
+        advice = "give a number between 0 and 1."
+        require(0 < self.test_fraction < 1, "dataset.test_fraction", self.test_fraction, advice)
+        grouped = self.privileged is None or listed(self.protected)
+        require(grouped, "dataset.privileged", self.privileged, "also set dataset.protected.")
+        require(self.split_seed >= 0, "dataset.split_seed", self.split_seed, "give zero or more.")
+        for name, rows in (("train_rows", self.train_rows), ("test_rows", self.test_rows)):
+            require(rows is None or rows > 0, f"dataset.{name}", rows, "give at least 1, or null.")
+        for column, (low, high) in self.bounds.items():
+            advice = "give two finite numbers, the lower one first."
+            require(
+                -math.inf < low < high < math.inf, f"dataset.bounds.{column}", [low, high], advice
+            )
+
+    def protected_among(self, columns: list[str]) -> tuple[Value, ...]:
+        return listed(self.protected)
+
+    def find_clients(self, named: object, frame: pd.DataFrame) -> str:
+        return cells.find(named, list(frame), "partition.column")
+
+    def columns_named(self, frame: pd.DataFrame, setting: str) -> list[str]:
+        wanted, known = listed(getattr(self, setting)), list(frame)
+        wanted = self.protected_among(known) if setting == "protected" else wanted
+        return [cells.find(name, known, f"dataset.{setting}") for name in wanted]
+
+    def by_column(self, frame: pd.DataFrame, setting: str) -> dict[str, Any]:
+        known = list(frame)
+        return {
+            name if name in frame else cells.find(name, known, f"dataset.{setting}"): value
+            for name, value in getattr(self, setting).items()
+        }
+
+    def declarations(self, frame: pd.DataFrame) -> Declarations:
+        return Declarations(
+            bounds=self.by_column(frame, "bounds"),
+            categories=self.by_column(frame, "categories"),
+            infers=not (self.published or self.synthetic),
+            readers=self.readers,
+            decimal={"point": ".", "comma": ",", None: None}[self.decimal],
+            date_order=self.date_order,
+            standardise_categories=self.standardise_categories,
+        )
