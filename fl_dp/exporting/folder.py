@@ -40,6 +40,11 @@ def _readme(about: dict[str, Any], linear: bool) -> str:
     if about["probabilities"]:
         gives += " and probabilities"
     notes = [f"`{file}` {rows}.", f"The output has each row's {gives}, in the same order."]
+    if "block" not in about:
+        notes.append(
+            "Numbers and dates are read in the `notation` that `encoding.json` gives, unless you "
+            "set `--decimal` or `--date-order`."
+        )
     if "groups" in about:
         notes.append("Thresholds by group leave some rows to chance; `--seed 1` repeats a result.")
     if "groups" in about and "block" in about:

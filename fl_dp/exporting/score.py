@@ -20,6 +20,7 @@ from fl_dp.data.reading import cells
 
 Json = dict[str, Any]  # encoding.json, or a part of it
 BATCH = 100
+DATES = "year", "month"
 
 
 def warn(message: str) -> None:
@@ -78,31 +79,31 @@ def find_columns(names: list[str], wanted: list[str]) -> list[str]:
     return [str(found[name]) for name in wanted]
 
 
-def read_numbers(column: pd.Series, reader: str, notation: str, decimal: str | None) -> np.ndarray:
+def read_numbers(column: pd.Series, feature: Json, options: argparse.Namespace) -> np.ndarray:
+    reader, notation = feature["reader"], feature["notation"]
     if reader == "digits":
         return cells.each(column, cells.first_digits, float)
-    if reader in ("year", "month"):
-        years = cells.years(column, notation)
+    if reader in DATES:
+        years = cells.years(column, (options.date_order or notation[:3]) + notation[3:])
         return years if reader == "year" else np.floor(years % 1 * 12 + 1e-6) + 1
-    values = cells.numbers(column, decimal or notation)
+    values = cells.numbers(column, {"point": ".", "comma": ","}.get(options.decimal, notation))
     return {"number": values, "log": np.sign(values) * np.log1p(np.abs(values))}[reader]
 
 
-def encode(table: pd.DataFrame, features: list[Json], decimal: str | None) -> np.ndarray:
+def encode(table: pd.DataFrame, features: list[Json], options: argparse.Namespace) -> np.ndarray:
     """The model's inputs, as (rows, inputs)."""
     parts, notes = [], {}
     names = find_columns(list(table), [feature["column"] for feature in features])
     for feature, name in zip(features, names, strict=True):
         column = table[name]
         if "reader" in feature:
-            values = read_numbers(column, feature["reader"], feature["notation"], decimal)
+            values = read_numbers(column, feature, options)
             held = values.clip(feature["low"], feature["high"])
             parts.append(np.nan_to_num((held - feature["centre"]) / feature["scale"]))
             if feature["flags_missing"]:
                 parts.append(np.isnan(values))
             odd, fate = np.isnan(values) & cells.filled(column), "unreadable, and count as missing"
-            if odd.any() and not np.isnan(cells.number(column[odd].iloc[0], ",")):
-                fate += "; for decimal commas, give --decimal comma"
+            fate += "; see --date-order" if feature["reader"] in DATES else "; see --decimal"
         else:
             spelt, count = cells.each(column, cells.name), len(feature["values"])
             places = pd.Index(feature["values"], dtype=object).get_indexer(spelt)
@@ -114,6 +115,8 @@ def encode(table: pd.DataFrame, features: list[Json], decimal: str | None) -> np
             odd, fate = (places < 0) & (spelt != ""), "none of the model's categories"
         if odd.any():
             notes[name] = f"{odd.sum():,} cell(s), such as {column[odd].iloc[0]!r}, are {fate}."
+    if empty := np.all([cells.each(table[name], cells.text) == "" for name in names], 0).sum():
+        warn(f"{empty:,} row(s) are empty in all the model's columns, and are scored all the same.")
     for name, note in notes.items():
         warn(f"column {name!r}: {note}")
     return np.column_stack([part.astype(np.float32) for part in parts])
@@ -167,7 +170,7 @@ def results(folder: Path, options: argparse.Namespace) -> pd.DataFrame:
         wanted = [feature["column"] for feature in about["features"]]
         wanted += groups["columns"] if groups else []
         table = read_csv(options.rows, options.encoding, wanted)
-        inputs = encode(table, about["features"], {"point": ".", "comma": ","}.get(options.decimal))
+        inputs = encode(table, about["features"], options)
     if not len(inputs):
         raise ValueError("there are no rows.")
     scores = scores_of(inputs, about, folder / "model.pt2")
@@ -189,9 +192,9 @@ def main() -> None:
     parser.add_argument("rows", type=Path, help="a CSV file; for a model of arrays, .npy or .npz")
     parser.add_argument("--seed", type=int, help="makes thresholds by group repeatable")
     parser.add_argument("--encoding", default="utf-8", help="the file's, such as cp1252 or utf-16")
-    parser.add_argument(
-        "--decimal", choices=["point", "comma"], help="the file's mark, if not that of the training"
-    )
+    unless = "the file's, if it differs from the `notation` in encoding.json"
+    parser.add_argument("--decimal", choices=["point", "comma"], help=unless)
+    parser.add_argument("--date-order", choices=["dmy", "mdy"], help=unless)
     options = parser.parse_args()
     try:
         table = results(Path(__file__).resolve().parent, options)

@@ -337,12 +337,17 @@ def test_the_script_reads_files_as_people_save_them(score):
     ]:
         Path("saved.csv").write_bytes(text.encode(encoding))
         pd.testing.assert_frame_equal(score("saved.csv", *flags)[0], expected)
-    plain = ROWS.assign(Age="41.5", price="7.25", income="3.5")
+    plain = ROWS.assign(Age="41.5", price="7.25", income="3.5", seen="01/02/2021")
     plain.to_csv("points.csv", index=False)
-    plain.assign(Age="41,5", price="7,25", income="3,5").to_csv("commas.csv", index=False, sep=";")
-    assert "--decimal comma" in score("commas.csv")[1]
-    assert score("commas.csv", "--decimal=comma")[0].equals(score("points.csv")[0])
+    other = plain.assign(Age="41,5", price="7,25", income="3,5", seen="02/01/2021")
+    other.to_csv("commas.csv", index=False, sep=";")
+    assert "--decimal" in score("commas.csv")[1]
+    told = score("commas.csv", "--decimal=comma", "--date-order=mdy")[0]
+    assert told.equals(score("points.csv")[0])
     whole = ROWS.to_csv(index=False)
+    Path("padded.csv").write_text(whole + ",,,\n", "utf-8")
+    table, said = score("padded.csv")
+    assert len(table) == len(ROWS) + 1 and "1 row(s) are empty" in said
     for content, said in [
         (ROWS.drop(columns=["job", "seen"]).to_csv().encode(), r"lack .*'seen', 'job'\.$"),
         (whole.encode("cp1252"), "--encoding"),
