@@ -86,7 +86,7 @@ def read_numbers(column: pd.Series, feature: Json, options: argparse.Namespace) 
     if reader in DATES:
         years = cells.years(column, (options.date_order or notation[:3]) + notation[3:])
         return years if reader == "year" else np.floor(years % 1 * 12 + 1e-6) + 1
-    values = cells.numbers(column, {"point": ".", "comma": ","}.get(options.decimal, notation))
+    values = cells.numbers(column, {"point": ".", "comma": ","}.get(options.decimal) or notation)
     return {"number": values, "log": np.sign(values) * np.log1p(np.abs(values))}[reader]
 
 
