@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,12 +18,16 @@ def cache_folder() -> Path:
 def remembered(name: str, compute: Callable[[], Any]) -> Any:
     """A value that JSON can hold. It is worked out again if its file cannot be read."""
     file = cache_folder() / name
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, KeyError, TypeError):
         return json.loads(file.read_text())["value"]
-    value = compute()
+    value, draft = compute(), file.with_name(f"{file.name}.{secrets.token_hex(8)}")
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps({"value": value}))
+        try:
+            draft.write_text(json.dumps({"value": value}))
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
     return value
 
 

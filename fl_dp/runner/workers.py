@@ -1,5 +1,6 @@
 """Worker processes. Each has an executor of its own, so that one's death stops no other."""
 
+import gc
 import os
 import signal
 import sys
@@ -75,6 +76,7 @@ def _start(parent: int) -> None:
         os._exit(1)
 
     show_fallbacks_plainly()
+    gc.set_threshold(200_000)  # as on the command line: the libraries' objects are never garbage
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
