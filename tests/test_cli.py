@@ -84,8 +84,6 @@ NO_GPU = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
     ],
 )
 def test_a_bad_setting_stops_the_sweep_before_any_job(small, monkeypatch, capsys, setting, message):
-    # MLflow would wait 100 seconds for a file that is no database to become one.
-    monkeypatch.setattr("mlflow.store.db.utils.MAX_RETRY_COUNT", 1)
     assert in_process(monkeypatch, "-m", *small, setting) == 2
     error = capsys.readouterr().err
     assert message in error and len(error.splitlines()) <= 8

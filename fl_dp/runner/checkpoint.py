@@ -1,9 +1,10 @@
 """A job's last saved round. It holds the seed, so it is private, and goes once it is logged."""
 
 import json
-import os
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 
@@ -11,11 +12,23 @@ from fl_dp.federated.round import Memory
 from fl_dp.federated.server import State
 from fl_dp.streams import Secret
 from fl_dp.tracking.formats import FORMAT, check_format, upgraded_memory
+from fl_dp.tracking.secret import draft_of, private_file
 from fl_dp.tracking.store import Store
 
 
 def checkpoint_file(store: Store, job: str) -> Path:
     return store.state / f"{job}.npz"
+
+
+def seed_files(store: Store, job: str) -> list[Path]:
+    """The files that hold a job's seed: its checkpoint, and the draft of a save that was killed."""
+    path = checkpoint_file(store, job)
+    return [file for file in (path, draft_of(path)) if file.exists()]
+
+
+def remove_checkpoint(store: Store, job: str) -> None:
+    for file in seed_files(store, job):
+        file.unlink()
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +39,7 @@ class Checkpoint:
 
     def save(self, path: Path) -> None:
         """Replace the file whole, or not at all."""
-        state, draft = self.state, path.with_suffix(".draft")
+        state = self.state
         header = {"format": FORMAT, "attempt": self.attempt, "noise": self.noise}
         header |= {"seed": state.seed, "history": state.history, "times": state.times}
         header["secret"] = isinstance(state.seed, Secret)
@@ -35,29 +48,39 @@ class Checkpoint:
             for part, memory in state.memory.items()
             for name, array in memory.items()
         }
-        try:
-            with draft.open("wb") as file:
-                text = np.frombuffer(json.dumps(header).encode(), np.uint8)
-                np.savez(file, header=text, weights=state.weights, **arrays)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        text = np.frombuffer(json.dumps(header | {"arrays": len(arrays)}).encode(), np.uint8)
+        with private_file(path) as file:
+            np.savez(file, header=text, weights=state.weights, **arrays)
 
     @classmethod
     def load(cls, path: Path) -> "Checkpoint | None":
-        if not path.exists():
+        """None if the file is missing or damaged."""
+        arrays = _intact_arrays(path.read_bytes()) if path.exists() else {}
+        if "header" not in arrays:
             return None
-        with np.load(path) as file:
-            header = json.loads(file["header"].tobytes())
-            check_format(header["format"], str(path))
-            memory: dict[str, Memory] = {}
-            for key in (key for key in file if "/" in key):
-                part, _, name = upgraded_memory(key).partition("/")
-                memory.setdefault(part, {})[name] = file[key]
-            history, times = tuple(header["history"]), tuple(header["times"])
-            # Without the mark, a run began with the ordinary generators, and must keep them.
-            seed = Secret(header["seed"]) if header.get("secret") else header["seed"]
-            state = State(seed, file["weights"], memory, history, times)
-        return cls(header["attempt"], header["noise"], state)
+        header = json.loads(arrays.pop("header").tobytes())
+        check_format(header["format"], str(path))
+        weights = arrays.pop("weights", None)
+        # No checksum covers an archive's list of files, so damage there can hide some.
+        if weights is None or len(arrays) != header.get("arrays", len(arrays)):
+            return None
+        memory: dict[str, Memory] = {}
+        for key, array in arrays.items():
+            part, _, name = upgraded_memory(key).partition("/")
+            memory.setdefault(part, {})[name] = array
+        history, times = tuple(header["history"]), tuple(header["times"])
+        # Without the mark, a run began with the ordinary generators, and must keep them.
+        seed = Secret(header["seed"]) if header.get("secret") else header["seed"]
+        return cls(header["attempt"], header["noise"], State(seed, weights, memory, history, times))
+
+
+def _intact_arrays(content: bytes) -> dict[str, np.ndarray]:
+    """Those of an .npz file, or none if it is damaged."""
+    try:
+        if ZipFile(BytesIO(content)).testzip() is None:
+            return dict(np.load(BytesIO(content)))
+    except MemoryError:
+        raise
+    except Exception:  # zipfile and its decompressors raise many kinds for bad bytes
+        pass
+    return {}

@@ -14,6 +14,7 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.engines.select import placements
 from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.runner import display
+from fl_dp.runner.checkpoint import remove_checkpoint, seed_files
 from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.loading import Loaded, Loader
 from fl_dp.runner.packing import length
@@ -22,9 +23,11 @@ from fl_dp.runner.spec import JobSpec, Pack
 from fl_dp.runner.summary import summarise
 from fl_dp.runner.tuning import tune
 from fl_dp.runner.worker import lock_of
-from fl_dp.terminal import warnings_given
+from fl_dp.terminal import warn, warnings_given
 from fl_dp.tracking.experiment import keep_warnings
 from fl_dp.tracking.runs import JOB_TAG
+
+_EPSILON = "privacy/epsilon"
 
 
 def execute(
@@ -67,6 +70,10 @@ def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loade
 
 def _run(jobs: dict[Setup, Loaded], dispatcher: Dispatcher) -> Sweep:
     sweep = prepare(jobs)
+    for spec in sweep.outcomes:
+        if seed_files(spec.store, spec.id):  # its process was killed just as it finished
+            with suppress(Timeout), lock_of(spec).acquire(blocking=False):
+                remove_checkpoint(spec.store, spec.id)
     if waiting := [spec for spec in sweep.specs if spec not in sweep.outcomes]:
         if dispatcher.local:
             for spec in waiting:
@@ -89,7 +96,23 @@ def _run(jobs: dict[Setup, Loaded], dispatcher: Dispatcher) -> Sweep:
         for pack, outcomes in zip(packs, results, strict=True):
             sweep.outcomes |= dict(zip(pack.specs, outcomes, strict=True))
         _mark_interrupted([spec for spec in waiting if sweep.outcomes[spec].status == "killed"])
+        _warn_of_lost_runs([spec for spec in waiting if spec.job.seed is None])
     return sweep
+
+
+def _warn_of_lost_runs(specs: Sequence[JobSpec]) -> None:
+    for store in {spec.store for spec in specs}:
+        with suppress(FlDpError), store.reachable():  # the summary tells of a store that is away
+            lost = [run for run in store.runs_so_far() if run.lost]
+            for spec in (spec for spec in specs if spec.store == store):
+                if runs := [run for run in lost if run.tags[JOB_TAG] == spec.id]:
+                    rounds = sum(len(store.curve(run.id, _EPSILON)) for run in runs)
+                    spent = sum(run.metrics.get(_EPSILON, 0) for run in runs)
+                    warn(
+                        f"{spec.name}: {len(runs)} other run(s) of this job cannot go on, and stay "
+                        f"in the store as KILLED. They had logged {rounds:,} round(s) and spent "
+                        f"ε = {spent:.3g} with other secret noise, which add to this run's."
+                    )
 
 
 @contextmanager

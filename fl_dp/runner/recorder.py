@@ -9,7 +9,7 @@ from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.run import Run
 from fl_dp.federated.server import State
 from fl_dp.runner.artifacts import Final, write_artifacts
-from fl_dp.runner.checkpoint import Checkpoint, checkpoint_file
+from fl_dp.runner.checkpoint import Checkpoint, checkpoint_file, remove_checkpoint
 from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.tracking.runlog import RunLog
 from fl_dp.tracking.store import workbench
@@ -26,16 +26,25 @@ class Recorder:
 
     def skip_if_finished(self) -> None:
         if done := self._log.finished_before(self.spec.replaces):
-            self._path.unlink(missing_ok=True)
+            remove_checkpoint(self.spec.store, self.spec.id)
             self.outcome = Outcome("skipped", done.id, done.metrics)
+
+    def remove_finished_checkpoint(self) -> None:
+        """A process that is killed just as its run finishes leaves one, with the seed."""
+        if (saved := Checkpoint.load(self._path)) and self._log.has_finished(saved.attempt):
+            remove_checkpoint(self.spec.store, self.spec.id)
 
     def begin(self, data: Dataset) -> Run:
         """From the checkpoint, if there is one and its rounds had the noise that is now planned."""
+        if self.spec.replaces:  # even if the store was away a moment ago, a rerun must not replay
+            self.remove_finished_checkpoint()
         if saved := Checkpoint.load(self._path):
+            self._attempt = saved.attempt  # so that a failure to start does not lose its run
             run = Run(self.spec.job, data, saved.state)
-            if np.allclose(saved.noise, _noise(run), rtol=1e-9, atol=0):
-                self._attempt = saved.attempt
+            noise = _noise(run)
+            if len(noise) == len(saved.noise) and np.allclose(saved.noise, noise, 1e-9, atol=0):
                 return run
+            self._attempt = secrets.token_hex(8)
         return Run(self.spec.job, data)
 
     def save(self, run: Run, state: State) -> None:
@@ -50,7 +59,7 @@ class Recorder:
         with workbench(self._path.with_suffix(".artifacts")) as folder:
             write_artifacts(folder, self.spec, run, final)
             self._log.finish(folder, bool(self.spec.replaces), verdict_in(metrics))
-        self._path.unlink(missing_ok=True)
+        remove_checkpoint(self.spec.store, self.spec.id)
         self.outcome = Outcome("finished", self._log.run_id, metrics, warning=_warning(run))
 
     def fail(self, reason: str) -> None:

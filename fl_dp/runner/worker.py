@@ -97,6 +97,8 @@ class _Session:
         with self._surviving_the_store():
             for recorder in self._recorders:
                 recorder.skip_if_finished()
+            for recorder in self._recorders:
+                recorder.remove_finished_checkpoint()
         with _one_thread(self._placement != _KERNELS):
             for engine, runs in self._begin().items():
                 self._train(runs, engine)

@@ -4,7 +4,15 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fl_dp.tracking.keys import metric_key
-from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, VERDICT_TAG, StoredRun
+from fl_dp.tracking.runs import (
+    ATTEMPT_TAG,
+    FAILURE_TAG,
+    JOB_TAG,
+    LOST_RUNS_TAG,
+    LOST_TAG,
+    VERDICT_TAG,
+    StoredRun,
+)
 from fl_dp.tracking.store import LONGEST_NAME, Store
 
 
@@ -18,12 +26,18 @@ class RunLog:
         self._job, self.run_id, self._logged = tags[JOB_TAG], "", 0
 
     def finished_before(self, ignoring: Collection[str]) -> StoredRun | None:
-        """The job's finished run, if it has one. Any others are then deleted."""
+        """The job's finished run, if it has one. Any others are then retired."""
         runs = self._store.runs_of(self._job)
         done = next((run for run in runs if run.finished and run.id not in ignoring), None)
         if done:
-            self._retire([run for run in runs if run is not done])
+            others = [run for run in runs if run is not done]
+            self._retire(others)
+            self._store.set_tags(done.id, _count_of_lost(others))
         return done
+
+    def has_finished(self, attempt: str) -> bool:
+        """Whether this attempt's run finished, even if it has been deleted since."""
+        return any(run.finished for run in self._store.tagged(ATTEMPT_TAG, attempt))
 
     def open(self, attempt: str) -> None:
         """Take up the run of this attempt, or else start one."""
@@ -34,19 +48,21 @@ class RunLog:
         store, client = self._store, self._store.client
         runs = [run for run in store.runs_of(self._job) if not run.finished]
         own = next((run for run in runs if run.tags[ATTEMPT_TAG] == attempt), None)
-        self._retire([run for run in runs if run is not own])
+        others = [run for run in runs if run is not own]
+        self._retire(others)
         params = self._params
         if own:
             run_id = own.id
             client.update_run(run_id, status="RUNNING")
-            if FAILURE_TAG in own.tags:
-                client.delete_tag(run_id, FAILURE_TAG)
+            for tag in own.tags.keys() & {FAILURE_TAG, LOST_TAG}:
+                client.delete_tag(run_id, tag)
+            store.set_tags(run_id, _count_of_lost(others))
             # The last round may be there only in part.
             self._logged = max(store.curve(run_id, "privacy/epsilon"), default=1) - 1
             # A param cannot change, and the run may have begun with another `device`.
             params = {key: text for key, text in params.items() if key not in own.params}
         else:
-            tags = self._tags | {ATTEMPT_TAG: attempt}
+            tags = self._tags | {ATTEMPT_TAG: attempt} | _count_of_lost(others)
             run_id = client.create_run(store.experiment_id, None, tags, self._name).info.run_id
         client.log_batch(run_id, params=[Param(*item) for item in params.items()])
         self.run_id = run_id
@@ -79,7 +95,21 @@ class RunLog:
         self._store.client.set_terminated(self.run_id, "FAILED")
 
     def _retire(self, runs: list[StoredRun]) -> None:
-        """Deleted runs can be restored from MLflow's UI."""
+        """Delete the runs, which MLflow's UI can restore, or keep them as lost."""
         for run in runs:
-            self._store.mark_killed(run.id)
-            self._store.client.delete_run(run.id)
+            if not _spent_in_vain(run):
+                self._store.mark_killed(run.id)
+                self._store.client.delete_run(run.id)
+            elif not run.lost:
+                self._store.client.set_terminated(run.id, "KILLED")
+                self._store.client.set_tag(run.id, LOST_TAG, "true")
+
+
+def _spent_in_vain(run: StoredRun) -> bool:
+    """Whether an unfinished run has released rounds whose noise no other run can repeat."""
+    return not run.finished and run.params.get("seed") == "null" and bool(run.metrics)
+
+
+def _count_of_lost(retired: list[StoredRun]) -> dict[str, str]:
+    count = sum(map(_spent_in_vain, retired))
+    return {LOST_RUNS_TAG: str(count)} if count else {}

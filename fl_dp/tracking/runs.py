@@ -9,6 +9,8 @@ FINGERPRINT_TAG = "data.fingerprint"
 FAVOURABLE_TAG = "data.favourable"  # only where that is not the positive class
 ATTEMPT_TAG = "job.attempt"
 FAILURE_TAG = "job.failure"
+LOST_TAG = "job.lost"  # on a run with secret noise that logged rounds, and cannot go on
+LOST_RUNS_TAG = "privacy.lost_runs"  # how many of those a run's job has
 VERDICT_TAG = "audit.verdict"
 METRICS_TAG = "job.metrics"  # those that its evaluator declares, as JSON
 ROLE_TAG = "job.role"
@@ -30,6 +32,11 @@ class StoredRun:
     @property
     def finished(self) -> bool:
         return self.status == "FINISHED"
+
+    @property
+    def lost(self) -> bool:
+        """Whether it is kept only to show what it spent. Another run stands for its job."""
+        return LOST_TAG in self.tags and not self.finished
 
     @property
     def is_trial(self) -> bool:

@@ -3,11 +3,17 @@
 import hmac
 import json
 import os
+import re
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock
 
+from fl_dp.errors import FlDpError
 from fl_dp.tracking.store import Store
 
 KEY_FILE = ".fl_dp.key"
@@ -25,8 +31,45 @@ def _key(store: Store) -> bytes:
             store.state.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(store.state.parent / "creation.lock"):
                 if not file.exists():
-                    draft = file.with_suffix(".draft")
-                    with open(draft, "w", opener=partial(os.open, mode=0o600)) as private:
-                        private.write(secrets.token_hex(32))
-                    draft.replace(file)
-        return file.read_bytes().strip()
+                    with private_file(file) as private:
+                        private.write(secrets.token_hex(32).encode())
+        key = file.read_bytes().strip()
+    if not re.fullmatch(b"[0-9a-f]{64}", key):
+        raise FlDpError(
+            f"{file} is damaged: a key is 64 hexadecimal digits. Restore it from a copy, or delete "
+            "it to get a new one. With a new key, finished jobs on your own tables run again, and "
+            "with seed=null they and a private schema spend their budget a second time."
+        )
+    return key
+
+
+def draft_of(path: Path) -> Path:
+    """Where `private_file` writes first, and what it leaves if its process is killed."""
+    return path.with_suffix(".draft")
+
+
+@contextmanager
+def private_file(path: Path) -> Iterator[BinaryIO]:
+    """Writes a file that only its owner can read: whole and durably, or not at all. The caller
+    holds a lock."""
+    draft, new = draft_of(path), not path.exists()
+    draft.unlink(missing_ok=True)  # it would keep its permissions
+    try:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    if new:
+        _sync_names(path.parent)
+
+
+def _sync_names(folder: Path) -> None:
+    with suppress(OSError):  # Windows and some network file systems cannot sync a folder
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

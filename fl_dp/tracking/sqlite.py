@@ -21,6 +21,20 @@ _OF_EXPERIMENT = (
     "AND experiments.lifecycle_stage = 'active' AND runs.lifecycle_stage = 'active'"
 )
 _WITH_TAG = "WHERE run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"
+_HOPELESS = sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CANTOPEN
+
+
+def fault_of(file: Path) -> str:
+    """Why a file cannot be opened as a database, or "". One that is only busy has no fault."""
+    try:
+        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=0, uri=True)) as link:
+            link.execute("SELECT 1 FROM sqlite_master")
+    except sqlite3.Error as error:
+        if file.is_dir():
+            return "it is a folder"
+        if error.sqlite_errorcode in _HOPELESS:
+            return str(error)
+    return ""
 
 
 def read_runs(file: Path, experiment: str) -> list[StoredRun] | None:

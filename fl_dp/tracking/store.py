@@ -36,8 +36,17 @@ def import_client() -> None:
     import_module("mlflow.store.tracking.sqlalchemy_store")
 
 
+def _require_database(uri: str) -> None:
+    """MLflow would retry for minutes to open a file that is none."""
+    file = file_of(uri)
+    if uri.startswith(SQLITE) and file.exists() and (fault := sqlite.fault_of(file)):
+        advice = "Name another file, or restore this one from a copy."
+        raise FlDpError(f"tracking.uri={uri} cannot be used: {fault}. {advice}")
+
+
 @cache
 def _client(uri: str) -> "MlflowClient":
+    _require_database(uri)
     from mlflow import MlflowClient
     from sqlalchemy import NullPool, create_engine
 
@@ -119,6 +128,7 @@ class Store:
     def require_file(self) -> None:
         if self.file and not self.file.exists():
             raise FlDpError(f"There is no store at {self.file}. Run a sweep, or set tracking.uri.")
+        _require_database(self.uri)
 
     def follow_move(self) -> None:
         if self.file:
@@ -175,18 +185,20 @@ class Store:
 
     def readers_of(self, fingerprint: str) -> list[StoredRun]:
         """Every run on a table, in any experiment and deleted or not, newest first."""
+        return self.tagged(FINGERPRINT_TAG, fingerprint)
+
+    def tagged(self, tag: str, text: str) -> list[StoredRun]:
+        """Every run with this tag, in any experiment and deleted or not, newest first."""
         if self.file and not self.file.exists():
             return []
-        found = sqlite.read_tagged(self.file, FINGERPRINT_TAG, fingerprint) if self.file else None
-        if found is not None:
+        if self.file and (found := sqlite.read_tagged(self.file, tag, text)) is not None:
             return found
         from mlflow.entities import ViewType
 
         with self.reachable():
             experiments = _every_page(partial(self.client.search_experiments, ViewType.ALL))
             ids = [each.experiment_id for each in experiments]
-            query = f"tags.`{FINGERPRINT_TAG}` = '{fingerprint}'"
-            search = partial(self.client.search_runs, ids, query, ViewType.ALL)
+            search = partial(self.client.search_runs, ids, f"tags.`{tag}` = '{text}'", ViewType.ALL)
             return [_stored(run) for run in _every_page(search)]
 
     def curve(self, run_id: str, key: str) -> dict[int, float]:

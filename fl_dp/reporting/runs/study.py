@@ -35,7 +35,7 @@ class Study:
     @classmethod
     def load(cls, store: Store, options: ReportOptions | None = None) -> "Study":
         store, options = store.open(), options or ReportOptions()
-        runs = own_runs(store)
+        runs = [run for run in own_runs(store) if not run.lost]
         cells = _with_roles(list(_cells(store, runs, options.pool_splits)))
         cells = _selected(cells, options) if cells else []
         axes = _varied_settings(cells)
