@@ -77,6 +77,7 @@ def same_loss(where: Placement) -> str:
 
     from benchmarks.baseline import Trainer
 
+    torch.set_num_threads(1)  # several threads can take minutes on busy cores
     data, device = WORKLOADS[0].data(), where.device
     run = Run(replace(WORKLOADS[0].jobs(device)[1], nodes=1), data)
     engine = make_engine(where, data, run.architecture)
