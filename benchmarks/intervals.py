@@ -79,9 +79,9 @@ def _study(shifts: np.ndarray, generator: np.random.Generator) -> dict[str, dict
         )
         scores = separation[groups] * labels + noise - shifts[:, None]
         models = [Predictions(1 * (own > _THRESHOLD), own) for own in scores]
-        measured = pd.DataFrame(_measured(rows, model) for model in models)
+        measured = [_measured(rows, model) for model in models]
         moves = rows.deviations(models, int(generator.integers(2**32)))
-        samples[name] = {m: measured[[m]].to_numpy() + moves[m] for m in METRICS}
+        samples[name] = {m: [[own[m]] for own in measured] + moves[m] for m in METRICS}
     samples["difference"] = {m: samples["unfair"][m] - samples["fair"][m] for m in METRICS}
     return samples
 
@@ -93,11 +93,12 @@ def coverage(studies: int, seeds: int) -> pd.DataFrame:
     every_seed = spread * ndtri((np.arange(200) + 0.5) / 200)
     truths = {name: _truth(separation, every_seed) for name, separation in _SEPARATION.items()}
     truths["difference"] = truths["unfair"] - truths["fair"]
+    known = {name: truth.to_dict() for name, truth in truths.items()}
     for _ in range(studies):
         for name, samples in _study(generator.normal(0, spread, seeds), generator).items():
             for metric, sample in samples.items():
                 _, low, high, _ = estimate(sample)
-                covered[metric, name].append(low <= truths[name][metric] <= high)
+                covered[metric, name].append(low <= known[name][metric] <= high)
     return pd.DataFrame(covered).mean().unstack(sort=False)
 
 
