@@ -15,8 +15,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 _ROOT = Path(__file__).parent.parent
-# These read or damage what the cache holds.
-_WITH_AN_EMPTY_CACHE = "engines/test_check.py", "test_pld.py::test_answers_come_from_the_disk"
 
 # Read when a library is loaded, here and in every process that a test starts.
 os.environ.update({f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLAS", "MKL")})
@@ -90,7 +88,7 @@ def _packaged_settings_are_composed_once():
 
 
 @pytest.fixture(autouse=True)
-def _in_its_own_folder(request, tmp_path, monkeypatch):
+def _in_its_own_folder(tmp_path, monkeypatch):
     from fl_dp.engines.select import placements
 
     monkeypatch.chdir(tmp_path)
@@ -99,8 +97,6 @@ def _in_its_own_folder(request, tmp_path, monkeypatch):
     placements.cache_clear()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
-    if any(name in request.node.nodeid for name in _WITH_AN_EMPTY_CACHE):
-        request.getfixturevalue("empty_cache")
 
 
 @pytest.fixture

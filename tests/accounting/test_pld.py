@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 import fl_dp
 from fl_dp.accounting import calibration, pld, prv
 from fl_dp.accounting.ledger import Ledger
-from fl_dp.cache import cache_folder
 from fl_dp.federated.run import Run
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.output import Output
@@ -59,14 +58,14 @@ def test_beyond_its_reach_rdp_takes_over_and_is_recorded(beyond):
     assert calibration.sampled_entry(beyond, 0.1, 5, 2).accountant == "rdp"
 
 
-def test_answers_come_from_the_disk_unless_their_file_is_damaged(monkeypatch):
+def test_answers_come_from_the_disk_unless_their_file_is_damaged(empty_cache, monkeypatch):
     releases = pld.Composition(2.0, 0.1, 5, 2, None, 1e-5, 1.0)
     first = releases.epsilon()
     assert replace(releases, sigma=2.001).epsilon() < first
     with monkeypatch.context() as patch:
         patch.delattr(pld.Composition, "_distribution")
         assert releases.epsilon() == first
-    for file in (cache_folder() / "pld").iterdir():
+    for file in (empty_cache / "pld").iterdir():
         file.write_text(file.read_text()[:14])
     assert releases.epsilon() == first
 

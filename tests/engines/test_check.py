@@ -17,6 +17,8 @@ from tests.builders import job, synthetic, trained
 from tests.engines.engines import HAS_GPU
 from tests.processes import command
 
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
 
 def faulty(change):
     class Faulty(CpuLanes):
