@@ -1,6 +1,5 @@
 """Hydra's composition, once for each set of group choices."""
 
-import copy
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,6 +27,7 @@ class Composer:
     def __init__(self, loader: ConfigLoader) -> None:
         self._loader = loader
         self._composed: dict[tuple[str, ...], tuple[Tree, Tree]] = {}
+        self._options: dict[str, list[str]] = {}  # Hydra is slow to list a group's
 
     @classmethod
     def standalone(cls, config_dir: str | Path | None = None) -> "Composer":
@@ -41,15 +41,16 @@ class Composer:
         return cls(ConfigLoaderImpl(search_path))
 
     def check_option(self, group: str, name: object, besides: str = "") -> None:
-        options = self._loader.get_group_options(group)
-        if name not in options:
+        if name not in self._options.get(group, ()):
+            self._options[group] = self._loader.get_group_options(group)
+        if name not in (options := self._options[group]):
             raise FlDpError(
                 f"{group}={name}: {besides}no such option. {suggest(str(name), options)}"
             )
 
     def settings(self, choices: Tree) -> Tree:
         """The composed settings, not yet interpolated, each component with its `name`."""
-        return copy.deepcopy(self._compose(choices)[0])
+        return _copied(self._compose(choices)[0])
 
     def sweeper(self, choices: Tree) -> Tree:
         return self._compose(choices)[1]
@@ -82,6 +83,13 @@ class Composer:
                 raise FlDpError(brief(error)) from error
             self._composed[overrides] = _split(config)
         return self._composed[overrides]
+
+
+def _copied(node: Any) -> Any:
+    """A deep copy of dicts and lists, several times faster than `copy.deepcopy`."""
+    if isinstance(node, dict):
+        return {key: _copied(value) for key, value in node.items()}
+    return [_copied(value) for value in node] if isinstance(node, list) else node
 
 
 def _split(config: DictConfig) -> tuple[Tree, Tree]:
