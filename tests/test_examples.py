@@ -1,6 +1,5 @@
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -19,16 +18,16 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 pytestmark = pytest.mark.slow
 
 
-def test_the_study_of_ones_own(small):
-    output = subprocess.check_output([sys.executable, EXAMPLES / "own_study.py"], text=True)
-    assert output.endswith("['no' 'yes']\n")
+def test_the_study_of_ones_own(small, capsys):
+    runpy.run_path(str(EXAMPLES / "own_study.py"), run_name="__main__")
+    assert capsys.readouterr().out.endswith("['no' 'yes']\n")
     results = fl_dp.load_results("synthetic_patients")
     assert (
         len(results) == 5 and set(results["engine"]) == {"lanes"} and set(results["nodes"]) == {3}
     )
 
 
-def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small):
+def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small, monkeypatch, capsys):
     shutil.copytree(EXAMPLES / "plugins", ".", dirs_exist_ok=True)
     line = "-m", "--config-dir", "conf", "experiment=my_study", "hydra.launcher.n_jobs=1"
     assert command(*line).returncode == 0
@@ -44,11 +43,15 @@ def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small):
     )
 
     Path("my_parts.py").write_text(Path("my_parts.py").read_text().replace("np.sqrt", "np.cbrt"))
-    assert "3 finished" in command(*line, "nodes=3").stdout
+    monkeypatch.syspath_prepend(Path.cwd())
+    try:
+        fl_dp.sweep("experiment=my_study", "nodes=3", config_dir="conf", n_jobs=1)
+    finally:
+        sys.modules.pop("my_parts", None)
+    assert "3 finished" in capsys.readouterr().out
     assert len(np.unique(fl_dp.load_results("my_study")["job.code"])) == 4
 
 
-@pytest.mark.slow
 def test_the_notebook_goes_from_a_dataframe_to_a_report(tmp_path, monkeypatch):
     for folder in ("IPYTHONDIR", "JUPYTER_RUNTIME_DIR"):
         monkeypatch.setenv(folder, str(tmp_path / folder))

@@ -74,7 +74,7 @@ def test_a_sweep_over_the_noise_multiplier_reads_epsilon_off_and_is_reported(sma
     own = runs.query("nodes == 3 and algorithm == 'fedavg' and mechanism == 'dpsgd'")
     assert own["epsilon"].isna().all() and list(own["privacy.noise_multiplier"]) == [1, 2]
     assert own["privacy/epsilon"].iloc[0] > 2 * own["privacy/epsilon"].iloc[1]
-    fl_dp.report(out="out", limits="epsilon<=100")
+    fl_dp.report(out="out", limits="epsilon<=100", figures="frontier")
     assert len(pd.read_csv("out/cost_of_privacy.csv")) == 6
     with pytest.raises(FlDpError, match="needs a budget"):
         sweep(*small, "privacy.noise_multiplier=1", "dataset.schema=private")
@@ -88,11 +88,11 @@ def test_each_client_alone_goes_without_what_needs_a_global_model(small):
     assert set(runs["constraint"]["fedavg"]) == {"parity"}
 
 
-def test_the_terminal_says_when_a_setting_forces_a_slower_engine(small, capsys):
+def test_neither_adam_nor_secret_noise_forces_a_slower_engine(small, capsys):
     fast = sweep(*small, "training.optimizer=adam", "privacy.clipping=automatic")
     assert "slower" not in said(capsys) and fast["engine"].item() == "lanes"
-    assert sweep(*small, "seed=null")["engine"].item() == "tensor"
-    assert "seed=null needs a cryptographic generator, and so the slower" in said(capsys)
+    assert sweep(*small, "seed=null")["engine"].item() == "lanes"
+    assert "slower" not in said(capsys)
 
 
 def test_a_trial_cannot_win_by_ignoring_the_constraint(small, monkeypatch):
@@ -110,7 +110,7 @@ def test_the_presets_report_pairs_each_method_with_fedavg(small):
     narrow = "partition=iid", "epsilon=10", "seed=0,1", "tune=none", "algorithm=fedavg,scaffold"
     line = "dataset.train_rows=500", "dataset.test_rows=500", "rounds=2", "dataset=census"
     runs = sweep(*line, *narrow, "constraint=none,parity", "tracking.experiment=remedies")
-    fl_dp.report("remedies", out="out")
+    fl_dp.report("remedies", out="out", figures="trade_offs")
     found = pd.read_csv("out/differences.csv").set_index("method")["roc_auc"]
     means = runs.groupby(["algorithm", "constraint"])["roc_auc"].mean()
     expected = means["fedavg", "parity"] - means["fedavg", "none"]
