@@ -27,6 +27,7 @@ def by_opacus(sigma, rate, steps, delta):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(powers(-1.2, 4), st.just(1.0) | powers(-3, -0.3), st.integers(1, 500), st.integers(1, 30))
 def test_opacus_agrees_that_the_budget_is_spent_and_not_exceeded(epsilon, rate, steps, rounds):
@@ -36,6 +37,7 @@ def test_opacus_agrees_that_the_budget_is_spent_and_not_exceeded(epsilon, rate, 
     assert entry.spent[-1] == pytest.approx(spent, rel=1e-6)
 
 
+@pytest.mark.slow
 @given(powers(-2, 4), powers(-4, 0), st.integers(1, 10**5), st.integers(1, 100), st.booleans())
 def test_any_budget_is_met_within_one_per_cent(epsilon, rate, steps, rounds, basic):
     wanted = budget(epsilon, composition="basic" if basic else "tight")

@@ -16,6 +16,7 @@ def measured(chances, seed=0):
     return fairness(count_outcomes(GROUPS, LABELS, guesses[None], 3)[0], "abc", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gap", "chances"),
     [("equalized_odds", np.where(LABELS, 0.4, 0.02)), ("demographic_parity", 0.2)],

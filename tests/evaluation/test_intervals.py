@@ -33,6 +33,7 @@ def test_intervals_hold_a_known_truth_93_times_in_100(studies, seeds):
     assert seeds > 1 or found.loc[["accuracy", "f1", "roc_auc"]].max(axis=None) < 0.97, found
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(0, 6), st.booleans()), min_size=0, max_size=12))
 def test_an_influence_is_the_derivative_of_scikit_learns_weighted_metric(rows):
     scores, positive = map(np.array, zip((2, True), (3, False), *rows, strict=True))
@@ -46,6 +47,7 @@ def test_an_influence_is_the_derivative_of_scikit_learns_weighted_metric(rows):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [2, 5])
 def test_blocks_of_rows_vary_as_much_as_rows_drawn_one_by_one(classes):
     generator = np.random.default_rng(0)
@@ -67,6 +69,7 @@ def test_a_group_in_which_nothing_was_found_still_has_an_interval():
     assert estimate(1 + moves["fairness/roc_auc/few"]).low < 0.95
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(*[st.integers(0, 2)] * 3), min_size=1, max_size=10))
 def test_any_handful_of_rows_gives_intervals_or_none_without_a_warning(rows):
     labels, predicted, groups = map(np.array, zip(*rows, strict=True))

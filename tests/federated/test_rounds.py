@@ -83,6 +83,7 @@ def test_a_packed_call_that_fails_is_reported_and_calls_no_part_twice(monkeypatc
     assert counted.rounds_done == 2 and counted.job.algorithm.calls == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_whole_job_is_the_same_through_opacus():
     settings = job(model=Mlp((8, 4)), partition=Dirichlet(0.3))
     fast, slow = (trained(DATA, settings, on=(name, "cpu")) for name in ("lanes", "opacus"))

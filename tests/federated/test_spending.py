@@ -44,6 +44,7 @@ def gaussians(sigma, count, rate=1.0):
     return dp_accounting.SelfComposedDpEvent(once, count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sigma", [None, 2.0])
 @pytest.mark.parametrize("participation", [1, 0.4])
 def test_the_steps_and_statistics_that_really_ran_spend_what_is_claimed(
@@ -156,6 +157,7 @@ def test_sharing_that_cannot_be_accounted_is_refused(algorithm, changes, cause):
         job(algorithm=algorithm, **changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accountant", "slack"), [("pld", 1.01), ("prv", 1.02), ("rdp", 1.25)])
 @pytest.mark.parametrize("unit", [{}, {"mechanism": ClientLevel(0.5), "algorithm": EQUAL}])
 def test_a_given_noise_multiplier_is_used_and_its_epsilon_reported(accountant, slack, unit):

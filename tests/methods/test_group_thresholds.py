@@ -68,6 +68,7 @@ def test_the_thresholds_are_as_accurate_as_fairlearns(decision, oracle):
     assert largest_gap(decision, rows, ours) == pytest.approx(decision.slack, abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ParityThresholds, OddsThresholds])
 @settings(max_examples=25)
 @given(

@@ -47,6 +47,7 @@ def gap(kind, predictions, data=DATA):
     return GAPS[kind](data.train.labels, predictions, sensitive_features=data.train.groups)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::fairlearn")
 @pytest.mark.parametrize("slack", [0.02, 0.1])
 def test_without_noise_parity_is_as_accurate_as_fairlearns_reduction(slack):
@@ -61,6 +62,7 @@ def test_without_noise_parity_is_as_accurate_as_fairlearns_reduction(slack):
     assert (predictions == rows.labels).mean() == pytest.approx(expected, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", GAPS)
 @pytest.mark.parametrize(
     ("changes", "within"), [({}, 0.03), ({"partition": ByGroup()}, 0.04), ({"epsilon": 5.0}, 0.06)]

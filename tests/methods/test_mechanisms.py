@@ -142,6 +142,7 @@ def test_client_level_bounds_one_client_and_adds_the_accounted_noise():
     assert np.linalg.norm(moved) * 0.25 * 40 == pytest.approx(1.0)
 
 
+@pytest.mark.slow
 def test_client_level_samples_clients_by_poisson_and_survives_an_empty_round():
     settings = job(mechanism=ClientLevel(0.1), algorithm=EQUAL, nodes=10, rounds=300)
     done = trained(synthetic(), settings)
