@@ -12,13 +12,7 @@ from fl_dp.data.dataset import POSITIVE
 from fl_dp.engines.cpu.draws import poisson_batch, secret_batch, unit_noise
 from fl_dp.engines.cpu.layout import Rows
 from fl_dp.engines.cpu.optimisers import adam_step, momentum_step
-from fl_dp.engines.cpu.passes import (
-    backward,
-    columns_of,
-    forward,
-    input_of,
-    loss_gradient,
-)
+from fl_dp.engines.cpu.passes import backward, columns_of, forward, input_of, loss_gradient
 from fl_dp.engines.cpu.products import (
     product,
     scale,

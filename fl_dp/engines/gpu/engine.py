@@ -62,7 +62,9 @@ class GpuLanes(TensorEngine):
             self._pool.table(lanes),
             table,
         )
-        shape = self._network, inputs.stride(0), self._batch_size
         for secret in {lane.secret for lane in lanes}:  # each generator has a kernel of its own
-            steps.run_round[(len(lanes),)](*arguments, **kernel_options(*shape, secret, **in_use))
+            options = kernel_options(
+                self._network, inputs.stride(0), self._batch_size, secret, **in_use
+            )
+            steps.run_round[(len(lanes),)](*arguments, **options)
         return weights
