@@ -61,11 +61,12 @@ def _sweep(arguments: list[str]) -> None:
 
 def _run_one_pack(config: Any) -> object:
     """Hydra's task function. Only launchers other than ours call it."""
-    from fl_dp.runner.pack_files import run_pack_file
+    from fl_dp.runner.clusters import run_on_a_free_gpu
+    from fl_dp.runner.pack_files import read_pack
 
     if "pack" not in config:
         raise FlDpError("fl_dp needs its own sweeper or its own launcher; leave one as it is.")
-    return run_pack_file(Path(bytes.fromhex(config.pack).decode()))
+    return run_on_a_free_gpu(read_pack(Path(bytes.fromhex(config.pack).decode())))
 
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, "Store"]:

@@ -36,7 +36,9 @@ def test_a_downloaded_folder_is_a_whole_model(small):
     np.testing.assert_array_equal(model.predict_proba(rows), expected)
     assert model.columns == ("age", "joined", "score", "sex", "site")
     assert model.epsilon == run["privacy/epsilon"] and model.privacy["delta"] == 1e-5
-    assert repr(model) == f"<Predictor: 5 columns to no or yes, ε = {model.epsilon:.3g} (seeded)>"
+    assert (
+        repr(model) == f"<Predictor: 5 columns to no or yes, ε = {model.epsilon:.3g} (simulated)>"
+    )
     scores = model.module()(torch.from_numpy(model.encode(rows)))
     np.testing.assert_allclose(scores.softmax(1).detach(), expected, atol=1e-6)
     with pytest.raises(FlDpError, match="holds no model"):

@@ -47,7 +47,7 @@ class Run:
     def __init__(self, job: Job, source: Dataset, saved: State | None = None) -> None:
         self.source, self.failure = source, ""
         self.engine: Engine | None = None
-        seed = Secret(secrets.randbits(128)) if job.seed is None else job.seed
+        seed = Secret(secrets.randbits(256)) if job.seed is None else job.seed
         seed = saved.seed if saved else seed
         streams = Streams(seed if job.setup_seed is None else job.setup_seed)
         dealt = job.partition.deal(source, job.nodes, streams.generator("partition"))

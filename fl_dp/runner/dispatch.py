@@ -14,7 +14,7 @@ import joblib
 from fl_dp.engines.select import Placement, gpus, placements
 from fl_dp.errors import require
 from fl_dp.federated.assembly import assemble
-from fl_dp.runner.pack_files import run_pack_file, write_pack
+from fl_dp.runner.pack_files import read_pack, write_pack
 from fl_dp.runner.packing import length, make_packs
 from fl_dp.runner.spec import JobSpec, Outcome, Pack
 from fl_dp.runner.worker import run_pack
@@ -132,4 +132,4 @@ def _import_libraries(_: int) -> None:
 
 
 def _run_queue(files: list[Path]) -> list[list[Outcome]]:
-    return list(map(run_pack_file, files))
+    return [run_pack(read_pack(file)) for file in files]

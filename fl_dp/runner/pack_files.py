@@ -5,8 +5,7 @@ from pathlib import Path
 import cloudpickle
 import joblib
 
-from fl_dp.runner.spec import Outcome, Pack
-from fl_dp.runner.worker import run_pack
+from fl_dp.runner.spec import Pack
 
 
 def write_pack(pack: Pack, number: int) -> Path:
@@ -19,6 +18,6 @@ def write_pack(pack: Pack, number: int) -> Path:
     return file
 
 
-def run_pack_file(file: Path) -> list[Outcome]:
+def read_pack(file: Path) -> Pack:
     specs, data, progress, placement = cloudpickle.loads(file.read_bytes())
-    return run_pack(Pack(specs, joblib.load(data, mmap_mode="r"), progress, placement=placement))
+    return Pack(specs, joblib.load(data, mmap_mode="r"), progress, placement=placement)

@@ -110,7 +110,7 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
     sweep.specs, sweep.spec_of = list(specs.values()), {s: specs[at] for s, at in places.items()}
     runs = {jobs.store: jobs.runs for jobs in stored.values()}
     for spec in sweep.specs:
-        earlier = runs[spec.store][spec.id]
+        earlier = [run for run in runs[spec.store][spec.id] if not run.lost]
         if len(earlier) == 1 and earlier[0].finished and not spec.replaces:
             sweep.outcomes[spec] = Outcome("skipped", earlier[0].id, earlier[0].metrics)
             names = {key: spec.tags.get(key, "") for key in (METHOD_TAG, BASELINE_TAG)}

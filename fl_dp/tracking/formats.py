@@ -53,7 +53,7 @@ def neutral_params(params: dict[str, str]) -> dict[str, str]:
 
 
 def is_from_b20e0ed(run: StoredRun) -> bool:
-    return "decision" not in run.params
+    return bool(run.params) and "decision" not in run.params
 
 
 def upgraded_run(run: StoredRun) -> StoredRun:

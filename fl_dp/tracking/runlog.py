@@ -56,7 +56,9 @@ class RunLog:
             client.update_run(run_id, status="RUNNING")
             for tag in own.tags.keys() & {FAILURE_TAG, LOST_TAG}:
                 client.delete_tag(run_id, tag)
-            store.set_tags(run_id, _count_of_lost(others))
+            # The release that began the run may have claimed more for it.
+            claimed = {"privacy.guarantee": self._tags["privacy.guarantee"]}
+            store.set_tags(run_id, claimed | _count_of_lost(others))
             # The last round may be there only in part.
             self._logged = max(store.curve(run_id, "privacy/epsilon"), default=1) - 1
             # A param cannot change, and the run may have begun with another `device`.

@@ -1,6 +1,8 @@
 """Tables whose columns are not what they seem. Every row is invented."""
 
 import json
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +24,7 @@ from fl_dp.data.splitting.people import kept_together, people_in
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.streams import Streams
+from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.store import Store
 from tests.builders import job, people, started
 from tests.stored import artifact
@@ -132,12 +135,14 @@ def test_columns_that_give_the_label_away_are_named():
 @pytest.mark.slow
 def test_what_the_checks_find_is_printed_and_never_stored(small, capsys):
     FRAME.assign(ever=FRAME["hired"], patient_id=PATIENTS).to_csv("people.csv", index=False)
-    fl_dp.run(*small)
+    with pytest.raises(FlDpError, match=r"dataset\.person=patient_id.*privacy\.unit=row"):
+        fl_dp.run(*small)
+    assert fl_dp.run(*small, "privacy.unit=row")["privacy.unit"].item() == "record"
     printed, page = capsys.readouterr().err, fl_dp.report(figures="frontier").page.read_text()
     for finding in ("nearly decides the label: ever", "dataset.person=patient_id"):
         assert finding in printed and finding not in page
         assert finding.encode() not in Store.at(None).file.read_bytes()
-    fl_dp.run(*small, "dataset.person=patient_id")
+    fl_dp.run(*small, "dataset.person=patient_id", "privacy.unit=row")
     assert "a person with k rows gets kε" in capsys.readouterr().out
 
 
@@ -217,6 +222,11 @@ def test_a_run_on_a_misread_table_does_not_stand_for_its_job(small, monkeypatch)
         declarations = Table.declarations
         earlier.setattr(Table, "declarations", lambda *a: replace(declarations(*a), infers=False))
         (misread,) = fl_dp.run(*small)["run_id"]
+    store = Store.at(None)
+    params = store.run(misread).params  # b20e0ed logged none of the later settings
+    later = [key for key, text in neutral_params(params).items() if params.get(key) == text]
+    with closing(sqlite3.connect(store.file)) as database, database:
+        database.executemany("DELETE FROM params WHERE key = ?", zip(later))
     (anew,) = fl_dp.run(*small)["run_id"]
     stored = json.loads(artifact(anew, "model/model.json").read_bytes())["encoding"]["features"]
     assert anew != misread and len(stored[-1]["values"]) == 5

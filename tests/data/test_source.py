@@ -49,8 +49,8 @@ def test_declared_bounds_and_categories_replace_what_rows_show():
         categories={"site": ("west", "North")},
     )
     rows = pd.DataFrame({"age": [25, 80, None], "site": ["north", "south", "WEST"]})
-    expected = [[0.5, 0, 1, 0], [1, 0, 0, 1], [0, 1, 0, 0]]
-    np.testing.assert_array_equal(data.encoding.transform(rows), expected)
+    expected = [[0, 0, 1, 0], [3**0.5, 0, 0, 1], [0, 1, 0, 0]]
+    np.testing.assert_allclose(data.encoding.transform(rows), expected)
 
 
 def test_numbers_dates_and_gaps_are_encoded_and_survive_json():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import fl_dp
 from benchmarks.networks import Plain, Residual
 from fl_dp.engines.select import Request
 from fl_dp.engines.tensor import modules, per_example
@@ -16,7 +17,7 @@ from fl_dp.errors import FlDpError
 from fl_dp.models import rows_apart
 from fl_dp.models.custom import Custom
 from fl_dp.streams import Secret, Streams
-from tests.builders import job, lane, synthetic
+from tests.builders import lane, synthetic
 from tests.engines.engines import NEEDS_GPU, OnHost, slow
 from tests.models.test_rows_apart import (
     Branching,
@@ -29,6 +30,10 @@ from tests.models.test_rows_apart import (
 from tests.simulated_gpu import SimulatedGpu
 
 DATA = synthetic(rows=60, features=12, classes=3)
+
+
+def request(model):
+    return Request.of(model, "auto", "cpu", False)
 
 
 def between(*layers):
@@ -184,7 +189,7 @@ class Noisy(nn.Linear):
 @pytest.mark.parametrize(("kind", "arguments"), [(Residual, {"width": 8}), (Noisy, {})])
 def test_neither_packing_nor_splitting_changes_a_random_module(monkeypatch, kind, arguments):
     model = Custom(kind, arguments).build(12, 3)
-    assert job().request(model).cpu_engine == "modules"
+    assert request(model).cpu_engine == "modules"
     lanes = some_lanes(model)
     together = OnHost("modules cpu", DATA, model).train(lanes)
     seen, gradients = [], per_example.PerExample.gradients
@@ -241,7 +246,7 @@ def test_an_id_out_of_range_is_an_error_and_reaches_no_other_rows_table():
 
 def test_a_module_that_changes_its_weights_is_left_to_the_reference_and_could_do_no_harm():
     model = Custom(Constrained, {}).build(12, 3)
-    assert job().request(model).cpu_engine == "opacus"
+    assert request(model).cpu_engine == "opacus"
     one_row = lane(np.ones(model.size, "f4"), [0], rate=1.0, steps=1, clip=0.01, lr=1.0)
     moved = OnHost("modules cpu", DATA, model).train([one_row]) - one_row.start
     assert np.linalg.norm(moved) == pytest.approx(0.01, rel=1e-3)
@@ -260,7 +265,7 @@ class Hooked(Plain):
 
 @pytest.mark.parametrize("between", [nn.Identity, nn.Dropout, nn.AlphaDropout])
 def test_a_module_whose_gradient_would_differ_is_left_to_the_reference(between):
-    assert job().request(Custom(Hooked, {"between": between}).build(12, 3)).cpu_engine == "opacus"
+    assert request(Custom(Hooked, {"between": between}).build(12, 3)).cpu_engine == "opacus"
 
 
 class Reversal(torch.autograd.Function):
@@ -339,12 +344,12 @@ def test_what_is_nearly_a_plain_stack_is_not_taken_for_one(difference):
     assert Custom(stack_with(NEARLY[difference]), {}).build(12, 3).stack is None
 
 
-def test_an_engine_that_cannot_run_the_module_is_refused():
-    general, branching = (Custom(kind, {}).build(12, 3) for kind in (residual, Branching))
-    assert job().request(branching).cpu_engine == "opacus"
+@pytest.mark.slow
+def test_an_engine_that_cannot_run_the_module_is_refused(small):
+    assert request(Custom(Branching, {}).build(12, 3)).cpu_engine == "opacus"
     for engine, model, cause in (
-        ("lanes", general, "plain stacks"),
-        ("tensor", branching, "follow"),
+        ("lanes", Residual, "plain stacks"),
+        ("tensor", Branching, "follow"),
     ):
         with pytest.raises(FlDpError, match=f"engine={engine}.*{cause}"):
-            job(engine=engine).request(model)
+            fl_dp.run(*small, model=model, engine=engine)

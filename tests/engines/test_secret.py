@@ -118,5 +118,5 @@ def test_a_resumed_run_keeps_the_kind_of_generator_that_it_began_with():
 
 @pytest.mark.slow
 def test_an_unseeded_run_records_its_generator(small):
-    runs = fl_dp.sweep(*small, "seed=0,null", "engine=lanes", n_jobs=1)
+    runs = fl_dp.sweep(*small, "seed=0,null", "engine=lanes", "dataset.schema=held_out", n_jobs=1)
     assert [privacy_of(run)["cryptographic"] for run in runs["run_id"]] == [False, True]

@@ -63,7 +63,7 @@ def test_an_export_predicts_the_same_without_fl_dp_and_holds_nothing_else(small,
 
     files = {file.name: file.read_bytes() for file in Path("out").iterdir()}
     assert {"model.pt2", "encoding.json", "privacy.md", "score.py"} <= set(files)
-    assert json.loads(files["encoding.json"])["outcome"] == "hired"
+    assert json.loads(files["encoding.json"])["target"] == "hired"
     with zipfile.ZipFile("out/model.pt2") as archive:
         program = b"".join(map(archive.read, archive.namelist()))
     for private in ("people.csv", "south", "site-packages", run["data.fingerprint"].item()):

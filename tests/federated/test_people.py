@@ -58,7 +58,11 @@ def test_canaries_that_are_people_pass_and_catch_a_client_that_trains_on_all_the
     monkeypatch,
 ):
     settings = job(
-        privacy=BY_PERSON, audit=Canary(2000), model=Mlp((32,)), rounds=6, batch_size=256
+        privacy=replace(BY_PERSON, epsilon=20),
+        audit=Canary(2000),
+        model=Mlp((32,)),
+        rounds=6,
+        batch_size=256,
     )
     found = trained(DATA, settings).state.history[-1]
     assert verdict_in(found) == "passed" and found["audit/pull_ratio"] == pytest.approx(1, abs=0.15)

@@ -53,7 +53,7 @@ def test_a_client_without_positives_is_judged_by_accuracy():
 @pytest.mark.parametrize(
     ("changes", "sensitivity"), [({}, 1), ({"mechanism": Input(1, 0.2)}, 2**0.5)]
 )
-def test_fairfed_noises_its_counts_and_entrys_them_to_the_same_budget(
+def test_fairfed_noises_its_counts_and_charges_them_to_the_same_budget(
     changes, sensitivity, monkeypatch
 ):
     settings = job(2.0, algorithm=FairFed("size", 0.1, 0.25), nodes=300, **changes)

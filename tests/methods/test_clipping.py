@@ -27,7 +27,7 @@ def test_without_noise_the_clip_norm_finds_the_quantile_of_the_gradients(first):
     assert curve[0] == first and curve[-1] == pytest.approx(np.quantile(norms, 0.8), rel=0.05)
 
 
-def test_the_noise_follows_the_adapted_clip_norm_and_the_quantile_is_entryd():
+def test_the_noise_follows_the_adapted_clip_norm_and_the_quantile_is_charged():
     run = trained(DATA, job(privacy=replace(budget(), clipping="adaptive"), rounds=3))
     schedule, client = run.clients.lanes(run.broadcast())[0].schedule, run.clients[0]
     assert schedule.clip_norm != 1

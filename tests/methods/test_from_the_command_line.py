@@ -91,7 +91,7 @@ def test_each_client_alone_goes_without_what_needs_a_global_model(small):
 def test_neither_adam_nor_secret_noise_forces_a_slower_engine(small, capsys):
     fast = sweep(*small, "training.optimizer=adam", "privacy.clipping=automatic")
     assert "slower" not in said(capsys) and fast["engine"].item() == "lanes"
-    assert sweep(*small, "seed=null")["engine"].item() == "lanes"
+    assert sweep(*small, "seed=null", "dataset.schema=held_out")["engine"].item() == "lanes"
     assert "slower" not in said(capsys)
 
 

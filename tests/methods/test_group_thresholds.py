@@ -19,11 +19,9 @@ from fl_dp.data.partitions import Dirichlet
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import Noise
 from fl_dp.evaluation.held_out import HeldOut
-from fl_dp.exporting.bundle import export
 from fl_dp.federated.run import Run
 from fl_dp.methods.group_thresholds import OddsThresholds, ParityThresholds
 from fl_dp.models.losses import CrossEntropy
-from fl_dp.tracking.store import Store
 from tests.builders import budget, job, people, trained, unequal
 
 DATA = unequal(1500)
@@ -149,7 +147,7 @@ def test_predict_and_the_export_apply_the_stored_thresholds(small, capsys):
         others = model.predict(table.assign(sex="X"))
     assert ((model.predict_proba(table)[:, 1] > 0.5) == (others == "yes")).all()
 
-    export(Store.at(None), result["run_id"].item(), Path("out"), force=True)
+    fl_dp.export(result, "out", force=True)
     rules = json.loads(Path("out/encoding.json").read_text())["groups"]["rules"]
     assert rules["F"]["high"] == result["decision/high/F"].item()
     assert rules["F"]["low"] < rules["M"]["low"]

@@ -9,11 +9,9 @@ from torch.nn import functional
 
 import fl_dp
 from fl_dp import FlDpError
-from fl_dp.exporting.bundle import export
 from fl_dp.models.adapters import name_of
 from fl_dp.models.custom import Custom
 from fl_dp.streams import Streams
-from fl_dp.tracking.store import Store
 from tests.builders import lane, people, synthetic
 from tests.engines.engines import OnHost
 
@@ -143,7 +141,7 @@ def test_an_instance_starts_from_its_weights_is_left_alone_and_loads_again(small
         before["2.bias"]
     )
     torch.testing.assert_close(net.state_dict(), before)
-    export(Store.at(None), trained["run_id"], out := Store.at(None).home / "out", force=True)
+    out = fl_dp.export(trained["run_id"], "out", force=True)
     scores = torch.export.load(out / "model.pt2").module()(torch.tensor(model.encode(people(9))))
     np.testing.assert_allclose(
         scores.softmax(1).detach(), model.predict_proba(people(9)), atol=1e-6

@@ -4,10 +4,9 @@ import uuid
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fl_dp.config.params import spell
-
 from fl_dp.papers.grid import Grid
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.tracking.params import spell
 from fl_dp.tracking.runs import StoredRun
 
 ROUNDS = 20

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from fl_dp.federated.training import Training
 from fl_dp.methods.dpsgd_flamby import DpSgdFlamby
 from fl_dp.models.custom import Custom
 from fl_dp.streams import Streams
-from tests.builders import budget, job, lane, synthetic
+from tests.builders import budget, job, lane, started, synthetic
 from tests.engines.engines import OnHost
 
 
@@ -35,19 +36,20 @@ def test_a_presets_parts_replace_its_main_grid_and_an_override_narrows_them():
 
 
 @pytest.mark.parametrize(("rows", "counted"), [(199, 750), (30, 120)])
-def test_flambys_noise_is_for_fewer_steps_than_it_takes_and_all_are_entryd(rows, counted):
+def test_flambys_noise_is_for_fewer_steps_than_it_takes_and_all_are_charged(rows, counted):
     settings = job(
         mechanism=DpSgdFlamby(),
         privacy=budget(1.0, 1e-4, 1.1, "pld"),
         training=Training(0.001, 4, 1, 0.0, local_steps=100),
         rounds=15,
     )
-    schedule, entry = settings.mechanism.plan(settings, rows, 2)
+    (run,) = started(synthetic(rows), replace(settings, nodes=1))
+    (entry,), schedule = run.plan.ledger.entries, run.clients.lanes(run.broadcast())[0].schedule
     theirs = get_noise_multiplier(
         target_epsilon=1, target_delta=1e-4, sample_rate=15 / counted, steps=counted
     )
     assert schedule.noise_multiplier == pytest.approx(theirs, rel=0.015)
-    assert (schedule.steps, entry.steps, settings.guarantee) == (100, 1500, "nominal")
+    assert (schedule.steps, entry.steps, run.plan.assembly.guarantee) == (100, 1500, "nominal")
     taken = PRVAccountant()
     taken.history = [(schedule.noise_multiplier, 4 / rows, 1500)]
     assert 1.3 < entry.spent[-1] == pytest.approx(taken.get_epsilon(1e-4), rel=0.015)

@@ -55,7 +55,7 @@ class Another(Algorithm):
 @pytest.mark.slow
 def test_two_classes_with_the_same_settings_and_file_are_two_jobs(small):
     assert len(set(ids(*small, {"algorithm._target_": [One, Another]}))) == 2
-    clipping = "mechanism=none", "mechanism._target_=fl_dp.extend.Mechanism"
+    clipping = "mechanism=none", "mechanism._target_=fl_dp.methods.dpsgd.ClipOnly"
     assert ids(*small, *clipping) != ids(*small, "mechanism=none")
 
 

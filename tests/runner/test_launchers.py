@@ -33,7 +33,7 @@ def task(job, seconds=0.0):
         "",
         {},
         None,
-        Request.of(job.model.build(6, 2), job.engine, job.device, False),
+        Request.of(job.model.build(6, 2), job.engine, job.device, job.training.batch_size == 1),
         seconds,
     )
 

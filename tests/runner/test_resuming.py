@@ -69,11 +69,11 @@ def test_training_is_kept_when_the_store_goes_away(small, monkeypatch, capsys, m
 
     with monkeypatch.context() as patch, pytest.raises(fl_dp.FlDpError, match="server is gone"):
         patch.setattr(MlflowClient, method, gone)
-        sweep(*small, "seed=null")
+        sweep(*small, "seed=null", "dataset.schema=held_out")
     assert "same command to go on" in capsys.readouterr().out
     saved = Checkpoint.load(next(Path("multirun").rglob("*.npz"))).state.history
     monkeypatch.setattr(rounds, "_one_round", gone)  # so that nothing can be trained again
-    results = sweep(*small, "seed=null")
+    results = sweep(*small, "seed=null", "dataset.schema=held_out")
     assert (results["status"].item(), results["loss"].item()) == ("FINISHED", saved[-1]["loss"])
     assert points_logged() == [3]
 

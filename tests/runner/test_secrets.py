@@ -28,7 +28,7 @@ from tests.builders import people
 
 @pytest.fixture
 def secret(small):
-    return [*small, "seed=null"]
+    return [*small, "seed=null", "dataset.schema=held_out"]
 
 
 def checkpoints():

@@ -43,7 +43,12 @@ def test_baselines_get_as_many_trials_and_seeds_share_them():
 
 
 @pytest.mark.parametrize(
-    ("line", "streams"), [("tune.noise=shared", 1), ("tune.noise=independent", 3), ("seed=null", 3)]
+    ("line", "streams"),
+    [
+        ("tune.noise=shared", 1),
+        ("tune.noise=independent", 3),
+        ("seed=null dataset.schema=held_out", 3),
+    ],
 )
 def test_trials_have_the_same_clients_and_share_draws_only_if_they_say_so(line, streams):
     (search,) = planned(f"{' '.join(RATES)} partition=dirichlet {line}")
@@ -98,7 +103,8 @@ def test_the_bound_is_what_opacus_finds_for_all_the_runs_together(small):
 
 @pytest.mark.slow
 def test_without_a_renyi_curve_budgets_add_up_and_a_nominal_one_has_no_bound(small):
-    runs = sweep(*small, *RATES, "mechanism=input,output_paper", "epsilon=2", "seed=null")
+    secret = "seed=null", "dataset.schema=held_out"
+    runs = sweep(*small, *RATES, "mechanism=input,output_paper", "epsilon=2", *secret)
     assert runs["privacy/epsilon_with_tuning"].tolist() == [8, math.inf]
     assert runs["privacy/delta_with_tuning"][0] == pytest.approx(4e-5)
 

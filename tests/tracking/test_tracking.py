@@ -38,7 +38,11 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
         run.tags.items()
         >= {
             **{"version": fl_dp.__version__, "device": "cpu", "engine": "lanes", "format": "1"},
-            **{"privacy.unit": "record", "privacy.guarantee": "proved", "privacy.noise": "seeded"},
+            **{
+                "privacy.unit": "record",
+                "privacy.guarantee": "simulated",
+                "privacy.noise": "seeded",
+            },
         }.items()
     )
     assert run.tags["commit"] and run.tags["data.fingerprint"]
@@ -79,7 +83,7 @@ def test_no_privacy_no_groups_and_no_seed_are_logged_as_such(small, capsys):
     assert plain[["epsilon", "privacy/epsilon"]].to_numpy().tolist() == [[math.inf, math.inf]]
     assert plain["privacy.guarantee"].item() == "none" and plain.filter(like="fairness").empty
     assert pd.read_parquet(artifacts(plain) / "clients.parquet")["rows"].sum() == 320
-    fresh = fl_dp.run(*small, "seed=null", "privacy.delta=0.01")
+    fresh = fl_dp.run(*small, "seed=null", "privacy.delta=0.01", "dataset.schema=held_out")
     assert (fresh["seed"].item(), fresh["privacy.noise"].item()) == (None, "fresh")
     assert not list(Path("multirun").rglob("*.npz"))
     assert "privacy.delta=0.01 is not below" in capsys.readouterr().err

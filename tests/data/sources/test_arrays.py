@@ -9,7 +9,6 @@ from torch import nn
 
 import fl_dp
 from fl_dp.data.sources.arrays import Arrays
-from fl_dp.exporting.bundle import export
 from fl_dp.models.cnn import Cnn
 from fl_dp.tracking.store import Store
 
@@ -48,7 +47,7 @@ def test_arrays_train_predict_and_export_in_their_own_shape(small, model):
     with pytest.raises(fl_dp.FlDpError, match=r"takes an array of \(rows, 16, 18\)"):
         stored.predict(arrays["inputs"][0])
     if isinstance(model, str):
-        export(Store.at(None, "fl_dp"), run["run_id"].item(), Path("out"), force=True)
+        fl_dp.export(run, "out", force=True)
         rows = torch.tensor(arrays["inputs"], dtype=torch.float32)
         flat = "flat row" in json.loads(Path("out/encoding.json").read_text())["rules"]["model"]
         scores = torch.export.load("out/model.pt2").module()(rows.flatten(1) if flat else rows)

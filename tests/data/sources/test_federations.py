@@ -116,8 +116,7 @@ def test_heart_has_flambys_rows_and_its_scaling_is_never_called_proved(real_data
         np.testing.assert_allclose(own.mean(), 0, atol=1e-5)
         assert set(own.std().round(4)) <= {0, 1}
     guarantees = [
-        setup_of("heart", dataset__scaling=s).plan.assembly.guarantee
-        for s in ("held_out", "flamby")
+        setup_of("heart", dataset__scaling=s).assembly.guarantee for s in ("held_out", "flamby")
     ]
     assert guarantees == ["proved", "nominal"]
 
