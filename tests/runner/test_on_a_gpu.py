@@ -75,7 +75,8 @@ def test_the_simulated_gpu_refuses_mixed_devices_and_counts_waits(gpu):
 def test_a_sweep_stays_on_the_device_and_waits_once_a_round(small, gpu, line, engine):
     on_both([*small, "nodes=2", "dataset.train_rows=120", *line.split()], engine)
     shadowed = 3 if "audit=membership" in line else 0  # jobs whose reference models train too
-    assert gpu.syncs == 3 + 2 + shadowed  # and once for each of the first and the last checkpoint
+    checked = "output_paper" in line  # its first models are seen to have noise before they leave
+    assert gpu.syncs == 3 + 2 + shadowed + checked  # 2 are for the first and the last checkpoint
     assert gpu.fused == (3 * (1 + shadowed) if engine == "lanes" else 0)
 
 
