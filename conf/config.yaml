@@ -23,6 +23,7 @@ rounds: 20
 seed: 0
 device: auto
 engine: auto
+calibration: auto  # or none, for plain training
 local_metrics: false
 baselines: false
 

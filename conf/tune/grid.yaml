@@ -1,5 +1,5 @@
 _target_: fl_dp.config.tune.GridSearch
-metric: roc_auc
+metric: auto  # roc_auc, mse or c_index, by the task
 space: {}  # the rate and the clip norm, around their defaults
 seed: 1000
 noise: shared

@@ -84,7 +84,7 @@ def joint_entries(
     """
     parts = 1, 1 - share
     whole, rest = (gaussian.multiplier(budget.epsilon * part, budget.delta) for part in parts)
-    statistics = _gaussian_rounds(math.sqrt(rounds / (whole**-2 - rest**-2)), budget.delta, rounds)
+    statistics = gaussian_rounds(math.sqrt(rounds / (whole**-2 - rest**-2)), budget.delta, rounds)
     if budget.noise_multiplier and pld.reaches(budget, steps * rounds):
         both = budget.noise_multiplier, rate, steps, rounds, statistics.noise_multiplier
         releases = pld.Composition(*both, budget.delta, budget.epsilon)
@@ -177,10 +177,10 @@ def gaussian_entry(budget: Privacy, rounds: int) -> Entry:
     if budget.composition == "basic" and rounds > 1:
         return repeat(gaussian_entry(budget.share(1 / rounds), 1), rounds)
     sigma = gaussian.multiplier(budget.epsilon * (1 - 1e-9), budget.delta) * math.sqrt(rounds)
-    return _gaussian_rounds(sigma, budget.delta, rounds)
+    return gaussian_rounds(sigma, budget.delta, rounds)
 
 
-def _gaussian_rounds(sigma: float, delta: float, rounds: int) -> Entry:
+def gaussian_rounds(sigma: float, delta: float, rounds: int) -> Entry:
     spent = [gaussian.epsilon(sigma / math.sqrt(i + 1), delta) for i in range(rounds)]
     return Entry(1.0, rounds, sigma, delta, "gaussian", tuple(spent))
 

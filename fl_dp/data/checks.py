@@ -22,7 +22,7 @@ _ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that g
 def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
     if data.encoding.block or data.cells.empty or data.held_out_cells.empty:
         return
-    if giving := deciding_columns(data):
+    if data.train.values is None and (giving := deciding_columns(data)):
         listed = ", ".join(f"{column} ({share:.0%} right)" for column, share in giving.items())
         yield (
             f"Each of these columns alone nearly decides the label: {listed}. If one is known only "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.encoding.features import Encoding, clip_rows
+from fl_dp.data.encoding.features import Encoding, Number, clip_rows
 from fl_dp.data.encoding.sparse import joined
 from fl_dp.data.splitting.people import people_in
 
@@ -19,7 +19,7 @@ class Split:
     features: Any  # (rows, features) in float32: an array, or `SparseRows` where a source says so
     labels: np.ndarray  # indices into `Dataset.classes`
     groups: np.ndarray  # indices into `Dataset.groups`; -1 for a row of no known group
-    # (rows, outputs) in float32: what the loss is given, for a task whose targets are no classes
+    # (rows, columns) in float32: what the loss is given, for a task whose targets are no classes
     values: np.ndarray | None = None
     # Where the number of usable rows is not to be told, the others stay as blanks, and train
     # nothing.
@@ -43,7 +43,7 @@ class Split:
         return np.arange(len(self)) < self.first_canary
 
     def targets(self, outputs: int) -> np.ndarray:
-        """What a loss compares the scores with: (rows, outputs)."""
+        """What a loss compares the scores with."""
         if self.values is not None:
             return self.values
         # Classes are the slow axis, as in the CPU's scores: NumPy is slow along a short one.
@@ -81,6 +81,13 @@ class Dataset:
     target: str | None = None  # the column that is predicted
     coins: np.ndarray | None = None  # with dataset.split=coins, each training row's for validation
     validation_firsts: np.ndarray | None = None  # whether each validation row is its person's first
+    named_positive: bool = False  # whether the settings name a positive class
+    scale: Number | None = None  # of a target that is a number
+    bands: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of protected numbers
+
+    @property
+    def has_positive(self) -> bool:
+        return self.named_positive or len(self.classes) == 2
 
     @property
     def held_out(self) -> Split:

@@ -17,6 +17,7 @@ from fl_dp.data.labels import (
     with_marks_as_missing,
 )
 from fl_dp.data.outcomes import favourable_class
+from fl_dp.data.quantities import read_events, read_quantity
 from fl_dp.data.reading import cells
 from fl_dp.data.settings import DatasetSettings, listed
 from fl_dp.data.stages import Raw, Roles
@@ -61,6 +62,30 @@ def outcome_of(
     return known_classes(column, names, positive, notes)
 
 
+def event_column(frame: pd.DataFrame, roles: Roles, schema: Schema) -> str | None:
+    if schema.event is None:
+        return None
+    event = cells.find(schema.event, list(frame), "dataset.event")
+    advice = "that column is the target, which must be the time."
+    require(event != roles.target, "dataset.event", event, advice)
+    return event
+
+
+def strata_of(
+    settings: DatasetSettings,
+    frame: pd.DataFrame,
+    target: str,
+    event: str | None,
+    labelled: np.ndarray,
+    notes: list[str],
+) -> Outcome:
+    """For a target that is a number. Each row's stratum follows from its own cells."""
+    outcome = read_quantity(frame[target][labelled], (), notes)
+    if event:
+        outcome = read_events(frame[event][labelled], listed(settings.positive), notes)
+    return outcome.among(labelled)
+
+
 def favourable_of(
     settings: DatasetSettings,
     classes: Sequence[str],
@@ -78,13 +103,13 @@ def favourable_of(
 def groups_in(
     settings: DatasetSettings,
     frame: pd.DataFrame,
-    protected: list[str],
     test: np.ndarray,
     declared: Mapping[str, Any],
     sealed: bool,
     notes: list[str],
 ) -> tuple[tuple[str, ...], int, np.ndarray]:
-    if not protected:
+    """From the protected columns."""
+    if not (protected := list(frame)):
         return (), 0, np.zeros(len(frame), np.int64)
     if sealed:
         own = [frame[name] for name in protected], [declared[name] for name in protected]

@@ -22,7 +22,7 @@ class Outcome(NamedTuple):
 
     classes: tuple[str, ...]
     labels: np.ndarray  # each row's index into `classes`
-    values: np.ndarray | None = None  # (rows, outputs) in float32, if the loss needs more than that
+    values: np.ndarray | None = None  # (rows, columns), if the loss needs more than that
 
     def rows(self, rows: np.ndarray) -> "Outcome":
         values = None if self.values is None else self.values[rows]
@@ -55,7 +55,7 @@ def read_classes(column: pd.Series, positive: Sequence[object], notes: list[str]
     target, distinct = column.name, column.nunique()
     advice = (
         f"it has {distinct:,} values in {len(column):,} rows, as an identifier or a measurement "
-        f"does. Name a column of at most {MOST_CLASSES:,} classes."
+        f"does. Name a column of at most {MOST_CLASSES:,} classes, or set dataset.task=regression."
     )
     require(
         distinct <= min(MOST_CLASSES, max(len(column) / 2, 2)), "dataset.target", target, advice
@@ -72,6 +72,8 @@ def read_classes(column: pd.Series, positive: Sequence[object], notes: list[str]
     advice = f"it has one class only, {classes[0]!r}; at least two are needed."
     require(len(classes) > 1, "dataset.target", target, advice)
     advice = f"the class {counts.idxmin()!r} has one row only; correct or remove that row."
+    if len(classes) > 2 and not np.isnan([cells.number(each) for each in classes]).any():
+        advice += " If the target is a quantity, set dataset.task=regression instead."
     require(counts.min() > 1, "dataset.target", target, advice)
     if not chosen and len(classes) == 2:
         chosen = (

@@ -7,18 +7,28 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fl_dp.data.bands import band_names, bands_of, in_bands
 from fl_dp.data.columns import inputs_of, roles_of
-from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.encoding.declaring import require_declared
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.schema import Estimator, Schema, fit_encoding
 from fl_dp.data.encoding.sparse import Features
-from fl_dp.data.labelling import TargetReader, favourable_of, groups_in, labelled_rows, outcome_of
+from fl_dp.data.labelling import (
+    TargetReader,
+    event_column,
+    favourable_of,
+    groups_in,
+    labelled_rows,
+    outcome_of,
+    strata_of,
+)
 from fl_dp.data.labels import (
     Outcome,
     read_classes,
 )
+from fl_dp.data.quantities import as_number, read_quantity, scale_of, with_values
 from fl_dp.data.reading.copies import check_copies
 from fl_dp.data.settings import DatasetSettings
 from fl_dp.data.splitting.held_out import (
@@ -101,10 +111,14 @@ class Source(DatasetSettings):
         roles, by_coin = roles_of(self, raw.frame, schema, notes), schema.split == "coins"
         declared = self.by_column(raw.frame, "categories")
         # Whether the classes and groups, too, may come only from declarations and the estimator.
-        sealed = bool(by_coin and estimator and read_target is read_classes)
+        numeric = read_target is read_quantity
+        sealed = bool(by_coin and estimator and (numeric or read_target is read_classes))
         labelled = labelled_rows(raw, roles.target, notes)
-        outcome = None
-        if not sealed:
+        outcome, event = None, event_column(raw.frame, roles, schema)
+        if numeric:
+            outcome = strata_of(self, raw.frame, roles.target, event, labelled, notes)
+            labelled = outcome.labels >= 0
+        elif not sealed:
             outcome = outcome_of(
                 self, raw.frame[roles.target], labelled, declared, schema, read_target, notes
             )
@@ -120,18 +134,33 @@ class Source(DatasetSettings):
         usable = self.usable(frame.drop(columns=list(screened)))
         train, test = self._rows(raw, places if by_coin else places * usable, by_coin)
 
+        screened |= {event: "it says whether the event was seen"} if event else {}
         inputs, unused, known = self.inputs_among(frame, roles, schema, screened, bool(estimator))
+        asked, known = (
+            ([*inputs, roles.target], as_number(known, roles.target))
+            if numeric
+            else (inputs, known)
+        )
+        bands = bands_of(frame, roles.protected, test, declared, schema, sealed, notes)
+        protected = in_bands(frame[roles.protected], bands)
+        declared |= {name: band_names(cuts) for name, cuts in bands.items()}
         if schema.schema == "declared":
-            require_declared(frame[inputs].iloc[test], known, self.columns_named(frame, "drop"))
+            require_declared(frame[asked].iloc[test], known, self.columns_named(frame, "drop"))
         estimate = None
         if estimator:
             shown = frame.iloc[test[~pd.Series(units[test]).duplicated().to_numpy()]]
-            unnamed = [c for c in (roles.target, *roles.protected) if sealed and c not in declared]
-            estimate = estimator(shown[inputs], shown[unnamed], known, fingerprint)
+            named = [*declared, *asked[len(inputs) :]]
+            unnamed = [c for c in (roles.target, *roles.protected) if sealed and c not in named]
+            estimate = estimator(shown[asked], shown[unnamed], known, fingerprint)
             declared = {**estimate.names, **declared}
         outcome = outcome or outcome_of(
             self, frame[roles.target], labelled, declared, schema, read_target, notes
         )
+        scale = None
+        if numeric:
+            scale = scale_of(frame[roles.target].iloc[test], units[test], known, schema, estimate)
+            outcome = with_values(outcome, frame[roles.target], scale, bool(event), notes)
+            estimate = estimate and estimate.without(roles.target)
         usable = usable & (outcome.labels >= 0)
         train, test = train if sealed else train[usable[train]], test[usable[test]]
         require(
@@ -147,9 +176,7 @@ class Source(DatasetSettings):
             used,
             [*self.columns_named(frame, "drop"), *self.columns_named(frame, "features")],
         )
-        names, privileged, groups = groups_in(
-            self, frame, roles.protected, test, declared, sealed, notes
-        )
+        names, privileged, groups = groups_in(self, protected, test, declared, sealed, notes)
 
         def split(rows: np.ndarray, features: Features) -> Split:
             _, labels, values = outcome.rows(rows)
@@ -167,7 +194,9 @@ class Source(DatasetSettings):
             held_out_cells=frame.iloc[test],
             fingerprint=fingerprint,
             left_out=unused | encoded.left_out,
-            favourable=favourable_of(self, outcome.classes, roles, schema, notes),
+            favourable=POSITIVE
+            if outcome.values is not None
+            else favourable_of(self, outcome.classes, roles, schema, notes),
             notes=tuple(notes),
             kept_whole=roles.kept_whole,
             protected=tuple(map(str, roles.protected)),
@@ -175,6 +204,9 @@ class Source(DatasetSettings):
             person=roles.person,
             target=str(roles.target),
             coins=generator.random(units.max() + 1)[units[train]] if by_coin else None,
+            named_positive=self.positive is not None or schema.favourable is not None,
+            scale=scale,
+            bands=bands,
         )
 
     def _sides(self, raw: Raw) -> tuple[float, float]:

@@ -26,7 +26,7 @@ from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.models.interface import Architecture
-from fl_dp.models.losses import CROSS_ENTROPY, HINGE
+from fl_dp.models.losses import CROSS_ENTROPY, HAZARD, HINGE, SQUARED_ERROR
 from fl_dp.streams import Streams
 
 # Added to a gradient's norm before dividing by it, as in Opacus.
@@ -42,7 +42,8 @@ ADAM_FLOOR_OF_NOISE = 0.25  # a round's few steps cannot tell a smaller v − Φ
 # elsewhere.
 CANARY_GRADIENT = 1e6
 
-FUSED_LOSSES = CROSS_ENTROPY, HINGE  # the fused kernels know a loss by its place here
+# The fused kernels know a loss by its place here. The GPU's has the first two.
+FUSED_LOSSES = CROSS_ENTROPY, HINGE, SQUARED_ERROR, HAZARD
 
 
 @dataclass(frozen=True)

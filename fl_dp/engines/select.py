@@ -37,7 +37,8 @@ class Request(NamedTuple):
             return cls(("modules",), "modules", device)
         if engine == "tensor" or network.loss not in FUSED_LOSSES:
             return cls(("tensor",), "tensor", device)
-        return cls(("lanes", "tensor") if fuses_on_gpu(network) else ("tensor",), "lanes", device)
+        fused = network.loss in FUSED_LOSSES[:2] and fuses_on_gpu(network)
+        return cls(("lanes", "tensor") if fused else ("tensor",), "lanes", device)
 
 
 class Placement(NamedTuple):

@@ -11,13 +11,15 @@ from fl_dp.evaluation.fairness import fairness
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.metrics import Metric
 from fl_dp.evaluation.ranking import Ranking, probabilities
+from fl_dp.evaluation.risks import binned, logistic_line
 from fl_dp.evaluation.tally import Tally, count_outcomes, ratio
 from fl_dp.evaluation.utility import mean_of_defined, utility
+from fl_dp.models.losses import HINGE
 
 
 @dataclass(frozen=True)
 class Evaluator:
-    """The utility and fairness of predicted classes.
+    """The utility, calibration and fairness of predicted classes.
 
     To add a metric, extend what both methods return, and list it in `declared`.
     """
@@ -43,8 +45,15 @@ class Evaluator:
 
     def metrics(self, summary: dict[str, np.ndarray], held_out: HeldOut) -> dict[str, float]:
         """One model's metrics from its part of the summary, on the host."""
-        found = utility(Tally(summary["confusion"], summary["outcomes"], float(summary["loss"])))
-        found |= {name: mean_of_defined(summary[name]) for name in ("roc_auc", "average_precision")}
+        tally = Tally(summary["confusion"], summary["outcomes"], float(summary["loss"]))
+        found = utility(tally, held_out.has_positive)
+        own = POSITIVE if held_out.has_positive and len(held_out.class_names) > 2 else slice(None)
+        for name in ("roc_auc", "average_precision"):
+            found[name] = mean_of_defined(np.atleast_1d(summary[name][own]))
+        if len(held_out.class_names) > 2:
+            found["macro_roc_auc"] = mean_of_defined(summary["roc_auc"])
+        if held_out.loss != HINGE:  # which gives no probabilities
+            found |= _calibration(summary, held_out)
         if groups := held_out.group_names:
             found |= fairness(summary["outcomes"], groups, held_out.privileged, held_out.favourable)
             accuracies = ratio(summary["right"][:, 1], summary["right"].sum(axis=1))
@@ -56,15 +65,38 @@ class Evaluator:
 def _rankings(chances: Array, held_out: HeldOut) -> dict[str, Array]:
     """By class, each against the rest; of two classes, for the positive one. And by group."""
     xp, classes = namespace(chances), len(held_out.class_names)
-    by_class = []
+    by_class, found = [], {}
     for each in [POSITIVE] if classes == 2 else range(classes):
         own = chances[..., each]
-        ranking = Ranking.of(own, own[:, held_out.rows_of_class[each]])
-        by_class.append((ranking.roc_auc(), ranking.average_precision()))
-    aucs, precisions = zip(*by_class, strict=True)
-    found = {"roc_auc": xp.stack(aucs, 1), "average_precision": xp.stack(precisions, 1)}
+        ranking = Ranking.of(own, positives := own[:, held_out.rows_of_class[each]])
+        squares = (own**2).sum(axis=1) - 2 * positives.sum(axis=1) + positives.shape[1]
+        by_class.append((ranking.roc_auc(), ranking.average_precision(), squares))
+        if each == POSITIVE:
+            found = {"bins": binned(ranking), "risks": own.sum(axis=1)}
+    names = "roc_auc", "average_precision", "squares"
+    found |= {
+        n: xp.stack(each, 1) for n, each in zip(names, zip(*by_class, strict=True), strict=True)
+    }
     if held_out.group_names:
         own = chances[..., POSITIVE]
-        by_group = [Ranking.of(own[:, a], own[:, b]).roc_auc() for a, b in held_out.rows_of_group]
-        found["group_auc"] = xp.stack(by_group, 1)
+        by_group = [Ranking.of(own[:, a], own[:, b]) for a, b in held_out.rows_of_group]
+        found["group_auc"] = xp.stack([ranking.roc_auc() for ranking in by_group], 1)
+        found["group_risks"] = xp.stack([ranking.everyone.sum(axis=1) for ranking in by_group], 1)
+    return found
+
+
+def _calibration(summary: dict[str, np.ndarray], held_out: HeldOut) -> dict[str, float]:
+    """Of the positive class's risk. Without one, only the Brier score, summed over the classes."""
+    rows, squares, bins = len(held_out.on_host), summary["squares"], summary["bins"]
+    if not held_out.has_positive:
+        return {"brier": squares.sum() / rows}
+    found = {
+        "brier": squares[min(POSITIVE, len(squares) - 1)] / rows,
+        "calibration/mean_error": (summary["risks"] - bins[2].sum()) / rows,
+        "calibration/slope": logistic_line(*bins)[1],
+    }
+    if groups := held_out.group_names:
+        sizes = held_out.group_sizes
+        errors = ratio(summary["group_risks"] - sizes[:, 1], sizes.sum(axis=1))
+        found |= {f"calibration/mean_error/{g}": e for g, e in zip(groups, errors, strict=True)}
     return found

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,17 @@ class HeldOut:
     on_host: Split
     _put: Callable[[np.ndarray], Array]
     favourable: int
+    has_positive: bool  # whether one class is the positive one
+    task: Any
 
     @classmethod
     def of(
-        cls, data: Dataset, rows: Split, loss: Loss, put: Callable[[np.ndarray], Array]
+        cls,
+        data: Dataset,
+        rows: Split,
+        loss: Loss,
+        put: Callable[[np.ndarray], Array],
+        task: Any = None,
     ) -> "HeldOut":
         labels, groups = (array.astype(np.int64) for array in (rows.labels, rows.groups))
         arrays = (
@@ -37,18 +45,36 @@ class HeldOut:
             put(replace(rows, values=None).targets(len(data.classes))),
         )
         return cls(
-            *arrays, data.classes, data.groups, data.privileged, loss, rows, put, data.favourable
+            *arrays,
+            data.classes,
+            data.groups,
+            data.privileged,
+            loss,
+            rows,
+            put,
+            data.favourable,
+            data.has_positive,
+            task,
         )
 
     @cached_property
     def targets(self) -> Array:
-        """(rows, outputs): what the loss compares the scores with."""
+        """What the loss compares the scores with."""
         return self.one_hot if self.on_host.values is None else self._put(self.on_host.values)
 
     @cached_property
     def coins(self) -> Array:
         """For a randomised decision. Every model gets the same, so that comparisons are paired."""
         return self._put(np.random.default_rng(0).random(len(self.on_host)))
+
+    @cached_property
+    def group_sizes(self) -> np.ndarray:
+        """(group, label is positive), on the host."""
+        rows = self.on_host
+        cells = (2 * rows.groups + (rows.labels == POSITIVE))[rows.groups >= 0]
+        return np.bincount(cells, minlength=2 * len(self.group_names) or 2).reshape(-1, 2)[
+            : len(self.group_names)
+        ]
 
     @cached_property
     def rows_of_class(self) -> list[Array]:

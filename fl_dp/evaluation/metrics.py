@@ -69,12 +69,25 @@ BUILT_IN = (
     _utility(ACCURACY, "The share of right predictions."),
     _utility("balanced_accuracy", "The mean of the classes' recalls."),
     _utility(AUC, "The chance that a positive row scores above a negative one.", "AUC"),
+    _utility("macro_roc_auc", "The mean of each class's AUC against the rest.", "mean AUC"),
+    _utility("c_index", "The chance that the row whose event came first had the higher risk.",
+             "C-index"),
+    Metric("mse", "MSE", "lower", "The mean squared error. Lower is better.", _SIZE),
+    Metric("mae", "MAE", "lower", "The mean absolute error. Lower is better.", _SIZE),
+    Metric("r2", "R²", "higher", "The share of the variance that is explained. Higher is better.",
+           (-math.inf, 1.0)),
+    Metric("brier", "Brier score", "lower",
+           "The mean squared error of the predicted risks. Lower is better.", _SIZE),
+    Metric("calibration/mean_error", "mean error", None,
+           "The mean prediction less the mean outcome. 0 is right."),
+    Metric("calibration/slope", "calibration slope", None,
+           "1 is right. Below 1 the predictions are too extreme, and above 1 too alike."),
     _utility("average_precision", "The area under the curve of precision against recall."),
     _utility(F1, "The harmonic mean of precision and recall.", "F1"),
     _utility("precision", "The share of the predicted positives that are positive."),
     _utility("recall", "The share of the positives that are found."),
     Metric(LOSS, "loss", "lower",
-           "The mean cross-entropy, or for an SVM its hinge loss. Lower is better.", _SIZE),
+           "The mean of the loss that training lowers. Lower is better.", _SIZE),
     _utility("clients/accuracy_min", "The accuracy at the client that is served worst.",
              "lowest client accuracy"),
     _utility("clients/accuracy_mean", "The unweighted mean of the clients' accuracies.",
@@ -96,6 +109,10 @@ BUILT_IN = (
               "The share of a group that is predicted positive.", None),
     _by_group("accuracy", "accuracy", "The accuracy within a group."),
     _by_group("roc_auc", "AUC", "The AUC within a group."),
+    _by_group("c_index", "C-index", "The C-index within a group."),
+    Metric("fairness/mse", "MSE", "lower", "The MSE within a group. Equal is fair.", _SIZE),
+    Metric("fairness/mae", "MAE", "lower", "The MAE within a group. Equal is fair.", _SIZE),
+    _gap("mae_difference", "MAE difference", "The largest gap between groups in the MAE.", _SIZE),
     _leak("audit/auc", "membership AUC",
           "How well an attack tells training rows from others; 0.5 is chance."),
     _leak("audit/reference_auc", "membership AUC with reference models",
@@ -119,4 +136,5 @@ def metric_of(key: str, declared: Iterable[Metric] = ()) -> Metric:
     """What is known of a logged metric. One that nobody has declared has no direction."""
     known, name = _BY_NAME | {m.name: m for m in declared}, key.removeprefix("validation/")
     family = "/".join(name.split("/")[:2])
-    return known.get(name) or known.get(family) or Metric(key, key.replace("_", " "))
+    found = known.get(name) or known.get(family) or known.get(name.partition("/at_")[0])
+    return found or Metric(key, key.replace("_", " "))

@@ -24,6 +24,10 @@ class Ranking(NamedTuple):
     def of(cls, everyone: Array, positives: Array) -> "Ranking":
         return cls(sort(everyone), sort(positives))
 
+    @property
+    def rows(self) -> int:
+        return self.everyone.shape[1]
+
     def at_or_above(self) -> tuple[Array, Array]:
         """For each positive row, how many positive rows and how many rows rank at least as high."""
         return tuple(

@@ -16,27 +16,26 @@ def _macro(values: np.ndarray) -> np.ndarray:
 
 
 def class_metrics(
-    hits: np.ndarray, actual: np.ndarray, predicted: np.ndarray
+    hits: np.ndarray, actual: np.ndarray, predicted: np.ndarray, has_positive: bool
 ) -> dict[str, np.ndarray]:
-    """From counts of (..., classes). F1, precision and recall are the positive class's; beyond two
-    classes, the mean over those where a value is defined."""
+    """From counts of (..., classes). F1, precision and recall are the positive class's. Without
+    one, they are the mean over the classes where a value is defined."""
     by_class = {
         "f1": ratio(2 * hits, actual + predicted),
         "precision": ratio(hits, predicted),
         "recall": ratio(hits, actual),
     }
-    binary = hits.shape[-1] == 2
     return {
         "accuracy": hits.sum(axis=-1) / actual.sum(axis=-1),
         "balanced_accuracy": _macro(by_class["recall"]),
-        **{name: v[..., POSITIVE] if binary else _macro(v) for name, v in by_class.items()},
+        **{name: v[..., POSITIVE] if has_positive else _macro(v) for name, v in by_class.items()},
     }
 
 
-def utility(counts: Tally) -> dict[str, float]:
+def utility(counts: Tally, has_positive: bool) -> dict[str, float]:
     confusion = counts.confusion
     actual, predicted = confusion.sum(axis=1), confusion.sum(axis=0)
-    found = class_metrics(confusion.diagonal(), actual, predicted)
+    found = class_metrics(confusion.diagonal(), actual, predicted, has_positive)
     return {name: float(value) for name, value in found.items()} | {
         "loss": float(counts.loss / actual.sum()),
         "classes_predicted": float(np.count_nonzero(predicted)),

@@ -12,6 +12,7 @@ _ROWS = {"training": "Training", "validation": "Validation", "held_out": "Held-o
 _PURPOSES = {
     "training": "the model's weights",
     "statistics": "counts that steered training",
+    "calibration": "sums that corrected its predictions' level and spread",
     "thresholds": "the thresholds for predictions",
     "schema": "whatever was not declared: classes, groups, categories, ranges and notation",
 }

@@ -13,6 +13,7 @@ from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Parts, WeightedMean
 from fl_dp.federated.statistics import check_declared
+from fl_dp.models.dense import Svm
 from fl_dp.needs import Need, require_met
 
 
@@ -21,6 +22,7 @@ class Assembly:
     parts: Parts
     view: JobView  # what the mechanism is told
     statistics_share: float  # of the budget, for all the statistics together
+    calibration_share: float  # likewise; 0 if the model is not recalibrated
     clips: bool  # whether local steps clip each row's gradient
     reads: frozenset[str]  # the `privacy` settings that some part does not ignore
     guarantee: str  # of training with secret noise: "proved", "nominal" or "none"
@@ -55,7 +57,9 @@ def assemble(job: Job) -> Assembly:
     controllers = *wanted.controllers, *mechanism.controllers(privacy)
     for statistic in filter(None, (wanted.query, *controllers)):
         check_declared(statistic, statistic in controllers)
-    budget, share = _budget(job, replace(wanted, controllers=controllers))
+    share = _statistics_share(job, replace(wanted, controllers=controllers))
+    calibration = (1 - share) * job.calibration_share * _recalibrates(job, wanted)
+    budget = _budget(job, share + calibration)
     told = {f.name: getattr(job, f.name) for f in fields(JobView) if hasattr(job, f.name)}
     view, clips = (
         JobView(**told, budget=budget, unprotected=wanted),
@@ -75,9 +79,9 @@ def assemble(job: Job) -> Assembly:
         controllers=controllers,
     )
     guarantee = "none" if budget.noiseless else "nominal" if job.leak else mechanism.guarantee
-    reads = _reads(job, budget, share, clips)
+    reads = _reads(job, budget, share + calibration, clips)
     unit = "person" if "unit" in reads and privacy.unit == "person" else mechanism.unit
-    assembly = Assembly(parts, view, share, clips, reads, guarantee, unit)
+    assembly = Assembly(parts, view, share, calibration, clips, reads, guarantee, unit)
     _check_noise(job, assembly)
     require_met(_needs(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
@@ -89,6 +93,12 @@ def check_data(job: Job, assembly: Assembly, data: Dataset) -> None:
     rows, classes, weights = len(data.train), data.classes, job.training.class_weights
     require(job.nodes <= rows, "nodes", job.nodes, f"there are only {rows:,} training rows.")
     if weights is not None:
+        require(
+            data.train.values is None,
+            "training.class_weights",
+            list(weights),
+            f"it needs {Need.CLASSES.value}.",
+        )
         advice = f"give one for each class, in this order: {', '.join(classes)}."
         require(len(weights) == len(classes), "training.class_weights", list(weights), advice)
     given = {
@@ -102,17 +112,31 @@ def check_data(job: Job, assembly: Assembly, data: Dataset) -> None:
     job.constraint.check(data)
 
 
-def _budget(job: Job, parts: Parts) -> tuple[Privacy, float]:
-    """What is left for the mechanism, and the share that the statistics take."""
+def _spends(job: Job) -> bool:
+    return not job.privacy.noiseless and "epsilon" in job.mechanism.reads
+
+
+def _statistics_share(job: Job, parts: Parts) -> float:
     shares = [each.budget_share for each in (parts.query, *parts.controllers) if each]
-    if job.privacy.noiseless or "epsilon" not in job.mechanism.reads:
-        return replace(job.privacy, epsilon=math.inf), sum(shares)
-    if shares and (min(shares) <= 0 or sum(shares) >= 1):
+    if _spends(job) and shares and (min(shares) <= 0 or sum(shares) >= 1):
         raise FlDpError(
             f"The statistics take {' + '.join(f'{share:g}' for share in shares)} of the budget. "
             "Set each statistics_share, or budget_share, above 0, and leave some for training."
         )
-    return job.privacy.share(1 - sum(shares)), sum(shares)
+    return sum(shares)
+
+
+def _budget(job: Job, taken: float) -> Privacy:
+    """What is left for the mechanism."""
+    return job.privacy.share(1 - taken) if _spends(job) else replace(job.privacy, epsilon=math.inf)
+
+
+def _recalibrates(job: Job, wanted: Parts) -> bool:
+    """Not where the settings shift the predictions on purpose, which that would undo."""
+    on_purpose = wanted.step.class_weights or wanted.controllers or getattr(job.model, "loss", None)
+    able = job.task.derivative_bounds and not isinstance(job.model, Svm)
+    able = able and job.algorithm.aggregates and job.mechanism.recalibrates
+    return bool(job.calibration == "auto" and able and not on_purpose)
 
 
 def _reads(job: Job, budget: Privacy, statistics_share: float, clips: bool) -> frozenset[str]:
@@ -148,6 +172,8 @@ def _needs(job: Job, assembly: Assembly) -> Iterator[tuple[str, object, tuple[Ne
         # A mechanism knows what its own may steer. Any other's steering must be hidden by clipping.
         noise = Need.NOISE_IN_STEPS if controller in wanted.controllers else Need.OWN_NOISE
         yield *controller.setting, (noise, Need.GLOBAL_MODEL, Need.ROUNDS)
+    if job.local_metrics:
+        yield "local_metrics", "true", (Need.CLASSES,)
     if wanted.drift:
         yield "algorithm", _name(algorithm), (Need.LOCAL_STEPS, Need.OWN_NOISE, Need.PLAIN_SGD)
     if wanted.step.group_weights and private:  # only clipping hides a row's group

@@ -17,7 +17,6 @@ from fl_dp.federated.round import ClientPlan
 RATE, CLIP_NORM, DELTA = "training.lr", "privacy.clip_norm", "privacy.delta"
 PROVISIONAL = {RATE: 0.5, CLIP_NORM: 4.0, DELTA: 1e-5}  # what a job holds until its sizes are known
 
-_MOST_RATE = 0.5
 _NOISE_IN_A_WEIGHT = 0.1
 _ROWS_FOR_A_UNIT_STEP = 20  # a longer path than this allows overfits a small table
 _CLIP_NORMS = 1.0, 8.0
@@ -64,11 +63,11 @@ class NoiseProfile:
         wanted = math.sqrt(signal_to_noise / _SIGNAL_TO_NOISE_AT_CLIP_ONE)
         return float(np.clip(wanted, *_CLIP_NORMS))
 
-    def rate(self, clip_norm: float, parts: Parts) -> float:
+    def rate(self, clip_norm: float, parts: Parts, most: float = 0.5) -> float:
         """The largest that keeps the noise in a weight small. With no noise it is the same as with
         very little."""
         for_noise = _NOISE_IN_A_WEIGHT / (self.noise * clip_norm) if self.noise else math.inf
-        plain = float(min(_MOST_RATE, for_noise, self.rows / _ROWS_FOR_A_UNIT_STEP / self.steps))
+        plain = float(min(most, for_noise, self.rows / _ROWS_FOR_A_UNIT_STEP / self.steps))
         if parts.drift:  # an update says little of its gradients once the steps have converged
             return plain * self.evenness
         if parts.step.adam:

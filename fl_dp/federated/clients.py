@@ -14,6 +14,7 @@ from fl_dp.errors import FlDpError
 from fl_dp.federated.client import Client, People
 from fl_dp.federated.messages import Broadcast, Question, Reply
 from fl_dp.federated.plan import Plan
+from fl_dp.federated.recalibration import KEY, Ask
 from fl_dp.federated.round import Round
 from fl_dp.federated.statistics import Answers, ScoredRows, Statistic, key_of
 from fl_dp.streams import Streams
@@ -96,6 +97,29 @@ class Clients:
             for each, memory in zip(self._parts.controllers, memories, strict=True)
         ]
 
+    def means(self, weights: Array, steps: int) -> Ask:
+        """For recalibration, `steps` noisy means of terms whose norm for a row is at most 1."""
+        plan, train = self._plan, self.data.train
+        scores = self.engine.scores(weights[None], held_out=False)[0]
+        targets = self.engine.put(train.targets(scores.shape[-1]))
+        clients = [client for client in self if client.size and client.plain_steps.steps]
+        rows, size = [self._rows(c)[0] for c in clients], sum(client.size for client in clients)
+        sensitivity, sums = 2 if plan.job.mechanism.neighbours == "replace" else 1, []
+        for client in clients if plan.assembly.private else ():
+            entry = client.ledger.find(KEY)
+            assert entry
+            sums.append(PrivateSum(entry, Streams(self._seed, client.index, plan.job.rounds)))
+        std = float(np.linalg.norm([private.std(sensitivity, 1 / steps) for private in sums]))
+
+        def ask(terms: Callable[[Array, Array], Array]) -> tuple[Array, float]:
+            each = terms(scores, targets)
+            totals = [cast(each[own], "float64").sum(axis=0) for own in rows]
+            for place, private in enumerate(sums):
+                totals[place] = private.release(totals[place], sensitivity, 1 / steps, KEY)
+            return sum(totals) / size, std / size
+
+        return ask
+
     def _send(self, trained: Array, round: Round) -> Array:
         models = trained
         for postprocessor in self._parts.postprocessors:
@@ -158,16 +182,24 @@ class Clients:
             self._statistics[client.index] = number, PrivateSum(entry, streams)
         return self._statistics[client.index][1]
 
-    def _scored(self, client: Client, weights: Array, scores: Callable[[], Array]) -> ScoredRows:
-        places, train = client.rows[: client.size], self.data.train
-        usable = np.ones(len(places), bool) if train.blank is None else ~train.blank[places]
+    def _usable(self, client: Client, stride: int = 1) -> np.ndarray:
+        """Every `stride`-th of its rows, without an audit's and without blanks."""
+        places, blank = client.rows[: client.size : stride], self.data.train.blank
+        return places if blank is None else places[~blank[places]]
+
+    def _rows(self, client: Client) -> list[Array]:
+        """Its usable rows, their labels and their groups, on the device."""
         if client.index not in self._on_device:
-            arrays = (own := places[usable]), train.labels[own], train.groups[own]
+            own, train = self._usable(client), self.data.train
+            arrays = own, train.labels[own], train.groups[own]
             self._on_device[client.index] = [self.engine.put(array) for array in arrays]
-        rows, labels, groups = self._on_device[client.index]
+        return self._on_device[client.index]
+
+    def _scored(self, client: Client, weights: Array, scores: Callable[[], Array]) -> ScoredRows:
+        rows, labels, groups = self._rows(client)
 
         def norms(stride: int) -> Array:
-            return self.engine.gradient_norms(weights, places[::stride][usable[::stride]])
+            return self.engine.gradient_norms(weights, self._usable(client, stride))
 
         return ScoredRows(
             labels, groups, self.data.privileged, client.size, lambda: scores()[rows], norms

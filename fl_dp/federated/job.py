@@ -1,7 +1,7 @@
 """The settings of one job, as plain values. `assemble` and `plan` work out what they come to."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.entry import Entry
@@ -38,6 +38,8 @@ class Job:
     decision: Decision = field(default_factory=Decision)
     constraint: Constraint = field(default_factory=Constraint)
     metrics: Evaluator = field(default_factory=Evaluator)
+    calibration: Literal["auto", "none"] = "none"
+    calibration_share: float = 0.01  # of the budget; the plan works it out
     setup_seed: int | None = None  # for the partition and the first weights, if not `seed`
     automatic: frozenset[str] = frozenset()  # the settings that are `auto`; the plan works them out
     earlier: tuple[Entry, ...] = ()  # released before training: a schema, and the tuning trials

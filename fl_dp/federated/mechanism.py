@@ -49,6 +49,11 @@ class PrivacyMechanism:
         """Sizes are public, so a "removed" row is really blanked (Ponomareva et al. 2023)."""
         return "zero_out" if self.neighbours == "add_remove" else self.neighbours
 
+    @property
+    def recalibrates(self) -> bool:
+        """Whether its clients may also release the noisy sums that recalibration needs."""
+        return self.unit == "record" and self.guarantee != "nominal"
+
     def check(self, job: JobView) -> None:
         """Refuse a job for which the guarantee would not hold, where `needs` cannot say it."""
 

@@ -16,6 +16,7 @@ from fl_dp.accounting.entry import Entry
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.errors import FlDpError
+from fl_dp.federated import recalibration
 from fl_dp.federated.assembly import Assembly, assemble
 from fl_dp.federated.automatic import CLIP_NORM, RATE, NoiseProfile
 from fl_dp.federated.job import Job
@@ -31,6 +32,7 @@ class Sizes:
     clients: Sequence[int]  # each one's rows or, where ε protects people, its people
     classes: int
     weights: int
+    squared_norm: float = 1.0  # of a row, as the encoding leads one to expect
     planted: Mapping[int, int] = field(default_factory=dict)  # rows that an audit adds, by client
     budgets: Mapping[int, float] = field(default_factory=dict)  # clients with an ε of their own
 
@@ -75,13 +77,15 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
     `auto` follows the noise in the local steps, so a mechanism that has its noise there is
     calibrated first. Any other is calibrated last, since its cost may depend on the rate.
     """
+    if job.calibration == "auto":
+        job = replace(job, calibration_share=recalibration.budget_share(job.privacy, sizes.clients))
     assembly, joined = assemble(job), attendance(job, sizes.clients, streams)
     clients = _clients(job, sizes, joined, _clip_norm(job, assembly))
     if assembly.clips:
         clients = _with_ledgers(job, sizes, clients)
     if job.automatic:
         noise = NoiseProfile.of(clients, joined, assembly.parts.aggregator, sizes.weights)
-        job = _with_automatic(job, assembly.parts, noise)
+        job = _with_automatic(job, assembly.parts, noise, job.task.most_rate(sizes.squared_norm))
         assembly = assemble(job)
     if assembly.clips:
         clients = [replace(client, clip_norm=job.privacy.clip_norm) for client in clients]
@@ -129,9 +133,9 @@ def _clients(job: Job, sizes: Sizes, joined: np.ndarray, clip_norm: float) -> li
     return clients
 
 
-def _with_automatic(job: Job, parts: Parts, noise: NoiseProfile) -> Job:
+def _with_automatic(job: Job, parts: Parts, noise: NoiseProfile, most_rate: float) -> Job:
     clip_norm = noise.clip_norm(parts.step) if CLIP_NORM in job.automatic else job.privacy.clip_norm
-    lr = noise.rate(clip_norm, parts) if RATE in job.automatic else job.training.lr
+    lr = noise.rate(clip_norm, parts, most_rate) if RATE in job.automatic else job.training.lr
     privacy = replace(job.privacy, clip_norm=clip_norm)
     return replace(job, training=replace(job.training, lr=lr), privacy=privacy)
 
@@ -152,7 +156,7 @@ def _with_ledgers(job: Job, sizes: Sizes, clients: list[ClientPlan]) -> list[Cli
         own = [n for n in range(1, job.rounds + 1) if client.joins(n)] if client.absent else []
         epsilon = sizes.budgets.get(client.index, job.privacy.epsilon)
         entries = calibrated(client.plain_steps, epsilon, len(own) or job.rounds)
-        return Ledger(tuple(replace(entry, rounds=tuple(own), **about) for entry in entries))
+        return Ledger(tuple(replace(e, rounds=e.rounds or tuple(own), **about) for e in entries))
 
     return [replace(client, ledger=ledger(client)) for client in clients]
 
@@ -161,7 +165,8 @@ def _calibrate(
     job: Job, assembly: Assembly, steps: Schedule, classes: int, rounds: int
 ) -> Sequence[Entry]:
     """One client's entries: each within its share of the budget or, where that can be, jointly."""
-    view, share = replace(assembly.view, rounds=rounds), assembly.statistics_share
+    view = replace(assembly.view, rounds=rounds)
+    share = assembly.statistics_share + assembly.calibration_share
     steps = replace(steps, clip_norm=_clip_norm(job, assembly))
     training = job.mechanism.cost(view, steps, classes).calibrate(view.budget, rounds)
     if (
@@ -178,14 +183,27 @@ def _calibrate(
     privacy = view.privacy
     if "noise_multiplier" in assembly.reads:  # the budget is what σ makes it
         privacy = replace(privacy, epsilon=max(training.epsilon, 1e-3) / (1 - share))
-    statistics = Gaussian().calibrate(privacy.share(share), rounds)
+    counts = {"statistics": rounds, recalibration.KEY: 1}  # of their releases
+    shares = {
+        "statistics": assembly.statistics_share,
+        recalibration.KEY: assembly.calibration_share,
+    }
+    shares = {purpose: own for purpose, own in shares.items() if own}
+    others = {k: Gaussian().calibrate(privacy.share(own), counts[k]) for k, own in shares.items()}
     if privacy.composes_jointly and training.is_gaussian:
-        from fl_dp.accounting.calibration import joint_entries
+        from fl_dp.accounting.calibration import gaussian_rounds, joint_entries
 
         releases = training.sample_rate, training.steps_in_a_round, rounds
         if joint := joint_entries(privacy, share, *releases):
-            training, statistics = replace(joint[0], details=training.details), joint[1]
-    return training, replace(statistics, purpose="statistics")
+            training = replace(joint[0], details=training.details, covers=tuple(shares))
+            for purpose, own in shares.items():  # they divide the precision by their shares
+                sigma = joint[1].noise_multiplier * math.sqrt(
+                    share / own * counts[purpose] / rounds
+                )
+                others[purpose] = gaussian_rounds(sigma, privacy.delta, counts[purpose])
+    if last := others.get(recalibration.KEY):
+        others[recalibration.KEY] = replace(last, rounds=(job.rounds,))
+    return training, *(replace(entry, purpose=purpose) for purpose, entry in others.items())
 
 
 def _thresholds(job: Job, assembly: Assembly, clients: Sequence[ClientPlan]) -> Entry:

@@ -13,6 +13,7 @@ import numpy as np
 from fl_dp.arrays import Array, fetch, namespace
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.errors import FallbackWarning, FlDpError, first_line
+from fl_dp.federated.recalibration import KEY
 from fl_dp.federated.round import Memory
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import Scorer
@@ -25,7 +26,7 @@ T = TypeVar("T")
 
 def train(pack: Sequence[Run], engine: Engine) -> Iterator[None]:
     """Advance every unfinished job by a round, and yield, until all have finished or failed."""
-    scorer = Scorer(pack[0].data, pack[0].architecture.loss, engine)
+    scorer = Scorer(pack[0], engine)
     _each(pack, lambda run: run.move_to(engine))
     while active := [run for run in pack if not run.ended]:
         with np.errstate(all="ignore"):
@@ -40,8 +41,9 @@ def _one_round(runs: list[Run], engine: Engine, scorer: Scorer) -> None:
     replies = _each(trained, lambda run: run.clients.reply(broadcasts[run], trained[run]))
     states = _each(replies, lambda run: run.receive(broadcasts[run], replies[run]))
     models = _each(states, lambda run: run.server.model(states[run], run.rounds_done + 1))
-    asked = _each(models, lambda run: run.clients.answer(run.server.question(states[run])))
-    summaries = _summarise({run: models[run] for run in asked}, scorer)
+    states = _each(models, lambda run: run.recalibrated(states[run], models[run]))
+    asked = _each(states, lambda run: run.clients.answer(run.server.question(states[run])))
+    summaries = _summarise({run: models[run] for run in asked}, states, scorer)
     for run, summary in summaries.items():
         summary["answers"] = [answers.values for answers in asked[run]]
         if (clip_norm := broadcasts[run].steering.clip_norm) != run.job.privacy.clip_norm:
@@ -99,7 +101,9 @@ def _train_together(lanes: dict[Run, list[Lane]], engine: Engine) -> dict[Run, A
     return {run: trained[end - len(lanes[run]) : end] for run, end in zip(lanes, ends, strict=True)}
 
 
-def _summarise(models: dict[Run, Array], scorer: Scorer) -> dict[Run, dict[str, Any]]:
+def _summarise(
+    models: dict[Run, Array], states: dict[Run, State], scorer: Scorer
+) -> dict[Run, dict[str, Any]]:
     """Of each job's model, or of each of its clients' own. Like jobs are scored together."""
     alike: dict[object, list[tuple[Run, Array]]] = defaultdict(list)
     for run, own in models.items():
@@ -117,7 +121,8 @@ def _summarise(models: dict[Run, Array], scorer: Scorer) -> dict[Run, dict[str, 
     for chunk in (chunk for group in alike.values() for chunk in scorer.chunks(group)):
         runs, weights = zip(*chunk, strict=True)
         try:
-            found = scorer.summarise(namespace(weights[0]).stack(weights), runs[0])
+            fits = [states[run].memory.get(KEY) for run in runs]
+            found = scorer.summarise(namespace(weights[0]).stack(weights), runs[0], fits)
         except Exception as error:  # a user's evaluator or model may raise anything
             for run in runs:
                 _fail(run, error)

@@ -17,6 +17,7 @@ from fl_dp.federated.clients import Clients
 from fl_dp.federated.job import Job
 from fl_dp.federated.messages import Broadcast, Reply
 from fl_dp.federated.plan import Sizes, plan
+from fl_dp.federated.recalibration import KEY, STEPS, recalibrate
 from fl_dp.federated.server import Server, State
 from fl_dp.federated.statistics import key_of
 from fl_dp.streams import Secret, Streams
@@ -64,7 +65,9 @@ class Run:
         counts = [_units(own, people) for own in dealt]
         planted = {index: _units(own, people) - counts[index] for index, own in enumerate(rows)}
         weights, budgets = len(self.architecture.order()), budgets_by_client(job, source)
-        self.plan = plan(job, Sizes(counts, outputs, weights, planted, budgets), streams)
+        squared_norm = 1 + (len(source.encoding.features) or source.width)
+        sizes = Sizes(counts, outputs, weights, squared_norm, planted, budgets)
+        self.plan, self._outputs = plan(job, sizes, streams), outputs
         self.job, self.parts = self.plan.job, self.plan.parts
         self.clients = Clients(self.plan, data, dict(enumerate(rows)), seed, people)
         self.server, self.data = Server(self.plan, data.groups), self.clients.data
@@ -76,7 +79,7 @@ class Run:
         )
         first = self.server.first_memory(state.weights) | {"audit": job.audit.init(self.target)}
         memory = {part: fresh | state.memory.get(part, {}) for part, fresh in first.items()}
-        self.state = replace(state, memory=memory)
+        self.state = replace(state, memory=state.memory | memory)
 
     @property
     def rounds_done(self) -> int:
@@ -114,6 +117,17 @@ class Run:
         seen = self.job.audit.observe(self.target, reply.models, round, memory["audit"])
         state = self.server.update(self.state, broadcast, reply)
         return replace(state, memory=state.memory | {"audit": seen})
+
+    def recalibrated(self, state: State, model: Array) -> State:
+        """After the last round, the state with the model's recalibration, if it gets one."""
+        if self.rounds_done + 1 < self.job.rounds or not self.plan.assembly.calibration_share:
+            return state
+        ask, steepest = (
+            self.clients.means(model, STEPS),
+            float(__import__("os").environ.get("STEEP", 100)),
+        )
+        fit = recalibrate(self.job.task, ask, self._outputs, model, steepest)
+        return replace(state, memory=state.memory | {KEY: fit})
 
     def one_model(self, model: Array) -> Array:
         """Where each client has its own, the largest client's is the one stored and audited."""

@@ -9,15 +9,15 @@ import numpy as np
 
 from fl_dp.accounting.private_sum import PrivateSum, count_sensitivity
 from fl_dp.arrays import Array, beside, count, namespace
-from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import Noise, predict
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.tally import ratio
 from fl_dp.evaluation.utility import mean_of_defined
+from fl_dp.federated.recalibration import KEY, outputs_of
+from fl_dp.federated.round import Memory
 from fl_dp.federated.run import Run
-from fl_dp.models.losses import Loss
 from fl_dp.streams import Streams
 
 _MOST_SCORES = 2**22  # held at a time
@@ -25,20 +25,25 @@ _DECISION = "decision/"
 
 
 class Scorer:
-    def __init__(self, data: Dataset, loss: Loss, engine: Engine) -> None:
+    def __init__(self, run: Run, engine: Engine) -> None:
+        """For the jobs that have this one's rows, task and model."""
+        data, loss, task = run.data, run.architecture.loss, run.job.task
         self._engine, self._count = engine, len(data.held_out)
-        self._most_models = max(_MOST_SCORES // (len(data.test) * len(data.classes)), 1)
+        self._most_models = max(_MOST_SCORES // (len(data.test) * task.outputs(data.classes)), 1)
         self._held_out, self._validation = (
-            HeldOut.of(data, rows, loss, engine.put) for rows in (data.held_out, data.validation)
+            HeldOut.of(data, rows, loss, engine.put, task)
+            for rows in (data.held_out, data.validation)
         )
 
     def chunks(self, models: Sequence) -> list[Any]:
         most = self._most_models
         return [models[first : first + most] for first in range(0, len(models), most)]
 
-    def summarise(self, models: Array, run: Run) -> list[dict[str, Any]]:
+    def summarise(
+        self, models: Array, run: Run, fits: Sequence[Memory | None]
+    ) -> list[dict[str, Any]]:
         """For each of one chunk of models, by the job's decision and evaluator."""
-        job, scores = run.job, self._engine.scores(models, held_out=True)
+        job, scores = run.job, self._outputs(models, run, fits)
         parts = {"held out": (scores[:, : self._count], self._held_out)}
         chosen = {}
         if scores.shape[1] > self._count:
@@ -67,6 +72,14 @@ class Scorer:
             {part: {name: a[place] for name, a in arrays.items()} for part, arrays in found.items()}
             for place in range(len(models))
         ]
+
+    def _outputs(self, models: Array, run: Run, fits: Sequence[Memory | None]) -> Array:
+        """With each model's recalibration, if it has one."""
+        scores, task = self._engine.scores(models, held_out=True), run.job.task
+        if not any(fits):
+            return outputs_of(task, scores, None)
+        each = [outputs_of(task, own, fit) for own, fit in zip(scores, fits, strict=True)]
+        return namespace(scores).stack(each)
 
     def _noise(self, run: Run) -> Noise | None:
         """Fresh in each round and for each model. Only the stored model's choice is handed on."""
@@ -123,12 +136,12 @@ class Scorer:
         return found
 
     def predictions(self, model: Array, run: Run) -> list[Array]:
-        """Each held-out row's prediction and score, as in the run's last round."""
-        scores = self._engine.scores(model[None], held_out=True)[:, : self._count]
+        """Each held-out row's prediction and the task's columns, as in the run's last round."""
+        scores = self._outputs(model[None], run, [run.state.memory.get(KEY)])[:, : self._count]
         last = chosen_in(run.state.history[-1])
         chosen = {name: beside(scores, np.array([value])) for name, value in last.items()}
         predicted = _predict(run, scores, chosen, self._held_out)
-        return [predicted[0], run.job.task.score(scores)[0]]
+        return [predicted[0], {name: own[0] for name, own in run.job.task.columns(scores).items()}]
 
 
 def _predict(run: Run, scores: Array, chosen: dict[str, Array], rows: HeldOut) -> Array:

@@ -24,7 +24,7 @@ class F1Threshold(Decision):
     private: bool = field(default=False, metadata={"neutral": True})
 
     name: ClassVar = "f1"
-    needs: ClassVar = Need.TWO_CLASSES, Need.VALIDATION
+    needs: ClassVar = Need.CLASSES, Need.TWO_CLASSES, Need.VALIDATION
 
     @property
     def charged(self) -> bool:

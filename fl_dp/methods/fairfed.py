@@ -26,7 +26,7 @@ class FairFed(Algorithm):
     beta: float
     statistics_share: float
 
-    needs: ClassVar = (Need.GROUPS,)
+    needs: ClassVar = Need.GROUPS, Need.CLASSES
 
     def __post_init__(self) -> None:
         beta, share = self.beta, self.statistics_share

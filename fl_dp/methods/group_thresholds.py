@@ -51,7 +51,7 @@ class ParityThresholds(Decision):
     private: bool = False
 
     name: ClassVar[str] = "parity"
-    needs: ClassVar = Need.TWO_CLASSES, Need.GROUPS, Need.VALIDATION
+    needs: ClassVar = Need.CLASSES, Need.TWO_CLASSES, Need.GROUPS, Need.VALIDATION
     # Each kind of rate, by the labels whose rows it counts.
     rates: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1),)
 

@@ -36,6 +36,7 @@ class Input(PrivacyMechanism):
     neighbours: ClassVar = "replace"
     reads: ClassVar = ("epsilon", "delta")
     needs: ClassVar = (Need.CLASSES,)
+    recalibrates: ClassVar = False  # its clients release their rows once, and nothing after
 
     def __post_init__(self) -> None:
         norm, share = self.row_norm, self.label_share

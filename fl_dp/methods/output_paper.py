@@ -19,7 +19,7 @@ from fl_dp.needs import Need
 @dataclass(frozen=True)
 class OutputPaper(PrivacyMechanism):
     name: ClassVar = "output_paper"
-    needs: ClassVar = (Need.CONVEX_LOSS,)
+    needs: ClassVar = Need.CONVEX_LOSS, Need.CLASSES
     guarantee: ClassVar = "nominal"
     neighbours: ClassVar = "replace"
     reads: ClassVar = ("epsilon", "delta")

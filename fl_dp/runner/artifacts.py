@@ -11,12 +11,15 @@ import yaml
 
 from fl_dp.accounting.entry import Entry
 from fl_dp.accounting.ledger import Ledger
+from fl_dp.arrays import fetch
 from fl_dp.evaluation.decision import GROUP_RULE
+from fl_dp.federated.recalibration import KEY, outputs_of
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.spec import JobSpec
 from fl_dp.streams import Secret
 from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.task import Task
 from fl_dp.tracking.formats import FORMAT, MODEL_FORMAT
 from fl_dp.tracking.models import brief_privacy
 from fl_dp.tracking.params import plain
@@ -25,7 +28,7 @@ from fl_dp.tracking.params import plain
 class Final(NamedTuple):
     model: np.ndarray
     predictions: np.ndarray  # for the held-out rows
-    scores: np.ndarray  # their probability of the positive class
+    columns: dict[str, np.ndarray]  # what the task says of them besides
 
 
 def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None:
@@ -46,7 +49,7 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None
         "prediction": predictions,
         "group": pd.array(groups, "str"),
     }
-    table["score"] = final.scores
+    table |= final.columns | run.job.task.truth(data.held_out.targets(len(data.classes)))
     if data.held_out_rows is not None:
         table["row"] = data.held_out_rows
     if run.owners is not None:
@@ -68,25 +71,43 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str, privacy
     description |= {"digest": digest} if digest else {}
     if run.data.width > data.width:  # the inputs that an audit added
         description["sizes"][0], state["0.weight"] = data.width, state["0.weight"][:, : data.width]
+    head = _head(run)
+    if head and "sizes" in description:
+        weight, bias = list(state)[-2:]
+        matrix, offsets = (np.array(head.pop(part), np.float32) for part in ("matrix", "offsets"))
+        state |= {weight: matrix.T @ state[weight], bias: state[bias] @ matrix + offsets}
     folder.mkdir()
     if pickled := description.pop("pickled", None):
         (folder / "module.pkl").write_bytes(pickled)
     np.savez(folder / "weights.npz", **cast(Any, state))
     encoding = run.data.encoding.to_json()
     stored: dict[str, Any] = {"model": description, "classes": data.classes, "encoding": encoding}
-    stored |= {"target": data.target, "privacy": privacy}
+    stored |= {"target": data.target, "privacy": privacy} | ({"head": head} if head else {})
     if chosen := chosen_in(run.state.history[-1]):
-        stored |= {"decision": chosen, "format": MODEL_FORMAT}
+        stored |= {"decision": chosen, "format": 2}
     if any(name.startswith(f"{GROUP_RULE[0]}/") for name in chosen):
         stored["groups"] = {"columns": data.protected, "names": data.groups}
+        stored["groups"] |= {"bands": data.bands} if data.bands else {}
     if (task := type(run.job.task)) is not Classification:
         stored["task"] = {
             "_target_": f"{task.__module__}.{task.__qualname__}",
             **plain(run.job.task),
         }
-    if pickled or "task" in stored or "activation" in description or "block" in encoding:
+    if pickled or "activation" in description or "block" in encoding:
+        stored["format"] = 2
+    if head or "task" in stored or "bands" in stored.get("groups", ()):
         stored["format"] = MODEL_FORMAT
     _write_json(folder / "model.json", stored)
+
+
+def _head(run: Run) -> dict[str, list]:
+    """The task's link and the recalibration, as `scores @ matrix + offsets`; empty without both."""
+    task, fit = run.job.task, fetch(run.state.memory.get(KEY))
+    if not fit and type(task).link is Task.link:
+        return {}
+    count = task.outputs(run.source.classes)
+    mapped = outputs_of(task, np.eye(count + 1, count), fit)
+    return {"matrix": (mapped[:-1] - mapped[-1]).tolist(), "offsets": mapped[-1].tolist()}
 
 
 def _finite(value: float) -> float | None:
@@ -137,8 +158,8 @@ def privacy_report(run: Run) -> dict[str, Any]:
         ledger = each.ledger
         client = {"name": name, "rows": each.schedule.rows, **_account(ledger.training)}
         client |= {"epsilon": _finite(ledger.epsilon()), "delta": ledger.delta()}
-        if statistics := ledger.find("statistics"):
-            client["statistics"] = _account(statistics)
+        for entry in ledger.entries[1:]:
+            client[entry.purpose] = _account(entry)
             client["composition"] = "joint" if ledger.training.covers else "sum"
         if each.absent:
             client["rounds"] = [n for n in range(1, job.rounds + 1) if each.joins(n)]

@@ -1,7 +1,7 @@
 """Each job with its data, checked against it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import findings
 from fl_dp.runner.findings import Finding
+from fl_dp.runner.targets import encoded, task_for
 from fl_dp.streams import Secret, Streams
 from fl_dp.tracking.secret import keyed
 from fl_dp.tracking.store import Store
@@ -85,6 +86,7 @@ class Loader:
         self._sources: dict[object, Dataset] = {}
         self._unavailable: dict[object, UnavailableError] = {}
         self._rows: dict[object, int] = {}  # that each source trains on
+        self._tasks: dict[object, str] = {}
         self._one_row_each: set[Dataset] = set()
         self._splits: dict[object, Dataset] = {}
         self._models: dict[object, Architecture] = {}
@@ -120,7 +122,7 @@ class Loader:
             self._found.setdefault(finding, False)
 
     def _load(self, setup: Setup, tables: dict[object, Raw]) -> Loaded:
-        source, task, of_source = setup.source, setup.job.task, value_key(setup.source)
+        source, of_source = setup.source, value_key(setup.source)
         if of_source in self._unavailable:
             raise self._unavailable[of_source]
         own = type(source).load is not Source.load  # and so takes no arguments
@@ -130,7 +132,9 @@ class Loader:
 
         if not own and of_source not in self._rows:
             self._rows[of_source] = source.training_rows(raw())
-        setup = setup if own else _with_delta(setup, self._rows[of_source])
+        if not own:
+            setup = _with_delta(self._with_task(setup, raw), self._rows[of_source])
+        task = setup.job.task
         estimator, coins = schema_estimator(setup), None
         if setup.schema.split == "coins":
             coins = _streams(setup, "split", source.split_seed)
@@ -140,13 +144,26 @@ class Loader:
                 if own
                 else source.load(setup.schema, estimator, task.read, raw(), coins)
             )
-            self._sources[key] = data
+            self._sources[key] = data = encoded(data, task.fitted(data))
             self._note(findings.of_table(setup, data))
         data, users = self._sources[key], not (source.published or source.synthetic or own)
         if users and not setup.stated_unit and data not in self._one_row_each:
             require_one_row_each(data)
             self._one_row_each.add(data)
+        setup = replace(setup, job=replace(setup.job, task=task.fitted(data)))
         return self._fit(_with_delta(setup, len(data.train)), self._split(setup, data), estimator)
+
+    def _with_task(self, setup: Setup, raw: Callable[[], Raw]) -> Setup:
+        if (
+            key := value_key([setup.source, setup.schema, setup.assembly.private])
+        ) not in self._tasks:
+            self._tasks[key], note = task_for(setup, raw())
+            self._note([Finding(note)] if note else [])
+        if (name := self._tasks[key]) == setup.schema.task:
+            return setup
+        other = setup.vary({"dataset.task": name})
+        job = replace(setup.job, task=other.job.task, metrics=other.job.metrics)
+        return replace(setup, job=job, schema=other.schema)
 
     def _split(self, setup: Setup, whole: Dataset) -> Dataset:
         if (key := (whole, setup.validation)) not in self._splits:

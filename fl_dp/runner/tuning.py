@@ -84,9 +84,11 @@ def tune(
 def validation_metric(name: str, loaded: Loaded) -> Metric:
     """The validation metric that `tune.metric` names, among those of the job's evaluator."""
     setup, data, _ = loaded
-    rows = HeldOut.of(data, data.validation, setup.job.task.loss, np.asarray)
-    scores, evaluator = np.zeros((1, *rows.one_hot.shape), np.float32), setup.job.metrics
-    summary = evaluator.summarise(scores, setup.job.task.predict(scores), rows)
+    task, evaluator = setup.job.task, setup.job.metrics
+    name = task.headline if name == "auto" else name
+    rows = HeldOut.of(data, data.validation, task.loss, np.asarray, task)
+    scores = np.zeros((1, len(data.validation), task.outputs(data.classes)), np.float32)
+    summary = evaluator.summarise(scores, task.predict(scores), rows)
     known = evaluator.metrics({key: array[0] for key, array in summary.items()}, rows)
     short = {metric.split("/")[-1]: metric for metric in known if metric.count("/") < 2}
     found = (short | {"auc": "roc_auc"}).get(name.split("/")[-1])

@@ -157,7 +157,7 @@ class _Session:
                 arrays[recorder] = [run.state.weights, run.state.memory]
                 if run.ended and not run.failure:
                     model = run.one_model(run.server.model(run.state, run.rounds_done))
-                    scorer = scorer or Scorer(run.data, run.architecture.loss, engine)
+                    scorer = scorer or Scorer(run, engine)
                     arrays[recorder] += [model, *scorer.predictions(model, run)]
         return [
             _Snapshot(

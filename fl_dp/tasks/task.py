@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.arrays import Array
+from fl_dp.data.dataset import Dataset
 from fl_dp.data.labels import Outcome
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.models.losses import Loss
@@ -20,22 +21,52 @@ class Task:
     revision: ClassVar[int] = 1
     loss: ClassVar[Loss]
     evaluator: ClassVar[Evaluator]  # what `metrics=standard` means for it
+    headline: ClassVar[str] = "loss"  # the metric by which tuning chooses, unless told otherwise
+    # The usual norms of a row's `derivatives`, beyond which they are clipped. A task without them
+    # is not recalibrated.
+    derivative_bounds: ClassVar[tuple[float, ...]] = ()
 
     def read(self, column: pd.Series, positive: Sequence[object], notes: list[str]) -> Outcome:
         """The target's cells as what a model learns. The split is stratified by their labels."""
         raise NotImplementedError
 
+    def fitted(self, data: Dataset) -> "Task":
+        """The task with what it takes from the table's schema. It is stored with the model."""
+        return self
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """What the loss is given, from the `values` that were read."""
+        return values
+
     def outputs(self, classes: Sequence[str]) -> int:
         """How many scores a model gives a row."""
+        raise NotImplementedError
+
+    def most_rate(self, squared_norm: float) -> float:
+        """The most that `training.lr=auto` may be, for rows of about this squared norm."""
+        return 0.5
+
+    def link(self, scores: Array) -> Array:
+        """An affine map of each row's scores. It becomes part of the stored model, and all the
+        methods below are given its result."""
+        return scores
+
+    def derivatives(self, scores: Array, targets: Array) -> tuple[Array, Array, Array]:
+        """The scores without any part that has no effect, and in each of them the slope of a row's
+        loss and a bound on its curvature."""
         raise NotImplementedError
 
     def predict(self, scores: Array) -> Array:
         """(models, rows): the predictions that the evaluator is given."""
         raise NotImplementedError
 
-    def score(self, scores: Array) -> Array:
-        """(models, rows): the number by which rows are ranked."""
-        return self.predict(scores)
+    def columns(self, scores: Array) -> dict[str, Array]:
+        """What predictions.parquet keeps besides, as (models, rows). Rows are ranked by `score`."""
+        return {"score": self.predict(scores)}
+
+    def truth(self, targets: np.ndarray) -> dict[str, np.ndarray]:
+        """What it keeps of each row's target, besides the label."""
+        return {}
 
     def decode(self, predictions: np.ndarray, classes: Sequence[str]) -> np.ndarray:
         """One model's predictions, in the terms of the user's column."""

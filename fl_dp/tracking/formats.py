@@ -19,7 +19,9 @@ from fl_dp.tracking.params import neutral_values, spell
 from fl_dp.tracking.runs import StoredRun
 
 FORMAT = 1  # of runs, artifacts and checkpoints
-MODEL_FORMAT = 2  # of a model with thresholds, tanh, arrays or a task that format 1 does not have
+# A model is marked with the first format that can hold it. 2 has thresholds, tanh and arrays. 3 has
+# tasks, bands of groups, and the recalibration of a user's module.
+MODEL_FORMAT = 3
 
 
 def _neutral(section: str, *kinds: type) -> dict[str, str]:
@@ -31,7 +33,7 @@ def _neutral(section: str, *kinds: type) -> dict[str, str]:
 _NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "constraint": "none"}
 _NEUTRAL |= _neutral("training", Training) | _neutral("dataset", Validation, Schema)
 _NEUTRAL |= _neutral("algorithm", Algorithm) | _neutral("privacy", Privacy)
-_NEUTRAL |= {"privacy.budgets": "null"}
+_NEUTRAL |= {"privacy.budgets": "null", "calibration": "none"}
 _NEUTRAL_BY_AUDIT = {"canary": {"audit.bound": "generic"}, "membership": {"audit.shadows": "0"}}
 
 

@@ -25,6 +25,7 @@ class Basics:
     seed: int | None
     device: DeviceSetting
     engine: EngineSetting
+    calibration: Literal["auto", "none"]
     local_metrics: bool
     baselines: bool
     rerun: bool

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -21,6 +22,7 @@ from fl_dp.config.jobs.dataset_defaults import (
 from fl_dp.config.jobs.setup import OF_JOB, Setup
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.partitions import Column
+from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError, require
 from fl_dp.evaluation.evaluator import Evaluator
@@ -28,6 +30,8 @@ from fl_dp.federated.automatic import PROVISIONAL
 from fl_dp.federated.job import Job
 from fl_dp.federated.training import Training
 from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.regression import Regression
+from fl_dp.tasks.survival import Survival
 from fl_dp.tasks.task import Task
 
 _RESERVED = ("name", "_target_", "tuned")
@@ -89,7 +93,10 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     automatic = _take_automatic(tree)
     # A user's dataset may have a setting of the same name as a further one, which stays its own.
     further = {k: v for k, v in tree["dataset"].items() if k not in names(kinds["dataset"])}
-    source, task = component("dataset"), _task(composer, further.get("task", "auto"))
+    if further.get("event") is not None and further.get("task", "auto") == "auto":
+        further["task"] = "survival"
+    source = component("dataset")
+    task = _task(composer, construct(Schema, further | {"hold_out": "rows"}, "dataset."), source)
     job = Job(
         partition=component("partition"),
         mechanism=mechanism,
@@ -186,11 +193,27 @@ def _put(tree: Tree, key: str, value: object) -> None:
     tree[last] = dict(value) if isinstance(value, dict) else value
 
 
-def _task(composer: Composer, name: object) -> Task:
-    if name == "auto":
-        return Classification()
-    node = composer.task(name)
-    return construct(locate("task", node.get("_target_")), node, "task.")
+def _task(composer: Composer, schema: Schema, source: Source) -> Task:
+    """With `auto`, classes, until the table is read and shows a quantity."""
+    task: Task = Classification()
+    if schema.task != "auto":
+        node = composer.task(schema.task)
+        task = construct(locate("task", node.get("_target_")), node, "task.")
+    timed, name = isinstance(task, Survival), f"dataset.task={schema.task}"
+    advice = "dataset.task=survival needs the column that says whether the event was seen."
+    require(schema.event is not None or not timed, "dataset.event", "null", advice)
+    unwanted: Tree = {} if timed else {"event": schema.event, "horizons": schema.horizons}
+    if timed or isinstance(task, Regression):
+        unwanted |= {
+            "favourable": schema.favourable,
+            "positive": None if timed else source.positive,
+        }
+    for key, value in unwanted.items():
+        advice = "it needs dataset.event." if key == "horizons" else f"{name} has no use for it."
+        require(value is None, f"dataset.{key}", value, advice)
+    if isinstance(task, Survival) and schema.horizons is not None:
+        return replace(task, horizons=tuple(np.unique(schema.horizons).tolist()))
+    return task
 
 
 def _model(kind: Any, node: Tree, loss: Any) -> Any:

@@ -8,6 +8,10 @@ from fl_dp.config.tune import NoTuning
 from fl_dp.data.source import Source
 from fl_dp.evaluation.decision import Decision
 from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.regression import Regression
+from fl_dp.tasks.survival import Survival
+
+_TASKS = Classification, Regression, Survival
 
 
 class Fault(NamedTuple):
@@ -53,8 +57,8 @@ def faults(setup: Setup) -> list[Fault]:
         ): not isinstance(setup.tune, NoTuning),
         (
             "Its dataset or task reads the table in a way of its own, without noise.",
-            "Save the table, and use dataset=table with a target of classes.",
-        ): (kind.load, kind.screen, type(job.task)) != (Source.load, Source.screen, Classification),
+            "Save the table, and use dataset=table with a built-in task.",
+        ): (kind.load, kind.screen) != (Source.load, Source.screen) or type(job.task) not in _TASKS,
     }
     return [Fault(*told) for told, applies in found.items() if applies]
 

@@ -19,7 +19,7 @@ from fl_dp.identity import is_users
 from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.params import flatten, neutral_values, plain
 
-OF_JOB = ("nodes", "rounds", "seed", "local_metrics", "device", "engine")
+OF_JOB = ("nodes", "rounds", "seed", "calibration", "local_metrics", "device", "engine")
 PATHS = ("dataset.path", "dataset.test_path")
 
 
@@ -76,6 +76,7 @@ class Setup:
         if "noise_multiplier" in reads:
             tree["epsilon"] = None
         tree |= {key: getattr(job, key) for key in OF_JOB}
+        tree["calibration"] = "auto" if self.assembly.calibration_share else "none"
         for group, name in self.names.items():
             tree[group] = {"name": name, **plain(self.part(group))}
         tree["dataset"].pop("frame", None)

@@ -5,7 +5,7 @@ from typing import Any
 from fl_dp.config.parsing.overrides import Axes
 from fl_dp.errors import require
 
-_USUAL = {"minimize": "loss", "maximize": "roc_auc"}
+_USUAL = {"minimize": "loss", "maximize": "auto"}
 
 
 def direction_of(config: Any) -> str | None:

@@ -12,6 +12,8 @@ from fl_dp.data.encoding.features import Encoding, Feature, Number
 from fl_dp.data.encoding.fitting import Declarations, encoding_of, fit_columns
 from fl_dp.errors import require
 
+_MOST_HORIZONS = 20
+
 
 def _neutral(default: Any) -> Any:
     return field(default=default, metadata={"neutral": True})
@@ -30,11 +32,22 @@ class Schema:
     person: str | int | None = _neutral(None)
     favourable: str | bool | int | float | None = _neutral(None)
     task: str = _neutral("auto")  # or the name of a file in conf/task/
+    event: str | int | None = _neutral(None)
+    horizons: tuple[float, ...] | float | None = _neutral(None)
+    bands: dict[str, tuple[float, ...]] | None = field(default=None, metadata={"neutral": True})
     dates: tuple[str | int, ...] | str | int | None = _neutral(None)
 
     def __post_init__(self) -> None:
         advice = "give a number above 0 and at most 1."
         require(0 < self.schema_share <= 1, "dataset.schema_share", self.schema_share, advice)
+        times = np.atleast_1d(self.horizons if self.horizons is not None else 1)
+        valid = 0 < len(times) <= _MOST_HORIZONS and ((times > 0) & (times < np.inf)).all()
+        advice = f"give 1 to {_MOST_HORIZONS} positive times, in the target's own units."
+        require(valid, "dataset.horizons", times.tolist(), advice)
+        for column, cuts in (self.bands or {}).items():
+            advice = "give the numbers at which the bands change, in rising order."
+            valid = len(cuts) > 0 and np.isfinite(cuts).all() and (np.diff(cuts) > 0).all()
+            require(valid, f"dataset.bands.{column}", list(cuts), advice)
         named = self.hold_out == "rows" or self.client_column is not None
         advice = "use partition=column, or name the clients' column in dataset.client_column."
         require(named, "dataset.hold_out", self.hold_out, advice)
@@ -43,6 +56,9 @@ class Schema:
 class Estimate(NamedTuple):
     features: Mapping[str, list[Feature]]  # of each column without declared categories
     names: Mapping[str, list[str]]  # the common values of the target and the protected columns
+
+    def without(self, column: str) -> "Estimate":
+        return Estimate({k: own for k, own in self.features.items() if k != column}, self.names)
 
 
 class Estimator(Protocol):

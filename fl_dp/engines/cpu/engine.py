@@ -46,6 +46,11 @@ class CpuLanes:
     def _cells(self) -> np.ndarray:
         return cells_of(self._data.train)
 
+    @cached_property
+    def _targets(self) -> np.ndarray:
+        values = self._data.train.values
+        return np.array(np.empty((0, 0)) if values is None else values, np.float32, order="C")
+
     def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Map in threads: the kernels release the GIL, and no two items write to one place."""
         if min(self._threads, len(items)) < 2:
@@ -86,7 +91,7 @@ class CpuLanes:
         return _ReadOnly(
             self._layout.pad(starts),
             self._layout.pad(starts[:0] if drifts is None else drifts),
-            StepTable.of(lanes, self._network.sizes[-1], len(self._data.groups)),
+            StepTable.of(lanes, len(self._data.classes), len(self._data.groups)),
         )
 
     def _train_group(self, data: Rows, lanes: list[Lane], read_only: _ReadOnly) -> np.ndarray:
@@ -102,6 +107,7 @@ class CpuLanes:
             moments=aligned(len(lanes) if has_moments else 0, 2 * self._layout.size),
             table=read_only.table,
             cells=self._cells if weighted else np.empty(0, np.int64),
+            targets=self._targets,
             first_canary=self._data.train.first_canary,
             rows=np.array(first.rows, np.int64),
             sample_rate=float(schedule.sample_rate),

@@ -25,10 +25,10 @@ from fl_dp.engines.cpu.simd import (
     where_positive,
 )
 from fl_dp.engines.lane import FUSED_LOSSES
-from fl_dp.models.losses import HINGE, HINGE_WIDTH
+from fl_dp.models.losses import HAZARD, HAZARD_OWN, HAZARD_START, HINGE, HINGE_WIDTH, SQUARED_ERROR
 
 f32 = np.float32
-_HINGE = FUSED_LOSSES.index(HINGE)
+_HINGE, _SQUARED_ERROR, _HAZARD = map(FUSED_LOSSES.index, (HINGE, SQUARED_ERROR, HAZARD))
 
 # Loaded from WIDTH - n on, this leaves a vector's first n numbers and sends the rest to −∞.
 _MASK = np.repeat(np.array([0, -np.inf], f32), WIDTH)
@@ -93,10 +93,37 @@ def exponentials(out: Pointer, scores: Pointer, classes: int) -> np.float32:
 _ONE_AT = (np.arange(2 * WIDTH + 1) == WIDTH).astype(f32)
 
 
+@kernel
+def _hazard_gradient(delta: Pointer, scores: Pointer, intervals: int, targets: Pointer) -> None:
+    own, of_scores, of_residuals = f32(HAZARD_OWN), f32(0), f32(0)
+    common = (np.sqrt(f32(intervals)) - own) / f32(intervals)
+    for j in range(intervals):
+        of_scores += scores[j]
+    for j in range(intervals):
+        left, residual = targets[0] - f32(j), f32(0)
+        if left > 0:
+            odds = own * scores[j] + common * of_scores + f32(HAZARD_START)
+            residual = min(left, f32(1)) / (f32(1) + np.exp(min(-odds, f32(80))))
+            residual -= targets[1] if left == 1 else f32(0)
+        delta[j] = own * residual
+        of_residuals += residual
+    for j in range(intervals):
+        delta[j] += common * of_residuals
+
+
 @inlined
-def loss_gradient(delta: Pointer, scores: Pointer, classes: int, label: int, loss: int) -> None:
+def loss_gradient(
+    delta: Pointer, scores: Pointer, classes: int, label: int, targets: Pointer, loss: int
+) -> None:
+    """`classes` is the number of scores. A loss of classes reads `label`, and others `targets`."""
+    store(delta, (classes - 1) // WIDTH * WIDTH, splat(0.0))  # a diverged lane leaves NaN here
+    if loss == _SQUARED_ERROR:
+        delta[0] = scores[0] - targets[0]
+        return
+    if loss == _HAZARD:
+        _hazard_gradient(delta, scores, classes, targets)
+        return
     if loss == _HINGE:
-        store(delta, (classes - 1) // WIDTH * WIDTH, splat(0.0))  # a diverged lane leaves NaN here
         for j in range(classes):
             sign = f32(1) if j == label else f32(-1)
             slope = (f32(1 + HINGE_WIDTH) - sign * scores[j]) * f32(0.5 / HINGE_WIDTH)

@@ -50,6 +50,7 @@ class Group(NamedTuple):
     moments: np.ndarray
     table: StepTable
     cells: np.ndarray  # of all the training rows
+    targets: np.ndarray  # likewise; empty where they are classes
     first_canary: int
     rows: np.ndarray
     sample_rate: float
@@ -245,7 +246,8 @@ def run_steps(
                 label = batch.labels[i]
                 if _weight(group, lane, scratch, i) < 0:
                     label = 0 if label == POSITIVE else POSITIVE
-                loss_gradient(delta, scores, head.units, label, loss)
+                targets = at(address(group.targets), scratch.taken[i] * group.targets.shape[1])
+                loss_gradient(delta, scores, head.units, label, targets, loss)
             if len(layers) > 1:
                 backward(weights, layers, count, work, address(scratch.transposed))
             _clip(layers, count, scratch, group, lane)

@@ -1,0 +1,52 @@
+"""The target is a quantity. A model learns it standardised, and is scored in its own units."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from fl_dp.arrays import Array, cast, namespace
+from fl_dp.data.dataset import Dataset
+from fl_dp.data.quantities import read_quantity
+from fl_dp.evaluation.errors import Errors
+from fl_dp.models.losses import SQUARED_ERROR
+from fl_dp.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    """A row's targets are its standardised value, and then the value itself."""
+
+    centre: float = 0.0
+    scale: float = 1.0
+
+    loss: ClassVar = SQUARED_ERROR
+    evaluator: ClassVar = Errors()
+    headline: ClassVar = "mse"
+    derivative_bounds: ClassVar = 4.0, 1.0
+
+    read = staticmethod(read_quantity)
+
+    def fitted(self, data: Dataset) -> "Regression":
+        assert data.scale
+        return Regression(data.scale.centre, data.scale.scale)
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return np.column_stack([(values - self.centre) / self.scale, values])
+
+    def outputs(self, classes: Sequence[str]) -> int:
+        return 1
+
+    def most_rate(self, squared_norm: float) -> float:
+        """The squared error's curvature is up to a row's squared norm, and longer steps diverge."""
+        return min(1 / squared_norm, super().most_rate(squared_norm))
+
+    def derivatives(self, scores: Array, targets: Array) -> tuple[Array, Array, Array]:
+        return scores, self.loss.slope(scores, targets), namespace(scores).ones_like(scores)
+
+    def predict(self, scores: Array) -> Array:
+        return self.centre + self.scale * cast(scores[..., 0], "float64")
+
+    def truth(self, targets: np.ndarray) -> dict[str, np.ndarray]:
+        return {"target": targets[:, 1]}
