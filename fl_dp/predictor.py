@@ -94,6 +94,7 @@ class Predictor:
             return self._task.decode(predictions[0], self.classes)
         columns = _other_arrays(rows) if self._encoding.block else _table(rows)
         self._require_columns(columns)
+        columns = cells.without_marks(columns, self._encoding.missing)
         groups = self._groups_of(columns, **self._groups)
         scores, coins = self._score(rows)[None], np.random.default_rng(seed).random(len(groups))
         predictions = predict_by_group(scores, chosen, self._groups["names"], groups, coins)

@@ -52,6 +52,17 @@ def unequal(rows, groups=3):
     return Dataset(split(rows), split(400), ("no", "yes"), ("a", "b", "c")[:groups])
 
 
+def clinic(rows=600, seed=0):
+    """A synthetic table of patients."""
+    generator = np.random.default_rng(seed)
+    age, crp = generator.integers(30, 96, rows), generator.lognormal(2.3, 0.8, rows).round(1)
+    egfr, bmi = generator.integers(15, 125, rows), generator.normal(27, 4, rows).round(1)
+    risk = (age - 65) / 12 + crp / 10 - (egfr - 70) / 25 + (bmi - 27) / 4 - 2
+    sex, event = generator.choice(["Female", "Male"], rows), risk > generator.logistic(size=rows)
+    columns = {"age": age, "sex": sex, "crp": crp, "egfr": egfr, "bmi": bmi, "event": 1 * event}
+    return pd.DataFrame(columns)
+
+
 def people(rows=400, seed=0):
     """A synthetic table with numbers, categories, dates and gaps."""
     generator = np.random.default_rng(seed)

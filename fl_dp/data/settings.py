@@ -13,10 +13,18 @@ from fl_dp.errors import require
 
 Value = str | bool | int | float
 Values = tuple[Value, ...] | Value | None
+ALL_COLUMNS = "*"  # as a key of `dataset.missing`
 
 
 def listed(values: Values) -> tuple[Value, ...]:
     return values if isinstance(values, tuple) else () if values is None else (values,)
+
+
+def marks_by_column(missing: Any) -> dict[str, Any]:
+    """`dataset.missing` as a mapping. A plain list is for all columns."""
+    if isinstance(missing, dict):
+        return {str(column): marks for column, marks in missing.items()}
+    return {} if missing is None else {ALL_COLUMNS: missing}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +38,7 @@ class DatasetSettings:
     drop: Values = None
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
     categories: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+    missing: dict[str, Values] | Values = field(default=None, metadata={"neutral": True})
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     split_seed: int = 0

@@ -19,6 +19,8 @@ from fl_dp.data.labels import (
     Outcome,
     read_classes,
 )
+from fl_dp.data.missing import marks_of
+from fl_dp.data.reading import cells
 from fl_dp.data.reading.copies import check_copies
 from fl_dp.data.settings import DatasetSettings
 from fl_dp.data.splitting.held_out import (
@@ -99,6 +101,8 @@ class Source(DatasetSettings):
         raw, schema = raw or self.read_all(), schema or Schema()
         fingerprint, notes = raw.fingerprint(), list(raw.frame.attrs.get("notes", ()))
         roles, by_coin = roles_of(self, raw.frame, schema, notes), schema.split == "coins"
+        marks = marks_of(self, raw.frame, roles)
+        raw = raw._replace(frame=cells.without_marks(raw.frame, marks))
         declared = self.by_column(raw.frame, "categories")
         # Whether the classes and groups, too, may come only from declarations and the estimator.
         sealed = bool(by_coin and estimator and read_target is read_classes)
@@ -162,7 +166,7 @@ class Source(DatasetSettings):
             classes=outcome.classes,
             groups=names,
             privileged=privileged,
-            encoding=encoded.encoding,
+            encoding=encoded.encoding.with_marks(marks, roles.protected),
             cells=frame.iloc[train],
             held_out_cells=frame.iloc[test],
             fingerprint=fingerprint,

@@ -9,7 +9,8 @@ from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.models.interface import shape_of
 
 _READERS = {
-    "number": "The cell's number. `notation` is its decimal mark; true is 1 and false is 0.",
+    "number": "The cell's number. `notation` is its decimal mark; true is 1 and false is 0. A "
+    "limit, such as <5 or > 89, is its number.",
     "log": "sign(x)·ln(1 + |x|) of the cell's number x. `notation` is its decimal mark.",
     "digits": "The first whole number in the cell's text, less one if the text starts with '<'.",
     "year": "A date as year + (month − 1 + (day − 1) / days in the month) / 12. `notation` is the "
@@ -22,6 +23,8 @@ _MODEL = (
     "length."
 )
 _OF_TABLES = {
+    "missing": "A cell is missing if it is empty, a usual mark such as NA, .a or #NULL!, or one of "
+    "its column's marks in `missing`.",
     "number": "A feature with a `reader` gives (clip(value, low, high) − centre) / scale, or 0 if "
     "the cell is missing or unreadable. With `flags_missing`, a second input is 1 for such a cell.",
     "category": "A feature with `values` is one-hot over them, with one more input for any other. "

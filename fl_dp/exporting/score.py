@@ -166,10 +166,12 @@ def results(folder: Path, options: argparse.Namespace) -> pd.DataFrame:
     classes, groups = about["classes"], about.get("groups")
     if "block" in about:
         inputs, table = read_arrays(options.rows, about["block"])
+        table = cells.without_marks(table, about.get("missing", {}))
     else:
         wanted = [feature["column"] for feature in about["features"]]
         wanted += groups["columns"] if groups else []
         table = read_csv(options.rows, options.encoding, wanted)
+        table = cells.without_marks(table, about.get("missing", {}))
         inputs = encode(table, about["features"], options)
     if not len(inputs):
         raise ValueError("there are no rows.")

@@ -123,6 +123,7 @@ def _histogram(column: pd.Series, known: Declarations) -> pd.Series:
     if not known.decimal:  # 1,234 is binned as the smaller of its two readings
         values = np.where(np.isin(forms, [",", "1,234"]), reader(column, ","), values)
     number = ~np.isnan(values) & (not coded and name not in known.dates)
+    number &= ~cells.each(column, cells.is_limit, bool) | (name in known.bounds)
     date, serial = np.zeros(len(column), bool), cells.SERIAL if name in known.dates else ""
     for order in ("dmy", "mdy"):
         date[~number] |= ~np.isnan(cells.years(column[~number], order + serial))
@@ -151,6 +152,8 @@ def _kind(
     kept = counted[name]
     texts, forms = kept[kept["kind"] == _TEXT], set(kept["form"])
     filled = kept[(kept["kind"] != _TEXT) | cells.filled(kept["text"])]
+    if (kept["kind"] == _NUMBER).any():  # limits, such as <5, are then no texts
+        filled = filled[~cells.each(filled["text"], cells.is_limit, bool)]
     if filled.empty and name not in known.bounds:
         return []
     usual = _DATE if name in known.dates else _NUMBER

@@ -17,6 +17,7 @@ from fl_dp.config.jobs.dataset_defaults import (
     schema_of,
     secret_defaults,
     unit_of,
+    with_joined_marks,
 )
 from fl_dp.config.jobs.setup import OF_JOB, Setup
 from fl_dp.data.encoding.schema import Schema
@@ -163,7 +164,7 @@ def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:
 def _assign(tree: Tree, assignment: Tree) -> Tree:
     values = {key: value for key, value in assignment.items() if key not in GROUPS}
     objects = {key: values.pop(key) for key in _OBJECTS if key in values}
-    for key, value in values.items():
+    for key, value in with_joined_marks(tree, values).items():
         _put(tree, key, value)
     if "${" in repr(tree):
         try:

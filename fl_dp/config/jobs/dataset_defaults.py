@@ -7,6 +7,7 @@ from fl_dp.config.composing.construct import construct, locate, names
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.partitions import Column
 from fl_dp.data.reading import cells
+from fl_dp.data.settings import marks_by_column
 from fl_dp.data.source import Source
 from fl_dp.errors import require
 from fl_dp.federated.assembly import assemble
@@ -27,6 +28,20 @@ def keep_own_drops(composer: Composer, tree: Tree) -> None:
     kept = [column for column in listed(own) if cells.fold(column) not in named]
     if kept and listed(node.get("drop")):
         node["drop"] = [*listed(node["drop"]), *kept]
+
+
+def with_joined_marks(tree: Tree, values: Tree) -> Tree:
+    """`dataset.missing` and each `dataset.missing.COLUMN` as one setting, which also has what the
+    dataset's file says of other columns. `dataset.missing=null` takes that away."""
+    key = "dataset.missing"
+    columns = [each for each in values if each.startswith(f"{key}.")]
+    if not columns and values.get(key) is None:
+        return values
+    cleared = key in values and values[key] is None
+    marks = {} if cleared else marks_by_column(tree["dataset"].get("missing"))
+    marks |= marks_by_column(values.get(key))
+    marks |= {each.removeprefix(f"{key}."): values[each] for each in columns}
+    return {each: value for each, value in values.items() if each not in columns} | {key: marks}
 
 
 def own_clients(composer: Composer, tree: Tree, assignment: Tree) -> str | None:

@@ -23,7 +23,7 @@ MOST_JOBS = 200_000
 
 _PLAIN, _WRAPPED = "plain.", "wrapped.x"
 _NAMED = re.compile(
-    r"(dataset\.(?:bounds|categories)\..+)=(\[.*)|(privacy\.budgets\..+)=(.*)", re.S
+    r"(dataset\.(?:bounds|categories|missing)\..+)=(\[.*)|(privacy\.budgets\..+)=(.*)", re.S
 )
 
 

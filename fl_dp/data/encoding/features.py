@@ -1,8 +1,8 @@
 """The feature encoding: raw columns to numbers. It is stored with the model."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -99,6 +99,12 @@ class Encoding:
     features: tuple[Feature, ...] = ()
     row_norm: float = math.inf
     block: Block | None = None
+    missing: Mapping[str, list[str]] = field(default_factory=dict)  # declared marks, by column
+
+    def with_marks(self, marks: Mapping[str, list[str]], groups: Collection[str]) -> "Encoding":
+        """It keeps those of its own columns, and of the columns that make the groups."""
+        read = sorted({*self.columns, *groups} & marks.keys())
+        return replace(self, missing={column: marks[column] for column in read})
 
     @property
     def width(self) -> int:
@@ -150,6 +156,7 @@ class Encoding:
 
     def among(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
         """Each of its columns, under its own name or that in another letter case."""
+        frame = cells.without_marks(frame, self.missing)
         given = {cells.fold(name): column for name, column in frame.items()}
         given |= {cells.text(name): column for name, column in frame.items()}
         given |= {str(name): column for name, column in frame.items()}
@@ -203,6 +210,7 @@ class Encoding:
             "features": [asdict(feature) for feature in self.features],
             "row_norm": None if self.row_norm == math.inf else self.row_norm,
             **({"block": asdict(self.block)} if self.block else {}),
+            **({"missing": dict(self.missing)} if self.missing else {}),
         }
 
     @classmethod
@@ -215,7 +223,7 @@ class Encoding:
         )
         block = stored.get("block")
         block = block and Block(tuple(block["shape"]), block["centre"], block["scale"])
-        return cls(features, stored["row_norm"] or math.inf, block)
+        return cls(features, stored["row_norm"] or math.inf, block, stored.get("missing", {}))
 
 
 def lacking(columns: list[str]) -> str:

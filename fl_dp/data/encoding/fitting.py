@@ -16,6 +16,7 @@ MOST_WIDTH = 20_000
 MOST_VALUES = 500  # of one column; rarer ones share the place for unseen values
 IDENTIFIER = "an identifier; declare its bounds or categories to keep it"
 _READABLE = 0.8  # the share of a column's cells that makes it one of numbers or dates
+_FEWEST_EXACT = 4
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?([pu]?id|index|key|mrn|no|nr|number)|unnamed.*)|.*[a-z](Id|ID)"
 )
@@ -110,7 +111,7 @@ def _fit_column(
     coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
     values = np.fmax(*(cells.numbers(written, mark) for mark in ".,"))
     serial = name in known.dates
-    numeric = not serial and bool(reader or (not coded and _mostly(values)))
+    numeric = not serial and bool(reader or (not coded and _of_numbers(written, values)))
     as_dates = (cells.years(written, order) for order in ("dmy", "mdy"))
     dated = serial or (not numeric and any(map(_mostly, as_dates)))
     if numeric and known.infers and not (bounds or reader):
@@ -145,6 +146,13 @@ def _fit_column(
         counts = counts.nlargest(MOST_VALUES).sort_index()
     shares = tuple(counts / len(column)) if known.standardise_categories else ()
     return [Category(name, tuple(counts.index), shares)]
+
+
+def _of_numbers(written: pd.Series, values: np.ndarray) -> bool:
+    """Limits count as numbers beside enough exact ones. Alone they are bands, as in <30 and >30."""
+    exact = np.where(cells.each(written, cells.is_limit, bool), np.nan, values)
+    measured = len(np.unique(exact[~np.isnan(exact)])) >= _FEWEST_EXACT
+    return _mostly(values if measured else exact)
 
 
 def _is_quantity(written: pd.Series, values: np.ndarray, notes: list[str]) -> bool:

@@ -6,7 +6,7 @@ Each function reads a cell by itself, so no row changes how another is read.
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -14,11 +14,15 @@ import pandas as pd
 
 from fl_dp.errors import FlDpError, suggest
 
-_MISSING = frozenset({"", "?", "na", "n/a", "n.a", "#n/a", "nan", "null", "<na>"})
+_MISSING = {"", "?", "na", "n/a", "n.a", "nan", "null", "<na>"}
+_MISSING |= {"#n/a", "#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!"}  # a spreadsheet's
+_MISSING |= {f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz_"}  # Stata's and SAS's
 _NO_NUMBER = _MISSING | {"none", "-", "--", "–", "missing", "unknown"}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _UNITS = re.compile(r"[$€£¥%]|(?<=\d)[ '\u2019](?=\d{3})")
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accountants write it
+_LIMIT = re.compile(r"^\s*([<>]=?|[≤≥])\s*(?=[-−+]?[.,]?\d)")  # as in <5 or > 89
+_DECIMAL = re.compile(r"(-?\d+)[.,](\d{1,2}|\d{4,})")  # three digits may be thousands
 _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
@@ -72,6 +76,15 @@ def number(cell: object, decimal: str = ".") -> float:
         return math.nan
 
 
+def unlimited(cell: object) -> object:
+    """A laboratory's limit, such as <5 or > 89, without its sign. Any other cell stays as it is."""
+    return _LIMIT.sub("", cell) if isinstance(cell, str) else cell
+
+
+def is_limit(cell: object) -> bool:
+    return isinstance(cell, str) and bool(_LIMIT.match(cell))
+
+
 def each(column: pd.Series, read: Callable[[object], object], dtype: type = object) -> np.ndarray:
     """Apply `read` to every cell, calling it once for each distinct value."""
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
@@ -85,13 +98,33 @@ def filled(column: pd.Series) -> np.ndarray:
     return each(column, lambda cell: fold(cell) not in _NO_NUMBER, bool)
 
 
+def _as_mark(cell: object) -> str:
+    """The same for -999, -999.00 and -999,0."""
+    spelt = fold(cell).replace("−", "-")
+    parts = _DECIMAL.fullmatch(spelt)
+    return f"{parts[1]}.{parts[2]}".rstrip("0").removesuffix(".") if parts else spelt
+
+
+def without_marks(table: pd.DataFrame, missing: Mapping[str, Sequence[str]]) -> pd.DataFrame:
+    """The table with no value in each cell that is one of its column's marks."""
+    if not missing:
+        return table
+    in_any_case = {fold(column): marks for column, marks in missing.items()}
+    cleared = table.copy(deep=False)
+    for place, (column, own) in enumerate(table.items()):
+        if marks := set(map(_as_mark, missing.get(column, in_any_case.get(fold(column), ())))):
+            marked = each(own.map(text) if own.dtype == object else own, _as_mark)  # lists too
+            cleared.isetitem(place, own.mask(np.isin(marked, list(marks))))
+    return cleared
+
+
 def numbers(column: pd.Series, decimal: str) -> np.ndarray:
     if pd.api.types.is_numeric_dtype(column):
         values = column.to_numpy(float, na_value=np.nan)
     elif column.dtype.kind == "m":
         values = column.dt.total_seconds().to_numpy(float, na_value=np.nan)
     else:
-        values = each(column, lambda cell: number(cell, decimal), float)
+        values = each(column, lambda cell: number(unlimited(cell), decimal), float)
     return np.where(np.isfinite(values), values, np.nan)
 
 

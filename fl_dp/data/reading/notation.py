@@ -14,10 +14,14 @@ _ONLY = {
 }
 
 
+def _bare(cell: str) -> str:
+    return cells.bare(str(cells.unlimited(cell)))
+
+
 def _written(column: pd.Series) -> list[str]:
     if pd.api.types.is_numeric_dtype(column):
         return []
-    return [cells.bare(cell) for cell in column.unique() if isinstance(cell, str)]
+    return [_bare(cell) for cell in column.unique() if isinstance(cell, str)]
 
 
 def form_of(cell: object) -> str:
@@ -29,7 +33,7 @@ def form_of(cell: object) -> str:
         return (
             "dmy" if int(date[1]) > 12 or date[2] == "." else "mdy" if int(date[3]) > 12 else "1/2"
         )
-    if _EITHER.fullmatch(bare := cells.bare(cell)):
+    if _EITHER.fullmatch(bare := _bare(cell)):
         return "1.234" if "." in bare else "1,234"
     return next((mark for mark, form in _ONLY.items() if form.fullmatch(bare)), "")
 
