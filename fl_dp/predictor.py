@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from fl_dp.config.composing.construct import construct, locate
 from fl_dp.config.parsing.python import Settings, as_array, tracking_from
+from fl_dp.config.stored_task import task_of
+from fl_dp.data.bands import in_bands
 from fl_dp.data.encoding.features import Encoding, lacking
 from fl_dp.data.labels import groups_of
 from fl_dp.data.reading import cells
@@ -26,6 +27,7 @@ from fl_dp.models.interface import shape_of
 from fl_dp.models.losses import CROSS_ENTROPY, HINGE, Loss
 from fl_dp.reporting.runs.results import id_of
 from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.survival import Survival
 from fl_dp.tasks.task import Task
 from fl_dp.tracking.models import Stored, read_folder, read_model
 from fl_dp.tracking.store import Store
@@ -39,13 +41,13 @@ Rows: TypeAlias = pd.DataFrame | np.ndarray | Mapping[str, Any]
 
 @dataclass(frozen=True, repr=False)
 class Predictor:
-    classes: tuple[str, ...]
+    classes: tuple[str, ...]  # empty unless the target is a class
     _encoding: Encoding
     _scores: Callable[[np.ndarray], np.ndarray]
     _task: Task
     _loss: Loss
     _chosen: dict[str, float]  # by the run's `decision`
-    _groups: dict[str, list[str]] | None  # their columns and names, for thresholds by group
+    _groups: dict[str, Any] | None  # their columns, names and bands, for thresholds by group
     _shape: tuple[int, ...]  # of a row, as the module takes it
     _module: Callable[[], "nn.Module"]
     privacy: dict[
@@ -73,20 +75,23 @@ class Predictor:
     def __repr__(self) -> str:
         block = self._encoding.block
         inputs = f"arrays of {block.shape}" if block else f"{len(self.columns):,} columns"
-        classes = " or ".join(self.classes) if len(self.classes) == 2 else ""
+        gives = (
+            " or ".join(self.classes)
+            if len(self.classes) == 2
+            else f"{len(self.classes):,} classes"
+        )
+        if not self.classes:
+            gives = "risks over time" if isinstance(self._task, Survival) else "a number"
         marks = [self.privacy.get(key) for key in ("guarantee", "unit")]
         told = [mark for mark in marks if mark in ("nominal", "simulated", "person", "client")]
         spent = f"ε = {self.epsilon:.3g}".replace(
             "nan", "unknown"
         ) + f" ({', '.join(told)})" * bool(told)
-        return (
-            f"<Predictor: {inputs} to {classes or f'{len(self.classes):,} classes'}, "
-            f"{'no DP' if self.epsilon == math.inf else spent}>"
-        )
+        return f"<Predictor: {inputs} to {gives}, {'no DP' if self.epsilon == math.inf else spent}>"
 
     def predict(self, rows: Rows, seed: int | None = None) -> np.ndarray:
-        """The name of each raw row's class. Thresholds by group leave some rows to chance, which
-        `seed` makes repeatable."""
+        """Each raw row's class, its quantity, or its risk by the last horizon. Thresholds by group
+        leave some rows to chance, which `seed` makes repeatable."""
         chosen = {name: np.array([value]) for name, value in self._chosen.items()}
         if not self._groups:
             scores = self._score(rows)[None]
@@ -94,6 +99,7 @@ class Predictor:
             return self._task.decode(predictions[0], self.classes)
         columns = _other_arrays(rows) if self._encoding.block else _table(rows)
         self._require_columns(columns)
+        columns = cells.without_marks(columns, self._encoding.missing)
         groups = self._groups_of(columns, **self._groups)
         scores, coins = self._score(rows)[None], np.random.default_rng(seed).random(len(groups))
         predictions = predict_by_group(scores, chosen, self._groups["names"], groups, coins)
@@ -106,7 +112,9 @@ class Predictor:
         if len(missing) > 1:
             raise FlDpError(lacking(missing))
 
-    def _groups_of(self, rows: pd.DataFrame, columns: list[str], names: list[str]) -> np.ndarray:
+    def _groups_of(
+        self, rows: pd.DataFrame, columns: list[str], names: list[str], bands: Any = None
+    ) -> np.ndarray:
         if not columns:
             raise FlDpError(
                 "This model has thresholds by group, and its dataset's own `load` did not say "
@@ -119,7 +127,8 @@ class Predictor:
                 "This model has thresholds by group, so predict needs the protected column "
                 f"{columns[found.index(None)]!r}, for every row. predict_proba does not apply them."
             )
-        groups = groups_of([rows[column] for column in found], names)
+        banded = in_bands(rows[found].set_axis(columns, axis=1), bands or {})
+        groups = groups_of([banded[column] for column in columns], names)
         if unknown := np.count_nonzero(groups < 0):
             message = (
                 f"{unknown:,} row(s) are of no group that has thresholds, and get the usual one."
@@ -131,8 +140,19 @@ class Predictor:
         """(rows, classes), in the order of `classes`."""
         if self._loss != CROSS_ENTROPY:
             what = "model=svm" if self._loss == HINGE else "This model's task"
-            raise FlDpError(f"{what} gives no probabilities; use predict.")
+            other = "predict_risk" if isinstance(self._task, Survival) else "predict"
+            raise FlDpError(f"{what} gives no probabilities; use {other}.")
         return softmax(self._score(rows), axis=1)
+
+    def predict_risk(self, rows: Rows) -> pd.DataFrame:
+        """For a survival model, each row's chance of the event by each time that heads a column.
+        The horizons are among those times."""
+        if not isinstance(self._task, Survival):
+            raise FlDpError(
+                "predict_risk is for dataset.task=survival; use predict_proba or predict."
+            )
+        index = rows.index if isinstance(rows, pd.DataFrame) else None
+        return pd.DataFrame(self._task.risks(self._score(rows)), index, list(self._task.ends))
 
     def encode(self, rows: Rows) -> np.ndarray:
         """Raw rows as the module's inputs."""
@@ -184,7 +204,7 @@ def load_model(
     """
     stored, state = _read(run, settings, more)
     described, classes = stored["model"], tuple(stored["classes"])
-    encoding, task = Encoding.from_json(stored["encoding"]), _task_of(stored)
+    encoding, task = Encoding.from_json(stored["encoding"]), task_of(stored)
 
     def module() -> "nn.Module":
         from fl_dp.config.stored_model import module_of
@@ -205,17 +225,14 @@ def load_model(
         shape, loss = shape_of(encoding.inputs), task.loss
         scores, custom = partial(module_scores, module(), shape), custom_of(described, model)
         comparable = "digest" in described and "instance" not in custom.target.split()
-        if comparable and described["digest"] != custom.digest(encoding.inputs, len(classes)):
+        if comparable and described["digest"] != custom.digest(
+            encoding.inputs, task.outputs(classes)
+        ):
             warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
     chosen, groups = stored.get("decision", {}), stored.get("groups")
     privacy = stored.get("privacy", {})
+    classes = classes if isinstance(task, Classification) else ()
     return Predictor(classes, encoding, scores, task, loss, chosen, groups, shape, module, privacy)
-
-
-def _task_of(stored: dict[str, Any]) -> Task:
-    if not (task := stored.get("task")):
-        return Classification()
-    return construct(locate("dataset.task", task["_target_"]), task)
 
 
 def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any]) -> Stored:

@@ -1,6 +1,7 @@
 # @package _global_
 # Amiri et al. 2022: five distributions, by four levels of privacy, by ten seeds.
 rounds: 100
+calibration: none
 algorithm:
   weighting: equal
 privacy:

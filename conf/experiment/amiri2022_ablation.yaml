@@ -2,6 +2,7 @@
 # The other readings of the partition in Amiri et al. 2022, a chosen threshold, and clipping
 # without noise.
 rounds: 100
+calibration: none
 algorithm:
   weighting: size
 privacy:

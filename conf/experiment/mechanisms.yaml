@@ -5,6 +5,7 @@ defaults:
 
 nodes: 8
 rounds: 1
+calibration: none
 hydra:
   sweeper:
     params:

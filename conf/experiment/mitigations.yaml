@@ -1,6 +1,7 @@
 # @package _global_
 # What helps on skewed Census clients: each remedy by itself, beside plain FedAvg.
 rounds: 50
+calibration: none
 algorithm:
   weighting: equal
 privacy:

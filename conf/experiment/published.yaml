@@ -1,6 +1,7 @@
 # @package _global_
 # Three published results, each in its source's own setting. Choose one with dataset=NAME.
 skip_unavailable: true
+calibration: none
 hydra:
   sweeper:
     parts:

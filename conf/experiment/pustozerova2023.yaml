@@ -4,6 +4,7 @@ defaults:
   - override /model: logistic
 
 local_metrics: true
+calibration: none
 skip_unavailable: true
 algorithm:
   weighting: equal

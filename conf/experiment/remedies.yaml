@@ -5,6 +5,7 @@ defaults:
   - override /tune: grid
 
 skip_unavailable: true
+calibration: none
 privacy:
   delta: 1e-6  # below one over the rows, which a client can hold nearly all of
 hydra:

@@ -6,6 +6,7 @@ defaults:
   - override /tune: grid
 
 rounds: 10
+calibration: none
 privacy:
   delta: 1e-5
 hydra:

@@ -14,7 +14,10 @@ def _list(about: str) -> Any:
 
 @dataclass(frozen=True)
 class ReportOptions:
-    best: str = field(default="f1", metadata={"help": "the metric that ranks the methods (f1)"})
+    best: str | None = field(
+        default=None,
+        metadata={"help": "the metric that ranks the methods (by the task: f1, mse or c_index)"},
+    )
     by: tuple[str, ...] = _list("pick the best method in each cell, as in partition,epsilon")
     limits: tuple[str, ...] = _list("admit only what is within a limit, as in 'epsilon<=3'")
     frontier: tuple[str, ...] = _list("its two metrics, as in accuracy,equalized_odds_difference")

@@ -7,11 +7,13 @@ import numpy as np
 from torch import nn
 
 from fl_dp.config.composing.construct import locate
+from fl_dp.config.stored_task import task_of
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.errors import FlDpError, first_line
 from fl_dp.models.adapters import Instance
 from fl_dp.models.custom import Custom, holding
 from fl_dp.models.dense import Network
+from fl_dp.models.head import with_head
 
 
 def custom_of(described: dict[str, Any], given: Any = None) -> Custom:
@@ -35,5 +37,7 @@ def module_of(stored: dict[str, Any], state: dict[str, np.ndarray], given: Any =
     if "sizes" in described:
         return holding(Network.described(described).module(), state, "The model").eval()
     custom = custom_of(described, given)
-    module = custom.build(inputs, len(stored["classes"])).module()
-    return holding(module, state, custom.target).eval()
+    task = task_of(stored)
+    module = custom.build(inputs, task.outputs(stored["classes"]), task.loss).module()
+    module = holding(module, state, custom.target).eval()
+    return with_head(module, **stored["head"]) if "head" in stored else module

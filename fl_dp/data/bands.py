@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.schema import Schema
-from fl_dp.data.quantities import distinct_numbers, numbers_in
+from fl_dp.data.quantities import distinct_numbers
 from fl_dp.data.reading import cells, meanings
 from fl_dp.errors import FlDpError
 
@@ -26,7 +26,7 @@ def in_bands(frame: pd.DataFrame, bands: Mapping[str, Sequence[float]]) -> pd.Da
     """With each number's band in its place. A cell that is no number becomes empty."""
     frame = frame.copy()
     for name, cuts in bands.items():
-        values, names = numbers_in(frame[name]), np.array(band_names(cuts), object)
+        values, names = cells.any_numbers(frame[name]), np.array(band_names(cuts), object)
         frame[name] = np.where(np.isnan(values), "", names[np.searchsorted(cuts, values, "right")])
     return frame
 
@@ -53,7 +53,7 @@ def bands_of(
                 f"dataset.protected: {name} is a number. Declare where its bands change, as in "
                 f"{example}, or its dataset.categories if it holds codes."
             )
-        quartiles = np.nanquantile(numbers_in(frame[name])[held_out], [0.25, 0.5, 0.75])
+        quartiles = np.nanquantile(cells.any_numbers(frame[name])[held_out], [0.25, 0.5, 0.75])
         digits = -int(np.floor(np.log10(np.ptp(quartiles) / 2 or 1)))
         found[name] = tuple(np.unique(quartiles.round(digits)).tolist())
         notes.append(f"{name} is banded at its quartiles; for other bands, set {example}")

@@ -19,15 +19,9 @@ _SEEN = {"1", "true", "yes", "y", "dead", "died", "death", "deceased", "event"}
 _CENSORED = {"0", "false", "no", "n", "alive", "living", "censored"}
 
 
-def numbers_in(column: pd.Series) -> np.ndarray:
-    """With either decimal mark; NaN for any other cell."""
-    with_point = cells.numbers(column, ".")
-    return np.where(np.isnan(with_point), cells.numbers(column, ","), with_point)
-
-
 def distinct_numbers(column: pd.Series) -> pd.Series:
     """How often each number occurs, in their order. It is empty unless most cells are numbers."""
-    values = pd.Series(numbers_in(column)[cells.filled(column)])
+    values = pd.Series(cells.any_numbers(column)[cells.filled(column)])
     plain = not isinstance(column.dtype, pd.CategoricalDtype) and values.notna().mean() >= _READABLE
     return (values if plain else values[:0]).value_counts().sort_index()
 

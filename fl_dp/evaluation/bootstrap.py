@@ -45,6 +45,7 @@ class Bootstrap:
     group_names: Sequence[str]
     privileged: int
     favourable: int = POSITIVE
+    named_positive: bool = False
 
     def deviations(self, models: Sequence[Predictions], seed: int) -> dict[str, np.ndarray]:
         """For each metric, (models, 1 + replicates): how far each replicate lies from what was
@@ -55,7 +56,9 @@ class Bootstrap:
             generator = np.random.default_rng(seed)
             found = self._utility(model.classes, class_count, generator)
             if model.scores is not None:
-                found |= self._rankings(model.scores, class_count == 2, generator)
+                found |= self._rankings(
+                    model.scores, class_count == 2 or self.named_positive, generator
+                )
             if self.group_names:
                 outcomes = self._outcomes(model.classes)
                 smoothed = _with_prior(outcomes, generator)
@@ -70,6 +73,11 @@ class Bootstrap:
             moves -= self._gap_of_labels if name == "dfba" else 0
             result[f"fairness/{name}"] = np.tile(np.append(0, moves), (len(models), 1))
         return result
+
+    def to_first_order(self, influence: np.ndarray) -> np.ndarray:
+        """(1 + replicates,): the deviations of a metric that the rows move by this much each."""
+        by_block = np.bincount(self._blocks, influence, _MOST_BLOCKS)
+        return (_weights() - 1) @ by_block.astype(np.float32)
 
     @cached_property
     def _blocks(self) -> np.ndarray:
@@ -97,10 +105,12 @@ class Bootstrap:
             confusion = self._totals(2 * self.labels + predicted, 4).reshape(-1, 2, 2)
             confusion = _with_prior(confusion, generator)
             hits = confusion.diagonal(axis1=1, axis2=2)
-            return class_metrics(hits, confusion.sum(axis=2), confusion.sum(axis=1))
+            return class_metrics(hits, confusion.sum(axis=2), confusion.sum(axis=1), True)
         right = self._totals(2 * self.labels + (predicted == self.labels), 2 * class_count)
         hits, misses = right[:, 1::2], right[:, ::2]
-        return class_metrics(hits, hits + misses, self._totals(predicted, class_count))
+        return class_metrics(
+            hits, hits + misses, self._totals(predicted, class_count), self.named_positive
+        )
 
     def _outcomes(self, predicted: np.ndarray) -> np.ndarray:
         """(1 + replicates, group, label is positive, prediction is positive)."""
@@ -128,7 +138,7 @@ class Bootstrap:
     def _rankings(
         self, scores: np.ndarray, binary: bool, generator: np.random.Generator
     ) -> dict[str, np.ndarray]:
-        """Beyond two classes, one class's score gives each group's AUC but not the overall one."""
+        """Without a positive class, one score gives each group's AUC but not the overall one."""
         positive, found = self.labels == POSITIVE, {}
         if binary:
             for name, influence in ranking_influences(scores, positive).items():

@@ -1,7 +1,7 @@
 """What each metric is called, what it means, and which way it gets better."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -130,6 +130,11 @@ BUILT_IN = (
 )
 # fmt: on
 _BY_NAME = {metric.name: metric for metric in BUILT_IN}
+
+
+def headline_among(metrics: Collection[str]) -> str:
+    """The metric that a report ranks by, unless it is told another."""
+    return next((name for name in (F1, "c_index", "mse", LOSS) if name in metrics), EPSILON)
 
 
 def metric_of(key: str, declared: Iterable[Metric] = ()) -> Metric:

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,15 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
     meaning = "The class with the highest sum is predicted."
     if about["probabilities"]:
         meaning = "The softmax of the sums gives the probabilities."
-    if not titles:
+    if quantity := about.get("quantity"):
+        weights, bias = weights * quantity["scale"], bias * quantity["scale"] + quantity["centre"]
+        titles, meaning = [f"effect on {about['target']}"], "The sum is the prediction."
+    elif times := about.get("times"):
+        titles = [f"log-odds from {a:g} to {b:g}" for a, b in pairwise([0, *times["ends"]])]
+        meaning = (
+            "1 / (1 + exp(−sum)) is the chance of the event in an interval, once it is reached."
+        )
+    elif not titles:
         titles, meaning = [f"output {place + 1}" for place in range(len(bias))], "It is raw."
     elif len(titles) == 2:
         weights, bias = np.diff(weights), np.diff(bias)

@@ -37,6 +37,8 @@ def _readme(about: dict[str, Any], linear: bool) -> str:
     if "block" in about:
         file, rows = "rows.npy", "is an array of rows, each of `block.shape` in `encoding.json`"
     gives = "predicted class" if about["classes"] else "raw outputs"
+    gives = "predicted value" if "quantity" in about else gives
+    gives = "risk of the event by each of several times" if "times" in about else gives
     if about["probabilities"]:
         gives += " and probabilities"
     notes = [f"`{file}` {rows}.", f"The output has each row's {gives}, in the same order."]

@@ -3,13 +3,15 @@
 import math
 from typing import Any
 
+from fl_dp.data.bands import band_names
 from fl_dp.data.dataset import POSITIVE
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.models.interface import shape_of
 
 _READERS = {
-    "number": "The cell's number. `notation` is its decimal mark; true is 1 and false is 0.",
+    "number": "The cell's number. `notation` is its decimal mark; true is 1 and false is 0. A "
+    "limit, such as <5 or > 89, is its number.",
     "log": "sign(x)·ln(1 + |x|) of the cell's number x. `notation` is its decimal mark.",
     "digits": "The first whole number in the cell's text, less one if the text starts with '<'.",
     "year": "A date as year + (month − 1 + (day − 1) / days in the month) / 12. `notation` is the "
@@ -22,6 +24,8 @@ _MODEL = (
     "length."
 )
 _OF_TABLES = {
+    "missing": "A cell is missing if it is empty, a usual mark such as NA, .a or #NULL!, or one of "
+    "its column's marks in `missing`.",
     "number": "A feature with a `reader` gives (clip(value, low, high) − centre) / scale, or 0 if "
     "the cell is missing or unreadable. With `flags_missing`, a second input is 1 for such a cell.",
     "category": "A feature with `values` is one-hot over them, with one more input for any other. "
@@ -36,6 +40,21 @@ _BY_GROUP = (
     "`high`; for any other group take 0. The prediction is the second class if scores[1] − "
     "scores[0] exceeds that."
 )
+_BANDS = (
+    " A number in a column of `groups.bands` stands for the name of its band. A cut starts a band."
+)
+_OUTCOMES = {
+    "fl_dp.tasks.regression.Regression": (
+        "quantity",
+        "The prediction is `quantity.centre` + `quantity.scale` times the output.",
+    ),
+    "fl_dp.tasks.survival.Survival": (
+        "times",
+        "Each output is the log-odds of the event in the interval up to the same place in "
+        "`times.ends`, for a row that has reached that interval. The risk by an end is 1 less the "
+        "product of 1 / (1 + exp(output)) over the intervals so far.",
+    ),
+}
 
 
 def input_shape(stored: dict[str, Any]) -> tuple[int, ...]:
@@ -45,7 +64,7 @@ def input_shape(stored: dict[str, Any]) -> tuple[int, ...]:
 
 
 def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
-    """The content of encoding.json. A model with a task of its own has no classes."""
+    """The content of encoding.json. Only a classifier has classes."""
     import torch
 
     encoding, classes = stored["encoding"], None if "task" in stored else stored["classes"]
@@ -53,13 +72,22 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
     decision = "The prediction is the class with the highest score."
     if not classes:
         decision = "The outputs are raw: the task that the model was trained for gives their units."
+    task, outcome = stored.get("task", {}), {}
+    if (kind := task.get("_target_")) in _OUTCOMES:
+        key, decision = _OUTCOMES[kind]
+        outcome = {key: {name: value for name, value in task.items() if name != "_target_"}}
     if "threshold" in chosen:
         decision = "The prediction is the second class if scores[1] − scores[0] > `threshold`."
-    by_group = {}
+    by_group: dict[str, Any] = {}
     if classes and (groups := stored.get("groups")):
         decision = _BY_GROUP
         each = {g: {part: chosen[f"{part}/{g}"] for part in GROUP_RULE} for g in groups["names"]}
         by_group["groups"] = {"columns": groups["columns"], "rules": each}
+        if bands := groups.get("bands"):
+            decision += _BANDS
+            by_group["groups"]["bands"] = {
+                column: {"cuts": cuts, "names": band_names(cuts)} for column, cuts in bands.items()
+            }
     if probabilities := bool(classes) and not stored["model"].get("hinge"):
         decision += " The scores' softmax gives probabilities."
     gives = "a score for each of `classes`" if classes else "(rows, outputs)"
@@ -80,6 +108,7 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
         "rules": rules | {"decision": decision},
         "pytorch": torch.__version__.partition("+")[0],  # the rest names a machine's own build
         "target": stored.get("target"),
+        **outcome,
         "classes": classes,
         "positive": classes[POSITIVE] if classes and len(classes) == 2 else None,
         "probabilities": probabilities,

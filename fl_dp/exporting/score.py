@@ -138,6 +138,11 @@ def group_thresholds(table: pd.DataFrame, groups: Json, seed: int | None) -> np.
     rules, columns = groups["rules"], find_columns(list(table), groups["columns"])
     if not columns:
         raise ValueError("the model has thresholds by group, but names no columns that make them.")
+    table = table[columns].set_axis(columns := groups["columns"], axis=1)
+    for name, band in groups.get("bands", {}).items():
+        values = cells.any_numbers(table[name])
+        inside = np.array(band["names"], object)[np.searchsorted(band["cuts"], values, "right")]
+        table[name] = np.where(np.isnan(values), "", inside)
     words = {word for name in rules for word in name.split(" and ")}
     folded = {cells.fold(name): rule for name, rule in rules.items()}
 
@@ -166,14 +171,24 @@ def results(folder: Path, options: argparse.Namespace) -> pd.DataFrame:
     classes, groups = about["classes"], about.get("groups")
     if "block" in about:
         inputs, table = read_arrays(options.rows, about["block"])
+        table = cells.without_marks(table, about.get("missing", {}))
     else:
         wanted = [feature["column"] for feature in about["features"]]
         wanted += groups["columns"] if groups else []
         table = read_csv(options.rows, options.encoding, wanted)
+        table = cells.without_marks(table, about.get("missing", {}))
         inputs = encode(table, about["features"], options)
     if not len(inputs):
         raise ValueError("there are no rows.")
     scores = scores_of(inputs, about, folder / "model.pt2")
+    if quantity := about.get("quantity"):
+        values = quantity["centre"] + quantity["scale"] * scores[:, 0].double().numpy()
+        return pd.DataFrame({"prediction": values})
+    if times := about.get("times"):
+        risks = 1 - (-scores.double()).sigmoid().cumprod(1).numpy()
+        return pd.DataFrame(
+            risks.round(8), columns=[f"risk by {end:.10g}" for end in times["ends"]]
+        )
     if not classes:
         return pd.DataFrame(scores.numpy()).rename(columns=lambda place: f"output {place + 1}")
     chosen = scores.argmax(1).numpy()

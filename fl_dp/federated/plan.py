@@ -24,6 +24,8 @@ from fl_dp.federated.parts import Parts
 from fl_dp.federated.round import ClientPlan
 from fl_dp.streams import Streams
 
+_ROWS_FOR_A_WEIGHT = 100
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -43,6 +45,7 @@ class Plan:
     assembly: Assembly
     clients: Sequence[ClientPlan]
     ledger: Ledger
+    weights: int
 
     @property
     def parts(self) -> Parts:
@@ -57,6 +60,15 @@ class Plan:
     def spent(self) -> np.ndarray:
         """The worst client's ε after each round."""
         return self.ledger.where(rows="training").by_round(self.job.rounds)
+
+    @property
+    def may_overfit(self) -> bool:
+        """Whether the rows are few beside both the weights and the length of SGD's path. Such a
+        model looks better on its training rows than it is, so recalibration must not sharpen it."""
+        sizes, steps = np.array([(c.size, c.plain_steps.steps) for c in self.clients]).T
+        path = self.job.training.lr * self.job.rounds * np.average(steps, weights=sizes)
+        plain = not (self.parts.solver or self.parts.step.has_memory)
+        return sizes.sum() < _ROWS_FOR_A_WEIGHT * min(self.weights, path if plain else math.inf)
 
     def metrics(self, round: int) -> dict[str, float]:
         """What a round logs of the plan."""
@@ -97,7 +109,7 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
         entries.append(Entry.unprotected(1.0, job.rounds, job.rounds, **seen))
     if assembly.private and job.decision.charged:
         entries.append(_thresholds(job, assembly, clients))
-    return Plan(job, assembly, clients, Ledger((*entries, *job.earlier)))
+    return Plan(job, assembly, clients, Ledger((*entries, *job.earlier)), sizes.weights)
 
 
 def attendance(job: Job, sizes: Sequence[int], streams: Streams) -> np.ndarray:

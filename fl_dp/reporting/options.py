@@ -2,26 +2,33 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
-from fl_dp.evaluation.metrics import BUILT_IN, EPSILON, ODDS, Metric, metric_of
+from fl_dp.evaluation.metrics import BUILT_IN, EPSILON, ODDS, Metric, headline_among, metric_of
 from fl_dp.reporting.words import name_of
 from fl_dp.tracking.params import read
 
 FAMILIES = {
-    "utility": ("accuracy", "roc_auc", "f1", "precision", "recall"),
-    "fairness": (ODDS, "fairness/demographic_parity_difference", "fairness/dfba", "fairness/gei"),
+    "utility": ("accuracy", "roc_auc", "f1", "precision", "recall", "c_index", "r2", "mse", "mae"),
+    "risks": ("brier", "calibration/mean_error", "calibration/slope"),
+    "fairness": (
+        ODDS,
+        "fairness/demographic_parity_difference",
+        "fairness/dfba",
+        "fairness/gei",
+        "fairness/mae_difference",
+    ),
     "audit": (
         *("audit/epsilon_lower", "audit/noise_ratio", "audit/pull_ratio"),
         *("audit/auc", "audit/tpr_at_1pct_fpr", "audit/reference_tpr_at_1pct_fpr"),
     ),
 }
-_FIGURES = (*FAMILIES, "convergence", "frontier", "clients")
+_FIGURES = (*FAMILIES, "convergence", "calibration", "survival", "frontier", "clients")
 _LIMIT = re.compile(r"(.+?)\s*(<=|>=|≤|≥)\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)")
 
 
@@ -54,6 +61,7 @@ class Options:
     columns: tuple[str, ...]
     plots: tuple[tuple[str, str], ...]  # a metric or a family, and the setting to draw it against
     figures: tuple[str, ...]  # the others that are wanted, by the start of their names
+    asked: ReportOptions
 
     @classmethod
     def of(
@@ -62,9 +70,10 @@ class Options:
         def named(names: Sequence[str]) -> tuple[str, ...]:
             return tuple(dict.fromkeys(metric_named(name, metrics) for name in names))
 
-        (best,) = named([options.best])
+        (best,) = named([options.best or headline_among(metrics)])
         other = ODDS if ODDS in metrics else EPSILON
-        usual = ("accuracy", best) if best.startswith(("fairness/", EPSILON)) else (best, other)
+        plain = "accuracy" if "accuracy" in metrics else headline_among(metrics)
+        usual = (plain, best) if best.startswith(("fairness/", EPSILON)) else (best, other)
         y, x, *_ = (*named(options.frontier), *usual)
         by = [setting_named(name, keys, "by") for name in options.by]
         by += sorted(key for key in keys if key.startswith("partition.") and "partition" in by)
@@ -81,6 +90,16 @@ class Options:
             columns=named(options.columns),
             plots=tuple(plots),
             figures=tuple(name for name in options.figures if "_by_" not in name),
+            asked=options,
+        )
+
+    def suiting(self, metrics: Collection[str]) -> "Options":
+        """For runs of one task, with these metrics: what the user left open follows that task."""
+        if self.asked.best:
+            return self
+        own = Options.of(ReportOptions(), metrics, ())
+        return replace(
+            self, best=own.best, frontier=(self if self.asked.frontier else own).frontier
         )
 
     def require_directions(self, about: Callable[[str], Metric]) -> None:
@@ -99,7 +118,11 @@ class Options:
 def metric_named(name: str, metrics: Collection[str]) -> str:
     """A metric, by its name with or without its family."""
     # These need their family, since the short name is another metric's.
-    plain = [m for m in sorted(metrics) if not m.startswith(("validation/", "audit/auc"))]
+    plain = [
+        m
+        for m in sorted(metrics)
+        if not m.startswith(("validation/", "audit/auc")) and "/at_" not in m
+    ]
     short = {metric.split("/", 1)[-1]: metric for metric in plain}
     short |= {"auc": "roc_auc"} if "roc_auc" in metrics else {}
     if name not in metrics and name not in short:
@@ -130,8 +153,8 @@ def check_before_training(options: ReportOptions, setups: Sequence[Setup], paper
     keys = {key for setup in setups for key, text in setup.shown.items() if text != "null"}
     grouped = any(setup.params["dataset.protected"] != "null" for setup in setups)
     metrics = {m.name for m in BUILT_IN if grouped or not m.name.startswith("fairness/")}
-    metrics -= {"fairness/accuracy", "fairness/roc_auc"}
-    named = [options.best, *options.frontier, *options.columns]
+    metrics -= {f"fairness/{name}" for name in ("accuracy", "roc_auc", "c_index", "mse", "mae")}
+    named = [*filter(None, [options.best]), *options.frontier, *options.columns]
     named += [re.split(r"\s*[<>≤≥]", limit.strip())[0] for limit in options.limits]
     named += [name.partition("_by_")[0] for name in options.figures]
     own = any(setup.names["metrics"] != "standard" or setup.retargeted for setup in setups)

@@ -38,7 +38,9 @@ def name_of(key: str) -> str:
     """The readable name of a metric or a setting. Any other text stays as it is."""
     if key in _SETTINGS or " " in key:
         return _SETTINGS.get(key, key)
-    if key.startswith("fairness/") and key.count("/") > 1:
+    if "/at_" in key and not key.startswith("validation/"):
+        return f"{about(key).label} at {key.rpartition('/at_')[2]}"
+    if key.startswith(("fairness/", "calibration/")) and key.count("/") > 1:
         return f"{about(key).label}, {key.split('/', 2)[2]}"
     if key in known_metrics():
         return about(key).label

@@ -15,6 +15,9 @@ from fl_dp.data.source import Source
 from fl_dp.engines.select import Request, gpus
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.models.interface import Architecture
+from fl_dp.tasks.regression import Regression
+from fl_dp.tasks.survival import Survival
+from fl_dp.tasks.task import Task
 
 _MOST_LISTED = 12
 
@@ -47,24 +50,33 @@ def of_table(setup: Setup, data: Dataset) -> Iterator[Finding]:
     if block := data.encoding.block:
         inputs = f"each is an array of {' × '.join(map(str, block.shape))}"
     sizes = f"{len(data.train):,} training and {len(data.held_out):,} held-out rows"
-    yield Finding("\n  ".join([f"{name}: {sizes}; {inputs}", *_details(data)]))
+    yield Finding(
+        "\n  ".join([f"{name}: {sizes}; {inputs}", *_details(data, setup.job.task.fitted(data))])
+    )
     if not (source.published or source.synthetic) and type(source).load is Source.load:
         for warning in warnings_about(data, setup.schema.client_column):
             yield Finding(warning, "private warning")
 
 
-def _details(data: Dataset) -> Iterator[str]:
+def _details(data: Dataset, task: Task) -> Iterator[str]:
     held_out = data.held_out
     if held_out.values is None:
-        positive = POSITIVE if len(data.classes) == 2 or data.groups else None
+        positive = POSITIVE if data.has_positive else None
         yield f"classes: {_shares(data.classes, held_out.labels, positive, 'positive')}"
+    elif isinstance(task, Survival):
+        horizons = ", ".join(f"{horizon:g}" for horizon in task.horizons)
+        seen = np.mean(held_out.labels == POSITIVE)
+        yield f"survival: {seen:.1%} had the event; dataset.horizons is {horizons}"
+    elif isinstance(task, Regression):
+        yield f"regression: {data.target} is about {task.centre:.4g} ± {task.scale:.3g}"
     if data.favourable != POSITIVE:
         yield f"favourable: {data.classes[data.favourable]}"
     if data.person:
         yield about_people(data)
     if data.groups:
         yield f"groups: {_shares(data.groups, held_out.groups, data.privileged, 'privileged')}"
-        if small := GroupSizes.of(data.groups, held_out.groups, held_out.labels).too_small():
+        small = GroupSizes.of(data.groups, held_out.groups, held_out.labels).too_small()
+        if small and len(data.classes) > 1:
             yield f"too few held-out rows to judge: {_some(small)}"
     by_reason = defaultdict(list)
     for column, reason in data.left_out.items():
@@ -108,7 +120,7 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
     elif request.cpu_engine != "lanes":
         yield "the fused kernels lack this task's loss, so it takes the slower tensor engine"
     elif "lanes" not in request.engines and request.device != "cpu" and gpus():
-        yield "the model is too large for the GPU's fused kernel; the tensor engine is slower"
+        yield "the GPU's fused kernel cannot take this model or task; the tensor engine is slower"
 
 
 def _warnings(setup: Setup, model: Architecture) -> Iterator[str]:

@@ -158,7 +158,7 @@ class Loader:
             key := value_key([setup.source, setup.schema, setup.assembly.private])
         ) not in self._tasks:
             self._tasks[key], note = task_for(setup, raw())
-            self._note([Finding(note)] if note else [])
+            self._note([Finding(f"{note}.")] if note else [])
         if (name := self._tasks[key]) == setup.schema.task:
             return setup
         other = setup.vary({"dataset.task": name})

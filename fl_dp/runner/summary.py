@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.statistics import MOSTLY_NOISE
@@ -30,6 +30,13 @@ _COLUMNS = {
     "accuracy": "accuracy",
     "F1": "f1",
     "AUC": "roc_auc",
+    "mean AUC": "macro_roc_auc",
+    "C-index": "c_index",
+    "R²": "r2",
+    "MSE": "mse",
+    "MAE": "mae",
+    "Brier": "brier",
+    "MAE diff": "fairness/mae_difference",
     "EO diff": "fairness/equalized_odds_difference",
     "DP diff": "fairness/demographic_parity_difference",
     "DFBA": "fairness/dfba",
@@ -56,7 +63,10 @@ _REMEDIES = {
 
 def _columns(sweep: Sweep) -> dict[str, str]:
     """The usual metrics, and those that the jobs' evaluators declare."""
-    return _COLUMNS | {m.label: m.name for spec in sweep.specs for m in spec.job.metrics.declared}
+    declared = {m.label: m.name for spec in sweep.specs for m in spec.job.metrics.declared}
+    return {
+        label: name for label, name in _COLUMNS.items() if name not in declared.values()
+    } | declared
 
 
 def _table(sweep: Sweep) -> pd.DataFrame:
@@ -68,11 +78,14 @@ def _table(sweep: Sweep) -> pd.DataFrame:
         row |= {
             name: outcome.metrics[key] for name, key in columns.items() if key in outcome.metrics
         }
+        if not sweep.data[spec.data_key].has_positive and "mean AUC" in row:
+            del row["AUC"]  # which is that mean
         marks = [
             "nominal ε" if spec.tags["privacy.guarantee"] == "nominal" else "",
             "" if (unit := spec.tags["privacy.unit"]) == "record" else f"ε per {unit}",
             "synthetic data" if spec.tags["data.synthetic"] == "true" else "",
             _uselessness(outcome.metrics, sweep.data[spec.data_key]),
+            _wrong_risks(outcome.metrics, sweep.data[spec.data_key]),
             _AUDIT_MARKS.get(verdict_in(outcome.metrics), ""),
             outcome.status if outcome.status in ("failed", "unlogged", "killed") else "",
         ]
@@ -91,6 +104,14 @@ def _uselessness(metrics: dict[str, float], data: Dataset) -> str:
         return ""
     sizes = GroupSizes.of(data.groups, data.held_out.groups, data.held_out.labels)
     return "predicts few positives" * sizes.predicts_few_positives(cast(dict[str, float], rates))
+
+
+def _wrong_risks(metrics: dict[str, float], data: Dataset) -> str:
+    """A mean risk that is off by a fifth of the outcome's share, and by more than chance."""
+    error, rows = metrics.get("calibration/mean_error", 0.0), data.held_out
+    share = min(positive := np.mean(rows.labels == POSITIVE), 1 - positive)
+    wrong = "brier" in metrics and abs(error) > max(share / 5, 3 * math.sqrt(share / len(rows)))
+    return f"risks too {'low' if error < 0 else 'high'}" if wrong else ""
 
 
 def _figure(value: float) -> str:
@@ -130,7 +151,11 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
     private = (spec for spec in sweep.specs if spec.tags["privacy.guarantee"] in SOUND)
     if any(spec.tags.get(NOISE_TAG) == "shared" for spec in private):
         yield "The trials shared their noise, so no ε covers tuning; set tune.noise=independent."
-    with_baselines = (spec for setup, spec in sweep.spec_of.items() if setup.basics.baselines)
+    with_baselines = (
+        spec
+        for setup, spec in sweep.spec_of.items()
+        if setup.basics.baselines and sweep.data[spec.data_key].test.values is None
+    )
     for key, name in {spec.data_key: spec.params["dataset"] for spec in with_baselines}.items():
         counts = np.bincount(sweep.data[key].held_out.labels)
         guess = f"{sweep.data[key].classes[counts.argmax()]}, the commonest class in {name}"

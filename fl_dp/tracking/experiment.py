@@ -17,7 +17,7 @@ _WARNING = "mlflow.fl_dp.warning."  # the UI hides tags that start with "mlflow.
 _LONGEST = 2000
 _VIEW, _DESCRIPTION = "fl_dp", "mlflow.note.content"
 _EPSILON = "privacy/epsilon"
-_CHARTS = ("f1", "roc_auc", "fairness/equalized_odds_difference", _EPSILON)
+_CHARTS = ("f1", "roc_auc", "c_index", "mse", "fairness/equalized_odds_difference", _EPSILON)
 
 
 def _tags(store: Store) -> dict[str, str]:
@@ -46,15 +46,18 @@ def charts_link(store: Store) -> str:
     line = {"type": "LINE", "metricSectionId": _VIEW, "isGenerated": False, "deleted": False}
     line |= {"xAxisKey": "step", "yAxisKey": "metric", "scaleType": "linear", "lineSmoothness": 0}
     section = {"uuid": _VIEW, "name": "By round", "display": True, "isReordered": True}
-    spent = [run.metrics.get(_EPSILON, 0) for run in store.runs_so_far()]
+    runs = store.runs_so_far()
+    spent = [run.metrics.get(_EPSILON, 0) for run in runs]
     most = max(filter(math.isfinite, spent), default=0) or 1  # infinity would flatten the rest
     ranges = {_EPSILON: {"yMin": 0, "yMax": 1.05 * most}}
+    logged = {key for run in runs for key in run.metrics}
+    charts = [key for key in _CHARTS if key in logged] or _CHARTS
     view = {
         "runsHiddenMode": "SHOW_ALL",
         "isAccordionReordered": True,
         "compareRunSections": [section | {"columns": 2, "cardHeight": 240}],
         "compareRunCharts": [
-            line | {"uuid": key, "metricKey": key, "range": ranges.get(key, {})} for key in _CHARTS
+            line | {"uuid": key, "metricKey": key, "range": ranges.get(key, {})} for key in charts
         ],
     }
     _set(store, {f"mlflow.sharedViewState.{_VIEW}": json.dumps(view)})

@@ -111,7 +111,7 @@ def a5(scheme: Scheme) -> Iterator[Comparison]:
     def rise(distribution: str, budget: float) -> pd.DataFrame:
         if (distribution, budget) not in scheme.cells:
             return as_sample(pd.Series())
-        curves = scheme.cells[distribution, budget].f1_by_round
+        curves = scheme.cells[distribution, budget].by_round
         final = curves.tail(max(len(curves) // 10, 1)).mean()
         return as_sample(((curves >= 0.9 * final).idxmax() / len(curves)).where(final > 0))
 

@@ -96,7 +96,7 @@ def charts(scheme: Scheme) -> Iterator[Chart]:
     below = "Below, each group's share of positive predictions, which DFBA is computed from."
     figures: Sequence[tuple[str, list[list[Panel]]]] = (
         ("Utility against privacy and against distribution.", [privacy(_UTILITY), skew(_UTILITY)]),
-        (BY_ROUND, [_convergence(scheme)]),
+        (BY_ROUND.format("F1"), [_convergence(scheme)]),
         (f"DFBA and GEI against privacy. {below}", [privacy(_INDICES), privacy(_SELECTED)]),
         (f"DFBA and GEI against distribution. {below}", [skew(_INDICES), skew(_SELECTED)]),
         ("Each group's true-positive rate over White's, against distribution.", [skew(_EOR)]),

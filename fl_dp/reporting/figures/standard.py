@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.reporting.content import Chart, Section
+from fl_dp.reporting.figures.calibration import calibration_charts
 from fl_dp.reporting.figures.panels import DASHES, Line, Panel, grid
 from fl_dp.reporting.options import FAMILIES, Options
 from fl_dp.reporting.runs.baselines import references
@@ -20,7 +21,8 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import joined, numbered
 from fl_dp.reporting.words import name_of
 
-BY_ROUND = "F1 in each round. The bands cover the seeds alone."
+BY_ROUND = "{} in each round. The bands cover the seeds alone."
+_RECALIBRATED = " Only the last round's model is recalibrated."
 _MOST_LINES = 8  # as many as there are colours
 _COMPARED = ("method", "mechanism", "epsilon")
 _FOUND = "audit/tpr_at_1pct_fpr"
@@ -38,7 +40,7 @@ def charts(study: Study, options: Options, most: int | None) -> Section:
     usual = [(family, axis) for axis in axes for family in FAMILIES]
     plots = dict.fromkeys([*usual, *options.plots])
     kinds = [_against(study, *plot, always=plot in options.plots or not own) for plot in plots]
-    kinds.insert(len(FAMILIES), _convergence(study))
+    kinds[len(FAMILIES) : len(FAMILIES)] = _convergence(study), calibration_charts(study)
     ranked = [(k, c) for turn in zip_longest(*kinds) for k, c in enumerate(turn) if c is not None]
     chosen = [chart for _, chart in sorted(islice(ranked, most), key=lambda pair: pair[0])]
     rest = f"{len(ranked) - len(chosen):,} further views are not drawn; ask for any with --figures."
@@ -165,7 +167,7 @@ def _both_attacks(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
 
 
 def by_round(cell: Cell) -> dict[int, Estimate]:
-    table = cell.f1_by_round
+    table = cell.by_round
     return dict(zip(map(int, table.index), map(estimate, table.to_numpy()), strict=True))
 
 
@@ -173,10 +175,12 @@ def _convergence(study: Study) -> Iterator[Chart]:
     def draw(cells: list[Cell]) -> Figure:
         title, lines = _labelled(cells, keys)
         drawn = [Line(name, by_round(line[0]), colour) for colour, (name, line) in enumerate(lines)]
-        return grid([[Panel("round", "f1", drawn, "rounds")]], title)
+        return grid([[Panel("round", cells[0].headline, drawn, "rounds")]], title)
 
     long = [cell for cell in study.cells if cell["rounds"] > 1 and not cell.baseline]
     keys = varying(long, study.axes)
     facets = (cells for group in comparable(long) for cells in _facets(group, keys))
     for count, cells in enumerate(facets, 1):
-        yield Chart(numbered("convergence", count), BY_ROUND, partial(draw, cells))
+        caption = BY_ROUND.format(name_of(cells[0].headline))
+        caption += _RECALIBRATED if any(cell["calibration"] == "auto" for cell in cells) else ""
+        yield Chart(numbered("convergence", count), caption, partial(draw, cells))

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fl_dp.evaluation.bootstrap import REPLICATES
 from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.evaluation.metrics import EPSILON
+from fl_dp.evaluation.metrics import EPSILON, headline_among
 from fl_dp.identity import digest
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
 from fl_dp.reporting.runs.results import history, table_of
@@ -87,6 +87,10 @@ class Cell:
         run = self.runs[0]
         return [metric_name(key, run.tags) for key in sorted(run.metrics)]
 
+    @property
+    def headline(self) -> str:
+        return headline_among(self.metrics)
+
     def values(self, metric: str) -> pd.Series:
         """The final value for each seed."""
         if metric in self.metrics:
@@ -114,10 +118,10 @@ class Cell:
         at best as certain as one over the whole table (Nadeau and Bengio 2003).
         """
         first = [run for run in self.runs if run.params.get(SPLIT, "0") == self.splits[0]]
-        if not (self.rows and (models := read_predictions(self.store, first))):
+        if not (self.rows and (tables := read_predictions(self.store, first))):
             return {}
         unnamed = {key: text for key, text in self.settings.items() if key != "method"}
-        found = self.rows.bootstrap.deviations(models, int(digest(unnamed), 16))
+        found = self.rows.deviations(first, tables, int(digest(unnamed), 16))
         if self.by_split:
             scale = math.sqrt(max(1 / len(set(self.splits)), self["dataset.test_fraction"] or 0))
             found = {metric: scale * moves.mean(axis=0) for metric, moves in found.items()}
@@ -141,10 +145,10 @@ class Cell:
         return estimate(own - theirs)
 
     @cached_property
-    def f1_by_round(self) -> pd.DataFrame:
-        """F1 as a (rounds, seeds) table."""
-        points = history(self.store, self.runs, ["f1"])
-        table = points.pivot(index="round", columns="run_id", values="f1")
+    def by_round(self) -> pd.DataFrame:
+        """Its headline metric, as a (rounds, seeds) table."""
+        points = history(self.store, self.runs, [self.headline])
+        table = points.pivot(index="round", columns="run_id", values=self.headline)
         return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
 
     @property

@@ -43,7 +43,8 @@ def _accuracies(store: Store, run: StoredRun, counts: pd.DataFrame | None) -> pd
     """
     unknown = pd.Series(dtype=float)
     rows = read_artifact(store, run, "predictions.parquet")
-    if rows is None or run.params["algorithm"] == "local":  # whose predictions are one client's
+    alone = run.params["algorithm"] == "local"  # whose predictions are one client's
+    if rows is None or alone or "accuracy" not in run.metrics:
         return unknown
     right = rows["label"] == rows["prediction"]
     if "client" in rows:

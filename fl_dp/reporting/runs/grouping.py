@@ -7,7 +7,7 @@ from typing import Any
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.text import joined
 
-TASK = ("dataset", "dataset.target", "data.fingerprint")
+TASK = ("dataset", "dataset.target", "dataset.task", "data.fingerprint")
 _BUDGET = ("rounds", "epsilon", "privacy.noise_multiplier", "privacy.delta")
 
 

@@ -23,10 +23,11 @@ _RULES = (
 
 
 def best_settings(study: Study, options: Options) -> Section:
-    section, best, limits = Section("Choosing", [_RULES]), options.best, options.limits
+    section, limits = Section("Choosing", [_RULES]), options.limits
     within = " and ".join(map(str, limits)) or "no limits (set them with --limit)"
-    table = partial(results_table, study=study, options=options)
     for number, cells in enumerate(comparable(study.cells), 1):
+        options = options.suiting(cells[0].metrics)
+        best, table = options.best, partial(results_table, study=study, options=options)
         where, by = dataset_title(cells), cell_keys(study, cells, options)
         apart = split(cells, [key for key in by if key != "epsilon"])
         kept = [cell for own in apart for cell in frontier(own, *options.frontier)]

@@ -29,13 +29,13 @@ _UNCOUNTED = (
 def clients(study: Study) -> Section:
     section = Section("Clients")
     found = {cell: own for cell in study.cells if cell["nodes"] > 1 and (own := _client_data(cell))}
-    if found:
+    if scored := any("accuracy" in cell.metrics for cell in found):
         counted = all(own.counts is not None for own in found.values())
         section.parts.append(_ABOUT if counted else _ABOUT + _UNCOUNTED)
     partitions = group_by(found, _partition)
     for number, cells in enumerate(partitions[:_MOST_CHARTS], 1):
         shown = {cell: found[cell] for cell in cells[: len(COLOURS)]}
-        caption = "The partition, and the accuracy at each client."
+        caption = "The partition, and the accuracy at each client." if scored else "The partition."
         if len(shown) < len(cells):
             caption += f" {len(shown)} of its {len(cells):,} settings are drawn."
         draw = partial(draw_clients, shown, study.axes)

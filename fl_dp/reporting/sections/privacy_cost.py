@@ -1,17 +1,18 @@
 """What each budget costs, against the same setting without DP."""
 
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.evaluation.metrics import ODDS
+from fl_dp.evaluation.metrics import LOSS, ODDS
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import matching, varying
+from fl_dp.reporting.runs.grouping import group_by, matching, varying
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.words import name_of
 from fl_dp.tracking.params import label
 
-_METRICS = ("roc_auc", "accuracy", "f1", ODDS)
+_LEADING = ("roc_auc", "accuracy", "c_index", "mse")
+_METRICS = (*_LEADING, "f1", "r2", "brier", ODDS)
 _MOST_SENTENCES = 6
 _ONE_SEED = " With one seed, this leaves out the chance in training; add 'seed=range(5)'."
 _ADVICE = (
@@ -31,7 +32,8 @@ def cost_of_privacy(study: Study, options: Options) -> Section:
     pairs = {cell: base for cell in private if (base := _baseline(cell, plain, keys))}
     if pairs:
         own = {cell: base for cell, base in pairs.items() if not cell.baseline}
-        section.findings.append(_in_words(own or pairs, study.axes))
+        for alike in group_by(own or pairs, lambda cell: cell.headline):
+            section.findings.append(_in_words({cell: pairs[cell] for cell in alike}, study.axes))
         section.parts.append(_table(pairs, study, options.columns or _METRICS))
     if lacking := len(private) - len(pairs):
         advice = "Add inf to epsilon." if "method" in study.axes else _ADVICE
@@ -65,8 +67,8 @@ def _baseline(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
 
 def _in_words(pairs: dict[Cell, Cell], axes: list[str]) -> str:
     cells = list(pairs)
-    has_auc = all(cell.change_from(base, "roc_auc").count for cell, base in pairs.items())
-    metric = "roc_auc" if has_auc else "accuracy"
+    known = (m for m in _LEADING if all(c.change_from(base, m).count for c, base in pairs.items()))
+    metric = next(known, cells[0].headline)
     found = {cell: cell.change_from(base, metric) for cell, base in pairs.items()}
     keys = [key for key in axes if key in ("method", *varying(cells, axes))] or ["epsilon"]
 
@@ -94,7 +96,7 @@ def _table(pairs: dict[Cell, Cell], study: Study, metrics: tuple[str, ...]) -> T
         if "privacy/" not in metric and any(each.count for each in found):
             table.add_estimates(metric, f"Δ {name_of(metric)}", found)
     counted = "splits" if "splits" in table.stored else "seeds"
-    table.add(counted, [each.count for each in changes("accuracy")])
+    table.add(counted, [cell.change_from(base, LOSS).count for cell, base in pairs.items()])
     table.add("without DP, also", [label(dict(_differences(*pair))) for pair in pairs.items()])
     caption = (
         "Each private setting minus the same without DP, paired by seed and by held-out row. The "
@@ -108,6 +110,6 @@ def _guessing(study: Study) -> list[str]:
         f"On {cell['dataset']}, always guessing the commonest class has an accuracy of "
         f"{cell.rows.commonest_share:.3f} and an AUC of 0.5."
         for cell in study.cells
-        if cell.rows
+        if cell.rows and cell.rows.commonest_share
     ]
     return list(dict.fromkeys(lines))

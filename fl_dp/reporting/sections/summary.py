@@ -9,6 +9,7 @@ import pandas as pd
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import FAMILIES
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.chance import horizons_of
 from fl_dp.reporting.runs.grouping import TASK, caveats, distinct_values, group_by, in_order, split
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
@@ -16,7 +17,7 @@ from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import known_metrics, name_of
 from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.formats import neutral_params
-from fl_dp.tracking.params import read
+from fl_dp.tracking.params import read, spell
 from fl_dp.tracking.runs import FAVOURABLE_TAG
 
 _NOT_OF_ROWS = (
@@ -24,7 +25,7 @@ _NOT_OF_ROWS = (
     "classes_predicted",
 )
 _SAID_ELSEWHERE = re.compile(
-    r"dataset(\.(path|target|positive|protected|log_counts|encoding))?"
+    r"dataset(\.(path|target|event|positive|protected|log_counts|encoding))?"
     r"|epsilon|privacy\.delta|data\.fingerprint|job\.code|engine|method"
 )
 _UNITS = {"record": "one row of one client", "person": "one person", "client": "one whole client"}
@@ -70,6 +71,7 @@ def _data(cell: Cell) -> str:
         f"{cell['dataset']} (synthetic data)" if cell.synthetic else str(cell["dataset"]),
         f"from {path}" if path else "",
         f"predicting {cell['dataset.target']}",
+        "" if cell["dataset.event"] is None else f"the time to the event {cell['dataset.event']}",
         "" if positive is None else f"with {positive} as positive",
         "" if favourable is None else f"with {favourable} as favourable",
         f"scored on {cell.rows.held_out:,} held-out rows" if cell.rows else "",
@@ -80,7 +82,7 @@ def _data(cell: Cell) -> str:
 def _groups(cell: Cell) -> str:
     if "data.privileged" not in cell.runs[0].tags:
         return "Nothing, so there are no fairness metrics. Set dataset.protected."
-    names = (m.removeprefix("fairness/tpr/") for m in cell.metrics if m.startswith("fairness/tpr/"))
+    names = (m.split("/", 2)[2] for m in cell.metrics if re.match("fairness/.*?/", m))
     privileged = cell.tag("data.privileged")
     return f"{cell['dataset.protected']}: {_listed(names)}. The privileged group is {privileged}."
 
@@ -169,7 +171,17 @@ def how_to_read(study: Study) -> Section:
     ]
     frame = pd.DataFrame(lines, columns=["metric", "meaning"])
     table = Table("metrics", "What each metric means.", frame, prose=True)
-    return Section("Metrics", [table, _about_intervals(study), *_about_chance(study)])
+    horizons = dict.fromkeys(
+        horizons_of(cell.runs[0])[-1] for cell in study.cells if "c_index" in cell.metrics
+    )
+    times = (
+        "The C-index, the Brier score and calibration are those of the risk by the last horizon, "
+        f"{_listed(map(spell, horizons))}. The CSV files have every horizon."
+    )
+    return Section(
+        "Metrics",
+        [table, *([times] if horizons else []), _about_intervals(study), *_about_chance(study)],
+    )
 
 
 def _about_intervals(study: Study) -> str:
@@ -178,13 +190,13 @@ def _about_intervals(study: Study) -> str:
         "interval of the mean, over the seeds and the held-out rows together. With one seed, it "
         "covers the rows alone."
     )
-    if lacking := sum(not cell.covers_rows("accuracy") for cell in study.cells):
+    if lacking := sum(not cell.covers_rows(cell.headline) for cell in study.cells):
         text += f" For {lacking:,} settings the predictions are gone, so it covers the seeds alone."
     seeds_only = {
         re.sub(r"^(validation|audit)/.*", r"\1/...", metric)
         for cell in study.cells
         for metric in cell.metrics
-        if cell.covers_rows("accuracy")
+        if cell.covers_rows(cell.headline)
         and not (cell.covers_rows(metric) or metric.startswith(_NOT_OF_ROWS))
         and cell.values(metric).notna().any()
     }

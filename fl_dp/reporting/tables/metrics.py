@@ -28,7 +28,15 @@ from fl_dp.tracking.params import label
 
 _UTILITY, _FAIRNESS, _AUDIT = FAMILIES["utility"], FAMILIES["fairness"], FAMILIES["audit"]
 _TUNING = "privacy/epsilon_with_tuning"
-_HEADLINE = (EPSILON, _TUNING, *_UTILITY[:3], *_FAIRNESS, *_UTILITY[3:], *_AUDIT)
+_HEADLINE: tuple[str, ...] = (
+    EPSILON,
+    _TUNING,
+    *_UTILITY[:3],
+    *_UTILITY[5:],
+    *FAMILIES["risks"],
+    *_FAIRNESS,
+)
+_HEADLINE += (*_UTILITY[3:5], *_AUDIT)
 
 Estimates = Sequence[Estimate | None]
 

@@ -1,0 +1,115 @@
+"""Predictions beside what happened: calibration curves, and risks over time."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from fl_dp.data.dataset import POSITIVE
+from fl_dp.evaluation.times import kaplan_meier, risk_name
+from fl_dp.reporting.content import Chart
+from fl_dp.reporting.figures.panels import (
+    COLOURS,
+    MARKERS,
+    add_legend,
+    label_axes,
+    new_figure,
+    slots,
+)
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.chance import horizons_of
+from fl_dp.reporting.runs.grouping import caveats, comparable, varying
+from fl_dp.reporting.runs.predictions import read_predictions
+from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.text import joined, numbered
+
+_MOST_SETTINGS, _MOST_SEEDS, _MOST_BINS, _ROWS_IN_A_BIN = 6, 5, 10, 50
+_THIRDS = "lowest third", "middle third", "highest third"
+_CURVE = (
+    "Calibration. The held-out rows are sorted by their prediction into equal bins, and each mark "
+    "is a bin's mean prediction and its mean outcome. Right predictions lie on the dashed line."
+)
+_OVER_TIME = (
+    "Risk over time, for the held-out rows in thirds by their predicted risk. Dashed lines are the "
+    "mean predictions, and steps are the Kaplan–Meier estimates. The first seed is drawn."
+)
+
+
+def calibration_charts(study: Study) -> Iterator[Chart]:
+    for number, cells in enumerate(comparable(study.cells), 1):
+        able = [c for c in cells if c.rows and "calibration/slope" in c.metrics and _whole(c)]
+        if not (shown := sorted(able, key=lambda cell: bool(cell.baseline))[:_MOST_SETTINGS]):
+            continue
+        keys = varying(shown, study.axes)
+        named = {cell: joined(cell.baseline, cell.title(keys)) for cell in shown}
+        named |= {cell: cell.baseline for cell in shown if cell.baseline and not cell.private}
+        title = joined(str(shown[0]["dataset"]), caveats(shown))
+        some = f" {len(shown)} of {len(able):,} settings are drawn." * (len(able) > len(shown))
+        yield Chart(numbered("calibration", number), _CURVE + some, partial(_curves, named, title))
+        if horizons_of(shown[0].runs[0]):
+            draw = partial(_over_time, named, title)
+            yield Chart(numbered("survival", number), _OVER_TIME + some, draw)
+
+
+def _whole(cell: Cell) -> bool:
+    """Where each client is alone, the stored predictions are one client's."""
+    return cell["algorithm"] != "local"
+
+
+def _bins(table: pd.DataFrame, count: int) -> list[pd.DataFrame]:
+    order = np.argsort(table["score"].to_numpy(), kind="stable")
+    return [table.iloc[rows] for rows in np.array_split(order, count)]
+
+
+def _happened(rows: pd.DataFrame, times: list[float]) -> np.ndarray:
+    event = rows["label"].to_numpy() == POSITIVE
+    if "time" in rows:
+        return kaplan_meier(rows["time"].to_numpy(), event, np.array(times, np.float32))
+    return np.array([rows["target"].mean() if "target" in rows else event.mean()])
+
+
+def _curves(named: dict[Cell, str], title: str) -> Figure:
+    figure, (part,) = new_figure([(1, list(named.values()))], title)
+    (axes,), handles, first = slots(part, 1), {}, next(iter(named))
+    for colour, (cell, name) in enumerate(named.items()):
+        last = horizons_of(cell.runs[0])[-1:]
+        tables = read_predictions(cell.store, cell.runs[:_MOST_SEEDS]) or []
+        count = (
+            int(np.clip(cell.rows.held_out // _ROWS_IN_A_BIN, 3, _MOST_BINS)) if cell.rows else 0
+        )
+        points = [
+            [(rows["score"].mean(), _happened(rows, last)[0]) for rows in _bins(table, count)]
+            for table in tables
+            if len(table) >= count
+        ]
+        if points:
+            look = {"color": COLOURS[colour], "marker": MARKERS[colour], "markersize": 3.5}
+            handles[name] = axes.plot(*np.mean(points, axis=0).T, linewidth=1.1, **look)[0]
+    low, high = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
+    axes.plot([low, high], [low, high], "--", color="0.35", linewidth=0.8, zorder=1)
+    axes.set(xlim=(low, high), ylim=(low, high))
+    what = "risk" + "".join(f" by {time:g}" for time in horizons_of(first.runs[0])[-1:])
+    what = str(first["dataset.target"]) if "mse" in first.metrics else what
+    label_axes(axes, f"predicted {what}", f"observed {what}")
+    add_legend(part, handles)
+    return figure
+
+
+def _over_time(named: dict[Cell, str], title: str) -> Figure:
+    figure, (part,) = new_figure([(len(named), _THIRDS)], title)
+    for axes, (cell, name) in zip(slots(part, len(named), True, True), named.items(), strict=True):
+        for table in read_predictions(cell.store, cell.runs[:1]) or ():
+            ends = [float(c.rpartition(" ")[2]) for c in table if c.startswith(risk_name(0)[:-1])]
+            times = np.linspace(0, ends[-1], 400).tolist()
+            for colour, rows in zip(
+                COLOURS, _bins(table, min(len(_THIRDS), len(table))), strict=False
+            ):
+                axes.step(times, _happened(rows, times), where="post", color=colour, linewidth=0.9)
+                predicted = [0, *(rows[risk_name(end)].mean() for end in ends)]
+                axes.plot([0, *ends], predicted, "--", color=colour, linewidth=1.1)
+        label_axes(axes, f"time ({cell['dataset.target']})", "risk of the event", name)
+    add_legend(part, {n: Line2D([], [], color=c) for n, c in zip(_THIRDS, COLOURS, strict=False)})
+    return figure
