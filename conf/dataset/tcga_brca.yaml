@@ -8,3 +8,7 @@ log_counts: true
 tuned:
   any:
     training: {batch_size: 32}
+  clipped:
+    privacy: {clip_norm: 0.3}  # events are rare, so most rows' gradients are short
+  linear unclipped:
+    training: {lr: 0.1}

@@ -97,7 +97,9 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
         clients = _with_ledgers(job, sizes, clients)
     if job.automatic:
         noise = NoiseProfile.of(clients, joined, assembly.parts.aggregator, sizes.weights)
-        job = _with_automatic(job, assembly.parts, noise, job.task.most_rate(sizes.squared_norm))
+        job = _with_automatic(
+            job, assembly.parts, noise, job.task.most_rate(sizes.squared_norm, job.model.linear)
+        )
         assembly = assemble(job)
     if assembly.clips:
         clients = [replace(client, clip_norm=job.privacy.clip_norm) for client in clients]

@@ -122,10 +122,7 @@ class Run:
         """After the last round, the state with the model's recalibration, if it gets one."""
         if self.rounds_done + 1 < self.job.rounds or not self.plan.assembly.calibration_share:
             return state
-        ask, steepest = (
-            self.clients.means(model, STEPS),
-            float(__import__("os").environ.get("STEEP", 100)),
-        )
+        ask, steepest = self.clients.means(model, STEPS), 1.0 if self.plan.may_overfit else np.inf
         fit = recalibrate(self.job.task, ask, self._outputs, model, steepest)
         return replace(state, memory=state.memory | {KEY: fit})
 

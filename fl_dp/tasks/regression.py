@@ -38,9 +38,10 @@ class Regression(Task):
     def outputs(self, classes: Sequence[str]) -> int:
         return 1
 
-    def most_rate(self, squared_norm: float) -> float:
-        """The squared error's curvature is up to a row's squared norm, and longer steps diverge."""
-        return min(1 / squared_norm, super().most_rate(squared_norm))
+    def most_rate(self, squared_norm: float, linear: bool) -> float:
+        """A linear model's curvature is up to a row's squared norm, and a rate of 2 over that
+        diverges. Hidden layers start with less."""
+        return min((1.5 if linear else 6) / squared_norm, 0.25)
 
     def derivatives(self, scores: Array, targets: Array) -> tuple[Array, Array, Array]:
         return scores, self.loss.slope(scores, targets), namespace(scores).ones_like(scores)

@@ -42,7 +42,7 @@ class Task:
         """How many scores a model gives a row."""
         raise NotImplementedError
 
-    def most_rate(self, squared_norm: float) -> float:
+    def most_rate(self, squared_norm: float, linear: bool) -> float:
         """The most that `training.lr=auto` may be, for rows of about this squared norm."""
         return 0.5
 

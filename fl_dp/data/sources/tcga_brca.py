@@ -10,9 +10,11 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.fitting import Declarations
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.reading.download import Remote, read_each
 from fl_dp.data.source import Source
 from fl_dp.data.splitting.held_out import as_given
+from fl_dp.data.stages import Roles
 
 _HOME = "https://raw.githubusercontent.com/owkin/FLamby/edacf54/flamby/datasets/fed_tcga_brca/"
 _FILES = {
@@ -45,12 +47,22 @@ class TcgaBrca(Source):
         table = patients.merge(split, on="pid")
         return table.assign(region=table["fold2"].str[-1]).drop(columns=["pid", "fold2"])
 
-    def declarations(self, frame: pd.DataFrame) -> Declarations:
-        """Its held-out rows are too few for a private schema. All other features are 0 or 1."""
-        known = super().declarations(frame)
-        flags = [c for c in frame if c not in _BOUNDS and not known.declares(c)]
-        bounds = {**dict.fromkeys(flags, (0.0, 1.0)), **_BOUNDS, **known.bounds}
-        return replace(known, bounds=bounds, uncentred=flags)
+    def inputs_among(
+        self,
+        frame: pd.DataFrame,
+        roles: Roles,
+        schema: Schema,
+        screened: dict[str, str],
+        private: bool,
+    ) -> tuple[list[str], dict[str, str], Declarations]:
+        """Its held-out rows are too few for a private schema, so it declares its columns then. All
+        features but age are 0 or 1."""
+        inputs, unused, known = super().inputs_among(frame, roles, schema, screened, private)
+        if private:
+            flags = [name for name in inputs if name not in _BOUNDS and not known.declares(name)]
+            bounds = {**dict.fromkeys(flags, (0.0, 1.0)), **_BOUNDS, **known.bounds}
+            known = replace(known, bounds=bounds, uncentred=flags)
+        return inputs, unused, known
 
     def held_out_places(self, frame: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
         return as_given((frame["fold"] == "test").to_numpy(), self.split_seed)
