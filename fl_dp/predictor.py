@@ -199,13 +199,13 @@ def load_model(
         loss = HINGE if network.loss == HINGE else task.loss
 
     else:
-        from fl_dp.config.stored_model import custom_of
+        from fl_dp.config.stored_model import custom_of, outputs_of
         from fl_dp.models.custom import module_scores
 
         shape, loss = shape_of(encoding.inputs), task.loss
         scores, custom = partial(module_scores, module(), shape), custom_of(described, model)
         comparable = "digest" in described and "instance" not in custom.target.split()
-        if comparable and described["digest"] != custom.digest(encoding.inputs, len(classes)):
+        if comparable and described["digest"] != custom.digest(encoding.inputs, outputs_of(stored)):
             warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
     chosen, groups = stored.get("decision", {}), stored.get("groups")
     privacy = stored.get("privacy", {})

@@ -40,7 +40,7 @@ def export_run(
     if not force and _failed_audit(run):
         raise _refusal(run, [f"{_FAILED_AUDIT} Find the fault before you train again."])
     if not force and (changes or run.tags["privacy.guarantee"] != "proved"):
-        settings = _for_release(store, run, changes)
+        settings = _for_release(store, run, _with_instance(model, changes))
         run = upgraded_run(store.run(_train(settings, run, config_dir)))
         model, tables = read_model(store, run.id), tables | {run.tags[FINGERPRINT_TAG]}
     _write(store, run, model, tables, out)
@@ -66,6 +66,15 @@ def _refusal(run: StoredRun | None, reasons: Iterable[str]) -> FlDpError:
         f"The run {run.id} is not fit to be released:{listed}\nAdd such settings to this command. "
         "--force exports the run's own model all the same, and the statement then says so."
     )
+
+
+def _with_instance(model: Stored, changes: Axes) -> Axes:
+    """A module that was given as an instance has no name to import, and was stored as it came."""
+    if "pickled" not in (described := model[0]["model"]) or "model" in changes:
+        return changes
+    from fl_dp.config.stored_model import custom_of
+
+    return {"model._target_": [custom_of(described).factory]} | changes
 
 
 def _for_release(store: Store, run: StoredRun, changes: Axes) -> Axes:

@@ -10,8 +10,9 @@ from fl_dp.config.composing.construct import locate
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.errors import FlDpError, first_line
 from fl_dp.models.adapters import Instance
-from fl_dp.models.custom import Custom, holding
+from fl_dp.models.custom import Custom, holding, seeded
 from fl_dp.models.dense import Network
+from fl_dp.streams import Streams
 
 
 def custom_of(described: dict[str, Any], given: Any = None) -> Custom:
@@ -29,11 +30,18 @@ def custom_of(described: dict[str, Any], given: Any = None) -> Custom:
     return Custom(locate("model", given or described["target"]), described["arguments"])
 
 
+def outputs_of(stored: dict[str, Any]) -> int:
+    """How many scores a user's module gives a row."""
+    return stored["model"].get("outputs", len(stored["classes"]))
+
+
 def module_of(stored: dict[str, Any], state: dict[str, np.ndarray], given: Any = None) -> nn.Module:
-    """With its trained weights, in evaluation mode. It gives a score for each class."""
+    """With its trained weights, in evaluation mode. It gives (rows, outputs)."""
     described, inputs = stored["model"], Encoding.from_json(stored["encoding"]).inputs
     if "sizes" in described:
         return holding(Network.described(described).module(), state, "The model").eval()
     custom = custom_of(described, given)
-    module = custom.build(inputs, len(stored["classes"])).module()
+    # Not `build`, whose refusals are for training: a model that has been stored must still open.
+    with custom.blamed("cannot be built again"), seeded(Streams(0), "constants"):
+        module = custom.construct(inputs, outputs_of(stored))
     return holding(module, state, custom.target).eval()

@@ -143,7 +143,7 @@ class OpacusEngine:
         if weight < 0:
             labels, weight = torch.where(labels == POSITIVE, 0, POSITIVE), -weight
         if clipper is None:
-            loss = self._loss(module(features), labels, batch)
+            loss = self._loss(module(features).reshape(len(batch), -1), labels, batch)
             parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
             return weight * torch.cat([part.detach().flatten() for part in parts])
         clipper.zero_grad(set_to_none=True)
@@ -168,8 +168,11 @@ class OpacusEngine:
         self, module: nn.Module, features: torch.Tensor, labels: torch.Tensor, rows: np.ndarray
     ) -> list[torch.Tensor]:
         """Per-example gradients. A built-in model needs Opacus's hooks, and no gradients yet."""
-        if isinstance(self._architecture, Wrapped):
-            return list(self._architecture.rows_apart.gradients(module, features, labels))
+        if isinstance(model := self._architecture, Wrapped):
+            targets = labels
+            if model.loss != CROSS_ENTROPY:
+                targets = self.put(self._data.train[rows].targets(model.outputs))
+            return list(model.rows_apart.gradients(module, features, targets))
         self._loss(module(features), labels, rows).backward()
         return [vars(parameter)["grad_sample"] for parameter in trainable(module)]
 

@@ -15,6 +15,7 @@ from fl_dp.config.stored_model import module_of
 from fl_dp.errors import FlDpError, first_line
 from fl_dp.exporting.inputs import input_shape
 from fl_dp.models.custom import seeded
+from fl_dp.models.examples import Examples
 from fl_dp.streams import Streams
 
 _BATCHES = 1, 2, 100
@@ -28,6 +29,7 @@ def exported_program(stored: dict[str, Any], state: dict[str, np.ndarray]) -> by
     """The bytes of model.pt2, which have been loaded again and compared with the module."""
     name, shape, faults = stored["model"].get("target", "the model"), input_shape(stored), []
     module = module_of(stored, state)
+    examples = Examples.of(module, shape)
     # The usual tracer takes len(x) for a constant. The strict one does not, but knows less Python.
     for strict in (False, True):
         try:
@@ -37,7 +39,7 @@ def exported_program(stored: dict[str, Any], state: dict[str, np.ndarray]) -> by
                     module, (example,), dynamic_shapes=[rows], strict=strict
                 )
                 content = _saved(program := _flattened(program))
-                _require_same_scores(content, module, shape)
+                _require_same_scores(content, module, examples)
         except Exception as error:  # a user's module may raise anything
             faults.append(error)
         else:
@@ -88,10 +90,10 @@ def _saved(program: ExportedProgram) -> bytes:
 
 
 @torch.no_grad()
-def _require_same_scores(content: bytes, module: nn.Module, shape: tuple[int, ...]) -> None:
+def _require_same_scores(content: bytes, module: nn.Module, examples: Examples) -> None:
     loaded = torch.export.load(io.BytesIO(content)).module()
     for count in _BATCHES:
-        rows = torch.randn(count, *shape)
+        rows = examples.draw(count)
         with seeded(Streams(0), "constants"):  # a module may draw in evaluation too
             expected = module(rows.clone())
         try:

@@ -10,8 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fl_dp.identity import own_code, plain_values
+from fl_dp.models.examples import Examples
+from fl_dp.models.losses import CROSS_ENTROPY, Loss
+from fl_dp.models.norms import frozen_norms
 
-RowLoss = Callable[[Tensor, Tensor], Tensor]  # of one row's scores, (1, classes), and its label
+# Of one row's scores, (1, outputs), and its target. Under the cross-entropy of classification that
+# is its label, (1,); under any other task's loss it is its row of `Split.targets`.
+RowLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 def _listed(value: Any) -> Any:
@@ -59,7 +64,11 @@ class Instance:
     """Builds copies of a module as it was when it was given, so every seed starts from that."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = deepcopy(module).to("cpu", torch.float32).train()
+        self._module = deepcopy(module).to("cpu", torch.float32)
+        frozen = frozen_norms(self._module)
+        self._module.train()
+        for norm in frozen:
+            norm.eval()
         self._module.zero_grad()
         self.name = name_of(self._module)
 
@@ -78,8 +87,37 @@ class TwoScores(nn.Module):
         return nn.functional.pad(self.inner(rows).reshape(-1, 1), (1, 0))
 
 
+class OneScore(nn.Module):
+    """A module that gives (rows,), for a task with one output."""
+
+    def __init__(self, inner: nn.Module) -> None:
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.inner(rows).reshape(-1, 1)
+
+
 def as_written(module: nn.Module) -> nn.Module:
-    return module.inner if isinstance(module, TwoScores) else module
+    return module.inner if isinstance(module, TwoScores | OneScore) else module
+
+
+@dataclass(frozen=True)
+class TaskLoss:
+    """A task's loss as a `RowLoss`, which autograd differentiates."""
+
+    loss: Loss
+
+    def __call__(self, scores: Tensor, target: Tensor) -> Tensor:
+        if self.loss == CROSS_ENTROPY:
+            return nn.functional.cross_entropy(scores, target)
+        return self.loss.value(scores, target).sum()
+
+
+def trial_loss(scores: Tensor, label: Tensor) -> Tensor:
+    """A `RowLoss` for trying a module on made-up rows, which have no task's targets."""
+    places = torch.arange(scores.shape[1])
+    return ((scores - (places + label).cos()) ** 2).sum()
 
 
 @dataclass(frozen=True)
@@ -114,13 +152,30 @@ def loss_gradients(loss: RowLoss, classes: int) -> Tensor:
     return torch.stack([torch.autograd.grad(total, fixed)[0] for total in totals])
 
 
-def output_activation(module: nn.Module, shape: tuple[int, ...]) -> str:
-    """The name "softmax" or "sigmoid" if the outputs are probabilities already; else empty."""
-    own = deepcopy(as_written(module)).eval()
-    outputs = own(3 * torch.randn(8, *shape))
-    if outputs.numel() > 8 and outputs.min() >= 0 and torch.allclose(outputs.sum(1), torch.ones(8)):
-        return "softmax"
-    step = outputs.grad_fn
-    while step and step.name().startswith(("Squeeze", "View", "UnsafeView", "Select", "Reshape")):
-        step = step.next_functions[0][0]
-    return "sigmoid" if step and step.name().startswith("Sigmoid") else ""
+@torch.no_grad()
+def output_activation(module: nn.Module, examples: Examples) -> str:
+    """The name "softmax" or "sigmoid" if the outputs are probabilities already; else empty.
+
+    That is judged by their range under ever more random weights, and so however it was written.
+    One logit is refused if it cannot take both signs.
+    """
+    own, found = deepcopy(as_written(module)).eval(), torch.empty(0)
+    for scale in torch.logspace(-3, 1, 40):
+        outputs = own(examples.draw(8, scale=3)).reshape(8, -1)
+        found = torch.cat([found, outputs[outputs.isfinite().all(1)]])
+        if not len(found) or found.min() < 0 < found.max():
+            return ""
+        for parameter in (each for each in own.parameters() if each.requires_grad):
+            parameter.copy_(parameter / 2 + scale * torch.randn_like(parameter))
+    probabilities = found.min() >= 0 and found.max() <= 1
+    if isinstance(module, TwoScores):
+        raise ValueError(
+            "it ends in a sigmoid, and its output is taken as a logit. Remove the sigmoid, and use "
+            "BCEWithLogitsLoss in place of any BCELoss"
+            if probabilities
+            else "its output is taken as a logit, but never changes sign, so it would always "
+            "predict one class. Remove its last activation"
+        )
+    if not probabilities:
+        return ""
+    return "softmax" if (found.sum(1) - 1).abs().max() < 1e-3 else "sigmoid"

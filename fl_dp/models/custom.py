@@ -18,7 +18,9 @@ from fl_dp.errors import FlDpError, require
 from fl_dp.identity import digest, own_code, plain_values, revisions
 from fl_dp.models.adapters import (
     Instance,
+    OneScore,
     RowLoss,
+    TaskLoss,
     TwoScores,
     UserLoss,
     as_written,
@@ -26,12 +28,15 @@ from fl_dp.models.adapters import (
     loss_gradients,
     name_of,
     output_activation,
+    trial_loss,
 )
 from fl_dp.models.cnn import Cnn
+from fl_dp.models.examples import Examples, first_scores, require_known_ids
 from fl_dp.models.interface import Inputs, shape_of
 from fl_dp.models.losses import CROSS_ENTROPY, Loss
+from fl_dp.models.norms import keep_frozen
 from fl_dp.models.recognition import dense_stack
-from fl_dp.models.rows_apart import Vectorised, rows_apart
+from fl_dp.models.rows_apart import Vectorised, axis_advice, rows_apart
 from fl_dp.models.tracing import Trace, trace_module
 from fl_dp.streams import GLOBAL_GENERATORS, Streams
 
@@ -64,9 +69,9 @@ class Custom:
     def built_in(self) -> bool:
         return self.factory is Cnn
 
-    def digest(self, features: Inputs, classes: int) -> str:
+    def digest(self, features: Inputs, outputs: int) -> str:
         """A digest of the module's code, its layers and its scores on fixed rows."""
-        module, scores = self.probe(features, classes)
+        module, scores = self.probe(features, outputs)
         kinds: list[Any] = [type(layer) for layer in module.modules()]
         if not isinstance(self.factory, Instance):
             kinds.insert(0, self.factory)
@@ -80,18 +85,18 @@ class Custom:
             gradients = loss_gradients(loss, classes)[..., :20].flatten().tolist()
         return digest(loss_code(self.loss), [f"{x:.3g}" for x in gradients])
 
-    def probe(self, features: Inputs, classes: int) -> tuple[nn.Module, list[list[float]]]:
+    def probe(self, features: Inputs, outputs: int) -> tuple[nn.Module, list[list[float]]]:
         """A module with fixed weights, and some of its scores for fixed rows."""
         with seeded(Streams(0), "constants"):
-            module = self.construct(features, classes)
-            scores = tensor_scores(module, torch.randn(2, *shape_of(features))).numpy()
+            module = self.construct(features, outputs)
+            scores = tensor_scores(module, Examples.of(module, shape_of(features)).draw(2)).numpy()
         return module, (scores[:, :4].astype(float).round(3) + 0).tolist()
 
-    def construct(self, features: Inputs, classes: int) -> nn.Module:
+    def construct(self, features: Inputs, outputs: int) -> nn.Module:
         """Build the module. The sizes go to `in_features` or `in_shape`, and `out_features`; or
         else to the arguments left unset."""
         parameters, row = inspect.signature(self.factory).parameters, shape_of(features)
-        sizes: dict[str, Any] = {"in_features": math.prod(row), "out_features": classes}
+        sizes: dict[str, Any] = {"in_features": math.prod(row), "out_features": outputs}
         given = {name: size for name, size in sizes.items() if name in parameters} | self.arguments
         if "in_shape" in parameters.keys() - given:
             given["in_shape"] = row
@@ -105,28 +110,45 @@ class Custom:
         ]
         left = [size for name, size in sizes.items() if name not in given]
         module = self.factory(**given, **dict(zip(unset, left, strict=False)))
-        for layer in module.modules():
-            if getattr(layer, "inplace", False):  # the same result, and the rows stay as they are
-                vars(layer)["inplace"] = False
-        with torch.no_grad():
-            shape = tuple(module.eval()(torch.zeros(3, *row)).shape)  # also sizes lazy layers
-        if classes == 2 and shape in ((3,), (3, 1)):
-            module, shape = TwoScores(module, flat=shape == (3,)), (3, 2)
-        if shape != (3, classes):
-            raise ValueError(f"3 rows gave shape {shape}, not a score for each class, {3, classes}")
-        return module.train()
+        return _adapted(module, row, outputs)
 
-    def build(self, features: Inputs, classes: int, loss: Loss = CROSS_ENTROPY) -> "Wrapped":
-        advice = "a module of your own predicts classes; use model=mlp or logistic."
-        require(loss == CROSS_ENTROPY, "model", "custom", advice)
+    def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> "Wrapped":
+        if self.loss is not None and loss != CROSS_ENTROPY:
+            raise FlDpError(
+                f"training.loss={name_of(self.loss)}: it is for a target that is a class, and this "
+                "task has its own loss. Leave it unset."
+            )
+        kind = "classes" if loss == CROSS_ENTROPY else "output(s)"
+        row = " × ".join(map(str, shape_of(features)))
+        with self.blamed(f"cannot be trained on {row} features and {outputs} {kind}"):
+            return Wrapped(self, features, outputs, loss)
+
+    @contextmanager
+    def blamed(self, fault: str) -> Iterator[None]:
+        """Turn whatever the user's code raises into an error that names the model."""
         try:
-            return Wrapped(self, features, classes)
+            yield
         except Exception as error:
             name = "model=cnn" if self.built_in else f"model._target_={self.target}"
-            row = " × ".join(map(str, shape_of(features)))
-            raise FlDpError(
-                f"{name} cannot be trained on {row} features and {classes} classes: {error}"
-            ) from error
+            raise FlDpError(f"{name} {fault}: {error}") from error
+
+
+def _adapted(module: nn.Module, row: tuple[int, ...], outputs: int) -> nn.Module:
+    """The module in training mode, as one that maps float32 rows to (rows, outputs)."""
+    for layer in module.modules():
+        if getattr(layer, "inplace", False):  # the same result, and the rows stay as they are
+            vars(layer)["inplace"] = False
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):  # the noise is dense in any case
+            layer.sparse = False
+    keep_frozen(module)
+    shape = tuple(first_scores(module, row).shape)  # which also sizes lazy layers
+    if outputs == 2 and shape in ((3,), (3, 1)):
+        module = TwoScores(module, flat=shape == (3,))
+    elif outputs == 1 and shape == (3,):
+        module = OneScore(module)
+    elif shape != (3, outputs):
+        raise ValueError(f"3 rows gave shape {shape}, not {3, outputs}{axis_advice(module)}")
+    return module.train()
 
 
 def holding(module: nn.Module, state: dict[str, np.ndarray], name: str) -> nn.Module:
@@ -166,33 +188,36 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
 class Wrapped:
     """A user's module as an `Architecture`. Buffers and frozen layers stay as first built."""
 
-    loss = CROSS_ENTROPY
-
-    def __init__(self, model: Custom, features: Inputs, classes: int) -> None:
-        self._model, self._sizes, self.shape = model, (features, classes), shape_of(features)
+    def __init__(self, model: Custom, features: Inputs, outputs: int, loss: Loss) -> None:
+        self._model, self._sizes, self.shape = model, (features, outputs), shape_of(features)
+        self.loss, self.outputs = loss, outputs
+        classifies = loss == CROSS_ENTROPY
         with seeded(Streams(0), "constants"):
-            self._module = model.construct(features, classes)
+            self._module = model.construct(features, outputs)
+            if isinstance(self._module, TwoScores) and not classifies:
+                raise ValueError("it gives a row one score, and this task needs two")
+            self.examples = Examples.of(self._module, self.shape)
             self.row_loss: RowLoss | None = None  # the user's, which trains in place of `loss`
             if model.loss is not None:
                 self.row_loss = UserLoss.of(model.loss, self._module)
-            self.ends_in = output_activation(self._module, self.shape)
-            if self.ends_in and isinstance(self._module, TwoScores):
-                raise ValueError(
-                    "it ends in a sigmoid, and its output is taken as a logit. Remove the sigmoid, "
-                    "and use BCEWithLogitsLoss in place of any BCELoss"
-                )
-            if self.row_loss and not loss_gradients(self.row_loss, classes).any():
+            logits = classifies or getattr(loss, "takes_logits", False)
+            self.ends_in = output_activation(self._module, self.examples) if logits else ""
+            if self.row_loss and not loss_gradients(self.row_loss, outputs).any():
                 raise ValueError("training.loss has no gradient; one logit needs a binary loss")
-            self.rows_apart = rows_apart(self._module, self.shape, self.row_loss)
+            losses = self.row_loss or TaskLoss(loss), self.row_loss or trial_loss
+            self.rows_apart = rows_apart(self._module, self.examples, *losses)
             self.vectorised = isinstance(self.rows_apart, Vectorised)
-            plain = self.vectorised and not self.row_loss
-            self.stack = dense_stack(self._module, self.shape) if plain else None
+            plain = self.vectorised and not self.row_loss and not self.examples.ids
+            self.stack = dense_stack(self._module, self.shape, loss) if plain else None
         self.size = sum(parameter.numel() for parameter in trainable(self._module))
 
     @cached_property
     def trace(self) -> Trace:
         with seeded(Streams(0), "constants"):
-            return trace_module(self._module, self.shape)
+            return trace_module(self._module, self.examples)
+
+    def require_known_ids(self, features: np.ndarray, name: str) -> None:
+        require_known_ids(self._module, torch.tensor(features).reshape(-1, *self.shape), name)
 
     def initial(self, streams: Streams) -> np.ndarray:
         with seeded(streams, "initial"):
@@ -219,13 +244,20 @@ class Wrapped:
         state = {name: value.numpy() for name, value in as_written(module).state_dict().items()}
         model = self._model
         described: dict[str, Any] = {"target": model.target, "arguments": model.arguments}
+        described["outputs"] = self.outputs
         if isinstance(model.factory, Instance):  # nothing could build it again by name
             described["pickled"] = cloudpickle.dumps(model.factory())
         return described, state
 
 
 def module_scores(module: nn.Module, shape: tuple[int, ...], features: np.ndarray) -> np.ndarray:
-    return tensor_scores(module, torch.tensor(features).reshape(-1, *shape)).numpy()
+    rows = torch.tensor(features).reshape(-1, *shape)
+    try:
+        return tensor_scores(module, rows).numpy()
+    except (IndexError, RuntimeError):
+        if Examples.of(module, shape).ids:
+            require_known_ids(module, rows, "The inputs")
+        raise
 
 
 def rows_at_a_time(width: int) -> int:
@@ -237,4 +269,4 @@ def rows_at_a_time(width: int) -> int:
 def tensor_scores(module: nn.Module, features: torch.Tensor) -> torch.Tensor:
     chunks = features.split(rows_at_a_time(math.prod(features.shape[1:])))
     with GLOBAL_GENERATORS:  # a module may draw in evaluation too
-        return torch.cat([module.eval()(chunk) for chunk in chunks])
+        return torch.cat([torch.atleast_2d(module.eval()(chunk)) for chunk in chunks])

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from fl_dp.models.dense import Network
 from fl_dp.models.linear_ops import linear_arguments
+from fl_dp.models.losses import Loss
 from fl_dp.models.tracing import draws_in_python
 
 _ACTIVATIONS = {"relu": False, "relu_": False, "tanh": True, "tanh_": True}  # whether it is tanh
@@ -54,7 +55,7 @@ class _Calls(TorchFunctionMode):
         return result
 
 
-def dense_stack(module: nn.Module, shape: tuple[int, ...]) -> Stack | None:
+def dense_stack(module: nn.Module, shape: tuple[int, ...], loss: Loss) -> Stack | None:
     """The stack that the module is, if it is one. This draws from PyTorch's global generator."""
     own, calls = deepcopy(module).train(), _Calls()
     rows = torch.randn(5, *shape)
@@ -70,7 +71,7 @@ def dense_stack(module: nn.Module, shape: tuple[int, ...]) -> Stack | None:
     sizes = rows[0].numel(), *(len(weight) for weight, _ in calls.layers)
     if [weight.shape[1] for weight, _ in calls.layers] != list(sizes[:-1]):
         return None
-    network = Network(sizes, tanh=True in calls.tanh)
+    network = Network(sizes, loss, tanh=True in calls.tanh)
     ends = np.cumsum([parameter.numel() for parameter in parameters])
     spans = {
         id(p): np.arange(end - p.numel(), end) for p, end in zip(parameters, ends, strict=True)

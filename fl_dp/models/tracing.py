@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.models.examples import Examples
 from fl_dp.models.linear_ops import as_linear_op
 from fl_dp.models.rows_apart import restoring_rng
 
@@ -89,9 +90,9 @@ class _Tracer(TorchFunctionMode):
         return result
 
 
-def trace_module(module: nn.Module, shape: Shape) -> Trace:
+def trace_module(module: nn.Module, examples: Examples) -> Trace:
     """Trace a copy of the module. This draws from PyTorch's global generator."""
-    own, row = deepcopy(module).train(), torch.randn(1, *shape)
+    own, row = deepcopy(module).train(), examples.draw(1)
     weights = {name: p for name, p in own.named_parameters() if p.requires_grad}
     in_python = draws_in_python(module, row)  # then its calls may differ from step to step
     tracer = _Tracer({} if in_python else {id(weight): name for name, weight in weights.items()})

@@ -21,6 +21,7 @@ from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import findings
 from fl_dp.runner.findings import Finding
+from fl_dp.runner.ids import require_ids_fit
 from fl_dp.streams import Secret, Streams
 from fl_dp.tracking.secret import keyed
 from fl_dp.tracking.store import Store
@@ -170,6 +171,7 @@ class Loader:
         setup = replace(setup, job=replace(job, nodes=self._counts[key], earlier=earlier))
         check_data(setup.job, setup.assembly, data)
         budgets_by_client(setup.job, data)  # which refuses an unknown name
+        require_ids_fit(setup, data, self._models[model])
         request = request_of(setup, self._models[model])
         self._note(findings.of_job(setup, data, self._models[model], request))
         return Loaded(setup, data, request)

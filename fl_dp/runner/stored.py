@@ -64,7 +64,7 @@ class StoredJobs:
 
     def _code_of(self, setup: Setup, data: Dataset) -> Code:
         """A user's model is built and run for its digest, so jobs with the same parts share one."""
-        sizes = data.inputs, len(data.classes)
+        sizes = data.inputs, setup.job.task.outputs(data.classes)
         key = (
             setup.kinds,
             value_key([setup.retargeted, setup.job.model, setup.source, setup.schema]),

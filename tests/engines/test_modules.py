@@ -198,7 +198,7 @@ def test_neither_packing_nor_splitting_changes_a_random_module(monkeypatch, kind
     monkeypatch.setattr(
         per_example.PerExample,
         "gradients",
-        lambda s, *a: seen.append(a[2].numel()) or gradients(s, *a),
+        lambda s, *a: seen.append(a[1].shape[:2].numel()) or gradients(s, *a),
     )
     alone = [OnHost("modules cpu", DATA, model).train([each])[0] for each in lanes]
     np.testing.assert_allclose(alone, together, atol=1e-5)

@@ -14,6 +14,7 @@ from fl_dp.models.custom import Custom
 from fl_dp.streams import Streams
 from tests.builders import lane, people, synthetic
 from tests.engines.engines import OnHost
+from tests.models.test_custom import Applying
 
 
 def focal(scores, labels, gamma=2.0):
@@ -79,7 +80,11 @@ def test_losses_that_differ_in_a_number_have_different_names():
     [
         (nn.Softmax(1), 2, "softmax"),
         (nn.Sigmoid(), 2, "sigmoid"),
+        (Applying(lambda x: x.softmax(1).clamp(1e-6, 1)), 2, "softmax"),
+        (Applying(lambda x: x.sigmoid().clamp(1e-6, 1 - 1e-6)), 2, "sigmoid"),
         (nn.LogSoftmax(1), 2, ""),
+        (nn.Tanh(), 1, ""),
+        (Applying(lambda x: x / 1000 + 0.001), 1, ""),
         (nn.ReLU(), 2, ""),
     ],
 )
@@ -93,6 +98,21 @@ def test_one_logit_is_refused_with_a_sigmoid_or_a_loss_for_several():
         Custom(lambda i: nn.Sequential(squeezed(i), nn.Sigmoid()), {}, nn.BCELoss()).build(6, 2)
     with pytest.raises(FlDpError, match="has no gradient"):
         Custom(lambda i: nn.Linear(i, 1), {}, nn.CrossEntropyLoss()).build(6, 2)
+
+
+@pytest.mark.parametrize(
+    ("last", "said"),
+    [
+        (lambda x: x.sigmoid().clamp(1e-6, 1 - 1e-6), "ends in a sigmoid"),
+        (lambda x: 1 / (1 + (-x).exp()), "ends in a sigmoid"),
+        (lambda x: 0.98 * x.sigmoid() + 0.01, "ends in a sigmoid"),
+        (functional.softplus, "never changes sign"),
+        (functional.logsigmoid, "never changes sign"),
+    ],
+)
+def test_one_output_that_is_no_logit_is_refused_however_it_is_written(last, said):
+    with pytest.raises(FlDpError, match=said):
+        Custom(lambda i: nn.Sequential(nn.Linear(i, 1), Applying(last)), {}).build(6, 2)
 
 
 class Weighted(nn.Module):

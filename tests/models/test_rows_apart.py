@@ -1,10 +1,14 @@
 """Modules that Opacus's hooks got wrong, or could not follow."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
+from fl_dp.config.stored_model import module_of
+from fl_dp.data.encoding.features import Block, Encoding
 from fl_dp.errors import FlDpError
 from fl_dp.models import rows_apart
 from fl_dp.models.custom import Custom, trainable
@@ -107,3 +111,82 @@ def test_a_module_that_mixes_rows_is_refused_and_could_do_no_harm(monkeypatch, k
 def test_other_generators_and_a_squeezed_output_are_no_cause_for_refusal():
     step = clipped_sum(Custom(Jittered, {}).build(6, 2), [0], 0.01)
     assert np.linalg.norm(step) == pytest.approx(0.01, rel=1e-3)
+
+
+class Sequences(nn.Module):
+    def __init__(self, layer, batch_first=False, ending="last", silent=False):
+        super().__init__()
+        self.layer, self.ending = layer(4, 4, batch_first=batch_first), ending
+        self.head = nn.Linear(4, 2)
+        if silent:
+            nn.init.zeros_(self.head.weight)
+
+    def forward(self, steps):
+        if self.ending == "turned":
+            return self.head(self.layer(steps.transpose(0, 1))[0][-1])
+        if self.ending == "state":
+            return self.head(self.layer(steps)[1][0])
+        found = self.layer(steps)
+        return self.head((found[0] if isinstance(found, tuple) else found)[:, -1])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"layer": nn.LSTM},
+        {"layer": nn.GRU, "ending": "state"},
+        {"layer": nn.RNN, "silent": True},
+        {"layer": partial(nn.TransformerEncoderLayer, dim_feedforward=8)},
+    ],
+)
+def test_a_layer_that_takes_the_rows_for_steps_is_refused_with_advice_that_works(arguments):
+    with pytest.raises(FlDpError, match=r"The layer 'layer.*batch_first=True"):
+        Custom(Sequences, arguments).build((5, 4), 2)
+    Custom(Sequences, arguments | {"batch_first": True}).build((5, 4), 2)
+
+
+def test_a_layer_that_is_given_its_steps_first_is_accepted():
+    Custom(Sequences, {"layer": nn.LSTM, "ending": "turned"}).build((5, 4), 2)
+
+
+def preceded_by(step):
+    class Module(nn.Linear):
+        def forward(self, rows):
+            return super().forward(step(self, rows))
+
+    return Module
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda s, x: x.cumsum(0) if s.training else x, "training mode.*other rows"),
+        (lambda s, x: x.flip(0).cumsum(0).flip(0), "other rows"),
+        (lambda s, x: x + torch.arange(len(x))[:, None], "its place in the batch"),
+        (lambda s, x: nn.functional.dropout(x, 0.1), "random numbers.*training=self.training"),
+        (lambda s, x: x + np.random.normal(), "random numbers in evaluation"),
+        (lambda s, x: x / 0, "NaN or infinity"),
+    ],
+)
+def test_a_prediction_must_follow_from_its_row_alone(step, cause):
+    with pytest.raises(FlDpError, match=cause):
+        Custom(preceded_by(step), {}).build(6, 2)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda s, x: nn.functional.dropout(x, 0.1, training=s.training),
+        lambda s, x: x + 0 * torch.rand(()),
+    ],
+)
+def test_a_draw_that_changes_no_prediction_is_accepted(step):
+    Custom(preceded_by(step), {}).build(6, 2)
+
+
+def test_a_stored_model_opens_though_it_would_now_be_refused():
+    stored = {"model": {"target": "", "arguments": {}}, "classes": ["no", "yes"]}
+    stored["encoding"] = Encoding(block=Block((6,), 0.0, 1.0)).to_json()
+    state = {"weight": np.ones((2, 6), np.float32), "bias": np.zeros(2, np.float32)}
+    module = module_of(stored, state, preceded_by(lambda s, x: x.cumsum(0)))
+    assert module(torch.ones(1, 6)).tolist() == [[6, 6]]

@@ -13,7 +13,7 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Lane, StepTable
 from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine
-from fl_dp.engines.tensor.per_example import Gradients, PerExample
+from fl_dp.engines.tensor.per_example import Gradients, PerExample, slopes_of
 from fl_dp.engines.tensor.rows import clip_factors
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
 from fl_dp.models.custom import Wrapped, rows_at_a_time, seeded, tensor_scores
@@ -25,7 +25,8 @@ _CPU_BYTES = 128 * 2**20  # for one part of a step, so that much of it stays in 
 class ModuleEngine(TensorEngine):
     def __init__(self, data: Dataset, model: Wrapped, device: str = "cpu") -> None:
         self._model, self._trace, self._host = model, model.trace, HostDraws()
-        self._per_example = PerExample(model.module().to(device), model.trace, model.row_loss)
+        slopes = slopes_of(model.row_loss) if model.row_loss else model.loss.slope
+        self._per_example = PerExample(model.module().to(device), model.trace, slopes)
         super().__init__(data, model, device)
         self._draws = self._host  # on any device, since the batches' sizes shape the step
         budget = self._memory if self._on_gpu else _CPU_BYTES
@@ -74,7 +75,9 @@ class ModuleEngine(TensorEngine):
     ) -> dict[str, Gradients]:
         inputs = self._train.take(rows)[..., :-1].reshape(*rows.shape, *self._model.shape)
         on_device = [self.put(mask) if self._on_gpu else torch.from_numpy(mask) for mask in masks]
-        return self._per_example.gradients(weights, inputs, labels, on_device)
+        outputs = torch.arange(self._model.outputs, device=labels.device)
+        targets = labels if self._model.row_loss else self._train.targets(rows, labels, outputs)
+        return self._per_example.gradients(weights, inputs, targets, on_device)
 
     def scores(self, models: Tensor, *, held_out: bool) -> Tensor:
         rows, model = self._test if held_out else self._train, self._model

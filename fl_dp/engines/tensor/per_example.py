@@ -21,10 +21,10 @@ from torch.overrides import TorchFunctionMode
 
 from fl_dp.models.adapters import RowLoss
 from fl_dp.models.linear_ops import as_linear_op
-from fl_dp.models.losses import CrossEntropy
 from fl_dp.models.tracing import Trace, dropout_rate
 
 Named = dict[str, Tensor]
+Slopes = Callable[[Tensor, Tensor], Tensor]  # of scores and targets, as `Loss.slope`
 
 
 class Materialised(NamedTuple):
@@ -133,9 +133,19 @@ class _Interceptor(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def slopes_of(loss: RowLoss) -> Slopes:
+    """The gradient of each row's loss in its scores, given the rows' labels."""
+
+    def slopes(scores: Tensor, labels: Tensor) -> Tensor:
+        by_row = vmap(grad(loss), randomness="different")
+        return by_row(scores.flatten(0, 1)[:, None], labels.reshape(-1, 1)).view(scores.shape)
+
+    return slopes
+
+
 class PerExample:
-    def __init__(self, module: nn.Module, trace: Trace, loss: RowLoss | None) -> None:
-        self._module, self._trace, self._loss = module.train(), trace, loss
+    def __init__(self, module: nn.Module, trace: Trace, slopes: Slopes) -> None:
+        self._module, self._trace, self._slopes = module.train(), trace, slopes
         self._trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._shared = {
             *trace.linear_layers,
@@ -151,10 +161,10 @@ class PerExample:
         }
 
     def gradients(
-        self, weights: Tensor, rows: Tensor, labels: Tensor, masks: list[Tensor]
+        self, weights: Tensor, rows: Tensor, targets: Tensor, masks: list[Tensor]
     ) -> dict[str, Gradients]:
         """By parameter, for `rows` of (lanes, batch, ...), which the module may write to."""
-        named, sizes = self.named(weights.clone()), labels.shape  # it may write to those too
+        named, sizes = self.named(weights.clone()), rows.shape[:2]  # it may write to those too
 
         def for_each_row(value: Tensor, shape: tuple[int, ...]) -> Tensor:
             spread = value.view(len(value), *[1] * (2 + len(shape) - value.dim()), *value.shape[1:])
@@ -173,7 +183,7 @@ class PerExample:
             scores, inputs = vmap(over_rows, randomness="different")(
                 shared, own, biases, masks, rows
             )
-        slopes = self._slopes(scores.detach(), labels)
+        slopes = self._slopes(scores.detach(), targets)
         # In PyTorch 2.9, the zeros of a parameter that is not used require a gradient themselves.
         found = map(
             Tensor.detach, torch.autograd.grad(scores, leaves, slopes, materialize_grads=True)
@@ -182,14 +192,6 @@ class PerExample:
             n: Materialised(next(found).reshape(*sizes, -1)) for n in own
         }
         return by_name | dict(self._of_linear_layers(inputs, found))
-
-    def _slopes(self, scores: Tensor, labels: Tensor) -> Tensor:
-        """The gradient of each row's loss in its scores."""
-        if self._loss is None:
-            classes = torch.arange(scores.shape[-1], device=labels.device)
-            return CrossEntropy().slope(scores, labels[..., None] == classes)
-        by_row = vmap(grad(self._loss), randomness="different")
-        return by_row(scores.flatten(0, 1)[:, None], labels.reshape(-1, 1)).view(scores.shape)
 
     def _of_linear_layers(
         self, inputs: dict[str, list[Tensor]], found: Iterator[Tensor]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch.nn.utils import parameters_to_vector
 from torch.overrides import TorchFunctionMode
 
 from fl_dp.engines.precision import full_precision
-from fl_dp.engines.tensor.per_example import PerExample
+from fl_dp.engines.tensor.per_example import PerExample, slopes_of
+from fl_dp.models.adapters import trial_loss
 from fl_dp.models.custom import Wrapped, seeded, trainable
 from fl_dp.models.rows_apart import restoring_rng
 from fl_dp.models.tracing import dropout_rate
@@ -44,21 +46,23 @@ def _writes_to_weights(model: Wrapped) -> bool:
     weights = 100 * torch.randn(model.size)
     module = model.holding(weights).train()
     with restoring_rng():
-        module(torch.randn(2, *model.shape))
+        module(model.examples.draw(2))
     return not torch.equal(parameters_to_vector(trainable(module)), weights)
 
 
 def _agrees(model: Wrapped, count: int) -> bool:
     """Whether the last of `count` lanes, of `count` rows each, gets the reference's gradient."""
     weights, total = torch.tensor(model.initial(Streams(0))), torch.zeros(count, model.size)
-    rows, labels = torch.randn(count, count, *model.shape), torch.eye(count, dtype=torch.int64)
-    per_example = PerExample(model.module(), model.trace, model.row_loss)
+    rows = model.examples.draw(count**2).unflatten(0, (count, count))
+    labels, loss = torch.eye(count, dtype=torch.int64), model.row_loss or trial_loss
+    per_example = PerExample(model.module(), model.trace, slopes_of(loss))
+    reference = replace(model.rows_apart, loss=loss)
     dropouts = model.trace.dropouts
     masks = [torch.ones(count, count, *shape) for shape, _ in dropouts]
     with restoring_rng():
         gradients = per_example.gradients(weights.repeat(count, 1), rows.clone(), labels, masks)
     per_example.add(total, gradients, torch.ones(count, count))
     with restoring_rng(), _WithoutDropout() if dropouts else nullcontext():
-        parts = model.rows_apart.gradients(model.holding(weights), rows[-1], labels[-1])
+        parts = reference.gradients(model.holding(weights), rows[-1], labels[-1])
     expected = torch.cat([part.sum(0).flatten() for part in parts])
     return bool((total[-1] - expected).norm() <= 1e-3 * expected.norm())
