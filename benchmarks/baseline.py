@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from itertools import islice, product
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,8 +15,19 @@ from torch.utils.data import DataLoader, TensorDataset
 from fl_dp.arrays import fetch
 from fl_dp.engines.lane import Lane
 from fl_dp.federated.run import Run
+from fl_dp.models.losses import Loss
 
 MODES = tuple(product(("hooks", "functorch", "ew", "ghost"), ("loader", "indexed")))
+
+
+class _OfTask(nn.Module):
+    def __init__(self, loss: Loss) -> None:
+        super().__init__()
+        self.loss, self.reduction = loss, "mean"  # which ghost clipping sets to "none"
+
+    def forward(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        each = self.loss.value(scores, targets)
+        return each.mean() if self.reduction == "mean" else each
 
 
 class Trainer:
@@ -25,7 +37,10 @@ class Trainer:
         self._order = run.architecture.order()
         home = device if mode[1] == "indexed" else "cpu"
         inputs = train.features.reshape(-1, *run.architecture.shape)
-        self._rows = [torch.tensor(a[lane.rows], device=home) for a in (inputs, train.labels)]
+        targets, loss = train.labels, cast(nn.Module, nn.CrossEntropyLoss())
+        if train.values is not None:
+            targets, loss = train.values, _OfTask(run.job.task.loss)
+        self._rows = [torch.tensor(a[lane.rows], device=home) for a in (inputs, targets)]
         module = run.architecture.module().to(device)
         start = torch.tensor(fetch(lane.start)[self._order], device=device)
         nn.utils.vector_to_parameters(start, module.parameters())
@@ -33,13 +48,13 @@ class Trainer:
         self._module, self._optimizer, *rest, self._loader = PrivacyEngine().make_private(
             module=module,
             optimizer=torch.optim.SGD(module.parameters(), lane.step.lr, weight_decay=lane.step.l2),
-            criterion=nn.CrossEntropyLoss(),
+            criterion=loss,
             data_loader=DataLoader(TensorDataset(*self._rows), round(schedule.batch_size)),
             noise_multiplier=schedule.noise_multiplier,
             max_grad_norm=schedule.clip_norm,
             grad_sample_mode=mode[0],
         )
-        self._loss = rest[0] if rest else nn.CrossEntropyLoss()
+        self._loss = rest[0] if rest else loss
 
     def _batches(self) -> Iterator[list[torch.Tensor]]:
         while True:

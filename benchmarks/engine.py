@@ -116,7 +116,7 @@ def main() -> None:
     device = sys.argv[1] if sys.argv[1:] else "cuda" if gpus() else "cpu"
     where = Placement(sys.argv[2] if sys.argv[2:] else "lanes", device)
     print(f"DP-SGD steps a second on {device}, and those of Opacus on one core.")
-    print("The logistic and CNN rows use synthetic inputs.")
+    print("The rows that do not name Census use synthetic inputs.")
     print(f"{'':36} {where.engine:>10} {'Opacus':>7} {'its best mode':15}   ratio target peak MB")
     ratios = {}
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:

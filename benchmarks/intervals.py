@@ -35,7 +35,7 @@ METRICS = (
 
 def _of_outcomes(outcomes: np.ndarray) -> dict[str, float]:
     confusion = outcomes.sum(axis=0)
-    found = class_metrics(confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0))
+    found = class_metrics(confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0), True)
     return {name: float(value) for name, value in found.items()} | fairness(outcomes, GROUPS, 0)
 
 

@@ -1,7 +1,7 @@
 """The work that both engines are timed on. It needs neither Hydra nor MLflow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
@@ -18,6 +18,10 @@ from fl_dp.federated.job import Job
 from fl_dp.federated.training import Training
 from fl_dp.methods.dpsgd import DpSgd
 from fl_dp.models.dense import Logistic, Mlp
+from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.regression import Regression
+from fl_dp.tasks.survival import Survival
+from fl_dp.tasks.task import Task
 
 # As in conf/dataset/census.yaml; a test holds the two together.
 CENSUS_FEATURES = (
@@ -38,6 +42,7 @@ class Workload:
     partitions: Sequence[Partition] = (Iid(),)
     seeds: int = 1
     module: str = ""  # a user's, by its name in benchmarks/networks.py; or "cnn"
+    task: Task = field(default_factory=Classification)
 
     def model(self) -> Any:
         if not self.module:
@@ -58,7 +63,11 @@ class Workload:
 
         def split() -> Split:
             features = generator.normal(size=(10_000, len(truth))).astype(np.float32)
-            return Split(features, (features @ truth).argmax(axis=1), np.zeros(10_000, int))
+            scores, values = features @ truth, None
+            if not isinstance(self.task, Classification):  # a time, and whether it is an event's
+                read = np.column_stack([np.exp(scores[:, 0] / 8), scores.argmax(axis=1)])
+                values = self.task.encode(read).astype(np.float32)
+            return Split(features, scores.argmax(axis=1), np.zeros(10_000, int), values)
 
         images = Block((1, 28, 28), 0.0, 1.0) if self.module == "cnn" else None
         names = tuple(map(str, range(classes)))
@@ -77,6 +86,7 @@ class Workload:
                 privacy=Privacy(epsilon, 1e-5, 4.0, "rdp", "tight"),
                 nodes=nodes,
                 rounds=20,
+                task=self.task,
                 seed=seed,
                 device="cuda" if device == "cuda" else "cpu",
             )
@@ -88,6 +98,7 @@ class Workload:
 
 _FOUR, _SIX = (0.1, 1, 10, 100), (0.1, 1, 10, 100, 1e3, 1e4)
 _GRID, _SKEWS = (2, 4, 8, 16, 32), tuple(map(Dirichlet, (100, 1, 0.1)))
+_SURVIVAL = Survival((1.0,), (0.1, 0.3, 0.6, 1.0, 2.0, 4.0))
 WORKLOADS = (
     Workload(
         "Census MLP, 15 clients, 3 budgets", None, _FOUR[1:], [15], 1, {"cpu": 35, "cuda": 100}
@@ -105,6 +116,10 @@ WORKLOADS = (
     Workload(
         "Logistic 600×100, the same grid", (600, 100), _SIX, _GRID, 4, {"cpu": 10, "cuda": 300}
     ),
+    Workload(
+        "Regression, 76 inputs, one job", (76, 2), [1], [8], 50, {"cpu": 20}, task=Regression()
+    ),
+    Workload("Survival, 76×6, one job", (76, 2), [1], [8], 50, {"cpu": 20}, task=_SURVIVAL),
     Workload(
         "Own plain MLP, Census, 3 budgets", None, _FOUR[1:], [15], 1, {"cpu": 20}, module="Plain"
     ),

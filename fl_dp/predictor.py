@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from fl_dp.config.composing.construct import construct, locate
 from fl_dp.config.parsing.python import Settings, as_array, tracking_from
-from fl_dp.config.stored_task import task_of
 from fl_dp.data.bands import in_bands
 from fl_dp.data.encoding.features import Encoding, lacking
 from fl_dp.data.labels import groups_of
@@ -204,7 +204,7 @@ def load_model(
     """
     stored, state = _read(run, settings, more)
     described, classes = stored["model"], tuple(stored["classes"])
-    encoding, task = Encoding.from_json(stored["encoding"]), task_of(stored)
+    encoding, task = Encoding.from_json(stored["encoding"]), _task_of(stored)
 
     def module() -> "nn.Module":
         from fl_dp.config.stored_model import module_of
@@ -219,20 +219,24 @@ def load_model(
         loss = HINGE if network.loss == HINGE else task.loss
 
     else:
-        from fl_dp.config.stored_model import custom_of
+        from fl_dp.config.stored_model import custom_of, outputs_of
         from fl_dp.models.custom import module_scores
 
         shape, loss = shape_of(encoding.inputs), task.loss
         scores, custom = partial(module_scores, module(), shape), custom_of(described, model)
         comparable = "digest" in described and "instance" not in custom.target.split()
-        if comparable and described["digest"] != custom.digest(
-            encoding.inputs, task.outputs(classes)
-        ):
+        if comparable and described["digest"] != custom.digest(encoding.inputs, outputs_of(stored)):
             warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
     chosen, groups = stored.get("decision", {}), stored.get("groups")
     privacy = stored.get("privacy", {})
     classes = classes if isinstance(task, Classification) else ()
     return Predictor(classes, encoding, scores, task, loss, chosen, groups, shape, module, privacy)
+
+
+def _task_of(stored: dict[str, Any]) -> Task:
+    if not (task := stored.get("task")):
+        return Classification()
+    return construct(locate("dataset.task", task["_target_"]), task)
 
 
 def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any]) -> Stored:

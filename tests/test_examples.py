@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 from nbclient import NotebookClient
 from sklearn.datasets import load_breast_cancer
-from sklearn.metrics import brier_score_loss
 
 import fl_dp
 from tests.processes import command
@@ -38,9 +37,7 @@ def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small, m
     tumours = runpy.run_path("my_parts.py")["Tumours"]
     data = tumours(target="target", positive=results["dataset.positive"][0]).load()
     found = fl_dp.load_model(results.iloc[0]).predict_proba(rows.drop(data.cells.index))
-    assert results["brier"][0] == pytest.approx(
-        2 * brier_score_loss(data.test.labels, found[:, 1]), 1e-4
-    )
+    assert results["misses"][0] == np.sum((data.test.labels == 1) & (found[:, 1] <= 0.5))
 
     Path("my_parts.py").write_text(Path("my_parts.py").read_text().replace("np.sqrt", "np.cbrt"))
     monkeypatch.syspath_prepend(Path.cwd())

@@ -14,7 +14,6 @@ from fl_dp.extend import (
     Metric,
     Source,
     WeightedMean,
-    namespace,
 )
 
 
@@ -51,20 +50,17 @@ class RootWeighted(Algorithm, WeightedMean):
 
 
 @dataclass(frozen=True)
-class WithBrier(Evaluator):
-    """Adds the Brier score: the squared distance from the probabilities to the truth."""
+class WithMisses(Evaluator):
+    """Adds the number of positive rows that the model misses."""
 
-    declared: ClassVar = (Metric("brier", "Brier score", better="lower"),)
+    declared: ClassVar = (Metric("misses", "missed positives", better="lower"),)
 
     def summarise(self, scores, predictions, held_out):
-        xp = namespace(scores)
-        odds = xp.exp(scores - xp.amax(scores, axis=-1, keepdims=True))
-        errors = odds / odds.sum(axis=-1, keepdims=True) - 1.0 * held_out.one_hot
-        brier = (errors**2).sum(-1).mean(-1)
-        return super().summarise(scores, predictions, held_out) | {"brier": brier}
+        misses = ((held_out.labels == 1) & (predictions != 1)).sum(axis=-1)
+        return super().summarise(scores, predictions, held_out) | {"misses": misses}
 
     def metrics(self, summary, held_out):
-        return super().metrics(summary, held_out) | {"brier": summary["brier"]}
+        return super().metrics(summary, held_out) | {"misses": summary["misses"]}
 
 
 class Tighten(Controller):

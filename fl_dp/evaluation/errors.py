@@ -1,6 +1,7 @@
 """The metrics of a predicted quantity, in its own units."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ class Errors(Evaluator):
         assert rows.values is not None
         sizes = np.array([len(rows), *held_out.group_sizes.sum(axis=1)])
         mse, mae, mean = ratio(summary["errors"].T, sizes)
-        found = {
+        found: dict[str, Any] = {
             "mse": mse[0],
             "mae": mae[0],
             "r2": 1 - ratio(mse[0], rows.values[:, 1].var(dtype=float)),

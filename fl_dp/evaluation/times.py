@@ -6,6 +6,7 @@ Kaplan–Meier estimate. All assume that censoring does not depend on a row's ri
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def at(metric: str, horizon: float) -> str:
     return f"{metric}/at_{horizon:.10g}"
 
 
-def kaplan_meier(time: np.ndarray, event: np.ndarray, times: np.ndarray) -> np.ndarray:
+def kaplan_meier(time: np.ndarray, event: np.ndarray, times: Any) -> np.ndarray:
     """The chance of the event by each of `times`; NaN where no row was followed that far."""
     distinct, level = np.unique(time, return_inverse=True)
     at_risk = np.bincount(level)[::-1].cumsum()[::-1]
@@ -34,7 +35,7 @@ def kaplan_meier(time: np.ndarray, event: np.ndarray, times: np.ndarray) -> np.n
     return np.where((times <= distinct.max(initial=-1)) | (found == 1), found, np.nan)
 
 
-def status_at(time: np.ndarray, event: np.ndarray, horizon: float) -> tuple[np.ndarray, np.ndarray]:
+def status_at(time: np.ndarray, event: np.ndarray, horizon: Any) -> tuple[np.ndarray, np.ndarray]:
     """Whether each row had the event by the horizon, and its weight: 0 if it was censored before.
     Of an event and a censoring at one time, the event comes first."""
     distinct, level = np.unique(time, return_inverse=True)

@@ -14,7 +14,7 @@ from fl_dp.errors import FlDpError
 from fl_dp.federated.client import Client, People
 from fl_dp.federated.messages import Broadcast, Question, Reply
 from fl_dp.federated.plan import Plan
-from fl_dp.federated.recalibration import KEY, Ask
+from fl_dp.federated.recalibration import KEY, Ask, sensitivity
 from fl_dp.federated.round import Round
 from fl_dp.federated.statistics import Answers, ScoredRows, Statistic, key_of
 from fl_dp.streams import Streams
@@ -104,18 +104,18 @@ class Clients:
         targets = self.engine.put(train.targets(scores.shape[-1]))
         clients = [client for client in self if client.size and client.plain_steps.steps]
         rows, size = [self._rows(c)[0] for c in clients], sum(client.size for client in clients)
-        sensitivity, sums = 2 if plan.job.mechanism.neighbours == "replace" else 1, []
+        most, sums = sensitivity(plan.job.mechanism.neighbours), []
         for client in clients if plan.assembly.private else ():
             entry = client.ledger.find(KEY)
             assert entry
             sums.append(PrivateSum(entry, Streams(self._seed, client.index, plan.job.rounds)))
-        std = float(np.linalg.norm([private.std(sensitivity, 1 / steps) for private in sums]))
+        std = float(np.linalg.norm([private.std(most, 1 / steps) for private in sums]))
 
         def ask(terms: Callable[[Array, Array], Array]) -> tuple[Array, float]:
             each = terms(scores, targets)
             totals = [cast(each[own], "float64").sum(axis=0) for own in rows]
             for place, private in enumerate(sums):
-                totals[place] = private.release(totals[place], sensitivity, 1 / steps, KEY)
+                totals[place] = private.release(totals[place], most, 1 / steps, KEY)
             return sum(totals) / size, std / size
 
         return ask
@@ -163,11 +163,11 @@ class Clients:
             raise FlDpError(f"{name}.answer must return an array of one shape for every client")
         stds = np.zeros(len(clients))
         if self._plan.assembly.private:
-            sensitivity = statistic.sensitivity(self._plan.job.mechanism.neighbours)
+            most = statistic.sensitivity(self._plan.job.mechanism.neighbours)
             share = statistic.budget_share / self._plan.assembly.statistics_share
             for place, private in enumerate(self._private_sum(c, number) for c in clients):
-                values[place] = private.release(values[place], sensitivity, share, stream)
-                stds[place] = private.std(sensitivity, share)
+                values[place] = private.release(values[place], most, share, stream)
+                stds[place] = private.std(most, share)
         plans: Sequence = [self._plan.clients[client.index] for client in clients]
         return Answers(plans, cast(namespace(values[0]).stack(values), "float64"), stds)
 

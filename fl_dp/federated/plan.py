@@ -90,7 +90,8 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
     calibrated first. Any other is calibrated last, since its cost may depend on the rate.
     """
     if job.calibration == "auto":
-        job = replace(job, calibration_share=recalibration.budget_share(job.privacy, sizes.clients))
+        share = recalibration.budget_share(job.privacy, job.mechanism.neighbours, sizes.clients)
+        job = replace(job, calibration_share=share)
     assembly, joined = assemble(job), attendance(job, sizes.clients, streams)
     clients = _clients(job, sizes, joined, _clip_norm(job, assembly))
     if assembly.clips:

@@ -21,7 +21,7 @@ from fl_dp.tasks.task import Task
 
 KEY, STEPS = "calibration", 8
 LEAST_SHARE, _MOST_SHARE = 0.01, 0.1  # of the budget
-_WANTED_NOISE, _MOST_NOISE = 0.004, 0.15  # in a mean over all the rows
+_WANTED_NOISE, _MOST_NOISE = 0.002, 0.15  # in a mean over all the rows
 _SHARES = 0.5, 0.3, 0.1, 0.05, 0.05  # of a row's squared norm, in the order of `_Sums`
 _FIRST_DOUBT = 1.0, 0.4  # the standard deviations of an offset and of the slope, before any step
 _LONGEST_STEP = 1.0, 0.5
@@ -43,7 +43,11 @@ class _Sums(NamedTuple):
     spread: Array  # w·u·d
 
 
-def budget_share(privacy: Privacy, sizes: Sequence[int]) -> float:
+def sensitivity(neighbours: str) -> float:
+    return 2.0 if neighbours == "replace" else 1.0
+
+
+def budget_share(privacy: Privacy, neighbours: str, sizes: Sequence[int]) -> float:
     """Enough to know a mean risk well, within limits; 0 where even the most would tell nothing."""
     from fl_dp.accounting.gaussian import multiplier
 
@@ -53,8 +57,10 @@ def budget_share(privacy: Privacy, sizes: Sequence[int]) -> float:
     if epsilon == math.inf:
         return LEAST_SHARE
     noise = multiplier(epsilon, privacy.delta) * math.sqrt(np.count_nonzero(sizes)) / sum(sizes)
-    # A share s of ε buys about 2s of the precision under joint composition, and s² otherwise.
-    factor, power = (2, 1) if privacy.composes_jointly else (1, 2)
+    noise *= sensitivity(neighbours)
+    # A share s of ε buys about 2s of the precision where it is composed jointly with
+    # Gaussian training, and otherwise s².
+    factor, power = (2, 1) if privacy.composes_jointly and neighbours != "replace" else (1, 2)
     if noise**2 / (factor * _MOST_SHARE**power) > _MOST_NOISE**2:
         return 0.0
     wanted = ((noise / _WANTED_NOISE) ** 2 / factor) ** (1 / power)

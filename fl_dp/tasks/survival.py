@@ -48,7 +48,7 @@ class Survival(Task):
 
     def encode(self, values: np.ndarray) -> np.ndarray:
         time, event = values.T
-        lasted = np.interp(time, [0, *self.ends], range(len(self.ends) + 1))
+        lasted: Array = np.interp(time, [0, *self.ends], range(len(self.ends) + 1))
         event_inside = event * (time <= self.ends[-1])
         lasted = np.where(event_inside, np.ceil(lasted).clip(min=1), lasted)
         return np.column_stack([lasted, event_inside, time, event])

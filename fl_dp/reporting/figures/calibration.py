@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -86,7 +87,7 @@ def _curves(named: dict[Cell, str], title: str) -> Figure:
             if len(table) >= count
         ]
         if points:
-            look = {"color": COLOURS[colour], "marker": MARKERS[colour], "markersize": 3.5}
+            look: Any = {"color": COLOURS[colour], "marker": MARKERS[colour], "markersize": 3.5}
             handles[name] = axes.plot(*np.mean(points, axis=0).T, linewidth=1.1, **look)[0]
     low, high = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
     axes.plot([low, high], [low, high], "--", color="0.35", linewidth=0.8, zorder=1)

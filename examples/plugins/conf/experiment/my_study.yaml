@@ -4,7 +4,7 @@ defaults:
   - override /mechanism: rounded
   - override /algorithm: root_weighted
   - override /model: logistic
-  - override /metrics: with_brier
+  - override /metrics: with_misses
 
 nodes: 3
 rounds: 5
