@@ -56,7 +56,7 @@ class Composition:
 
     def _kept(self, compute: Callable[["Composition"], Any]) -> Any:
         key = digest(astuple(self), compute.__name__, _versions())
-        return remembered(f"pld/{key}.json", lambda: compute(self))
+        return remembered(f"pld/{key}", lambda: compute(self))
 
     def _final(self) -> float:
         return float(self._distribution(self.rounds).get_epsilon_for_delta(self.delta))

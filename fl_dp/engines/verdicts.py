@@ -14,7 +14,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
 
-from fl_dp.cache import cache_folder
+from fl_dp.cache import keep, recall
 from fl_dp.errors import first_line
 from fl_dp.identity import digest
 
@@ -49,17 +49,14 @@ def on_gpu(engine: str, device: str, again: bool = False) -> Verdict:
         key = digest(engine, _gpu_model(device), _versions())
     except (RuntimeError, AssertionError) as error:  # such as a driver that is too old
         return Verdict(first_line(error))
-    file = cache_folder() / "checks" / f"{key}.json"
+    name = f"checks/{key}"
     if not again:
-        with suppress(OSError, ValueError):
-            return Verdict(*json.loads(file.read_text()))
+        if kept := recall(name):
+            return Verdict(*json.loads(kept))
         print(f"Checking engine={engine} on {device}. This is done once.", flush=True)
     verdict = run_check(engine, device)
-    if _TRANSIENT.search(verdict.failure):
-        return verdict
-    with suppress(OSError):  # without a cache, each sweep checks for itself
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(verdict))
+    if not _TRANSIENT.search(verdict.failure):
+        keep(name, json.dumps(verdict).encode())
     return verdict
 
 

@@ -3,7 +3,6 @@ or to create its tables."""
 
 import math
 import os
-import shutil
 import sqlite3
 from collections import defaultdict
 from contextlib import closing, suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
-from fl_dp.cache import cache_folder
+from fl_dp.cache import keep, recall
 from fl_dp.identity import digest
 from fl_dp.tracking.runs import StoredRun, as_logged
 
@@ -109,9 +108,9 @@ def create_tables(file: Path) -> None:
     """A new store. The first with each version of MLflow is kept, for later ones to copy."""
     import mlflow
 
-    empty = cache_folder() / f"empty-{digest(mlflow.__version__, version('sqlalchemy'))}.db"
-    if empty.exists():
-        shutil.copyfile(empty, file)
+    name = f"empty-store-{digest(mlflow.__version__, version('sqlalchemy'))}"
+    if empty := recall(name):
+        file.write_bytes(empty)
         return
     from mlflow.store.db.utils import _initialize_tables
     from sqlalchemy import URL, create_engine, event
@@ -120,6 +119,4 @@ def create_tables(file: Path) -> None:
     event.listen(engine, "connect", lambda link, _: link.execute("PRAGMA synchronous=OFF"))
     _initialize_tables(engine)
     engine.dispose()
-    with suppress(OSError):  # without a cache, each store is made anew
-        empty.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, empty.with_suffix(f".{digest(str(file))}")).replace(empty)
+    keep(name, file.read_bytes())

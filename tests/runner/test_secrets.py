@@ -225,11 +225,12 @@ def test_a_secret_run_that_logged_nothing_is_not_kept(secret):
 
 
 @pytest.mark.slow
-def test_a_seeded_job_with_a_damaged_checkpoint_starts_again(small, capsys):
+@pytest.mark.parametrize("rerun", [False, True])
+def test_a_seeded_job_with_a_damaged_checkpoint_starts_again(small, capsys, rerun):
     with stopped_after(2):
         fl_dp.run(*small)
     checkpoints()[0].write_bytes(checkpoints()[0].read_bytes()[:-30])
-    fl_dp.run(*small)
+    fl_dp.run(*small, rerun=rerun)
     assert [run.status for run in stored()] == ["FINISHED"]
     assert "round(s)" not in capsys.readouterr().err
 
