@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from fl_dp.data.reading.download import Remote, read_each
-from fl_dp.errors import UnavailableError
+from fl_dp.errors import StoppedError, UnavailableError
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 CONTENT = b"a,b\n" + b"1,2\n" * 5000
@@ -18,9 +18,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
         self.send_response(404 if self.path == "/gone" else 200)
-        self.send_header("Content-Length", str(len(CONTENT)))
+        body = b"\n<!DOCTYPE html><title>Blocked</title>" if self.path == "/page" else CONTENT
+        self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(CONTENT[:1000] if self.path == "/cut" else CONTENT)
+        self.wfile.write(body[:1000] if self.path == "/cut" else body)
 
     def log_message(self, *_):
         pass
@@ -65,4 +66,45 @@ def test_several_files_are_checked_by_md5_or_found_in_a_folder(server, tmp_path)
 def test_a_download_of_the_wrong_shape_is_not_kept(server, empty_cache):
     with pytest.raises(UnavailableError, match="cannot be read"):
         Remote("toy", "toy.csv", f"{server.url}/toy", None).read(None, pd.read_parquet)
+    assert not list(empty_cache.iterdir())
+
+
+def test_a_file_that_passed_its_checksum_is_kept_when_it_cannot_be_read(server):
+    remote = Remote("toy", "toy.csv", f"{server.url}/toy", DIGEST)
+    with pytest.raises(UnavailableError, match="cannot be read"):
+        remote.read(None, pd.read_parquet)
+    assert remote.read(None, Path.read_bytes) == CONTENT and server.requests == 1
+
+
+@pytest.mark.parametrize("digest", [DIGEST, None])
+def test_a_lack_of_memory_is_not_blamed_on_the_file(server, digest):
+    def parse(_):
+        raise MemoryError
+
+    remote = Remote("toy", "toy.csv", f"{server.url}/toy", digest)
+    with pytest.raises(StoppedError, match=r"dataset=toy: .*memory"):
+        remote.read(None, parse)
+    assert remote.read(None, Path.read_bytes) == CONTENT and server.requests == 1
+
+
+def test_a_damaged_copy_is_fetched_again(server, empty_cache):
+    remote = Remote("toy", "toy.csv", f"{server.url}/toy", DIGEST)
+    remote.read(None, Path.read_bytes)
+    (empty_cache / "toy.csv").write_bytes(CONTENT[:100])
+    assert remote.read(None, Path.read_bytes) == CONTENT
+
+
+@pytest.mark.parametrize("proxy", ["http://127.0.0.1:{}x", "nonsense://127.0.0.1:{}"])
+def test_a_proxy_that_is_set_wrongly_is_no_wrong_checksum(server, monkeypatch, proxy):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", proxy.format(server.server_port))
+    with pytest.raises(UnavailableError, match=r"the download failed .*proxy"):
+        Remote("toy", "toy.csv", f"{server.url}/toy", DIGEST).read(None, pd.read_csv)
+
+
+@pytest.mark.parametrize("digest", [DIGEST, None])
+def test_a_web_page_in_place_of_the_file_is_named_and_not_kept(server, empty_cache, digest):
+    with pytest.raises(UnavailableError, match=r"a web page .*proxy"):
+        Remote("toy", "toy.csv", f"{server.url}/page", digest).read(None, pd.read_csv)
     assert not list(empty_cache.iterdir())

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
 from fl_dp.cache import cache_folder
-from fl_dp.errors import UnavailableError
+from fl_dp.errors import StoppedError, UnavailableError
 
 T = TypeVar("T")
 
@@ -27,8 +27,13 @@ class Remote:
         found = Path(path).expanduser() if path else self._fetch()
         try:
             return parse(found)
+        except MemoryError as error:
+            cause = f"there is too little memory to read {found}"
+            raise StoppedError(
+                f"dataset={self.name}: {cause}. Free some, and try again."
+            ) from error
         except Exception as error:  # each format's library has its own kinds of error
-            if not path:
+            if not path and not self.sha256:  # nothing says that the download was whole
                 found.unlink()
             raise self._unavailable(f"{found} cannot be read: {error}") from error
 
@@ -36,19 +41,32 @@ class Remote:
         import pooch
 
         pooch.get_logger().setLevel("WARNING")
-        cache = cache_folder()
+        try:
+            return Path(
+                pooch.retrieve(self.url, self.sha256, self.file, cache_folder(), None, self._get)
+            )
+        except UnavailableError:
+            raise
+        except OSError as error:
+            raise self._unavailable(f"it cannot be kept in {cache_folder()} ({error})") from error
+        except ValueError as error:
+            raise self._unavailable("the download has the wrong checksum") from error
+
+    def _get(self, url: str, draft: str, pooch: Any) -> None:
+        """Pooch's downloader. A bad proxy raises ValueError, as a wrong checksum does later."""
+        from pooch import HTTPDownloader
+
         columns = (*Progress.get_default_columns(), DownloadColumn())
         quiet = not sys.stderr.isatty()
         with Progress(*columns, console=Console(stderr=True), transient=True, disable=quiet) as bar:
-            downloader = pooch.HTTPDownloader(progressbar=_Bar(bar, self.file), timeout=30)
             try:
-                return Path(
-                    pooch.retrieve(self.url, self.sha256, self.file, cache, None, downloader)
-                )
-            except ValueError as error:
-                raise self._unavailable("the download has the wrong checksum") from error
-            except OSError as error:
-                raise self._unavailable(f"the download failed ({type(error).__name__})") from error
+                HTTPDownloader(progressbar=_Bar(bar, self.file), timeout=30)(url, draft, pooch)
+            except (OSError, ValueError) as error:  # its text may hold a proxy's password
+                cause = f"the download failed ({type(error).__name__})"
+                raise self._unavailable(f"{cause}; check the network, proxy and disk") from error
+        with Path(draft).open("rb") as file:
+            if file.read(200).lstrip().lower().startswith((b"<!doctype html", b"<html")):
+                raise self._unavailable("a web page came in its place, perhaps from a proxy")
 
     def _unavailable(self, cause: str) -> UnavailableError:
         others = ", and the dataset's others beside it," * self.one_of_several
