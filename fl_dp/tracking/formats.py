@@ -4,8 +4,11 @@ Format 1 grew between the commits b20e0ed and 8306eec, only by gaining settings,
 Each function here gives what today's code would have stored for the same run.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+
+import yaml
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.encoding.schema import Schema
@@ -15,8 +18,9 @@ from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.training import Training
 from fl_dp.methods.f1_threshold import F1Threshold
 from fl_dp.models.dense import Mlp
-from fl_dp.tracking.params import neutral_values, spell
+from fl_dp.tracking.params import LONGEST_PARAM, abridged, flatten, neutral_values, spell
 from fl_dp.tracking.runs import StoredRun
+from fl_dp.tracking.store import Store
 
 FORMAT = 1  # of runs, artifacts and checkpoints
 MODEL_FORMAT = 2  # of a model with thresholds, tanh, arrays or a task that format 1 does not have
@@ -62,6 +66,16 @@ def upgraded_run(run: StoredRun) -> StoredRun:
     if tags.get("privacy.guarantee") == "proved" and "dataset.split" not in run.params:
         tags = tags | {"privacy.guarantee": "simulated"}
     return replace(run, params=neutral_params(run.params) | run.params, tags=tags)
+
+
+def with_uncut_params(store: Store, run: StoredRun) -> StoredRun:
+    """Up to 8306eec, MLflow cut a long param. A finished run's config.yaml has all of it."""
+    cut = [key for key, text in run.params.items() if len(text) == LONGEST_PARAM]
+    if cut and run.finished:
+        with suppress(FlDpError), store.artifact(run.id, "config.yaml") as file:
+            whole = flatten(yaml.safe_load(file.read_bytes()))
+            return replace(run, params=run.params | {key: abridged(whole[key]) for key in cut})
+    return run
 
 
 def _as_simulated(privacy: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,10 @@ import math
 from dataclasses import fields
 from typing import Any
 
+from fl_dp.identity import digest
+
+LONGEST_PARAM = 6000  # MLflow cuts off the rest
+
 
 def plain(component: Any) -> dict[str, Any]:
     """A dataclass's fields, as values that YAML and JSON can hold."""
@@ -38,6 +42,11 @@ def spell(value: object) -> str:
     if isinstance(value, list):
         return f"[{','.join(json.dumps(v) if isinstance(v, str) else spell(v) for v in value)}]"
     return json.dumps(value, ensure_ascii=False, default=repr)
+
+
+def abridged(text: str) -> str:
+    """A param as it is stored. One that is too long keeps its start, and a digest of the whole."""
+    return text if len(text) < LONGEST_PARAM else f"{text[:40]}... {digest(text)}"
 
 
 def read(text: str) -> object:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fl_dp.tracking.keys import metric_key
+from fl_dp.tracking.params import abridged
 from fl_dp.tracking.runs import (
     ATTEMPT_TAG,
     FAILURE_TAG,
@@ -50,7 +51,7 @@ class RunLog:
         own = next((run for run in runs if run.tags[ATTEMPT_TAG] == attempt), None)
         others = [run for run in runs if run is not own]
         self._retire(others)
-        params = self._params
+        params = {key: abridged(text) for key, text in self._params.items()}
         if own:
             run_id = own.id
             client.update_run(run_id, status="RUNNING")

@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 import fl_dp
 from fl_dp.accounting import prv
+from fl_dp.reporting.runs.study import Study
 from fl_dp.tracking.keys import metric_key
 from fl_dp.tracking.store import Store, hide_passwords
 from tests.builders import people
@@ -141,3 +143,20 @@ def test_the_stored_model_repeats_the_runs_predictions_from_raw_rows(small, sett
 
 def test_passwords_are_not_shown():
     assert hide_passwords("postgresql://me:p@ss@127.0.0.1/db") == "postgresql://me:***@127.0.0.1/db"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut_by_mlflow", [(), (0,), (0, 1)], ids=["new", "mixed", "earlier"])
+def test_jobs_that_differ_only_at_the_end_of_a_long_setting_stay_apart(small, cut_by_mlflow):
+    table = people().assign(**{f"{letter}{'x' * 2100}": range(400) for letter in "abc"})
+    table.to_csv("people.csv", index=False)
+    bounds = {name: [0, 400] for name in table.columns[-3:]}
+    for seed, most in product((0, 1), (400, 4000)):
+        with pytest.MonkeyPatch.context() as patch:
+            if seed in cut_by_mlflow:  # as up to 8306eec
+                patch.setattr("fl_dp.tracking.runlog.abridged", str, raising=False)
+            own = bounds | {table.columns[-1]: [0, most]}
+            fl_dp.run(*small, {"dataset.bounds": own}, seed=seed)
+    study = Study.load(Store.at(None))
+    assert study.axes == ["dataset.bounds"]
+    assert [len(cell.runs) for cell in study.cells] == [2, 2]

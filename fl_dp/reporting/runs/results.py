@@ -8,7 +8,7 @@ import pandas as pd
 
 from fl_dp.config.parsing.python import Settings, tracking_from
 from fl_dp.errors import FlDpError
-from fl_dp.tracking.formats import upgraded_run
+from fl_dp.tracking.formats import upgraded_run, with_uncut_params
 from fl_dp.tracking.keys import GROUP_TAG, metric_name
 from fl_dp.tracking.params import read
 from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, METRICS_TAG, StoredRun
@@ -55,7 +55,7 @@ def id_of(run: str | pd.Series | pd.DataFrame) -> tuple[str, dict[str, str]]:
 def own_runs(store: Store, trials: bool = False) -> list[StoredRun]:
     """fl_dp's runs in the experiment, or else its tuning trials, oldest first."""
     ours = (run for run in reversed(store.runs()) if JOB_TAG in run.tags)
-    return [upgraded_run(run) for run in ours if run.is_trial == trials]
+    return [with_uncut_params(store, upgraded_run(run)) for run in ours if run.is_trial == trials]
 
 
 def table_of(runs: Sequence[StoredRun]) -> pd.DataFrame:
