@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -26,6 +27,7 @@ from fl_dp.runner.worker import lock_of
 from fl_dp.terminal import warn, warnings_given
 from fl_dp.tracking.experiment import keep_warnings
 from fl_dp.tracking.runs import JOB_TAG
+from fl_dp.tracking.store import Store
 
 _EPSILON = "privacy/epsilon"
 
@@ -60,11 +62,14 @@ def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loade
     jobs = load(setups)
     tuned = tune(jobs, load, partial(_run, dispatcher=dispatcher))
     sweep = _run(jobs | tuned.winners, dispatcher)
+    parents: dict[Store, dict[str, str]] = defaultdict(dict)
     for setup, trials in tuned.trial_runs.items():
-        spec = sweep.spec_of[setup]
-        if (outcome := sweep.outcomes[spec]).status == "finished":
-            with spec.store.reachable():
-                spec.store.nest(trials, outcome.run_id)
+        outcome = sweep.outcomes[spec := sweep.spec_of[setup]]
+        if outcome.status in ("finished", "skipped"):  # the sweep that ran it may have been killed
+            parents[spec.store] |= dict.fromkeys(trials, outcome.run_id)
+    for store, own in parents.items():
+        with store.reachable():
+            store.nest(own)
     return sweep
 
 

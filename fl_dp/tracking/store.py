@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 LONGEST_NAME = 250  # of a run or an experiment, as PostgreSQL and MySQL allow
 
+_PARENT_TAG = "mlflow.parentRunId"
 _PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."
 _PLANNED_PER_TAG = 16  # lines of at most 280 characters, in a tag of at most 5,000
 
@@ -214,10 +215,11 @@ class Store:
         for key, text in tags.items():
             self.client.set_tag(run_id, key, text)
 
-    def nest(self, children: Iterable[str], parent: str) -> None:
-        """Fold runs under another in MLflow's UI."""
-        for child in children:
-            self.client.set_tag(child, "mlflow.parentRunId", parent)
+    def nest(self, parents: dict[str, str]) -> None:
+        """Fold each of these runs under its parent in MLflow's UI, unless it is there already."""
+        for run in self.runs_so_far():
+            if run.id in parents and run.tags.get(_PARENT_TAG) != parents[run.id]:
+                self.client.set_tag(run.id, _PARENT_TAG, parents[run.id])
 
     def planned(self) -> dict[str, str]:
         """The name of every job that a sweep set out to run here, by its id."""

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from mlflow import MlflowClient
 from opacus.accountants import RDPAccountant
 
 import fl_dp
@@ -14,6 +15,7 @@ from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.config.sweeps.trials import searches
 from fl_dp.federated.run import Run
 from fl_dp.reporting.runs.study import Study
+from fl_dp.runner.recorder import Recorder
 from fl_dp.tracking.store import Store
 from tests.builders import synthetic
 
@@ -134,3 +136,22 @@ def test_a_client_has_a_bound_only_if_it_is_the_same_client_in_every_run(small):
     runs = sweep(*small, *RATES, *line, "tune.noise=independent")
     dealt, named = runs["privacy/epsilon_with_tuning"]
     assert dealt == math.inf and 10 < named < 40
+
+
+@pytest.mark.slow
+def test_trials_get_their_parent_after_a_kill_between_the_final_runs(small, monkeypatch):
+    finish = Recorder.finish
+
+    def killed_at_the_second(self, run, final):
+        if run.job.seed == 1:
+            raise KeyboardInterrupt
+        finish(self, run, final)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Recorder, "finish", killed_at_the_second)
+        sweep(*small, *RATES, "seed=0,1")
+    first = sweep(*small, *RATES, "seed=0,1")["run_id"][0]
+    trials = [run for run in Store.at(None).open().runs() if run.is_trial]
+    assert [run.tags.get("mlflow.parentRunId") for run in trials] == [first] * 3
+    monkeypatch.setattr(MlflowClient, "set_tag", None)  # a finished sweep writes nothing
+    sweep(*small, *RATES, "seed=0,1")
