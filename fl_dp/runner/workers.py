@@ -5,10 +5,10 @@ import os
 import signal
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from multiprocessing import connection
 from typing import Any
 
 from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
@@ -28,6 +28,8 @@ class Workers:
         self._idle: list[ProcessPoolExecutor] = []
         self._made_for: object = None
         self._lock = threading.Lock()
+        # Only this process holds the second end, which the system closes however it dies.
+        self._lifeline = connection.Pipe(duplex=False)
 
     def map(self, function: Callable, items: Sequence, most: int, code: object) -> list[Any]:
         """On at most so many workers. The result is None where a worker died."""
@@ -62,17 +64,16 @@ class Workers:
                     return (worker := self._idle.pop()).submit(function, item), worker
                 except BrokenProcessPool:  # it was killed while it had nothing to do
                     continue
-        setup: Any = {"initializer": _start, "initargs": (os.getpid(),), "env": _ONE_THREAD}
+        setup: Any = {"initializer": _start, "initargs": self._lifeline[:1], "env": _ONE_THREAD}
         worker = ProcessPoolExecutor(1, timeout=_IDLE_SECONDS, **setup)
         return worker.submit(function, item), worker
 
 
-def _start(parent: int) -> None:
+def _start(lifeline: connection.Connection) -> None:
     """Leave Ctrl-C to the parent, and do not outlive it."""
 
     def watch() -> None:
-        while os.getppid() == parent:
-            time.sleep(0.2)
+        connection.wait([lifeline])
         os._exit(1)
 
     show_fallbacks_plainly()

@@ -10,6 +10,8 @@ from dataclasses import replace
 from importlib.metadata import entry_points
 from tempfile import TemporaryFile
 
+import psutil
+
 from fl_dp.errors import FlDpError
 from fl_dp.terminal import say
 from fl_dp.tracking.app import LANDING
@@ -43,17 +45,32 @@ def serve(store: Store, port: int) -> None:
     say(f"Opening {store.shown}; Ctrl-C stops it.")
     with TemporaryFile("w+") as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        children: list[psutil.Process] = []
         try:
             with suppress(KeyboardInterrupt):
                 _announce(places, port, server)
+                children = _children(server)
                 if server.wait():
                     log.seek(0)
                     raise FlDpError(
                         f"MLflow's server stopped:\n{hide_passwords(log.read())[-600:]}"
                     )
         finally:
-            server.terminate()
-            server.wait()
+            _end(server, children or _children(server))
+
+
+def _children(server: subprocess.Popen) -> list[psutil.Process]:
+    return psutil.Process(server.pid).children(recursive=True) if server.poll() is None else []
+
+
+def _end(server: subprocess.Popen, children: list[psutil.Process]) -> None:
+    """MLflow's command serves through a child. That outlives it if it is killed, as `terminate`
+    does on Windows."""
+    server.terminate()
+    server.wait()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 def links(store: Store) -> dict[str, str]:

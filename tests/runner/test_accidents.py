@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from filelock import FileLock
 from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
 from torch import nn
@@ -22,7 +23,7 @@ from fl_dp.extend import Algorithm
 from fl_dp.models.custom import Custom
 from fl_dp.models.dense import Network
 from fl_dp.streams import Streams
-from tests.processes import command
+from tests.processes import command, started
 
 
 @dataclass(frozen=True)
@@ -121,3 +122,28 @@ def test_sweeps_that_start_in_one_second_get_a_folder_each():
     setup_globals()
     folders = {OmegaConf.load(CONF / "config.yaml").hydra.sweep.dir for _ in range(5)}
     assert len(folders) == 5
+
+
+ORPHANING = """
+import os, signal
+from filelock import FileLock
+from fl_dp.runner.workers import WORKERS
+
+def hold(_):
+    os.held = FileLock("worker.lock").acquire()
+
+WORKERS.map(hold, [0], 1, None)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_ends_with_its_parent_even_where_it_keeps_the_parents_id(tmp_path, monkeypatch):
+    as_on_windows = "import os\nos.getppid = lambda first=os.getppid(): first"
+    Path("sitecustomize.py").write_text(as_on_windows)
+    Path("orphaning.py").write_text(ORPHANING)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with started("orphaning") as parent:
+        assert parent.wait() == -signal.SIGKILL
+        with FileLock("worker.lock", timeout=30):
+            pass
