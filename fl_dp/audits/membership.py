@@ -18,6 +18,7 @@ from fl_dp.federated.round import Memory
 from fl_dp.needs import Need
 
 _RISK = 0.005  # in each of an attack's two rates
+_MOST_SHADOWS = 256  # each takes as long as the run, and keeps a margin for every row
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,10 @@ class Membership(Audit):
     needs: ClassVar = (Need.CLASSES,)
 
     def __post_init__(self) -> None:
-        advice = "give an even number of reference models, or 0 for none."
-        require(self.shadows >= 0 and self.shadows % 2 == 0, "audit.shadows", self.shadows, advice)
+        advice = f"give an even number of reference models up to {_MOST_SHADOWS}, or 0 for none."
+        require(
+            self.shadows in range(0, _MOST_SHADOWS + 1, 2), "audit.shadows", self.shadows, advice
+        )
 
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
         data = _pooled(target)

@@ -203,8 +203,8 @@ def _check_privacy_settings(job: Job, assembly: Assembly) -> None:
     if CLIP_NORM in job.automatic and "clip_norm" in own and assembly.private:
         advice = "it is for a row's gradient, which is not clipped here; give a number."
         require(assembly.clips, CLIP_NORM, "auto", advice)
-    if privacy.clipping != "fixed" and "clip_norm" in own:
-        advice = "this mechanism clips at a fixed norm only."
+    if privacy.clipping != "fixed" and {"clip_norm", "epsilon"}.intersection(own):
+        advice = "it is for mechanism=dpsgd, clip_only or client_level; use fixed."
         require("clipping" in own, "privacy.clipping", privacy.clipping, advice)
     if (sigma := privacy.noise_multiplier) and "epsilon" in own:
         advice = "it is for mechanism=dpsgd or client_level; set epsilon."

@@ -234,3 +234,42 @@ def test_the_start_of_a_short_name_tells_most_runs_apart(preset):
     assert len(set(names)) == len(setups)
     if preset == "amiri2022":
         assert "ε=1 α=0.1 n=15 s0" in names and len({name[:22] for name in names}) == 40
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"seed": range(20_000), "epsilon": range(1, 10), "baselines": True},
+        {"seed": range(150_000), "methods": [{"epsilon": 1}, {"epsilon": 2}]},
+        {"seed": range(50_000), "methods": [{"seed": 0}], "baselines": True},
+        {"seed": range(150_000), "baselines": [{"mechanism": "none"}]},
+        {"seed": range(150_000), "training": [{"lr": 1}, {"lr": 2}]},
+        {"seed": range(20_000), "experiment": "amiri2022", "epsilon": 1},
+    ],
+)
+def test_a_sweep_of_too_many_jobs_in_all_is_refused_before_one_is_built(monkeypatch, given):
+    monkeypatch.setattr("fl_dp.config.sweeps.sweep.build", None)
+    with pytest.raises(FlDpError, match=r"[\d,]{7} jobs.* the limit is 200,000"):
+        plan_sweep(COMPOSER, axes_from([given], {}, sweeps=True))
+
+
+def test_a_search_of_too_many_trials_is_refused_before_one_is_built(monkeypatch):
+    monkeypatch.setattr("fl_dp.config.sweeps.trials._search", None)
+    space = (f"tune.space.training.{key}={list(range(1, 401))}" for key in ("lr", "l2"))
+    with pytest.raises(FlDpError, match=r"320,000 trials.* the limit is 200,000"):
+        plan("tune=grid epsilon=1,2 seed=0,1 " + " ".join(s.replace(" ", "") for s in space))
+
+
+@pytest.mark.parametrize("clipping", ["adaptive", "automatic"])
+@pytest.mark.parametrize("mechanism", ["objective", "output", "output_paper", "input"])
+def test_a_way_of_clipping_is_refused_by_a_mechanism_that_would_ignore_it(mechanism, clipping):
+    line = f"model=logistic privacy.clipping={clipping}"
+    with pytest.raises(FlDpError, match=f"privacy.clipping={clipping}: .*fixed"):
+        plan(f"{line} mechanism={mechanism}")
+    assert plan(f"{line} mechanism=none") and plan(f"model=logistic mechanism={mechanism}")
+
+
+def test_reference_models_have_a_limit():
+    assert plan("audit=membership audit.shadows=256")
+    with pytest.raises(FlDpError, match=r"audit\.shadows=258: .*256"):
+        plan("audit=membership audit.shadows=258")

@@ -10,6 +10,8 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.errors import FlDpError
 from fl_dp.tracking.params import label
 
+BASELINES_OF_A_JOB = 5  # at most
+
 _ALONE: Tree = {"algorithm": "local"}
 # What needs a global model is left out where each client is alone.
 _FEDERATED: Tree = {"constraint": "none", "algorithm.participation": 1, "privacy.clipping": "fixed"}

@@ -6,23 +6,33 @@ from itertools import product
 
 from fl_dp.config import GRIDS
 from fl_dp.config.composing.composer import Composer, Tree
-from fl_dp.config.parsing.overrides import MOST_JOBS, Axes, parse
+from fl_dp.config.parsing.overrides import Axes, parse
 from fl_dp.config.parsing.python import axes_from
 from fl_dp.config.sweeps.lists import decide_lists
-from fl_dp.errors import FlDpError, require
+from fl_dp.errors import require
 
 
 def expand(composer: Composer, given: Axes) -> Iterator[Tree]:
     """Assignments may repeat, or differ only in what their job ignores."""
+    for axes in _every_grid(composer, given):
+        yield from (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+
+
+def grid_sizes(composer: Composer, given: Axes) -> Iterator[tuple[int, bool]]:
+    """How many assignments each grid has, and whether any says `baselines=true`."""
+    for axes in _every_grid(composer, given):
+        preset = composer.settings({"experiment": axes["experiment"][0]})
+        yield math.prod(map(len, axes.values())), any(axes.get("baselines", [preset["baselines"]]))
+
+
+def _every_grid(composer: Composer, given: Axes) -> Iterator[Axes]:
     given = _spell_out(composer, given)
     require(given.get("experiment", True), "experiment", "[]", "the axis has no values.")
     for experiment in given.get("experiment", [None]):
         for axes in _grids(composer, given | {"experiment": [experiment]}):
             for key, values in axes.items():
                 require(values, key, "[]", "the axis has no values.")
-            if (count := math.prod(map(len, axes.values()))) > MOST_JOBS:
-                raise FlDpError(f"The sweep has {count:,} jobs, and the limit is {MOST_JOBS:,}.")
-            yield from (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+            yield axes
 
 
 def _grids(composer: Composer, given: Axes) -> Iterator[Axes]:

@@ -8,16 +8,17 @@ from typing import Any
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.build import build
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.config.parsing.overrides import Axes
-from fl_dp.config.sweeps.baselines import baselines_of
+from fl_dp.config.parsing.overrides import MOST_JOBS, Axes
+from fl_dp.config.sweeps.baselines import BASELINES_OF_A_JOB, baselines_of
 from fl_dp.config.sweeps.design import Design, Variant
-from fl_dp.config.sweeps.grid import expand
+from fl_dp.config.sweeps.grid import expand, grid_sizes
 from fl_dp.config.sweeps.trials import searches
 from fl_dp.errors import FlDpError, suggest
 
 
 def plan_sweep(composer: Composer, given: Axes | Design) -> list[Setup]:
     design = given if isinstance(given, Design) else Design.of(given)
+    _refuse_too_many(composer, design)
     distinct: dict[object, Setup] = {}
     for setup in _asked_for(composer, design):
         first = distinct.setdefault(key := setup.key(), setup)
@@ -35,6 +36,24 @@ def plan_sweep(composer: Composer, given: Axes | Design) -> list[Setup]:
     _refuse_unknown([*setups, *trials], given)
     _refuse_twins(setups)
     return setups
+
+
+def _refuse_too_many(composer: Composer, design: Design) -> None:
+    """Jobs are counted before any is built, so those that turn out the same count each time."""
+
+    def sizes(*variants: Variant | None) -> list[tuple[int, bool]]:
+        grids = (grid for variant in variants for grid in design.grids(variant))
+        return [each for grid in grids for each in grid_sizes(composer, grid)]
+
+    own = sizes(*design.methods)
+    shared = sizes(None) if not own or any(baselines for _, baselines in own) else []
+    count = sum(size for size, _ in (own or shared) + sizes(*design.baselines))
+    count += BASELINES_OF_A_JOB * sum(size for size, baselines in shared if baselines)
+    if count > MOST_JOBS:
+        raise FlDpError(
+            f"The sweep has up to {count:,} jobs, and the limit is {MOST_JOBS:,}. Split it into "
+            "several, as by seed."
+        )
 
 
 def _asked_for(composer: Composer, design: Design) -> Iterator[Setup]:

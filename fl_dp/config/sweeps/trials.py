@@ -1,15 +1,17 @@
 """The trials that `tune=grid` runs for one point of a sweep."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.parsing.overrides import MOST_JOBS
 from fl_dp.config.tune import GridSearch, Trial
-from fl_dp.errors import require
+from fl_dp.errors import FlDpError, require
 from fl_dp.federated.automatic import DELTA, RATE
 from fl_dp.identity import digest
 from fl_dp.tracking.params import read, spell
@@ -25,18 +27,23 @@ class Search(NamedTuple):
 
 def searches(setups: Iterable[Setup]) -> dict[Setup, Search]:
     """For each job that is to be tuned. Jobs that differ only in their seed share one search."""
-    by_point: dict[object, Search] = {}
-    found = {}
-    for setup in setups:
-        if isinstance(setup.tune, GridSearch):
-            point = setup.key(but="seed"), setup.job.seed is None
-            if point not in by_point:
-                by_point[point] = _search(setup, setup.tune)
-            found[setup] = by_point[point]
-    return found
+    firsts: dict[object, Setup] = {}
+    first_of = {
+        setup: firsts.setdefault((setup.key(but="seed"), setup.job.seed is None), setup)
+        for setup in setups
+        if isinstance(setup.tune, GridSearch)
+    }
+    spaces = {setup: _space(setup, cast(GridSearch, setup.tune)) for setup in firsts.values()}
+    if (count := sum(math.prod(map(len, axes.values())) for axes in spaces.values())) > MOST_JOBS:
+        raise FlDpError(
+            f"tune=grid: the sweep has {count:,} trials, and the limit is {MOST_JOBS:,}. Give "
+            "fewer values in tune.space, or split the sweep."
+        )
+    found = {s: _search(s, cast(GridSearch, s.tune), axes) for s, axes in spaces.items()}
+    return {setup: found[first] for setup, first in first_of.items()}
 
 
-def _search(setup: Setup, tune: GridSearch) -> Search:
+def _space(setup: Setup, tune: GridSearch) -> dict[str, list[Any]]:
     advice = "tuning chooses on validation rows; give a share above 0."
     require(setup.validation.validation_fraction, "dataset.validation_fraction", 0, advice)
     pinned = set(setup.pinned)
@@ -44,7 +51,10 @@ def _search(setup: Setup, tune: GridSearch) -> Search:
     for key in axes:
         advice = f"{key} is also set for the sweep; give it in one place."
         require(key not in setup.axes, f"tune.space.{key}", axes[key], advice)
-    axes = axes if tune.axes else _default_axes(setup)
+    return axes if tune.axes else _default_axes(setup)
+
+
+def _search(setup: Setup, tune: GridSearch, axes: dict[str, list[Any]]) -> Search:
     shares_noise = tune.noise == "shared" and setup.job.seed is not None
     trials: dict[object, tuple[dict[str, Any], Setup]] = {}
     for each in product(*axes.values()):
