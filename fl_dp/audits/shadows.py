@@ -1,16 +1,18 @@
 """Reference models: an attacker's imitations of a run, each on half of all the rows.
 
 They are trained by plain FedAvg with the run's steps and clipping, but without noise, since they
-only have to show how hard each row is. All of them are lanes of one engine call a round.
+only have to show how hard each row is. Their lanes share the engine's calls.
 """
 
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.arrays import beside, cast, fetch
+from fl_dp.arrays import cast, fetch
 from fl_dp.data.dataset import Dataset
+from fl_dp.engines.chunks import train_in_chunks
 from fl_dp.engines.lane import Lane
 from fl_dp.federated.audit import Target
 from fl_dp.federated.parts import WeightedMean
@@ -48,9 +50,9 @@ def train_shadows(target: Target, pooled: Dataset, count: int) -> tuple[np.ndarr
             for k in range(count)
             for index, own in enumerate(dealt[k])
         ]
-        trained = engine.train(lanes)
+        trained = chain.from_iterable(train_in_chunks(engine, lanes))
         for k, clients in enumerate(dealt):
             shares = weighting.base_shares(np.array([len(own) for own in clients]))
-            mine, trained = cast(trained[: len(clients)], "float64"), trained[len(clients) :]
-            weights[k] = cast(beside(mine, shares / shares.sum()) @ mine, "float32")
+            terms = (cast(next(trained), "float64") * float(s) for s in shares / shares.sum())
+            weights[k] = cast(sum(terms), "float32")
     return np.array(fetch(weights)), np.array([np.isin(np.arange(rows), half) for half in halves])

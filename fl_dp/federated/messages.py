@@ -19,7 +19,7 @@ class Broadcast(NamedTuple):
 
 
 class Reply(NamedTuple):
-    models: Array  # (participants, weights)
+    models: Array  # (participants, weights); or an iterator of chunks, if only sums are needed
     statistics: Answers | None  # to the algorithm's query
 
 

@@ -8,7 +8,7 @@ weights, memory = server_optimizer.update(weights, update, round, memory)
 memory = controller.update(noisy answers, memory)  # which steers the next round
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -62,8 +62,19 @@ class Aggregator(Protocol):
         """One update, from float64 updates of (participants, weights); or one for each."""
 
 
+class Summing:
+    """An aggregator that needs only sums over the updates, and so never all of them at once."""
+
+    def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        return self.add_up([updates], round, memory)
+
+    def add_up(self, chunks: Iterable[Array], round: Round, memory: Memory) -> tuple[Array, Memory]:
+        """Like `update`, from one or more chunks of the participants' updates, in order."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
-class WeightedMean:
+class WeightedMean(Summing):
     weighting: Weighting
 
     def init(self, sizes: np.ndarray) -> Memory:
@@ -86,11 +97,15 @@ class WeightedMean:
         """How much each of all the clients counts, up to a common factor."""
         return self.public_shares(round.clients, round.weights.shape[-1]), memory
 
-    def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
+    def add_up(self, chunks: Iterable[Array], round: Round, memory: Memory) -> tuple[Array, Memory]:
         shares, memory = self.shares(round, memory)
         shares = shares[beside(shares, np.array(round.participants, np.int64))]
         shares = shares + (shares.sum() == 0)  # if none of the participants counts, all do
-        return beside(updates, shares / shares.sum()) @ updates, memory
+        mean, shares = 0, shares / shares.sum()
+        for updates in chunks:
+            mean = mean + beside(updates, shares[: len(updates)]) @ updates
+            shares = shares[len(updates) :]
+        return mean, memory
 
     def metrics(self, memory: Memory) -> dict[str, float]:
         """To log with the round, from the memory's numbers and vectors, on the host."""

@@ -11,8 +11,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from fl_dp.arrays import Array, fetch, namespace
+from fl_dp.engines.chunks import chunk_size, train_in_chunks
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.errors import FallbackWarning, FlDpError, first_line
+from fl_dp.federated.audit import Audit
+from fl_dp.federated.parts import Summing
 from fl_dp.federated.round import Memory
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import Scorer
@@ -29,8 +32,25 @@ def train(pack: Sequence[Run], engine: Engine) -> Iterator[None]:
     _each(pack, lambda run: run.move_to(engine))
     while active := [run for run in pack if not run.ended]:
         with np.errstate(all="ignore"):
-            _one_round(active, engine, scorer)
+            if small := [run for run in active if not _large(run)]:
+                _one_round(small, engine, scorer)
+            for run in filter(_large, active):
+                _one_round([run], engine, scorer)
         yield
+
+
+def _large(run: Run) -> bool:
+    """Whether its clients' models fill more than a chunk. It then shares no engine call."""
+    return len(run.clients) > chunk_size(run.state.weights.shape[-1])
+
+
+def _only_sums_models(run: Run) -> bool:
+    """Whether no part needs all of a round's models at once."""
+    return (
+        type(run.parts.aggregator).update is Summing.update
+        and type(run.job.audit).observe is Audit.observe
+        and not (run.parts.postprocessors or run.job.local_metrics)
+    )
 
 
 def _one_round(runs: list[Run], engine: Engine, scorer: Scorer) -> None:
@@ -81,6 +101,8 @@ def _train_lanes(lanes: dict[Run, list[Lane]], engine: Engine) -> dict[Run, Arra
     """Each job's models, from one engine call for all of them."""
 
     def alone(run: Run) -> Array:
+        if lanes[run] and _large(run) and _only_sums_models(run):
+            return train_in_chunks(engine, lanes[run])
         none = run.state.weights.reshape(-1, run.state.weights.shape[-1])[:0]
         return engine.train(lanes[run]) if lanes[run] else none
 

@@ -1,12 +1,13 @@
 """The server's half of a round. It sees the plan and the clients' messages, and no row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from fl_dp.arrays import Array, cast
 from fl_dp.federated.messages import Broadcast, Question, Reply
+from fl_dp.federated.parts import Summing
 from fl_dp.federated.plan import Plan
 from fl_dp.federated.round import Memory, Round
 from fl_dp.federated.statistics import Answers, Steering, key_of
@@ -62,8 +63,13 @@ class Server:
         round = replace(round, clip_norm=broadcast.steering.clip_norm)
         if answers := reply.statistics:
             round = replace(round, statistics=answers.values, statistics_noise=answers.noise)
-        updates = cast(reply.models, "float64") - state.weights
-        update, memory["aggregator"] = parts.aggregator.update(updates, round, memory["aggregator"])
+        aggregator, own = parts.aggregator, memory["aggregator"]
+        if isinstance(aggregator, Summing) and isinstance(reply.models, Iterator):
+            chunks = (cast(models, "float64") - state.weights for models in reply.models)
+            update, memory["aggregator"] = aggregator.add_up(chunks, round, own)
+        else:
+            updates = cast(reply.models, "float64") - state.weights
+            update, memory["aggregator"] = aggregator.update(updates, round, own)
         weights, memory["server_optimizer"] = parts.server_optimizer.update(
             state.weights, update, round, memory["server_optimizer"]
         )

@@ -5,6 +5,7 @@ most the clip norm. With adaptive clipping, the sum has one more coordinate, the
 within the norm, and the two share its noise (Andrew et al. 2021, Theorem 1).
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -18,7 +19,7 @@ from fl_dp.arrays import Array, beside, cast, namespace
 from fl_dp.engines.lane import AUTOMATIC_FLOOR
 from fl_dp.errors import FlDpError, require
 from fl_dp.federated.mechanism import JobView, PrivacyMechanism
-from fl_dp.federated.parts import Participation, Parts, WeightedMean
+from fl_dp.federated.parts import Participation, Parts, Summing, WeightedMean
 from fl_dp.federated.round import Memory, Round
 from fl_dp.methods import adaptive_clipping
 
@@ -70,7 +71,7 @@ class Poisson(Participation):
 
 
 @dataclass(frozen=True)
-class NoisyMean:
+class NoisyMean(Summing):
     sample_rate: float
     privacy: Privacy
 
@@ -81,19 +82,23 @@ class NoisyMean:
     def init(self, sizes: np.ndarray) -> Memory:
         return {"clip norm": np.array([self.privacy.clip_norm])} if self._adapts else {}
 
-    def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
-        xp, expected = namespace(updates), self.sample_rate * len(round.scheduled)
+    def add_up(self, chunks: Iterable[Array], round: Round, memory: Memory) -> tuple[Array, Memory]:
+        xp, expected = namespace(round.weights), self.sample_rate * len(round.scheduled)
         if self.privacy.noiseless:
-            return updates.sum(axis=0) / expected, memory
-        # A client that diverges must not show in the result, so it contributes nothing.
-        updates = xp.where(xp.isfinite(updates).all(axis=1)[:, None], updates, 0.0)
-        norms = xp.sqrt((updates**2).sum(axis=1))
+            return sum(updates.sum(axis=0) for updates in chunks) / expected, memory
         clip_norm = memory["clip norm"] if self._adapts else self.privacy.clip_norm
         automatic = self.privacy.clipping == "automatic"
-        lengths = norms + AUTOMATIC_FLOOR if automatic else norms.clip(min=clip_norm)
+        clipped_sum, norms_by_chunk = 0, []
+        for updates in chunks:
+            # A client that diverges must not show in the result, so it contributes nothing.
+            updates = xp.where(xp.isfinite(updates).all(axis=1)[:, None], updates, 0.0)
+            norms_by_chunk.append(norms := xp.sqrt((updates**2).sum(axis=1)))
+            lengths = norms + AUTOMATIC_FLOOR if automatic else norms.clip(min=clip_norm)
+            clipped_sum = clipped_sum + (1 / lengths) @ updates
         private, share = _private_sum(round), adaptive_clipping.SHARE if self._adapts else 0.0
-        total = clip_norm * private.release((1 / lengths) @ updates, 1.0, 1 - share, "server")
+        total = clip_norm * private.release(clipped_sum, 1.0, 1 - share, "server")
         if self._adapts:
+            norms = xp.concatenate(norms_by_chunk)
             within = cast((norms <= clip_norm).sum()[None], "float64") - len(norms) / 2
             within = 0.5 + private.release(within, 0.5, share, "server") / expected
             after = adaptive_clipping.adapted(clip_norm, within, self.privacy.clip_quantile)

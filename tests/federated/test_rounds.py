@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,7 +9,9 @@ from sklearn.svm import LinearSVC
 
 from fl_dp.arrays import fetch
 from fl_dp.audits.canary import Canary
+from fl_dp.audits.membership import Membership
 from fl_dp.data.partitions import Dirichlet
+from fl_dp.engines import chunks
 from fl_dp.engines.cpu.engine import CpuLanes
 from fl_dp.errors import FallbackWarning
 from fl_dp.extend import Participation
@@ -16,6 +19,7 @@ from fl_dp.federated import rounds
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.run import Run
+from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.dpsgd import ClipOnly
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.fedadam import FedAdam
@@ -54,6 +58,73 @@ def test_a_pack_trains_in_one_call_a_round_and_no_job_depends_on_it(monkeypatch)
     monkeypatch.setattr(CpuLanes, "train", lambda self, x: calls.append(len(x)) or train(self, x))
     np.testing.assert_array_equal([run.state.weights for run in trained(DATA, *jobs)], alone)
     assert calls == [19, 19, 3]
+
+
+def in_chunks_of_two(monkeypatch, *jobs, engine="lanes"):
+    """The runs with room for all lanes and for two, and the lanes of each call in the second."""
+    whole = [trained(DATA, each, on=(engine, "cpu")) for each in jobs]
+    kind, calls = type(whole[0].engine), []
+    train = kind.train
+    monkeypatch.setattr(kind, "train", lambda self, x: calls.append(len(x)) or train(self, x))
+    monkeypatch.setattr(chunks, "_MOST_WEIGHTS", 2 * whole[0].architecture.size)
+    pack = started(DATA, *jobs, on=(engine, "cpu"))
+    list(rounds.train(pack, pack[0].engine))
+    for run, expected in zip(pack, whole, strict=True):
+        assert not run.failure
+        np.testing.assert_allclose(*fetch([run.state.weights, expected.state.weights]), atol=1e-6)
+        assert run.state.history[-1] == pytest.approx(expected.state.history[-1], 1e-4, nan_ok=True)
+    return calls
+
+
+EQUAL = Algorithm("equal")
+ADAPTIVE = replace(budget(), clipping="adaptive")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["lanes", "tensor"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        {},
+        {"algorithm": FairFed("size", 1.0, 0.1)},
+        {"audit": Membership(2)},
+        {"mechanism": ClientLevel(0.7), "algorithm": EQUAL},
+        {"mechanism": ClientLevel(0.01), "algorithm": EQUAL},
+        {"mechanism": ClientLevel(1), "algorithm": EQUAL, "privacy": ADAPTIVE},
+        {"mechanism": ClientLevel(1), "algorithm": EQUAL, "privacy": budget(math.inf)},
+    ],
+)
+def test_many_clients_train_in_chunks_with_the_same_results(monkeypatch, method, engine):
+    jobs = job(nodes=7, partition=Dirichlet(1), **method), job(nodes=2)
+    assert max(in_chunks_of_two(monkeypatch, *jobs, engine=engine)) == 2
+
+
+def test_a_part_that_needs_every_model_gets_them_all_and_its_job_shares_no_call(monkeypatch):
+    jobs = job(algorithm=Scaffold("size")), job(local_metrics=True)
+    jobs += (job(algorithm=Centring("size")),)
+    assert in_chunks_of_two(monkeypatch, *jobs) == [3] * 6
+
+
+def test_an_audit_that_watches_the_models_gets_them_all(monkeypatch):
+    assert in_chunks_of_two(monkeypatch, job(audit=Canary(100))) == [3] * 2
+
+
+@pytest.mark.slow
+def test_a_round_holds_a_few_chunks_and_not_every_clients_model(monkeypatch):
+    settings = job(nodes=200, model=Mlp((128, 128)), mechanism=PrivacyMechanism(), rounds=1)
+    size = trained(DATA, settings).architecture.size
+    monkeypatch.setattr(chunks, "_MOST_WEIGHTS", 4 * size)
+    tracemalloc.start()
+    try:
+        assert trained(DATA, settings).rounds_done == 1
+        assert tracemalloc.get_traced_memory()[1] < 200 * size * 4 / 2
+    finally:
+        tracemalloc.stop()
+
+
+class Centring(Algorithm):
+    def configure(self, parts):
+        return replace(parts, postprocessors=(lambda models, _: models - models.mean(),))
 
 
 @dataclass(frozen=True)
