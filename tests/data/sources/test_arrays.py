@@ -49,8 +49,8 @@ def test_arrays_train_predict_and_export_in_their_own_shape(small, model):
     if isinstance(model, str):
         fl_dp.export(run, "out", force=True)
         rows = torch.tensor(arrays["inputs"], dtype=torch.float32)
-        flat = "flat row" in json.loads(Path("out/encoding.json").read_text())["rules"]["model"]
-        scores = torch.export.load("out/model.pt2").module()(rows.flatten(1) if flat else rows)
+        shape = json.loads(Path("out/encoding.json").read_text())["input_shape"]
+        scores = torch.export.load("out/model.pt2").module()(rows.reshape(-1, *shape))
         np.testing.assert_allclose(scores.softmax(1).detach(), chances, atol=1e-5)
 
 
