@@ -9,14 +9,15 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.data.encoding.features import Category, Feature, Number
-from fl_dp.data.reading import cells, meanings
+from fl_dp.data.reading import cells, meanings, redcap
 from fl_dp.data.splitting.people import people_in
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FlDpError, require
 
 _MOST_ROWS, _MOST_BINS = 50_000, 200
 _ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that guessing makes
+_LARGE_CLASS, _FEWEST_ROWS = 0.1, 5  # of the held-out rows, for a class to be judged by itself
 
 
 def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
@@ -41,19 +42,31 @@ def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
 
 
 def deciding_columns(data: Dataset) -> dict[str, float]:
-    """With the held-out accuracy of the commonest label for each of the column's values."""
+    """With the held-out accuracy of the commonest label for each of the column's values. A column
+    may decide all the classes, or only the positive one or a large one against the rest."""
     step = len(data.train) // _MOST_ROWS + 1
     train, labels, truth = data.cells[::step], data.train.labels[::step], data.held_out.labels
-    usual = np.bincount(labels).argmax()
-    allowed, found = _ERRORS_LEFT * np.mean(truth != usual), dict[str, float]()
+    classes, found = np.arange(len(data.classes)), dict[str, float]()
+    usual, sizes = np.bincount(labels).argmax(), np.bincount(truth, minlength=len(classes))
+    judged = (sizes >= _FEWEST_ROWS) & (
+        (sizes >= _LARGE_CLASS * len(truth)) | (classes == POSITIVE)
+    )
+    views = np.array([classes, *(classes == each for each in classes[judged])])  # (views, classes)
+
+    def errors(guesses: np.ndarray) -> np.ndarray:
+        return np.mean(views[:, guesses] != views[:, truth], axis=1)
+
+    allowed = _ERRORS_LEFT * errors(np.full(len(truth), usual))
+    allowed[1:] = _ERRORS_LEFT * np.minimum(sizes, len(truth) - sizes)[judged] / len(truth)
     for feature in data.encoding.features:
         seen, held_out = _binned(
             feature, train[feature.column], data.held_out_cells[feature.column]
         )
-        best = pd.crosstab(seen, labels).idxmax(axis=1)
-        right = float(np.mean(best.reindex(held_out, fill_value=usual).to_numpy() == truth))
-        if 1 - right <= allowed > 0:
-            found[feature.column] = max(right, found.get(feature.column, 0))
+        counts = np.zeros((max(seen.max(), held_out.max()) + 1, len(classes)))
+        np.add.at(counts, (seen, labels), 1)
+        wrong = errors(np.where(counts.any(axis=1), counts.argmax(axis=1), usual)[held_out])
+        if len(few := wrong[(wrong <= allowed) & (allowed > 0)]):
+            found[feature.column] = max(1 - float(few[0]), found.get(feature.column, 0))
     return found
 
 
@@ -65,7 +78,7 @@ def _binned(feature: Feature, *columns: pd.Series) -> list[np.ndarray]:
     seen = values[0][~np.isnan(values[0])]
     shares = np.linspace(0, 1, min(len(seen) // 10, _MOST_BINS) + 2)
     edges = np.unique(np.quantile(seen, shares, method="lower")) if len(seen) else np.zeros(1)
-    return [np.where(np.isnan(own), -1, np.searchsorted(edges[:-1], own)) for own in values]
+    return [np.where(np.isnan(own), len(edges), np.searchsorted(edges[:-1], own)) for own in values]
 
 
 def _repeated_people(data: Dataset, client_column: object) -> Iterator[str]:
@@ -98,6 +111,12 @@ def require_one_row_each(data: Dataset) -> None:
                     "nobody is both trained on and scored. Or set privacy.unit=row to protect "
                     "single rows: a person with k rows then gets kε."
                 )
+
+
+def require_rows_apart(data: Dataset) -> None:
+    """Where one row's cells reach others, ε cannot protect single rows."""
+    advice = "in a REDCap export a person's baseline reaches all their rows; leave it unset."
+    require(not redcap.has_later_rows(data.cells), "privacy.unit", "row", advice)
 
 
 def about_people(data: Dataset) -> str:

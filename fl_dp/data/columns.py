@@ -8,7 +8,7 @@ import pandas as pd
 from fl_dp.data.encoding.fitting import IDENTIFIER, MOST_VALUES, Declarations
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.reading import cells
-from fl_dp.data.reading.meanings import names_a_person
+from fl_dp.data.reading.meanings import names_a_person, row_numbers_among
 from fl_dp.data.settings import DatasetSettings, listed
 from fl_dp.data.stages import Roles
 from fl_dp.errors import require
@@ -59,9 +59,7 @@ def inputs_of(
     if roles.clients not in (None, roles.target, *left_out) and settings.features is None:
         left_out[str(roles.clients)] = "it names the clients; list it in dataset.features to use it"
     chosen = [c for c in frame if c in (features or frame) and c not in (roles.target, *left_out)]
-    people = [c for c in chosen if known.infers and not known.declares(c) and names_a_person(c)]
-    return (
-        [c for c in chosen if c not in people],
-        left_out | dict.fromkeys(people, IDENTIFIER),
-        known,
-    )
+    numbering = row_numbers_among([c for c in frame if c != roles.target])
+    doubted = (c for c in chosen if known.infers and not known.declares(c))
+    identifiers = {c: IDENTIFIER for c in doubted if c in numbering or names_a_person(c)}
+    return [c for c in chosen if c not in identifiers], left_out | identifiers, known

@@ -66,6 +66,10 @@ class Source(DatasetSettings):
     def read_all(self) -> Raw:
         return self.read_with_inputs()
 
+    def completed(self, raw: Raw, roles: Roles, notes: list[str]) -> Raw:
+        """The table, with any cells that a person's other rows supply."""
+        return raw
+
     def held_out_places(self, frame: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
         """As `splitting` describes them."""
         return by_class(labels, self.test_fraction, self.split_seed)
@@ -101,7 +105,7 @@ class Source(DatasetSettings):
         raw, schema = raw or self.read_all(), schema or Schema()
         fingerprint, notes = raw.fingerprint(), list(raw.frame.attrs.get("notes", ()))
         roles, by_coin = roles_of(self, raw.frame, schema, notes), schema.split == "coins"
-        marks = marks_of(self, raw.frame, roles)
+        raw, marks = self.completed(raw, roles, notes), marks_of(self, raw, roles)
         raw = raw._replace(frame=cells.without_marks(raw.frame, marks))
         declared = self.by_column(raw.frame, "categories")
         # Whether the classes and groups, too, may come only from declarations and the estimator.

@@ -1,6 +1,7 @@
 """What a source hands from one stage of its loading to the next."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.schema import Estimate
 from fl_dp.data.encoding.sparse import Features
+from fl_dp.data.reading.sites import SITE, spelt_as
 from fl_dp.errors import FlDpError
 
 
@@ -18,6 +20,7 @@ class Raw(NamedTuple):
     inputs: Any = None  # the features, if they are not in the frame, whose index then numbers them
     digest: str = ""  # of those
     first_held_out: int | None = None  # where the rows of `dataset.test_path` begin, by index
+    marks: Mapping[str, list[str]] = {}  # of a missing value, as the file's header declares them
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256((repr(list(self.frame.columns)) + self.digest).encode())
@@ -42,6 +45,10 @@ class Raw(NamedTuple):
 
     def before(self, test: "Raw") -> "Raw":
         """One table of both, in which the second one's rows are held out."""
+        other = spelt_as(test.frame, list(self.frame)).drop(columns=SITE, errors="ignore")
+        if SITE in self.frame:
+            other = other.assign(**{SITE: test.frame.get(SITE, "")})
+        test = test._replace(frame=other)
         if odd := sorted(set(self.frame).symmetric_difference(test.frame)):
             raise FlDpError(
                 f"dataset.test_path needs the same columns; only one file has {', '.join(odd)}."
@@ -56,7 +63,7 @@ class Raw(NamedTuple):
         frame = pd.concat([self.frame, test.frame.set_axis(test.frame.index + first)])
         notes = [note for part in (self, test) for note in part.frame.attrs.get("notes", ())]
         frame.attrs = self.frame.attrs | {"notes": list(dict.fromkeys(notes))}
-        return Raw(frame, inputs, self.digest + test.digest, first)
+        return Raw(frame, inputs, self.digest + test.digest, first, self.marks)
 
 
 class Roles(NamedTuple):

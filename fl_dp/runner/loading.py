@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fl_dp.accounting.budget import automatic_delta
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.data.checks import require_one_row_each
+from fl_dp.data.checks import require_one_row_each, require_rows_apart
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.source import Source
 from fl_dp.data.stages import Raw
@@ -143,6 +143,8 @@ class Loader:
             self._sources[key] = data
             self._note(findings.of_table(setup, data))
         data, users = self._sources[key], not (source.published or source.synthetic or own)
+        if users and setup.assembly.private and setup.assembly.unit == "record":
+            require_rows_apart(data)
         if users and not setup.stated_unit and data not in self._one_row_each:
             require_one_row_each(data)
             self._one_row_each.add(data)

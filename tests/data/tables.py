@@ -1,7 +1,11 @@
 """What the tests of users' tables share."""
 
+import re
+import shlex
+
 import numpy as np
 
+from fl_dp.config.parsing.overrides import parse
 from fl_dp.data.sources.table import Table
 from tests.builders import clinic
 
@@ -20,6 +24,13 @@ def load(table, schema=None, estimator=None, **settings):
 def written(frame, **cells):
     """The table with these cells in `SOME` rows."""
     return frame.assign(**{c: frame[c].astype(object).mask(SOME, v) for c, v in cells.items()})
+
+
+def advised_marks(message):
+    """Each `dataset.missing.COLUMN` in a message, as a shell and then the command line read it."""
+    typed = re.findall(r"'dataset\.missing\..*?\]'", str(message))
+    axes = [parse(shlex.split(each)).popitem() for each in typed]
+    return [(key.removeprefix("dataset.missing."), tuple(marks)) for key, (marks,) in axes]
 
 
 def assert_alike(data, expected):

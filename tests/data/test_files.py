@@ -1,8 +1,10 @@
 """Files as people save them give the result of the clean one, or a message that names the cause."""
 
+import csv
 import gzip
 import zipfile
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +57,10 @@ TEXTS = {
     "spaces": FRAME.to_csv(index=False, sep=" ", na_rep="NA"),
     "aligned columns": FRAME.replace("São Paulo", '"São Paulo"').to_string(index=False),
     "a column twice": FRAME.assign(copy=FRAME["age"]).to_csv(index=False).replace("copy", "age"),
+    "R's write.table": FRAME.rename(index=str).to_csv(
+        sep=" ", index_label=False, quoting=csv.QUOTE_NONNUMERIC, na_rep="NA"
+    ),
+    "R's write.table with tabs": FRAME.to_csv(sep="\t", index_label=False),
     "month names": dated("%B %d, %Y").to_csv(index=False),
 }
 
@@ -139,6 +145,28 @@ def test_broken_files(name, text, message):
     Path(name).write_text(text, encoding="utf-8")
     with pytest.raises(FlDpError, match=message):
         load(name)
+
+
+def test_only_text_is_told_to_try_another_encoding():
+    Path("t.rds").write_bytes(gzip.compress(CLEAN.encode(), mtime=0))
+    FRAME.to_stata("stata.csv")
+    for name, encoding in product(("t.rds", "stata.csv"), ("utf-8", "latin-1", "utf-16")):
+        with pytest.raises(FlDpError, match="it is no text"):
+            load(name, encoding=encoding)
+    Path("t.csv").write_text(CLEAN, encoding="utf-16-le")
+    assert_as_clean(load("t.csv", encoding="utf-16-le"))
+    with pytest.raises(FlDpError, match="no such encoding"):
+        load("t.csv", encoding="windows")
+
+
+@pytest.mark.slow
+def test_a_codebook_is_not_taken_for_the_rows_and_other_sheets_of_rows_are_named():
+    with pd.ExcelWriter("t.xlsx") as book:
+        codebook = pd.DataFrame({"variable": FRAME.columns, "meaning": "as recorded"})
+        for name, sheet in {"about": codebook, "first": FRAME, "later": FRAME[:50]}.items():
+            sheet.to_excel(book, sheet_name=name, index=False)
+    assert_as_clean(data := load("t.xlsx"))
+    assert "only the sheet 'first' is read; dataset.sheet can name later" in data.notes
 
 
 def test_stray_quotes_that_swallow_rows_are_pointed_out():

@@ -132,6 +132,30 @@ def test_columns_that_give_the_label_away_are_named():
     assert deciding_columns(load(FRAME)) == {}
 
 
+def test_a_small_third_class_hides_no_column_that_gives_the_label_away():
+    hired, void = FRAME["hired"] == "yes", np.arange(ROWS) % 7 == 0
+    frame = FRAME.assign(hired=FRAME["hired"].mask(void & ~hired, "void"))
+    frame["cycles"] = np.where(hired, FRAME["age"] // 2, 45)
+    assert deciding_columns(load(frame, positive="yes")) == {"cycles": 1}
+    assert deciding_columns(load(frame, protected=None)) == {"cycles": 1}
+
+
+@pytest.mark.parametrize("name", ["rownames", "X", "X.1", "...1", "Unnamed: 0", "", "line"])
+def test_row_numbers_are_no_feature(name):
+    frame = FRAME.sort_values("hired", ignore_index=True)
+    frame.insert(0, name, np.arange(ROWS) + 1)
+    assert load(frame).encoding == load(frame.iloc[:, 1:]).encoding
+    if name != "line":  # which only its cells give away
+        private = load(frame, Schema("private"), PrivateSchema(50, 1e-5, False, Streams(0)))
+        assert list(private.left_out) == [name or "unnamed 1"]
+
+
+def test_x_beside_y_is_a_measurement():
+    frame = FRAME.rename(columns={"age": "X", "score": "Y"})
+    assert kind_of(load(frame), "X") is kind_of(load(frame[["X", "hired"]], protected=None), "X")
+    assert kind_of(load(frame), "X") is Number
+
+
 @pytest.mark.slow
 def test_what_the_checks_find_is_printed_and_never_stored(small, capsys):
     FRAME.assign(ever=FRAME["hired"], patient_id=PATIENTS).to_csv("people.csv", index=False)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -52,14 +53,18 @@ def test_a_columns_marks_add_to_those_for_all_and_an_empty_list_exempts_it():
     frame.loc[1, "egfr"] = -9
     expected = written(frame, crp=None, bmi=None, egfr=None)
     expected.loc[1, "egfr"] = None
-    assert_alike(load(frame, missing={"*": -9, "EGFR": (0,), "age": ()}), load(expected))
+    data = load(frame, missing={"*": -9, "EGFR": (0,), "age": ()})
+    assert_alike(data, load(expected, missing={"age": ()}))
+    assert data.cells["age"].min() == -9
     with pytest.raises(FlDpError, match=r"dataset\.missing: there is no column 'gfr'"):
         load(frame, missing={"gfr": 0})
 
 
 def test_a_mark_is_no_other_number_and_no_persons_name():
     frame = written(CLINIC, crp="99,000", bmi="990").assign(who=np.arange(len(CLINIC)) // 3)
-    data = load(frame, Schema(person="who"), missing=99, decimal="point")
+    data = load(
+        frame, Schema(person="who"), missing={"*": 99, "crp": 98, "bmi": 98}, decimal="point"
+    )
     assert (
         not pd.concat([data.cells, data.held_out_cells])[["crp", "bmi", "who"]].isna().any().any()
     )
@@ -92,6 +97,20 @@ def test_a_limit_is_its_number_but_bands_stay_categories():
     assert_alike(load("comma.csv"), load(plain))
     banded = CLINIC.assign(age=np.where(CLINIC["age"] < 65, "<65", ">=65"))
     assert load(banded).encoding.features[0] == Category("age", ("<65", ">=65"))
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_column_that_is_mostly_numbers_never_becomes_categories_unannounced(private):
+    frame = clinic(2000)
+    frame["visits"] = (frame["age"] % 6).astype(object).mask(frame["egfr"] > 85, "not done")
+    how = (Schema("private"), PrivateSchema(20, 1e-5, False, Streams(0))) if private else ()
+    try:
+        told = " ".join(load(frame, *how).notes)
+    except FlDpError as error:
+        told = str(error)
+    assert re.search("visits.*'not done'.*dataset.missing", told)
+    data = load(frame, *how, missing="not done")
+    assert isinstance(data.encoding.features[-1], Number) and "visits" not in " ".join(data.notes)
 
 
 def test_a_private_schema_tells_limits_from_bands_too():

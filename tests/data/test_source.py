@@ -34,7 +34,7 @@ def test_the_encoding_and_the_groups_owe_nothing_to_training_rows():
     rows = before.cells.index
     frame.loc[rows, ["site", "sex", "age", "joined"]] = "Ada's secret"
     frame.loc[rows, "score"] = 1e9
-    after = load(frame, protected="sex")
+    after = load(frame, protected="sex", missing={"score": ()})
     assert (after.encoding, after.groups) == (before.encoding, before.groups)
     assert after.fingerprint != before.fingerprint
     assert after.train.features.max() <= before.test.features.max()

@@ -47,12 +47,13 @@ def with_joined_marks(tree: Tree, values: Tree) -> Tree:
 def own_clients(composer: Composer, tree: Tree, assignment: Tree) -> str | None:
     """The column of the dataset's own clients, unless the sweep or its preset asks for others."""
     partition, usual = tree["partition"], composer.settings({})
+    kind = locate("dataset", tree["dataset"].get("_target_"))
     asked = "nodes" in assignment or tree["nodes"] != usual["nodes"]
+    asked &= not getattr(kind, "keeps_own_clients", False)
     asked |= partition.get("_target_") != usual["partition"]["_target_"]
     unnamed = partition["name"] == "column" and partition.get("column") is None
     if not (unnamed or (partition["name"] == "auto" and not asked)):
         return None
-    kind = locate("dataset", tree["dataset"].get("_target_"))
     return getattr(kind, "client_column_in", lambda _: None)(tree["dataset"])
 
 

@@ -188,7 +188,8 @@ class Encoding:
                     f"{feature.column}: cells such as {cells.text(column[odd].iloc[0])!r} cannot "
                     "be read, and too few held-out rows show the notation under DP. Set "
                     "dataset.decimal=comma or dataset.date_order, list the column in "
-                    "dataset.dates, or declare its dataset.categories."
+                    "dataset.dates, name such cells in dataset.missing, or declare the column's "
+                    "dataset.categories."
                 )
 
     def unreadable(self, frame: pd.DataFrame | Mapping[str, pd.Series]) -> list[str]:

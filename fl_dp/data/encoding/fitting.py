@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -57,6 +57,24 @@ def fit_columns(
         except _LeftOutError as reason:
             left_out[name] = str(reason)
     return features, left_out
+
+
+def about_numbers(
+    rows: pd.DataFrame, features: list[Feature], known: Declarations
+) -> Iterator[str]:
+    """A note for each column that is mostly numbers and yet no quantity."""
+    kinds = {feature.column: type(feature) for feature in features}
+    for name, column in rows.items():
+        if name in known.categories or kinds.get(name) is Number:
+            continue
+        written = (spelt := column.astype(str))[cells.filled(spelt)]
+        words = written[np.isnan(np.fmax(*(cells.numbers(written, mark) for mark in ".,")))]
+        if 0 < len(words) < len(written) / 2 and not meanings.holds_codes(written):
+            fate = "read as categories" if name in kinds else "left out"
+            yield (
+                f"{name} is mostly numbers, but is {fate} for cells such as {words.mode()[0]!r}; "
+                "name those in dataset.missing, or declare its bounds, to have a quantity"
+            )
 
 
 def encoding_of(features: Iterable[Feature], left_out: Mapping[str, str]) -> Encoding:
@@ -160,7 +178,8 @@ def _is_quantity(written: pd.Series, values: np.ndarray, notes: list[str]) -> bo
     name, distinct = str(written.name), len(set(cells.each(written, cells.name)))
     whole, many = not (values % 1 > 0).any(), distinct > max(20, len(written) / 2)
     coded = (whole and meanings.names_a_code(name)) or meanings.holds_codes(written)
-    if many and (coded or (whole and meanings.names_a_number(name))):
+    counts_rows = written.index.dtype.kind == "i" and np.ptp(values - written.index.to_numpy()) == 0
+    if many and (coded or counts_rows or (whole and meanings.names_a_number(name))):
         raise _LeftOutError(IDENTIFIER)
     if coded and distinct > 1:
         notes.append(f"{name}: read as {distinct:,} categories; declare its bounds for a quantity")

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fl_dp.data.encoding.coarsening import coarsened
 from fl_dp.data.encoding.features import Encoding, Feature, Number
-from fl_dp.data.encoding.fitting import Declarations, encoding_of, fit_columns
+from fl_dp.data.encoding.fitting import Declarations, about_numbers, encoding_of, fit_columns
 from fl_dp.errors import require
 
 
@@ -73,4 +73,6 @@ def fit_encoding(
         features += own
         if not own:
             left_out[column] = "too few held-out rows are alike to tell under DP; declare it"
+    if known.infers:
+        notes += about_numbers(rows, features, known)
     return encoding_of(features, left_out), left_out

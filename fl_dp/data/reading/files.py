@@ -1,10 +1,11 @@
 """Read a table from a file as people save it: its format, its member of a zip, its separator."""
 
+import codecs
 import csv
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -12,32 +13,44 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from zipfile import ZipFile
 
+import numpy as np
 import pandas as pd
 from pandas.io.common import get_handle
 
-from fl_dp.data.reading import cells
+from fl_dp.data.reading import cells, statistical
 from fl_dp.data.reading.headers import PEEK, Names, names_target, table_in, tidy
 from fl_dp.errors import FlDpError
 
 _SEPARATORS, _SPACES = ",;\t|", r"\s+"
+_UTF8, _WORKBOOKS, _PARQUET = "utf-8-sig", (".xlsx", ".xlsm", ".xls"), (".parquet", ".pq")
+FORMATS = "CSV, Parquet, Excel, ARFF, Stata, SPSS or SAS"
+SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".arff", ".gz", ".bz2", ".xz", ".zip"}
+SUFFIXES |= {*_WORKBOOKS, *_PARQUET, *statistical.FORMATS}
 
 
 class Reading(NamedTuple):
     """The `dataset` settings that say how."""
 
     target: object
-    encoding: str = "utf-8-sig"
+    encoding: str = _UTF8
     sheet: str | int | None = None
     columns: Names = None
     member: str | None = None
+    marks: Mapping[str, list[str]] = {}  # `dataset.missing`, by each column's folded name
 
 
 def read_table(path: Path, how: Reading) -> pd.DataFrame:
     try:
+        codecs.lookup(how.encoding)
+    except LookupError:
+        raise FlDpError(
+            f"dataset.encoding={how.encoding}: there is no such encoding; try cp1252 or utf-16."
+        ) from None
+    try:
         return _read(path, how)
     except FlDpError as error:
         raise FlDpError(f"{path}: {error}") from None
-    except (UnicodeError, LookupError) as error:
+    except UnicodeError as error:
         raise FlDpError(
             f"{path} cannot be read as {how.encoding} text ({error}). Name its encoding, as in "
             "dataset.encoding=cp1252 or dataset.encoding=utf-16."
@@ -54,12 +67,25 @@ def _read(path: Path, how: Reading) -> pd.DataFrame:
         return _read_zip(path, how)
     if how.member is not None:
         raise FlDpError(f"dataset.member={how.member} is for a zip file.")
-    if suffix in (".parquet", ".pq"):
+    if suffix in _PARQUET:
         return tidy(pd.read_parquet(path), how.columns)
-    if suffix in (".xlsx", ".xlsm", ".xls"):
+    if suffix in _WORKBOOKS:
         return _read_excel(path, how)
+    if suffix in statistical.FORMATS:
+        encoding = None if how.encoding == _UTF8 else how.encoding  # the file names its own
+        return statistical.read_statistical(path, encoding, how.columns, how.marks)
+    _require_text(path)
     is_arff = ".arff" in map(str.lower, path.suffixes[-2:])
     return _read_arff(path, how) if is_arff else _read_text(path, how)
+
+
+def _require_text(path: Path) -> None:
+    """No encoding would help with a file that has control codes other than UTF-16's zeros."""
+    with get_handle(path, "rb", compression="infer", is_text=False) as opened:
+        start = opened.handle.read(4096)
+    marked = start.startswith((codecs.BOM_LE, codecs.BOM_BE))
+    if not marked and b"\0" in start and re.search(rb"[\x01-\x08]", start):
+        raise FlDpError(f"it is no text. Save it as {FORMATS}, with that format's ending.")
 
 
 def _read_zip(path: Path, how: Reading) -> pd.DataFrame:
@@ -103,12 +129,33 @@ def _read_excel(path: Path, how: Reading) -> pd.DataFrame:
             partial(pd.read_excel, book, header=None, dtype=object, na_filter=False),
             how.sheet,
         )
+        others: list[str] = []
         if sheet is None:
-            tops = ((name, read(name, nrows=PEEK).to_numpy().ravel()) for name in book.sheet_names)
-            sheet = next((name for name, top in tops if names_target(top, how.target)), 0)
+            tops = {name: read(name, nrows=PEEK) for name in book.sheet_names}
+            sheet, *others = _sheets_of_data(tops, how.target) or book.sheet_names[:1]
         elif sheet not in range(len(book.sheet_names)):
             sheet = cells.find(sheet, list(book.sheet_names), "dataset.sheet", "sheet")
-        return table_in(read(sheet), how.target, how.columns)
+        frame = table_in(read(sheet), how.target, how.columns)
+    if others:
+        told = f"only the sheet {sheet!r} is read; dataset.sheet can name {', '.join(others)}"
+        frame.attrs["notes"] = [*frame.attrs.get("notes", ()), told]
+    return frame
+
+
+def _sheets_of_data(tops: Mapping[str, pd.DataFrame], target: object) -> list[str]:
+    """Those that name the target, less any codebook: it lists downwards what another has across."""
+    across, down = {}, {}
+    for name, top in tops.items():
+        if names_target(top.to_numpy().ravel(), target):
+            words = top.map(cells.fold).to_numpy()
+            row, column = np.argwhere(words == cells.fold(target))[0]
+            across[name], down[name] = set(words[row]) - {""}, set(words[:, column]) - {""}
+
+    def describes(name: str, other: str) -> bool:
+        shared = len(down[name] & across[other])
+        return name != other and shared > max(1, min(len(down[name]), len(across[other])) / 2)
+
+    return [name for name in down if not any(describes(name, other) for other in across)]
 
 
 def _read_text(path: Path, how: Reading) -> pd.DataFrame:
@@ -129,7 +176,8 @@ def _read_text(path: Path, how: Reading) -> pd.DataFrame:
         skip_blank_lines=False,
     )
     frame = table_in(grid, how.target, how.columns)
-    frame.attrs |= {"separator": separator, "notes": list(_stray_quotes(frame, separator))}
+    notes = [*frame.attrs.get("notes", ()), *_stray_quotes(frame, separator)]
+    frame.attrs |= {"separator": separator, "notes": notes}
     return frame
 
 

@@ -33,8 +33,21 @@ def table_in(grid: pd.DataFrame, target: object, columns: Names) -> pd.DataFrame
             body.iloc[~blank.all(axis=1), : np.flatnonzero(~blank.all(axis=0))[-1] + 1], columns
         )
     header = next((index for index in full if names_target(rows[index], target)), full[0])
-    _require_a_header(rows[header], [rows[index] for index in full if index != header], target)
-    return _below_header(grid.iloc[header:])
+    names, below = rows[header], [rows[index] for index in full if index > header]
+    if shifted := _has_row_names(names, below):
+        names = ["", *names[:-1]]
+    _require_a_header(names, [rows[index] for index in full if index != header], target)
+    frame = _below_header(names, grid.iloc[header + 1 :])
+    if shifted:
+        frame.attrs["notes"] = ["the header is one name short, so rows start with their own names"]
+    return frame
+
+
+def _has_row_names(names: list[object], rows: list[list[object]]) -> bool:
+    """R's `write.table` starts each row with a name of its own, for which the header has none."""
+    short = len(names) > 2 and not cells.text(names[-1]) and all(map(cells.text, names[:-1]))
+    longer = sum(cells.text(row[-1]) != "" for row in rows) > len(rows) / 2
+    return short and longer and len({row[0] for row in rows}) == len(rows)
 
 
 def _require_a_header(names: list[object], rows: list[list[object]], target: object) -> None:
@@ -63,8 +76,8 @@ def _require_a_header(names: list[object], rows: list[list[object]], target: obj
         )
 
 
-def _below_header(grid: pd.DataFrame) -> pd.DataFrame:
-    names, body = [cells.text(cell) for cell in grid.iloc[0]], grid.iloc[1:]
+def _below_header(header: list[object], body: pd.DataFrame) -> pd.DataFrame:
+    names = [cells.text(cell) for cell in header]
     width = max(index for index, name in enumerate(names) if name) + 1
     blank = _blank(body)
     if (spilt := ~blank[:, width:].all(axis=1)).any():

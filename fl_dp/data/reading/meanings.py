@@ -1,6 +1,7 @@
 """What a column's name and held-out cells say that it is: an identifier, a code, or a date."""
 
 import re
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ _IDS, _NUMBERS = {"id", "uid", "pid", "uuid", "mrn", "ssn"}, {"no", "nr", "nbr",
 _CODES = {"code", "cd", "icd", "zip", "zipcode", "postcode"}
 _DATES = {"date", "dt", "dob", "datetime", "timestamp", "birthdate", "birthday", "datum"}
 _CODE_CELL = re.compile(r"0\d+|[a-z]\d+(\.\d+)?")  # 038, V57
+_ROW_NUMBERS = re.compile(r"(?i:row[ ._]?names?|unnamed:? [\d.]+)|\.\.\.\d+|X(\.\d+)?")
 _SERIAL_DATES = 5_000, 60_000  # as a spreadsheet counts days: 1913 to 2064
 
 
@@ -33,6 +35,14 @@ def names_a_person(name: str) -> bool:
     people = set(words) - _IDS - _NUMBERS - {"num", "key"}
     numbered = names_a_number(name) or words[-1:] in (["num"], ["key"])
     return words in (["mrn"], ["ssn"]) or (numbered and bool(people) and people <= _PEOPLE)
+
+
+def row_numbers_among(names: list[str]) -> list[str]:
+    """The first columns, where they have a name that R or pandas gives to row numbers. `X` is a
+    measurement beside `Y` or `X1`, or where there is nothing else."""
+    first = list(takewhile(_ROW_NUMBERS.fullmatch, names))
+    measured = first == names or not {"Y", "X1", "X2"}.isdisjoint(names)
+    return [name for name in first if not (measured and name.startswith("X"))]
 
 
 def holds_names(name: str) -> bool:

@@ -1,15 +1,22 @@
-"""A user's own table: a file, or a DataFrame given from Python."""
+"""A user's own table: a file, one for each site, or a DataFrame given from Python."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 
-from fl_dp.data.reading.files import Reading, read_table
+from fl_dp.data.doubts import require_no_codes, require_no_units
+from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.missing import marks_of
+from fl_dp.data.reading import cells, redcap, sites
+from fl_dp.data.reading.files import FORMATS, Reading, read_table
 from fl_dp.data.reading.headers import tidy
-from fl_dp.data.settings import Value
+from fl_dp.data.settings import Value, listed, marks_by_column
 from fl_dp.data.sources.two_files import TwoFiles
+from fl_dp.data.stages import Chosen, Encoded, Raw, Roles
 from fl_dp.errors import require
 
 
@@ -21,18 +28,59 @@ class Table(TwoFiles):
     columns: tuple[Value, ...] | None = field(default=None, metadata={"neutral": True})
     member: str | None = field(default=None, metadata={"neutral": True})
 
+    keeps_own_clients: ClassVar[bool] = True  # whatever `nodes` says
+
     def __post_init__(self) -> None:
         given = self.path or self.frame is not None
-        require(given, "dataset.path", "null", "name a CSV, TSV, Parquet, ARFF or Excel file.")
+        require(given, "dataset.path", "null", f"name a file of {FORMATS}, or a folder of them.")
         advice = "it takes a DataFrame; for a dict of arrays, use dataset=arrays."
         require(not isinstance(self.frame, dict), "dataset", "table", advice)
         super().__post_init__()
 
+    @classmethod
+    def client_column_in(cls, settings: Mapping[str, Any]) -> str | None:
+        by_file = settings.get("frame") is None and settings.get("path")
+        return sites.SITE if by_file and sites.names_sites(settings["path"]) else None
+
     def read(self) -> pd.DataFrame:
         if self.frame is not None:
             return tidy(self.frame, self.columns)
+        marks = {
+            cells.fold(column): list(map(cells.text, listed(own)))
+            for column, own in marks_by_column(self.missing).items()
+        }
+        how = Reading(self.target, self.encoding, self.sheet, self.columns, self.member, marks)
+        if sites.names_sites(self.path):
+            files = sites.site_files(str(self.path))
+            tables = {site: read_table(file, how) for site, file in files.items()}
+            return sites.joined(tables, self.target, self._uses)
         path = Path(str(self.path)).expanduser()
         require(path.exists(), "dataset.path", self.path, "there is no such file.")
-        return read_table(
-            path, Reading(self.target, self.encoding, self.sheet, self.columns, self.member)
-        )
+        return read_table(path, how)
+
+    def _uses(self, column: str) -> bool:
+        def among(*names: Value) -> bool:
+            return cells.fold(column) in map(cells.fold, names)
+
+        chosen = self.features is None or among(*listed(self.features))
+        return among(*listed(self.protected)) or (chosen and not among(*listed(self.drop)))
+
+    def read_with_inputs(self) -> Raw:
+        frame = self.read()
+        return Raw(frame, marks=frame.attrs.pop("marks", {}))
+
+    def completed(self, raw: Raw, roles: Roles, notes: list[str]) -> Raw:
+        require_no_units(raw.frame, roles.target, marks_of(self, raw, roles).get(roles.target, []))
+        if not redcap.has_later_rows(raw.frame):
+            return raw
+        notes.append("as in a REDCap export, a person's baseline fills their later rows' gaps")
+        return raw._replace(frame=redcap.with_baselines(raw.frame, roles.person, roles.target))
+
+    def screen(self, frame: pd.DataFrame, held_out: np.ndarray) -> dict[str, str]:
+        unused = sites.SITE in frame and sites.SITE not in self.columns_named(frame, "features")
+        return {sites.SITE: "it names the files"} if unused else {}
+
+    def encode_rows(self, rows: Chosen, schema: Schema) -> Encoded:
+        encoded = super().encode_rows(rows, schema)
+        require_no_codes(self, rows, encoded.encoding)
+        return encoded
