@@ -29,9 +29,10 @@ def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
             f"Each of these columns alone nearly decides the label: {listed}. If one is known only "
             "after the outcome, leave it out with dataset.drop, or the results will be too good."
         )
+    some = data.cells[:_MOST_ROWS]
     for feature in data.encoding.features:
         if isinstance(feature, Number) and feature.reader == "number":
-            values = feature.read(data.cells[feature.column][:_MOST_ROWS])
+            values = feature.read(some[feature.column])
             if meanings.may_be_serial_dates(feature.column, values):
                 yield (
                     f"{feature.column} is read as a quantity, but may hold dates as a spreadsheet "
@@ -75,9 +76,9 @@ def _binned(feature: Feature, *columns: pd.Series) -> list[np.ndarray]:
     if isinstance(feature, Category):
         return [feature.places(column) for column in columns]
     values = [feature.read(column) for column in columns]
-    seen = values[0][~np.isnan(values[0])]
-    shares = np.linspace(0, 1, min(len(seen) // 10, _MOST_BINS) + 2)
-    edges = np.unique(np.quantile(seen, shares, method="lower")) if len(seen) else np.zeros(1)
+    seen = np.sort(values[0][~np.isnan(values[0])])
+    ranks = np.linspace(0, len(seen) - 1, min(len(seen) // 10, _MOST_BINS) + 2, dtype=int)
+    edges = np.unique(seen[ranks]) if len(seen) else np.zeros(1)
     return [np.where(np.isnan(own), len(edges), np.searchsorted(edges[:-1], own)) for own in values]
 
 

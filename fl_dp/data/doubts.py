@@ -15,7 +15,7 @@ import pandas as pd
 
 from fl_dp.data.encoding.features import Encoding, Number
 from fl_dp.data.missing import own_marks
-from fl_dp.data.reading import cells
+from fl_dp.data.reading import bulk, cells
 from fl_dp.data.reading.headers import PEEK
 from fl_dp.data.settings import ALL_COLUMNS, DatasetSettings, listed, marks_by_column
 from fl_dp.data.stages import Chosen
@@ -35,9 +35,11 @@ def codes_among(values: np.ndarray, any_number: bool = True) -> list[float]:
     `any_number`, other numbers count too, except for zero."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     many, coded = counts >= max(_FEWEST, _MANY * counts.sum()), np.zeros(len(distinct), bool)
-    for place in np.flatnonzero(counts >= _FEWEST):
-        if min(place, len(distinct) - 1 - place) < _OUTERMOST:
-            coded[place] = bool(_CODE.fullmatch(cells.text(distinct[place])))
+    shared = counts >= _FEWEST
+    shared[_OUTERMOST:-_OUTERMOST] = False
+    if not shared.any():
+        return []
+    coded[shared] = [bool(_CODE.fullmatch(cells.text(str(each)))) for each in distinct[shared]]
     coded &= (distinct != 7) & (distinct != 8) | (distinct[-1:] == 9)  # codes only beside a 9
     if len(rest := distinct[~coded]) < 2:
         return []
@@ -72,7 +74,7 @@ def require_no_codes(settings: DatasetSettings, rows: Chosen, encoding: Encoding
     numbers = (f for f in encoding.features if isinstance(f, Number) and f.reader == "number")
     notations = {each.column: each.notation for each in numbers} | {target: "."}
     for name in (name for name in notations if name not in settled):
-        values = cells.numbers(column := frame[name], notations[name])
+        values = bulk.numbers(column := frame[name], notations[name])
         low, high = rows.known.bounds.get(name, (np.inf, -np.inf))
         if codes := [c for c in codes_among(values, name != target) if not low <= c <= high]:
             own = Counter(cells.each(column[np.isin(values, codes)], cells.text))
@@ -95,9 +97,8 @@ def require_no_codes(settings: DatasetSettings, rows: Chosen, encoding: Encoding
 
 def require_no_units(frame: pd.DataFrame, target: str, marks: list[str]) -> None:
     """Refuse first rows that have words where others have numbers, and a target of their own."""
-    top = frame.head(PEEK)
+    top, odd = frame.head(PEEK), {}
     labels = cells.each(cells.without_marks(top[[target]], {target: marks})[target], cells.name)
-    odd = {}
     for place, row in enumerate(top.head(_MOST_HEADINGS).to_numpy(object)):
         if any(not np.isnan(cells.number(cells.unlimited(cell))) for cell in row):
             break

@@ -26,12 +26,13 @@ class Raw(NamedTuple):
         digest = hashlib.sha256((repr(list(self.frame.columns)) + self.digest).encode())
         digest.update(b"" if self.first_held_out is None else b"%d" % self.first_held_out)
         for _, column in self.frame.items():
-            hashable = column.map(repr) if column.dtype == object else column
-            rows: Any = slice(None)
             if isinstance(column.dtype, pd.StringDtype):  # the same hashes, many times faster
-                rows, distinct = pd.factorize(column, use_na_sentinel=False)
-                hashable = pd.Series(distinct)
-            digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy()[rows])
+                rows, distinct = column.array.factorize()
+                hashes = pd.util.hash_array(np.asarray(distinct), categorize=False)
+                digest.update(np.append(hashes, np.uint64(2**64 - 1))[rows])  # the last is NaN's
+            else:
+                hashable = column.map(repr) if column.dtype == object else column
+                digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy().copy())
         return digest.hexdigest()[:16]
 
     def row_numbers(self) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import hashlib
 import zipfile
 from functools import cache
 from itertools import product
@@ -10,10 +11,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fl_dp
+from fl_dp.data.reading import bulk, cells
 from fl_dp.data.reading.cells import number
 from fl_dp.data.sources.table import Table
+from fl_dp.data.stages import Raw
 from fl_dp.errors import FlDpError
 from tests.builders import people
 from tests.processes import command
@@ -90,6 +95,25 @@ def test_ways_to_write_a_negative_number(cell):
     assert number(cell) == -1234.5
 
 
+NUMBERS = st.from_regex(r"[-+< ]?[0-9]{0,4}[.,_]?[0-9]{0,20}([ed]-?[0-9]{1,3})?", fullmatch=True)
+
+
+@given(st.lists(NUMBERS | st.sampled_from([None, "inf", "0x1", "true", "\xa0"]), max_size=4))
+@pytest.mark.slow
+def test_a_column_read_in_bulk_is_read_as_each_cell_alone(texts):
+    column = pd.Series(texts, dtype=str)
+    for mark in ".,":
+        np.testing.assert_array_equal(bulk.numbers(column, mark), cells.numbers(column, mark))
+    assert bulk.blank(column).tolist() == [not cells.text(cell) for cell in texts]
+
+
+def test_a_tables_fingerprint_is_of_pandas_own_hashes():
+    column = pd.Series(["a", None, "", "é", "a"], dtype=str)
+    hashes = pd.util.hash_pandas_object(column, index=False).to_numpy().tobytes()
+    expected = hashlib.sha256(b"['x']" + hashes).hexdigest()[:16]
+    assert Raw(column.to_frame("x")).fingerprint() == expected
+
+
 @pytest.mark.slow
 def test_compressed_parquet_excel_and_other_encodings():
     typed = FRAME.assign(joined=pd.to_datetime(FRAME["joined"]))
@@ -114,15 +138,15 @@ def test_compressed_parquet_excel_and_other_encodings():
 
 
 @pytest.mark.parametrize(
-    ("cells", "setting", "values"),
+    ("texts", "setting", "values"),
     [
         (["1,234", "5,678"], {"decimal": "comma"}, (1.234, 5.678)),
         (["1.234", "5.678"], {"decimal": "comma"}, (1234, 5678)),
         (["01/04/2020", "01/07/2020"], {"date_order": "dmy"}, (2020.25, 2020.5)),
     ],
 )
-def test_an_ambiguous_column_is_refused_until_a_setting_decides(cells, setting, values):
-    FRAME[["sex", "hired"]].assign(a=cells * 200).to_csv("t.csv", index=False, sep=";")
+def test_an_ambiguous_column_is_refused_until_a_setting_decides(texts, setting, values):
+    FRAME[["sex", "hired"]].assign(a=texts * 200).to_csv("t.csv", index=False, sep=";")
     with pytest.raises(FlDpError, match=f"Column 'a'.*dataset.{min(setting)}"):
         load("t.csv")
     feature = load("t.csv", **setting).encoding.features[0]

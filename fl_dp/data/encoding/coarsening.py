@@ -11,7 +11,6 @@ import pandas as pd
 
 from fl_dp.data.encoding.features import Category, Feature, Number
 from fl_dp.data.encoding.fitting import Declarations
-from fl_dp.data.reading import cells
 
 RARE = 5  # units that a category needs, and that must reach each end of a range
 _FEWEST, _COMMON = 3, 0.04  # in a small table, so few will do if they are this share of the rows
@@ -43,20 +42,23 @@ def coarsened(
 
 def _common(feature: Category, column: pd.Series, units: np.ndarray) -> Category:
     """Where only a few clients are held out, a value must be in all of them, and in enough rows."""
-    by_value = pd.Series(units).groupby(cells.each(column, cells.name))
+    places = feature.places(column)
+    pairs = np.unique(units * feature.width + places) % feature.width
+    rows, owners = (np.bincount(each, minlength=feature.width) for each in (places, pairs))
     least = min(RARE, max(_FEWEST, math.ceil(_COMMON * len(column))))
-    enough = (by_value.nunique() >= min(least, len(np.unique(units)))) & (by_value.size() >= least)
-    kept = [place for place, value in enumerate(feature.values) if enough[value]]
+    kept = np.flatnonzero((owners >= min(least, len(np.unique(units))))[:-1] & (rows >= least)[:-1])
     shares = (np.clip(round(feature.shares[place], 2), 0.01, 0.99) for place in kept)
     values = tuple(feature.values[place] for place in kept)
     return Category(feature.column, values, tuple(map(float, shares)) if feature.shares else ())
 
 
 def _rounded(feature: Number, column: pd.Series, units: np.ndarray) -> Number:
-    values = pd.Series(feature.read(column), units).dropna()
-    by_unit = values.groupby(level=0)
-    rank = min(RARE, 1 + by_unit.ngroups // 20)  # so that a small table keeps most of its range
-    low, high = by_unit.min().nsmallest(rank).max(), by_unit.max().nlargest(rank).min()
+    seen = ~np.isnan(values := feature.read(column))
+    values, order = values[seen], np.argsort(values[seen])
+    rising, whose = values[order], units[seen][order]
+    lows, highs = (np.sort(np.unique(each, return_index=True)[1]) for each in (whose, whose[::-1]))
+    rank = min(RARE, 1 + len(lows) // 20)  # so that a small table keeps most of its range
+    low, high = rising[lows[rank - 1]], rising[::-1][highs[rank - 1]]
     if low >= high:
         low, high = feature.low, feature.high
     inside = values.clip(low, high)

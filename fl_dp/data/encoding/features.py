@@ -9,20 +9,20 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.sparse import SparseRows
-from fl_dp.data.reading import cells
+from fl_dp.data.reading import bulk, cells
 from fl_dp.errors import FlDpError
 
 _MOST_UNREADABLE = 0.2
 
 
 def _log(column: pd.Series, decimal: str) -> np.ndarray:
-    values = cells.numbers(column, decimal)
+    values = bulk.numbers(column, decimal)
     return np.sign(values) * np.log1p(np.abs(values))
 
 
 # Each takes a column and its notation: a decimal mark, or the order of a date's parts.
 READERS: dict[str, Callable[[pd.Series, str], np.ndarray]] = {
-    "number": cells.numbers,
+    "number": bulk.numbers,
     "log": _log,
     "digits": lambda column, _: cells.each(column, cells.first_digits, float),
     "year": cells.years,
@@ -157,9 +157,8 @@ class Encoding:
     def among(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
         """Each of its columns, under its own name or that in another letter case."""
         frame = cells.without_marks(frame, self.missing)
-        given = {cells.fold(name): column for name, column in frame.items()}
-        given |= {cells.text(name): column for name, column in frame.items()}
-        given |= {str(name): column for name, column in frame.items()}
+        columns = list(frame.items())
+        given = {key(name): own for key in (cells.fold, cells.text, str) for name, own in columns}
         if missing := [c for c in self.columns if c not in given and cells.fold(c) not in given]:
             raise FlDpError(lacking(missing))
         return {name: given[name if name in given else cells.fold(name)] for name in self.columns}
@@ -197,9 +196,8 @@ class Encoding:
         notes = {}
         for feature in self.features:
             if isinstance(feature, Number):
-                column = frame[feature.column]
-                odd = column[np.isnan(feature.read(column))]
-                if len(odd := odd[cells.filled(odd)]):
+                unread = np.isnan(feature.read(column := frame[feature.column]))
+                if unread.any() and len(odd := column[unread][cells.filled(column[unread])]):
                     notes[feature.column] = (
                         f"{feature.column}: {len(odd):,} unreadable cell(s), such as "
                         f"{cells.text(odd.iloc[0])!r}, count as missing"

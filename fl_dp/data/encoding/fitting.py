@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.features import READERS, Category, Encoding, Feature, Number
-from fl_dp.data.reading import cells, meanings, notation
+from fl_dp.data.reading import bulk, cells, meanings, notation
 from fl_dp.errors import FlDpError
 
 MOST_WIDTH = 20_000
@@ -64,11 +64,13 @@ def about_numbers(
 ) -> Iterator[str]:
     """A note for each column that is mostly numbers and yet no quantity."""
     kinds = {feature.column: type(feature) for feature in features}
-    for name, column in rows.items():
+    for name in rows:
         if name in known.categories or kinds.get(name) is Number:
             continue
-        written = (spelt := column.astype(str))[cells.filled(spelt)]
-        words = written[np.isnan(np.fmax(*(cells.numbers(written, mark) for mark in ".,")))]
+        if not re.search(r"\d", bulk.lines(spelt := rows[name].astype(str))):
+            continue
+        written = spelt[cells.filled(spelt)]
+        words = written[np.isnan(bulk.in_either_notation(written))]
         if 0 < len(words) < len(written) / 2 and not meanings.holds_codes(written):
             fate = "read as categories" if name in kinds else "left out"
             yield (
@@ -124,10 +126,12 @@ def _fit_column(
         return [Category(name, declared)]
     if pd.api.types.is_object_dtype(column) and not column.map(pd.api.types.is_scalar).all():
         raise _LeftOutError("its cells hold lists or other objects")
-    written = column[cells.filled(column)]
+    written, values = column, bulk.in_either_notation(column)
+    if not (filled := ~np.isnan(values)).all():
+        filled[~filled] = cells.filled(column[~filled])
+        written, values = column[filled], values[filled]
     bounds, reader = known.bounds.get(name), known.readers.get(name)
     coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
-    values = np.fmax(*(cells.numbers(written, mark) for mark in ".,"))
     serial = name in known.dates
     numeric = not serial and bool(reader or (not coded and _of_numbers(written, values)))
     as_dates = (cells.years(written, order) for order in ("dmy", "mdy"))
@@ -154,7 +158,8 @@ def _fit_column(
             return declared_features(name, "year", order, _has_gaps(column, "year", order), known)
         return [_fit_number(column, part, order) for part in ("year", "month")]
 
-    counts = pd.Series(cells.each(column, cells.name)).value_counts().sort_index()
+    distinct, sizes = np.unique(cells.each(column, cells.name), return_counts=True)
+    counts = pd.Series(sizes, pd.Index(distinct, dtype=object))
     if len(counts) == 1:
         raise _LeftOutError("one value only" if counts.index[0] else "no values")
     if len(counts) > max(20, len(written) / 2):
@@ -168,6 +173,8 @@ def _fit_column(
 
 def _of_numbers(written: pd.Series, values: np.ndarray) -> bool:
     """Limits count as numbers beside enough exact ones. Alone they are bands, as in <30 and >30."""
+    if not re.search("[<>≤≥]", bulk.lines(written)):
+        return _mostly(values)
     exact = np.where(cells.each(written, cells.is_limit, bool), np.nan, values)
     measured = len(np.unique(exact[~np.isnan(exact)])) >= _FEWEST_EXACT
     return _mostly(values if measured else exact)
@@ -175,11 +182,12 @@ def _of_numbers(written: pd.Series, values: np.ndarray) -> bool:
 
 def _is_quantity(written: pd.Series, values: np.ndarray, notes: list[str]) -> bool:
     """Of a column of numbers, which may also be codes or identifiers."""
-    name, distinct = str(written.name), len(set(cells.each(written, cells.name)))
-    whole, many = not (values % 1 > 0).any(), distinct > max(20, len(written) / 2)
+    name, whole = str(written.name), not (values % 1 > 0).any()
     coded = (whole and meanings.names_a_code(name)) or meanings.holds_codes(written)
     counts_rows = written.index.dtype.kind == "i" and np.ptp(values - written.index.to_numpy()) == 0
-    if many and (coded or counts_rows or (whole and meanings.names_a_number(name))):
+    if not (coded or counts_rows or (whole and meanings.names_a_number(name))):
+        return True
+    if (distinct := len(set(cells.each(written, cells.name)))) > max(20, len(written) / 2):
         raise _LeftOutError(IDENTIFIER)
     if coded and distinct > 1:
         notes.append(f"{name}: read as {distinct:,} categories; declare its bounds for a quantity")

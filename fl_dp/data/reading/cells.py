@@ -87,8 +87,8 @@ def is_limit(cell: object) -> bool:
 
 def each(column: pd.Series, read: Callable[[object], object], dtype: type = object) -> np.ndarray:
     """Apply `read` to every cell, calling it once for each distinct value."""
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    return np.array([read(cell) for cell in distinct], dtype)[codes]
+    codes, distinct = column.array.factorize(use_na_sentinel=False)
+    return np.array([read(cell) for cell in distinct.tolist()], dtype)[codes]
 
 
 def filled(column: pd.Series) -> np.ndarray:
@@ -148,14 +148,14 @@ def years(column: pd.Series, order: str) -> np.ndarray:
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
     if order.endswith(SERIAL):
         distinct, order = list(map(_from_serial, distinct)), order.removesuffix(SERIAL)
-    spelt = pd.Series([SHORT_DATE.sub(r"\1/\3/\4", text(cell)) for cell in distinct], dtype=str)
+    spelt = np.array([SHORT_DATE.sub(r"\1/\3/\4", text(cell)) for cell in distinct], object)
     short = "%d/%m" if order == "dmy" else "%m/%d"
     values = np.full(len(spelt), np.nan)
     plausible = np.array([bool(_LIKE_A_DATE.match(cell)) for cell in spelt], bool)
     for form in (f"{short}/%Y", f"{short}/%y", *_DATES, *_WORDY_DATES):
         if not (pending := np.isnan(values) & plausible).any():
             break
-        when = pd.to_datetime(spelt[pending], format=form, errors="coerce", utc=True).dt
+        when = pd.to_datetime(spelt[pending], format=form, errors="coerce", utc=True)
         days = when.day - 1 + (when.hour + when.minute / 60) / 24
         values[pending] = when.year + (when.month - 1 + days / when.days_in_month) / 12
     return values[codes]

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from pandas.io.common import get_handle
 
-from fl_dp.data.reading import cells, statistical
+from fl_dp.data.reading import bulk, cells, statistical
 from fl_dp.data.reading.headers import PEEK, Names, names_target, table_in, tidy
 from fl_dp.errors import FlDpError
 
@@ -176,15 +176,17 @@ def _read_text(path: Path, how: Reading) -> pd.DataFrame:
         skip_blank_lines=False,
     )
     frame = table_in(grid, how.target, how.columns)
-    notes = [*frame.attrs.get("notes", ()), *_stray_quotes(frame, separator)]
-    frame.attrs |= {"separator": separator, "notes": notes}
+    frame.attrs["separator"] = separator
+    if notes := list(_stray_quotes(frame, separator)):
+        frame.attrs["notes"] = [*frame.attrs.get("notes", ()), *notes]
     return frame
 
 
 def _separated(lines: list[str], target: object) -> tuple[str, list[list[str]]]:
     """The separator, and the lines' cells. Most files have spaces, which are the last resort."""
     reader = partial(csv.reader, skipinitialspace=True)
-    readings = {mark: list(reader(lines, delimiter=mark)) for mark in _SEPARATORS}
+    marks = [mark for mark in _SEPARATORS if any(mark in line for line in lines)] or [","]
+    readings = {mark: list(reader(lines, delimiter=mark)) for mark in marks}
     mark = max(readings, key=lambda mark: _plausibility(readings[mark], target))
     spaced = list(reader((" ".join(line.split()) for line in lines), delimiter=" "))
     (named, alike, _), (by_spaces, as_many, _) = (
@@ -201,8 +203,9 @@ def _separated(lines: list[str], target: object) -> tuple[str, list[list[str]]]:
 def _stray_quotes(frame: pd.DataFrame, separator: str) -> Iterator[str]:
     """A quote that is never meant as one swallows all the rows up to the next."""
     for name, column in frame.items():
-        spanning = column[column.str.contains("\n", regex=False)]
-        lines = spanning.str.count("\n")
+        if not (breaks := bulk.has_breaks(column)).any():
+            continue
+        lines = (spanning := column[breaks]).str.count("\n")
         swallowed = lines[spanning.str.count(re.escape(separator)) >= lines * (frame.shape[1] - 1)]
         if len(swallowed):
             yield (

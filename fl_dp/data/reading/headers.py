@@ -1,11 +1,12 @@
 """From a grid of cells to a table: its header, one name for each column, and its rows."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.reading import cells
+from fl_dp.data.reading import bulk, cells
 from fl_dp.errors import FlDpError
 
 PEEK = 200  # lines in which to look for the header
@@ -20,15 +21,15 @@ def names_target(row: Sequence[object], target: object) -> bool:
 def table_in(grid: pd.DataFrame, target: object, columns: Names) -> pd.DataFrame:
     """The header is the first well-filled row that names the target, or else the first well-filled
     one. With `columns`, that row is data."""
-    rows = grid.head(PEEK).to_numpy().tolist()
-    fills = [sum(cells.text(cell) != "" for cell in row) for row in rows]
+    blank = _blank(grid)
+    rows, fills = grid.head(PEEK).to_numpy().tolist(), np.sum(~blank[:PEEK], axis=1).tolist()
     if not any(fills):
         raise FlDpError("the file is empty.")
     usual = np.median([fill for fill in fills if fill])
     full = [index for index, fill in enumerate(fills) if fill > 0.6 * usual]
     if columns is not None:
-        body = grid.iloc[next(i for i, fill in enumerate(fills) if fill > 1 or i in full) :]
-        blank = _blank(body)
+        start = next(i for i, fill in enumerate(fills) if fill > 1 or i in full)
+        body, blank = grid.iloc[start:], blank[start:]
         return tidy(
             body.iloc[~blank.all(axis=1), : np.flatnonzero(~blank.all(axis=0))[-1] + 1], columns
         )
@@ -37,7 +38,7 @@ def table_in(grid: pd.DataFrame, target: object, columns: Names) -> pd.DataFrame
     if shifted := _has_row_names(names, below):
         names = ["", *names[:-1]]
     _require_a_header(names, [rows[index] for index in full if index != header], target)
-    frame = _below_header(names, grid.iloc[header + 1 :])
+    frame = _below_header(names, grid.iloc[header + 1 :], blank[header + 1 :])
     if shifted:
         frame.attrs["notes"] = ["the header is one name short, so rows start with their own names"]
     return frame
@@ -62,12 +63,14 @@ def _require_a_header(names: list[object], rows: list[list[object]], target: obj
     counting = any(spelt == list(map(str, range(i, i + len(spelt)))) for i in (0, 1))
     if counting or not rows:  # as pandas numbers its columns
         return
-    columns = zip(spelt, zip(*rows, strict=True), strict=True)
-    looks = [(name, like_data(name, column)) for name, column in columns if name]
-    of_target = [look for name, look in looks if cells.fold(name) == cells.fold(target)]
-    if not of_target and type(target) is int and -len(looks) <= target < len(looks):
-        of_target = [looks[target][1]]
-    if np.mean([look for _, look in looks]) >= 0.5 and all(of_target):
+    columns = [each for each in zip(spelt, zip(*rows, strict=True), strict=True) if each[0]]
+    of_target = [each for each in columns if cells.fold(each[0]) == cells.fold(target)]
+    if not of_target and type(target) is int and -len(columns) <= target < len(columns):
+        of_target = [columns[target]]
+    if not all(starmap(like_data, of_target)):
+        return
+    looks = [(name, like_data(name, column)) for name, column in columns]
+    if np.mean([look for _, look in looks]) >= 0.5:
         odd = ", ".join([name for name, look in looks if look][:4])
         raise FlDpError(
             f"the file seems to have no header, since {odd} look like data. Name "
@@ -76,10 +79,9 @@ def _require_a_header(names: list[object], rows: list[list[object]], target: obj
         )
 
 
-def _below_header(header: list[object], body: pd.DataFrame) -> pd.DataFrame:
+def _below_header(header: list[object], body: pd.DataFrame, blank: np.ndarray) -> pd.DataFrame:
     names = [cells.text(cell) for cell in header]
     width = max(index for index, name in enumerate(names) if name) + 1
-    blank = _blank(body)
     if (spilt := ~blank[:, width:].all(axis=1)).any():
         raise FlDpError(
             f"row {body.index[spilt][0] + 1} has more cells than the header's {width}. "
@@ -90,10 +92,9 @@ def _below_header(header: list[object], body: pd.DataFrame) -> pd.DataFrame:
 
 
 def _blank(frame: pd.DataFrame) -> np.ndarray:
-    blank = frame.isna().to_numpy(bool, copy=True)
+    blank = np.empty(frame.shape, bool)
     for place, (_, column) in enumerate(frame.items()):
-        if not pd.api.types.is_numeric_dtype(column):
-            blank[:, place] |= (column.astype(str).str.strip() == "").to_numpy()
+        blank[:, place] = bulk.blank(column)
     return blank
 
 
@@ -119,13 +120,14 @@ def tidy(frame: pd.DataFrame, columns: Names = None) -> pd.DataFrame:
         own = next(n for n in free if n not in (*names, *distinct)) if name in distinct else name
         distinct[own] = name
     frame = frame.set_axis(list(distinct), axis=1).reset_index(drop=True)
-    frame = frame[~_blank(frame).all(axis=1)]
+    if _blank(frame.iloc[:, :20]).all(axis=1).any():  # which spares most wide tables the rest
+        frame = frame[~_blank(frame).all(axis=1)]
     if frame.empty:
         raise FlDpError("the table has no rows.")
-    suspects = frame[frame.iloc[:, -1].astype(str).str.strip() == names[-1]]
-    headers = [
-        row for row, *values in suspects.itertuples() if list(map(cells.text, values)) == names
-    ]
-    frame = frame.drop(index=headers)
-    frame.attrs = frame.attrs | {"copies": {own: n for own, n in distinct.items() if own != n}}
+    if (suspects := frame.iloc[:, -1].astype(str).str.strip() == names[-1]).any():
+        rows = frame[suspects].itertuples()
+        frame = frame.drop([row for row, *own in rows if list(map(cells.text, own)) == names])
+    frame.attrs = {key: value for key, value in frame.attrs.items() if key != "copies"}
+    if copies := {own: name for own, name in distinct.items() if own != name}:
+        frame.attrs["copies"] = copies  # pandas copies `attrs` at every step, so it stays small
     return frame

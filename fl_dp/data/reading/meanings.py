@@ -6,7 +6,7 @@ from itertools import takewhile
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.reading import cells
+from fl_dp.data.reading import bulk, cells
 
 _PEOPLE = {"patient", "student", "person", "user", "customer", "subject", "member", "employee"}
 _PEOPLE |= {"participant", "applicant", "borrower", "respondent", "defendant", "household"}
@@ -58,7 +58,7 @@ def names_a_code(name: str) -> bool:
 
 def holds_codes(written: pd.Series) -> bool:
     """Whether some filled cells are written as no quantity is. One may be a slip."""
-    if pd.api.types.is_numeric_dtype(written):
+    if not re.search(r"[^0-9.\n-]|\n0\d", f"\n{bulk.lines(written)}"):
         return False
     odd = cells.each(written, lambda cell: bool(_CODE_CELL.fullmatch(cells.fold(cell))), bool)
     return bool(odd.sum() >= max(2, len(written) / 200))
@@ -67,7 +67,9 @@ def holds_codes(written: pd.Series) -> bool:
 def may_be_serial_dates(name: str, values: np.ndarray) -> bool:
     """By the name; or under any name, if all lie within a few decades of ours."""
     values, (first, last) = values[~np.isnan(values)], _SERIAL_DATES
+    if not len(values) or values.min() < first:
+        return False
     if _DATES.isdisjoint(_words(name)):
         first, last = 36_526, 47_483  # 2000 to 2029
         values = values * (len(np.unique(values)) > 20 and not (values % 1).any())
-    return len(values) > 0 and bool(((values >= first) & (values <= last)).all())
+    return bool(((values >= first) & (values <= last)).all())

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from fl_dp.data.reading import cells
+from fl_dp.data.reading import bulk, cells
 from fl_dp.errors import FlDpError
 
 _EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 and 1.234
@@ -60,6 +60,10 @@ def decimal_marks(column: pd.Series) -> set[str]:
 
 def decimal_mark(column: pd.Series, table: pd.DataFrame) -> str:
     """By the column's own cells, or else by the table's."""
+    written = bulk.lines(column)
+    clear = "." not in written or re.search(r"(?m)^-?\d+\.(\d\d?|\d{4,})$", written)
+    if clear and not re.search(r"[^0-9.\n-]|\.\d+\.", written):  # as in most columns
+        return "."
     doubtful = next(filter(_EITHER.fullmatch, _written(column)), None)
     marks = decimal_marks(column)
     if doubtful is None:

@@ -1,0 +1,63 @@
+"""What `cells` gives, many times faster: Arrow reads the plain numbers, and `cells` the rest."""
+
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fl_dp.data.reading import cells
+
+_PLAIN = {".": r"^-?\d+(\.\d+)?$", ",": r"^-?\d+(,\d+)?$"}
+
+
+def _is_text(column: pd.Series) -> bool:
+    return isinstance(column.dtype, pd.StringDtype)
+
+
+def numbers(column: pd.Series, decimal: str) -> np.ndarray:
+    if not _is_text(column):
+        return cells.numbers(column, decimal)
+    texts = pa.array(column.array)
+    with suppress(pa.ArrowInvalid):
+        if decimal == ".":
+            texts[:20].cast(pa.float64())  # Arrow is slow to fail on a whole column
+            values = np.asarray(texts.cast(pa.float64()))
+            return np.where(np.isfinite(values), values, np.nan)
+    plain = np.asarray(pc.match_substring_regex(texts, _PLAIN[decimal]).fill_null(False))
+    if not plain.any():
+        return cells.numbers(column, decimal)
+    values = np.empty(len(column))
+    values[plain] = pc.replace_substring(texts.filter(plain), ",", ".").cast(pa.float64())
+    values[~plain] = cells.numbers(column[~plain], decimal)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def in_either_notation(column: pd.Series) -> np.ndarray:
+    """Each cell's number with a decimal point, or else with a decimal comma."""
+    values = numbers(column, ".")
+    if (unread := np.isnan(values)).any():
+        values[unread] = cells.numbers(column[unread], ",")
+    return values
+
+
+def lines(column: pd.Series) -> str:
+    """The cells that are text, one to a line, so that one search covers them all."""
+    if pd.api.types.is_numeric_dtype(column):
+        return ""
+    return "\n".join([cell for cell in np.asarray(column.array).tolist() if isinstance(cell, str)])
+
+
+def has_breaks(column: pd.Series) -> np.ndarray:
+    """Whether each cell of a column of text has several lines."""
+    return np.asarray(pc.match_substring(pa.array(column.array), "\n"), bool)
+
+
+def blank(column: pd.Series) -> np.ndarray:
+    if _is_text(column):
+        lengths = pc.binary_length(pc.utf8_trim_whitespace(pa.array(column.array)))
+        return ~(np.asarray(lengths) > 0)
+    if pd.api.types.is_numeric_dtype(column):
+        return column.isna().to_numpy()
+    return (column.isna() | (column.astype(str).str.strip() == "")).to_numpy()
