@@ -1,4 +1,4 @@
-"""Cells that may be no data: codes for a missing value, and a row of units. The user must say.
+"""Cells that may be no data: codes for a missing value, and rows of units or of totals.
 
 These read training rows, so they only refuse or print, and never change the reading.
 """
@@ -26,6 +26,7 @@ _FEWEST, _MANY = 3, 0.01  # rows that must share a value, and the share that cou
 # Distances from the other values, in widths of their range.
 _FAR_FOR_MANY, _FAR_FOR_FEW, _FAR_FOR_ANY_NUMBER = 1, 5, 3
 _FEWEST_OTHERS, _OUTERMOST = 10, 4
+_TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
 _MOST_CLASSES, _MOST_HEADINGS = 20, 3
 
 
@@ -47,7 +48,8 @@ def codes_among(values: np.ndarray, any_number: bool = True) -> list[float]:
     for beyond in (rest[0] - distinct, distinct - rest[-1]):
         if beyond[beyond > 0].min(initial=np.inf) > step:  # or else a scale just goes on
             far, negative = beyond / np.ptp(rest), (distinct < 0) & (rest[0] >= 0)
-            clear = (far >= _FAR_FOR_FEW) | (many & ((far >= _FAR_FOR_MANY) | negative))
+            near = _FAR_FOR_MANY / (2 if len(rest) > _FEWEST_OTHERS else 1)  # as 99 is for minutes
+            clear = (far >= _FAR_FOR_FEW) | (many & ((far >= near) | negative))
             found |= (beyond > 0) & clear
     if any_number and len(rest := distinct[~found]) > _FEWEST_OTHERS:
         for end, (near, other) in ((rest[0], rest[[1, -1]]), (rest[-1], rest[[-2, 0]])):
@@ -103,8 +105,8 @@ def require_no_units(frame: pd.DataFrame, target: str, marks: list[str]) -> None
         if any(not np.isnan(cells.number(cells.unlimited(cell))) for cell in row):
             break
         if labels[place] and np.sum(labels == labels[place]) == 1:
-            for name in top.columns[cells.filled(pd.Series(row))]:
-                if np.mean(~np.isnan(cells.numbers(top[name], ","))) > 0.5:
+            for name in top.columns[[cells.name(cell) != "" for cell in row]]:
+                if np.mean(~np.isnan(bulk.in_either_notation(top[name]))) > 0.5:
                     odd[cells.text(top[target].iloc[place])] = name, top[name].iloc[place]
                     break
     if odd:
@@ -113,3 +115,11 @@ def require_no_units(frame: pd.DataFrame, target: str, marks: list[str]) -> None
             f"A row under the header seems to hold units or descriptions, such as {cell!r} for "
             f"{name}. Delete it, or leave it out with {_setting(target, [*marks, *odd])}."
         )
+
+
+def require_no_totals(frame: pd.DataFrame, target: str) -> None:
+    """Refuse a last row that has a target, and starts with a word such as Total."""
+    last, first = frame.iloc[-1], frame.iloc[:, 0]
+    word = cells.fold(last.iloc[0]).removesuffix(":")
+    if word in _TOTALS and cells.name(last[target]) and np.sum(first == last.iloc[0]) == 1:
+        raise FlDpError(f"The last row starts with {last.iloc[0]!r}, so it is no data. Delete it.")

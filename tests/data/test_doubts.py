@@ -21,6 +21,7 @@ AGES, INCOMES = DRAW.integers(18, 96, 1000), DRAW.lognormal(10, 0.8, 1000).round
         (AGES, [-999] * 3, [-999]),
         (AGES, [-1] * 50, [-1]),
         (AGES, [500] * 50, [500]),
+        (AGES % 60, [99] * 20, [99]),
         (AGES % 2, [9] * 50, [9]),
         (AGES % 5 + 1, [-9, -8] * 30, [-9, -8]),
         (AGES / 3, [99.9] * 30, [99.9]),
@@ -74,6 +75,7 @@ def test_a_class_that_looks_like_a_code_is_pointed_out():
     "rows",
     [
         "years,,mg/L,mL/min,kg/m2,0/1\n",
+        ",,,,-,-\n",
         "Age?,Sex?,CRP?,eGFR?,BMI?,Did it happen?\n,,mg/L,,,[0 or 1]\n",
     ],
 )
@@ -85,3 +87,9 @@ def test_a_row_of_units_is_named_as_such(rows):
     assert_alike(load("t.csv", missing=dict(advised_marks(stop.value))), load(CLINIC))
     Path("t.csv").write_text(f"{header}\nyears,,mg/L,,,\n{body}")
     assert_alike(load("t.csv"), load(CLINIC))
+
+
+def test_a_row_of_totals_is_named_as_such():
+    Path("t.csv").write_text(CLINIC.to_csv(index=False) + "Total,,,,16200,1\n")
+    with pytest.raises(FlDpError, match="last row starts with 'Total'"):
+        load("t.csv")

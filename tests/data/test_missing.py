@@ -40,7 +40,9 @@ def test_the_marks_of_stata_and_spreadsheets_need_no_setting(mark):
     assert_alike(load(marked), load(empty))
 
 
-@pytest.mark.parametrize("cell", [-999, -999.0, "-999.00", "-999,0", " −999", "Refused"])
+@pytest.mark.parametrize(
+    "cell", [-999, -999.0, "-999.00", "-999,0", " −999", "(999)", "-9.99E+02", "Refused"]
+)
 def test_a_declared_mark_is_an_empty_cell_in_features_groups_and_the_target(cell):
     for column in ("crp", "sex", "event"):
         data = load(written(CLINIC, **{column: cell}), missing=(-999, "refused"))

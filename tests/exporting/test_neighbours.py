@@ -84,6 +84,7 @@ ODD_CELLS = {
     "a rare category": {"ward": ODD},
     "a decimal comma": {"dose": "1,5"},
     "an extreme number": {"dose": "1e12"},
+    "a limit": {"dose": "<1"},
     "a missing number": {"dose": ""},
     "a month before its day": {"seen": "12/31/2020"},
 }

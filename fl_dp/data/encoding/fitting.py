@@ -71,7 +71,8 @@ def about_numbers(
             continue
         written = spelt[cells.filled(spelt)]
         words = written[np.isnan(bulk.in_either_notation(written))]
-        if 0 < len(words) < len(written) / 2 and not meanings.holds_codes(written):
+        bands = cells.each(written, cells.is_limit, bool).sum() + len(words) == len(written)
+        if 0 < len(words) < len(written) / 2 and not (bands or meanings.holds_codes(written)):
             fate = "read as categories" if name in kinds else "left out"
             yield (
                 f"{name} is mostly numbers, but is {fate} for cells such as {words.mode()[0]!r}; "

@@ -22,7 +22,7 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 _UNITS = re.compile(r"[$€£¥%]|(?<=\d)[ '\u2019](?=\d{3})")
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accountants write it
 _LIMIT = re.compile(r"^\s*([<>]=?|[≤≥])\s*(?=[-−+]?[.,]?\d)")  # as in <5 or > 89
-_DECIMAL = re.compile(r"(-?\d+)[.,](\d{1,2}|\d{4,})")  # three digits may be thousands
+_ONE_NUMBER = re.compile(r"-?(0|[1-9]\d*)([.,](?!\d{3}$)\d+)?(e[+-]?\d+)?")
 _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
@@ -99,10 +99,9 @@ def filled(column: pd.Series) -> np.ndarray:
 
 
 def _as_mark(cell: object) -> str:
-    """The same for -999, -999.00 and -999,0."""
-    spelt = fold(cell).replace("−", "-")
-    parts = _DECIMAL.fullmatch(spelt)
-    return f"{parts[1]}.{parts[2]}".rstrip("0").removesuffix(".") if parts else spelt
+    """The same for -999, -999.00, -999,0 and (999). 099 and 99,000 are only as they are spelt."""
+    digits = bare(spelt := fold(cell))
+    return str(float(digits.replace(",", "."))) if _ONE_NUMBER.fullmatch(digits) else spelt
 
 
 def without_marks(table: pd.DataFrame, missing: Mapping[str, Sequence[str]]) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.doubts import require_no_codes, require_no_units
+from fl_dp.data.doubts import require_no_codes, require_no_totals, require_no_units
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.missing import marks_of
 from fl_dp.data.reading import cells, redcap, sites
@@ -71,6 +71,7 @@ class Table(TwoFiles):
 
     def completed(self, raw: Raw, roles: Roles, notes: list[str]) -> Raw:
         require_no_units(raw.frame, roles.target, marks_of(self, raw, roles).get(roles.target, []))
+        require_no_totals(raw.frame, roles.target)
         if not redcap.has_later_rows(raw.frame):
             return raw
         notes.append("as in a REDCap export, a person's baseline fills their later rows' gaps")
