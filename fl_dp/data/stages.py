@@ -89,6 +89,8 @@ class Roles(NamedTuple):
         """The columns that their role, or a repeated name, keeps out, with the reason."""
         copies = frame.attrs.get("copies", {}).items()
         found = {copy: f"it repeats the name {name}" for copy, name in copies if copy not in wanted}
+        if SITE in frame and SITE not in wanted:
+            found[SITE] = "it names the files"
         if self.person and self.person != self.clients:
             found[self.person] = "it names the people"
         return found

@@ -1,5 +1,6 @@
 """One file for each site."""
 
+import json
 from pathlib import Path
 
 import pandas as pd
@@ -70,3 +71,13 @@ def test_each_file_is_a_client_unless_a_partition_is_given(small, capsys):
     assert "3 clients, with rows: south" in capsys.readouterr().out
     dealt = fl_dp.run(*settings, "partition=iid")
     assert dealt["nodes"].item() == 5 and "site_file" not in fl_dp.load_model(dealt).columns
+
+
+@pytest.mark.slow
+def test_a_model_of_several_files_can_be_released(small):
+    declared = {"dataset.bounds": dict.fromkeys(["age", "crp_level", "egfr", "bmi"], (0, 130))}
+    declared["dataset.categories"] = {"sex": ["Female", "Male"], "event": [0, 1]}
+    settings = "dataset.path=sites", "dataset.target=event", "dataset.missing.bmi=[-999]"
+    fl_dp.export(fl_dp.run(*small, *settings, declared), "out")
+    about = json.loads(Path("out/encoding.json").read_bytes())
+    assert about["missing"] == {"bmi": ["-999"]} and len(about["features"]) == 5

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import pandas as pd
 
 from fl_dp.data.doubts import require_no_codes, require_no_totals, require_no_units
@@ -76,10 +75,6 @@ class Table(TwoFiles):
             return raw
         notes.append("as in a REDCap export, a person's baseline fills their later rows' gaps")
         return raw._replace(frame=redcap.with_baselines(raw.frame, roles.person, roles.target))
-
-    def screen(self, frame: pd.DataFrame, held_out: np.ndarray) -> dict[str, str]:
-        unused = sites.SITE in frame and sites.SITE not in self.columns_named(frame, "features")
-        return {sites.SITE: "it names the files"} if unused else {}
 
     def encode_rows(self, rows: Chosen, schema: Schema) -> Encoded:
         encoded = super().encode_rows(rows, schema)
