@@ -99,7 +99,7 @@ class Encoding:
     features: tuple[Feature, ...] = ()
     row_norm: float = math.inf
     block: Block | None = None
-    missing: Mapping[str, list[str]] = field(default_factory=dict)  # declared marks, by column
+    missing: Mapping[str, list[str]] = field(default_factory=dict, hash=False)  # marks by column
 
     def with_marks(self, marks: Mapping[str, list[str]], groups: Collection[str]) -> "Encoding":
         """It keeps those of its own columns, and of the columns that make the groups."""
