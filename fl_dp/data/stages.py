@@ -1,6 +1,7 @@
 """What a source hands from one stage of its loading to the next."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.schema import Estimate
 from fl_dp.data.encoding.sparse import Features
+from fl_dp.data.reading.sites import SITE, spelt_as
 from fl_dp.errors import FlDpError
 
 
@@ -18,17 +20,19 @@ class Raw(NamedTuple):
     inputs: Any = None  # the features, if they are not in the frame, whose index then numbers them
     digest: str = ""  # of those
     first_held_out: int | None = None  # where the rows of `dataset.test_path` begin, by index
+    marks: Mapping[str, list[str]] = {}  # of a missing value, as the file's header declares them
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256((repr(list(self.frame.columns)) + self.digest).encode())
         digest.update(b"" if self.first_held_out is None else b"%d" % self.first_held_out)
         for _, column in self.frame.items():
-            hashable = column.map(repr) if column.dtype == object else column
-            rows: Any = slice(None)
             if isinstance(column.dtype, pd.StringDtype):  # the same hashes, many times faster
-                rows, distinct = pd.factorize(column, use_na_sentinel=False)
-                hashable = pd.Series(distinct)
-            digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy()[rows])
+                rows, distinct = column.array.factorize()
+                hashes = pd.util.hash_array(np.asarray(distinct), categorize=False)
+                digest.update(np.append(hashes, np.uint64(2**64 - 1))[rows])  # the last is NaN's
+            else:
+                hashable = column.map(repr) if column.dtype == object else column
+                digest.update(pd.util.hash_pandas_object(hashable, index=False).to_numpy().copy())
         return digest.hexdigest()[:16]
 
     def row_numbers(self) -> np.ndarray:
@@ -42,6 +46,10 @@ class Raw(NamedTuple):
 
     def before(self, test: "Raw") -> "Raw":
         """One table of both, in which the second one's rows are held out."""
+        other = spelt_as(test.frame, list(self.frame)).drop(columns=SITE, errors="ignore")
+        if SITE in self.frame:
+            other = other.assign(**{SITE: test.frame.get(SITE, "")})
+        test = test._replace(frame=other)
         if odd := sorted(set(self.frame).symmetric_difference(test.frame)):
             raise FlDpError(
                 f"dataset.test_path needs the same columns; only one file has {', '.join(odd)}."
@@ -56,7 +64,7 @@ class Raw(NamedTuple):
         frame = pd.concat([self.frame, test.frame.set_axis(test.frame.index + first)])
         notes = [note for part in (self, test) for note in part.frame.attrs.get("notes", ())]
         frame.attrs = self.frame.attrs | {"notes": list(dict.fromkeys(notes))}
-        return Raw(frame, inputs, self.digest + test.digest, first)
+        return Raw(frame, inputs, self.digest + test.digest, first, self.marks)
 
 
 class Roles(NamedTuple):
@@ -81,6 +89,8 @@ class Roles(NamedTuple):
         """The columns that their role, or a repeated name, keeps out, with the reason."""
         copies = frame.attrs.get("copies", {}).items()
         found = {copy: f"it repeats the name {name}" for copy, name in copies if copy not in wanted}
+        if SITE in frame and SITE not in wanted:
+            found[SITE] = "it names the files"
         if self.person and self.person != self.clients:
             found[self.person] = "it names the people"
         return found

@@ -1,17 +1,24 @@
 """Files as people save them give the result of the clean one, or a message that names the cause."""
 
+import csv
 import gzip
+import hashlib
 import zipfile
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fl_dp
+from fl_dp.data.reading import bulk, cells
 from fl_dp.data.reading.cells import number
 from fl_dp.data.sources.table import Table
+from fl_dp.data.stages import Raw
 from fl_dp.errors import FlDpError
 from tests.builders import people
 from tests.processes import command
@@ -55,6 +62,10 @@ TEXTS = {
     "spaces": FRAME.to_csv(index=False, sep=" ", na_rep="NA"),
     "aligned columns": FRAME.replace("São Paulo", '"São Paulo"').to_string(index=False),
     "a column twice": FRAME.assign(copy=FRAME["age"]).to_csv(index=False).replace("copy", "age"),
+    "R's write.table": FRAME.rename(index=str).to_csv(
+        sep=" ", index_label=False, quoting=csv.QUOTE_NONNUMERIC, na_rep="NA"
+    ),
+    "R's write.table with tabs": FRAME.to_csv(sep="\t", index_label=False),
     "month names": dated("%B %d, %Y").to_csv(index=False),
 }
 
@@ -84,6 +95,25 @@ def test_ways_to_write_a_negative_number(cell):
     assert number(cell) == -1234.5
 
 
+NUMBERS = st.from_regex(r"[-+< ]?[0-9]{0,4}[.,_]?[0-9]{0,20}([ed]-?[0-9]{1,3})?", fullmatch=True)
+
+
+@given(st.lists(NUMBERS | st.sampled_from([None, "inf", "0x1", "true", "\xa0"]), max_size=4))
+@pytest.mark.slow
+def test_a_column_read_in_bulk_is_read_as_each_cell_alone(texts):
+    column = pd.Series(texts, dtype=str)
+    for mark in ".,":
+        np.testing.assert_array_equal(bulk.numbers(column, mark), cells.numbers(column, mark))
+    assert bulk.blank(column).tolist() == [not cells.text(cell) for cell in texts]
+
+
+def test_a_tables_fingerprint_is_of_pandas_own_hashes():
+    column = pd.Series(["a", None, "", "é", "a"], dtype=str)
+    hashes = pd.util.hash_pandas_object(column, index=False).to_numpy().tobytes()
+    expected = hashlib.sha256(b"['x']" + hashes).hexdigest()[:16]
+    assert Raw(column.to_frame("x")).fingerprint() == expected
+
+
 @pytest.mark.slow
 def test_compressed_parquet_excel_and_other_encodings():
     typed = FRAME.assign(joined=pd.to_datetime(FRAME["joined"]))
@@ -108,15 +138,15 @@ def test_compressed_parquet_excel_and_other_encodings():
 
 
 @pytest.mark.parametrize(
-    ("cells", "setting", "values"),
+    ("texts", "setting", "values"),
     [
         (["1,234", "5,678"], {"decimal": "comma"}, (1.234, 5.678)),
         (["1.234", "5.678"], {"decimal": "comma"}, (1234, 5678)),
         (["01/04/2020", "01/07/2020"], {"date_order": "dmy"}, (2020.25, 2020.5)),
     ],
 )
-def test_an_ambiguous_column_is_refused_until_a_setting_decides(cells, setting, values):
-    FRAME[["sex", "hired"]].assign(a=cells * 200).to_csv("t.csv", index=False, sep=";")
+def test_an_ambiguous_column_is_refused_until_a_setting_decides(texts, setting, values):
+    FRAME[["sex", "hired"]].assign(a=texts * 200).to_csv("t.csv", index=False, sep=";")
     with pytest.raises(FlDpError, match=f"Column 'a'.*dataset.{min(setting)}"):
         load("t.csv")
     feature = load("t.csv", **setting).encoding.features[0]
@@ -139,6 +169,28 @@ def test_broken_files(name, text, message):
     Path(name).write_text(text, encoding="utf-8")
     with pytest.raises(FlDpError, match=message):
         load(name)
+
+
+def test_only_text_is_told_to_try_another_encoding():
+    Path("t.rds").write_bytes(gzip.compress(CLEAN.encode(), mtime=0))
+    FRAME.to_stata("stata.csv")
+    for name, encoding in product(("t.rds", "stata.csv"), ("utf-8", "latin-1", "utf-16")):
+        with pytest.raises(FlDpError, match="it is no text"):
+            load(name, encoding=encoding)
+    Path("t.csv").write_text(CLEAN, encoding="utf-16-le")
+    assert_as_clean(load("t.csv", encoding="utf-16-le"))
+    with pytest.raises(FlDpError, match="no such encoding"):
+        load("t.csv", encoding="windows")
+
+
+@pytest.mark.slow
+def test_a_codebook_is_not_taken_for_the_rows_and_other_sheets_of_rows_are_named():
+    with pd.ExcelWriter("t.xlsx") as book:
+        codebook = pd.DataFrame({"variable": FRAME.columns, "meaning": "as recorded"})
+        for name, sheet in {"about": codebook, "first": FRAME, "later": FRAME[:50]}.items():
+            sheet.to_excel(book, sheet_name=name, index=False)
+    assert_as_clean(data := load("t.xlsx"))
+    assert "only the sheet 'first' is read; dataset.sheet can name later" in data.notes
 
 
 def test_stray_quotes_that_swallow_rows_are_pointed_out():

@@ -22,7 +22,7 @@ _TRUTH = {"true": 1.0, "false": 0.0}
 _UNITS = re.compile(r"[$€£¥%]|(?<=\d)[ '\u2019](?=\d{3})")
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accountants write it
 _LIMIT = re.compile(r"^\s*([<>]=?|[≤≥])\s*(?=[-−+]?[.,]?\d)")  # as in <5 or > 89
-_DECIMAL = re.compile(r"(-?\d+)[.,](\d{1,2}|\d{4,})")  # three digits may be thousands
+_ONE_NUMBER = re.compile(r"-?(0|[1-9]\d*)([.,](?!\d{3}$)\d+)?(e[+-]?\d+)?")
 _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
@@ -87,8 +87,8 @@ def is_limit(cell: object) -> bool:
 
 def each(column: pd.Series, read: Callable[[object], object], dtype: type = object) -> np.ndarray:
     """Apply `read` to every cell, calling it once for each distinct value."""
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    return np.array([read(cell) for cell in distinct], dtype)[codes]
+    codes, distinct = column.array.factorize(use_na_sentinel=False)
+    return np.array([read(cell) for cell in distinct.tolist()], dtype)[codes]
 
 
 def filled(column: pd.Series) -> np.ndarray:
@@ -99,10 +99,9 @@ def filled(column: pd.Series) -> np.ndarray:
 
 
 def _as_mark(cell: object) -> str:
-    """The same for -999, -999.00 and -999,0."""
-    spelt = fold(cell).replace("−", "-")
-    parts = _DECIMAL.fullmatch(spelt)
-    return f"{parts[1]}.{parts[2]}".rstrip("0").removesuffix(".") if parts else spelt
+    """The same for -999, -999.00, -999,0 and (999). 099 and 99,000 are only as they are spelt."""
+    digits = bare(spelt := fold(cell))
+    return str(float(digits.replace(",", "."))) if _ONE_NUMBER.fullmatch(digits) else spelt
 
 
 def without_marks(table: pd.DataFrame, missing: Mapping[str, Sequence[str]]) -> pd.DataFrame:
@@ -154,14 +153,14 @@ def years(column: pd.Series, order: str) -> np.ndarray:
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
     if order.endswith(SERIAL):
         distinct, order = list(map(_from_serial, distinct)), order.removesuffix(SERIAL)
-    spelt = pd.Series([SHORT_DATE.sub(r"\1/\3/\4", text(cell)) for cell in distinct], dtype=str)
+    spelt = np.array([SHORT_DATE.sub(r"\1/\3/\4", text(cell)) for cell in distinct], object)
     short = "%d/%m" if order == "dmy" else "%m/%d"
     values = np.full(len(spelt), np.nan)
     plausible = np.array([bool(_LIKE_A_DATE.match(cell)) for cell in spelt], bool)
     for form in (f"{short}/%Y", f"{short}/%y", *_DATES, *_WORDY_DATES):
         if not (pending := np.isnan(values) & plausible).any():
             break
-        when = pd.to_datetime(spelt[pending], format=form, errors="coerce", utc=True).dt
+        when = pd.to_datetime(spelt[pending], format=form, errors="coerce", utc=True)
         days = when.day - 1 + (when.hour + when.minute / 60) / 24
         values[pending] = when.year + (when.month - 1 + days / when.days_in_month) / 12
     return values[codes]

@@ -1,11 +1,12 @@
 """What a column's name and held-out cells say that it is: an identifier, a code, or a date."""
 
 import re
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.reading import cells
+from fl_dp.data.reading import bulk, cells
 
 _PEOPLE = {"patient", "student", "person", "user", "customer", "subject", "member", "employee"}
 _PEOPLE |= {"participant", "applicant", "borrower", "respondent", "defendant", "household"}
@@ -13,6 +14,7 @@ _IDS, _NUMBERS = {"id", "uid", "pid", "uuid", "mrn", "ssn"}, {"no", "nr", "nbr",
 _CODES = {"code", "cd", "icd", "zip", "zipcode", "postcode"}
 _DATES = {"date", "dt", "dob", "datetime", "timestamp", "birthdate", "birthday", "datum"}
 _CODE_CELL = re.compile(r"0\d+|[a-z]\d+(\.\d+)?")  # 038, V57
+_ROW_NUMBERS = re.compile(r"(?i:row[ ._]?names?|unnamed:? [\d.]+)|\.\.\.\d+|X(\.\d+)?")
 _SERIAL_DATES = 5_000, 60_000  # as a spreadsheet counts days: 1913 to 2064
 
 
@@ -35,6 +37,14 @@ def names_a_person(name: str) -> bool:
     return words in (["mrn"], ["ssn"]) or (numbered and bool(people) and people <= _PEOPLE)
 
 
+def row_numbers_among(names: list[str]) -> list[str]:
+    """The first columns, where they have a name that R or pandas gives to row numbers. `X` is a
+    measurement beside `Y` or `X1`, or where there is nothing else."""
+    first = list(takewhile(_ROW_NUMBERS.fullmatch, names))
+    measured = first == names or not {"Y", "X1", "X2"}.isdisjoint(names)
+    return [name for name in first if not (measured and name.startswith("X"))]
+
+
 def holds_names(name: str) -> bool:
     """Such as `name` or `patient_name`, but not `drug_name`."""
     *others, last = _words(name) or [""]
@@ -48,7 +58,7 @@ def names_a_code(name: str) -> bool:
 
 def holds_codes(written: pd.Series) -> bool:
     """Whether some filled cells are written as no quantity is. One may be a slip."""
-    if pd.api.types.is_numeric_dtype(written):
+    if not re.search(r"[^0-9.\n-]|\n0\d", f"\n{bulk.lines(written)}"):
         return False
     odd = cells.each(written, lambda cell: bool(_CODE_CELL.fullmatch(cells.fold(cell))), bool)
     return bool(odd.sum() >= max(2, len(written) / 200))
@@ -57,7 +67,9 @@ def holds_codes(written: pd.Series) -> bool:
 def may_be_serial_dates(name: str, values: np.ndarray) -> bool:
     """By the name; or under any name, if all lie within a few decades of ours."""
     values, (first, last) = values[~np.isnan(values)], _SERIAL_DATES
+    if not len(values) or values.min() < first:
+        return False
     if _DATES.isdisjoint(_words(name)):
         first, last = 36_526, 47_483  # 2000 to 2029
         values = values * (len(np.unique(values)) > 20 and not (values % 1).any())
-    return len(values) > 0 and bool(((values >= first) & (values <= last)).all())
+    return bool(((values >= first) & (values <= last)).all())
