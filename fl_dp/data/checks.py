@@ -23,7 +23,7 @@ _LARGE_CLASS, _FEWEST_ROWS = 0.1, 5  # of the held-out rows, for a class to be j
 def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
     if data.encoding.block or data.cells.empty or data.held_out_cells.empty:
         return
-    if data.train.values is None and (giving := deciding_columns(data)):
+    if len(data.classes) > 1 and (giving := deciding_columns(data)):
         listed = ", ".join(f"{column} ({share:.0%} right)" for column, share in giving.items())
         yield (
             f"Each of these columns alone nearly decides the label: {listed}. If one is known only "

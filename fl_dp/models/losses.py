@@ -6,7 +6,7 @@ own. For any other task it has the columns that the task gives a row.
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from fl_dp.arrays import Array, namespace
 
@@ -104,6 +104,8 @@ class Hazard:
     HAZARD_OWN. So the hazards stay nearly proportional unless the rows say otherwise, and get less
     noise. Scores of zero give the log-odds HAZARD_START.
     """
+
+    takes_logits: ClassVar = True
 
     def _mixed(self, scores: Array) -> Array:
         common = math.sqrt(scores.shape[-1]) - HAZARD_OWN

@@ -20,13 +20,14 @@ template: |
   $APP_CONFIG_GROUPS
   Other settings:
 
-    seed  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  baselines  rerun
+    seed  calibration=auto|none  device=auto|cpu|cuda  engine=auto|lanes|tensor|opacus  local_metrics  baselines  rerun
     training.lr .batch_size .local_epochs .local_steps .l2 .class_weights
     training.loss .average .optimizer=sgd|adam .momentum  model.hidden .activation=relu|tanh
     algorithm.weighting=size|equal|noise .participation  constraint.slack  decision.slack
     privacy.delta .unit=row|person .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT
     privacy.clipping=fixed|automatic|adaptive .noise_multiplier
     tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
+    dataset.task=auto|classification|regression|survival .event .horizons .missing .bands.COLUMN
     dataset.schema=held_out|declared|private .person  tracking.uri .experiment
 
   --cfg job prints each job's settings in full, and --config-dir DIR adds your own presets.
