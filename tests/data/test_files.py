@@ -98,7 +98,7 @@ def test_ways_to_write_a_negative_number(cell):
 NUMBERS = st.from_regex(r"[-+< ]?[0-9]{0,4}[.,_]?[0-9]{0,20}([ed]-?[0-9]{1,3})?", fullmatch=True)
 
 
-@given(st.lists(NUMBERS | st.sampled_from([None, "inf", "0x1", "true", "\xa0"]), max_size=4))
+@given(st.lists(NUMBERS | st.sampled_from([None, "NA", "inf", "0x1", "true", "\xa0"]), max_size=4))
 @pytest.mark.slow
 def test_a_column_read_in_bulk_is_read_as_each_cell_alone(texts):
     column = pd.Series(texts, dtype=str)

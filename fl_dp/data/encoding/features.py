@@ -197,10 +197,12 @@ class Encoding:
         for feature in self.features:
             if isinstance(feature, Number):
                 unread = np.isnan(feature.read(column := frame[feature.column]))
-                if unread.any() and len(odd := column[unread][cells.filled(column[unread])]):
+                if not unread.any():
+                    continue
+                if (filled := cells.filled(odd := bulk.part(column, unread))).any():
                     notes[feature.column] = (
-                        f"{feature.column}: {len(odd):,} unreadable cell(s), such as "
-                        f"{cells.text(odd.iloc[0])!r}, count as missing"
+                        f"{feature.column}: {filled.sum():,} unreadable cell(s), such as "
+                        f"{cells.text(odd[filled].iloc[0])!r}, count as missing"
                     )
         return list(notes.values())
 

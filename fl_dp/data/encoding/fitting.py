@@ -129,7 +129,7 @@ def _fit_column(
         raise _LeftOutError("its cells hold lists or other objects")
     written, values = column, bulk.in_either_notation(column)
     if not (filled := ~np.isnan(values)).all():
-        filled[~filled] = cells.filled(column[~filled])
+        filled[~filled] = cells.filled(bulk.part(column, ~filled))
         written, values = column[filled], values[filled]
     bounds, reader = known.bounds.get(name), known.readers.get(name)
     coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names

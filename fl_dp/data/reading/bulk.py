@@ -10,10 +10,16 @@ import pyarrow.compute as pc
 from fl_dp.data.reading import cells
 
 _PLAIN = {".": r"^-?\d+(\.\d+)?$", ",": r"^-?\d+(,\d+)?$"}
+_GAPS, _NAN = pa.array(["", "NA", "?", "."], pa.large_string()), pa.scalar("nan", pa.large_string())
 
 
 def _is_text(column: pd.Series) -> bool:
     return isinstance(column.dtype, pd.StringDtype)
+
+
+def part(column: pd.Series, rows: np.ndarray) -> pd.Series:
+    """Some cells without their index, which takes pandas longer than the cells do."""
+    return pd.Series(column.array[rows], dtype=column.dtype, copy=False)
 
 
 def numbers(column: pd.Series, decimal: str) -> np.ndarray:
@@ -22,15 +28,17 @@ def numbers(column: pd.Series, decimal: str) -> np.ndarray:
     texts = pa.array(column.array)
     with suppress(pa.ArrowInvalid):
         if decimal == ".":
-            texts[:20].cast(pa.float64())  # Arrow is slow to fail on a whole column
-            values = np.asarray(texts.cast(pa.float64()))
+            gaps = pc.is_in(texts, _GAPS)
+            known = pc.if_else(gaps, _NAN, texts) if np.asarray(gaps).any() else texts
+            known[:20].cast(pa.float64())  # Arrow is slow to fail on a whole column
+            values = np.asarray(known.cast(pa.float64()))
             return np.where(np.isfinite(values), values, np.nan)
     plain = np.asarray(pc.match_substring_regex(texts, _PLAIN[decimal]).fill_null(False))
     if not plain.any():
         return cells.numbers(column, decimal)
     values = np.empty(len(column))
     values[plain] = pc.replace_substring(texts.filter(plain), ",", ".").cast(pa.float64())
-    values[~plain] = cells.numbers(column[~plain], decimal)
+    values[~plain] = cells.numbers(part(column, ~plain), decimal)
     return np.where(np.isfinite(values), values, np.nan)
 
 
@@ -38,7 +46,7 @@ def in_either_notation(column: pd.Series) -> np.ndarray:
     """Each cell's number with a decimal point, or else with a decimal comma."""
     values = numbers(column, ".")
     if (unread := np.isnan(values)).any():
-        values[unread] = cells.numbers(column[unread], ",")
+        values[unread] = cells.numbers(part(column, unread), ",")
     return values
 
 
