@@ -14,6 +14,7 @@ from fl_dp.config.parsing.study_file import read_study
 from fl_dp.config.sweeps.design import merged
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError, StoppedError, require
+from fl_dp.evaluation.metrics import metric_of
 from fl_dp.exporting.folder import model_files, require_free, write_folder
 from fl_dp.exporting.statement import statement
 from fl_dp.runner.dispatch import Cores
@@ -41,7 +42,8 @@ def export_run(
         raise _refusal(run, [f"{_FAILED_AUDIT} Find the fault before you train again."])
     if not force and (changes or run.tags["privacy.guarantee"] != "proved"):
         settings = _for_release(store, run, _with_instance(model, changes))
-        run = upgraded_run(store.run(_train(settings, run, config_dir)))
+        simulation, run = run, upgraded_run(store.run(_train(settings, run, config_dir)))
+        _compare(simulation, run)
         model, tables = read_model(store, run.id), tables | {run.tags[FINGERPRINT_TAG]}
     _write(store, run, model, tables, out)
 
@@ -52,6 +54,16 @@ def export_settings(store: Store, settings: Axes, out: Path, config_dir: str | P
     where = {"tracking.uri": [store.uri], "tracking.experiment": [EXPERIMENT]}
     run = upgraded_run(store.run(_train({"seed": [None], **where, **settings}, None, config_dir)))
     _write(store, run, read_model(store, run.id), {run.tags[FINGERPRINT_TAG]}, out)
+
+
+def _compare(simulation: StoredRun, release: StoredRun) -> None:
+    """On a small table, a private schema can cost much of what the study found."""
+    for name in {"roc_auc", "c_index", "mse"} & simulation.metrics.keys() & release.metrics.keys():
+        own, before = release.metrics[name], simulation.metrics[name]
+        say(
+            f"The release's {metric_of(name).label} is {own:.3f}. That of the run was "
+            f"{before:.3f}, on other held-out rows."
+        )
 
 
 def _failed_audit(run: StoredRun) -> bool:
@@ -109,7 +121,7 @@ def _train(settings: Axes, simulation: StoredRun | None, config_dir: str | Path 
     if found := faults(setups[0]):
         raise _refusal(simulation, (f"{each.fault} {each.remedy}" for each in found))
     if simulation:
-        say("Training the run's settings once more, with secret noise.")
+        say("Training the run's settings with secret noise, unless an earlier export did.")
     sweep, status = execute(setups, Cores())
     outcome = sweep.outcomes[sweep.specs[0]]
     if status:

@@ -112,7 +112,8 @@ class Canary(Audit):
 
 
 def _host(target: Target) -> Client:
-    return max(target.clients, key=lambda client: client.size)
+    """The client that has the canaries. It has the most rows, but perhaps not the most people."""
+    return max(target.clients, key=lambda client: len(client.rows) - client.size)
 
 
 def _added(target: Target, weights: Array) -> Array:

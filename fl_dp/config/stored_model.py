@@ -13,6 +13,7 @@ from fl_dp.models.adapters import Instance
 from fl_dp.models.custom import Custom, holding, seeded
 from fl_dp.models.dense import Network
 from fl_dp.models.head import with_head
+from fl_dp.models.interface import shape_of
 from fl_dp.streams import Streams
 
 
@@ -46,4 +47,4 @@ def module_of(stored: dict[str, Any], state: dict[str, np.ndarray], given: Any =
     with custom.blamed("cannot be built again"), seeded(Streams(0), "constants"):
         module = custom.construct(inputs, outputs_of(stored))
     module = holding(module, state, custom.target).eval()
-    return with_head(module, **stored["head"]) if "head" in stored else module
+    return with_head(module, shape_of(inputs), **stored["head"]) if "head" in stored else module

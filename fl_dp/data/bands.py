@@ -47,7 +47,7 @@ def bands_of(
         coded = name in found or name in categories or meanings.names_a_code(name)
         if coded or len(distinct_numbers(frame[name])) <= _MOST_VALUES:
             continue
-        example = f"'dataset.bands.{name}=[LOW,HIGH]'"
+        example = f"'dataset.bands.{name}=[CUT,CUT,...]'"
         if sealed:
             raise FlDpError(
                 f"dataset.protected: {name} is a number. Declare where its bands change, as in "

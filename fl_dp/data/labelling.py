@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fl_dp.data.dataset import POSITIVE
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.known_labels import known_classes, known_groups
 from fl_dp.data.labels import (
@@ -60,6 +61,22 @@ def outcome_of(
             cells.find(each, list(set(cells.each(column, cells.text))), "dataset.positive", "class")
         names = [*names, *(each for each in positive if cells.fold(each) not in values)]
     return known_classes(column, names, positive, notes)
+
+
+def against_the_rest(
+    settings: DatasetSettings, outcome: Outcome, schema: Schema, notes: list[str]
+) -> Outcome:
+    """With `dataset.one_vs_rest`, all classes but the positive one become one."""
+    named = settings.positive is not None and schema.event is None
+    advice = "name a class in dataset.positive."
+    require(named or not schema.one_vs_rest, "dataset.one_vs_rest", "true", advice)
+    if not named or len(outcome.classes) <= 2:
+        return outcome
+    positive, labels = outcome.classes[POSITIVE], outcome.labels
+    if not schema.one_vs_rest:
+        notes.append(f"to predict only {positive} or not, set dataset.one_vs_rest=true")
+        return outcome
+    return Outcome((f"not {positive}", positive), np.where(labels < 0, -1, labels == POSITIVE))
 
 
 def event_column(frame: pd.DataFrame, roles: Roles, schema: Schema) -> str | None:

@@ -17,6 +17,7 @@ from fl_dp.data.encoding.schema import Estimator, Schema, fit_encoding
 from fl_dp.data.encoding.sparse import Features
 from fl_dp.data.labelling import (
     TargetReader,
+    against_the_rest,
     event_column,
     favourable_of,
     groups_in,
@@ -164,6 +165,7 @@ class Source(DatasetSettings):
         outcome = outcome or outcome_of(
             self, frame[roles.target], labelled, declared, schema, read_target, notes
         )
+        outcome = against_the_rest(self, outcome, schema, notes)
         scale = None
         if numeric:
             scale = scale_of(frame[roles.target].iloc[test], units[test], known, schema, estimate)
@@ -271,6 +273,10 @@ class Source(DatasetSettings):
         if rows.estimate:
             encoding.require_readable(used)
         notes += encoding.unreadable(used)
+        if rows.estimate and (pooled := encoding.with_other_values(used)):
+            notes.append(
+                f"rare values count as unseen, unless dataset.categories has them: {pooled}"
+            )
         encode = encoding.as_indices if self.keeps_indices else encoding.transform
         train, test = (encode(inputs.iloc[some]) for some in (rows.train, rows.test))
         return Encoded(encoding, train, test, useless)

@@ -38,7 +38,10 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
         weights, bias = weights * quantity["scale"], bias * quantity["scale"] + quantity["centre"]
         titles, meaning = [f"effect on {about['target']}"], "The sum is the prediction."
     elif times := about.get("times"):
-        titles = [f"log-odds from {a:g} to {b:g}" for a, b in pairwise([0, *times["ends"]])]
+        titles = [
+            f"log-odds of the event from time {a:g} to {b:g}"
+            for a, b in pairwise([0, *times["ends"]])
+        ]
         meaning = (
             "1 / (1 + exp(−sum)) is the chance of the event in an interval, once it is reached."
         )

@@ -32,8 +32,8 @@ def model_files(stored: dict[str, Any], state: dict[str, np.ndarray]) -> dict[st
 
 
 def _readme(about: dict[str, Any], linear: bool) -> str:
-    """It quotes no name of a class or column, which could be read as Markdown."""
-    file, rows = "rows.csv", "has a header, and the raw columns that `encoding.json` names"
+    """Names of classes and columns stand in a code block, so that none is read as Markdown."""
+    file, rows = "rows.csv", "has a header, and those columns, as raw cells"
     if "block" in about:
         file, rows = "rows.npy", "is an array of rows, each of `block.shape` in `encoding.json`"
     gives = "predicted class" if about["classes"] else "raw outputs"
@@ -51,8 +51,12 @@ def _readme(about: dict[str, Any], linear: bool) -> str:
         notes.append("Thresholds by group leave some rows to chance; `--seed 1` repeats a result.")
     if "groups" in about and "block" in about:
         notes.append("Give an `.npz` file: the rows as `inputs`, and each of `groups.columns`.")
+    columns = list(dict.fromkeys(feature["column"] for feature in about["features"]))
+    names = {"outcome": about["target"], "classes": about["classes"], "columns": columns}
     lines = [
         "# A trained model",
+        "",
+        *(f"    {key}: {json.dumps(own, ensure_ascii=False)}" for key, own in names.items() if own),
         "",
         f"It needs pandas and PyTorch, and was written by PyTorch {about['pytorch']}.",
         "",

@@ -6,6 +6,7 @@ import io
 import json
 import sys
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -219,7 +220,8 @@ def main() -> None:
         sys.exit(f"Cannot score {options.rows}: {error}; look for a stray quote.")
     except (OSError, ValueError, LookupError, EOFError, BadZipFile) as error:
         sys.exit(f"Cannot score {options.rows}: {error}")
-    spreadsheet.write_csv(table, sys.stdout.buffer)  # type: ignore[arg-type]
+    with suppress(BrokenPipeError):  # as after `| head`
+        spreadsheet.write_csv(table, sys.stdout.buffer)  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ the rest of δ pays for the threshold.
 """
 
 import math
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -97,12 +98,22 @@ class PrivateSchema:
         kinds = {name: _kind(name, counted, inputs, known) for name in columns}
         rough = {name: kind for name, kind in kinds.items() if isinstance(kind, _Rough)}
         features = {name: kind for name, kind in kinds.items() if not isinstance(kind, _Rough)}
+        unknown = []
         for name, kind in rough.items():
             share = _NARROWING_SHARE / _NARROWINGS / len(rough)
             std = private.std(sensitivity, share)
-            features[name] = [_narrowed(inputs[name], kind, std, partial(release, share=share))]
+            number = _narrowed(inputs[name], kind, std, partial(release, share=share))
+            features[name] = [number] if number else []
+            unknown += [] if number else [name]
             if kind.reader == "year":
                 features[name].append(month_of(name, kind.notation, kind.gaps))
+        if unknown:
+            years = ", a date's in years" * any(rough[name].reader == "year" for name in unknown)
+            settings = " ".join(shlex.quote(f"dataset.bounds.{n}=[LOW,HIGH]") for n in unknown)
+            raise FlDpError(
+                f"{', '.join(unknown)}: the held-out rows are too few to find the range under DP. "
+                f"Declare what is publicly known{years}, as in {settings}, or use dataset.drop."
+            )
         return Estimate(features, names)
 
 
@@ -189,8 +200,8 @@ def _kind(
 
 def _narrowed(
     column: pd.Series, rough: _Rough, std: float, release: Callable[[np.ndarray], np.ndarray]
-) -> Number:
-    """It refuses a range that the noise cannot support."""
+) -> Number | None:
+    """None for a range that the noise cannot support."""
     values, low, high = READERS[rough.reader](column, rough.notation), rough.low, rough.high
     values = values[~np.isnan(values)]
     for _ in range(_NARROWINGS):
@@ -205,12 +216,7 @@ def _narrowed(
         kept = slice(first, _BINS - from_last) if first < _BINS - from_last else slice(0, _BINS)
         low, high = float(edges[kept.start]), float(edges[kept.stop])
     if sum(inner[kept]) < max(_LEAST_INSIDE * noisy.sum(), clear[-1]):
-        unit = ", in years" if rough.reader == "year" else ""
-        raise FlDpError(
-            f"{column.name}: the held-out rows are too few to find its range under DP. Declare "
-            f"what is publicly known{unit}, as in 'dataset.bounds.{column.name}=[LOW,HIGH]', or "
-            "list the column in dataset.drop."
-        )
+        return None
     middles, weights = ((edges[1:] + edges[:-1]) / 2)[kept], noisy[kept].clip(min=1e-9)
     centre = float(np.average(middles, weights=weights))
     spread = math.sqrt(np.average((middles - centre) ** 2, weights=weights))

@@ -61,7 +61,8 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
         if asked.figures:
             _drop_unwanted_figures(sections, options)
     findings = [finding for section in sections for finding in section.findings]
-    brief = study.table[["run_id", "name", "status"]]
+    varied = [key for key in ("dataset", "dataset.target") if study.table[key].nunique() > 1]
+    brief = study.table[["run_id", *varied, "name", "status"]]
     caption = "Every run. The CSV file has all its settings and final metrics."
     sections = [
         summary.failed_audits(study),

@@ -15,7 +15,6 @@ from fl_dp.tracking.params import read
 
 FAMILIES = {
     "utility": ("accuracy", "roc_auc", "f1", "precision", "recall", "c_index", "r2", "mse", "mae"),
-    "risks": ("brier", "calibration/mean_error", "calibration/slope"),
     "fairness": (
         ODDS,
         "fairness/demographic_parity_difference",
@@ -27,6 +26,7 @@ FAMILIES = {
         *("audit/epsilon_lower", "audit/noise_ratio", "audit/pull_ratio"),
         *("audit/auc", "audit/tpr_at_1pct_fpr", "audit/reference_tpr_at_1pct_fpr"),
     ),
+    "risks": ("brier", "calibration/mean_error", "calibration/slope"),
 }
 _FIGURES = (*FAMILIES, "convergence", "calibration", "survival", "frontier", "clients")
 _LIMIT = re.compile(r"(.+?)\s*(<=|>=|≤|≥)\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)")

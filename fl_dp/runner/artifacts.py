@@ -11,9 +11,9 @@ import yaml
 
 from fl_dp.accounting.entry import Entry
 from fl_dp.accounting.ledger import Ledger
-from fl_dp.arrays import fetch
 from fl_dp.evaluation.decision import GROUP_RULE
-from fl_dp.federated.recalibration import KEY, outputs_of
+from fl_dp.federated.recalibration import outputs_of
+from fl_dp.federated.round import Memory
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.spec import JobSpec
@@ -29,6 +29,7 @@ class Final(NamedTuple):
     model: np.ndarray
     predictions: np.ndarray  # for the held-out rows
     columns: dict[str, np.ndarray]  # what the task says of them besides
+    fit: Memory | None  # the model's recalibration
 
 
 def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None:
@@ -55,7 +56,7 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None
     if run.owners is not None:
         table["client"] = pd.array(np.array([*_client_names(run), None])[run.owners], "str")
     pd.DataFrame(table).to_parquet(folder / "predictions.parquet")
-    _write_model(folder / "model", run, final.model, spec.model_digest, brief_privacy(privacy))
+    _write_model(folder / "model", run, final, spec.model_digest, brief_privacy(privacy))
     if settings["dataset"]["log_counts"]:
         _client_counts(run).to_parquet(folder / "clients.parquet")
 
@@ -65,13 +66,13 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str, privacy: dict) -> None:
+def _write_model(folder: Path, run: Run, final: Final, digest: str, privacy: dict) -> None:
     data = run.source
-    description, state = run.architecture.export(model)
+    description, state = run.architecture.export(final.model)
     description |= {"digest": digest} if digest else {}
     if run.data.width > data.width:  # the inputs that an audit added
         description["sizes"][0], state["0.weight"] = data.width, state["0.weight"][:, : data.width]
-    head = _head(run)
+    head = _head(run, final.fit)
     if head and "sizes" in description:
         weight, bias = list(state)[-2:]
         matrix, offsets = (np.array(head.pop(part), np.float32) for part in ("matrix", "offsets"))
@@ -100,9 +101,9 @@ def _write_model(folder: Path, run: Run, model: np.ndarray, digest: str, privacy
     _write_json(folder / "model.json", stored)
 
 
-def _head(run: Run) -> dict[str, list]:
+def _head(run: Run, fit: Memory | None) -> dict[str, list]:
     """The task's link and the recalibration, as `scores @ matrix + offsets`; empty without both."""
-    task, fit = run.job.task, fetch(run.state.memory.get(KEY))
+    task = run.job.task
     if not fit and type(task).link is Task.link:
         return {}
     count = task.outputs(run.source.classes)

@@ -49,7 +49,8 @@ def of_table(setup: Setup, data: Dataset) -> Iterator[Finding]:
     inputs = f"{len(data.encoding.columns):,} columns as {data.width:,} features"
     if block := data.encoding.block:
         inputs = f"each is an array of {' × '.join(map(str, block.shape))}"
-    sizes = f"{len(data.train):,} training and {len(data.held_out):,} held-out rows"
+    usable = len(data.train) - (0 if data.train.blank is None else data.train.blank.sum())
+    sizes = f"{usable:,} training and {len(data.held_out):,} held-out rows"
     yield Finding(
         "\n  ".join([f"{name}: {sizes}; {inputs}", *_details(data, setup.job.task.fitted(data))])
     )
@@ -68,7 +69,7 @@ def _details(data: Dataset, task: Task) -> Iterator[str]:
         seen = np.mean(held_out.labels == POSITIVE)
         yield f"survival: {seen:.1%} had the event; dataset.horizons is {horizons}"
     elif isinstance(task, Regression):
-        yield f"regression: {data.target} is about {task.centre:.4g} ± {task.scale:.3g}"
+        yield f"regression: the centre is {task.centre:.4g} and the scale {task.scale:.3g}"
     if data.favourable != POSITIVE:
         yield f"favourable: {data.classes[data.favourable]}"
     if data.person:

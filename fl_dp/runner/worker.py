@@ -19,6 +19,7 @@ from fl_dp.engines.lane import Engine
 from fl_dp.engines.select import Placement, make_engine, placements
 from fl_dp.errors import FlDpError
 from fl_dp.federated import rounds
+from fl_dp.federated.recalibration import KEY
 from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import Scorer
 from fl_dp.federated.server import State
@@ -164,7 +165,7 @@ class _Session:
                 recorder,
                 replace(self._runs[recorder].state, weights=weights, memory=memory),
                 self._runs[recorder].failure,
-                Final(*final) if final else None,
+                Final._make([*final, memory.get(KEY)]) if final else None,
             )
             for recorder, (weights, memory, *final) in fetch(arrays).items()
         ]

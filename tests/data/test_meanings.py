@@ -23,6 +23,7 @@ from fl_dp.data.sources.table import Table
 from fl_dp.data.splitting.people import kept_together, people_in
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.methods.private_schema import PrivateSchema
+from fl_dp.runner.stored import StoredJobs
 from fl_dp.streams import Streams
 from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.store import Store
@@ -245,6 +246,7 @@ def test_a_run_on_a_misread_table_does_not_stand_for_its_job(small, monkeypatch)
     with monkeypatch.context() as earlier:
         declarations = Table.declarations
         earlier.setattr(Table, "declarations", lambda *a: replace(declarations(*a), infers=False))
+        earlier.setattr(StoredJobs, "fingerprint", lambda _, setup, data: data.fingerprint)
         (misread,) = fl_dp.run(*small)["run_id"]
     store = Store.at(None)
     params = store.run(misread).params  # b20e0ed logged none of the later settings

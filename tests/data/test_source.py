@@ -131,7 +131,7 @@ def test_the_positive_class_has_index_one(values, positive, classes):
         ({"hired": None}, {}, "no values"),
         ({"hired": ["yes", "no"] * 999 + ["no", "yse"]}, {}, "'yse' has one row"),
         ({"hired": range(2000)}, {}, "identifier"),
-        ({}, {"protected": "score"}, "limit is 200"),
+        ({"ward": [f"w{row % 300}" for row in range(2000)]}, {"protected": "ward"}, "limit is 200"),
         ({"same": 1}, {"features": "same"}, "No column is left"),
     ],
 )

@@ -117,6 +117,6 @@ def test_what_is_undefined_is_nan():
     found = measured(data, np.zeros(200, int))
     assert {name for name, value in found.items() if math.isnan(value)} == {
         *("precision", "fairness/tpr/c", "fairness/eor/a", "fairness/eor/b", "fairness/eor/c"),
-        "fairness/roc_auc/c",
+        *("fairness/roc_auc/c", "calibration/slope"),
     }
     assert (found["f1"], found["classes_predicted"]) == (0, 1)

@@ -132,10 +132,12 @@ def test_a_job_that_cannot_or_must_not_be_recalibrated_says_none(small, setting)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["logistic", "mlp", "one logit", "two logits"])
+@pytest.mark.parametrize("model", ["logistic", "mlp", "one logit", "two logits", "no last layer"])
 def test_the_stored_model_gives_the_logged_risks_whose_metrics_are_scikit_learns(small, model):
-    outputs = {"one logit": 1, "two logits": 2}.get(model)
+    outputs = {"one logit": 1, "two logits": 2, "no last layer": 2}.get(model)
     own = outputs and nn.Sequential(nn.Linear(12, 4), nn.GELU(), nn.Linear(4, outputs))
+    if model == "no last layer":
+        own.append(nn.ELU(inplace=True))
     both = {"model": own or model, "calibration": ["none", "auto"], "epsilon": np.inf}
     plain, result = (row for _, row in fl_dp.sweep(*small, both, n_jobs=1).iterrows())
     assert result["brier"] != plain["brier"]
@@ -146,6 +148,11 @@ def test_the_stored_model_gives_the_logged_risks_whose_metrics_are_scikit_learns
     given = stored.module()(torch.tensor(stored.encode(rows))).detach().numpy()
     odds = given[:, 0] if outputs == 1 else np.diff(given)[:, 0]
     np.testing.assert_allclose(odds, logit(risks), atol=1e-3)
+    if own and model != "no last layer":  # its state alone gives the recalibrated risks
+        own.load_state_dict(stored.module().state_dict())
+        np.testing.assert_allclose(
+            own(torch.tensor(stored.encode(rows))).detach(), given, atol=1e-6
+        )
     women = (rows["sex"] == "F").to_numpy()
     expected = {
         "brier": sk.brier_score_loss(labels, risks),
@@ -169,6 +176,9 @@ def test_a_named_class_has_the_headline_and_the_mean_over_classes_its_own_name(s
     assert result["roc_auc"] == pytest.approx(aucs[stored.classes.index("b")])
     assert result["macro_roc_auc"] == pytest.approx(np.mean(aucs)) != result["roc_auc"]
     assert result["f1"] == pytest.approx(sk.f1_score(truth == "b", stored.predict(held_out) == "b"))
+    joined = fl_dp.run(*small, "dataset.positive=b", "dataset.one_vs_rest=true").iloc[0]
+    assert fl_dp.load_model(joined).classes == ("not b", "b")
+    assert list(predictions_of(joined)["label"]) == list(truth == "b")
     capsys.readouterr()
     fl_dp.run(*small, "dataset.protected=null")
     assert "".join(capsys.readouterr()).count("AUC") == 1

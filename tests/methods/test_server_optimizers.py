@@ -66,7 +66,7 @@ def test_the_model_is_the_mean_of_the_last_rounds_and_training_is_unchanged(
 @pytest.mark.slow
 def test_the_stored_model_is_the_averaged_one(small):
     def log_odds(*settings):
-        run = fl_dp.run(*small, "mechanism=none", *settings)
+        run = fl_dp.run(*small, "mechanism=none", "calibration=none", *settings)
         return np.diff(np.log(fl_dp.load_model(run).predict_proba(people(20))))
 
     expected = (log_odds("rounds=3") + log_odds("rounds=4")) / 2

@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*has changed since")]
 HOOKS = "rounded", "every_hook", "looking_ahead", "by_errors"
 # The changelog's settings in place of recipe=fixed, for a table.
-FIXED = {"training.lr": 0.125, "training.average": 0, "privacy.clip_norm": 4}
+FIXED = {"training.lr": 0.125, "training.average": 0, "privacy.clip_norm": 4, "calibration": "none"}
 FIXED |= {"privacy.accountant": "rdp", "dataset.coarsen": False, "dataset.client_column": None}
 
 
@@ -44,7 +44,7 @@ def unpacked(release):
 
 
 def run(line, *more):
-    return fl_dp.run(*more, *line.split()).iloc[0]
+    return fl_dp.run(*more, *line.split(), calibration="none").iloc[0]
 
 
 def as_b20e0ed(line):
@@ -137,7 +137,7 @@ def test_a_finished_job_is_recognised_by_a_copy_of_its_table_and_by_its_stored_s
     shutil.copy("people.csv", "copy.csv")
     assert run(f"{line} dataset.path=copy.csv", FIXED)["run_id"] == expected["run_id"]
     stored = Path("mlartifacts", expected["run_id"], "artifacts", "config.yaml")
-    assert fl_dp.run(stored)["run_id"].item() == expected["run_id"]
+    assert fl_dp.run(stored, calibration="none")["run_id"].item() == expected["run_id"]
 
 
 def test_a_run_of_b20e0ed_that_read_its_table_otherwise_stands_for_no_job():

@@ -25,6 +25,7 @@ from tests.builders import people
 
 UNFAIR = "fairness/equalized_odds_difference"
 FIXED = (
+    "calibration=none",
     "training.average=0",
     "privacy.clip_norm=4",
     "privacy.accountant=rdp",
@@ -186,7 +187,7 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(
     low, high = stats.ttest_rel(aucs(0.1), aucs(np.inf)).confidence_interval()
     assert row["roc_auc"] == pytest.approx((low + high) / 2)
     assert low - 0.15 < row["roc_auc low"] < low and high < row["roc_auc high"] < high + 0.15
-    assert row["without DP, also"] == "l2=0"
+    assert row["without DP, also"] == "calibration=auto l2=0"
     assert (
         page.index("AUC changes by") < page.index("table-results") and "baselines=true" not in page
     )
@@ -257,7 +258,12 @@ def test_the_results_name_defaults_and_derived_settings_that_differ(small, unren
     report()
     lr, clip_norm = runs.iloc[0][["training/lr", "training/clip_norm"]]
     strict, _, output = pd.read_csv("out/results.csv")["other settings"]
-    assert set(strict.split()) == {f"lr={lr:.3g}", f"clip_norm={clip_norm:.3g}", "l2=0"}
+    assert set(strict.split()) == {
+        f"lr={lr:.3g}",
+        f"clip_norm={clip_norm:.3g}",
+        "l2=0",
+        "calibration=auto",
+    }
     assert "l2=0.0001" in output
 
 

@@ -17,7 +17,7 @@ def ids(*settings):
 @pytest.mark.slow
 @pytest.mark.parametrize("mechanism", ["input", "objective"])
 def test_a_setting_that_only_the_algorithm_reads_makes_another_job(small, mechanism):
-    line = *small, f"mechanism={mechanism}", "privacy.composition=tight,basic"
+    line = *small, f"mechanism={mechanism}", "privacy.composition=tight,basic", "calibration=none"
     assert len(set(ids(*line, "algorithm=fairfed"))) == 2
     assert len(ids(*line)) == 1
 

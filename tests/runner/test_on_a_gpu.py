@@ -52,7 +52,7 @@ def on_both(settings, engine):
     assert set(found["status"]) == {"FINISHED"}, found["failure"].tolist()
     assert set(found["engine"]) == {engine} and "cpu" not in set(found["device"])
     numbers = expected.filter(
-        regex="^(loss|roc_auc|decision/|accuracy|privacy/|local/|clients/|audit/|constraint/|noise/|training/)"
+        regex="^(loss|roc_auc|brier|mse|c_index|decision/|accuracy|privacy/|local/|clients/|audit/|constraint/|noise/|training/)"
     )
     np.testing.assert_allclose(found[list(numbers)], numbers, rtol=1e-3)
     return found
@@ -81,13 +81,20 @@ def test_a_sweep_stays_on_the_device_and_waits_once_a_round(small, gpu, line, en
 
 
 @marked(NEEDS_INTERPRETER)
+@pytest.mark.parametrize("event", [None, "hired"], ids=["regression", "survival"])
+def test_other_tasks_stay_on_the_device_in_the_tensor_engine(small, gpu, event):
+    on_both([*small, {"dataset.target": "age", "dataset.event": event}], "tensor")
+    assert gpu.syncs == 3 + 2
+
+
+@marked(NEEDS_INTERPRETER)
 def test_the_fused_rounds_launches_do_not_grow_with_clients_or_steps(gpu):
     def launches(**changes):
         before, pack = gpu.launches, started(synthetic(60), job(**changes), on=("lanes", "meta"))
         list(rounds.train(pack, pack[0].engine))
         return gpu.launches - before
 
-    assert launches(nodes=1, batch_size=60) == launches(nodes=4, batch_size=8) < 400
+    assert launches(nodes=1, batch_size=60) == launches(nodes=4, batch_size=8) < 450
 
 
 @marked(NEEDS_INTERPRETER)

@@ -97,9 +97,10 @@ def test_the_bound_is_what_opacus_finds_for_all_the_runs_together(small):
     for run_id in [*fl_dp.load_results(trials=True)["run_id"], run["run_id"]]:
         report = Path("mlartifacts", run_id, "artifacts", "privacy.json").read_text()
         (client,) = json.loads(report)["clients"]
-        accountant.history += [(client["noise_multiplier"], client["sample_rate"], client["steps"])]
+        for own in (client, client["calibration"]):
+            accountant.history += [(own["noise_multiplier"], own["sample_rate"], own["steps"])]
     expected = accountant.get_epsilon(1e-5, alphas=list(CURVE_ORDERS[CURVE_ORDERS < 64]))
-    assert len(accountant.history) == 7 and run["privacy/delta_with_tuning"] == 1e-5
+    assert len(accountant.history) == 14 and run["privacy/delta_with_tuning"] == 1e-5
     assert 4 < run["privacy/epsilon_with_tuning"] == pytest.approx(expected)
 
 

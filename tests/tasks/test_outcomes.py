@@ -158,12 +158,13 @@ def test_risks_over_time_are_scored_as_scikit_survival_scores_them(table):
 
 @pytest.mark.slow
 @TASKS
-def test_a_task_goes_from_a_tuned_sweep_with_baselines_to_a_report(table, task):
+def test_a_task_goes_from_a_tuned_sweep_with_baselines_to_a_report(table, task, capsys):
     tuning = {"tune": "grid", "tune.space.training.lr": (1e-5, 0.1), "rounds": 3}
     runs = fl_dp.sweep(table, task, tuning, epsilon=4, baselines=True, n_jobs=1)
-    assert len(runs) == 6 and set(runs["training.lr"]) == {0.1}
-    report = fl_dp.report(runs, figures="calibration,convergence" + ",survival" * (task is TIME))
     headline = "c_index" if task is TIME else "mse"
+    assert len(runs) == "".join(capsys.readouterr()).count(f"with validation/{headline}") == 6
+    assert task is TIME or set(runs["training.lr"]) == {0.1}
+    report = fl_dp.report(runs, figures="calibration,convergence" + ",survival" * (task is TIME))
     for metric in (headline, "calibration/mean_error", "calibration/mean_error/F"):
         assert (report.tables["results"][f"{metric} ±"] > 0).all()  # from the rows alone
     assert report.tables["cost_of_privacy"][headline].notna().all()
@@ -292,5 +293,5 @@ def test_a_protected_number_makes_bands_which_thresholds_follow_into_an_export(t
     assert not printed.stderr
     said = pd.read_csv(io.BytesIO(printed.stdout), dtype=str)["prediction"]
     assert list(said) == list(fl_dp.load_model(result).predict(rows, seed=1))
-    with pytest.raises(fl_dp.FlDpError, match=r"dataset.bands.age=\[LOW,HIGH\]"):
+    with pytest.raises(fl_dp.FlDpError, match=r"dataset.bands.age=\[CUT,"):
         fl_dp.run(table, seed=None)

@@ -56,6 +56,7 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
         *("roc_auc", "average_precision", "balanced_accuracy"),
         *("local/accuracy_mean", "privacy/epsilon", "training/lr", "training/clip_norm"),
         *(f"fairness/{name}" for name in by_group + overall),
+        *("brier", "calibration/slope", *(f"calibration/mean_error{g}" for g in ("", "/F", "/M"))),
     }
     rounds = fl_dp.load_results(by_round=True)
     assert list(rounds["round"]) == [1, 2, 3] and rounds["privacy/epsilon"].is_monotonic_increasing

@@ -177,6 +177,12 @@ class Encoding:
                 )
         return notes + self.unreadable(columns)
 
+    def with_other_values(self, frame: pd.DataFrame) -> str:
+        """The columns in which some rows have none of the categories, with how many rows."""
+        categories = (each for each in self.features if isinstance(each, Category))
+        counts = {c.column: np.sum(c.places(frame[c.column]) == len(c.values)) for c in categories}
+        return ", ".join(f"{name} ({count:,} rows)" for name, count in counts.items() if count)
+
     def require_readable(self, frame: pd.DataFrame) -> None:
         """Refuse a notation that a noisy vote got wrong."""
         for feature in (each for each in self.features if isinstance(each, Number)):

@@ -32,6 +32,7 @@ class Schema:
     person: str | int | None = _neutral(None)
     favourable: str | bool | int | float | None = _neutral(None)
     task: str = _neutral("auto")  # or the name of a file in conf/task/
+    one_vs_rest: bool = _neutral(False)
     event: str | int | None = _neutral(None)
     horizons: tuple[float, ...] | float | None = _neutral(None)
     bands: dict[str, tuple[float, ...]] | None = field(default=None, metadata={"neutral": True})
@@ -88,7 +89,9 @@ def fit_encoding(
     for column, own in estimated.items():
         features += own
         if not own:
-            left_out[column] = "too few held-out rows are alike to tell under DP; declare it"
+            left_out[column] = (
+                "too few held-out rows are alike to tell under DP; set its bounds or categories"
+            )
     if known.infers:
         notes += about_numbers(rows, features, known)
     return encoding_of(features, left_out), left_out

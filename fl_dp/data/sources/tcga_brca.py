@@ -23,6 +23,7 @@ _FILES = {
         "1249c6543a4060ff0fdaf8510fc37017755836db6c9fc5e6af96057c36510990"
     ),
 }
+_REGIONS = "Northeast", "South", "West", "Midwest", "Europe", "Canada"
 _BOUNDS = {"age_at_index": (20.0, 90.0), "T": (0.0, 3650.0)}  # years; and days, for most patients
 
 
@@ -45,7 +46,9 @@ class TcgaBrca(Source):
     def read(self) -> pd.DataFrame:
         patients, split = read_each(self.remotes, self.path, pd.read_csv)
         table = patients.merge(split, on="pid")
-        return table.assign(region=table["fold2"].str[-1]).drop(columns=["pid", "fold2"])
+        return table.assign(region=table["fold2"].map(lambda fold: _REGIONS[int(fold[-1])])).drop(
+            columns=["pid", "fold2"]
+        )
 
     def inputs_among(
         self,

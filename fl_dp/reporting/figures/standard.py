@@ -16,7 +16,14 @@ from fl_dp.reporting.figures.panels import DASHES, Line, Panel, grid
 from fl_dp.reporting.options import FAMILIES, Options
 from fl_dp.reporting.runs.baselines import references
 from fl_dp.reporting.runs.cell import SPLIT, Cell
-from fl_dp.reporting.runs.grouping import caveats, comparable, split, varying, without_baselines
+from fl_dp.reporting.runs.grouping import (
+    caveats,
+    comparable,
+    group_by,
+    split,
+    varying,
+    without_baselines,
+)
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import joined, numbered
 from fl_dp.reporting.words import name_of
@@ -40,7 +47,7 @@ def charts(study: Study, options: Options, most: int | None) -> Section:
     usual = [(family, axis) for axis in axes for family in FAMILIES]
     plots = dict.fromkeys([*usual, *options.plots])
     kinds = [_against(study, *plot, always=plot in options.plots or not own) for plot in plots]
-    kinds[len(FAMILIES) : len(FAMILIES)] = _convergence(study), calibration_charts(study)
+    kinds[3:3] = _convergence(study), calibration_charts(study)
     ranked = [(k, c) for turn in zip_longest(*kinds) for k, c in enumerate(turn) if c is not None]
     chosen = [chart for _, chart in sorted(islice(ranked, most), key=lambda pair: pair[0])]
     rest = f"{len(ranked) - len(chosen):,} further views are not drawn; ask for any with --figures."
@@ -82,7 +89,8 @@ def _groups(study: Study, axis: str) -> list[list[Cell]]:
     if not axis.startswith(("dataset", "data.")):
         return comparable(study.cells)
     return [
-        [c for c in study.cells if c.tag("privacy.unit") == u]
+        [c for c in alike if c.tag("privacy.unit") == u]
+        for alike in group_by(study.cells, lambda cell: cell.headline)
         for u in ("record", "person", "client")
     ]
 

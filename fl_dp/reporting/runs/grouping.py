@@ -89,6 +89,10 @@ def caveats(cells: Iterable[Cell]) -> str:
     return ", ".join(sorted(flags))
 
 
+def task_title(cell: Cell) -> str:
+    return f"{cell['dataset']} ({cell['dataset.target']})"
+
+
 def dataset_title(cells: Sequence[Cell]) -> str:
     """The dataset of comparable cells, with their caveats."""
     return joined(str(cells[0]["dataset"]), caveats(cells))

@@ -23,7 +23,7 @@ def gaps(study: Study, missing: Sequence[str]) -> Section:
             rows.append(("undefined", cell.label(study.axes or ["epsilon"]), detail))
     rows += [("missing", name, "no run") for name in missing]
     if not rows:
-        return Section("Gaps", ["No run failed or is missing, and every metric is defined."])
+        return Section("Gaps", ["No run failed or is missing, and every logged metric is defined."])
     frame = pd.DataFrame(rows, columns=["problem", "job", "detail"])
     counts = ", ".join(f"{n:,} {problem}" for problem, n in frame["problem"].value_counts().items())
     caption = f"{counts}. Means leave these out."

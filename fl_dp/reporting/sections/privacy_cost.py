@@ -5,7 +5,7 @@ from fl_dp.evaluation.metrics import LOSS, ODDS
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import group_by, matching, varying
+from fl_dp.reporting.runs.grouping import TASK, matching, split, task_title, varying
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.words import name_of
@@ -32,8 +32,9 @@ def cost_of_privacy(study: Study, options: Options) -> Section:
     pairs = {cell: base for cell in private if (base := _baseline(cell, plain, keys))}
     if pairs:
         own = {cell: base for cell, base in pairs.items() if not cell.baseline}
-        for alike in group_by(own or pairs, lambda cell: cell.headline):
-            section.findings.append(_in_words({cell: pairs[cell] for cell in alike}, study.axes))
+        for alike in (tasks := split(own or pairs, TASK)):
+            told = _in_words({cell: pairs[cell] for cell in alike}, study.axes)
+            section.findings.append(f"{task_title(alike[0])}: {told}" if tasks[1:] else told)
         section.parts.append(_table(pairs, study, options.columns or _METRICS))
     if lacking := len(private) - len(pairs):
         advice = "Add inf to epsilon." if "method" in study.axes else _ADVICE
@@ -106,9 +107,10 @@ def _table(pairs: dict[Cell, Cell], study: Study, metrics: tuple[str, ...]) -> T
 
 
 def _guessing(study: Study) -> list[str]:
+    several = len(split(study.cells, TASK)) > 1
     lines = [
-        f"On {cell['dataset']}, always guessing the commonest class has an accuracy of "
-        f"{cell.rows.commonest_share:.3f} and an AUC of 0.5."
+        f"On {task_title(cell) if several else cell['dataset']}, always guessing the commonest "
+        f"class has an accuracy of {cell.rows.commonest_share:.3f} and an AUC of 0.5."
         for cell in study.cells
         if cell.rows and cell.rows.commonest_share
     ]

@@ -44,8 +44,7 @@ def failed_audits(study: Study) -> Section:
 
 def what_was_run(study: Study, missing: Sequence[str]) -> Section:
     lines = [
-        *(("Data", _data(cells[0])) for cells in split(study.cells, TASK)),
-        *(("Protected", _groups(own[0])) for own in split(study.cells, ["dataset.protected"])),
+        *(line for cells in split(study.cells, TASK) for line in _about_data(cells)),
         *(("Privacy", text) for text in _privacy(study.cells)),
         ("Varied", _varied(study)),
         ("Fixed", _fixed(study.cells)),
@@ -62,6 +61,11 @@ def _listed(texts: Iterable[str]) -> str:
     values = sorted(set(texts) - {"null"}, key=lambda text: in_order(read(text)))
     rest = f" and {len(values) - _MOST_VALUES:,} more" if len(values) > _MOST_VALUES else ""
     return ", ".join(values[:_MOST_VALUES]) + rest
+
+
+def _about_data(cells: list[Cell]) -> Iterator[tuple[str, str]]:
+    yield "Data", _data(cells[0])
+    yield from (("Protected", _groups(own[0])) for own in split(cells, ["dataset.protected"]))
 
 
 def _data(cell: Cell) -> str:
@@ -119,6 +123,9 @@ def _fixed(cells: Sequence[Cell]) -> str:
     """The settings that have one value wherever they apply, unless it has no effect."""
     values = distinct_values(cell.settings for cell in cells)
     fixed = {key: texts.pop() for key, texts in values.items() if len(texts) == 1}
+    for alike in split(cells, TASK):  # one dataset's own settings are not the study's
+        own = distinct_values(cell.settings for cell in alike)
+        fixed = {k: text for k, text in fixed.items() if k in own or not k.startswith("dataset.")}
     neutral = neutral_params(fixed)
     told = {
         key: text

@@ -28,15 +28,10 @@ from fl_dp.tracking.params import label
 
 _UTILITY, _FAIRNESS, _AUDIT = FAMILIES["utility"], FAMILIES["fairness"], FAMILIES["audit"]
 _TUNING = "privacy/epsilon_with_tuning"
-_HEADLINE: tuple[str, ...] = (
-    EPSILON,
-    _TUNING,
-    *_UTILITY[:3],
-    *_UTILITY[5:],
-    *FAMILIES["risks"],
-    *_FAIRNESS,
+_HEADLINE = (
+    *(EPSILON, _TUNING, *_UTILITY[:3], *_UTILITY[5:], *_FAIRNESS, *FAMILIES["risks"]),
+    *(*_UTILITY[3:5], *_AUDIT),
 )
-_HEADLINE += (*_UTILITY[3:5], *_AUDIT)
 
 Estimates = Sequence[Estimate | None]
 

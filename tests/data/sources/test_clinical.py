@@ -83,4 +83,4 @@ def test_tcga_brca_has_flambys_split_and_can_be_released(on):
     assert result["nodes"] == 6 and predictions_of(result)["label"].sum() == 32
     assert result["c_index"] > 0.735  # FLamby's FedAvg
     fl_dp.export(result, "out", epsilon=3)
-    assert "log-odds from 0 to" in pd.read_csv("out/coefficients.csv").columns[3]
+    assert "the event from time 0 to" in pd.read_csv("out/coefficients.csv").columns[3]
