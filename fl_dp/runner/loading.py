@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fl_dp.accounting.budget import automatic_delta
 from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.tune import GridSearch
 from fl_dp.data.checks import require_one_row_each, require_rows_apart
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.source import Source
@@ -166,7 +167,8 @@ class Loader:
             return setup
         other = setup.vary({"dataset.task": name})
         job = replace(setup.job, task=other.job.task, metrics=other.job.metrics)
-        return replace(setup, job=job, schema=other.schema)
+        tune = other.tune if isinstance(setup.tune, GridSearch) else setup.tune
+        return replace(setup, job=job, schema=other.schema, tune=tune)
 
     def _split(self, setup: Setup, whole: Dataset) -> Dataset:
         if (key := (whole, setup.validation)) not in self._splits:

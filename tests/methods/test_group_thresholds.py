@@ -151,7 +151,7 @@ def test_predict_and_the_export_apply_the_stored_thresholds(small, capsys):
     rules = json.loads(Path("out/encoding.json").read_text())["groups"]["rules"]
     assert rules["F"]["high"] == result["decision/high/F"].item()
     assert rules["F"]["low"] < rules["M"]["low"]
-    assert "Its thresholds were chosen on validation rows" in Path("out/privacy.md").read_text()
+    assert "| Validation | The thresholds for predictions |" in Path("out/privacy.md").read_text()
 
 
 @pytest.mark.parametrize("changes", [{"budgets": {"0": 20.0}}, {"noise_multiplier": 1.0}])

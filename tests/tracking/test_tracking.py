@@ -27,7 +27,9 @@ def artifacts(result):
 
 
 def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
-    result = fl_dp.run(*small, "epsilon=2", "local_metrics=true", "partition=dirichlet")
+    result = fl_dp.run(
+        *small, "epsilon=2", "local_metrics=true", "partition=dirichlet", calibration="none"
+    )
     (run,) = Store.at(None).open().runs()
     assert (
         run.params.items()

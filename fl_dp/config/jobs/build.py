@@ -98,6 +98,8 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         further["task"] = "survival"
     source = component("dataset")
     task = _task(composer, construct(Schema, further | {"hold_out": "rows"}, "dataset."), source)
+    if tree["tune"].get("metric") == "auto":
+        tree["tune"]["metric"] = task.headline
     job = Job(
         partition=component("partition"),
         mechanism=mechanism,
