@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -99,11 +100,14 @@ class Clients:
 
     def means(self, weights: Array, steps: int) -> Ask:
         """For recalibration, `steps` noisy means of terms whose norm for a row is at most 1."""
-        plan, train = self._plan, self.data.train
-        scores = self.engine.scores(weights[None], held_out=False)[0]
-        targets = self.engine.put(train.targets(scores.shape[-1]))
+        plan, put = self._plan, self.engine.put
         clients = [client for client in self if client.size and client.plain_steps.steps]
-        rows, size = [self._rows(c)[0] for c in clients], sum(client.size for client in clients)
+        rows, size = list(map(self._usable, clients)), sum(client.size for client in clients)
+        order, ends = put(np.concatenate(rows)), np.cumsum([0, *map(len, rows)]).tolist()
+        scores = self.engine.scores(weights[None], held_out=False)[0]
+        xp, targets = namespace(scores), put(self.data.train.targets(scores.shape[-1]))
+        # Each client's rows come together. They stay the fast axis, along which NumPy is quick.
+        scores, targets = (xp.stack([own[order] for own in a.T]).T for a in (scores, targets))
         most, sums = sensitivity(plan.job.mechanism.neighbours), []
         for client in clients if plan.assembly.private else ():
             entry = client.ledger.find(KEY)
@@ -113,7 +117,7 @@ class Clients:
 
         def ask(terms: Callable[[Array, Array], Array]) -> tuple[Array, float]:
             each = terms(scores, targets)
-            totals = [cast(each[own], "float64").sum(axis=0) for own in rows]
+            totals = [each[a:b].sum(axis=0, dtype=xp.float64) for a, b in pairwise(ends)]
             for place, private in enumerate(sums):
                 totals[place] = private.release(totals[place], most, 1 / steps, KEY)
             return sum(totals) / size, std / size
