@@ -41,4 +41,4 @@ class Errors(Evaluator):
         by_group = {"fairness/mse": mse, "fairness/mae": mae, "calibration/mean_error": mean}
         for name, values in by_group.items():
             found |= {f"{name}/{g}": value for g, value in zip(groups, values[1:], strict=True)}
-        return found | ({"fairness/mae_difference": gap(mae[1:])} if groups else {})
+        return found | ({"fairness/mae_difference": float(gap(mae[1:]))} if groups else {})
