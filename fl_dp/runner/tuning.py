@@ -41,7 +41,7 @@ def tune(
         return tuned
     points = {id(search): setup for setup, search in reversed(by_job.items())}
     metrics = {
-        point: validation_metric(cast(GridSearch, setup.tune).metric, jobs[setup])
+        point: validation_metric(cast(GridSearch, jobs[setup].setup.tune).metric, jobs[setup])
         for point, setup in points.items()
     }
     trials = load([t for setup in points.values() for _, t in by_job[setup].trials])

@@ -404,7 +404,9 @@ def test_the_files_name_the_outcome_and_depend_on_the_model_alone():
     assert {name for name in files if b"yes()" in files[name]} == {
         "encoding.json",
         "coefficients.csv",
+        "README.md",
     }
+    assert b'\n    outcome: "hired"\n    classes: [' in files["README.md"]  # as a block of code
     assert all(f"`{name}`".encode() in files["README.md"] for name in files if name != "README.md")
 
 

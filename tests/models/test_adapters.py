@@ -144,7 +144,10 @@ def pretrained(seed, outputs=2):
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_an_instance_starts_from_its_weights_is_left_alone_and_loads_again(small, outputs):
     plain = "dataset.coarsen=false", "training.average=0"
-    net, still = pretrained(0, outputs), (*plain, "mechanism=none", "training.lr=1e-9")
+    net, still = (
+        pretrained(0, outputs),
+        (*plain, "mechanism=none", "training.lr=1e-9", "calibration=none"),
+    )
     before = deepcopy(net.state_dict())
     runs = fl_dp.sweep(*small, *still, model=[net, pretrained(1, outputs)], seed=[0, 1], n_jobs=1)
     assert runs["run_id"].nunique() == 4 and runs["model._target_"].nunique() == 2

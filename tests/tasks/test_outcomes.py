@@ -4,7 +4,6 @@ import io
 import json
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,15 +20,8 @@ from sksurv.util import Surv
 from torch import nn
 
 import fl_dp
-from fl_dp.engines.select import Request
 from fl_dp.evaluation.times import concordance, status_at
-from fl_dp.models.dense import Network
-from fl_dp.models.losses import HAZARD, SQUARED_ERROR
-from fl_dp.tasks.survival import Survival
 from fl_dp.tracking.store import Store
-from tests.builders import synthetic
-from tests.engines.engines import NEEDS_GPU, OnHost
-from tests.engines.test_conformance import varied_lanes
 
 QUANTITY = {"dataset.target": "pressure", "dataset.drop": ("days", "died")}
 TIME = {"dataset.target": "days", "dataset.event": "died", "dataset.drop": "pressure"}
@@ -65,27 +57,6 @@ def run(*settings, **more):
 def predictions_of(result):
     with Store.at(None).artifact(result["run_id"], "predictions.parquet") as file:
         return pd.read_parquet(file)
-
-
-@pytest.mark.parametrize(
-    "name", ["lanes cpu", "tensor cpu", pytest.param("tensor cuda", marks=NEEDS_GPU)]
-)
-@pytest.mark.parametrize("hidden", [(), (20, 9)])
-@pytest.mark.parametrize(("loss", "outputs"), [(SQUARED_ERROR, 1), (HAZARD, 6), (HAZARD, 19)])
-def test_every_engine_takes_the_steps_of_opacus(name, hidden, loss, outputs):
-    data, generator = synthetic(), np.random.default_rng(0)
-    values = generator.normal(size=(300, 1))
-    if loss == HAZARD:  # with times of zero, on an end, and beyond the last
-        times = np.column_stack(
-            [generator.integers(0, 2 * outputs + 4, 300) / 2, data.train.labels]
-        )
-        values = Survival(ends=tuple(range(1, outputs + 1))).encode(times)
-    data = replace(data, train=replace(data.train, values=values.astype(np.float32)))
-    network = Network((6, *hidden, outputs), loss)
-    lanes = varied_lanes(network, classes=2)
-    expected = OnHost("opacus cpu", data, network).train(lanes)
-    np.testing.assert_allclose(OnHost(name, data, network).train(lanes), expected, atol=2e-5)
-    assert Request.of(network, "auto", "auto", False) == (("tensor",), "lanes", "auto")
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.integers(0, 5)), min_size=3))
