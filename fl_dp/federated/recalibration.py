@@ -23,8 +23,7 @@ KEY, STEPS = "calibration", 8
 LEAST_SHARE, _MOST_SHARE = 0.01, 0.1  # of the budget
 _WANTED_NOISE, _MOST_NOISE = 0.002, 0.15  # in a mean over all the rows
 _SHARES = 0.5, 0.3, 0.1, 0.05, 0.05  # of a row's squared norm, in the order of `_Sums`
-# Standard deviations before any step: of an offset, of the slope and of a shift of all offsets.
-_FIRST_DOUBT = 1.0, 0.4, 0.7
+_FIRST_DOUBT = 1.0, 0.4  # the standard deviations of an offset and of the slope, before any step
 _LONGEST_STEP = 1.0, 0.5
 _OVERSHOOT = 0.5  # the doubt that a step adds, as a share of its length
 
@@ -98,13 +97,7 @@ def recalibrate(task: Task, ask: Ask, outputs: int, like: Array, steepest: float
         noise = _Sums(*(std * unit + 1e-9 for unit in units))
         weight = found.weight.clip(min=noise.weight)
         lean = (found.lean * weight / (weight**2 + (2 * noise.lean) ** 2)).clip(min=-2, max=2)
-        common = 0.0
-        if outputs > 2:  # a shift of all hazards at once shows through the noise sooner than each
-            sums = found.of_offsets.sum(), weight.sum(), noise.of_offsets * math.sqrt(outputs)
-            common, variances[2] = _step(*sums, variances[2], 0)
-        gradient = found.of_offsets + weight * common
-        shift, variances[0] = _step(gradient, weight, noise.of_offsets, variances[0], 0)
-        shift = shift + common
+        shift, variances[0] = _step(found.of_offsets, weight, noise.of_offsets, variances[0], 0)
         slope = fit["slope"]
         if step > 1:  # by when the centre has been found
             gradient = found.of_slope - (lean * found.of_offsets).sum()

@@ -134,8 +134,9 @@ def test_a_person_with_many_rows_leaves_neither_their_name_nor_their_cells(perso
     usual = export("usual.csv", {"dataset.person": person})
     rows.loc[:59, ["who", "ward"] if person else ["who"]] = ODD
     rows.to_csv("odd.csv", index=False)
-    for _ in range(4):
-        assert_alike(export("odd.csv", {"dataset.person": person}), usual)
+    for turn in range(4):  # so that they are held out in some
+        settings = {"dataset.person": person, "dataset.split_seed": turn}
+        assert_alike(export("odd.csv", settings), usual)
 
 
 def test_a_threshold_is_a_fixed_cut_and_no_rows_score():
