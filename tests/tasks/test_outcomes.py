@@ -238,6 +238,15 @@ def test_events_and_times_as_people_write_them_give_the_same_model(table):
     assert run(table, TIME, {"dataset.positive": 2}, rounds=1)["brier"] == usual["brier"]
 
 
+def test_arrays_take_a_quantity_with_the_bounds_that_the_error_asks_for(small):
+    inputs = np.random.default_rng(0).normal(size=(600, 4))
+    settings = {"data": {"inputs": inputs, "labels": 3 * inputs[:, 0] + 1}, "model": "logistic"}
+    with pytest.raises(fl_dp.FlDpError, match=r"labels: \[LOW, HIGH\]"):
+        fl_dp.run(settings)
+    result = run(settings, {"dataset.bounds.labels": (-10, 10)}, nodes=2, rounds=5)
+    assert fl_dp.load_model(result).predict(np.eye(4)) == pytest.approx([4, 1, 1, 1], abs=0.4)
+
+
 def test_numbered_classes_stay_classes_and_a_score_out_of_70_does_not(table):
     generator, rows = np.random.default_rng(0), cohort()[["age", "dose"]]
     rows["kind"] = generator.integers(1, 31, len(rows))

@@ -36,8 +36,10 @@ class Arrays(TwoFiles):
         super().__post_init__()
         advice = "it takes a dict of arrays; for a DataFrame, use dataset=table."
         require(self.frame is None or isinstance(self.frame, Mapping), "dataset", "arrays", advice)
-        for name in ("features", "drop", "bounds"):
-            value = getattr(self, name)
+        bounds = {
+            k: own for k, own in self.bounds.items() if cells.fold(k) != cells.fold(self.target)
+        }
+        for name, value in {"features": self.features, "drop": self.drop, "bounds": bounds}.items():
             require(not value, f"dataset.{name}", value, "arrays are used whole, as they are.")
 
     @classmethod
@@ -102,8 +104,10 @@ class Arrays(TwoFiles):
     def find_clients(self, named: object, frame: pd.DataFrame) -> str:
         return cells.find(named, list(frame), "partition.column", "array with a value a row named")
 
-    def inputs_among(self, *_: Any) -> tuple[list[str], dict[str, str], Declarations]:
-        return [], {}, Declarations({}, {}, {})
+    def inputs_among(
+        self, frame: pd.DataFrame, *_: Any
+    ) -> tuple[list[str], dict[str, str], Declarations]:
+        return [], {}, Declarations(self.by_column(frame, "bounds"), {}, {})
 
     def encode_rows(self, rows: Chosen, schema: Schema) -> Encoded:
         advice = "arrays are used as they are, so nothing is estimated; leave it unset."
