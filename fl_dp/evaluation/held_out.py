@@ -9,6 +9,7 @@ import numpy as np
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
+from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.models.losses import Loss
 
 
@@ -70,11 +71,9 @@ class HeldOut:
     @cached_property
     def group_sizes(self) -> np.ndarray:
         """(group, label is positive), on the host."""
-        rows = self.on_host
-        cells = (2 * rows.groups + (rows.labels == POSITIVE))[rows.groups >= 0]
-        return np.bincount(cells, minlength=2 * len(self.group_names) or 2).reshape(-1, 2)[
-            : len(self.group_names)
-        ]
+        if not self.group_names:
+            return np.zeros((0, 2), np.intp)
+        return GroupSizes.of(self.group_names, self.on_host.groups, self.on_host.labels).sizes
 
     @cached_property
     def rows_of_class(self) -> list[Array]:

@@ -22,6 +22,7 @@ class Remote:
     url: str
     sha256: str | None  # or another checksum, as in "md5:..."
     one_of_several: bool = False
+    rows: int | None = None  # checked in place of a checksum, where none is published
 
     def read(self, path: str | None, parse: Callable[[Path], T]) -> T:
         found = Path(path).expanduser() if path else self._fetch()
@@ -36,6 +37,11 @@ class Remote:
             if not path and not self.sha256:  # nothing says that the download was whole
                 found.unlink()
             raise self._unavailable(f"{found} cannot be read: {error}") from error
+
+    def require_whole(self, path: str | None, rows: int) -> None:
+        """For a parser to call. A file that the user names may have any number of rows."""
+        if not path and rows != self.rows:
+            raise ValueError(f"expected {self.rows:,} rows, and found {rows:,}")
 
     def _fetch(self) -> Path:
         import pooch

@@ -39,19 +39,18 @@ _BY_CODE = (
 )
 _STATES = dict(enumerate(_BY_CODE.split(), 1)) | {72: "PR"}
 _READ = {*_NAMES, "PINCP", "PWGTP", "ST", "STATE"}
-_PUBLISHED_ROWS = 1_664_500
 
 
 @dataclass(frozen=True, kw_only=True)
 class AcsIncome(Source):
     published: ClassVar = True
     keeps_indices: ClassVar = True
-    # No checksum is published, so the number of rows is checked.
     remote: ClassVar = Remote(
         "acs_income",
         "ACSIncome_state_number.arff",
         "https://www.openml.org/data/download/22101666/ACSIncome_state_number.arff",
         None,
+        rows=1_664_500,
     )
 
     @classmethod
@@ -64,8 +63,7 @@ class AcsIncome(Source):
     def _parse(self, path: Path) -> pd.DataFrame:
         """From the task as one table, or from a folder of the Bureau's own files."""
         table = pd.concat(map(_rows, _files(path)), ignore_index=True)
-        if not self.path and len(table) != _PUBLISHED_ROWS:
-            raise ValueError(f"expected {_PUBLISHED_ROWS:,} rows, and found {len(table):,}")
+        self.remote.require_whole(self.path, len(table))
         if lacking := [code for code in (*_NAMES, "PINCP", "ST") if code not in table]:
             raise ValueError(f"it lacks the survey's column(s) {', '.join(lacking)}")
         in_dollars = table["PINCP"].max() > 1  # or else it is the label already

@@ -12,7 +12,7 @@ import pandas as pd
 from fl_dp.data.reading.download import Remote, named_in
 from fl_dp.data.source import Source
 
-_FILE, _PUBLISHED_ROWS = "diabetic_data.csv", 101_766
+_FILE = "diabetic_data.csv"
 _CODES = "admission_type_id", "discharge_disposition_id", "admission_source_id"
 # The first code of each chapter of ICD-9. Diabetes, 250, stands by itself.
 _CHAPTERS = (1, 140, 240, 250, 251, 280, 290, 320, 390, 460, 520, 580, 630, 680, 710, 740, 780, 800)
@@ -24,13 +24,13 @@ class Diabetes130(Source):
     readers: ClassVar = dict.fromkeys(
         ("number_outpatient", "number_emergency", "number_inpatient"), "log"
     )
-    # No checksum is published, so the number of rows is checked.
     remote: ClassVar = Remote(
         "diabetes130",
         "diabetes130.zip",
         "https://archive.ics.uci.edu/static/public/296/"
         "diabetes+130-us+hospitals+for+years+1999-2008.zip",
         None,
+        rows=101_766,
     )
 
     def read(self) -> pd.DataFrame:
@@ -43,8 +43,7 @@ class Diabetes130(Source):
                 table = pd.read_csv(archive.open(_FILE), na_filter=False)
         else:
             table = pd.read_csv(named_in(path, _FILE) if path.is_dir() else path, na_filter=False)
-        if not self.path and len(table) != _PUBLISHED_ROWS:
-            raise ValueError(f"expected {_PUBLISHED_ROWS:,} rows, and found {len(table):,}")
+        self.remote.require_whole(self.path, len(table))
         return table.astype(dict.fromkeys(_CODES, "category")).assign(
             **{name: _chapter(table[name]) for name in ("diag_1", "diag_2", "diag_3")},
             readmitted=np.where(table["readmitted"] == "<30", "within 30 days", "no or later"),

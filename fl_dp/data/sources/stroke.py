@@ -11,18 +11,16 @@ import pandas as pd
 from fl_dp.data.reading.download import Remote, named_in
 from fl_dp.data.source import Source
 
-_PUBLISHED_ROWS = 19_435
-
 
 @dataclass(frozen=True, kw_only=True)
 class Stroke(Source):
     published: ClassVar = True
-    # No checksum is published, so the number of rows is checked.
     remote: ClassVar = Remote(
         "stroke",
         "ist.csv",
         "https://datashare.ed.ac.uk/bitstream/handle/10283/124/IST_corrected.csv?sequence=5",
         None,
+        rows=19_435,
     )
 
     @classmethod
@@ -35,8 +33,7 @@ class Stroke(Source):
     def _parse(self, path: Path) -> pd.DataFrame:
         file = named_in(path, self.remote.file) if path.is_dir() else path
         table = pd.read_csv(file, encoding="latin-1", low_memory=False)
-        if not self.path and len(table) != _PUBLISHED_ROWS:
-            raise ValueError(f"expected {_PUBLISHED_ROWS:,} rows, and found {len(table):,}")
+        self.remote.require_whole(self.path, len(table))
         state = table["OCCODE"].where(table["OCCODE"].between(1, 4))  # 0 and 9 are unknown
         heparin = table["RXHEP"].replace("H", "M")  # the pilot's name for the medium dose
         dead = state.map({1: 1, 2: 0, 3: 0, 4: 0})

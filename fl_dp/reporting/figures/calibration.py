@@ -22,7 +22,7 @@ from fl_dp.reporting.figures.panels import (
 )
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.chance import horizons_of
-from fl_dp.reporting.runs.grouping import caveats, comparable, varying
+from fl_dp.reporting.runs.grouping import comparable, dataset_title, varying
 from fl_dp.reporting.runs.predictions import read_predictions
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import joined, numbered
@@ -47,7 +47,7 @@ def calibration_charts(study: Study) -> Iterator[Chart]:
         keys = varying(shown, study.axes)
         named = {cell: joined(cell.baseline, cell.title(keys)) for cell in shown}
         named |= {cell: cell.baseline for cell in shown if cell.baseline and not cell.private}
-        title = joined(str(shown[0]["dataset"]), caveats(shown))
+        title = dataset_title(shown)
         some = f" {len(shown)} of {len(able):,} settings are drawn." * (len(able) > len(shown))
         yield Chart(numbered("calibration", number), _CURVE + some, partial(_curves, named, title))
         if horizons_of(shown[0].runs[0]):
