@@ -3,6 +3,7 @@ defaults:
   - dataset: census
   - partition: auto
   - mechanism: dpsgd
+  - trust: local
   - model: mlp
   - algorithm: fedavg
   - constraint: none
@@ -28,7 +29,7 @@ local_metrics: false
 baselines: false
 
 # A null here takes its value from the `tuned` rules: those below, then those of the dataset, the
-# algorithm, the mechanism, the audit, the decision and tune. A rule applies to jobs that have every
+# algorithm, the mechanism, the trust, the audit, the decision and tune. A rule applies to jobs that have every
 # trait in its name: any, linear, clipped or unclipped (whether each row's gradient is clipped),
 # held_out (where that is dataset.schema) and secret (with seed=null).
 training:

@@ -19,6 +19,7 @@ from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation, Parts, ServerOptimizer, WeightedMean
 from fl_dp.federated.round import Round
 from fl_dp.federated.statistics import Answers, Controller, Query, ScoredRows, Steering
+from fl_dp.federated.trust import Trust
 from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.dpsgd import ClipOnly, DpSgd
@@ -35,5 +36,6 @@ from fl_dp.methods.output import Output
 from fl_dp.methods.rate_constraint import Odds, Parity
 from fl_dp.methods.reweigh import Reweigh
 from fl_dp.methods.scaffold import Scaffold
+from fl_dp.methods.shared_noise import SecureSum, TrustedServer
 from fl_dp.needs import Need
 from fl_dp.tasks.task import Task

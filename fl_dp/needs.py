@@ -19,6 +19,13 @@ class Need(Enum):
     NOISE_IN_STEPS = "mechanism=dpsgd, clip_only or none, which have no noise outside local steps"
     SENT_AS_TRAINED = "mechanism=dpsgd, clip_only or none, and this one adds its noise elsewhere"
     OWN_NOISE = "each client to be accounted apart, and under client_level all share one noise"
+    EACH_MESSAGE = (
+        "each client's own message, and this trust allows only their sum; use trust=local"
+    )
+    STEPS_APART = "local steps between two sums, which would break shared noise; use trust=local"
+    SUM_OF_CLIENTS = "trust=local, since its noise is not one Gaussian on a sum over the clients"
+    TRUSTED_SERVER = "trust=server, since the server may be the one that adds its noise"
+
     # Of the data:
     GROUPS = "groups; set dataset.protected"
     CLASSES = "a target that is a class"

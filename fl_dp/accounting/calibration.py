@@ -94,6 +94,24 @@ def joint_entries(
     return (replace(training, covers=("statistics",)), statistics) if training else None
 
 
+@cache
+def epsilon_with_more_noise(
+    factor: float, sigma: float, rate: float, steps: int, precision: float, spent: Privacy
+) -> float:
+    """What releases that have `spent` so much would spend with `factor` times their noise.
+
+    They are `steps` sampled ones, and others over all the rows whose 1/σ² add up to `precision`.
+    """
+    sigma, precision, delta = sigma * factor, precision / factor**2, spent.delta
+    bounds = [spent.epsilon, rdp.epsilon(sigma, rate, steps, delta, precision / 2)]
+    if pld.reaches(spent, steps):
+        others = precision**-0.5 if precision else None
+        bounds.append(
+            pld.Composition(sigma, rate, steps, 1, others, delta, spent.epsilon).epsilon()
+        )
+    return min(bounds)
+
+
 def _pld_entry(
     budget: Privacy,
     rate: float,

@@ -3,12 +3,31 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-Observer = Literal["outsider", "server"]
+# "clients" are those that the trust lets collude. They see all that an outsider does, so theirs is
+# the worst view that a run's guarantee must hold against.
+Observer = Literal["outsider", "server", "clients"]
 Rows = Literal["training", "validation", "held_out"]  # no row, or person, is in two of these
+
+
+class Sharing(NamedTuple):
+    """Each of `clients` adds an equal share of a sum's noise."""
+
+    clients: int = 1
+    honest: int = 1  # the shares that no insider knows; they make up the noise that is accounted
+    senders: int = 1  # the shares that hide a row from an outsider, at the least
+
+    @property
+    def whole(self) -> float:
+        """The noise of all the shares, over that which is accounted."""
+        return math.sqrt(self.clients / self.honest)
+
+    def against(self, observer: Observer) -> float:
+        """The noise that this observer cannot take away, over that which is accounted."""
+        return 1.0 if observer == "clients" else math.sqrt(self.senders / self.honest)
 
 
 @dataclass(frozen=True)
@@ -28,9 +47,10 @@ class Entry:
 
     purpose: str = "training"
     rows: Rows = "training"
-    client: int | None = None  # whose training rows it reads
+    client: int | None = None  # whose training rows it reads; 0 if all clients step together
+    sharing: Sharing = field(default_factory=Sharing)
     unit: str = "record"
-    seen_by: tuple[Observer, ...] = ("outsider", "server")
+    seen_by: tuple[Observer, ...] = ("outsider", "server", "clients")
     rounds: tuple[int, ...] = ()  # in which it releases, if not in the first so many
     trial: int | None = None  # the tuning trial that made it, if this run did not
 

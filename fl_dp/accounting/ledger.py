@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.entry import Entry, Observer
 
 _MOST_TRACED = 4  # tracing an entry's ε over the rounds takes several times as long as calibration
@@ -37,12 +38,13 @@ class Ledger:
         """In one client's ledger, the entry of its mechanism."""
         return self.find("training") or Entry.unused()
 
-    def epsilon(self, observer: Observer = "outsider") -> float:
-        """What the run, without any tuning, spends for its worst-off unit."""
-        totals = (sum(entry.epsilon for entry in own) for own in self._accounts(observer))
+    def epsilon(self, observer: Observer = "clients") -> float:
+        """What the run, without any tuning, spends for its worst-off unit against this observer."""
+        accounts = zip(self._by_rows(observer), self._accounts(observer), strict=True)
+        totals = (_epsilon(entries, own, observer) for entries, own in accounts)
         return float(max(totals, default=0.0))
 
-    def delta(self, observer: Observer = "outsider") -> float:
+    def delta(self, observer: Observer = "clients") -> float:
         totals = (sum(entry.delta for entry in own) for own in self._accounts(observer))
         return max(totals, default=0.0)
 
@@ -78,14 +80,14 @@ class Ledger:
 
         return events.ComposedDpEvent([entry.event() for entry in self.entries])
 
-    def _by_rows(self, observer: Observer = "outsider") -> list[list[Entry]]:
+    def _by_rows(self, observer: Observer = "clients") -> list[list[Entry]]:
         found = defaultdict(list)
         for entry in self.entries:
             if entry.trial is None and observer in entry.seen_by:
                 found[entry.rows, entry.client].append(entry)
         return list(found.values())
 
-    def _accounts(self, observer: Observer = "outsider") -> list[list[Entry]]:
+    def _accounts(self, observer: Observer = "clients") -> list[list[Entry]]:
         """For each set of rows, the entries whose ε and δ add up."""
         return [
             [entry for entry in own if not any(entry.purpose in other.covers for other in own)]
@@ -100,3 +102,16 @@ class Ledger:
             for own in self._by_rows()
         }
         return np.max([np.sum([rdp.curve(*each) for each in own], 0) for own in distinct if own], 0)
+
+
+def _epsilon(entries: list[Entry], account: list[Entry], observer: Observer) -> float:
+    """Of one set of rows. An observer who knows no share of the noise faces more of it."""
+    spent, first = sum(entry.epsilon for entry in account), entries[0]
+    if (factor := first.sharing.against(observer)) == 1 or not all(e.is_gaussian for e in entries):
+        return spent
+    from fl_dp.accounting.calibration import epsilon_with_more_noise
+
+    precision = sum(entry.steps / entry.noise_multiplier**2 for entry in entries[1:])
+    releases = first.noise_multiplier, first.sample_rate, first.steps, precision
+    delta = sum(entry.delta for entry in account)
+    return epsilon_with_more_noise(factor, *releases, Privacy(spent, delta, 1, "pld", "tight"))

@@ -22,8 +22,13 @@ class PrivateSum:
     method takes another. The caller states only how far one unit can move what is released.
     """
 
-    def __init__(self, entry: Entry, streams: Streams) -> None:
-        self._entry, self._streams = entry, streams
+    def __init__(self, entry: Entry, streams: Streams, *, one_client: bool = False) -> None:
+        """Where clients share the noise, it adds all their shares at once. With `one_client` it
+        adds one share, and what it releases must be seen only within the sum over all of them."""
+        self._entry, self._streams, sharing = entry, streams, entry.sharing
+        self._sigma = entry.noise_multiplier * (
+            sharing.honest**-0.5 if one_client else sharing.whole
+        )
         # An entry with a proof of its own says in that what it releases.
         self._releases_left = entry.steps_in_a_round if entry.is_gaussian else math.inf
         self._generators: dict[str, np.random.Generator] = {}
@@ -31,8 +36,8 @@ class PrivateSum:
     @staticmethod
     def schedule(entry: Entry, rows: int, clip_norm: float) -> Schedule:
         """The round's releases as steps of DP-SGD, for an engine to take."""
-        steps = entry.steps_in_a_round
-        return Schedule(rows, entry.sample_rate, steps, clip_norm, entry.noise_multiplier)
+        steps, sigma = entry.steps_in_a_round, entry.noise_multiplier * entry.sharing.whole
+        return Schedule(rows, entry.sample_rate, steps, clip_norm, sigma)
 
     def sample(self, count: int) -> np.ndarray:
         """Whether each of `count` units is in the Poisson sample."""
@@ -40,8 +45,7 @@ class PrivateSum:
 
     def std(self, sensitivity: float, share: float = 1.0) -> float:
         """The standard deviation of the noise that `release` adds."""
-        sigma = self._entry.noise_multiplier
-        return sigma * sensitivity / math.sqrt(share) if sigma else 0.0
+        return self._sigma * sensitivity / math.sqrt(share) if self._sigma else 0.0
 
     def release(
         self, total: Array, sensitivity: float, share: float = 1.0, stream: str = "release"

@@ -3,6 +3,8 @@
 A canary is an extra row, or person, of the largest client whose gradient is one huge coordinate. A
 coin decides whether it is there or blank. The engine samples, clips and noises it like any other
 row. Canaries have inputs of their own, zero in real rows, so that no real gradient hides them.
+
+Under a secure sum the attacker is an insider, who takes the colluders' shares of the noise away.
 """
 
 import math
@@ -11,7 +13,7 @@ from typing import ClassVar, Literal, cast
 
 import numpy as np
 
-from fl_dp.arrays import Array
+from fl_dp.arrays import Array, beside
 from fl_dp.audits import gauges
 from fl_dp.audits.bounds import gaussian_bound, generic_bound
 from fl_dp.data.dataset import Dataset, Split
@@ -20,6 +22,7 @@ from fl_dp.errors import require
 from fl_dp.federated.audit import Audit, Target, verdict
 from fl_dp.federated.client import Client
 from fl_dp.federated.round import Memory, Round
+from fl_dp.federated.statistics import Steering
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
 from fl_dp.needs import Need
@@ -85,8 +88,11 @@ class Canary(Audit):
         if not participants:
             return memory
         starts, moves = (_added(target, each) for each in (round.weights, round.weights - models))
+        present = self._present(target)
+        # Adam's movement is no sum of its steps' noise, so no share can be taken from it.
+        if _host(target).members > 1 and target.trust.known_shares and not target.parts.step.adam:
+            moves = moves - _known_noise(target, round, moves, present)
         if gauges.measurable(target):
-            present = self._present(target)
             found = gauges.measure(target, participants, host, starts, moves, present, memory)
             memory = memory | found
         if host not in participants:
@@ -109,6 +115,25 @@ class Canary(Audit):
             found |= {"audit/noise_ratio": noise.ratio, "audit/pull_ratio": pull.ratio}
             failed, sharp = failed or noise.failed or pull.failed, pull.sharp
         return found | verdict(failed, sharp)
+
+
+def _known_noise(target: Target, round: Round, moves: Array, present: np.ndarray) -> Array:
+    """The part of a round's movement that the insiders' own shares of the noise made.
+
+    The engine draws the sum of the K shares as one Gaussian. Given that sum, a fraction f of the
+    shares is f times the sum, and a rest that is independent of it. The sum is what the same
+    batches do not explain, and the rest is sized by it, so nothing here takes the plan's word.
+    """
+    assert target.engine
+    together, steering = target.clients[0], Steering(target.parts.step, round.clip_norm)
+    lane = together.lane(round.weights, steering, round.streams(0), None, target.data)
+    faint = lane.schedule.noise_multiplier * 1e-20  # with none, a secret lane draws other batches
+    quiet = replace(lane, schedule=replace(lane.schedule, noise_multiplier=faint))
+    noise = moves - _added(target, round.weights - target.engine.train([quiet]))
+    known = target.trust.known_shares / together.members
+    rest = round.streams().generator("insiders").normal(size=len(present)).astype(np.float32)
+    size = (known * (1 - known) * (noise**2).mean()) ** 0.5
+    return known * noise + size * beside(noise, rest)
 
 
 def _host(target: Target) -> Client:

@@ -10,6 +10,7 @@ COMPONENTS = (
     "dataset",
     "partition",
     "mechanism",
+    "trust",
     "model",
     "algorithm",
     "constraint",

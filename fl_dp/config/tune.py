@@ -16,12 +16,13 @@ _FIXED = (
     "dry_run",
     "metrics",
     "dataset",
+    "trust",
     "privacy.delta",
     "privacy.unit",
     "privacy.budgets",
     "privacy.noise_multiplier",
 )
-_OF_FEATURES = ("dataset.features", "dataset.drop")
+_TUNABLE = ("dataset.features", "dataset.drop", "trust.steps")  # within those
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class GridSearch:
         for key, values in self.axes.items():
             fixed = {key, key.partition(".")[0]} & set(_FIXED)
             require(
-                not fixed or key in _OF_FEATURES,
+                not fixed or key in _TUNABLE,
                 f"tune.space.{key}",
                 values,
                 "this cannot be tuned; sweep it.",

@@ -20,6 +20,11 @@ _NEIGHBOURS = {"add_remove": "swapped for a blank", "replace": "swapped for any 
 _TRUST = {
     "local": "Each client added its own noise, so the guarantee holds against the server too.",
     "server": "The server added the noise. It saw each client's update, and had to be trusted.",
+    "secure_sum": (
+        "The clients shared the noise, which assumes a secure sum: the server may see only the sum "
+        "of their messages. The guarantee holds against the server and {colluders} colluding "
+        "client(s), if at most {dropouts} fail to send. It does not hold against more."
+    ),
 }
 
 
@@ -84,9 +89,11 @@ def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
         yield f"No {unit} is in two of these sets, so the largest cost counts, and not the sum."
     mechanism = "".join(c if c.isalnum() else "_" for c in run.params["mechanism"])
     source = "ChaCha20, with a secret key" if privacy.get("cryptographic") else "a known seed"
+    named = {key: run.params.get(f"trust.{key}") for key in ("colluders", "dropouts")}
+    trust = _TRUST.get(privacy["trust"], "It assumed a trust model of the author's own.")
     yield (
         f"fl_dp {run.tags['version']} trained the model by `{mechanism}` in "
-        f"{run.params['rounds']} rounds, with noise from {source}. {_TRUST[privacy['trust']]} All "
+        f"{run.params['rounds']} rounds, with noise from {source}. {trust.format(**named)} All "
         "clients were simulated in one process, whose operator saw every row."
     )
     if VERDICT_TAG in run.tags:

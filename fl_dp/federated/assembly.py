@@ -11,7 +11,7 @@ from fl_dp.federated.automatic import CLIP_NORM
 from fl_dp.federated.averaging import Averaging
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import JobView
-from fl_dp.federated.parts import Parts, WeightedMean
+from fl_dp.federated.parts import Participation, Parts, WeightedMean
 from fl_dp.federated.statistics import check_declared
 from fl_dp.models.dense import Svm
 from fl_dp.needs import Need, require_met
@@ -27,6 +27,7 @@ class Assembly:
     reads: frozenset[str]  # the `privacy` settings that some part does not ignore
     guarantee: str  # of training with secret noise: "proved", "nominal" or "none"
     unit: str  # what ε protects: "record", "person" or "client"
+    steps_together: bool  # whether all clients take each step as one, with a sum between them
 
     @property
     def private(self) -> bool:
@@ -81,7 +82,9 @@ def assemble(job: Job) -> Assembly:
     guarantee = "none" if budget.noiseless else "nominal" if job.leak else mechanism.guarantee
     reads = _reads(job, budget, share + calibration, clips)
     unit = "person" if "unit" in reads and privacy.unit == "person" else mechanism.unit
-    assembly = Assembly(parts, view, share, calibration, clips, reads, guarantee, unit)
+    together = job.trust.shares_noise and mechanism.unit == "record" and not parts.solver
+    together &= mechanism.sums_clients or budget.noiseless
+    assembly = Assembly(parts, view, share, calibration, clips, reads, guarantee, unit, together)
     _check_noise(job, assembly)
     require_met(_needs(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
@@ -168,6 +171,7 @@ def _needs(job: Job, assembly: Assembly) -> Iterator[tuple[str, object, tuple[Ne
     for group in ("mechanism", "algorithm", "constraint", "decision", "audit"):
         yield group, _name(part := getattr(job, group)), part.needs
     algorithm, wanted, private = job.algorithm, assembly.view.unprotected, assembly.private
+    yield from _needs_of_trust(job, assembly)
     for controller in assembly.parts.controllers:
         # A mechanism knows what its own may steer. Any other's steering must be hidden by clipping.
         noise = Need.NOISE_IN_STEPS if controller in wanted.controllers else Need.OWN_NOISE
@@ -189,6 +193,30 @@ def _needs(job: Job, assembly: Assembly) -> Iterator[tuple[str, object, tuple[Ne
         yield "decision.private", "true", (Need.OWN_NOISE,)
 
 
+def _needs_of_trust(job: Job, assembly: Assembly) -> Iterator[tuple[str, object, tuple[Need, ...]]]:
+    """The settings that cannot work with every trust."""
+    algorithm, mechanism, wanted = job.algorithm, job.mechanism, assembly.view.unprotected
+    if assembly.private and not mechanism.sums_clients:
+        need = Need.TRUSTED_SERVER if assembly.server_adds_noise else Need.SUM_OF_CLIENTS
+        yield "mechanism", _name(mechanism), (need,)
+    if mechanism.unit == "client":  # which clips whole updates, however they were made
+        return
+    plain = type(wanted.aggregator) is WeightedMean and type(wanted.participation) is Participation
+    changed = assembly.private and assembly.parts.aggregator is not wanted.aggregator
+    apart = {
+        ("algorithm", _name(algorithm)): not plain or wanted.query or wanted.postprocessors,
+        ("mechanism", _name(mechanism)): assembly.parts.postprocessors or changed,
+        ("algorithm.weighting", algorithm.weighting): algorithm.weighting != "size",
+        ("algorithm.participation", algorithm.participation): algorithm.participation < 1,
+        ("privacy.budgets", str(job.privacy.budgets)): "budgets" in assembly.reads,
+        ("local_metrics", "true"): job.local_metrics,
+    }
+    if assembly.steps_together and (wanted.step.proximal or wanted.drift):
+        yield "algorithm", _name(algorithm), (Need.STEPS_APART,)
+    if mechanism.sums_clients or not assembly.server_adds_noise:
+        yield from ((*setting, (Need.EACH_MESSAGE,)) for setting, used in apart.items() if used)
+
+
 def _lacking(job: Job, assembly: Assembly) -> list[Need]:
     parts, by_row = assembly.parts, job.mechanism.unit == "record"
     noise_in_steps = assembly.clips or not assembly.private
@@ -203,6 +231,10 @@ def _lacking(job: Job, assembly: Assembly) -> list[Need]:
         Need.NOISE_IN_STEPS: noise_in_steps and by_row and not parts.solver,
         Need.SENT_AS_TRAINED: not (parts.solver or parts.postprocessors),
         Need.OWN_NOISE: by_row,
+        Need.EACH_MESSAGE: not job.trust.shares_noise,
+        Need.STEPS_APART: not assembly.steps_together,
+        Need.SUM_OF_CLIENTS: not job.trust.shares_noise,
+        Need.TRUSTED_SERVER: job.trust.trusts_server,
     }
     return [need for need, met in given.items() if not met]
 

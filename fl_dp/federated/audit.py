@@ -13,6 +13,7 @@ from fl_dp.federated.client import Client
 from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Parts
 from fl_dp.federated.round import Memory, Round
+from fl_dp.federated.trust import Trust
 from fl_dp.models.interface import Architecture
 from fl_dp.needs import Need
 
@@ -30,6 +31,7 @@ class Target:
     seed: int
     job: JobView
     parts: Parts
+    trust: Trust
     engine: Engine | None = None
 
 

@@ -112,7 +112,8 @@ class Clients:
         for client in clients if plan.assembly.private else ():
             entry = client.ledger.find(KEY)
             assert entry
-            sums.append(PrivateSum(entry, Streams(self._seed, client.index, plan.job.rounds)))
+            streams = Streams(self._seed, client.index, plan.job.rounds)
+            sums.append(PrivateSum(entry, streams, one_client=client.members == 1))
         std = float(np.linalg.norm([private.std(most, 1 / steps) for private in sums]))
 
         def ask(terms: Callable[[Array, Array], Array]) -> tuple[Array, float]:
@@ -206,5 +207,11 @@ class Clients:
             return self.engine.gradient_norms(weights, self._usable(client, stride))
 
         return ScoredRows(
-            labels, groups, self.data.privileged, client.size, lambda: scores()[rows], norms
+            labels,
+            groups,
+            self.data.privileged,
+            client.size,
+            lambda: scores()[rows],
+            norms,
+            client.members,
         )

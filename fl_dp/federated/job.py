@@ -14,6 +14,7 @@ from fl_dp.federated.algorithm import Algorithm, Constraint
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.training import Training, require_count
+from fl_dp.federated.trust import Trust
 from fl_dp.models.interface import Model
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.task import Task
@@ -37,6 +38,7 @@ class Job:
     task: Task = field(default_factory=Classification)
     decision: Decision = field(default_factory=Decision)
     constraint: Constraint = field(default_factory=Constraint)
+    trust: Trust = field(default_factory=Trust)
     metrics: Evaluator = field(default_factory=Evaluator)
     calibration: Literal["auto", "none"] = "none"
     calibration_share: float = 0.01  # of the budget; the plan works it out

@@ -43,6 +43,8 @@ class PrivacyMechanism:
     reads: ClassVar[tuple[str, ...]] = ()  # the `privacy` settings that it does not ignore
     needs: ClassVar[tuple[Need, ...]] = ()
     warning: ClassVar[str] = ""
+    # Whether its noise is one Gaussian on a sum over the clients, which they could share.
+    sums_clients: ClassVar[bool] = False
 
     @property
     def adjacency(self) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fl_dp.accounting.costs import Gaussian
-from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.entry import Entry, Sharing
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.errors import FlDpError
@@ -43,9 +43,12 @@ class Sizes:
 class Plan:
     job: Job  # with a number for each setting that was `auto`
     assembly: Assembly
-    clients: Sequence[ClientPlan]
+    clients: Sequence[ClientPlan]  # those that train; one for all, if they step together
     ledger: Ledger
     weights: int
+    outputs: int
+    sizes: Sequence[int]  # of the real clients
+    attending: np.ndarray  # how many of those join each round
 
     @property
     def parts(self) -> Parts:
@@ -89,11 +92,20 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
     `auto` follows the noise in the local steps, so a mechanism that has its noise there is
     calibrated first. Any other is calibrated last, since its cost may depend on the rate.
     """
+    real, count = sizes.clients, int(np.count_nonzero(sizes.clients))
+    job = replace(job, trust=job.trust.among(count))
     if job.calibration == "auto":
-        share = recalibration.budget_share(job.privacy, job.mechanism.neighbours, sizes.clients)
+        noise_in_a_mean = job.trust.sharing(count).whole / sum(real)
+        share = recalibration.budget_share(job.privacy, job.mechanism.neighbours, noise_in_a_mean)
         job = replace(job, calibration_share=share)
-    assembly, joined = assemble(job), attendance(job, sizes.clients, streams)
-    clients = _clients(job, sizes, joined, _clip_norm(job, assembly))
+    assembly, joined = assemble(job), attendance(job, real, streams)
+    attending = joined.sum(axis=0)
+    if assembly.steps_together:
+        sizes = replace(sizes, clients=[sum(real)], planted={0: sum(sizes.planted.values())})
+        joined = np.ones((1, job.rounds), bool)
+    clients = _clients(job, assembly, sizes, joined)
+    if assembly.steps_together:
+        clients = [replace(clients[0], members=count)]
     if assembly.clips:
         clients = _with_ledgers(job, sizes, clients)
     if job.automatic:
@@ -107,12 +119,13 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
     else:
         clients = _with_ledgers(job, sizes, clients)
     entries = [entry for client in clients for entry in client.ledger.entries]
-    if assembly.private and assembly.server_adds_noise:
+    if assembly.private and job.trust.trusts_server:
         seen: Any = {"purpose": "updates", "unit": assembly.unit, "seen_by": ("server",)}
         entries.append(Entry.unprotected(1.0, job.rounds, job.rounds, **seen))
     if assembly.private and job.decision.charged:
         entries.append(_thresholds(job, assembly, clients))
-    return Plan(job, assembly, clients, Ledger((*entries, *job.earlier)), sizes.weights)
+    ledger = Ledger((*entries, *job.earlier))
+    return Plan(job, assembly, clients, ledger, sizes.weights, sizes.classes, real, attending)
 
 
 def attendance(job: Job, sizes: Sequence[int], streams: Streams) -> np.ndarray:
@@ -137,12 +150,15 @@ def _clip_norm(job: Job, assembly: Assembly) -> float:
     return job.privacy.clip_norm if assembly.clips else math.inf
 
 
-def _clients(job: Job, sizes: Sizes, joined: np.ndarray, clip_norm: float) -> list[ClientPlan]:
+def _clients(job: Job, assembly: Assembly, sizes: Sizes, joined: np.ndarray) -> list[ClientPlan]:
     """Each with its steps and its rounds, and an empty ledger."""
-    clients = []
+    clients, clip_norm = [], _clip_norm(job, assembly)
     for index, (size, joins) in enumerate(zip(sizes.clients, joined, strict=True)):
         rows = size + sizes.planted.get(index, 0)
-        steps = job.training.schedule(rows) if joins.any() else Schedule(rows, 0.0, 0)
+        training = job.training
+        if assembly.steps_together:
+            training = replace(training, batch_size=job.trust.batch_size(training, rows))
+        steps = training.schedule(rows) if joins.any() else Schedule(rows, 0.0, 0)
         absent = frozenset((np.flatnonzero(~joins) + 1).tolist() if size else ())
         clients.append(ClientPlan(index, size, steps, Ledger(), clip_norm, absent))
     return clients
@@ -164,8 +180,15 @@ def _with_ledgers(job: Job, sizes: Sizes, clients: list[ClientPlan]) -> list[Cli
     def calibrated(steps: Schedule, epsilon: float, rounds: int) -> Sequence[Entry]:
         return _calibrate(job, assembled(epsilon), steps, sizes.classes, rounds)
 
+    in_one_sum = job.mechanism.sums_clients and (
+        job.trust.shares_noise or job.mechanism.unit == "client"
+    )
+    count = sum(client.members for client in clients if client.size)
+    sharing = job.trust.sharing(count) if in_one_sum else Sharing()
+
     def ledger(client: ClientPlan) -> Ledger:
         about: Any = {"client": client.index, "unit": assembled(job.privacy.epsilon).unit}
+        about["sharing"] = sharing
         if not client.plain_steps.steps:
             return Ledger((replace(Entry.unused(), **about),))
         own = [n for n in range(1, job.rounds + 1) if client.joins(n)] if client.absent else []

@@ -9,7 +9,7 @@ sum that is mostly noise moves little.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -47,8 +47,16 @@ def sensitivity(neighbours: str) -> float:
     return 2.0 if neighbours == "replace" else 1.0
 
 
-def budget_share(privacy: Privacy, neighbours: str, sizes: Sequence[int]) -> float:
-    """Enough to know a mean risk well, within limits; 0 where even the most would tell nothing."""
+def numbers_in_a_step(outputs: int) -> int:
+    """That pass between the server and a client: the fit and its centre, and then the sums."""
+    return (2 * outputs + 1) + (3 * outputs + 2)
+
+
+def budget_share(privacy: Privacy, neighbours: str, noise_in_a_mean: float) -> float:
+    """Enough to know a mean risk well, within limits; 0 where even the most would tell nothing.
+
+    `noise_in_a_mean` is that of a mean over all the rows, at a noise multiplier of 1.
+    """
     from fl_dp.accounting.gaussian import multiplier
 
     epsilon = min([privacy.epsilon, *privacy.budgets.values()])
@@ -56,7 +64,7 @@ def budget_share(privacy: Privacy, neighbours: str, sizes: Sequence[int]) -> flo
         epsilon = 1.0
     if epsilon == math.inf:
         return LEAST_SHARE
-    noise = multiplier(epsilon, privacy.delta) * math.sqrt(np.count_nonzero(sizes)) / sum(sizes)
+    noise = multiplier(epsilon, privacy.delta) * noise_in_a_mean
     noise *= sensitivity(neighbours)
     # A share s of ε buys about 2s of the precision where it is composed jointly with
     # Gaussian training, and otherwise s².

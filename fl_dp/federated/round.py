@@ -27,6 +27,7 @@ class ClientPlan:
     ledger: Ledger
     clip_norm: float = math.inf
     absent: frozenset[int] = frozenset()  # the rounds that it sits out, and does not pay for
+    members: int = 1  # the clients that it stands for, where all of them take each step together
 
     @property
     def schedule(self) -> Schedule:

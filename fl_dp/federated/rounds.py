@@ -3,6 +3,7 @@
 A job that fails keeps the state of its last whole round, and the others go on.
 """
 
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -22,6 +23,7 @@ from fl_dp.federated.run import Run
 from fl_dp.federated.scoring import Scorer
 from fl_dp.federated.server import State
 from fl_dp.federated.statistics import Answers
+from fl_dp.federated.traffic import traffic
 from fl_dp.identity import value_key
 
 T = TypeVar("T")
@@ -65,6 +67,13 @@ def _one_round(runs: list[Run], engine: Engine, scorer: Scorer) -> None:
     asked = _each(states, lambda run: run.clients.answer(run.server.question(states[run])))
     summaries = _summarise({run: models[run] for run in asked}, states, scorer)
     for run, summary in summaries.items():
+        query = replies[run].statistics
+        summary["traffic"] = traffic(
+            run.plan,
+            run.rounds_done + 1,
+            math.prod(query.values.shape[1:]) if query else 0,
+            [math.prod(answers.values.shape[1:]) for answers in asked[run]],
+        )
         summary["answers"] = [answers.values for answers in asked[run]]
         if (clip_norm := broadcasts[run].steering.clip_norm) != run.job.privacy.clip_norm:
             summary["steered"] = {"training/clip_norm": clip_norm}
@@ -160,7 +169,7 @@ def _close(
     metrics = scorer.metrics(summary["models"], run) | run.plan.metrics(run.rounds_done + 1)
     answers = [each._replace(values=v) for each, v in zip(asked, summary["answers"], strict=True)]
     state, of_controllers = run.server.control(state, answers)
-    metrics |= summary.get("steered", {}) | of_controllers
+    metrics |= summary["traffic"] | summary.get("steered", {}) | of_controllers
     if "aggregator" in summary:
         metrics |= cast(Any, run.parts.aggregator).metrics(summary["aggregator"])
     if "local" in summary:

@@ -69,11 +69,14 @@ class Run:
         sizes = Sizes(counts, outputs, weights, squared_norm, planted, budgets)
         self.plan, self._outputs = plan(job, sizes, streams), outputs
         self.job, self.parts = self.plan.job, self.plan.parts
+        self.dealt = dealt  # each real client's rows, without an audit's
+        if self.plan.assembly.steps_together:  # sorted, so that all partitions share their draws
+            rows = [np.sort(np.concatenate(rows))]
         self.clients = Clients(self.plan, data, dict(enumerate(rows)), seed, people)
         self.server, self.data = Server(self.plan, data.groups), self.clients.data
         self.owners = job.partition.held_out_owners(source)
         known = list(self.clients), self.architecture, seed, self.plan.assembly.view, self.parts
-        self.target = Target(source, self.data, *known)
+        self.target = Target(source, self.data, *known, self.job.trust)
         state = (
             saved if saved and saved.history else State(seed, self.architecture.initial(streams))
         )
@@ -114,6 +117,7 @@ class Run:
     def receive(self, broadcast: Broadcast, reply: Reply) -> State:
         """The server's next state, and the auditor's. It holds once it is passed to `advance`."""
         round, memory = self.server.round(self.state, broadcast.participants), self.state.memory
+        round = replace(round, clip_norm=broadcast.steering.clip_norm)
         seen = self.job.audit.observe(self.target, reply.models, round, memory["audit"])
         state = self.server.update(self.state, broadcast, reply)
         return replace(state, memory=state.memory | {"audit": seen})

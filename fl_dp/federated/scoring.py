@@ -64,7 +64,7 @@ class Scorer:
         if _by_client(run):
             right = predictions["held out"] == self._held_out.labels
             cells = 2 * (beside(right, run.owners) + 1) + right  # the first pair is for no client
-            by_client = count(cells, 2 * (len(run.plan.clients) + 1)).reshape(len(models), -1, 2)
+            by_client = count(cells, 2 * (len(run.plan.sizes) + 1)).reshape(len(models), -1, 2)
             found["clients"] = {"right": by_client[:, 1:]}
         finite = namespace(models).isfinite(models).all(axis=1)
         found |= {"chosen": chosen, "weights": {"finite": finite}}
@@ -106,16 +106,17 @@ class Scorer:
     def metrics(self, summaries: list[dict[str, Any]], run: Run) -> dict[str, float]:
         """On the host. Where each client has its own model, the mean over the clients."""
         each = [self._metrics(summary, run) for summary in summaries]
+        with_rows = np.flatnonzero(run.plan.sizes)
         if len(each) == 1:
-            found, by_client = each[0], summaries * len(run.plan.with_rows)
+            found, by_client = each[0], summaries * len(with_rows)
         else:
             by_client = summaries
             found = {
                 name: mean_of_defined(np.array([own[name] for own in each])) for name in each[0]
             }
         if _by_client(run):
-            pairs = zip(run.plan.with_rows, by_client, strict=True)
-            right = np.array([summary["clients"]["right"][c.index] for c, summary in pairs])
+            pairs = zip(with_rows, by_client, strict=True)
+            right = np.array([summary["clients"]["right"][c] for c, summary in pairs])
             accuracies = ratio(right[:, 1], right.sum(axis=1))
             found["clients/accuracy_min"] = np.fmin.reduce(accuracies)
             found["clients/accuracy_mean"] = mean_of_defined(accuracies)

@@ -29,6 +29,7 @@ class ScoredRows:
     size: int  # the client's public size, which also counts its blank rows
     _scores: Callable[[], Array]
     _norms: Callable[[int], Array]
+    members: int = 1  # the clients whose rows these are, where all of them answer as one
 
     @property
     def scores(self) -> Array:

@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.arrays import Array, namespace
-from fl_dp.federated.round import Memory
+from fl_dp.federated.round import ClientPlan, Memory
 from fl_dp.federated.statistics import Answers, Controller, ScoredRows, Steering
 
 SHARE = 0.05  # of the budget, for the quantile
@@ -26,8 +26,8 @@ def adapted(clip_norm: Array, within: Array, quantile: float, rate: float = _RAT
     return clip_norm * namespace(change).exp(change)
 
 
-def _stride(rows: int) -> int:
-    return math.ceil(rows / _MOST_ROWS)
+def _stride(client: ScoredRows | ClientPlan) -> int:
+    return math.ceil(client.size / client.members / _MOST_ROWS)
 
 
 @dataclass(frozen=True)
@@ -47,11 +47,11 @@ class AdaptiveClipNorm(Controller):
         return {"clip norm": np.array(self.first)}
 
     def answer(self, rows: ScoredRows, memory: Memory) -> Array:
-        norms = rows.gradient_norms(_stride(rows.size))
+        norms = rows.gradient_norms(_stride(rows))
         return (norms <= float(memory["clip norm"])).sum()[None] - len(norms) / 2
 
     def update(self, answers: Answers, memory: Memory) -> Memory:
-        rows = sum(math.ceil(client.size / _stride(client.size)) for client in answers.clients)
+        rows = sum(math.ceil(client.size / _stride(client)) for client in answers.clients)
         within, error = 0.5 + answers.values.sum() / rows, answers.pooled_noise / rows
         spread = self.quantile * (1 - self.quantile)
         rate = 0.5 / spread / (1 + (error / spread) ** 2)

@@ -1,8 +1,11 @@
-"""DP-FedAvg (McMahan et al. 2018): a trusted server clips and noises whole updates.
+"""DP-FedAvg (McMahan et al. 2018): whole updates are clipped, added up and noised.
 
 Each round releases a noisy sum over a Poisson sample of the clients, which one client moves by at
 most the clip norm. With adaptive clipping, the sum has one more coordinate, the count of updates
 within the norm, and the two share its noise (Andrew et al. 2021, Theorem 1).
+
+Unless the server is trusted, each client tosses its own secret coin, and one that is not in the
+sample sends its noise alone. The sum of the clients' noise is drawn here as one Gaussian.
 """
 
 from collections.abc import Iterable
@@ -30,6 +33,7 @@ class ClientLevel(PrivacyMechanism):
 
     unit: ClassVar = "client"
     guarantee: ClassVar = "proved"
+    sums_clients: ClassVar = True
     reads: ClassVar = (
         *("epsilon", "delta", "accountant", "composition"),
         *("clip_norm", "clipping", "noise_multiplier"),
@@ -59,7 +63,7 @@ class ClientLevel(PrivacyMechanism):
 
 
 def _private_sum(round: Round) -> PrivateSum:
-    """The server's. Every client has the same entry, since they are all in one sum."""
+    """That of the whole sum. Every client has the same entry, since they are all in one sum."""
     return PrivateSum(round.clients[round.scheduled[0]].ledger.training, round.streams())
 
 

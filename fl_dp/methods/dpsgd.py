@@ -33,6 +33,7 @@ class ClipOnly(PrivacyMechanism):
 @dataclass(frozen=True)
 class DpSgd(ClipOnly):
     guarantee: ClassVar = "proved"
+    sums_clients: ClassVar = True
     reads: ClassVar = (
         *ClipOnly.reads,
         "epsilon",

@@ -26,6 +26,12 @@ from fl_dp.streams import Streams
 class Output(ConvexMechanism):
     reads: ClassVar = ("epsilon", "delta", "composition")
 
+    @property
+    def sums_clients(self) -> bool:  # type: ignore[override]
+        """Its sensitivity falls as one over a client's rows, so in a mean that is weighted by size
+        every row has the same. That need not hold for a subclass."""
+        return type(self) is Output
+
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         gradient = self.bound * math.sqrt(classes if self.loss(job) == HINGE else 2)
         ridge, tolerance = job.training.l2 + self.rho(job), 0.005 * gradient / schedule.rows
@@ -38,6 +44,5 @@ class Output(ConvexMechanism):
         entry = client.ledger.training
         problem = self.problem(job, rows, start, self.loss(job), entry.details["ridge"])
         solution = minimise(problem, entry.details["tolerance"])
-        return self.as_weights(
-            PrivateSum(entry, streams).release(solution, entry.details["sensitivity"])
-        )
+        private = PrivateSum(entry, streams, one_client=True)
+        return self.as_weights(private.release(solution, entry.details["sensitivity"]))

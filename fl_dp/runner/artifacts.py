@@ -3,13 +3,13 @@
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 import pandas as pd
 import yaml
 
-from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.entry import Entry, Observer
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.federated.recalibration import outputs_of
@@ -147,7 +147,7 @@ def _by_rows(ledger: Ledger) -> list[dict[str, Any]]:
 
 def _client_names(run: Run) -> list[str]:
     """Where ε protects whole clients, their names may be people's, and numbers stand for them."""
-    count, job = len(run.clients), run.job
+    count, job = len(run.plan.sizes), run.job
     if job.mechanism.unit == "client" or run.source.kept_whole:
         return list(map(str, range(count)))
     return job.partition.names(run.source, count)
@@ -155,9 +155,9 @@ def _client_names(run: Run) -> list[str]:
 
 def privacy_report(run: Run) -> dict[str, Any]:
     job, clients = run.job, []
-    for name, each in zip(_client_names(run), run.clients, strict=True):
+    for each in run.clients:
         ledger = each.ledger
-        client = {"name": name, "rows": each.schedule.rows, **_account(ledger.training)}
+        client = {"rows": each.schedule.rows, **_account(ledger.training)}
         client |= {"epsilon": _finite(ledger.epsilon()), "delta": ledger.delta()}
         for entry in ledger.entries[1:]:
             client[entry.purpose] = _account(entry)
@@ -165,20 +165,28 @@ def privacy_report(run: Run) -> dict[str, Any]:
         if each.absent:
             client["rounds"] = [n for n in range(1, job.rounds + 1) if each.joins(n)]
         clients.append(client)
-    ledger = run.plan.ledger
+    ledger, shared = run.plan.ledger, {}
+    if (sharing := run.plan.with_rows[0].ledger.training.sharing).clients > 1:
+        shared["sharing"] = sharing._asdict()
+    if run.plan.assembly.steps_together:
+        shared["together"] = together = clients.pop()
+        spent = {key: together[key] for key in ("epsilon", "delta")}
+        clients = [{"rows": size, **spent} for size in run.plan.sizes]
     decision = {"rows": "validation"} | _spent(ledger.find("thresholds"))
     return {
         "unit": run.plan.assembly.unit,
         "guarantee": run.plan.assembly.guarantee,
-        "trust": "server" if ledger.epsilon("server") > ledger.epsilon() else "local",
+        "trust": job.trust.name,
         "adjacency": job.mechanism.adjacency,
         "neighbours": job.mechanism.neighbours,
         "noise": "fresh" if job.seed is None else "seeded",
         "cryptographic": isinstance(run.state.seed, Secret),
         "epsilon": _finite(ledger.epsilon()),
         "delta": ledger.delta(),
+        "epsilon_against": {each: _finite(ledger.epsilon(each)) for each in get_args(Observer)},
         "ledger": _by_rows(ledger),
-        "clients": clients,
+        **shared,
+        "clients": [{"name": n, **own} for n, own in zip(_client_names(run), clients, strict=True)],
         **({"decision": decision} if run.rounds_done and chosen_in(run.state.history[-1]) else {}),
     }
 
@@ -186,15 +194,16 @@ def privacy_report(run: Run) -> dict[str, Any]:
 def _client_counts(run: Run) -> pd.DataFrame:
     data = run.source
     groups = [*data.groups, "(other)"] if data.groups else ["all"]
-    shape = len(run.clients), len(data.classes), len(groups)
+    shape = len(run.plan.sizes), len(data.classes), len(groups)
     cells = data.train.labels * len(groups) + data.train.groups % len(groups)
     weights = np.ones(len(cells), int) if data.train.blank is None else 1 * ~data.train.blank
-    counts = [
-        np.bincount(cells[own], weights[own], shape[1] * shape[2]).astype(int)
-        for own in (client.rows[: client.size] for client in run.clients)
-    ]
+    owners = np.empty(len(cells), np.int64)
+    owners[np.concatenate(run.dealt)] = np.repeat(range(shape[0]), list(map(len, run.dealt)))
+    used = np.concatenate([client.rows[: client.size] for client in run.clients])
+    places = owners[used] * shape[1] * shape[2] + cells[used]
+    counts = np.bincount(places, weights[used], math.prod(shape)).astype(int)
     index = pd.MultiIndex.from_product(
         [range(shape[0]), data.classes, groups], names=["client", "label", "group"]
     )
-    table = pd.DataFrame({"rows": np.concatenate(counts)}, index).query("rows > 0").reset_index()
+    table = pd.DataFrame({"rows": counts}, index).query("rows > 0").reset_index()
     return table.assign(name=np.array(run.job.partition.names(data, shape[0]))[table["client"]])

@@ -29,11 +29,10 @@ def _kind(spec: JobSpec, on_gpu: bool) -> Hashable:
         return spec
     engine = on_gpu, spec.data_key, value_key(job.model), spec.request, job.training.batch_size
     # The CPU's kernels gain only from lanes that share their draws; a GPU or a module, from any.
-    return (
-        engine
-        if on_gpu or spec.request.cpu_engine == "modules"
-        else (engine, job.seed, value_key(job.partition), job.nodes)
-    )
+    if on_gpu or spec.request.cpu_engine == "modules":
+        return engine
+    clients = "together" if assemble(job).steps_together else (value_key(job.partition), job.nodes)
+    return engine, job.seed, clients
 
 
 def make_packs(

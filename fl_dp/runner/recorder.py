@@ -60,7 +60,8 @@ class Recorder:
             write_artifacts(folder, self.spec, run, final)
             self._log.finish(folder, bool(self.spec.replaces), verdict_in(metrics))
         remove_checkpoint(self.spec.store, self.spec.id)
-        self.outcome = Outcome("finished", self._log.run_id, metrics, warning=_warning(run))
+        warnings = _large_delta(run), _too_few_to_share(self.spec, run)
+        self.outcome = Outcome("finished", self._log.run_id, metrics, warnings=warnings)
 
     def fail(self, reason: str) -> None:
         """The checkpoint stays, so that another try goes on from the last good round."""
@@ -73,12 +74,20 @@ def _noise(run: Run) -> list[float]:
     return [client.ledger.training.noise_multiplier for client in run.clients]
 
 
-def _warning(run: Run) -> str:
+def _too_few_to_share(spec: JobSpec, run: Run) -> str:
+    if run.job.trust == spec.job.trust:
+        return ""
+    count, known = np.count_nonzero(run.plan.sizes), spec.job.trust.known_shares
+    return (
+        f"trust={spec.job.trust.name} gains nothing with {count} client(s), of which {known} may "
+        "collude or drop out: each must add all the noise. Those jobs are the same as trust=local."
+    )
+
+
+def _large_delta(run: Run) -> str:
     job = run.job
     by_client = job.mechanism.unit == "client"
-    protected = (
-        len(run.plan.with_rows) if by_client else max(client.size for client in run.plan.with_rows)
-    )
+    protected = np.count_nonzero(run.plan.sizes) if by_client else max(run.plan.sizes)
     if run.plan.assembly.guarantee == "none" or job.privacy.delta * protected < 1:
         return ""
     return (

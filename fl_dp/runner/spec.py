@@ -49,7 +49,7 @@ class Outcome:
     run_id: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
     reason: str = ""
-    warning: str = ""
+    warnings: tuple[str, ...] = ()
 
     @property
     def stopped(self) -> str:

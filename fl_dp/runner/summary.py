@@ -14,7 +14,9 @@ from fl_dp.data.dataset import POSITIVE, Dataset
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.statistics import MOSTLY_NOISE
+from fl_dp.federated.trust import trust_label
 from fl_dp.runner.prepare import Sweep
+from fl_dp.runner.spec import JobSpec
 from fl_dp.spreadsheet import write_csv
 from fl_dp.terminal import say, warn
 from fl_dp.tracking.keys import metric_key
@@ -64,9 +66,10 @@ _REMEDIES = {
 def _columns(sweep: Sweep) -> dict[str, str]:
     """The usual metrics, and those that the jobs' evaluators declare."""
     declared = {m.label: m.name for spec in sweep.specs for m in spec.job.metrics.declared}
-    return {
-        label: name for label, name in _COLUMNS.items() if name not in declared.values()
-    } | declared
+    usual = {label: name for label, name in _COLUMNS.items() if name not in declared.values()}
+    if any(spec.job.trust.shares_noise for spec in sweep.specs):
+        usual["exchanges"] = "communication/exchanges"
+    return usual | declared
 
 
 def _table(sweep: Sweep) -> pd.DataFrame:
@@ -83,6 +86,7 @@ def _table(sweep: Sweep) -> pd.DataFrame:
         marks = [
             "nominal ε" if spec.tags["privacy.guarantee"] == "nominal" else "",
             "" if (unit := spec.tags["privacy.unit"]) == "record" else f"ε per {unit}",
+            _trust(spec),
             "synthetic data" if spec.tags["data.synthetic"] == "true" else "",
             _uselessness(outcome.metrics, sweep.data[spec.data_key]),
             _wrong_risks(outcome.metrics, sweep.data[spec.data_key]),
@@ -92,6 +96,12 @@ def _table(sweep: Sweep) -> pd.DataFrame:
         rows.append(row | {"note": ", ".join(filter(None, marks)), "run_id": outcome.run_id})
     table = pd.DataFrame(rows).replace("null", "-")
     return table[[key for key in (*sweep.keys, *columns, "note", "run_id") if key in table]]
+
+
+def _trust(spec: JobSpec) -> str:
+    """Nothing for local noise, which assumes the least."""
+    shared = spec.job.trust.shares_noise and spec.tags["privacy.guarantee"] != "none"
+    return trust_label(spec.job.trust.name) if shared else ""
 
 
 def _uselessness(metrics: dict[str, float], data: Dataset) -> str:
@@ -136,7 +146,7 @@ def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
             found = estimate(runs[name])
             varies = runs[name].nunique() > 1 or name not in ("lr", "clip")
             row[name] = _figure(found.mean) + f"±{found.half:.3f}" * (found.half >= 0 and varies)
-            if name in ("ε spent", "ε with tuning"):
+            if name in ("ε spent", "ε with tuning", "exchanges"):
                 row[name] = runs[name].max()
         notes = (note for text in runs["note"] for note in text.split(", ") if note)
         rows.append(row | {"note": ", ".join(dict.fromkeys(notes))})
@@ -181,13 +191,15 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     table, outcomes = _table(sweep), sweep.outcomes
     shown = _over_seeds(table, sweep)
     shown = shown.drop(columns=["note"] * (not shown["note"].any()))
+    if "exchanges" in shown:
+        shown["exchanges"] = shown["exchanges"].map("{:,.0f}".format).replace("nan", "-")
     say(f"\n{shown.head(_MOST_ROWS).to_string(index=False, float_format=_figure, na_rep='-')}")
     if len(shown) > _MOST_ROWS:
         say(f"... and {len(shown) - _MOST_ROWS:,} more")
     for line in _footnotes(sweep, shown):
         say(line)
     say()
-    for warning in dict.fromkeys(outcome.warning for outcome in outcomes.values()):
+    for warning in dict.fromkeys(w for outcome in outcomes.values() for w in outcome.warnings):
         warn(warning)
     for warning in _noise_warnings(sweep):
         warn(warning)

@@ -48,9 +48,11 @@ def check_format(version: object, what: str, newest: int = FORMAT) -> None:
         )
 
 
-def neutral_params(params: dict[str, str]) -> dict[str, str]:
-    """The later settings that a job with these params has, at their neutral values."""
+def neutral_params(params: dict[str, str], unit: str = "record") -> dict[str, str]:
+    """The later settings that a job with these params has, at their neutral values. Up to 8306eec,
+    the server was trusted wherever ε protected whole clients, and nowhere else."""
     found = _NEUTRAL | _NEUTRAL_BY_AUDIT.get(params.get("audit", ""), {})
+    found |= {"trust": "server" if unit == "client" else "local"}
     if params.get("decision") == "f1":
         found |= _neutral("decision", F1Threshold)
     if "model.hidden" in params and params.get("model") != "custom":
@@ -67,7 +69,8 @@ def upgraded_run(run: StoredRun) -> StoredRun:
     tags = run.tags
     if tags.get("privacy.guarantee") == "proved" and "dataset.split" not in run.params:
         tags = tags | {"privacy.guarantee": "simulated"}
-    return replace(run, params=neutral_params(run.params) | run.params, tags=tags)
+    params = neutral_params(run.params, tags.get("privacy.unit", "")) | run.params
+    return replace(run, params=params, tags={"privacy.trust": params["trust"]} | tags)
 
 
 def with_uncut_params(store: Store, run: StoredRun) -> StoredRun:

@@ -106,6 +106,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         model=model,
         algorithm=component("algorithm"),
         constraint=component("constraint"),
+        trust=component("trust"),
         audit=component("audit"),
         decision=component("decision"),
         task=task,
@@ -232,7 +233,7 @@ def _model(kind: Any, node: Tree, loss: Any) -> Any:
 
 def _fill_defaults(tree: Tree, traits: set[str]) -> None:
     """Fill what is still null from the rules that apply. The last such rule wins."""
-    groups = "dataset", "algorithm", "mechanism", "audit", "decision", "tune"
+    groups = "dataset", "algorithm", "mechanism", "trust", "audit", "decision", "tune"
     owners = tree, *(tree[group] for group in groups)
     rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
     for condition, sections in reversed(rules):

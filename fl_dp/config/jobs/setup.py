@@ -56,7 +56,7 @@ class Setup:
     @property
     def kinds(self) -> tuple[type, ...]:
         groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model"
-        later = "decision", "metrics", "constraint", "task"
+        later = "decision", "metrics", "constraint", "task", "trust"
         return tuple(type(self.part(group)) for group in (*groups, *later))
 
     @property
@@ -80,6 +80,8 @@ class Setup:
         for group, name in self.names.items():
             tree[group] = {"name": name, **plain(self.part(group))}
         tree["dataset"].pop("frame", None)
+        if not self.assembly.steps_together:
+            tree["trust"].pop("steps", None)
         for name, neutral in neutral_values(type(self.source)).items():
             if tree["dataset"][name] == neutral:  # so that it is the dataset that it was before
                 del tree["dataset"][name]
@@ -134,7 +136,7 @@ class Setup:
     @cached_property
     def stated(self) -> dict[str, str]:
         """The params, without the device and without later settings at their neutral values."""
-        later = neutral_params(self.params)
+        later = neutral_params(self.params, self.job.mechanism.unit)
         params = {key: text for key, text in self.params.items() if later.get(key) != text}
         engine = "auto" if self.job.engine == self.usual_engine else self.job.engine
         return params | {"device": "auto", "engine": engine}

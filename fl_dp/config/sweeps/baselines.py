@@ -41,6 +41,8 @@ def _without_dp(setup: Setup) -> Tree:
 
 def _vary(setup: Setup, changes: Tree) -> Setup:
     pinned = tuple(changes)
+    if changes.keys() & {"nodes", "algorithm"} and setup.job.trust.shares_noise:
+        changes = changes | {"trust": "local"}  # one client has nobody to share its noise with
     if changes.items() >= _ALONE.items():
         job, pinned = setup.job, (*changes, *_FEDERATED)
         used = (

@@ -1,0 +1,2 @@
+_target_: fl_dp.methods.shared_noise.TrustedServer
+steps: 25
