@@ -1,6 +1,7 @@
 """Time and memory of whole commands, each in a new folder.
 
-    python -m benchmarks.sweeps [main] [beside] [accountant] [start] [scale] [paper] [report] [loan]
+    python -m benchmarks.sweeps [main] [beside] [accountant] [trust] [start] [scale] [paper]
+                                [report] [loan]
 
 `loan` needs the two files in FL_DP_DATA/loan: the loans of 2007-2011, and the Kaggle sample.
 """
@@ -100,6 +101,18 @@ def accountant() -> None:
             print(f"{name}: {seconds[0]:.1f} s; {cold:+.0%} at first, and {warm:+.0%} after that")
 
 
+def trust() -> None:
+    """The main sweep under each trust. They take turns, and each keeps its best."""
+    kinds = ["trust=local"], ["trust=secure_sum"]
+    kinds += ["trust=secure_sum", "nodes=10"], ["trust=secure_sum", "nodes=10000"]
+    turns = []
+    for settings in kinds * 4:
+        with new_folder():
+            turns.append(timed(*_FL_DP, "-m", "epsilon=1,10,100", *settings)[0])
+    for settings, seconds in zip(kinds, np.reshape(turns, (4, -1)).min(axis=0), strict=True):
+        print(f"{' '.join(settings)}: {seconds:.1f} s")
+
+
 def start() -> None:
     with new_folder():
         seconds, first, _, megabytes = sweep("epsilon=range(1,11)", "seed=range(100)", "rounds=1")
@@ -154,7 +167,8 @@ def loan() -> None:
 
 if __name__ == "__main__":
     parts = {"main": main_job} | {
-        part.__name__: part for part in (beside, accountant, start, scale, paper, report, loan)
+        part.__name__: part
+        for part in (beside, accountant, trust, start, scale, paper, report, loan)
     }
     with new_folder():
         sweep("rounds=1")  # compiles the kernels, which happens once after an install

@@ -3,7 +3,7 @@ defaults:
   - dataset: census
   - partition: auto
   - mechanism: dpsgd
-  - trust: local
+  - trust: auto
   - model: mlp
   - algorithm: fedavg
   - constraint: none

@@ -95,7 +95,6 @@ def _for_release(store: Store, run: StoredRun, changes: Axes) -> Axes:
         stored = read_study(file)
     dropped = ("dataset.split", "decision.private", "audit", "device")
     kept = {k: v for k, v in stored.items() if k not in dropped and not k.startswith("audit.")}
-    kept.setdefault("trust", [run.params["trust"]])
     if kept.get("dataset.schema") == ["held_out"]:
         del kept["dataset.schema"]
     if run.tags["privacy.guarantee"] == "none":  # which stored no settings for privacy

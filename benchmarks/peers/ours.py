@@ -11,8 +11,10 @@ from fl_dp.federated.audit import Audit
 from fl_dp.federated.job import Job
 from fl_dp.federated.run import Run
 from fl_dp.federated.training import Training
+from fl_dp.federated.trust import Trust
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.dpsgd import DpSgd
+from fl_dp.methods.shared_noise import TrustedServer
 from fl_dp.models.dense import Mlp
 
 
@@ -20,6 +22,7 @@ def run(study: Study, data: Dataset, seed: int) -> list[Utility]:
     jobs = [
         Job(
             partition=Iid(),
+            trust=TrustedServer(steps=None) if study.sample_rate else Trust(),
             mechanism=ClientLevel(study.sample_rate) if study.sample_rate else DpSgd(),
             model=Mlp(HIDDEN),
             algorithm=Algorithm("equal" if study.sample_rate else "size"),

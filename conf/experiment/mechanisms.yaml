@@ -17,6 +17,6 @@ hydra:
       seed: range(5)
     extras:
       - {mechanism: "output,objective", model: logistic, training.l2: "1e-4,1e-2"}
-      - {mechanism: client_level, trust: server, model: logistic, rounds: 20, training.local_epochs: 10}
+      - {mechanism: client_level, model: logistic, rounds: 20, training.local_epochs: 10}
     baselines:
       - {mechanism: none}

@@ -52,6 +52,19 @@ class Assembly:
 
 def assemble(job: Job) -> Assembly:
     """The job's parts and budget. It refuses settings that cannot go together."""
+    assembly = _put_together(job)
+    _check_noise(job, assembly)
+    require_met(_needs(job, assembly), _lacking(job, assembly))
+    _check_privacy_settings(job, assembly)
+    return assembly
+
+
+def noises_at_server(job: Job) -> bool:
+    """Whether its mechanism has a part at the server that may be the one to add the noise."""
+    return _put_together(job).server_adds_noise
+
+
+def _put_together(job: Job) -> Assembly:
     mechanism, privacy = job.mechanism, job.privacy
     plain = Parts(job.training.step, WeightedMean(job.algorithm.weighting))
     wanted = job.constraint.configure(job.algorithm.configure(plain))
@@ -84,11 +97,7 @@ def assemble(job: Job) -> Assembly:
     unit = "person" if "unit" in reads and privacy.unit == "person" else mechanism.unit
     together = job.trust.shares_noise and mechanism.unit == "record" and not parts.solver
     together &= mechanism.sums_clients or budget.noiseless
-    assembly = Assembly(parts, view, share, calibration, clips, reads, guarantee, unit, together)
-    _check_noise(job, assembly)
-    require_met(_needs(job, assembly), _lacking(job, assembly))
-    _check_privacy_settings(job, assembly)
-    return assembly
+    return Assembly(parts, view, share, calibration, clips, reads, guarantee, unit, together)
 
 
 def check_data(job: Job, assembly: Assembly, data: Dataset) -> None:

@@ -14,7 +14,7 @@ from fl_dp.papers.remedies import accuracy_by_gap
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import matching
+from fl_dp.reporting.runs.grouping import caveats, matching
 from fl_dp.reporting.runs.predictions import read_artifact
 from fl_dp.reporting.runs.study import Study
 
@@ -137,4 +137,4 @@ def _curves(cells: list[Cell]) -> Figure:
     theirs = {gap: Estimate(accuracy, accuracy, accuracy, 1) for _, accuracy, gap, _ in _FERMI}
     ours = accuracy_by_gap(cells, PARITY)
     lines = [Line("constraint=parity", ours, 0), Line("DP-FERMI, as published", theirs, 1, "--")]
-    return grid([[Panel(PARITY, "accuracy", lines)]], "Adult, ε = 1")
+    return grid([[Panel(PARITY, "accuracy", lines)]], f"Adult, ε = 1, {caveats(cells)}")

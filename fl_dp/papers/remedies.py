@@ -10,7 +10,7 @@ from fl_dp.evaluation.metrics import ODDS, PARITY
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import in_order, split
+from fl_dp.reporting.runs.grouping import TRUST, dataset_title, in_order, split
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.words import name_of
@@ -33,7 +33,7 @@ _PLAIN = {
     "privacy.clipping": "fixed",
 }
 _CLIENTS = ("partition", "partition.alpha", "nodes")
-_CONDITIONS = ("dataset", "dataset.protected", *_CLIENTS, "rounds", "epsilon")
+_CONDITIONS = ("dataset", "dataset.protected", *_CLIENTS, *TRUST, "rounds", "epsilon")
 _GAPS = {"parity": PARITY, "odds": ODDS}
 _METRICS = ("roc_auc", "accuracy", "f1", PARITY, ODDS)
 
@@ -68,7 +68,7 @@ def sections(study: Study) -> list[Section]:
     section = Section("What helps", [_differences(pairs, study)])
     paired = dict.fromkeys(cell for pair in pairs for cell in pair)
     iid = [cell for cell in paired if cell["partition"] == "iid" and ODDS in cell.metrics]
-    for number, cells in enumerate(split(iid, ["dataset", "data.fingerprint"]), 1):
+    for number, cells in enumerate(split(iid, ["dataset", "data.fingerprint", *TRUST]), 1):
         caption = (
             f"Accuracy against each gap on {cells[0]['dataset']}, with IID clients. A line joins "
             "one remedy's slacks. The gaps' own intervals are in the table."
@@ -91,7 +91,7 @@ def _differences(pairs: list[tuple[Cell, Cell]], study: Study) -> Table:
 
 def _trade_offs(cells: list[Cell]) -> Figure:
     rows = [[trade_off(own, kind) for own in split(cells, ["epsilon"])] for kind in _GAPS]
-    return grid(rows, str(cells[0]["dataset"]), share_y=True)
+    return grid(rows, dataset_title(cells), share_y=True)
 
 
 def accuracy_by_gap(cells: list[Cell], gap: str) -> dict[float, Estimate]:

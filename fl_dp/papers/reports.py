@@ -28,6 +28,7 @@ _SECTIONS = {
     "published": "published",
     "remedies": "remedies",
     "states": "states",
+    "trust": "trust",
 }
 _TRACKING = ("tracking.uri", "tracking.experiment", "experiment")
 

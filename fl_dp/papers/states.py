@@ -10,10 +10,11 @@ from fl_dp.papers import remedies
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import split
+from fl_dp.reporting.runs.grouping import TRUST, caveats, split
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.columns import estimates
 from fl_dp.reporting.tables.metrics import TableBuilder
+from fl_dp.reporting.text import joined
 
 _RATES = {"accuracy": "accuracy", "roc_auc": "AUC", "tpr": "true-positive rate"}
 _OF_ACCURACY = "fairness/accuracy/"
@@ -23,7 +24,7 @@ Pair = tuple[Cell, Cell]  # plain FedAvg with DP, and without
 
 
 def sections(study: Study) -> list[Section]:
-    attributes = split(study.cells, ["dataset.protected", "data.fingerprint"])
+    attributes = split(study.cells, ["dataset.protected", "data.fingerprint", *TRUST])
     paired = [(cells, pairs) for cells in attributes if (pairs := _pairs(cells))]
     section = Section("What each group pays")
     if paired:
@@ -85,5 +86,6 @@ def _draw(paired: list[tuple[list[Cell], list[Pair]]]) -> Figure:
         costs.append(Panel("epsilon", "change in accuracy", lines, "log", title))
         if at := [cell for cell in cells if cell["epsilon"] == _REMEDIES_AT]:
             trade_offs.append(remedies.trade_off(at, "odds", f"{title}, "))
+    drawn = [cell for cells, _ in paired for cell in cells]
     rows = [costs, trade_offs] if trade_offs else [costs]
-    return grid(rows, "ACS Income, the states as clients", share_y=True)
+    return grid(rows, joined("ACS Income, the states as clients", caveats(drawn)), share_y=True)

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 from fl_dp.config import COMPONENTS
 from fl_dp.evaluation.metrics import BUILT_IN, Metric, metric_of
+from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.text import joined, plural
 from fl_dp.tracking.runs import METRICS_TAG, StoredRun
 
@@ -57,6 +58,8 @@ def title(settings: Mapping[str, str]) -> str:
             words.append("no DP")
         elif key == "nodes":
             words.append(plural(int(text), "client"))
+        elif key == "trust":
+            words.append(trust_label(text))
         elif (key, text) == ("partition", "iid"):
             words.append("IID")
         elif (key, text) == ("partition", "dirichlet") and "partition.alpha" in settings:

@@ -19,6 +19,7 @@ from fl_dp.methods.input import Input
 from fl_dp.methods.objective import Objective
 from fl_dp.methods.output import Output
 from fl_dp.methods.output_paper import OutputPaper
+from fl_dp.methods.shared_noise import TrustedServer
 from fl_dp.methods.solver import minimise
 from fl_dp.models.dense import Logistic, Mlp, Svm
 from fl_dp.streams import Streams
@@ -128,7 +129,14 @@ def test_input_noises_rows_and_labels_once():
 
 
 def test_client_level_bounds_one_client_and_adds_the_accounted_noise():
-    settings = job(3.0, mechanism=ClientLevel(0.25), algorithm=EQUAL, nodes=40, rounds=10)
+    settings = job(
+        3.0,
+        mechanism=ClientLevel(0.25),
+        algorithm=EQUAL,
+        nodes=40,
+        rounds=10,
+        trust=TrustedServer(steps=None),
+    )
     run = Run(settings, synthetic(features=999, classes=20))
     updates = np.zeros((3, 20_000))
     aggregator, round = run.parts.aggregator, run.server.round(run.state)

@@ -30,6 +30,8 @@ VARIETY = [
     "algorithm=fairfed,fedadam,local training.average=0.7 local_metrics=true audit=membership",
     "mechanism=client_level,output_paper algorithm=fedavgm epsilon=1e4 model=svm",
     "audit=canary audit.canaries=100",
+    "audit=canary audit.canaries=100 trust=secure_sum",
+    "trust=secure_sum,server constraint=none,parity nodes=5",
     "partition=column partition.column=site algorithm=fedavg,local",
     "algorithm=scaffold,reweigh,fairfed constraint=odds privacy.clipping=adaptive epsilon=100 "
     "algorithm.participation=0.5",

@@ -54,6 +54,7 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
     by_group = [f"{rate}/{g}" for rate in rates for g in "FM"]
     overall = ["dfba", "gei", "equalized_odds_difference", "demographic_parity_difference"]
     assert set(run.metrics) == {
+        *("communication/bytes", "communication/exchanges"),
         *("accuracy", "f1", "precision", "recall", "loss", "classes_predicted"),
         *("roc_auc", "average_precision", "balanced_accuracy"),
         *("local/accuracy_mean", "privacy/epsilon", "training/lr", "training/clip_norm"),

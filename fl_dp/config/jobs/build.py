@@ -27,6 +27,7 @@ from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError, require
 from fl_dp.evaluation.evaluator import Evaluator
+from fl_dp.federated.assembly import noises_at_server
 from fl_dp.federated.automatic import PROVISIONAL
 from fl_dp.federated.job import Job
 from fl_dp.federated.training import Training
@@ -117,6 +118,13 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         automatic=automatic,
         **{key: getattr(basics, key) for key in OF_JOB},
     )
+    if tree["trust"]["name"] == "auto":
+        tree["trust"]["name"] = "local"
+        if noises_at_server(job):
+            served = build(composer, assignment | {"trust": "server"})
+            return replace(
+                served, vary=partial(_vary, composer, assignment), axes=tuple(assignment)
+            )
     tracking = construct(Tracking, tree["tracking"], "tracking.")
     experiment = tracking.experiment or tree["experiment"] or "fl_dp"
     known, unused = _keys(tree, kinds)

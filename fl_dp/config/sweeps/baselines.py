@@ -41,8 +41,10 @@ def _without_dp(setup: Setup) -> Tree:
 
 def _vary(setup: Setup, changes: Tree) -> Setup:
     pinned = tuple(changes)
-    if changes.keys() & {"nodes", "algorithm"} and setup.job.trust.shares_noise:
-        changes = changes | {"trust": "local"}  # one client has nobody to share its noise with
+    # One client has nobody to share noise with, and only joint steps change training without DP.
+    alone = changes.keys() & {"nodes", "algorithm"}
+    if setup.job.trust.shares_noise and (alone or not setup.assembly.steps_together):
+        changes = changes | {"trust": "local"}
     if changes.items() >= _ALONE.items():
         job, pinned = setup.job, (*changes, *_FEDERATED)
         used = (

@@ -21,6 +21,7 @@ from fl_dp.engines.lane import FUSED_LOSSES, Lane, StepTable, cells_of, drifts_o
 from fl_dp.models.dense import Network
 
 _TILE = 32  # rows scored at a time, so that their activations stay in the first-level cache
+_MOST_IN_A_TILE = 320  # rows of a batch at a time; more would outgrow the second-level cache
 _LEAST_SPAN = 4096  # rows that are worth a thread
 
 
@@ -71,7 +72,9 @@ class CpuLanes:
         sharing = defaultdict(list)
         for index, lane in enumerate(lanes):
             sharing[lane.draws].append(index)
-        groups = sorted(sharing.values(), key=lambda group: -lanes[group[0]].schedule.steps)
+        parts = max(self._threads // max(len(sharing), 1), 1)  # so that no thread stays idle
+        groups = [own[i::parts] for own in sharing.values() for i in range(min(parts, len(own)))]
+        groups.sort(key=lambda group: -lanes[group[0]].schedule.steps)
         data, trained = self._train, np.empty((len(lanes), self._network.size), np.float32)
         last: dict[tuple, _ReadOnly] = {}
 
@@ -105,6 +108,7 @@ class CpuLanes:
             starts=read_only.starts,
             drifts=read_only.drifts,
             moments=aligned(len(lanes) if has_moments else 0, 2 * self._layout.size),
+            changes=aligned(*weights.shape),
             table=read_only.table,
             cells=self._cells if weighted else np.empty(0, np.int64),
             targets=self._targets,
@@ -117,14 +121,11 @@ class CpuLanes:
             batch_key=first.key("batches"),
             noise_key=first.key("noise"),
         )
-        step, max_batch = 0, math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
-        loss = FUSED_LOSSES.index(self._network.loss)
-        while step < schedule.steps:
-            key = get_ident(), min(max_batch, schedule.rows), schedule.rows, first.secret
-            scratch = self._spare.get(key) or self._scratch(*key[1:])
-            self._spare = {key: scratch}  # the next client is often as large
-            step = run_steps(data, self._layout.layers, loss, group, scratch, step)
-            max_batch *= 2
+        usual = math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
+        key = get_ident(), min(usual, schedule.rows, _MOST_IN_A_TILE), schedule.rows, first.secret
+        scratch = self._spare.get(key) or self._scratch(*key[1:])
+        self._spare = {key: scratch}  # the next client is often as large
+        run_steps(data, self._layout.layers, FUSED_LOSSES.index(self._network.loss), group, scratch)
         return self._layout.unpad(group.weights)
 
     def _scratch(self, max_batch: int, rows: int, secret: bool) -> Scratch:
@@ -138,7 +139,6 @@ class CpuLanes:
             words=aligned(1, 2 * draws)[0].view(np.uint32),
             padded_noise=aligned(1, self._layout.size),
             transposed=aligned(1, self._layout.transposed_size),
-            change=aligned(1, self._layout.size),
         )
 
     def scores(self, models: np.ndarray, *, held_out: bool) -> np.ndarray:

@@ -39,7 +39,7 @@ f32 = np.float32
 
 
 class Group(NamedTuple):
-    """The first five have a row for each lane; the rest is what the lanes share.
+    """The first six have a row for each lane; the rest is what the lanes share.
 
     `drifts`, `moments` and `cells` are empty where no lane needs them.
     """
@@ -48,6 +48,7 @@ class Group(NamedTuple):
     starts: np.ndarray
     drifts: np.ndarray
     moments: np.ndarray
+    changes: np.ndarray  # zeros, in which a step adds up unless it can go straight to the weights
     table: StepTable
     cells: np.ndarray  # of all the training rows
     targets: np.ndarray  # likewise; empty where they are classes
@@ -70,7 +71,6 @@ class Scratch(NamedTuple):
     words: np.ndarray
     padded_noise: np.ndarray
     transposed: np.ndarray
-    change: np.ndarray
 
 
 @inlined
@@ -213,48 +213,61 @@ def _optimise(change: Pointer, group: Group, lane: int, step: int) -> None:
     if table.adam[lane]:
         noise_std = table.noise_std[lane] / table.batch_size[lane]
         adam_step(weights, change, moments, size, step, table.lr[lane], noise_std)
-    else:
+    elif table.momentum[lane]:
         momentum_step(weights, change, moments, size, table.momentum[lane])
+    else:
+        for j in range(0, size, WIDTH):
+            store(weights, j, load(weights, j) + load(change, j))
     for j in range(0, size, WIDTH):
         store(change, j, splat(0.0))
 
 
+@inlined
+def _clipped_deltas(
+    layers: np.ndarray, loss: int, count: int, group: Group, lane: int, scratch: Scratch
+) -> None:
+    """Leave in `work` what each of the gathered rows adds to the lane's step."""
+    head, batch, work = layers[-1], scratch.batch, scratch.work
+    weights = at(address(group.weights), lane * group.weights.shape[1])
+    forward(weights, layers, batch, count, work)
+    for i in range(count):
+        row = at(address(work), i * work.shape[1])
+        delta, scores = at(row, head.delta), at(row, head.output)
+        label = batch.labels[i]
+        if _weight(group, lane, scratch, i) < 0:
+            label = 0 if label == POSITIVE else POSITIVE
+        targets = at(address(group.targets), scratch.taken[i] * group.targets.shape[1])
+        loss_gradient(delta, scores, head.units, label, targets, loss)
+    if len(layers) > 1:
+        backward(weights, layers, count, work, address(scratch.transposed))
+    _clip(layers, count, scratch, group, lane)
+
+
 @kernel
-def run_steps(
-    data: Rows, layers: np.ndarray, loss: int, group: Group, scratch: Scratch, first: int
-) -> int:
-    """Take steps from `first` on. Return the next one: early, if its batch outgrows `scratch`."""
-    head, size = layers[-1], group.weights.shape[1]
-    batch, work, noise = scratch.batch, scratch.work, address(scratch.padded_noise)
+def run_steps(data: Rows, layers: np.ndarray, loss: int, group: Group, scratch: Scratch) -> None:
+    """Take all the steps. A batch that outgrows `scratch` is added up a tile at a time."""
+    size, tile, noise = group.weights.shape[1], len(scratch.work), address(scratch.padded_noise)
     noisy = False
     for noise_std in group.table.noise_std:
         noisy |= noise_std != 0
-    for step in range(first, group.steps):
-        count = _sample(group, step, scratch)
-        if count > len(work):
-            return step
-        _gather(data, group.rows, count, scratch)
+    for step in range(group.steps):
+        whole = _sample(group, step, scratch)
         if noisy:
             unit_noise(scratch.noise, scratch.words, group.noise_key, step, group.secret)
             _pad_noise(layers, address(scratch.noise), noise)
-        for lane in range(len(group.weights)):
-            weights = at(address(group.weights), lane * size)
-            forward(weights, layers, batch, count, work)
-            for i in range(count):
-                row = at(address(work), i * work.shape[1])
-                delta, scores = at(row, head.delta), at(row, head.output)
-                label = batch.labels[i]
-                if _weight(group, lane, scratch, i) < 0:
-                    label = 0 if label == POSITIVE else POSITIVE
-                targets = at(address(group.targets), scratch.taken[i] * group.targets.shape[1])
-                loss_gradient(delta, scores, head.units, label, targets, loss)
-            if len(layers) > 1:
-                backward(weights, layers, count, work, address(scratch.transposed))
-            _clip(layers, count, scratch, group, lane)
-            plain = not (group.table.adam[lane] or group.table.momentum[lane])
-            out = weights if plain else address(scratch.change)
-            _regularise_and_noise(out, group, lane, noise)
-            _add_gradients(out, layers, batch, count, work)
-            if not plain:
-                _optimise(out, group, lane, step)
-    return group.steps
+        for first in range(0, max(whole, 1), tile):
+            count = min(whole - first, tile)
+            for i in range(count if first else 0):
+                scratch.taken[i] = scratch.taken[first + i]
+            _gather(data, group.rows, count, scratch)
+            for lane in range(len(group.weights)):
+                _clipped_deltas(layers, loss, count, group, lane, scratch)
+                direct = whole <= tile and not (
+                    group.table.adam[lane] or group.table.momentum[lane]
+                )
+                out = at(address(group.weights if direct else group.changes), lane * size)
+                if first == 0:
+                    _regularise_and_noise(out, group, lane, noise)
+                _add_gradients(out, layers, scratch.batch, count, scratch.work)
+                if not direct and first + count == whole:
+                    _optimise(out, group, lane, step)

@@ -11,6 +11,7 @@ from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.papers.pustozerova.results import MECHANISMS, OUTPUT, SGD, GridPoint, Results
 from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import Line, Panel, grid
+from fl_dp.reporting.runs.grouping import caveats
 from fl_dp.reporting.text import plural
 
 _LOSS = -math.inf, 1.0  # the range of a utility loss
@@ -89,6 +90,7 @@ def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
     def rows(panel: Callable[[Results, str], Panel]) -> list[list[Panel]]:
         return [[panel(results, mechanism) for mechanism in MECHANISMS] for results in datasets]
 
+    title = caveats([cell for results in datasets for cell in results.cells.values()])
     local = "Accuracy of the global model and the mean of the local ones."
     figures = (
         (f"{local} ε does not cover tuning.", rows(_local_and_global)),
@@ -97,5 +99,5 @@ def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
         ("Utility loss at the better number of rounds.", [list(map(_loss_at_best, datasets))]),
     )
     for number, (caption, panels) in enumerate(figures, 1):
-        draw = partial(grid, panels, share_y=True)
+        draw = partial(grid, panels, title, share_y=True)
         yield Chart(f"figure_{number}", f"Figure {number}. {caption}", draw)

@@ -25,7 +25,7 @@ from fl_dp.reporting.runs.grouping import (
     without_baselines,
 )
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.text import joined, numbered
+from fl_dp.reporting.text import capitalised, joined, numbered
 from fl_dp.reporting.words import name_of
 
 BY_ROUND = "{} in each round. The bands cover the seeds alone."
@@ -109,8 +109,7 @@ def _against(study: Study, what: str, axis: str, always: bool) -> Iterator[Chart
             if metrics and (varying(cells, [axis]) or always):
                 count += 1
                 lines = {} if audited else references(study, group, cells, axis)
-                name = name_of(what)
-                caption = f"{name[0].upper()}{name[1:]} against {name_of(axis)}."
+                caption = f"{capitalised(name_of(what))} against {name_of(axis)}."
                 if lines:
                     caption += " Grey lines are baselines."
                 if len(lines) > len(DASHES):

@@ -12,6 +12,7 @@ import pandas as pd
 from fl_dp.evaluation.bootstrap import REPLICATES
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.evaluation.metrics import EPSILON, headline_among
+from fl_dp.federated.trust import trust_label
 from fl_dp.identity import digest
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
 from fl_dp.reporting.runs.results import history, table_of
@@ -60,6 +61,11 @@ class Cell:
     def private(self) -> bool:
         """Whether it has a budget, or a noise multiplier in place of one."""
         return self["epsilon"] != math.inf
+
+    @property
+    def trust(self) -> str:
+        """The trust that its ε assumes; empty without DP."""
+        return self.tag("privacy.trust") if self.private else ""
 
     @property
     def claimed_epsilon(self) -> float:
@@ -184,6 +190,7 @@ class Cell:
             "nominal ε": self.tag("privacy.guarantee") == "nominal",
             "ε per person": self.tag("privacy.unit") == "person",
             "ε per client": self.tag("privacy.unit") == "client",
+            f"assumes a {trust_label(self.trust)}": self.trust not in ("", "local"),
             "synthetic data": self.synthetic,
             "predicts one class": self.one_class,
             "predicts few positives": self.few_positives and not self.one_class,
@@ -191,10 +198,13 @@ class Cell:
         return [flag for flag, applies in flags.items() if applies]
 
     def title(self, keys: Iterable[str]) -> str:
-        """These settings in words. A partition is named with its α."""
-        named = []
+        """These settings in words. A partition is named with its α, and a method with any trust
+        that it needs."""
+        named, more = [], {"partition": ["partition.alpha"]}
+        if self.trust not in ("", "local"):
+            more["method"] = ["trust"]
         for key in keys:
-            named += [key, "partition.alpha"] if key == "partition" else [key]
+            named += [key, *more.get(key, ())]
         return title({key: self.settings[key] for key in named if self[key] is not None})
 
     def label(self, keys: Iterable[str]) -> str:

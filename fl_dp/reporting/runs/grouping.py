@@ -1,13 +1,15 @@
 """Select, group and name cells by their settings."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
+from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.text import joined
+from fl_dp.reporting.text import joined, listed
 
 TASK = ("dataset", "dataset.target", "dataset.task", "data.fingerprint")
+TRUST = ("trust", "trust.colluders", "trust.dropouts")  # what an ε assumes
 _BUDGET = ("rounds", "epsilon", "privacy.noise_multiplier", "privacy.delta")
 
 
@@ -16,8 +18,10 @@ def is_about_clients(key: str) -> bool:
 
 
 def is_condition(key: str) -> bool:
-    """Whether a setting is a condition that methods are compared under: data, clients or budget."""
-    return is_about_clients(key) or key.startswith(("dataset", "data.")) or key in _BUDGET
+    """Whether a setting is a condition that methods are compared under: data, clients, budget or
+    trust."""
+    given = key.startswith(("dataset", "data.")) or key in (*_BUDGET, *TRUST)
+    return given or is_about_clients(key)
 
 
 def setting_keys(cells: Iterable[Cell]) -> set[str]:
@@ -53,6 +57,11 @@ def split(cells: Iterable[Cell], keys: Sequence[str]) -> list[list[Cell]]:
     return group_by(cells, lambda cell: tuple(cell.settings.get(key, "null") for key in keys))
 
 
+def by_trust(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Groups that may compete: a weaker assumption must never win as if it were a better method."""
+    return split(cells, TRUST)
+
+
 def varying(cells: Sequence[Cell], keys: Iterable[str]) -> list[str]:
     return [key for key in keys if len(split(cells, [key])) > 1]
 
@@ -83,10 +92,11 @@ def titles(cells: Sequence[Cell], keys: Sequence[str]) -> dict[Cell, str]:
     }
 
 
-def caveats(cells: Iterable[Cell]) -> str:
-    """The flags that a figure of these cells must show."""
+def caveats(cells: Collection[Cell]) -> str:
+    """The trust and the flags that a figure of these cells must show."""
+    trusts = sorted({trust_label(cell.trust) for cell in cells if cell.trust})
     flags = {flag for cell in cells for flag in cell.flags} & {"synthetic data", "ε per client"}
-    return ", ".join(sorted(flags))
+    return joined(listed(trusts, "or"), *sorted(flags))
 
 
 def task_title(cell: Cell) -> str:

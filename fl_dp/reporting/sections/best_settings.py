@@ -5,7 +5,7 @@ from functools import partial
 from fl_dp.reporting.content import Chart, Section
 from fl_dp.reporting.figures.frontier import draw_frontier
 from fl_dp.reporting.options import Options
-from fl_dp.reporting.runs.grouping import comparable, dataset_title, split
+from fl_dp.reporting.runs.grouping import by_trust, comparable, dataset_title, split
 from fl_dp.reporting.runs.ranking import best_within, frontier, not_ruled_out
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.sections.winners import cell_keys, chosen_on
@@ -39,8 +39,9 @@ def best_settings(study: Study, options: Options) -> Section:
         draw = partial(draw_frontier, study, cells, kept, options.frontier, by)
         section.parts.extend([f"On {where}: {chosen_on(cells, best)}", Chart(name, caption, draw)])
         section.parts.append(table(name, f"The settings on the frontier ({where}).", kept))
-        chosen = best_within(cells, limits, best)[:_LISTED]
+        chosen = [c for own in by_trust(cells) for c in best_within(own, limits, best)[:_LISTED]]
         caption = f"The best settings by {name_of(best)}, within {within} ({where})."
+        caption += " Each trust is ranked apart." if len(by_trust(chosen)) > 1 else ""
         caption += "" if chosen else " None is within these limits."
         section.parts.append(table(numbered("best", number), caption, chosen))
         if near := not_ruled_out(cells, limits, best)[:_LISTED]:

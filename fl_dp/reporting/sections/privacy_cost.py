@@ -62,6 +62,7 @@ def _differences(cell: Cell, base: Cell) -> dict[str, str]:
 def _baseline(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
     """The cell without DP that matches on the other axes and differs least elsewhere."""
     keys = [key for key in (*axes, "data.fingerprint") if not _is_about_privacy(key)]
+    keys = [key for key in keys if not key.startswith("trust")]  # the same trust differs least
     alike = matching(plain, {key: cell[key] for key in keys})
     return min(alike, key=lambda base: len(_differences(cell, base)), default=None)
 

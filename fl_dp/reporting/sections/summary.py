@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
+from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import FAMILIES
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.chance import horizons_of
-from fl_dp.reporting.runs.grouping import TASK, caveats, distinct_values, group_by, in_order, split
+from fl_dp.reporting.runs.grouping import TASK, distinct_values, group_by, in_order, split
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined
@@ -22,6 +23,7 @@ from fl_dp.tracking.runs import FAVOURABLE_TAG
 
 _NOT_OF_ROWS = (
     *("privacy/", "training/", "decision/", "algorithm/", "constraint/", "noise/"),
+    "communication/",
     "classes_predicted",
 )
 _SAID_ELSEWHERE = re.compile(
@@ -29,6 +31,10 @@ _SAID_ELSEWHERE = re.compile(
     r"|epsilon|privacy\.delta|data\.fingerprint|job\.code|engine|method"
 )
 _UNITS = {"record": "one row of one client", "person": "one person", "client": "one whole client"}
+_TRUSTS = {
+    "local": "With local noise, each client adds all its own and trusts nobody.",
+    "server": "A trusted server adds the noise, and so sees the clients' messages without it.",
+}
 _MOST_VALUES = 12
 
 
@@ -92,18 +98,20 @@ def _groups(cell: Cell) -> str:
 
 
 def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
-    def kind(cell: Cell) -> tuple[str, str, str]:
+    def kind(cell: Cell) -> tuple[str, str, str, str]:
         return (
             cell.settings["privacy.delta"],
             cell.tag("privacy.unit"),
             "nominal" if cell.tag("privacy.guarantee") == "nominal" else "",
+            _trust(cell),
         )
 
     private = [cell for cell in cells if cell.private]
     for own in group_by(private, kind):
-        delta, unit, guarantee = kind(own[0])
+        delta, unit, guarantee, trust = kind(own[0])
         budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in own)
         text = f"ε = {budgets} at δ = {delta}, for {_UNITS.get(unit, unit)} over a whole run."
+        text += f" {trust}"
         if guarantee == "nominal":
             text += " This ε is nominal: no proof covers it."
         if unit == "record" and any(cell["dataset.person"] is not None for cell in own):
@@ -111,6 +119,16 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
         yield text
     if not private:
         yield "None: every run is without DP."
+
+
+def _trust(cell: Cell) -> str:
+    if cell.trust == "secure_sum":
+        return (
+            "With a secure sum, the clients share the noise. That assumes that nobody sees more "
+            f"than their sum, at most {cell['trust.colluders']} of them collude, and at most "
+            f"{cell['trust.dropouts']} drop out."
+        )
+    return _TRUSTS.get(cell.trust, f"It assumes {trust_label(cell.trust)}.")
 
 
 def _varied(study: Study) -> str:
@@ -156,8 +174,8 @@ def _jobs(study: Study, missing: Sequence[str]) -> str:
         f"{len(missing):,} planned job(s) have no run" if missing else "No planned job is missing"
     )
     text += "; see Gaps." if missing or finished < total else "."
-    if notes := caveats(study.cells):
-        text += f" Some runs are marked: {notes}."
+    if any(cell.synthetic for cell in study.cells):
+        text += " Some runs are on synthetic data."
     return text
 
 

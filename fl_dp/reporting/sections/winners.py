@@ -10,6 +10,7 @@ from fl_dp.reporting.content import Section
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import (
+    TRUST,
     comparable,
     dataset_title,
     is_condition,
@@ -41,11 +42,16 @@ class Contest(NamedTuple):
 
 
 def cell_keys(study: Study, cells: Sequence[Cell], options: Options) -> list[str]:
-    """The settings to compare methods within: the user's `by`, or else data, clients and ε."""
-    keys = varying(without_baselines(cells), study.axes)
+    """The settings to compare methods within: the user's `by`, or else data, clients and ε.
+    The trust is always one of them."""
+    own = without_baselines(cells)
+    keys = [key for key in varying(own, study.axes) if key not in TRUST]
+    trust = varying(own, TRUST[:1]) + [
+        k for k in TRUST[1:] if len({c[k] for c in own} - {None}) > 1
+    ]
     if options.by:
-        return [key for key in keys if key in options.by]
-    return [] if all(map(is_condition, keys)) else list(filter(is_condition, keys))
+        return [*trust, *(key for key in keys if key in options.by)]
+    return trust if all(map(is_condition, keys)) else [*trust, *filter(is_condition, keys)]
 
 
 def chosen_on(cells: Sequence[Cell], best: str) -> str:
@@ -76,7 +82,7 @@ def which_wins(study: Study, options: Options) -> Section:
         options = options.suiting(cells[0].metrics)
         own, by = without_baselines(cells), cell_keys(study, cells, options)
         winners = set()
-        if rest := [key for key in varying(own, study.axes) if key not in by]:
+        if rest := [key for key in varying(own, study.axes) if key not in (*by, *TRUST)]:
             contests = [contest(alike, options) for alike in split(own, by)]
             winners = {each.winner for each in contests if each.winner}
             names, rows_used = titles(own, rest), chosen_on(cells, options.best)

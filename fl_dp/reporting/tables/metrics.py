@@ -28,6 +28,7 @@ from fl_dp.tracking.params import label
 
 _UTILITY, _FAIRNESS, _AUDIT = FAMILIES["utility"], FAMILIES["fairness"], FAMILIES["audit"]
 _TUNING = "privacy/epsilon_with_tuning"
+_TRAFFIC = "communication/exchanges", "communication/bytes"
 _HEADLINE = (
     *(EPSILON, _TUNING, *_UTILITY[:3], *_UTILITY[5:], *_FAIRNESS, *FAMILIES["risks"]),
     *(*_UTILITY[3:5], *_AUDIT),
@@ -144,8 +145,10 @@ def results_table(
                 c.gaps_if_fair.get(metric, math.nan) for c in cells
             ]
     shown = [m for m in options.columns or (*_HEADLINE, *options.used) if m in found]
+    if not options.columns and any(cell["trust"] != "local" for cell in cells):
+        shown += [metric for metric in _TRAFFIC if metric in found]
     for metric in shown:
-        if metric in (EPSILON, _TUNING):
+        if metric in (EPSILON, _TUNING, *_TRAFFIC):
             table.shown[name_of(metric)] = [cell.values(metric).max() for cell in cells]
         else:
             table.shown[name_of(metric)] = estimates(found[metric])
