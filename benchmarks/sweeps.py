@@ -103,8 +103,8 @@ def accountant() -> None:
 
 def trust() -> None:
     """The main sweep under each trust. They take turns, and each keeps its best."""
-    kinds = ["trust=local"], ["trust=secure_sum"]
-    kinds += ["trust=secure_sum", "nodes=10"], ["trust=secure_sum", "nodes=10000"]
+    kinds = [["trust=local"], ["trust=secure_sum"]]
+    kinds += [["trust=secure_sum", f"nodes={nodes}"] for nodes in (10, 10_000)]
     turns = []
     for settings in kinds * 4:
         with new_folder():

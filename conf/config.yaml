@@ -37,6 +37,7 @@ training:
   batch_size: null
   local_epochs: null
   local_steps: null
+  drop_last: false
   l2: null
   class_weights: null
   average: null

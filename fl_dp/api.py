@@ -66,6 +66,7 @@ def export(
     out: str | Path,
     *settings: Settings,
     force: bool = False,
+    client: object = None,
     config_dir: str | Path | None = None,
     **more: Any,
 ) -> Path:
@@ -74,18 +75,19 @@ def export(
     `run` is a run's id or its row of results. A simulation is trained once more with secret noise,
     and with any further settings, such as `data=` for rows that came from Python. With `run=None`,
     the settings are the whole job. `force` writes the run's own model, whatever its guarantee.
+    `client` names a client whose own model is written, in place of the shared one.
     """
-    from fl_dp.release import export_run, export_settings
+    from fl_dp.release import Wanted, export_run, export_settings
 
     run_id, where = (None, {}) if run is None else id_of(run)
     changes = axes_from((where, *settings), more, sweeps=False)
     store, folder = Store.at(changes.pop("tracking.uri", [None])[0]), Path(out).expanduser()
     if run_id is None:
         require(not force, "force", "true", "it needs a run's id.")
-        export_settings(store, changes, folder, config_dir)
+        export_settings(store, changes, Wanted(folder, client, config_dir))
     else:
         changes.pop("tracking.experiment", None)
-        export_run(store, run_id, folder, changes, force, config_dir)
+        export_run(store, run_id, changes, Wanted(folder, client, config_dir), force)
     return folder
 
 

@@ -118,13 +118,21 @@ def _export(arguments: list[str]) -> None:
     parser.add_argument("settings", nargs="+", metavar="RUN", help=told)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder")
     parser.add_argument("--force", action="store_true", help="the run's own model, whatever its ε")
+    parser.add_argument("--client", metavar="NAME", help="that client's own model, if it has one")
     parser.add_argument("--config-dir", metavar="DIR", help="the folder of your own YAML files")
     options = parser.parse_intermixed_args(arguments)
     from fl_dp.api import export
 
     first, *others = options.settings
     run, settings = (None, options.settings) if "=" in first else (first, others)
-    export(run, options.out, *settings, force=options.force, config_dir=options.config_dir)
+    export(
+        run,
+        options.out,
+        *settings,
+        force=options.force,
+        client=options.client,
+        config_dir=options.config_dir,
+    )
     say(f"Exported. Read {options.out / 'privacy.md'} before you hand it over.")
 
 

@@ -33,6 +33,7 @@ from fl_dp.methods.input import Input
 from fl_dp.methods.local import Local
 from fl_dp.methods.objective import Objective
 from fl_dp.methods.output import Output
+from fl_dp.methods.personal import Finetune, MrMtl
 from fl_dp.methods.rate_constraint import Odds, Parity
 from fl_dp.methods.reweigh import Reweigh
 from fl_dp.methods.scaffold import Scaffold

@@ -10,7 +10,7 @@ class Need(Enum):
     """A part lists these in `needs`. Each value ends the sentence "it needs ..."."""
 
     ROUNDS = "at least 2 rounds, since it learns from each round for the next"
-    GLOBAL_MODEL = "a global model, which algorithm=local lacks"
+    GLOBAL_MODEL = "a global model, which algorithm=local and mr_mtl lack"
     CONVEX_LOSS = "a convex loss; add model=logistic or model=svm"
     BUILT_IN_MODEL = "model=mlp, logistic or svm"
     LOCAL_STEPS = "local steps, and this mechanism takes none"
@@ -26,7 +26,10 @@ class Need(Enum):
     SUM_OF_CLIENTS = "trust=local, since its noise is not one Gaussian on a sum over the clients"
     TRUSTED_SERVER = "trust=server, since the server may be the one that adds its noise"
 
+    PRIVATE_MODELS = "models that ε covers; set algorithm.noise=true"
+
     # Of the data:
+    HELD_OUT = "rows that no model trains on; leave dataset.folds unset"
     GROUPS = "groups; set dataset.protected"
     CLASSES = "a target that is a class"
     TWO_CLASSES = "two classes, between which to put a threshold; use decision=argmax"

@@ -196,13 +196,15 @@ def load_model(
     run: str | os.PathLike | pd.Series | pd.DataFrame,
     *settings: Settings,
     model: Any = None,
+    client: object = None,
     **more: Any,
 ) -> Predictor:
     """The final model of a run, given its id, its row of results, or its downloaded folder.
 
     A custom model's class is imported by the name that the run stored, unless `model` gives it.
+    Where each client has a model of its own, `client` names the one to load.
     """
-    stored, state = _read(run, settings, more)
+    stored, state = _read(run, settings, more, client)
     described, classes = stored["model"], tuple(stored["classes"])
     encoding, task = Encoding.from_json(stored["encoding"]), _task_of(stored)
 
@@ -239,9 +241,9 @@ def _task_of(stored: dict[str, Any]) -> Task:
     return construct(locate("dataset.task", task["_target_"]), task)
 
 
-def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any]) -> Stored:
+def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any], client: object) -> Stored:
     folder = isinstance(run, str) and ("/" in run or (Path(run).is_dir() and len(run) != 32))
     if folder or isinstance(run, os.PathLike):
-        return read_folder(Path(run).expanduser())
+        return read_folder(Path(run).expanduser(), client)
     run_id, where = id_of(run)
-    return read_model(Store.at(*tracking_from((where, *settings), more)), run_id)
+    return read_model(Store.at(*tracking_from((where, *settings), more)), run_id, client)

@@ -1,5 +1,5 @@
 # @package _global_
-# Three published results, each in its source's own setting. Choose one with dataset=NAME.
+# Four published results, each in its source's own setting. Choose one with dataset=NAME.
 skip_unavailable: true
 calibration: none
 hydra:
@@ -36,6 +36,20 @@ hydra:
         privacy.noise_multiplier: 1.3
         privacy.clip_norm: 1.5
         seed: range(5)
+      # Liu et al.'s schools: one model for all, each school alone, and MR-MTL.
+      - dataset: school
+        dataset.scaling: by_school
+        dataset.split_seed: range(5)
+        model: logistic
+        algorithm: fedavg,local,mr_mtl
+        epsilon: 6
+        privacy.delta: 1e-3
+        privacy.clip_norm: 1
+        privacy.accountant: rdp
+        rounds: 200
+        training.drop_last: true
+        training.lr: 0.01
+        training.average: 0
       # DP-FERMI's task, with our constraint at its defaults. Each slack is one of its gaps.
       - dataset: adult
         dataset.drop: "[sex,fnlwgt]"

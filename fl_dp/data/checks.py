@@ -4,7 +4,7 @@ These read training rows, so what they find is printed, and is never stored or a
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pandas as pd
@@ -16,6 +16,7 @@ from fl_dp.data.splitting.people import people_in
 from fl_dp.errors import FlDpError, require
 
 _MOST_ROWS, _MOST_BINS = 50_000, 200
+_COMMON_ROWS, _COMMON_SHARE = 20, 0.005  # a category that has both is common
 _ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that guessing makes
 _LARGE_CLASS, _FEWEST_ROWS = 0.1, 5  # of the held-out rows, for a class to be judged by itself
 
@@ -91,7 +92,11 @@ def _repeated_people(data: Dataset, client_column: object) -> Iterator[str]:
             )
             share = pd.Series(held_out).isin(set(train) - {""}).mean()
             a_client = cells.fold(name) == cells.fold(client_column)
-            if share and (meanings.names_a_person(name) or (len(set(train)) > 20 and not a_client)):
+            if (
+                share
+                and data.folds is None
+                and (meanings.names_a_person(name) or (len(set(train)) > 20 and not a_client))
+            ):
                 yield (
                     f"{share:.0%} of the held-out rows have a {name} that training rows have too. "
                     f"If that is a person, set dataset.person={name}. ε protects one row, and a "
@@ -104,7 +109,8 @@ def require_one_row_each(data: Dataset) -> None:
     for name in data.cells if data.person is None else ():
         least = 2 if meanings.names_a_person(name) else 5 if meanings.holds_names(name) else 0
         if least and name != data.kept_whole:
-            people = people_in(pd.concat([data.cells[name], data.held_out_cells[name]]))
+            tables = [data.cells] if data.folds is not None else [data.cells, data.held_out_cells]
+            people = people_in(pd.concat([table[name] for table in tables]))
             if (most := np.bincount(people).max()) >= least:
                 raise FlDpError(
                     f"{name} seems to name people, and one has {most:,} rows. Set "
@@ -118,6 +124,23 @@ def require_rows_apart(data: Dataset) -> None:
     """Where one row's cells reach others, ε cannot protect single rows."""
     advice = "in a REDCap export a person's baseline reaches all their rows; leave it unset."
     require(not redcap.has_later_rows(data.cells), "privacy.unit", "row", advice)
+
+
+def lost_categories(data: Dataset, declared: Collection[str]) -> Iterator[str]:
+    """Values that many training rows have, and that the held-out rows did not give the encoding."""
+    some = data.cells[:: len(data.cells) // _MOST_ROWS + 1]
+    for feature in (each for each in data.encoding.features if isinstance(each, Category)):
+        if feature.column in some and cells.fold(feature.column) not in map(cells.fold, declared):
+            odd = some[feature.column][feature.places(some[feature.column]) == len(feature.values)]
+            counts = pd.Series(cells.each(odd, cells.text)).value_counts()
+            counts = counts[counts >= max(_COMMON_ROWS, _COMMON_SHARE * len(some))]
+            if len(counts):
+                values = ", ".join(f"{v!r} ({n / len(some):.1%})" for v, n in counts[:5].items())
+                yield (
+                    f"{feature.column}: many training rows have {values}, but too few held-out "
+                    "rows or clients do, so the model cannot tell that from other unseen values. "
+                    f"List the column's values in dataset.categories.{feature.column} to keep it."
+                )
 
 
 def about_people(data: Dataset) -> str:

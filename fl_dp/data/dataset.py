@@ -9,6 +9,7 @@ import pandas as pd
 
 from fl_dp.data.encoding.features import Encoding, Number, clip_rows
 from fl_dp.data.encoding.sparse import joined
+from fl_dp.data.reading import cells
 from fl_dp.data.splitting.people import people_in
 
 POSITIVE = 1  # the index of the positive class
@@ -83,6 +84,11 @@ class Dataset:
     validation_firsts: np.ndarray | None = None  # whether each validation row is its person's first
     named_positive: bool = False  # whether the settings name a positive class
     scale: Number | None = None  # of a target that is a number
+    client_column: str | None = None  # the column that names each row's site
+    sites: int = 0  # how many of those the table has, whether or not their rows are usable
+    validation_cells: pd.DataFrame = field(default_factory=pd.DataFrame)
+    # With dataset.folds, each training row's fold. The held-out rows are then the same rows.
+    folds: np.ndarray | None = None
     bands: dict[str, tuple[float, ...]] = field(default_factory=dict)  # of protected numbers
 
     @property
@@ -101,6 +107,26 @@ class Dataset:
     def people(self) -> np.ndarray:
         """Whose each training row is, where `person` is set."""
         return people_in(self.cells[self.person])
+
+    @cached_property
+    def about_sites(self) -> str:
+        """Why fewer sites train than the table has; nothing if all do."""
+        if self.client_column is None or self.cells.empty:
+            return ""
+        tables = self.cells, self.held_out_cells, self.validation_cells
+        each = [set(cells.each(t[self.client_column], cells.fold)) for t in tables if len(t)]
+        training, used = len(each[0]), len(set().union(*each))
+        reasons = {
+            "no usable row": self.sites - used,
+            "been set aside whole" if self.kept_whole else "only rows that were set aside": used
+            - training,
+        }
+        told = " and ".join(
+            f"{n:,} {'has' if n == 1 else 'have'} {why}" for why, n in reasons.items() if n
+        )
+        return (
+            told and f"{self.client_column} has {self.sites:,} sites. {told}, so {training:,} train"
+        )
 
     @property
     def width(self) -> int:

@@ -34,7 +34,8 @@ class Partition:
         raise NotImplementedError
 
     def held_out_owners(self, data: Dataset) -> np.ndarray | None:
-        """The client of each held-out row, or -1; None if clients have no such rows."""
+        """The client of each held-out row, and perhaps then of each validation row, or -1. None if
+        clients have no such rows."""
         return None
 
     @property
@@ -166,5 +167,6 @@ class Column(Partition):
         if column.name not in data.held_out_cells or data.kept_whole == column.name:
             return None
         clients = pd.factorize(cells.each(column, cells.fold), sort=True)[1]
-        held_out = cells.each(data.held_out_cells[column.name], cells.fold)
+        tables = [each for each in (data.held_out_cells, data.validation_cells) if len(each)]
+        held_out = np.concatenate([cells.each(each[column.name], cells.fold) for each in tables])
         return pd.Index(clients).get_indexer(held_out).astype(np.int64)

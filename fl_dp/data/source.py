@@ -34,6 +34,7 @@ from fl_dp.data.quantities import as_number, read_quantity, scale_of, with_value
 from fl_dp.data.reading import cells
 from fl_dp.data.reading.copies import check_copies
 from fl_dp.data.settings import DatasetSettings
+from fl_dp.data.splitting.folds import folds_of
 from fl_dp.data.splitting.held_out import (
     as_in_two_files,
     by_class,
@@ -42,7 +43,7 @@ from fl_dp.data.splitting.held_out import (
     first_rows,
     rows_by_coins,
 )
-from fl_dp.data.splitting.people import units_of
+from fl_dp.data.splitting.people import clients_in, units_of
 from fl_dp.data.stages import Chosen, Encoded, Raw, Roles
 from fl_dp.errors import require
 from fl_dp.streams import Streams
@@ -96,8 +97,10 @@ class Source(DatasetSettings):
         """Which rows to keep, each judged by its own cells."""
         return np.ones(len(frame), bool)
 
-    def training_rows(self, raw: Raw) -> int:
+    def training_rows(self, raw: Raw, folded: bool = False) -> int:
         """About how many of its rows train, whatever they hold."""
+        if folded:
+            return len(raw.frame)
         return min(round(self._sides(raw)[0]), self.train_rows or len(raw.frame))
 
     def load(
@@ -122,6 +125,7 @@ class Source(DatasetSettings):
         # Whether the classes and groups, too, may come only from declarations and the estimator.
         numeric = read_target is read_quantity
         sealed = bool(by_coin and estimator and (numeric or read_target is read_classes))
+        sites = len(set(clients_in(raw.frame[roles.clients]))) if roles.clients else 0
         labelled = labelled_rows(raw, roles.target, notes)
         outcome, event = None, event_column(raw.frame, roles, schema)
         if numeric:
@@ -143,6 +147,8 @@ class Source(DatasetSettings):
         usable = self.usable(frame.drop(columns=list(screened)))
         train, test = self._rows(raw, places if by_coin else places * usable, by_coin)
 
+        if schema.folds:
+            train = test = np.union1d(train, test)
         screened |= {event: "it says whether the event was seen"} if event else {}
         inputs, unused, known = self.inputs_among(frame, roles, schema, screened, bool(estimator))
         asked, known = (
@@ -188,6 +194,13 @@ class Source(DatasetSettings):
         )
         names, privileged, groups = groups_in(self, protected, test, declared, sealed, notes)
 
+        folds = None
+        if schema.folds:
+            whole = (
+                units_of(frame, roles.clients, roles.person) if schema.folds == "clients" else units
+            )
+            folds = folds_of(schema.folds, outcome.labels[train], whole[train], self.split_seed)
+
         def split(rows: np.ndarray, features: Features) -> Split:
             _, labels, values = outcome.rows(rows)
             blank = None if usable[rows].all() else ~usable[rows]
@@ -217,6 +230,9 @@ class Source(DatasetSettings):
             named_positive=self.positive is not None or schema.favourable is not None,
             scale=scale,
             bands=bands,
+            client_column=roles.clients,
+            sites=sites,
+            folds=folds,
         )
 
     def _sides(self, raw: Raw) -> tuple[float, float]:

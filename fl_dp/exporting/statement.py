@@ -48,7 +48,9 @@ def statement(run: StoredRun, privacy: dict[str, Any], faults: Sequence[str], ea
         ]
     if run.tags["data.synthetic"] == "true":
         paragraphs.append("The model was trained on synthetic data.")
-    paragraphs += [*_guarantee(privacy), "## What was released", *_releases(run, privacy)]
+    paragraphs += _guarantee(privacy)
+    if privacy["ledger"]:
+        paragraphs += ["## What was released", *_releases(run, privacy)]
     limits = "\n".join(f"- {limit}" for limit in _limits(run, privacy, earlier))
     return "\n\n".join([*paragraphs, "## What this does not cover", limits]) + "\n"
 

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
+
+from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
 from fl_dp.federated.parts import Parts, Weighting
 from fl_dp.needs import Need
@@ -28,6 +31,11 @@ class Algorithm(Method):
     participation: float = field(default=1.0, kw_only=True, metadata={"neutral": True})
 
     aggregates: ClassVar[bool] = True  # whether there is one global model
+
+    def shared(self, models: Array, sizes: np.ndarray) -> Array:
+        """Without a global model, the one that is stored, audited, and given to rows of no client.
+        By default it is the largest client's."""
+        return models[int(np.argmax(sizes))]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields, replace
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset
 from fl_dp.errors import FlDpError, require
+from fl_dp.evaluation.decision import Decision
+from fl_dp.federated.audit import Audit
 from fl_dp.federated.automatic import CLIP_NORM
 from fl_dp.federated.averaging import Averaging
 from fl_dp.federated.job import Job
@@ -32,6 +34,11 @@ class Assembly:
     @property
     def private(self) -> bool:
         return not self.view.budget.noiseless
+
+    @property
+    def covers_own_models(self) -> bool:
+        """Whether ε covers any models that the clients keep for themselves."""
+        return not self.parts.finetuning or self.parts.finetuning.noise
 
     @property
     def server_adds_noise(self) -> bool:
@@ -116,6 +123,7 @@ def check_data(job: Job, assembly: Assembly, data: Dataset) -> None:
     given = {
         Need.GROUPS: bool(data.groups),
         Need.CLASSES: data.train.values is None,
+        Need.HELD_OUT: data.folds is None,
         Need.TWO_CLASSES: len(classes) == 2,
         Need.VALIDATION: len(set(data.validation.labels)) == 2,
     }
@@ -186,7 +194,14 @@ def _needs(job: Job, assembly: Assembly) -> Iterator[tuple[str, object, tuple[Ne
         noise = Need.NOISE_IN_STEPS if controller in wanted.controllers else Need.OWN_NOISE
         yield *controller.setting, (noise, Need.GLOBAL_MODEL, Need.ROUNDS)
     if job.local_metrics:
-        yield "local_metrics", "true", (Need.CLASSES,)
+        yield "local_metrics", "true", (Need.CLASSES, Need.HELD_OUT)
+    if wanted.finetuning and wanted.finetuning.noise and private:
+        needs: tuple[Need, ...] = Need.CLIPPING, Need.EACH_MESSAGE
+        yield "algorithm.noise", "true", needs
+    if type(job.decision) is not Decision:  # which is stored with the shared model
+        yield "decision", _name(job.decision), (Need.PRIVATE_MODELS,)
+    if type(job.audit) is not Audit:
+        yield "audit", _name(job.audit), (Need.HELD_OUT,)
     if wanted.drift:
         yield "algorithm", _name(algorithm), (Need.LOCAL_STEPS, Need.OWN_NOISE, Need.PLAIN_SGD)
     if wanted.step.group_weights and private:  # only clipping hides a row's group
@@ -240,6 +255,7 @@ def _lacking(job: Job, assembly: Assembly) -> list[Need]:
         Need.NOISE_IN_STEPS: noise_in_steps and by_row and not parts.solver,
         Need.SENT_AS_TRAINED: not (parts.solver or parts.postprocessors),
         Need.OWN_NOISE: by_row,
+        Need.PRIVATE_MODELS: assembly.covers_own_models or not assembly.private,
         Need.EACH_MESSAGE: not job.trust.shares_noise,
         Need.STEPS_APART: not assembly.steps_together,
         Need.SUM_OF_CLIENTS: not job.trust.shares_noise,

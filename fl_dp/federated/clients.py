@@ -37,9 +37,11 @@ class Clients:
         rows: Mapping[int, np.ndarray],
         seed: int,
         people: np.ndarray | None = None,
+        released: bool = False,
     ) -> None:
         """`rows` has each one's indices into the training rows, by its index in the plan. Where ε
-        protects people, `people` says whose each training row is."""
+        protects people, `people` says whose each training row is. `released` data has been through
+        the mechanism's row release already."""
         self._plan, self._parts, self._seed, self._held = plan, plan.parts, seed, {}
         for index, own in rows.items():
             by_person = None if people is None else People.of(own, people, data.train)
@@ -48,7 +50,7 @@ class Clients:
             redrawn = by_person if plan.assembly.clips and not plan.parts.row_release else None
             self._held[index] = Client(**vars(plan.clients[index]), rows=own, people=redrawn)
         release, with_rows = self._parts.row_release, [client for client in self if client.size]
-        self.data = release(data, with_rows, seed) if release else data
+        self.data = release(data, with_rows, seed) if release and not released else data
         self._on_device: dict[int, list[Array]] = {}
         self._statistics: dict[int, tuple[int, PrivateSum]] = {}  # with the round that each is for
 

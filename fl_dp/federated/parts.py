@@ -131,6 +131,15 @@ class ServerOptimizer:
 
 
 @dataclass(frozen=True)
+class Finetuning:
+    """After the last round, each client trains the model on by itself."""
+
+    rounds: int
+    lr: float  # at most
+    noise: bool  # whether those steps are DP-SGD, and in the ledger
+
+
+@dataclass(frozen=True)
 class Parts:
     step: ClientStep
     aggregator: Aggregator
@@ -142,3 +151,4 @@ class Parts:
     solver: Solver | None = None
     controllers: tuple[Controller, ...] = ()
     drift: Drift | None = None
+    finetuning: Finetuning | None = None

@@ -186,12 +186,17 @@ def _with_ledgers(job: Job, sizes: Sizes, clients: list[ClientPlan]) -> list[Cli
     count = sum(client.members for client in clients if client.size)
     sharing = job.trust.sharing(count) if in_one_sum else Sharing()
 
+    # Noisy fine-tuning takes further rounds of the same steps, which count with the last round.
+    finetuning = assembled(job.privacy.epsilon).parts.finetuning
+    more = finetuning.rounds if finetuning and finetuning.noise else 0
+
     def ledger(client: ClientPlan) -> Ledger:
         about: Any = {"client": client.index, "unit": assembled(job.privacy.epsilon).unit}
         about["sharing"] = sharing
         if not client.plain_steps.steps:
             return Ledger((replace(Entry.unused(), **about),))
-        own = [n for n in range(1, job.rounds + 1) if client.joins(n)] if client.absent else []
+        own = [n for n in range(1, job.rounds + 1) if client.joins(n)]
+        own = own + [job.rounds] * more if client.absent or more else []
         epsilon = sizes.budgets.get(client.index, job.privacy.epsilon)
         entries = calibrated(client.plain_steps, epsilon, len(own) or job.rounds)
         return Ledger(tuple(replace(e, rounds=e.rounds or tuple(own), **about) for e in entries))

@@ -7,20 +7,20 @@ import math
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from fl_dp.arrays import Array, fetch, namespace
+from fl_dp.arrays import Array, fetch
 from fl_dp.engines.chunks import chunk_size, train_in_chunks
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.errors import FallbackWarning, FlDpError, first_line
 from fl_dp.federated.audit import Audit
+from fl_dp.federated.messages import Broadcast
 from fl_dp.federated.parts import Summing
-from fl_dp.federated.recalibration import KEY
 from fl_dp.federated.round import Memory
-from fl_dp.federated.run import Run
-from fl_dp.federated.scoring import Scorer
+from fl_dp.federated.run import Models, Run
+from fl_dp.federated.scoring import Scorer, Summary, in_pieces
 from fl_dp.federated.server import State
 from fl_dp.federated.statistics import Answers
 from fl_dp.federated.traffic import traffic
@@ -35,10 +35,7 @@ def train(pack: Sequence[Run], engine: Engine) -> Iterator[None]:
     _each(pack, lambda run: run.move_to(engine))
     while active := [run for run in pack if not run.ended]:
         with np.errstate(all="ignore"):
-            if small := [run for run in active if not _large(run)]:
-                _one_round(small, engine, scorer)
-            for run in filter(_large, active):
-                _one_round([run], engine, scorer)
+            _one_round(active, engine, scorer)
         yield
 
 
@@ -56,35 +53,72 @@ def _only_sums_models(run: Run) -> bool:
     )
 
 
+class _Step(NamedTuple):
+    """What a round has made of one run, before it is scored."""
+
+    state: State
+    models: Models
+    answers: list[Answers]
+    logged: dict[str, Any]  # arrays on the device, from which metrics follow
+
+
 def _one_round(runs: list[Run], engine: Engine, scorer: Scorer) -> None:
+    steps: dict[Run, _Step] = {}
+    for some in _in_chunks([member for run in runs for member in run.members]):
+        steps |= _steps(some, engine, scorer)
+    for run in runs:
+        run.failure = next((member.failure for member in run.members if member.failure), "")
+    models = {run: step.models for run, step in steps.items()}
+    summaries = {
+        run: [summary, [steps[member].logged for member in run.members]]
+        for run, summary in _summarise(
+            [run for run in runs if not run.failure], models, scorer
+        ).items()
+    }
+    on_host = fetch(summaries)
+    _each(on_host, lambda run: _close(run, steps, on_host[run][0], on_host[run][1], scorer))
+
+
+def _in_chunks(runs: list[Run]) -> Iterator[list[Run]]:
+    """Runs whose clients' models together fill at most a chunk, or else one run."""
+    some: list[Run] = []
+    room = most = chunk_size(runs[0].state.weights.shape[-1])
+    for run in runs:
+        if some and len(run.clients) > room:
+            yield some
+            some, room = [], most
+        some.append(run)
+        room -= len(run.clients)
+    yield some
+
+
+def _steps(runs: list[Run], engine: Engine, scorer: Scorer) -> dict[Run, _Step]:
     broadcasts = _each(runs, Run.broadcast)
     lanes = _each(broadcasts, lambda run: run.clients.lanes(broadcasts[run]))
     trained = _train_lanes(lanes, engine)
-    replies = _each(trained, lambda run: run.clients.reply(broadcasts[run], trained[run]))
-    states = _each(replies, lambda run: run.receive(broadcasts[run], replies[run]))
-    models = _each(states, lambda run: run.server.model(states[run], run.rounds_done + 1))
-    states = _each(models, lambda run: run.recalibrated(states[run], models[run]))
-    asked = _each(states, lambda run: run.clients.answer(run.server.question(states[run])))
-    summaries = _summarise({run: models[run] for run in asked}, states, scorer)
-    for run, summary in summaries.items():
-        query = replies[run].statistics
-        summary["traffic"] = traffic(
-            run.plan,
-            run.rounds_done + 1,
-            math.prod(query.values.shape[1:]) if query else 0,
-            [math.prod(answers.values.shape[1:]) for answers in asked[run]],
-        )
-        summary["answers"] = [answers.values for answers in asked[run]]
-        if (clip_norm := broadcasts[run].steering.clip_norm) != run.job.privacy.clip_norm:
-            summary["steered"] = {"training/clip_norm": clip_norm}
-        if hasattr(run.parts.aggregator, "metrics"):
-            summary["aggregator"] = _small(states[run].memory["aggregator"])
-        if run.job.local_metrics:
-            summary["local"] = scorer.right_answers(replies[run].models)
-        if run.rounds_done + 1 == run.job.rounds:
-            summary["audit"] = [run.one_model(models[run]), states[run].memory["audit"]]
-    on_host = fetch(summaries)
-    _each(on_host, lambda run: _close(run, states[run], asked[run], on_host[run], scorer))
+    return _each(trained, lambda run: _step(run, broadcasts[run], trained[run], scorer))
+
+
+def _step(run: Run, broadcast: Broadcast, trained: Array, scorer: Scorer) -> _Step:
+    reply, number = run.clients.reply(broadcast, trained), broadcast.number
+    state = run.receive(broadcast, reply)
+    model = run.server.model(state, number)
+    state = run.finetuned(run.recalibrated(state, model), model, broadcast)
+    answers, models = run.clients.answer(run.server.question(state)), run.models(state, number)
+    sizes = [
+        math.prod(each.values.shape[1:]) if each else 0 for each in (reply.statistics, *answers)
+    ]
+    logged: dict[str, Any] = {"answers": [each.values for each in answers]}
+    logged["metrics"] = traffic(run.plan, number, sizes[0], sizes[1:])
+    if (clip_norm := broadcast.steering.clip_norm) != run.job.privacy.clip_norm:
+        logged["metrics"]["training/clip_norm"] = clip_norm
+    if hasattr(run.parts.aggregator, "metrics"):
+        logged["aggregator"] = _small(state.memory["aggregator"])
+    if run.job.local_metrics:
+        logged["local"] = scorer.right_answers(reply.models)
+    if number == run.job.rounds and type(run.job.audit) is not Audit:
+        logged["audit"] = [models.shared, state.memory["audit"]]
+    return _Step(state, models, answers, logged)
 
 
 def _small(memory: Memory) -> Memory:
@@ -132,48 +166,51 @@ def _train_together(lanes: dict[Run, list[Lane]], engine: Engine) -> dict[Run, A
     return {run: trained[end - len(lanes[run]) : end] for run, end in zip(lanes, ends, strict=True)}
 
 
-def _summarise(
-    models: dict[Run, Array], states: dict[Run, State], scorer: Scorer
-) -> dict[Run, dict[str, Any]]:
-    """Of each job's model, or of each of its clients' own. Like jobs are scored together."""
-    alike: dict[object, list[tuple[Run, Array]]] = defaultdict(list)
-    for run, own in models.items():
-        way = (
-            run.job.task,
-            run.job.decision,
-            run.job.metrics,
-            run.owners is not None and run.job.partition,
-        )
+def _summarise(runs: list[Run], models: dict[Run, Models], scorer: Scorer) -> dict[Run, Summary]:
+    """Like jobs that each have one model are scored together."""
+    alike: dict[object, list[Run]] = defaultdict(list)
+    for run in runs:
+        job = run.job
+        way = job.task, job.decision, job.metrics, run.has_real_clients and job.partition
         # Noise on the validation rows is each run's own.
-        alike[run if run.job.decision.charged else value_key(way)] += [
-            (run, model) for model in own.reshape(-1, own.shape[-1])
-        ]
-    summaries: dict[Run, dict[str, Any]] = {run: {"models": []} for run in models}
-    for chunk in (chunk for group in alike.values() for chunk in scorer.chunks(group)):
-        runs, weights = zip(*chunk, strict=True)
+        apart = job.decision.charged or in_pieces(run, models)
+        alike[run if apart else value_key(way)].append(run)
+    summaries: dict[Run, Summary] = {}
+    for some in (chunk for group in alike.values() for chunk in scorer.chunks(group)):
         try:
-            fits = [states[run].memory.get(KEY) for run in runs]
-            found = scorer.summarise(namespace(weights[0]).stack(weights), runs[0], fits)
+            summaries |= zip(some, scorer.summarise(some, models), strict=True)
         except Exception as error:  # a user's evaluator or model may raise anything
-            for run in runs:
+            for run in some:
                 _fail(run, error)
-        else:
-            for run, summary in zip(runs, found, strict=True):
-                summaries[run]["models"].append(summary)
-    return {run: summary for run, summary in summaries.items() if not run.failure}
+    return summaries
 
 
 def _close(
-    run: Run, state: State, asked: list[Answers], summary: dict[str, Any], scorer: Scorer
+    run: Run,
+    steps: dict[Run, _Step],
+    summary: Summary,
+    logged: list[dict[str, Any]],
+    scorer: Scorer,
 ) -> None:
-    metrics = scorer.metrics(summary["models"], run) | run.plan.metrics(run.rounds_done + 1)
-    answers = [each._replace(values=v) for each, v in zip(asked, summary["answers"], strict=True)]
-    state, of_controllers = run.server.control(state, answers)
-    metrics |= summary["traffic"] | summary.get("steered", {}) | of_controllers
-    if "aggregator" in summary:
-        metrics |= cast(Any, run.parts.aggregator).metrics(summary["aggregator"])
-    if "local" in summary:
-        metrics["local/accuracy_mean"] = scorer.mean_accuracy(summary["local"])
-    if "audit" in summary:
-        metrics |= run.job.audit.results(run.target, *summary["audit"])
-    run.advance(state, {name: float(value) for name, value in metrics.items()})
+    """`logged` is each member's, on the host. The job's metrics are those of the first."""
+    controlled = [
+        member.server.control(
+            steps[member].state,
+            [
+                a._replace(values=v)
+                for a, v in zip(steps[member].answers, own["answers"], strict=True)
+            ],
+        )
+        for member, own in zip(run.members, logged, strict=True)
+    ]
+    metrics, own = scorer.metrics(summary, run) | run.plan.metrics(run.rounds_done + 1), logged[0]
+    metrics |= own["metrics"] | controlled[0][1]
+    if "aggregator" in own:
+        metrics |= cast(Any, run.parts.aggregator).metrics(own["aggregator"])
+    if "local" in own:
+        metrics["local/accuracy_mean"] = scorer.mean_accuracy(own["local"])
+    if "audit" in own:
+        metrics |= run.job.audit.results(run.target, *own["audit"])
+    metrics = {name: float(value) for name, value in metrics.items()}
+    for member, (state, _) in zip(run.members, controlled, strict=True):
+        member.advance(state, metrics)

@@ -17,13 +17,14 @@ def traffic(plan: Plan, rounds: int, query: int, answers: Sequence[int]) -> dict
     """The totals after so many rounds. `query` is the count of numbers in a client's answer to the
     algorithm's query, and `answers` has that for each controller."""
     job, weights, exchanges, numbers = plan.job, plan.weights, 0, 0.0
-    if job.algorithm.aggregates:
+    if job.algorithm.aggregates or plan.parts.drift:
+        models = 1 + job.algorithm.aggregates + bool(plan.parts.drift)  # up, and down
         turns = float(np.sum(plan.attending[:rounds]))  # of a client in a round
         if job.mechanism.unit == "client" and job.trust.trusts_server:
             turns *= plan.with_rows[0].ledger.training.sample_rate  # the true count is secret
         sums = plan.clients[0].schedule.steps if plan.assembly.steps_together else 1
         exchanges = rounds * (sums + bool(answers))
-        numbers = turns * (sums * (2 + bool(plan.parts.drift)) * weights + query)
+        numbers = turns * (sums * models * weights + query)
         numbers += turns * (weights + sum(answers)) * bool(answers)
     if rounds == job.rounds and plan.assembly.calibration_share:
         exchanges += recalibration.STEPS

@@ -24,6 +24,9 @@ class Training:
     optimizer: Literal["sgd", "adam"] = field(default="sgd", metadata={"neutral": True})
     momentum: float = field(default=0.0, metadata={"neutral": True})
     local_steps: int | None = field(default=None, metadata={"neutral": True})  # in place of epochs
+    drop_last: bool = field(
+        default=False, metadata={"neutral": True}
+    )  # round an epoch's steps down
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
@@ -48,6 +51,8 @@ class Training:
 
     def schedule(self, rows: int, clip_norm: float = math.inf) -> Schedule:
         schedule = Schedule.of(rows, self.batch_size, self.local_epochs, clip_norm)
+        if rows and self.drop_last:
+            schedule = replace(schedule, steps=self.local_epochs * max(rows // self.batch_size, 1))
         return replace(schedule, steps=self.local_steps) if rows and self.local_steps else schedule
 
     @property

@@ -13,6 +13,7 @@ from fl_dp.federated.round import Memory, Round
 
 @dataclass(frozen=True)
 class Local(Algorithm):
+    revision: ClassVar = 2  # each client's model is scored on that client's rows
     aggregates: ClassVar = False
 
     def configure(self, parts: Parts) -> Parts:

@@ -68,8 +68,8 @@ class Network:
                 layer[:] = generator.uniform(-1, 1, layer.shape) / np.sqrt(inputs)
         return weights
 
-    def scores(self, weights: np.ndarray, features: np.ndarray) -> np.ndarray:
-        """The scores as (rows, classes), computed on the host."""
+    def scores(self, weights: Array, features: Array) -> Array:
+        """The scores as (rows, classes), where the weights and the features are."""
         for index, layer in enumerate(self.layers(weights)):
             inputs = self.activate(features) if index else features
             features = inputs @ layer[:, :-1].T + layer[:, -1]

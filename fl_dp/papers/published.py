@@ -1,4 +1,4 @@
-"""The report of `experiment=published`: our results beside those that three sources published."""
+"""The report of `experiment=published`: our results beside those that four sources published."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pandas as pd
 from matplotlib.figure import Figure
 
-from fl_dp.evaluation.intervals import Estimate
+from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.evaluation.metrics import PARITY
 from fl_dp.papers.remedies import accuracy_by_gap
 from fl_dp.reporting.content import Chart, Section, Table
@@ -46,6 +46,10 @@ _OPACUS = (
         "σ = 1.3, 15 epochs", {"dataset": "mnist", "privacy.noise_multiplier": 1.3}, 0.9463, 0.005
     ),
 )
+# The README of kenziyuliu/private-cross-silo-fl at f16ff76 (Liu, Hu, Wu and Smith 2022): the test
+# MSE at ε = 6, of a score that is scaled from 0 to 1.
+_SCHOOLS = {"mr_mtl": 0.02394, "fedavg": 0.02564, "local": 0.02628}
+_RANGE_OF_SCORES, _SCHOOLS_AGREE = 69, 0.03
 # Lowy, Gupta and Razaviyayn 2023, from the numbers behind the chart in the authors' repository:
 # λ, the accuracy and the gap at ε = 1, and the slack that we run beside it.
 _FERMI = (
@@ -70,6 +74,12 @@ def sections(study: Study) -> list[Section]:
             "ε spent is each client's, in the order of their names."
         )
         section.parts.append(Table("published", caption, pd.DataFrame(rows)))
+    if schools := _schools(study):
+        caption = (
+            "Liu et al.'s schools at ε = 6: the MSE of the scaled score, as a mean over the splits. "
+            "Ours agrees if it is within 3%."
+        )
+        section.parts.append(Table("schools", caption, pd.DataFrame(schools)))
     pairs = [
         (point, cell)
         for point in _FERMI
@@ -95,6 +105,26 @@ def _rows(study: Study, source: str, results: tuple[Result, ...], metric: str) -
                 "ε spent": _spent(cell),
                 "verdict": verdict if known else "",
             }
+
+
+def _schools(study: Study) -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = []
+    for algorithm, published in _SCHOOLS.items():
+        wanted = {"dataset.scaling": "by_school", "algorithm": algorithm, "epsilon": 6}
+        if cells := matching(study.cells, wanted):
+            values = pd.concat([cell.values("mse") for cell in cells]) / _RANGE_OF_SCORES**2
+            off = values.mean() / published - 1
+            rows.append(
+                {
+                    "algorithm": algorithm,
+                    "published": f"{published:.5f}",
+                    "ours": estimate(values).text(digits=5),
+                    "splits": len(values),
+                    "difference": f"{off:+.1%}",
+                    "verdict": "agrees" if abs(off) <= _SCHOOLS_AGREE else "differs",
+                }
+            )
+    return rows
 
 
 def _spent(cell: Cell) -> str:

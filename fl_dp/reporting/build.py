@@ -16,6 +16,8 @@ from fl_dp.reporting.sections import summary
 from fl_dp.reporting.sections.best_settings import best_settings
 from fl_dp.reporting.sections.clients import clients
 from fl_dp.reporting.sections.gaps import gaps
+from fl_dp.reporting.sections.joining import who_gains
+from fl_dp.reporting.sections.new_sites import at_new_sites
 from fl_dp.reporting.sections.privacy_cost import cost_of_privacy
 from fl_dp.reporting.sections.winners import which_wins
 from fl_dp.reporting.tables import metrics
@@ -52,6 +54,8 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
         sections += [
             which_wins(study, options),
             cost_of_privacy(study, options),
+            who_gains(study),
+            at_new_sites(study),
             Section("Results", [results]),
             best_settings(study, options),
             standard.charts(study, options, None if asked.figures else most),

@@ -28,7 +28,16 @@ FAMILIES = {
     ),
     "risks": ("brier", "calibration/mean_error", "calibration/slope"),
 }
-_FIGURES = (*FAMILIES, "convergence", "calibration", "survival", "frontier", "clients")
+_FIGURES = (
+    *FAMILIES,
+    "convergence",
+    "calibration",
+    "survival",
+    "frontier",
+    "clients",
+    "joining",
+    "new_sites",
+)
 _LIMIT = re.compile(r"(.+?)\s*(<=|>=|≤|≥)\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)")
 
 

@@ -1,9 +1,8 @@
 """The files that a finished run keeps."""
 
-import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple, cast, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pandas as pd
@@ -11,30 +10,31 @@ import yaml
 
 from fl_dp.accounting.entry import Entry, Observer
 from fl_dp.accounting.ledger import Ledger
-from fl_dp.evaluation.decision import GROUP_RULE
-from fl_dp.federated.recalibration import outputs_of
-from fl_dp.federated.round import Memory
-from fl_dp.federated.run import Run
+from fl_dp.data.labels import spellings
+from fl_dp.evaluation.sites import by_site
+from fl_dp.federated.owners import training_owners
+from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import chosen_in
+from fl_dp.runner.model_files import write_json, write_model
 from fl_dp.runner.spec import JobSpec
 from fl_dp.streams import Secret
-from fl_dp.tasks.classification import Classification
-from fl_dp.tasks.task import Task
-from fl_dp.tracking.formats import FORMAT, MODEL_FORMAT
 from fl_dp.tracking.models import brief_privacy
-from fl_dp.tracking.params import plain
+
+_MOST_CLIENTS_IN_METRICS = 50
+_NO_METRICS = ["rows", "events", "judged", "predicted", "observed"]
 
 
 class Final(NamedTuple):
-    model: np.ndarray
+    models: Models
     predictions: np.ndarray  # for the held-out rows
     columns: dict[str, np.ndarray]  # what the task says of them besides
-    fit: Memory | None  # the model's recalibration
 
 
-def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None:
-    data, settings, predictions = run.source, spec.settings, final.predictions
-    privacy = privacy_report(run) | {
+def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict[str, float]:
+    """It returns the clients' metrics, if they are few enough to be logged as well."""
+    settings = spec.settings
+    named = _names_sites(run, settings["dataset"]["log_counts"])
+    privacy = privacy_report(run, named) | {
         "guarantee": spec.tags["privacy.guarantee"],
         "faults": spec.faults,
         "own_code": spec.own_code,
@@ -43,72 +43,44 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> None
     schema = {"source": settings["dataset"]["schema"]} | _spent(run.plan.ledger.find("schema"))
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
-    _write_json(folder / "privacy.json", privacy | {"schema": schema})
-    groups = np.array([*data.groups, None], object)[data.held_out.groups]
-    table: dict[str, Any] = {
-        "label": data.held_out.labels,
-        "prediction": predictions,
-        "group": pd.array(groups, "str"),
-    }
-    table |= final.columns | run.job.task.truth(data.held_out.targets(len(data.classes)))
-    if data.held_out_rows is not None:
-        table["row"] = data.held_out_rows
-    if run.owners is not None:
-        table["client"] = pd.array(np.array([*_client_names(run), None])[run.owners], "str")
-    pd.DataFrame(table).to_parquet(folder / "predictions.parquet")
-    _write_model(folder / "model", run, final, spec.model_digest, brief_privacy(privacy))
+    write_json(folder / "privacy.json", privacy | {"schema": schema})
+    table = _predictions(run, final, named)
+    table.to_parquet(folder / "predictions.parquet")
+    names = _client_names(run, named)
+    write_model(
+        folder / "model", run, final.models, names, spec.model_digest, brief_privacy(privacy)
+    )
     if settings["dataset"]["log_counts"]:
         _client_counts(run).to_parquet(folder / "clients.parquet")
-
-
-def _write_json(path: Path, content: dict[str, Any]) -> None:
-    text = json.dumps({"format": FORMAT, **content}, indent=1, ensure_ascii=False)
-    path.write_text(text, encoding="utf-8")
-
-
-def _write_model(folder: Path, run: Run, final: Final, digest: str, privacy: dict) -> None:
-    data = run.source
-    description, state = run.architecture.export(final.model)
-    description |= {"digest": digest} if digest else {}
-    if run.data.width > data.width:  # the inputs that an audit added
-        description["sizes"][0], state["0.weight"] = data.width, state["0.weight"][:, : data.width]
-    head = _head(run, final.fit)
-    if head and "sizes" in description:
-        weight, bias = list(state)[-2:]
-        matrix, offsets = (np.array(head.pop(part), np.float32) for part in ("matrix", "offsets"))
-        state |= {weight: matrix.T @ state[weight], bias: state[bias] @ matrix + offsets}
-    folder.mkdir()
-    if pickled := description.pop("pickled", None):
-        (folder / "module.pkl").write_bytes(pickled)
-    np.savez(folder / "weights.npz", **cast(Any, state))
-    encoding = run.data.encoding.to_json()
-    stored: dict[str, Any] = {"model": description, "classes": data.classes, "encoding": encoding}
-    stored |= {"target": data.target, "privacy": privacy} | ({"head": head} if head else {})
-    if chosen := chosen_in(run.state.history[-1]):
-        stored |= {"decision": chosen, "format": 2}
-    if any(name.startswith(f"{GROUP_RULE[0]}/") for name in chosen):
-        stored["groups"] = {"columns": data.protected, "names": data.groups}
-        stored["groups"] |= {"bands": data.bands} if data.bands else {}
-    if (task := type(run.job.task)) is not Classification:
-        stored["task"] = {
-            "_target_": f"{task.__module__}.{task.__qualname__}",
-            **plain(run.job.task),
-        }
-    if pickled or "activation" in description or "block" in encoding:
-        stored["format"] = 2
-    if head or "task" in stored or "bands" in stored.get("groups", ()):
-        stored["format"] = MODEL_FORMAT
-    _write_json(folder / "model.json", stored)
-
-
-def _head(run: Run, fit: Memory | None) -> dict[str, list]:
-    """The task's link and the recalibration, as `scores @ matrix + offsets`; empty without both."""
-    task = run.job.task
-    if not fit and type(task).link is Task.link:
+    if len(names) == 1 or "score" not in table:
         return {}
-    count = task.outputs(run.source.classes)
-    mapped = outputs_of(task, np.eye(count + 1, count), fit)
-    return {"matrix": (mapped[:-1] - mapped[-1]).tolist(), "offsets": mapped[-1].tolist()}
+    horizon = getattr(run.job.task, "horizons", [None])[-1]
+    scored = by_site(table, "client", run.state.history[-1], horizon)
+    scored.to_parquet(folder / "client_metrics.parquet")
+    if len(names) > _MOST_CLIENTS_IN_METRICS:
+        return {}
+    found = scored.drop(columns=_NO_METRICS, errors="ignore").stack().dropna()
+    return {
+        f"clients/{m.replace('/', '_')}/{c}": value for (c, m), value in found.to_dict().items()
+    }
+
+
+def _predictions(run: Run, final: Final, named: bool) -> pd.DataFrame:
+    data, rows = run.source, run.source.held_out
+    groups = np.array([*data.groups, None], object)[rows.groups]
+    table: dict[str, Any] = {"label": rows.labels, "prediction": final.predictions}
+    table["group"] = pd.array(groups, "str")
+    table |= final.columns | run.job.task.truth(rows.targets(len(data.classes)))
+    if data.held_out_rows is not None:
+        table["row"] = data.held_out_rows
+    clients = np.array([*_client_names(run, named), None], object)
+    table["client"] = pd.array(clients[run.owners[: len(rows)]], "str")
+    if data.client_column and (data.kept_whole or data.folds is not None):
+        sites = spellings(data.held_out_cells[data.client_column], []).replace("", "(missing)")
+        table["site"] = pd.array(sites if named else pd.factorize(sites)[0].astype(str), "str")
+    if data.folds is not None:
+        table["fold"] = data.folds
+    return pd.DataFrame(table)
 
 
 def _finite(value: float) -> float | None:
@@ -145,15 +117,18 @@ def _by_rows(ledger: Ledger) -> list[dict[str, Any]]:
     ]
 
 
-def _client_names(run: Run) -> list[str]:
-    """Where ε protects whole clients, their names may be people's, and numbers stand for them."""
-    count, job = len(run.plan.sizes), run.job
-    if job.mechanism.unit == "client" or run.source.kept_whole:
-        return list(map(str, range(count)))
-    return job.partition.names(run.source, count)
+def _names_sites(run: Run, log_counts: bool) -> bool:
+    """Where ε protects whole clients, their names may be people's, and numbers stand for them. So
+    they do in such a job's baselines, which hold out whole clients too."""
+    return run.job.mechanism.unit != "client" and (log_counts or not run.source.kept_whole)
 
 
-def privacy_report(run: Run) -> dict[str, Any]:
+def _client_names(run: Run, named: bool) -> list[str]:
+    count = len(run.plan.sizes)
+    return run.job.partition.names(run.source, count) if named else list(map(str, range(count)))
+
+
+def privacy_report(run: Run, named: bool = True) -> dict[str, Any]:
     job, clients = run.job, []
     for each in run.clients:
         ledger = each.ledger
@@ -186,7 +161,9 @@ def privacy_report(run: Run) -> dict[str, Any]:
         "epsilon_against": {each: _finite(ledger.epsilon(each)) for each in get_args(Observer)},
         "ledger": _by_rows(ledger),
         **shared,
-        "clients": [{"name": n, **own} for n, own in zip(_client_names(run), clients, strict=True)],
+        "clients": [
+            {"name": n, **own} for n, own in zip(_client_names(run, named), clients, strict=True)
+        ],
         **({"decision": decision} if run.rounds_done and chosen_in(run.state.history[-1]) else {}),
     }
 
@@ -197,8 +174,7 @@ def _client_counts(run: Run) -> pd.DataFrame:
     shape = len(run.plan.sizes), len(data.classes), len(groups)
     cells = data.train.labels * len(groups) + data.train.groups % len(groups)
     weights = np.ones(len(cells), int) if data.train.blank is None else 1 * ~data.train.blank
-    owners = np.empty(len(cells), np.int64)
-    owners[np.concatenate(run.dealt)] = np.repeat(range(shape[0]), list(map(len, run.dealt)))
+    owners = training_owners(run.dealt, len(cells))
     used = np.concatenate([client.rows[: client.size] for client in run.clients])
     places = owners[used] * shape[1] * shape[2] + cells[used]
     counts = np.bincount(places, weights[used], math.prod(shape)).astype(int)

@@ -9,8 +9,9 @@ import numpy as np
 from fl_dp.config.jobs.guarantee import faults, guarantee_of
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import Trial
-from fl_dp.data.checks import about_people, warnings_about
+from fl_dp.data.checks import about_people, lost_categories, warnings_about
 from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.data.reading import cells
 from fl_dp.data.source import Source
 from fl_dp.engines.select import Request, gpus
 from fl_dp.evaluation.chance import GroupSizes
@@ -51,9 +52,13 @@ def of_table(setup: Setup, data: Dataset) -> Iterator[Finding]:
         inputs = f"each is an array of {' × '.join(map(str, block.shape))}"
     usable = len(data.train) - (0 if data.train.blank is None else data.train.blank.sum())
     sizes = f"{usable:,} training and {len(data.held_out):,} held-out rows"
+    if data.folds is not None:
+        sizes = f"{usable:,} rows in {data.folds.max() + 1} folds, each row held out once"
     yield Finding(
         "\n  ".join([f"{name}: {sizes}; {inputs}", *_details(data, setup.job.task.fitted(data))])
     )
+    for warning in lost_categories(data, source.categories):
+        yield Finding(warning, "private warning")
     if not (source.published or source.synthetic) and type(source).load is Source.load:
         for warning in warnings_about(data, setup.schema.client_column):
             yield Finding(warning, "private warning")
@@ -74,6 +79,9 @@ def _details(data: Dataset, task: Task) -> Iterator[str]:
         yield f"favourable: {data.classes[data.favourable]}"
     if data.person:
         yield about_people(data)
+    if data.kept_whole and data.folds is None:
+        names = sorted(set(cells.each(data.held_out_cells[data.kept_whole], cells.text)))
+        yield f"held out whole: {_some(names)}"
     if data.groups:
         yield f"groups: {_shares(data.groups, held_out.groups, data.privileged, 'privileged')}"
         small = GroupSizes.of(data.groups, held_out.groups, held_out.labels).too_small()
@@ -95,6 +103,10 @@ def of_job(setup: Setup, data: Dataset, model: Architecture, request: Request) -
 
 def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
     job, assembly = setup.job, setup.assembly
+    if fewer := data.about_sites:
+        yield fewer
+    if (finetuning := assembly.parts.finetuning) and assembly.private and not finetuning.noise:
+        yield "the clients' own models are trained on without noise; ε covers only the shared one"
     if data.person and assembly.unit == "person":
         yield "ε protects each person, and a round trains on one of their rows"
     elif data.person and assembly.unit == "record" and assembly.private:

@@ -132,10 +132,11 @@ class Loader:
         def raw() -> Raw:
             return tables.get(of_source) or tables.setdefault(of_source, source.read_all())
 
-        if not own and of_source not in self._rows:
-            self._rows[of_source] = source.training_rows(raw())
+        counted = of_source, bool(setup.schema.folds)
+        if not own and counted not in self._rows:
+            self._rows[counted] = source.training_rows(raw(), counted[1])
         if not own:
-            setup = _with_delta(self._with_task(setup, raw), self._rows[of_source])
+            setup = _with_delta(self._with_task(setup, raw), self._rows[counted])
         task = setup.job.task
         estimator, coins = schema_estimator(setup), None
         if setup.schema.split == "coins":

@@ -14,11 +14,12 @@ _MOST_ON_CPU = 8  # beyond this, the lanes that share a draw outgrow the cache
 _MOST_ON_GPU = 256  # each job holds a lock, and so an open file
 
 
-def guess_seconds(job: Job, request: Request, rows: int, width: int) -> float:
+def guess_seconds(job: Job, request: Request, rows: int, width: int, folds: int = 0) -> float:
     """For one core, roughly. It orders the packs, weighs their progress and spares small sweeps
     the start of workers."""
     per_row = width * (1 if job.model.linear else 10) * (1 if request.cpu_engine == "lanes" else 15)
     passes = 30 if assemble(job).parts.solver else job.training.local_epochs
+    passes *= folds + 1
     return 0.2 + job.rounds * (0.003 + 5e-10 * rows * per_row * passes)
 
 

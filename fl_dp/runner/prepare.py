@@ -20,7 +20,7 @@ from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.runner.stored import StoredJobs
 from fl_dp.tracking.formats import FORMAT
-from fl_dp.tracking.keys import GROUP_TAG, group_key
+from fl_dp.tracking.keys import spelling_tags
 from fl_dp.tracking.runs import (
     BASELINE_TAG,
     CODE_TAG,
@@ -31,6 +31,7 @@ from fl_dp.tracking.runs import (
     METRICS_TAG,
     ROLE_TAG,
     ROWS_TAG,
+    SITES_TAG,
 )
 from fl_dp.tracking.store import Store
 
@@ -95,7 +96,13 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
             },
             store=jobs.store,
             request=request,
-            seconds=guess_seconds(setup.job, request, len(data.train), data.width),
+            seconds=guess_seconds(
+                setup.job,
+                request,
+                len(data.train),
+                data.width,
+                0 if data.folds is None else data.folds.max() + 1,
+            ),
             model_digest=code.of_model,
             own_code=any(map(is_users, setup.kinds)) or setup.params["model"] == "custom",
             faults=tuple(each.fault for each in faults(setup)),
@@ -165,6 +172,7 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         "privacy.guarantee": guarantee_of(setup),
         "privacy.noise": "fresh" if job.seed is None else "seeded",
         **({ROWS_TAG: rows} if (rows := _rows_of(data)) else {}),
+        **({SITES_TAG: fewer} if (fewer := data.about_sites) else {}),
         **setup.tags,
         **({METRICS_TAG: json.dumps(declared, ensure_ascii=False)} if declared else {}),
         **_names(setup, {}),
@@ -172,11 +180,7 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         **({FAVOURABLE_TAG: data.classes[0]} if data.favourable == 0 else {}),
         **({CODE_TAG: code} if code else {}),
         **({"data.privileged": data.groups[data.privileged]} if data.groups else {}),
-        **{
-            GROUP_TAG + group_key(group): group
-            for group in data.groups
-            if group_key(group) != group
-        },
+        **spelling_tags(data.groups),
     }
 
 

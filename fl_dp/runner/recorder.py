@@ -57,7 +57,8 @@ class Recorder:
     def finish(self, run: Run, final: Final) -> None:
         metrics = run.state.history[-1]
         with workbench(self._path.with_suffix(".artifacts")) as folder:
-            write_artifacts(folder, self.spec, run, final)
+            by_client = write_artifacts(folder, self.spec, run, final)
+            self._log.add_to_last_round(by_client, run.rounds_done, run.state.times[-1])
             self._log.finish(folder, bool(self.spec.replaces), verdict_in(metrics))
         remove_checkpoint(self.spec.store, self.spec.id)
         warnings = _large_delta(run), _too_few_to_share(self.spec, run)

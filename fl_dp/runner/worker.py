@@ -19,8 +19,7 @@ from fl_dp.engines.lane import Engine
 from fl_dp.engines.select import Placement, make_engine, placements
 from fl_dp.errors import FlDpError
 from fl_dp.federated import rounds
-from fl_dp.federated.recalibration import KEY
-from fl_dp.federated.run import Run
+from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import Scorer
 from fl_dp.federated.server import State
 from fl_dp.runner.artifacts import Final
@@ -155,17 +154,17 @@ class _Session:
         arrays, scorer = {}, None
         for recorder, run in self._runs.items():
             if recorder.outcome is None and run.engine is engine:
-                arrays[recorder] = [run.state.weights, run.state.memory]
+                arrays[recorder] = [run.state.weights, run.whole_memory]
                 if run.ended and not run.failure:
-                    model = run.one_model(run.server.model(run.state, run.rounds_done))
+                    models = list(run.models(run.state, run.rounds_done))
                     scorer = scorer or Scorer(run, engine)
-                    arrays[recorder] += [model, *scorer.predictions(model, run)]
+                    arrays[recorder] += [models, *scorer.predictions(run)]
         return [
             _Snapshot(
                 recorder,
                 replace(self._runs[recorder].state, weights=weights, memory=memory),
                 self._runs[recorder].failure,
-                Final._make([*final, memory.get(KEY)]) if final else None,
+                Final(Models(*final[0]), *final[1:]) if final else None,
             )
             for recorder, (weights, memory, *final) in fetch(arrays).items()
         ]

@@ -64,6 +64,11 @@ def is_from_b20e0ed(run: StoredRun) -> bool:
     return bool(run.params) and "decision" not in run.params
 
 
+def has_own_predictions(run: StoredRun) -> bool:
+    """Up to 8306eec, which logged no traffic, algorithm=local stored one client's for all rows."""
+    return run.params["algorithm"] != "local" or "communication/bytes" in run.metrics
+
+
 def upgraded_run(run: StoredRun) -> StoredRun:
     check_format(run.tags["format"], f"The run {run.id}")
     tags = run.tags

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from functools import cache
 
 GROUP_TAG = "group/"  # + a key's spelling of a group, for those that had to be respelt
@@ -18,6 +19,11 @@ def group_key(group: str) -> str:
     worded = re.sub("|".join(map(re.escape, _WORDS)), lambda found: _WORDS[found[0]], group)
     digest = hashlib.sha256(group.encode()).hexdigest()[:8]
     return "_".join([*re.findall(r"\w+", worded[:80]), digest])
+
+
+def spelling_tags(groups: Iterable[str]) -> dict[str, str]:
+    """The tags from which `metric_name` gets the names back."""
+    return {GROUP_TAG + group_key(group): group for group in groups if group_key(group) != group}
 
 
 def metric_key(metric: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from fl_dp.tracking.keys import metric_key
+from fl_dp.tracking.keys import metric_key, spelling_tags
 from fl_dp.tracking.params import abridged
 from fl_dp.tracking.runs import (
     ATTEMPT_TAG,
@@ -82,6 +82,15 @@ class RunLog:
         if points:
             self._store.client.log_batch(self.run_id, metrics=points)
         self._logged = len(history)
+
+    def add_to_last_round(self, metrics: dict[str, float], round: int, time: int) -> None:
+        """Each is of one group or client, whose name its key may have to respell."""
+        from mlflow.entities import Metric
+
+        if metrics:
+            self._store.set_tags(self.run_id, spelling_tags(n.split("/", 2)[2] for n in metrics))
+            points = [Metric(metric_key(name), v, time, round) for name, v in metrics.items()]
+            self._store.client.log_batch(self.run_id, metrics=points)
 
     def finish(self, artifacts: Path, replacing: bool, verdict: str) -> None:
         store = self._store

@@ -88,6 +88,13 @@ def schema_of(given: Tree, source: Source, job: Job) -> Schema:
         require(found == Schema(), "dataset", type(source).__name__, advice)
         return found
     found = construct(Schema, defaults | given, "dataset.")
+    advice = "the second file would be pooled with the first; leave one of the two unset."
+    require(
+        not (found.folds and getattr(source, "test_path", None)),
+        "dataset.folds",
+        found.folds,
+        advice,
+    )
     advice = "it needs a budget to spend, and privacy.noise_multiplier sets none; use declared."
     unbudgeted = found.schema == "private" and "noise_multiplier" in assemble(job).reads
     require(not unbudgeted, "dataset.schema", "private", advice)

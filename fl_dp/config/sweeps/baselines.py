@@ -26,6 +26,8 @@ def baselines_of(setups: Sequence[Setup], named: bool = False) -> Iterator[Setup
     """No DP; then centralised and each client alone, both with DP and without."""
     wanting = [setup for setup in setups if setup.basics.baselines]
     for changes in ({}, CENTRALISED, _ALONE):
+        if changes is _ALONE:  # a site that is left out has no model of its own
+            wanting = [setup for setup in wanting if setup.schema.folds != "clients"]
         # With client-level DP, one client has no others to hide among.
         found = [_vary(s, changes) for s in wanting if changes and s.job.mechanism.unit == "record"]
         for setup in found + [_vary(s, changes | _without_dp(s)) for s in wanting]:

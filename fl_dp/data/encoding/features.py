@@ -13,6 +13,7 @@ from fl_dp.data.reading import bulk, cells
 from fl_dp.errors import FlDpError
 
 _MOST_UNREADABLE = 0.2
+_UNBOUNDED = 1e30  # JSON has no infinity
 
 
 def _log(column: pd.Series, decimal: str) -> np.ndarray:
@@ -105,6 +106,12 @@ class Encoding:
         """It keeps those of its own columns, and of the columns that make the groups."""
         read = sorted({*self.columns, *groups} & marks.keys())
         return replace(self, missing={column: marks[column] for column in read})
+
+    def unscaled(self) -> "Encoding":
+        """With every number taken as it is, for a table that is standardised already."""
+        same: Any = {"low": -_UNBOUNDED, "high": _UNBOUNDED, "centre": 0.0, "scale": 1.0}
+        kept = (replace(f, **same) if isinstance(f, Number) else f for f in self.features)
+        return replace(self, features=tuple(kept))
 
     @property
     def width(self) -> int:

@@ -10,6 +10,7 @@ import pandas as pd
 from fl_dp.data.encoding.coarsening import coarsened
 from fl_dp.data.encoding.features import Encoding, Feature, Number
 from fl_dp.data.encoding.fitting import Declarations, about_numbers, encoding_of, fit_columns
+from fl_dp.data.splitting.folds import MOST_FOLDS
 from fl_dp.errors import require
 
 _MOST_HORIZONS = 20
@@ -38,6 +39,8 @@ class Schema:
     bands: dict[str, tuple[float, ...]] | None = field(default=None, metadata={"neutral": True})
     dates: tuple[str | int, ...] | str | int | None = _neutral(None)
 
+    folds: int | Literal["clients"] | None = _neutral(None)
+
     def __post_init__(self) -> None:
         advice = "give a number above 0 and at most 1."
         require(0 < self.schema_share <= 1, "dataset.schema_share", self.schema_share, advice)
@@ -49,9 +52,24 @@ class Schema:
             advice = "give the numbers at which the bands change, in rising order."
             valid = len(cuts) > 0 and np.isfinite(cuts).all() and (np.diff(cuts) > 0).all()
             require(valid, f"dataset.bands.{column}", list(cuts), advice)
-        named = self.hold_out == "rows" or self.client_column is not None
         advice = "use partition=column, or name the clients' column in dataset.client_column."
-        require(named, "dataset.hold_out", self.hold_out, advice)
+        for key, value in (("hold_out", self.hold_out), ("folds", self.folds)):
+            require(
+                value != "clients" or self.client_column is not None,
+                f"dataset.{key}",
+                value,
+                advice,
+            )
+        if self.folds is not None:
+            advice = f"give a number from 2 to {MOST_FOLDS}, or clients."
+            allowed = self.folds == "clients" or 2 <= self.folds <= MOST_FOLDS
+            require(allowed, "dataset.folds", self.folds, advice)
+            advice = (
+                "it trains on every row and scores every row, so it is for a study, with a seed "
+                "and no private schema. Export the run afterwards."
+            )
+            allowed = self.split == "stratified" and self.schema != "private"
+            require(allowed, "dataset.folds", self.folds, advice)
 
 
 class Estimate(NamedTuple):

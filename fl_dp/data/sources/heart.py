@@ -3,14 +3,14 @@ Learning Repository, CC BY 4.0. The rows, columns and split are FLamby's (du Ter
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.encoding.features import Encoding, Number
+from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.reading.download import Remote, read_each
 from fl_dp.data.source import Source
 from fl_dp.data.splitting.held_out import as_given
@@ -29,7 +29,6 @@ _COLUMNS = (
 )
 _LEVELS = {"cp": (2, 3, 4), "restecg": (1, 2)}  # each has a column, and the first level has none
 _TRAINING_SHARE, _SPLIT_SEED = 0.66, 43
-_UNBOUNDED = 1e30  # JSON has no infinity
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,11 +91,7 @@ class Heart(Source):
         return as_given(np.concatenate(each), self.split_seed)
 
     def adjust_encoding(self, encoding: Encoding) -> Encoding:
-        if self.scaling != "flamby":
-            return encoding
-        same: Any = {"low": -_UNBOUNDED, "high": _UNBOUNDED, "centre": 0.0, "scale": 1.0}
-        kept = (replace(f, **same) if isinstance(f, Number) else f for f in encoding.features)
-        return replace(encoding, features=tuple(kept))
+        return encoding.unscaled() if self.scaling == "flamby" else encoding
 
 
 def _parse(path: Path) -> pd.DataFrame:

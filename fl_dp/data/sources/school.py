@@ -2,18 +2,27 @@
 1991. The 27 features are those of Argyriou, Evgeniou and Pontil 2008, as MALSAR keeps them."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+import numpy as np
 import pandas as pd
 
+from fl_dp.data.encoding.features import Encoding
+from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.reading.download import Remote, named_in
 from fl_dp.data.source import Source
+
+_SCORES = 1.0, 70.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class School(Source):
+    scaling: Literal["held_out", "by_school"] = field(
+        default="held_out", metadata={"neutral": True}
+    )
+
     published: ClassVar = True
     remote: ClassVar = Remote(
         "school",
@@ -28,8 +37,38 @@ class School(Source):
     def client_column_in(cls, settings: Mapping[str, Any]) -> str:
         return "school"
 
+    @property
+    def privacy_leak(self) -> str:
+        if self.scaling == "held_out":
+            return ""
+        return "dataset.scaling=by_school reads each school's rows without noise, so ε is nominal."
+
     def read(self) -> pd.DataFrame:
-        return self.remote.read(self.path, self._parse)
+        """`by_school` is as in Liu et al. 2022: each school splits and standardises its rows."""
+        table = self.remote.read(self.path, self._parse)
+        if self.scaling == "held_out":
+            return table
+        features = table.filter(regex=r"^x\d+$")
+        own = features[self.held_out_places(table, np.zeros(len(table))) > 0].groupby(
+            table["school"]
+        )
+        mean, spread = (
+            each.loc[table["school"]].to_numpy() for each in (own.mean(), own.std(ddof=0))
+        )
+        return table.assign(**(features - mean) / np.where(spread > 0, spread, 1))
+
+    def held_out_places(self, frame: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
+        strata = labels if self.scaling == "held_out" else frame["school"].to_numpy()
+        return super().held_out_places(frame, strata)
+
+    def declarations(self, frame: pd.DataFrame) -> Declarations:
+        known = super().declarations(frame)
+        if self.scaling == "held_out":
+            return known
+        return replace(known, bounds={"score": _SCORES, **known.bounds}, uncentred=["score"])
+
+    def adjust_encoding(self, encoding: Encoding) -> Encoding:
+        return encoding if self.scaling == "held_out" else encoding.unscaled()
 
     def _parse(self, path: Path) -> pd.DataFrame:
         """From MALSAR's file, or from a CSV file of x0 to x27, school and score."""

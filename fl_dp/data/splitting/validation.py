@@ -41,8 +41,19 @@ class Validation:
                 taken[rows[:count]] = True
         advice = f"that is none of the {len(train):,} training rows; raise it."
         require(taken.any(), "dataset.validation_fraction", self.validation_fraction, advice)
+        if data.folds is not None:  # a row on which something is chosen is not scored
+            assert data.held_out_rows is not None
+            kept = ~(leaving := leaving | taken)
+            data = replace(
+                data,
+                folds=data.folds[kept],
+                test=data.test[kept],
+                held_out_cells=data.held_out_cells[kept],
+                held_out_rows=data.held_out_rows[kept],
+            )
         return replace(
             data,
+            validation_cells=data.cells[taken] if len(data.cells) else data.cells,
             coins=None if data.coins is None else data.coins[~leaving],
             validation_firsts=~pd.Series(data.people[taken]).duplicated().to_numpy()
             if data.person

@@ -26,6 +26,7 @@ from fl_dp.reporting.runs.grouping import comparable, dataset_title, varying
 from fl_dp.reporting.runs.predictions import read_predictions
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import joined, numbered
+from fl_dp.tracking.formats import has_own_predictions
 
 _MOST_SETTINGS, _MOST_SEEDS, _MOST_BINS, _ROWS_IN_A_BIN = 6, 5, 10, 50
 _THIRDS = "lowest third", "middle third", "highest third"
@@ -41,7 +42,8 @@ _OVER_TIME = (
 
 def calibration_charts(study: Study) -> Iterator[Chart]:
     for number, cells in enumerate(comparable(study.cells), 1):
-        able = [c for c in cells if c.rows and "calibration/slope" in c.metrics and _whole(c)]
+        able = [c for c in cells if c.rows and "calibration/slope" in c.metrics]
+        able = [cell for cell in able if has_own_predictions(cell.runs[0])]
         if not (shown := sorted(able, key=lambda cell: bool(cell.baseline))[:_MOST_SETTINGS]):
             continue
         keys = varying(shown, study.axes)
@@ -53,11 +55,6 @@ def calibration_charts(study: Study) -> Iterator[Chart]:
         if horizons_of(shown[0].runs[0]):
             draw = partial(_over_time, named, title)
             yield Chart(numbered("survival", number), _OVER_TIME + some, draw)
-
-
-def _whole(cell: Cell) -> bool:
-    """Where each client is alone, the stored predictions are one client's."""
-    return cell["algorithm"] != "local"
 
 
 def _bins(table: pd.DataFrame, count: int) -> list[pd.DataFrame]:

@@ -1,4 +1,4 @@
-"""The figure of a partition: each client's rows by class and group, and its accuracy."""
+"""The figure of a partition: each client's rows by class and group, and its result."""
 
 from typing import Any
 
@@ -11,18 +11,25 @@ from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import ClientData
 from fl_dp.reporting.runs.grouping import caveats, varying
+from fl_dp.reporting.runs.sites import main_metrics
 from fl_dp.reporting.text import joined
+from fl_dp.reporting.words import name_of
 
-_MOST_NAMED, _MOST_LABELS = 60, 32
+_MOST_NAMED, _MOST_LABELS = 60, 38
 _SHADES = (*COLOURS[:6], "#F0E442", "#7B3294", "#8C510A", "#444444")
 
 
 def draw_clients(found: dict[Cell, ClientData], axes: list[str]) -> Figure:
     cells = list(found)
-    clients, counts = found[cells[0]]
+    clients, counts, _ = found[cells[0]]
     order = clients.sort_values("rows", ascending=False, kind="stable").index
     grouped = counts is not None and counts["group"].nunique() > 1
-    served = {cell: own.clients["accuracy"] for cell, own in found.items() if own.scored}
+    metric = next(iter(main_metrics(cells[0])), "")
+    served = {
+        cell: clients["name"].map(scores[metric][scores["judged"]])
+        for cell, (_, _, scores) in found.items()
+        if scores is not None and metric in scores and scores["judged"].any()
+    }
     height = 1 + grouped + bool(served)
     figure = Figure((WIDTH, 1.9 * height + 0.5 + 0.15 * len(served)), layout="constrained")
     panels = figure.subplots(height, sharex=True, squeeze=False)[:, 0]
@@ -38,18 +45,21 @@ def draw_clients(found: dict[Cell, ClientData], axes: list[str]) -> Figure:
         _stack(panels[1], by("group").div(by("group").sum(axis=1).clip(lower=1), axis=0), "group")
         panels[1].set(ylabel="share of the rows", ylim=(0, 1))
     differing = varying(cells, axes)
-    for index, (cell, accuracy) in enumerate(served.items()):
+    for index, (cell, scores) in enumerate(served.items()):
         look = {"marker": MARKERS[index], "color": COLOURS[index], "markersize": 3.5}
-        panels[-1].plot(accuracy[order].to_numpy(), ls="", label=cell.title(differing)[:60], **look)
-        panels[-1].set_ylabel("accuracy")
+        label = joined(
+            cell.baseline, "" if cell.baseline and not cell.private else cell.title(differing)
+        )
+        panels[-1].plot(scores[order].to_numpy(float), ls="", label=label[:60], **look)
+        panels[-1].set_ylabel(name_of(metric))
     if differing and served:
         _legend(panels[-1], None)
-    if len(order) <= _MOST_NAMED:
-        step = len(order) // _MOST_LABELS + 1
-        names = [name[:16] for name in clients["name"][order]][::step]
-        rotation = 90 if len("".join(names)) > 36 else 0
-        panels[-1].set_xticks(range(0, len(order), step), names, rotation=rotation)
-    panels[-1].set(xlabel="clients, the largest first", xlim=(-0.5, len(order) - 0.5))
+    names = [name[:16] for name in clients["name"][order]] if len(order) <= _MOST_LABELS else []
+    rotation = 90 if len(names) * (max(map(len, names), default=0) + 1) > 50 else 0
+    panels[-1].set_xticks(range(len(names)), names, rotation=rotation, size=7 if rotation else None)
+    panels[-1].set(
+        xlabel=f"{len(order):,} clients, the largest first", xlim=(-0.5, len(order) - 0.5)
+    )
     dealing = [key for key in cells[0].settings if key.startswith("partition")]
     title = cells[0].title(["dataset", *sorted(dealing), "nodes"])
     figure.suptitle(joined(title, caveats(cells)))

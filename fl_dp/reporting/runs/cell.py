@@ -90,8 +90,12 @@ class Cell:
 
     @cached_property
     def metrics(self) -> list[str]:
+        """Without those of single clients, which `sites` reads with their intervals."""
         run = self.runs[0]
-        return [metric_name(key, run.tags) for key in sorted(run.metrics)]
+        own = (
+            key for key in run.metrics if not (key.startswith("clients/") and key.count("/") > 1)
+        )
+        return [metric_name(key, run.tags) for key in sorted(own)]
 
     @property
     def headline(self) -> str:
@@ -129,7 +133,8 @@ class Cell:
         unnamed = {key: text for key, text in self.settings.items() if key != "method"}
         found = self.rows.deviations(first, tables, int(digest(unnamed), 16))
         if self.by_split:
-            scale = math.sqrt(max(1 / len(set(self.splits)), self["dataset.test_fraction"] or 0))
+            scored = 1 if self["dataset.folds"] else self["dataset.test_fraction"] or 0
+            scale = math.sqrt(max(1 / len(set(self.splits)), scored))
             found = {metric: scale * moves.mean(axis=0) for metric, moves in found.items()}
         return {metric: moves.astype(np.float32) for metric, moves in found.items()}
 
@@ -191,6 +196,7 @@ class Cell:
             "ε per person": self.tag("privacy.unit") == "person",
             "ε per client": self.tag("privacy.unit") == "client",
             f"assumes a {trust_label(self.trust)}": self.trust not in ("", "local"),
+            "own models without DP": self.private and self["algorithm.noise"] is False,
             "synthetic data": self.synthetic,
             "predicts one class": self.one_class,
             "predicts few positives": self.few_positives and not self.one_class,

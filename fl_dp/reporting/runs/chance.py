@@ -20,15 +20,15 @@ def horizons_of(run: StoredRun) -> list[float]:
 
 def influences(run: StoredRun, table: pd.DataFrame) -> dict[str, np.ndarray]:
     """From the run's predictions.parquet. Those of classes and rankings are `Bootstrap`'s."""
-    found = _of_rows(run, table)
+    found = of_rows(run, table)
     for group, rows in table.groupby("group").indices.items() if found else ():
-        for name, own in _of_rows(run, table.iloc[rows]).items():
+        for name, own in of_rows(run, table.iloc[rows]).items():
             if name in _BY_GROUP:
                 found[f"{_BY_GROUP[name]}/{group}"] = np.bincount(rows, own, len(table))
     return found
 
 
-def _of_rows(run: StoredRun, table: pd.DataFrame) -> dict[str, np.ndarray]:
+def of_rows(run: StoredRun, table: pd.DataFrame) -> dict[str, np.ndarray]:
     event = table["label"].to_numpy() == POSITIVE
     if "target" in table:
         return error_influences(*table[["prediction", "target"]].to_numpy(float).T)

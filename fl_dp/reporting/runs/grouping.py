@@ -10,6 +10,7 @@ from fl_dp.reporting.text import joined, listed
 
 TASK = ("dataset", "dataset.target", "dataset.task", "data.fingerprint")
 TRUST = ("trust", "trust.colluders", "trust.dropouts")  # what an ε assumes
+_CAVEATS = {"synthetic data", "ε per client", "own models without DP"}
 _BUDGET = ("rounds", "epsilon", "privacy.noise_multiplier", "privacy.delta")
 
 
@@ -95,7 +96,7 @@ def titles(cells: Sequence[Cell], keys: Sequence[str]) -> dict[Cell, str]:
 def caveats(cells: Collection[Cell]) -> str:
     """The trust and the flags that a figure of these cells must show."""
     trusts = sorted({trust_label(cell.trust) for cell in cells if cell.trust})
-    flags = {flag for cell in cells for flag in cell.flags} & {"synthetic data", "ε per client"}
+    flags = {flag for cell in cells for flag in cell.flags} & _CAVEATS
     return joined(listed(trusts, "or"), *sorted(flags))
 
 

@@ -1,4 +1,4 @@
-"""The report's section on clients: each partition, and the accuracy at each client."""
+"""The report's section on clients: each partition, and the result at each client."""
 
 from functools import partial
 
@@ -11,15 +11,17 @@ from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import ClientData, read_clients
 from fl_dp.reporting.runs.grouping import group_by
 from fl_dp.reporting.runs.predictions import rows_key
+from fl_dp.reporting.runs.sites import NOT_JUDGED, comparable_runs, main_metrics
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import csv_labels, page_labels
-from fl_dp.tracking.runs import StoredRun
+from fl_dp.reporting.words import about, name_of
+from fl_dp.tracking.runs import SITES_TAG
 
 _MOST_CHARTS = 6
 _ABOUT = (
-    "With partition=column, a client's accuracy is that on its own held-out rows, as a mean over "
-    "the seeds. Clients that are dealt at random have no such rows. For them the first seed is "
-    "shown, with all held-out rows weighted to the client's mix of classes and groups."
+    "Each client is scored on its own held-out rows, as a mean over the seeds. Clients that are "
+    "dealt at random get held-out rows with their own mix of classes and groups, and only the "
+    f"first seed is shown. {NOT_JUDGED}"
 )
 _UNCOUNTED = (
     " Classes and groups are stored only with dataset.log_counts=true, which ε does not cover."
@@ -28,14 +30,17 @@ _UNCOUNTED = (
 
 def clients(study: Study) -> Section:
     section = Section("Clients")
-    found = {cell: own for cell in study.cells if cell["nodes"] > 1 and (own := _client_data(cell))}
-    if scored := any("accuracy" in cell.metrics for cell in found):
+    found = {cell: own for cell in study.cells if cell["nodes"] > 1 and (own := read_clients(cell))}
+    fewer = (cell.runs[0].tags.get(SITES_TAG) for cell in study.cells)
+    section.parts.extend(f"{text}." for text in dict.fromkeys(fewer) if text)
+    served = {cell: own for cell, own in found.items() if own.scores is not None}
+    if served:
         counted = all(own.counts is not None for own in found.values())
         section.parts.append(_ABOUT if counted else _ABOUT + _UNCOUNTED)
     partitions = group_by(found, _partition)
     for number, cells in enumerate(partitions[:_MOST_CHARTS], 1):
         shown = {cell: found[cell] for cell in cells[: len(COLOURS)]}
-        caption = "The partition, and the accuracy at each client." if scored else "The partition."
+        caption = "The clients' rows, and the result at each client that has enough to judge."
         if len(shown) < len(cells):
             caption += f" {len(shown)} of its {len(cells):,} settings are drawn."
         draw = partial(draw_clients, shown, study.axes)
@@ -44,7 +49,7 @@ def clients(study: Study) -> Section:
         section.parts.append(
             f"{len(partitions) - _MOST_CHARTS:,} further partitions are not drawn."
         )
-    if served := {cell: own.clients for cell, own in found.items() if own.scored}:
+    if served:
         section.parts.append(_table(served, study))
     return section
 
@@ -52,41 +57,35 @@ def clients(study: Study) -> Section:
 def _partition(cell: Cell) -> tuple:
     """A key that is equal for cells whose clients hold the same rows."""
     dealing = sorted(item for item in cell.settings.items() if item[0].startswith("partition"))
-    seed = None if _natural(cell) else _first(cell).params["seed"]
+    seed = None if cell["partition"] == "column" else comparable_runs(cell)[0][0].params["seed"]
     return *rows_key(cell.runs[0]), *dealing, cell["nodes"], cell if seed == "null" else seed
 
 
-def _natural(cell: Cell) -> bool:
-    return cell["partition"] == "column"
-
-
-def _first(cell: Cell) -> StoredRun:
-    return min(cell.runs, key=lambda run: run.params["seed"].zfill(20))
-
-
-def _client_data(cell: Cell) -> ClientData | None:
-    runs = cell.runs if _natural(cell) else [_first(cell)]
-    if not (each := [own for run in runs if (own := read_clients(cell.store, run))]):
-        return None
-    accuracy = pd.concat([own.clients["accuracy"] for own in each], axis=1).mean(axis=1)
-    return each[0]._replace(clients=each[0].clients.assign(accuracy=accuracy))
-
-
-def _table(served: dict[Cell, pd.DataFrame], study: Study) -> Table:
+def _table(served: dict[Cell, ClientData], study: Study) -> Table:
     left, shown = (
         table.drop(columns=["seeds", "splits", "other settings"], errors="ignore")
         for table in (csv_labels(list(served), study.axes), page_labels(list(served), study))
     )
-    whole = pd.concat(served.values(), keys=left.index).droplevel(1)[["name", "rows", "accuracy"]]
-    brief = [
-        {
-            "lowest accuracy": own["accuracy"].min(),
-            "at client": own["name"][own["accuracy"].idxmin()],
-            "median": own["accuracy"].median(),
-            "highest": own["accuracy"].max(),
-        }
-        for own in served.values()
-    ]
-    caption = "Accuracy over the clients. The CSV file has every client."
-    frame = left.join(whole.rename(columns={"name": "client"}))
-    return Table("clients", caption, frame, shown.join(pd.DataFrame(brief)))
+    each, brief = [], []
+    for cell, (clients, _, scores) in served.items():
+        assert scores is not None
+        scores = scores.rename(columns={"rows": "held-out rows"})
+        each.append(clients.join(scores, on="name").rename(columns={"name": "client"}))
+        brief.append(_in_brief(scores, main_metrics(cell)))
+    whole = pd.concat(each, keys=left.index).droplevel(1)
+    caption = "The results over the clients that can be judged. The CSV file has every client."
+    return Table("clients", caption, left.join(whole), shown.join(pd.DataFrame(brief)))
+
+
+def _in_brief(scores: pd.DataFrame, metrics: list[str]) -> dict[str, object]:
+    brief: dict[str, object] = {"judged": f"{scores['judged'].sum():,} of {len(scores):,}"}
+    for metric in metrics[:1]:
+        ranked = (
+            scores[metric][scores["judged"]]
+            .dropna()
+            .sort_values(key=lambda v: v.map(about(metric).badness))
+        )
+        if len(ranked):
+            brief |= {"metric": name_of(metric), "best": ranked.iloc[0], "median": ranked.median()}
+            brief |= {"worst": ranked.iloc[-1], "worst at": ranked.index[-1]}
+    return brief

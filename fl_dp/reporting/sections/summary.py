@@ -85,6 +85,7 @@ def _data(cell: Cell) -> str:
         "" if positive is None else f"with {positive} as positive",
         "" if favourable is None else f"with {favourable} as favourable",
         f"scored on {cell.rows.held_out:,} held-out rows" if cell.rows else "",
+        "each by a model that was trained without its fold" if cell["dataset.folds"] else "",
     )
     return f"{text}."
 

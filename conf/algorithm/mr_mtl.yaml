@@ -1,0 +1,2 @@
+_target_: fl_dp.methods.personal.MrMtl
+strength: 1

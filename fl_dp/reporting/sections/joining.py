@@ -1,0 +1,208 @@
+"""Whether the shared model serves each site better than what it could train alone, without DP."""
+
+from collections import Counter
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr
+
+from fl_dp.evaluation.intervals import Estimate
+from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.figures.forest import MOST_ROWS, Forest, draw_forest, row_label
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.clients import training_sizes
+from fl_dp.reporting.runs.grouping import dataset_title, in_order, split, varying, without_baselines
+from fl_dp.reporting.runs.predictions import rows_key
+from fl_dp.reporting.runs.sites import (
+    NOT_JUDGED,
+    Sites,
+    Z,
+    comparable_runs,
+    main_metrics,
+    read_sites,
+)
+from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.tables.metrics import TableBuilder
+from fl_dp.reporting.text import joined, listed, numbered, plural
+from fl_dp.reporting.words import about, name_of
+
+GAINS, LOSES, UNCLEAR = "gains", "loses", "cannot tell"
+_FALSE_VERDICTS, _MOST_SETTINGS, _MOST_DRAWN = 0.05, 6, 3
+_METHOD = (
+    "Each site's held-out rows are scored twice: by the model that it gets by joining, and by one "
+    "that it trains alone without DP. The differences are paired by row and by seed. With many "
+    "sites, some would seem to gain or lose by chance, so the verdicts for each ε and metric keep "
+    f"the expected share of false ones to 5% (Benjamini and Hochberg). {NOT_JUDGED}"
+)
+_MORE_ROWS = " dataset.folds=5 scores every row, and so judges more sites."
+_TUNED = {
+    True: " Both models were tuned on the same grid.",
+    False: " Neither model was tuned; tune=grid tunes both alike.",
+}
+
+
+class Comparison(NamedTuple):
+    cell: Cell
+    joined: Sites
+    alone: Sites
+    changes: dict[str, dict[str, Estimate]]  # by metric, and by judged site
+    verdicts: dict[str, dict[str, str]]  # likewise
+
+    @property
+    def budget(self) -> str:
+        return f"ε = {self.cell.claimed_epsilon:g}" if self.cell.private else "no DP"
+
+
+def who_gains(study: Study) -> Section:
+    section, own = Section("Who gains by joining"), without_baselines(study.cells)
+    own = [cell for cell in own if cell["algorithm"] != "local"]
+    keys = [key for key in varying(own, study.axes) if key != "epsilon"]
+    lines = [(cells, base) for cells in split(own, keys) if (base := _alone(cells[0], study))]
+    for number, (cells, base) in enumerate(lines[:_MOST_SETTINGS], 1):
+        cells = sorted(cells, key=lambda cell: in_order(cell["epsilon"]))
+        if not (found := [each for cell in cells if (each := compare(cell, base))]):
+            continue
+        if not section.parts:
+            more = "" if base["dataset.folds"] else _MORE_ROWS
+            section.parts.append(_METHOD + more + _TUNED[base["tune"] != "none"])
+        name, setting = numbered("joining", number), cells[0].title(keys)
+        section.findings.append(joined(setting, _in_words(found), separator=": "))
+        if any(found[0].changes.values()):
+            section.parts.append(_chart(name, found, joined(dataset_title(cells), setting)))
+        section.parts.append(_table(name, found, setting))
+    if section.parts and len(lines) > _MOST_SETTINGS:
+        rest = len(lines) - _MOST_SETTINGS
+        section.parts.append(f"{plural(rest, 'further setting')} can be chosen with --rows.")
+    return section
+
+
+def _alone(cell: Cell, study: Study) -> Cell | None:
+    """The same clients and model, each alone and without DP."""
+    same = [key for key in cell.settings if key.startswith(("partition", "nodes", "model"))]
+    found = [
+        base
+        for base in study.cells
+        if base["algorithm"] == "local" and not base.private and base["nodes"] > 1
+        if rows_key(base.runs[0]) == rows_key(cell.runs[0])
+        and all(base[key] == cell[key] for key in same)
+    ]
+    return min(
+        found, key=lambda base: len(base.settings.items() - cell.settings.items()), default=None
+    )
+
+
+def compare(cell: Cell, base: Cell) -> Comparison | None:
+    runs = comparable_runs(cell, base)
+    own, alone = (read_sites(c, each, "client") for c, each in zip((cell, base), runs, strict=True))
+    if not (own and alone and own.table["rows"].equals(alone.table["rows"])):
+        return None
+    changes = {
+        metric: {
+            site: sample.minus(alone.samples[metric][site]).estimate()
+            for site, sample in own.samples[metric].items()
+            if site in alone.samples[metric]
+        }
+        for metric in main_metrics(cell)
+    }
+    return Comparison(cell, own, alone, changes, {m: verdicts(c, m) for m, c in changes.items()})
+
+
+def verdicts(changes: dict[str, Estimate], metric: str) -> dict[str, str]:
+    from scipy.stats import false_discovery_control
+
+    scores = np.array([Z * each.mean / (each.half or np.inf) for each in changes.values()])
+    clear = false_discovery_control(2 * ndtr(-abs(scores))) <= _FALSE_VERDICTS
+    return {
+        site: UNCLEAR if not sure else GAINS if about(metric).badness(change.mean) < 0 else LOSES
+        for (site, change), sure in zip(changes.items(), np.atleast_1d(clear), strict=True)
+    }
+
+
+def _gainers(found: Comparison, metric: str) -> int:
+    return list(found.verdicts[metric].values()).count(GAINS)
+
+
+def _best(found: list[Comparison]) -> Comparison:
+    """That of the least ε at which the most sites gain."""
+    private = [each for each in found if each.cell.private] or found
+    return max(private, key=lambda each: _gainers(each, next(iter(each.changes))))
+
+
+def _in_words(found: list[Comparison]) -> str:
+    best = _best(found)
+    judged, sites = int(best.joined.table["judged"].sum()), len(best.joined.table)
+    if not any(best.changes.values()):
+        return f"None of the {sites:,} sites has enough held-out rows to tell whether it gains."
+
+    def tally(metric: str) -> str:
+        counts = Counter(best.verdicts[metric].values())
+        gain, lose = (f"{counts[v]:,} {v if counts[v] == 1 else v[:-1]}" for v in (GAINS, LOSES))
+        return f"by {name_of(metric)}, {listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])}"
+
+    first, opening = next(iter(best.changes)), "without DP" if not best.cell.private else ""
+    text = (
+        f"Of the {plural(judged, 'site')} with enough rows to judge, this many do better by joining "
+        f"{opening or f'at {best.budget}'} than alone without DP: {'; '.join(map(tally, best.changes))}."
+    )
+    if sum(each.cell.private for each in found) > 1:
+        least = f" That is the least ε tried at which the most sites gain by {name_of(first)}."
+        text += (
+            least if _gainers(best, first) else " No site clearly gains at any ε that was tried."
+        )
+    text += " The verdicts allow for the number of sites."
+    return text + (f" {sites - judged:,} more are too small to judge." if sites > judged else "")
+
+
+def _chart(name: str, found: list[Comparison], title: str) -> Chart:
+    chosen = list(dict.fromkeys(each.cell for each in (_best(found), found[0], found[-1], *found)))
+    shown = [each for each in found if each.cell in chosen[:_MOST_DRAWN]]
+    table, sizes = found[0].joined.table, training_sizes(found[0].cell)
+    judged = sorted(table.index[table["judged"]], key=lambda site: -sizes.get(site, 0))
+    rows = {site: row_label(site, sizes.get(site, 0)) for site in judged[:MOST_ROWS]}
+    panels = [
+        Forest(
+            f"change in {name_of(metric)}\n({about(metric).better} is better)",
+            {each.budget: each.changes[metric] for each in shown},
+            0,
+        )
+        for metric in found[0].changes
+    ]
+    caption = (
+        "Joining, less training alone without DP, with 95% intervals. Each site's training rows are "
+        "in brackets."
+    )
+    if len(rows) < len(table):
+        caption += f" The {len(rows)} largest judged sites of {len(table):,} are drawn."
+    return Chart(name, caption, partial(draw_forest, rows, panels, title))
+
+
+def _table(name: str, found: list[Comparison], setting: str) -> Table:
+    """The CSV file has every ε, and the page the one that its sentence is about."""
+
+    def of(comparisons: list[Comparison]) -> TableBuilder:
+        sizes = training_sizes(found[0].cell)
+        sites = sorted(found[0].joined.table.index, key=lambda site: -sizes.get(site, 0))
+        rows = [(each, site) for each in comparisons for site in sites]
+        table = TableBuilder.starting_with(site=[site for _, site in rows])
+        table.stored["epsilon"] = [each.cell.claimed_epsilon for each, _ in rows]
+        table.add("training rows", [sizes.get(site, 0) for _, site in rows])
+        for column, header in (("rows", "held-out rows"), ("events", "events")):
+            if column in found[0].joined.table:
+                table.stored[header] = [round(each.joined.table[column][s]) for each, s in rows]
+        for metric in found[0].changes:
+            label, changes = name_of(metric), [e.changes[metric].get(s) for e, s in rows]
+            for side in ("alone", "joined"):
+                values = [getattr(each, side).table[metric][site] for each, site in rows]
+                table.stored[f"{metric} {side}"] = values
+                texts = (f"{v:.3f}" if c else "" for v, c in zip(values, changes, strict=True))
+                table.shown[f"{label}\n{side}"] = list(texts)
+            table.add_estimates(f"{metric} change", f"{label}\nchange", changes)
+            told = [each.verdicts[metric].get(site, "not judged") for each, site in rows]
+            table.stored[f"{metric} verdict"] = table.shown[f"{label}\nverdict"] = told
+        return table
+
+    best = _best(found)
+    caption = f"Each site alone without DP, and joined ({joined(setting, best.budget)})."
+    caption += " The CSV file has every ε." if found[1:] else ""
+    return TableBuilder(of(found).stored, of([best]).shown).build(name, caption)
