@@ -72,7 +72,7 @@ papers: install ## Run and report both papers; LOAN=FILE and PURCHASE=FILE repla
 bench: install ## Time the engine against Opacus, on a GPU if there is one
 	$(BIN)/python -m benchmarks.engine $(ARGS)
 
-bench-sweeps: install ## Time whole commands; ARGS picks from: main beside accountant trust start scale paper report loan
+bench-sweeps: install ## Time whole commands; ARGS picks from: main beside accountant trust folds start scale paper report loan
 	$(BIN)/python -m benchmarks.sweeps $(ARGS)
 
 # Their pins would change the tested versions, so the peers get an environment on top of this one.

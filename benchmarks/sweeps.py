@@ -1,7 +1,7 @@
 """Time and memory of whole commands, each in a new folder.
 
     python -m benchmarks.sweeps [main] [beside] [accountant] [trust] [start] [scale] [paper]
-                                [report] [loan]
+                                [report] [loan] [folds]
 
 `loan` needs the two files in FL_DP_DATA/loan: the loans of 2007-2011, and the Kaggle sample.
 """
@@ -113,6 +113,17 @@ def trust() -> None:
         print(f"{' '.join(settings)}: {seconds:.1f} s")
 
 
+def folds() -> None:
+    """Each of the stroke trial's 36 countries left out in turn, beside 36 jobs."""
+    data = "dataset=stroke", f"dataset.path={Path(os.environ['FL_DP_DATA']).resolve() / 'stroke'}"
+    for model in ("logistic", "mlp"):
+        seconds = []
+        for way in ("dataset.folds=clients", "dataset.split_seed=range(36)") * 2:
+            with new_folder():
+                seconds.append(timed(*_FL_DP, *data, "epsilon=1", f"model={model}", way)[0])
+        print(f"{model}: {min(seconds[::2]):.1f} s, beside {min(seconds[1::2]):.1f} s")
+
+
 def start() -> None:
     with new_folder():
         seconds, first, _, megabytes = sweep("epsilon=range(1,11)", "seed=range(100)", "rounds=1")
@@ -168,7 +179,7 @@ def loan() -> None:
 if __name__ == "__main__":
     parts = {"main": main_job} | {
         part.__name__: part
-        for part in (beside, accountant, trust, start, scale, paper, report, loan)
+        for part in (beside, accountant, trust, folds, start, scale, paper, report, loan)
     }
     with new_folder():
         sweep("rounds=1")  # compiles the kernels, which happens once after an install

@@ -1,4 +1,4 @@
 _target_: fl_dp.methods.personal.Finetune
-rounds: 2
+rounds: 8
 lr: 0.01
 noise: true

@@ -199,7 +199,9 @@ class Source(DatasetSettings):
             whole = (
                 units_of(frame, roles.clients, roles.person) if schema.folds == "clients" else units
             )
-            folds = folds_of(schema.folds, outcome.labels[train], whole[train], self.split_seed)
+            site = clients_in(frame[roles.clients]) if roles.clients else 0
+            strata = site * len(outcome.classes) + outcome.labels
+            folds = folds_of(schema.folds, strata[train], whole[train], self.split_seed)
 
         def split(rows: np.ndarray, features: Features) -> Split:
             _, labels, values = outcome.rows(rows)

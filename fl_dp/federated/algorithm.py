@@ -31,6 +31,7 @@ class Algorithm(Method):
     participation: float = field(default=1.0, kw_only=True, metadata={"neutral": True})
 
     aggregates: ClassVar[bool] = True  # whether there is one global model
+    communicates: ClassVar[bool] = True  # whether the clients send anything
 
     def shared(self, models: Array, sizes: np.ndarray) -> Array:
         """Without a global model, the one that is stored, audited, and given to rows of no client.

@@ -155,7 +155,7 @@ def _recalibrates(job: Job, wanted: Parts) -> bool:
     """Not where the settings shift the predictions on purpose, which that would undo."""
     on_purpose = wanted.step.class_weights or wanted.controllers or getattr(job.model, "loss", None)
     able = job.task.derivative_bounds and not isinstance(job.model, Svm)
-    able = able and job.algorithm.aggregates and job.mechanism.recalibrates
+    able = able and job.algorithm.communicates and job.mechanism.recalibrates
     return bool(job.calibration == "auto" and able and not on_purpose)
 
 

@@ -54,6 +54,19 @@ class NoiseProfile:
         evenness = min(steps.mean() / (shares @ steps).mean(), 1.0)
         return cls(sizes.sum(), (shares @ steps).sum(), whole, (shares @ noise).mean(), evenness)
 
+    @classmethod
+    def of_own_models(cls, clients: Sequence[ClientPlan], rounds: int) -> "NoiseProfile":
+        """Where each client keeps its own model, that of the client of the median row. A mean would
+        follow the smallest clients, whose noise is far the largest."""
+        clients = sorted(clients, key=lambda client: client.size)
+        ends = np.cumsum([client.size for client in clients])
+        client = clients[int(np.searchsorted(ends, ends[-1] / 2))]
+        steps, noise = (
+            client.schedule.steps * rounds,
+            client.schedule.noise_multiplier / client.schedule.batch_size,
+        )
+        return cls(client.size, steps, math.sqrt(steps) * noise, noise)
+
     def clip_norm(self, step: ClientStep) -> float:
         """Clipping biases the gradient and noise grows with the clip norm, so the norm rises as
         the noise falls. Under automatic clipping it only scales the rate."""

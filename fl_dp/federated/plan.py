@@ -20,7 +20,7 @@ from fl_dp.federated import recalibration
 from fl_dp.federated.assembly import Assembly, assemble
 from fl_dp.federated.automatic import CLIP_NORM, RATE, NoiseProfile
 from fl_dp.federated.job import Job
-from fl_dp.federated.parts import Parts
+from fl_dp.federated.parts import Parts, WeightedMean
 from fl_dp.federated.round import ClientPlan
 from fl_dp.streams import Streams
 
@@ -109,7 +109,13 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
     if assembly.clips:
         clients = _with_ledgers(job, sizes, clients)
     if job.automatic:
-        noise = NoiseProfile.of(clients, joined, assembly.parts.aggregator, sizes.weights)
+        if job.algorithm.aggregates:
+            noise = NoiseProfile.of(clients, joined, assembly.parts.aggregator, sizes.weights)
+        elif job.algorithm.communicates:  # the clients' models stay near their mean
+            mean = WeightedMean(job.algorithm.weighting)
+            noise = replace(NoiseProfile.of(clients, joined, mean, sizes.weights), evenness=1.0)
+        else:
+            noise = NoiseProfile.of_own_models(clients, job.rounds)
         job = _with_automatic(
             job, assembly.parts, noise, job.task.most_rate(sizes.squared_norm, job.model.linear)
         )

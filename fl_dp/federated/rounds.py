@@ -102,7 +102,7 @@ def _steps(runs: list[Run], engine: Engine, scorer: Scorer) -> dict[Run, _Step]:
 def _step(run: Run, broadcast: Broadcast, trained: Array, scorer: Scorer) -> _Step:
     reply, number = run.clients.reply(broadcast, trained), broadcast.number
     state = run.receive(broadcast, reply)
-    model = run.server.model(state, number)
+    model = run.models(state, number).shared
     state = run.finetuned(run.recalibrated(state, model), model, broadcast)
     answers, models = run.clients.answer(run.server.question(state)), run.models(state, number)
     sizes = [

@@ -226,7 +226,7 @@ class Run:
         model, fit = self.server.model(state, rounds_done), state.memory.get(KEY)
         if model.ndim > 1:
             sizes = np.array([client.size for client in self.plan.with_rows])
-            return Models(self.job.algorithm.shared(model, sizes), None, model, None)
+            return Models(self.job.algorithm.shared(model, sizes), fit, model, fit)
         own = state.memory.get(finetuning.KEY, {}).get("models")
         # Steps without clipping mend the risks by themselves.
         clipped = self.plan.assembly.clips and self.plan.assembly.covers_own_models

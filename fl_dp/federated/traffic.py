@@ -17,7 +17,7 @@ def traffic(plan: Plan, rounds: int, query: int, answers: Sequence[int]) -> dict
     """The totals after so many rounds. `query` is the count of numbers in a client's answer to the
     algorithm's query, and `answers` has that for each controller."""
     job, weights, exchanges, numbers = plan.job, plan.weights, 0, 0.0
-    if job.algorithm.aggregates or plan.parts.drift:
+    if job.algorithm.communicates:
         models = 1 + job.algorithm.aggregates + bool(plan.parts.drift)  # up, and down
         turns = float(np.sum(plan.attending[:rounds]))  # of a client in a round
         if job.mechanism.unit == "client" and job.trust.trusts_server:

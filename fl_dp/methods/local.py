@@ -15,6 +15,7 @@ from fl_dp.federated.round import Memory, Round
 class Local(Algorithm):
     revision: ClassVar = 2  # each client's model is scored on that client's rows
     aggregates: ClassVar = False
+    communicates: ClassVar[bool] = False
 
     def configure(self, parts: Parts) -> Parts:
         return replace(parts, aggregator=self)

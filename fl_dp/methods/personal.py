@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class MrMtl(Local):
     """
 
     strength: float
+
+    communicates: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         advice = "give zero or a positive number."

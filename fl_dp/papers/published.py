@@ -76,8 +76,8 @@ def sections(study: Study) -> list[Section]:
         section.parts.append(Table("published", caption, pd.DataFrame(rows)))
     if schools := _schools(study):
         caption = (
-            "Liu et al.'s schools at ε = 6: the MSE of the scaled score, as a mean over the splits. "
-            "Ours agrees if it is within 3%."
+            "Liu et al.'s schools at ε = 6: the MSE of the scaled score, as a mean over the "
+            "splits. Ours agrees if it is within 3%."
         )
         section.parts.append(Table("schools", caption, pd.DataFrame(schools)))
     pairs = [

@@ -12,7 +12,7 @@ from tests.builders import job, people, started, synthetic, trained
 DATA = synthetic()
 
 
-def test_each_client_goes_on_from_its_own_model_and_metrics_are_their_mean():
+def test_each_client_goes_on_from_its_own_model_and_is_scored_on_its_own_rows():
     settings = job(rounds=3, partition=Dirichlet(1))
     (plain,) = started(DATA, settings)
     models = [plain.state.weights] * 3
@@ -23,10 +23,11 @@ def test_each_client_goes_on_from_its_own_model_and_metrics_are_their_mean():
         )
     done = trained(DATA, replace(settings, algorithm=Local("size")))
     np.testing.assert_allclose(done.state.weights, models, atol=1e-6)
-    guesses = [done.architecture.scores(w, DATA.test.features).argmax(axis=1) for w in models]
+    rows = zip(done.owners, DATA.test.features, strict=True)
+    guesses = [done.architecture.scores(models[client], row[None]).argmax() for client, row in rows]
     assert done.state.history[-1]["accuracy"] == pytest.approx(np.mean(guesses == DATA.test.labels))
     largest = np.argmax([len(lane.rows) for lane in lanes])
-    np.testing.assert_allclose(done.one_model(done.state.weights), models[largest], atol=1e-6)
+    np.testing.assert_allclose(done.models(done.state, 3).shared, models[largest], atol=1e-6)
 
 
 @pytest.mark.slow

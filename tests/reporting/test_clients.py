@@ -5,9 +5,7 @@ import pandas as pd
 import pytest
 
 import fl_dp
-from fl_dp.data.partitions import Dirichlet
 from fl_dp.data.sources.table import Table
-from fl_dp.streams import Streams
 from tests.stored import privacy_of
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("unrendered")]
@@ -40,22 +38,12 @@ def test_a_columns_clients_are_scored_on_their_own_rows(small):
     assert reported().to_dict() == pytest.approx(((each[0] + each[1]) / 2).to_dict())
 
 
-def test_clients_dealt_at_random_are_scored_by_their_mix(small):
-    run = fl_dp.run(*small, "partition=dirichlet", "dataset.log_counts=true", epsilon=1)
-    data, rows = right_answers(run)
-    by_cell = rows.groupby(["hired", "sex"])["right"].mean().rename("expected")
-    expected = data.cells.join(by_cell, on=["hired", "sex"])["expected"].to_numpy()
-    clients = Dirichlet(1).deal(data, 3, Streams(0).generator("partition"))
-    np.testing.assert_allclose(reported(), [expected[own].mean() for own in clients])
-
-
-def test_without_logged_counts_only_the_sizes_are_drawn(small):
-    fl_dp.run(*small, "partition=quantity")
-    fl_dp.report(figures="clients")
-    assert {file.name for file in Path("reports/fl_dp").glob("clients*")} == {
-        "clients_1.png",
-        "clients_1.pdf",
-    }
+def test_clients_dealt_at_random_are_scored_on_rows_of_their_own(small):
+    run = fl_dp.run(*small, "partition=dirichlet", epsilon=1).iloc[0]
+    rows = pd.read_parquet(f"mlartifacts/{run['run_id']}/artifacts/predictions.parquet")
+    expected = right_answers(run)[1]["right"].groupby(rows["client"].to_numpy()).mean()
+    np.testing.assert_allclose(reported(), expected)
+    np.testing.assert_allclose(run.filter(like="clients/accuracy/").astype(float), expected)
     assert "dataset.log_counts=true" in Path("reports/fl_dp/index.html").read_text()
 
 

@@ -31,6 +31,7 @@ VARIETY = [
     "mechanism=client_level,output_paper algorithm=fedavgm epsilon=1e4 model=svm",
     "audit=canary audit.canaries=100",
     "audit=canary audit.canaries=100 trust=secure_sum",
+    "algorithm=mr_mtl,finetune,fedavg dataset.folds=3",
     "trust=secure_sum,server constraint=none,parity nodes=5",
     "partition=column partition.column=site algorithm=fedavg,local",
     "algorithm=scaffold,reweigh,fairfed constraint=odds privacy.clipping=adaptive epsilon=100 "

@@ -53,7 +53,7 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
     rates = "eor", "tpr", "fpr", "selection_rate", "accuracy", "roc_auc"
     by_group = [f"{rate}/{g}" for rate in rates for g in "FM"]
     overall = ["dfba", "gei", "equalized_odds_difference", "demographic_parity_difference"]
-    assert set(run.metrics) == {
+    assert {name for name in run.metrics if not name.startswith("clients/")} == {
         *("communication/bytes", "communication/exchanges"),
         *("accuracy", "f1", "precision", "recall", "loss", "classes_predicted"),
         *("roc_auc", "average_precision", "balanced_accuracy"),
@@ -66,7 +66,8 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
 
     folder = artifacts(result)
     assert {file.name for file in folder.iterdir()} == {
-        *("config.yaml", "model", "predictions.parquet", "privacy.json")
+        "client_metrics.parquet",
+        *("config.yaml", "model", "predictions.parquet", "privacy.json"),
     }
     assert yaml.safe_load((folder / "config.yaml").read_text())["privacy"]["delta"] == 1e-5
     table = pd.read_parquet(folder / "predictions.parquet")

@@ -98,7 +98,8 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     if further.get("event") is not None and further.get("task", "auto") == "auto":
         further["task"] = "survival"
     source = component("dataset")
-    task = _task(composer, construct(Schema, further | {"hold_out": "rows"}, "dataset."), source)
+    unsplit = {"hold_out": "rows", "folds": None}  # which are checked once the clients are known
+    task = _task(composer, construct(Schema, further | unsplit, "dataset."), source)
     if tree["tune"].get("metric") == "auto":
         tree["tune"]["metric"] = task.headline
     job = Job(

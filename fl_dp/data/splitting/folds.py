@@ -10,7 +10,7 @@ MOST_FOLDS = 50
 
 
 def folds_of(
-    setting: int | Literal["clients"], labels: np.ndarray, units: np.ndarray, seed: int
+    setting: int | Literal["clients"], strata: np.ndarray, units: np.ndarray, seed: int
 ) -> np.ndarray:
     """Each row's fold, from 0. `units` are what stays together: clients, people or single rows."""
     _, first, unit, sizes = np.unique(units, True, True, True)
@@ -19,8 +19,9 @@ def folds_of(
         return _by_size(sizes)[unit]
     advice = f"there are only {len(sizes):,} rows, people or clients to divide."
     require(setting <= len(sizes), "dataset.folds", setting, advice)
-    # Dealing the units out in the order of their labels gives every fold the same mix.
-    order = np.lexsort((np.random.default_rng(seed).random(len(sizes)), labels[first]))
+    # Dealt out in the order of their strata, every fold gets the same mix. Otherwise a fold with
+    # more events would be scored by a model that saw fewer, and a small site's AUC would sink.
+    order = np.lexsort((np.random.default_rng(seed).random(len(sizes)), strata[first]))
     return (np.argsort(order) % setting)[unit]
 
 

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import ClientData
-from fl_dp.reporting.runs.grouping import caveats, varying
+from fl_dp.reporting.runs.grouping import caveats, varying, without_baselines
 from fl_dp.reporting.runs.sites import main_metrics
 from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import name_of
@@ -44,11 +44,11 @@ def draw_clients(found: dict[Cell, ClientData], axes: list[str]) -> Figure:
     if grouped:
         _stack(panels[1], by("group").div(by("group").sum(axis=1).clip(lower=1), axis=0), "group")
         panels[1].set(ylabel="share of the rows", ylim=(0, 1))
-    differing = varying(cells, axes)
+    differing = varying(without_baselines(cells), axes) or varying(cells, axes)
     for index, (cell, scores) in enumerate(served.items()):
         look = {"marker": MARKERS[index], "color": COLOURS[index], "markersize": 3.5}
         label = joined(
-            cell.baseline, "" if cell.baseline and not cell.private else cell.title(differing)
+            cell.baseline, cell.title(["epsilon"] * cell.private if cell.baseline else differing)
         )
         panels[-1].plot(scores[order].to_numpy(float), ls="", label=label[:60], **look)
         panels[-1].set_ylabel(name_of(metric))

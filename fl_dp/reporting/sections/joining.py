@@ -138,12 +138,12 @@ def _in_words(found: list[Comparison]) -> str:
     def tally(metric: str) -> str:
         counts = Counter(best.verdicts[metric].values())
         gain, lose = (f"{counts[v]:,} {v if counts[v] == 1 else v[:-1]}" for v in (GAINS, LOSES))
-        return f"by {name_of(metric)}, {listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])}"
+        return f"{listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])} by {name_of(metric)}"
 
-    first, opening = next(iter(best.changes)), "without DP" if not best.cell.private else ""
+    first, at = next(iter(best.changes)), f"at {best.budget}" if best.cell.private else "without DP"
     text = (
-        f"Of the {plural(judged, 'site')} with enough rows to judge, this many do better by joining "
-        f"{opening or f'at {best.budget}'} than alone without DP: {'; '.join(map(tally, best.changes))}."
+        f"Is joining {at} better for a site than training alone without DP? Of the "
+        f"{plural(judged, 'site')} that can be judged, {'; '.join(map(tally, best.changes))}."
     )
     if sum(each.cell.private for each in found) > 1:
         least = f" That is the least ε tried at which the most sites gain by {name_of(first)}."
@@ -169,8 +169,8 @@ def _chart(name: str, found: list[Comparison], title: str) -> Chart:
         for metric in found[0].changes
     ]
     caption = (
-        "Joining, less training alone without DP, with 95% intervals. Each site's training rows are "
-        "in brackets."
+        "What joining changes against training alone, with 95% intervals. Each site's training "
+        "rows are in brackets."
     )
     if len(rows) < len(table):
         caption += f" The {len(rows)} largest judged sites of {len(table):,} are drawn."

@@ -71,7 +71,7 @@ def _pooled(found: list[Estimate], metric: str) -> Pooled:
         return pooled(values, errors)
     values = values.clip(1e-3, 1 - 1e-3)
     both = pooled(logit(values), errors / (values * (1 - values)))
-    return Pooled(*(Estimate(*expit(each[:3]).tolist(), each.count) for each in both))
+    return Pooled._make(Estimate._make([*expit(each[:3]).tolist(), each.count]) for each in both)
 
 
 def _in_words(sites: Sites, marks: dict[str, dict[str, Estimate]], cell: Cell, setting: str) -> str:
