@@ -80,6 +80,7 @@ class NoiseProfile:
         """The largest that keeps the noise in a weight small. With no noise it is the same as with
         very little."""
         for_noise = _NOISE_IN_A_WEIGHT / (self.noise * clip_norm) if self.noise else math.inf
+        most = min(most, 1 / parts.step.proximal) if parts.step.proximal else most  # or it swings
         plain = float(min(most, for_noise, self.rows / _ROWS_FOR_A_UNIT_STEP / self.steps))
         if parts.drift:  # an update says little of its gradients once the steps have converged
             return plain * self.evenness
