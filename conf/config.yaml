@@ -1,10 +1,11 @@
 defaults:
   - _self_
   - dataset: census
+  - encoder: auto
   - partition: auto
   - mechanism: dpsgd
   - trust: auto
-  - model: mlp
+  - model: auto
   - algorithm: fedavg
   - constraint: none
   - audit: none

@@ -8,6 +8,7 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 COMPONENTS = (
     "dataset",
+    "encoder",
     "partition",
     "mechanism",
     "trust",

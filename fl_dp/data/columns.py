@@ -34,6 +34,15 @@ def roles_of(
     return Roles(target, protected, clients, person, schema.hold_out == "clients")
 
 
+def encoded_columns(frame: pd.DataFrame, schema: Schema) -> list[str]:
+    """Those of free text, and those of images."""
+    return [
+        cells.find(name, list(frame), f"dataset.{setting}")
+        for setting in ("text", "images")
+        for name in listed(getattr(schema, setting))
+    ]
+
+
 def inputs_of(
     settings: DatasetSettings,
     frame: pd.DataFrame,
@@ -58,7 +67,13 @@ def inputs_of(
     left_out |= screened | roles.no_features(frame, features)
     if roles.clients not in (None, roles.target, *left_out) and settings.features is None:
         left_out[str(roles.clients)] = "it names the clients; list it in dataset.features to use it"
-    chosen = [c for c in frame if c in (features or frame) and c not in (roles.target, *left_out)]
+    encoded = encoded_columns(frame, schema)
+    for name in encoded:
+        advice = "a column to encode cannot be the target, be left out or be named twice."
+        free = name not in (roles.target, *left_out) and encoded.count(name) == 1
+        require(free, "dataset.text or dataset.images", name, advice)
+    wanted = frame if settings.features is None or not (features or encoded) else features
+    chosen = [c for c in frame if c in wanted and c not in (roles.target, *left_out, *encoded)]
     numbering = row_numbers_among([c for c in frame if c != roles.target])
     doubted = (c for c in chosen if known.infers and not known.declares(c))
     identifiers = {c: IDENTIFIER for c in doubted if c in numbering or names_a_person(c)}

@@ -85,6 +85,7 @@ class Dataset:
     named_positive: bool = False  # whether the settings name a positive class
     scale: Number | None = None  # of a target that is a number
     client_column: str | None = None  # the column that names each row's site
+    encoded: str = ""  # a digest of the texts and images that were encoded, and of their encoders
     sites: int = 0  # how many of those the table has, whether or not their rows are usable
     validation_cells: pd.DataFrame = field(default_factory=pd.DataFrame)
     # With dataset.folds, each training row's fold. The held-out rows are then the same rows.

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.bands import band_names, bands_of, in_bands
-from fl_dp.data.columns import inputs_of, roles_of
+from fl_dp.data.columns import encoded_columns, inputs_of, roles_of
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.encoding.declaring import require_declared
 from fl_dp.data.encoding.features import Encoding
@@ -214,7 +214,9 @@ class Source(DatasetSettings):
             classes=outcome.classes,
             groups=names,
             privileged=privileged,
-            encoding=encoded.encoding.with_marks(marks, roles.protected),
+            encoding=encoded.encoding.with_marks(
+                marks, [*roles.protected, *encoded_columns(frame, schema)]
+            ),
             cells=frame.iloc[train],
             held_out_cells=frame.iloc[test],
             fingerprint=fingerprint,
@@ -295,6 +297,8 @@ class Source(DatasetSettings):
             notes.append(
                 f"rare values count as unseen, unless dataset.categories has them: {pooled}"
             )
-        encode = encoding.as_indices if self.keeps_indices else encoding.transform
+        encode = (
+            encoding.as_indices if self.keeps_indices and encoding.features else encoding.transform
+        )
         train, test = (encode(inputs.iloc[some]) for some in (rows.train, rows.test))
         return Encoded(encoding, train, test, useless)

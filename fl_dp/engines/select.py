@@ -14,6 +14,7 @@ from fl_dp.errors import FallbackWarning, FlDpError, require
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
 from fl_dp.models.losses import CROSS_ENTROPY, HINGE
+from fl_dp.models.trees import Forest
 from fl_dp.terminal import remember
 
 DeviceSetting = Literal["auto", "cpu", "cuda"]
@@ -31,6 +32,8 @@ class Request(NamedTuple):
     ) -> "Request":
         """With device=auto, `sequential` work, which is all in small steps, stays on the CPU."""
         device = "cpu" if device == "auto" and sequential else device
+        if isinstance(model, Forest):
+            return cls(("trees",), "trees", "cpu")
         network = network_of(model)
         if engine == "opacus" or not (network or _tensor_engine_runs(model)):
             return cls(("opacus",), "opacus", device)
@@ -109,6 +112,10 @@ def make_engine(
 ) -> Engine:
     """The engine of a placement. Only `lanes` on the CPU uses more than one thread."""
     (engine, device), network = placement, cast(Network, architecture)
+    if engine == "trees":
+        from fl_dp.engines.trees import TreeEngine
+
+        return cast(Engine, TreeEngine(data, cast(Forest, architecture)))
     if engine == "opacus":
         from fl_dp.engines.reference import OpacusEngine
 

@@ -16,6 +16,7 @@ from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Participation, Parts, WeightedMean
 from fl_dp.federated.statistics import check_declared
 from fl_dp.models.dense import Svm
+from fl_dp.models.trees import Trees
 from fl_dp.needs import Need, require_met
 
 
@@ -60,6 +61,8 @@ class Assembly:
 def assemble(job: Job) -> Assembly:
     """The job's parts and budget. It refuses settings that cannot go together."""
     assembly = _put_together(job)
+    if isinstance(job.model, Trees):
+        _check_trees(job, assembly)
     _check_noise(job, assembly)
     require_met(_needs(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
@@ -154,7 +157,7 @@ def _budget(job: Job, taken: float) -> Privacy:
 def _recalibrates(job: Job, wanted: Parts) -> bool:
     """Not where the settings shift the predictions on purpose, which that would undo."""
     on_purpose = wanted.step.class_weights or wanted.controllers or getattr(job.model, "loss", None)
-    able = job.task.derivative_bounds and not isinstance(job.model, Svm)
+    able = job.task.derivative_bounds and not isinstance(job.model, Svm | Trees)
     able = able and job.algorithm.communicates and job.mechanism.recalibrates
     return bool(job.calibration == "auto" and able and not on_purpose)
 
@@ -262,6 +265,14 @@ def _lacking(job: Job, assembly: Assembly) -> list[Need]:
         Need.TRUSTED_SERVER: job.trust.trusts_server,
     }
     return [need for need, met in given.items() if not met]
+
+
+def _check_trees(job: Job, assembly: Assembly) -> None:
+    plain = Parts(job.training.step, WeightedMean(job.algorithm.weighting))
+    pooled = job.nodes == job.rounds == 1 and assembly.parts == plain and not assembly.clips
+    alone = type(job.audit) is Audit and not (job.local_metrics or job.training.class_weights)
+    advice = "it is a reference without DP: use baselines=true, or mechanism=none nodes=1 rounds=1."
+    require(pooled and alone and not assembly.private, "model", "trees", advice)
 
 
 def _check_noise(job: Job, assembly: Assembly) -> None:

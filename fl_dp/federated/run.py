@@ -120,7 +120,7 @@ class Run:
         counts = [_units(own, people) for own in dealt]
         planted = {index: _units(own, people) - counts[index] for index, own in enumerate(rows)}
         weights, budgets = len(self.architecture.order()), budgets_by_client(job, source)
-        squared_norm = 1 + (len(source.encoding.features) or source.width)
+        squared_norm = 1 + (source.encoding.squared_norm or source.width)
         sizes = Sizes(counts, outputs, weights, squared_norm, planted, budgets)
         self.plan = plan(job, sizes, streams)
         self.job, self.parts = self.plan.job, self.plan.parts

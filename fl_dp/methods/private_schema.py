@@ -32,6 +32,7 @@ from fl_dp.streams import Streams
 # The first histograms' shares of the precision, 1/σ², are in these proportions.
 _WEIGHT_OF_LABELS, _WEIGHT_OF_BOUNDED = 3.0, 0.25  # against 1 for an undeclared column
 _NARROWING_SHARE, _NARROWINGS, _BINS = 0.4, 2, 16
+_COUNT = 0.3  # what a row adds to the count, beside its vector
 _YEARS = 1900.0, 2100.0
 _LEAST_COMMON = 0.2  # the share of a column's rows that its common values must cover
 _LEAST_INSIDE = 0.7  # and that a range must
@@ -55,6 +56,7 @@ class PrivateSchema:
     delta: float
     neighbours: str
     streams: Streams
+    for_means: float = 0.0  # the share of the precision that is left for encoded columns' means
 
     @property
     def entry(self) -> Entry:
@@ -63,6 +65,18 @@ class PrivateSchema:
         sigma = multiplier(self.epsilon, self.delta / 2)
         spending = self.delta, "sparse_histogram", (self.epsilon,)
         return Entry(1.0, 1, sigma, *spending, purpose="schema", rows="held_out", rounds=(0,))
+
+    def mean(self, vectors: np.ndarray, share: float, stream: str) -> np.ndarray:
+        """Of the vectors that are not zero. Each has a length of at most 1, and is one unit's.
+        The mean is shrunk towards zero as far as its noise calls for."""
+        private = PrivateSum(self.entry, self.streams)
+        sensitivity = math.hypot(1.0001, _COUNT) * (2 if self.neighbours == "replace" else 1)
+        totals = np.append(vectors.sum(axis=0, dtype=float), _COUNT * vectors.any(axis=1).sum())
+        share *= self.for_means
+        *sums, count = private.release(totals, sensitivity, share, f"mean {stream}")
+        noise = len(sums) * private.std(sensitivity, share) ** 2
+        mean = np.array(sums) / max(count / _COUNT, 1) * max(1 - noise / np.sum(np.square(sums)), 0)
+        return mean / max(np.linalg.norm(mean), 1)
 
     def __call__(
         self, inputs: pd.DataFrame, labels: pd.DataFrame, known: Declarations, fingerprint: str
@@ -73,6 +87,7 @@ class PrivateSchema:
             PrivateSum(self.entry, self.streams),
             count_sensitivity(self.neighbours),
         )
+        sensitivity /= math.sqrt(1 - self.for_means)  # which is the same as smaller shares
         release = partial(private.release, sensitivity=sensitivity, stream=f"schema {fingerprint}")
         columns = sorted(column for column in inputs if column not in known.categories)
         weights = {name: _WEIGHT_OF_BOUNDED if name in known.bounds else 1.0 for name in columns}

@@ -2,12 +2,15 @@
 
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from fl_dp.runner.findings import Finding
 from fl_dp.terminal import say, warn
+
+T = TypeVar("T")
 
 
 def show(findings: Iterable[Finding]) -> None:
@@ -43,3 +46,15 @@ def progress(file: Path, total: int, jobs: int) -> Iterator[None]:
             yield
         finally:
             stop.set()
+
+
+def tracked(items: Sequence[T], description: str) -> Iterable[T]:
+    """The items, with a bar on a terminal or in a notebook, and otherwise one line."""
+    from rich.console import Console
+    from rich.progress import track
+
+    if items and (sys.stdout.isatty() or Console().is_jupyter):
+        return track(items, description, transient=True)
+    if items:
+        say(f"{description}.")
+    return items

@@ -44,7 +44,8 @@ def _shares(names: Sequence[str], indices: np.ndarray, marked: int | None, mark:
     )
 
 
-def of_table(setup: Setup, data: Dataset) -> Iterator[Finding]:
+def of_table(setup: Setup, data: Dataset, expanded: Dataset) -> Iterator[Finding]:
+    """`expanded` also has the job's curves and encoded columns."""
     source = setup.source
     name = setup.names["dataset"] + (" (synthetic data)" if source.synthetic else "")
     inputs = f"{len(data.encoding.columns):,} columns as {data.width:,} features"
@@ -57,6 +58,13 @@ def of_table(setup: Setup, data: Dataset) -> Iterator[Finding]:
     yield Finding(
         "\n  ".join([f"{name}: {sizes}; {inputs}", *_details(data, setup.job.task.fitted(data))])
     )
+    if most := max((len(getattr(f, "knots", ())) for f in expanded.encoding.features), default=0):
+        yield Finding(f"  each number's curve has up to {most} knots")
+    for each in expanded.encoding.embeddings:
+        by = each.encoder.get("name", "hashing its words")
+        yield Finding(
+            f"  {each.column or 'each array'} is encoded by {by}, as {each.width:,} features"
+        )
     for warning in lost_categories(data, source.categories):
         yield Finding(warning, "private warning")
     if not (source.published or source.synthetic) and type(source).load is Source.load:
@@ -123,7 +131,11 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
             f"{data.validation_rows:,} of the training rows are set aside for validation. They are "
             f"the server's, and ε does not cover them{but}"
         )
-    if job.engine not in ("auto", "lanes") or assembly.parts.solver:
+    if (
+        job.engine not in ("auto", "lanes")
+        or assembly.parts.solver
+        or request.cpu_engine == "trees"
+    ):
         return
     if request.cpu_engine == "opacus":
         yield "the tensor engine cannot follow the model, so it takes the slower opacus engine"

@@ -21,6 +21,7 @@ from fl_dp.identity import value_key
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import findings
+from fl_dp.runner.expanding import knots_of, with_curves, with_embeddings
 from fl_dp.runner.findings import Finding
 from fl_dp.runner.ids import require_ids_fit
 from fl_dp.runner.targets import encoded, task_for
@@ -50,7 +51,9 @@ def schema_estimator(setup: Setup) -> PrivateSchema | None:
     neighbours = "replace" if gives not in ("", assembly.unit) else job.mechanism.neighbours
     cost = schema.schema_share * least, schema.schema_share * job.privacy.delta, neighbours
     reading = {k: text for k, text in setup.identifying.items() if k.startswith("dataset")}
-    return PrivateSchema(*cost, _streams(setup, "schema", reading, cost))
+    for_means = 0.5 if setup.encodes and schema.schema == "private" else 0.0
+    purpose = (cost, for_means) if for_means else (cost,)
+    return PrivateSchema(*cost, _streams(setup, "schema", reading, *purpose), for_means)
 
 
 def _streams(setup: Setup, *purpose: object) -> Streams:
@@ -147,16 +150,24 @@ class Loader:
                 if own
                 else source.load(setup.schema, estimator, task.read, raw(), coins)
             )
-            self._sources[key] = data = encoded(data, task.fitted(data))
-            self._note(findings.of_table(setup, data))
-        data, users = self._sources[key], not (source.published or source.synthetic or own)
+            self._sources[key] = encoded(data, task.fitted(data))
+        data = self._sources[key]
+        setup = _with_delta(setup, len(data.train))
+        knots = knots_of(setup, data)
+        if (
+            wider := (data, knots, setup.encodes and value_key(setup.encoder))
+        ) not in self._sources:
+            data = with_embeddings(setup, with_curves(setup, data, knots, estimator), estimator)
+            self._sources[wider] = data
+            self._note(findings.of_table(setup, self._sources[key], data))
+        data, users = self._sources[wider], not (source.published or source.synthetic or own)
         if users and setup.assembly.private and setup.assembly.unit == "record":
             require_rows_apart(data)
         if users and not setup.stated_unit and data not in self._one_row_each:
             require_one_row_each(data)
             self._one_row_each.add(data)
         setup = replace(setup, job=replace(setup.job, task=task.fitted(data)))
-        return self._fit(_with_delta(setup, len(data.train)), self._split(setup, data), estimator)
+        return self._fit(setup, self._split(setup, data), estimator)
 
     def _with_task(self, setup: Setup, raw: Callable[[], Raw]) -> Setup:
         if (

@@ -50,6 +50,8 @@ def write_model(
     if pickled or "activation" in description or "block" in encoding:
         stored["format"] = 2
     if head or "task" in stored or "bands" in stored.get("groups", ()):
+        stored["format"] = 3
+    if run.data.encoding.is_expanded or "reference" in description:
         stored["format"] = MODEL_FORMAT
     write_json(folder / "model.json", stored)
 

@@ -26,7 +26,7 @@ def guess_seconds(job: Job, request: Request, rows: int, width: int, folds: int 
 def _kind(spec: JobSpec, on_gpu: bool) -> Hashable:
     job = spec.job
     changes_rows = type(job.audit).plant is not Audit.plant or assemble(job).parts.row_release
-    if changes_rows or spec.request.cpu_engine == "opacus":
+    if changes_rows or spec.request.cpu_engine in ("opacus", "trees"):
         return spec
     engine = on_gpu, spec.data_key, value_key(job.model), spec.request, job.training.batch_size
     # The CPU's kernels gain only from lanes that share their draws; a GPU or a module, from any.

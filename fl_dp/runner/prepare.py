@@ -84,7 +84,10 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
                 setup.settings["dataset"],
                 data.fingerprint,
                 _code_of(type(setup.source)),
-                data.encoding.to_json() if schema_estimator(setup) else None,
+                data.encoding.to_json()
+                if schema_estimator(setup) or data.encoding.is_expanded
+                else None,
+                data.encoded,
                 _rows_of(data),
             ),
             settings=setup.settings,

@@ -52,6 +52,8 @@ class StoredJobs:
     def identify(self, setup: Setup, data: Dataset) -> tuple[str, Code]:
         """The job's id, or the one that an earlier release gave it in this store."""
         code, fingerprint = self._code_of(setup, data), self.fingerprint(setup, data)
+        if data.encoded:  # an image or an encoder can change while the table stays the same
+            fingerprint = keyed(self.store, fingerprint, data.encoded).hex()
         identity = digest(setup.identifying, fingerprint, code.digest)
         # 8306eec marked the jobs on a table that b20e0ed had read otherwise.
         marked = code._replace(digest=digest(code.digest, "read anew"))

@@ -196,7 +196,7 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     say(f"\n{shown.head(_MOST_ROWS).to_string(index=False, float_format=_figure, na_rep='-')}")
     if len(shown) > _MOST_ROWS:
         say(f"... and {len(shown) - _MOST_ROWS:,} more")
-    for line in _footnotes(sweep, shown):
+    for line in dict.fromkeys(_footnotes(sweep, shown)):
         say(line)
     say()
     for warning in dict.fromkeys(w for outcome in outcomes.values() for w in outcome.warnings):

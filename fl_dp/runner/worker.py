@@ -61,11 +61,11 @@ def run_pack(pack: Pack) -> list[Outcome]:
 
 
 @contextmanager
-def _one_thread(uses_torch: bool) -> Iterator[None]:
+def _one_thread(placement: Placement) -> Iterator[None]:
     """Threads that share busy cores are far slower than processes that each have one."""
     import_module("scipy.linalg")  # only loaded libraries can be limited
-    if uses_torch:
-        import_module("torch")
+    if placement != _KERNELS:
+        import_module("sklearn.ensemble" if placement.engine == "trees" else "torch")
     with threadpool_limits(1):
         yield
 
@@ -99,7 +99,7 @@ class _Session:
                 recorder.skip_if_finished()
             for recorder in self._recorders:
                 recorder.remove_finished_checkpoint()
-        with _one_thread(self._placement != _KERNELS):
+        with _one_thread(self._placement):
             for engine, runs in self._begin().items():
                 self._train(runs, engine)
         with self._surviving_the_store():

@@ -24,8 +24,8 @@ from fl_dp.tracking.store import Store
 
 FORMAT = 1  # of runs, artifacts and checkpoints
 # A model is marked with the first format that can hold it. 2 has thresholds, tanh and arrays. 3 has
-# tasks, bands of groups, and the recalibration of a user's module.
-MODEL_FORMAT = 3
+# tasks, bands of groups, and the recalibration of a user's module. 4 has curves and encoders.
+MODEL_FORMAT = 4
 
 
 def _neutral(section: str, *kinds: type) -> dict[str, str]:
@@ -37,7 +37,7 @@ def _neutral(section: str, *kinds: type) -> dict[str, str]:
 _NEUTRAL = {"decision": "argmax", "metrics": "standard", "tune": "none", "constraint": "none"}
 _NEUTRAL |= _neutral("training", Training) | _neutral("dataset", Validation, Schema)
 _NEUTRAL |= _neutral("algorithm", Algorithm) | _neutral("privacy", Privacy)
-_NEUTRAL |= {"privacy.budgets": "null", "calibration": "none"}
+_NEUTRAL |= {"privacy.budgets": "null", "calibration": "none", "encoder": "auto"}
 _NEUTRAL_BY_AUDIT = {"canary": {"audit.bound": "generic"}, "membership": {"audit.shadows": "0"}}
 
 

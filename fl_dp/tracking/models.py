@@ -51,6 +51,8 @@ def read_folder(folder: Path, client: object = None) -> Stored:
         ) from error
     state.pop("allow_pickle", None)  # NumPy 2.0 and 2.1 stored that argument as an array
     stored = upgraded_model(stored, f"The model in {folder}")
+    if reference := stored["model"].get("reference"):
+        raise FlDpError(f"That run's {reference} are only a reference, and it keeps no model.")
     if (folder / "module.pkl").exists():
         stored["model"]["pickled"] = (folder / "module.pkl").read_bytes()
     if "privacy" not in stored and (report := folder.parent / "privacy.json").exists():

@@ -99,6 +99,8 @@ def _split(config: DictConfig) -> tuple[Tree, Tree]:
     for group in COMPONENTS:
         advice = f"choose it in the defaults list, with `- override /{group}: {tree[group]}`."
         require(isinstance(tree[group], dict), group, tree[group], advice)
+        if group == "encoder" and "name" in tree[group]:  # as in `encoder_keys`
+            tree[group]["model"] = tree[group].pop("name")
         tree[group] = {"name": choices[group], **tree[group]}
     advice = "start the preset's file with the line `# @package _global_`."
     require("experiment" not in tree, "experiment", choices["experiment"], advice)

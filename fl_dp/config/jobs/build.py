@@ -12,6 +12,11 @@ from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS
 from fl_dp.config.composing.composer import Composer, Tree
 from fl_dp.config.composing.construct import Basics, Tracking, construct, imported, locate, names
+from fl_dp.config.jobs.automatic_options import (
+    automatic_options,
+    encoder_keys,
+    without_declared_schema,
+)
 from fl_dp.config.jobs.dataset_defaults import (
     keep_own_drops,
     own_clients,
@@ -39,6 +44,7 @@ from fl_dp.tasks.task import Task
 _RESERVED = ("name", "_target_", "tuned")
 CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
 _OBJECTS = ("dataset.frame", "model._target_", "training.loss")
+UNSET = object()  # as a change to a job, it puts a setting back to its default
 SECTIONS = {"training": Training, "privacy": Privacy, "tracking": Tracking}
 
 
@@ -57,9 +63,14 @@ def _with_custom_model(assignment: Tree) -> Tree:
 
 def build(composer: Composer, assignment: Tree) -> Setup:
     assignment = _with_custom_model(assignment)
+    given = encoder_keys(assignment)
     tree = composer.settings(assignment)
+    if options := automatic_options(composer, _assign(composer.settings(assignment), given)):
+        tree = composer.settings(assignment | options)
     stock = {group: tree[group].get("_target_") for group in COMPONENTS}
-    tree = _assign(tree, assignment)
+    tree = _assign(tree, given)
+    if tree["encoder"]["name"] == "pretrained" and "dataset.schema" not in assignment:
+        without_declared_schema(composer, tree)
     if own := own_clients(composer, tree, assignment):
         column = composer.settings(assignment | {"partition": "column"})["partition"]
         named = {"column": tree["partition"].get("column") or own}
@@ -135,6 +146,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         validation=construct(Validation, further, "dataset."),
         schema=schema_of(further, source, job),
         tune=component("tune"),
+        encoder=component("encoder"),
         vary=partial(_vary, composer, assignment),
         names={group: tree[group]["name"] for group in COMPONENTS},
         basics=basics,
@@ -177,7 +189,8 @@ def centralised(setup: Setup) -> Setup:
 
 def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:
     replaced = {f"{group}._target_" for group in changes}
-    return build(composer, {k: v for k, v in assignment.items() if k not in replaced} | changes)
+    kept = {key: value for key, value in assignment.items() if key not in replaced}
+    return build(composer, {key: v for key, v in (kept | changes).items() if v is not UNSET})
 
 
 def _assign(tree: Tree, assignment: Tree) -> Tree:
@@ -273,4 +286,5 @@ def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset
     if "model" not in kinds:
         known |= {f"model.{key}" for key in tree["model"]}
     known.remove("privacy.epsilon")
+    known.add("encoder.name")
     return frozenset(known), frozenset(present - known)

@@ -10,6 +10,7 @@ from fl_dp.accounting.budget import Privacy
 from fl_dp.config.composing.composer import Tree
 from fl_dp.config.composing.construct import Basics, Tracking
 from fl_dp.config.tune import GridSearch, NoTuning, Trial
+from fl_dp.data.encoding.encoder_settings import Encoder
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
@@ -37,6 +38,7 @@ class Setup:
     unused: frozenset[str]  # the keys that were set, and that it does not have
     retargeted: dict[str, type]  # the classes that `_target_` put in place of an option's own
     tune: NoTuning | GridSearch | Trial
+    encoder: Encoder
     vary: Callable[[Tree], "Setup"]  # the same job with some settings changed
     stated_unit: bool = False  # whether `privacy.unit` was given
     tags: dict[str, str] = field(default_factory=dict)  # for its run, besides the usual ones
@@ -50,7 +52,7 @@ class Setup:
         return assemble(self.job)
 
     def part(self, group: str) -> Any:
-        own = {"dataset": self.source, "tune": self.tune}
+        own = {"dataset": self.source, "tune": self.tune, "encoder": self.encoder}
         return own[group] if group in own else getattr(self.job, group)
 
     @property
@@ -58,6 +60,11 @@ class Setup:
         groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model"
         later = "decision", "metrics", "constraint", "task", "trust"
         return tuple(type(self.part(group)) for group in (*groups, *later))
+
+    @property
+    def encodes(self) -> bool:
+        """Whether an encoder reads any of its rows."""
+        return bool(self.schema.text or self.schema.images or self.encoder.pretrained)
 
     @property
     def own_loss(self) -> Any:
@@ -80,6 +87,8 @@ class Setup:
         for group, name in self.names.items():
             tree[group] = {"name": name, **plain(self.part(group))}
         tree["dataset"].pop("frame", None)
+        if not self.encodes:
+            tree["encoder"] = {"name": "auto"}
         if not self.assembly.steps_together:
             tree["trust"].pop("steps", None)
         for name, neutral in neutral_values(type(self.source)).items():
@@ -107,7 +116,8 @@ class Setup:
 
     @cached_property
     def params(self) -> dict[str, str]:
-        return flatten(self.settings)
+        flat = flatten(self.settings)
+        return {"encoder.name" if key == "encoder.model" else key: v for key, v in flat.items()}
 
     @cached_property
     def shown(self) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fl_dp.data.encoding.embedding import Embedding, items_in
 from fl_dp.data.encoding.sparse import SparseRows
 from fl_dp.data.reading import bulk, cells
 from fl_dp.errors import FlDpError
@@ -33,7 +34,10 @@ READERS: dict[str, Callable[[pd.Series, str], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class Number:
-    """A value held within bounds, centred and scaled. A missing one is 0, and may be flagged."""
+    """A value held within bounds, centred and scaled. A missing one is 0, and may be flagged.
+
+    With knots, a hat function for each follows: it is 1 at its own knot, and 0 at the others.
+    """
 
     column: str
     reader: str
@@ -43,16 +47,39 @@ class Number:
     centre: float
     scale: float
     flags_missing: bool
+    knots: tuple[float, ...] = ()  # rising, in the units of `read`
 
     @property
     def width(self) -> int:
-        return 1 + self.flags_missing
+        return 1 + self.flags_missing + len(self.knots)
+
+    def in_own_units(self, numbers: np.ndarray) -> np.ndarray:
+        """Numbers of the column, as `read` would give them."""
+        return _log(pd.Series(numbers), ".") if self.reader == "log" else numbers
+
+    def terms(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each value that was read, its inputs that may be other than 0, and their places."""
+        known, held = ~np.isnan(values), values.clip(self.low, self.high)
+        inputs = [np.nan_to_num((held - self.centre) / self.scale), ~known][
+            : 1 + self.flags_missing
+        ]
+        places = [np.full(len(values), place) for place in range(len(inputs))]
+        if self.knots:
+            along = np.interp(np.nan_to_num(held), self.knots, range(len(self.knots)))
+            left = np.minimum(along.astype(int), len(self.knots) - 2)
+            places += [len(inputs) + left, len(inputs) + left + 1]
+            inputs += [known * (1 - (along - left)), known * (along - left)]
+        return np.column_stack(inputs).astype(np.float32), np.column_stack(places)
 
     def read(self, column: pd.Series) -> np.ndarray:
         return READERS[self.reader](column, self.notation)
 
     def write(self, column: pd.Series, out: np.ndarray) -> None:
         values = self.read(column)
+        if self.knots:
+            inputs, places = self.terms(values)
+            np.put_along_axis(out, places, inputs, axis=1)
+            return
         out[:, 0] = np.nan_to_num((values.clip(self.low, self.high) - self.centre) / self.scale)
         if self.flags_missing:
             out[:, 1] = np.isnan(values)
@@ -101,6 +128,19 @@ class Encoding:
     row_norm: float = math.inf
     block: Block | None = None
     missing: Mapping[str, list[str]] = field(default_factory=dict, hash=False)  # marks by column
+    embeddings: tuple[Embedding, ...] = ()  # their inputs come last, or in place of a block's
+
+    @property
+    def is_expanded(self) -> bool:
+        """Whether it has curves or encoded columns."""
+        return bool(self.embeddings) or any(getattr(f, "knots", ()) for f in self.features)
+
+    @property
+    def squared_norm(self) -> float:
+        """About that of a row's inputs."""
+        curves = sum(bool(getattr(feature, "knots", ())) for feature in self.features)
+        encoded = sum((1 - np.sum(np.square(e.centre))) / e.scale**2 for e in self.embeddings)
+        return float(len(self.features) + curves + encoded) or self.width
 
     def with_marks(self, marks: Mapping[str, list[str]], groups: Collection[str]) -> "Encoding":
         """It keeps those of its own columns, and of the columns that make the groups."""
@@ -115,19 +155,24 @@ class Encoding:
 
     @property
     def width(self) -> int:
-        if self.block:
+        if self.block and not self.embeddings:
             return math.prod(self.block.shape)
-        return sum(feature.width for feature in self.features)
+        return sum(part.width for part in (*self.features, *self.embeddings))
 
     @property
     def inputs(self) -> int | tuple[int, ...]:
-        return self.block.shape if self.block and len(self.block.shape) > 1 else self.width
+        whole = self.block and len(self.block.shape) > 1 and not self.embeddings
+        return self.block.shape if self.block and whole else self.width
 
     def of_array(self, rows: np.ndarray) -> np.ndarray:
         assert self.block
         if rows.shape[1:] != self.block.shape:
             wanted = ", ".join(map(str, self.block.shape))
             raise FlDpError(f"The model takes an array of (rows, {wanted}), not {rows.shape}.")
+        if self.embeddings:
+            return clip_rows(
+                self.embeddings[0].inputs(list(rows.astype(np.float32))), self.row_norm
+            )
         flat = rows.reshape(len(rows), self.width).astype(np.float32)
         flat -= self.block.centre
         flat /= self.block.scale
@@ -141,6 +186,9 @@ class Encoding:
             if isinstance(feature, Category) and not feature.shares:
                 values.append(np.ones((len(frame), 1), np.float32))
                 own = feature.places(column)[:, None]
+            elif isinstance(feature, Number):
+                inputs, own = feature.terms(feature.read(column))
+                values.append(inputs)
             else:
                 values.append(np.zeros((len(frame), feature.width), np.float32))
                 feature.write(column, values[-1])
@@ -155,11 +203,17 @@ class Encoding:
         for feature in self.features:
             feature.write(columns[feature.column], out[:, start : start + feature.width])
             start += feature.width
+        for embedding in self.embeddings:
+            items = items_in(columns[embedding.column], embedding.encoder)
+            out[:, start : start + embedding.width] = embedding.inputs(items)
+            start += embedding.width
         return clip_rows(out, self.row_norm)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(feature.column for feature in self.features))
+        return tuple(
+            dict.fromkeys(part.column for part in (*self.features, *self.embeddings) if part.column)
+        )
 
     def among(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
         """Each of its columns, under its own name or that in another letter case."""
@@ -221,7 +275,10 @@ class Encoding:
 
     def to_json(self) -> dict[str, Any]:
         return {
-            "features": [asdict(feature) for feature in self.features],
+            "features": [
+                {k: v for k, v in asdict(f).items() if k != "knots" or v} for f in self.features
+            ],
+            **({"embeddings": list(map(asdict, self.embeddings))} if self.embeddings else {}),
             "row_norm": None if self.row_norm == math.inf else self.row_norm,
             **({"block": asdict(self.block)} if self.block else {}),
             **({"missing": dict(self.missing)} if self.missing else {}),
@@ -232,12 +289,18 @@ class Encoding:
         features = tuple(
             Category(entry["column"], tuple(entry["values"]), tuple(entry["shares"]))
             if "values" in entry
-            else Number(**entry)
+            else Number(**entry | {"knots": tuple(entry.get("knots", ()))})
             for entry in stored["features"]
         )
         block = stored.get("block")
         block = block and Block(tuple(block["shape"]), block["centre"], block["scale"])
-        return cls(features, stored["row_norm"] or math.inf, block, stored.get("missing", {}))
+        embeddings = tuple(
+            Embedding(**entry | {"centre": tuple(entry["centre"])})
+            for entry in stored.get("embeddings", ())
+        )
+        return cls(
+            features, stored["row_norm"] or math.inf, block, stored.get("missing", {}), embeddings
+        )
 
 
 def lacking(columns: list[str]) -> str:

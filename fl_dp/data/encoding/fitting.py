@@ -15,6 +15,7 @@ from fl_dp.errors import FlDpError
 MOST_WIDTH = 20_000
 MOST_VALUES = 500  # of one column; rarer ones share the place for unseen values
 IDENTIFIER = "an identifier; declare its bounds or categories to keep it"
+FREE_TEXT = "free text; name it in dataset.text to use it"
 _READABLE = 0.8  # the share of a column's cells that makes it one of numbers or dates
 _FEWEST_EXACT = 4
 _ID_NAME = re.compile(
@@ -80,15 +81,18 @@ def about_numbers(
             )
 
 
-def encoding_of(features: Iterable[Feature], left_out: Mapping[str, str]) -> Encoding:
-    """Sorted by column, so that the columns' order in the table does not matter."""
+def encoding_of(
+    features: Iterable[Feature], left_out: Mapping[str, str], encoded: bool = False
+) -> Encoding:
+    """Sorted by column, so that the columns' order in the table does not matter. There need be no
+    features where some columns are `encoded`."""
     encoding = Encoding(tuple(sorted(features, key=lambda feature: cells.fold(feature.column))))
     if encoding.width > MOST_WIDTH:
         raise FlDpError(
             f"The encoded table is wider than the limit of {MOST_WIDTH:,} features. "
             "Leave columns out with dataset.drop or dataset.features."
         )
-    if not encoding.features:
+    if not (encoding.features or encoded):
         reasons = [f" {name}: {reason}." for name, reason in left_out.items()]
         raise FlDpError("No column is left to use as a feature." + "".join(reasons[:5]))
     return encoding
@@ -164,12 +168,21 @@ def _fit_column(
     if len(counts) == 1:
         raise _LeftOutError("one value only" if counts.index[0] else "no values")
     if len(counts) > max(20, len(written) / 2):
-        raise _LeftOutError("nearly every value differs, as in an identifier or free text")
+        if holds_sentences(written):
+            raise _LeftOutError(FREE_TEXT)
+        raise _LeftOutError("nearly every value differs, as in an identifier")
     if len(counts) > MOST_VALUES:
         notes.append(f"{name}: only the {MOST_VALUES} commonest values are told apart")
         counts = counts.nlargest(MOST_VALUES).sort_index()
     shares = tuple(counts / len(column)) if known.standardise_categories else ()
     return [Category(name, tuple(counts.index), shares)]
+
+
+def holds_sentences(column: pd.Series) -> bool:
+    """Whether its first filled cells mostly have several words."""
+    some = column[:1000]
+    words = cells.each(some[cells.filled(some)], lambda cell: len(cells.text(cell).split()), int)
+    return len(words) > 0 and bool(np.median(words) >= 3)
 
 
 def _of_numbers(written: pd.Series, values: np.ndarray) -> bool:

@@ -9,7 +9,14 @@ import pandas as pd
 
 from fl_dp.data.encoding.coarsening import coarsened
 from fl_dp.data.encoding.features import Encoding, Feature, Number
-from fl_dp.data.encoding.fitting import Declarations, about_numbers, encoding_of, fit_columns
+from fl_dp.data.encoding.fitting import (
+    FREE_TEXT,
+    Declarations,
+    about_numbers,
+    encoding_of,
+    fit_columns,
+    holds_sentences,
+)
 from fl_dp.data.splitting.folds import MOST_FOLDS
 from fl_dp.errors import require
 
@@ -39,6 +46,9 @@ class Schema:
     bands: dict[str, tuple[float, ...]] | None = field(default=None, metadata={"neutral": True})
     dates: tuple[str | int, ...] | str | int | None = _neutral(None)
 
+    text: tuple[str | int, ...] | str | int | None = _neutral(None)
+    images: tuple[str | int, ...] | str | int | None = _neutral(None)
+    knots: dict[str, tuple[float, ...]] | None = field(default=None, metadata={"neutral": True})
     folds: int | Literal["clients"] | None = _neutral(None)
 
     def __post_init__(self) -> None:
@@ -52,6 +62,11 @@ class Schema:
             advice = "give the numbers at which the bands change, in rising order."
             valid = len(cuts) > 0 and np.isfinite(cuts).all() and (np.diff(cuts) > 0).all()
             require(valid, f"dataset.bands.{column}", list(cuts), advice)
+        for column, knots in (self.knots or {}).items():
+            allowed = len(knots) > 1 and bool(
+                np.isfinite(knots).all() and (np.diff(knots) > 0).all()
+            )
+            require(allowed, f"dataset.knots.{column}", list(knots), "give rising numbers.")
         advice = "use partition=column, or name the clients' column in dataset.client_column."
         for key, value in (("hold_out", self.hold_out), ("folds", self.folds)):
             require(
@@ -107,9 +122,10 @@ def fit_encoding(
     for column, own in estimated.items():
         features += own
         if not own:
-            left_out[column] = (
+            unlike = (
                 "too few held-out rows are alike to tell under DP; set its bounds or categories"
             )
+            left_out[column] = FREE_TEXT if holds_sentences(rows[column]) else unlike
     if known.infers:
         notes += about_numbers(rows, features, known)
-    return encoding_of(features, left_out), left_out
+    return encoding_of(features, left_out, bool(schema.text or schema.images)), left_out

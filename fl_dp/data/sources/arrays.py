@@ -110,8 +110,8 @@ class Arrays(TwoFiles):
         return [], {}, Declarations(self.by_column(frame, "bounds"), {}, {})
 
     def encode_rows(self, rows: Chosen, schema: Schema) -> Encoded:
-        advice = "arrays are used as they are, so nothing is estimated; leave it unset."
-        require(schema.schema != "private", "dataset.schema", "private", advice)
+        advice = "it is for a table; an array of images takes encoder=pretrained."
+        require(not (schema.text or schema.images), "dataset.text or dataset.images", "set", advice)
         inputs, places = rows.raw.inputs, rows.raw.frame.index.to_numpy()
         encoding = Encoding(block=Block(inputs.shape[1:], self.centre, self.scale))
         train, test = (encoding.of_array(inputs[places[some]]) for some in (rows.train, rows.test))

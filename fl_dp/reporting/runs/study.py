@@ -9,7 +9,7 @@ import pandas as pd
 from fl_dp.config import COMPONENTS
 from fl_dp.config.jobs.setup import PATHS
 from fl_dp.config.report_options import ReportOptions
-from fl_dp.config.sweeps.baselines import baseline_name
+from fl_dp.config.sweeps.baselines import TREES, baseline_name
 from fl_dp.errors import require
 from fl_dp.reporting.options import wanted_rows
 from fl_dp.reporting.runs.cell import SPLIT, Cell, chosen_by_tuning
@@ -111,7 +111,7 @@ def _with_roles(cells: list[Cell]) -> list[Cell]:
             plain, *rest = (has and not by_all for has, by_all in zip(own, common, strict=True))
             given = [(name, "") for name in names(cell, METHOD_TAG)]
             given += [(name, name) for name in names(cell, BASELINE_TAG)]
-            guess = baseline_name(not plain, *rest)
+            guess = TREES if cell["model"] == "trees" else baseline_name(not plain, *rest)
             roles += [(cell, *role) for role in given or [(guess or "(no name)", guess)]]
         if all(baseline for _, _, baseline in roles):  # then they compete with each other
             roles = [(cell, method, "") for cell, method, _ in roles]

@@ -26,7 +26,9 @@ def cost_of_privacy(study: Study, options: Options) -> Section:
     section = Section("What privacy costs")
     if not private:
         return section
-    plain = [cell for cell in study.cells if cell["mechanism"] == "none"]
+    plain = [
+        cell for cell in study.cells if cell["mechanism"] == "none" and cell["model"] != "trees"
+    ]
     plain += [c for c in study.cells if not c.private and c["mechanism"] == "dpsgd"]
     keys = study.axes_without_names
     pairs = {cell: base for cell in private if (base := _baseline(cell, plain, keys))}

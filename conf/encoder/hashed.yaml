@@ -1,0 +1,1 @@
+_target_: fl_dp.data.encoding.encoder_settings.Encoder

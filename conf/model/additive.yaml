@@ -1,0 +1,2 @@
+_target_: fl_dp.models.additive.Additive
+knots: auto

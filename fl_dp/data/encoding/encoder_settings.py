@@ -1,0 +1,63 @@
+"""The `encoder` group: which fixed encoder reads a text or an image."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from fl_dp.data.encoding.embedding import latest_revision
+from fl_dp.errors import require
+
+# Both are small enough for a CPU, have the Apache licence, and rank high for their size.
+_TEXT = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+_IMAGE = "facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Words are hashed. Images always take a pretrained model."""
+
+    model: str | None = None  # `encoder.name`: the text's model if that has one, else the images'
+    revision: str | None = None  # of that model on the hub
+    image_model: str | None = None  # the images' model, where `model` is the text's
+    image_size: int | None = None  # in pixels, in place of the model's own preparation
+    width: int = 1024  # of hashed words
+
+    pretrained: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        require(16 <= self.width <= 16_384, "encoder.width", self.width, "give 16 to 16,384.")
+        size, advice = self.image_size, "give 16 to 2,048 pixels, or null."
+        require(size is None or 16 <= size <= 2048, "encoder.image_size", size, advice)
+
+    def of_text(self) -> dict[str, Any]:
+        if self.pretrained:
+            return {"kind": "text", **_named(self.model, self.revision, _TEXT)}
+        return {"kind": "hashed", "width": self.width}
+
+    def of_images(self, beside_text: bool) -> dict[str, Any]:
+        apart = self.image_model or (beside_text and self.pretrained)
+        named = (self.image_model, None) if apart else (self.model, self.revision)
+        return {"kind": "image", **_named(*named, _IMAGE), "size": self.image_size}
+
+
+@dataclass(frozen=True)
+class Pretrained(Encoder):
+    pretrained: ClassVar[bool] = True
+
+
+def _named(name: str | None, revision: str | None, usual: tuple[str, str]) -> dict[str, Any]:
+    """The model, with a revision that stands for its content."""
+    if name in (None, usual[0]):
+        return {"name": usual[0], "revision": revision or usual[1]}
+    if (folder := Path(str(name)).expanduser()).is_dir():
+        content = hashlib.sha256()
+        for file in sorted(folder.rglob("*")):
+            if file.is_file() and not any(
+                p.startswith(".") for p in file.relative_to(folder).parts
+            ):
+                with file.open("rb") as stream:
+                    content.update(hashlib.file_digest(stream, "sha256").digest())
+        folder = folder.resolve()
+        return {"name": folder.name, "revision": content.hexdigest()[:16], "folder": str(folder)}
+    return {"name": name, "revision": revision or latest_revision(str(name))}

@@ -1,0 +1,75 @@
+"""Where the curves of an additive model may bend. Knots come from the schema, as ranges do."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fl_dp.data.dataset import Dataset
+from fl_dp.data.encoding.features import Feature, Number
+from fl_dp.data.reading import cells
+from fl_dp.errors import require
+
+_ENDS = 0.02  # the share of the rows beyond each outer knot
+
+
+def with_knots(
+    data: Dataset,
+    count: int,
+    declared: Mapping[str, Sequence[float]],
+    unread: Sequence[str] | None,
+) -> Dataset:
+    """The data with up to `count` knots for each number, in sparse rows. Knots lie at quantiles of
+    the held-out rows, but evenly over the range for the `unread` columns, which None makes all."""
+    numbers = [f.column for f in data.encoding.features if isinstance(f, Number)]
+    given = {cells.find(c, numbers, "dataset.knots", "number"): own for c, own in declared.items()}
+    if not numbers:
+        return data
+    advice = "its dataset's own `load` gave no raw cells to make curves of; use model=logistic."
+    require(len(data.cells) == len(data.train), "model", "additive", advice)
+
+    def bent(feature: Feature) -> Feature:
+        if not isinstance(feature, Number):
+            return feature
+        if feature.column in given and feature.reader != "month":
+            knots = feature.in_own_units(np.array(given[feature.column], float))
+        elif unread is None or cells.fold(feature.column) in map(cells.fold, unread):
+            knots = _evenly(feature, count)
+        else:
+            values = feature.read(data.held_out_cells[feature.column])
+            knots = at_quantiles(values[~np.isnan(values)].clip(feature.low, feature.high), count)
+        return replace(feature, knots=tuple(knots.tolist())) if len(knots) > 2 else feature
+
+    encoding = replace(data.encoding, features=tuple(map(bent, data.encoding.features)))
+    if encoding == data.encoding:
+        return data
+    train = replace(data.train, features=encoding.as_indices(data.cells))
+    test = replace(data.test, features=encoding.as_indices(data.held_out_cells))
+    return replace(data, train=train, test=test, encoding=encoding)
+
+
+def _evenly(feature: Number, count: int) -> np.ndarray:
+    """A range of 0 to 1 is taken for a flag, which has no curve."""
+    flag = (feature.low, feature.high) == (0, 1)
+    return np.linspace(feature.low, feature.high, 2 if flag else count)
+
+
+def at_quantiles(values: np.ndarray, count: int) -> np.ndarray:
+    """A value that many rows share gets a knot, and the other knots follow the other rows. Those
+    are rounded, so that a knot quotes no one's cell."""
+    distinct, rows = np.unique(values, return_counts=True)
+    if len(distinct) < 3 or count < 3:
+        return distinct[:0]
+    shared = distinct[rows > len(values) / count]
+    rest = values[~np.isin(values, shared)]
+    places = np.linspace(_ENDS, 1 - _ENDS, count - len(shared))
+    found = np.unique(np.quantile(rest, places, method="nearest")) if len(rest) else rest
+    if len(knots := np.union1d(shared, found)) < 3:
+        return knots
+    gaps = np.fmin(np.diff(knots, prepend=np.nan), np.diff(knots, append=np.nan))
+    digits = -np.floor(np.log10(gaps / 2)).astype(int)
+    rounded = [
+        k if k in shared else round(k, d)
+        for k, d in zip(knots.tolist(), digits.tolist(), strict=True)
+    ]
+    return np.unique(rounded)
