@@ -131,3 +131,11 @@ def small(tmp_path, _empty_store):
     people().to_csv("people.csv", index=False)
     table = ["dataset=table", "dataset.path=people.csv", "dataset.target=hired"]
     return [*table, "dataset.protected=sex", "model=logistic", "nodes=3", "rounds=3", "device=cpu"]
+
+
+@pytest.fixture
+def unrendered(monkeypatch):
+    """Figures are built but their files stay empty, since rendering one takes a second."""
+    from matplotlib.figure import Figure
+
+    monkeypatch.setattr(Figure, "savefig", lambda figure, file, **_: Path(file).touch())

@@ -1,5 +1,7 @@
 # @package _global_
 # Amiri et al. 2022: five distributions, by four levels of privacy, by ten seeds.
+defaults:
+  - override /model: mlp
 rounds: 100
 calibration: none
 algorithm:

@@ -1,6 +1,8 @@
 # @package _global_
 # The other readings of the partition in Amiri et al. 2022, a chosen threshold, and clipping
 # without noise.
+defaults:
+  - override /model: mlp
 rounds: 100
 calibration: none
 algorithm:

@@ -1,5 +1,7 @@
 # @package _global_
 # What helps on skewed Census clients: each remedy by itself, beside plain FedAvg.
+defaults:
+  - override /model: mlp
 rounds: 50
 calibration: none
 algorithm:

@@ -2,6 +2,7 @@
 # What helps: each method by itself, beside plain FedAvg. Each gets six trials: three rates, by two
 # values of its own main setting or, if it has none, of the share of the rounds that are averaged.
 defaults:
+  - override /model: mlp
   - override /tune: grid
 
 skip_unavailable: true

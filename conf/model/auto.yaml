@@ -1,2 +1,3 @@
-# mlp, or additive where text or images are encoded.
-defaults: [mlp, _self_]
+# additive for a table of your own and for encoded text or images, unless one of the MLP's settings
+# is given. Otherwise mlp.
+_target_: fl_dp.models.dense.Mlp

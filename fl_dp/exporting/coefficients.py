@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fl_dp.data.encoding.curves import curves_of
 from fl_dp.data.encoding.features import Category, Encoding, Number
 from fl_dp.spreadsheet import write_csv
 
@@ -20,6 +21,7 @@ _UNITS = {
     "year": ("per year", "the date as a year with a fraction, in which 1 July 2020 is 2020.5"),
     "month": ("per month", "the date's month, from 1 to 12"),
 }
+_IF_MISSING = "In place of the term above, if the cell is empty or unreadable."
 _ROW_NORM = (
     "Add up this and every other term but the intercept, and multiply the sum by min(1, value / "
     "length), so a long row's coefficients count for less. The squared length is the sum over a "
@@ -27,8 +29,10 @@ _ROW_NORM = (
 )
 
 
-def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str:
-    """`about` is the content of encoding.json."""
+def _in_own_terms(
+    about: dict[str, Any], state: dict[str, np.ndarray]
+) -> tuple[np.ndarray, np.ndarray, list[str], str]:
+    """The weights as (inputs, outputs), the biases, the outputs' titles, and what a sum means."""
     weights, bias = state["0.weight"].astype(float).T, state["0.bias"].astype(float)
     titles = [f"score of {name}" for name in about["classes"] or ()]
     meaning = "The class with the highest sum is predicted."
@@ -54,6 +58,12 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
             titles = [f"log-odds of {about['positive']}"]
             meaning = "The probability is 1 / (1 + exp(−sum))."
 
+    return weights, bias, titles, meaning
+
+
+def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str:
+    """`about` is the content of encoding.json."""
+    weights, bias, titles, meaning = _in_own_terms(about, state)
     terms, offset, start = [], np.zeros_like(bias), 0
     for feature in _features(Encoding.from_json(about)):
         own, start = weights[start : start + feature.width], start + feature.width
@@ -62,6 +72,11 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
         )
         terms += [{"column": feature.column, **term} for term in found]
         offset += shift
+    for entry in about.get("embeddings", ()):
+        note = "Its encoded inputs have no units of their own; model.pt2 has their weights."
+        terms.append(
+            {"column": entry["column"], "term": "encoded", "weights": np.nan * bias, "note": note}
+        )
     note = f"Add to this the terms that apply to a row. {meaning}"
     first: list[Term] = [{"term": "intercept", "weights": bias + offset, "note": note}]
     lengths = []
@@ -72,6 +87,23 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
         [term | dict(zip(titles, term["weights"], strict=True)) for term in first + terms],
         columns=["column", "term", "value", *titles, "low", "high", *lengths, "note"],
     )
+    return _text(table)
+
+
+def curves_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str:
+    """The points of each curve. It is straight between them, and level beyond the outer ones."""
+    weights, _, titles, _ = _in_own_terms(about, state)
+    rows = [
+        {"column": curve.feature.column, "of": _UNITS[curve.feature.reader][1], "value": point}
+        | dict(zip(titles, effects, strict=True))
+        for curve in curves_of(Encoding.from_json(about), weights)
+        if isinstance(curve.feature, Number) and curve.feature.knots
+        for point, effects in zip(curve.points, curve.effects, strict=True)
+    ]
+    return _text(pd.DataFrame(rows))
+
+
+def _text(table: pd.DataFrame) -> str:
     write_csv(table, file := io.StringIO())  # type: ignore[arg-type]
     return file.getvalue()
 
@@ -79,7 +111,7 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
 def _features(encoding: Encoding) -> Iterator[Number | Category]:
     """Each number of an array counts as a column, named by its index."""
     yield from encoding.features
-    if block := encoding.block:
+    if (block := encoding.block) and not encoding.embeddings:
         for index in np.ndindex(block.shape):
             name = str(list(index))
             yield Number(name, "number", ".", -np.inf, np.inf, block.centre, block.scale, False)
@@ -89,6 +121,10 @@ def _number(feature: Number, weights: np.ndarray) -> tuple[list[Term], np.ndarra
     """Its terms, and what its centring adds to the intercept."""
     slope, (term, unit) = weights[0] / feature.scale, _UNITS[feature.reader]
     shift = -slope * feature.centre
+    if feature.knots:
+        curve = {"term": "curve", "weights": np.nan * slope, "note": "Read it off curves.csv."}
+        flagged = weights[1] if feature.flags_missing else 0 * slope
+        return [curve, {"term": "missing", "weights": flagged, "note": _IF_MISSING}], 0 * slope
     per_unit = {"term": term, "weights": slope, "centre": feature.centre, "scale": feature.scale}
     if np.isinf(feature.low):  # an array's number has no bounds, and is never missing
         return [per_unit], shift
@@ -97,7 +133,7 @@ def _number(feature: Number, weights: np.ndarray) -> tuple[list[Term], np.ndarra
         "term": "missing",
         "weights": weights[1:].sum(axis=0) - shift,
         "square": int(feature.flags_missing),
-        "note": "In place of the term above, if the cell is empty or unreadable.",
+        "note": _IF_MISSING,
     }
     return [per_unit | {"low": feature.low, "high": feature.high, "note": note}, missing], shift
 

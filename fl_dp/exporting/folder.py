@@ -10,11 +10,16 @@ from typing import Any
 import numpy as np
 
 from fl_dp.errors import FlDpError
-from fl_dp.exporting.coefficients import coefficients_csv
+from fl_dp.exporting.coefficients import coefficients_csv, curves_csv
 from fl_dp.exporting.inputs import describe_inputs
 from fl_dp.exporting.script import script_files
 
 _MODEL = "model.pt2"
+_LIBRARIES = {
+    "hashed": "scikit-learn",
+    "text": "sentence-transformers",
+    "image": "transformers with Pillow",
+}
 _UNFINISHED = ".unfinished-export-"  # starts the name of the folder in which the files are made
 
 
@@ -23,12 +28,21 @@ def model_files(stored: dict[str, Any], state: dict[str, np.ndarray]) -> dict[st
     from fl_dp.exporting.program import exported_program
 
     about = describe_inputs(stored)
-    texts = {"encoding.json": json.dumps(about, indent=1, ensure_ascii=False), **script_files()}
+    texts = {
+        "encoding.json": json.dumps(about, indent=1, ensure_ascii=False),
+        **script_files("embeddings" in about),
+    }
     if linear := len(stored["model"].get("sizes", ())) == 2:
         texts["coefficients.csv"] = coefficients_csv(about, state)
+    if _has_curves(about):
+        texts["curves.csv"] = curves_csv(about, state)
     texts["README.md"] = _readme(about, linear)
     files = {name: text.encode() for name, text in texts.items()}
     return files | {_MODEL: exported_program(stored, state)}
+
+
+def _has_curves(about: dict[str, Any]) -> bool:
+    return any("knots" in feature for feature in about["features"])
 
 
 def _readme(about: dict[str, Any], linear: bool) -> str:
@@ -51,7 +65,18 @@ def _readme(about: dict[str, Any], linear: bool) -> str:
         notes.append("Thresholds by group leave some rows to chance; `--seed 1` repeats a result.")
     if "groups" in about and "block" in about:
         notes.append("Give an `.npz` file: the rows as `inputs`, and each of `groups.columns`.")
-    columns = list(dict.fromkeys(feature["column"] for feature in about["features"]))
+    parts = *about["features"], *about.get("embeddings", ())
+    columns = list(dict.fromkeys(part["column"] for part in parts if part["column"]))
+    kinds = {entry["encoder"]["kind"] for entry in about.get("embeddings", ())}
+    if kinds:
+        needed = " and ".join(library for kind, library in _LIBRARIES.items() if kind in kinds)
+        notes.append(f"Its encoders are in `encoding.json` and `encoders.py`, and need {needed}.")
+    if "image" in kinds and "block" not in about:
+        notes.append(f"An image's path is relative to `{file}`.")
+    if any(entry["encoder"].get("local") for entry in about.get("embeddings", ())):
+        notes.append(
+            "Its encoder is not on the hub; give the folder that holds it as `--encoders`."
+        )
     names = {"outcome": about["target"], "classes": about["classes"], "columns": columns}
     lines = [
         "# A trained model",
@@ -73,6 +98,8 @@ def _readme(about: dict[str, Any], linear: bool) -> str:
         lines.append(
             "- `coefficients.csv` has the model's coefficients, in the columns' own units."
         )
+    if _has_curves(about):
+        lines.append("- `curves.csv` has each number's curve, as points to join by straight lines.")
     return "\n".join(lines) + "\n"
 
 

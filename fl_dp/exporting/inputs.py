@@ -32,6 +32,14 @@ _OF_TABLES = {
     "A cell is compared in NFKC, case-folded, with single spaces and no final full stop; a missing "
     "one is ''. With `shares`, each input but the last becomes (x − share) / √(share·(1 − share)).",
 }
+_KNOTS = (
+    "A number with `knots` has one more input for each: 1 at that knot, 0 at the others, straight "
+    "in between and level beyond them. All are 0 for a missing cell."
+)
+_EMBEDDINGS = (
+    "Each of `embeddings` gives (vector − `centre`) / `scale`, where encoders.py makes the vector, "
+    "and zeros for an empty cell. These inputs follow those of `features`, or replace a block's."
+)
 _BY_GROUP = (
     "A row's group is its cells in `groups.columns`, joined by ' and '; an empty cell, or a mark "
     "such as ? or NA that is no group's name, is '(missing)'. Draw u uniformly from 0 to 1. From "
@@ -55,6 +63,11 @@ _OUTCOMES = {
         "product of 1 / (1 + exp(output)) over the intervals so far.",
     ),
 }
+
+
+def _without_path(encoder: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in encoder.items() if key != "folder"}
+    return kept | ({"local": True} if "folder" in encoder else {})
 
 
 def input_shape(stored: dict[str, Any]) -> tuple[int, ...]:
@@ -92,6 +105,11 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
         decision += " The scores' softmax gives probabilities."
     gives = "a score for each of `classes`" if classes else "(rows, outputs)"
     rules: dict[str, Any]
+    if "embeddings" in encoding:  # the folder of an encoder is a path on this machine
+        named = [
+            entry | {"encoder": _without_path(entry["encoder"])} for entry in encoding["embeddings"]
+        ]
+        encoding = encoding | {"embeddings": named}
     if "block" in encoding:
         takes = (
             "the numbers x of an array of `block.shape`, as (x − `block.centre`) / `block.scale`"
@@ -104,6 +122,8 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
             **_OF_TABLES,
             "readers": {name: text for name, text in _READERS.items() if name in used},
         }
+    rules |= {"embeddings": _EMBEDDINGS} if "embeddings" in encoding else {}
+    rules |= {"knots": _KNOTS} if any("knots" in each for each in encoding["features"]) else {}
     return {
         "rules": rules | {"decision": decision},
         "pytorch": torch.__version__.partition("+")[0],  # the rest names a machine's own build

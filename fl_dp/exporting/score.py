@@ -103,6 +103,8 @@ def encode(table: pd.DataFrame, features: list[Json], options: argparse.Namespac
             parts.append(np.nan_to_num((held - feature["centre"]) / feature["scale"]))
             if feature["flags_missing"]:
                 parts.append(np.isnan(values))
+            for hat in np.eye(len(knots := feature.get("knots", ()))):
+                parts.append(np.nan_to_num(np.interp(held, knots, hat)))
             odd, fate = np.isnan(values) & cells.filled(column), "unreadable, and count as missing"
             fate += "; see --date-order" if feature["reader"] in DATES else "; see --decimal"
         else:
@@ -116,11 +118,34 @@ def encode(table: pd.DataFrame, features: list[Json], options: argparse.Namespac
             odd, fate = (places < 0) & (spelt != ""), "none of the model's categories"
         if odd.any():
             notes[name] = f"{odd.sum():,} cell(s), such as {column[odd].iloc[0]!r}, are {fate}."
+    if not features:
+        return np.zeros((len(table), 0), np.float32)
     if empty := np.all([cells.each(table[name], cells.text) == "" for name in names], 0).sum():
         warn(f"{empty:,} row(s) are empty in all the model's columns, and are scored all the same.")
     for name, note in notes.items():
         warn(f"column {name!r}: {note}")
     return np.column_stack([part.astype(np.float32) for part in parts])
+
+
+def embed(items: list[Any], embedding: Json, options: argparse.Namespace) -> np.ndarray:
+    """The inputs for texts, or for images' paths or arrays."""
+    from fl_dp.data.encoding import encoders
+
+    encoder = embedding["encoder"]
+    if encoder.get("local"):
+        encoder = encoder | {"folder": str(options.encoders / encoder["name"])}
+        if not Path(encoder["folder"]).is_dir():
+            raise ValueError(f"give the folder that holds {encoder['name']!r} as --encoders.")
+    vectors = encoders.encode(encoder, items)
+    return (vectors - embedding["centre"]) / embedding["scale"] * vectors.any(axis=1, keepdims=True)
+
+
+def items_of(table: pd.DataFrame, embedding: Json, folder: Path) -> list[str]:
+    column = table[find_columns(list(table), [embedding["column"]])[0]]
+    texts = [text if cells.name(text) else "" for text in cells.each(column, cells.text)]
+    if embedding["encoder"]["kind"] != "image":
+        return texts
+    return [text and str(folder / text.replace("\\", "/")) for text in texts]
 
 
 def scores_of(inputs: np.ndarray, about: Json, program: Path) -> torch.Tensor:
@@ -170,15 +195,20 @@ def group_thresholds(table: pd.DataFrame, groups: Json, seed: int | None) -> np.
 def results(folder: Path, options: argparse.Namespace) -> pd.DataFrame:
     about = json.loads((folder / "encoding.json").read_bytes())
     classes, groups = about["classes"], about.get("groups")
-    if "block" in about:
-        inputs, table = read_arrays(options.rows, about["block"])
+    embeddings = about.get("embeddings", [])
+    if block := about.get("block"):
+        inputs, table = read_arrays(options.rows, block)
+        if embeddings:
+            images = (inputs * block["scale"] + block["centre"]).reshape(-1, *block["shape"])
+            inputs = embed(list(images), embeddings[0], options)
         table = cells.without_marks(table, about.get("missing", {}))
     else:
-        wanted = [feature["column"] for feature in about["features"]]
+        wanted = [part["column"] for part in about["features"] + embeddings]
         wanted += groups["columns"] if groups else []
         table = read_csv(options.rows, options.encoding, wanted)
         table = cells.without_marks(table, about.get("missing", {}))
-        inputs = encode(table, about["features"], options)
+        encoded = (embed(items_of(table, e, options.rows.parent), e, options) for e in embeddings)
+        inputs = np.hstack([encode(table, about["features"], options), *encoded])
     if not len(inputs):
         raise ValueError("there are no rows.")
     scores = scores_of(inputs, about, folder / "model.pt2")
@@ -211,6 +241,8 @@ def main() -> None:
     unless = "the file's, if it differs from the `notation` in encoding.json"
     parser.add_argument("--decimal", choices=["point", "comma"], help=unless)
     parser.add_argument("--date-order", choices=["dmy", "mdy"], help=unless)
+    holds = "the folder that holds the model's encoder, if that is not on the hub"
+    parser.add_argument("--encoders", type=Path, default=Path(), help=holds)
     options = parser.parse_args()
     try:
         table = results(Path(__file__).resolve().parent, options)
@@ -218,7 +250,7 @@ def main() -> None:
         sys.exit(f"{options.rows} is not {options.encoding} text; try --encoding cp1252 or utf-16.")
     except csv.Error as error:
         sys.exit(f"Cannot score {options.rows}: {error}; look for a stray quote.")
-    except (OSError, ValueError, LookupError, EOFError, BadZipFile) as error:
+    except (OSError, ValueError, LookupError, EOFError, BadZipFile, ImportError) as error:
         sys.exit(f"Cannot score {options.rows}: {error}")
     with suppress(BrokenPipeError):  # as after `| head`
         spreadsheet.write_csv(table, sys.stdout.buffer)  # type: ignore[arg-type]

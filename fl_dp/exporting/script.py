@@ -5,6 +5,7 @@ import inspect
 from pathlib import Path
 
 from fl_dp import spreadsheet
+from fl_dp.data.encoding import encoders
 from fl_dp.data.reading import cells
 
 _IMPORTS = "from fl_dp import spreadsheet\nfrom fl_dp.data.reading import cells\n"
@@ -15,9 +16,11 @@ import spreadsheet
 """
 
 
-def script_files() -> dict[str, str]:
+def script_files(with_encoders: bool = False) -> dict[str, str]:
     script = Path(__file__).with_name("score.py").read_text("utf-8")
+    script = script.replace("from fl_dp.data.encoding import encoders", "import encoders")
     return {
+        **({"encoders.py": inspect.getsource(encoders)} if with_encoders else {}),
         "score.py": script.replace(_IMPORTS, _IMPORTS_BESIDE),
         "cells.py": _standalone(inspect.getsource(cells)),
         "spreadsheet.py": _standalone(inspect.getsource(spreadsheet)),

@@ -1,6 +1,7 @@
 """privacy.md: the run's ledger, in words. It quotes no cell and no size of the table."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 from typing import Any
@@ -14,7 +15,7 @@ _PURPOSES = {
     "statistics": "counts that steered training",
     "calibration": "sums that corrected its predictions' level and spread",
     "thresholds": "the thresholds for predictions",
-    "schema": "whatever was not declared: classes, groups, categories, ranges and notation",
+    "schema": "what was not declared: classes, groups, categories, ranges, notation and centres",
 }
 _NEIGHBOURS = {"add_remove": "swapped for a blank", "replace": "swapped for any other"}
 _TRUST = {
@@ -118,6 +119,12 @@ def _limits(run: StoredRun, privacy: dict[str, Any], earlier: int) -> Iterator[s
         "**What was taken to be public:** the names of the columns, the settings and declarations, "
         "and the size of the table and of each client."
     )
+    if encoders := privacy.get("encoders"):
+        named = ", ".join("`" + re.sub(r"[^\w./@ -]", "_", name) + "`" for name in encoders)
+        yield (
+            f"**The encoder,** {named}, which was taken to be public. It was not trained here, and "
+            "nothing protects any of these rows that it was itself trained on."
+        )
     if privacy.get("own_code"):
         yield "**The author's own code,** which took part. fl_dp cannot check what that does."
     yield (

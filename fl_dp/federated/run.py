@@ -27,6 +27,7 @@ from fl_dp.federated.recalibration import KEY, STEPS, recalibrate
 from fl_dp.federated.round import Memory
 from fl_dp.federated.server import Server, State
 from fl_dp.federated.statistics import key_of
+from fl_dp.models.additive import Additive, Smoother
 from fl_dp.streams import Secret, Streams
 
 _ROWS_OF_A_PLANTED_PERSON = 4
@@ -56,6 +57,12 @@ def _dealt(job: Job, source: Dataset, streams: Streams) -> list[np.ndarray]:
     """Each client's rows."""
     dealt = job.partition.deal(source, job.nodes, streams.generator("partition"))
     return kept_together(dealt, source.people) if source.person else dealt
+
+
+def _smoother(job: Job, data: Dataset) -> Smoother | None:
+    if isinstance(job.model, Additive) and job.model.smoothing and data.encoding.curves:
+        return Smoother(data.encoding.curves, data.width, job.model.smoothing)
+    return None
 
 
 def _outside(whole: "Run", fold: int) -> list[np.ndarray]:
@@ -128,7 +135,10 @@ class Run:
             rows = [np.sort(np.concatenate(rows))]
         data = without[0].data if without else data
         self.clients = Clients(self.plan, data, dict(enumerate(rows)), seed, people, bool(without))
-        self.server, self.data = Server(self.plan, data.groups), self.clients.data
+        self.server, self.data = (
+            Server(self.plan, data.groups, _smoother(job, data)),
+            self.clients.data,
+        )
         known = list(self.clients), self.architecture, seed, self.plan.assembly.view, self.parts
         self.target = Target(source, self.data, *known, self.job.trust)
         state = (

@@ -11,6 +11,7 @@ from fl_dp.federated.parts import Summing
 from fl_dp.federated.plan import Plan
 from fl_dp.federated.round import Memory, Round
 from fl_dp.federated.statistics import Answers, Steering, key_of
+from fl_dp.models.additive import Smoother
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +31,7 @@ class Server:
 
     plan: Plan
     groups: Sequence[str]
+    smoother: Smoother | None = None  # of an additive model's curves
 
     def first_memory(self, weights: np.ndarray) -> dict[str, Memory]:
         parts, clients = self.plan.parts, self.plan.clients
@@ -70,6 +72,8 @@ class Server:
         else:
             updates = cast(reply.models, "float64") - state.weights
             update, memory["aggregator"] = aggregator.update(updates, round, own)
+        if self.smoother:
+            update = self.smoother(cast(state.weights + update, "float64")) - state.weights
         weights, memory["server_optimizer"] = parts.server_optimizer.update(
             state.weights, update, round, memory["server_optimizer"]
         )

@@ -8,6 +8,7 @@ from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures import standard
+from fl_dp.reporting.figures.curves import model_curves
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.page.write import Report, write_page
 from fl_dp.reporting.runs.grouping import setting_keys
@@ -56,6 +57,7 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
             cost_of_privacy(study, options),
             who_gains(study),
             at_new_sites(study),
+            model_curves(study),
             Section("Results", [results]),
             best_settings(study, options),
             standard.charts(study, options, None if asked.figures else most),

@@ -37,6 +37,7 @@ _FIGURES = (
     "clients",
     "joining",
     "new_sites",
+    "curves",
 )
 _LIMIT = re.compile(r"(.+?)\s*(<=|>=|≤|≥)\s*([-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)")
 

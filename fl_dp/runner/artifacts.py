@@ -39,6 +39,8 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
         "faults": spec.faults,
         "own_code": spec.own_code,
     }
+    if embeddings := run.data.encoding.embeddings:
+        privacy["encoders"] = list(dict.fromkeys(each.encoder_name for each in embeddings))
     settings = settings | {g: settings[g] | {"_target_": name} for g, name in spec.targets.items()}
     schema = {"source": settings["dataset"]["schema"]} | _spent(run.plan.ledger.find("schema"))
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

@@ -22,7 +22,7 @@ from fl_dp.models.additive import Additive
 from fl_dp.runner.embedding_cache import cached_vectors, content_keys
 from fl_dp.tracking.store import Store
 
-_LENGTH = 4.0  # of an encoded column's inputs, on average; chosen on validation rows of text
+_LENGTH = 5.0  # of an encoded column's inputs, on average; chosen on validation rows of text
 
 
 def knots_of(setup: Setup, data: Dataset) -> int:

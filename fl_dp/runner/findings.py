@@ -58,13 +58,11 @@ def of_table(setup: Setup, data: Dataset, expanded: Dataset) -> Iterator[Finding
     yield Finding(
         "\n  ".join([f"{name}: {sizes}; {inputs}", *_details(data, setup.job.task.fitted(data))])
     )
-    if most := max((len(getattr(f, "knots", ())) for f in expanded.encoding.features), default=0):
+    if most := max(map(len, expanded.encoding.curves), default=0):
         yield Finding(f"  each number's curve has up to {most} knots")
     for each in expanded.encoding.embeddings:
-        by = each.encoder.get("name", "hashing its words")
-        yield Finding(
-            f"  {each.column or 'each array'} is encoded by {by}, as {each.width:,} features"
-        )
+        column = each.column or "each array"
+        yield Finding(f"  {column} gives {each.width:,} features, by {each.encoder_name}")
     for warning in lost_categories(data, source.categories):
         yield Finding(warning, "private warning")
     if not (source.published or source.synthetic) and type(source).load is Source.load:

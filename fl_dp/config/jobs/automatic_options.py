@@ -8,7 +8,7 @@ def encoder_keys(assignment: Tree) -> Tree:
     return {"encoder.model" if key == "encoder.name" else key: v for key, v in assignment.items()}
 
 
-def automatic_options(composer: Composer, tree: Tree) -> Tree:
+def automatic_options(tree: Tree, assignment: Tree) -> Tree:
     """The options that take the place of `auto`, given the other settings."""
     dataset, encoder, options = tree["dataset"], tree["encoder"], {}
     if encoder["name"] == "auto":
@@ -17,9 +17,12 @@ def automatic_options(composer: Composer, tree: Tree) -> Tree:
         elif dataset.get("text"):
             options["encoder"] = "hashed"
     if tree["model"]["name"] == "auto":
-        untouched = tree["model"] | {"name": "mlp"} == composer.settings({"model": "mlp"})["model"]
+        of_mlp = {"model.hidden", "model.activation", "model._target_", "training.loss"}
+        untouched = tree["model"].keys() <= {"name", "_target_", "knots", "smoothing"}
+        untouched &= not of_mlp & assignment.keys()
         encodes = options or encoder["name"] == "pretrained" or dataset.get("text")
-        options["model"] = "additive" if untouched and encodes else "mlp"
+        suited = encodes or dataset["name"] == "table"
+        options["model"] = "additive" if untouched and suited else "mlp"
     return options
 
 

@@ -65,7 +65,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     assignment = _with_custom_model(assignment)
     given = encoder_keys(assignment)
     tree = composer.settings(assignment)
-    if options := automatic_options(composer, _assign(composer.settings(assignment), given)):
+    if options := automatic_options(_assign(composer.settings(assignment), given), assignment):
         tree = composer.settings(assignment | options)
     stock = {group: tree[group].get("_target_") for group in COMPONENTS}
     tree = _assign(tree, given)

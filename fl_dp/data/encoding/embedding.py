@@ -26,6 +26,11 @@ class Embedding:
     def width(self) -> int:
         return len(self.centre)
 
+    @property
+    def encoder_name(self) -> str:
+        own = self.encoder
+        return f"{own['name']} at {own['revision'][:12]}" if "name" in own else "hashing of words"
+
     def standardised(self, vectors: np.ndarray) -> np.ndarray:
         inputs = (vectors - np.array(self.centre, np.float32)) / np.float32(self.scale)
         return inputs * vectors.any(axis=1, keepdims=True)

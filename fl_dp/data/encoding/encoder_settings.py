@@ -21,7 +21,7 @@ class Encoder:
     revision: str | None = None  # of that model on the hub
     image_model: str | None = None  # the images' model, where `model` is the text's
     image_size: int | None = None  # in pixels, in place of the model's own preparation
-    width: int = 1024  # of hashed words
+    width: int = 4096  # of hashed words
 
     pretrained: ClassVar[bool] = False
 

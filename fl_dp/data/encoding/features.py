@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -131,16 +132,22 @@ class Encoding:
     embeddings: tuple[Embedding, ...] = ()  # their inputs come last, or in place of a block's
 
     @property
+    def curves(self) -> list[range]:
+        """For each number with knots, the places of its hat functions among the inputs."""
+        ends = accumulate(feature.width for feature in self.features)
+        counts = (len(getattr(feature, "knots", ())) for feature in self.features)
+        return [range(end - count, end) for end, count in zip(ends, counts, strict=True) if count]
+
+    @property
     def is_expanded(self) -> bool:
         """Whether it has curves or encoded columns."""
-        return bool(self.embeddings) or any(getattr(f, "knots", ()) for f in self.features)
+        return bool(self.embeddings or self.curves)
 
     @property
     def squared_norm(self) -> float:
         """About that of a row's inputs."""
-        curves = sum(bool(getattr(feature, "knots", ())) for feature in self.features)
         encoded = sum((1 - np.sum(np.square(e.centre))) / e.scale**2 for e in self.embeddings)
-        return float(len(self.features) + curves + encoded) or self.width
+        return float(len(self.features) + len(self.curves) + encoded) or self.width
 
     def with_marks(self, marks: Mapping[str, list[str]], groups: Collection[str]) -> "Encoding":
         """It keeps those of its own columns, and of the columns that make the groups."""

@@ -1,0 +1,191 @@
+import json
+import stat
+import subprocess
+import sys
+from io import BytesIO
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fl_dp
+from fl_dp.data.encoding import encoders
+from fl_dp.errors import FlDpError
+from fl_dp.methods.private_schema import PrivateSchema
+from fl_dp.streams import Streams
+
+WORDS = ["the", "ward", "was", "quiet", "and", "all", "staff", "came", "to", "see", "me", "today"]
+
+
+@pytest.fixture
+def notes(small):
+    """Synthetic notes, in which one word gives the label."""
+    generator = np.random.default_rng(0)
+    labels = generator.integers(2, size=600)
+    texts = [" ".join([*generator.choice(WORDS, 6), ("awful", "lovely")[each]]) for each in labels]
+    table = pd.DataFrame({"note": texts, "age": generator.integers(20, 80, 600), "hired": labels})
+    table.loc[:5, "note"] = None
+    table.to_csv("people.csv", index=False)
+    return *(each for each in small if "model" not in each and "protected" not in each), "rounds=10"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A folder with a text model and an image model, both with random weights."""
+    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
+    torch.manual_seed(0)
+    folder, vocabulary = tmp_path_factory.mktemp("models"), ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
+    vocabulary += [*WORDS, "awful", "lovely"]
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "intermediate_size": 8,
+    }
+    transformers.BertModel(transformers.BertConfig(vocab_size=30, **sizes)).save_pretrained(
+        folder / "words"
+    )
+    transformers.BertTokenizer({w: i for i, w in enumerate(vocabulary)}).save_pretrained(
+        folder / "words"
+    )
+    config = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
+    transformers.ViTModel(config).save_pretrained(folder / "pictures")
+    about = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
+    (folder / "pictures" / "preprocessor_config.json").write_text(json.dumps(about))
+    return folder
+
+
+@pytest.fixture
+def pictures():
+    """Synthetic images that are dark or light, with their labels."""
+    generator = np.random.default_rng(0)
+    labels = generator.integers(2, size=160)
+    return (generator.integers(0, 100, (160, 12, 12)) + 150 * labels[:, None, None]).astype(
+        "uint8"
+    ), labels
+
+
+def scored(folder, *arguments):
+    blocked = (
+        "import sys, runpy; sys.modules['fl_dp'] = None; sys.path.insert(0, sys.argv.pop(1)); "
+    )
+    command = [
+        sys.executable,
+        "-c",
+        blocked + "runpy.run_path(sys.path[0] + '/score.py', run_name='__main__')",
+    ]
+    done = subprocess.run([*command, folder, *arguments], capture_output=True)
+    assert done.returncode == 0, done.stderr
+    return pd.read_csv(BytesIO(done.stdout)).iloc[:, -1]
+
+
+def test_a_texts_vector_depends_on_it_alone():
+    hashing = {"kind": "hashed", "width": 64}
+    together = encoders.encode(hashing, ["A fine day", "", "a FINE day!", "rain"])
+    np.testing.assert_array_equal(together[3], encoders.encode(hashing, ["rain"])[0])
+    np.testing.assert_array_equal(together[0], together[2])
+    np.testing.assert_allclose(np.linalg.norm(together, axis=1), [1, 0, 1, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize(("neighbours", "most"), [("add_remove", 1), ("replace", 2)])
+def test_a_private_centre_has_the_noise_of_its_share(neighbours, most):
+    vectors = np.eye(500)[np.zeros(20_000, int)]
+    schema = PrivateSchema(1.0, 1e-5, neighbours, Streams(0), for_means=0.5)
+    noise = schema.mean(vectors, 0.5, "a")[1:].std() * len(vectors)
+    assert noise == pytest.approx(schema.entry.noise_multiplier * most * 1.044 / 0.5, rel=0.1)
+
+
+def test_the_rest_of_a_private_schema_leaves_that_share(monkeypatch):
+    from fl_dp.accounting.private_sum import PrivateSum
+    from fl_dp.data.encoding.fitting import Declarations
+
+    honest, precision = PrivateSum.release, []
+
+    def counted(self, total, sensitivity, share=1.0, stream=""):
+        precision.append(self.std(sensitivity, share) ** -2)
+        return honest(self, total, sensitivity, share, stream)
+
+    monkeypatch.setattr(PrivateSum, "release", counted)
+    schema, rows = (
+        PrivateSchema(1.0, 1e-5, "add_remove", Streams(0), 0.5),
+        pd.DataFrame({"x": range(5000)}),
+    )
+    schema(rows, rows[[]], Declarations({}, {}, {}), "")
+    assert sum(precision) == pytest.approx(0.5 / schema.entry.noise_multiplier**2)
+
+
+@pytest.mark.slow
+def test_free_text_says_how_to_use_it_and_then_runs_to_a_release(notes, capsys, tmp_path):
+    assert fl_dp.run(*notes)["roc_auc"].item() < 0.65
+    assert "left out note: free text; name it in dataset.text" in capsys.readouterr().out
+    declared = "dataset.bounds.age=[20,80]", "dataset.categories.hired=[0,1]"
+    run = fl_dp.run(*notes, *declared, "dataset.text=[note]", "encoder.width=100", "seed=null")
+    assert run["roc_auc"].item() > 0.95 and run["privacy.guarantee"].item() == "proved"
+    assert (run["encoder"].item(), run["model"].item()) == ("hashed", "additive")
+    out = fl_dp.export(run, tmp_path / "out")
+    expected = fl_dp.load_model(run).predict_proba(pd.read_csv("people.csv"))[:, 1]
+    np.testing.assert_allclose(scored(out, "people.csv"), expected, atol=1e-5)
+    assert "taken to be public" in (out / "privacy.md").read_text().split("The encoder")[1]
+
+
+@pytest.mark.slow
+def test_a_pretrained_encoder_reads_each_text_once_and_keeps_it_private(notes, tiny, monkeypatch):
+    honest, counts = encoders._of_texts, []
+    monkeypatch.setattr(
+        encoders, "_of_texts", lambda e, texts: counts.append(len(texts)) or honest(e, texts)
+    )
+    line = *notes, "dataset.text=note", f"encoder.name={tiny / 'words'}"
+    runs = fl_dp.sweep(*line, "epsilon=10,100", "dataset.split_seed=0,1", n_jobs=1)
+    assert runs["roc_auc"].min() > 0.8 and set(runs["encoder"]) == {"pretrained"}
+    fl_dp.run(*line, "tracking.experiment=other")
+    assert sum(counts) == pd.read_csv("people.csv")["note"].nunique()
+    kept = [Path("multirun/embeddings"), *Path("multirun/embeddings").rglob("*")]
+    assert len(kept) > 2 and not any(stat.S_IMODE(each.stat().st_mode) & 0o077 for each in kept)
+
+
+@pytest.mark.slow
+def test_images_in_a_folder_a_column_or_an_array_give_the_same(notes, tiny, pictures, tmp_path):
+    from PIL import Image
+
+    files = [Path("photos", str(label), f"{n:03}.png") for n, label in enumerate(pictures[1])]
+    for file, image in zip(files, pictures[0], strict=True):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(file)
+    Path("photos/0/._000.png").write_text("what a Mac leaves")
+    table = pd.DataFrame({"image": list(map(str, files)), "class": pictures[1]})
+    table.to_csv("list.csv", index=False)
+    np.savez("arrays.npz", inputs=pictures[0], labels=pictures[1])
+    common = f"encoder.name={tiny / 'pictures'}", "epsilon=100", "nodes=2", "device=cpu"
+    by_folder = fl_dp.run(*common, "dataset=images", "dataset.path=photos")
+    by_array = fl_dp.run(*common, "dataset=arrays", "dataset.path=arrays.npz")
+    column = (
+        *common,
+        "dataset=table",
+        "dataset.path=list.csv",
+        "dataset.target=class",
+        "dataset.images=image",
+    )
+    by_column = fl_dp.run(*column)
+    assert min(run["roc_auc"].item() for run in (by_folder, by_array, by_column)) > 0.99
+    expected = fl_dp.load_model(by_array).predict_proba(pictures[0])[:, 1]
+    np.testing.assert_allclose(
+        fl_dp.load_model(by_column).predict_proba(table)[:, 1], expected, atol=1e-4
+    )
+    out = fl_dp.export(by_column, tmp_path / "out", force=True)
+    assert not any(str(tiny).encode() in file.read_bytes() for file in out.iterdir())
+    np.testing.assert_allclose(scored(out, "list.csv", "--encoders", tiny), expected, atol=1e-4)
+    Image.fromarray(pictures[0][1]).save(files[0])
+    assert fl_dp.run(*column)["run_id"].item() != by_column["run_id"].item()
+    files[0].write_text("no image")
+    with pytest.raises(FlDpError, match=r"000\.png"):
+        fl_dp.run(*column)
+    files[0].unlink()
+    with pytest.raises(FlDpError, match=r"1 image.* missing"):
+        fl_dp.run(*column)
+
+
+def test_without_its_libraries_an_encoder_names_the_extra(notes, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    with pytest.raises(FlDpError, match=r"^[^\n]*fl-dp\[encoders\][^\n]*$"):
+        fl_dp.run(*notes, "dataset.text=note", "encoder=pretrained")
