@@ -8,7 +8,7 @@ import numpy as np
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.sparse import in_pieces
 from fl_dp.engines.lane import Lane
-from fl_dp.models.losses import CROSS_ENTROPY, HAZARD
+from fl_dp.models.losses import CROSS_ENTROPY, HAZARD, HAZARD_START
 from fl_dp.models.trees import Forest
 
 _MOST_CELLS = 2 * 10**8  # of the training rows; beyond this, a random part of them is used
@@ -60,7 +60,8 @@ class TreeEngine:
         test = np.asarray(self._data.test.features)
         at = (np.column_stack([test, np.full(len(test), each)]) for each in range(count))
         log_odds = np.column_stack([trees.decision_function(inputs) for inputs in at])
-        return log_odds @ np.linalg.inv(HAZARD.log_odds(np.eye(count)))
+        mixing = HAZARD.log_odds(np.eye(count)) - HAZARD_START
+        return (log_odds - HAZARD_START) @ np.linalg.inv(mixing)
 
 
 def _fitted(inputs: np.ndarray, targets: np.ndarray, weights: Any, seed: int) -> Any:

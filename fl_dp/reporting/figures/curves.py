@@ -40,7 +40,7 @@ class Shape(NamedTuple):
 def model_curves(study: Study) -> Section:
     section = Section("What the model has learnt")
     cells = [cell for cell in without_baselines(study.cells) if cell["model"] == "additive"]
-    keys = varying(cells, study.axes) or ["epsilon"]
+    keys = [k for k in varying(cells, study.axes) if k not in ("dataset", "encoder")] or ["epsilon"]
     charts = (c for n, cell in enumerate(cells[:_MOST_SETTINGS], 1) for c in _charts(cell, n, keys))
     if drawn := list(charts):
         section.parts.extend([_ABOUT, *drawn])
@@ -112,7 +112,7 @@ def _number(axes: Axes, shape: Shape) -> None:
     if getattr(shape.curve.feature, "reader", "") == "log":
         x = np.sign(x) * np.expm1(abs(x))
         axes.set_xscale("symlog")
-        axes.set_xticks(x[[0, -1]], [f"{end:.3g}" for end in x[[0, -1]]])
+        axes.set_xticks(x[[0, -1]], [f"{float(f'{end:.3g}'):,.10g}" for end in x[[0, -1]]])
     else:
         axes.xaxis.set_major_locator(MaxNLocator(2, steps=[1, 2, 5, 10]))
     axes.plot(x, effects.mean(axis=0), color=COLOURS[0], linewidth=1.1, marker="o", markersize=2)
@@ -131,7 +131,7 @@ def _categories(axes: Axes, shape: Shape) -> None:
         range(len(order)), mean[order], bars, fmt="o", ms=2.5, elinewidth=0.7, color=COLOURS[0]
     )
     names = [shape.curve.points[place] or "(missing)" for place in order]
-    names = [name if len(name) <= 10 else f"{name[:9]}…" for name in names]
+    names = [name if len(name) <= 11 else f"{name[:5]}…{name[-5:]}" for name in names]
     axes.set_xticks(
         range(len(order)), names, rotation=90 * (sum(map(len, names)) + 2 * len(names) > 14)
     )
