@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 PYTEST := -m pytest -n logical --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := help
-.PHONY: help install sweep ui test test-quick test-lowest test-gpu lint papers bench bench-sweeps bench-peers wheel-check lock
+.PHONY: help install sweep ui test test-quick test-lowest test-gpu lint papers bench bench-sweeps bench-sites bench-peers wheel-check lock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
@@ -74,6 +74,9 @@ bench: install ## Time the engine against Opacus, on a GPU if there is one
 
 bench-sweeps: install ## Time whole commands; ARGS picks from: main beside accountant trust folds start scale paper report loan
 	$(BIN)/python -m benchmarks.sweeps $(ARGS)
+
+bench-sites: install ## Time a round on 4 and on 16 real sites, beside a bare Flower app
+	$(BIN)/python -m benchmarks.real_sites $(ARGS)
 
 # Their pins would change the tested versions, so the peers get an environment on top of this one.
 bench-peers: install ## Run whole studies beside Flower and pfl-research; ARGS picks flower or pfl_research

@@ -1,4 +1,4 @@
-"""The command line: a sweep through Hydra, or the `ui`, `report`, `export` and `check` commands."""
+"""The command line: a sweep through Hydra, or one of the named commands."""
 
 import argparse
 import atexit
@@ -9,6 +9,7 @@ import signal
 import sys
 from dataclasses import fields
 from functools import partial
+from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,7 @@ def main() -> None:
     atexit.register(_skip_last_collection)
     arguments = sys.argv[1:]
     commands = {"ui": _ui, "report": _report, "export": _export, "check": _check}
+    commands |= {"coordinate": _coordinate, "site": _site, "trial": _trial}
     try:
         if command := commands.get("".join(arguments[:1])):
             command(arguments[1:])
@@ -134,6 +136,67 @@ def _export(arguments: list[str]) -> None:
         config_dir=options.config_dir,
     )
     say(f"Exported. Read {options.out / 'privacy.md'} before you hand it over.")
+
+
+def _require_flower() -> None:
+    if not find_spec("flwr"):
+        raise FlDpError("Real sites need Flower: pip install 'fl-dp[flower]'.")
+
+
+def _coordinate(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("fl-dp coordinate", description="Run a study on real sites.")
+    parser.add_argument("study", help="a study's YAML file, or the id of a run to repeat there")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    told = "its address, certificates and sites"
+    parser.add_argument("--network", type=Path, default=Path("coordinator.yaml"), help=told)
+    options = parser.parse_intermixed_args(arguments)
+    _require_flower()
+    from fl_dp.network.commands import coordinate
+
+    coordinate(options.study, options.settings, options.network)
+
+
+def _site(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("fl-dp site", description="Take part in a study, as a site.")
+    parser.add_argument("file", type=Path, help="its table, its limits and the coordinator")
+    parser.add_argument("--spent", action="store_true", help="only show its ledger")
+    parser.add_argument("--new-ledger", action="store_true", help="only start an empty ledger")
+    options = parser.parse_args(arguments)
+    _require_flower()
+    from fl_dp.network import commands, files, spending
+
+    if options.new_ledger:
+        spending.start_ledger(files.SiteFile.read(options.file).ledger)
+    (commands.show_spent if options.spent or options.new_ledger else commands.run_site)(
+        options.file
+    )
+
+
+def _trial(arguments: list[str]) -> None:
+    about = "Write certificates and YAML files for a coordinator, and for a site for each table."
+    parser = argparse.ArgumentParser("fl-dp trial", description=about)
+    parser.add_argument("tables", nargs="+", metavar="[NAME=]FILE")
+    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder")
+    parser.add_argument("--epsilon", type=float, required=True, help="the most a site ever spends")
+    parser.add_argument("--delta", type=float, default=1e-4, help="likewise; by default 1e-4")
+    parser.add_argument("--secure-sum", action="store_true", help="sites accept that trust too")
+    parser.add_argument("--address", default="127.0.0.1:9092", help="the coordinator's HOST:PORT")
+    parser.add_argument("--columns", default="", metavar="A,B", help="for files without a header")
+    options = parser.parse_intermixed_args(arguments)
+    _require_flower()
+    from fl_dp.network.trial import make_trial
+
+    named = [
+        ("", each) if Path(each).exists() else each.rpartition("=")[::2] for each in options.tables
+    ]
+    tables = {name or Path(path).stem: Path(path) for name, path in named}
+    if len(tables) < len(named):
+        raise FlDpError("Two sites have one name. Give each its own, as NAME=FILE.")
+    trust = ["local", *["secure_sum"] * options.secure_sum]
+    limits = {"epsilon": options.epsilon, "delta": options.delta, "trust": trust}
+    columns = options.columns.split(",") if options.columns else []
+    make_trial(options.out, tables, options.address, limits, columns)
+    say(f"Read each {options.out / 'sites' / 'NAME' / 'site.yaml'}: it offers all its columns.")
 
 
 def _check(arguments: list[str]) -> None:

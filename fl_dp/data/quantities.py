@@ -58,6 +58,13 @@ def read_events(column: pd.Series, named: Sequence[object], notes: list[str]) ->
     return Outcome(("censored", "event"), labels)
 
 
+def known_events(column: pd.Series, named: Sequence[object]) -> np.ndarray:
+    """As the labels of `read_events`, but no cell is refused. One that is not understood is -1."""
+    spelt = cells.each(column, cells.name)
+    seen = np.isin(spelt, list(map(cells.name, named)) or list(_SEEN))
+    return np.where(seen | (spelt != "" if named else np.isin(spelt, list(_CENSORED))), seen, -1)
+
+
 def as_number(known: Declarations, target: str) -> Declarations:
     """The declarations, under which the target is a number whatever its name."""
     advice = "a quantity or a time has dataset.bounds, and no categories."

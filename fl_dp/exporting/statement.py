@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from fl_dp.tracking.runs import VERDICT_TAG, StoredRun
+from fl_dp.tracking.runs import STUDY_TAG, VERDICT_TAG, StoredRun
 
 _UNITS = {"record": "row", "person": "person", "client": "client"}
 _ROWS = {"training": "Training", "validation": "Validation", "held_out": "Held-out"}
@@ -15,6 +15,7 @@ _PURPOSES = {
     "statistics": "counts that steered training",
     "calibration": "sums that corrected its predictions' level and spread",
     "thresholds": "the thresholds for predictions",
+    "scores": "counts from which its metrics were estimated",
     "schema": "what was not declared: classes, groups, categories, ranges, notation and centres",
 }
 _NEIGHBOURS = {"add_remove": "swapped for a blank", "replace": "swapped for any other"}
@@ -92,12 +93,14 @@ def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
         yield f"No {unit} is in two of these sets, so the largest cost counts, and not the sum."
     mechanism = "".join(c if c.isalnum() else "_" for c in run.params["mechanism"])
     source = "ChaCha20, with a secret key" if privacy.get("cryptographic") else "a known seed"
+    where = "All clients were simulated in one process, whose operator saw every row."
+    if STUDY_TAG in run.tags:
+        where = "Each site trained on its own rows, and sent only these releases."
     named = {key: run.params.get(f"trust.{key}") for key in ("colluders", "dropouts")}
     trust = _TRUST.get(privacy["trust"], "It assumed a trust model of the author's own.")
     yield (
         f"fl_dp {run.tags['version']} trained the model by `{mechanism}` in "
-        f"{run.params['rounds']} rounds, with noise from {source}. {trust.format(**named)} All "
-        "clients were simulated in one process, whose operator saw every row."
+        f"{run.params['rounds']} rounds, with noise from {source}. {trust.format(**named)} {where}"
     )
     if VERDICT_TAG in run.tags:
         yield f"The verdict of its audit was: {run.tags[VERDICT_TAG]}."
@@ -110,6 +113,11 @@ def _limits(run: StoredRun, privacy: dict[str, Any], earlier: int) -> Iterator[s
         "export. Any choice of settings that rested on such runs is not covered, and the cost of "
         "each further model or result that is handed over adds to this one's."
     )
+    if STUDY_TAG in run.tags:
+        yield (
+            "**Other studies at the sites,** which only their own ledgers count. A person who is "
+            "in the tables of k sites gets k times this cost."
+        )
     if privacy["unit"] == "record":
         yield (
             "**A person with several rows.** The guarantee is for one row. A person with k rows "

@@ -110,9 +110,9 @@ def _put_together(job: Job) -> Assembly:
     return Assembly(parts, view, share, calibration, clips, reads, guarantee, unit, together)
 
 
-def check_data(job: Job, assembly: Assembly, data: Dataset) -> None:
-    """Refuse a job that does not suit the data."""
-    rows, classes, weights = len(data.train), data.classes, job.training.class_weights
+def check_data(job: Job, assembly: Assembly, data: Dataset, rows: int = 0) -> None:
+    """Refuse a job that does not suit the data. `rows` counts training rows that lie elsewhere."""
+    rows, classes, weights = rows or len(data.train), data.classes, job.training.class_weights
     require(job.nodes <= rows, "nodes", job.nodes, f"there are only {rows:,} training rows.")
     if weights is not None:
         require(

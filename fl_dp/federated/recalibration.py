@@ -81,26 +81,39 @@ def outputs_of(task: Task, scores: Array, fit: Memory | None) -> Array:
     return outputs * fit["slope"] + fit["offsets"] if fit else outputs
 
 
+def _scales(task: Task) -> tuple[tuple[float, ...], list[float]]:
+    """The bound on each of a row's `_Sums`, and the unit that it is sent in."""
+    first, second = task.derivative_bounds
+    bounds = first, 2.0, second, second, second
+    return bounds, [bound / math.sqrt(share) for bound, share in zip(bounds, _SHARES, strict=True)]
+
+
+class Terms(NamedTuple):
+    """What each row adds to one step's sums."""
+
+    task: Task
+    fit: Memory
+    centre: Array
+
+    def __call__(self, scores: Array, targets: Array) -> Array:
+        xp = namespace(scores)
+        places, r, w = self.task.derivatives(outputs_of(self.task, scores, self.fit), targets)
+        d = places - self.centre
+        u = d.clip(min=-1, max=1)
+        each = r, (r * u).sum(-1)[:, None], w, w * d, (w * u * d).sum(-1)[:, None]
+        parts = zip(map(xp.nan_to_num, each), *_scales(self.task), strict=True)
+        return xp.hstack([_within(part, bound) / unit for part, bound, unit in parts])
+
+
 def recalibrate(task: Task, ask: Ask, outputs: int, like: Array, steepest: float) -> Memory:
     """The `slope` and `offsets`, on the device of `like`. Nothing here waits for it."""
-    (first, second), zeros = task.derivative_bounds, beside(like, np.zeros(outputs, np.float32))
-    bounds = first, 2.0, second, second, second
-    units = [bound / math.sqrt(share) for bound, share in zip(bounds, _SHARES, strict=True)]
+    zeros, units = beside(like, np.zeros(outputs, np.float32)), _scales(task)[1]
     ends = np.cumsum([0, outputs, 1, outputs, outputs, 1]).tolist()
     fit, centre = {"slope": zeros[:1] + 1, "offsets": zeros}, zeros
     variances = [doubt**2 for doubt in _FIRST_DOUBT]
 
-    def terms(scores: Array, targets: Array) -> Array:
-        xp = namespace(scores)
-        places, r, w = task.derivatives(outputs_of(task, scores, fit), targets)
-        d = places - centre
-        u = d.clip(min=-1, max=1)
-        each = r, (r * u).sum(-1)[:, None], w, w * d, (w * u * d).sum(-1)[:, None]
-        parts = zip(map(xp.nan_to_num, each), bounds, units, strict=True)
-        return xp.hstack([_within(part, bound) / unit for part, bound, unit in parts])
-
     for step in range(STEPS):
-        mean, std = ask(terms)
+        mean, std = ask(Terms(task, fit, centre))
         found = _Sums(*(mean[ends[i] : ends[i + 1]] * unit for i, unit in enumerate(units)))
         noise = _Sums(*(std * unit + 1e-9 for unit in units))
         weight = found.weight.clip(min=noise.weight)

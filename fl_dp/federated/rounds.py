@@ -29,9 +29,9 @@ from fl_dp.identity import value_key
 T = TypeVar("T")
 
 
-def train(pack: Sequence[Run], engine: Engine) -> Iterator[None]:
+def train(pack: Sequence[Run], engine: Engine, scorer: Scorer | None = None) -> Iterator[None]:
     """Advance every unfinished job by a round, and yield, until all have finished or failed."""
-    scorer = Scorer(pack[0], engine)
+    scorer = scorer or Scorer(pack[0], engine)
     _each(pack, lambda run: run.move_to(engine))
     while active := [run for run in pack if not run.ended]:
         with np.errstate(all="ignore"):

@@ -59,7 +59,7 @@ def _dealt(job: Job, source: Dataset, streams: Streams) -> list[np.ndarray]:
     return kept_together(dealt, source.people) if source.person else dealt
 
 
-def _smoother(job: Job, data: Dataset) -> Smoother | None:
+def smoother_of(job: Job, data: Dataset) -> Smoother | None:
     if isinstance(job.model, Additive) and job.model.smoothing and data.encoding.curves:
         return Smoother(data.encoding.curves, data.width, job.model.smoothing)
     return None
@@ -136,7 +136,7 @@ class Run:
         data = without[0].data if without else data
         self.clients = Clients(self.plan, data, dict(enumerate(rows)), seed, people, bool(without))
         self.server, self.data = (
-            Server(self.plan, data.groups, _smoother(job, data)),
+            Server(self.plan, data.groups, smoother_of(job, data)),
             self.clients.data,
         )
         known = list(self.clients), self.architecture, seed, self.plan.assembly.view, self.parts

@@ -79,7 +79,12 @@ class PrivateSchema:
         return mean / max(np.linalg.norm(mean), 1)
 
     def __call__(
-        self, inputs: pd.DataFrame, labels: pd.DataFrame, known: Declarations, fingerprint: str
+        self,
+        inputs: pd.DataFrame,
+        labels: pd.DataFrame,
+        known: Declarations,
+        fingerprint: str,
+        leave_out_unknown: bool = False,
     ) -> Estimate:
         from scipy.special import ndtri
 
@@ -120,9 +125,9 @@ class PrivateSchema:
             number = _narrowed(inputs[name], kind, std, partial(release, share=share))
             features[name] = [number] if number else []
             unknown += [] if number else [name]
-            if kind.reader == "year":
+            if number and kind.reader == "year":
                 features[name].append(month_of(name, kind.notation, kind.gaps))
-        if unknown:
+        if unknown and not leave_out_unknown:
             years = ", a date's in years" * any(rough[name].reader == "year" for name in unknown)
             settings = " ".join(shlex.quote(f"dataset.bounds.{n}=[LOW,HIGH]") for n in unknown)
             raise FlDpError(

@@ -26,7 +26,7 @@ _NO_METRICS = ["rows", "events", "judged", "predicted", "observed"]
 
 class Final(NamedTuple):
     models: Models
-    predictions: np.ndarray  # for the held-out rows
+    predictions: np.ndarray | None  # for the held-out rows, unless real sites keep those
     columns: dict[str, np.ndarray]  # what the task says of them besides
 
 
@@ -46,12 +46,14 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
     write_json(folder / "privacy.json", privacy | {"schema": schema})
-    table = _predictions(run, final, named)
-    table.to_parquet(folder / "predictions.parquet")
     names = _client_names(run, named)
     write_model(
         folder / "model", run, final.models, names, spec.model_digest, brief_privacy(privacy)
     )
+    if final.predictions is None:
+        return {}
+    table = _predictions(run, final, named)
+    table.to_parquet(folder / "predictions.parquet")
     if settings["dataset"]["log_counts"]:
         _client_counts(run).to_parquet(folder / "clients.parquet")
     if len(names) == 1 or "score" not in table:

@@ -1,6 +1,7 @@
 """The inputs that a job adds to a table's own: an additive model's curves, and encoded columns."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from fl_dp.tracking.store import Store
 _LENGTH = 5.0  # of an encoded column's inputs, on average; chosen on validation rows of text
 
 
-def knots_of(setup: Setup, data: Dataset) -> int:
+def knots_for(setup: Setup, rows: int, count_clients: Callable[[], int]) -> int:
     """How many knots the job's model gives a number; 0 unless it is additive."""
     from fl_dp.accounting.gaussian import multiplier
 
@@ -33,11 +34,11 @@ def knots_of(setup: Setup, data: Dataset) -> int:
     if not isinstance(job.model, Additive):
         return 0
     if setup.assembly.private and job.model.knots == "auto":
-        clients = job.partition.count(data, job.nodes)
+        clients = count_clients()
         epsilon = 1.0 if job.privacy.noise_multiplier else job.privacy.epsilon
         shares = job.trust.among(clients).sharing(clients).whole
         noise = multiplier(epsilon, job.privacy.delta) * shares
-    return job.model.knots_for(len(data.train), noise)
+    return job.model.knots_for(rows, noise)
 
 
 def with_curves(

@@ -21,7 +21,7 @@ from fl_dp.identity import value_key
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import findings
-from fl_dp.runner.expanding import knots_of, with_curves, with_embeddings
+from fl_dp.runner.expanding import knots_for, with_curves, with_embeddings
 from fl_dp.runner.findings import Finding
 from fl_dp.runner.ids import require_ids_fit
 from fl_dp.runner.targets import encoded, task_for
@@ -153,7 +153,8 @@ class Loader:
             self._sources[key] = encoded(data, task.fitted(data))
         data = self._sources[key]
         setup = _with_delta(setup, len(data.train))
-        knots = knots_of(setup, data)
+        job = setup.job
+        knots = knots_for(setup, len(data.train), lambda: job.partition.count(data, job.nodes))
         if (
             wider := (data, knots, setup.encodes and value_key(setup.encoder))
         ) not in self._sources:

@@ -1,6 +1,7 @@
 """Keeps one job's checkpoint and its stored run. A round is always saved before it is logged."""
 
 import secrets
+from collections.abc import Callable
 
 import numpy as np
 
@@ -34,18 +35,18 @@ class Recorder:
         if (saved := Checkpoint.load(self._path)) and self._log.has_finished(saved.attempt):
             remove_checkpoint(self.spec.store, self.spec.id)
 
-    def begin(self, data: Dataset) -> Run:
+    def begin(self, data: Dataset, make: Callable[..., Run] = Run) -> Run:
         """From the checkpoint, if there is one and its rounds had the noise that is now planned."""
         if self.spec.replaces:  # even if the store was away a moment ago, a rerun must not replay
             self.remove_finished_checkpoint()
         if saved := Checkpoint.load(self._path):
             self._attempt = saved.attempt  # so that a failure to start does not lose its run
-            run = Run(self.spec.job, data, saved.state)
+            run = make(self.spec.job, data, saved.state)
             noise = _noise(run)
             if len(noise) == len(saved.noise) and np.allclose(saved.noise, noise, 1e-9, atol=0):
                 return run
             self._attempt = secrets.token_hex(8)
-        return Run(self.spec.job, data)
+        return make(self.spec.job, data)
 
     def save(self, run: Run, state: State) -> None:
         Checkpoint(self._attempt, _noise(run), state).save(self._path)

@@ -7,6 +7,7 @@ JOB_TAG = "job.id"
 CODE_TAG = "job.code"
 FINGERPRINT_TAG = "data.fingerprint"
 ROWS_TAG = "data.rows"  # tells held-out rows apart where secret coins and noise decided them
+STUDY_TAG = "sites.study"  # of a run on real sites: the id that their ledgers know it by
 SITES_TAG = "data.sites"  # why fewer sites train than the table has
 FAVOURABLE_TAG = "data.favourable"  # only where that is not the positive class
 ATTEMPT_TAG = "job.attempt"

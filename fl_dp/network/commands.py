@@ -1,0 +1,86 @@
+"""What the commands `coordinate` and `site` do."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+
+from fl_dp.config.parsing.overrides import Axes
+from fl_dp.config.parsing.python import axes_from, tracking_from
+from fl_dp.config.parsing.study_file import read_study
+from fl_dp.config.sweeps.design import merged
+from fl_dp.data.encoding.features import Encoding
+from fl_dp.evaluation.metrics import metric_of
+from fl_dp.network.files import CoordinatorFile, SiteFile
+from fl_dp.network.spending import Spending
+from fl_dp.network.wire import Message
+from fl_dp.terminal import say
+from fl_dp.tracking.models import read_model
+from fl_dp.tracking.store import Store
+
+_SHOWN = "roc_auc", "accuracy", "brier", "mse", "r2", "c_index"
+
+
+def coordinate(source: str, settings: list[str], network: Path) -> None:
+    """`source` is a study's YAML file, or the id of a run whose settings to take."""
+    from fl_dp.network.coordinator import Coordinator
+    from fl_dp.network.flower import FlowerLink
+
+    file = CoordinatorFile.read(network)
+    given = (
+        _of_run(source, settings) if re.fullmatch("[0-9a-f]{32}", source) else read_study(source)
+    )
+    coordinator = Coordinator(merged(given, axes_from(settings, {}, sweeps=False)), file.sites)
+    if not (run := coordinator.finished()):
+        with closing(FlowerLink(file)) as link:
+            say(f"Study {coordinator.terms.study[:8]} is listening on {file.address}.")
+            study = coordinator.agree(link)
+            sizes = zip(study.terms.sites, study.terms.sizes, strict=True)
+            say(f"All sites accept. They train on: {', '.join(f'{s} {n:,}' for s, n in sizes)}.")
+            run = coordinator.train(study, link)
+            link.tell(Message({"finished": True}).packed())
+    say(f"The run {run.id} has finished. Training spent ε = {run.metrics['privacy/epsilon']:.3g}.")
+    for name in (name for name in _SHOWN if name in run.metrics):
+        value, error = run.metrics[name], 2 * run.metrics[f"metric_noise/{name}"]
+        say(f"  {metric_of(name).label}: {value:.3f}, give or take {error:.3f} for the noise")
+    say(f"To hand its model over: python -m fl_dp export {run.id} --out model")
+
+
+def _of_run(run: str, settings: list[str]) -> Axes:
+    where = [each for each in settings if each.startswith("tracking.")]
+    store = Store.at(*tracking_from(where, {}))
+    with store.artifact(run, "config.yaml") as file:
+        axes = read_study(file)
+    columns = Encoding.from_json(read_model(store, run)[0]["encoding"]).columns
+    return axes | {"dataset.features": [list(columns)], "tracking.experiment": ["real sites"]}
+
+
+def run_site(path: Path) -> None:
+    """Until the coordinator says that its study has finished."""
+    from fl_dp.network.flower import serve
+    from fl_dp.network.site import Site
+
+    site = Site(SiteFile.read(path))
+    with closing(site.spending):
+        serve(site.file, site.answer, lambda: site.finished)
+        exact = site.joined.releases.exact if site.joined and site.joined.releases else {}
+        if shown := [f"{metric_of(k).label} {exact[k]:.3f}" for k in _SHOWN if k in exact]:
+            say(f"On {site.file.name}'s own held-out rows, for its eyes alone: {', '.join(shown)}.")
+        _say_total(site.file, site.spending)
+
+
+def show_spent(path: Path) -> None:
+    file = SiteFile.read(path)
+    with closing(Spending(file.ledger, file.limits.epsilon, file.limits.delta)) as spending:
+        if len(table := spending.charges()):
+            table = table.assign(study=table["study"].str[:8])
+            shown = table[["time", "study", "part", "rows", "epsilon", "delta"]]
+            say(shown.to_string(index=False, float_format="{:.3g}".format))
+        _say_total(file, spending)
+
+
+def _say_total(file: SiteFile, spending: Spending) -> None:
+    epsilon, delta = spending.total()
+    say(
+        f"{file.name} has spent ε = {epsilon:.3g} of {file.limits.epsilon:g}, and δ = {delta:.3g} "
+        f"of {file.limits.delta:g}."
+    )

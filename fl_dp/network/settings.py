@@ -1,0 +1,121 @@
+"""The fixed list of settings that a site takes. Each is a plain value, and none names code."""
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
+
+from fl_dp.config.composing.composer import Composer
+from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.parsing.overrides import Axes
+from fl_dp.config.sweeps.sweep import plan_sweep
+from fl_dp.errors import FlDpError
+from fl_dp.network.wire import RefusalError
+
+Settings = dict[str, Any]
+SITE_COLUMN = "site_file"
+
+
+def _inert(text: str) -> str:
+    if "${" in text or re.fullmatch(r"_\w+_|\?\?\?", text):
+        raise ValueError("Hydra would act on it")
+    return text
+
+
+_Name = Annotated[str, Field(max_length=200), AfterValidator(_inert)]
+_Number = Annotated[float, Field(gt=-1e30, lt=1e30)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Count = Annotated[int, Field(ge=1, le=10_000)]
+_Value = _Name | bool | int | _Number
+_Names, _Values = _Name | list[_Name] | None, _Value | list[_Value] | None
+_Cuts = dict[_Name, list[_Number]] | None
+_Auto = Literal["auto"]
+
+_TYPES: dict[str, Any] = {
+    "epsilon": _Number,
+    "rounds": _Count,
+    "calibration": Literal["auto", "none"],
+    "privacy.delta": _Share | _Auto,
+    "privacy.clip_norm": Annotated[float, Field(ge=1e-3, le=1e3)] | _Auto,
+    "privacy.accountant": Literal["pld", "rdp"],
+    "trust": Literal["local", "secure_sum"],
+    "trust.colluders": _Count,
+    "trust.steps": _Count | None,
+    "model": Literal["logistic", "additive", "mlp"],
+    "model.hidden": Annotated[list[Annotated[int, Field(le=512)]], Field(max_length=3)],
+    "model.activation": Literal["relu", "tanh"],
+    "model.knots": _Count | _Auto,
+    "model.smoothing": _Number,
+    "algorithm": Literal["fedavg", "fedprox", "scaffold", "fedavgm", "fedadam"],
+    "algorithm.weighting": Literal["size", "equal", "noise"],
+    **{f"algorithm.{k}": _Share for k in ("rho", "momentum", "beta1", "beta2", "tau")},
+    "algorithm.server_lr": _Number,
+    "constraint": Literal["none", "parity", "odds"],
+    "constraint.slack": _Share,
+    "constraint.statistics_share": _Share,
+    "training.lr": _Share | _Auto,
+    "training.batch_size": Annotated[int, Field(le=10**9)],
+    "training.local_epochs": _Count,
+    "training.local_steps": _Count | None,
+    "training.l2": _Share,
+    "training.average": _Share,
+    "training.class_weights": list[_Number] | None,
+    "dataset.task": Literal["classification", "regression", "survival"],
+    "dataset.target": _Name,
+    "dataset.features": list[_Name],
+    **{f"dataset.{k}": _Name | None for k in ("event", "person")},
+    **{f"dataset.{k}": _Names for k in ("protected", "dates")},
+    **{f"dataset.{k}": _Values for k in ("positive", "privileged", "favourable")},
+    **{f"dataset.{k}": _Cuts for k in ("bounds", "bands", "knots")},
+    "dataset.categories": dict[_Name, list[_Value]],
+    "dataset.missing": dict[_Name, _Values] | _Values,
+    "dataset.horizons": _Number | list[_Number] | None,
+    "dataset.one_vs_rest": bool,
+    "dataset.test_fraction": _Share,
+}
+# The same for every run on real sites.
+FIXED: Settings = {
+    "dataset": "table",
+    "dataset.path": "(each site's own file)",
+    "dataset.schema": "declared",
+    "partition": "column",
+    "partition.column": SITE_COLUMN,
+    "seed": None,
+}
+
+
+def setup_of(settings: Mapping[str, Any], further: Axes | None = None) -> Setup:
+    """It reads no file of the user's, so its errors may be sent to the coordinator."""
+    for key, value in settings.items():
+        try:
+            TypeAdapter(_TYPES[key]).validate_python(value, strict=True)
+        except (KeyError, ValidationError):
+            raise _unsupported(key, value) from None
+    axes = {key: [value] for key, value in {**settings, **FIXED}.items()} | (further or {})
+    try:
+        (setup,) = plan_sweep(Composer.standalone(), axes)
+    except FlDpError as error:
+        raise RefusalError(str(error)) from None
+    return setup
+
+
+def settings_of(setup: Setup) -> Settings:
+    """A job's settings as a site takes them. It refuses a job that they do not wholly describe."""
+    tree, found = setup.settings, {}
+    for key in _TYPES:
+        section, _, name = key.partition(".")
+        own = tree[section] if isinstance(tree[section], dict) else {"name": tree[section]}
+        if (value := own.get(name or "name")) is not None or (name in own and key == "trust.steps"):
+            found[key] = value
+    again = setup_of(found).identifying
+    for key, text in setup.identifying.items():
+        if again.get(key) != text:
+            raise _unsupported(key, text)
+    for group in setup.retargeted:
+        raise _unsupported(f"{group}._target_", "...")
+    return found
+
+
+def _unsupported(key: str, value: object) -> RefusalError:
+    return RefusalError(f"{f'{key}={value}'[:200]}: real sites do not take this.")
