@@ -16,7 +16,7 @@ def _list(about: str) -> Any:
 class ReportOptions:
     best: str | None = field(
         default=None,
-        metadata={"help": "the metric that ranks the methods (by the task: f1, mse or c_index)"},
+        metadata={"help": "the metric that ranks the methods (by the task: auc, mse or c_index)"},
     )
     by: tuple[str, ...] = _list("pick the best method in each cell, as in partition,epsilon")
     limits: tuple[str, ...] = _list("admit only what is within a limit, as in 'epsilon<=3'")

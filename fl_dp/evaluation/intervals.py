@@ -32,10 +32,19 @@ class Estimate(NamedTuple):
             return "undefined"
         digits = digits or (5 if 0 < self.half < 0.001 else 3)
         if math.isnan(self.half):
-            return f"{self.mean:.{digits}f}"
-        mean, low, high, half = (f"{number:.{digits}f}" for number in (*self[:3], self.half))
+            return f"{self.mean:z.{digits}f}"
+        mean, low, high, half = (f"{number:z.{digits}f}" for number in (*self[:3], self.half))
         lopsided = self.half > _LOPSIDED * min(self.mean - self.low, self.high - self.mean)
         return f"{mean} [{low}, {high}]" if with_ends or lopsided else f"{mean} ± {half}"
+
+    def in_words(self) -> str:
+        """Such as "-0.010 (95% interval -0.012 to -0.008)"."""
+        return (
+            self.text(with_ends=True)
+            .replace("[", "(95% interval ")
+            .replace(", ", " to ")
+            .replace("]", ")")
+        )
 
     def __str__(self) -> str:
         return self.text()

@@ -63,9 +63,9 @@ ODDS, PARITY = "fairness/equalized_odds_difference", "fairness/demographic_parit
 # fmt: off
 BUILT_IN = (
     _leak(EPSILON, "ε spent",
-          "The budget that the whole run used, at the client that used most.", _SIZE),
+          "The privacy budget that the whole run used, at the client that used the most.", _SIZE),
     _leak("privacy/epsilon_with_tuning", "ε with tuning",
-          "The same, with the tuning trials counted.", _SIZE),
+          "The budget used, when the tuning trials are counted too.", _SIZE),
     Metric("communication/exchanges", "exchanges", "lower",
            "How often the server had to wait for the clients' answers.", _SIZE),
     Metric("communication/bytes", "bytes sent", "lower",
@@ -83,9 +83,9 @@ BUILT_IN = (
     Metric("brier", "Brier score", "lower",
            "The mean squared error of the predicted risks. Lower is better.", _SIZE),
     Metric("calibration/mean_error", "mean error", None,
-           "The mean prediction less the mean outcome. 0 is right."),
+           "The mean prediction minus the mean outcome. At 0 it is right on average."),
     Metric("calibration/slope", "calibration slope", None,
-           "1 is right. Below 1 the predictions are too extreme, and above 1 too alike."),
+           "It should be 1. Below 1 the predictions are too extreme, and above 1 too alike."),
     _utility("average_precision", "The area under the curve of precision against recall."),
     _utility(F1, "The harmonic mean of precision and recall.", "F1"),
     _utility("precision", "The share of the predicted positives that are positive."),
@@ -102,13 +102,18 @@ BUILT_IN = (
          "The largest gap between groups in the true- or the false-positive rate."),
     _gap("demographic_parity_difference", "demographic-parity difference",
          "The largest gap between groups in the share predicted positive."),
-    _gap("dfba", "DFBA", "Bias amplification: the predictions' disparity less the labels'.",
+    _gap("dfba", "bias amplification (DFBA)",
+         "Differential-fairness bias amplification: how much more the groups differ in the "
+         "predictions than in the true labels, as a log ratio.",
          (-math.inf, math.inf)),
-    _gap("gei", "GEI", "The generalised entropy index: how unequally rows benefit.", _SIZE),
-    Metric("fairness/eor", "EOR", None,
-           "A group's recall of the favourable class over the privileged's. 1 is fair.", _SIZE),
-    _by_group("tpr", "TPR", "The share of a group's positives that are found."),
-    _by_group("fpr", "FPR", "The share of a group's negatives that are called positive.", "lower"),
+    _gap("gei", "inequality index (GEI)",
+         "The generalised entropy index: how unevenly the model's errors favour or harm rows.",
+         _SIZE),
+    Metric("fairness/eor", "equal-opportunity ratio (EOR)", None,
+           "Of the rows that truly have the favourable class, the share that is given it, in a "
+           "group and divided by that in the privileged group. 1 is fair.", _SIZE),
+    _by_group("tpr", "true-positive rate", "The share of a group's positives that are found."),
+    _by_group("fpr", "false-positive rate", "The share of a group's negatives that are called positive.", "lower"),
     _by_group("selection_rate", "selection rate",
               "The share of a group that is predicted positive.", None),
     _by_group("accuracy", "accuracy", "The accuracy within a group."),
@@ -138,7 +143,9 @@ _BY_NAME = {metric.name: metric for metric in BUILT_IN}
 
 def headline_among(metrics: Collection[str]) -> str:
     """The metric that a report ranks by, unless it is told another."""
-    return next((name for name in (F1, "c_index", "mse", LOSS) if name in metrics), EPSILON)
+    no_positive_class = "macro_roc_auc" in metrics and "calibration/mean_error" not in metrics
+    suited = ACCURACY if no_positive_class else AUC, "c_index", "mse", ACCURACY, LOSS
+    return next((name for name in suited if name in metrics), EPSILON)
 
 
 def metric_of(key: str, declared: Iterable[Metric] = ()) -> Metric:

@@ -23,6 +23,7 @@ class Grid:
     cells: list[Cell]
     notes: list[str]
     missing: list[str]
+    partial: frozenset[str] = frozenset()  # the datasets that lack jobs, or have other settings
 
 
 def sample(cell: Cell | None, metric: str) -> pd.DataFrame:
@@ -32,7 +33,7 @@ def sample(cell: Cell | None, metric: str) -> pd.DataFrame:
 def find_grid(study: Study, axes: Sequence[str]) -> Grid:
     """For each dataset, the largest set of runs that made the same changes to the preset."""
     composer, preset = Composer.standalone(), study.store.experiment
-    chosen, notes = [], []
+    chosen, notes, partial = [], [], set()
     for cells in split(study.cells, ["dataset"]):
         changes = {cell: _changes(composer, preset, cell, axes) for cell in cells}
         variants = sorted({tuple(sorted(made.items())) for made in changes.values()}, key=len)
@@ -42,8 +43,11 @@ def find_grid(study: Study, axes: Sequence[str]) -> Grid:
         about = f"{preset}, {cells[0].label(['dataset'])}"
         if shown := {k: v for k, v in variant if k not in ("dataset.path", "data.fingerprint")}:
             notes.append(f"{about}: these runs differ from the preset in {label(dict(shown))}.")
+            partial |= {cells[0]["dataset"]} if shown.keys() - {"engine"} else set()
         if others := sum(len(cell.runs) for cell in cells if cell not in groups[variant]):
-            notes.append(f"{about}: {others:,} runs with other settings are under Results only.")
+            notes.append(
+                f"{about}: {others:,} runs have other settings, and appear only under Results."
+            )
 
     keys, setups = [*axes, "seed"], plan_sweep(composer, {"experiment": [preset]})
     have = {tuple(r.params.get(key) for key in keys) for cell in chosen for r in cell.runs}
@@ -52,7 +56,13 @@ def find_grid(study: Study, axes: Sequence[str]) -> Grid:
     if absent:
         count = f"{len(absent):,} of the preset's {len(setups):,} jobs"
         notes.append(f"{preset}: {count} have no result.")
-    return Grid(chosen, notes, absent)
+    places = [key for key in keys if key != "dataset"]
+    for cells in split(chosen, ["dataset"]):
+        own = [s for s in setups if s.params["dataset"] == cells[0]["dataset"]] or setups
+        run = {tuple(map(r.params.get, places)) for cell in cells for r in cell.runs}
+        if any(tuple(map(s.params.get, places)) not in run for s in own):
+            partial.add(cells[0]["dataset"])
+    return Grid(chosen, notes, absent, frozenset(partial))
 
 
 def _changes(composer: Composer, preset: str, cell: Cell, axes: Sequence[str]) -> dict[str, str]:

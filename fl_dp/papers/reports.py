@@ -4,6 +4,7 @@ What draws is imported only when a report is written, so that other commands sta
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,6 +39,8 @@ def write(store: Store, options: ReportOptions) -> "Report":
 
     module = _SECTIONS.get(store.experiment)
     paper = import_module(f"fl_dp.papers.{module}").sections if module else None
+    if store.experiment.startswith("amiri2022") and not options.best:
+        options = replace(options, best="f1")  # the paper's own measure
     return write_report(store, options, paper)
 
 

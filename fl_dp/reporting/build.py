@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from fl_dp.config.report_options import ReportOptions
@@ -16,8 +17,8 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.sections import summary
 from fl_dp.reporting.sections.best_settings import best_settings
 from fl_dp.reporting.sections.clients import clients
-from fl_dp.reporting.sections.gaps import gaps
 from fl_dp.reporting.sections.joining import who_gains
+from fl_dp.reporting.sections.missing import missing_results
 from fl_dp.reporting.sections.new_sites import at_new_sites
 from fl_dp.reporting.sections.privacy_cost import cost_of_privacy
 from fl_dp.reporting.sections.winners import which_wins
@@ -47,18 +48,20 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
     absent = [job for section in sections for job in section.missing]
     missing = list(dict.fromkeys([*absent, *study.never_started]))
     if study.cells:
+        if not asked.best and any(cell["decision"] == "f1" for cell in study.cells):
+            asked = replace(asked, best="f1")  # the user chose a threshold for it
         options = Options.of(asked, study.metrics, setting_keys(study.cells))
         options.require_directions(about)
-        caption = "Each setting, as its mean over seeds."
+        caption = "Every setting, as its mean over the seeds, with 95% intervals."
         results = metrics.results_table("results", caption, study.cells, study, options)
         most = _MOST_WITH_A_PAPER if paper else _MOST_CHARTS
         sections += [
-            which_wins(study, options),
             cost_of_privacy(study, options),
+            which_wins(study, options),
             who_gains(study),
             at_new_sites(study),
             model_curves(study),
-            Section("Results", [results]),
+            Section("Results", [results], folded=True),
             best_settings(study, options),
             standard.charts(study, options, None if asked.figures else most),
             clients(study),
@@ -72,11 +75,11 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
     caption = "Every run. The CSV file has all its settings and final metrics."
     sections = [
         summary.failed_audits(study),
-        summary.what_was_run(study, missing),
         Section("What was found", list(findings)),
+        summary.what_was_run(study, missing),
         *sections,
-        gaps(study, missing),
-        Section("Runs", [Table("runs", caption, study.table, brief)]),
+        missing_results(study, missing),
+        Section("Runs", [Table("runs", caption, study.table, brief)], folded=True),
     ]
     folder = Path(asked.out or Path("reports") / re.sub(r"[^\w-]+", "_", name))
     try:
@@ -86,7 +89,7 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
         raise FlDpError(f"The report cannot be written to {folder}: {error}") from error
     try:
         with store.reachable():
-            attach_report(store, report.page)
+            attach_report(store, report.page, report.files)
     except FlDpError as error:
         warn(f"The report is written, but MLflow's UI will not link to it. {error}")
     return report

@@ -29,4 +29,5 @@ class Section:
     title: str
     parts: list[str | Chart | Table] = field(default_factory=list)
     findings: list[str] = field(default_factory=list)  # sentences for "What was found"
+    folded: bool = False  # whether the page shows only its title until it is clicked
     missing: list[str] = field(default_factory=list)  # the names of jobs that it needs and lacks

@@ -9,7 +9,7 @@ def joined(*parts: str, separator: str = ", ") -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def numbered(name: str, number: int) -> str:

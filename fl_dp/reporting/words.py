@@ -11,7 +11,12 @@ from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.text import joined, plural
 from fl_dp.tracking.runs import METRICS_TAG, StoredRun
 
-_SETTINGS = {"epsilon": "ε", "partition.alpha": "α", "nodes": "clients", "privacy.delta": "δ"}
+_SETTINGS = {
+    "epsilon": "ε",
+    "partition.alpha": "Dirichlet α",
+    "nodes": "clients",
+    "privacy.delta": "δ",
+}
 _declared: ContextVar[tuple[Metric, ...]] = ContextVar("declared", default=())
 _AMBIGUOUS = ("none", "parity", "odds", "local", "group", "grid", "tuned")  # as options' names
 
@@ -61,9 +66,11 @@ def title(settings: Mapping[str, str]) -> str:
         elif key == "trust":
             words.append(trust_label(text))
         elif (key, text) == ("partition", "iid"):
-            words.append("IID")
+            words.append("IID clients")
         elif (key, text) == ("partition", "dirichlet") and "partition.alpha" in settings:
-            continue  # its α says that it is a Dirichlet partition
+            continue  # it is named with its α
+        elif key == "partition.alpha":
+            words.append(f"Dirichlet α = {text}")
         elif key == "method" or (key in COMPONENTS and text not in _AMBIGUOUS):
             words.append(text)
         else:

@@ -28,12 +28,12 @@ _LENGTH = 5.0  # of an encoded column's inputs, on average; chosen on validation
 
 def knots_for(setup: Setup, rows: int, count_clients: Callable[[], int]) -> int:
     """How many knots the job's model gives a number; 0 unless it is additive."""
-    from fl_dp.accounting.gaussian import multiplier
-
     job, noise = setup.job, 0.0
     if not isinstance(job.model, Additive):
         return 0
     if setup.assembly.private and job.model.knots == "auto":
+        from fl_dp.accounting.gaussian import multiplier
+
         clients = count_clients()
         epsilon = 1.0 if job.privacy.noise_multiplier else job.privacy.epsilon
         shares = job.trust.among(clients).sharing(clients).whole

@@ -19,6 +19,7 @@ from fl_dp.runner.loading import Loaded, schema_estimator
 from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.runner.stored import StoredJobs
+from fl_dp.tracking.experiment import colour_tag
 from fl_dp.tracking.formats import FORMAT
 from fl_dp.tracking.keys import spelling_tags
 from fl_dp.tracking.runs import (
@@ -184,6 +185,7 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         **({CODE_TAG: code} if code else {}),
         **({"data.privileged": data.groups[data.privileged]} if data.groups else {}),
         **spelling_tags(data.groups),
+        **colour_tag(job.privacy.epsilon if setup.assembly.private else math.inf),
     }
 
 

@@ -1,5 +1,6 @@
 """What fl_dp keeps on an experiment itself: its sweeps' warnings, its charts and its report."""
 
+import colorsys
 import hashlib
 import json
 import math
@@ -17,7 +18,8 @@ _WARNING = "mlflow.fl_dp.warning."  # the UI hides tags that start with "mlflow.
 _LONGEST = 2000
 _VIEW, _DESCRIPTION = "fl_dp", "mlflow.note.content"
 _EPSILON = "privacy/epsilon"
-_CHARTS = ("f1", "roc_auc", "c_index", "mse", "fairness/equalized_odds_difference", _EPSILON)
+_HEADLINES = "roc_auc", "c_index", "mse"
+_CHARTS = ("roc_auc", "f1", "c_index", "mse", "fairness/equalized_odds_difference", _EPSILON)
 
 
 def _tags(store: Store) -> dict[str, str]:
@@ -41,6 +43,13 @@ def kept_warnings(store: Store) -> list[str]:
     return sorted(text for key, text in _tags(store).items() if key.startswith(_WARNING))
 
 
+def colour_tag(epsilon: float) -> dict[str, str]:
+    """The tag by which MLflow's UI colours a run: a hue for each ε, and black without DP."""
+    hue = (0.58 + 0.29 * math.log10(epsilon)) % 1 if epsilon < math.inf else None
+    shades = (0.0, 0.0, 0.0) if hue is None else colorsys.hls_to_rgb(hue, 0.42, 0.8)
+    return {"mlflow.runColor": "#" + "".join(f"{round(255 * shade):02x}" for shade in shades)}
+
+
 def charts_link(store: Store) -> str:
     """Save a view of every run's main curves, and give its place in the UI, from the # on."""
     line = {"type": "LINE", "metricSectionId": _VIEW, "isGenerated": False, "deleted": False}
@@ -54,6 +63,11 @@ def charts_link(store: Store) -> str:
     charts = [key for key in _CHARTS if key in logged] or _CHARTS
     view = {
         "runsHiddenMode": "SHOW_ALL",
+        # The param says "inf" for a run without DP, where the metric would show as 1.8e308.
+        "selectedColumns": [
+            "params.`epsilon`",
+            *(f"metrics.`{k}`" for k in _HEADLINES if k in logged),
+        ],
         "isAccordionReordered": True,
         "compareRunSections": [section | {"columns": 2, "cardHeight": 240}],
         "compareRunCharts": [
@@ -65,16 +79,17 @@ def charts_link(store: Store) -> str:
     return f"#/experiments/{store.experiment_id}/runs?{query}"
 
 
-def attach_report(store: Store, page: Path) -> None:
-    """Store the page in place of the last one, and link to it from the experiment's description."""
+def attach_report(store: Store, page: Path, files: Iterable[Path]) -> None:
+    """Store the report in place of the last one, and link to it from the experiment's description."""
     shelf, client = replace(store, experiment=REPORTS).create(), store.client
     if earlier := shelf.runs(f"tags.experiment_id = '{store.experiment_id}'"):
-        run = earlier[0].id
+        shelf.clear(run := earlier[0].id)  # so that no old figure passes for a part of this one
     else:
         tags = {"experiment_id": store.experiment_id}
         run = client.create_run(shelf.experiment_id, None, tags, store.experiment).info.run_id
     with TemporaryDirectory() as folder:
-        shutil.copy(page, folder)
+        for file in (page, *files):
+            shutil.copy(file, folder)
         shelf.keep(run, Path(folder))
     client.set_terminated(run)
     link = (

@@ -254,6 +254,16 @@ class Store:
         else:
             self.client.log_artifacts(run_id, str(files))
 
+    def clear(self, run_id: str) -> None:
+        """Delete a run's artifacts."""
+        from mlflow.artifacts import get_artifact_repository
+
+        if folder := self._servers_folder(run_id):
+            shutil.rmtree(folder, ignore_errors=True)
+        else:
+            place = self.client.get_run(run_id).info.artifact_uri
+            get_artifact_repository(place, tracking_uri=self.uri).delete_artifacts()
+
     @contextmanager
     def artifact(self, run_id: str, name: str) -> Iterator[Path]:
         """A local copy. A SQLite store may have been moved, together with its artifacts."""

@@ -103,7 +103,7 @@ def test_named_clients_get_their_own_budgets(small):
     runs = fl_dp.sweep(*by_site, "privacy.budgets.South=0.5", "baselines=true", n_jobs=1)
     report = privacy_of(runs["run_id"][0])
     spent = [client["epsilon"] for client in report["clients"]]
-    assert spent == pytest.approx([5, 0.5, 5], rel=0.01) and len(runs) == 6
+    assert spent == pytest.approx([5, 0.5, 5], rel=0.01) and len(runs) == 7
     assert {client["accountant"] for client in report["clients"]} == {"pld"}
     assert (report["adjacency"], report["neighbours"]) == ("zero_out", "add_remove")
     for setting, message in {

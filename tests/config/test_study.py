@@ -85,7 +85,7 @@ def test_baselines_true_varies_the_shared_settings_and_no_methods():
     jobs = planned(written(), "baselines=true", "seed=0", "partition=iid", "epsilon=1")
     assert jobs["method"].tolist() == [
         *("Plain", "Proximal", "no DP", "centralised", "centralised, no DP"),
-        *("each client alone", "each client alone, no DP"),
+        *("each client alone", "each client alone, no DP", "boosted trees, no DP"),
     ]
 
 

@@ -192,10 +192,12 @@ def test_baselines_are_added_once_for_each_seed_and_suit_the_mechanism():
     ways = [(15, "fedavg"), (1, "fedavg"), (15, "local")]
     budgets = [("dpsgd", 1), ("dpsgd", 10), ("none", math.inf)]
     found = Counter(values("epsilon=1,10 seed=0,1 audit=canary baselines=true", *keys))
-    assert found == {(*budget, *way): 2 for budget in budgets for way in ways}
+    trees = "none", math.inf, 1, "fedavg"
+    assert found == {(*budget, *way): 2 for budget in budgets for way in ways} | {trees: 4}
     assert values("mechanism=client_level baselines=true", *keys) == [
         ("client_level", 10, 15, "fedavg"),
         *(("none", math.inf, *way) for way in ways),
+        trees,
     ]
 
 

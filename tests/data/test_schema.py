@@ -80,7 +80,7 @@ def test_client_level_runs_and_their_baselines_keep_the_clients_names_out(small,
     by_patient = *small, "partition=column", "partition.column=patient"
     runs = fl_dp.sweep(*by_patient, "mechanism=client_level", "baselines=true", n_jobs=1)
     assert capsys.readouterr().err.count("ε does not cover the held-out rows") == 1
-    assert runs["nodes"].tolist() == [80, 80, 1, 80] and "clients/accuracy_min" not in runs
+    assert runs["nodes"].tolist() == [80, 80, 1, 80, 1] and "clients/accuracy_min" not in runs
     models = [json.loads(artifact(run, "model/model.json").read_bytes()) for run in runs["run_id"]]
     assert all(model["encoding"] == models[0]["encoding"] for model in models)
     assert "patient" not in json.dumps(models)

@@ -70,7 +70,7 @@ def test_numbers_dates_and_gaps_are_encoded_and_survive_json():
 def test_each_column_left_out_has_a_reason():
     frame = people().assign(
         patient_id=range(400),
-        note=[f"n{i}" for i in range(400)],
+        note=[f"seen on day {i}" for i in range(400)],
         same="x",
         void=None,
         tags=[[1]] * 400,

@@ -151,4 +151,4 @@ def test_a_secret_search_keeps_its_jobs_rows_and_the_statement_gives_the_schemas
     run = fl_dp.run(*small, *tuned, "seed=null").iloc[0]
     assert set(fl_dp.load_results(trials=True)["data.rows"]) == {run["data.rows"]}
     assert run["privacy/epsilon_with_tuning"] > 10 and run["privacy.guarantee"] == "simulated"
-    assert "notation | ε = 5 and δ = 5e-06 |" in exported(run)
+    assert "centres | ε = 5 and δ = 5e-06 |" in exported(run)

@@ -29,6 +29,9 @@ def test_the_whole_run_adds_the_intended_noise_to_a_weight(algorithm, automatic)
     planned = replace(planned, privacy=replace(planned.privacy, clip_norm=3), automatic=automatic)
     done = trained(synthetic(features=2000, density=0), planned)
     weights = done.architecture.layers(done.state.weights)[0][..., :-1]
+    if isinstance(algorithm, Local):  # where it is so for the client of the median row
+        sizes = np.array(done.plan.sizes)
+        weights = weights[list(sizes).index(np.sort(np.repeat(sizes, sizes))[sizes.sum() // 2])]
     assert weights.std() == pytest.approx(0.1, rel=0.04)
 
 

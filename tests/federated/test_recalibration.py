@@ -134,6 +134,7 @@ def test_a_job_that_cannot_or_must_not_be_recalibrated_says_none(small, setting)
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["logistic", "mlp", "one logit", "two logits", "no last layer"])
 def test_the_stored_model_gives_the_logged_risks_whose_metrics_are_scikit_learns(small, model):
+    torch.manual_seed(0)
     outputs = {"one logit": 1, "two logits": 2, "no last layer": 2}.get(model)
     own = outputs and nn.Sequential(nn.Linear(12, 4), nn.GELU(), nn.Linear(4, outputs))
     if model == "no last layer":

@@ -211,7 +211,7 @@ def test_trust_is_local_unless_it_is_stated_or_the_mechanism_noises_at_the_serve
 
     assert trusts("mechanism=dpsgd,output,client_level") == ["local", "local", "server"]
     assert trusts("mechanism=client_level", "trust=local") == ["local"]
-    assert trusts("trust=server", "baselines=true") == ["server"] * 2 + ["local"] * 4
+    assert trusts("trust=server", "baselines=true") == ["server"] * 2 + ["local"] * 5
 
 
 def test_a_client_always_counts_as_a_colluder():

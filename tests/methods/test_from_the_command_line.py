@@ -83,7 +83,7 @@ def test_a_sweep_over_the_noise_multiplier_reads_epsilon_off_and_is_reported(sma
 def test_each_client_alone_goes_without_what_needs_a_global_model(small):
     methods = "constraint=parity", "algorithm.participation=0.5", "privacy.clipping=adaptive"
     runs = sweep(*small, *methods, "baselines=true").set_index("algorithm")
-    assert set(runs["status"]) == {"FINISHED"} and len(runs) == 6
+    assert set(runs["status"]) == {"FINISHED"} and len(runs) == 7
     assert set(runs["constraint"]["local"]) == {"none"}
     assert set(runs["constraint"]["fedavg"]) == {"parity"}
 

@@ -1,5 +1,6 @@
 """Cells with invented metrics, for which the right verdict on a claim is known."""
 
+import random
 import uuid
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -53,6 +54,11 @@ def cell(settings, metrics, faults):
     params, runs = {key: spell(value) for key, value in settings.items()}, []
     for seed, luck in enumerate(_LUCK):
         own = {metric: each[seed] + luck for metric, each in values.items()}
+        # An interval of no width decides nothing, so each cell has a little luck of its own.
+        wobble = random.Random(f"{settings} {seed}")
+        own = {metric: value + wobble.gauss(0, 1e-5) for metric, value in own.items()}
+        if RISE in own:
+            own[RISE] += seed == 0 and "partition.alpha" in settings
         seeded = params | {"seed": str(seed)}
         runs.append(StoredRun(uuid.uuid4().hex, "", "FINISHED", seeded, _TAGS, own))
     store = Curves(rises={run.id: run.metrics.get(RISE) for run in runs})

@@ -66,7 +66,7 @@ FAULTS = {
     "A3 skew raises recall": fault(alpha(0.1), 100, "recall", 0.5),
     "A4 skew lowers F1": fault(alpha(100), NO_DP, "f1", 0.57),
     "A4 skew raises F1": fault(alpha(0.1), NO_DP, "f1", 0.63),
-    "A5 skew slows training": fault(alpha(1), 10, RISE, 6),
+    "A5 skew slows training": fault(alpha(1), 10, RISE, 8),
     "A6 GEI falls": fault(alpha(0.1), 100, GEI, 0.09),
     "A7 DFBA is negative without DP": fault(IID, NO_DP, DFBA, -0.1),
     "A7 DFBA is positive with DP": fault(alpha(1), 1, DFBA, 0.1),

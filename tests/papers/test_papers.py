@@ -34,9 +34,10 @@ def test_part_of_the_first_paper_gives_a_partial_report(small, unrendered):
     fl_dp.sweep(*quick, "partition=iid", "epsilon=1", "seed=0", "training.lr=0.01", n_jobs=1)
     page, found = verdicts("amiri2022")
     assert (found["A6"], found["A3 (per class, weighted by size)"]) == ("not run", "not run")
-    assert "not run" not in set(found[["A10", "A3 (in AUC)"]]) and len(found) == 11 + 3 + 10 + 8
+    assert set(found[["A10", "A3 (in AUC)"]]) == {"no verdict"} and len(found) == 11 + 3 + 10 + 8
+    assert set(found) == {"no verdict", "not run"} and "they give no verdict" in page
     assert "188 of the preset&#39;s 200 jobs" in page and "rounds=2" in page
-    assert "4 runs with other settings" in page
+    assert "4 runs have other settings" in page
     assert {f"figure_{n}" for n in range(1, 8)} <= {file.stem for file in Path("out").glob("*.pdf")}
     assert pd.read_csv("out/table_1.csv")["Other"].tolist() == [6621, 197]
 

@@ -23,6 +23,7 @@ from fl_dp.papers.verdicts import (
         ([-0.30, -0.31, -0.32], "does not hold", "does not hold", "does not hold"),
         ([-0.01, 0.0, 0.01], "inconclusive", "within the margin", "not contradicted"),
         ([-0.4, -0.2, 0.0], "inconclusive", "inconclusive", "not contradicted"),
+        ([0.0] * 3, "inconclusive", "inconclusive", "not contradicted"),
         ([0.5], "inconclusive", "inconclusive", "inconclusive"),
         ([math.nan] * 3, "inconclusive", "inconclusive", "inconclusive"),
         ([], "not run", "not run", "not run"),

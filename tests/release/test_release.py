@@ -101,7 +101,8 @@ def test_every_run_model_and_checkpoint_opens_even_if_a_deleted_hook_made_it(rel
 
 def test_the_finished_jobs_of_8306eec_are_recognised_and_give_the_same_numbers_again():
     for line, expected in unpacked("8306eec")["finished"].items():
-        if "dataset.schema=private" in line:  # which now estimates more, and so runs again
+        # The first now estimates more, and the second is scored otherwise, so they run again.
+        if "dataset.schema=private" in line or "algorithm=local" in line:
             assert run(line)["run_id"] != expected["run_id"]
             continue
         assert run(line)["run_id"] == expected["run_id"], line

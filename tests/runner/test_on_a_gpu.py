@@ -80,7 +80,8 @@ def test_a_sweep_stays_on_the_device_and_waits_once_a_round(small, gpu, line, en
     shadowed = 3 if "audit=membership" in line else 0  # jobs whose reference models train too
     checked = "output_paper" in line  # its first models are seen to have noise before they leave
     assert gpu.syncs == 3 + 2 + shadowed + checked  # 2 are for the first and the last checkpoint
-    assert gpu.fused == (3 * (1 + shadowed) if engine == "lanes" else 0)
+    finetuned = 4 * 8 * ("finetune" in line)  # rounds of their own, for the run and its folds
+    assert gpu.fused == (3 * (1 + shadowed) + finetuned if engine == "lanes" else 0)
 
 
 @marked(NEEDS_INTERPRETER)

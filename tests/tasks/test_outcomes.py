@@ -133,8 +133,8 @@ def test_a_task_goes_from_a_tuned_sweep_with_baselines_to_a_report(table, task, 
     tuning = {"tune": "grid", "tune.space.training.lr": (1e-5, 0.1), "rounds": 3}
     runs = fl_dp.sweep(table, task, tuning, epsilon=4, baselines=True, n_jobs=1)
     headline = "c_index" if task is TIME else "mse"
-    assert len(runs) == "".join(capsys.readouterr()).count(f"with validation/{headline}") == 6
-    assert task is TIME or set(runs["training.lr"]) == {0.1}
+    assert len(runs) - 1 == "".join(capsys.readouterr()).count(f"with validation/{headline}") == 6
+    assert task is TIME or set(runs["training.lr"][:-1]) == {0.1}
     report = fl_dp.report(runs, figures="calibration,convergence" + ",survival" * (task is TIME))
     for metric in (headline, "calibration/mean_error", "calibration/mean_error/F"):
         assert (report.tables["results"][f"{metric} ±"] > 0).all()  # from the rows alone

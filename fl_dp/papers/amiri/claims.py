@@ -14,6 +14,7 @@ from fl_dp.reporting.words import name_of
 
 LOW, MEDIUM, HIGH = PRIVATE = 100, 10, 1  # the paper's levels of privacy, as ε
 DFBA, GEI = "fairness/dfba", "fairness/gei"
+_SHORT = {DFBA: "DFBA", GEI: "GEI"}
 DEPEND_ON_THE_SCHEME = ("A3", "A4", "A9", "A11")
 ABOUT_F1 = ("A1", "A3", "A4")
 CENTRALISED = ("A10",)
@@ -30,7 +31,7 @@ class Measure:
 
     @classmethod
     def of(cls, scheme: Scheme, metric: str) -> "Measure":
-        return cls(name_of(metric), partial(scheme.sample, metric))
+        return cls(_SHORT.get(metric) or name_of(metric), partial(scheme.sample, metric))
 
     def by_privacy(self, distribution: str, first: float, second: float) -> Difference:
         what = f"{distribution}: {self.name} at {level(first)} minus at {level(second)}"
@@ -111,7 +112,7 @@ def a5(scheme: Scheme) -> Iterator[Comparison]:
     def rise(distribution: str, budget: float) -> pd.DataFrame:
         if (distribution, budget) not in scheme.cells:
             return as_sample(pd.Series())
-        curves = scheme.cells[distribution, budget].by_round
+        curves = scheme.cells[distribution, budget].by_round("f1")
         final = curves.tail(max(len(curves) // 10, 1)).mean()
         return as_sample(((curves >= 0.9 * final).idxmax() / len(curves)).where(final > 0))
 

@@ -15,7 +15,10 @@ from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import caveats, matching
 
 _UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
+_SKEW = "α is that of the Dirichlet partition: the smaller, the more the clients differ."
 _INDICES = {"fairness/dfba": "DFBA", "fairness/gei": "GEI"}
+_SPELT = "Bias amplification (DFBA) and the generalised entropy index (GEI)"
+_RATIO = "The equal-opportunity ratio (EOR), a group's true-positive rate divided by White's"
 _SELECTED = {f"fairness/selection_rate/{g}": f"predicted positive, {g}" for g in ("White", *GROUPS)}
 _EOR = {f"fairness/eor/{group}": f"EOR, {group}" for group in GROUPS}
 
@@ -48,7 +51,7 @@ def _convergence(scheme: Scheme) -> list[Panel]:
     panels = []
     for budget in scheme.budgets:
         lines = [
-            Line(d, by_round(scheme.cells[d, budget]), colour, "--" if d == CENTRAL else "-")
+            Line(d, by_round(scheme.cells[d, budget], "f1"), colour, "--" if d == CENTRAL else "-")
             for colour, d in enumerate(scheme.distributions)
             if (d, budget) in scheme.cells
         ]
@@ -69,8 +72,8 @@ def _clients(skewed: dict[str, Cell], title: str) -> Figure:
             for colour, (value, rows) in enumerate(table.items()):
                 below = table.iloc[:, :colour].sum(axis=1)
                 shade = COLOURS[colour % 8]
-                axes.bar(table.index + 1, rows, bottom=below, color=shade, label=value)
-            axes.set(xlabel="client", ylabel="thousand rows", xlim=(0.3, cell["nodes"] + 0.7))
+                axes.bar(table.index, rows, bottom=below, color=shade, label=value)
+            axes.set(xlabel="client", ylabel="thousand rows", xlim=(-0.7, cell["nodes"] - 0.3))
             axes.locator_params(axis="x", integer=True)
             axes.set_title(f"{name}, seed {run.params['seed']}")
     for axes, side in zip(panels[0], ("left", "right"), strict=True):
@@ -95,16 +98,17 @@ def charts(scheme: Scheme) -> Iterator[Chart]:
     privacy, skew = partial(_against_privacy, scheme), partial(_against_distribution, scheme)
     below = "Below, each group's share of positive predictions, which DFBA is computed from."
     figures: Sequence[tuple[str, list[list[Panel]]]] = (
-        ("Utility against privacy and against distribution.", [privacy(_UTILITY), skew(_UTILITY)]),
+        ("Utility against privacy.", [privacy(_UTILITY)]),
+        ("Utility against the clients' label skew.", [skew(_UTILITY)]),
         (BY_ROUND.format("F1"), [_convergence(scheme)]),
-        (f"DFBA and GEI against privacy. {below}", [privacy(_INDICES), privacy(_SELECTED)]),
-        (f"DFBA and GEI against distribution. {below}", [skew(_INDICES), skew(_SELECTED)]),
-        ("Each group's true-positive rate over White's, against distribution.", [skew(_EOR)]),
-        ("Each group's true-positive rate over White's, against privacy.", [privacy(_EOR)]),
+        (f"{_SPELT} against privacy. {below}", [privacy(_INDICES), privacy(_SELECTED)]),
+        (f"{_SPELT} against label skew. {below}", [skew(_INDICES), skew(_SELECTED)]),
+        (f"{_RATIO}, against label skew.", [skew(_EOR)]),
+        (f"{_RATIO}, against privacy.", [privacy(_EOR)]),
     )
-    for number, (caption, rows) in enumerate(figures, 2):
-        draw = partial(grid, rows, title, share_y=len(rows) == 1)
-        yield Chart(f"figure_{number}", f"Figure {number}. {caption}", draw)
+    for number, (caption, rows) in zip(("2", "2b", *"34567"), figures, strict=True):
+        draw = partial(grid, rows, title, share_y=number in ("3", "6", "7"))
+        yield Chart(f"figure_{number}", f"Figure {number}. {caption} {_SKEW}", draw)
 
 
 def ablation(paper: Scheme, others: dict[str, Scheme]) -> Iterator[Chart]:

@@ -47,15 +47,23 @@ def sections(study: Study) -> list[Section]:
     for variant, scheme in others.items():
         judged += [(claim, variant, scheme) for claim in CLAIMS if claim.id in DEPEND_ON_THE_SCHEME]
     notes = [
-        "Unless a row says otherwise, classes are dealt by Dir(α) and clients count equally. "
+        "IID clients get their rows at random. Other clients get each class in shares from a "
+        "Dirichlet distribution, and the smaller its α, the more they differ. DFBA is "
+        "differential-fairness bias amplification, GEI is the generalised entropy index, and EOR "
+        "is the equal-opportunity ratio: a group's true-positive rate divided by White's.",
+        "Unless a row says otherwise, all clients count equally in the average. "
         '"In AUC" applies the rule for F1 to AUC, and "chosen threshold" applies it to runs with '
-        "decision=f1. A5's intervals cover the seeds alone."
+        "decision=f1. A5's intervals cover only the seeds.",
     ]
     charts = [*figures.charts(paper), *figures.ablation(paper, others)]
     charts += figures.thresholds(paper, by_threshold)
     missing = grids[study.store.experiment].missing
     return [
-        claims_section(judged, notes + main.notes + ablation.notes, CITATION),
+        claims_section(
+            [(*each, not each[2].grid.partial) for each in judged],
+            notes + main.notes + ablation.notes,
+            CITATION,
+        ),
         Section("The paper's table and figures", [_table_one(), *charts], missing=missing),
     ]
 

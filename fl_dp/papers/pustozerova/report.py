@@ -28,8 +28,9 @@ def sections(study: Study) -> list[Section]:
     judged = []
     for variant, chosen in sets.items():
         claims = [claim for claim in CLAIMS if not (variant and claim.id in FOR_ONE_DATASET)]
-        judged += [(claim, variant, chosen) for claim in claims]
-        judged.append((P4_TIGHT, joined(variant, "tight composition"), chosen))
+        whole = not any(results.dataset in grid.partial for results in chosen)
+        judged += [(claim, variant, chosen, whole) for claim in claims]
+        judged.append((P4_TIGHT, joined(variant, "tight composition"), chosen, whole))
     notes = [
         f"dataset={name} was not run, and no verdict rests on it."
         for name in _IN_THE_PAPER
@@ -37,7 +38,8 @@ def sections(study: Study) -> list[Section]:
     ]
     notes.append(
         "Output perturbation is mechanism=output_paper, whose ε is nominal. The local models' "
-        "predictions are not stored, so P5 counts the rows' chance for the global model only."
+        "predictions are not stored, so P5's intervals cover the held-out rows of the global "
+        "model only."
     )
     return [
         claims_section(judged, notes + grid.notes, CITATION),

@@ -15,7 +15,7 @@ from fl_dp.reporting.runs.sites import main_metrics
 from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import name_of
 
-_MOST_NAMED, _MOST_LABELS = 60, 38
+_MOST_NAMED, _MOST_LABELS = 60, 30
 _SHADES = (*COLOURS[:6], "#F0E442", "#7B3294", "#8C510A", "#444444")
 
 
@@ -56,7 +56,7 @@ def draw_clients(found: dict[Cell, ClientData], axes: list[str]) -> Figure:
         _legend(panels[-1], None)
     names = [name[:16] for name in clients["name"][order]] if len(order) <= _MOST_LABELS else []
     rotation = 90 if len(names) * (max(map(len, names), default=0) + 1) > 50 else 0
-    panels[-1].set_xticks(range(len(names)), names, rotation=rotation, size=7 if rotation else None)
+    panels[-1].set_xticks(range(len(names)), names, rotation=rotation)
     panels[-1].set(
         xlabel=f"{len(order):,} clients, the largest first", xlim=(-0.5, len(order) - 0.5)
     )

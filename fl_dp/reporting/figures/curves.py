@@ -100,7 +100,7 @@ def _draw(shapes: list[Shape], title: str, label: str) -> Figure:
         (_number if isinstance(feature, Number) else _categories)(axes, shape)
         name = feature.column + _UNITS.get(getattr(feature, "reader", ""), "")
         axes.set_title(textwrap.fill(name, 18, max_lines=2, placeholder="…"))
-        axes.tick_params(labelsize=7)
+        axes.tick_params(labelsize=8.5)
         axes.yaxis.set_major_locator(MaxNLocator(3, steps=[1, 2, 5, 10]))
     return figure
 

@@ -16,6 +16,7 @@ from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import (
     dataset_title,
     is_about_clients,
+    main_label,
     split,
     titles,
     varying,
@@ -42,6 +43,8 @@ def draw_frontier(
     clients = [key for key in keys if is_about_clients(key)]
     rest = [key for key in keys if key not in (*apart, *clients)]
     methods = titles(own, rest)
+    if len(own) < len(cells):
+        methods = {cell: name or main_label(own[0], "nodes") for cell, name in methods.items()}
     named = list(dict.fromkeys(methods[cell] for cell in own))
     if len(named) > len(COLOURS):  # the last colour is grey
         named = list(dict.fromkeys(methods[cell] for cell in kept))[: len(COLOURS) - 1]

@@ -16,6 +16,7 @@ from fl_dp.reporting.runs.cell import within
 from fl_dp.reporting.words import about, name_of
 
 WIDTH = 345 / 72.27  # inches: the text of LaTeX's article
+HEIGHT = 510 / 72.27  # of its page, less a caption
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 MARKERS = "os^Dv<>P"
 DASHES = ("--", ":", "-.", (0, (8, 2)), (0, (3, 1, 1, 1, 1, 1)), (0, (2, 4)))  # for baselines
@@ -75,7 +76,10 @@ def new_figure(
         panels = 2.6 if count == 1 else 1.95 * math.ceil(count / _ACROSS)
         heights.append(panels + _LINE * math.ceil(lines / _legend_columns(labels)) + 0.1)
     title = textwrap.fill(title, _LETTERS)
-    figure = Figure((WIDTH, sum(heights) + _LINE * len(title.splitlines())), layout="constrained")
+    height = sum(heights) + _LINE * len(title.splitlines())
+    figure = Figure(
+        (WIDTH, min(height, HEIGHT) if height < 1.3 * HEIGHT else height), layout="constrained"
+    )
     if title:
         figure.suptitle(title)
     return figure, list(figure.subfigures(len(rows), 1, squeeze=False, height_ratios=heights)[:, 0])
@@ -152,7 +156,7 @@ def _label_x(axes: Axes, ticks: dict[float, str]) -> None:
     spec = axes.get_subplotspec()
     letters = 56 if spec is None or spec.get_geometry()[1] == 1 else 22
     crowded = len(ticks) * (max(map(len, ticks.values()), default=0) + 0.5) > letters
-    tilt: Any = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    tilt: Any = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axes.set_xticks(list(ticks), list(ticks.values()), **tilt)
 
 
@@ -160,7 +164,11 @@ def log_places(axes: Axes, values: Sequence[float]) -> dict[float, float]:
     """A logarithmic x axis, with infinity a step beyond the largest value."""
     finite = sorted({value for value in values if value < math.inf})
     places = {value: value for value in finite}
-    ticks = {value: f"{value:g}" for value in finite[:: len(finite) // 8 + 1]}
+    ticks: dict[float, str] = {}
+    least = (max(finite) * 10 ** (math.inf in values) / min(finite)) ** (1 / 8) if finite else 1
+    for value in finite:  # those that are too close to the last would overprint it
+        if not ticks or value >= max(ticks) * least:
+            ticks[value] = f"{value:g}"
     if math.inf in values:
         places[math.inf] = 10 * max(finite, default=1)
         ticks[places[math.inf]] = "no DP"

@@ -20,6 +20,7 @@ from fl_dp.reporting.runs.grouping import (
     caveats,
     comparable,
     group_by,
+    main_label,
     split,
     varying,
     without_baselines,
@@ -28,8 +29,14 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import capitalised, joined, numbered
 from fl_dp.reporting.words import name_of
 
-BY_ROUND = "{} in each round. The bands cover the seeds alone."
-_RECALIBRATED = " Only the last round's model is recalibrated."
+BY_ROUND = "{} after each round. The bands show how it varies between seeds."
+_RECALIBRATED = " It may jump in the last round, after which the risks are recalibrated."
+_FAMILY_NAMES = {
+    "utility": "Predictive performance",
+    "fairness": "Gaps between groups, where lower is fairer,",
+    "risks": "The accuracy of the predicted risks",
+    "audit": "What the attacks found",
+}
 _MOST_LINES = 8  # as many as there are colours
 _COMPARED = ("method", "mechanism", "epsilon")
 _FOUND = "audit/tpr_at_1pct_fpr"
@@ -50,7 +57,7 @@ def charts(study: Study, options: Options, most: int | None) -> Section:
     kinds[3:3] = _convergence(study), calibration_charts(study)
     ranked = [(k, c) for turn in zip_longest(*kinds) for k, c in enumerate(turn) if c is not None]
     chosen = [chart for _, chart in sorted(islice(ranked, most), key=lambda pair: pair[0])]
-    rest = f"{len(ranked) - len(chosen):,} further views are not drawn; ask for any with --figures."
+    rest = f"{len(ranked) - len(chosen):,} more figures could be drawn. Ask for one with --figures."
     return Section("Figures", [*chosen, *([rest] if len(ranked) > len(chosen) else [])])
 
 
@@ -109,7 +116,8 @@ def _against(study: Study, what: str, axis: str, always: bool) -> Iterator[Chart
             if metrics and (varying(cells, [axis]) or always):
                 count += 1
                 lines = {} if audited else references(study, group, cells, axis)
-                caption = f"{capitalised(name_of(what))} against {name_of(axis)}."
+                caption = f"{_FAMILY_NAMES.get(what) or capitalised(name_of(what))} against "
+                caption += f"{name_of(axis)}, with 95% intervals."
                 if lines:
                     caption += " Grey lines are baselines."
                 if len(lines) > len(DASHES):
@@ -126,6 +134,8 @@ def _draw_against(
     baselines: dict[str, list[Cell]],
 ) -> Figure:
     title, lines = _labelled(cells, others)
+    if baselines:
+        lines = [(name or main_label(line[0], axis), line) for name, line in lines]
     values = [cell[axis] for cell in cells]
     scale: Any = "names"
     if axis not in (SPLIT, "method") and all(type(value) in (int, float) for value in values):
@@ -173,21 +183,23 @@ def _both_attacks(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
     return replace(panel, lines=drawn, log_above=0.01 if panel.y == _FOUND else 0)
 
 
-def by_round(cell: Cell) -> dict[int, Estimate]:
-    table = cell.by_round
+def by_round(cell: Cell, metric: str) -> dict[int, Estimate]:
+    table = cell.by_round(metric)
     return dict(zip(map(int, table.index), map(estimate, table.to_numpy()), strict=True))
 
 
 def _convergence(study: Study) -> Iterator[Chart]:
     def draw(cells: list[Cell]) -> Figure:
         title, lines = _labelled(cells, keys)
-        drawn = [Line(name, by_round(line[0]), colour) for colour, (name, line) in enumerate(lines)]
-        return grid([[Panel("round", cells[0].headline, drawn, "rounds")]], title)
+        metric = cells[0].headline
+        drawn = [Line(name, by_round(line[0], metric), n) for n, (name, line) in enumerate(lines)]
+        return grid([[Panel("round", metric, drawn, "rounds")]], title)
 
     long = [cell for cell in study.cells if cell["rounds"] > 1 and not cell.baseline]
+    long = [cell for cell in long if not cell.on_real_sites]  # which are scored only at the end
     keys = varying(long, study.axes)
     facets = (cells for group in comparable(long) for cells in _facets(group, keys))
     for count, cells in enumerate(facets, 1):
-        caption = BY_ROUND.format(name_of(cells[0].headline))
+        caption = BY_ROUND.format(capitalised(name_of(cells[0].headline)))
         caption += _RECALIBRATED if any(cell["calibration"] == "auto" for cell in cells) else ""
         yield Chart(numbered("convergence", count), caption, partial(draw, cells))

@@ -25,6 +25,14 @@ class Report:
     tables: dict[str, pd.DataFrame]  # by the names of their files
     figures: dict[str, Figure]
 
+    @property
+    def files(self) -> list[Path]:
+        """Those beside the page."""
+        kinds = [(self.tables, ("csv", "tex")), (self.figures, ("pdf", "png"))]
+        return [
+            self.page.with_name(f"{n}.{end}") for own, ends in kinds for n in own for end in ends
+        ]
+
     def __repr__(self) -> str:
         tables, figures = ", ".join(self.tables), ", ".join(self.figures) or "none"
         return f"<Report at {self.page}. Tables: {tables}. Figures: {figures}>"

@@ -19,7 +19,7 @@ from fl_dp.reporting.runs.results import history, table_of
 from fl_dp.reporting.words import about, title
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.params import label, read
-from fl_dp.tracking.runs import TUNED_TAG, VERDICT_TAG, StoredRun
+from fl_dp.tracking.runs import STUDY_TAG, TUNED_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 SPLIT = "dataset.split_seed"
@@ -146,6 +146,9 @@ class Cell:
 
     def estimate(self, metric: str) -> Estimate:
         found = estimate(self.sample(metric) if self.covers_rows(metric) else self._units(metric))
+        if f"metric_noise/{metric}" in self.metrics and found.count == 1:
+            half = 1.96 * self.mean(f"metric_noise/{metric}")
+            found = found._replace(low=found.mean - half, high=found.mean + half)
         return within(found, metric)
 
     def change_from(self, base: "Cell", metric: str) -> Estimate:
@@ -155,11 +158,18 @@ class Cell:
             own, theirs = own.reset_index(drop=True), theirs.reset_index(drop=True)
         return estimate(own - theirs)
 
-    @cached_property
-    def by_round(self) -> pd.DataFrame:
-        """Its headline metric, as a (rounds, seeds) table."""
-        points = history(self.store, self.runs, [self.headline])
-        table = points.pivot(index="round", columns="run_id", values=self.headline)
+    @property
+    def seeded(self) -> bool:
+        return not self._table.index.hasnans
+
+    @property
+    def on_real_sites(self) -> bool:
+        return STUDY_TAG in self.runs[0].tags
+
+    def by_round(self, metric: str) -> pd.DataFrame:
+        """A (rounds, seeds) table."""
+        points = history(self.store, self.runs, [metric])
+        table = points.pivot(index="round", columns="run_id", values=metric)
         return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
 
     @property

@@ -93,6 +93,12 @@ def titles(cells: Sequence[Cell], keys: Sequence[str]) -> dict[Cell, str]:
     }
 
 
+def main_label(cell: Cell, axis: str = "") -> str:
+    """What a legend calls the only line that is no baseline."""
+    keys = [key for key in ("algorithm", "nodes") if key != axis]
+    return joined(cell.title(keys), "with DP" if cell.private else "")
+
+
 def caveats(cells: Collection[Cell]) -> str:
     """The trust and the flags that a figure of these cells must show."""
     trusts = sorted({trust_label(cell.trust) for cell in cells if cell.trust})
@@ -101,7 +107,7 @@ def caveats(cells: Collection[Cell]) -> str:
 
 
 def task_title(cell: Cell) -> str:
-    return f"{cell['dataset']} ({cell['dataset.target']})"
+    return f"{cell['dataset']} (predicting {cell['dataset.target']})"
 
 
 def dataset_title(cells: Sequence[Cell]) -> str:

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.content import Chart, Section
 from fl_dp.reporting.figures.frontier import draw_frontier
 from fl_dp.reporting.options import Options
@@ -10,21 +11,24 @@ from fl_dp.reporting.runs.ranking import best_within, frontier, not_ruled_out
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.sections.winners import cell_keys, chosen_on
 from fl_dp.reporting.tables.metrics import results_table
-from fl_dp.reporting.text import numbered
+from fl_dp.reporting.text import listed, numbered
 from fl_dp.reporting.words import name_of
 
 _LISTED = 10
 _RULES = (
-    "Choosing among runs spends privacy that ε does not count: each ε covers one run, as if it "
-    "were the only one. Baselines never compete. A model that predicts one class or few positives, "
-    "for any seed, looks fair and is of no use; it is flagged and never chosen. A nominal ε, or "
-    "one that failed its audit, counts as no privacy."
+    "Each ε covers one run. Choosing among several runs reveals a little more about the data, and "
+    "no ε here counts that. Baselines are never chosen. Nor is a model that hardly ever predicts "
+    "the positive class, since it looks fair and is of no use. An ε that no proof covers (a "
+    "nominal ε), or one that failed its audit, counts as no privacy."
 )
 
 
 def best_settings(study: Study, options: Options) -> Section:
-    section, limits = Section("Choosing", [_RULES]), options.limits
-    within = " and ".join(map(str, limits)) or "no limits (set them with --limit)"
+    section, limits = (
+        Section("Choosing a setting", [_RULES], folded=not options.limits),
+        options.limits,
+    )
+    within = " and ".join(map(str, limits))
     for number, cells in enumerate(comparable(study.cells), 1):
         options = options.suiting(cells[0].metrics)
         best, table = options.best, partial(results_table, study=study, options=options)
@@ -32,19 +36,22 @@ def best_settings(study: Study, options: Options) -> Section:
         apart = split(cells, [key for key in by if key != "epsilon"])
         kept = [cell for own in apart for cell in frontier(own, *options.frontier)]
         name = numbered("frontier", number)
+        judged = ["ε", *(name_of(metric) for metric in options.frontier if metric != EPSILON)]
         caption = (
-            f"The frontier ({where}). Filled marks are on it, bars are 95% intervals, and dashed "
-            "lines are baselines."
+            f"The frontier ({where}): the settings that no other beats in {listed(judged, 'or')} "
+            "without being worse in another of these. They are the filled marks. Bars are 95% "
+            "intervals, and any grey lines are baselines."
         )
         draw = partial(draw_frontier, study, cells, kept, options.frontier, by)
-        section.parts.extend([f"On {where}: {chosen_on(cells, best)}", Chart(name, caption, draw)])
+        section.parts.extend([chosen_on(cells, best), Chart(name, caption, draw)])
         section.parts.append(table(name, f"The settings on the frontier ({where}).", kept))
         chosen = [c for own in by_trust(cells) for c in best_within(own, limits, best)[:_LISTED]]
-        caption = f"The best settings by {name_of(best)}, within {within} ({where})."
-        caption += " Each trust is ranked apart." if len(by_trust(chosen)) > 1 else ""
+        caption = f"The settings in order of their {name_of(best)}, the best first ({where})."
+        caption += f" Only those with {within} are listed." if within else ""
+        caption += " Each kind of trust is ranked by itself." if len(by_trust(chosen)) > 1 else ""
         caption += "" if chosen else " None is within these limits."
         section.parts.append(table(numbered("best", number), caption, chosen))
         if near := not_ruled_out(cells, limits, best)[:_LISTED]:
-            caption = f"These miss a limit, but their intervals reach it ({where})."
+            caption = f"These settings miss a limit, but perhaps only by chance ({where})."
             section.parts.append(table(numbered("not_ruled_out", number), caption, near))
     return section

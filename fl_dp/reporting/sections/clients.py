@@ -19,17 +19,18 @@ from fl_dp.tracking.runs import SITES_TAG
 
 _MOST_CHARTS = 6
 _ABOUT = (
-    "Each client is scored on its own held-out rows, as a mean over the seeds. Clients that are "
-    "dealt at random get held-out rows with their own mix of classes and groups, and only the "
-    f"first seed is shown. {NOT_JUDGED}"
+    "Each client is scored on its own held-out rows. Real sites' scores are means over the seeds. "
+    "Simulated clients get held-out rows with their own mix of classes and groups, and since they "
+    f"differ from seed to seed, only the first seed is shown. {NOT_JUDGED}"
 )
 _UNCOUNTED = (
-    " Classes and groups are stored only with dataset.log_counts=true, which ε does not cover."
+    " To draw each client's classes and groups, set dataset.log_counts=true. That stores exact "
+    "counts, which ε does not protect."
 )
 
 
 def clients(study: Study) -> Section:
-    section = Section("Clients")
+    section = Section("Results at each client", folded=True)
     found = {cell: own for cell in study.cells if cell["nodes"] > 1 and (own := read_clients(cell))}
     fewer = (cell.runs[0].tags.get(SITES_TAG) for cell in study.cells)
     section.parts.extend(f"{text}." for text in dict.fromkeys(fewer) if text)
@@ -40,7 +41,7 @@ def clients(study: Study) -> Section:
     partitions = group_by(found, _partition)
     for number, cells in enumerate(partitions[:_MOST_CHARTS], 1):
         shown = {cell: found[cell] for cell in cells[: len(COLOURS)]}
-        caption = "The clients' rows, and the result at each client that has enough to judge."
+        caption = "How many training rows each client has, and its score if it can be judged."
         if len(shown) < len(cells):
             caption += f" {len(shown)} of its {len(cells):,} settings are drawn."
         draw = partial(draw_clients, shown, study.axes)
@@ -78,7 +79,7 @@ def _table(served: dict[Cell, ClientData], study: Study) -> Table:
 
 
 def _in_brief(scores: pd.DataFrame, metrics: list[str]) -> dict[str, object]:
-    brief: dict[str, object] = {"judged": f"{scores['judged'].sum():,} of {len(scores):,}"}
+    brief: dict[str, object] = {"clients judged": f"{scores['judged'].sum():,} of {len(scores):,}"}
     for metric in metrics[:1]:
         ranked = (
             scores[metric][scores["judged"]]
@@ -87,5 +88,5 @@ def _in_brief(scores: pd.DataFrame, metrics: list[str]) -> dict[str, object]:
         )
         if len(ranked):
             brief |= {"metric": name_of(metric), "best": ranked.iloc[0], "median": ranked.median()}
-            brief |= {"worst": ranked.iloc[-1], "worst at": ranked.index[-1]}
+            brief |= {"worst": ranked.iloc[-1], "worst client": ranked.index[-1]}
     return brief

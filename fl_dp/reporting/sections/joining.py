@@ -138,20 +138,22 @@ def _in_words(found: list[Comparison]) -> str:
     def tally(metric: str) -> str:
         counts = Counter(best.verdicts[metric].values())
         gain, lose = (f"{counts[v]:,} {v if counts[v] == 1 else v[:-1]}" for v in (GAINS, LOSES))
-        return f"{listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])} by {name_of(metric)}"
+        return f"By {name_of(metric)}, {listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])}."
 
     first, at = next(iter(best.changes)), f"at {best.budget}" if best.cell.private else "without DP"
-    text = (
-        f"Is joining {at} better for a site than training alone without DP? Of the "
-        f"{plural(judged, 'site')} that can be judged, {'; '.join(map(tally, best.changes))}."
+    some = (
+        f"{judged:,} of the {sites:,} sites have" if judged < sites else f"All {sites:,} sites have"
     )
+    words = [
+        f"Is a site better off joining {at} than training alone without DP?",
+        f"{some} enough held-out rows to judge.",
+        *map(tally, best.changes),
+        "These counts allow for the chance verdicts that many sites bring.",
+    ]
     if sum(each.cell.private for each in found) > 1:
-        least = f" That is the least ε tried at which the most sites gain by {name_of(first)}."
-        text += (
-            least if _gainers(best, first) else " No site clearly gains at any ε that was tried."
-        )
-    text += " The verdicts allow for the number of sites."
-    return text + (f" {sites - judged:,} more are too small to judge." if sites > judged else "")
+        least = f"No ε lets more sites gain by {name_of(first)}, and every smaller one lets fewer."
+        words.append(least if _gainers(best, first) else "No site clearly gains at any ε tried.")
+    return " ".join(words)
 
 
 def _chart(name: str, found: list[Comparison], title: str) -> Chart:
@@ -173,7 +175,7 @@ def _chart(name: str, found: list[Comparison], title: str) -> Chart:
         "rows are in brackets."
     )
     if len(rows) < len(table):
-        caption += f" The {len(rows)} largest judged sites of {len(table):,} are drawn."
+        caption += f" It shows the {len(rows)} largest of the sites that can be judged."
     return Chart(name, caption, partial(draw_forest, rows, panels, title))
 
 
@@ -195,7 +197,7 @@ def _table(name: str, found: list[Comparison], setting: str) -> Table:
             for side in ("alone", "joined"):
                 values = [getattr(each, side).table[metric][site] for each, site in rows]
                 table.stored[f"{metric} {side}"] = values
-                texts = (f"{v:.3f}" if c else "" for v, c in zip(values, changes, strict=True))
+                texts = (f"{v:z.3f}" if c else "" for v, c in zip(values, changes, strict=True))
                 table.shown[f"{label}\n{side}"] = list(texts)
             table.add_estimates(f"{metric} change", f"{label}\nchange", changes)
             told = [each.verdicts[metric].get(site, "not judged") for each, site in rows]

@@ -79,7 +79,7 @@ def _in_words(sites: Sites, marks: dict[str, dict[str, Estimate]], cell: Cell, s
     mean, new = (marks[metric][key] for key in _POOLED)
     text = (
         f"At {plural(mean.count, 'site')} that the model had not seen ({setting}), the pooled "
-        f"{name_of(metric)} is {mean.text(with_ends=True)}."
+        f"{name_of(metric)} is {mean.in_words()}."
     )
     if new.half > 0:
         text += f" A new site can expect from {new.low:.3f} to {new.high:.3f}."
@@ -101,7 +101,7 @@ def _chart(name: str, sites: Sites, marks: dict[str, dict[str, Estimate]], title
     panels = [Forest(name_of(m), {"": own}, _RIGHT.get(m)) for m, own in marks.items()]
     caption = "Each site that was left out, with 95% intervals, and its rows in brackets."
     if len(judged) < len(sites.table):
-        caption += f" The {len(judged)} largest judged sites of {len(sites.table):,} are drawn."
+        caption += f" It shows the {len(judged)} largest of the sites that can be judged."
     return Chart(name, caption, partial(draw_forest, rows, panels, title))
 
 
@@ -114,7 +114,7 @@ def _table(name: str, sites: Sites, marks: dict[str, dict[str, Estimate]], setti
     table = TableBuilder.starting_with(site=keys)
     for column in known.columns.intersection(["rows", "events", "predicted", "observed"]):
         table.stored[column] = known[column].tolist()
-        form = ".0f" if column in ("rows", "events") else ".3f"
+        form = ".0f" if column in ("rows", "events") else "z.3f"
         table.shown[column] = [format(value, form).replace("nan", "") for value in known[column]]
     for metric, own in marks.items():
         table.add_estimates(metric, name_of(metric), [own.get(key) for key in keys])

@@ -1,50 +1,56 @@
-"""What each budget costs, against the same setting without DP."""
+"""What each budget costs, against the same setting without DP or else at its largest ε."""
 
-from fl_dp.evaluation.intervals import Estimate
+from collections.abc import Iterator
+
 from fl_dp.evaluation.metrics import LOSS, ODDS
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import TASK, matching, split, task_title, varying
 from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.tables.columns import BASE_DIFFERS
 from fl_dp.reporting.tables.metrics import TableBuilder
-from fl_dp.reporting.words import name_of
+from fl_dp.reporting.text import listed, plural
+from fl_dp.reporting.words import about, name_of
 from fl_dp.tracking.params import label
 
-_LEADING = ("roc_auc", "accuracy", "c_index", "mse")
-_METRICS = (*_LEADING, "f1", "r2", "brier", ODDS)
-_MOST_SENTENCES = 6
-_ONE_SEED = " With one seed, this leaves out the chance in training; add 'seed=range(5)'."
-_ADVICE = (
-    "Run the same sweep with baselines=true. That adds training without DP, centralised training "
-    "and each client alone, and reruns nothing."
-)
+_METRICS = "roc_auc", "accuracy", "c_index", "mse", "f1", "r2", "brier", ODDS
+_GAPS = ODDS, "fairness/mae_difference"
+_MOST_SENTENCES = 4
+_ONE_SEED = "With one seed, these intervals leave out the chance in training. Add 'seed=range(5)'."
+
+Pairs = dict[Cell, Cell]  # each private cell, with the one that it is compared with
 
 
 def cost_of_privacy(study: Study, options: Options) -> Section:
     private = [cell for cell in study.cells if cell.private]
     section = Section("What privacy costs")
-    if not private:
-        return section
-    plain = [
-        cell for cell in study.cells if cell["mechanism"] == "none" and cell["model"] != "trees"
-    ]
+    plain = [c for c in study.cells if c["mechanism"] == "none" and c["model"] != "trees"]
     plain += [c for c in study.cells if not c.private and c["mechanism"] == "dpsgd"]
     keys = study.axes_without_names
-    pairs = {cell: base for cell in private if (base := _baseline(cell, plain, keys))}
+    pairs = {cell: base for cell in private if (base := _without_dp(cell, plain, keys))}
+    lacking = [cell for cell in private if cell not in pairs]
+    for alike in split(lacking, [key for key in keys if key != "epsilon"]):
+        loosest = max(alike, key=lambda cell: cell.claimed_epsilon)
+        pairs |= {c: loosest for c in alike if c.claimed_epsilon < loosest.claimed_epsilon}
+    own = [cell for cell in pairs if not cell.baseline] or list(pairs)
+    several = len(split(study.cells, TASK)) > 1
+    for alike in split(own, TASK):
+        where = f" on {task_title(alike[0])}" if several else ""
+        told = _in_words({cell: pairs[cell] for cell in alike}, study.axes, options)
+        section.findings.append(" ".join([f"What does privacy cost{where}?", *told]))
     if pairs:
-        own = {cell: base for cell, base in pairs.items() if not cell.baseline}
-        for alike in (tasks := split(own or pairs, TASK)):
-            told = _in_words({cell: pairs[cell] for cell in alike}, study.axes)
-            section.findings.append(f"{task_title(alike[0])}: {told}" if tasks[1:] else told)
         section.parts.append(_table(pairs, study, options.columns or _METRICS))
-    if lacking := len(private) - len(pairs):
-        advice = "Add inf to epsilon." if "method" in study.axes else _ADVICE
-        (section.parts if pairs else section.findings).append(
-            f"{lacking:,} of the {len(private):,} private settings have no run without DP to be "
-            f"compared with. {advice}"
+    else:
+        section.findings.extend(map(_alone, private[:_MOST_SENTENCES]))
+    if lacking:
+        advice = "add inf to epsilon" if "method" in study.axes else "add baselines=true"
+        who = f"{plural(len(lacking), 'setting')} with DP" if plain else "This study"
+        section.findings.append(
+            f"{who} {'have' if plain and lacking[1:] else 'has'} no run without DP to compare "
+            f"with. To see the whole cost, {advice} and run the sweep again. Finished runs are kept."
         )
-    section.findings.extend(_guessing(study))
+    section.findings.extend(_guessing(study) if private else ())
     return section
 
 
@@ -61,7 +67,7 @@ def _differences(cell: Cell, base: Cell) -> dict[str, str]:
     }
 
 
-def _baseline(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
+def _without_dp(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
     """The cell without DP that matches on the other axes and differs least elsewhere."""
     keys = [key for key in (*axes, "data.fingerprint") if not _is_about_privacy(key)]
     keys = [key for key in keys if not key.startswith("trust")]  # the same trust differs least
@@ -69,42 +75,72 @@ def _baseline(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
     return min(alike, key=lambda base: len(_differences(cell, base)), default=None)
 
 
-def _in_words(pairs: dict[Cell, Cell], axes: list[str]) -> str:
+def _alone(cell: Cell) -> str:
+    metric, setting = cell.headline, cell.title(["method", "epsilon"]) or "these settings"
+    return f"With {setting}, the {name_of(metric)} is {cell.estimate(metric)}."
+
+
+def _in_words(pairs: Pairs, axes: list[str], options: Options) -> Iterator[str]:
     cells = list(pairs)
-    known = (m for m in _LEADING if all(c.change_from(base, m).count for c, base in pairs.items()))
-    metric = next(known, cells[0].headline)
-    found = {cell: cell.change_from(base, metric) for cell, base in pairs.items()}
-    keys = [key for key in axes if key in ("method", *varying(cells, axes))] or ["epsilon"]
+    chosen = options.suiting(cells[0].metrics).best
+    is_utility = chosen in cells[0].metrics and not chosen.startswith(("fairness/", "privacy/"))
+    metric = chosen if is_utility else cells[0].headline
+    keys = [key for key in axes if key in ("method", "epsilon", *varying(cells, axes))]
 
-    def told(cell: Cell) -> str:
-        flags = f" ({', '.join(cell.flags)})" if cell.flags else ""
-        return f"{found[cell]} for {cell.title(keys)}{flags}"
+    def worst_first(metric: str) -> list[Cell]:
+        found = {cell: cell.change_from(base, metric) for cell, base in pairs.items()}
+        known = (cell for cell in cells if found[cell].count)
+        return sorted(known, key=lambda cell: -about(metric).badness(found[cell].mean))
 
-    opening = f"Against the same setting without DP, {name_of(metric)} changes by"
-    ranked = sorted((cell for cell in cells if found[cell].count), key=lambda c: found[c].mean)
-    if not ranked:
-        return "The runs with DP and those without it have no seed in common."
-    if len(cells) > _MOST_SENTENCES:
-        return f"{opening} between {told(ranked[0])} and {told(ranked[-1])}."
-    single = _ONE_SEED if found[ranked[0]].count == 1 else ""
-    return f"{opening} {'; '.join(told(cell) for cell in cells if cell in ranked)}.{single}"
+    def told(cell: Cell, metric: str) -> str:
+        return _compared(cell, pairs[cell], metric, keys or ["epsilon"])
+
+    if not (ranked := worst_first(metric)):
+        yield "That cannot be told, since the runs to be compared have no seed in common."
+        return
+    if len(ranked) > _MOST_SENTENCES:
+        yield f"These are the largest and the smallest cost among {len(ranked):,} settings."
+        yield from (told(cell, metric) for cell in (ranked[0], ranked[-1]))
+    else:
+        yield from (told(cell, metric) for cell in cells if cell in ranked)
+    for gap, cell in [(each, cell) for each in _GAPS for cell in worst_first(each)[:1]]:
+        yield f"Fairness is measured by the {name_of(gap)}, the largest gap between two groups."
+        yield told(cell, gap)
+        changes = (cell.values(gap) - pairs[cell].values(gap)).dropna() if cell.seeded else ()
+        if len(changes) > 1 and not cell.by_split:
+            larger = sum(change > 0 for change in changes)
+            yield f"The gap was the larger one in {larger} of the {len(changes)} seeds."
+    if ranked[0].change_from(pairs[ranked[0]], metric).count == 1:
+        yield _ONE_SEED
 
 
-def _table(pairs: dict[Cell, Cell], study: Study, metrics: tuple[str, ...]) -> Table:
-    def changes(metric: str) -> list[Estimate]:
-        return [cell.change_from(base, metric) for cell, base in pairs.items()]
+def _compared(cell: Cell, base: Cell, metric: str, keys: list[str]) -> str:
+    change, flags = cell.change_from(base, metric), listed(cell.flags)
+    other = f"at ε = {base.claimed_epsilon:g}" if base.private else "without DP"
+    relation = "higher" if change.low > 0 else "lower" if change.high < 0 else ""
+    return (
+        f"With {cell.title(keys) or 'a fixed noise multiplier'}{flags and f' ({flags})'}, the "
+        f"{name_of(metric)} is {cell.mean(metric):z.3f}. That is "
+        f"{f'{relation} than' if relation else 'not clearly different from'} the "
+        f"{base.mean(metric):z.3f} {other}: the difference is {change.in_words()}."
+    )
 
+
+def _table(pairs: Pairs, study: Study, metrics: tuple[str, ...]) -> Table:
     table = TableBuilder.for_cells(list(pairs), study)
+    if any(base.private for base in pairs.values()):
+        table.add("compared with", [base.title(["epsilon"]) for base in pairs.values()])
     for metric in metrics:
-        found = changes(metric)
+        found = [cell.change_from(base, metric) for cell, base in pairs.items()]
         if "privacy/" not in metric and any(each.count for each in found):
-            table.add_estimates(metric, f"Δ {name_of(metric)}", found)
+            table.add_estimates(metric, f"change in {name_of(metric)}", found)
     counted = "splits" if "splits" in table.stored else "seeds"
     table.add(counted, [cell.change_from(base, LOSS).count for cell, base in pairs.items()])
-    table.add("without DP, also", [label(dict(_differences(*pair))) for pair in pairs.items()])
+    table.add(BASE_DIFFERS, [label(dict(_differences(*pair))) for pair in pairs.items()])
+    other = "the run that it is compared with" if "compared with" in table.stored else "no DP"
     caption = (
-        "Each private setting minus the same without DP, paired by seed and by held-out row. The "
-        "last column names any other setting in which the run without DP differs."
+        f"How far each metric moves from {other}, with 95% intervals. Both sides have the same "
+        "seeds and held-out rows, so these intervals are narrower than those under Results."
     )
     return table.build("cost_of_privacy", caption)
 
@@ -112,8 +148,8 @@ def _table(pairs: dict[Cell, Cell], study: Study, metrics: tuple[str, ...]) -> T
 def _guessing(study: Study) -> list[str]:
     several = len(split(study.cells, TASK)) > 1
     lines = [
-        f"On {task_title(cell) if several else cell['dataset']}, always guessing the commonest "
-        f"class has an accuracy of {cell.rows.commonest_share:.3f} and an AUC of 0.5."
+        f"For scale: always guessing the commonest class{f' of {task_title(cell)}' * several} "
+        f"gives an accuracy of {cell.rows.commonest_share:.3f} and an AUC of 0.5."
         for cell in study.cells
         if cell.rows and cell.rows.commonest_share
     ]

@@ -14,7 +14,7 @@ from fl_dp.reporting.runs.chance import horizons_of
 from fl_dp.reporting.runs.grouping import TASK, distinct_values, group_by, in_order, split
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
-from fl_dp.reporting.text import joined
+from fl_dp.reporting.text import joined, listed, plural
 from fl_dp.reporting.words import known_metrics, name_of
 from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.formats import neutral_params
@@ -30,11 +30,16 @@ _SAID_ELSEWHERE = re.compile(
     r"dataset(\.(path|target|event|positive|protected|log_counts|encoding))?"
     r"|epsilon|privacy\.delta|data\.fingerprint|job\.code|engine|method"
 )
-_UNITS = {"record": "one row of one client", "person": "one person", "client": "one whole client"}
+_AUDITS = {"no power": "had too weak an attack to tell"}
+_UNITS = {"record": "any one row", "person": "any one person", "client": "any one whole client"}
 _TRUSTS = {
-    "local": "With local noise, each client adds all its own and trusts nobody.",
+    "local": "Each client adds its own noise (local noise), and so need not trust anyone.",
     "server": "A trusted server adds the noise, and so sees the clients' messages without it.",
 }
+REAL_SITES = (
+    "On real sites, metrics are estimated from noisy histograms of the held-out rows, and their "
+    "intervals cover only that noise."
+)
 _MOST_VALUES = 12
 
 
@@ -44,7 +49,7 @@ def failed_audits(study: Study) -> Section:
     for metric in FAMILIES["audit"]:
         if any(metric in cell.metrics for cell in failed):
             table.add_estimates(metric, name_of(metric), [cell.estimate(metric) for cell in failed])
-    caption = "A run of each of these did not go as it was accounted. Do not trust their ε."
+    caption = "An attack showed that each of these settings leaks more than planned. Do not trust their ε."
     return Section("AUDIT FAILED", [table.build("failed_audits", caption)] if failed else [])
 
 
@@ -53,14 +58,17 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
         *(line for cells in split(study.cells, TASK) for line in _about_data(cells)),
         *(("Privacy", text) for text in _privacy(study.cells)),
         ("Varied", _varied(study)),
-        ("Fixed", _fixed(study.cells)),
         ("Seeds", _seeds(study)),
         ("Jobs", _jobs(study, missing)),
+        ("Real sites", REAL_SITES * any(cell.on_real_sites for cell in study.cells)),
         ("Audits", _audits(study)),
         *(("Warning", text) for text in kept_warnings(study.store)),
     ]
     frame = pd.DataFrame([line for line in lines if line[1]], columns=["about", "this study"])
-    return Section("What was run", [Table("study", "The study in brief.", frame, prose=True)])
+    brief, fixed = frame.copy(), _fixed(study.cells)
+    frame.loc[len(frame)] = "Fixed", fixed
+    caption = "The study in brief. The CSV file also lists the settings that did not vary."
+    return Section("What was run", [Table("study", caption, frame, brief, prose=True)])
 
 
 def _listed(texts: Iterable[str]) -> str:
@@ -71,7 +79,7 @@ def _listed(texts: Iterable[str]) -> str:
 
 def _about_data(cells: list[Cell]) -> Iterator[tuple[str, str]]:
     yield "Data", _data(cells[0])
-    yield from (("Protected", _groups(own[0])) for own in split(cells, ["dataset.protected"]))
+    yield from (("Groups", _groups(own[0])) for own in split(cells, ["dataset.protected"]))
 
 
 def _data(cell: Cell) -> str:
@@ -82,8 +90,8 @@ def _data(cell: Cell) -> str:
         f"from {path}" if path else "",
         f"predicting {cell['dataset.target']}",
         "" if cell["dataset.event"] is None else f"the time to the event {cell['dataset.event']}",
-        "" if positive is None else f"with {positive} as positive",
-        "" if favourable is None else f"with {favourable} as favourable",
+        "" if positive is None else f"with {positive} as the positive class",
+        "" if favourable is None else f"with {favourable} as the outcome that people want",
         f"scored on {cell.rows.held_out:,} held-out rows" if cell.rows else "",
         "each by a model that was trained without its fold" if cell["dataset.folds"] else "",
     )
@@ -92,10 +100,13 @@ def _data(cell: Cell) -> str:
 
 def _groups(cell: Cell) -> str:
     if "data.privileged" not in cell.runs[0].tags:
-        return "Nothing, so there are no fairness metrics. Set dataset.protected."
+        return "No column is named in dataset.protected, so fairness is not measured."
     names = (m.split("/", 2)[2] for m in cell.metrics if re.match("fairness/.*?/", m))
     privileged = cell.tag("data.privileged")
-    return f"{cell['dataset.protected']}: {_listed(names)}. The privileged group is {privileged}."
+    return (
+        f"Fairness is measured between the groups of {cell['dataset.protected']}: "
+        f"{_listed(names)}. Ratios are relative to {privileged}."
+    )
 
 
 def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
@@ -111,7 +122,10 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
     for own in group_by(private, kind):
         delta, unit, guarantee, trust = kind(own[0])
         budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in own)
-        text = f"ε = {budgets} at δ = {delta}, for {_UNITS.get(unit, unit)} over a whole run."
+        text = (
+            f"ε = {budgets}, with δ = {delta}. A smaller ε is more private. It covers a whole run, "
+        )
+        text += f"and protects {_UNITS.get(unit, unit)}."
         text += f" {trust}"
         if guarantee == "nominal":
             text += " This ε is nominal: no proof covers it."
@@ -125,9 +139,9 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
 def _trust(cell: Cell) -> str:
     if cell.trust == "secure_sum":
         return (
-            "With a secure sum, the clients share the noise. That assumes that nobody sees more "
-            f"than their sum, at most {cell['trust.colluders']} of them collude, and at most "
-            f"{cell['trust.dropouts']} drop out."
+            "The clients share the noise, and the server sees only the sum of their messages (a "
+            f"secure sum). That holds if at most {plural(cell['trust.colluders'], 'client')} may "
+            f"join the server in an attack, and {cell['trust.dropouts'] or 'none'} may drop out."
         )
     return _TRUSTS.get(cell.trust, f"It assumes {trust_label(cell.trust)}.")
 
@@ -159,9 +173,12 @@ def _seeds(study: Study) -> str:
     runs = [run for cell in study.cells for run in cell.runs]
     seeds, words = [run.params["seed"] for run in runs], []
     if seeded := _listed(seeds):
-        words.append(f"{seeded}. A seeded run is a simulation, since its seed reveals the noise.")
+        words.append(
+            f"{seeded}. A run with a seed is a simulation: anyone who knows the seed knows its "
+            "noise. To get a model that can be handed over, use the export command."
+        )
     if "null" in seeds:
-        words.append("Some runs took fresh entropy.")
+        words.append(f"{'Some runs' if seeded else 'None. The runs'} used secret noise.")
     if any(cell.by_split for cell in study.cells):
         splits = _listed(run.params["dataset.split_seed"] for run in runs)
         words.append(f"The results are pooled over dataset.split_seed {splits}.")
@@ -170,11 +187,11 @@ def _seeds(study: Study) -> str:
 
 def _jobs(study: Study, missing: Sequence[str]) -> str:
     finished, total = int((study.table["status"] == "FINISHED").sum()), len(study.table)
-    text = f"{finished:,} of {total:,} runs finished, in {len(study.cells):,} setting(s). "
-    text += (
-        f"{len(missing):,} planned job(s) have no run" if missing else "No planned job is missing"
-    )
-    text += "; see Gaps." if missing or finished < total else "."
+    text = f"{finished:,} of {plural(total, 'run')} finished."
+    if missing:
+        text += f" {plural(len(missing), 'planned job')} did not start."
+    if missing or finished < total:
+        text += ' They are listed under "Missing results".'
     if any(cell.synthetic for cell in study.cells):
         text += " Some runs are on synthetic data."
     return text
@@ -182,9 +199,11 @@ def _jobs(study: Study, missing: Sequence[str]) -> str:
 
 def _audits(study: Study) -> str:
     counts = Counter(verdict for cell in study.cells for verdict in cell.verdicts)
-    tally = ", ".join(f"{verdict}: {count:,}" for verdict, count in sorted(counts.items()))
-    meaning = " An audit without power could have missed a fault." if "no power" in counts else ""
-    return f"Audited runs, by verdict. {tally.capitalize()}.{meaning}" if counts else ""
+    tally = listed([f"{count:,} {_AUDITS.get(v, v)}" for v, count in sorted(counts.items())])
+    meaning = (
+        " An attack that is too weak could have missed a fault." if "no power" in counts else ""
+    )
+    return f"Of the runs that were attacked to test their ε, {tally}.{meaning}" if counts else ""
 
 
 def how_to_read(study: Study) -> Section:
@@ -205,19 +224,24 @@ def how_to_read(study: Study) -> Section:
         f"{_listed(map(spell, horizons))}. The CSV files have every horizon."
     )
     return Section(
-        "Metrics",
-        [table, *([times] if horizons else []), _about_intervals(study), *_about_chance(study)],
+        "How to read the numbers",
+        [_about_intervals(study), *_about_chance(study), *([times] if horizons else []), table],
+        folded=True,
     )
 
 
 def _about_intervals(study: Study) -> str:
     text = (
-        "Metrics are those of the last round, on held-out rows. Bars, ± and brackets give the 95% "
-        "interval of the mean, over the seeds and the held-out rows together. With one seed, it "
-        "covers the rows alone."
+        "Every metric is that of the final model, on held-out rows that it was not trained on. "
+        "Bars, ± and brackets show a 95% interval. It covers two kinds of chance: in training, "
+        "which varies with the seed, and in which rows were held out. With one seed, it covers "
+        "only the second."
     )
-    if lacking := sum(not cell.covers_rows(cell.headline) for cell in study.cells):
-        text += f" For {lacking:,} settings the predictions are gone, so it covers the seeds alone."
+    simulated = [cell for cell in study.cells if not cell.on_real_sites]
+    if lacking := sum(not cell.covers_rows(cell.headline) for cell in simulated):
+        text += f" For {plural(lacking, 'setting')} without predictions, it covers only the first."
+    if len(simulated) < len(study.cells):
+        text += f" {REAL_SITES}"
     seeds_only = {
         re.sub(r"^(validation|audit)/.*", r"\1/...", metric)
         for cell in study.cells
@@ -227,7 +251,7 @@ def _about_intervals(study: Study) -> str:
         and cell.values(metric).notna().any()
     }
     if seeds_only:
-        text += f" For these metrics it covers the seeds alone: {', '.join(sorted(seeds_only))}."
+        text += f" For these metrics it covers only the seeds: {', '.join(sorted(seeds_only))}."
     return text
 
 
@@ -235,9 +259,9 @@ def _about_chance(study: Study) -> list[str]:
     sizes = [cell.rows.groups for cell in study.cells if cell.rows and cell.rows.groups]
     small = ", ".join(dict.fromkeys(name for each in sizes for name in each.too_small()))
     text = (
-        "The chance in the held-out rows alone opens gaps between groups. A column that ends in "
-        '"if fair" gives the gap that a model with the same rates in every group would show on '
-        "these rows, on average."
+        "Even a perfectly fair model shows gaps between groups, by chance. A column that ends in "
+        '"if fair" gives the gap that such a model would show on these rows, on average. A gap '
+        "near that figure is no evidence of unfairness."
     )
     if small:
         text += f" These groups are too small to judge: {small}."

@@ -1,7 +1,8 @@
 """Which method wins in each cell of a study."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fl_dp.evaluation.intervals import Estimate
@@ -23,11 +24,15 @@ from fl_dp.reporting.runs.ranking import best_within, selection_metric
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.by_epsilon import by_epsilon
 from fl_dp.reporting.tables.metrics import TableBuilder
-from fl_dp.reporting.text import numbered
+from fl_dp.reporting.text import listed, numbered
 from fl_dp.reporting.words import about, name_of
 
-CLEAR, UNCLEAR, ALONE, NOBODY = "clear", "not clear", "no rival", "none is admitted"
-_LEADS = {CLEAR: ", by a clear lead", UNCLEAR: ", but its lead is not clear", ALONE: ""}
+CLEAR, UNCLEAR, ALONE, NOBODY = "clear", "not clear", "no rival", "none is within the limits"
+_LEADS = {
+    CLEAR: " It is clearly ahead of the others.",
+    UNCLEAR: " Its lead could be due to chance.",
+    ALONE: " No other is within the limits.",
+}
 _MOST_SENTENCES = 8
 
 
@@ -56,10 +61,10 @@ def cell_keys(study: Study, cells: Sequence[Cell], options: Options) -> list[str
 
 def chosen_on(cells: Sequence[Cell], best: str) -> str:
     if selection_metric(without_baselines(cells), best).startswith("validation/"):
-        return "Winners are chosen on validation rows, and scored on held-out rows."
+        return "The best is chosen on validation rows, and its scores are from held-out rows."
     return (
-        "Winners had to be chosen on held-out rows, which flatters them. Set "
-        "dataset.validation_fraction=0.1 for all the runs to choose on other rows."
+        "The best was chosen on the same held-out rows that score it, so it may look better than "
+        "it is. To choose on separate rows, run all jobs with dataset.validation_fraction=0.1."
     )
 
 
@@ -82,24 +87,25 @@ def which_wins(study: Study, options: Options) -> Section:
         options = options.suiting(cells[0].metrics)
         own, by = without_baselines(cells), cell_keys(study, cells, options)
         winners = set()
-        if rest := [key for key in varying(own, study.axes) if key not in (*by, *TRUST)]:
+        rest = [key for key in varying(own, study.axes) if key not in (*by, *TRUST)]
+        if rest and (options.by or not all(map(is_condition, rest))):  # an ε is no method
             contests = [contest(alike, options) for alike in split(own, by)]
             winners = {each.winner for each in contests if each.winner}
             names, rows_used = titles(own, rest), chosen_on(cells, options.best)
             rule = f"{_rule(options)} ({dataset_title(cells)})"
-            opening = f"The winner has {rule}. {rows_used}"
-            section.findings.extend(_in_words(opening, contests, by, names, options.best))
+            told = _in_words(contests, by, names, options.best)
+            section.findings.append(" ".join([f"Which method has {rule}?", *told, rows_used]))
             caption = (
-                f"In each cell, the method with {rule}. The difference is from the second, paired "
-                "by seed and by held-out row. A lead is clear if the interval against each other "
-                f"method excludes zero. {rows_used}"
+                f"The method with {rule}, under each condition. The difference is from the second "
+                "best, on the same seeds and held-out rows. A lead is clear if the 95% interval of "
+                f"the difference from every other method excludes zero. {rows_used}"
             )
             table = _table(contests, by, names, options)
             section.parts.append(table.build(numbered("winners", number), caption, prose=True))
         if len(cells) > 1:
             name = numbered("by_epsilon", number)
             section.parts.append(by_epsilon(name, study, cells, options, winners))
-    return section
+    return section if section.findings else replace(section, title="Results by ε")
 
 
 def _rule(options: Options) -> str:
@@ -109,20 +115,21 @@ def _rule(options: Options) -> str:
 
 
 def _in_words(
-    opening: str, contests: list[Contest], by: list[str], names: dict[Cell, str], best: str
-) -> list[str]:
+    contests: list[Contest], by: list[str], names: dict[Cell, str], best: str
+) -> Iterator[str]:
     if len(contests) > _MOST_SENTENCES:
         wins = Counter(names[each.winner] for each in contests if each.winner).most_common(3)
         clear = sum(each.verdict == CLEAR for each in contests)
-        tally = "; ".join(f"{name} wins {count:,}" for name, count in wins) or "none has one"
-        return [f"{opening} Of {len(contests):,} cells, {tally}. The lead is clear in {clear:,}."]
-    sentences = [opening]
+        tally = listed([f"{name} is best under {count:,}" for name, count in wins])
+        yield f"Of {len(contests):,} conditions, {tally or 'none has a method within the limits'}."
+        yield f"The lead is clear under {clear:,} of them."
+        return
     for condition, winner, _, _, verdict in contests:
-        told = "no method is within the limits"
+        where = f"With {condition.title(by)}" if by else "Overall"
         if winner:
-            told = f"{names[winner]} wins with {winner.estimate(best)}{_LEADS[verdict]}"
-        sentences.append(f"At {condition.title(by)}, {told}." if by else f"Overall, {told}.")
-    return sentences
+            yield f"{where}, it is {names[winner]}, at {winner.estimate(best)}.{_LEADS[verdict]}"
+        else:
+            yield f"{where}, no method is within the limits."
 
 
 def _table(
@@ -133,7 +140,7 @@ def _table(
 
     table = TableBuilder(
         stored={key: [each.condition[key] for each in contests] for key in by},
-        shown={"cell": [each.condition.title(by) for each in contests]},
+        shown={"condition": [each.condition.title(by) for each in contests]},
     )
     table.add("winner", [titled(each.winner) for each in contests])
     table.add("lead", [each.verdict for each in contests])

@@ -19,7 +19,7 @@ from fl_dp.reporting.runs.grouping import (
 from fl_dp.reporting.runs.ranking import selection_metric
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
-from fl_dp.reporting.text import joined
+from fl_dp.reporting.text import joined, listed
 from fl_dp.reporting.words import name_of
 
 
@@ -55,7 +55,7 @@ def by_epsilon(
     table = TableBuilder.starting_with(
         setting=["" if _centralised(row[0]) else row[0].title(conditions) for row in rows],
         method=[method(row[0]) for row in rows],
-        note=[joined(*dict.fromkeys(flag for cell in row for flag in cell.flags)) for row in rows],
+        note=list(map(_note, rows)),
     )
     metrics = [m for m in options.columns or (*options.frontier, options.best) if m != EPSILON]
     bold = set()
@@ -67,7 +67,7 @@ def by_epsilon(
         table.add_estimates(f"{metric} at epsilon={budget}", header, found)
         if metric == options.best:
             bold |= {(row, header) for row, cell in enumerate(column) if cell in winners}
-    caption = f"Every method by ε ({dataset_title(cells)})."
+    caption = f"The main results at each ε, with 95% intervals ({dataset_title(cells)})."
     if bold:
         chosen = (
             ""
@@ -78,6 +78,19 @@ def by_epsilon(
     if any(cell.baseline and not cell.private for cell in cells):
         caption += " A baseline without DP is the same under every ε."
     return table.build(name, caption, bold=frozenset(bold))
+
+
+def _note(row: list[Cell]) -> str:
+    """Each flag, with the budgets at which it applies unless that is all of them."""
+    notes = []
+    for flag in dict.fromkeys(flag for cell in row for flag in cell.flags):
+        flagged = [cell for cell in row if flag in cell.flags]
+        everywhere = all(
+            cell in flagged or not (cell.private or "predicts" in flag) for cell in row
+        )
+        where = listed([cell.title(["epsilon"]) for cell in flagged])
+        notes.append(flag if everywhere else f"{flag} with {where}")
+    return joined(*notes, separator="; ")
 
 
 def _centralised(cell: Cell) -> bool:

@@ -11,7 +11,8 @@ from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.content import Table
 from fl_dp.reporting.words import name_of
 
-ASIDES = ("other settings", "without DP, also")  # the page has them last, and LaTeX not at all
+BASE_DIFFERS = "the other run also differs in"
+ASIDES = ("other settings", BASE_DIFFERS)  # the page has them last, and LaTeX not at all
 _ESTIMATE = re.compile(r"(-?\d+\.\d+) (± \d+\.\d+|\[-?\d+\.\d+, -?\d+\.\d+\])")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?|-?∞|undefined|")
 
@@ -42,7 +43,10 @@ def _texts(column: pd.Series) -> list[str]:
     sizes = [abs(value) for value in column if math.isfinite(value)]
     form = ".0f" if all(size == round(size) for size in sizes) else ".3f"
     form = ".1e" if sizes and not (max(sizes) == 0 or 0.01 <= max(sizes) < 1e7) else form
-    return [format(value, form).replace("nan", "undefined").replace("inf", "∞") for value in column]
+    return [
+        format(value, f"z{form}").replace("nan", "undefined").replace("inf", "∞")
+        for value in column
+    ]
 
 
 def _entry(text: str, bold: bool) -> Entry:

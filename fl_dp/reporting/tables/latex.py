@@ -17,7 +17,14 @@ _EM, _GAP = 8.5, 6.0  # of \footnotesize in a 10 pt article; between two columns
 _SLACK, _SPACE = 4.0, 3.0  # after the table; between a mean and its interval
 _SMALLER = 0.94  # \scriptsize against that
 _LEAST_TEXT, _LONGEST_WORD = 50.0, 60.0
-_MOST_LINES = 42  # in one tabular, which cannot go on over a page
+_MOST_LINES, _LINES_OF_HEAD = 40, 8  # of the rows on a page; of a tabular's rules and headers
+_MOST_FLOATS = 12  # that wait for their page, well within LaTeX's limit
+# A float cannot break across pages. So within one, this ends it and begins another of its kind.
+_NEW_PAGE = (
+    r"\ifcsname @captype\endcsname\edef\fldpnext{\noexpand\end{\csname @currenvir\endcsname}%s"
+    r"\noexpand\begin{\csname @currenvir\endcsname}\noexpand\centering}"
+    r"\else\def\fldpnext{\par\medskip}\fi\fldpnext"
+)
 _EMS = {
     **dict.fromkeys("ijl.,:;'!|[] ", 0.34),
     **dict.fromkeys("ftr()I-", 0.42),
@@ -155,28 +162,40 @@ def _head(columns: Sequence[Column], widths: Sequence[float]) -> list[str]:
     return [*lines, " & ".join(headers) + r" \\"]
 
 
-def _tabulars(columns: Sequence[Column]) -> Iterator[str]:
+def _tabulars(columns: Sequence[Column]) -> Iterator[tuple[str, int]]:
+    """Each fits a page, and comes with its height in lines."""
     stacked = _total([_natural(column, False) for column in columns]) > WIDTH
     widths = _widths(columns, stacked)
     kinds = "".join("r" if column.numeric else "l" for column in columns)
     top = [rf"\begin{{tabular}}{{@{{}}{kinds}@{{}}}}", r"\toprule", *_head(columns, widths)]
     pages: list[list[str]] = [[]]
-    used = 0
+    used = [0]
     for row in zip(*(column.entries for column in columns), strict=True):
         places = list(zip(row, columns, widths, strict=True))
         lines = max(math.ceil(_width(entry.text) / width) for entry, _, width in places)
         lines = max(lines, 2 if stacked and any(entry.interval for entry in row) else 1)
-        if used and used + lines > _MOST_LINES:
-            pages, used = [*pages, []], 0
+        if used[-1] and used[-1] + lines > _MOST_LINES:
+            pages, used = [*pages, []], [*used, 0]
         pages[-1].append(" & ".join(_cell(*place, stacked) for place in places) + r" \\")
-        used += lines
-    for rows in pages:
-        yield "\n".join([*top, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
+        used[-1] += lines
+    for rows, lines in zip(pages, used, strict=True):
+        text = "\n".join([*top, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
+        yield text, lines + _LINES_OF_HEAD
 
 
 def as_latex(columns: Sequence[Column]) -> str:
     """A table for `\\input`, inside a table environment or outside one."""
     kept = [column for column in columns if column.header not in ASIDES]
-    tabulars = [tabular for block in _blocks(kept) if block for tabular in _tabulars(block)]
-    body = "\n\n\\medskip\\noindent\n".join(tabulars)
-    return f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_GAP / 2:g}pt}}\\noindent\n{body}}}%\n"
+    pages: list[list[str]] = [[]]
+    used = 0
+    for text, lines in (each for block in _blocks(kept) if block for each in _tabulars(block)):
+        if used and used + lines > _MOST_LINES + _LINES_OF_HEAD:
+            pages, used = [*pages, []], 0
+        pages[-1].append(text)
+        used += lines
+    start, parts = f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_GAP / 2:g}pt}}\\noindent\n", []
+    for number, page in enumerate(pages):
+        if number:
+            parts.append(_NEW_PAGE % ("" if number % _MOST_FLOATS else r"\noexpand\clearpage"))
+        parts.append(start + "\n\n\\medskip\\noindent\n".join(page) + "}%")
+    return "\n".join(parts) + "\n"

@@ -7,8 +7,10 @@ import pandas as pd
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.runs.study import Study
 
+TITLE = "Missing results"
 
-def gaps(study: Study, missing: Sequence[str]) -> Section:
+
+def missing_results(study: Study, missing: Sequence[str]) -> Section:
     rows = []
     for run in study.table.to_dict("records"):
         if run["status"] != "FINISHED":
@@ -19,12 +21,12 @@ def gaps(study: Study, missing: Sequence[str]) -> Section:
         undefined = [metric for metric in cell.metrics if cell.values(metric).isna().any()]
         if undefined:
             seeds = max(cell.values(metric).isna().sum() for metric in undefined)
-            detail = f"{', '.join(undefined)}: in up to {seeds} of {len(cell.runs)} seeds"
+            detail = f"No value in up to {seeds} of {len(cell.runs)} seeds: {', '.join(undefined)}"
             rows.append(("undefined", cell.label(study.axes or ["epsilon"]), detail))
-    rows += [("missing", name, "no run") for name in missing]
+    rows += [("missing", name, "It was planned, and has not been run.") for name in missing]
     if not rows:
-        return Section("Gaps", ["No run failed or is missing, and every logged metric is defined."])
+        return Section(TITLE)
     frame = pd.DataFrame(rows, columns=["problem", "job", "detail"])
     counts = ", ".join(f"{n:,} {problem}" for problem, n in frame["problem"].value_counts().items())
-    caption = f"{counts}. Means leave these out."
-    return Section("Gaps", [Table("gaps", caption, frame, prose=True)])
+    caption = f"These results are left out of every mean: {counts}."
+    return Section(TITLE, [Table("gaps", caption, frame, prose=True)], folded=True)

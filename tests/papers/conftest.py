@@ -1,3 +1,0 @@
-from tests.reporting.conftest import unrendered
-
-__all__ = ["unrendered"]
