@@ -94,7 +94,7 @@ def _quiet_flower() -> Any:
 def _echo(address: str) -> None:
     flwr = _quiet_flower()
 
-    class Echo(flwr.client.NumPyClient):
+    class Echo(flwr.client.NumPyClient):  # type: ignore[name-defined]
         def fit(self, parameters: Any, config: Any) -> Any:
             return parameters, 1, {}
 

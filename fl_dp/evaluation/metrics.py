@@ -113,7 +113,8 @@ BUILT_IN = (
            "Of the rows that truly have the favourable class, the share that is given it, in a "
            "group and divided by that in the privileged group. 1 is fair.", _SIZE),
     _by_group("tpr", "true-positive rate", "The share of a group's positives that are found."),
-    _by_group("fpr", "false-positive rate", "The share of a group's negatives that are called positive.", "lower"),
+    _by_group("fpr", "false-positive rate",
+              "The share of a group's negatives that are called positive.", "lower"),
     _by_group("selection_rate", "selection rate",
               "The share of a group that is predicted positive.", None),
     _by_group("accuracy", "accuracy", "The accuracy within a group."),

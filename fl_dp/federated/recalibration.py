@@ -10,6 +10,7 @@ sum that is mostly noise moves little.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -88,7 +89,8 @@ def _scales(task: Task) -> tuple[tuple[float, ...], list[float]]:
     return bounds, [bound / math.sqrt(share) for bound, share in zip(bounds, _SHARES, strict=True)]
 
 
-class Terms(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Terms:
     """What each row adds to one step's sums."""
 
     task: Task

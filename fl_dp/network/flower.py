@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Condition
-from typing import Any
+from typing import Any, cast
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # both are read on import
 os.environ.setdefault("GRPC_VERBOSITY", "none")
@@ -41,7 +41,10 @@ _PATIENCE, _PAUSE = 5.0, 0.5  # seconds: before it says whom it waits for; betwe
 
 
 class FlowerLink:
-    """The coordinator's end. A site goes by the common name in its certificate."""
+    """The coordinator's end. It is Flower's servicer and its manager of clients.
+
+    A site goes by the common name in its certificate.
+    """
 
     def __init__(self, file: CoordinatorFile) -> None:
         self.greeting, self._sites, self._open = b"", file.sites, True
@@ -49,7 +52,7 @@ class FlowerLink:
         self._greeted: dict[str, GrpcClientProxy] = {}
         self._changed, self._pool = Condition(), ThreadPoolExecutor(len(file.sites))
         self._server = grpc.server(ThreadPoolExecutor(2 * len(file.sites) + 4), options=_OPTIONS)
-        add_FlowerServiceServicer_to_server(self, self._server)
+        add_FlowerServiceServicer_to_server(cast(Any, self), self._server)
         own = [(file.key.read_bytes(), file.certificate.read_bytes())]
         credentials = grpc.ssl_server_credentials(own, file.authority.read_bytes(), True)
         try:
@@ -72,9 +75,9 @@ class FlowerLink:
         name = b"".join(context.auth_context().get("x509_common_name", ())).decode()
         if name not in self._sites:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{name} is not among its sites")
-        manager: Any = self
         servicer = FlowerServiceServicer(
-            manager, grpc_client_proxy_factory=lambda _, bridge: GrpcClientProxy(name, bridge)
+            cast(Any, self),
+            grpc_client_proxy_factory=lambda _, bridge: GrpcClientProxy(name, bridge),
         )
         with suppress(GrpcBridgeClosed, grpc.RpcError):
             yield from servicer.Join(requests, context)

@@ -37,4 +37,5 @@ class Masks:
 
 
 def unmasked(messages: Sequence[np.ndarray], bound: float) -> np.ndarray:
-    return np.sum(messages, axis=0, dtype=np.uint32).view(np.int32) * (bound / _UNITS)
+    total = np.asarray(np.sum(messages, axis=0, dtype=np.uint32))
+    return total.view(np.int32) * (bound / _UNITS)

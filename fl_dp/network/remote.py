@@ -13,7 +13,7 @@ from fl_dp.engines.lane import Engine, Lane
 from fl_dp.errors import FlDpError
 from fl_dp.federated import recalibration
 from fl_dp.federated.messages import Broadcast, Question, Reply
-from fl_dp.federated.round import ClientPlan
+from fl_dp.federated.round import ClientPlan, Memory
 from fl_dp.federated.run import Models, Run, smoother_of
 from fl_dp.federated.server import Server, State
 from fl_dp.federated.statistics import Answers
@@ -131,7 +131,7 @@ class RemoteRun(Run):
             if saved and saved.history
             else State(seed, self.architecture.initial(Streams(seed)))
         )
-        first = self.server.first_memory(state.weights) | {"audit": {}}
+        first: dict[str, Memory] = self.server.first_memory(state.weights) | {"audit": {}}
         memory = {part: fresh | state.memory.get(part, {}) for part, fresh in first.items()}
         self.state = replace(state, memory=state.memory | memory)
 

@@ -89,7 +89,7 @@ def _metrics(task: Task, data: Dataset, counts: Histograms) -> Iterator[tuple[st
         yield "mae", max(errors @ _middles(_DISTANCES), 0) * task.scale
         yield "r2", 1 - squared / abs(targets @ middles**2 - (targets @ middles) ** 2)
     if "risks" in counts:
-        yield from _of_risks(*counts["risks"], two_classes="right" not in counts)
+        yield from _of_risks(counts["risks"], two_classes="right" not in counts)
     if "right" in counts:
         yield "accuracy", np.clip(counts["right"][1] / counts["right"].sum(), 0, 1)
     if "groups" in counts:
@@ -102,8 +102,8 @@ def _pairs_above(higher: np.ndarray, lower: np.ndarray) -> float:
     return float(higher @ (lower.cumsum() - lower / 2))
 
 
-def _of_risks(no: np.ndarray, yes: np.ndarray, two_classes: bool) -> Iterator[tuple[str, float]]:
-    risks, rows = _middles(_RISKS), no.sum() + yes.sum()
+def _of_risks(counts: np.ndarray, two_classes: bool) -> Iterator[tuple[str, float]]:
+    (no, yes), risks, rows = counts, _middles(_RISKS), counts.sum()
     shares = {
         "roc_auc": _pairs_above(yes, no) / (yes.sum() * no.sum()),
         "brier": (yes @ (1 - risks) ** 2 + no @ risks**2) / rows,

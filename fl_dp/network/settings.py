@@ -28,7 +28,8 @@ _Number = Annotated[float, Field(gt=-1e30, lt=1e30)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 _Count = Annotated[int, Field(ge=1, le=10_000)]
 _Value = _Name | bool | int | _Number
-_Names, _Values = _Name | list[_Name] | None, _Value | list[_Value] | None
+_Names = _Name | list[_Name] | None
+_Values = _Value | list[_Value] | None
 _Cuts = dict[_Name, list[_Number]] | None
 _Auto = Literal["auto"]
 

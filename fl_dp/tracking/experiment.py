@@ -80,7 +80,7 @@ def charts_link(store: Store) -> str:
 
 
 def attach_report(store: Store, page: Path, files: Iterable[Path]) -> None:
-    """Store the report in place of the last one, and link to it from the experiment's description."""
+    """Store the report in place of the last, and link to it from the experiment's description."""
     shelf, client = replace(store, experiment=REPORTS).create(), store.client
     if earlier := shelf.runs(f"tags.experiment_id = '{store.experiment_id}'"):
         shelf.clear(run := earlier[0].id)  # so that no old figure passes for a part of this one

@@ -160,8 +160,9 @@ def test_the_stored_model_gives_the_logged_risks_whose_metrics_are_scikit_learns
         "calibration/mean_error": np.mean(risks - labels),
         "calibration/mean_error/F": np.mean((risks - labels)[women]),
         "calibration/slope": LogisticRegression(C=1e9, tol=1e-9)
-        .fit(odds[:, None], labels)
-        .coef_[0, 0],
+        .fit((odds - odds.mean())[:, None] / odds.std(), labels)
+        .coef_[0, 0]
+        / odds.std(),
     }
     assert result[list(expected)].to_dict() == pytest.approx(expected, rel=3e-3, abs=1e-5)
 

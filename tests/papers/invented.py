@@ -19,6 +19,7 @@ _TAGS = {
     "data.synthetic": "false",
     "privacy.guarantee": "proved",
     "privacy.unit": "record",
+    "privacy.trust": "local",
 }
 
 

@@ -28,7 +28,7 @@ def planned(*overrides):
 @pytest.mark.slow
 def test_a_presets_parts_replace_its_main_grid_and_an_override_narrows_them():
     counts = pd.Series([setup.names["dataset"] for setup in planned("seed=0,1")]).value_counts()
-    assert counts.to_dict() == {"heart": 12, "adult": 10, "mnist": 2}
+    assert counts.to_dict() == {"heart": 12, "school": 30, "adult": 10, "mnist": 2}
     (mnist,) = planned("dataset=mnist", "seed=4", "device=cpu")
     assert (mnist.job.rounds, mnist.job.privacy.noise_multiplier, mnist.job.seed) == (15, 1.3, 4)
     with pytest.raises(fl_dp.FlDpError, match="no part of it"):

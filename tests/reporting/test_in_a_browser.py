@@ -136,7 +136,6 @@ def test_the_uis_bare_address_opens_on_every_runs_curves_and_leads_to_the_report
         )
         colours = {(r.params["epsilon"], r.tags["mlflow.runColor"]) for r in own.runs_so_far()}
         assert len(colours) == len(dict(colours)) == len({colour for _, colour in colours}) == 4
-        page.save_screenshot("/tmp/ui.png")
 
         page.get(f"http://127.0.0.1:{port}/#/experiments")
         wait_until(lambda: page.find_elements("link text", "fl_dp"))[0].click()

@@ -54,7 +54,7 @@ def test_headers_are_readable_each_column_has_one_precision_and_none_is_empty():
     )
     columns = columns_of(Table("t", "", frame.assign(gone=math.nan)))
     assert {each.header: [" ".join(e[:2]).strip() for e in each.entries] for each in columns} == {
-        "α": ["0.100", "100.000"],
+        "Dirichlet α": ["0.100", "100.000"],
         "AUC": ["0.500 ± 0.000", "-0.250 ± 0.100"],
     }
     assert r"100.000 & $-$0.250 $\pm$ 0.100 \\" in as_latex(columns)

@@ -61,7 +61,7 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     assert at_ten[["loss", "loss ±"]].iloc[0].tolist() == pytest.approx(
         [of_seeds.mean, of_seeds.half]
     )
-    assert "it covers the seeds alone: audit/..., loss." in page
+    assert "it covers only the seeds: audit/..., loss." in page
     gaps = pd.read_csv("out/gaps.csv").set_index("problem")
     assert (
         "diverged" in gaps["detail"]["failed"]
@@ -77,7 +77,7 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
     ):
         assert Path(f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
     assert page.count('src="data:image/png') == len(list(Path("out").glob("*.png"))) == 7
-    assert "spends privacy that ε does not count" in page and "://" not in page
+    assert "no ε here counts that" in page and "://" not in page
     assert "fairness/tpr/<b>" in results and "<b>" not in page
 
 
@@ -97,7 +97,7 @@ def test_users_text_stays_text_in_the_page(small):
         people(seed=len(name)).to_csv(name, index=False)
         fl_dp.run(*small, {"dataset.path": name}, rounds=1)
     page = report()
-    assert "&lt;script&gt;" in page and "<script" not in page
+    assert "&lt;script&gt;" in page and page.count("<script") == 1  # the page's own
 
 
 def test_users_text_stays_text_in_csv_and_latex():
@@ -172,8 +172,11 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(
     small, unrendered, capsys
 ):
     line = *small, "epsilon=0.1,3", "seed=range(3)", "mechanism=output_paper"
-    fl_dp.sweep(*line, n_jobs=1)
-    assert "Run the same sweep with baselines=true" in report()
+    runs = fl_dp.sweep(*line, n_jobs=1)
+    page, (tight, loose) = report(), runs.groupby("epsilon")["roc_auc"].mean()
+    assert "add baselines=true" in page and "Which method" not in page
+    assert f"the AUC is {tight:.3f}." in page
+    assert f"{loose:.3f} at ε = 3: the difference is {tight - loose:.3f} (95% interval" in page
     runs = fl_dp.sweep(*line, "baselines=true", n_jobs=1)
     page, printed = report(), capsys.readouterr().out
 
@@ -187,9 +190,10 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(
     low, high = stats.ttest_rel(aucs(0.1), aucs(np.inf)).confidence_interval()
     assert row["roc_auc"] == pytest.approx((low + high) / 2)
     assert low - 0.15 < row["roc_auc low"] < low and high < row["roc_auc high"] < high + 0.15
-    assert row["without DP, also"] == "calibration=auto l2=0"
+    assert row["the other run also differs in"] == "calibration=auto l2=0"
     assert (
-        page.index("AUC changes by") < page.index("table-results") and "baselines=true" not in page
+        page.index("What does privacy cost?") < page.index("table-study")
+        and "baselines=true" not in page
     )
     assert f"{aucs(3).mean():.3f}±{stats.sem(aucs(3)) * stats.t.ppf(0.975, 2):.3f}" in printed
     assert "too small to judge: F (" in page and "too few held-out rows to judge: F (" in printed
@@ -215,7 +219,7 @@ def test_a_report_needs_no_artifacts(small, unrendered):
     fl_dp.run(*small)
     shutil.rmtree("mlartifacts")
     page = report()
-    assert "1 of 1 runs finished" in page and "the predictions are gone" in page
+    assert "1 of 1 run finished" in page and "1 setting without predictions" in page
 
 
 @pytest.mark.slow
@@ -230,7 +234,7 @@ def test_single_runs_get_intervals_over_their_rows_and_their_difference_is_paire
         .astype(int)
         for run_id in runs["run_id"]
     )
-    assert "With one seed, this leaves out the chance in training" in report()
+    assert "With one seed, these intervals leave out the chance in training" in report()
     ends = ["accuracy low", "accuracy high"]
     wilson = stats.binomtest(private.sum(), len(private)).proportion_ci(method="wilson")
     assert pd.read_csv("out/results.csv")[ends].iloc[0].tolist() == pytest.approx(wilson, abs=0.003)

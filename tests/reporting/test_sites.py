@@ -12,6 +12,7 @@ from fl_dp.evaluation.pooling import pooled
 from fl_dp.evaluation.sites import by_site
 from fl_dp.reporting.runs.sites import Sample
 from fl_dp.reporting.sections.joining import verdicts
+from tests import figures
 
 BY_SITE = "partition=column", "partition.column=site"
 
@@ -115,7 +116,8 @@ def test_the_report_says_who_gains_and_who_loses(consortium):
     ]
     alone = runs.query("algorithm == 'local' and mechanism == 'none'").iloc[0]
     assert table["roc_auc alone"]["contrary"] == pytest.approx(alone["clients/roc_auc/contrary"])
-    assert "Is joining at ε = 5 better" in report.page.read_text()
+    assert "Is a site better off joining at ε = 5 than" in report.page.read_text()
+    assert figures.faults(report.figures["joining"]) == []
     labels = [text.get_text() for text in report.figures["joining"].axes[0].get_yticklabels()]
     assert labels == ["large (3,000)", "contrary (400)", "small (70)"]
 

@@ -8,6 +8,7 @@ import fl_dp
 from fl_dp import FlDpError
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.figures.panels import WIDTH, Line, Panel, grid
+from fl_dp.reporting.runs.cell import Cell
 from tests.builders import people
 
 ODDS = "fairness/equalized_odds_difference"
@@ -36,14 +37,16 @@ def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(
     assert runs.query("mechanism == 'none'")["loss"].max() < winners["loss"].min()
     assert not any("No DP" in set(report.tables[name]["method"]) for name in ("best", "frontier"))
     pivot = report.tables["by_epsilon"].set_index(["setting", "method"])
-    assert pivot["loss at epsilon=3"]["IID", "Walk"] == pytest.approx(means["Walk"]["iid", 3])
+    assert pivot["loss at epsilon=3"]["IID clients", "Walk"] == pytest.approx(
+        means["Walk"]["iid", 3]
+    )
 
     assert set(report.figures) == {"frontier", "f1_by_epsilon"}
     frontier = report.figures["frontier"]
     labels = {text.get_text() for text in frontier.subfigs[0].legends[0].get_texts()}
-    assert labels == {*weights, "IID", "quantity, α = 1", "No DP"}
+    assert labels == {*weights, "IID clients", "quantity, Dirichlet α = 1", "No DP"}
     first = frontier.axes[0]
-    assert first.get_title() == "IID, ε = 1" and all(
+    assert first.get_title() == "IID clients, ε = 1" and all(
         b.has_xerr and b.has_yerr for b in first.containers
     )
     level = runs.query("mechanism == 'none' and partition == 'iid'")["loss"].mean()
@@ -56,23 +59,21 @@ def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(
 
     assert (leads("Walk", "Limp"), leads("Walk", "Trot", "Limp")) == ({"clear"}, {"not clear"})
     nobody = fl_dp.report(limits="accuracy>=1", figures="frontier").tables["winners"]
-    assert set(nobody["lead"]) == {"none is admitted"}
+    assert set(nobody["lead"]) == {"none is within the limits"}
     with pytest.raises(FlDpError, match="no finished run has"):
         fl_dp.report(rows="epsilon=7")
 
 
 @pytest.mark.slow
-def test_a_report_opens_with_what_was_run_and_repeats_the_sweeps_warnings(
-    small, unrendered, capsys
-):
+def test_a_report_says_what_was_run_and_repeats_the_sweeps_warnings(small, unrendered, capsys):
     fl_dp.sweep(*small, "epsilon=1,inf", "seed=3,4", "privacy.delta=0.01", n_jobs=1)
     warned = [line.removeprefix("Warning: ") for line in capsys.readouterr().err.splitlines()]
     report = fl_dp.report(figures="frontier")
     opening = report.tables["study"].groupby("about")["this study"].agg(list)
     assert sorted(opening["Warning"]) == sorted(warned) and len(warned) == 2
-    assert opening["Privacy"] == ["ε = 1 at δ = 0.01, for one row of one client over a whole run."]
+    assert opening["Privacy"][0].startswith("ε = 1, with δ = 0.01.")
     assert opening["Seeds"][0].startswith("3, 4.") and "model=logistic" in opening["Fixed"][0]
-    assert opening["Protected"] == ["sex: F, M. The privileged group is M."]
+    assert opening["Groups"][0].endswith("sex: F, M. Ratios are relative to M.")
     meanings = report.tables["metrics"].set_index("metric")["meaning"]
     assert meanings["equalised-odds difference"].endswith("Lower is fairer.")
     assert report.tables["best"]["epsilon"].tolist() == ["1"]
@@ -117,3 +118,16 @@ def test_a_noise_multiplier_makes_cells_as_epsilon_does(small, unrendered):
     fl_dp.sweep(*small, "privacy.noise_multiplier=1,4", "training.lr=0.1,0.2", n_jobs=1)
     winners = fl_dp.report(figures="frontier").tables["winners"]
     assert winners["privacy.noise_multiplier"].tolist() == [1, 4]
+
+
+@pytest.mark.slow
+def test_a_note_names_the_budgets_that_it_applies_to_and_the_only_line_has_a_name(
+    small, unrendered, monkeypatch
+):
+    monkeypatch.setattr(Cell, "one_class", property(lambda cell: cell["epsilon"] == 1))
+    fl_dp.sweep(*small, "epsilon=1,3,inf", n_jobs=1)
+    report = fl_dp.report(figures="auc_by_epsilon")
+    assert report.tables["by_epsilon"]["note"].tolist() == ["predicts one class with ε = 1", ""]
+    (figure,) = report.figures.values()
+    labels = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
+    assert labels == ["fedavg, 3 clients, with DP", "no DP"]

@@ -22,6 +22,7 @@ from torch import nn
 import fl_dp
 from fl_dp.evaluation.times import concordance, status_at
 from fl_dp.tracking.store import Store
+from tests import figures
 
 QUANTITY = {"dataset.target": "pressure", "dataset.drop": ("days", "died")}
 TIME = {"dataset.target": "days", "dataset.event": "died", "dataset.drop": "pressure"}
@@ -136,6 +137,7 @@ def test_a_task_goes_from_a_tuned_sweep_with_baselines_to_a_report(table, task, 
     assert len(runs) - 1 == "".join(capsys.readouterr()).count(f"with validation/{headline}") == 6
     assert task is TIME or set(runs["training.lr"][:-1]) == {0.1}
     report = fl_dp.report(runs, figures="calibration,convergence" + ",survival" * (task is TIME))
+    assert [fault for each in report.figures.values() for fault in figures.faults(each)] == []
     for metric in (headline, "calibration/mean_error", "calibration/mean_error/F"):
         assert (report.tables["results"][f"{metric} ±"] > 0).all()  # from the rows alone
     assert report.tables["cost_of_privacy"][headline].notna().all()

@@ -48,7 +48,9 @@ def calibration_charts(study: Study) -> Iterator[Chart]:
             continue
         keys = varying(shown, study.axes)
         named = {cell: joined(cell.baseline, cell.title(keys)) for cell in shown}
-        named |= {cell: cell.baseline for cell in shown if cell.baseline and not cell.private}
+        plain = [cell for cell in shown if cell.baseline and not cell.private]
+        names = [cell.baseline for cell in plain]
+        named |= {cell: cell.baseline for cell in plain if names.count(cell.baseline) == 1}
         title = dataset_title(shown)
         some = f" {len(shown)} of {len(able):,} settings are drawn." * (len(able) > len(shown))
         yield Chart(numbered("calibration", number), _CURVE + some, partial(_curves, named, title))

@@ -89,7 +89,11 @@ def slots(part: SubFigure, count: int, share_x: bool = False, share_y: bool = Fa
     places = part.add_gridspec(math.ceil(count / _ACROSS), min(count, _ACROSS))
     first = part.add_subplot(places[0])
     shared = {"sharex": first if share_x else None, "sharey": first if share_y else None}
-    return [first, *(part.add_subplot(places[index], **shared) for index in range(1, count))]
+    each = [first, *(part.add_subplot(places[index], **shared) for index in range(1, count))]
+    # So that a line at 0 does not hide behind the axis. This resets the ticks, so it comes first.
+    for axes in each:
+        axes.spines[["left", "bottom"]].set_position(("outward", 3))
+    return each
 
 
 def add_legend(part: SubFigure, handles: dict[str, Any]) -> None:
@@ -114,8 +118,6 @@ def keep_in_range(axes: Axes, x: str, y: str, y_span: tuple[float, float] | None
         (y_span or about(y).limits, axes.get_ylim(), axes.set_ylim),
     ):
         limit(max(shown[0], low), min(shown[1], high))
-    for side in ("left", "bottom"):  # so that a line at 0 does not hide behind the axis
-        axes.spines[side].set_position(("outward", 3))
 
 
 def grid(panels: Sequence[Sequence[Panel]], title: str = "", share_y: bool = False) -> Figure:
@@ -156,7 +158,7 @@ def _label_x(axes: Axes, ticks: dict[float, str]) -> None:
     spec = axes.get_subplotspec()
     letters = 56 if spec is None or spec.get_geometry()[1] == 1 else 22
     crowded = len(ticks) * (max(map(len, ticks.values()), default=0) + 0.5) > letters
-    tilt: Any = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
+    tilt: Any = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axes.set_xticks(list(ticks), list(ticks.values()), **tilt)
 
 

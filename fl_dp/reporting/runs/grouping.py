@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
 from fl_dp.federated.trust import trust_label
@@ -112,4 +113,7 @@ def task_title(cell: Cell) -> str:
 
 def dataset_title(cells: Sequence[Cell]) -> str:
     """The dataset of comparable cells, with their caveats."""
-    return joined(str(cells[0]["dataset"]), caveats(cells))
+    name, path = str(cells[0]["dataset"]), cells[0]["dataset.path"]
+    if name == "table":
+        name = PurePath(str(path)).name if path and not cells[0].on_real_sites else "your table"
+    return joined(name, caveats(cells))

@@ -67,7 +67,7 @@ def who_gains(study: Study) -> Section:
             more = "" if base["dataset.folds"] else _MORE_ROWS
             section.parts.append(_METHOD + more + _TUNED[base["tune"] != "none"])
         name, setting = numbered("joining", number), cells[0].title(keys)
-        section.findings.append(joined(setting, _in_words(found), separator=": "))
+        (section.parts if section.findings else section.findings).append(_in_words(found, setting))
         if any(found[0].changes.values()):
             section.parts.append(_chart(name, found, joined(dataset_title(cells), setting)))
         section.parts.append(_table(name, found, setting))
@@ -129,7 +129,7 @@ def _best(found: list[Comparison]) -> Comparison:
     return max(private, key=lambda each: _gainers(each, next(iter(each.changes))))
 
 
-def _in_words(found: list[Comparison]) -> str:
+def _in_words(found: list[Comparison], setting: str) -> str:
     best = _best(found)
     judged, sites = int(best.joined.table["judged"].sum()), len(best.joined.table)
     if not any(best.changes.values()):
@@ -141,12 +141,11 @@ def _in_words(found: list[Comparison]) -> str:
         return f"By {name_of(metric)}, {listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])}."
 
     first, at = next(iter(best.changes)), f"at {best.budget}" if best.cell.private else "without DP"
-    some = (
-        f"{judged:,} of the {sites:,} sites have" if judged < sites else f"All {sites:,} sites have"
-    )
+    at += f" ({setting})" if setting else ""
+    some = f"{judged:,} of the {sites:,}" if judged < sites else f"all {sites:,}"
     words = [
         f"Is a site better off joining {at} than training alone without DP?",
-        f"{some} enough held-out rows to judge.",
+        f"There are enough held-out rows to judge {some} sites.",
         *map(tally, best.changes),
         "These counts allow for the chance verdicts that many sites bring.",
     ]
@@ -175,7 +174,9 @@ def _chart(name: str, found: list[Comparison], title: str) -> Chart:
         "rows are in brackets."
     )
     if len(rows) < len(table):
-        caption += f" It shows the {len(rows)} largest of the sites that can be judged."
+        caption += (
+            f" It shows {len(rows)} of the {len(table):,} sites: the largest that can be judged."
+        )
     return Chart(name, caption, partial(draw_forest, rows, panels, title))
 
 

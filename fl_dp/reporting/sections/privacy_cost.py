@@ -15,7 +15,10 @@ from fl_dp.reporting.words import about, name_of
 from fl_dp.tracking.params import label
 
 _METRICS = "roc_auc", "accuracy", "c_index", "mse", "f1", "r2", "brier", ODDS
-_GAPS = ODDS, "fairness/mae_difference"
+_GAPS = {
+    ODDS: "the largest gap between two groups in how often the model misses or wrongly flags a row",
+    "fairness/mae_difference": "the largest gap between two groups in the mean absolute error",
+}
 _MOST_SENTENCES = 4
 _ONE_SEED = "With one seed, these intervals leave out the chance in training. Add 'seed=range(5)'."
 
@@ -37,8 +40,12 @@ def cost_of_privacy(study: Study, options: Options) -> Section:
     several = len(split(study.cells, TASK)) > 1
     for alike in split(own, TASK):
         where = f" on {task_title(alike[0])}" if several else ""
-        told = _in_words({cell: pairs[cell] for cell in alike}, study.axes, options)
+        some = {cell: pairs[cell] for cell in alike}
+        keys = [key for key in study.axes if key in ("method", "epsilon", *varying(alike, [key]))]
+        told = _of_utility(some, keys or ["epsilon"], options)
         section.findings.append(" ".join([f"What does privacy cost{where}?", *told]))
+        if fairness := " ".join(_of_fairness(some, keys or ["epsilon"])):
+            section.findings.append(fairness)
     if pairs:
         section.parts.append(_table(pairs, study, options.columns or _METRICS))
     else:
@@ -48,7 +55,7 @@ def cost_of_privacy(study: Study, options: Options) -> Section:
         who = f"{plural(len(lacking), 'setting')} with DP" if plain else "This study"
         section.findings.append(
             f"{who} {'have' if plain and lacking[1:] else 'has'} no run without DP to compare "
-            f"with. To see the whole cost, {advice} and run the sweep again. Finished runs are kept."
+            f"with. To see the whole cost, {advice} and run it again. Finished runs are kept."
         )
     section.findings.extend(_guessing(study) if private else ())
     return section
@@ -80,38 +87,38 @@ def _alone(cell: Cell) -> str:
     return f"With {setting}, the {name_of(metric)} is {cell.estimate(metric)}."
 
 
-def _in_words(pairs: Pairs, axes: list[str], options: Options) -> Iterator[str]:
-    cells = list(pairs)
-    chosen = options.suiting(cells[0].metrics).best
-    is_utility = chosen in cells[0].metrics and not chosen.startswith(("fairness/", "privacy/"))
-    metric = chosen if is_utility else cells[0].headline
-    keys = [key for key in axes if key in ("method", "epsilon", *varying(cells, axes))]
+def _worst_first(pairs: Pairs, metric: str) -> list[Cell]:
+    found = {cell: cell.change_from(base, metric) for cell, base in pairs.items()}
+    known = (cell for cell in pairs if found[cell].count)
+    return sorted(known, key=lambda cell: -about(metric).badness(found[cell].mean))
 
-    def worst_first(metric: str) -> list[Cell]:
-        found = {cell: cell.change_from(base, metric) for cell, base in pairs.items()}
-        known = (cell for cell in cells if found[cell].count)
-        return sorted(known, key=lambda cell: -about(metric).badness(found[cell].mean))
 
-    def told(cell: Cell, metric: str) -> str:
-        return _compared(cell, pairs[cell], metric, keys or ["epsilon"])
-
-    if not (ranked := worst_first(metric)):
+def _of_utility(pairs: Pairs, keys: list[str], options: Options) -> Iterator[str]:
+    first = next(iter(pairs))
+    chosen = options.suiting(first.metrics).best
+    is_utility = chosen in first.metrics and not chosen.startswith(("fairness/", "privacy/"))
+    metric = chosen if is_utility else first.headline
+    if not (ranked := _worst_first(pairs, metric)):
         yield "That cannot be told, since the runs to be compared have no seed in common."
         return
+    shown = [cell for cell in pairs if cell in ranked]
     if len(ranked) > _MOST_SENTENCES:
-        yield f"These are the largest and the smallest cost among {len(ranked):,} settings."
-        yield from (told(cell, metric) for cell in (ranked[0], ranked[-1]))
-    else:
-        yield from (told(cell, metric) for cell in cells if cell in ranked)
-    for gap, cell in [(each, cell) for each in _GAPS for cell in worst_first(each)[:1]]:
-        yield f"Fairness is measured by the {name_of(gap)}, the largest gap between two groups."
-        yield told(cell, gap)
-        changes = (cell.values(gap) - pairs[cell].values(gap)).dropna() if cell.seeded else ()
-        if len(changes) > 1 and not cell.by_split:
-            larger = sum(change > 0 for change in changes)
-            yield f"The gap was the larger one in {larger} of the {len(changes)} seeds."
+        yield f"Here are the largest and the smallest cost among {len(ranked):,} settings."
+        shown = [ranked[0], ranked[-1]]
+    yield from (_compared(cell, pairs[cell], metric, keys) for cell in shown)
     if ranked[0].change_from(pairs[ranked[0]], metric).count == 1:
         yield _ONE_SEED
+
+
+def _of_fairness(pairs: Pairs, keys: list[str]) -> Iterator[str]:
+    for gap, cell in [(each, cell) for each in _GAPS for cell in _worst_first(pairs, each)[:1]]:
+        yield f"Does it make the model less fair? The {name_of(gap)} is {_GAPS[gap]}."
+        if len(pairs) > 1:
+            yield "Here is the setting in which it fares worst."
+        yield _compared(cell, pairs[cell], gap, keys)
+        paired = cell.seeded and pairs[cell].seeded and not cell.by_split
+        if paired and len(changes := (cell.values(gap) - pairs[cell].values(gap)).dropna()) > 1:
+            yield f"The gap grew in {(changes > 0).sum()} of the {len(changes)} seeds."
 
 
 def _compared(cell: Cell, base: Cell, metric: str, keys: list[str]) -> str:
@@ -140,7 +147,7 @@ def _table(pairs: Pairs, study: Study, metrics: tuple[str, ...]) -> Table:
     other = "the run that it is compared with" if "compared with" in table.stored else "no DP"
     caption = (
         f"How far each metric moves from {other}, with 95% intervals. Both sides have the same "
-        "seeds and held-out rows, so these intervals are narrower than those under Results."
+        "seeds and held-out rows, which removes the chance that they share."
     )
     return table.build("cost_of_privacy", caption)
 

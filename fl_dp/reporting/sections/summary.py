@@ -11,7 +11,15 @@ from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import FAMILIES
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.chance import horizons_of
-from fl_dp.reporting.runs.grouping import TASK, distinct_values, group_by, in_order, split
+from fl_dp.reporting.runs.grouping import (
+    TASK,
+    distinct_values,
+    group_by,
+    in_order,
+    split,
+    varying,
+    without_baselines,
+)
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined, listed, plural
@@ -49,7 +57,7 @@ def failed_audits(study: Study) -> Section:
     for metric in FAMILIES["audit"]:
         if any(metric in cell.metrics for cell in failed):
             table.add_estimates(metric, name_of(metric), [cell.estimate(metric) for cell in failed])
-    caption = "An attack showed that each of these settings leaks more than planned. Do not trust their ε."
+    caption = "An attack showed that these settings leak more than planned. Do not trust their ε."
     return Section("AUDIT FAILED", [table.build("failed_audits", caption)] if failed else [])
 
 
@@ -58,6 +66,7 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
         *(line for cells in split(study.cells, TASK) for line in _about_data(cells)),
         *(("Privacy", text) for text in _privacy(study.cells)),
         ("Varied", _varied(study)),
+        ("Baselines", "; ".join(dict.fromkeys(c.baseline for c in study.cells if c.baseline))),
         ("Seeds", _seeds(study)),
         ("Jobs", _jobs(study, missing)),
         ("Real sites", REAL_SITES * any(cell.on_real_sites for cell in study.cells)),
@@ -147,8 +156,9 @@ def _trust(cell: Cell) -> str:
 
 
 def _varied(study: Study) -> str:
-    values = distinct_values(cell.settings for cell in study.cells)
-    each = (f"{key}: {_listed(values.get(key, ()))}" for key in study.axes)
+    own = without_baselines(study.cells)
+    values = distinct_values(cell.settings for cell in own)
+    each = (f"{key}: {_listed(values.get(key, ()))}" for key in varying(own, study.axes))
     return "; ".join(each) or "Nothing, or only the seed."
 
 
