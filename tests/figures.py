@@ -32,6 +32,7 @@ def _outlines(figure):
 
     with rc_context(STYLE):
         canvas = FigureCanvasAgg(figure)
+        figure.set_layout_engine("constrained")  # a test may have skipped the rendering
         canvas.draw()
         Text.draw = note
         try:

@@ -38,13 +38,10 @@ class Estimate(NamedTuple):
         return f"{mean} [{low}, {high}]" if with_ends or lopsided else f"{mean} ± {half}"
 
     def in_words(self) -> str:
-        """Such as "-0.010 (95% interval -0.012 to -0.008)"."""
-        return (
-            self.text(with_ends=True)
-            .replace("[", "(95% interval ")
-            .replace(", ", " to ")
-            .replace("]", ")")
-        )
+        """Such as "-0.010 (95% interval -0.012 to -0.008)". An end near zero shows its sign."""
+        near_zero = any(0 < abs(end) < 5e-4 for end in (self.low, self.high))
+        text = self.text(with_ends=True, digits=5 if near_zero else None)
+        return text.replace("[", "(95% interval ").replace(", ", " to ").replace("]", ")")
 
     def __str__(self) -> str:
         return self.text()

@@ -71,7 +71,8 @@ def sections(study: Study) -> list[Section]:
     for number, cells in enumerate(split(iid, ["dataset", "data.fingerprint", *TRUST]), 1):
         caption = (
             f"Accuracy against each gap on {cells[0]['dataset']}, with IID clients. A line joins "
-            "one remedy's slacks. The gaps' own intervals are in the table."
+            "one remedy's results as its slack, the gap that it allows, is varied. The table has "
+            "the gaps' intervals."
         )
         section.parts.append(Chart(f"trade_offs_{number}", caption, partial(_trade_offs, cells)))
     return [section]

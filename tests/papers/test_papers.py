@@ -37,7 +37,7 @@ def verdicts(name):
 
 
 @pytest.mark.slow
-def test_part_of_the_first_paper_gives_a_partial_report(small):
+def test_part_of_the_first_paper_gives_a_partial_report(small, unrendered):
     quick = "experiment=amiri2022", "rounds=2", "dataset.train_rows=1500", "dataset.test_rows=1500"
     fl_dp.sweep(*quick, "partition.alpha=0.1", "epsilon=1", "seed=0,1", n_jobs=1)
     fl_dp.sweep(*quick, "partition=iid", "epsilon=1", "seed=0", "training.lr=0.01", n_jobs=1)

@@ -144,10 +144,14 @@ def _table(pairs: Pairs, study: Study, metrics: tuple[str, ...]) -> Table:
     counted = "splits" if "splits" in table.stored else "seeds"
     table.add(counted, [cell.change_from(base, LOSS).count for cell, base in pairs.items()])
     table.add(BASE_DIFFERS, [label(dict(_differences(*pair))) for pair in pairs.items()])
-    other = "the run that it is compared with" if "compared with" in table.stored else "no DP"
+    other = (
+        "the run that it is compared with"
+        if "compared with" in table.stored
+        else "the same without DP"
+    )
     caption = (
-        f"How far each metric moves from {other}, with 95% intervals. Both sides have the same "
-        "seeds and held-out rows, which removes the chance that they share."
+        f"Each setting minus {other}, with 95% intervals. The two are compared seed by seed, on "
+        "the same held-out rows."
     )
     return table.build("cost_of_privacy", caption)
 

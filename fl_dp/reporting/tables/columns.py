@@ -42,7 +42,7 @@ def _texts(column: pd.Series) -> list[str]:
         return ["" if pd.isna(cell) is True else str(cell) for cell in column]
     sizes = [abs(value) for value in column if math.isfinite(value)]
     form = ".0f" if all(size == round(size) for size in sizes) else ".3f"
-    form = ".1e" if sizes and not (max(sizes) == 0 or 0.01 <= max(sizes) < 1e7) else form
+    form = ".1e" if sizes and not (max(sizes) == 0 or 0.002 <= max(sizes) < 1e7) else form
     return [
         format(value, f"z{form}").replace("nan", "undefined").replace("inf", "∞")
         for value in column
