@@ -251,7 +251,7 @@ def check_sweep(arguments, command_line, capsys):
     Path("examples").symlink_to(ROOT / "examples")
     if any(each.startswith("experiment=") for each in arguments):
         kept = (each for each in arguments if not each.startswith("seed="))
-        arguments = [*kept, "seed=0", "epsilon=1"]  # a whole preset is slow to plan
+        arguments = [*kept, "seed=0", "algorithm=fedavg"]  # a whole preset is slow to plan
     status = command_line(*arguments, "--dry-run")
     said = capsys.readouterr()
     if "hydra/sweeper=optuna" in arguments:  # it plans its jobs, and then refuses a dry run
