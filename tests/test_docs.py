@@ -124,11 +124,13 @@ def settings_named_in(pages):
     return named
 
 
+@pytest.mark.slow
 def test_every_setting_is_documented():
     pages = [DOCS / "privacy.md", *(DOCS / "reference").glob("*.md")]
     assert not settings_of_the_code() - settings_named_in(pages)
 
 
+@pytest.mark.slow
 def test_every_documented_setting_exists():
     named = settings_named_in([page for page in PAGES if page.name != "CHANGELOG.md"])
     dotted = {key for key in named if "." in key and key.split(".")[0] in SECTIONS}
@@ -145,6 +147,7 @@ def settings_table(heading):
     return dict(re.findall(r"^\| (`.*?) \|(.*)", text.partition("|---|")[2], re.M))
 
 
+@pytest.mark.slow
 def test_the_table_of_settings_has_just_the_options_in_conf():
     rows = {key.strip("`"): rest for key, rest in settings_table("The run").items()}
     assert set(COMPONENTS) <= rows.keys() <= settings_of_the_code()
