@@ -13,10 +13,10 @@ _ROWS = {"training": "Training", "validation": "Validation", "held_out": "Held-o
 _PURPOSES = {
     "training": "the model's weights",
     "statistics": "counts that steered training",
-    "calibration": "sums that corrected its predictions' level and spread",
+    "calibration": "the intercept and slope that recalibrate it",
     "thresholds": "the thresholds for predictions",
     "scores": "counts from which its metrics were estimated",
-    "schema": "what was not declared: classes, groups, categories, ranges, notation and centres",
+    "schema": "what was not declared: classes, groups, categories, ranges, formats and centres",
 }
 _NEIGHBOURS = {"add_remove": "swapped for a blank", "replace": "swapped for any other"}
 _TRUST = {

@@ -36,12 +36,16 @@ def coordinate(source: str, settings: list[str], network: Path) -> None:
             study = coordinator.agree(link)
             sizes = zip(study.terms.sites, study.terms.sizes, strict=True)
             say(f"All sites accept. They train on: {', '.join(f'{s} {n:,}' for s, n in sizes)}.")
+            say(
+                f"The model reads only {', '.join(study.data.encoding.columns)}. To add a column, "
+                "declare it or list it in dataset.features."
+            )
             run = coordinator.train(study, link)
             link.tell(Message({"finished": True}).packed())
     say(f"The run {run.id} has finished. Training spent ε = {run.metrics['privacy/epsilon']:.3g}.")
     for name in (name for name in _SHOWN if name in run.metrics):
-        value, error = run.metrics[name], 2 * run.metrics[f"metric_noise/{name}"]
-        say(f"  {metric_of(name).label}: {value:.3f}, give or take {error:.3f} for the noise")
+        value, error = run.metrics[name], run.metrics[f"metric_noise/{name}"]
+        say(f"  {metric_of(name).label}: about {value:.3f} (standard error from noise {error:.3f})")
     say(f"To hand its model over: python -m fl_dp export {run.id} --out model")
 
 

@@ -150,7 +150,8 @@ def serve(file: Endpoint, answer: Callable[[bytes], bytes], done: Callable[[], b
                     replies.put(reply)
         except grpc.RpcError as error:
             if not done() and told != (told := error.details()):
-                say(f"Waiting for the coordinator at {file.address}: {told}")
+                why = "It has not started yet." if "Connection refused" in told else told
+                say(f"Waiting for the coordinator at {file.address}. {why}")
         finally:
             replies.put(None)
         time.sleep(_PAUSE * (not done()))

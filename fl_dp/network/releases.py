@@ -104,7 +104,7 @@ class Releases:
         )
         assert data.test.blank is not None
         rows, outputs = data.test.without_blanks(), outputs[:, ~data.test.blank]
-        counts = scores.histograms(job.task, data, rows, outputs[0])
+        counts = scores.histograms(job.task, data, rows, outputs[0], self._study.bins)
         if len(rows):
             own = HeldOut.of(data, rows, self._study.architecture.loss, engine.put, job.task)
             summary = job.metrics.summarise(outputs, job.task.predict(outputs), own)

@@ -4,22 +4,40 @@ The noisy counts are used as they are, negative ones too, since cutting them off
 metric. Only the result is held within its range.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.evaluation.fairness import fairness
+from fl_dp.models.losses import sigmoid
 from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.survival import Survival
 from fl_dp.tasks.task import Task
 
 Histograms = dict[str, np.ndarray]
 
-_RISKS = np.array([0, 0.03, 0.08, 0.15, 0.25, 0.37, 0.5, 0.63, 0.75, 0.87, 1])
-_DISTANCES = np.array([0, 0.1, 0.2, 0.3, 0.45, 0.6, 0.8, 1, 1.3, 1.7, 2.2, 3])  # in the scale
-_TARGETS = np.linspace(-2, 2, 17)
-_DRAWS = 200
+_DRAWS, _BINS = 200, (10, 80)
+
+
+def bins_for(rows: int, std: float) -> int:
+    """As many as the noise allows, since wide bins lower an AUC. It is even, for an edge at 0.5."""
+    return 2 * round(float(np.clip(math.sqrt(rows / std), *_BINS)) / 2)
+
+
+def _risks(bins: int) -> np.ndarray:
+    """Edges at even steps of log-odds. More bins reach further towards 0 and 1."""
+    return np.r_[0, sigmoid(np.linspace(-1, 1, bins - 1) * 0.9 * math.sqrt(bins)), 1]
+
+
+def _distances(bins: int) -> np.ndarray:
+    """Edges of the errors, in the target's scale."""
+    return 3 * np.linspace(0, 1, bins + 1) ** 2
+
+
+def _targets(bins: int) -> np.ndarray:
+    return np.linspace(-2, 2, bins + 1)
 
 
 def _bins(values: np.ndarray, edges: np.ndarray) -> tuple[np.ndarray, int]:
@@ -37,20 +55,22 @@ def _counted(*axes: tuple[np.ndarray, int]) -> np.ndarray:
     return counts
 
 
-def histograms(task: Task, data: Dataset, rows: Split, outputs: np.ndarray) -> Histograms:
+def histograms(
+    task: Task, data: Dataset, rows: Split, outputs: np.ndarray, bins: int
+) -> Histograms:
     """`outputs` is (rows, outputs). Without rows, it gives their shapes."""
     predicted, score = task.predict(outputs[None])[0], task.columns(outputs[None])["score"][0]
     if isinstance(task, Survival):
         lasted, event = rows.targets(0)[:, :2].T
         reached = (np.floor(lasted) - event, len(task.ends) + 1)  # intervals survived whole
-        return {"times": _counted(reached, (event, 2), _bins(score, _RISKS))}
+        return {"times": _counted(reached, (event, 2), _bins(score, _risks(bins)))}
     if isinstance(task, Regression):
         targets = rows.targets(1)[:, 0]
-        errors = _counted(_bins(abs(outputs[:, 0] - targets), _DISTANCES))
-        return {"errors": errors, "targets": _counted(_bins(targets, _TARGETS))}
+        errors = _counted(_bins(abs(outputs[:, 0] - targets), _distances(bins)))
+        return {"errors": errors, "targets": _counted(_bins(targets, _targets(bins)))}
     found, positive = {}, (rows.labels == POSITIVE, 2)
     if data.has_positive:
-        found["risks"] = _counted(positive, _bins(score, _RISKS))
+        found["risks"] = _counted(positive, _bins(score, _risks(bins)))
     if len(data.classes) > 2:
         found["right"] = _counted((predicted == rows.labels, 2))
     if data.groups:
@@ -84,9 +104,10 @@ def _metrics(task: Task, data: Dataset, counts: Histograms) -> Iterator[tuple[st
         yield "c_index", np.clip(ordered / (events.sum(axis=1) @ later.sum(axis=1)), 0, 1)
     if isinstance(task, Regression):
         errors, targets = (counts[name] / counts[name].sum() for name in ("errors", "targets"))
-        squared, middles = max(errors @ _middles(_DISTANCES) ** 2, 0), _middles(_TARGETS)
+        distances = _middles(_distances(len(errors)))
+        squared, middles = max(errors @ distances**2, 0), _middles(_targets(len(targets)))
         yield "mse", squared * task.scale**2
-        yield "mae", max(errors @ _middles(_DISTANCES), 0) * task.scale
+        yield "mae", max(errors @ distances, 0) * task.scale
         yield "r2", 1 - squared / abs(targets @ middles**2 - (targets @ middles) ** 2)
     if "risks" in counts:
         yield from _of_risks(counts["risks"], two_classes="right" not in counts)
@@ -103,7 +124,7 @@ def _pairs_above(higher: np.ndarray, lower: np.ndarray) -> float:
 
 
 def _of_risks(counts: np.ndarray, two_classes: bool) -> Iterator[tuple[str, float]]:
-    (no, yes), risks, rows = counts, _middles(_RISKS), counts.sum()
+    (no, yes), risks, rows = counts, _middles(_risks(counts.shape[1])), counts.sum()
     shares = {
         "roc_auc": _pairs_above(yes, no) / (yes.sum() * no.sum()),
         "brier": (yes @ (1 - risks) ** 2 + no @ risks**2) / rows,

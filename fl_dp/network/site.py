@@ -206,7 +206,7 @@ def _check(site: Site, terms: Terms) -> None:
     if terms.sizes and "privacy.delta" in setup.job.automatic:
         raise RefusalError("The terms must state privacy.delta.")
     if (trust := setup.job.trust).name not in limits.trust:
-        raise RefusalError(f"It does not accept trust={trust.name}.")
+        raise RefusalError(f"It does not accept trust={trust.name}; see limits.trust in its file.")
     if trust.shares_noise and trust.known_shares < limits.colluders:
         raise RefusalError(f"It wants trust.colluders of at least {limits.colluders}.")
     unknown = set(terms.sites) - {file.name, *file.peers}

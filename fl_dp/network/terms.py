@@ -75,7 +75,9 @@ class Study:
         weights, squared_norm = len(self.architecture.order()), 1 + data.encoding.squared_norm
         self.plan = plan(job, Sizes(terms.sizes, outputs, weights, squared_norm), Streams(0))
         self.together = self.plan.assembly.steps_together
-        self.histograms = scores.histograms(job.task, data, data.test, np.zeros((0, outputs)))
+        std = job.earlier[-1].noise_multiplier * job.trust.among(count).sharing(count).whole
+        self.bins, none = scores.bins_for(terms.held_out, std), np.zeros((0, outputs))
+        self.histograms = scores.histograms(job.task, data, data.test, none, self.bins)
 
     def table(self, frame: pd.DataFrame, held_out: np.ndarray, known: Declarations) -> Dataset:
         setup = self.terms.setup

@@ -66,7 +66,7 @@ def title(settings: Mapping[str, str]) -> str:
         elif key == "trust":
             words.append(trust_label(text))
         elif (key, text) == ("partition", "iid"):
-            words.append("IID clients")
+            words.append("" if settings.get("nodes") == "1" else "IID clients")
         elif (key, text) == ("partition", "dirichlet") and "partition.alpha" in settings:
             continue  # it is named with its α
         elif key == "partition.alpha":

@@ -59,7 +59,8 @@ def of_table(setup: Setup, data: Dataset, expanded: Dataset) -> Iterator[Finding
         "\n  ".join([f"{name}: {sizes}; {inputs}", *_details(data, setup.job.task.fitted(data))])
     )
     if most := max(map(len, expanded.encoding.curves), default=0):
-        yield Finding(f"  each number's curve has up to {most} knots")
+        budget = setup.job.privacy.epsilon if setup.assembly.private else float("inf")
+        yield Finding(f"  with ε = {budget:g}, each number's curve has up to {most} knots")
     for each in expanded.encoding.embeddings:
         column = each.column or "each array"
         yield Finding(f"  {column} gives {each.width:,} features, by {each.encoder_name}")
@@ -162,8 +163,8 @@ def _warnings(setup: Setup, model: Architecture) -> Iterator[str]:
         kept = "common categories and rounded" if setup.schema.coarsen else "categories and exact"
         yield (
             f"ε does not cover the held-out rows. The stored model has their {kept} ranges, and "
-            "the run has their labels and groups. For a model to hand over, use `python -m fl_dp "
-            "export`, which trains once more with secret noise."
+            "the run stores their outcomes and groups, so do not share either. For a model to hand "
+            "over, use `python -m fl_dp export`, which trains once more with secret noise."
         )
     if (
         job.seed is None

@@ -6,18 +6,20 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
 
 import fl_dp
-from fl_dp.data.dataset import Split
+from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.partitions import Partition
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.errors import FlDpError
 from fl_dp.federated import rounds
 from fl_dp.federated.run import Run
-from fl_dp.network import commands
+from fl_dp.network import commands, scores
 from fl_dp.network.coordinator import Coordinator
 from fl_dp.network.masks import Masks, unmasked
 from fl_dp.network.remote import RemoteRun
+from fl_dp.tasks.classification import Classification
 from tests.network.sites import DECLARED, NAMES, STUDY, Direct, coordinator, edit, run, table, trial
 
 SEED = 7
@@ -96,6 +98,17 @@ def test_metrics_from_noisy_histograms_are_near_the_exact_ones(changes, within):
         assert 0 < abs(remote.state.history[-1][name] - local.state.history[-1][name]) < most
 
 
+def test_bins_hide_little_of_the_auc_of_a_model_that_is_mostly_sure():
+    draw, task = np.random.default_rng(0), Classification()
+    odds = draw.normal(5, 4, 5000)
+    labels = 1 * (odds + draw.logistic(size=5000) > 0)
+    rows = Split(np.zeros((5000, 1)), labels, labels)
+    data, bins = Dataset(rows, rows, ("no", "yes")), scores.bins_for(5000, 3)
+    counts = scores.histograms(task, data, rows, np.outer(odds, [0, 1]), bins)
+    found = scores.metrics_of(task, data, counts, 3)["roc_auc"]
+    assert found == pytest.approx(roc_auc_score(labels, odds), abs=0.002)
+
+
 def test_a_secure_sum_takes_the_pooled_steps():
     trial(epsilon=1e4)
     whole = {"trust": "secure_sum", "training.batch_size": 10_000, "training.local_epochs": 4}
@@ -126,7 +139,7 @@ def test_what_reaches_the_coordinator_has_the_noise_that_the_ledger_counts(trust
         assert (model - start).std() == pytest.approx(
             0.2 * sigma / client.schedule.batch_size, rel=0.05
         )
-    counts = remote.clients.released(("scores", 3, 0), (20,), weights=start)
+    counts = remote.clients.released(("scores", 3, 0), (2 * study.bins,), weights=start)
     assert counts.std() == pytest.approx(remote.clients.stds("scores", 1, 1)[0], rel=0.35)
 
 

@@ -190,7 +190,7 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(
     low, high = stats.ttest_rel(aucs(0.1), aucs(np.inf)).confidence_interval()
     assert row["roc_auc"] == pytest.approx((low + high) / 2)
     assert low - 0.15 < row["roc_auc low"] < low and high < row["roc_auc high"] < high + 0.15
-    assert row["the other run also differs in"] == "calibration=auto l2=0"
+    assert row["settings of the model compared with"] == "calibration=auto l2=0"
     assert (
         page.index("What does privacy cost?") < page.index("table-study")
         and "baselines=true" not in page

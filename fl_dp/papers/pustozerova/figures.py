@@ -95,8 +95,14 @@ def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
     figures = (
         (f"{local} ε does not cover tuning.", rows(_local_and_global)),
         ("Accuracy after one round and after five, at equal total ε.", rows(_by_rounds)),
-        ("Utility loss for each node count, one round against five.", rows(_loss_by_rounds)),
-        ("Utility loss at the better number of rounds.", [list(map(_loss_at_best, datasets))]),
+        (
+            "The share of the accuracy without DP that is lost, after one round and after five.",
+            rows(_loss_by_rounds),
+        ),
+        (
+            "That share (the utility loss), at the better number of rounds.",
+            [list(map(_loss_at_best, datasets))],
+        ),
     )
     for number, (caption, panels) in enumerate(figures, 1):
         draw = partial(grid, panels, title, share_y=True)

@@ -66,7 +66,9 @@ def _charts(cell: Cell, number: int, keys: list[str]) -> Iterator[Chart]:
     title, most = joined(dataset_title([cell]), cell.title(keys)), _IN_A_FIGURE * _MOST_FIGURES
     for page, first in enumerate(range(0, min(len(shapes), most), _IN_A_FIGURE), 1):
         some = shapes[first : first + _IN_A_FIGURE]
-        caption = f"Columns {first + 1} to {first + len(some)} of {len(shapes):,}, by their range."
+        caption = f"Each column's effect on the prediction, the largest first ({title})."
+        if len(some) < len(shapes):
+            caption += f" These are columns {first + 1} to {first + len(some)} of {len(shapes):,}."
         name = numbered("curves", number) + (f"_page_{page}" if page > 1 else "")
         yield Chart(name, caption, partial(_draw, some, title, label))
 
@@ -91,7 +93,7 @@ def _weights(model: Stored) -> np.ndarray:
 
 def _draw(shapes: list[Shape], title: str, label: str) -> Figure:
     rows, across = math.ceil(len(shapes) / _ACROSS), min(len(shapes), _ACROSS)
-    figure = Figure((WIDTH, 1.6 * rows + 0.7), layout="constrained")
+    figure = Figure((WIDTH, 1.62 * rows + 0.9), layout="constrained")
     figure.suptitle(textwrap.fill(title, 66))
     figure.supylabel(textwrap.shorten(label, 22 * rows + 8, placeholder="…"), size="medium")
     for place, shape in enumerate(shapes):
@@ -131,7 +133,7 @@ def _categories(axes: Axes, shape: Shape) -> None:
         range(len(order)), mean[order], bars, fmt="o", ms=2.5, elinewidth=0.7, color=COLOURS[0]
     )
     names = [shape.curve.points[place] or "(missing)" for place in order]
-    names = [name if len(name) <= 11 else f"{name[:5]}…{name[-5:]}" for name in names]
+    names = [name if len(name) <= 14 else f"{name[:7]}…{name[-6:]}" for name in names]
     axes.set_xticks(
         range(len(order)), names, rotation=90 * (sum(map(len, names)) + 2 * len(names) > 14)
     )

@@ -21,7 +21,7 @@ from fl_dp.tracking.runs import StoredRun
 
 Z = float(ndtri(1 - TAIL))
 NOT_JUDGED = (
-    f"A site is judged if it has {LEAST_ROWS} held-out rows and, where there are events, "
+    f"A site is judged only with at least {LEAST_ROWS} held-out rows and, if there are events, "
     f"{LEAST_EVENTS} with the event and {LEAST_EVENTS} without."
 )
 

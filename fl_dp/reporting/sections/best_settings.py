@@ -38,8 +38,8 @@ def best_settings(study: Study, options: Options) -> Section:
         name = numbered("frontier", number)
         judged = ["ε", *(name_of(metric) for metric in options.frontier if metric != EPSILON)]
         caption = (
-            f"The frontier ({where}): the settings that no other beats in {listed(judged, 'or')} "
-            "without being worse in another of these. They are the filled marks. Bars are 95% "
+            f"The best trade-offs between {listed(judged)} ({where}). Filled marks are on the "
+            "frontier: to do better on one of these, you must do worse on another. Bars are 95% "
             "intervals, and any grey lines are baselines."
         )
         draw = partial(draw_frontier, study, cells, kept, options.frontier, by)

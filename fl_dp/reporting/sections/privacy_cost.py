@@ -114,7 +114,7 @@ def _of_fairness(pairs: Pairs, keys: list[str]) -> Iterator[str]:
     for gap, cell in [(each, cell) for each in _GAPS for cell in _worst_first(pairs, each)[:1]]:
         yield f"Does it make the model less fair? The {name_of(gap)} is {_GAPS[gap]}."
         if len(pairs) > 1:
-            yield "Here is the setting in which it fares worst."
+            yield "This is the setting in which privacy widens it most, or narrows it least."
         yield _compared(cell, pairs[cell], gap, keys)
         paired = cell.seeded and pairs[cell].seeded and not cell.by_split
         if paired and len(changes := (cell.values(gap) - pairs[cell].values(gap)).dropna()) > 1:
@@ -147,10 +147,10 @@ def _table(pairs: Pairs, study: Study, metrics: tuple[str, ...]) -> Table:
     other = (
         "the run that it is compared with"
         if "compared with" in table.stored
-        else "the same without DP"
+        else "the model without DP"
     )
     caption = (
-        f"Each setting minus {other}, with 95% intervals. The two are compared seed by seed, on "
+        f"The change from {other}, with 95% intervals. The two are compared seed by seed, on "
         "the same held-out rows."
     )
     return table.build("cost_of_privacy", caption)

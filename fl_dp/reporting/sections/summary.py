@@ -46,7 +46,7 @@ _TRUSTS = {
 }
 REAL_SITES = (
     "On real sites, metrics are estimated from noisy histograms of the held-out rows, and their "
-    "intervals cover only that noise."
+    "intervals cover only that noise. The histograms' bins lower an AUC or a C-index a little."
 )
 _MOST_VALUES = 12
 
@@ -260,7 +260,7 @@ def _about_intervals(study: Study) -> str:
         and not (cell.covers_rows(metric) or metric.startswith(_NOT_OF_ROWS))
         and cell.values(metric).notna().any()
     }
-    if seeds_only:
+    if seeds_only - {"loss"}:  # which no table shows unless it is asked for
         text += f" For these metrics it covers only the seeds: {', '.join(sorted(seeds_only))}."
     return text
 
@@ -270,7 +270,7 @@ def _about_chance(study: Study) -> list[str]:
     small = ", ".join(dict.fromkeys(name for each in sizes for name in each.too_small()))
     text = (
         "Even a perfectly fair model shows gaps between groups, by chance. A column that ends in "
-        '"if fair" gives the gap that such a model would show on these rows, on average. A gap '
+        '"by chance alone" gives the mean gap that such a model would show on these rows. A gap '
         "near that figure is no evidence of unfairness."
     )
     if small:

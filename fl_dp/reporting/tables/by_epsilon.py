@@ -39,7 +39,8 @@ def by_epsilon(
 
     def method(cell: Cell) -> str:
         if not cell.baseline:
-            return names[cell] or str(cell["mechanism"])
+            usual = cell["mechanism"] in ("dpsgd", "none")
+            return names[cell] or str(cell["algorithm" if usual else "mechanism"])
         differing = varying([each for each in cells if each.baseline == cell.baseline], study.axes)
         more = cell.title(key for key in differing if key not in (*conditions, "epsilon"))
         return joined(cell.baseline, more)

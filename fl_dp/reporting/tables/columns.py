@@ -11,7 +11,7 @@ from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.content import Table
 from fl_dp.reporting.words import name_of
 
-BASE_DIFFERS = "the other run also differs in"
+BASE_DIFFERS = "settings of the model compared with"
 ASIDES = ("other settings", BASE_DIFFERS)  # the page has them last, and LaTeX not at all
 _ESTIMATE = re.compile(r"(-?\d+\.\d+) (± \d+\.\d+|\[-?\d+\.\d+, -?\d+\.\d+\])")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[-+]\d+)?|-?∞|undefined|")

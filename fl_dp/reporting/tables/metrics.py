@@ -85,9 +85,11 @@ def page_labels(cells: Sequence[Cell], study: Study) -> pd.DataFrame:
         if is_condition(key) and key not in clients
     }
 
+    beside_baselines = any(cell.baseline for cell in cells)
+
     def method(cell: Cell) -> str:
         if not cell.baseline:
-            return names[cell]
+            return names[cell] or (str(cell["algorithm"]) if beside_baselines else "")
         words = [names[cell]] if named else [cell.baseline, names[cell]]
         return joined(*(word for word in words if word != "plain"))
 
@@ -154,5 +156,5 @@ def results_table(
             table.shown[name_of(metric)] = estimates(found[metric])
     for metric in shown:
         if f"{metric} if fair" in table.stored and not options.columns:
-            table.shown[f"{name_of(metric)} if fair"] = table.stored[f"{metric} if fair"]
+            table.shown[f"{name_of(metric)} by chance alone"] = table.stored[f"{metric} if fair"]
     return table.build(name, caption)
