@@ -140,7 +140,7 @@ def _export(arguments: list[str]) -> None:
 
 def _require_flower() -> None:
     if not find_spec("flwr"):
-        raise FlDpError("Real sites need Flower: pip install 'fl-dp[flower]'.")
+        raise FlDpError("Real sites need Flower. In fl_dp's folder, run pip install '.[flower]'.")
 
 
 def _coordinate(arguments: list[str]) -> None:

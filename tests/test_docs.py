@@ -292,7 +292,7 @@ def test_a_command_is_accepted(page, words, command_line, monkeypatch, capsys):
             assert all(f"$({each.partition('=')[0]})" in makefile for each in variables)
         case ["pip", "install", wanted]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-            assert re.fullmatch(r"fl-dp\[(\w+)\]", wanted)[1] in project["optional-dependencies"]
+            assert re.fullmatch(r"\.\[(\w+)\]", wanted)[1] in project["optional-dependencies"]
         case ["mlflow", "server", *arguments]:
             import_module("mlflow.cli").server.make_context("server", arguments)
         case ["dask", ("scheduler" | "worker") as role, *arguments]:
