@@ -63,3 +63,9 @@ def faults(figure):
             found.append(f"{text.get_text()!r} is cut off")
     found += [f"no legend has {colour}" for colour in _unnamed_colours(figure)]
     return found + ["it is taller than a page"] * bool(figure.get_figheight() > PAGE)
+
+
+def spoilt(report):
+    """The faults of each of a report's figures that has any."""
+    assert report.figures
+    return {name: found for name, each in report.figures.items() if (found := faults(each))}

@@ -24,6 +24,7 @@ from fl_dp.methods.rate_constraint import Parity
 from fl_dp.methods.shared_noise import SecureSum, TrustedServer
 from fl_dp.models.dense import Mlp
 from fl_dp.tracking.store import Store
+from tests import figures
 from tests.builders import EQUAL, budget, job, started, synthetic, trained, unequal
 from tests.federated import secure_sum
 
@@ -248,6 +249,7 @@ def test_a_weaker_assumption_is_named_everywhere_and_never_wins(small):
     assert set(report.tables["winners"]["lead"]) == {"no rival"}
     for figure in report.figures.values():
         assert "local noise" in figure.get_suptitle() or "trusted server" in figure.get_suptitle()
+    assert figures.spoilt(report) == {}
     (legend,) = report.figures["utility_by_epsilon"].subfigs[0].legends
     assert [text.get_text() for text in legend.texts] == ["mine, trusted server", "theirs"]
 

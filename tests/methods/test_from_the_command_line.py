@@ -13,6 +13,7 @@ from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.config.sweeps.trials import searches
 from fl_dp.errors import FlDpError
 from fl_dp.methods.rate_constraint import Parity
+from tests import figures
 from tests.builders import people
 
 pytestmark = pytest.mark.slow
@@ -111,7 +112,7 @@ def test_the_presets_report_pairs_each_method_with_fedavg(small):
     narrow = "partition=iid", "epsilon=10", "seed=0,1", "tune=none", "algorithm=fedavg,scaffold"
     line = "dataset.train_rows=500", "dataset.test_rows=500", "rounds=2", "dataset=census"
     runs = sweep(*line, *narrow, "constraint=none,parity", "tracking.experiment=remedies")
-    fl_dp.report("remedies", out="out", figures="trade_offs")
+    assert figures.spoilt(fl_dp.report("remedies", out="out", figures="trade_offs")) == {}
     found = pd.read_csv("out/differences.csv").set_index("method")["roc_auc"]
     means = runs.groupby(["algorithm", "constraint"])["roc_auc"].mean()
     expected = means["fedavg", "parity"] - means["fedavg", "none"]

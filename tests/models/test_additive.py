@@ -15,6 +15,7 @@ from fl_dp.data.encoding.features import Encoding, Number
 from fl_dp.data.encoding.knots import at_quantiles
 from fl_dp.errors import FlDpError
 from fl_dp.models.additive import Additive, Smoother
+from tests import figures
 
 numbers = st.floats(-50, 50, allow_nan=False)
 
@@ -98,7 +99,9 @@ def test_trees_are_never_private():
 @pytest.mark.usefixtures("unrendered")
 def test_the_report_draws_the_true_curve_in_the_columns_own_units(bent):
     runs = fl_dp.sweep(*bent, "dataset.target=size", "model=additive", "seed=0,1", n_jobs=1)
-    axes = fl_dp.report(runs, figures="curves").figures["curves"].axes[0]
+    report = fl_dp.report(runs, figures="curves")
+    assert figures.spoilt(report) == {}
+    axes = report.figures["curves"].axes[0]
     x, effect = axes.lines[0].get_data()
     assert axes.get_title() == "x"
     np.testing.assert_allclose(effect, abs(x - 50) - abs(x - 50).mean(), atol=5)

@@ -30,7 +30,7 @@ def unplanned(monkeypatch):
 def verdicts(name):
     report = fl_dp.report(name, out="out", figures="figure_")
     page = report.page.read_text()
-    assert [fault for each in report.figures.values() for fault in figures.faults(each)] == []
+    assert figures.spoilt(report) == {}
     claims = pd.read_csv("out/claims.csv")
     assert list(claims) == ["claim", "verdict", "evidence"]
     return page, claims.set_index("claim")["verdict"]

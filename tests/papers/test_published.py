@@ -17,6 +17,7 @@ from fl_dp.federated.training import Training
 from fl_dp.methods.dpsgd_flamby import DpSgdFlamby
 from fl_dp.models.custom import Custom
 from fl_dp.streams import Streams
+from tests import figures
 from tests.builders import budget, job, lane, started, synthetic
 from tests.engines.engines import OnHost
 
@@ -72,7 +73,7 @@ def test_the_report_puts_each_result_beside_its_source(small, real_data, unrende
         runs = fl_dp.sweep("experiment=published", *given, device="cpu", n_jobs=1)
         if name == "heart":
             theirs = runs.query("mechanism == 'dpsgd_flamby'")
-    fl_dp.report("published", figures="fermi_curve")
+    assert figures.spoilt(fl_dp.report("published", figures="fermi_curve")) == {}
     table = pd.read_csv("reports/published/published.csv").set_index("setting")
     row = table.loc["its ε = 1"]
     assert row["ours"].startswith(f"{theirs['clients/accuracy_mean'].mean():.3f}")

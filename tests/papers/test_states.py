@@ -2,6 +2,7 @@ import pandas as pd
 import pytest
 
 import fl_dp
+from tests import figures
 
 
 @pytest.mark.slow
@@ -14,7 +15,9 @@ def test_each_groups_cost_is_its_change_from_the_run_without_dp(small, unrendere
         decision=["argmax", "odds"],
         seed=range(2),
     )
-    folder = fl_dp.report("states", figures="states,trade_offs").page.parent
+    report = fl_dp.report("states", figures="states,trade_offs")
+    assert figures.spoilt(report) == {}
+    folder = report.page.parent
     costs = pd.read_csv(folder / "cost_by_group.csv").set_index("group")
     plain = runs[(runs["decision"] == "argmax") & (runs["dataset.protected"] == "sex")]
     private, base = (own for _, own in plain.groupby("epsilon"))

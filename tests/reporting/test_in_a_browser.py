@@ -89,8 +89,7 @@ def test_every_table_compiles_and_fits_an_article(reports, name):
 
 @pytest.mark.parametrize("name", ["fl_dp", "amiri2022"])
 def test_every_figure_fits_a_page_with_no_overprinted_text_and_no_unnamed_line(reports, name):
-    found = {key: figures.faults(figure) for key, figure in reports[name].figures.items()}
-    assert {key: own for key, own in found.items() if own} == {}
+    assert figures.spoilt(reports[name]) == {}
 
 
 def test_a_shortened_papers_report_cites_it_and_gives_figures_but_no_verdict(reports):

@@ -137,7 +137,7 @@ def test_a_task_goes_from_a_tuned_sweep_with_baselines_to_a_report(table, task, 
     assert len(runs) - 1 == "".join(capsys.readouterr()).count(f"with validation/{headline}") == 6
     assert task is TIME or set(runs["training.lr"][:-1]) == {0.1}
     report = fl_dp.report(runs, figures="calibration,convergence" + ",survival" * (task is TIME))
-    assert [fault for each in report.figures.values() for fault in figures.faults(each)] == []
+    assert figures.spoilt(report) == {}
     for metric in (headline, "calibration/mean_error", "calibration/mean_error/F"):
         assert (report.tables["results"][f"{metric} ±"] > 0).all()  # from the rows alone
     assert report.tables["cost_of_privacy"][headline].notna().all()
