@@ -4,6 +4,7 @@ A study's id and first weights follow from its settings and the store's key. So 
 coordinator asks just what it asked before, and the sites repeat their answers at no further cost.
 """
 
+import time
 from dataclasses import replace
 from typing import Any, cast
 
@@ -27,7 +28,7 @@ from fl_dp.runner.display import tracked
 from fl_dp.runner.loading import Loaded, request_of
 from fl_dp.runner.prepare import prepare, register
 from fl_dp.runner.recorder import Recorder
-from fl_dp.runner.worker import lock_of
+from fl_dp.runner.worker import SYNC_SECONDS, lock_of
 from fl_dp.streams import Secret
 from fl_dp.tracking.runs import STUDY_TAG, StoredRun
 from fl_dp.tracking.secret import keyed
@@ -101,10 +102,13 @@ class Coordinator:
                 data, lambda _, data, saved=None: RemoteRun(study, link, data, seed, saved)
             )
             loop = rounds.train([run], cast(Any, None), cast(Any, run))
+            due = time.monotonic()
             for _ in tracked(range(run.rounds_done, run.job.rounds), "Training"):
                 next(loop, None)
-                recorder.save(run, run.state)
-                recorder.log(run.state)
+                if run.failure or run.rounds_done == run.job.rounds or time.monotonic() >= due:
+                    recorder.save(run, run.state)
+                    recorder.log(run.state)
+                    due = time.monotonic() + SYNC_SECONDS
                 if run.failure:
                     recorder.fail(run.failure)
                     raise StoppedError(f"The run failed in {run.failure}")
