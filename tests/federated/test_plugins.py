@@ -13,11 +13,48 @@ from fl_dp.extend import Controller, DpSgd, Evaluator, Metric, SampledGaussian
 from tests.builders import job, synthetic, trained
 
 DATA = synthetic(features=2000, density=0)
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text("utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
 DOCUMENTED = vars(extend) | {"np": np, "dataclass": dataclass, "replace": replace}
-for block in re.findall(r"```python\n(.*?)```", PAGE, re.S):
-    exec(block, DOCUMENTED)
-NoisyUpdates, Tighten = DOCUMENTED["NoisyUpdates"], DOCUMENTED["Tighten"]
+for page in ("extending.md", "reference/parts.md"):
+    for block in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S):
+        exec(block, DOCUMENTED)
+NoisyUpdates, HeavyBall = DOCUMENTED["NoisyUpdates"], DOCUMENTED["HeavyBall"]
+
+
+@dataclass(frozen=True)
+class WithMisses(Evaluator):
+    declared = (Metric("misses", "missed positives", better="lower"),)
+
+    def summarise(self, scores, predictions, held_out):
+        misses = ((held_out.labels == 1) & (predictions != 1)).sum(axis=-1)
+        return super().summarise(scores, predictions, held_out) | {"misses": misses}
+
+    def metrics(self, summary, held_out):
+        return super().metrics(summary, held_out) | {"misses": summary["misses"]}
+
+
+class Tighten(Controller):
+    setting = "mechanism", "tightening"
+    budget_share = 0.1
+
+    def init(self, clients, groups):
+        return {"factor": np.ones(())}
+
+    def answer(self, rows, memory):
+        return (rows.scores.argmax(axis=1) == rows.labels).sum()[None]
+
+    def update(self, answers, memory):
+        accuracy = answers.values.sum() / sum(client.size for client in answers.clients)
+        return {"factor": np.where(accuracy > 0.8, 0.5, 1.0)}
+
+    def steer(self, steering, memory):
+        return replace(steering, clip_norm=steering.clip_norm * float(memory["factor"]))
+
+
+@dataclass(frozen=True)
+class Tightening(DpSgd):
+    def controllers(self, privacy):
+        return *super().controllers(privacy), Tighten()
 
 
 def test_the_documented_mechanism_adds_its_ledgers_noise_at_the_clip_norm_that_is_steered():
@@ -36,13 +73,10 @@ def test_the_documented_mechanism_adds_its_ledgers_noise_at_the_clip_norm_that_i
     assert run.clients[0].ledger.find("statistics").steps == 2
 
 
-def test_the_other_documented_parts_run_together():
-    parts = {
-        "algorithm": DOCUMENTED["HeavyBall"]("size", 0.5),
-        "metrics": DOCUMENTED["WithMisses"](),
-    }
+def test_a_users_algorithm_metric_and_statistic_run_together():
+    parts = {"algorithm": HeavyBall("size", 0.5), "metrics": WithMisses()}
     data = synthetic()
-    last = trained(data, job(mechanism=DOCUMENTED["Tightening"](), **parts)).state.history[-1]
+    last = trained(data, job(mechanism=Tightening(), **parts)).state.history[-1]
     assert last["misses"] == pytest.approx((1 - last["recall"]) * data.test.labels.sum())
 
 
