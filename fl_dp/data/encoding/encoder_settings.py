@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from fl_dp.data.encoding.embedding import latest_revision
 from fl_dp.errors import require
 
-# Both are small enough for a CPU, have the Apache licence, and rank high for their size.
-_TEXT = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
+# Both are small enough for a CPU, have permissive licences, and rank high for their size.
+_TEXT = "intfloat/e5-small-v2", "ffb93f3bd4047442299a41ebb6fa998a38507c52"
 _IMAGE = "facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 
 
