@@ -51,6 +51,8 @@ def of_table(setup: Setup, data: Dataset, expanded: Dataset) -> Iterator[Finding
     inputs = f"{len(data.encoding.columns):,} columns as {data.width:,} features"
     if block := data.encoding.block:
         inputs = f"each is an array of {' × '.join(map(str, block.shape))}"
+    elif not data.encoding.columns:
+        inputs = "the only inputs are text or images"
     usable = len(data.train) - (0 if data.train.blank is None else data.train.blank.sum())
     sizes = f"{usable:,} training and {len(data.held_out):,} held-out rows"
     if data.folds is not None:

@@ -115,6 +115,12 @@ def test_the_rest_of_a_private_schema_leaves_that_share(monkeypatch):
     assert sum(precision) == pytest.approx(0.5 / schema.entry.noise_multiplier**2)
 
 
+def test_a_table_of_text_alone_is_not_said_to_have_no_features(notes, capsys):
+    fl_dp.run(*notes, "dataset.text=[note]", "dataset.drop=[age]", "encoder.width=100")
+    out = capsys.readouterr().out
+    assert "note gives 100 features" in out and "0 columns" not in out
+
+
 @pytest.mark.slow
 def test_free_text_says_how_to_use_it_and_then_runs_to_a_release(notes, capsys, tmp_path):
     assert fl_dp.run(*notes)["roc_auc"].item() < 0.65
