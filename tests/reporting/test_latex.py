@@ -37,7 +37,8 @@ def tables(draw):
 @settings(max_examples=30, phases=[Phase.generate])
 @given(tables())
 def test_any_table_compiles_and_fits(table):
-    Path("table.tex").write_text(as_latex(columns_of(table)) + "text", encoding="utf-8")
+    # The paragraph after it makes a page even where every column is empty.
+    Path("table.tex").write_text(as_latex(columns_of(table)) + r"\par text", encoding="utf-8")
     assert faults("table.tex") == []
 
 
