@@ -1,6 +1,7 @@
 """The mistakes that a method's author makes are refused by name, and the documented road works."""
 
 import re
+import runpy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,48 +14,15 @@ from fl_dp.extend import Controller, DpSgd, Evaluator, Metric, SampledGaussian
 from tests.builders import job, synthetic, trained
 
 DATA = synthetic(features=2000, density=0)
-DOCS = Path(__file__).parents[2] / "docs"
+ROOT = Path(__file__).parents[2]
 DOCUMENTED = vars(extend) | {"np": np, "dataclass": dataclass, "replace": replace}
-for page in ("extending.md", "reference/parts.md"):
-    for block in re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.S):
+for page in ("docs/extending.md", "docs/reference/parts.md"):
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
         exec(block, DOCUMENTED)
 NoisyUpdates, HeavyBall = DOCUMENTED["NoisyUpdates"], DOCUMENTED["HeavyBall"]
-
-
-@dataclass(frozen=True)
-class WithMisses(Evaluator):
-    declared = (Metric("misses", "missed positives", better="lower"),)
-
-    def summarise(self, scores, predictions, held_out):
-        misses = ((held_out.labels == 1) & (predictions != 1)).sum(axis=-1)
-        return super().summarise(scores, predictions, held_out) | {"misses": misses}
-
-    def metrics(self, summary, held_out):
-        return super().metrics(summary, held_out) | {"misses": summary["misses"]}
-
-
-class Tighten(Controller):
-    setting = "mechanism", "tightening"
-    budget_share = 0.1
-
-    def init(self, clients, groups):
-        return {"factor": np.ones(())}
-
-    def answer(self, rows, memory):
-        return (rows.scores.argmax(axis=1) == rows.labels).sum()[None]
-
-    def update(self, answers, memory):
-        accuracy = answers.values.sum() / sum(client.size for client in answers.clients)
-        return {"factor": np.where(accuracy > 0.8, 0.5, 1.0)}
-
-    def steer(self, steering, memory):
-        return replace(steering, clip_norm=steering.clip_norm * float(memory["factor"]))
-
-
-@dataclass(frozen=True)
-class Tightening(DpSgd):
-    def controllers(self, privacy):
-        return *super().controllers(privacy), Tighten()
+# By its path, since Opacus installs a package named `examples`.
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "plugins" / "my_parts.py"))
+Tighten, Tightening, WithMisses = EXAMPLE["Tighten"], EXAMPLE["Tightening"], EXAMPLE["WithMisses"]
 
 
 def test_the_documented_mechanism_adds_its_ledgers_noise_at_the_clip_norm_that_is_steered():
