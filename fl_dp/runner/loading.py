@@ -21,46 +21,17 @@ from fl_dp.identity import value_key
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import findings
+from fl_dp.runner.estimating import schema_estimator, table_streams
 from fl_dp.runner.expanding import knots_for, with_curves, with_embeddings
 from fl_dp.runner.findings import Finding
 from fl_dp.runner.ids import require_ids_fit
 from fl_dp.runner.targets import encoded, task_for
-from fl_dp.streams import Secret, Streams
-from fl_dp.tracking.secret import keyed
-from fl_dp.tracking.store import Store
 
 
 class Loaded(NamedTuple):
     setup: Setup  # with its true number of clients
     data: Dataset
     request: Request
-
-
-def schema_estimator(setup: Setup) -> PrivateSchema | None:
-    """With `seed=null` its noise follows from the store's key, so that a job that is resumed, or
-    run again, gets the same encoding and releases nothing new."""
-    job, schema, assembly = setup.job, setup.schema, setup.assembly
-    wanted = schema.schema == "private" or (schema.schema == "declared" and schema.split == "coins")
-    if not (wanted and assembly.private and "epsilon" in assembly.reads):
-        return None
-    least = min([job.privacy.epsilon, *job.privacy.budgets.values()])  # a row may be any client's
-    # Each client or person gives one row. If ε protects less, another row may take its place.
-    gives = (
-        "client" if schema.hold_out == "clients" else "person" if schema.person is not None else ""
-    )
-    neighbours = "replace" if gives not in ("", assembly.unit) else job.mechanism.neighbours
-    cost = schema.schema_share * least, schema.schema_share * job.privacy.delta, neighbours
-    reading = {k: text for k, text in setup.identifying.items() if k.startswith("dataset")}
-    for_means = 0.5 if setup.encodes and schema.schema == "private" else 0.0
-    purpose = (cost, for_means) if for_means else (cost,)
-    return PrivateSchema(*cost, _streams(setup, "schema", reading, *purpose), for_means)
-
-
-def _streams(setup: Setup, *purpose: object) -> Streams:
-    """For what is decided about a table before training, alike in all the jobs that read it so."""
-    if setup.job.seed is not None:
-        return Streams(setup.source.split_seed)
-    return Streams(Secret.from_bytes(keyed(Store.at(setup.tracking.uri), *purpose)))
 
 
 def _with_delta(setup: Setup, rows: int) -> Setup:
@@ -143,7 +114,7 @@ class Loader:
         task = setup.job.task
         estimator, coins = schema_estimator(setup), None
         if setup.schema.split == "coins":
-            coins = _streams(setup, "split", source.split_seed)
+            coins = table_streams(setup, "split", source.split_seed)
         if (key := value_key([source, setup.schema, estimator, task, coins])) not in self._sources:
             data = (
                 source.load()

@@ -15,7 +15,8 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import Trial
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, is_users, own_code
-from fl_dp.runner.loading import Loaded, schema_estimator
+from fl_dp.runner.estimating import schema_estimator
+from fl_dp.runner.loading import Loaded
 from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.runner.stored import StoredJobs
