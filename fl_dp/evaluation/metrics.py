@@ -149,6 +149,11 @@ def headline_among(metrics: Collection[str]) -> str:
     return next((name for name in suited if name in metrics), EPSILON)
 
 
+def shown_among(metrics: Collection[str]) -> list[str]:
+    """Pick the few of these metrics that the terminal prints for a run on real sites."""
+    return [name for name in (AUC, ACCURACY, "brier", "mse", "r2", "c_index") if name in metrics]
+
+
 def metric_of(key: str, declared: Iterable[Metric] = ()) -> Metric:
     """What is known of a logged metric. One that nobody has declared has no direction."""
     known, name = _BY_NAME | {m.name: m for m in declared}, key.removeprefix("validation/")

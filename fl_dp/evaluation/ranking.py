@@ -45,3 +45,8 @@ class Ranking(NamedTuple):
     def average_precision(self) -> Array:
         hits, predicted = self.at_or_above()
         return (hits / predicted).sum(axis=1) / (self.positives.shape[1] or np.nan)
+
+
+def pairs_above(higher: np.ndarray, lower: np.ndarray) -> float:
+    """Count the ordered pairs between two histograms of risks. A pair in one bin counts half."""
+    return float(higher @ (lower.cumsum() - lower / 2))

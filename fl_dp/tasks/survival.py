@@ -12,8 +12,10 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.arrays import Array, cast, namespace
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.quantities import read_quantity
+from fl_dp.evaluation.histograms import Axis, Counts, binned_axis, histogram_of, risk_edges
+from fl_dp.evaluation.ranking import pairs_above
 from fl_dp.evaluation.times import Times, risk_name
 from fl_dp.models.losses import HAZARD, sigmoid
 from fl_dp.tasks.task import Task
@@ -78,6 +80,21 @@ class Survival(Task):
 
     def truth(self, targets: np.ndarray) -> dict[str, np.ndarray]:
         return {"time": targets[:, 2]}
+
+    def score_histograms(
+        self, data: Dataset, rows: Split, outputs: np.ndarray, bins: int
+    ) -> dict[str, list[Axis]]:
+        lasted, event = rows.targets(0)[:, :2].T
+        with np.errstate(all="ignore"):
+            survived = np.floor(lasted) - event, len(self.ends) + 1  # whole intervals
+            risks = binned_axis(self.predict(outputs), risk_edges(bins))
+        return {"times": histogram_of(rows, outputs, survived, (event, 2), risks)}
+
+    def metrics_from_histograms(self, data: Dataset, counts: Counts) -> dict[str, float]:
+        events, everyone = counts["times"][:, 1], counts["times"].sum(axis=1)
+        later = everyone[::-1].cumsum(axis=0)[::-1] - everyone
+        ordered = sum(pairs_above(*both) for both in zip(events, later, strict=True))
+        return {"c_index": np.clip(ordered / (events.sum(axis=1) @ later.sum(axis=1)), 0, 1)}
 
 
 def _rounded(time: float) -> float:

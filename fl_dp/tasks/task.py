@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.arrays import Array
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.labels import Outcome
 from fl_dp.evaluation.evaluator import Evaluator
+from fl_dp.evaluation.histograms import Axis, Counts
 from fl_dp.models.losses import Loss
 
 
@@ -19,6 +20,7 @@ class Task:
     """Scores are (models, rows, outputs), on the engine's device."""
 
     revision: ClassVar[int] = 1
+    has_classes: ClassVar[bool] = False  # whether a prediction is one of the table's classes
     loss: ClassVar[Loss]
     evaluator: ClassVar[Evaluator]  # what `metrics=standard` means for it
     headline: ClassVar[str] = "loss"  # the metric by which tuning chooses, unless told otherwise
@@ -71,3 +73,18 @@ class Task:
     def decode(self, predictions: np.ndarray, classes: Sequence[str]) -> np.ndarray:
         """One model's predictions, in the terms of the user's column."""
         return predictions
+
+    def score_histograms(
+        self, data: Dataset, rows: Split, outputs: np.ndarray, bins: int
+    ) -> dict[str, list[Axis]]:
+        """Describe the histograms from which real sites' metrics are estimated.
+
+        Each is a list of axes: every row's index along the axis, and its length. `outputs` is
+        (rows, outputs), and only what is public may be read from `data`. A row's indices must
+        depend on that row alone, and no value may raise an error. -1 leaves the row uncounted.
+        """
+        return {}
+
+    def metrics_from_histograms(self, data: Dataset, counts: Counts) -> dict[str, float]:
+        """Estimate metrics from the noisy counts of `score_histograms`, which may be negative."""
+        return {}
