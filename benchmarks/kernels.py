@@ -23,7 +23,7 @@ from fl_dp.engines.gpu.steps import run_round
 from fl_dp.engines.gpu.table import DrawTable
 from fl_dp.engines.lane import StepTable
 from fl_dp.models.dense import Network
-from fl_dp.models.losses import HINGE
+from fl_dp.models.losses import HAZARD, HINGE, SQUARED_ERROR
 
 SHARED_LIMITS = {80: 163 * 1024, 90: 227 * 1024}  # bytes for one program
 
@@ -67,7 +67,7 @@ def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: in
 
 def round_needs(network: Network, batch_size: int, capability: int, **in_use: Any) -> Needs:
     table = StepTable(*["*fp32"] * len(StepTable._fields))
-    types = [*["*fp32"] * 6, "*i64", "*i64", "i32", _DRAWS, table]
+    types = [*["*fp32"] * 7, *["*i64"] * 3, "i32", _DRAWS, table]
     stride = -(-(network.sizes[0] + 1) // 16) * 16
     options = kernel_options(network, stride, batch_size, **in_use)
     return needs(run_round, types, options, capability)
@@ -75,10 +75,13 @@ def round_needs(network: Network, batch_size: int, capability: int, **in_use: An
 
 _CENSUS = partial(round_needs, Network((74, 64, 32, 2)), 256)
 _TANH = Network((74, 64, 32, 2), tanh=True)
-_EVERY_OPTION = partial(round_needs, _TANH, 256, cells=12, drifts=True, moments=True)
+_EVERY_OPTION = partial(round_needs, _TANH, 256, drifts=True, moments=True)
+_REGRESSION = partial(round_needs, Network((76, 1), SQUARED_ERROR), target_columns=1)
+_REGRESSION_MLP = partial(round_needs, Network((76, 64, 32, 1), SQUARED_ERROR), target_columns=1)
+_SURVIVAL = partial(round_needs, Network((76, 6), HAZARD), target_columns=2)
+_SURVIVAL_MLP = partial(round_needs, Network((76, 64, 32, 6), HAZARD), target_columns=2)
 SHAPES: dict[str, Callable[[int], Needs]] = {
     "Census MLP, batch 256": _CENSUS,
-    "Census MLP, weights by group": partial(_CENSUS, cells=12),
     "Census MLP, drift": partial(_CENSUS, drifts=True),
     "Census MLP, momentum or Adam": partial(_CENSUS, moments=True),
     "Census MLP, every option, tanh": _EVERY_OPTION,
@@ -90,6 +93,10 @@ SHAPES: dict[str, Callable[[int], Needs]] = {
     "Logistic 600×100, batch 20": partial(round_needs, Network((600, 100)), 20),
     "Logistic 600×100, batch 1": partial(round_needs, Network((600, 100)), 1),
     "The widest MLP, batch 256": partial(round_needs, Network((600, 64, 64, 64)), 256),
+    "Regression, 76 inputs, batch 20": partial(_REGRESSION, 20),
+    "Regression MLP, batch 256": partial(_REGRESSION_MLP, 256),
+    "Survival 76×6, batch 20": partial(_SURVIVAL, 20),
+    "Survival MLP, every option": partial(_SURVIVAL_MLP, 256, drifts=True, moments=True),
     "The tensor engine's draws": partial(
         needs,
         fill_draws,

@@ -1,12 +1,15 @@
 """The `opacus` engine: one client at a time, with real per-example gradients, which Opacus clips.
 
-It is the reference that the others are tested against, so it shares only their random draws, and
-works out the rest in its own way. Opacus's hooks take the gradients of the built-in models. They
-trust a module to keep its rows apart, so a user's module is shown one row at a time instead.
+It is the reference that the others are tested against, so it shares only their random draws and the
+rows' weights, and works out the rest in its own way. Opacus's hooks take the gradients of the
+built-in models. They trust a module to keep its rows apart, so a user's module is shown one row at
+a time instead.
 """
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +18,7 @@ from opacus.optimizers import DPOptimizer
 from torch import nn
 
 from fl_dp.arrays import upload
-from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.data.dataset import Dataset
 from fl_dp.data.encoding.sparse import Features, in_pieces
 from fl_dp.engines.draws import batch_of, noise_of
 from fl_dp.engines.lane import (
@@ -25,8 +28,14 @@ from fl_dp.engines.lane import (
     AUTOMATIC_FLOOR,
     CANARY_GRADIENT,
     Lane,
+    blanks_of,
+    cells_of,
+    reported_norms,
+    stand_ins_of,
+    swapped_labels_of,
 )
 from fl_dp.engines.precision import full_precision
+from fl_dp.models.adapters import RowLoss
 from fl_dp.models.custom import Wrapped, seeded, tensor_scores, trainable
 from fl_dp.models.interface import Architecture
 from fl_dp.models.losses import CROSS_ENTROPY, HINGE, HINGE_WIDTH
@@ -39,7 +48,44 @@ _ROWS_AT_A_TIME = 128
 
 
 def _norms(by_row: list[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([each.detach().reshape(len(each), -1) for each in by_row], 1).norm(dim=1)
+    """Return the norm of each row's gradient, given (rows, ...) for each parameter."""
+    flat = [samples.detach().reshape(len(samples), -1) for samples in by_row]
+    return torch.cat(flat, dim=1).square().sum(dim=1).sqrt()
+
+
+def _overflow_marks(scores: torch.Tensor) -> torch.Tensor:
+    """Return (rows, 1) factors: NaN for a row whose scores overflow, and 1 for any other."""
+    return torch.where(scores.square().sum(dim=1, keepdim=True).isfinite(), 1.0, torch.nan)
+
+
+def _nan_on_overflow(loss: RowLoss, scores: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Return one row's loss, whose gradient is NaN if the row's scores overflow."""
+    return loss(scores * _overflow_marks(scores), target)
+
+
+def _clipped_sum(
+    clipper: DPOptimizer,
+    by_row: list[torch.Tensor],
+    counted: torch.Tensor,
+    weight: float,
+    lane: Lane,
+) -> torch.Tensor:
+    """Have Opacus clip and add up the gradients of the rows that are `counted` and finite.
+
+    The rows have one weight. Only a weight above 1 applies before clipping.
+    """
+    norms = _norms(by_row)
+    scale = torch.full_like(norms, max(weight, 1.0))
+    if lane.step.automatic_clipping:
+        scale = lane.schedule.clip_norm / (norms + AUTOMATIC_FLOOR)
+    left_out = ~(counted & norms.isfinite())
+    for parameter, samples in zip(clipper.params, by_row, strict=True):
+        scaled = torch.einsum("i,i...->i...", scale, samples)
+        scaled[left_out] = 0
+        vars(parameter)["grad_sample"] = scaled
+    clipper.clip_and_accumulate()
+    sums = [parameter.summed_grad.flatten() for parameter in clipper.params]
+    return min(weight, 1.0) * torch.cat(sums)
 
 
 class _Optimiser:
@@ -68,6 +114,8 @@ class OpacusEngine:
         order = architecture.order()
         self._order, self._inverse = self.put(order), self.put(np.argsort(order))
         self._labels = self.put(data.train.labels)
+        self._swapped_labels = self.put(swapped_labels_of(data.train))
+        self._cells, self._stand_ins = cells_of(data.train), stand_ins_of(data.train)
 
     def on(self, data: Dataset, architecture: Architecture) -> "OpacusEngine":
         return OpacusEngine(data, architecture, self._device)
@@ -77,6 +125,10 @@ class OpacusEngine:
 
     def _shaped(self, features: Features) -> torch.Tensor:
         return self.put(np.asarray(features)).reshape(-1, *self._architecture.shape)
+
+    def _inputs(self, rows: np.ndarray) -> torch.Tensor:
+        """Return what the module is shown of these training rows."""
+        return self._shaped(self._data.train.features[self._stand_ins[rows]])
 
     def _module(self, weights: torch.Tensor) -> nn.Module:
         module = self._architecture.module().to(self._device)
@@ -92,7 +144,8 @@ class OpacusEngine:
 
     def _train_lane(self, lane: Lane) -> torch.Tensor:
         schedule, module = lane.schedule, self._module(lane.start)
-        parameters, clipper = trainable(module), None
+        parameters = trainable(module)
+        clipper = None
         if schedule.clip_norm < np.inf:
             module = self._hooked(module)
             clipper = DPOptimizer(
@@ -105,11 +158,7 @@ class OpacusEngine:
         weights = start = lane.start[self._order]
         optimiser = _Optimiser(lane)
         for step in range(schedule.steps):
-            batch = batch_of(lane, step)
-            row_weights, total = self._row_weights(lane, batch), torch.zeros_like(start)
-            for weight in np.unique(row_weights).tolist():
-                alike = batch[row_weights == weight]
-                total += self._gradient_sum(module, clipper, alike, weight, lane)
+            total = self._batch_sum(module, clipper, batch_of(lane, step), lane)
             if schedule.noise_multiplier:
                 noise = self.put(noise_of(lane, step, len(start)))[self._order]
                 total += schedule.noise_multiplier * schedule.clip_norm * noise
@@ -122,73 +171,88 @@ class OpacusEngine:
         return weights
 
     def _row_weights(self, lane: Lane, batch: np.ndarray) -> np.ndarray:
-        labels, groups = self._data.train.labels[batch], self._data.train.groups[batch]
+        train = self._data.train
         by_class = lane.step.weight_by_class(len(self._data.classes))
-        weights = np.where(batch < self._data.train.first_canary, by_class[labels], 1.0)
-        for group, (others, positives) in enumerate(lane.step.group_weights):
-            own = np.where(labels == POSITIVE, positives, others)
-            weights *= np.where(groups == group, own, 1.0)
-        return weights
+        by_cell = lane.step.weight_by_cell(len(self._data.groups))
+        class_weights = np.where(batch < train.first_canary, by_class[train.labels[batch]], 1.0)
+        return class_weights * by_cell[self._cells[batch]]
 
-    def _gradient_sum(
-        self,
-        module: nn.Module,
-        clipper: DPOptimizer | None,
-        batch: np.ndarray,
-        weight: float,
-        lane: Lane,
+    def _batch_sum(
+        self, module: nn.Module, clipper: DPOptimizer | None, batch: np.ndarray, lane: Lane
     ) -> torch.Tensor:
-        """The clipped sum of rows of one weight. Only a weight above 1 applies before clipping."""
-        features, labels = self._shaped(self._data.train.features[batch]), self._labels[batch]
-        if weight < 0:
-            labels, weight = torch.where(labels == POSITIVE, 0, POSITIVE), -weight
-        if clipper is None:
-            loss = self._loss(module(features).reshape(len(batch), -1), labels, batch)
-            parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
-            return weight * torch.cat([part.detach().flatten() for part in parts])
-        clipper.zero_grad(set_to_none=True)
-        by_row = self._gradients_by_row(module, features, labels, batch)
-        numbers = batch - self._data.train.first_canary
-        if (numbers >= 0).any():
-            canaries = self.put(np.flatnonzero(numbers >= 0))
-            units = self.put(numbers[numbers >= 0] % by_row[0].shape[1])
+        """Return the sum of a batch's gradients, which takes one pass for each weight of a row."""
+        row_weights = self._row_weights(lane, batch)
+        counts = row_weights != 0
+        row_weights[~counts] = 1  # so that blank rows need no pass of their own
+        total = torch.zeros_like(lane.start)
+        for weight in np.unique(row_weights).tolist():
+            alike = row_weights == weight
+            rows, counted = batch[alike], self.put(counts[alike])
+            labels = self._swapped_labels[rows] if weight < 0 else self._labels[rows]
+            if clipper is None:
+                total += abs(weight) * self._plain_sum(module, rows, labels, counted)
+            else:
+                clipper.zero_grad(set_to_none=True)
+                by_row = self._gradients_by_row(module, rows, labels)
+                self._plant_canaries(by_row, rows)
+                total += _clipped_sum(clipper, by_row, counted, abs(weight), lane)
+        return total
+
+    def _plain_sum(
+        self, module: nn.Module, rows: np.ndarray, labels: torch.Tensor, counted: torch.Tensor
+    ) -> torch.Tensor:
+        """Return the sum of the gradients of the rows that are `counted`, without clipping."""
+        inputs = self._inputs(rows)
+        inputs[~counted] = inputs[
+            counted.int().argmax()
+        ].clone()  # which cannot add a NaN of its own
+        scores = module(inputs).reshape(len(rows), -1)
+        loss = self._loss(torch.where(counted[:, None], scores, scores.detach()), labels, rows)
+        parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
+        total = torch.cat([part.detach().flatten() for part in parts])
+        return torch.where(counted.any(), total, 0.0)
+
+    def _plant_canaries(self, by_row: list[torch.Tensor], rows: np.ndarray) -> None:
+        """Replace the gradients of the canaries among these rows by those that they stand for."""
+        numbers = rows - self._data.train.first_canary
+        if (is_canary := numbers >= 0).any():
+            canaries = self.put(np.flatnonzero(is_canary))
+            units = self.put(numbers[is_canary] % by_row[0].shape[1])
             for samples in by_row:
                 samples[canaries] = 0
-            by_row[0][canaries, units] = CANARY_GRADIENT * features[canaries]
-        scale = features.new_full((len(features),), max(weight, 1.0))
-        if lane.step.automatic_clipping:
-            scale = lane.schedule.clip_norm / (_norms(by_row) + AUTOMATIC_FLOOR)
-        for parameter, samples in zip(clipper.params, by_row, strict=True):
-            vars(parameter)["grad_sample"] = torch.einsum("i,i...->i...", scale, samples)
-        clipper.clip_and_accumulate()
-        sums = [parameter.summed_grad.flatten() for parameter in clipper.params]
-        return min(weight, 1.0) * torch.cat(sums)
+            by_row[0][canaries, units] = CANARY_GRADIENT * self._inputs(rows[is_canary])
 
     def _gradients_by_row(
-        self, module: nn.Module, features: torch.Tensor, labels: torch.Tensor, rows: np.ndarray
+        self, module: nn.Module, rows: np.ndarray, labels: torch.Tensor
     ) -> list[torch.Tensor]:
-        """Per-example gradients. A built-in model needs Opacus's hooks, and no gradients yet."""
-        if isinstance(model := self._architecture, Wrapped):
+        """Return each parameter's per-example gradients, which are NaN where scores overflow.
+
+        A built-in model must have Opacus's hooks, and no gradients yet.
+        """
+        model, inputs = self._architecture, self._inputs(rows)
+        if isinstance(model, Wrapped):
             targets = labels
             if model.loss != CROSS_ENTROPY:
                 targets = self.put(self._data.train[rows].targets(model.outputs))
-            return list(model.rows_apart.gradients(module, features, targets))
-        self._loss(module(features), labels, rows).backward()
+            loss = partial(_nan_on_overflow, model.rows_apart.loss)
+            return list(replace(model.rows_apart, loss=loss).gradients(module, inputs, targets))
+        scores = module(inputs)
+        self._loss(scores * _overflow_marks(scores), labels, rows).backward()
         return [vars(parameter)["grad_sample"] for parameter in trainable(module)]
 
     def _hooked(self, module: nn.Module) -> nn.Module:
-        own = isinstance(self._architecture, Wrapped)
-        return module if own else GradSampleModule(module, loss_reduction="sum")
+        if isinstance(self._architecture, Wrapped):
+            return module
+        return GradSampleModule(module, loss_reduction="sum")
 
     def gradient_norms(self, weights: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+        """Return the norm of each of these training rows' gradients, as `Engine` describes."""
         norms = []
         with seeded(Streams(0), "dropout", self._device), full_precision():
-            for some in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
+            for piece in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
                 module = self._hooked(self._module(weights))
-                batch = self._shaped(self._data.train.features[some])
-                by_row = self._gradients_by_row(module, batch, self._labels[some], some)
-                norms.append(_norms(by_row))
-        return torch.cat(norms)
+                norms.append(_norms(self._gradients_by_row(module, piece, self._labels[piece])))
+        return reported_norms(torch.cat(norms), self.put(blanks_of(self._data.train)[rows]))
 
     def _loss(self, scores: torch.Tensor, labels: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
         if isinstance(self._architecture, Wrapped) and (own := self._architecture.row_loss):

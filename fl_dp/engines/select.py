@@ -13,7 +13,6 @@ from fl_dp.engines.stacked import Stacked
 from fl_dp.errors import FallbackWarning, FlDpError, require
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
-from fl_dp.models.losses import CROSS_ENTROPY, HINGE
 from fl_dp.models.trees import Forest
 from fl_dp.terminal import remember
 
@@ -41,8 +40,7 @@ class Request(NamedTuple):
             return cls(("modules",), "modules", device)
         if engine == "tensor" or network.loss not in FUSED_LOSSES:
             return cls(("tensor",), "tensor", device)
-        fused = network.loss in (CROSS_ENTROPY, HINGE) and fuses_on_gpu(network)
-        return cls(("lanes", "tensor") if fused else ("tensor",), "lanes", device)
+        return cls(("lanes", "tensor") if fuses_on_gpu(network) else ("tensor",), "lanes", device)
 
 
 class Placement(NamedTuple):

@@ -10,13 +10,11 @@ from fl_dp.models.dense import Network
 from fl_dp.models.losses import HAZARD, SQUARED_ERROR
 from fl_dp.tasks.survival import Survival
 from tests.builders import synthetic
-from tests.engines.engines import NEEDS_GPU, OnHost
+from tests.engines.engines import FAST, OnHost
 from tests.engines.test_conformance import varied_lanes
 
 
-@pytest.mark.parametrize(
-    "name", ["lanes cpu", "tensor cpu", pytest.param("tensor cuda", marks=NEEDS_GPU)]
-)
+@pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("hidden", [(), (20, 9)])
 @pytest.mark.parametrize(("loss", "outputs"), [(SQUARED_ERROR, 1), (HAZARD, 6), (HAZARD, 19)])
 def test_every_engine_takes_the_steps_of_opacus(name, hidden, loss, outputs):
@@ -32,4 +30,4 @@ def test_every_engine_takes_the_steps_of_opacus(name, hidden, loss, outputs):
     lanes = varied_lanes(network, classes=2)
     expected = OnHost("opacus cpu", data, network).train(lanes)
     np.testing.assert_allclose(OnHost(name, data, network).train(lanes), expected, atol=2e-5)
-    assert Request.of(network, "auto", "auto", False) == (("tensor",), "lanes", "auto")
+    assert Request.of(network, "auto", "auto", False) == (("lanes", "tensor"), "lanes", "auto")

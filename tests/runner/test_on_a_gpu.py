@@ -85,10 +85,12 @@ def test_a_sweep_stays_on_the_device_and_waits_once_a_round(small, gpu, line, en
 
 
 @marked(NEEDS_INTERPRETER)
+@pytest.mark.parametrize("engine", ["lanes", "tensor"])
 @pytest.mark.parametrize("event", [None, "hired"], ids=["regression", "survival"])
-def test_other_tasks_stay_on_the_device_in_the_tensor_engine(small, gpu, event):
-    on_both([*small, {"dataset.target": "age", "dataset.event": event}], "tensor")
+def test_other_tasks_stay_on_the_device_too(small, gpu, event, engine):
+    on_both([*small, {"dataset.target": "age", "dataset.event": event}], engine)
     assert gpu.syncs == 3 + 2
+    assert gpu.fused == (3 if engine == "lanes" else 0)
 
 
 @marked(NEEDS_INTERPRETER)

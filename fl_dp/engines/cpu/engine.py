@@ -16,11 +16,20 @@ from fl_dp.engines.cpu.draws import noise_length
 from fl_dp.engines.cpu.layout import Layout, Rows, pack_rows
 from fl_dp.engines.cpu.passes import score_rows
 from fl_dp.engines.cpu.simd import aligned
-from fl_dp.engines.cpu.steps import Group, Scratch, run_steps
-from fl_dp.engines.lane import FUSED_LOSSES, Lane, StepTable, cells_of, drifts_of
+from fl_dp.engines.cpu.steps import Group, Outcomes, Scratch, run_steps
+from fl_dp.engines.lane import (
+    FUSED_LOSSES,
+    Lane,
+    StepTable,
+    blanks_of,
+    cells_of,
+    drifts_of,
+    reported_norms,
+    swapped_labels_of,
+)
 from fl_dp.models.dense import Network
 
-_TILE = 32  # rows scored at a time, so that their activations stay in the first-level cache
+_SCORED_AT_A_TIME = 32  # rows, so that their activations stay in the first-level cache
 _MOST_IN_A_TILE = 320  # rows of a batch at a time; more would outgrow the second-level cache
 _LEAST_SPAN = 4096  # rows that are worth a thread
 
@@ -34,23 +43,29 @@ class _ReadOnly(NamedTuple):
 
 
 class CpuLanes:
+    """The `lanes` engine on a CPU, for a stack of dense layers. It implements `Engine`."""
+
     def __init__(self, data: Dataset, network: Network, threads: int = 1) -> None:
         self._data, self._network, self._layout = data, network, Layout(network)
-        self._test = pack_rows(data.test, network)
-        self._threads, self._spare = threads, dict[tuple, Scratch]()
+        self._test = pack_rows(data.test, network, data.encoding)
+        self._threads = threads
+        self._last_scratch: dict[tuple, Scratch] = {}
 
     @cached_property
     def _train(self) -> Rows:
-        return pack_rows(self._data.train, self._network)
+        return pack_rows(self._data.train, self._network, self._data.encoding)
 
     @cached_property
-    def _cells(self) -> np.ndarray:
-        return cells_of(self._data.train)
-
-    @cached_property
-    def _targets(self) -> np.ndarray:
-        values = self._data.train.values
-        return np.array(np.empty((0, 0)) if values is None else values, np.float32, order="C")
+    def _outcomes(self) -> Outcomes:
+        train = self._data.train
+        targets = np.empty((0, 0)) if train.values is None else train.values
+        return Outcomes(
+            labels=train.labels.astype(np.int32),
+            swapped_labels=swapped_labels_of(train).astype(np.int32),
+            cells=cells_of(train).astype(np.int32),
+            targets=np.array(targets, np.float32, order="C"),
+            first_canary=train.first_canary,
+        )
 
     def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
         """Map in threads: the kernels release the GIL, and no two items write to one place."""
@@ -63,31 +78,58 @@ class CpuLanes:
             pool.shutdown(cancel_futures=True)
 
     def on(self, data: Dataset, architecture: Any) -> "CpuLanes":
+        """Return an engine with as many threads, for other rows."""
         return CpuLanes(data, architecture, self._threads)
 
     def put(self, array: np.ndarray) -> np.ndarray:
+        """Return the array itself, since this engine works on NumPy's arrays."""
         return array
 
     def train(self, lanes: Sequence[Lane]) -> np.ndarray:
-        sharing = defaultdict(list)
+        """Take each lane's steps, and return the weights as (lanes, weights)."""
+        return self._run(lanes, only_sums=False)
+
+    def noisy_sums(self, lanes: Sequence[Lane]) -> np.ndarray:
+        """Return the noisy clipped sum of each lane's first step, as (lanes, weights).
+
+        The batch, the rows' weights and the noise are those that `train` would use in that step.
+        The sum is not divided by the batch size, and no rate, decay or drift is applied to it.
+        """
+        if any(lane.schedule.steps < 1 for lane in lanes):
+            raise ValueError("a lane whose schedule has no step has no noisy sum")
+        return self._run(lanes, only_sums=True)
+
+    def _run(self, lanes: Sequence[Lane], only_sums: bool) -> np.ndarray:
+        data, outcomes = self._train, self._outcomes  # packed here, and not once in each thread
+        layers, loss = self._layout.layers, FUSED_LOSSES.index(self._network.loss)
+        results = np.empty((len(lanes), self._network.size), np.float32)
+        last_read_only: dict[tuple, _ReadOnly] = {}
+
+        def run_group(indices: list[int]) -> None:
+            nonlocal last_read_only
+            members = [lanes[index] for index in indices]
+            key = tuple((id(lane.start), id(lane.drift), lane.settings) for lane in members)
+            read_only = last_read_only.get(key) or self._read_only(members)
+            last_read_only = {key: read_only}
+            group = self._group(members, read_only, only_sums)
+            run_steps(data, outcomes, layers, loss, group, self._scratch_for(members))
+            results[indices] = self._layout.unpad(group.noisy_sums if only_sums else group.weights)
+
+        self._map(run_group, self._grouped(lanes))
+        return results
+
+    def _grouped(self, lanes: Sequence[Lane]) -> list[list[int]]:
+        """Sort the lanes' indices into groups that share their draws, the longest group first."""
+        by_draws = defaultdict(list)
         for index, lane in enumerate(lanes):
-            sharing[lane.draws].append(index)
-        parts = max(self._threads // max(len(sharing), 1), 1)  # so that no thread stays idle
-        groups = [own[i::parts] for own in sharing.values() for i in range(min(parts, len(own)))]
-        groups.sort(key=lambda group: -lanes[group[0]].schedule.steps)
-        data, trained = self._train, np.empty((len(lanes), self._network.size), np.float32)
-        last: dict[tuple, _ReadOnly] = {}
-
-        def train_group(indices: list[int]) -> None:
-            nonlocal last
-            group = [lanes[index] for index in indices]
-            key = tuple((id(lane.start), id(lane.drift), lane.settings) for lane in group)
-            read_only = last.get(key) or self._read_only(group)
-            last = {key: read_only}
-            trained[indices] = self._train_group(data, group, read_only)
-
-        self._map(train_group, groups)
-        return trained
+            by_draws[lane.draws].append(index)
+        parts = max(self._threads // max(len(by_draws), 1), 1)  # so that no thread stays idle
+        groups = [
+            indices[part::parts]
+            for indices in by_draws.values()
+            for part in range(min(parts, len(indices)))
+        ]
+        return sorted(groups, key=lambda indices: -lanes[indices[0]].schedule.steps)
 
     def _read_only(self, lanes: list[Lane]) -> _ReadOnly:
         starts, drifts = np.stack([lane.start for lane in lanes]), drifts_of(lanes)
@@ -97,59 +139,63 @@ class CpuLanes:
             StepTable.of(lanes, len(self._data.classes), len(self._data.groups)),
         )
 
-    def _train_group(self, data: Rows, lanes: list[Lane], read_only: _ReadOnly) -> np.ndarray:
-        first, schedule = lanes[0], lanes[0].schedule
-        weights = aligned(*read_only.starts.shape)
+    def _group(self, lanes: list[Lane], read_only: _ReadOnly, only_sums: bool) -> Group:
+        first, schedule, size = lanes[0], lanes[0].schedule, self._layout.size
+        weights = aligned(len(lanes), size)
         weights[:] = read_only.starts
         has_moments = any(lane.step.has_memory for lane in lanes)
-        weighted = any(lane.step.group_weights for lane in lanes)
-        group = Group(
+        return Group(
             weights=weights,
             starts=read_only.starts,
             drifts=read_only.drifts,
-            moments=aligned(len(lanes) if has_moments else 0, 2 * self._layout.size),
-            changes=aligned(*weights.shape),
+            moments=aligned(len(lanes) if has_moments else 0, 2 * size),
+            noisy_sums=aligned(len(lanes) if only_sums else 0, size),
             table=read_only.table,
-            cells=self._cells if weighted else np.empty(0, np.int64),
-            targets=self._targets,
-            first_canary=self._data.train.first_canary,
             rows=np.array(first.rows, np.int64),
             sample_rate=float(schedule.sample_rate),
             in_order=schedule.in_order,
-            steps=schedule.steps,
+            steps=1 if only_sums else schedule.steps,
             secret=first.secret,
             batch_key=first.key("batches"),
             noise_key=first.key("noise"),
         )
-        usual = math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
-        key = get_ident(), min(usual, schedule.rows, _MOST_IN_A_TILE), schedule.rows, first.secret
-        scratch = self._spare.get(key) or self._scratch(*key[1:])
-        self._spare = {key: scratch}  # the next client is often as large
-        run_steps(data, self._layout.layers, FUSED_LOSSES.index(self._network.loss), group, scratch)
-        return self._layout.unpad(group.weights)
 
-    def _scratch(self, max_batch: int, rows: int, secret: bool) -> Scratch:
-        draws = noise_length(self._network.size, secret)
+    def _scratch_for(self, lanes: list[Lane]) -> Scratch:
+        """Return this thread's buffers for a group. The last group's often fit, and are reused."""
+        schedule = lanes[0].schedule
+        large_batch = math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
+        tile_rows = min(large_batch, schedule.rows, _MOST_IN_A_TILE)
+        sizes = len(lanes), tile_rows, schedule.rows, lanes[0].secret
+        key = get_ident(), sizes
+        scratch = self._last_scratch.get(key) or self._new_scratch(*sizes)
+        self._last_scratch = {key: scratch}
+        return scratch
+
+    def _new_scratch(self, lanes: int, tile_rows: int, rows: int, secret: bool) -> Scratch:
+        normals = noise_length(self._network.size, secret)
         return Scratch(
-            batch=self._train.like(max_batch),
-            norms=np.empty(max_batch, np.float32),
-            work=aligned(max_batch, self._layout.workspace_width),
+            tile=self._train.like(tile_rows),
+            input_squares=np.empty(tile_rows, np.float32),
+            factors=np.empty(tile_rows, np.float32),
+            work=aligned(tile_rows, self._layout.workspace_width),
             taken=np.empty(rows, np.int64),
-            noise=aligned(1, draws)[0],
-            words=aligned(1, 2 * draws)[0].view(np.uint32),
+            sums=aligned(lanes, self._layout.size),
+            noise=aligned(1, normals)[0],
+            words=aligned(1, 2 * normals)[0].view(np.uint32),
             padded_noise=aligned(1, self._layout.size),
             transposed=aligned(1, self._layout.transposed_size),
         )
 
     def scores(self, models: np.ndarray, *, held_out: bool) -> np.ndarray:
+        """Score `data.test`, or else the training rows, as (models, rows, outputs)."""
         rows, layout = self._test if held_out else self._train, self._layout
-        count, wide = len(rows.labels), layout.pad(models)
+        count, padded_models = len(rows.values), layout.pad(models)
         # Classes are the slow axis, since NumPy is slow to reduce along a short one.
         out = np.empty((len(models), self._network.sizes[-1], count), np.float32)
 
         def score_span(span: tuple[int, int]) -> None:
-            work = aligned(_TILE, layout.workspace_width)
-            for weights, scores in zip(wide, out, strict=True):
+            work = aligned(_SCORED_AT_A_TIME, layout.workspace_width)
+            for weights, scores in zip(padded_models, out, strict=True):
                 score_rows(weights, layout.layers, rows, span, work, scores)
 
         stride = max(_LEAST_SPAN, math.ceil(count / self._threads))
@@ -157,8 +203,12 @@ class CpuLanes:
         return out.swapaxes(1, 2)
 
     def gradient_norms(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        some, norms = self._data.train[rows], self._network.gradient_norms
-        features, own = some.features, some.targets(self._network.sizes[-1])
-        return np.concatenate(
-            [norms(weights, np.asarray(features[span]), own[span]) for span in spans(features)]
-        )
+        """Return the norm of each of these training rows' gradients, as `Engine` describes."""
+        asked = self._data.train[rows]
+        features, targets = asked.features, asked.targets(self._network.sizes[-1])
+        with np.errstate(all="ignore"):  # a warning would tell of the row that overflowed
+            by_span = [
+                self._network.gradient_norms(weights, np.asarray(features[span]), targets[span])
+                for span in spans(features)
+            ]
+        return reported_norms(np.concatenate(by_span), blanks_of(asked))

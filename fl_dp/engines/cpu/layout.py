@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fl_dp.data.dataset import Split
+from fl_dp.data.encoding.features import Encoding, Number
 from fl_dp.data.encoding.sparse import SparseRows
 from fl_dp.engines.cpu.simd import aligned, padded
 from fl_dp.models.dense import Network
@@ -35,22 +36,23 @@ class Layout:
         self._blocks = self.layers[["weights", "rows", "columns", "stride"]].tolist()
 
     def _matrices(self, wide: np.ndarray, flat: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-        """Views of each layer's weights in the padded array and in the flat one."""
+        """Yield views of each layer's weights, in the padded array and in the flat one."""
         first = 0
         for start, rows, columns, stride in self._blocks:
-            own = wide[:, start : start + rows * stride].reshape(len(wide), rows, stride)
-            plain = flat[:, first : first + rows * columns].reshape(len(flat), rows, columns)
-            yield own[..., :columns], plain
+            in_wide = wide[:, start : start + rows * stride].reshape(len(wide), rows, stride)
+            in_flat = flat[:, first : first + rows * columns].reshape(len(flat), rows, columns)
+            yield in_wide[..., :columns], in_flat
             first += rows * columns
 
     def pad(self, weights: np.ndarray) -> np.ndarray:
-        """Flat weights, (lanes, weights), in the padded layout."""
+        """Copy flat weights, of (lanes, weights), into the padded layout."""
         wide = aligned(len(weights), self.size)
         for target, source in self._matrices(wide, weights):
             target[:] = source
         return wide
 
     def unpad(self, wide: np.ndarray) -> np.ndarray:
+        """Copy weights from the padded layout into a flat array of (lanes, weights)."""
         weights = np.empty((len(wide), self._flat_size), np.float32)
         for source, target in self._matrices(wide, weights):
             target[:] = source
@@ -61,37 +63,57 @@ class Rows(NamedTuple):
     """Feature rows, each with a 1 appended for the bias.
 
     Dense rows have no `places`. Sparse ones keep their non-zero values, and the columns of those.
+    All sparse rows are padded to one depth, so that each takes as many operations as any other.
     """
 
     values: np.ndarray
     places: np.ndarray
-    labels: np.ndarray
 
     def like(self, count: int) -> "Rows":
-        """A buffer for `count` rows of the same form."""
+        """Return a buffer for `count` rows of the same form."""
         places = np.zeros((count, self.places.shape[1]), np.uint16)
-        return Rows(aligned(count, self.values.shape[1]), places, np.zeros(count, np.int64))
+        return Rows(aligned(count, self.values.shape[1]), places)
 
 
-def pack_rows(split: Split, network: Network) -> Rows:
-    features, labels, biases = split.features, split.labels.astype(np.int64), split.real
+def _most_nonzero(encoding: Encoding) -> int:
+    """Return how many of a row's inputs the encoding of a table's columns can make non-zero."""
+    most = sum(embedding.width for embedding in encoding.embeddings)
+    for feature in encoding.features:
+        if isinstance(feature, Number):  # its value or its flag for a gap, and two hat functions
+            most += 3 if feature.knots else 1
+        else:
+            most += feature.width if feature.shares else 1
+    return most
+
+
+def pack_rows(split: Split, network: Network, encoding: Encoding) -> Rows:
+    """Lay out a split's features for the kernels, as sparse rows where those are faster.
+
+    For a table, the form and the depth follow from the encoding, so that no row's cells change the
+    work. They follow from the fullest row only where the encoding does not describe the rows: for
+    arrays, and for rows that a mechanism has noised.
+    """
+    features, biases = split.features, split.real
     count, width = features.shape
     if isinstance(features, SparseRows):
         depth = features.values.shape[1] + 1
         values, places = aligned(count, padded(depth)), np.full((count, depth), width, np.uint16)
-        values[:, : depth - 1], values[:, depth - 1] = features.values, biases
+        values[:, : depth - 1] = features.values
+        values[:, depth - 1] = biases
         places[:, :-1] = features.places
-        return Rows(values, places, labels)
+        return Rows(values, places)
     present = features != 0
     lengths = present.sum(axis=1)
-    depth = int(lengths.max(initial=0)) + 1
+    depth = int(lengths.max(initial=_most_nonzero(encoding))) + 1
     # A sparse term costs about as much as two or three dense ones.
     if len(network.blocks) == 1 or 3 * depth > width or width >= 2**16:
         values = aligned(count, padded(width + 1))
-        values[:, :width], values[:, width] = features, biases
-        return Rows(values, np.zeros((count, 0), np.uint16), labels)
+        values[:, :width] = features
+        values[:, width] = biases
+        return Rows(values, np.zeros((count, 0), np.uint16))
     values, places = aligned(count, padded(depth)), np.full((count, depth), width, np.uint16)
     filled = np.arange(depth) < lengths[:, None]
-    values[:, :depth][filled], places[filled] = features[present], np.flatnonzero(present) % width
+    values[:, :depth][filled] = features[present]
     values[:, depth - 1] = biases
-    return Rows(values, places, labels)
+    places[filled] = np.flatnonzero(present) % width
+    return Rows(values, places)

@@ -1,19 +1,8 @@
-"""Momentum and Adam, for one lane. `change` is what plain SGD would add to its weights."""
+"""Momentum and Adam, for one vector of a lane's weights at a time."""
 
 import numpy as np
 
-from fl_dp.engines.cpu.simd import (
-    WIDTH,
-    Pointer,
-    at,
-    fma,
-    inlined,
-    load,
-    maximum,
-    root,
-    splat,
-    store,
-)
+from fl_dp.engines.cpu.simd import Pointer, Vector, fma, inlined, load, maximum, root, splat, store
 from fl_dp.engines.lane import ADAM_BETAS, ADAM_FLOOR, ADAM_FLOOR_OF_NOISE
 
 f32 = np.float32
@@ -21,35 +10,29 @@ _BETA1, _BETA2 = ADAM_BETAS
 
 
 @inlined
-def momentum_step(
-    weights: Pointer, change: Pointer, velocity: Pointer, size: int, momentum: np.float32
-) -> None:
-    for j in range(0, size, WIDTH):
-        moving = fma(splat(momentum), load(velocity, j), load(change, j))
-        store(velocity, j, moving)
-        store(weights, j, load(weights, j) + moving)
+def momentum_direction(gradient: Vector, velocity: Pointer, momentum: np.float32) -> Vector:
+    """Add the gradient to the decayed velocity, and return the new velocity."""
+    direction = fma(splat(momentum), load(velocity, 0), gradient)
+    store(velocity, 0, direction)
+    return direction
 
 
 @inlined
-def adam_step(
-    weights: Pointer,
-    change: Pointer,
-    moments: Pointer,
-    size: int,
-    step: int,
-    lr: np.float32,
-    noise_std: np.float32,
-) -> None:
-    """Take Adam's step. `moments` holds both moments, with their bias corrected."""
-    of_first = splat(f32((1 - _BETA1) / (1 - _BETA1 ** (step + 1))))
-    of_second = splat(f32((1 - _BETA2) / (1 - _BETA2 ** (step + 1))))
-    variance, squares = noise_std * noise_std, at(moments, size)
-    floor = splat(max(f32(ADAM_FLOOR_OF_NOISE) * variance, f32(ADAM_FLOOR)))
-    for j in range(0, size, WIDTH):
-        gradient = load(change, j) * splat(f32(-1) / lr)
-        first = fma(of_first, gradient - load(moments, j), load(moments, j))
-        second = fma(of_second, gradient * gradient - load(squares, j), load(squares, j))
-        store(moments, j, first)
-        store(squares, j, second)
-        direction = first / root(maximum(second - splat(variance), floor))
-        store(weights, j, fma(splat(-lr), direction, load(weights, j)))
+def adam_shares(step: int) -> tuple:
+    """Return the share that this step's gradient has in each of Adam's bias-corrected moments."""
+    in_mean = (1 - _BETA1) / (1 - _BETA1 ** (step + 1))
+    in_square = (1 - _BETA2) / (1 - _BETA2 ** (step + 1))
+    return f32(in_mean), f32(in_square)
+
+
+@inlined
+def adam_direction(
+    gradient: Vector, means: Pointer, squares: Pointer, shares: tuple, noise_variance: np.float32
+) -> Vector:
+    """Update Adam's moments, which are stored with their bias corrected, and return its step."""
+    mean = fma(splat(shares[0]), gradient - load(means, 0), load(means, 0))
+    square = fma(splat(shares[1]), gradient * gradient - load(squares, 0), load(squares, 0))
+    store(means, 0, mean)
+    store(squares, 0, square)
+    floor = max(f32(ADAM_FLOOR_OF_NOISE) * noise_variance, f32(ADAM_FLOOR))
+    return mean / root(maximum(square - splat(noise_variance), splat(floor)))

@@ -100,11 +100,12 @@ def _hazard_gradient(delta: Pointer, scores: Pointer, intervals: int, targets: P
     for j in range(intervals):
         of_scores += scores[j]
     for j in range(intervals):
-        left, residual = targets[0] - f32(j), f32(0)
-        if left > 0:
-            odds = own * scores[j] + common * of_scores + f32(HAZARD_START)
-            residual = min(left, f32(1)) / (f32(1) + np.exp(min(-odds, f32(80))))
-            residual -= targets[1] if left == 1 else f32(0)
+        left = targets[0] - f32(j)
+        odds = own * scores[j] + common * of_scores + f32(HAZARD_START)
+        # The chance is worked out past the row's time as well, so that all rows take equal work.
+        exposure = min(max(left, f32(0)), f32(1))
+        residual = exposure / (f32(1) + np.exp(min(-odds, f32(80))))
+        residual -= targets[1] if left == 1 else f32(0)
         delta[j] = own * residual
         of_residuals += residual
     for j in range(intervals):
@@ -179,7 +180,7 @@ def score_rows(
     head = layers[-1]
     for first in range(span[0], span[1], len(work)):
         count = min(len(work), span[1] - first)
-        tile = Rows(rows.values[first:], rows.places[first:], rows.labels[first:])
+        tile = Rows(rows.values[first:], rows.places[first:])
         forward(address(weights), layers, tile, count, work)
         for j in range(head.units):
             for i in range(count):

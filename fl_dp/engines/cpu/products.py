@@ -161,9 +161,3 @@ def squared_norm(row: Pointer, size: int) -> np.float32:
     for j in range(0, size, WIDTH):
         squares = fma(load(row, j), load(row, j), squares)
     return total(squares)
-
-
-@inlined
-def scale(row: Pointer, size: int, factor: np.float32) -> None:
-    for j in range(0, size, WIDTH):
-        store(row, j, load(row, j) * splat(factor))

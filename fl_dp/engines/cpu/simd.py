@@ -148,6 +148,12 @@ def where_positive(builder: Any, test: Any, value: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", test, _FLOATS(None)), value, _FLOATS(None))
 
 
+@_operation(_vector(_vector, _vector))
+def where_nonzero(builder: Any, test: Any, value: Any) -> Any:
+    """Give zero where `test` is zero, even for a `value` of NaN, and `value` elsewhere."""
+    return builder.select(builder.fcmp_unordered("!=", test, _FLOATS(None)), value, _FLOATS(None))
+
+
 @_operation(types.float32(_vector))
 def total(builder: Any, value: Any) -> Any:
     zero = ir.FloatType()(-0.0)

@@ -40,31 +40,36 @@ class GpuLanes(TensorEngine):
 
     def _launch(self, lanes: list[Lane]) -> Tensor:
         self._batch_size = max(self._batch_size, *(lane.schedule.batch_size for lane in lanes))
-        inputs, starts = self._train.inputs, starts_of(lanes)
-        weights, drifts = starts.clone(), drifts_of(lanes)
-        table = self._step_table(lanes)
-        weighted = any(lane.step.group_weights for lane in lanes)
+        train, table = self._train, self._step_table(lanes)
+        starts, drifts = starts_of(lanes), drifts_of(lanes)
+        weights = starts.clone()
+        has_moments = any(lane.step.has_memory for lane in lanes)
         in_use = {
-            "cells": table.cell_weights.shape[1] if weighted else 0,
+            "classes": table.class_weights.shape[1],
+            "cells": table.cell_weights.shape[1],
+            "target_columns": 0 if train.values is None else train.values.shape[1],
             "drifts": drifts is not None,
-            "moments": any(lane.step.has_memory for lane in lanes),
+            "moments": has_moments,
         }
+        unread = starts  # takes the place of an array that this kernel is compiled without
         arguments = (
             weights,
             starts,
             torch.zeros_like(starts),
-            starts if drifts is None else drifts,
-            starts.new_zeros(len(lanes), 2, starts.shape[1]) if in_use["moments"] else starts,
-            inputs,
-            self._train.labels,
-            self._train.cells,
-            self._train.first_canary,
+            unread if drifts is None else drifts,
+            starts.new_zeros(len(lanes), 2, starts.shape[1]) if has_moments else unread,
+            train.inputs,
+            unread if train.values is None else train.values,
+            train.labels,
+            train.swapped_labels,
+            train.cells,
+            train.first_canary,
             self._pool.table(lanes),
             table,
         )
         for secret in {lane.secret for lane in lanes}:  # each generator has a kernel of its own
             options = kernel_options(
-                self._network, inputs.stride(0), self._batch_size, secret, **in_use
+                self._network, train.inputs.stride(0), self._batch_size, secret, **in_use
             )
             steps.run_round[(len(lanes),)](*arguments, **options)
         return weights

@@ -46,7 +46,9 @@ class KernelSpec(_Constants):
     noise_blocks: int  # of the generator, in a step's noise
     threads: int
     secret: bool  # whether it trains the secret lanes, or else the seeded ones
-    cells: int = 0  # a lane's weights by group; 0 if no lane has any
+    classes: int = 2  # of the dataset, each with a weight in the `StepTable`
+    cells: int = 6  # likewise
+    target_columns: int = 0  # of a row, where its targets are no classes
     drifts: bool = False
     moments: bool = False  # whether some lane has momentum or Adam
 

@@ -9,7 +9,6 @@ they are used, so that they hold no registers during the products.
 import triton
 import triton.language as tl
 
-from fl_dp.data import dataset
 from fl_dp.engines import lane as contract
 from fl_dp.engines.gpu.draws import next_positions
 from fl_dp.engines.gpu.layers import (
@@ -19,29 +18,12 @@ from fl_dp.engines.gpu.layers import (
     first_forward,
     forward,
 )
+from fl_dp.engines.gpu.losses import loss_slopes
 from fl_dp.engines.gpu.update import update_weights
-from fl_dp.models import losses
 
-_POSITIVE = tl.constexpr(dataset.POSITIVE)
 _BETA1, _BETA2 = map(tl.constexpr, contract.ADAM_BETAS)
 _CANARY_GRADIENT = tl.constexpr(contract.CANARY_GRADIENT)
-_HINGE = tl.constexpr(contract.FUSED_LOSSES.index(losses.HINGE))
-_HINGE_WIDTH = tl.constexpr(losses.HINGE_WIDTH)
-
-
-@triton.jit
-def _loss_slope(scores, labels, real, CLASSES: tl.constexpr, LOSS: tl.constexpr):
-    classes = tl.arange(0, scores.shape[1])[None, :]
-    own = classes == labels[:, None]
-    if LOSS == _HINGE:
-        signs = tl.where(own, 1.0, -1.0)
-        gaps = 1 + _HINGE_WIDTH - signs * scores
-        slope = -signs * tl.minimum(tl.maximum(gaps / (2 * _HINGE_WIDTH), 0.0), 1.0)
-    else:
-        logits = tl.where(classes < CLASSES, scores, -float("inf"))
-        odds = tl.exp(logits - tl.max(logits, 1)[:, None])
-        slope = odds / tl.sum(odds, 1)[:, None] - tl.where(own, 1.0, 0.0)
-    return tl.where((classes < CLASSES) & real[:, None], slope, 0.0)
+_SQUARE_FLOOR = tl.constexpr(contract.SQUARE_FLOOR)
 
 
 @triton.jit
@@ -55,44 +37,59 @@ def _activate(x, TANH: tl.constexpr):
 
 
 @triton.jit
+def _clip_factors(squares, score_squares, row_weights, table, lane):
+    """Return what each row's gradient is multiplied by, given its squared norm and its scores'.
+
+    For a row that overflows, that is 0 in a clipped lane and NaN in an unclipped one.
+    """
+    clip_norm = tl.load(table.clip_norm + lane) + tl.zeros_like(squares)
+    norms = tl.sqrt_rn(squares) + tl.load(table.norm_floor + lane)
+    allowed = tl.div_rn(clip_norm, norms * tl.maximum(row_weights, 1.0))
+    factors = row_weights * tl.minimum(allowed, tl.load(table.max_scale + lane))
+    is_finite = (squares < float("inf")) & (score_squares < float("inf"))
+    on_overflow = tl.where((clip_norm < float("inf")) | (row_weights == 0), 0.0, float("nan"))
+    return tl.where(is_finite, factors, on_overflow)
+
+
+@triton.jit
 def _add_clipped(sums, weights, data, rows, taken, table, lane, SPEC: tl.constexpr):
     """Add the clipped gradients of the rows that are `taken` to `sums`."""
     FIRST: tl.constexpr = SPEC.layers[0]
-    CLASSES: tl.constexpr = SPEC.layers[SPEC.depth - 1].units
-    inputs, all_labels, all_cells, first_canary = data
+    inputs, targets, all_labels, swapped_labels, cells, first_canary = data
     outputs, input_squares = first_forward(weights, inputs, rows, taken, FIRST, SPEC)
     hidden = ()
     for i in tl.static_range(1, SPEC.depth):
         hidden += (_activate(outputs, SPEC.tanh),)
         outputs = forward(weights, hidden[i - 1], SPEC.layers[i])
+    score_squares = _squares(outputs)
 
     labels = tl.load(all_labels + rows).to(tl.int32)
     canaries = (rows - first_canary).to(tl.int32)  # each row's number among them, or negative
-    row_weights = tl.load(table.class_weights + lane * CLASSES + labels, canaries < 0, 1.0)
-    if SPEC.cells > 0:
-        row_weights *= tl.load(table.cell_weights + lane * SPEC.cells + tl.load(all_cells + rows))
-    labels = tl.where(row_weights < 0, tl.where(labels == _POSITIVE, 0, _POSITIVE), labels)
-    row_weights = tl.abs(row_weights)
+    row_weights = tl.load(table.class_weights + lane * SPEC.classes + labels, canaries < 0, 1.0)
+    row_weights *= tl.load(table.cell_weights + lane * SPEC.cells + tl.load(cells + rows))
+    labels = tl.where(row_weights < 0, tl.load(swapped_labels + rows).to(tl.int32), labels)
+    row_weights = tl.where(taken, tl.abs(row_weights), 0.0)
 
-    deltas = (_loss_slope(outputs, labels, canaries < 0, CLASSES, SPEC.loss),)
+    slopes = loss_slopes(outputs, labels, targets + rows * SPEC.target_columns, SPEC)
+    deltas = (tl.where(canaries[:, None] < 0, slopes, 0.0),)
     squares = tl.zeros_like(input_squares)
     for i in tl.static_range(SPEC.depth - 1, 0, -1):
-        squares += (_squares(hidden[i - 1]) + 1) * _squares(deltas[0])
+        squares += (_squares(hidden[i - 1]) + 1) * (_squares(deltas[0]) + _SQUARE_FLOOR)
         below = (backward(weights, hidden[i - 1], deltas[0], SPEC.layers[i], SPEC.tanh),)
         deltas = below + deltas
     canary_units = tl.where(canaries < 0, -1, canaries % FIRST.units)
     planted = tl.arange(0, FIRST.padded)[None, :] == canary_units[:, None]
     first_deltas = tl.where(planted, _CANARY_GRADIENT, deltas[0])
+    squares += input_squares * (_squares(first_deltas) + _SQUARE_FLOOR)
 
-    norms = tl.sqrt_rn(squares + input_squares * _squares(first_deltas))
-    weighted = (norms + tl.load(table.norm_floor + lane)) * tl.maximum(row_weights, 1.0)
-    factors = tl.div_rn(tl.load(table.clip_norm + lane) + tl.zeros_like(norms), weighted)
-    factors = tl.minimum(factors, tl.load(table.max_scale + lane))
-    factors = tl.where(taken, row_weights * factors, 0.0)[:, None]
-
+    # A row whose factor is zero is cleared on both sides of each product, since 0 · ∞ is NaN.
+    factors = _clip_factors(squares, score_squares, row_weights, table, lane)
+    counts = ~(factors == 0)
     for i in tl.static_range(SPEC.depth - 1, 0, -1):
-        add_gradient(sums, hidden[i - 1], deltas[i] * factors, SPEC.layers[i])
-    add_first_gradient(sums, inputs, rows, taken, first_deltas * factors, FIRST, SPEC)
+        scaled = tl.where(counts[:, None], deltas[i] * factors[:, None], 0.0)
+        add_gradient(sums, tl.where(counts[:, None], hidden[i - 1], 0.0), scaled, SPEC.layers[i])
+    first_deltas = tl.where(counts[:, None], first_deltas * factors[:, None], 0.0)
+    add_first_gradient(sums, inputs, rows, counts, first_deltas, FIRST, SPEC)
 
 
 @triton.jit(do_not_specialize=["first_canary"])
@@ -103,18 +100,21 @@ def run_round(
     drifts,  # (lanes, weights), if the spec has drifts
     moments,  # (lanes, 2, weights) and zero, if the spec has moments
     inputs,
+    targets,  # (rows, target_columns), if the spec has any
     labels,
+    swapped_labels,
     cells,
     first_canary,
     draws,  # a `DrawTable`
     table,  # a `StepTable`
     SPEC: tl.constexpr,  # a `KernelSpec`
 ):
+    """Take all the steps of the lane whose index is the program's."""
     lane = tl.program_id(0).to(tl.int64)
     offset = lane * SPEC.size
     weights, sums = all_weights + offset, all_sums + offset
     arrays = weights, starts + offset, sums, drifts + offset, moments + 2 * offset
-    data = inputs, labels, cells, first_canary
+    data = inputs, targets, labels, swapped_labels, cells, first_canary
     count, pool = tl.load(draws.rows + lane), draws.pool + tl.load(draws.first + lane)
     beta1_sum, beta2_sum = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
     is_ours = (tl.load(draws.secret + lane) != 0) == SPEC.secret  # the others have their own launch

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fl_dp.engines.lane import CANARY_GRADIENT, StepTable
-from fl_dp.engines.tensor.rows import DeviceRows, clip_factors
+from fl_dp.engines.lane import CANARY_GRADIENT, SQUARE_FLOOR, StepTable
+from fl_dp.engines.tensor.rows import DeviceRows, clip_factors, nan_where_scores_overflow
 from fl_dp.models.dense import Network
 
 
@@ -33,13 +33,15 @@ class DenseSums:
         inputs, scores = forward(self._network, weights, self._rows.take(rows))
         layers = list(zip(inputs, self._deltas(weights, inputs, scores, rows, labels), strict=True))
 
-        squares = [x.square().sum(-1) * delta.square().sum(-1) for x, delta in layers]
+        squares = [
+            x.square().sum(-1) * (delta.square().sum(-1) + SQUARE_FLOOR) for x, delta in layers
+        ]
         norms = torch.stack(squares).sum(0).sqrt()
         factors = clip_factors(norms, row_weights, batches, table)[..., None]
 
         total = torch.empty_like(weights)
         for block, (x, delta) in zip(self._network.layers(total), layers, strict=True):
-            block.copy_((delta * factors).mT @ x)
+            block.copy_((delta.nan_to_num() * factors).mT @ x.nan_to_num())
         return total
 
     def _deltas(
@@ -47,7 +49,7 @@ class DenseSums:
     ) -> list[Tensor]:
         """For each layer, the gradient of every row's loss in that layer's output."""
         targets = self._rows.targets(rows, labels, self._units[: scores.shape[-1]])
-        deltas = [self._network.loss.slope(scores, targets)]
+        deltas = [nan_where_scores_overflow(self._network.loss.slope(scores, targets), scores)]
         for layer, x in zip(self._network.layers(weights)[:0:-1], inputs[:0:-1], strict=True):
             deltas.insert(0, (deltas[0] @ layer[..., :-1]) * self._network.slope(x[..., :-1]))
         if self._rows.first_canary < len(self._rows.labels):

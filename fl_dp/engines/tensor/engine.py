@@ -13,7 +13,7 @@ from torch import Tensor
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Lane, StepTable, drifts_of, starts_of
+from fl_dp.engines.lane import Lane, StepTable, drifts_of, reported_norms, starts_of
 from fl_dp.engines.precision import full_precision
 from fl_dp.engines.tensor import graphs
 from fl_dp.engines.tensor.dense import DenseSums, forward
@@ -156,9 +156,10 @@ class TensorEngine:
 
     def gradient_norms(self, weights: Tensor, rows: np.ndarray) -> Tensor:
         places, outputs = self.put(rows), self.put(np.arange(self._network.sizes[-1]))
-        own = self._train.targets(places, self._train.labels[places], outputs)
+        targets = self._train.targets(places, self._train.labels[places], outputs)
         with self._computing():
-            return self._network.gradient_norms(weights, self._train.take(places)[:, :-1], own)
+            norms = self._network.gradient_norms(weights, self._train.take(places)[:, :-1], targets)
+        return reported_norms(norms, self._train.blank[places])
 
 
 def free_memory(device: torch.device) -> int:

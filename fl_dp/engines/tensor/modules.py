@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fl_dp.arrays import beside
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Lane, StepTable
+from fl_dp.engines.lane import Lane, StepTable, reported_norms, stand_ins_of
 from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.engines.tensor.per_example import Gradients, PerExample, slopes_of
@@ -29,6 +29,7 @@ class ModuleEngine(TensorEngine):
         self._per_example = PerExample(model.module().to(device), model.trace, slopes)
         super().__init__(data, model, device)
         self._draws = self._host  # on any device, since the batches' sizes shape the step
+        self._stand_ins = self.put(stand_ins_of(data.train))
         budget = self._memory if self._on_gpu else _CPU_BYTES
         self._most_rows = max(budget // (4 * self._trace.floats_per_row), 1)
 
@@ -73,7 +74,8 @@ class ModuleEngine(TensorEngine):
     def _gradients(
         self, weights: Tensor, rows: Tensor, labels: Tensor, masks: Sequence[np.ndarray]
     ) -> dict[str, Gradients]:
-        inputs = self._train.take(rows)[..., :-1].reshape(*rows.shape, *self._model.shape)
+        features = self._train.take(self._stand_ins[rows])[..., :-1]
+        inputs = features.reshape(*rows.shape, *self._model.shape)
         on_device = [self.put(mask) if self._on_gpu else torch.from_numpy(mask) for mask in masks]
         outputs = torch.arange(self._model.outputs, device=labels.device)
         targets = labels if self._model.row_loss else self._train.targets(rows, labels, outputs)
@@ -104,7 +106,7 @@ class ModuleEngine(TensorEngine):
                 ]
                 labels = self._train.labels[places]
                 norms.append(_norms(self._gradients(weights[None], places, labels, masks))[0])
-        return torch.cat(norms)
+        return reported_norms(torch.cat(norms), self._train.blank[self.put(rows)])
 
 
 def _norms(gradients: dict[str, Gradients]) -> Tensor:

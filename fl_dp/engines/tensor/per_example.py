@@ -19,6 +19,8 @@ from torch.linalg import vector_norm
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.engines.lane import SQUARE_FLOOR
+from fl_dp.engines.tensor.rows import nan_where_scores_overflow
 from fl_dp.models.adapters import RowLoss
 from fl_dp.models.linear_ops import as_linear_op
 from fl_dp.models.tracing import Trace, dropout_rate
@@ -34,7 +36,7 @@ class Materialised(NamedTuple):
         return vector_norm(self.by_row, dim=-1).square()
 
     def sum(self, factors: Tensor) -> Tensor:
-        return factors[:, None] @ self.by_row
+        return factors[:, None] @ self.by_row.nan_to_num()
 
 
 class Ghost(NamedTuple):
@@ -45,14 +47,17 @@ class Ghost(NamedTuple):
 
     def squared_norms(self) -> Tensor:
         if self.inputs.shape[2] == 1:
-            of_inputs, of_deltas = (vector_norm(each[:, :, 0], dim=-1) for each in self)
-            return (of_inputs * of_deltas).square()
+            of_inputs = vector_norm(self.inputs[:, :, 0], dim=-1).square()
+            of_deltas = vector_norm(self.deltas[:, :, 0], dim=-1).square()
+            # Without a bias among the inputs, their square may be the one that underflows.
+            return (of_inputs + SQUARE_FLOOR) * (of_deltas + SQUARE_FLOOR)
         # The places' terms may nearly cancel, and a norm that came out too small would not clip.
         inputs, deltas = self.inputs.double(), self.deltas.double()
         return ((inputs @ inputs.mT) * (deltas @ deltas.mT)).sum((2, 3)).clamp(min=0).float()
 
     def sum(self, factors: Tensor) -> Tensor:
-        return (self.deltas * factors[..., None, None]).flatten(1, 2).mT @ self.inputs.flatten(1, 2)
+        deltas = self.deltas.nan_to_num() * factors[..., None, None]
+        return deltas.flatten(1, 2).mT @ self.inputs.nan_to_num().flatten(1, 2)
 
 
 # Both give the rows' squared norms, as (lanes, batch), and their sum with a factor for each row.
@@ -183,7 +188,7 @@ class PerExample:
             scores, inputs = vmap(over_rows, randomness="different")(
                 shared, own, biases, masks, rows
             )
-        slopes = self._slopes(scores.detach(), targets)
+        slopes = nan_where_scores_overflow(self._slopes(scores.detach(), targets), scores.detach())
         # In PyTorch 2.9, the zeros of a parameter that is not used require a gradient themselves.
         found = map(
             Tensor.detach, torch.autograd.grad(scores, leaves, slopes, materialize_grads=True)

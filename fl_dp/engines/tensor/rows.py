@@ -8,44 +8,58 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fl_dp.data.dataset import POSITIVE, Split
+from fl_dp.data.dataset import Split
 from fl_dp.data.encoding.sparse import SparseRows, spans
-from fl_dp.engines.lane import StepTable, cells_of
+from fl_dp.engines.lane import StepTable, blanks_of, cells_of, swapped_labels_of
 
 ROW_ALIGNMENT = 16  # floats, so that a GPU reads rows in whole vectors
 
 
 class DeviceRows(NamedTuple):
-    """Rows whose last input is the bias's. If sparse, `places` has each value's column."""
+    """A split on a device. Each row's last input is the bias's."""
 
     inputs: Tensor
-    places: Tensor | None
+    places: Tensor | None  # the column of each of the inputs, if the rows are sparse
+    pieces: list[slice]  # runs of rows, each small enough to be made dense at once
     width: int  # without the bias's input
     labels: Tensor
+    swapped_labels: Tensor
+    cells: Tensor
+    blank: Tensor
     values: Tensor | None  # as in `Split`
     first_canary: int
-    cells: Tensor
-    pieces: list[slice]  # of rows, each small enough to be made dense at once
 
     @classmethod
     def of(cls, split: Split, put: Callable[[np.ndarray], Tensor], dense: bool) -> "DeviceRows":
         """Upload a split. With `dense`, sparse rows are stored in full."""
-        features, real = split.features, split.real
-        (count, width), labels = features.shape, put(split.labels.astype(np.int64))
-        targets = None if split.values is None else put(split.values)
-        rest = width, labels, targets, split.first_canary, put(cells_of(split))
+        features, biases = split.features, split.real
+        count, width = features.shape
+        labels = put(split.labels.astype(np.int64))
         if isinstance(features, SparseRows) and not dense:
-            places = np.column_stack([features.places, np.full(count, width)])
-            values = np.column_stack([features.values, real])
-            return cls(put(values), put(places), *rest, spans(features))
-        stride = math.ceil((width + 1) / ROW_ALIGNMENT) * ROW_ALIGNMENT
-        inputs = labels.new_zeros((count, stride), dtype=torch.float32)[:, : width + 1]
-        for span in spans(features):
-            inputs[span] = put(np.column_stack([np.asarray(features[span]), real[span]]))
-        return cls(inputs, None, *rest, [slice(None)])
+            inputs = put(np.column_stack([features.values, biases]))
+            places = put(np.column_stack([features.places, np.full(count, width)]))
+            pieces = spans(features)
+        else:
+            stride = math.ceil((width + 1) / ROW_ALIGNMENT) * ROW_ALIGNMENT
+            inputs = labels.new_zeros((count, stride), dtype=torch.float32)[:, : width + 1]
+            for span in spans(features):
+                inputs[span] = put(np.column_stack([np.asarray(features[span]), biases[span]]))
+            places, pieces = None, [slice(None)]
+        return cls(
+            inputs=inputs,
+            places=places,
+            pieces=pieces,
+            width=width,
+            labels=labels,
+            swapped_labels=put(swapped_labels_of(split)),
+            cells=put(cells_of(split)),
+            blank=put(blanks_of(split)),
+            values=None if split.values is None else put(split.values.astype(np.float32)),
+            first_canary=split.first_canary,
+        )
 
     def take(self, rows: Tensor | slice) -> Tensor:
-        """These rows' inputs, dense, as (..., width + 1)."""
+        """Return these rows' inputs, dense, as (..., width + 1)."""
         values = self.inputs[rows]
         if self.places is None:
             return values
@@ -53,21 +67,33 @@ class DeviceRows(NamedTuple):
         return dense.scatter_add_(-1, self.places[rows], values)
 
     def targets(self, rows: Tensor, labels: Tensor, outputs: Tensor) -> Tensor:
-        """What the loss is given for these rows. `outputs` counts the model's, from 0."""
+        """Return what the loss is given for these rows. `outputs` is the range of the scores."""
         return labels[..., None] == outputs if self.values is None else self.values[rows]
 
     def weighted_labels(self, rows: Tensor, table: StepTable) -> tuple[Tensor, Tensor]:
-        """For (lanes, batch): each row's label, swapped if its weight is negative, and the size
-        of its weight."""
+        """Return the labels of (lanes, batch) rows, and the sizes of their weights.
+
+        A row whose weight is negative gets its swapped label.
+        """
         labels = self.labels[rows]
         weights = torch.where(rows < self.first_canary, table.class_weights.gather(1, labels), 1.0)
         weights *= table.cell_weights.gather(1, self.cells[rows])
-        swapped = torch.where(labels == POSITIVE, 0, POSITIVE)
-        return torch.where(weights < 0, swapped, labels), weights.abs()
+        return torch.where(weights < 0, self.swapped_labels[rows], labels), weights.abs()
+
+
+def nan_where_scores_overflow(slopes: Tensor, scores: Tensor) -> Tensor:
+    """Spoil the slopes of each row whose scores overflow, so that its gradient's norm shows it."""
+    return torch.where(scores.square().sum(-1, keepdim=True).isfinite(), slopes, torch.nan)
 
 
 def clip_factors(norms: Tensor, weights: Tensor, batches: Tensor, table: StepTable) -> Tensor:
-    """What each row's gradient is multiplied by: 0 in a batch's padding."""
+    """Return what each row's gradient is multiplied by, as (lanes, batch).
+
+    It is 0 in a batch's padding and for a row of weight zero. For any other row whose norm is not
+    finite, it is 0 in a clipped lane and NaN in an unclipped one. Since 0 · ∞ is NaN, the caller
+    must make the gradients finite before it multiplies them.
+    """
     allowed = table.clip_norm / (norms + table.norm_floor)
     factors = weights * (allowed / weights.clamp(min=1)).minimum(table.max_scale)
-    return torch.where(batches < 0, 0.0, factors)
+    overflows = ~norms.isfinite() & table.clip_norm.isfinite()
+    return torch.where((batches < 0) | (weights == 0) | overflows, 0.0, factors)
