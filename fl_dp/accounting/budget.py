@@ -6,16 +6,18 @@ from typing import Literal
 
 from fl_dp.errors import require
 
-_NEUTRAL = {"neutral": True}
+_NEUTRAL = {"neutral": True}  # such a field is left out of a job's id while it has its default
 
 
 def automatic_delta(rows: int) -> float:
-    """The largest power of ten that is at most 1e-5, and below one over the rows."""
+    """Return the δ of `privacy.delta=auto`: the largest power of ten below 1/rows, up to 1e-5."""
     return float(f"1e-{max(len(str(rows)), 5)}")
 
 
 @dataclass(frozen=True)
 class Privacy:
+    """A run's privacy budget, and how its releases are clipped and accounted."""
+
     epsilon: float  # of the whole run
     delta: float
     clip_norm: float
@@ -44,12 +46,18 @@ class Privacy:
         require(sigma is None or 0.01 <= sigma <= 1e6, "privacy.noise_multiplier", sigma, advice)
         advice = "give a number between 0 and 1."
         require(0 < quantile < 1, "privacy.clip_quantile", quantile, advice)
-        for name, own in self.budgets.items():
+        for name, client_epsilon in self.budgets.items():
             advice = "give a positive, finite ε."
-            require(0 < own < math.inf, f"privacy.budgets.{name}", f"{own:g}", advice)
+            require(
+                0 < client_epsilon < math.inf,
+                f"privacy.budgets.{name}",
+                f"{client_epsilon:g}",
+                advice,
+            )
 
     @property
     def noiseless(self) -> bool:
+        """Whether the run has no DP, which an infinite ε stands for."""
         return self.epsilon == math.inf
 
     @property
@@ -58,5 +66,8 @@ class Privacy:
         return self.accountant == "pld" and self.composition == "tight"
 
     def share(self, part: float) -> "Privacy":
-        """A part of the budget. Parts that add up to one compose to the whole."""
+        """Return the fraction `part` of both ε and δ.
+
+        By basic composition, parts that add up to one spend at most the whole budget.
+        """
         return replace(self, epsilon=self.epsilon * part, delta=self.delta * part)

@@ -16,58 +16,83 @@ from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.entry import Entry
 from fl_dp.errors import FlDpError
 
-# A run spends between these parts of its budget.
+# A search for σ ends when the run spends between these fractions of its budget.
 _LEAST, _MOST = 0.995, 0.999
-_LEAST_BY_PLD = 0.991  # whose evaluations are slow
+_AIM = (_LEAST + _MOST) / 2
+_LEAST_BY_PLD = 0.991  # the PLD accountant is slow, so its search accepts a wider range
 
 
 @cache
 def sampled_entry(budget: Privacy, rate: float, steps: int, rounds: int) -> Entry:
-    """For `steps` Poisson-sampled Gaussian releases in each of `rounds`."""
+    """Calibrate `steps` Gaussian releases on Poisson samples in each of `rounds`, as in DP-SGD.
+
+    The entry has the noise multiplier and the ε spent after each round. Where the budget's
+    accountant cannot give an answer, RDP does. If the budget fixes the noise multiplier, the entry
+    has the ε that follows from it.
+    """
     if budget.noiseless:
         return Entry.unprotected(rate, steps * rounds, rounds)
     if budget.composition == "basic" and rounds > 1:
         return repeat(sampled_entry(budget.share(1 / rounds), rate, steps, 1), rounds)
     if budget.noise_multiplier:
-        return _entry_for(budget.noise_multiplier, budget, rate, steps, rounds)
-    if budget.accountant == "pld" and (tight := _pld_entry(budget, rate, steps, rounds)):
+        return _fixed_sigma_entry(budget.noise_multiplier, budget, rate, steps, rounds)
+    if budget.accountant == "pld" and (tight := _calibrate_by_pld(budget, rate, steps, rounds)):
         return tight
-    total, delta = steps * rounds, budget.delta
-    sigma = _rdp_sigma(budget.epsilon, delta, rate, total)
-    if budget.accountant == "prv" and (tighter := _prv_entry(budget, rate, steps, rounds, sigma)):
+    sigma = _rdp_sigma(budget.epsilon, budget.delta, rate, steps * rounds)
+    if budget.accountant == "prv" and (
+        tighter := _calibrate_by_prv(budget, rate, steps, rounds, sigma)
+    ):
         return tighter
-    return _rdp_entry(sigma, delta, rate, steps, rounds)
+    return _rdp_entry(sigma, budget.delta, rate, steps, rounds)
 
 
 def _rdp_entry(sigma: float, delta: float, rate: float, steps: int, rounds: int) -> Entry:
+    """Make the entry of releases with the noise multiplier `sigma`, accounted by RDP."""
     spent = [rdp.epsilon(sigma, rate, steps * done, delta) for done in range(1, rounds + 1)]
     return Entry(rate, steps * rounds, sigma, delta, "rdp", tuple(spent))
 
 
-def _entry_for(sigma: float, budget: Privacy, rate: float, steps: int, rounds: int) -> Entry:
-    """What a given σ spends. The budget's ε is ignored."""
-    loose = _rdp_entry(sigma, budget.delta, rate, steps, rounds)
-    about, total = replace(budget, epsilon=max(loose.epsilon, 1e-3)), steps * rounds
-    if budget.accountant == "pld" and pld.reaches(about, total):
-        releases = pld.Composition(sigma, rate, steps, rounds, None, budget.delta, about.epsilon)
-        return min(loose, _entry_of(releases, rate), key=lambda entry: entry.epsilon)
-    if budget.accountant == "prv" and about.epsilon <= prv.LARGEST_BUDGET:
-        error = prv.affordable_error(about.epsilon, total, budget.delta)
-        if (spent := prv.epsilon(sigma, rate, total, budget.delta, error)) < loose.epsilon:
-            curve = tuple(min(each, spent) for each in loose.spent)
-            return replace(loose, accountant="prv", spent=curve)
-    return loose
+def _fixed_sigma_entry(
+    sigma: float, budget: Privacy, rate: float, steps: int, rounds: int
+) -> Entry:
+    """Make the entry of releases whose σ the user has fixed. The budget's ε is ignored.
+
+    It has the smaller ε of RDP's and that of the budget's accountant.
+    """
+    by_rdp = _rdp_entry(sigma, budget.delta, rate, steps, rounds)
+    total_steps = steps * rounds
+    # The tighter accountants need a rough ε to size their grids.
+    rough = replace(budget, epsilon=max(by_rdp.epsilon, 1e-3))
+    if budget.accountant == "pld" and pld.reaches(rough, total_steps):
+        releases = pld.Composition(sigma, rate, steps, rounds, None, budget.delta, rough.epsilon)
+        return min(by_rdp, _composition_entry(releases, rate), key=lambda entry: entry.epsilon)
+    if budget.accountant == "prv" and rough.epsilon <= prv.LARGEST_BUDGET:
+        error = prv.affordable_error(rough.epsilon, total_steps, budget.delta)
+        spent = prv.epsilon(sigma, rate, total_steps, budget.delta, error)
+        if spent < by_rdp.epsilon:
+            curve = tuple(min(bound, spent) for bound in by_rdp.spent)
+            return replace(by_rdp, accountant="prv", spent=curve)
+    return by_rdp
 
 
-def _entry_of(releases: pld.Composition, rate: float) -> Entry:
-    spent, total = releases.epsilon(), releases.steps * releases.rounds
-    early = (_by_rdp(releases, done) for done in range(1, releases.rounds))
-    curve = (*(min(each, spent) for each in early), spent)
-    return Entry(rate, total, releases.sigma, releases.delta, "pld", curve, trace=releases.by_round)
+def _composition_entry(releases: pld.Composition, rate: float) -> Entry:
+    """Make the entry of releases that are accounted by their privacy loss distribution.
+
+    Only the final ε is tight. Earlier rounds get RDP's quicker bound, until `Entry.traced` is
+    called. `rate` is the true sampling rate, which `releases` may have rounded up.
+    """
+    spent = releases.epsilon()
+    total_steps = releases.steps * releases.rounds
+    early = (_rdp_epsilon_after(releases, done) for done in range(1, releases.rounds))
+    curve = (*(min(bound, spent) for bound in early), spent)
+    return Entry(
+        rate, total_steps, releases.sigma, releases.delta, "pld", curve, trace=releases.by_round
+    )
 
 
 def _rdp_sigma(epsilon: float, delta: float, rate: float, steps: int) -> float:
-    sigma = _solve(lambda sigma: rdp.epsilon(sigma, rate, steps, delta), epsilon, 1.0, 4.0)
+    """Find the noise multiplier with which `steps` releases spend just under `epsilon` by RDP."""
+    sigma = _search_sigma(lambda sigma: rdp.epsilon(sigma, rate, steps, delta), epsilon, 1.0, 4.0)
     if sigma is None:
         raise FlDpError(f"epsilon: a budget of {epsilon:g} is beyond the accountant's range.")
     return sigma
@@ -77,42 +102,58 @@ def _rdp_sigma(epsilon: float, delta: float, rate: float, steps: int) -> float:
 def joint_entries(
     budget: Privacy, share: float, rate: float, steps: int, rounds: int
 ) -> tuple[Entry, Entry] | None:
-    """The entries of training and of one Gaussian statistic a round; None beyond the PLD's reach.
+    """Calibrate training together with one Gaussian statistic a round, and return both entries.
 
-    With σ(ε) the noise of one Gaussian release, the statistics together get the precision
-    1/σ(ε)² − 1/σ((1 − share)·ε)². Training then fills the budget, unless its σ is given.
+    With σ(ε) the noise of one Gaussian release, the statistics together get the precision 1/σ(ε)² −
+    1/σ((1 − share)·ε)². Training then fills the budget, unless its σ is fixed. The training entry
+    comes first, and its ε includes the statistics. The result is None if the PLD accountant cannot
+    give an answer.
     """
-    parts = 1, 1 - share
-    whole, rest = (gaussian.multiplier(budget.epsilon * part, budget.delta) for part in parts)
-    statistics = gaussian_rounds(math.sqrt(rounds / (whole**-2 - rest**-2)), budget.delta, rounds)
+    sigma_of_all = gaussian.multiplier(budget.epsilon, budget.delta)
+    sigma_of_rest = gaussian.multiplier(budget.epsilon * (1 - share), budget.delta)
+    statistics_sigma = math.sqrt(rounds / (sigma_of_all**-2 - sigma_of_rest**-2))
+    statistics = gaussian_rounds(statistics_sigma, budget.delta, rounds)
+    training: Entry | None
     if budget.noise_multiplier and pld.reaches(budget, steps * rounds):
-        both = budget.noise_multiplier, rate, steps, rounds, statistics.noise_multiplier
-        releases = pld.Composition(*both, budget.delta, budget.epsilon)
-        training: Entry | None = _entry_of(releases, rate)
+        releases = pld.Composition(
+            budget.noise_multiplier,
+            rate,
+            steps,
+            rounds,
+            statistics_sigma,
+            budget.delta,
+            budget.epsilon,
+        )
+        training = _composition_entry(releases, rate)
     else:
-        training = _pld_entry(budget, rate, steps, rounds, statistics.noise_multiplier, share)
-    return (replace(training, covers=("statistics",)), statistics) if training else None
+        training = _calibrate_by_pld(budget, rate, steps, rounds, statistics_sigma, share)
+    if training is None:
+        return None
+    return replace(training, covers=("statistics",)), statistics
 
 
 @cache
 def epsilon_with_more_noise(
     factor: float, sigma: float, rate: float, steps: int, precision: float, spent: Privacy
 ) -> float:
-    """What releases that have `spent` so much would spend with `factor` times their noise.
+    """Return the ε that some releases would spend if their noise were `factor` times as large.
 
-    They are `steps` sampled ones, and others over all the rows whose 1/σ² add up to `precision`.
+    The releases are `steps` sampled ones with the noise multiplier `sigma`, and others over all the
+    rows whose 1/σ² add up to `precision`. `spent` is what they cost with their own noise.
     """
-    sigma, precision, delta = sigma * factor, precision / factor**2, spent.delta
+    sigma = sigma * factor
+    precision = precision / factor**2
+    delta = spent.delta
     bounds = [spent.epsilon, rdp.epsilon(sigma, rate, steps, delta, precision / 2)]
     if pld.reaches(spent, steps):
-        others = precision**-0.5 if precision else None
+        others_sigma = precision**-0.5 if precision else None
         bounds.append(
-            pld.Composition(sigma, rate, steps, 1, others, delta, spent.epsilon).epsilon()
+            pld.Composition(sigma, rate, steps, 1, others_sigma, delta, spent.epsilon).epsilon()
         )
     return min(bounds)
 
 
-def _pld_entry(
+def _calibrate_by_pld(
     budget: Privacy,
     rate: float,
     steps: int,
@@ -120,76 +161,102 @@ def _pld_entry(
     statistics_sigma: float | None = None,
     share: float = 0.0,
 ) -> Entry | None:
-    """By the secant method, from where RDP points. Two evaluations are mostly enough."""
-    total, target, delta, bound = steps * rounds, budget.epsilon, budget.delta, pld.rounded_up(rate)
-    if not pld.reaches(budget, total):
+    """Search for the σ that fills the budget by the PLD accountant, or return None.
+
+    The search is the secant method on ln ε against ln σ, from a first guess by RDP. Two evaluations
+    are mostly enough. `share` is the part of ε that the statistics take.
+    """
+    total_steps = steps * rounds
+    target, delta = budget.epsilon, budget.delta
+    rounded_rate = pld.rounded_up(rate)
+    if not pld.reaches(budget, total_steps):
         return None
     # RDP overstates these releases by about as much as it does a single Gaussian one.
     overstated = rdp.epsilon(gaussian.multiplier(target * (1 - share), delta), 1.0, 1, delta)
-    sigma = _rdp_sigma(overstated, delta, bound, total)
-    near, far = (rdp.epsilon(sigma * factor, bound, total, delta) for factor in (1, 1.02))
-    slope, last = math.log(far / near) / math.log(1.02), None
+    sigma = _rdp_sigma(overstated, delta, rounded_rate, total_steps)
+    at_guess = rdp.epsilon(sigma, rounded_rate, total_steps, delta)
+    with_more_noise = rdp.epsilon(sigma * 1.02, rounded_rate, total_steps, delta)
+    slope = math.log(with_more_noise / at_guess) / math.log(1.02)
+    previous: tuple[float, float] | None = None
     for _ in range(12):
-        sigma = float(f"{sigma:.6g}")  # so that every machine comes to the same
-        releases = pld.Composition(sigma, bound, steps, rounds, statistics_sigma, delta, target)
+        sigma = float(f"{sigma:.6g}")  # so that every machine comes to the same σ
+        releases = pld.Composition(
+            sigma, rounded_rate, steps, rounds, statistics_sigma, delta, target
+        )
         spent = releases.epsilon()
         if _LEAST_BY_PLD <= spent / target <= _MOST:
-            return _entry_of(releases, rate)
-        if last and last[0] != sigma and 0 < spent < math.inf:
-            slope = math.log(spent / last[1]) / math.log(sigma / last[0])
+            return _composition_entry(releases, rate)
+        if previous:
+            previous_sigma, previous_spent = previous
+            if previous_sigma != sigma and 0 < spent < math.inf:
+                slope = math.log(spent / previous_spent) / math.log(sigma / previous_sigma)
         if not (0 < spent < math.inf and slope < 0):
             break
-        last = sigma, spent
-        sigma *= math.exp(np.clip(math.log((_LEAST + _MOST) / 2 * target / spent) / slope, -1, 1))
+        previous = sigma, spent
+        sigma *= math.exp(np.clip(math.log(_AIM * target / spent) / slope, -1, 1))
     return None
 
 
-def _by_rdp(releases: pld.Composition, rounds: int) -> float:
+def _rdp_epsilon_after(releases: pld.Composition, rounds: int) -> float:
+    """Bound by RDP the ε that the first `rounds` rounds of the releases spend."""
     rho = rounds / (2 * releases.statistics_sigma**2) if releases.statistics_sigma else 0.0
     steps = releases.steps * rounds
     return rdp.epsilon(releases.sigma, releases.rate, steps, releases.delta, rho)
 
 
-def _prv_entry(
-    budget: Privacy, rate: float, steps: int, rounds: int, enough: float
+def _calibrate_by_prv(
+    budget: Privacy, rate: float, steps: int, rounds: int, rdp_sigma: float
 ) -> Entry | None:
-    """None where this accountant cannot improve on the noise `enough`, which RDP asks for."""
+    """Search for the σ that fills the budget by the PRV accountant.
+
+    The result is None if this accountant cannot improve on `rdp_sigma`, the noise that RDP needs.
+    """
     if budget.epsilon > prv.LARGEST_BUDGET:
         return None
-    total, delta = steps * rounds, budget.delta
-    error = prv.affordable_error(budget.epsilon, total, delta)
-    spend = cache(partial(prv.epsilon, rate=rate, steps=total, delta=delta, error=error))
-    sigma = _solve(spend, budget.epsilon, enough, 1.1) if spend(enough) < budget.epsilon else None
+    total_steps = steps * rounds
+    delta = budget.delta
+    error = prv.affordable_error(budget.epsilon, total_steps, delta)
+    spend = cache(partial(prv.epsilon, rate=rate, steps=total_steps, delta=delta, error=error))
+    if spend(rdp_sigma) >= budget.epsilon:
+        return None
+    sigma = _search_sigma(spend, budget.epsilon, rdp_sigma, 1.1)
     if sigma is None:
         return None
-    # The curve on the way is bounded more coarsely. A later bound also holds for an earlier round.
+    # Earlier rounds are bounded more coarsely. A later round's bound also holds for them.
     early = [prv.epsilon(sigma, rate, steps * done, delta, 5 * error) for done in range(1, rounds)]
     spent = np.minimum.accumulate([spend(sigma), *reversed(early)])[::-1]
-    return Entry(rate, total, sigma, delta, "prv", tuple(spent.tolist()))
+    return Entry(rate, total_steps, sigma, delta, "prv", tuple(spent.tolist()))
 
 
-def _solve(
+def _search_sigma(
     spend: Callable[[float], float], target: float, start: float, stride: float
 ) -> float | None:
-    """A σ that spends just under `target`, checked to do so; None if there is none."""
+    """Find a σ for which `spend(σ)` is just under `target`, or return None if there is none.
+
+    From `start`, σ moves by factors of `stride` until it brackets the target. Brent's method then
+    finds it, and the result is checked to be within the accepted range.
+    """
 
     def excess(log_sigma: float) -> float:
         share = min(spend(math.exp(log_sigma)) / target, 1e6)
-        return 0.0 if _LEAST <= share <= _MOST else share - (_LEAST + _MOST) / 2
+        return 0.0 if _LEAST <= share <= _MOST else share - _AIM
 
-    near = math.log(start)
-    direction = math.copysign(math.log(stride), excess(near))
+    log_start = math.log(start)
+    log_step = math.copysign(math.log(stride), excess(log_start))
     for _ in range(20):
-        if excess(near + direction) * direction <= 0:
-            root = brentq(excess, near, near + direction, xtol=1e-10)
+        if excess(log_start + log_step) * log_step <= 0:
+            root = brentq(excess, log_start, log_start + log_step, xtol=1e-10)
             return math.exp(root) if excess(root) == 0 else None
-        near += direction
+        log_start += log_step
     return None
 
 
 @cache
 def gaussian_entry(budget: Privacy, rounds: int) -> Entry:
-    """For one Gaussian release in each of `rounds`, which together act as one with σ/√rounds."""
+    """Calibrate one Gaussian release over all the rows in each of `rounds`.
+
+    Together they are exactly one release with σ/√rounds, so no numerical accountant is needed.
+    """
     if budget.noiseless:
         return Entry.unprotected(1.0, rounds, rounds)
     if budget.composition == "basic" and rounds > 1:
@@ -199,12 +266,14 @@ def gaussian_entry(budget: Privacy, rounds: int) -> Entry:
 
 
 def gaussian_rounds(sigma: float, delta: float, rounds: int) -> Entry:
-    spent = [gaussian.epsilon(sigma / math.sqrt(i + 1), delta) for i in range(rounds)]
+    """Make the entry of one Gaussian release in each of `rounds`, with the multiplier `sigma`."""
+    spent = [gaussian.epsilon(sigma / math.sqrt(done), delta) for done in range(1, rounds + 1)]
     return Entry(1.0, rounds, sigma, delta, "gaussian", tuple(spent))
 
 
 def repeat(once: Entry, rounds: int) -> Entry:
-    """Basic composition: both ε and δ add up."""
+    """Repeat one round's entry for `rounds` by basic composition, in which ε and δ add up."""
     spent = tuple(once.epsilon * done for done in range(1, rounds + 1))
-    steps, delta = once.steps * rounds, once.delta * rounds
-    return replace(once, steps=steps, delta=delta, spent=spent, trace=None)
+    return replace(
+        once, steps=once.steps * rounds, delta=once.delta * rounds, spent=spent, trace=None
+    )

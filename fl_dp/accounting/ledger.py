@@ -16,52 +16,68 @@ import numpy as np
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.entry import Entry, Observer
 
-_MOST_TRACED = 4  # tracing an entry's ε over the rounds takes several times as long as calibration
+# Tight figures for an entry's earlier rounds take several times as long as its calibration. A
+# ledger with more distinct entries than this keeps their loose bounds.
+_MOST_TRACED = 4
 
 
 @dataclass(frozen=True)
 class Ledger:
+    """A run's noisy releases, as entries, and what they cost together."""
+
     entries: tuple[Entry, ...] = ()
 
     def where(self, **wanted: Any) -> "Ledger":
-        """The entries with these values, as in `where(rows="validation")`."""
+        """Select the entries whose fields have these values, as in `where(rows="validation")`."""
         entries: Iterable[Entry] = self.entries
         for name, value in wanted.items():
             entries = [entry for entry in entries if getattr(entry, name) == value]
         return Ledger(tuple(entries))
 
     def find(self, purpose: str) -> Entry | None:
+        """Return the first entry with this purpose, or None if there is none."""
         return next((entry for entry in self.entries if entry.purpose == purpose), None)
 
     @property
     def training(self) -> Entry:
-        """In one client's ledger, the entry of its mechanism."""
+        """The mechanism's entry in one client's ledger. It is empty if the client never trains."""
         return self.find("training") or Entry.unused()
 
     def epsilon(self, observer: Observer = "clients") -> float:
-        """What the run, without any tuning, spends for its worst-off unit against this observer."""
-        accounts = zip(self._by_rows(observer), self._accounts(observer), strict=True)
-        totals = (_epsilon(entries, own, observer) for entries, own in accounts)
+        """Return the run's ε against `observer`, for its worst-off unit and without tuning."""
+        groups = zip(self._grouped_by_rows(observer), self._accounts(observer), strict=True)
+        totals = (_epsilon_against(entries, account, observer) for entries, account in groups)
         return float(max(totals, default=0.0))
 
     def delta(self, observer: Observer = "clients") -> float:
-        totals = (sum(entry.delta for entry in own) for own in self._accounts(observer))
+        """Return the run's δ against `observer`, for its worst-off unit and without tuning."""
+        totals = (sum(entry.delta for entry in account) for account in self._accounts(observer))
         return max(totals, default=0.0)
 
     def by_round(self, rounds: int) -> np.ndarray:
-        """`epsilon()` after each round."""
-        accounts = {tuple((e.spent, e.rounds) for e in own): own for own in self._accounts()}
-        loose = {e.spent: e for own in accounts.values() for e in own if e.trace}
-        tight = {k: e.traced().spent for k, e in loose.items() if len(loose) <= _MOST_TRACED}
-        curves = [
-            np.sum([replace(e, spent=tight.get(e.spent, e.spent)).by_round(rounds) for e in own], 0)
-            for own in accounts.values()
-        ]
-        return np.max([np.zeros(rounds), *curves], axis=0)
+        """Return the ε that the worst-off unit has spent after each round, against the clients."""
+        # Many clients have equal accounts, and one of each kind is enough.
+        accounts = {
+            tuple((entry.spent, entry.rounds) for entry in account): account
+            for account in self._accounts()
+        }.values()
+        loose = {entry.spent: entry for account in accounts for entry in account if entry.trace}
+        tightened = {}
+        if len(loose) <= _MOST_TRACED:
+            tightened = {spent: entry.traced().spent for spent, entry in loose.items()}
+
+        def curve(entry: Entry) -> np.ndarray:
+            return replace(entry, spent=tightened.get(entry.spent, entry.spent)).by_round(rounds)
+
+        totals = [np.sum([curve(entry) for entry in account], axis=0) for account in accounts]
+        return np.max([np.zeros(rounds), *totals], axis=0)
 
     def with_tuning(self, delta: float) -> tuple[float, float]:
-        """(ε, δ) of the run and its trials together, whose noise must be independent. It is at
-        the given δ if all their releases are Gaussian, and otherwise the plain sums."""
+        """Return the (ε, δ) of the run and its tuning trials together.
+
+        Their noise must be independent. If all their releases are Gaussian, they are composed by
+        RDP at the given δ. Otherwise their ε and δ are added up.
+        """
         from fl_dp.accounting import rdp
 
         seen = Ledger(tuple(entry for entry in self.entries if "outsider" in entry.seen_by))
@@ -72,46 +88,67 @@ class Ledger:
         if all(entry.is_gaussian or not entry.steps for entry in seen.entries):
             return rdp.to_epsilon(np.sum([run._divergences() for run in runs], 0), delta), delta
         epsilon = sum(run.epsilon() for run in runs)
-        return epsilon, sum(run.delta() for run in runs) if epsilon < math.inf else 0.0
+        total_delta = sum(run.delta() for run in runs) if epsilon < math.inf else 0.0
+        return epsilon, total_delta
 
     def event(self) -> Any:
-        """One client's releases as a `dp_accounting` event, for an independent accountant."""
+        """Express one client's releases as a `dp_accounting` event, for an independent check."""
         import dp_accounting as events
 
         return events.ComposedDpEvent([entry.event() for entry in self.entries])
 
-    def _by_rows(self, observer: Observer = "clients") -> list[list[Entry]]:
-        found = defaultdict(list)
+    def _grouped_by_rows(self, observer: Observer = "clients") -> list[list[Entry]]:
+        """Group the run's own entries that `observer` sees by the rows that they read."""
+        groups = defaultdict(list)
         for entry in self.entries:
             if entry.trial is None and observer in entry.seen_by:
-                found[entry.rows, entry.client].append(entry)
-        return list(found.values())
+                groups[entry.rows, entry.client].append(entry)
+        return list(groups.values())
 
     def _accounts(self, observer: Observer = "clients") -> list[list[Entry]]:
-        """For each set of rows, the entries whose ε and δ add up."""
+        """For each set of rows, list the entries whose ε and δ add up: those that none covers."""
         return [
-            [entry for entry in own if not any(entry.purpose in other.covers for other in own)]
-            for own in self._by_rows(observer)
+            [entry for entry in group if not any(entry.purpose in other.covers for other in group)]
+            for group in self._grouped_by_rows(observer)
         ]
 
     def _divergences(self) -> Any:
+        """Return the Rényi divergence of the worst-off set of rows, at each order."""
         from fl_dp.accounting import rdp
 
-        distinct = {
-            tuple((e.noise_multiplier, e.sample_rate, e.steps) for e in own if e.steps)
-            for own in self._by_rows()
+        distinct_groups = {
+            tuple(
+                (entry.noise_multiplier, entry.sample_rate, entry.steps)
+                for entry in group
+                if entry.steps
+            )
+            for group in self._grouped_by_rows()
         }
-        return np.max([np.sum([rdp.curve(*each) for each in own], 0) for own in distinct if own], 0)
+        curves = [
+            np.sum([rdp.curve(sigma, rate, steps) for sigma, rate, steps in group], axis=0)
+            for group in distinct_groups
+            if group
+        ]
+        return np.max(curves, axis=0)
 
 
-def _epsilon(entries: list[Entry], account: list[Entry], observer: Observer) -> float:
-    """Of one set of rows. An observer who knows no share of the noise faces more of it."""
-    spent, first = sum(entry.epsilon for entry in account), entries[0]
-    if (factor := first.sharing.against(observer)) == 1 or not all(e.is_gaussian for e in entries):
+def _epsilon_against(entries: list[Entry], account: list[Entry], observer: Observer) -> float:
+    """Return the ε of one set of rows against `observer`.
+
+    `entries` are all that read those rows, and `account` those whose ε add up. An observer who
+    knows no share of the noise faces more of it than was accounted, and so gets a smaller ε. Only
+    the first entry is credited for sampling.
+    """
+    spent = sum(entry.epsilon for entry in account)
+    first, *others = entries
+    factor = first.sharing.against(observer)
+    if factor == 1 or not all(entry.is_gaussian for entry in entries):
         return spent
     from fl_dp.accounting.calibration import epsilon_with_more_noise
 
-    precision = sum(entry.steps / entry.noise_multiplier**2 for entry in entries[1:])
-    releases = first.noise_multiplier, first.sample_rate, first.steps, precision
+    precision = sum(entry.steps / entry.noise_multiplier**2 for entry in others)
     delta = sum(entry.delta for entry in account)
-    return epsilon_with_more_noise(factor, *releases, Privacy(spent, delta, 1, "pld", "tight"))
+    accounted = Privacy(spent, delta, clip_norm=1, accountant="pld", composition="tight")
+    return epsilon_with_more_noise(
+        factor, first.noise_multiplier, first.sample_rate, first.steps, precision, accounted
+    )
