@@ -1,4 +1,7 @@
-"""Users' models as they come: already built, with one logit, or with a loss of their own."""
+"""Adapts the forms in which users give a model, and tells one model or loss from another.
+
+A module may be already built, may give one logit for two classes, or may come with its own loss.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -14,20 +17,24 @@ from fl_dp.models.examples import Examples
 from fl_dp.models.losses import CROSS_ENTROPY, Loss
 from fl_dp.models.norms import frozen_norms
 
-# Of one row's scores, (1, outputs), and its target. Under the cross-entropy of classification that
-# is its label, (1,); under any other task's loss it is its row of `Split.targets`.
+# The loss of one row, from its scores of shape (1, outputs) and its target. Under the cross-entropy
+# of classification the target is a label of shape (1,). Otherwise it is a row of `Split.targets`.
 RowLoss = Callable[[Tensor, Tensor], Tensor]
 
 
-def _listed(value: Any) -> Any:
+def _array_as_list(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def state_digest(module: nn.Module) -> str:
+    """Hash a built module: its layers, their options and weights, and which of them train."""
+    # A `repr` with a memory address would differ from one process to the next.
     digest = hashlib.sha256(repr(module).encode() if " at 0x" not in repr(module) else b"")
     for layer in module.modules():  # a tensor may be a plain attribute
-        own = {key: _listed(value) for key, value in vars(layer).items() if key[0] != "_"}
-        digest.update(plain_values(own).encode())
+        attributes = {
+            key: _array_as_list(value) for key, value in vars(layer).items() if key[0] != "_"
+        }
+        digest.update(plain_values(attributes).encode())
     for name, value in module.state_dict().items():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
             digest.update(name.encode() + value.detach().cpu().double().numpy().tobytes())
@@ -36,7 +43,7 @@ def state_digest(module: nn.Module) -> str:
 
 
 def name_of(part: Any) -> str:
-    """A class or function by its import path; an instance by its class and its numbers."""
+    """Name a class or function by its import path, or an instance by its class and a digest."""
     if isinstance(part, Instance):
         return part.name
     if hasattr(part, "__qualname__"):
@@ -46,22 +53,33 @@ def name_of(part: Any) -> str:
 
 
 def _callable_digest(part: Any) -> str:
-    """A digest of a callable object, such as a `functools.partial`."""
-    held = getattr(part, "args", ()), getattr(part, "keywords", None), getattr(part, "__dict__", {})
-    return hashlib.sha256((repr(held) + "".join(loss_code(part))).encode()).hexdigest()
+    """Hash the code and the state of a callable object, such as a `functools.partial`."""
+    state = (
+        getattr(part, "args", ()),
+        getattr(part, "keywords", None),
+        getattr(part, "__dict__", {}),
+    )
+    return hashlib.sha256((repr(state) + "".join(loss_code(part))).encode()).hexdigest()
 
 
 def loss_code(loss: Any) -> list[str]:
-    """A loss's source, and the values that it has closed over."""
+    """Return what identifies a user's loss: its name, source, closed-over values and defaults."""
     loss = getattr(loss, "func", loss)
-    closed = [cell.cell_contents for cell in getattr(loss, "__closure__", None) or ()]
-    closed += getattr(loss, "__defaults__", None) or ()
-    named = loss if hasattr(loss, "__qualname__") else type(loss)
-    return [name_of(named), *own_code([named]), plain_values(list(map(_listed, closed)))]
+    captured = [cell.cell_contents for cell in getattr(loss, "__closure__", None) or ()]
+    captured += getattr(loss, "__defaults__", None) or ()
+    definition = loss if hasattr(loss, "__qualname__") else type(loss)
+    return [
+        name_of(definition),
+        *own_code([definition]),
+        plain_values(list(map(_array_as_list, captured))),
+    ]
 
 
 class Instance:
-    """Builds copies of a module as it was when it was given, so every seed starts from that."""
+    """A factory that stands for a module which the user has already built.
+
+    Each call returns a copy of the module as it was given, so every seed starts from its weights.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self._module = deepcopy(module).to("cpu", torch.float32)
@@ -77,18 +95,22 @@ class Instance:
 
 
 class TwoScores(nn.Module):
-    """A module with one logit, which is the positive class's score. The other's is 0."""
+    """Wraps a module that gives one logit, so that it gives a score for each of two classes.
+
+    The logit is the positive class's score, and the other class's is 0.
+    """
 
     def __init__(self, inner: nn.Module, flat: bool) -> None:
         super().__init__()
-        self.inner, self.flat = inner, flat  # whether it gives (rows,), and not (rows, 1)
+        self.inner = inner
+        self.flat = flat  # whether `inner` gives (rows,), and not (rows, 1)
 
     def forward(self, rows: Tensor) -> Tensor:
         return nn.functional.pad(self.inner(rows).reshape(-1, 1), (1, 0))
 
 
 class OneScore(nn.Module):
-    """A module that gives (rows,), for a task with one output."""
+    """Wraps a module that gives (rows,), so that it gives (rows, 1) for a task with one output."""
 
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
@@ -99,6 +121,7 @@ class OneScore(nn.Module):
 
 
 def as_written(module: nn.Module) -> nn.Module:
+    """Return the user's own module, without any `TwoScores` or `OneScore` around it."""
     return module.inner if isinstance(module, TwoScores | OneScore) else module
 
 
@@ -115,29 +138,38 @@ class TaskLoss:
 
 
 def trial_loss(scores: Tensor, label: Tensor) -> Tensor:
-    """A `RowLoss` for trying a module on made-up rows, which have no task's targets."""
-    places = torch.arange(scores.shape[1])
-    return ((scores - (places + label).cos()) ** 2).sum()
+    """Compute a stand-in loss for trying a module on made-up rows, which have no task's targets.
+
+    It is the squared distance from fixed scores that differ by output and by label.
+    """
+    outputs = torch.arange(scores.shape[1])
+    return ((scores - (outputs + label).cos()) ** 2).sum()
 
 
 @dataclass(frozen=True)
 class UserLoss:
-    """Shows a user's loss the module's own output. One logit comes with a label of its shape."""
+    """A user's loss as a `RowLoss`, which is shown the output of the module as it was written.
+
+    If that is one logit, the label is passed as a float of the same shape.
+    """
 
     function: Callable[[Tensor, Tensor], Tensor]
-    logit_shape: tuple[int, ...] | None
+    logit_shape: tuple[int, ...] | None  # None if the module gives a score for each class
 
     @classmethod
     def of(cls, loss: Any, module: nn.Module) -> "UserLoss":
+        """Adapt a loss function, a loss module or its class to the outputs of `module`."""
         function = loss() if isinstance(loss, type) else deepcopy(loss)
         if getattr(function, "reduction", None) == "mean" and hasattr(function, "ignore_index"):
             function.reduction = "sum"  # a mean over one row would cancel the class's weight
-        one_logit = isinstance(module, TwoScores)
-        return cls(function, ((1,) if module.flat else (1, 1)) if one_logit else None)
+        if not isinstance(module, TwoScores):
+            return cls(function, None)
+        return cls(function, (1,) if module.flat else (1, 1))
 
     def __call__(self, scores: Tensor, label: Tensor) -> Tensor:
         if self.logit_shape:
-            scores, label = (x.reshape(self.logit_shape) for x in (scores[:, 1], label.float()))
+            scores = scores[:, 1].reshape(self.logit_shape)
+            label = label.float().reshape(self.logit_shape)
         function = deepcopy(self.function)  # so that it remembers no row
         if isinstance(function, nn.Module):
             function.to(scores.device)
@@ -145,29 +177,37 @@ class UserLoss:
 
 
 def loss_gradients(loss: RowLoss, classes: int) -> Tensor:
-    """A loss's gradient at fixed scores, for each label. It changes with any global it reads."""
-    fixed = (torch.arange(3.0 * classes).reshape(3, 1, classes) * 2.3).sin().mul(3).requires_grad_()
+    """Return a loss's gradients at fixed, arbitrary scores, for each of the first 20 labels.
+
+    They identify a loss by what it computes, so they change with any global that it reads.
+    """
+    scores = (
+        (torch.arange(3.0 * classes).reshape(3, 1, classes) * 2.3).sin().mul(3).requires_grad_()
+    )
     labels = torch.arange(min(classes, 20))[:, None]
-    totals = (torch.stack([loss(row, label) for row in fixed]).sum() for label in labels)
-    return torch.stack([torch.autograd.grad(total, fixed)[0] for total in totals])
+    totals = (torch.stack([loss(row, label) for row in scores]).sum() for label in labels)
+    return torch.stack([torch.autograd.grad(total, scores)[0] for total in totals])
 
 
 @torch.no_grad()
 def output_activation(module: nn.Module, examples: Examples) -> str:
-    """The name "softmax" or "sigmoid" if the outputs are probabilities already; else empty.
+    """Return "softmax" or "sigmoid" if the outputs are probabilities, or else an empty string.
 
-    That is judged by their range under ever more random weights, and so however it was written.
-    One logit is refused if it cannot take both signs.
+    This is judged from the range of the outputs under ever larger random weights, so it does not
+    matter how the module was written. A single logit that cannot take both signs raises
+    `ValueError`.
     """
-    own, found = deepcopy(as_written(module)).eval(), torch.empty(0)
+    duplicate = deepcopy(as_written(module)).eval()
+    all_outputs = torch.empty(0)
     for scale in torch.logspace(-3, 1, 40):
-        outputs = own(examples.draw(8, scale=3)).reshape(8, -1)
-        found = torch.cat([found, outputs[outputs.isfinite().all(1)]])
-        if not len(found) or found.min() < 0 < found.max():
+        outputs = duplicate(examples.draw(8, scale=3)).reshape(8, -1)
+        all_outputs = torch.cat([all_outputs, outputs[outputs.isfinite().all(1)]])
+        if not len(all_outputs) or all_outputs.min() < 0 < all_outputs.max():
             return ""
-        for parameter in (each for each in own.parameters() if each.requires_grad):
-            parameter.copy_(parameter / 2 + scale * torch.randn_like(parameter))
-    probabilities = found.min() >= 0 and found.max() <= 1
+        for parameter in duplicate.parameters():
+            if parameter.requires_grad:
+                parameter.copy_(parameter / 2 + scale * torch.randn_like(parameter))
+    probabilities = all_outputs.min() >= 0 and all_outputs.max() <= 1
     if isinstance(module, TwoScores):
         raise ValueError(
             "it ends in a sigmoid, and its output is taken as a logit. Remove the sigmoid, and use "
@@ -178,4 +218,4 @@ def output_activation(module: nn.Module, examples: Examples) -> str:
         )
     if not probabilities:
         return ""
-    return "softmax" if (found.sum(1) - 1).abs().max() < 1e-3 else "sigmoid"
+    return "softmax" if (all_outputs.sum(1) - 1).abs().max() < 1e-3 else "sigmoid"

@@ -12,12 +12,13 @@ from fl_dp.arrays import Array, beside
 from fl_dp.errors import require
 from fl_dp.models.dense import Logistic
 
-_MOST_KNOTS, _MOST_BY_DEFAULT = 64, 16
+_MOST_KNOTS = 64
+_MOST_AUTOMATIC_KNOTS = 16
 
 
 @dataclass(frozen=True)
 class Additive(Logistic):
-    """The curves are inputs, which the encoding adds. Training is that of a linear model."""
+    """A linear model whose encoding turns each number into hat functions, one for each knot."""
 
     knots: int | Literal["auto"]
     smoothing: float = 0.0  # the weight of the penalty on roughness, in each round
@@ -29,34 +30,45 @@ class Additive(Logistic):
         require(valid, "model.knots", self.knots, f"give 2 to {_MOST_KNOTS}, or auto.")
 
     def knots_for(self, rows: int, noise: float) -> int:
-        """`noise` is the standard deviation on a count over all the rows, at the job's whole
-        budget. Two knots make a straight line."""
+        """Choose how many knots each curve has. Two knots make a straight line.
+
+        With `knots=auto`, it is the cube root of a count's signal-to-noise ratio. `noise` is the
+        standard deviation of the noise on a count over all the `rows`, at the job's whole budget.
+        """
         if self.knots != "auto":
             return self.knots
-        signal = rows / math.hypot(noise, math.sqrt(rows) / 8)  # against noise and chance together
-        return min(max(round(signal ** (1 / 3)), 2), _MOST_BY_DEFAULT)
+        sampling_error = math.sqrt(rows) / 8
+        signal_to_noise = rows / math.hypot(noise, sampling_error)
+        return min(max(round(signal_to_noise ** (1 / 3)), 2), _MOST_AUTOMATIC_KNOTS)
 
 
 class Smoother:
-    """A proximal step for the sum of the curves' squared second differences (Eilers and Marx 1996).
-    It reads no row, so it costs no privacy."""
+    """Smooths an additive model's curves, as in Eilers and Marx (1996).
+
+    It takes a proximal step for a penalty on the sum of the curves' squared second differences. It
+    reads no row, so it costs no privacy.
+    """
 
     def __init__(self, curves: Sequence[range], inputs: int, weight: float) -> None:
-        """`curves` has the places of each one's hat functions among a linear model's inputs."""
+        """Prepare the step for a linear model with this many `inputs`.
+
+        `curves` has, for each curve, the indices of its hat functions among those inputs. `weight`
+        is the strength of the penalty.
+        """
         by_length = defaultdict(list)
         for curve in curves:
             by_length[len(curve)].append(list(curve))
-        self._inputs, self._steps = inputs + 1, []
-        for length, places in by_length.items():
-            bends = np.diff(np.eye(length), 2, axis=0)
-            self._steps.append(
-                (np.array(places), np.linalg.inv(np.eye(length) + weight * bends.T @ bends))
-            )
+        self._width = inputs + 1  # one output's weights and its bias
+        self._steps = []
+        for length, indices in by_length.items():
+            differences = np.diff(np.eye(length), 2, axis=0)
+            matrix = np.linalg.inv(np.eye(length) + weight * differences.T @ differences)
+            self._steps.append((np.array(indices), matrix))
 
     def __call__(self, weights: Array) -> Array:
-        """For float64 weights of one model or of several."""
-        rows = weights.reshape(-1, self._inputs) + 0
-        for places, matrix in self._steps:
-            places = beside(rows, places)
-            rows[:, places] = rows[:, places] @ beside(rows, matrix)
-        return rows.reshape(weights.shape)
+        """Return a smoothed copy of the float64 weights of one model or of several."""
+        by_output = weights.reshape(-1, self._width) + 0  # a copy, in NumPy and in PyTorch alike
+        for indices, matrix in self._steps:
+            indices = beside(by_output, indices)
+            by_output[:, indices] = by_output[:, indices] @ beside(by_output, matrix)
+        return by_output.reshape(weights.shape)

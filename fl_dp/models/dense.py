@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Network:
-    """Dense layers with ReLU or tanh between them."""
+    """A stack of dense layers with ReLU or tanh between them.
+
+    `sizes` has the number of features, the units of each hidden layer, and the number of outputs.
+    """
 
     sizes: tuple[int, ...]
     loss: Loss = CROSS_ENTROPY
@@ -27,19 +30,19 @@ class Network:
 
     @classmethod
     def described(cls, description: dict[str, Any]) -> "Network":
-        """The network of a description that `export` gave."""
+        """Rebuild a network from the description that `export` gave."""
+        loss = HINGE if description["hinge"] else CROSS_ENTROPY
         tanh = description.get("activation") == "tanh"
-        return cls(
-            tuple(description["sizes"]), HINGE if description["hinge"] else CROSS_ENTROPY, tanh
-        )
+        return cls(tuple(description["sizes"]), loss, tanh)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of a row, which is (features,)."""
         return self.sizes[:1]
 
     @property
     def blocks(self) -> list[tuple[int, int]]:
-        """Each layer's shape in the flat weights, its bias counted as one more input.
+        """The shape of each layer in the flat weights, with its bias counted as one more input.
 
         Hidden layers are (inputs, units) and the last is (classes, inputs), so that the side that
         is usually long is the contiguous one.
@@ -49,10 +52,14 @@ class Network:
 
     @property
     def size(self) -> int:
+        """The number of weights, biases included."""
         return sum(rows * columns for rows, columns in self.blocks)
 
     def layers(self, weights: Any) -> list[Any]:
-        """Views of an array or tensor of (..., weights), each as (..., units, inputs + 1)."""
+        """Split an array or tensor of (..., weights) into a view for each layer.
+
+        Each view is (..., units, inputs + 1), with the bias in the last column.
+        """
         views, start = [], 0
         for rows, columns in self.blocks:
             block = weights[..., start : start + rows * columns]
@@ -61,63 +68,80 @@ class Network:
         return [view.swapaxes(-1, -2) for view in views[:-1]] + views[-1:]
 
     def initial(self, streams: Streams) -> np.ndarray:
-        """Zeros for a linear model; otherwise uniform within ±1/√inputs, as in PyTorch."""
-        weights, generator = np.zeros(self.size, np.float32), streams.generator("initial")
+        """Draw the first weights: zeros if linear, or else uniform in ±1/√inputs as in PyTorch."""
+        weights = np.zeros(self.size, np.float32)
+        generator = streams.generator("initial")
         if len(self.sizes) > 2:
             for layer, inputs in zip(self.layers(weights), self.sizes, strict=False):
                 layer[:] = generator.uniform(-1, 1, layer.shape) / np.sqrt(inputs)
         return weights
 
     def scores(self, weights: Array, features: Array) -> Array:
-        """The scores as (rows, classes), where the weights and the features are."""
+        """Compute the (rows, outputs) scores, on the device of the weights and the features."""
         for index, layer in enumerate(self.layers(weights)):
             inputs = self.activate(features) if index else features
             features = inputs @ layer[:, :-1].T + layer[:, -1]
         return features
 
     def activate(self, sums: Array) -> Array:
+        """Apply the activation function to a hidden layer's weighted sums."""
         return namespace(sums).tanh(sums) if self.tanh else sums.clip(min=0)
 
     def slope(self, activations: Array) -> Array:
-        """The activation's derivative, from its outputs."""
+        """Compute the derivative of the activation function from its outputs."""
         return 1 - activations**2 if self.tanh else activations > 0
 
     def gradient_norms(self, weights: Array, features: Array, targets: Array) -> Array:
-        """The norm of each row's gradient. In one layer it is ‖input‖·‖delta‖."""
-        layers, inputs = self.layers(weights), [features]
+        """Compute the L2 norm of each row's gradient, without forming the gradients.
+
+        In one layer that norm is ‖input‖·‖delta‖, where delta is the loss's gradient in the layer's
+        weighted sums, and the input includes a 1 for the bias.
+        """
+        layers = self.layers(weights)
+        inputs = [features]
         for layer in layers:
             sums = inputs[-1] @ layer[:, :-1].T + layer[:, -1]
             inputs.append(self.activate(sums))
-        delta, squares = self.loss.slope(sums, targets), 0.0
+        delta = self.loss.slope(sums, targets)
+        squares = 0.0
         for layer, x in zip(layers[::-1], inputs[-2::-1], strict=True):
             squares = squares + ((x**2).sum(axis=1) + 1) * (delta**2).sum(axis=1)
             delta = (delta @ layer[:, :-1]) * self.slope(x)
         return squares**0.5
 
     def module(self) -> "torch.nn.Module":
+        """Build the same network as a PyTorch module, with untrained weights."""
         from torch import nn
 
-        between = nn.Tanh if self.tanh else nn.ReLU
+        activation = nn.Tanh if self.tanh else nn.ReLU
+        layers: list[nn.Module] = []
         with GLOBAL_GENERATORS:
-            pairs = [
-                (nn.Linear(inputs, units), between()) for inputs, units in pairwise(self.sizes)
-            ]
-        return nn.Sequential(*[layer for pair in pairs for layer in pair][:-1])
+            for inputs, units in pairwise(self.sizes):
+                layers += [nn.Linear(inputs, units), activation()]
+        return nn.Sequential(*layers[:-1])  # the last layer has no activation
 
     def order(self) -> np.ndarray:
-        state = self.export(np.arange(self.size))[1]
+        """Return the index in the flat weights of each number of `module()`, in turn."""
+        _, state = self.export(np.arange(self.size))
         return np.concatenate([array.ravel() for array in state.values()])
 
     def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """Return a description that JSON can hold, and the weights as `module()`'s state."""
         state = {}
         for index, layer in enumerate(self.layers(weights)):
-            state[f"{2 * index}.weight"], state[f"{2 * index}.bias"] = layer[:, :-1], layer[:, -1]
-        description = {"sizes": list(self.sizes), "hinge": self.loss == HINGE}
-        return description | ({"activation": "tanh"} if self.tanh else {}), state
+            position = 2 * index  # in the module, an activation follows each dense layer
+            state[f"{position}.weight"] = layer[:, :-1]
+            state[f"{position}.bias"] = layer[:, -1]
+        description: dict[str, Any] = {"sizes": list(self.sizes), "hinge": self.loss == HINGE}
+        if self.tanh:
+            description["activation"] = "tanh"
+        return description, state
 
 
 @dataclass(frozen=True)
 class Mlp:
+    """`model=mlp`: a multilayer perceptron, with `hidden` units in each hidden layer."""
+
     hidden: tuple[int, ...]
     activation: Literal["relu", "tanh"] = field(default="relu", metadata={"neutral": True})
     dense: ClassVar[bool] = True
@@ -130,24 +154,32 @@ class Mlp:
 
     @property
     def linear(self) -> bool:
+        """Whether the model is linear, which it is without hidden layers."""
         return not self.hidden
 
     def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Network:
+        """Build the network for these sizes. A row with several axes is flattened."""
         width = math.prod(shape_of(features))
         return Network((width, *self.hidden, outputs), loss, self.activation == "tanh")
 
 
 @dataclass(frozen=True)
 class Logistic:
+    """`model=logistic`: a linear model, which is trained on the task's loss."""
+
     dense: ClassVar[bool] = True
     linear: ClassVar[bool] = True
 
     def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Network:
+        """Build a network of one dense layer for these sizes."""
         return Network((math.prod(shape_of(features)), outputs), loss)
 
 
 @dataclass(frozen=True)
 class Svm(Logistic):
+    """`model=svm`: a linear classifier that is trained on the hinge loss."""
+
     def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Network:
+        """Build one dense layer with the hinge loss. Any task but classification is refused."""
         require(loss == CROSS_ENTROPY, "model", "svm", "it predicts classes; use model=logistic.")
         return super().build(features, outputs, HINGE)

@@ -10,15 +10,19 @@ from fl_dp.models.adapters import TwoScores, as_written
 
 
 def _mapped(matrix: Tensor, offsets: Tensor, module: nn.Module, _: Any, output: Tensor) -> Tensor:
+    """Apply the affine map to a module's output, as a forward hook."""
     flat = output.reshape(-1, len(matrix))
     return (flat @ matrix.to(output) + offsets.to(output)).reshape(output.shape)
 
 
 def _last_layer(module: nn.Module, shape: tuple[int, ...]) -> nn.Linear | None:
-    """The dense layer whose output is the module's own, if its weights have no other use."""
+    """Find the dense layer whose output is the module's, if the map can be folded into it.
+
+    It must have a bias, be called once, and share its weight with no other layer.
+    """
     calls: list[tuple[nn.Linear, Tensor]] = []
     hooks = [
-        layer.register_forward_hook(lambda own, _, out: calls.append((own, out)))
+        layer.register_forward_hook(lambda called, _, result: calls.append((called, result)))
         for layer in module.modules()
         if type(layer) is nn.Linear
     ]
@@ -29,25 +33,34 @@ def _last_layer(module: nn.Module, shape: tuple[int, ...]) -> nn.Linear | None:
             hook.remove()
     if not calls:
         return None
-    layer, given = calls[-1]
-    same = given.data_ptr() == output.data_ptr() and given.shape[-1] * 2 == output.numel()
+    layer, layer_output = calls[-1]
+    is_output = (
+        layer_output.data_ptr() == output.data_ptr()
+        and layer_output.shape[-1] * 2 == output.numel()
+    )
     names = [n for n, p in module.named_parameters(remove_duplicate=False) if p is layer.weight]
-    alone = len(names) == 1 and sum(call[0] is layer for call in calls) == 1
-    untouched = type(given.grad_fn).__name__ == "AddmmBackward0"  # by any step in place
-    return layer if same and alone and untouched and layer.bias is not None else None
+    used_once = len(names) == 1 and sum(call[0] is layer for call in calls) == 1
+    # An operation in place, such as `relu_`, keeps the memory but replaces the `grad_fn`.
+    untouched = type(layer_output.grad_fn).__name__ == "AddmmBackward0"
+    return layer if is_output and used_once and untouched and layer.bias is not None else None
 
 
 def with_head(
     module: nn.Module, shape: tuple[int, ...], matrix: list[list[float]], offsets: list[float]
 ) -> nn.Module:
-    """In its last dense layer, so that its `state_dict` has the map; or else by a forward hook."""
+    """Change the module so that it gives `scores @ matrix + offsets`, and return it.
+
+    The map is folded into the last dense layer where that is possible, so that the `state_dict`
+    includes it. Otherwise a forward hook applies it.
+    """
     factors, shifts = torch.tensor(matrix), torch.tensor(offsets)
-    if isinstance(module, TwoScores):  # whose one logit is the difference of the two
+    if isinstance(module, TwoScores):  # its one logit is the difference of the two scores
         factors, shifts = factors[1:].diff(), shifts.diff()
-    if layer := _last_layer(own := as_written(module), shape):
+    users_module = as_written(module)
+    if layer := _last_layer(users_module, shape):
         with torch.no_grad():
             layer.weight.copy_(factors.T @ layer.weight)
             layer.bias.copy_(layer.bias @ factors + shifts)
     else:
-        own.register_forward_hook(partial(_mapped, factors, shifts))
+        users_module.register_forward_hook(partial(_mapped, factors, shifts))
     return module

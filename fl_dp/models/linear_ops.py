@@ -17,14 +17,19 @@ _CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
 
 @dataclass(frozen=True)
 class Kernel:
+    """The size, stride and dilation of a convolution's kernel along each spatial axis."""
+
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
 
 
 class _Patches(torch.autograd.Function):
-    """From (rows, *pixels, channels) to (rows, *places, patch). PyTorch's own gradient of `unfold`
-    would take a third of a small CNN's step."""
+    """Cuts an image of (rows, *pixels, channels) into patches, as (rows, *places, patch).
+
+    The backward pass is written out, since PyTorch's own gradient of `unfold` would take a third of
+    a small CNN's step.
+    """
 
     generate_vmap_rule = True
 
@@ -32,7 +37,8 @@ class _Patches(torch.autograd.Function):
     def forward(x: Tensor, kernel: Kernel) -> Tensor:
         axes = len(kernel.sizes)
         for axis, (size, dilation) in enumerate(zip(kernel.sizes, kernel.dilations, strict=True)):
-            x = x.unfold(1 + axis, (size - 1) * dilation + 1, kernel.strides[axis])[..., ::dilation]
+            span = (size - 1) * dilation + 1
+            x = x.unfold(1 + axis, span, kernel.strides[axis])[..., ::dilation]
         return x.movedim(1 + axes, -1).flatten(1 + axes)
 
     @staticmethod
@@ -40,14 +46,21 @@ class _Patches(torch.autograd.Function):
         ctx.shape, ctx.kernel = inputs[0].shape, inputs[1]
 
     @staticmethod
-    def backward(ctx: Any, of_patches: Tensor) -> tuple[Tensor, None]:
-        total, kernel, places = of_patches.new_zeros(ctx.shape), ctx.kernel, of_patches.shape[1:-1]
-        by_offset = of_patches.unflatten(-1, (-1, ctx.shape[-1])).unbind(-2)
-        for offset, part in zip(np.ndindex(*kernel.sizes), by_offset, strict=True):
-            axes = zip(offset, places, kernel.strides, kernel.dilations, strict=True)
-            pixels = [slice(at * gap, at * gap + n * step, step) for at, n, step, gap in axes]
-            total[:, *pixels].add_(part)
-        return total, None
+    def backward(ctx: Any, patch_gradients: Tensor) -> tuple[Tensor, None]:
+        """Add each patch's gradient to the pixels that the patch was cut from."""
+        kernel = ctx.kernel
+        places = patch_gradients.shape[1:-1]
+        channels = ctx.shape[-1]
+        image_gradients = patch_gradients.new_zeros(ctx.shape)
+        by_offset = patch_gradients.unflatten(-1, (-1, channels)).unbind(-2)
+        for offsets, gradients in zip(np.ndindex(*kernel.sizes), by_offset, strict=True):
+            axes = zip(offsets, places, kernel.strides, kernel.dilations, strict=True)
+            pixels = [
+                slice(offset * dilation, offset * dilation + count * stride, stride)
+                for offset, count, stride, dilation in axes
+            ]
+            image_gradients[:, *pixels].add_(gradients)
+        return image_gradients, None
 
 
 class LinearOp(NamedTuple):
@@ -59,26 +72,28 @@ class LinearOp(NamedTuple):
     window: tuple[tuple[int, int, int], ...] = ()  # for each axis: stride, padding and dilation
 
     def inputs(self) -> Tensor:
-        """The inputs as (..., inputs). A convolution's patch has its channels last."""
+        """Return what the matrix multiplies, as (..., inputs). A patch has its channels last."""
         if not self.window:
             return self.x
-        padding = [pad for _, pad, _ in self.window[::-1] for _ in "lr"]
+        # `pad` takes the padding before and after each axis, starting from the last axis.
+        padding = [side for _, pad, _ in reversed(self.window) for side in (pad, pad)]
         x = functional.pad(self.x, padding) if any(padding) else self.x
         strides, _, dilations = zip(*self.window, strict=True)
         return _Patches.apply(x.movedim(1, -1), Kernel(self.weight.shape[2:], strides, dilations))
 
     def matrix(self) -> Tensor:
-        """The weight as (units, inputs)."""
+        """Return the weight as a matrix of (units, inputs)."""
         return self.weight.movedim(1, -1).flatten(1)
 
     def result(self, sums: Tensor) -> Tensor:
-        """What the call returns, from (..., units)."""
+        """Rearrange weighted sums of (..., units) into the shape that the call would return."""
         return sums.movedim(-1, 1) if self.window else sums
 
 
 def linear_arguments(
     input: Tensor, weight: Tensor, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the arguments of a call to `functional.linear`, however they were passed."""
     return input, weight, bias
 
 
@@ -91,14 +106,19 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> LinearOp | None:
+    """Describe a convolution as a `LinearOp`, given the arguments of PyTorch's function.
+
+    The result is None for groups, for padding by name, and for an input without a batch axis.
+    """
     axes = weight.dim() - 2
     if groups != 1 or isinstance(padding, str) or input.dim() != weight.dim():
         return None
-    each = (np.broadcast_to(option, axes).tolist() for option in (stride, padding, dilation))
-    return LinearOp(input, weight, bias, tuple(zip(*each, strict=True)))
+    by_option = (np.broadcast_to(option, axes).tolist() for option in (stride, padding, dilation))
+    return LinearOp(input, weight, bias, tuple(zip(*by_option, strict=True)))
 
 
 def as_linear_op(func: Callable, args: Any, kwargs: dict[str, Any]) -> LinearOp | None:
+    """Describe a call to a PyTorch function as a `LinearOp`, or return None if it is not one."""
     if func is functional.linear:
         call = LinearOp(*linear_arguments(*args, **kwargs))
         return call if call.weight.dim() == 2 else None

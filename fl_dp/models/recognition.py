@@ -20,35 +20,40 @@ from fl_dp.models.linear_ops import linear_arguments
 from fl_dp.models.losses import Loss
 from fl_dp.models.tracing import draws_in_python
 
-_ACTIVATIONS = {"relu": False, "relu_": False, "tanh": True, "tanh_": True}  # whether it is tanh
+_RELU, _TANH = {"relu", "relu_"}, {"tanh", "tanh_"}
 _HARMLESS = {"flatten", "view", "reshape", "contiguous", "float", "size", "dim", "__len__"}
-_SCALES = 0.03, 1.0, 30.0
+_ROW_SCALES = 0.03, 1.0, 30.0  # of the random rows on which the two are compared
 
 
 class Stack(NamedTuple):
+    """The built-in network that a user's module is equal to, and how their weights correspond."""
+
     network: Network
-    places: np.ndarray  # for each of the network's weights, its place among the module's
+    places: np.ndarray  # for each of the network's weights, its index among the module's
 
 
-class _Calls(TorchFunctionMode):
+class _CallRecorder(TorchFunctionMode):
+    """Records the PyTorch functions that a module calls while this mode is active."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.layers: list[tuple[Tensor, Tensor | None]] = []
-        self.tanh: set[bool] = set()
-        self.plain = True
+        self.layers: list[tuple[Tensor, Tensor | None]] = []  # each dense layer's weight and bias
+        self.uses_tanh = False
+        self.plain = True  # whether all the calls could be those of a dense stack
 
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if name == "linear":
             self.layers.append(linear_arguments(*args, **kwargs)[1:])
-        elif name in _ACTIVATIONS:
-            self.tanh.add(_ACTIVATIONS[name])
+        elif name in _RELU | _TANH:
+            self.uses_tanh |= name in _TANH
         elif name == "dropout":
             self.plain &= kwargs.get("p") == 0
-        elif name == "__get__":  # such as a shape
+        elif name == "__get__":  # reading an attribute, such as a shape
             self.plain &= not isinstance(result, Tensor)
         else:
             self.plain &= name in _HARMLESS
@@ -56,22 +61,26 @@ class _Calls(TorchFunctionMode):
 
 
 def dense_stack(module: nn.Module, shape: tuple[int, ...], loss: Loss) -> Stack | None:
-    """The stack that the module is, if it is one. This draws from PyTorch's global generator."""
-    own, calls = deepcopy(module).train(), _Calls()
+    """Return the dense stack that the module is equal to, or None if there is none.
+
+    This draws from PyTorch's global generator.
+    """
+    duplicate = deepcopy(module).train()
+    calls = _CallRecorder()
     rows = torch.randn(5, *shape)
-    if draws_in_python(own, rows):
+    if draws_in_python(duplicate, rows):
         return None
     with calls:
-        own(rows)
-    parameters = list(own.parameters())
-    called: list[Any] = [each for layer in calls.layers for each in layer]
-    once_each = sorted(map(id, called)) == sorted(map(id, parameters))
-    if not (calls.plain and once_each and all(p.requires_grad for p in parameters)):
+        duplicate(rows)
+    parameters = list(duplicate.parameters())
+    called: list[Any] = [tensor for layer in calls.layers for tensor in layer]
+    each_used_once = sorted(map(id, called)) == sorted(map(id, parameters))
+    if not (calls.plain and each_used_once and all(p.requires_grad for p in parameters)):
         return None
     sizes = rows[0].numel(), *(len(weight) for weight, _ in calls.layers)
     if [weight.shape[1] for weight, _ in calls.layers] != list(sizes[:-1]):
         return None
-    network = Network(sizes, loss, tanh=True in calls.tanh)
+    network = Network(sizes, loss, tanh=calls.uses_tanh)
     ends = np.cumsum([parameter.numel() for parameter in parameters])
     spans = {
         id(p): np.arange(end - p.numel(), end) for p, end in zip(parameters, ends, strict=True)
@@ -79,27 +88,34 @@ def dense_stack(module: nn.Module, shape: tuple[int, ...], loss: Loss) -> Stack 
     places = np.empty(network.size, np.int64)
     places[network.order()] = np.concatenate([spans[id(parameter)] for parameter in called])
     stack = Stack(network, places)
-    return stack if _same_function(own, stack, shape) else None
+    return stack if _same_function(duplicate, stack, shape) else None
 
 
 def _same_function(module: nn.Module, stack: Stack, shape: tuple[int, ...]) -> bool:
-    parameters, plain = list(module.parameters()), stack.network.module()
+    """Whether the module and the stack give the same scores and gradients on random rows.
+
+    The module's weights are overwritten with random ones.
+    """
+    parameters = list(module.parameters())
+    built_in = stack.network.module()
     for parameter in parameters:
         nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
     order = stack.places[stack.network.order()]
     weights = nn.utils.parameters_to_vector(parameters).detach()
-    nn.utils.vector_to_parameters(weights[order], plain.parameters())
-    for training, scale in product((True, False), _SCALES):
-        rows, slopes = scale * torch.randn(32, *shape), torch.randn(32, stack.network.sizes[-1])
+    nn.utils.vector_to_parameters(weights[order], built_in.parameters())
+    for training, scale in product((True, False), _ROW_SCALES):
+        rows = scale * torch.randn(32, *shape)
+        slopes = torch.randn(32, stack.network.sizes[-1])
         scores, gradient = _scores_and_gradient(module.train(training), rows.clone(), slopes)
-        expected = _scores_and_gradient(plain, rows.flatten(1), slopes)
+        expected = _scores_and_gradient(built_in, rows.flatten(1), slopes)
         pairs = zip((scores, gradient[order]), expected, strict=True)
-        if not all((found - wanted).norm() <= 1e-4 * wanted.norm() for found, wanted in pairs):
+        if not all((actual - wanted).norm() <= 1e-4 * wanted.norm() for actual, wanted in pairs):
             return False
     return True
 
 
 def _scores_and_gradient(module: nn.Module, rows: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scores, and the flat gradient in the weights of the sum of `slopes * scores`."""
     scores = module(rows)
     parts = torch.autograd.grad(scores, list(module.parameters()), slopes, materialize_grads=True)
     return scores.detach(), nn.utils.parameters_to_vector([part.contiguous() for part in parts])

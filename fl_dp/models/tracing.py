@@ -24,8 +24,9 @@ from fl_dp.models.linear_ops import as_linear_op
 from fl_dp.models.rows_apart import restoring_rng
 
 Shape = tuple[int, ...]
-# These take an image whose channels are last in memory, as a convolution by patches leaves it, and
-# pooling is then several times faster. Others refuse it, as `view` does, or crash, as GroupNorm.
+# A convolution by patches leaves an image with its channels last in memory, which makes pooling
+# several times faster. These functions accept that layout. Others refuse it, as `view` does, or
+# crash, as GroupNorm does.
 _TAKE_CHANNELS_LAST = {
     "relu",
     "tanh",
@@ -39,32 +40,42 @@ _TAKE_CHANNELS_LAST = {
 
 
 def dropout_rate(func: Callable, kwargs: dict[str, Any]) -> float:
-    """The rate of a call to an active dropout that is not in place; 0 for any other call."""
+    """Return the rate of a call to an active dropout that is not in place, or else 0."""
     drops = func is functional.dropout and kwargs["training"] and not kwargs["inplace"]
     return kwargs["p"] if drops and kwargs["p"] < 1 else 0.0
 
 
 @dataclass(frozen=True)
 class LinearLayer:
-    bias: str | None  # a trainable one, which is added wherever the weight is applied
-    outputs: tuple[Shape, ...]  # of each call, with the units last
+    """A trainable weight that the module uses only in dense layers or convolutions."""
+
+    bias: str | None  # the name of a trainable bias that is added wherever the weight is applied
+    outputs: tuple[Shape, ...]  # the shape of each call's result, with the units last
 
 
 @dataclass(frozen=True)
 class Trace:
+    """What one forward pass in training mode showed about a module."""
+
     linear_layers: dict[str, LinearLayer]  # by the weight's name
     dropouts: tuple[tuple[Shape, float], ...]  # each one's shape and rate, in turn
     stochastic: bool  # whether it draws any other random numbers
     channels_last: bool  # whether its convolutions' results may keep their channels last
-    floats_per_row: int  # that a step holds, roughly
+    floats_per_row: int  # roughly how many numbers a step holds in memory for each row
 
 
 class _Tracer(TorchFunctionMode):
-    """Cuts the gradient at each linear layer, so that what is left shows a weight's other uses."""
+    """Records a module's linear layers, dropouts and activations while this mode is active.
+
+    It detaches each weight where it is used as a linear layer. A weight that still gets a gradient
+    therefore has some other use.
+    """
 
     def __init__(self, names: dict[int, str]) -> None:
         super().__init__()
-        self._names, self.floats, self.channels_last = names, 0, True
+        self._names = names  # of the trainable parameters, by their `id`
+        self.floats = 0
+        self.channels_last = True
         self.outputs: dict[tuple[str, str | None], list[Shape]] = defaultdict(list)
         self.dropouts: list[tuple[Shape, float]] = []
 
@@ -73,35 +84,47 @@ class _Tracer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if (call := as_linear_op(func, args, kwargs)) and id(call.weight) in self._names:
-            bias, inputs = self._names.get(id(call.bias)), call.inputs()
-            sums = functional.linear(inputs, call.matrix().detach(), None if bias else call.bias)
-            self.outputs[self._names[id(call.weight)], bias].append(tuple(sums.shape))
+            bias_name = self._names.get(id(call.bias))
+            inputs = call.inputs()
+            sums = functional.linear(
+                inputs, call.matrix().detach(), None if bias_name else call.bias
+            )
+            self.outputs[self._names[id(call.weight)], bias_name].append(tuple(sums.shape))
             self.floats += inputs.numel() + sums.numel()
-            if sums.numel() > sums.shape[-1]:  # at several places, its gradient may be materialised
+            # A weight that is applied at several places may need its gradient materialised.
+            if sums.numel() > sums.shape[-1]:
                 self.floats += call.weight.numel()
+            # The added zero keeps the scores differentiable, although the weight is detached.
             return call.result(sums + sums.new_zeros((), requires_grad=True)).contiguous()
         if rate := dropout_rate(func, kwargs):
             self.dropouts.append((tuple(args[0].shape), rate))
         result = args[0].clone() if rate else func(*args, **kwargs)
         if isinstance(result, Tensor):
             self.floats += result.numel()
-            images = any(isinstance(each, Tensor) and each.dim() > 2 for each in args)
-            self.channels_last &= getattr(func, "__name__", "") in _TAKE_CHANNELS_LAST or not images
+            takes_image = any(isinstance(arg, Tensor) and arg.dim() > 2 for arg in args)
+            self.channels_last &= (
+                getattr(func, "__name__", "") in _TAKE_CHANNELS_LAST or not takes_image
+            )
         return result
 
 
 def trace_module(module: nn.Module, examples: Examples) -> Trace:
-    """Trace a copy of the module. This draws from PyTorch's global generator."""
-    own, row = deepcopy(module).train(), examples.draw(1)
-    weights = {name: p for name, p in own.named_parameters() if p.requires_grad}
+    """Trace a copy of the module on one made-up row. This draws from PyTorch's global generator."""
+    duplicate = deepcopy(module).train()
+    row = examples.draw(1)
+    weights = {name: p for name, p in duplicate.named_parameters() if p.requires_grad}
     in_python = draws_in_python(module, row)  # then its calls may differ from step to step
     tracer = _Tracer({} if in_python else {id(weight): name for name, weight in weights.items()})
-    before = torch.get_rng_state()
+    rng_state = torch.get_rng_state()
     with tracer:
-        scores = own(row)
-    stochastic = in_python or not torch.equal(before, torch.get_rng_state())
-    others = torch.autograd.grad(scores.sum(), list(weights.values()), allow_unused=True)
-    uses = [name for name, gradient in zip(weights, others, strict=True) if gradient is not None]
+        scores = duplicate(row)
+    stochastic = in_python or not torch.equal(rng_state, torch.get_rng_state())
+    other_gradients = torch.autograd.grad(scores.sum(), list(weights.values()), allow_unused=True)
+    uses = [
+        name
+        for name, gradient in zip(weights, other_gradients, strict=True)
+        if gradient is not None
+    ]
     uses += [name for pair in tracer.outputs for name in pair if name]
     layers = {
         weight: LinearLayer(bias, tuple(outputs))
@@ -115,9 +138,12 @@ def trace_module(module: nn.Module, examples: Examples) -> Trace:
 
 
 def draws_in_python(module: nn.Module, rows: Tensor) -> bool:
-    """Whether training takes numbers from Python's or NumPy's generator, which are put back."""
+    """Whether the module, in training mode, draws from Python's or NumPy's global generator.
+
+    Both generators are left as they were.
+    """
     with restoring_rng():
-        unchanged = random.random(), np.random.random()
+        next_draws = random.random(), np.random.random()
     with restoring_rng(), torch.no_grad():
         deepcopy(module).train()(rows.clone())
-        return (random.random(), np.random.random()) != unchanged
+        return (random.random(), np.random.random()) != next_draws
