@@ -1,1 +1,1 @@
-"""The two papers: their figures, and a verdict on each of their claims."""
+"""The presets' own report sections, such as two papers' figures and verdicts on their claims."""

@@ -8,6 +8,7 @@ import pandas as pd
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.build import build
 from fl_dp.config.jobs.names import run_name, varied
+from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError
 from fl_dp.reporting.runs.cell import Cell, as_sample
@@ -15,71 +16,115 @@ from fl_dp.reporting.runs.grouping import split
 from fl_dp.reporting.runs.study import Study
 from fl_dp.tracking.params import label
 
+_WHERE_THE_DATA_IS = ("dataset.path", "data.fingerprint")  # these are no change to a preset
+
 
 @dataclass(frozen=True)
 class Grid:
-    """Cells that differ only along the paper's axes."""
+    """The cells that stand for a paper's grid. They differ only along the paper's axes."""
 
     cells: list[Cell]
-    notes: list[str]
-    missing: list[str]
+    notes: list[str]  # sentences for the report, on how the runs depart from the preset
+    missing: list[str]  # the names of the preset's jobs that have no result
     partial: frozenset[str] = frozenset()  # the datasets that lack jobs, or have other settings
 
 
 def sample(cell: Cell | None, metric: str) -> pd.DataFrame:
+    """Return a cell's sample of a metric, which is empty if the cell was not run."""
     return cell.sample(metric) if cell else as_sample(pd.Series())
 
 
 def find_grid(study: Study, axes: Sequence[str]) -> Grid:
-    """For each dataset, the largest set of runs that made the same changes to the preset."""
-    composer, preset = Composer.standalone(), study.store.experiment
+    """Pick the runs of a study that stand for its preset's grid, and note what they lack.
+
+    For each dataset, they are the largest set of runs that made the same changes to the preset.
+    """
+    composer = Composer.standalone()
+    preset = study.store.experiment
     chosen, notes, partial = [], [], set()
     for cells in split(study.cells, ["dataset"]):
-        changes = {cell: _changes(composer, preset, cell, axes) for cell in cells}
-        variants = sorted({tuple(sorted(made.items())) for made in changes.values()}, key=len)
-        groups = {v: [c for c in cells if _follows(c, changes[c], dict(v))] for v in variants}
-        variant = max(groups, key=lambda v: sum(len(cell.runs) for cell in groups[v]))
-        chosen += groups[variant]
+        changes, kept = _commonest_variant(composer, preset, cells, axes)
+        chosen += kept
         about = f"{preset}, {cells[0].label(['dataset'])}"
-        if shown := {k: v for k, v in variant if k not in ("dataset.path", "data.fingerprint")}:
+        shown = {key: text for key, text in changes.items() if key not in _WHERE_THE_DATA_IS}
+        if shown:
             notes.append(f"{about}: these runs differ from the preset in {label(dict(shown))}.")
-            partial |= {cells[0]["dataset"]} if shown.keys() - {"engine"} else set()
-        if others := sum(len(cell.runs) for cell in cells if cell not in groups[variant]):
+        if shown.keys() - {"engine"}:  # another engine gives the same results
+            partial.add(cells[0]["dataset"])
+        if others := sum(len(cell.runs) for cell in cells if cell not in kept):
             notes.append(
                 f"{about}: {others:,} runs have other settings, and appear only under Results."
             )
 
-    keys, setups = [*axes, "seed"], plan_sweep(composer, {"experiment": [preset]})
-    have = {tuple(r.params.get(key) for key in keys) for cell in chosen for r in cell.runs}
-    named = varied(setups)
-    absent = [run_name(s, named) for s in setups if tuple(map(s.params.get, keys)) not in have]
-    if absent:
-        count = f"{len(absent):,} of the preset's {len(setups):,} jobs"
+    setups = plan_sweep(composer, {"experiment": [preset]})
+    keys = [*axes, "seed"]
+    names = varied(setups)
+    missing = [run_name(setup, names) for setup in _without_a_run(setups, chosen, keys)]
+    if missing:
+        count = f"{len(missing):,} of the preset's {len(setups):,} jobs"
         notes.append(f"{preset}: {count} have no result.")
-    places = [key for key in keys if key != "dataset"]
+
+    # A dataset that the preset does not name is held to the grids of those that it does.
+    other_keys = [key for key in keys if key != "dataset"]
     for cells in split(chosen, ["dataset"]):
-        own = [s for s in setups if s.params["dataset"] == cells[0]["dataset"]] or setups
-        run = {tuple(map(r.params.get, places)) for cell in cells for r in cell.runs}
-        if any(tuple(map(s.params.get, places)) not in run for s in own):
-            partial.add(cells[0]["dataset"])
-    return Grid(chosen, notes, absent, frozenset(partial))
+        dataset = cells[0]["dataset"]
+        expected = [setup for setup in setups if setup.params["dataset"] == dataset] or setups
+        if _without_a_run(expected, cells, other_keys):
+            partial.add(dataset)
+    return Grid(chosen, notes, missing, frozenset(partial))
 
 
-def _changes(composer: Composer, preset: str, cell: Cell, axes: Sequence[str]) -> dict[str, str]:
-    """The cell's settings that differ from the preset's at the same values of the axes."""
-    named = (*axes, "dataset.path", "dataset.target") if cell["dataset"] == "table" else axes
-    place = {key: cell[key] for key in named if cell[key] is not None}
+def _without_a_run(setups: Sequence[Setup], cells: list[Cell], keys: list[str]) -> list[Setup]:
+    """List the jobs whose values of the settings `keys` no run in the cells has."""
+    finished = {tuple(map(run.params.get, keys)) for cell in cells for run in cell.runs}
+    return [setup for setup in setups if tuple(map(setup.params.get, keys)) not in finished]
+
+
+def _commonest_variant(
+    composer: Composer, preset: str, cells: list[Cell], axes: Sequence[str]
+) -> tuple[dict[str, str], list[Cell]]:
+    """Return the changes to the preset that the most runs made, and the cells that made them.
+
+    In a tie, the variant with the fewest changes wins.
+    """
+    changes = {cell: _changes_to_preset(composer, preset, cell, axes) for cell in cells}
+    variants = sorted({tuple(sorted(made.items())) for made in changes.values()}, key=len)
+    groups = {
+        variant: [cell for cell in cells if _fits_variant(cell, changes[cell], dict(variant))]
+        for variant in variants
+    }
+    commonest = max(groups, key=lambda variant: sum(len(cell.runs) for cell in groups[variant]))
+    return dict(commonest), groups[commonest]
+
+
+def _changes_to_preset(
+    composer: Composer, preset: str, cell: Cell, axes: Sequence[str]
+) -> dict[str, str]:
+    """Return the cell's settings that differ from the preset's at the same point of the grid."""
+    keys = (*axes, "dataset.path", "dataset.target") if cell["dataset"] == "table" else axes
+    point = {key: cell[key] for key in keys if cell[key] is not None}
     try:
-        expected = build(composer, {"experiment": preset, **place}).params
-    except FlDpError:  # an option of the user's own
+        expected = build(composer, {"experiment": preset, **point}).params
+    except FlDpError:  # the cell uses one of the user's own options, unknown here
         expected = {key: cell.settings.get(key, "null") for key in axes}
-    found = {k: text for k, text in cell.settings.items() if text not in ("null", expected.get(k))}
+    changes = {
+        name: text
+        for name, text in cell.settings.items()
+        if text not in ("null", expected.get(name))
+    }
     if "tune" in axes:  # the preset has tuned jobs of its own
-        return {k: text for k, text in found.items() if not (k in cell.chosen or "tune." in k)}
-    return found
+        return {
+            name: text
+            for name, text in changes.items()
+            if not (name in cell.chosen or "tune." in name)
+        }
+    return changes
 
 
-def _follows(cell: Cell, own: dict[str, str], variant: dict[str, str]) -> bool:
-    """Whether a cell made just the variant's changes. A setting that it ignores always matches."""
+def _fits_variant(cell: Cell, changes: dict[str, str], variant: dict[str, str]) -> bool:
+    """Whether a cell, which made these `changes` to the preset, made just those of the variant.
+
+    A setting that the cell's jobs ignore always matches.
+    """
     agrees = all(cell.settings.get(key, "null") in (text, "null") for key, text in variant.items())
-    return agrees and own.keys() <= variant.keys()
+    return agrees and changes.keys() <= variant.keys()

@@ -33,21 +33,23 @@ _PLAIN = {
     "privacy.clipping": "fixed",
 }
 _CLIENTS = ("partition", "partition.alpha", "nodes")
+# A method is compared only with the plain FedAvg that agrees with it in these settings.
 _CONDITIONS = ("dataset", "dataset.protected", *_CLIENTS, *TRUST, "rounds", "epsilon")
 _GAPS = {"parity": PARITY, "odds": ODDS}
 _METRICS = ("roc_auc", "accuracy", "f1", PARITY, ODDS)
 
 
 def method_of(cell: Cell) -> dict[str, object]:
-    """The settings in which a cell's method differs from plain FedAvg."""
-    own = {key: cell.settings.get(key, plain) for key, plain in _PLAIN.items()}
-    return {key: text for key, text in own.items() if text != _PLAIN[key]}
+    """Return the settings in which a cell's method differs from plain FedAvg."""
+    settings = {key: cell.settings.get(key, plain) for key, plain in _PLAIN.items()}
+    return {key: text for key, text in settings.items() if text != _PLAIN[key]}
 
 
 def _baseline(alike: list[Cell]) -> list[Cell]:
-    """The cell of plain FedAvg, if it ran.
+    """Pick plain FedAvg from cells of equal conditions, as a list of one cell or of none.
 
-    Without DP, each way of clipping is plain FedAvg with another search space. Take the commonest.
+    Without DP, each way of clipping is plain FedAvg with another search space, so there can be
+    several. The one whose search space is the commonest is taken.
     """
     searches = Counter(cell["tune.space"] for cell in alike)
     plain = [cell for cell in alike if not method_of(cell)]
@@ -55,6 +57,7 @@ def _baseline(alike: list[Cell]) -> list[Cell]:
 
 
 def sections(study: Study) -> list[Section]:
+    """Build the section that compares each method with plain FedAvg, and draws the trade-offs."""
     ordered = sorted(study.cells, key=lambda cell: [in_order(cell[key]) for key in _CONDITIONS])
     pairs = [
         (cell, base)
@@ -65,7 +68,7 @@ def sections(study: Study) -> list[Section]:
     ]
     if not pairs:
         return [Section("What helps", ["No method has runs of plain FedAvg to be compared with."])]
-    section = Section("What helps", [_differences(pairs, study)])
+    section = Section("What helps", [_difference_table(pairs, study)])
     paired = dict.fromkeys(cell for pair in pairs for cell in pair)
     iid = [cell for cell in paired if cell["partition"] == "iid" and ODDS in cell.metrics]
     for number, cells in enumerate(split(iid, ["dataset", "data.fingerprint", *TRUST]), 1):
@@ -74,33 +77,43 @@ def sections(study: Study) -> list[Section]:
             "one remedy's results as its slack, the gap that it allows, is varied. The table has "
             "the gaps' intervals."
         )
-        section.parts.append(Chart(f"trade_offs_{number}", caption, partial(_trade_offs, cells)))
+        section.parts.append(
+            Chart(f"trade_offs_{number}", caption, partial(_draw_trade_offs, cells))
+        )
     return [section]
 
 
-def _differences(pairs: list[tuple[Cell, Cell]], study: Study) -> Table:
+def _difference_table(pairs: list[tuple[Cell, Cell]], study: Study) -> Table:
+    """Tabulate each method's paired differences from its baseline, given (method, baseline)."""
     keys = [key for key in _CONDITIONS if key in study.axes or key == "dataset"]
     table = TableBuilder.starting_with(**{key: [cell[key] for cell, _ in pairs] for key in keys})
     table.add("method", [label(method_of(cell)) for cell, _ in pairs])
     table.add("note", [", ".join(cell.flags) for cell, _ in pairs])
     for metric in _METRICS:
-        found = [cell.change_from(base, metric) for cell, base in pairs]
-        table.add_estimates(metric, f"Δ {name_of(metric)}", found)
+        changes = [cell.change_from(base, metric) for cell, base in pairs]
+        table.add_estimates(metric, f"Δ {name_of(metric)}", changes)
     caption = "Each method minus plain FedAvg, paired by seed and by held-out row."
     return table.build("differences", caption)
 
 
-def _trade_offs(cells: list[Cell]) -> Figure:
-    rows = [[trade_off(own, kind) for own in split(cells, ["epsilon"])] for kind in _GAPS]
+def _draw_trade_offs(cells: list[Cell]) -> Figure:
+    """Draw the trade-offs, with a row of panels for each kind of gap and a column for each ε."""
+    rows = [
+        [trade_off(at_epsilon, kind) for at_epsilon in split(cells, ["epsilon"])] for kind in _GAPS
+    ]
     return grid(rows, dataset_title(cells), share_y=True)
 
 
 def accuracy_by_gap(cells: list[Cell], gap: str) -> dict[float, Estimate]:
+    """Map each cell's mean of the metric `gap` to its accuracy, as the points of a line."""
     return {cell.values(gap).mean(): cell.estimate("accuracy") for cell in cells}
 
 
 def trade_off(cells: list[Cell], kind: str, prefix: str = "") -> Panel:
-    """Accuracy against the gap of that kind, for the remedies among cells of one ε."""
+    """Make a panel of accuracy against a fairness gap, with a line for each remedy.
+
+    The cells have one ε. `kind` is "parity" or "odds", and `prefix` starts the panel's title.
+    """
     remedies = {
         "FedAvg": {},
         "constraint": {"constraint": kind},
@@ -109,12 +122,14 @@ def trade_off(cells: list[Cell], kind: str, prefix: str = "") -> Panel:
         "FairFed": {"algorithm": "fairfed"},
     }
 
-    def kind_of(cell: Cell) -> dict[str, object]:
+    def remedy_of(cell: Cell) -> dict[str, object]:
+        """Return the cell's method without its strength, which varies along a line."""
         return {k: v for k, v in method_of(cell).items() if not k.endswith((".slack", ".beta"))}
 
-    gap, lines = _GAPS[kind], []
+    gap = _GAPS[kind]
+    lines = []
     for colour, (name, method) in enumerate(remedies.items()):
-        own = [cell for cell in cells if kind_of(cell) == method]
-        lines.append(Line(name, accuracy_by_gap(own, gap), colour))
+        of_remedy = [cell for cell in cells if remedy_of(cell) == method]
+        lines.append(Line(name, accuracy_by_gap(of_remedy, gap), colour))
     title = f"ε = {cells[0].settings['epsilon']}" if cells[0].private else "no DP"
     return Panel(gap, "accuracy", lines, title=prefix + title)

@@ -1,6 +1,6 @@
 """Reports as users ask for them, each with its preset's own sections if it has any.
 
-What draws is imported only when a report is written, so that other commands start quickly.
+The plotting code is imported only when a report is written, so that other commands start quickly.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -35,32 +35,37 @@ _TRACKING = ("tracking.uri", "tracking.experiment", "experiment")
 
 
 def write(store: Store, options: ReportOptions) -> "Report":
+    """Write the report of the store's experiment, with its preset's sections if it has any."""
     from fl_dp.reporting.build import write_report
 
     module = _SECTIONS.get(store.experiment)
-    paper = import_module(f"fl_dp.papers.{module}").sections if module else None
+    preset_sections = import_module(f"fl_dp.papers.{module}").sections if module else None
     if store.experiment.startswith("amiri2022") and not options.best:
         options = replace(options, best="f1")  # the paper's own measure
-    return write_report(store, options, paper)
+    return write_report(store, options, preset_sections)
 
 
 def report_on(of: str | Path, settings: Iterable[Settings], more: Mapping[str, Any]) -> "Report":
     """Write the report of an experiment or a study file. Options in `more` override the file's."""
     options = {key: value for key, value in more.items() if not key.startswith("tracking")}
     tracking = {key: value for key, value in more.items() if key not in options}
-    study = isinstance(of, Path) or is_study(of)
-    design = Design.of(axes_from([of] if study else [], {"report": options}, sweeps=True))
+    is_study_file = isinstance(of, Path) or is_study(of)
+    design = Design.of(axes_from([of] if is_study_file else [], {"report": options}, sweeps=True))
     stated = {key: values[0] for key, values in design.axes.items() if key in _TRACKING}
-    uri, name = tracking_from([stated, *settings], tracking, None if study else str(of))
+    uri, name = tracking_from([stated, *settings], tracking, None if is_study_file else str(of))
     return write(Store.at(uri, name), design.report)
 
 
 def check(design: Design, setups: Sequence[Setup]) -> None:
+    """Refuse the options of a sweep's report before any training, if they cannot be met."""
     if design.writes_report:
-        paper = any(setup.tracking.experiment in _SECTIONS for setup in setups)
-        check_before_training(design.report, setups, paper)
+        has_preset_sections = any(setup.tracking.experiment in _SECTIONS for setup in setups)
+        check_before_training(design.report, setups, has_preset_sections)
 
 
 def after_sweep(design: Design, stores: Iterable[Store]) -> None:
-    for store in dict.fromkeys(stores) if design.writes_report else ():
+    """Write a report for each of a sweep's experiments, if the sweep asks for reports."""
+    if not design.writes_report:
+        return
+    for store in dict.fromkeys(stores):
         say(f"Report:      {write(store, design.report).page}")

@@ -22,35 +22,44 @@ _CAPTION = (
 
 
 def sections(study: Study) -> list[Section]:
+    """Build the section with a chart of each metric against the number of clients."""
     section = Section("What trust buys")
     for number, cells in enumerate(comparable(study.cells), 1):
         if not (private := [cell for cell in cells if cell.private and cell["nodes"] > 1]):
             continue
         keys = [key for key in varying(private, study.axes) if key not in _CLIENTS]
         keys = [key for key in keys if not key.startswith("trust")]
-        plain = [cell for cell in cells if not cell.private and cell["nodes"] == 1][:1]
-        metrics = [m for m in (AUC, ACCURACY) if m in private[0].metrics] or [private[0].headline]
+        centralised = [cell for cell in cells if not cell.private and cell["nodes"] == 1][:1]
+        metrics = [name for name in (AUC, ACCURACY) if name in private[0].metrics] or [
+            private[0].headline
+        ]
         for metric in metrics:
-            draw = partial(_draw, split(private, keys), keys, plain, metric)
+            draw = partial(_draw, split(private, keys), keys, centralised, metric)
             caption = _CAPTION.format(capitalised(name_of(metric)))
             section.parts.append(Chart(numbered(f"trust_{metric}", number), caption, draw))
     return [section]
 
 
-def _draw(rows: list[list[Cell]], keys: list[str], plain: list[Cell], metric: str) -> Figure:
-    """Real sites differ in size, so they get a panel of their own."""
+def _draw(rows: list[list[Cell]], keys: list[str], centralised: list[Cell], metric: str) -> Figure:
+    """Draw the metric against the number of clients, with a line for each kind of trust.
+
+    Each of `rows` is a row of panels, whose title shows the settings `keys`. Real sites differ in
+    size, so they get a panel of their own. `centralised` has the cell of the reference line, if
+    any.
+    """
 
     def panel(cells: list[Cell]) -> Panel:
-        lines = [
-            Line(trust_label(own[0].trust), {c["nodes"]: c.estimate(metric) for c in own}, colour)
-            for colour, own in enumerate(split(sorted(cells, key=lambda c: c["nodes"]), ["trust"]))
-        ]
-        for cell in plain:
+        by_nodes = sorted(cells, key=lambda cell: cell["nodes"])
+        lines = []
+        for colour, same_trust in enumerate(split(by_nodes, ["trust"])):
+            points = {cell["nodes"]: cell.estimate(metric) for cell in same_trust}
+            lines.append(Line(trust_label(same_trust[0].trust), points, colour))
+        for cell in centralised:
             level = {0: cell.estimate(metric)}
             lines.append(Line("centralised, no DP", level, 0, "--", level=True, reference=True))
-        real = cells[0]["partition"] == "column"
-        title = joined(cells[0].title(keys), "real sites" if real else "rows dealt at random")
-        return Panel("nodes", metric, lines, "names" if real else "log", title)
+        real_sites = cells[0]["partition"] == "column"
+        title = joined(cells[0].title(keys), "real sites" if real_sites else "rows dealt at random")
+        return Panel("nodes", metric, lines, "names" if real_sites else "log", title)
 
     panels = [[panel(cells) for cells in split(row, ["partition"])] for row in rows]
     return grid(panels, dataset_title([cell for row in rows for cell in row]), share_y=True)

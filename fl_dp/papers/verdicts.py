@@ -1,4 +1,8 @@
-"""Verdicts from comparisons. A comparison is a sample, judged by its 95% interval."""
+"""Judges a paper's claims, and writes the report's section of verdicts.
+
+A claim is tested by comparisons. Each is a sample, such as a paired difference, whose 95% interval
+is held against the range that the claim gives it.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -18,7 +22,7 @@ HOLDS, FAILS, INCONCLUSIVE, NOT_RUN = "holds", "does not hold", "inconclusive", 
 # claim. The other is of a change that must only not go the wrong way, and counts for nothing.
 WITHIN, NOT_CONTRADICTED = "within the margin", "not contradicted"
 _SETTLED = {HOLDS, WITHIN, NOT_CONTRADICTED}  # a claim holds if it has only these
-_QUOTED = 2  # comparisons in a claim's evidence; the table of comparisons has them all
+_QUOTED = 2  # how many comparisons a claim's evidence quotes; a table has them all
 
 NO_VERDICT = "no verdict"
 METHOD = (
@@ -40,14 +44,18 @@ _SINGULARS = {HOLDS: HOLDS, FAILS: FAILS, NOT_RUN: "was not run"}
 
 @dataclass(frozen=True)
 class Comparison:
+    """One quantity that a claim is tested by, with its verdict and its estimate as text."""
+
     what: str
     verdict: str
     value: str
-    need: SampleSize | None = None  # if more seeds or rows could decide it
+    need: SampleSize | None = None  # what would decide it, if more seeds or rows could
 
 
 @dataclass(frozen=True)
 class Claim:
+    """A paper's `statement`, the `rule` that we judge it by in words, and that rule as code."""
+
     id: str
     statement: str
     rule: str
@@ -55,84 +63,105 @@ class Claim:
 
 
 def claim(statement: str, rule: str) -> Callable[[Callable], Claim]:
-    """Make a claim of the function that tests it. The claim of `a1` has the id "A1"."""
+    """Return a decorator that turns a test into a `Claim`. The function `a1` gets the id "A1"."""
     return lambda test: Claim(test.__name__.upper(), statement, rule, test)
 
 
 def between(what: str, sample: pd.DataFrame, low: float, high: float) -> Comparison:
-    """Judge the claim that `low` < mean <= `high`. It takes two defined seeds, and some spread."""
+    """Judge whether the sample's mean is above `low` and at most `high`.
+
+    The verdict is inconclusive unless two seeds have a value and the interval has some width.
+    """
     if sample.empty:
         return Comparison(what, NOT_RUN, "")
-    found = estimate(sample)
-    undefined = len(sample) - found.count
-    value = found.text(with_ends=True)
-    if found.count and undefined:
+    interval = estimate(sample)
+    undefined = len(sample) - interval.count
+    value = interval.text(with_ends=True)
+    if interval.count and undefined:
         value += f", undefined for {plural(undefined, 'seed')}"
-    if found.count < 2 or found.low == found.high:  # a model that predicts one class never varies
+    # A model that always predicts one class gives an interval of no width, which proves nothing.
+    if interval.count < 2 or interval.low == interval.high:
         return Comparison(what, INCONCLUSIVE, value)
-    if low < found.low and found.high <= high:
-        return Comparison(what, WITHIN if found.low <= 0 <= found.high else HOLDS, value)
-    if found.high <= low or found.low > high:
+    if low < interval.low and interval.high <= high:
+        return Comparison(what, WITHIN if interval.low <= 0 <= interval.high else HOLDS, value)
+    if interval.high <= low or interval.low > high:
         return Comparison(what, FAILS, value)
     return Comparison(what, INCONCLUSIVE, value, to_decide(Uncertainty.of(sample), low, high))
 
 
 def positive(what: str, sample: pd.DataFrame) -> Comparison:
+    """Judge whether the sample's mean is above zero."""
     return between(what, sample, 0, math.inf)
 
 
 def not_negative(what: str, sample: pd.DataFrame) -> Comparison:
-    found, interval = positive(what, sample), estimate(sample)
+    """Judge as `positive` does, but call an interval that spans zero "not contradicted"."""
+    comparison = positive(what, sample)
+    interval = estimate(sample)
     spans_zero = interval.count > 1 and interval.low <= 0 <= interval.high
-    return Comparison(what, NOT_CONTRADICTED, found.value) if spans_zero else found
+    return Comparison(what, NOT_CONTRADICTED, comparison.value) if spans_zero else comparison
 
 
 def minus(first: pd.DataFrame, second: pd.DataFrame) -> pd.DataFrame:
-    """The paired difference, over the seeds that both samples have."""
+    """Subtract one sample from another, paired over the seeds that both have."""
     left, right = first.align(second, join="inner")
     return left - right
 
 
 def verdict(comparisons: Sequence[Comparison]) -> str:
-    found = {each.verdict for each in comparisons}
-    if FAILS in found:
+    """Combine the verdicts of a claim's comparisons into the claim's, as `METHOD` describes."""
+    verdicts = {comparison.verdict for comparison in comparisons}
+    if FAILS in verdicts:
         return FAILS
-    if found <= {NOT_RUN}:
+    if verdicts <= {NOT_RUN}:
         return NOT_RUN
-    if found == {NOT_CONTRADICTED}:
+    if verdicts == {NOT_CONTRADICTED}:
         return NOT_CONTRADICTED
-    return HOLDS if found <= _SETTLED else INCONCLUSIVE
+    return HOLDS if verdicts <= _SETTLED else INCONCLUSIVE
 
 
 def what_would_decide(comparisons: Sequence[Comparison]) -> str:
-    """A sentence on the seeds and rows that would decide a claim, if more of them could."""
-    open_ = [each for each in comparisons if each.verdict not in _SETTLED]
-    needs = [each.need for each in open_ if each.need]
+    """Say how many seeds and rows would decide a claim, or nothing if no number would."""
+    unsettled = [comparison for comparison in comparisons if comparison.verdict not in _SETTLED]
+    needs = [comparison.need for comparison in unsettled if comparison.need]
     if verdict(comparisons) != INCONCLUSIVE or not needs:
         return ""
     need = to_decide_all(needs)
-    if need.would_hold and len(needs) < len(open_):
+    if need.would_hold and len(needs) < len(unsettled):
         return ""
     outcome = HOLDS if need.would_hold else FAILS
     return f" If more runs gave the same means, {need} would show that it {outcome}."
 
 
 def _predicate(verdict: str, count: int) -> str:
-    """Such as "holds", or "are inconclusive"."""
+    """Word a verdict for `count` subjects, as in "holds" or "are inconclusive"."""
     if count == 1:
         return _SINGULARS.get(verdict, f"is {verdict}")
     return _PLURALS.get(verdict, f"are {verdict}")
 
 
 def _evidence(comparisons: Sequence[Comparison]) -> str:
+    """Count a claim's comparisons by verdict, and quote those that speak most against it."""
     if verdict(comparisons) == NOT_RUN:
         return "The runs that it needs are missing."
-    order = (FAILS, INCONCLUSIVE, HOLDS, WITHIN, NOT_CONTRADICTED, NOT_RUN)
-    counts = Counter(each.verdict for each in comparisons)
-    tally = listed([f"{counts[v]} {_predicate(v, counts[v])}" for v in order if counts[v]])
-    run = [each for kind in order[:-1] for each in comparisons if each.verdict == kind]
+    worst_first = (FAILS, INCONCLUSIVE, HOLDS, WITHIN, NOT_CONTRADICTED)
+    counts = Counter(comparison.verdict for comparison in comparisons)
+    tally = listed(
+        [
+            f"{counts[kind]} {_predicate(kind, counts[kind])}"
+            for kind in (*worst_first, NOT_RUN)
+            if counts[kind]
+        ]
+    )
+    ranked = [
+        comparison
+        for kind in worst_first
+        for comparison in comparisons
+        if comparison.verdict == kind
+    ]
     quoted = " ".join(
-        f"This {_predicate(c.verdict, 1)}: {c.what} is {c.value}." for c in run[:_QUOTED]
+        f"This {_predicate(comparison.verdict, 1)}: {comparison.what} is {comparison.value}."
+        for comparison in ranked[:_QUOTED]
     )
     opening = f"Of {plural(len(comparisons), 'comparison')}, {tally}."
     return f"{opening} {quoted}{what_would_decide(comparisons)}"
@@ -141,21 +170,41 @@ def _evidence(comparisons: Sequence[Comparison]) -> str:
 def claims_section(
     judged: Iterable[tuple[Claim, str, Any, bool]], notes: Sequence[str], citation: str
 ) -> Section:
-    """The verdicts. `judged` has each claim, its variant if any, the argument of its test, and
-    whether that has the paper's whole grid. If not, a claim gets its figures and no verdict."""
-    rows, details, rules, by_verdict = [], [], {}, defaultdict(list)
-    for claim, variant, results, whole in judged:
+    """Test the claims, and build the report's section of verdicts.
+
+    Each item of `judged` has a claim, the name of its variant or "", the results to test it on, and
+    whether those are the paper's whole grid. If not, the claim gets its values but no verdict.
+    """
+    rows, details = [], []
+    rules = {}
+    by_verdict = defaultdict(list)
+    for claim, variant, results, whole_grid in judged:
         name = f"{claim.id} ({variant})" if variant else claim.id
         comparisons = list(claim.test(results))
-        found, evidence = verdict(comparisons), _evidence(comparisons)
-        if not whole and found != NOT_RUN:
-            found, evidence = NO_VERDICT, f"{_NOT_THE_PAPERS}."
-            comparisons = [Comparison(c.what, NO_VERDICT, c.value) for c in comparisons if c.value]
-        rows.append((name, claim.statement, found, evidence))
-        details += [(name, f.what, f.value, f.verdict, str(f.need or "")) for f in comparisons]
+        outcome = verdict(comparisons)
+        evidence = _evidence(comparisons)
+        if not whole_grid and outcome != NOT_RUN:
+            outcome = NO_VERDICT
+            evidence = f"{_NOT_THE_PAPERS}."
+            comparisons = [
+                Comparison(comparison.what, NO_VERDICT, comparison.value)
+                for comparison in comparisons
+                if comparison.value
+            ]
+        rows.append((name, claim.statement, outcome, evidence))
+        details += [
+            (
+                name,
+                comparison.what,
+                comparison.value,
+                comparison.verdict,
+                str(comparison.need or ""),
+            )
+            for comparison in comparisons
+        ]
         rules[claim.id] = claim.rule
         if not variant:
-            by_verdict[found].append(claim.id)
+            by_verdict[outcome].append(claim.id)
     shown = pd.DataFrame(rows, columns=["claim", "statement", "verdict", "evidence"])
     compared = pd.DataFrame(details, columns=["claim", "comparison", "value", "verdict", "needs"])
     stated = pd.DataFrame(rules.items(), columns=["claim", "rule"])
@@ -165,7 +214,8 @@ def claims_section(
         Table("claim_comparisons", "Every comparison.", compared, prose=True),
     ]
     tally = [
-        f"{len(ids)} {_predicate(v, len(ids))} ({listed(ids)})" for v, ids in by_verdict.items()
+        f"{len(ids)} {_predicate(kind, len(ids))} ({listed(ids)})"
+        for kind, ids in by_verdict.items()
     ]
     answer = f"Of its {len(rules)} claims, {listed(tally)}."
     if NO_VERDICT in by_verdict:

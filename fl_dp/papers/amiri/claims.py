@@ -15,11 +15,12 @@ from fl_dp.reporting.words import name_of
 LOW, MEDIUM, HIGH = PRIVATE = 100, 10, 1  # the paper's levels of privacy, as ε
 DFBA, GEI = "fairness/dfba", "fairness/gei"
 _SHORT = {DFBA: "DFBA", GEI: "GEI"}
+# The report uses these to choose the claims that it tests again on a variant of the setup.
 DEPEND_ON_THE_SCHEME = ("A3", "A4", "A9", "A11")
 ABOUT_F1 = ("A1", "A3", "A4")
 CENTRALISED = ("A10",)
 
-Difference = tuple[str, pd.DataFrame]  # in words, and as a paired sample
+Difference = tuple[str, pd.DataFrame]  # a difference's description, and its paired sample
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,22 @@ class Measure:
 
     @classmethod
     def of(cls, scheme: Scheme, metric: str) -> "Measure":
+        """Make the measure of one of the runs' metrics."""
         return cls(_SHORT.get(metric) or name_of(metric), partial(scheme.sample, metric))
 
     def by_privacy(self, distribution: str, first: float, second: float) -> Difference:
+        """Subtract the measure at ε = `second` from that at ε = `first`, on one distribution."""
         what = f"{distribution}: {self.name} at {level(first)} minus at {level(second)}"
         return what, minus(self.at(distribution, first), self.at(distribution, second))
 
     def by_skew(self, budget: float, first: str, second: str) -> Difference:
+        """Subtract the measure on the distribution `second` from that on `first`, at one ε."""
         what = f"{level(budget)}: {self.name} at {first} minus at {second}"
         return what, minus(self.at(first, budget), self.at(second, budget))
 
 
 def _eor_gap(name: str, scheme: Scheme, *groups: str) -> Measure:
-    """The mean distance of the groups' EOR from 1."""
+    """Make a measure of how far the groups' equal-opportunity ratios are from 1, on average."""
 
     def at(distribution: str, budget: float) -> pd.DataFrame:
         rates = [scheme.sample(f"fairness/eor/{group}", distribution, budget) for group in groups]
@@ -76,8 +80,11 @@ def a1(scheme: Scheme) -> Iterator[Comparison]:
 def a2(scheme: Scheme) -> Iterator[Comparison]:
     recall, precision = Measure.of(scheme, "recall"), Measure.of(scheme, "precision")
     for distribution in FEDERATED:
-        falls = (each.by_privacy(distribution, NO_DP, HIGH)[1] for each in (recall, precision))
-        yield positive(f"{distribution}: recall's fall minus precision's", minus(*falls))
+        _, recall_fall = recall.by_privacy(distribution, NO_DP, HIGH)
+        _, precision_fall = precision.by_privacy(distribution, NO_DP, HIGH)
+        yield positive(
+            f"{distribution}: recall's fall minus precision's", minus(recall_fall, precision_fall)
+        )
         for budget in (LOW, MEDIUM):
             yield positive(*precision.by_privacy(distribution, budget, NO_DP))
 
@@ -114,7 +121,8 @@ def a5(scheme: Scheme) -> Iterator[Comparison]:
             return as_sample(pd.Series())
         curves = scheme.cells[distribution, budget].by_round("f1")
         final = curves.tail(max(len(curves) // 10, 1)).mean()
-        return as_sample(((curves >= 0.9 * final).idxmax() / len(curves)).where(final > 0))
+        first_round = (curves >= 0.9 * final).idxmax()
+        return as_sample((first_round / len(curves)).where(final > 0))
 
     for budget, distribution in product(PRIVATE, FEDERATED[1:]):
         yield between(*Measure("rise time", rise).by_skew(budget, distribution, IID), -0.1, 0.1)
@@ -136,8 +144,8 @@ def a6(scheme: Scheme) -> Iterator[Comparison]:
 def a7(scheme: Scheme) -> Iterator[Comparison]:
     for distribution, budget in product(FEDERATED, (NO_DP, *PRIVATE)):
         claimed = (0, float("inf")) if budget == NO_DP else (float("-inf"), 0)
-        found = scheme.sample(DFBA, distribution, budget)
-        yield between(f"{distribution}: DFBA at {level(budget)}", found, *claimed)
+        dfba = scheme.sample(DFBA, distribution, budget)
+        yield between(f"{distribution}: DFBA at {level(budget)}", dfba, *claimed)
 
 
 @claim(

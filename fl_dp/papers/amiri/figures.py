@@ -15,51 +15,76 @@ from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import caveats, matching
 
 _UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
-_SKEW = "α is that of the Dirichlet partition: the smaller, the more the clients differ."
+_ABOUT_ALPHA = "α is that of the Dirichlet partition: the smaller, the more the clients differ."
 _INDICES = {"fairness/dfba": "DFBA", "fairness/gei": "GEI"}
-_SPELT = "Bias amplification (DFBA) and the generalised entropy index (GEI)"
-_RATIO = "The equal-opportunity ratio (EOR), a group's true-positive rate divided by White's"
-_SELECTED = {f"fairness/selection_rate/{g}": f"predicted positive, {g}" for g in ("White", *GROUPS)}
+_INDICES_IN_FULL = "Bias amplification (DFBA) and the generalised entropy index (GEI)"
+_EOR_IN_FULL = "The equal-opportunity ratio (EOR), a group's true-positive rate divided by White's"
+_SELECTION_RATES = {
+    f"fairness/selection_rate/{g}": f"predicted positive, {g}" for g in ("White", *GROUPS)
+}
 _EOR = {f"fairness/eor/{group}": f"EOR, {group}" for group in GROUPS}
 
 
 def _against_privacy(scheme: Scheme, metrics: dict[str, str]) -> list[Panel]:
-    def line(metric: str, wanted: str, colour: int) -> Line:
-        points = {e: cell.estimate(metric) for (d, e), cell in scheme.cells.items() if d == wanted}
-        return Line(wanted, points, colour, "--" if wanted == CENTRAL else "-")
+    """Make a panel of each metric against ε, with a line for each distribution.
+
+    `metrics` maps each metric to the label of its axis.
+    """
+
+    def line(metric: str, distribution: str, colour: int) -> Line:
+        points = {
+            epsilon: cell.estimate(metric)
+            for (name, epsilon), cell in scheme.cells.items()
+            if name == distribution
+        }
+        return Line(distribution, points, colour, "--" if distribution == CENTRAL else "-")
 
     # A distribution keeps its colour where there is no centralised line.
-    coloured = list(enumerate(scheme.distributions, CENTRAL not in scheme.distributions))
-    return [
-        Panel("epsilon", m, [line(m, d, colour) for colour, d in coloured], "log", y_label=name)
-        for m, name in metrics.items()
-    ]
+    first_colour = 0 if CENTRAL in scheme.distributions else 1
+    panels = []
+    for metric, label in metrics.items():
+        lines = [
+            line(metric, distribution, colour)
+            for colour, distribution in enumerate(scheme.distributions, first_colour)
+        ]
+        panels.append(Panel("epsilon", metric, lines, "log", y_label=label))
+    return panels
 
 
 def _against_distribution(scheme: Scheme, metrics: dict[str, str]) -> list[Panel]:
-    def line(metric: str, wanted: float, colour: int) -> Line:
-        points = {d: cell.estimate(metric) for (d, e), cell in scheme.cells.items() if e == wanted}
-        return Line(level(wanted), points, colour)
+    """Make a panel of each metric against the distribution, with a line for each ε."""
 
-    return [
-        Panel("", m, [line(m, e, i) for i, e in enumerate(scheme.budgets)], "names", y_label=name)
-        for m, name in metrics.items()
-    ]
+    def line(metric: str, budget: float, colour: int) -> Line:
+        points = {
+            distribution: cell.estimate(metric)
+            for (distribution, epsilon), cell in scheme.cells.items()
+            if epsilon == budget
+        }
+        return Line(level(budget), points, colour)
+
+    panels = []
+    for metric, label in metrics.items():
+        lines = [line(metric, budget, colour) for colour, budget in enumerate(scheme.budgets)]
+        panels.append(Panel("", metric, lines, "names", y_label=label))
+    return panels
 
 
 def _convergence(scheme: Scheme) -> list[Panel]:
+    """Make a panel of F1 by round for each ε, with a line for each distribution."""
     panels = []
     for budget in scheme.budgets:
-        lines = [
-            Line(d, by_round(scheme.cells[d, budget], "f1"), colour, "--" if d == CENTRAL else "-")
-            for colour, d in enumerate(scheme.distributions)
-            if (d, budget) in scheme.cells
-        ]
+        lines = []
+        for colour, distribution in enumerate(scheme.distributions):
+            if (distribution, budget) in scheme.cells:
+                points = by_round(scheme.cells[distribution, budget], "f1")
+                style = "--" if distribution == CENTRAL else "-"
+                lines.append(Line(distribution, points, colour, style))
         panels.append(Panel("round", "f1", lines, "rounds", level(budget)))
     return panels
 
 
-def _clients(skewed: dict[str, Cell], title: str) -> Figure:
+def _draw_clients(skewed: dict[str, Cell], title: str) -> Figure:
+    """Draw Figure 1: each client's rows by label and by group, in one run of each skewed cell."""
     figure = Figure((WIDTH, 1.6 * len(skewed) + 0.9), layout="constrained")
     panels = figure.subplots(len(skewed), 2, squeeze=False)
     for row, (name, cell) in zip(panels, skewed.items(), strict=True):
@@ -84,6 +109,7 @@ def _clients(skewed: dict[str, Cell], title: str) -> Figure:
 
 
 def charts(scheme: Scheme) -> Iterator[Chart]:
+    """Yield the paper's figures 1 to 7, from the scheme's runs."""
     if not scheme.cells:
         return
     title = caveats(scheme.cells.values())
@@ -94,24 +120,32 @@ def charts(scheme: Scheme) -> Iterator[Chart]:
     }
     if skewed:
         caption = "Figure 1. Each client's rows, by income and by race."
-        yield Chart("figure_1", caption, partial(_clients, skewed, title))
-    privacy, skew = partial(_against_privacy, scheme), partial(_against_distribution, scheme)
+        yield Chart("figure_1", caption, partial(_draw_clients, skewed, title))
+    privacy = partial(_against_privacy, scheme)
+    skew = partial(_against_distribution, scheme)
     below = "Below, each group's share of positive predictions, which DFBA is computed from."
     figures: Sequence[tuple[str, list[list[Panel]]]] = (
         ("Utility against privacy.", [privacy(_UTILITY)]),
         ("Utility against the clients' label skew.", [skew(_UTILITY)]),
         (BY_ROUND.format("F1"), [_convergence(scheme)]),
-        (f"{_SPELT} against privacy. {below}", [privacy(_INDICES), privacy(_SELECTED)]),
-        (f"{_SPELT} against label skew. {below}", [skew(_INDICES), skew(_SELECTED)]),
-        (f"{_RATIO}, against label skew.", [skew(_EOR)]),
-        (f"{_RATIO}, against privacy.", [privacy(_EOR)]),
+        (
+            f"{_INDICES_IN_FULL} against privacy. {below}",
+            [privacy(_INDICES), privacy(_SELECTION_RATES)],
+        ),
+        (
+            f"{_INDICES_IN_FULL} against label skew. {below}",
+            [skew(_INDICES), skew(_SELECTION_RATES)],
+        ),
+        (f"{_EOR_IN_FULL}, against label skew.", [skew(_EOR)]),
+        (f"{_EOR_IN_FULL}, against privacy.", [privacy(_EOR)]),
     )
-    for number, (caption, rows) in zip(("2", "2b", *"34567"), figures, strict=True):
+    for number, (caption, rows) in zip(("2", "2b", "3", "4", "5", "6", "7"), figures, strict=True):
         draw = partial(grid, rows, title, share_y=number in ("3", "6", "7"))
-        yield Chart(f"figure_{number}", f"Figure {number}. {caption} {_SKEW}", draw)
+        yield Chart(f"figure_{number}", f"Figure {number}. {caption} {_ABOUT_ALPHA}", draw)
 
 
 def ablation(paper: Scheme, others: dict[str, Scheme]) -> Iterator[Chart]:
+    """Yield a chart of F1 under each reading of the paper's partition, if the ablation was run."""
     schemes = {"per class, equal weights": paper, **others}
     if not any(scheme.cells for scheme in others.values()):
         return
@@ -129,6 +163,10 @@ def ablation(paper: Scheme, others: dict[str, Scheme]) -> Iterator[Chart]:
 
 
 def thresholds(paper: Scheme, chosen: Scheme) -> Iterator[Chart]:
+    """Yield a chart of utility against ε, for measures that depend more or less on a threshold.
+
+    `chosen` has the runs whose threshold was chosen for F1.
+    """
     if not paper.cells:
         return
     panels = _against_privacy(paper, {"f1": "F1 at a probability of one half"})

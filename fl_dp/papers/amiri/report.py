@@ -24,15 +24,15 @@ _AXES = ("partition", "partition.alpha", "nodes", "mechanism", "epsilon", "algor
 
 
 def sections(study: Study) -> list[Section]:
-    """The claims and figures, from the experiments of both the main preset and the ablation."""
+    """Build the sections of claims and figures, from both the main preset and its ablation."""
     grids = {}
     for name in ("amiri2022", "amiri2022_ablation"):
         grids[name] = Grid([], [f"{name} has not been run."], [])
         axes = (*_AXES, "decision") if name.endswith("ablation") else _AXES
-        with suppress(FlDpError):
-            own = name == study.store.experiment
-            other = replace(study.store, experiment=name)
-            grids[name] = find_grid(study if own else Study.load(other), axes)
+        with suppress(FlDpError):  # the other experiment may not have been run
+            is_reported = name == study.store.experiment
+            store = replace(study.store, experiment=name)
+            grids[name] = find_grid(study if is_reported else Study.load(store), axes)
     main, ablation = grids.values()
     paper = Scheme(main, "dirichlet", "equal")
     others = {
@@ -43,7 +43,9 @@ def sections(study: Study) -> list[Section]:
     by_auc = replace(paper, utility="roc_auc")
     by_threshold = Scheme(ablation, "dirichlet", "equal", "f1")
     judged += [(claim, "in AUC", by_auc) for claim in CLAIMS if claim.id in ABOUT_F1]
-    judged += [(c, "chosen threshold", by_threshold) for c in CLAIMS if c.id not in CENTRALISED]
+    judged += [
+        (claim, "chosen threshold", by_threshold) for claim in CLAIMS if claim.id not in CENTRALISED
+    ]
     for variant, scheme in others.items():
         judged += [(claim, variant, scheme) for claim in CLAIMS if claim.id in DEPEND_ON_THE_SCHEME]
     notes = [
@@ -60,7 +62,10 @@ def sections(study: Study) -> list[Section]:
     missing = grids[study.store.experiment].missing
     return [
         claims_section(
-            [(*each, not each[2].grid.partial) for each in judged],
+            [
+                (claim, variant, scheme, not scheme.grid.partial)
+                for claim, variant, scheme in judged
+            ],
             notes + main.notes + ablation.notes,
             CITATION,
         ),
@@ -69,6 +74,7 @@ def sections(study: Study) -> list[Section]:
 
 
 def _table_one() -> Table:
+    """Count the bundled Census rows by income and race, as the paper's Table I does."""
     census = pd.read_parquet(BUNDLED, columns=["income", "race"])
     counts = pd.crosstab(census["income"], census["race"].astype(str))[["White", *GROUPS]]
     caption = "Table I. Rows by income and race. The paper prints 6021 where its total needs 6621."

@@ -11,15 +11,16 @@ from fl_dp.papers.verdicts import Comparison, between, claim, minus, positive
 from fl_dp.reporting.text import plural
 
 NODES, ROUNDS, BUDGETS = (2, 4, 8, 16, 32), (1, 5), (0.1, 1, 10, 100, 1000, 10000)
-FOR_ONE_DATASET = ("P6", "P7")
+FOR_ONE_DATASET = ("P6", "P7")  # these claims name their dataset, so no other is tested by them
 _BETTER = "each mechanism at the number of rounds with the higher mean accuracy"
 
 
-def _at(results: Results, nodes: int, epsilon: float) -> str:
+def _where(results: Results, nodes: int, epsilon: float) -> str:
+    """Name a place in the grid, as in "loan, 4 nodes, ε = 10"."""
     return f"{results.dataset}, {nodes} nodes, ε = {epsilon:g}"
 
 
-def _rounds(
+def _compare_rounds(
     datasets: Sequence[Results], mechanism: str, five_win_from: float, tight: bool = False
 ) -> Iterator[Comparison]:
     """Test that one round beats five below ε = `five_win_from`, and loses from there on."""
@@ -31,16 +32,16 @@ def _rounds(
         winner, loser = reversed(points) if epsilon >= five_win_from else points
         what = f"accuracy after {plural(winner.rounds, 'round')} minus after {loser.rounds}"
         gain = minus(results.sample(winner), results.sample(loser))
-        yield positive(f"{_at(results, nodes, epsilon)}: {what}", gain)
+        yield positive(f"{_where(results, nodes, epsilon)}: {what}", gain)
 
 
-def _losses(
+def _compare_losses(
     datasets: Sequence[Results], dataset: str, *ranges: tuple[str, float, float, float]
 ) -> Iterator[Comparison]:
     """Test the claimed ranges of utility loss, each as (mechanism, ε, low, high)."""
-    own = [results for results in datasets if results.dataset == dataset]
-    for results, (mechanism, epsilon, low, high), nodes in product(own, ranges, NODES):
-        what = f"{_at(results, nodes, epsilon)}: {mechanism}'s loss, claimed {low:g} to {high:g}"
+    of_dataset = [results for results in datasets if results.dataset == dataset]
+    for results, (mechanism, epsilon, low, high), nodes in product(of_dataset, ranges, NODES):
+        what = f"{_where(results, nodes, epsilon)}: {mechanism}'s loss, claimed {low:g} to {high:g}"
         yield between(what, results.loss(results.better(mechanism, nodes, epsilon)), low, high)
 
 
@@ -51,7 +52,7 @@ def _losses(
 def p1(datasets: Sequence[Results]) -> Iterator[Comparison]:
     for results, nodes, epsilon in product(datasets, NODES, BUDGETS[:4]):
         losses = (results.loss(results.better(m, nodes, epsilon)) for m in (OUTPUT, SGD))
-        what = f"{_at(results, nodes, epsilon)}: output's loss minus DP-SGD's"
+        what = f"{_where(results, nodes, epsilon)}: output's loss minus DP-SGD's"
         yield positive(what, minus(*losses))
 
 
@@ -61,9 +62,9 @@ def p1(datasets: Sequence[Results]) -> Iterator[Comparison]:
 )
 def p2(datasets: Sequence[Results]) -> Iterator[Comparison]:
     for results, nodes, epsilon in product(datasets, NODES, BUDGETS[4:]):
-        found = (results.sample(results.better(m, nodes, epsilon)) for m in (OUTPUT, SGD))
-        what = f"{_at(results, nodes, epsilon)}: output's accuracy minus DP-SGD's"
-        yield positive(what, minus(*found))
+        accuracies = (results.sample(results.better(m, nodes, epsilon)) for m in (OUTPUT, SGD))
+        what = f"{_where(results, nodes, epsilon)}: output's accuracy minus DP-SGD's"
+        yield positive(what, minus(*accuracies))
 
 
 @claim(
@@ -71,7 +72,7 @@ def p2(datasets: Sequence[Results]) -> Iterator[Comparison]:
     "In accuracy, at each node count and each ε.",
 )
 def p3(datasets: Sequence[Results]) -> Iterator[Comparison]:
-    return _rounds(datasets, OUTPUT, five_win_from=math.inf)
+    return _compare_rounds(datasets, OUTPUT, five_win_from=math.inf)
 
 
 @claim(
@@ -79,7 +80,7 @@ def p3(datasets: Sequence[Results]) -> Iterator[Comparison]:
     "In accuracy, at each node count and each ε; under basic composition, and under tight.",
 )
 def p4(datasets: Sequence[Results], tight: bool = False) -> Iterator[Comparison]:
-    return _rounds(datasets, SGD, five_win_from=100, tight=tight)
+    return _compare_rounds(datasets, SGD, five_win_from=100, tight=tight)
 
 
 @claim(
@@ -90,7 +91,7 @@ def p5(datasets: Sequence[Results]) -> Iterator[Comparison]:
     points = starmap(GridPoint, product((SGD, OUTPUT), NODES, ROUNDS, BUDGETS))
     for results, point in product(datasets, points):
         gain = minus(results.sample(point), results.sample(point, "local/accuracy_mean"))
-        where = f"{_at(results, point.nodes, point.epsilon)}, {plural(point.rounds, 'round')}"
+        where = f"{_where(results, point.nodes, point.epsilon)}, {plural(point.rounds, 'round')}"
         yield positive(f"{where}: {point.mechanism}'s global accuracy minus mean local", gain)
 
 
@@ -99,8 +100,8 @@ def p5(datasets: Sequence[Results]) -> Iterator[Comparison]:
     f"Each utility loss lies in its range at each node count, with {_BETTER}.",
 )
 def p6(datasets: Sequence[Results]) -> Iterator[Comparison]:
-    yield from _losses(datasets, "loan", (SGD, 1, 0.4, 0.5), (SGD, 10, 0.15, 0.35))
-    yield from _losses(datasets, "loan", (OUTPUT, 10, 0.6, 0.8))
+    yield from _compare_losses(datasets, "loan", (SGD, 1, 0.4, 0.5), (SGD, 10, 0.15, 0.35))
+    yield from _compare_losses(datasets, "loan", (OUTPUT, 10, 0.6, 0.8))
 
 
 @claim(
@@ -108,8 +109,8 @@ def p6(datasets: Sequence[Results]) -> Iterator[Comparison]:
     "As P6. Only the real Purchase-100 counts.",
 )
 def p7(datasets: Sequence[Results]) -> Iterator[Comparison]:
-    yield from _losses(datasets, "purchase", (SGD, 10, 0.6, 0.9), (SGD, 100, 0.2, 0.5))
-    yield from _losses(datasets, "purchase", (OUTPUT, 10, 0.9, 1), (OUTPUT, 100, 0.7, 0.9))
+    yield from _compare_losses(datasets, "purchase", (SGD, 10, 0.6, 0.9), (SGD, 100, 0.2, 0.5))
+    yield from _compare_losses(datasets, "purchase", (OUTPUT, 10, 0.9, 1), (OUTPUT, 100, 0.7, 0.9))
 
 
 CLAIMS = (p1, p2, p3, p4, p5, p6, p7)

@@ -14,29 +14,39 @@ from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.grouping import caveats
 from fl_dp.reporting.text import plural
 
-_LOSS = -math.inf, 1.0  # the range of a utility loss
+_LOSS_RANGE = -math.inf, 1.0  # a utility loss is negative where DP does better
 
 
-def _points(results: Results, sample_at: Callable[[float], pd.DataFrame]) -> dict[float, Estimate]:
+def _points_by_epsilon(
+    results: Results, sample_at: Callable[[float], pd.DataFrame]
+) -> dict[float, Estimate]:
+    """Estimate a line's point at each ε for which `sample_at` has a sample."""
     samples = {epsilon: sample_at(epsilon) for epsilon in results.values("epsilon")}
-    return {epsilon: estimate(found) for epsilon, found in samples.items() if not found.empty}
+    return {epsilon: estimate(sample) for epsilon, sample in samples.items() if not sample.empty}
 
 
 def _with_baseline(
     results: Results, label: str, point: GridPoint, metric: str, colour: int
 ) -> list[Line]:
-    points = _points(results, lambda e: results.sample(point._replace(epsilon=e), metric))
+    """Make a line of the metric against ε, and a dotted level for the same runs without DP.
+
+    `point` gives the other settings, and its own ε is ignored.
+    """
+    points = _points_by_epsilon(
+        results, lambda budget: results.sample(point._replace(epsilon=budget), metric)
+    )
     plain = results.sample(point.baseline, metric)
     level = {} if plain.empty else {0: estimate(plain)}
     return [Line(label, points, colour), Line(f"{label}, no DP", level, colour, ":", level=True)]
 
 
 def _nearest(results: Results, field: str, wanted: int) -> int:
-    """The paper's value, unless an override replaced it."""
-    return min(results.values(field), key=lambda found: abs(found - wanted))
+    """Return the paper's value `wanted` of a setting or, if that was not run, the nearest."""
+    return min(results.values(field), key=lambda value: abs(value - wanted))
 
 
 def _local_and_global(results: Results, mechanism: str) -> Panel:
+    """Make a panel of Figure 1: the accuracy of the global model and of the local ones."""
     nodes = _nearest(results, "nodes", 16 if mechanism == OUTPUT else 4)
     point = GridPoint(mechanism, nodes, _nearest(results, "rounds", 1), 0)
     lines = _with_baseline(results, "global", point, "accuracy", 0)
@@ -49,7 +59,9 @@ def _local_and_global(results: Results, mechanism: str) -> Panel:
 
 
 def _by_rounds(results: Results, mechanism: str) -> Panel:
-    nodes, lines = _nearest(results, "nodes", 2), []
+    """Make a panel of Figure 2: accuracy against ε, for each number of rounds."""
+    nodes = _nearest(results, "nodes", 2)
+    lines = []
     for colour, rounds in enumerate(results.values("rounds")):
         point = GridPoint(mechanism, nodes, rounds, 0)
         lines += _with_baseline(results, plural(rounds, "round"), point, "accuracy", colour)
@@ -58,31 +70,44 @@ def _by_rounds(results: Results, mechanism: str) -> Panel:
 
 
 def _loss_by_rounds(results: Results, mechanism: str) -> Panel:
+    """Make a panel of Figure 3: utility loss against ε, for each number of nodes and rounds."""
+
     def at(nodes: int, rounds: int, epsilon: float) -> pd.DataFrame:
         return results.loss(GridPoint(mechanism, nodes, rounds, epsilon))
 
     lines = []
     for colour, nodes in enumerate(results.values("nodes")):
         for rounds in results.values("rounds"):
-            label, style = f"{nodes} nodes, {plural(rounds, 'round')}", "--" if rounds == 1 else "-"
-            lines.append(Line(label, _points(results, partial(at, nodes, rounds)), colour, style))
+            label = f"{nodes} nodes, {plural(rounds, 'round')}"
+            style = "--" if rounds == 1 else "-"
+            lines.append(
+                Line(label, _points_by_epsilon(results, partial(at, nodes, rounds)), colour, style)
+            )
     title = f"{results.title}\n{MECHANISMS[mechanism]}"
-    return Panel("epsilon", "utility loss", lines, "log", title, y_span=_LOSS)
+    return Panel("epsilon", "utility loss", lines, "log", title, y_span=_LOSS_RANGE)
 
 
 def _loss_at_best(results: Results) -> Panel:
+    """Make a panel of Figure 4: each mechanism's utility loss at its better number of rounds."""
+
     def at(mechanism: str, nodes: int, epsilon: float) -> pd.DataFrame:
         return results.loss(results.better(mechanism, nodes, epsilon))
 
     lines = [
-        Line(f"{n} nodes, {name}", _points(results, partial(at, mechanism, n)), colour, style)
+        Line(
+            f"{n} nodes, {name}",
+            _points_by_epsilon(results, partial(at, mechanism, n)),
+            colour,
+            style,
+        )
         for colour, n in enumerate(results.values("nodes"))
         for mechanism, name, style in ((OUTPUT, "output (nominal ε)", "-"), (SGD, "DP-SGD", "--"))
     ]
-    return Panel("epsilon", "utility loss", lines, "log", results.title, y_span=_LOSS)
+    return Panel("epsilon", "utility loss", lines, "log", results.title, y_span=_LOSS_RANGE)
 
 
 def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
+    """Yield the paper's figures 1 to 4, for the datasets that have private runs."""
     datasets = [results for results in datasets if results.values("epsilon")]
     if not datasets:
         return

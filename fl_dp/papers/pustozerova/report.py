@@ -19,18 +19,24 @@ _IN_THE_PAPER = ("loan", "purchase")
 
 
 def sections(study: Study) -> list[Section]:
+    """Build the sections of claims and figures.
+
+    The paper's datasets are judged together. Any other is judged apart, as a variant of the claims.
+    """
     grid = find_grid(study, _AXES)
     names = sorted({cell["dataset"] for cell in grid.cells})
     names.sort(key=lambda name: name not in _IN_THE_PAPER)
     datasets = [Results(grid, name, _main_tuning(grid, name)) for name in names]
-    sets = {"": [results for results in datasets if results.dataset in _IN_THE_PAPER]}
-    sets |= {r.title: [r] for r in datasets if r.dataset not in _IN_THE_PAPER}
+    by_variant = {"": [results for results in datasets if results.dataset in _IN_THE_PAPER]}
+    by_variant |= {
+        results.title: [results] for results in datasets if results.dataset not in _IN_THE_PAPER
+    }
     judged = []
-    for variant, chosen in sets.items():
+    for variant, chosen in by_variant.items():
         claims = [claim for claim in CLAIMS if not (variant and claim.id in FOR_ONE_DATASET)]
-        whole = not any(results.dataset in grid.partial for results in chosen)
-        judged += [(claim, variant, chosen, whole) for claim in claims]
-        judged.append((P4_TIGHT, joined(variant, "tight composition"), chosen, whole))
+        whole_grid = not any(results.dataset in grid.partial for results in chosen)
+        judged += [(claim, variant, chosen, whole_grid) for claim in claims]
+        judged.append((P4_TIGHT, joined(variant, "tight composition"), chosen, whole_grid))
     notes = [
         f"dataset={name} was not run, and no verdict rests on it."
         for name in _IN_THE_PAPER
@@ -48,5 +54,8 @@ def sections(study: Study) -> list[Section]:
 
 
 def _main_tuning(grid: Grid, dataset: str) -> str:
-    """The claims rest on the published settings, unless an override tuned every job."""
+    """Return the value of `tune` in the runs that the claims are tested on.
+
+    Those are the untuned runs, with the published settings, unless an override tuned every job.
+    """
     return "none" if matching(grid.cells, {"dataset": dataset, "tune": "none"}) else "grid"

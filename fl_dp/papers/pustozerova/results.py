@@ -1,4 +1,4 @@
-"""The second paper's grid on one dataset."""
+"""Pustozerova et al.'s grid of mechanisms, nodes, rounds and budgets, on one dataset."""
 
 import math
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ MECHANISMS = {OUTPUT: "output perturbation (nominal ε)", SGD: "DP-SGD"}
 
 
 class GridPoint(NamedTuple):
+    """One combination of the paper's settings. `tight` says if rounds are composed tightly."""
+
     mechanism: str
     nodes: int
     rounds: int
@@ -24,11 +26,14 @@ class GridPoint(NamedTuple):
 
     @property
     def baseline(self) -> "GridPoint":
+        """The point without DP that has the same nodes and rounds."""
         return GridPoint("none", self.nodes, self.rounds, math.inf)
 
 
 @dataclass(frozen=True)
 class Results:
+    """The part of a grid that has one dataset and one value of `tune`."""
+
     grid: Grid
     dataset: str
     tune: str = "none"
@@ -36,35 +41,40 @@ class Results:
     @cached_property
     def cells(self) -> dict[GridPoint, Cell]:
         """The cells by grid point. Over one round, tight and basic composition are the same."""
-        found = {}
+        cells = {}
         for cell in matching(self.grid.cells, {"dataset": self.dataset, "tune": self.tune}):
             tight = cell["privacy.composition"] == "tight" and cell["rounds"] > 1
             point = GridPoint(
                 cell["mechanism"], cell["nodes"], cell["rounds"], cell["epsilon"], tight
             )
-            found[point] = cell
-        return found
+            cells[point] = cell
+        return cells
 
     @property
     def title(self) -> str:
+        """The dataset's name in figures and tables, which says so if its rows are synthetic."""
         synthetic = next(iter(self.cells.values())).synthetic
         return f"{self.dataset}, synthetic data" if synthetic else self.dataset
 
     def values(self, field: str) -> list[Any]:
-        """The values that a field of `GridPoint` takes among the private runs."""
-        return sorted({getattr(p, field) for p in self.cells if p.epsilon < math.inf})
+        """List the values that a field of `GridPoint` takes among the private runs, in order."""
+        return sorted({getattr(point, field) for point in self.cells if point.epsilon < math.inf})
 
     def sample(self, point: GridPoint, metric: str = "accuracy") -> pd.DataFrame:
+        """Return a metric's sample at one point of the grid, which is empty if it was not run."""
         return sample(self.cells.get(point), metric)
 
     def loss(self, point: GridPoint) -> pd.DataFrame:
-        """Utility loss: 1 - accuracy / that without DP, on the same nodes, rounds and seed."""
+        """Return the sample of the utility loss at a point: 1 − accuracy / accuracy without DP.
+
+        Both accuracies are for the same nodes, rounds and seed.
+        """
         private, plain = self.sample(point).align(self.sample(point.baseline), join="inner")
         return 1 - private / plain
 
     def better(self, mechanism: str, nodes: int, epsilon: float) -> GridPoint:
-        """The grid point at the number of rounds with the higher mean accuracy."""
+        """Return the grid point at the number of rounds that gave the highest mean accuracy."""
         points = [GridPoint(mechanism, nodes, rounds, epsilon) for rounds in self.values("rounds")]
-        run = [point for point in points if point in self.cells]
+        finished = [point for point in points if point in self.cells]
         default = GridPoint(mechanism, nodes, 1, epsilon)
-        return max(run, key=lambda p: self.cells[p].values("accuracy").mean(), default=default)
+        return max(finished, key=lambda p: self.cells[p].values("accuracy").mean(), default=default)
