@@ -13,7 +13,8 @@ from fl_dp.errors import FlDpError
 SITE_NAME = r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$"
 
 
-def _beside(path: Path, info: ValidationInfo) -> Path:
+def _relative_to_file(path: Path, info: ValidationInfo) -> Path:
+    """Resolve a path from the folder of the YAML file, which is the validation's context."""
     return Path(str(info.context)) / path.expanduser()
 
 
@@ -23,41 +24,50 @@ def _existing(path: Path) -> Path:
     return path
 
 
-_Place = Annotated[Path, AfterValidator(_beside)]
-_File = Annotated[_Place, AfterValidator(_existing)]
-_Site = Annotated[str, Field(pattern=SITE_NAME)]
+_RelativePath = Annotated[Path, AfterValidator(_relative_to_file)]
+_ExistingFile = Annotated[_RelativePath, AfterValidator(_existing)]
+_SiteName = Annotated[str, Field(pattern=SITE_NAME)]
 
 
 class _Section(BaseModel):
+    """A mapping in one of the files. An unknown key is an error."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
 class Endpoint(_Section):
+    """What the coordinator and a site both need to connect: an address, and files for TLS."""
+
     address: Annotated[str, Field(pattern=r"^[\w.:\[\]-]+:\d+$")]  # of the coordinator
-    authority: _File  # the certificate that vouches for both ends
-    certificate: _File
-    key: _File
+    authority: _ExistingFile  # the certificate that vouches for both ends
+    certificate: _ExistingFile
+    key: _ExistingFile
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read and validate a YAML file. Any fault raises an `FlDpError` that names the file."""
         try:
             with path.open("rb") as content:
                 return cls.model_validate(yaml.load(content, PlainLoader), context=path.parent)
         except (OSError, yaml.YAMLError) as error:
             raise FlDpError(f"{path} cannot be read: {' '.join(str(error).split())}") from error
         except ValidationError as error:
-            told = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}." for each in error.errors())
-            raise FlDpError(f"{path}: {' '.join(told)}") from error
+            faults = (
+                f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}." for fault in error.errors()
+            )
+            raise FlDpError(f"{path}: {' '.join(faults)}") from error
 
 
 class CoordinatorFile(Endpoint):
-    sites: Annotated[list[_Site], Field(min_length=1)]
+    """The coordinator's file, which names the sites that may connect."""
+
+    sites: Annotated[list[_SiteName], Field(min_length=1)]
 
 
 class TableFile(_Section):
-    """As the `dataset` settings of the same names."""
+    """Where a site's table is and how it is read. The keys mean what they do under `dataset`."""
 
-    path: _File
+    path: _ExistingFile
     columns: tuple[str, ...] | None = None
     encoding: str = "utf-8-sig"
     sheet: int | str | None = None
@@ -69,22 +79,27 @@ class TableFile(_Section):
 
     @property
     def reading(self) -> dict[str, Any]:
-        given = self.model_dump(include={"columns", "encoding", "sheet", "missing"})
-        return given | {"path": str(self.path)}
+        """The arguments with which a `Table` source reads the file."""
+        arguments = self.model_dump(include={"columns", "encoding", "sheet", "missing"})
+        return arguments | {"path": str(self.path)}
 
 
 class Limits(_Section):
+    """What a site allows: the most that it ever spends, and the columns and trust it accepts."""
+
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     delta: Annotated[float, Field(gt=0, lt=1)]
     columns: Annotated[list[str], Field(min_length=1)]
     trust: list[Literal["local", "secure_sum"]] = ["local"]
-    colluders: Annotated[int, Field(ge=1)] = 1  # that a secure sum must withstand
+    colluders: Annotated[int, Field(ge=1)] = 1  # how many a secure sum must withstand
 
 
 class SiteFile(Endpoint):
-    name: _Site
+    """A site's file: its name, table, limits and ledger, and the keys for a secure sum."""
+
+    name: _SiteName
     table: TableFile
     limits: Limits
-    ledger: _Place
-    mask_key: _File | None = None
-    peers: dict[_Site, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = {}  # public mask keys
+    ledger: _RelativePath
+    mask_key: _ExistingFile | None = None
+    peers: dict[_SiteName, Annotated[str, Field(pattern="^[0-9a-f]{64}$")]] = {}  # public mask keys

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
 from threading import Condition
-from typing import Any, cast
+from typing import Any
 
 os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # both are read on import
 os.environ.setdefault("GRPC_VERBOSITY", "none")
@@ -28,7 +28,7 @@ from fl_dp.errors import FlDpError
 from fl_dp.network.files import CoordinatorFile, Endpoint
 from fl_dp.terminal import say
 
-_OPTIONS = [
+_GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", 2**28),
     ("grpc.keepalive_time_ms", 30_000),  # so that an end that has vanished is noticed
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
@@ -37,24 +37,34 @@ _OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.use_local_subchannel_pool", 1),
 ]
-_PATIENCE, _PAUSE = 5.0, 0.5  # seconds: before it says whom it waits for; between attempts
+_PATIENCE_SECONDS = 5.0  # after which the coordinator says whom it waits for, or `tell` goes on
+_RETRY_SECONDS = 0.5  # between a site's attempts to connect
 
 
 class FlowerLink:
-    """The coordinator's end. It is Flower's servicer and its manager of clients.
+    """The coordinator's end of the network, which sends requests to the sites that call it.
 
-    A site goes by the common name in its certificate.
+    It stands in for both Flower's servicer (`Join`) and its client manager (`register` and
+    `unregister`). A site is known by the common name in its certificate. `greeting` is a request
+    that a site is sent first on each new connection, so that one which has restarted catches up.
     """
 
     def __init__(self, file: CoordinatorFile) -> None:
-        self.greeting, self._sites, self._open = b"", file.sites, True
-        self._proxies: dict[str, GrpcClientProxy] = {}
-        self._greeted: dict[str, GrpcClientProxy] = {}
-        self._changed, self._pool = Condition(), ThreadPoolExecutor(len(file.sites))
-        self._server = grpc.server(ThreadPoolExecutor(2 * len(file.sites) + 4), options=_OPTIONS)
-        add_FlowerServiceServicer_to_server(cast(Any, self), self._server)
-        own = [(file.key.read_bytes(), file.certificate.read_bytes())]
-        credentials = grpc.ssl_server_credentials(own, file.authority.read_bytes(), True)
+        self.greeting = b""
+        self._sites = file.sites
+        self._open = True
+        self._proxies: dict[str, GrpcClientProxy] = {}  # each site's current connection
+        self._greeted: dict[str, GrpcClientProxy] = {}  # the connection that it was last greeted on
+        self._changed = Condition()
+        self._pool = ThreadPoolExecutor(len(file.sites))
+        self._server = grpc.server(
+            ThreadPoolExecutor(2 * len(file.sites) + 4), options=_GRPC_OPTIONS
+        )
+        add_FlowerServiceServicer_to_server(self, self._server)  # type: ignore[arg-type]
+        key_and_certificate = [(file.key.read_bytes(), file.certificate.read_bytes())]
+        credentials = grpc.ssl_server_credentials(
+            key_and_certificate, file.authority.read_bytes(), require_client_auth=True
+        )
         try:
             self.port = self._server.add_secure_port(file.address, credentials)
         except RuntimeError as error:
@@ -65,6 +75,7 @@ class FlowerLink:
         self._server.start()
 
     def close(self) -> None:
+        """Stop listening, and release the threads that are waiting for a site."""
         with self._changed:
             self._open = False
             self._changed.notify_all()
@@ -72,17 +83,19 @@ class FlowerLink:
         self._pool.shutdown()
 
     def Join(self, requests: Iterator[Any], context: Any) -> Iterator[Any]:
+        """Serve one site's connection, if its certificate names one of the coordinator's sites."""
         name = b"".join(context.auth_context().get("x509_common_name", ())).decode()
         if name not in self._sites:
             context.abort(grpc.StatusCode.PERMISSION_DENIED, f"{name} is not among its sites")
         servicer = FlowerServiceServicer(
-            cast(Any, self),
+            self,  # type: ignore[arg-type]
             grpc_client_proxy_factory=lambda _, bridge: GrpcClientProxy(name, bridge),
         )
         with suppress(GrpcBridgeClosed, grpc.RpcError):
             yield from servicer.Join(requests, context)
 
     def register(self, proxy: GrpcClientProxy) -> bool:
+        """Record a site's new connection, and close any earlier one. Flower calls this."""
         with self._changed:
             if earlier := self._proxies.get(proxy.cid):
                 earlier.bridge.close()
@@ -91,25 +104,33 @@ class FlowerLink:
         return True
 
     def unregister(self, proxy: GrpcClientProxy) -> None:
+        """Forget a connection that has ended, unless a newer one has already replaced it."""
         with self._changed:
             if self._proxies.get(proxy.cid) is proxy:
                 del self._proxies[proxy.cid]
 
     def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
-        asked = {site: self._pool.submit(self._ask, site, own) for site, own in requests.items()}
-        return {site: answer.result() for site, answer in asked.items()}
+        """Send each site its request, all at once, and wait without limit for their replies."""
+        replies = {
+            site: self._pool.submit(self._ask, site, request) for site, request in requests.items()
+        }
+        return {site: reply.result() for site, reply in replies.items()}
 
     def tell(self, request: bytes) -> None:
-        """To the sites that are connected, without waiting for any that is not."""
+        """Send a request to the sites that are connected, without waiting for any that is not."""
         sent: list[Future] = [
-            self._pool.submit(_send, p, request) for p in list(self._proxies.values())
+            self._pool.submit(_send, proxy, request) for proxy in list(self._proxies.values())
         ]
-        for each in sent:
+        for reply in sent:
             with suppress(GrpcBridgeClosed, TimeoutError):
-                each.result(_PATIENCE)
+                reply.result(_PATIENCE_SECONDS)
 
     def _ask(self, site: str, request: bytes) -> bytes:
-        while proxy := self._connected(site):
+        """Get a site's reply to a request, which is sent again if the connection breaks.
+
+        The reply is empty if the link is closed first.
+        """
+        while proxy := self._wait_for_site(site):
             try:
                 if self._greeted.get(site) is not proxy and self.greeting not in (b"", request):
                     _send(proxy, self.greeting)
@@ -119,39 +140,52 @@ class FlowerLink:
                 self.unregister(proxy)
         return b""
 
-    def _connected(self, site: str) -> GrpcClientProxy | None:
+    def _wait_for_site(self, site: str) -> GrpcClientProxy | None:
+        """Wait until a site is connected and return its proxy, or None if the link is closed."""
+
         def ready() -> bool:
             return site in self._proxies or not self._open
 
         with self._changed:
-            if not self._changed.wait_for(ready, _PATIENCE):
+            if not self._changed.wait_for(ready, _PATIENCE_SECONDS):
                 say(f"Waiting for {site}.")
                 self._changed.wait_for(ready)
             return self._proxies[site] if self._open else None
 
 
 def _send(proxy: GrpcClientProxy, request: bytes) -> bytes:
+    """Send bytes to a site inside Flower's `fit` message, and return the bytes of its reply."""
     reply = proxy.fit(FitIns(Parameters([request], "fl_dp"), {}), None, None)
     return b"".join(reply.parameters.tensors)
 
 
 def serve(file: Endpoint, answer: Callable[[bytes], bytes], done: Callable[[], bool]) -> None:
-    """A site's end. It listens on no port, and calls the coordinator until it is `done`."""
-    pems = (each.read_bytes() for each in (file.authority, file.key, file.certificate))
-    credentials, told = grpc.ssl_channel_credentials(*pems), ""
+    """Run a site's end of the network, replying to each request with `answer(request)`.
+
+    The site listens on no port. It calls the coordinator, and calls again whenever the connection
+    ends, until `done()` is true.
+    """
+    pems = (path.read_bytes() for path in (file.authority, file.key, file.certificate))
+    credentials = grpc.ssl_channel_credentials(*pems)
+    last_error = ""  # so that a failure is reported once, and not at every attempt
     while not done():
         replies: SimpleQueue[ClientMessage | None] = SimpleQueue()
         try:
-            with grpc.secure_channel(file.address, credentials, _OPTIONS) as channel:
+            with grpc.secure_channel(file.address, credentials, _GRPC_OPTIONS) as channel:
                 for request in FlowerServiceStub(channel).Join(iter(replies.get, None)):
-                    reply, told = ClientMessage(), ""
+                    last_error = ""
+                    reply = ClientMessage()
                     content = b"".join(request.fit_ins.parameters.tensors)
                     reply.fit_res.parameters.tensors.append(answer(content))
                     replies.put(reply)
         except grpc.RpcError as error:
-            if not done() and told != (told := error.details()):
-                why = "It has not started yet." if "Connection refused" in told else told
+            if not done() and error.details() != last_error:
+                last_error = error.details()
+                why = (
+                    "It has not started yet." if "Connection refused" in last_error else last_error
+                )
                 say(f"Waiting for the coordinator at {file.address}. {why}")
         finally:
             replies.put(None)
-        time.sleep(_PAUSE * (not done()))
+        if not done():
+            time.sleep(_RETRY_SECONDS)
