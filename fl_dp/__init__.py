@@ -23,7 +23,7 @@ os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
 # Its default of seven retries stalls for minutes on a server that is gone.
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
 
-_HOMES = {
+_MODULE_OF = {
     "run": "api",
     "sweep": "api",
     "report": "api",
@@ -34,7 +34,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that `--help` is quick and the engines need no Hydra or MLflow."""
-    if name not in _HOMES:
+    """Import a public function when it is first used.
+
+    That keeps `--help` quick, and lets the engines be imported without Hydra or MLflow.
+    """
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'fl_dp' has no attribute {name!r}")
-    return getattr(import_module(f"fl_dp.{_HOMES[name]}"), name)
+    return getattr(import_module(f"fl_dp.{_MODULE_OF[name]}"), name)

@@ -23,15 +23,42 @@ if TYPE_CHECKING:
 
 
 def run(*settings: Settings, config_dir: str | Path | None = None, **more: Any) -> pd.DataFrame:
-    """Run one job, and return its results as one row. A job that fails raises `FlDpError`.
+    """Run one job, store it in MLflow, and return its results.
 
-    Settings are "key=value" strings, dicts, keywords or a YAML file. `data` may be a DataFrame, and
-    `model` a PyTorch module or its class.
+    A job that is already in the store is not trained again.
+
+    Parameters
+    ----------
+    *settings : str, path or dict
+        The command line's settings: strings such as "partition.alpha=0.1", dicts, or a YAML file.
+    config_dir : str or path, optional
+        A folder of your own YAML files, which adds options to the built-in groups.
+    **more
+        Settings as keywords. `data` may be a DataFrame or a dict of arrays, and `model` a PyTorch
+        module or its class.
+
+    Returns
+    -------
+    pandas.DataFrame
+        One row, with the run's `run_id`, `name` and `status`, and its tags, settings and metrics.
+        With `dry_run=True` nothing is trained, and the row has only the settings.
+
+    Raises
+    ------
+    FlDpError
+        If a setting is wrong, if the settings make more than one job, or if the job fails.
+
+    Examples
+    --------
+    >>> import fl_dp
+    >>> results = fl_dp.run(dataset="census", model="logistic", nodes=5, rounds=2, epsilon=1)
+    >>> accuracy = results["accuracy"].item()
     """
-    design, setups = _plan(Design.of(axes_from(settings, more, sweeps=False)), config_dir)
+    design = Design.of(axes_from(settings, more, sweeps=False))
+    setups = _plan(design, config_dir)
     if len(setups) > 1:
         raise FlDpError(f"These settings make {len(setups):,} jobs; use fl_dp.sweep.")
-    results = _run(design, setups, 1)
+    results = _run(design, setups, n_jobs=1)
     if "status" in results and results["status"].item() == "FAILED":
         raise FlDpError(f"The job failed: {results['failure'].item()}")
     return results
@@ -40,24 +67,76 @@ def run(*settings: Settings, config_dir: str | Path | None = None, **more: Any) 
 def sweep(
     *settings: Settings, config_dir: str | Path | None = None, n_jobs: int = -1, **more: Any
 ) -> pd.DataFrame:
-    """Run every combination of the settings, and return a row for each job, failed ones too.
+    """Run every combination of the settings, store each job in MLflow, and return their results.
 
-    Settings are as in `run`; a list or a range of values is an axis. A list of dicts, by itself or
-    as `methods` or `baselines`, gives each of those its own settings.
+    Jobs that are already in the store are not trained again, so a second call resumes the first.
+
+    Parameters
+    ----------
+    *settings : str, path, dict or list of dicts
+        Settings as for `run`, or a study's file. A list or a range of values is an axis of the
+        sweep. A list of dicts gives the methods to compare, each with its own settings.
+    config_dir : str or path, optional
+        A folder of your own YAML files, which adds options to the built-in groups.
+    n_jobs : int, default -1
+        How many cores to use, or -1 for all of them.
+    **more
+        Settings as keywords, and the keys of a study's file, such as `methods` and `baselines`.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each job, with the columns that `run` gives. A job that fails does not raise:
+        its `status` is "FAILED", and `failure` says why.
+
+    Raises
+    ------
+    FlDpError
+        If a setting is wrong, or if the machine stops the work, as a full disk does.
+
+    Examples
+    --------
+    >>> import fl_dp
+    >>> study = {"dataset": "census", "model": "logistic", "nodes": 5, "rounds": 2}
+    >>> results = fl_dp.sweep(study, epsilon=[1, 10], seed=range(3))
+    >>> accuracy = results.groupby("epsilon")["accuracy"].mean()
     """
-    return _run(*_plan(Design.of(axes_from(settings, more, sweeps=True)), config_dir), n_jobs)
+    design = Design.of(axes_from(settings, more, sweeps=True))
+    return _run(design, _plan(design, config_dir), n_jobs)
 
 
 def report(of: str | Path | pd.DataFrame = "fl_dp", *settings: Settings, **more: Any) -> "Report":
-    """Write a report, and return its `page`, with its `tables` and `figures` by name.
+    """Write the report of an experiment: an HTML page, with a file for each table and figure.
 
-    `of` is an experiment's name, a study's file, or a sweep's results. Keywords are the report's
-    options, or `tracking` settings.
+    Parameters
+    ----------
+    of : str, path or pandas.DataFrame, default "fl_dp"
+        An experiment's name, a study's file, or results as `sweep` returned them. Results stand
+        for their whole experiment, and not only for their own rows.
+    *settings : str or dict
+        The `tracking` settings that say where the runs are, such as "tracking.uri=URI".
+    **more
+        The report's options, such as `best` for the metric that ranks the methods, and `out` for
+        the folder. docs/reference/reports.md lists them. `tracking` settings are accepted too.
+
+    Returns
+    -------
+    Report
+        Its `page` is the path of the HTML file. Its `tables` (DataFrames) and `figures`
+        (Matplotlib's) are dicts, by the names of their files.
+
+    Examples
+    --------
+    >>> import fl_dp
+    >>> study = {"dataset": "census", "model": "logistic", "nodes": 5, "rounds": 2}
+    >>> results = fl_dp.sweep(study, epsilon=[1, 10], seed=range(3))
+    >>> page = fl_dp.report(results, best="accuracy").page
     """
     if isinstance(of, pd.DataFrame):
         if "tracking.experiment" not in of.attrs:
             raise FlDpError("Give the results as fl_dp returned them, or their experiment's name.")
-        of, settings = of.attrs["tracking.experiment"], (dict(of.attrs), *settings)
+        settings = (dict(of.attrs), *settings)
+        of = of.attrs["tracking.experiment"]
     return reports.report_on(of, settings, more)
 
 
@@ -70,18 +149,45 @@ def export(
     config_dir: str | Path | None = None,
     **more: Any,
 ) -> Path:
-    """Write a model that can be handed over to the new folder `out`, and return that.
+    """Write a model that can be handed over, with a statement of its privacy.
 
-    `run` is a run's id or its row of results. A simulation is trained once more with secret noise,
-    and with any further settings, such as `data=` for rows that came from Python. With `run=None`,
-    the settings are the whole job. `force` writes the run's own model, whatever its guarantee.
-    `client` names a client whose own model is written, in place of the shared one.
+    A `proved` run's own model is written. A simulation protects nobody, since its seed gives its
+    noise away, so its job is trained once more with secret noise.
+
+    Parameters
+    ----------
+    run : str, pandas.Series, pandas.DataFrame or None
+        A run's id, or its one row of results. With None, the settings are the whole job.
+    out : str or path
+        A new folder for the model.
+    *settings : str, path or dict
+        Settings as for `fl_dp.run`, which change the job that is trained once more.
+    force : bool, default False
+        Write the run's own model, whatever its guarantee. This needs a `run`.
+    client : str or int, optional
+        A client whose own model is written in place of the shared one, if the method gives it one.
+    config_dir : str or path, optional
+        A folder of your own YAML files, which adds options to the built-in groups.
+    **more
+        Settings as keywords. Rows that came from Python must be given again, as `data`.
+
+    Returns
+    -------
+    pathlib.Path
+        The folder. Read its `privacy.md` before you hand it over.
+
+    Examples
+    --------
+    >>> import fl_dp
+    >>> results = fl_dp.run(dataset="census", model="logistic", nodes=5, rounds=2, epsilon=1)
+    >>> folder = fl_dp.export(results, "model")
     """
     from fl_dp.release import Wanted, export_run, export_settings
 
-    run_id, where = (None, {}) if run is None else id_of(run)
-    changes = axes_from((where, *settings), more, sweeps=False)
-    store, folder = Store.at(changes.pop("tracking.uri", [None])[0]), Path(out).expanduser()
+    run_id, store_setting = (None, {}) if run is None else id_of(run)
+    changes = axes_from((store_setting, *settings), more, sweeps=False)
+    store = Store.at(changes.pop("tracking.uri", [None])[0])
+    folder = Path(out).expanduser()
     if run_id is None:
         require(not force, "force", "true", "it needs a run's id.")
         export_settings(store, changes, Wanted(folder, client, config_dir))
@@ -91,22 +197,26 @@ def export(
     return folder
 
 
-def _plan(design: Design, config_dir: str | Path | None) -> tuple[Design, list[Setup]]:
+def _plan(design: Design, config_dir: str | Path | None) -> list[Setup]:
+    """Expand a design into its jobs, and check the options of any report before training."""
     setups = plan_sweep(Composer.standalone(config_dir or design.config_dir), design)
     reports.check(design, setups)
-    return design, setups
+    return setups
 
 
 def _run(design: Design, setups: list[Setup], n_jobs: int) -> pd.DataFrame:
+    """Run the jobs and write any report, unless it is a dry run. Return a row for each job."""
     if setups[0].basics.dry_run:
-        named = any(setup.methods for setup in setups)
-        planned = (setup.shown if named else setup.params for setup in setups)
-        return pd.DataFrame([{key: read(text) for key, text in own.items()} for own in planned])
-    done, _ = execute(setups, Cores(n_jobs))
-    if reason := done.stopped:
+        has_methods = any(setup.methods for setup in setups)
+        planned = (setup.shown if has_methods else setup.params for setup in setups)
+        return pd.DataFrame(
+            [{key: read(text) for key, text in params.items()} for params in planned]
+        )
+    executed, _ = execute(setups, Cores(n_jobs))
+    if reason := executed.stopped:
         raise StoppedError(f"A job has no result, since {reason}. Call again to go on.")
-    reports.after_sweep(design, (each.store for each in done.specs))
-    results = table_of([each.store.run(done.outcomes[each].run_id) for each in done.specs])
-    store = done.specs[0].store
+    reports.after_sweep(design, (spec.store for spec in executed.specs))
+    results = table_of([spec.store.run(executed.outcomes[spec].run_id) for spec in executed.specs])
+    store = executed.specs[0].store
     results.attrs |= {"tracking.uri": store.uri, "tracking.experiment": store.experiment}
     return results

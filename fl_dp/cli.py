@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
+    """Run the command line. An error that the user can mend is printed without a traceback.
+
+    The exit status is 1 if a job failed or the machine stopped the work, 2 for a wrong setting or
+    file, and 3 if a dataset is not available.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.path.insert(0, str(Path.cwd()))  # as `python -m` does, so that users' modules are found
@@ -32,11 +37,18 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(_skip_last_collection)
     arguments = sys.argv[1:]
-    commands = {"ui": _ui, "report": _report, "export": _export, "check": _check}
-    commands |= {"coordinate": _coordinate, "site": _site, "trial": _trial}
+    commands = {
+        "ui": _ui,
+        "report": _report,
+        "export": _export,
+        "check": _check,
+        "coordinate": _coordinate,
+        "site": _site,
+        "trial": _trial,
+    }
     try:
-        if command := commands.get("".join(arguments[:1])):
-            command(arguments[1:])
+        if arguments and arguments[0] in commands:
+            commands[arguments[0]](arguments[1:])
         else:
             _sweep(arguments)
     except FlDpError as error:
@@ -51,18 +63,20 @@ def main() -> None:
 
 
 def _skip_last_collection() -> None:
+    """Spare the interpreter its last garbage collection, at exit."""
     if "triton" not in sys.modules:  # it would list its uncollected objects as leaks
         gc.freeze()
 
 
 def _sweep(arguments: list[str]) -> None:
+    """Run the job or the sweep that Hydra's overrides describe."""
     from fl_dp.config.composing.command import run_hydra
 
     run_hydra(arguments, _run_one_pack)
 
 
 def _run_one_pack(config: Any) -> object:
-    """Hydra's task function. Only launchers other than ours call it."""
+    """Run one pack of jobs, as Hydra's task function. Only launchers other than ours call it."""
     from fl_dp.runner.clusters import run_on_a_free_gpu
     from fl_dp.runner.pack_files import read_pack
 
@@ -71,7 +85,8 @@ def _run_one_pack(config: Any) -> object:
     return run_on_a_free_gpu(read_pack(Path(bytes.fromhex(config.pack).decode())))
 
 
-def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, "Store"]:
+def _parse_with_store(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, "Store"]:
+    """Parse a command's options, and find the store that its `tracking` settings name."""
     from fl_dp.config.parsing.python import tracking_from
     from fl_dp.tracking.store import Store
 
@@ -81,9 +96,10 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> tuple[Any, 
 
 
 def _ui(arguments: list[str]) -> None:
+    """`fl-dp ui`: serve MLflow's UI for a local store, or print the links to a server's."""
     parser = argparse.ArgumentParser("fl-dp ui", description="MLflow's UI, on 127.0.0.1.")
     parser.add_argument("--port", type=int, default=5000)
-    options, store = _parse(parser, arguments)
+    options, store = _parse_with_store(parser, arguments)
     from fl_dp.tracking.ui import links, serve
 
     if not store.served:
@@ -95,29 +111,35 @@ def _ui(arguments: list[str]) -> None:
 
 
 def _report(arguments: list[str]) -> None:
+    """`fl-dp report`: write an experiment's report, and print the path of its page."""
     from fl_dp.config.report_options import ReportOptions
 
     parser = argparse.ArgumentParser("fl-dp report", description="Figures and tables.")
     parser.add_argument("name", help="an MLflow experiment, such as fl_dp, or a study's YAML file")
     parser.add_argument("settings", nargs="*", metavar="tracking.uri=URI")
     for option in fields(ReportOptions):
-        flags = [f"--{option.name.replace('_', '-')}", *["--limit"] * (option.name == "limits")]
+        flags = [f"--{option.name.replace('_', '-')}"]
+        if option.name == "limits":
+            flags.append("--limit")
         action = {tuple: "append", bool: "store_true"}.get(type(option.default), "store")
         parser.add_argument(*flags, action=action, default=argparse.SUPPRESS, **option.metadata)
-    given = vars(parser.parse_intermixed_args(arguments))
+    options = vars(parser.parse_intermixed_args(arguments))
     from fl_dp.papers.reports import report_on
 
-    print(report_on(given.pop("name"), given.pop("settings"), given).page)
+    name = options.pop("name")
+    settings = options.pop("settings")
+    print(report_on(name, settings, options).page)
 
 
 def _export(arguments: list[str]) -> None:
+    """`fl-dp export`: write a model that can be handed over."""
     about = (
         "A model to hand over, with a statement of its privacy. Give a run's id, or a job's "
         "settings. A simulation is trained once more, with secret noise."
     )
     parser = argparse.ArgumentParser("fl-dp export", description=about)
-    told = "a run's id, as in jobs.csv or MLflow's UI; then any settings, as key=value"
-    parser.add_argument("settings", nargs="+", metavar="RUN", help=told)
+    run_help = "a run's id, as in jobs.csv or MLflow's UI; then any settings, as key=value"
+    parser.add_argument("settings", nargs="+", metavar="RUN", help=run_help)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder")
     parser.add_argument("--force", action="store_true", help="the run's own model, whatever its ε")
     parser.add_argument("--client", metavar="NAME", help="that client's own model, if it has one")
@@ -144,11 +166,12 @@ def _require_flower() -> None:
 
 
 def _coordinate(arguments: list[str]) -> None:
+    """`fl-dp coordinate`: run a study on real sites, as their coordinator."""
     parser = argparse.ArgumentParser("fl-dp coordinate", description="Run a study on real sites.")
     parser.add_argument("study", help="a study's YAML file, or the id of a run to repeat there")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-    told = "its address, certificates and sites"
-    parser.add_argument("--network", type=Path, default=Path("coordinator.yaml"), help=told)
+    network_help = "its address, certificates and sites"
+    parser.add_argument("--network", type=Path, default=Path("coordinator.yaml"), help=network_help)
     options = parser.parse_intermixed_args(arguments)
     _require_flower()
     from fl_dp.network.commands import coordinate
@@ -157,6 +180,7 @@ def _coordinate(arguments: list[str]) -> None:
 
 
 def _site(arguments: list[str]) -> None:
+    """`fl-dp site`: take part in a study as a site, or show or start the site's ledger."""
     parser = argparse.ArgumentParser("fl-dp site", description="Take part in a study, as a site.")
     parser.add_argument("file", type=Path, help="its table, its limits and the coordinator")
     parser.add_argument("--spent", action="store_true", help="only show its ledger")
@@ -167,12 +191,14 @@ def _site(arguments: list[str]) -> None:
 
     if options.new_ledger:
         spending.start_ledger(files.SiteFile.read(options.file).ledger)
-    (commands.show_spent if options.spent or options.new_ledger else commands.run_site)(
-        options.file
-    )
+    if options.spent or options.new_ledger:
+        commands.show_spent(options.file)
+    else:
+        commands.run_site(options.file)
 
 
 def _trial(arguments: list[str]) -> None:
+    """`fl-dp trial`: write the files with which one person can try a study on real sites."""
     about = "Write certificates and YAML files for a coordinator, and for a site for each table."
     parser = argparse.ArgumentParser("fl-dp trial", description=about)
     parser.add_argument("tables", nargs="+", metavar="[NAME=]FILE")
@@ -186,20 +212,27 @@ def _trial(arguments: list[str]) -> None:
     _require_flower()
     from fl_dp.network.trial import make_trial
 
-    named = [
-        ("", each) if Path(each).exists() else each.rpartition("=")[::2] for each in options.tables
-    ]
-    tables = {name or Path(path).stem: Path(path) for name, path in named}
-    if len(tables) < len(named):
+    tables = dict(map(_site_and_table, options.tables))
+    if len(tables) < len(options.tables):
         raise FlDpError("Two sites have one name. Give each its own, as NAME=FILE.")
-    trust = ["local", *["secure_sum"] * options.secure_sum]
+    trust = ["local", "secure_sum"] if options.secure_sum else ["local"]
     limits = {"epsilon": options.epsilon, "delta": options.delta, "trust": trust}
     columns = options.columns.split(",") if options.columns else []
     make_trial(options.out, tables, options.address, limits, columns)
     say(f"Read each {options.out / 'sites' / 'NAME' / 'site.yaml'}: it offers all its columns.")
 
 
+def _site_and_table(argument: str) -> tuple[str, Path]:
+    """Read `[NAME=]FILE` as a site's name and its table. The name defaults to the file's stem."""
+    if Path(argument).exists():  # a file's own name may contain "="
+        name, path = "", argument
+    else:
+        name, _, path = argument.rpartition("=")
+    return name or Path(path).stem, Path(path)
+
+
 def _check(arguments: list[str]) -> None:
+    """`fl-dp check`: test and time each engine on each device, and exit with 1 if any fails."""
     about = "Test each engine that this machine has against Opacus, and time it."
     argparse.ArgumentParser("fl-dp check", description=about).parse_args(arguments)
     from fl_dp.engines import select, verdicts
@@ -209,9 +242,8 @@ def _check(arguments: list[str]) -> None:
     say("`modules` is the tensor engine on any other module, here one with a convolution.")
     say(f"\n{'device':8}{'engine':8}{'steps a second':>14}  result")
     failed = False
-    for device, engine in product(
-        ("cpu", *select.gpus()), ("lanes", "tensor", "modules", "opacus")
-    ):
+    devices = ("cpu", *select.gpus())
+    for device, engine in product(devices, ("lanes", "tensor", "modules", "opacus")):
         check = verdicts.run_check if device == "cpu" else partial(verdicts.on_gpu, again=True)
         failure, speed = check(engine, device)
         result = f"{'-':>14}  FAILED: {failure}" if failure else f"{speed:>14,.0f}  passed"

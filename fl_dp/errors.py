@@ -17,16 +17,17 @@ class StoppedError(FlDpError):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A faster way has failed, and a slower one that gives the same results is taken."""
+    """A fast path has failed, and a slower one that gives the same results is used instead."""
 
 
 def require(holds: object, setting: str, value: object, advice: str) -> None:
+    """Raise `FlDpError` with the message "setting=value: advice", unless `holds` is true."""
     if not holds:
         raise FlDpError(f"{setting}={value}: {advice}")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Name the nearest of `known`, or list them when none is near."""
+    """Suggest the option in `known` that is nearest to a misspelt `name`, or else list them."""
     spellings = {option.casefold(): option for option in known}
     if nearest := get_close_matches(name.casefold(), spellings, n=1):
         return f"Did you mean {spellings[nearest[0]]!r}?"
@@ -35,5 +36,5 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """An error's kind and the start of its message."""
+    """Summarise an error as its class's name and the first line of its message."""
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:300]

@@ -27,14 +27,19 @@ if TYPE_CHECKING:
 
 
 def sweep(loader: Any, config: Any, launcher: Any, arguments: list[str]) -> None:
-    """Check the whole sweep, and only then hand any of it to the launcher."""
+    """Run a sweep for our Hydra sweeper. All its jobs are checked before any is launched."""
     design = Design.of(typed_axes(config, arguments))
     _run(design, plan_sweep(Composer(loader), design), launcher, config)
 
 
 def launch(loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]]) -> list[Any]:
-    """For jobs that another sweeper has expanded."""
-    composer, direction = Composer(loader), direction_of(config)
+    """Run the jobs that another sweeper has expanded, and return a result for each to Hydra.
+
+    Each job is a list of overrides. For a sweeper that optimises, a result holds the objective's
+    value.
+    """
+    composer = Composer(loader)
+    direction = direction_of(config)
     if direction is None:
         designs = [Design.of(parse(job)) for job in jobs]
         setups = [setup for design in designs for setup in plan_sweep(composer, design)]
@@ -42,30 +47,33 @@ def launch(loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]
         return completed(jobs, [None] * len(jobs))
     from fl_dp.runner.optimising import objective_values
 
-    asked = [with_objective(parse(job), direction) for job in jobs]
-    planned = [plan_sweep(composer, axes) for axes, _ in asked]
+    with_objectives = [with_objective(parse(job), direction) for job in jobs]
+    planned = [plan_sweep(composer, axes) for axes, _ in with_objectives]
     advice = "a sweeper that optimises needs results."
     require(not planned[0][0].basics.dry_run, "dry_run", "true", advice)
-    values = objective_values(planned, asked[0][1], direction, _dispatcher(launcher, config))
+    _, objective = with_objectives[0]
+    values = objective_values(planned, objective, direction, _dispatcher(launcher, config))
     Path(config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)  # for the sweeper's results
     return completed(jobs, values)
 
 
 def _run(design: Design, setups: list[Setup], launcher: Any, config: Any) -> None:
+    """Run the jobs and write any report, or only list them. Exit if the status is not zero."""
     reports.check(design, setups)
     if setups[0].basics.dry_run:
         _list_jobs(setups)
         return
     from fl_dp.runner.execute import execute
 
-    done, status = execute(setups, _dispatcher(launcher, config), Path(config.hydra.sweep.dir))
-    if not done.stopped:
-        reports.after_sweep(design, (each.store for each in done.specs))
+    executed, status = execute(setups, _dispatcher(launcher, config), Path(config.hydra.sweep.dir))
+    if not executed.stopped:
+        reports.after_sweep(design, (spec.store for spec in executed.specs))
     if status:
         raise SystemExit(status)
 
 
 def _dispatcher(launcher: Any, config: Any) -> "Dispatcher":
+    """Choose what runs the packs: this machine's cores, Dask, or another Hydra launcher."""
     from fl_dp.runner.clusters import Dask, OtherLauncher
     from fl_dp.runner.dispatch import Cores
 
@@ -76,6 +84,7 @@ def _dispatcher(launcher: Any, config: Any) -> "Dispatcher":
 
 
 def _list_jobs(setups: Sequence[Setup]) -> None:
+    """Print a dry run: each job's name, or with `dry_run=settings` all its settings."""
     if setups[0].basics.dry_run == "settings":
         say(yaml.safe_dump_all([s.settings for s in setups], sort_keys=False, allow_unicode=True))
         return
@@ -83,5 +92,6 @@ def _list_jobs(setups: Sequence[Setup]) -> None:
     for setup in setups:
         say(run_name(setup, keys))
     trials = len({trial for search in searches(setups).values() for _, trial in search.trials})
-    after = f", after {trials:,} trials" * bool(trials)
-    say(f"{len(setups):,} job{'s' * (len(setups) > 1)}{after}; nothing was run.")
+    after = f", after {trials:,} trials" if trials else ""
+    noun = "jobs" if len(setups) > 1 else "job"
+    say(f"{len(setups):,} {noun}{after}; nothing was run.")

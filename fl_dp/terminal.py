@@ -1,4 +1,7 @@
-"""Lines for the user. Users' text in them is never read as markup or as control characters."""
+"""Prints messages and warnings for the user.
+
+They may quote the user's data, which is never read as markup or as control characters.
+"""
 
 import sys
 import warnings
@@ -9,19 +12,25 @@ from typing import Any
 
 from fl_dp.errors import FallbackWarning
 
-_given: ContextVar[list[str]] = ContextVar("warnings")
+_collected: ContextVar[list[str]] = ContextVar("warnings")
 
 
 def printable(text: str) -> str:
+    """Replace each unprintable character, except a newline, with its escape sequence."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def say(text: str = "") -> None:
+    """Print a line on standard output, at once."""
     print(printable(text), flush=True)
 
 
 def warn(text: str, kept: bool = True) -> None:
-    """One that tells of training rows must not be kept."""
+    """Print a warning on standard error, unless the text is empty.
+
+    It is also remembered, to be stored and repeated in reports. A warning that reveals anything
+    about the training rows must pass `kept=False`, so that it is only printed.
+    """
     if text:
         print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
         if kept:
@@ -29,25 +38,30 @@ def warn(text: str, kept: bool = True) -> None:
 
 
 def remember(warning: str) -> None:
-    _given.get([]).append(warning)
+    """Add a warning to those that `warnings_given` is collecting, without printing it."""
+    _collected.get([]).append(warning)
 
 
 @contextmanager
 def warnings_given() -> Iterator[list[str]]:
-    """Collects them, for a report to repeat."""
-    token = _given.set([])
+    """Collect the warnings that are remembered within the block, for a report to repeat."""
+    token = _collected.set([])
     try:
-        yield _given.get()
+        yield _collected.get()
     finally:
-        _given.reset(token)
+        _collected.reset(token)
 
 
 def show_fallbacks_plainly() -> None:
-    """In a process of our own: without the line of code that Python adds to a warning."""
-    usual = warnings.formatwarning
+    """Have Python print a `FallbackWarning` as our other warnings, without a line of code.
+
+    This changes the whole process, so call it only in a process that fl_dp owns.
+    """
+    default_format = warnings.formatwarning
 
     def plain(message: Any, category: type[Warning], *more: Any) -> str:
-        ours = category is FallbackWarning
-        return printable(f"Warning: {message}\n") if ours else usual(message, category, *more)
+        if category is FallbackWarning:
+            return printable(f"Warning: {message}\n")
+        return default_format(message, category, *more)
 
     warnings.formatwarning = plain  # type: ignore[assignment]
