@@ -23,7 +23,7 @@ from fl_dp.runner.execute import execute
 from fl_dp.terminal import say
 from fl_dp.tracking.formats import upgraded_run
 from fl_dp.tracking.models import WITHOUT_DP, Stored, read_model, read_privacy
-from fl_dp.tracking.runs import FINGERPRINT_TAG, VERDICT_TAG, StoredRun
+from fl_dp.tracking.runs import FINGERPRINT_TAG, GUARANTEE_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 EXPERIMENT = "fl_dp releases"
@@ -32,57 +32,67 @@ _UNPROTECTED = Fault(
     "This client's own model was trained on without noise, so no ε covers it.",
     "Set algorithm.noise=true.",
 )
+# The settings that only a simulation may have, besides those of its audit.
+_OF_A_SIMULATION = "dataset.split", "dataset.folds", "decision.private", "audit", "device"
 
 
 class Wanted(NamedTuple):
+    """What an export is asked for, besides the run or the settings."""
+
     out: Path
     client: object  # whose own model is written; None for the shared one
     config_dir: str | Path | None
 
 
 def export_run(store: Store, run_id: str, changes: Axes, wanted: Wanted, force: bool) -> None:
-    """`changes` are settings for the new training. With `force`, the run's own model is written."""
+    """Write a run's model if it is `proved`, and otherwise train its settings anew and write that.
+
+    `changes` are settings for the new training, and any of them asks for one. With `force`, the
+    run's own model is written whatever its guarantee.
+    """
     require_free(wanted.out)
-    model, run = read_model(store, run_id, wanted.client), upgraded_run(store.run(run_id))
+    model = read_model(store, run_id, wanted.client)
+    run = upgraded_run(store.run(run_id))
     advice = "it writes the run's own model, and so takes no settings."
     require(not (force and changes), "force", "true", advice)
-    tables = {run.tags[FINGERPRINT_TAG]}
+    fingerprints = {run.tags[FINGERPRINT_TAG]}
     if not force and _failed_audit(run):
         raise _refusal(run, [f"{_FAILED_AUDIT} Find the fault before you train again."])
-    if not force and (changes or run.tags["privacy.guarantee"] != "proved"):
-        settings = _for_release(store, run, _with_instance(model, changes))
-        simulation, run = run, upgraded_run(store.run(_train(settings, run, wanted)))
-        _compare(simulation, run)
-        model, tables = (
-            read_model(store, run.id, wanted.client),
-            tables | {run.tags[FINGERPRINT_TAG]},
-        )
+    if not force and (changes or run.tags[GUARANTEE_TAG] != "proved"):
+        simulation = run
+        settings = _release_settings(store, simulation, _with_instance(model, changes))
+        run = _train(store, settings, simulation, wanted)
+        _say_both_scores(simulation, run)
+        model = read_model(store, run.id, wanted.client)
+        fingerprints.add(run.tags[FINGERPRINT_TAG])
     if not force and _is_unprotected(model, wanted):
         raise _refusal(run, [" ".join(_UNPROTECTED)])
-    _write(store, run, model, tables, wanted)
+    _write(store, run, model, fingerprints, wanted)
 
 
 def export_settings(store: Store, settings: Axes, wanted: Wanted) -> None:
     """Train these settings with secret noise, and write the model."""
     require_free(wanted.out)
-    where = {"tracking.uri": [store.uri], "tracking.experiment": [EXPERIMENT]}
-    run = upgraded_run(store.run(_train({"seed": [None], **where, **settings}, None, wanted)))
-    _write(
-        store, run, read_model(store, run.id, wanted.client), {run.tags[FINGERPRINT_TAG]}, wanted
-    )
+    run = _train(store, _secret_settings(store) | settings, None, wanted)
+    model = read_model(store, run.id, wanted.client)
+    _write(store, run, model, {run.tags[FINGERPRINT_TAG]}, wanted)
+
+
+def _secret_settings(store: Store) -> Axes:
+    return {"seed": [None], "tracking.uri": [store.uri], "tracking.experiment": [EXPERIMENT]}
 
 
 def _is_unprotected(model: Stored, wanted: Wanted) -> bool:
-    return wanted.client is not None and not model[0]["clients"]["private"]
+    description, _ = model
+    return wanted.client is not None and not description["clients"]["private"]
 
 
-def _compare(simulation: StoredRun, release: StoredRun) -> None:
-    """On a small table, a private schema can cost much of what the study found."""
+def _say_both_scores(simulation: StoredRun, release: StoredRun) -> None:
+    """Print both runs' headline score, since a private schema can cost a small table much of it."""
     for name in {"roc_auc", "c_index", "mse"} & simulation.metrics.keys() & release.metrics.keys():
-        own, before = release.metrics[name], simulation.metrics[name]
         say(
-            f"The release's {metric_of(name).label} is {own:.3f}. That of the run was "
-            f"{before:.3f}, on other held-out rows."
+            f"The release's {metric_of(name).label} is {release.metrics[name]:.3f}. That of the "
+            f"run was {simulation.metrics[name]:.3f}, on other held-out rows."
         )
 
 
@@ -101,50 +111,53 @@ def _refusal(run: StoredRun | None, reasons: Iterable[str]) -> FlDpError:
 
 
 def _with_instance(model: Stored, changes: Axes) -> Axes:
-    """A module that was given as an instance has no name to import, and was stored as it came."""
-    if "pickled" not in (described := model[0]["model"]) or "model" in changes:
+    """Add the run's pickled module to the settings, if it came as a nameless instance."""
+    described = model[0]["model"]
+    if "pickled" not in described or "model" in changes:
         return changes
     from fl_dp.config.stored_model import custom_of
 
     return {"model._target_": [custom_of(described).factory]} | changes
 
 
-def _for_release(store: Store, run: StoredRun, changes: Axes) -> Axes:
-    """The run's settings, without those that only a simulation may have."""
+def _release_settings(store: Store, run: StoredRun, changes: Axes) -> Axes:
+    """Return the run's settings with `changes`, secret noise, and none that suit only a study."""
     with store.artifact(run.id, "config.yaml") as file:
-        stored = read_study(file)
-    dropped = ("dataset.split", "dataset.folds", "decision.private", "audit", "device")
-    kept = {k: v for k, v in stored.items() if k not in dropped and not k.startswith("audit.")}
-    if kept.get("dataset.schema") == ["held_out"]:
-        del kept["dataset.schema"]
-    if run.tags["privacy.guarantee"] == "none":  # which stored no settings for privacy
-        kept.pop("privacy.unit", None)
+        settings = {
+            key: values
+            for key, values in read_study(file).items()
+            if key not in _OF_A_SIMULATION and not key.startswith("audit.")
+        }
+    if settings.get("dataset.schema") == ["held_out"]:
+        del settings["dataset.schema"]
+    if run.tags[GUARANTEE_TAG] == "none":  # which stored no settings for privacy
+        settings.pop("privacy.unit", None)
+    paths = changes.get("dataset.path", settings.get("dataset.path"))
     if "dataset.frame" in changes:
-        kept["dataset.path"] = [None]
+        settings["dataset.path"] = [None]
         changes = {key: values for key, values in changes.items() if key != "dataset"}
-    elif kept["dataset"] in (["table"], ["arrays"]) and changes.get(
-        "dataset.path", kept["dataset.path"]
-    ) == [None]:
+    elif settings["dataset"] in (["table"], ["arrays"]) and paths == [None]:
         raise FlDpError(
             f"The run {run.id} got its rows from Python; give them to fl_dp.export as data=."
         )
-    where = {"tracking.uri": [store.uri], "tracking.experiment": [EXPERIMENT]}
-    return merged(kept | {"seed": [None]} | where, changes)
+    return merged(settings | _secret_settings(store), changes)
 
 
-def _train(settings: Axes, simulation: StoredRun | None, wanted: Wanted) -> str:
-    """The id of a `proved` run. One that is already finished is not trained again."""
+def _train(store: Store, settings: Axes, simulation: StoredRun | None, wanted: Wanted) -> StoredRun:
+    """Return a `proved` run with these settings. One that has finished is not trained again."""
     setups = plan_sweep(Composer.standalone(wanted.config_dir), settings)
     if len(setups) > 1:
         raise FlDpError(f"These settings make {len(setups):,} jobs, and an export is one model.")
-    require(not setups[0].basics.dry_run, "dry_run", "true", "an export needs a model.")
-    found, assembly = faults(setups[0]), setups[0].assembly
+    (setup,) = setups
+    require(not setup.basics.dry_run, "dry_run", "true", "an export needs a model.")
+    obstacles = faults(setup)
     if wanted.client is not None:
-        personal = assembly.parts.finetuning or not setups[0].job.algorithm.aggregates
+        personal = setup.assembly.parts.finetuning or not setup.job.algorithm.aggregates
         require(personal, "client", wanted.client, "these settings train one model for all.")
-        found += [] if assembly.covers_own_models else [_UNPROTECTED]
-    if found:
-        raise _refusal(simulation, (f"{each.fault} {each.remedy}" for each in found))
+        if not setup.assembly.covers_own_models:
+            obstacles.append(_UNPROTECTED)
+    if obstacles:
+        raise _refusal(simulation, (f"{fault} {remedy}" for fault, remedy in obstacles))
     if simulation:
         say("Training the run's settings with secret noise, unless an earlier export did.")
     sweep, status = execute(setups, Cores())
@@ -152,16 +165,24 @@ def _train(settings: Axes, simulation: StoredRun | None, wanted: Wanted) -> str:
     if status:
         reason = outcome.stopped or outcome.reason or "it failed its audit"
         raise StoppedError(f"Nothing was exported, since the training failed: {reason}.")
-    return outcome.run_id
+    run = upgraded_run(store.run(outcome.run_id))
+    if run.tags[GUARANTEE_TAG] != "proved":  # an earlier run with a known leak stood for the job
+        raise _refusal(run, [*read_privacy(store, run.id)["faults"], "Set rerun=true."])
+    return run
 
 
-def _write(store: Store, run: StoredRun, model: Stored, tables: set[str], wanted: Wanted) -> None:
+def _write(
+    store: Store, run: StoredRun, model: Stored, fingerprints: set[str], wanted: Wanted
+) -> None:
+    """Write the folder. Its statement counts the other runs on the tables with `fingerprints`."""
     privacy = read_privacy(store, run.id)
     if _is_unprotected(model, wanted):
         privacy |= WITHOUT_DP | {"ledger": [], "faults": [*privacy["faults"], _UNPROTECTED.fault]}
     elif wanted.client is None and "clients" in model[0]:
         say("The run's scores are those of the clients' own models; --client NAME exports one.")
-    against = [*privacy["faults"], *([_FAILED_AUDIT] if _failed_audit(run) else [])]
-    readers = {reader.id for table in tables for reader in store.readers_of(table)} - {run.id}
-    text = statement(run, privacy, against, len(readers))
+    all_faults = list(privacy["faults"])
+    if _failed_audit(run):
+        all_faults.append(_FAILED_AUDIT)
+    readers = {reader.id for table in fingerprints for reader in store.readers_of(table)}
+    text = statement(run, privacy, all_faults, len(readers - {run.id}))
     write_folder(wanted.out, model_files(*model) | {"privacy.md": text.encode()})

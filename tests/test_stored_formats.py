@@ -15,7 +15,6 @@ import pytest
 import fl_dp
 from fl_dp.runner.checkpoint import Checkpoint
 from fl_dp.tracking.store import Store
-from tests.release.test_release import FIXED
 
 
 @pytest.fixture(autouse=True)
@@ -41,11 +40,6 @@ def test_runs_and_models_of_format_1_open():
         np.testing.assert_allclose(found, stored["probabilities"], atol=1e-5)
     assert "fairness/tpr/<=50" in pd.read_csv(fl_dp.report().page.with_name("results.csv"))
     assert len(Checkpoint.load(Path("checkpoint.npz")).state.history) == 3
-
-
-def test_a_finished_job_of_format_1_is_still_recognised(capsys):
-    fl_dp.run(FIXED, *json.loads(Path("settings.json").read_text()))
-    assert "1 skipped" in capsys.readouterr().out
 
 
 def test_a_later_format_is_refused_by_name():

@@ -1,14 +1,16 @@
-"""Turns loaded jobs into specs, and sees which are done."""
+"""Turns loaded jobs into the specs that workers run, and finds those that are already done."""
 
 import hashlib
 import json
 import math
 import subprocess
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 from fl_dp import __version__
+from fl_dp.config.jobs.code import Code
 from fl_dp.config.jobs.guarantee import faults, guarantee_of
 from fl_dp.config.jobs.names import run_name, short_name, varied
 from fl_dp.config.jobs.setup import Setup
@@ -21,152 +23,181 @@ from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.runner.stored import StoredJobs
 from fl_dp.tracking.experiment import colour_tag
-from fl_dp.tracking.formats import FORMAT
+from fl_dp.tracking.formats import FORMAT, PRIVACY_REVISION
 from fl_dp.tracking.keys import spelling_tags
 from fl_dp.tracking.runs import (
     BASELINE_TAG,
     CODE_TAG,
     FAVOURABLE_TAG,
     FINGERPRINT_TAG,
+    GUARANTEE_TAG,
     JOB_TAG,
     METHOD_TAG,
     METRICS_TAG,
+    REVISION_TAG,
     ROLE_TAG,
     ROWS_TAG,
     SITES_TAG,
+    StoredRun,
 )
 from fl_dp.tracking.store import Store
+
+_MOST_TICKS = 50  # by which one round of the slowest job moves the progress bar
+
+_Place = tuple[Store, str]  # an experiment, and a job's id in it
 
 
 @dataclass
 class Sweep:
-    keys: list[str]  # what it varies
+    """A sweep's distinct jobs, with their data and the outcomes that are known so far."""
+
+    keys: list[str]  # the settings that it varies
     specs: list[JobSpec] = field(default_factory=list)
-    data: dict[str, Dataset] = field(default_factory=dict)
+    data: dict[str, Dataset] = field(default_factory=dict)  # by a spec's `data_key`
     spec_of: dict[Setup, JobSpec] = field(default_factory=dict)
     outcomes: dict[JobSpec, Outcome] = field(default_factory=dict)
     idle: set[str] = field(default_factory=set)  # axes whose values made some jobs the same
-    renamed: dict[JobSpec, dict[str, str]] = field(default_factory=dict)  # tags that old runs lack
+    # New tags for the finished runs whose method or baseline has another name in this sweep.
+    renamed: dict[JobSpec, dict[str, str]] = field(default_factory=dict)
 
     @property
     def stopped(self) -> str:
-        """Why a job has no result, if the machine stopped any."""
+        """The reason why the machine left a job without a result, or "" if it left none."""
         reasons = (self.outcomes[spec].stopped for spec in self.specs)
         return next(filter(None, reasons), "")
 
 
 def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
-    """Each job as a spec, and the outcomes of those that are done."""
+    """Make one spec for each distinct job, and give the finished ones the outcome `skipped`.
+
+    `loaded` maps each job as it was asked for to the job as its data settled it.
+    """
     sweep = Sweep(varied(list(loaded)))
-    specs: dict[tuple[Store, str], JobSpec] = {}
-    places = {}
-    firsts: dict[tuple[Store, str], Setup] = {}
     stored = {
         tracking: StoredJobs(Store.at(tracking.uri, str(tracking.experiment)))
         for tracking in dict.fromkeys(setup.tracking for setup in loaded)
     }
-    for asked, (setup, data, request) in loaded.items():
-        jobs = stored[setup.tracking]
-        identity, code = jobs.identify(setup, data)
-        places[asked] = jobs.store, identity
-        first = firsts.setdefault(places[asked], asked)
+    specs: dict[_Place, JobSpec] = {}
+    places: dict[Setup, _Place] = {}
+    first_asked: dict[_Place, Setup] = {}
+    for asked, job in loaded.items():
+        jobs = stored[job.setup.tracking]
+        job_id, code = jobs.identify(job.setup, job.data)
+        place = places[asked] = jobs.store, job_id
+        first = first_asked.setdefault(place, asked)
         sweep.idle |= asked.stands_for
-        if first is not asked:  # as for two copies of a file, or `nodes` with partition=column
+        if first is asked:
+            specs[place] = _spec(job, job_id, code, jobs, sweep.keys)
+            sweep.data[specs[place].data_key] = job.data
+        else:  # as for two copies of a file, or `nodes` with partition=column
             sweep.idle |= {k for k in asked.axes if first.params.get(k) != asked.params.get(k)}
-            tags = specs[places[asked]].tags
-            tags |= _names(setup, tags)
-            continue
-        earlier = jobs.runs[identity]
-        spec = JobSpec(
-            id=identity,
-            name=run_name(setup, sweep.keys),
-            short_name=short_name(setup, sweep.keys),
-            job=setup.job,
-            data_key=digest(
-                setup.settings["dataset"],
-                data.fingerprint,
-                _code_of(type(setup.source)),
-                data.encoding.to_json()
-                if schema_estimator(setup) or data.encoding.is_expanded
-                else None,
-                data.encoded,
-                _rows_of(data),
-            ),
-            settings=setup.settings,
-            params=setup.params,
-            method=setup.shown["method"],
-            tags={
-                JOB_TAG: identity,
-                **_tags(setup, data, code.digest, jobs.fingerprint(setup, data)),
-            },
-            store=jobs.store,
-            request=request,
-            seconds=guess_seconds(
-                setup.job,
-                request,
-                len(data.train),
-                data.width,
-                0 if data.folds is None else data.folds.max() + 1,
-            ),
-            model_digest=code.of_model,
-            own_code=any(map(is_users, setup.kinds)) or setup.params["model"] == "custom",
-            faults=tuple(each.fault for each in faults(setup)),
-            targets={g: f"{k.__module__}.{k.__qualname__}" for g, k in setup.retargeted.items()},
-            replaces=frozenset(run.id for run in earlier if run.finished and setup.basics.rerun),
-        )
-        specs[places[asked]] = spec
-        sweep.data[spec.data_key] = data
-    longest = max(spec.seconds / spec.job.rounds for spec in specs.values())
+            specs[place].tags.update(_name_tags(job.setup, specs[place].tags))
+
+    slowest_round = max(spec.seconds / spec.job.rounds for spec in specs.values())
     for place, spec in specs.items():
-        specs[place] = replace(spec, ticks=math.ceil(50 * spec.seconds / spec.job.rounds / longest))
-    sweep.specs, sweep.spec_of = list(specs.values()), {s: specs[at] for s, at in places.items()}
+        ticks = math.ceil(_MOST_TICKS * spec.seconds / spec.job.rounds / slowest_round)
+        specs[place] = replace(spec, ticks=ticks)
+    sweep.specs = list(specs.values())
+    sweep.spec_of = {asked: specs[place] for asked, place in places.items()}
+
     runs = {jobs.store: jobs.runs for jobs in stored.values()}
     for spec in sweep.specs:
-        earlier = [run for run in runs[spec.store][spec.id] if not run.lost]
-        if len(earlier) == 1 and earlier[0].finished and not spec.replaces:
-            sweep.outcomes[spec] = Outcome("skipped", earlier[0].id, earlier[0].metrics)
-            names = {key: spec.tags.get(key, "") for key in (METHOD_TAG, BASELINE_TAG)}
-            stale = {
-                key: text for key, text in names.items() if earlier[0].tags.get(key, "") != text
-            }
-            if stale and any(names.values()):
-                sweep.renamed[spec] = stale
+        _skip_if_finished(sweep, spec, runs[spec.store][spec.id])
     return sweep
 
 
 def register(sweep: Sweep) -> None:
-    """Make the stores, and note in them what is about to run."""
+    """Create the sweep's stores, and note in each the jobs that are about to run, but no trial."""
     for store in dict.fromkeys(spec.store for spec in sweep.specs):
         with store.create().reachable():
-            own = [spec for spec in sweep.specs if spec.store == store]
-            store.add_to_plan((spec.id, spec.name) for spec in own if ROLE_TAG not in spec.tags)
+            store.add_to_plan(
+                (spec.id, spec.name)
+                for spec in sweep.specs
+                if spec.store == store and ROLE_TAG not in spec.tags
+            )
 
 
-def _names(setup: Setup, so_far: dict[str, str]) -> dict[str, str]:
-    own = {METHOD_TAG: setup.methods, BASELINE_TAG: setup.baselines}
-    return {
-        tag: "\n".join(dict.fromkeys([*so_far.get(tag, "").splitlines(), *names]))
-        for tag, names in own.items()
-        if names
-    }
+def _spec(
+    loaded: Loaded, job_id: str, code: Code, jobs: StoredJobs, varied_keys: Sequence[str]
+) -> JobSpec:
+    setup, data, request = loaded
+    folds = 0 if data.folds is None else data.folds.max() + 1
+    finished = frozenset(run.id for run in jobs.runs[job_id] if run.finished)
+    return JobSpec(
+        id=job_id,
+        name=run_name(setup, varied_keys),
+        short_name=short_name(setup, varied_keys),
+        job=setup.job,
+        data_key=_data_key(setup, data),
+        settings=setup.settings,
+        params=setup.params,
+        method=setup.shown["method"],
+        tags={JOB_TAG: job_id, **_tags(setup, data, code.digest, jobs.fingerprint(setup, data))},
+        store=jobs.store,
+        request=request,
+        seconds=guess_seconds(setup.job, request, len(data.train), data.width, folds),
+        model_digest=code.of_model,
+        own_code=any(map(is_users, setup.kinds)) or setup.params["model"] == "custom",
+        faults=tuple(fault.fault for fault in faults(setup)),
+        targets={
+            group: f"{kind.__module__}.{kind.__qualname__}"
+            for group, kind in setup.retargeted.items()
+        },
+        replaces=finished if setup.basics.rerun else frozenset(),
+    )
 
 
-def _rows_of(data: Dataset) -> str:
-    """With coins, equal for the same held-out rows, classes and groups. The run stores all
-    three."""
+def _skip_if_finished(sweep: Sweep, spec: JobSpec, runs: list[StoredRun]) -> None:
+    """Skip a job whose only run is finished. With several runs, a worker must retire the others."""
+    runs = [run for run in runs if not run.lost]
+    if len(runs) != 1 or not runs[0].finished or spec.replaces:
+        return
+    (run,) = runs
+    sweep.outcomes[spec] = Outcome("skipped", run.id, run.metrics)
+    names = {tag: spec.tags.get(tag, "") for tag in (METHOD_TAG, BASELINE_TAG)}
+    changed = {tag: text for tag, text in names.items() if run.tags.get(tag, "") != text}
+    if changed and any(names.values()):
+        sweep.renamed[spec] = changed
+
+
+def _data_key(setup: Setup, data: Dataset) -> str:
+    """Return a digest that is equal for jobs whose datasets are equal."""
+    source = type(setup.source)
+    encoding_varies = schema_estimator(setup) or data.encoding.is_expanded
+    return digest(
+        setup.settings["dataset"],
+        data.fingerprint,
+        [source.__qualname__, *own_code([source])],
+        data.encoding.to_json() if encoding_varies else None,
+        data.encoded,
+        _held_out_digest(data),
+    )
+
+
+def _held_out_digest(data: Dataset) -> str:
+    """Return a digest of the held-out rows, classes and groups, or "" unless coins split the rows.
+
+    It reveals nothing new, since the run stores all three.
+    """
     if data.coins is None or data.held_out_rows is None:
         return ""
     rows = hashlib.sha256(data.held_out_rows.tobytes()).hexdigest()
     return digest(rows, data.classes, data.groups, data.privileged, data.train.blank is None)
 
 
-def _code_of(source: type) -> list[str]:
-    return [source.__qualname__, *own_code([source])]
+def _name_tags(setup: Setup, tags: dict[str, str]) -> dict[str, str]:
+    """Return the tags that name a job's methods and baselines, keeping the names in `tags`."""
+    names_by_tag = {METHOD_TAG: setup.methods, BASELINE_TAG: setup.baselines}
+    return {
+        tag: "\n".join(dict.fromkeys([*tags.get(tag, "").splitlines(), *names]))
+        for tag, names in names_by_tag.items()
+        if names
+    }
 
 
 def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str, str]:
-    job, declared = setup.job, [asdict(metric) for metric in setup.job.metrics.declared]
-    return {
+    job = setup.job
+    tags = {
         "format": str(FORMAT),
         "version": __version__,
         "commit": _commit(),
@@ -174,25 +205,34 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         "data.synthetic": str(setup.source.synthetic).lower(),
         "privacy.unit": setup.assembly.unit,
         "privacy.trust": job.trust.name,
-        "privacy.guarantee": guarantee_of(setup),
+        GUARANTEE_TAG: guarantee_of(setup),
+        REVISION_TAG: str(PRIVACY_REVISION),
         "privacy.noise": "fresh" if job.seed is None else "seeded",
-        **({ROWS_TAG: rows} if (rows := _rows_of(data)) else {}),
-        **({SITES_TAG: fewer} if (fewer := data.about_sites) else {}),
         **setup.tags,
-        **({METRICS_TAG: json.dumps(declared, ensure_ascii=False)} if declared else {}),
-        **_names(setup, {}),
-        **({ROLE_TAG: "trial"} if isinstance(setup.tune, Trial) else {}),
-        **({FAVOURABLE_TAG: data.classes[0]} if data.favourable == 0 else {}),
-        **({CODE_TAG: code} if code else {}),
-        **({"data.privileged": data.groups[data.privileged]} if data.groups else {}),
+        **_name_tags(setup, {}),
         **spelling_tags(data.groups),
         **colour_tag(job.privacy.epsilon if setup.assembly.private else math.inf),
     }
+    if held_out := _held_out_digest(data):
+        tags[ROWS_TAG] = held_out
+    if data.about_sites:
+        tags[SITES_TAG] = data.about_sites
+    if declared := [asdict(metric) for metric in job.metrics.declared]:
+        tags[METRICS_TAG] = json.dumps(declared, ensure_ascii=False)
+    if isinstance(setup.tune, Trial):
+        tags[ROLE_TAG] = "trial"
+    if data.favourable == 0:
+        tags[FAVOURABLE_TAG] = data.classes[0]
+    if code:
+        tags[CODE_TAG] = code
+    if data.groups:
+        tags["data.privileged"] = data.groups[data.privileged]
+    return tags
 
 
 @cache
 def _commit() -> str:
-    """Of fl_dp's own checkout. An installed copy has none."""
+    """Return the commit of fl_dp's own checkout, or "none" for an installed copy."""
     root = Path(__file__).parents[2]
     if not (root / ".git").exists():
         return "none"

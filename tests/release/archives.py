@@ -17,7 +17,11 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def unpacked(release):
-    """Put a release's store in the working folder, and return its expected.json."""
+    """Put a release's store in the working folder, and return its expected.json.
+
+    Only one test may finish any one interrupted run: MLflow remembers a run's folder by its id for
+    as long as the process lasts.
+    """
     pytest.importorskip("mlflow", "3.18")  # which made the stores, and no earlier one opens them
     with tarfile.open(FIXTURES / f"release-{release}.tar.xz") as archive:
         archive.extractall(filter="data")

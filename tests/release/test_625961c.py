@@ -11,6 +11,7 @@ expected.json has what the release found:
 
 import json
 import re
+import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
@@ -20,6 +21,9 @@ import pandas as pd
 import pytest
 
 import fl_dp
+from fl_dp.tracking.formats import has_unfinished_earlier_job
+from fl_dp.tracking.runs import ATTEMPT_TAG, REVISION_TAG
+from fl_dp.tracking.store import Store
 from tests.processes import command
 from tests.release.archives import assert_same_record, checkpoints, unpacked
 from tests.stored import artifact, privacy_of
@@ -117,8 +121,9 @@ def test_each_experiment_has_a_report(stored, unrendered):
 
 
 def test_the_finished_jobs_are_recognised(stored):
+    shutil.copy("synthetic.csv", "copy.csv")
     for name, expected in stored["seeded"].items():
-        assert run(expected) == expected["run_id"], name
+        assert run(expected) == run(expected, "dataset.path=copy.csv") == expected["run_id"], name
         settings = artifact(expected["run_id"], "config.yaml")
         assert fl_dp.run(settings)["run_id"].item() == expected["run_id"], name
 
@@ -147,6 +152,9 @@ def test_an_interrupted_job_goes_on_in_its_run(stored, name):
     assert_as_released(expected["run_id"], expected)
     others = {file: content for file, content in before.items() if file.stem != expected["job_id"]}
     assert len(others) == len(before) - 1 and checkpoints() == others
+    assert guarantees_of(expected["run_id"]) == {expected["privacy"]["guarantee"]}
+    # Were the run marked as a new one, a second interruption would change its schema's noise.
+    assert REVISION_TAG not in Store.at(None).run(expected["run_id"]).tags
 
 
 def test_a_finished_release_is_exported_again_without_training(stored):
@@ -158,6 +166,72 @@ def test_a_finished_release_is_exported_again_without_training(stored):
         assert "forced" not in statement and (folder / "model.pt2").exists()
     assert Path("model-0/curves.csv").read_bytes() == Path("model-1/curves.csv").read_bytes()
     assert fl_dp.load_results("fl_dp releases")["run_id"].tolist() == [release["run_id"]]
+
+
+def guarantees_of(run_id, experiment="fl_dp"):
+    """Return the guarantee of a run's row, of its model, and of its downloaded artifacts."""
+    row = fl_dp.load_results(experiment).set_index("run_id").loc[run_id]
+    models = fl_dp.load_model(run_id), fl_dp.load_model(artifact(run_id, ""))
+    return {row["privacy.guarantee"], *(model.privacy["guarantee"] for model in models)}
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [("secret text", "share the noise"), ("secret input", "which rows are blank")],
+)
+def test_a_run_that_leaked_is_not_proved_and_is_trained_anew_for_an_export(stored, name, fault):
+    leaked = stored["secret"][name]["run_id"]
+    assert privacy_of(leaked)["guarantee"] == "proved"
+    assert guarantees_of(leaked) == {"simulated"}
+    forced = (fl_dp.export(leaked, "forced", force=True) / "privacy.md").read_text("utf-8")
+    assert "export was forced" in forced and fault in forced
+
+    assert "forced" not in (fl_dp.export(leaked, "anew") / "privacy.md").read_text("utf-8")
+    earlier, anew = fl_dp.load_results("fl_dp releases")["run_id"]
+    assert guarantees_of(anew, "fl_dp releases") == {"proved"}
+    assert guarantees_of(earlier, "fl_dp releases") == {"proved"}
+    lone = shutil.copytree(artifact(anew, "model"), "lone")
+    assert fl_dp.load_model(Path(lone)).privacy["guarantee"] == "proved"
+
+
+def test_the_folder_of_a_model_alone_shows_whether_its_centre_leaked(stored):
+    for name, guarantee in (("secret text", "simulated"), ("release", "proved")):
+        lone = shutil.copytree(artifact(stored["secret"][name]["run_id"], "model"), name)
+        assert fl_dp.load_model(Path(lone)).privacy["guarantee"] == guarantee
+
+
+def test_a_finished_job_whose_run_is_not_proved_is_never_exported_unforced(stored):
+    settings = stored["secret"]["secret input"]["settings"].split()
+    fl_dp.export(None, "first", *settings)
+    _, run_id = fl_dp.load_results("fl_dp releases")["run_id"]
+    Store.at(None).client.delete_tag(run_id, REVISION_TAG)
+    with pytest.raises(fl_dp.FlDpError, match=r"(?s)which rows are blank.*rerun=true"):
+        fl_dp.export(None, "second", *settings)
+    assert fl_dp.export(None, "second", *settings, "rerun=true").exists()
+
+
+@pytest.mark.parametrize("change", ["finished", "marked", "other attempt", "damaged", "deleted"])
+def test_an_earlier_job_counts_as_unfinished_only_while_it_can_go_on(stored, change):
+    job, leaked = stored["interrupted"]["secret"], stored["interrupted"]["secret text"]
+    store, params = Store.at(None).open(), job["params"]
+    assert has_unfinished_earlier_job(store, params)
+    assert has_unfinished_earlier_job(store, {"seed": "null", "dataset.schema": "private"})
+    assert not has_unfinished_earlier_job(store, params | {"epsilon": "7"})
+    assert not has_unfinished_earlier_job(store, leaked["params"])
+    assert not has_unfinished_earlier_job(Store.at(None, "fl_dp releases"), params)
+
+    checkpoint = store.state / f"{job['job_id']}.npz"
+    if change == "finished":
+        store.client.set_terminated(job["run_id"])
+    elif change == "marked":
+        store.set_tags(job["run_id"], {REVISION_TAG: "2"})
+    elif change == "other attempt":
+        store.set_tags(job["run_id"], {ATTEMPT_TAG: "another"})
+    elif change == "damaged":
+        checkpoint.write_bytes(checkpoint.read_bytes()[:500])
+    else:
+        checkpoint.unlink()
+    assert not has_unfinished_earlier_job(store, params)
 
 
 def test_a_killed_sites_ledger_shows_all_that_it_spent(stored):

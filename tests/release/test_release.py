@@ -4,20 +4,15 @@ Each archive is a store that the release made on a synthetic table, with what it
 job in expected.json. Some of its jobs were interrupted after two of their four rounds.
 """
 
-import json
-import shutil
-import sqlite3
-import tarfile
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from mlflow import MlflowClient
 
 import fl_dp
 from fl_dp.runner.checkpoint import Checkpoint
+from tests.release.archives import assert_same_record, checkpoints, unpacked
 
 HERE = Path(__file__).parent
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*has changed since")]
@@ -29,18 +24,7 @@ FIXED |= {"privacy.accountant": "rdp", "dataset.coarsen": False, "dataset.client
 
 @pytest.fixture(autouse=True)
 def _users_code(monkeypatch):
-    pytest.importorskip("mlflow", "3.18")  # which made the stores, and no earlier one opens them
     monkeypatch.syspath_prepend(HERE / "study")
-
-
-def unpacked(release):
-    with tarfile.open(HERE.parent / "fixtures" / f"release-{release}.tar.xz") as archive:
-        archive.extractall(filter="data")
-    with closing(sqlite3.connect("mlflow.db", isolation_level=None)) as store:
-        for table, column in (("experiments", "artifact_location"), ("runs", "artifact_uri")):
-            change = f"UPDATE {table} SET {column} = replace({column}, '/STORE', ?)"
-            store.execute(change, [str(Path.cwd())])
-    return json.loads(Path("expected.json").read_text())
 
 
 def run(line, *more):
@@ -54,18 +38,7 @@ def as_b20e0ed(line):
 
 
 def assert_as_released(run_id, expected):
-    client = MlflowClient(f"sqlite:///{Path.cwd()}/mlflow.db")
-    for key, curve in expected["curves"].items():
-        points = sorted(client.get_metric_history(run_id, key), key=lambda point: point.step)
-        np.testing.assert_allclose([p.value for p in points], curve, 1e-4, 1e-7, err_msg=key)
-    stated = {key: text for key, text in expected["params"].items() if text != "null"}
-    assert client.get_run(run_id).data.params.items() >= stated.items()
-    found = json.loads(Path("mlartifacts", run_id, "artifacts", "privacy.json").read_text())
-    found, wanted = (
-        pd.json_normalize(report, "clients", ["unit", "neighbours"])
-        for report in (found, expected["privacy"])
-    )
-    pd.testing.assert_frame_equal(found[list(wanted)], wanted, rtol=1e-6)
+    assert_same_record(run_id, expected)
     rows = pd.read_csv("coded.csv" if Path("coded.csv").exists() else "people.csv").head(5)
     assert fl_dp.load_model(run_id).predict(rows, seed=0).tolist() == expected["predictions"]
 
@@ -95,8 +68,8 @@ def test_every_run_model_and_checkpoint_opens_even_if_a_deleted_hook_made_it(rel
     results = fl_dp.load_results()
     assert finished <= set(results["run_id"]) and "proved" not in set(results["privacy.guarantee"])
     assert fl_dp.report(figures="frontier").page.exists()
-    checkpoints = list(Path("multirun").rglob("*.npz"))
-    assert [len(Checkpoint.load(file).state.history) for file in checkpoints] in ([2] * 3, [2] * 4)
+    rounds_done = [len(Checkpoint.load(file).state.history) for file in checkpoints()]
+    assert rounds_done in ([2] * 3, [2] * 4)
 
 
 def test_the_finished_jobs_of_8306eec_are_recognised_and_give_the_same_numbers_again():
@@ -105,48 +78,46 @@ def test_the_finished_jobs_of_8306eec_are_recognised_and_give_the_same_numbers_a
         if "dataset.schema=private" in line or "algorithm=local" in line:
             assert run(line)["run_id"] != expected["run_id"]
             continue
-        assert run(line)["run_id"] == expected["run_id"], line
+        # That release gave the jobs on this table a mark in their ids, which has been dropped.
+        assert (run(line)["run_id"] == expected["run_id"]) == ("coded.csv" not in line), line
         again = run(line, "tracking.experiment=again")["run_id"]
         assert again != expected["run_id"]
         assert_as_released(again, expected)
 
 
-def test_the_finished_jobs_of_b20e0ed_are_recognised_and_give_the_same_numbers_again():
-    for line, expected in jobs_of_b20e0ed(interrupted=False).items():
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_the_jobs_of_b20e0ed_give_the_same_numbers_in_new_runs_and_leave_the_old_ones(interrupted):
+    jobs = jobs_of_b20e0ed(interrupted)
+    runs, saved = fl_dp.load_results(by_round=True), checkpoints()
+    artifacts = {file: file.read_bytes() for file in Path("mlartifacts").rglob("*.*")}
+    for line, expected in jobs.items():
         if "model=custom" in line:  # it trained every module through Opacus
             line, expected["params"]["engine"] = f"{line} engine=opacus", "opacus"
-        elif "mechanism=input algorithm=fairfed" not in line:  # it stored no `composition` for this
-            assert run(line, as_b20e0ed(line))["run_id"] == expected["run_id"], line
-        again = run(line, as_b20e0ed(line), "tracking.experiment=again")["run_id"]
-        assert again != expected["run_id"]
+        again = run(line, as_b20e0ed(line))["run_id"]
+        assert again not in set(runs["run_id"])
         assert_as_released(again, expected)
+    after = fl_dp.load_results(by_round=True)
+    kept = after[after["run_id"].isin(runs["run_id"])].reset_index(drop=True)
+    pd.testing.assert_frame_equal(kept[list(runs)], runs, check_dtype=False)
+    assert saved and checkpoints() == saved
+    assert artifacts == {file: file.read_bytes() for file in artifacts}
 
 
-@pytest.mark.parametrize("release", ["b20e0ed", "8306eec"])
-def test_an_interrupted_job_goes_on_in_its_run(release):
-    old = release == "b20e0ed"
-    jobs = jobs_of_b20e0ed(interrupted=True) if old else unpacked(release)["interrupted"]
+def test_an_interrupted_job_of_8306eec_goes_on_in_its_run():
+    jobs = unpacked("8306eec")["interrupted"]
     before = fl_dp.load_results(by_round=True).query("status == 'KILLED'")
     for line, expected in jobs.items():
-        run_id = run(line, as_b20e0ed(line) if old else {})["run_id"]
-        assert before["round"][before["run_id"] == run_id].tolist() == [1, 2]
+        run_id = run(line)["run_id"]
+        rounds_kept = [] if "coded.csv" in line else [1, 2]  # its id had a mark, as above
+        assert before["round"][before["run_id"] == run_id].tolist() == rounds_kept
         assert_as_released(run_id, expected)
+    assert len(checkpoints()) == 2  # those of the job with the mark and of the secret one
 
 
-def test_a_finished_job_is_recognised_by_a_copy_of_its_table_and_by_its_stored_settings():
-    line, expected = next(iter(jobs_of_b20e0ed(interrupted=False).items()))
-    shutil.copy("people.csv", "copy.csv")
-    assert run(f"{line} dataset.path=copy.csv", FIXED)["run_id"] == expected["run_id"]
+def test_a_config_that_b20e0ed_stored_gives_the_same_numbers_again():
+    expected = next(iter(jobs_of_b20e0ed(interrupted=False).values()))
     stored = Path("mlartifacts", expected["run_id"], "artifacts", "config.yaml")
-    assert fl_dp.run(stored, calibration="none")["run_id"].item() == expected["run_id"]
-
-
-def test_a_run_of_b20e0ed_that_read_its_table_otherwise_stands_for_no_job():
-    line, expected = next(iter(jobs_of_b20e0ed(interrupted=False).items()))
-    model = Path("mlartifacts", expected["run_id"], "artifacts", "model", "model.json")
-    stored = json.loads(model.read_text())
-    model.write_text(json.dumps(stored | {"classes": stored["classes"][::-1]}))
-    assert run(line, FIXED)["run_id"] != expected["run_id"]
+    assert_as_released(fl_dp.run(stored, calibration="none")["run_id"].item(), expected)
 
 
 def test_a_secret_job_of_8306eec_goes_on_with_its_own_split_and_its_run_can_be_exported():

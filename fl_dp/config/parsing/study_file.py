@@ -10,16 +10,18 @@ from fl_dp.config.parsing.overrides import Axes
 from fl_dp.config.parsing.plain_yaml import PlainLoader
 from fl_dp.config.parsing.python import FlatList, axes_from
 from fl_dp.errors import FlDpError
+from fl_dp.tracking.address import SQLITE
+from fl_dp.tracking.formats import upgraded_config
 
 _PATHS = ("dataset.path", "dataset.test_path", "report.out", "config_dir")
-_SQLITE = "sqlite:///"
 
 
 class Written(Axes):
-    """The settings of a method or a baseline, which are axes already."""
+    """The settings of a method or a baseline from a study's file, which are axes already."""
 
 
 def read_study(path: str | Path) -> Axes:
+    """Read a study's file or a run's config.yaml. Paths in it are relative to its folder."""
     file = Path(path).expanduser()
     try:
         with file.open("rb") as content:
@@ -29,52 +31,59 @@ def read_study(path: str | Path) -> Axes:
     if not isinstance(tree, dict):
         raise FlDpError(f"{file} is no study: it needs settings, as in `epsilon: [1, 10]`.")
     if _is_stored(tree):
-        return _of_a_run(tree, file.parent)
+        return _axes_of_run(upgraded_config(tree), file.parent)
     if any(file.parent.glob("*.py")) and str(file.parent.resolve()) not in sys.path:
         sys.path.append(str(file.parent.resolve()))  # for the classes that it names
-    usual: Axes = {"report": [True]} | ({} if "experiment" in tree else {"name": [file.stem]})
-    return usual | _axes(tree, file.parent)
+    defaults: Axes = {"report": [True]}
+    if "experiment" not in tree:
+        defaults["name"] = [file.stem]
+    return defaults | _axes(tree, file.parent)
 
 
 def _axes(tree: dict[str, Any], folder: Path) -> Axes:
-    """Text for a key of no section is read as on the command line, as in `seed: range(5)`."""
+    """Turn YAML settings into axes.
 
-    def typed(key: str, value: object) -> bool:
+    Text for a key outside any section is read as on the command line, as in `seed: range(5)`.
+    """
+
+    def is_override(key: str, value: object) -> bool:
         return isinstance(value, str) and "." not in key and key not in ("name", *_PATHS)
 
-    each = [f"{k}={v}" if typed(str(k), v) else {str(k): v} for k, v in tree.items()]
-    axes = axes_from(each, {}, sweeps=True)
-    if isinstance(joined := axes.get("dataset.positive"), FlatList):
-        axes["dataset.positive"] = [list(joined)]
+    settings = [f"{k}={v}" if is_override(str(k), v) else {str(k): v} for k, v in tree.items()]
+    axes = axes_from(settings, {}, sweeps=True)
+    if isinstance(positives := axes.get("dataset.positive"), FlatList):
+        axes["dataset.positive"] = [list(positives)]
     for key, values in axes.items():
-        values[:] = [_located(key, value, folder) for value in values]
+        values[:] = [_located(key, value, folder) for value in values]  # a `FlatList` stays one
     return axes
 
 
 def _located(key: str, value: Any, folder: Path) -> Any:
+    """Return a setting's value with any path in it resolved against `folder`."""
     if isinstance(value, dict) and key in ("methods", "baselines"):
         return Written(_axes(value, folder))
     if isinstance(value, dict) and "." not in key:
-        return {name: _located(f"{key}.{name}", each, folder) for name, each in value.items()}
+        return {name: _located(f"{key}.{name}", item, folder) for name, item in value.items()}
     if key in _PATHS and isinstance(value, str) and not value.startswith("${"):
         return str(folder / Path(value).expanduser())
-    if key == "tracking.uri" and str(value).startswith(_SQLITE):
-        return f"{_SQLITE}{folder / Path(value.removeprefix(_SQLITE)).expanduser()}"
+    if key == "tracking.uri" and str(value).startswith(SQLITE):
+        return f"{SQLITE}{folder / Path(value.removeprefix(SQLITE)).expanduser()}"
     return value
 
 
 def _is_stored(tree: dict[str, Any]) -> bool:
-    """Only a run's own file spells out all of these."""
+    """Say whether a file is a run's config.yaml, which alone spells out all of these keys."""
     training = tree.get("training")
     whole = isinstance(training, dict) and {"lr", "l2", "class_weights"} <= training.keys()
     return whole and {"engine", "local_metrics", "audit", "privacy"} <= tree.keys()
 
 
-def _of_a_run(tree: dict[str, Any], folder: Path) -> Axes:
-    """One job. Its paths were typed in a working folder, unless the data now lies beside it."""
+def _axes_of_run(tree: dict[str, Any], folder: Path) -> Axes:
+    """Turn a run's config.yaml into the axes of one job.
+
+    Its paths stay relative to the working folder, unless the data lies beside the file.
+    """
     tree.pop("tune", None)  # what it chose stands in the other settings
-    if "decision" not in tree:  # b20e0ed stored it, and behaved as these later settings do
-        tree["training"]["average"], tree["dataset"]["coarsen"] = 0, False
     axes = axes_from([tree], {}, sweeps=False)
     for key in axes.keys() & _PATHS:
         if axes[key][0] and (beside := folder / axes[key][0]).exists():
