@@ -27,7 +27,6 @@ from fl_dp.models.interface import shape_of
 from fl_dp.models.losses import CROSS_ENTROPY, HINGE, Loss
 from fl_dp.reporting.runs.results import id_of
 from fl_dp.tasks.classification import Classification
-from fl_dp.tasks.survival import Survival
 from fl_dp.tasks.task import Task
 from fl_dp.tracking.models import Stored, read_folder, read_model
 from fl_dp.tracking.store import Store
@@ -41,6 +40,8 @@ Rows: TypeAlias = pd.DataFrame | np.ndarray | Mapping[str, Any]
 
 @dataclass(frozen=True, repr=False)
 class Predictor:
+    """A trained model that takes raw rows. `fl_dp.load_model` gives one."""
+
     classes: tuple[str, ...]  # empty unless the target is a class
     _encoding: Encoding
     _scores: Callable[[np.ndarray], np.ndarray]
@@ -50,24 +51,23 @@ class Predictor:
     _groups: dict[str, Any] | None  # their columns, names and bands, for thresholds by group
     _shape: tuple[int, ...]  # of a row, as the module takes it
     _module: Callable[[], "nn.Module"]
-    privacy: dict[
-        str, Any
-    ]  # `epsilon`, `delta`, `unit`, `trust`, `guarantee` and `noise`, where known
+    # Its `epsilon`, `delta`, `unit`, `trust`, `guarantee` and `noise`, where they are known.
+    privacy: dict[str, Any]
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Those that `predict` needs."""
+        """The columns that `predict` needs."""
         protected = (self._groups or {}).get("columns", ())
         return tuple(dict.fromkeys([*self._encoding.columns, *protected]))
 
     @property
     def epsilon(self) -> float:
-        """What its run spent: infinity without DP, and NaN if the run's record is missing."""
+        """The ε that its run spent: infinity without DP, and NaN if the record is missing."""
         spent = self.privacy.get("epsilon", math.nan)
         return math.inf if spent is None else spent
 
     def module(self) -> "nn.Module":
-        """A new PyTorch module with the trained weights. It takes what `encode` gives."""
+        """Build a PyTorch module with the trained weights. It takes what `encode` gives."""
         from fl_dp.models.adapters import as_written
 
         return as_written(self._module())
@@ -75,23 +75,25 @@ class Predictor:
     def __repr__(self) -> str:
         block = self._encoding.block
         inputs = f"arrays of {block.shape}" if block else f"{len(self.columns):,} columns"
-        gives = (
-            " or ".join(self.classes)
-            if len(self.classes) == 2
-            else f"{len(self.classes):,} classes"
-        )
-        if not self.classes:
-            gives = "risks over time" if isinstance(self._task, Survival) else "a number"
+        gives = self._task.gives
+        if self.classes:
+            two = len(self.classes) == 2
+            gives = " or ".join(self.classes) if two else f"{len(self.classes):,} classes"
+        return f"<Predictor: {inputs} to {gives}, {self._privacy_in_words()}>"
+
+    def _privacy_in_words(self) -> str:
+        if self.epsilon == math.inf:
+            return "no DP"
+        spent = "ε = unknown" if math.isnan(self.epsilon) else f"ε = {self.epsilon:.3g}"
         marks = [self.privacy.get(key) for key in ("guarantee", "unit")]
-        told = [mark for mark in marks if mark in ("nominal", "simulated", "person", "client")]
-        spent = f"ε = {self.epsilon:.3g}".replace(
-            "nan", "unknown"
-        ) + f" ({', '.join(told)})" * bool(told)
-        return f"<Predictor: {inputs} to {gives}, {'no DP' if self.epsilon == math.inf else spent}>"
+        caveats = [mark for mark in marks if mark in ("nominal", "simulated", "person", "client")]
+        return f"{spent} ({', '.join(caveats)})" if caveats else spent
 
     def predict(self, rows: Rows, seed: int | None = None) -> np.ndarray:
-        """Each raw row's class, its quantity, or its risk by the last horizon. Thresholds by group
-        leave some rows to chance, which `seed` makes repeatable."""
+        """Predict each raw row's class, its quantity, or its risk by the last horizon.
+
+        Thresholds by group leave some rows to chance, which `seed` makes repeatable.
+        """
         chosen = {name: np.array([value]) for name, value in self._chosen.items()}
         if not self._groups:
             scores = self._score(rows)[None]
@@ -106,9 +108,9 @@ class Predictor:
         return self._task.decode(predictions[0], self.classes)
 
     def _require_columns(self, rows: pd.DataFrame) -> None:
-        """Name all that are missing at once. The protected ones alone have their own advice."""
-        given = set(map(cells.fold, rows))
-        missing = [column for column in self.columns if cells.fold(column) not in given]
+        """Refuse rows that lack several columns, and name them all. One gets its advice later."""
+        present = set(map(cells.fold, rows))
+        missing = [column for column in self.columns if cells.fold(column) not in present]
         if len(missing) > 1:
             raise FlDpError(lacking(missing))
 
@@ -120,14 +122,15 @@ class Predictor:
                 "This model has thresholds by group, and its dataset's own `load` did not say "
                 "which columns make them. Use predict_proba, or set `Dataset.protected` there."
             )
-        given = {cells.fold(column): column for column in rows} | {str(c): c for c in rows}
-        found = [given.get(column, given.get(cells.fold(column))) for column in columns]
-        if None in found:
+        headers = {cells.fold(column): column for column in rows} | {str(c): c for c in rows}
+        matched = [headers.get(column, headers.get(cells.fold(column))) for column in columns]
+        if None in matched:
             raise FlDpError(
                 "This model has thresholds by group, so predict needs the protected column "
-                f"{columns[found.index(None)]!r}, for every row. predict_proba does not apply them."
+                f"{columns[matched.index(None)]!r}, for every row. predict_proba does not apply "
+                "them."
             )
-        banded = in_bands(rows[found].set_axis(columns, axis=1), bands or {})
+        banded = in_bands(rows[matched].set_axis(columns, axis=1), bands or {})
         groups = groups_of([banded[column] for column in columns], names)
         if unknown := np.count_nonzero(groups < 0):
             message = (
@@ -137,25 +140,27 @@ class Predictor:
         return groups
 
     def predict_proba(self, rows: Rows) -> np.ndarray:
-        """(rows, classes), in the order of `classes`."""
+        """Return each raw row's probabilities, as (rows, classes) in the order of `classes`."""
         if self._loss != CROSS_ENTROPY:
             what = "model=svm" if self._loss == HINGE else "This model's task"
-            other = "predict_risk" if isinstance(self._task, Survival) else "predict"
+            other = "predict_risk" if self._task.last_horizon else "predict"
             raise FlDpError(f"{what} gives no probabilities; use {other}.")
         return softmax(self._score(rows), axis=1)
 
     def predict_risk(self, rows: Rows) -> pd.DataFrame:
-        """For a survival model, each row's chance of the event by each time that heads a column.
-        The horizons are among those times."""
-        if not isinstance(self._task, Survival):
+        """Return a survival model's chance of the event, for each raw row and by several times.
+
+        The times head the columns, and the horizons are among them.
+        """
+        if not self._task.last_horizon:
             raise FlDpError(
                 "predict_risk is for dataset.task=survival; use predict_proba or predict."
             )
         index = rows.index if isinstance(rows, pd.DataFrame) else None
-        return pd.DataFrame(self._task.risks(self._score(rows)), index, list(self._task.ends))
+        return pd.DataFrame(self._task.risks_by_time(self._score(rows)), index)
 
     def encode(self, rows: Rows) -> np.ndarray:
-        """Raw rows as the module's inputs."""
+        """Turn raw rows into the module's inputs."""
         return self._features(rows).reshape(-1, *self._shape)
 
     def _score(self, rows: Rows) -> np.ndarray:
@@ -180,9 +185,10 @@ def _inputs(rows: Rows) -> np.ndarray:
 
 
 def _other_arrays(rows: Rows) -> pd.DataFrame:
-    """The arrays that have a value for each row."""
-    count, named = len(_inputs(rows)), rows.items() if isinstance(rows, Mapping) else ()
-    flat = {name: as_array(each, name).ravel() for name, each in named if name != "inputs"}
+    """Gather the arrays besides the inputs that have a value for each row."""
+    count = len(_inputs(rows))
+    named = rows.items() if isinstance(rows, Mapping) else ()
+    flat = {name: as_array(array, name).ravel() for name, array in named if name != "inputs"}
     return pd.DataFrame({name: array for name, array in flat.items() if len(array) == count})
 
 
@@ -199,7 +205,7 @@ def load_model(
     client: object = None,
     **more: Any,
 ) -> Predictor:
-    """The final model of a run, given its id, its row of results, or its downloaded folder.
+    """Load the final model of a run, given its id, its row of results, or its downloaded folder.
 
     A custom model's class is imported by the name that the run stored, unless `model` gives it.
     Where each client has a model of its own, `client` names the one to load.
@@ -219,7 +225,6 @@ def load_model(
         weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
         scores, shape = partial(network.scores, weights), network.shape
         loss = HINGE if network.loss == HINGE else task.loss
-
     else:
         from fl_dp.config.stored_model import custom_of, outputs_of
         from fl_dp.models.custom import module_scores
@@ -231,11 +236,12 @@ def load_model(
             warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
     chosen, groups = stored.get("decision", {}), stored.get("groups")
     privacy = stored.get("privacy", {})
-    classes = classes if isinstance(task, Classification) else ()
+    classes = classes if task.has_classes else ()
     return Predictor(classes, encoding, scores, task, loss, chosen, groups, shape, module, privacy)
 
 
 def _task_of(stored: dict[str, Any]) -> Task:
+    """Build the stored task. A user's own is imported by its name, as their model's class is."""
     if not (task := stored.get("task")):
         return Classification()
     return construct(locate("dataset.task", task["_target_"]), task)

@@ -49,18 +49,18 @@ class RootWeighted(Algorithm, WeightedMean):
         return np.sqrt(round.sizes), memory
 
 
+class Misses(Metric):
+    """The number of positive rows that the model misses."""
+
+    def value(self, rows):
+        return rows.weights @ ((rows.labels == 1) & (rows.predictions != 1))
+
+
 @dataclass(frozen=True)
 class WithMisses(Evaluator):
-    """Adds the number of positive rows that the model misses."""
+    """Adds that metric. It is logged in each round, and gets intervals and results by site."""
 
-    declared: ClassVar = (Metric("misses", "missed positives", better="lower"),)
-
-    def summarise(self, scores, predictions, held_out):
-        misses = ((held_out.labels == 1) & (predictions != 1)).sum(axis=-1)
-        return super().summarise(scores, predictions, held_out) | {"misses": misses}
-
-    def metrics(self, summary, held_out):
-        return super().metrics(summary, held_out) | {"misses": summary["misses"]}
+    declared: ClassVar = (Misses("misses", "missed positives", better="lower"),)
 
 
 class Tighten(Controller):

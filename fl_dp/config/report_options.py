@@ -8,12 +8,14 @@ from fl_dp.config.composing.construct import construct
 from fl_dp.errors import FlDpError, require, suggest
 
 
-def _list(about: str) -> Any:
-    return field(default=(), metadata={"help": about})
+def _list(help_text: str) -> Any:
+    return field(default=(), metadata={"help": help_text})
 
 
 @dataclass(frozen=True)
 class ReportOptions:
+    """A report's options, as the user wrote them."""
+
     best: str | None = field(
         default=None,
         metadata={"help": "the metric that ranks the methods (by the task: auc, mse or c_index)"},
@@ -34,15 +36,18 @@ class ReportOptions:
             require("=" in text, "rows", text, "write a setting and its values, as in epsilon=1,3.")
 
 
-def options_from(given: Mapping[str, Any]) -> ReportOptions:
-    """A list may be given as one text with commas, except `rows`, whose own text has them."""
-    known = {each.name: each.default for each in fields(ReportOptions)}
+def options_from(options: Mapping[str, Any]) -> ReportOptions:
+    """Check a report's options, and build them.
+
+    A list may be one text with commas. That does not go for `rows`, whose items have commas.
+    """
+    defaults = {option.name: option.default for option in fields(ReportOptions)}
     values: dict[str, Any] = {}
-    for name, value in given.items():
-        if name not in known:
-            raise FlDpError(f"report.{name}: there is no such option. {suggest(name, known)}")
+    for name, value in options.items():
+        if name not in defaults:
+            raise FlDpError(f"report.{name}: there is no such option. {suggest(name, defaults)}")
         items = _flat(value)
-        if isinstance(known[name], tuple):
+        if isinstance(defaults[name], tuple):
             texts = map(str, items)
             parts = texts if name == "rows" else (p for text in texts for p in text.split(","))
             values[name] = [part.strip() for part in parts]
@@ -53,4 +58,4 @@ def options_from(given: Mapping[str, Any]) -> ReportOptions:
 
 
 def _flat(value: Any) -> list[Any]:
-    return [each for item in value for each in _flat(item)] if isinstance(value, list) else [value]
+    return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]

@@ -1,44 +1,114 @@
-"""The metrics of a predicted quantity, in its own units."""
+"""The metrics of a predicted quantity, in its own units.
 
-from dataclasses import dataclass
-from typing import Any
+Their values take scores of (models, rows) too, on any device, so they need no separate fast path.
+"""
+
+import math
+from dataclasses import asdict
 
 import numpy as np
 
-from fl_dp.arrays import Array, cast, namespace
-from fl_dp.evaluation.evaluator import Evaluator
-from fl_dp.evaluation.fairness import gap
-from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.arrays import Array
+from fl_dp.evaluation.metric import SIZE, Metric, influence_on_mean
+from fl_dp.evaluation.risks import SLOPE
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.evaluation.tally import ratio
 
 
-@dataclass(frozen=True)
-class Errors(Evaluator):
-    def summarise(self, scores: Array, predictions: Array, held_out: HeldOut) -> dict[str, Array]:
-        xp, truth = namespace(scores), cast(held_out.targets[:, 1], "float64")
-        errors, spread = predictions - truth, predictions - predictions.mean(axis=1)[:, None]
-        each = xp.stack([errors**2, abs(errors), errors], 1)
-        sets = [slice(None), *(rows for rows, _ in held_out.rows_of_group)]
-        return {
-            "errors": xp.stack([each[..., rows].sum(axis=-1) for rows in sets], 1),
-            "line": xp.stack([(spread * truth).sum(axis=1), (spread**2).sum(axis=1)], 1),
-            "loss": held_out.loss.value(scores, held_out.targets).mean(axis=-1),
-        }
+class QuantityRows(PredictedRows):
+    """Rows whose `score` predicts the quantity in their column `target`."""
 
-    def metrics(self, summary: dict[str, np.ndarray], held_out: HeldOut) -> dict[str, float]:
-        rows, groups = held_out.on_host, held_out.group_names
-        assert rows.values is not None
-        sizes = np.array([len(rows), *held_out.group_sizes.sum(axis=1)])
-        mse, mae, mean = ratio(summary["errors"].T, sizes)
-        found: dict[str, Any] = {
-            "mse": mse[0],
-            "mae": mae[0],
-            "r2": 1 - ratio(mse[0], rows.values[:, 1].var(dtype=float)),
-            "calibration/mean_error": mean[0],
-            "calibration/slope": ratio(*summary["line"]),
-            "loss": summary["loss"],
-        }
-        by_group = {"fairness/mse": mse, "fairness/mae": mae, "calibration/mean_error": mean}
-        for name, values in by_group.items():
-            found |= {f"{name}/{g}": value for g, value in zip(groups, values[1:], strict=True)}
-        return found | ({"fairness/mae_difference": float(gap(mae[1:]))} if groups else {})
+    @property
+    def outcomes(self) -> Array:
+        return self["target"]
+
+
+def _centred(rows: PredictedRows, values: Array) -> Array:
+    mean = rows.mean(values)
+    return values - (mean[:, None] if values.ndim > 1 else mean)
+
+
+class _Mse(Metric):
+    def value(self, rows: PredictedRows) -> Array:
+        return rows.mean(rows.errors**2)
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        return influence_on_mean(rows.errors**2)
+
+
+class _Mae(Metric):
+    def value(self, rows: PredictedRows) -> Array:
+        return rows.mean(abs(rows.errors))
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        return influence_on_mean(abs(rows.errors))
+
+
+class _R2(Metric):
+    by_site = False
+
+    def value(self, rows: PredictedRows) -> Array:
+        # Noisy weights can make a variance negative, which would pass for a perfect fit.
+        variance = abs(rows.mean(_centred(rows, rows.outcomes) ** 2))
+        return 1 - ratio(MSE.value(rows), variance)
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        squares = _centred(rows, rows.outcomes) ** 2
+        on_variance = (1 - self.value(rows)) * influence_on_mean(squares)
+        return (on_variance - MSE.influence(rows)) / (squares.mean() or np.nan)
+
+
+class _LinearSlope(Metric):
+    needs_many_rows = True
+
+    def value(self, rows: PredictedRows) -> Array:
+        scores = _centred(rows, rows.scores)
+        return ratio(rows.mean(scores * rows.outcomes), rows.mean(scores**2))
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        scores = _centred(rows, rows.scores)
+        unexplained = _centred(rows, rows.outcomes) - self.value(rows) * scores
+        return scores * unexplained / (scores @ scores or np.nan)
+
+
+MSE = _Mse(
+    "mse",
+    "MSE",
+    "lower",
+    "The mean squared error. Lower is better.",
+    SIZE,
+    by_group="fairness/mse",
+    heading="MSE",
+    figure="utility",
+    listed_in=("cost", "real sites"),
+)
+MAE = _Mae(
+    "mae",
+    "MAE",
+    "lower",
+    "The mean absolute error. Lower is better.",
+    SIZE,
+    by_group="fairness/mae",
+    heading="MAE",
+    figure="utility",
+)
+MAE_DIFFERENCE = Metric(
+    "fairness/mae_difference",
+    "MAE difference",
+    "lower",
+    "The largest gap between groups in the MAE. Lower is fairer.",
+    SIZE,
+    heading="MAE diff",
+    figure="fairness",
+)
+R2 = _R2(
+    "r2",
+    "R²",
+    "higher",
+    "The share of the variance that is explained. Higher is better.",
+    (-math.inf, 1.0),
+    heading="R²",
+    figure="utility",
+    listed_in=("cost", "real sites"),
+)
+LINEAR_SLOPE = _LinearSlope(**asdict(SLOPE))  # the calibration slope, for a quantity

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from fl_dp.arrays import Array
-from fl_dp.data.dataset import POSITIVE, Dataset, Split
+from fl_dp.data.dataset import Dataset, Split
 from fl_dp.evaluation.chance import GroupSizes
+from fl_dp.evaluation.tally import is_positive
 from fl_dp.models.losses import Loss
 
 
@@ -25,10 +26,10 @@ class HeldOut:
     privileged: int
     loss: Loss
     on_host: Split
-    _put: Callable[[np.ndarray], Array]
-    favourable: int
+    _put: Callable[[np.ndarray], Array]  # copies an array to the device
+    favourable: int  # the class that people want
     has_positive: bool  # whether one class is the positive one
-    task: Any
+    task: Any  # a `Task`, which is defined above this package
 
     @classmethod
     def of(
@@ -39,14 +40,12 @@ class HeldOut:
         put: Callable[[np.ndarray], Array],
         task: Any = None,
     ) -> "HeldOut":
+        """Put some rows of `data` on a device, with `put`. An evaluator needs the `task` too."""
         labels, groups = (array.astype(np.int64) for array in (rows.labels, rows.groups))
-        arrays = (
+        return cls(
             put(labels),
             put(groups),
             put(replace(rows, values=None).targets(len(data.classes))),
-        )
-        return cls(
-            *arrays,
             data.classes,
             data.groups,
             data.privileged,
@@ -60,32 +59,44 @@ class HeldOut:
 
     @cached_property
     def targets(self) -> Array:
-        """What the loss compares the scores with."""
+        """The targets that the loss compares the scores with."""
         return self.one_hot if self.on_host.values is None else self._put(self.on_host.values)
 
     @cached_property
     def coins(self) -> Array:
-        """For a randomised decision. Every model gets the same, so that comparisons are paired."""
+        """A uniform draw for each row, for a randomised decision. All models share them."""
         return self._put(np.random.default_rng(0).random(len(self.on_host)))
 
     @cached_property
     def group_sizes(self) -> np.ndarray:
-        """(group, label is positive), on the host."""
+        """The number of rows by (group, label is positive), on the host."""
         if not self.group_names:
             return np.zeros((0, 2), np.intp)
         return GroupSizes.of(self.group_names, self.on_host.groups, self.on_host.labels).sizes
 
     @cached_property
+    def true_columns(self) -> dict[str, np.ndarray]:
+        """The columns of predictions.parquet that hold each row's truth, on the host."""
+        rows = self.on_host
+        return {"label": rows.labels, **self.task.truth(rows.targets(len(self.class_names)))}
+
+    @cached_property
+    def indices_by_group(self) -> dict[str, np.ndarray]:
+        """The indices of each group's rows, on the host."""
+        groups = self.on_host.groups
+        return {name: np.flatnonzero(groups == i) for i, name in enumerate(self.group_names)}
+
+    @cached_property
     def rows_of_class(self) -> list[Array]:
+        """The indices of each class's rows."""
         labels = self.on_host.labels
-        return [self._put(np.flatnonzero(labels == each)) for each in range(len(self.class_names))]
+        return [self._put(np.flatnonzero(labels == i)) for i in range(len(self.class_names))]
 
     @cached_property
     def rows_of_group(self) -> list[tuple[Array, Array]]:
-        """For each group, all its rows and its positive ones."""
-        positive = self.on_host.labels == POSITIVE
-        within = [self.on_host.groups == group for group in range(len(self.group_names))]
+        """The indices of each group's rows, and those of its positive rows."""
+        positive = is_positive(self.on_host.labels)
         return [
-            (self._put(np.flatnonzero(own)), self._put(np.flatnonzero(own & positive)))
-            for own in within
+            (self._put(indices), self._put(indices[positive[indices]]))
+            for indices in self.indices_by_group.values()
         ]

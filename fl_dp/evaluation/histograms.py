@@ -11,6 +11,8 @@ from typing import Protocol
 import numpy as np
 
 from fl_dp.data.dataset import Dataset, Split
+from fl_dp.evaluation.metric import Metric
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.models.losses import sigmoid
 
 Axis = tuple[np.ndarray, int]  # every row's index along one axis of a histogram, and its length
@@ -63,6 +65,11 @@ def histogram_of(rows: Split, outputs: np.ndarray, *axes: Axis) -> list[Axis]:
     for indices, length in axes:
         counted &= (indices >= 0) & (indices < length)
     return [(np.where(counted, indices, -1).astype(np.int64), length) for indices, length in axes]
+
+
+def estimates_from(rows: PredictedRows, *metrics: Metric) -> dict[str, float]:
+    """Compute metrics of rows that noisy counts weigh, and hold each within its limits."""
+    return {metric.name: float(np.clip(metric.value(rows), *metric.limits)) for metric in metrics}
 
 
 def metrics_from_counts(

@@ -17,6 +17,8 @@ _LOPSIDED = 1.25  # the ratio of an interval's sides beyond which ± would misle
 
 
 class Estimate(NamedTuple):
+    """A mean with its 95% interval, and the number of values that it is the mean of."""
+
     mean: float
     low: float  # NaN where there is no interval
     high: float
@@ -24,10 +26,11 @@ class Estimate(NamedTuple):
 
     @property
     def half(self) -> float:
-        """The longer side."""
+        """The length of the interval's longer side."""
         return max(self.mean - self.low, self.high - self.mean)
 
     def text(self, with_ends: bool = False, digits: int | None = None) -> str:
+        """Write it as "0.200 ± 0.100", or with its ends if asked or if it is lopsided."""
         if not self.count:
             return "undefined"
         digits = digits or (5 if 0 < self.half < 0.001 else 3)
@@ -38,7 +41,10 @@ class Estimate(NamedTuple):
         return f"{mean} [{low}, {high}]" if with_ends or lopsided else f"{mean} ± {half}"
 
     def in_words(self) -> str:
-        """Such as "-0.010 (95% interval -0.012 to -0.008)". An end near zero shows its sign."""
+        """Write it for a sentence, as in "-0.010 (95% interval -0.012 to -0.008)".
+
+        An end near zero gets more digits, so that its sign shows.
+        """
         near_zero = any(0 < abs(end) < 5e-4 for end in (self.low, self.high))
         text = self.text(with_ends=True, digits=5 if near_zero else None)
         return text.replace("[", "(95% interval ").replace(", ", " to ").replace("]", ")")
@@ -48,7 +54,7 @@ class Estimate(NamedTuple):
 
 
 class Uncertainty(NamedTuple):
-    """The two sources of chance in a mean, apart."""
+    """The two sources of chance in a mean, the seeds and the held-out rows, kept apart."""
 
     mean: float
     seeds: int  # those whose value is defined
@@ -58,6 +64,7 @@ class Uncertainty(NamedTuple):
 
     @classmethod
     def of(cls, sample: ArrayLike) -> "Uncertainty":
+        """Measure both in a sample, or in a plain list of the seeds' values."""
         table = np.asarray(sample, float)
         table = table[:, None] if table.ndim == 1 else table
         if table.size:
@@ -71,19 +78,19 @@ class Uncertainty(NamedTuple):
         return cls(mean, len(table), deviation, max(-float(low), 0.0), max(float(high), 0.0))
 
     def from_seeds(self, seeds: int | np.ndarray) -> np.ndarray:
-        """Half of Student's t interval, for this many seeds."""
+        """Return half the width of Student's t interval, for this many seeds."""
         return stdtrit(seeds - 1, 1 - TAIL) * self.deviation / np.sqrt(seeds)
 
 
 def estimate(sample: ArrayLike) -> Estimate:
-    """Student's t over the seeds and the bootstrap's percentiles over the rows, in quadrature.
+    """Add in quadrature Student's t over the seeds and the bootstrap's percentiles over the rows.
 
     The chance in how one seed's model meets these rows is in both, so this errs on the wide side.
     """
-    found = Uncertainty.of(sample)
-    if found.seeds > 1:
-        from_seeds = float(found.from_seeds(found.seeds))
+    chance = Uncertainty.of(sample)
+    if chance.seeds > 1:
+        from_seeds = float(chance.from_seeds(chance.seeds))
     else:
-        from_seeds = 0.0 if found.below or found.above else math.nan
-    below, above = (math.hypot(from_seeds, side) for side in (found.below, found.above))
-    return Estimate(found.mean, found.mean - below, found.mean + above, found.seeds)
+        from_seeds = 0.0 if chance.below or chance.above else math.nan
+    below, above = (math.hypot(from_seeds, side) for side in (chance.below, chance.above))
+    return Estimate(chance.mean, chance.mean - below, chance.mean + above, chance.seeds)

@@ -16,6 +16,8 @@ from fl_dp.evaluation.tally import ratio
 
 
 class LargestGap(NamedTuple):
+    """The largest gap that was measured, its 95% limits, and its value in each replicate."""
+
     value: float
     low: float  # below 0 where even equal rates would be far from surprising
     high: float
@@ -23,9 +25,9 @@ class LargestGap(NamedTuple):
 
     @classmethod
     def of(cls, counts: np.ndarray, replicates: np.ndarray, log: bool = False) -> "LargestGap":
-        """`counts` is (rates, groups, miss or hit), and `replicates` has a leading axis more.
+        """Find the gap in `counts` of (rates, groups, miss or hit), and in their `replicates`.
 
-        With `log`, of the smoothed rates' logarithms, as in differential fairness.
+        With `log`, it is between the smoothed rates' logarithms, as in differential fairness.
         """
         rows = counts.sum(axis=-1)
         compared = np.count_nonzero(rows, axis=1)
@@ -38,7 +40,7 @@ class LargestGap(NamedTuple):
         differences[:, *np.diag_indices(counts.shape[1])] = np.nan
 
         def reach(tail: float) -> np.ndarray:
-            """How far below each difference its lower limit lies."""
+            """Return how far below each difference its lower limit lies."""
             low, high = (scale(betaincinv(hits + 0.5, misses + 0.5, q)) for q in (tail, 1 - tail))
             down, up = np.maximum(rates - low, 0), np.maximum(high - rates, 0)
             return np.hypot(down[:, :, None], up[:, None, :])
@@ -50,21 +52,23 @@ class LargestGap(NamedTuple):
 
 
 def deviations_of_mean(gaps: list[LargestGap]) -> np.ndarray:
-    """The replicates of the seeds' mean gap, moved until their percentiles meet its limits.
+    """Move the replicates of the seeds' mean gap until their percentiles meet its limits.
 
     They keep their order, which pairs them with another setting's. The limits are averaged, not
     narrowed, since the bias does not average out over seeds. The more of a gap that may be chance,
     the nearer its lower half gathers at the lower limit, where an exactly fair model's truth lies.
     """
     value, low, high, replicates = (np.mean(parts, axis=0) for parts in zip(*gaps, strict=True))
-    doubt = (1 - low / value) ** 2 if low > 0 else 1
+    chance_share = (1 - low / value) ** 2 if low > 0 else 1
     bottom, middle, top = np.quantile(replicates, [TAIL, 0.5, 1 - TAIL])
-    down = (low - value) * (doubt + (1 - doubt) * (middle - replicates) / (middle - bottom))
+    down = (low - value) * (
+        chance_share + (1 - chance_share) * (middle - replicates) / (middle - bottom)
+    )
     up = (high - value) * (replicates - middle) / (top - middle)
     return np.where(replicates < middle, down, up)
 
 
 def differential_fairness_gap(counts: np.ndarray, replicates: np.ndarray) -> LargestGap:
-    """For counts of (groups, negative or positive): the largest gap in either outcome's log."""
-    either = [np.stack([each, each[..., ::-1]], axis=-3) for each in (counts, replicates)]
+    """Find the largest gap in either outcome's log rate, in counts of (groups, is positive)."""
+    either = [np.stack([cells, cells[..., ::-1]], axis=-3) for cells in (counts, replicates)]
     return LargestGap.of(either[0], either[1], log=True)

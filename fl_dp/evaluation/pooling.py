@@ -14,15 +14,19 @@ from fl_dp.evaluation.intervals import TAIL, Estimate
 
 
 class Pooled(NamedTuple):
+    """The mean over sites, and the range that a new site can expect."""
+
     mean: Estimate
     new_site: Estimate  # it has no interval with fewer than three sites
 
 
 def pooled(values: np.ndarray, errors: np.ndarray) -> Pooled:
-    """From two or more sites' estimates, and their standard errors."""
+    """Pool two or more sites' estimates, given their standard errors."""
     count, weights = len(values), errors**-2.0
-    spread = weights @ (values - np.average(values, weights=weights)) ** 2
-    between = max((spread - count + 1) / (weights.sum() - weights @ weights / weights.sum()), 0)
+    heterogeneity = weights @ (values - np.average(values, weights=weights)) ** 2
+    between = max(
+        (heterogeneity - count + 1) / (weights.sum() - weights @ weights / weights.sum()), 0
+    )
     weights = 1 / (errors**2 + between)
     mean = float(np.average(values, weights=weights))
     variance = max(weights @ (values - mean) ** 2 / (count - 1), 1) / weights.sum()

@@ -1,37 +1,36 @@
-"""Whether predicted risks are right: the Brier score, the mean error and the calibration slope."""
+"""Whether predicted risks are right: the Brier score, the mean error and the calibration slope.
+
+Where some outcomes are censored, the influences take the rows' weights against that as known.
+"""
+
+import math
 
 import numpy as np
 
-from fl_dp.arrays import Array, beside, namespace, ranks
-from fl_dp.evaluation.ranking import Ranking
+from fl_dp.arrays import Array, namespace
+from fl_dp.evaluation.metric import SIZE, Metric, influence_on_mean
+from fl_dp.evaluation.rows import PredictedRows
+from fl_dp.evaluation.tally import is_positive
+from fl_dp.models.losses import sigmoid
 
-_BINS = 1024
-_SUREST = 1e-12
+_SUREST = 1e-12  # how near a risk may come to 0 or 1
 
 
 def logit(risks: Array) -> Array:
+    """Return the log-odds of risks, which stay finite at 0 and 1."""
     risks = risks.clip(min=_SUREST, max=1 - _SUREST)
     return namespace(risks).log(risks / (1 - risks))
 
 
-def binned(ranking: Ranking) -> Array:
-    """(models, 3, bins): even steps of log-odds, with the rows and the positive rows at each."""
-    xp, ends = namespace(ranking.everyone), logit(ranking.everyone[:, :: max(ranking.rows - 1, 1)])
-    low, width = ends[:, :1], ends[:, -1:] - ends[:, :1]
-    edges = low + width * beside(low, np.linspace(0, 1, _BINS + 1))
-    cuts = 1 / (1 + xp.exp(-edges))
-    cuts[:, 0], cuts[:, -1] = -1, 2
-    below = [1.0 * ranks(among, cuts, "left") for among in ranking]
-    counts = [each[:, 1:] - each[:, :-1] for each in below]
-    return xp.stack([(edges[:, 1:] + edges[:, :-1]) / 2, *(each + 0 * low for each in counts)], 1)
-
-
 def logistic_line(odds: np.ndarray, rows: np.ndarray, events: np.ndarray) -> np.ndarray:
-    """The intercept and the slope of a logistic regression on the log-odds (Cox 1958), given the
-    weight of the rows and of the events at each. They are NaN where no finite line fits best."""
+    """Fit the intercept and the slope of a logistic regression on the log-odds (Cox 1958).
+
+    `rows` and `events` are the weights of the rows and of the events at each of the `odds`. Both
+    results are NaN where no finite line fits best.
+    """
     from scipy.special import expit
 
-    odds, rows, events = (each[rows > 0] for each in (odds, rows, events))
+    odds, rows, events = (values[rows > 0] for values in (odds, rows, events))
     with_event, without = odds[events > 0], odds[events < rows]
     if not (len(with_event) and len(without)):
         return np.full(2, np.nan)
@@ -46,3 +45,79 @@ def logistic_line(odds: np.ndarray, rows: np.ndarray, events: np.ndarray) -> np.
         if abs(step).max() < 1e-6:
             return line
     return np.full(2, np.nan)
+
+
+def is_clearly_off(mean_error: float, labels: np.ndarray) -> bool:
+    """Tell whether a mean risk is off by a fifth of the rarer label's share, and beyond chance."""
+    positive_share = float(is_positive(labels).mean())
+    share = min(positive_share, 1 - positive_share)
+    return abs(mean_error) > max(share / 5, 3 * math.sqrt(share / len(labels)))
+
+
+class _Brier(Metric):
+    needs_positive = True
+    by_horizon = True
+
+    def value(self, rows: PredictedRows) -> float:
+        return rows.mean(rows.outcome_weights * rows.errors**2)
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        return influence_on_mean(rows.outcome_weights * rows.errors**2)
+
+
+class _MeanError(Metric):
+    by_horizon = True
+
+    def value(self, rows: PredictedRows) -> Array:
+        return rows.mean(rows.scores) - rows.observed
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        outcomes, weights = rows.outcomes, rows.outcome_weights
+        return influence_on_mean(rows.scores - weights * (outcomes - np.mean(weights * outcomes)))
+
+
+class _LogisticSlope(Metric):
+    needs_positive = True
+    needs_many_rows = True
+    by_horizon = True
+
+    def value(self, rows: PredictedRows) -> float:
+        return self._line(rows)[1]
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        line = self._line(rows)
+        if not np.isfinite(line).all():
+            return np.full(len(rows), np.nan)
+        inputs = np.stack([np.ones(len(rows)), logit(rows.scores)])
+        fitted, weights = sigmoid(line @ inputs), rows.outcome_weights
+        curvature = (inputs * (weights * fitted * (1 - fitted))) @ inputs.T
+        return np.linalg.pinv(curvature)[1] @ inputs * weights * (rows.outcomes - fitted)
+
+    def _line(self, rows: PredictedRows) -> np.ndarray:
+        weights = rows.weights * rows.outcome_weights
+        return logistic_line(logit(rows.scores), weights, weights * rows.outcomes)
+
+
+BRIER = _Brier(
+    "brier",
+    "Brier score",
+    "lower",
+    "The mean squared error of the predicted risks. Lower is better.",
+    SIZE,
+    heading="Brier",
+    figure="risks",
+    listed_in=("cost", "real sites"),
+)
+MEAN_ERROR = _MeanError(
+    "calibration/mean_error",
+    "mean error",
+    meaning="The mean prediction minus the mean outcome. At 0 it is right on average.",
+    by_group="calibration/mean_error",
+    figure="risks",
+)
+SLOPE = _LogisticSlope(
+    "calibration/slope",
+    "calibration slope",
+    meaning="It should be 1. Below 1 the predictions are too extreme, and above 1 too alike.",
+    figure="risks",
+)

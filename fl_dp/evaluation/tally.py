@@ -1,6 +1,4 @@
-"""Counts of predictions, from which the metrics of utility and fairness are computed."""
-
-from dataclasses import dataclass
+"""Counts of predictions, and which of the classes is the positive one."""
 
 import numpy as np
 
@@ -8,27 +6,33 @@ from fl_dp.arrays import Array, count, namespace
 from fl_dp.data.dataset import POSITIVE, Split
 
 
-@dataclass(frozen=True, eq=False)
-class Tally:
-    confusion: np.ndarray  # (label, prediction)
-    outcomes: np.ndarray  # (group, label is positive, prediction is positive)
-    loss: float  # summed over the rows
+def is_positive(classes: Array) -> Array:
+    """Tell whether each of these indices of classes is the positive class's."""
+    return classes == POSITIVE
+
+
+def of_positive(by_class: Array) -> Array:
+    """Take the positive class's part of an array whose last axis is the classes."""
+    return by_class[..., POSITIVE]
 
 
 def count_outcomes(groups: Array, labels: Array, predictions: Array, group_count: int) -> Array:
-    """(models, group, label is positive, prediction is positive), for (models, rows)."""
-    cells = 4 * groups + 2 * (labels == POSITIVE) + (predictions == POSITIVE)
+    """Count predictions of (models, rows) as (models, group, label is positive, prediction is)."""
+    cells = 4 * groups + 2 * is_positive(labels) + is_positive(predictions)
     return count(cells, 4 * group_count).reshape(-1, group_count, 2, 2)
 
 
 def fewest_rows(rows: Split, group_count: int, by_label: bool) -> int:
-    """In any group, or else among any group's positives or its other rows; at least 1."""
+    """Count the rows of the smallest group, but return at least 1.
+
+    With `by_label`, each group's positive rows and its other rows are counted apart.
+    """
     cells = count_outcomes(rows.groups + 1, rows.labels, rows.labels[None], group_count + 1)
     sizes = cells[0, 1:].sum(axis=-1)
     return max(int((sizes if by_label else sizes.sum(axis=-1)).min()), 1)
 
 
 def ratio(top: Array, bottom: Array) -> Array:
-    """top / bottom, and NaN where that is undefined."""
+    """Divide `top` by `bottom`. The result is NaN wherever `bottom` is not positive."""
     with np.errstate(divide="ignore", invalid="ignore"):
         return namespace(bottom).where(bottom > 0, top / bottom, np.nan)

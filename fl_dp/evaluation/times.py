@@ -5,114 +5,154 @@ each row by one over its chance of still being followed, and the mean error is a
 Kaplan–Meier estimate. All assume that censoring does not depend on a row's risk.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from fl_dp.arrays import Array, namespace
-from fl_dp.evaluation.evaluator import Evaluator
-from fl_dp.evaluation.held_out import HeldOut
-from fl_dp.evaluation.risks import logistic_line, logit
-from fl_dp.evaluation.tally import ratio
-from fl_dp.models.losses import HAZARD
+from fl_dp.arrays import Array
+from fl_dp.evaluation.metric import SHARE, Metric
+from fl_dp.evaluation.rows import PredictedRows
+
+_RISK_PREFIX = "risk at "
 
 
 def risk_name(time: float) -> str:
-    return f"risk at {time:.10g}"
+    """Return the name of the column that has each row's risk by this time."""
+    return f"{_RISK_PREFIX}{time:.10g}"
 
 
-def at(metric: str, horizon: float) -> str:
-    return f"{metric}/at_{horizon:.10g}"
+@dataclass(frozen=True, eq=False)
+class TimedRows(PredictedRows):
+    """Rows that were followed until their `time`, when those that are positive had the event.
+
+    A row's `score` is its risk by the last of the `horizons`.
+    """
+
+    horizons: tuple[float, ...] = ()
+
+    @property
+    def outcomes(self) -> np.ndarray:
+        """Whether each row had the event by the horizon."""
+        return self.positive & (self["time"] <= self._horizon)
+
+    @cached_property
+    def outcome_weights(self) -> np.ndarray:
+        """One over each row's chance of being followed so long, or 0 if it was censored earlier.
+
+        Of an event and a censoring at one time, the event comes first. The weights are NaN where
+        no row was followed as far as the horizon.
+        """
+        times, at_risk, events, censored = self._life_table
+        followed = _chance_of_lasting(censored, at_risk - events)
+        chances = followed[np.searchsorted(times, np.minimum(self["time"], self._horizon))]
+        seen = self.outcomes | (self["time"] >= self._horizon)
+        weights = seen / np.where(chances, chances, np.inf)  # only a row of no weight has no chance
+        return weights if self.mean(weights) > 0.999 else np.full(len(self), np.nan)
+
+    @property
+    def observed(self) -> float:
+        """The Kaplan–Meier estimate of the risk by the horizon."""
+        return float(self.observed_by(self._horizon))
+
+    @property
+    def by_horizon(self) -> dict[float, PredictedRows]:
+        *earlier, last = self.horizons
+        rows: dict[float, PredictedRows] = {}
+        for horizon in earlier:
+            columns = {**self.columns, "score": self[risk_name(horizon)]}
+            rows[horizon] = replace(self, columns=columns, horizons=(horizon,))
+        return rows | {last: self}
+
+    @property
+    def risks_by_time(self) -> dict[float, np.ndarray]:
+        names = (name for name in self.columns if name.startswith(_RISK_PREFIX))
+        return {float(name.removeprefix(_RISK_PREFIX)): self[name] for name in names}
+
+    def observed_by(self, times: Array) -> np.ndarray:
+        """Estimate the risk by each time as Kaplan and Meier do; NaN beyond the last follow-up."""
+        distinct, at_risk, events, _ = self._life_table
+        risks = 1 - _chance_of_lasting(events, at_risk)[np.searchsorted(distinct, times, "right")]
+        return np.where((times <= distinct.max(initial=-1)) | (risks == 1), risks, np.nan)
+
+    @property
+    def _horizon(self) -> np.float32:
+        """The last horizon, rounded as the rows' times are."""
+        return np.float32(self.horizons[-1])
+
+    @cached_property
+    def _life_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The distinct times, and at each the weight at risk, of the events and of the censored."""
+        times, level = np.unique(self["time"], return_inverse=True)
+        events = np.bincount(level, self.weights * self.positive)
+        censored = np.bincount(level, self.weights * ~self.positive)
+        return times, (events + censored)[::-1].cumsum()[::-1], events, censored
 
 
-def kaplan_meier(time: np.ndarray, event: np.ndarray, times: Any) -> np.ndarray:
-    """The chance of the event by each of `times`; NaN where no row was followed that far."""
-    distinct, level = np.unique(time, return_inverse=True)
-    at_risk = np.bincount(level)[::-1].cumsum()[::-1]
-    surviving = np.append(1, np.cumprod(1 - np.bincount(level, event) / at_risk))
-    found = 1 - surviving[np.searchsorted(distinct, times, "right")]
-    return np.where((times <= distinct.max(initial=-1)) | (found == 1), found, np.nan)
+def _chance_of_lasting(leaving: np.ndarray, at_risk: np.ndarray) -> np.ndarray:
+    """Return the product-limit estimate before the first time, and after each time."""
+    return np.append(1, np.cumprod(1 - leaving / np.where(at_risk > 0, at_risk, 1)))
 
 
-def status_at(time: np.ndarray, event: np.ndarray, horizon: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Whether each row had the event by the horizon, and its weight: 0 if it was censored before.
-    Of an event and a censoring at one time, the event comes first."""
-    distinct, level = np.unique(time, return_inverse=True)
-    at_risk = np.bincount(level)[::-1].cumsum()[::-1] - np.bincount(level, event)
-    followed = np.append(1, np.cumprod(1 - np.bincount(level, ~event) / at_risk.clip(min=1)))
-    had = event & (time <= horizon)
-    chances = followed[np.searchsorted(distinct, np.minimum(time, horizon))]
-    weights = (had | (time >= horizon)) / chances
-    return had, weights if weights.sum() > 0.999 * len(time) else np.full(len(time), np.nan)
+def _count_later(
+    order: np.ndarray, ranks: np.ndarray, counted: np.ndarray, weights: np.ndarray | None = None
+) -> np.ndarray:
+    """Count for each row the `counted` rows later in the order, and those of them that rank lower.
 
-
-def _later(order: np.ndarray, ranks: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """(2, rows): how many `counted` rows come later in the order, and of those how many rank
-    lower, with a tie as half. It compares the halves of ever larger spans, as a merge sort does."""
-    found, size = np.zeros((2, len(order))), ranks.max() + 1
+    The result is (2, rows), and a tie in rank counts half. It compares the halves of ever larger
+    spans of the order, as a merge sort does.
+    """
+    counts, size = np.zeros((2, len(order))), ranks.max() + 1
     for bit in range(int(order.max()).bit_length()):
         span = order >> bit
-        keys, own = np.sort((span * size + ranks)[counted]), span % 2 == 0
-        first, rank = (span[own] + 1) * size, ranks[own]
-        start, low, high, end = (
-            np.searchsorted(keys, first + k) for k in (0, rank, rank + 1, size)
-        )
-        found[:, own] += end - start, (low + high) / 2 - start
-    return found
+        keys, in_first_half = (span * size + ranks)[counted], span % 2 == 0
+        second_half, rank = (span[in_first_half] + 1) * size, ranks[in_first_half]
+        rising = np.sort(keys)
+        places = [np.searchsorted(rising, second_half + step) for step in (0, rank, rank + 1, size)]
+        if weights is not None:
+            weight_before = np.append(0, weights[counted][np.argsort(keys)].cumsum())
+            places = [weight_before[place] for place in places]
+        start, low, high, end = places
+        counts[:, in_first_half] += end - start, (low + high) / 2 - start
+    return counts
 
 
-def pairs(
-    time: np.ndarray, event: np.ndarray, risks: np.ndarray, as_the_later: bool = False
-) -> np.ndarray:
-    """(2, rows): the pairs in which a row had its event before the other's follow-up ended, and
-    those of them in which it had the higher risk. With `as_the_later`, those in which it is the
-    other."""
-    order = 2 * np.unique(time, return_inverse=True)[1] + ~event
-    ranks = np.unique(risks, return_inverse=True)[1]
-    if as_the_later:
-        return _later(order.max() - order, ranks.max() - ranks, event)
-    return _later(order, ranks, np.ones(len(time), bool)) * event
+class _Concordance(Metric):
+    """Two rows can be compared if one had its event before the other's follow-up ended."""
+
+    pooled_as_log_odds = True  # Snell et al. 2018
+
+    def value(self, rows: PredictedRows) -> float:
+        if not len(rows):
+            return np.nan
+        comparable, concordant = self._as_the_earlier(rows, self._order(rows)) @ rows.weights
+        return concordant / (comparable or np.nan)
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        order, ranks = self._order(rows), rows.ranks
+        as_the_later = _count_later(order.max() - order, ranks.max() - ranks, rows.positive)
+        comparable, concordant = self._as_the_earlier(rows, order) + as_the_later
+        total = comparable.sum() or np.nan  # which has each pair twice
+        return 2 * (concordant - concordant.sum() / total * comparable) / total
+
+    def _order(self, rows: PredictedRows) -> np.ndarray:
+        """Number the rows by their time, with an event before a censoring at the same time."""
+        return 2 * np.unique(rows["time"], return_inverse=True)[1] + ~rows.positive
+
+    def _as_the_earlier(self, rows: PredictedRows, order: np.ndarray) -> np.ndarray:
+        """Count the pairs in which each row's event came first, and those where it ranks higher."""
+        everyone = np.ones(len(rows), bool)
+        return _count_later(order, rows.ranks, everyone, rows.uneven_weights) * rows.positive
 
 
-def concordance(time: np.ndarray, event: np.ndarray, risks: np.ndarray) -> float:
-    if not len(time):
-        return np.nan
-    comparable, concordant = pairs(time, event, risks).sum(axis=1)
-    return float(ratio(concordant, comparable))
-
-
-@dataclass(frozen=True)
-class Times(Evaluator):
-    """A metric without a horizon in its name is at the last."""
-
-    def summarise(self, scores: Array, predictions: Array, held_out: HeldOut) -> dict[str, Array]:
-        task = held_out.task
-        risks = task.risks(scores)
-        at_horizons = [risks[..., task.ends.index(horizon)] for horizon in task.horizons]
-        return {
-            "risks": namespace(scores).stack(at_horizons, 1),
-            "loss": HAZARD.of_log_odds(scores, held_out.targets).mean(axis=-1),
-        }
-
-    def metrics(self, summary: dict[str, np.ndarray], held_out: HeldOut) -> dict[str, float]:
-        rows, horizons = held_out.on_host, held_out.task.horizons
-        assert rows.values is not None
-        time, event = rows.values[:, 2], rows.labels == 1
-        found = {"loss": float(summary["loss"])}
-        for horizon, risks in zip(horizons, summary["risks"], strict=True):
-            when = np.float32(horizon)
-            had, weights = status_at(time, event, when)
-            own = {
-                "brier": np.mean(weights * (risks - had) ** 2),
-                "calibration/mean_error": risks.mean() - kaplan_meier(time, event, when),
-                "calibration/slope": logistic_line(logit(risks), weights, weights * had)[1],
-            }
-            found |= {at(name, horizon): value for name, value in own.items()} | own
-        found["c_index"] = concordance(time, event, risks)
-        for place, group in enumerate(held_out.group_names):
-            its = rows.groups == place
-            observed = kaplan_meier(time[its], event[its], when) if its.any() else np.nan
-            found[f"calibration/mean_error/{group}"] = ratio(risks @ its, its.sum()) - observed
-            found[f"fairness/c_index/{group}"] = concordance(time[its], event[its], risks[its])
-        return found
+C_INDEX = _Concordance(
+    "c_index",
+    "C-index",
+    "higher",
+    "The chance that the row whose event came first had the higher risk. Higher is better.",
+    SHARE,
+    by_group="fairness/c_index",
+    heading="C-index",
+    figure="utility",
+    listed_in=("cost", "real sites"),
+)

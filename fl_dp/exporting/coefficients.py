@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,8 @@ import pandas as pd
 from fl_dp.data.encoding.curves import curves_of
 from fl_dp.data.encoding.features import Category, Encoding, Number
 from fl_dp.spreadsheet import write_csv
+from fl_dp.tasks.built_in import task_of_export
+from fl_dp.tasks.task import Coefficients
 
 Term = dict[str, Any]  # a row of the table; its "weights" has a number for each output
 
@@ -29,48 +30,23 @@ _ROW_NORM = (
 )
 
 
-def _in_own_terms(
-    about: dict[str, Any], state: dict[str, np.ndarray]
-) -> tuple[np.ndarray, np.ndarray, list[str], str]:
-    """The weights as (inputs, outputs), the biases, the outputs' titles, and what a sum means."""
-    weights, bias = state["0.weight"].astype(float).T, state["0.bias"].astype(float)
-    titles = [f"score of {name}" for name in about["classes"] or ()]
-    meaning = "The class with the highest sum is predicted."
-    if about["probabilities"]:
-        meaning = "The softmax of the sums gives the probabilities."
-    if quantity := about.get("quantity"):
-        weights, bias = weights * quantity["scale"], bias * quantity["scale"] + quantity["centre"]
-        titles, meaning = [f"effect on {about['target']}"], "The sum is the prediction."
-    elif times := about.get("times"):
-        titles = [
-            f"log-odds of the event from time {a:g} to {b:g}"
-            for a, b in pairwise([0, *times["ends"]])
-        ]
-        meaning = (
-            "1 / (1 + exp(−sum)) is the chance of the event in an interval, once it is reached."
-        )
-    elif not titles:
-        titles, meaning = [f"output {place + 1}" for place in range(len(bias))], "It is raw."
-    elif len(titles) == 2:
-        weights, bias = np.diff(weights), np.diff(bias)
-        titles, meaning = [f"margin of {about['positive']}"], "A margin gives no probability."
-        if about["probabilities"]:
-            titles = [f"log-odds of {about['positive']}"]
-            meaning = "The probability is 1 / (1 + exp(−sum))."
-
-    return weights, bias, titles, meaning
+def _coefficients(about: dict[str, Any], state: dict[str, np.ndarray]) -> Coefficients:
+    weights, biases = state["0.weight"].astype(float).T, state["0.bias"].astype(float)
+    return task_of_export(about).coefficients(weights, biases, about)
 
 
 def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str:
-    """`about` is the content of encoding.json."""
-    weights, bias, titles, meaning = _in_own_terms(about, state)
+    """Write a linear model's terms as CSV text. `about` is the content of encoding.json."""
+    weights, bias, titles, meaning = _coefficients(about, state)
     terms, offset, start = [], np.zeros_like(bias), 0
     for feature in _features(Encoding.from_json(about)):
-        own, start = weights[start : start + feature.width], start + feature.width
-        found, shift = (
-            _number(feature, own) if isinstance(feature, Number) else _levels(feature, own)
-        )
-        terms += [{"column": feature.column, **term} for term in found]
+        column_weights = weights[start : start + feature.width]
+        start += feature.width
+        if isinstance(feature, Number):
+            column_terms, shift = _number(feature, column_weights)
+        else:
+            column_terms, shift = _levels(feature, column_weights)
+        terms += [{"column": feature.column, **term} for term in column_terms]
         offset += shift
     for entry in about.get("embeddings", ()):
         note = "Its encoded inputs have no units of their own; model.pt2 has their weights."
@@ -81,7 +57,8 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
     first: list[Term] = [{"term": "intercept", "weights": bias + offset, "note": note}]
     lengths = []
     if norm := about["row_norm"]:
-        first[0]["weights"], lengths = bias, ["centre", "scale", "square"]
+        first[0]["weights"] = bias
+        lengths = ["centre", "scale", "square"]
         first.append({"term": "row_norm", "value": norm, "weights": offset, "note": _ROW_NORM})
     table = pd.DataFrame(
         [term | dict(zip(titles, term["weights"], strict=True)) for term in first + terms],
@@ -91,8 +68,8 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
 
 
 def curves_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str:
-    """The points of each curve. It is straight between them, and level beyond the outer ones."""
-    weights, _, titles, _ = _in_own_terms(about, state)
+    """Write each curve's points as CSV text. It is straight between them, and level beyond."""
+    weights, _, titles, _ = _coefficients(about, state)
     rows = [
         {"column": curve.feature.column, "of": _UNITS[curve.feature.reader][1], "value": point}
         | dict(zip(titles, effects, strict=True))
@@ -109,7 +86,7 @@ def _text(table: pd.DataFrame) -> str:
 
 
 def _features(encoding: Encoding) -> Iterator[Number | Category]:
-    """Each number of an array counts as a column, named by its index."""
+    """List the model's columns. Each number of an array counts as one, named by its index."""
     yield from encoding.features
     if (block := encoding.block) and not encoding.embeddings:
         for index in np.ndindex(block.shape):
@@ -118,7 +95,7 @@ def _features(encoding: Encoding) -> Iterator[Number | Category]:
 
 
 def _number(feature: Number, weights: np.ndarray) -> tuple[list[Term], np.ndarray]:
-    """Its terms, and what its centring adds to the intercept."""
+    """Return a number's terms, and what its centring adds to the intercept."""
     slope, (term, unit) = weights[0] / feature.scale, _UNITS[feature.reader]
     shift = -slope * feature.centre
     if feature.knots:
@@ -139,7 +116,7 @@ def _number(feature: Number, weights: np.ndarray) -> tuple[list[Term], np.ndarra
 
 
 def _levels(feature: Category, weights: np.ndarray) -> tuple[list[Term], np.ndarray]:
-    """A term for each category and for any other, and what `shares` add to the intercept."""
+    """Return a term for each category and for any other, and what `shares` add to the intercept."""
     centres, scales = np.zeros(feature.width), np.ones(feature.width)
     if feature.shares:
         centres[:-1] = feature.shares

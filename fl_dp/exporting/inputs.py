@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from fl_dp.data.bands import band_names
-from fl_dp.data.dataset import POSITIVE
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.models.interface import shape_of
+from fl_dp.tasks.built_in import task_of_model
 
 _READERS = {
     "number": "The cell's number. `notation` is its decimal mark; true is 1 and false is 0. A "
@@ -51,18 +51,6 @@ _BY_GROUP = (
 _BANDS = (
     " A number in a column of `groups.bands` stands for the name of its band. A cut starts a band."
 )
-_OUTCOMES = {
-    "fl_dp.tasks.regression.Regression": (
-        "quantity",
-        "The prediction is `quantity.centre` + `quantity.scale` times the output.",
-    ),
-    "fl_dp.tasks.survival.Survival": (
-        "times",
-        "Each output is the log-odds of the event in the interval up to the same place in "
-        "`times.ends`, for a row that has reached that interval. The risk by an end is 1 less the "
-        "product of 1 / (1 + exp(output)) over the intervals so far.",
-    ),
-}
 
 
 def _without_path(encoder: dict[str, Any]) -> dict[str, Any]:
@@ -71,45 +59,64 @@ def _without_path(encoder: dict[str, Any]) -> dict[str, Any]:
 
 
 def input_shape(stored: dict[str, Any]) -> tuple[int, ...]:
-    """A row's shape, as the module takes it. Dense layers take an array as one flat row."""
+    """Return a row's shape, as the module takes it. Dense layers take an array as one flat row."""
     shape = shape_of(Encoding.from_json(stored["encoding"]).inputs)
     return (math.prod(shape),) if "sizes" in stored["model"] else shape
 
 
 def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
-    """The content of encoding.json. Only a classifier has classes."""
+    """Make the content of encoding.json from that of model.json. Only a classifier has classes."""
     import torch
 
-    encoding, classes = stored["encoding"], None if "task" in stored else stored["classes"]
+    task, encoding = task_of_model(stored), stored["encoding"]
+    classes = stored["classes"] if task.has_classes else None
     chosen = stored.get("decision", {}) if classes else {}
-    decision = "The prediction is the class with the highest score."
-    if not classes:
-        decision = "The outputs are raw: the task that the model was trained for gives their units."
-    task, outcome = stored.get("task", {}), {}
-    if (kind := task.get("_target_")) in _OUTCOMES:
-        key, decision = _OUTCOMES[kind]
-        outcome = {key: {name: value for name, value in task.items() if name != "_target_"}}
+    decision, by_group = task.export_rule, {}
     if "threshold" in chosen:
         decision = "The prediction is the second class if scores[1] − scores[0] > `threshold`."
-    by_group: dict[str, Any] = {}
     if classes and (groups := stored.get("groups")):
-        decision = _BY_GROUP
-        each = {g: {part: chosen[f"{part}/{g}"] for part in GROUP_RULE} for g in groups["names"]}
-        by_group["groups"] = {"columns": groups["columns"], "rules": each}
-        if bands := groups.get("bands"):
-            decision += _BANDS
-            by_group["groups"]["bands"] = {
-                column: {"cuts": cuts, "names": band_names(cuts)} for column, cuts in bands.items()
-            }
+        decision = _BY_GROUP + (_BANDS if groups.get("bands") else "")
+        by_group["groups"] = _describe_groups(groups, chosen)
     if probabilities := bool(classes) and not stored["model"].get("hinge"):
         decision += " The scores' softmax gives probabilities."
-    gives = "a score for each of `classes`" if classes else "(rows, outputs)"
-    rules: dict[str, Any]
     if "embeddings" in encoding:  # the folder of an encoder is a path on this machine
         named = [
             entry | {"encoder": _without_path(entry["encoder"])} for entry in encoding["embeddings"]
         ]
         encoding = encoding | {"embeddings": named}
+    gives = "a score for each of `classes`" if classes else "(rows, outputs)"
+    task_fields = {name: v for name, v in stored.get("task", {}).items() if name != "_target_"}
+    return {
+        "rules": _encoding_rules(encoding, gives) | {"decision": decision},
+        "pytorch": torch.__version__.partition("+")[0],  # the rest names a machine's own build
+        "target": stored.get("target"),
+        **({task.export_key: task_fields} if task.export_key else {}),
+        "classes": classes,
+        "positive": classes[-1] if classes and len(classes) == 2 else None,
+        "probabilities": probabilities,
+        "threshold": chosen.get("threshold"),
+        **by_group,
+        "input_shape": input_shape(stored),
+        **encoding,
+    }
+
+
+def _describe_groups(groups: dict[str, Any], chosen: dict[str, float]) -> dict[str, Any]:
+    """Describe how a row's group is found, and each group's thresholds."""
+    rules = {
+        name: {part: chosen[f"{part}/{name}"] for part in GROUP_RULE} for name in groups["names"]
+    }
+    described = {"columns": groups["columns"], "rules": rules}
+    if bands := groups.get("bands"):
+        described["bands"] = {
+            column: {"cuts": cuts, "names": band_names(cuts)} for column, cuts in bands.items()
+        }
+    return described
+
+
+def _encoding_rules(encoding: dict[str, Any], gives: str) -> dict[str, Any]:
+    """Pick the rules that explain this encoding. `gives` says what the model's outputs are."""
+    rules: dict[str, Any]
     if "block" in encoding:
         takes = (
             "the numbers x of an array of `block.shape`, as (x − `block.centre`) / `block.scale`"
@@ -122,18 +129,8 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
             **_OF_TABLES,
             "readers": {name: text for name, text in _READERS.items() if name in used},
         }
-    rules |= {"embeddings": _EMBEDDINGS} if "embeddings" in encoding else {}
-    rules |= {"knots": _KNOTS} if any("knots" in each for each in encoding["features"]) else {}
-    return {
-        "rules": rules | {"decision": decision},
-        "pytorch": torch.__version__.partition("+")[0],  # the rest names a machine's own build
-        "target": stored.get("target"),
-        **outcome,
-        "classes": classes,
-        "positive": classes[POSITIVE] if classes and len(classes) == 2 else None,
-        "probabilities": probabilities,
-        "threshold": chosen.get("threshold"),
-        **by_group,
-        "input_shape": input_shape(stored),
-        **encoding,
-    }
+    if "embeddings" in encoding:
+        rules["embeddings"] = _EMBEDDINGS
+    if any("knots" in feature for feature in encoding["features"]):
+        rules["knots"] = _KNOTS
+    return rules

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
+from fl_dp.evaluation.metrics import F1
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures import standard
 from fl_dp.reporting.figures.curves import model_curves
@@ -35,6 +36,7 @@ _MOST_CHARTS, _MOST_WITH_A_PAPER = 24, 6
 
 
 def write_report(store: Store, asked: ReportOptions, paper: Paper | None = None) -> Report:
+    """Write the report of a store's experiment to a folder, and link it from MLflow's UI."""
     study = Study.load(store, asked)
     with metrics_declared_by(store.runs_so_far()):
         return _write(store, study, asked, paper)
@@ -49,8 +51,9 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
     missing = list(dict.fromkeys([*absent, *study.never_started]))
     if study.cells:
         if not asked.best and any(cell["decision"] == "f1" for cell in study.cells):
-            asked = replace(asked, best="f1")  # the user chose a threshold for it
-        options = Options.of(asked, study.metrics, setting_keys(study.cells))
+            asked = replace(asked, best=F1)  # the user chose a threshold for it
+        keys, headline = setting_keys(study.cells), study.cells[0].headline
+        options = Options.of(asked, study.metrics, keys, headline)
         options.require_directions(about)
         caption = "Every setting, as its mean over the seeds, with 95% intervals."
         results = metrics.results_table("results", caption, study.cells, study, options)

@@ -1,6 +1,5 @@
 """What a report calls each metric and setting, and how it explains them."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -8,8 +7,9 @@ from contextvars import ContextVar
 from fl_dp.config import COMPONENTS
 from fl_dp.evaluation.metrics import BUILT_IN, Metric, metric_of
 from fl_dp.federated.trust import trust_label
+from fl_dp.reporting.runs.stored_task import declared_by
 from fl_dp.reporting.text import joined, plural
-from fl_dp.tracking.runs import METRICS_TAG, StoredRun
+from fl_dp.tracking.runs import StoredRun
 
 _SETTINGS = {
     "epsilon": "ε",
@@ -23,9 +23,8 @@ _AMBIGUOUS = ("none", "parity", "odds", "local", "group", "grid", "tuned")  # as
 
 @contextmanager
 def metrics_declared_by(runs: Iterable[StoredRun]) -> Iterator[None]:
-    """While a report is made, the metrics that these runs' evaluators declared are known too."""
-    tags = dict.fromkeys(run.tags.get(METRICS_TAG, "[]") for run in runs)
-    token = _declared.set(tuple(Metric(**each) for tag in tags for each in json.loads(tag)))
+    """Make the metrics that these runs' evaluators declared known, while a report is made."""
+    token = _declared.set(tuple(dict.fromkeys(m for run in runs for m in declared_by(run))))
     try:
         yield
     finally:
@@ -33,15 +32,22 @@ def metrics_declared_by(runs: Iterable[StoredRun]) -> Iterator[None]:
 
 
 def known_metrics() -> dict[str, Metric]:
+    """Return the built-in metrics and the declared ones, by name."""
     return {metric.name: metric for metric in (*BUILT_IN, *_declared.get())}
 
 
+def metrics_in(figure: str) -> list[str]:
+    """Name the metrics that one of the standard figures draws, such as "utility"."""
+    return [name for name, metric in known_metrics().items() if metric.figure == figure]
+
+
 def about(key: str) -> Metric:
+    """Return the metric that a logged name stands for."""
     return metric_of(key, _declared.get())
 
 
 def name_of(key: str) -> str:
-    """The readable name of a metric or a setting. Any other text stays as it is."""
+    """Return the readable name of a metric or a setting. Any other text stays as it is."""
     if key in _SETTINGS or " " in key:
         return _SETTINGS.get(key, key)
     if "/at_" in key and not key.startswith("validation/"):
@@ -51,12 +57,12 @@ def name_of(key: str) -> str:
     if key in known_metrics():
         return about(key).label
     section, _, name = key.partition(".")
-    own = name if section in ("dataset", "training", "privacy") and name else key
-    return own.replace("_", " ").replace(".", " ").replace("/", " ").strip()
+    words = name if section in ("dataset", "training", "privacy") and name else key
+    return words.replace("_", " ").replace(".", " ").replace("/", " ").strip()
 
 
 def title(settings: Mapping[str, str]) -> str:
-    """Settings as a title, such as "fedprox, α = 0.1, ε = 1"."""
+    """Write settings as a title, such as "fedprox, α = 0.1, ε = 1"."""
     words = []
     for key, text in settings.items():
         if key == "epsilon" and text == "inf":

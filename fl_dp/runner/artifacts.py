@@ -11,7 +11,9 @@ import yaml
 from fl_dp.accounting.entry import Entry, Observer
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.data.labels import spellings
-from fl_dp.evaluation.sites import by_site
+from fl_dp.evaluation.metric import recomputable
+from fl_dp.evaluation.sites import DESCRIPTIONS, by_site
+from fl_dp.evaluation.stored_metrics import stored_columns
 from fl_dp.federated.owners import training_owners
 from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import chosen_in
@@ -21,17 +23,18 @@ from fl_dp.streams import Secret
 from fl_dp.tracking.models import brief_privacy
 
 _MOST_CLIENTS_IN_METRICS = 50
-_NO_METRICS = ["rows", "events", "judged", "predicted", "observed"]
 
 
 class Final(NamedTuple):
+    """A run's last models, and what they predict."""
+
     models: Models
     predictions: np.ndarray | None  # for the held-out rows, unless real sites keep those
-    columns: dict[str, np.ndarray]  # what the task says of them besides
+    columns: dict[str, np.ndarray]  # those of `Task.columns`, for the same rows
 
 
 def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict[str, float]:
-    """It returns the clients' metrics, if they are few enough to be logged as well."""
+    """Write a run's files, and return its clients' metrics if they are few enough to be logged."""
     settings = spec.settings
     named = _names_sites(run, settings["dataset"]["log_counts"])
     privacy = privacy_report(run, named) | {
@@ -40,7 +43,7 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
         "own_code": spec.own_code,
     }
     if embeddings := run.data.encoding.embeddings:
-        privacy["encoders"] = list(dict.fromkeys(each.encoder_name for each in embeddings))
+        privacy["encoders"] = list(dict.fromkeys(column.encoder_name for column in embeddings))
     settings = settings | {g: settings[g] | {"_target_": name} for g, name in spec.targets.items()}
     schema = {"source": settings["dataset"]["schema"]} | _spent(run.plan.ledger.find("schema"))
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
@@ -53,23 +56,29 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
     if final.predictions is None:
         return {}
     table = _predictions(run, final, named)
+    columns = {str(name): values.to_numpy() for name, values in table.items()}
+    rows = run.job.task.predicted_rows(columns, run.source.has_positive)
+    table = table.assign(**stored_columns(run.job.metrics.computed, rows))
     table.to_parquet(folder / "predictions.parquet")
     if settings["dataset"]["log_counts"]:
         _client_counts(run).to_parquet(folder / "clients.parquet")
     if len(names) == 1 or "score" not in table:
         return {}
-    horizon = getattr(run.job.task, "horizons", [None])[-1]
-    scored = by_site(table, "client", run.state.history[-1], horizon)
-    scored.to_parquet(folder / "client_metrics.parquet")
+    defined = *run.job.task.metrics, *run.job.metrics.declared
+    metrics = recomputable(defined, run.state.history[-1], rows)
+    results = by_site(rows, "client", metrics)
+    results.to_parquet(folder / "client_metrics.parquet")
     if len(names) > _MOST_CLIENTS_IN_METRICS:
         return {}
-    found = scored.drop(columns=_NO_METRICS, errors="ignore").stack().dropna()
+    values = results.drop(columns=list(DESCRIPTIONS), errors="ignore").stack().dropna()
     return {
-        f"clients/{m.replace('/', '_')}/{c}": value for (c, m), value in found.to_dict().items()
+        f"clients/{metric.replace('/', '_')}/{client}": value
+        for (client, metric), value in values.to_dict().items()
     }
 
 
 def _predictions(run: Run, final: Final, named: bool) -> pd.DataFrame:
+    """Make the table of predictions.parquet, which has a row for each held-out row."""
     data, rows = run.source, run.source.held_out
     groups = np.array([*data.groups, None], object)[rows.groups]
     table: dict[str, Any] = {"label": rows.labels, "prediction": final.predictions}
@@ -88,7 +97,7 @@ def _predictions(run: Run, final: Final, named: bool) -> pd.DataFrame:
 
 
 def _finite(value: float) -> float | None:
-    """JSON has no infinity."""
+    """Return None for infinity, which JSON lacks."""
     return value if math.isfinite(value) else None
 
 
@@ -109,21 +118,25 @@ def _account(entry: Entry) -> dict[str, Any]:
 
 
 def _by_rows(ledger: Ledger) -> list[dict[str, Any]]:
-    """What an outsider is told of each kind of row, and what that spends for the worst client."""
+    """List what an outsider is told of each kind of row, and what the worst client spends on it."""
     seen = Ledger(
         tuple(e for e in ledger.entries if e.steps and e.trial is None and "outsider" in e.seen_by)
     )
-    return [
-        {"rows": rows, "purposes": list(dict.fromkeys(entry.purpose for entry in own.entries))}
-        | {"epsilon": _finite(own.epsilon()), "delta": own.delta()}
-        for rows in dict.fromkeys(entry.rows for entry in seen.entries)
-        for own in [seen.where(rows=rows)]
-    ]
+    accounts = []
+    for rows in dict.fromkeys(entry.rows for entry in seen.entries):
+        of_rows = seen.where(rows=rows)
+        purposes = list(dict.fromkeys(entry.purpose for entry in of_rows.entries))
+        spent = {"epsilon": _finite(of_rows.epsilon()), "delta": of_rows.delta()}
+        accounts.append({"rows": rows, "purposes": purposes, **spent})
+    return accounts
 
 
 def _names_sites(run: Run, log_counts: bool) -> bool:
-    """Where ε protects whole clients, their names may be people's, and numbers stand for them. So
-    they do in such a job's baselines, which hold out whole clients too."""
+    """Tell whether the run's files may have the sites' names, or must have numbers for them.
+
+    Where ε protects whole clients, their names may be people's. That also goes for such a job's
+    baselines, which hold out whole clients too.
+    """
     return run.job.mechanism.unit != "client" and (log_counts or not run.source.kept_whole)
 
 
@@ -133,17 +146,18 @@ def _client_names(run: Run, named: bool) -> list[str]:
 
 
 def privacy_report(run: Run, named: bool = True) -> dict[str, Any]:
+    """Make the content of privacy.json: what the run spent, in all and at each client."""
     job, clients = run.job, []
-    for each in run.clients:
-        ledger = each.ledger
-        client = {"rows": each.schedule.rows, **_account(ledger.training)}
-        client |= {"epsilon": _finite(ledger.epsilon()), "delta": ledger.delta()}
+    for client in run.clients:
+        ledger = client.ledger
+        account = {"rows": client.schedule.rows, **_account(ledger.training)}
+        account |= {"epsilon": _finite(ledger.epsilon()), "delta": ledger.delta()}
         for entry in ledger.entries[1:]:
-            client[entry.purpose] = _account(entry)
-            client["composition"] = "joint" if ledger.training.covers else "sum"
-        if each.absent:
-            client["rounds"] = [n for n in range(1, job.rounds + 1) if each.joins(n)]
-        clients.append(client)
+            account[entry.purpose] = _account(entry)
+            account["composition"] = "joint" if ledger.training.covers else "sum"
+        if client.absent:
+            account["rounds"] = [n for n in range(1, job.rounds + 1) if client.joins(n)]
+        clients.append(account)
     ledger, shared = run.plan.ledger, {}
     if (sharing := run.plan.with_rows[0].ledger.training.sharing).clients > 1:
         shared["sharing"] = sharing._asdict()
@@ -162,22 +176,26 @@ def privacy_report(run: Run, named: bool = True) -> dict[str, Any]:
         "cryptographic": isinstance(run.state.seed, Secret),
         "epsilon": _finite(ledger.epsilon()),
         "delta": ledger.delta(),
-        "epsilon_against": {each: _finite(ledger.epsilon(each)) for each in get_args(Observer)},
+        "epsilon_against": {who: _finite(ledger.epsilon(who)) for who in get_args(Observer)},
         "ledger": _by_rows(ledger),
         **shared,
         "clients": [
-            {"name": n, **own} for n, own in zip(_client_names(run, named), clients, strict=True)
+            {"name": name, **account}
+            for name, account in zip(_client_names(run, named), clients, strict=True)
         ],
         **({"decision": decision} if run.rounds_done and chosen_in(run.state.history[-1]) else {}),
     }
 
 
 def _client_counts(run: Run) -> pd.DataFrame:
+    """Count the usable training rows exactly, by client, label and group."""
     data = run.source
     groups = [*data.groups, "(other)"] if data.groups else ["all"]
     shape = len(run.plan.sizes), len(data.classes), len(groups)
     cells = data.train.labels * len(groups) + data.train.groups % len(groups)
-    weights = np.ones(len(cells), int) if data.train.blank is None else 1 * ~data.train.blank
+    weights = (
+        np.ones(len(cells), int) if data.train.blank is None else np.where(data.train.blank, 0, 1)
+    )
     owners = training_owners(run.dealt, len(cells))
     used = np.concatenate([client.rows[: client.size] for client in run.clients])
     places = owners[used] * shape[1] * shape[2] + cells[used]

@@ -1,51 +1,32 @@
 """What a user should know before training: about the data, and about what the settings imply."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
-
-import numpy as np
 
 from fl_dp.config.jobs.guarantee import faults, guarantee_of
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import Trial
 from fl_dp.data.checks import about_people, lost_categories, warnings_about
-from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.data.dataset import Dataset
 from fl_dp.data.reading import cells
 from fl_dp.data.source import Source
 from fl_dp.engines.select import Request, gpus
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.models.interface import Architecture
-from fl_dp.tasks.regression import Regression
-from fl_dp.tasks.survival import Survival
-from fl_dp.tasks.task import Task
-
-_MOST_LISTED = 12
+from fl_dp.tasks.task import Task, first_few, shares_in_words
 
 
 class Finding(NamedTuple):
+    """One thing to tell the user."""
+
     text: str
     # A report repeats a warning. One that tells of training rows is private, and is never stored.
     kind: Literal["note", "warning", "private warning"] = "note"
 
 
-def _some(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(items[:_MOST_LISTED]) + more
-
-
-def _shares(names: Sequence[str], indices: np.ndarray, marked: int | None, mark: str) -> str:
-    shares = np.bincount(indices[indices >= 0], minlength=len(names)) / len(indices)
-    return _some(
-        [
-            f"{name} {share:.1%}{f' ({mark})' if index == marked else ''}"
-            for index, (name, share) in enumerate(zip(names, shares, strict=True))
-        ]
-    )
-
-
 def of_table(setup: Setup, data: Dataset, expanded: Dataset) -> Iterator[Finding]:
-    """`expanded` also has the job's curves and encoded columns."""
+    """Describe a table as it was loaded. `expanded` also has the job's curves and embeddings."""
     source = setup.source
     name = setup.names["dataset"] + (" (synthetic data)" if source.synthetic else "")
     inputs = f"{len(data.encoding.columns):,} columns as {data.width:,} features"
@@ -63,9 +44,9 @@ def of_table(setup: Setup, data: Dataset, expanded: Dataset) -> Iterator[Finding
     if most := max(map(len, expanded.encoding.curves), default=0):
         budget = setup.job.privacy.epsilon if setup.assembly.private else float("inf")
         yield Finding(f"  with ε = {budget:g}, each number's curve has up to {most} knots")
-    for each in expanded.encoding.embeddings:
-        column = each.column or "each array"
-        yield Finding(f"  {column} gives {each.width:,} features, by {each.encoder_name}")
+    for embedding in expanded.encoding.embeddings:
+        column = embedding.column or "each array"
+        yield Finding(f"  {column} gives {embedding.width:,} features, by {embedding.encoder_name}")
     for warning in lost_categories(data, source.categories):
         yield Finding(warning, "private warning")
     if not (source.published or source.synthetic) and type(source).load is Source.load:
@@ -75,27 +56,18 @@ def of_table(setup: Setup, data: Dataset, expanded: Dataset) -> Iterator[Finding
 
 def _details(data: Dataset, task: Task) -> Iterator[str]:
     held_out = data.held_out
-    if held_out.values is None:
-        positive = POSITIVE if data.has_positive else None
-        yield f"classes: {_shares(data.classes, held_out.labels, positive, 'positive')}"
-    elif isinstance(task, Survival):
-        horizons = ", ".join(f"{horizon:g}" for horizon in task.horizons)
-        seen = np.mean(held_out.labels == POSITIVE)
-        yield f"survival: {seen:.1%} had the event; dataset.horizons is {horizons}"
-    elif isinstance(task, Regression):
-        yield f"regression: the centre is {task.centre:.4g} and the scale {task.scale:.3g}"
-    if data.favourable != POSITIVE:
-        yield f"favourable: {data.classes[data.favourable]}"
+    yield from task.describe(data)
     if data.person:
         yield about_people(data)
     if data.kept_whole and data.folds is None:
         names = sorted(set(cells.each(data.held_out_cells[data.kept_whole], cells.text)))
-        yield f"held out whole: {_some(names)}"
+        yield f"held out whole: {first_few(names)}"
     if data.groups:
-        yield f"groups: {_shares(data.groups, held_out.groups, data.privileged, 'privileged')}"
+        marks = {data.privileged: "privileged"}
+        yield f"groups: {shares_in_words(data.groups, held_out.groups, marks)}"
         small = GroupSizes.of(data.groups, held_out.groups, held_out.labels).too_small()
         if small and len(data.classes) > 1:
-            yield f"too few held-out rows to judge: {_some(small)}"
+            yield f"too few held-out rows to judge: {first_few(small)}"
     by_reason = defaultdict(list)
     for column, reason in data.left_out.items():
         by_reason[reason].append(column)
@@ -104,6 +76,7 @@ def _details(data: Dataset, task: Task) -> Iterator[str]:
 
 
 def of_job(setup: Setup, data: Dataset, model: Architecture, request: Request) -> Iterator[Finding]:
+    """Tell what a job's settings imply for its privacy and its speed."""
     for note in _notes(setup, data, request):
         yield Finding(f"  {note}")
     for warning in _warnings(setup, model):
@@ -150,7 +123,8 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
 
 
 def _warnings(setup: Setup, model: Architecture) -> Iterator[str]:
-    job, source, claims = setup.job, setup.source, setup.assembly.guarantee != "none"
+    job, source = setup.job, setup.source
+    claims = setup.assembly.guarantee != "none"
     if last := getattr(model, "ends_in", ""):
         yield (
             f"The model ends in a {last}, but its outputs are taken as logits, so it will learn "
@@ -173,7 +147,7 @@ def _warnings(setup: Setup, model: Architecture) -> Iterator[str]:
         and guarantee_of(setup) == "simulated"
         and not isinstance(setup.tune, Trial)
     ):
-        told = " ".join(f"{each.fault} {each.remedy}" for each in faults(setup))
-        yield f"Even with seed=null this run is a simulation. {told}"
+        reasons = " ".join(f"{fault} {remedy}" for fault, remedy in faults(setup))
+        yield f"Even with seed=null this run is a simulation. {reasons}"
     if "noise_multiplier" in setup.assembly.reads and "epsilon" in setup.axes:
         yield "Where privacy.noise_multiplier is set, epsilon is ignored: read `ε spent`."

@@ -5,13 +5,16 @@ import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import cast
 
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.dataset import POSITIVE, Dataset
+from fl_dp.data.dataset import Dataset
 from fl_dp.evaluation.chance import GroupSizes
+from fl_dp.evaluation.fairness import FPR, TPR
+from fl_dp.evaluation.metrics import BUILT_IN, EPSILON, metric_of
+from fl_dp.evaluation.ranking import MACRO_ROC_AUC, ROC_AUC
+from fl_dp.evaluation.risks import MEAN_ERROR, is_clearly_off
 from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.statistics import MOSTLY_NOISE
 from fl_dp.federated.trust import trust_label
@@ -24,31 +27,9 @@ from fl_dp.tracking.runs import CODE_TAG, NOISE_TAG, SOUND
 from fl_dp.tracking.store import Store
 
 _MOST_ROWS = 60
-_COLUMNS = {
-    "ε spent": "privacy/epsilon",
-    "ε with tuning": "privacy/epsilon_with_tuning",
-    "lr": "training/lr",
-    "clip": "training/clip_norm",
-    "accuracy": "accuracy",
-    "F1": "f1",
-    "AUC": "roc_auc",
-    "mean AUC": "macro_roc_auc",
-    "C-index": "c_index",
-    "R²": "r2",
-    "MSE": "mse",
-    "MAE": "mae",
-    "Brier": "brier",
-    "MAE diff": "fairness/mae_difference",
-    "EO diff": "fairness/equalized_odds_difference",
-    "DP diff": "fairness/demographic_parity_difference",
-    "DFBA": "fairness/dfba",
-    "GEI": "fairness/gei",
-    "member AUC": "audit/auc",
-    "with shadows": "audit/reference_auc",
-    "ε at least": "audit/epsilon_lower",
-    "noise ratio": "audit/noise_ratio",
-    "pull ratio": "audit/pull_ratio",
-}
+_BUDGETS = EPSILON, "privacy/epsilon_with_tuning"
+_AUTOMATIC = {"lr": "training/lr", "clip": "training/clip_norm"}  # settings that are logged
+_EXCHANGES = "communication/exchanges"
 _AUDIT_MARKS = {
     "passed": "audit passed",
     "no power": "audit without power",
@@ -64,32 +45,42 @@ _REMEDIES = {
 
 
 def _columns(sweep: Sweep) -> dict[str, str]:
-    """The usual metrics, and those that the jobs' evaluators declare."""
-    declared = {m.label: m.name for spec in sweep.specs for m in spec.job.metrics.declared}
-    usual = {label: name for label, name in _COLUMNS.items() if name not in declared.values()}
+    """Name the table's metrics by their headings: the usual ones, and any that are declared."""
+    declared = {
+        metric.heading or metric.label: metric.name
+        for spec in sweep.specs
+        for metric in spec.job.metrics.declared
+    }
+    usual = {
+        metric.heading: metric.name
+        for metric in BUILT_IN
+        if metric.heading and metric.name not in declared.values()
+    }
+    budgets = {heading: name for heading, name in usual.items() if name in _BUDGETS}
     if any(spec.job.trust.shares_noise for spec in sweep.specs):
-        usual["exchanges"] = "communication/exchanges"
-    return usual | declared
+        usual["exchanges"] = _EXCHANGES
+    return budgets | _AUTOMATIC | usual | declared
 
 
 def _table(sweep: Sweep) -> pd.DataFrame:
+    """Make a row for each job, of its varied settings, its main metrics and any caveats."""
     rows, columns = [], _columns(sweep)
     for spec in sweep.specs:
-        outcome = sweep.outcomes[spec]
+        outcome, data = sweep.outcomes[spec], sweep.data[spec.data_key]
         shown = spec.params | {"method": spec.method}
         row: dict[str, object] = {key: shown.get(key, "null") for key in sweep.keys}
         row |= {
             name: outcome.metrics[key] for name, key in columns.items() if key in outcome.metrics
         }
-        if not sweep.data[spec.data_key].has_positive and "mean AUC" in row:
-            del row["AUC"]  # which is that mean
+        if not data.has_positive and MACRO_ROC_AUC.heading in row:
+            del row[ROC_AUC.heading]  # which is that mean
         marks = [
             "nominal ε" if spec.tags["privacy.guarantee"] == "nominal" else "",
             "" if (unit := spec.tags["privacy.unit"]) == "record" else f"ε per {unit}",
             _trust(spec),
             "synthetic data" if spec.tags["data.synthetic"] == "true" else "",
-            _uselessness(outcome.metrics, sweep.data[spec.data_key]),
-            _wrong_risks(outcome.metrics, sweep.data[spec.data_key]),
+            _uselessness(outcome.metrics, data),
+            _wrong_risks(outcome.metrics, data) if spec.job.task.predicts_risks else "",
             _AUDIT_MARKS.get(verdict_in(outcome.metrics), ""),
             outcome.status if outcome.status in ("failed", "unlogged", "killed") else "",
         ]
@@ -99,29 +90,33 @@ def _table(sweep: Sweep) -> pd.DataFrame:
 
 
 def _trust(spec: JobSpec) -> str:
-    """Nothing for local noise, which assumes the least."""
+    """Name the trust that a job's ε assumes, unless its noise is local, which assumes the least."""
     shared = spec.job.trust.shares_noise and spec.tags["privacy.guarantee"] != "none"
     return trust_label(spec.job.trust.name) if shared else ""
 
 
 def _uselessness(metrics: dict[str, float], data: Dataset) -> str:
+    """Say if a model predicts one class, or hardly ever the positive one."""
     if metrics.get("classes_predicted") == 1:
         return "predicts one class"
-    # A stored run's metrics are known by their keys, and a fresh one's by their names.
-    names = [f"fairness/{rate}/{group}" for rate in ("tpr", "fpr") for group in data.groups]
-    rates = {name: metrics.get(name, metrics.get(metric_key(name))) for name in names}
-    if not rates or None in rates.values():
+    rates = {}
+    for name in (f"{rate.name}/{group}" for rate in (TPR, FPR) for group in data.groups):
+        # A stored run's metrics are known by their keys, and a fresh one's by their names.
+        if (rate := metrics.get(name, metrics.get(metric_key(name)))) is None:
+            return ""
+        rates[name] = rate
+    if not rates:
         return ""
     sizes = GroupSizes.of(data.groups, data.held_out.groups, data.held_out.labels)
-    return "predicts few positives" * sizes.predicts_few_positives(cast(dict[str, float], rates))
+    return "predicts few positives" if sizes.predicts_few_positives(rates) else ""
 
 
 def _wrong_risks(metrics: dict[str, float], data: Dataset) -> str:
-    """A mean risk that is off by a fifth of the outcome's share, and by more than chance."""
-    error, rows = metrics.get("calibration/mean_error", 0.0), data.held_out
-    share = min(positive := np.mean(rows.labels == POSITIVE), 1 - positive)
-    wrong = "brier" in metrics and abs(error) > max(share / 5, 3 * math.sqrt(share / len(rows)))
-    return f"risks too {'low' if error < 0 else 'high'}" if wrong else ""
+    """Say if a model's mean risk is clearly too low or too high."""
+    error = metrics.get(MEAN_ERROR.name, 0.0)
+    if not is_clearly_off(error, data.held_out.labels):
+        return ""
+    return f"risks too {'low' if error < 0 else 'high'}"
 
 
 def _figure(value: float) -> str:
@@ -129,7 +124,7 @@ def _figure(value: float) -> str:
 
 
 def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
-    """A row for each setting: the mean with its interval, and for ε the most that a seed spent."""
+    """Make a row for each setting, of means with intervals. For ε, it has the most spent."""
     alike = defaultdict(list)
     for place, spec in enumerate(sweep.specs):
         params = (item for item in spec.params.items() if item[0] != "seed")
@@ -138,16 +133,19 @@ def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
         return table.drop(columns="run_id")
     from fl_dp.evaluation.intervals import estimate
 
-    rows, columns = [], list(_columns(sweep))
+    rows, columns = [], _columns(sweep)
     for runs in (table.iloc[places] for places in alike.values()):
         row = {key: runs[key].iloc[0] for key in sweep.keys if key != "seed"}
-        row["seeds"] = int(runs.get("ε spent", pd.Series()).count())
-        for name in runs.columns.intersection(columns):
-            found = estimate(runs[name])
-            varies = runs[name].nunique() > 1 or name not in ("lr", "clip")
-            row[name] = _figure(found.mean) + f"±{found.half:.3f}" * (found.half >= 0 and varies)
-            if name in ("ε spent", "ε with tuning", "exchanges"):
-                row[name] = runs[name].max()
+        row["seeds"] = int(runs.get(metric_of(EPSILON).heading, pd.Series()).count())
+        for heading in runs.columns.intersection(list(columns)):
+            if columns[heading] in (*_BUDGETS, _EXCHANGES):
+                row[heading] = runs[heading].max()
+                continue
+            result = estimate(runs[heading])
+            row[heading] = _figure(result.mean)
+            varies = runs[heading].nunique() > 1 or heading not in _AUTOMATIC
+            if varies and result.half >= 0:
+                row[heading] += f"±{result.half:.3f}"
         notes = (note for text in runs["note"] for note in text.split(", ") if note)
         rows.append(row | {"note": ", ".join(dict.fromkeys(notes))})
     return pd.DataFrame(rows)
@@ -164,7 +162,7 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
     with_baselines = (
         spec
         for setup, spec in sweep.spec_of.items()
-        if setup.basics.baselines and sweep.data[spec.data_key].test.values is None
+        if setup.basics.baselines and spec.job.task.has_classes
     )
     for key, name in {spec.data_key: spec.params["dataset"] for spec in with_baselines}.items():
         counts = np.bincount(sweep.data[key].held_out.labels)
@@ -190,7 +188,8 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     """Print the results, keep them in `folder`, and return the exit status."""
     table, outcomes = _table(sweep), sweep.outcomes
     shown = _over_seeds(table, sweep)
-    shown = shown.drop(columns=["note"] * (not shown["note"].any()))
+    if not shown["note"].any():
+        shown = shown.drop(columns="note")
     if "exchanges" in shown:
         shown["exchanges"] = shown["exchanges"].map("{:,.0f}".format).replace("nan", "-")
     say(f"\n{shown.head(_MOST_ROWS).to_string(index=False, float_format=_figure, na_rep='-')}")

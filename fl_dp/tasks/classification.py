@@ -1,39 +1,65 @@
 """The target is one of several classes, and a model gives a score for each."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.labels import read_classes
+from fl_dp.evaluation.class_summary import measure_classes, summarise_classes
 from fl_dp.evaluation.decision import predict
-from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.fairness import fairness
-from fl_dp.evaluation.histograms import Axis, Counts, binned_axis, histogram_of, middles, risk_edges
-from fl_dp.evaluation.ranking import pairs_above, probabilities
+from fl_dp.evaluation.histograms import (
+    Axis,
+    Counts,
+    binned_axis,
+    estimates_from,
+    histogram_of,
+    middles,
+    risk_edges,
+)
+from fl_dp.evaluation.metric import Metric
+from fl_dp.evaluation.ranking import AVERAGE_PRECISION, ROC_AUC, probabilities
+from fl_dp.evaluation.risks import BRIER, MEAN_ERROR, SLOPE
+from fl_dp.evaluation.rows import PredictedRows
+from fl_dp.evaluation.utility import ACCURACY, COUNT_METRICS, F1
 from fl_dp.models.losses import CROSS_ENTROPY, softmax
-from fl_dp.tasks.task import Task
+from fl_dp.tasks.task import Coefficients, Effect, Task, shares_in_words
 
 
 @dataclass(frozen=True)
 class Classification(Task):
-    has_classes: ClassVar = True
+    """A row's `score` is the probability of the positive class."""
+
     loss: ClassVar = CROSS_ENTROPY
-    evaluator: ClassVar = Evaluator()
-    headline: ClassVar = "roc_auc"
+    has_classes: ClassVar = True
+    predicts_risks: ClassVar = True
     derivative_bounds: ClassVar = math.sqrt(2), math.sqrt(0.5)
+    metrics: ClassVar = *COUNT_METRICS, ROC_AUC, AVERAGE_PRECISION, BRIER, SLOPE, MEAN_ERROR
+    headline: ClassVar = ROC_AUC.name
+    export_rule: ClassVar = "The prediction is the class with the highest score."
 
     read = staticmethod(read_classes)
+    summarise = staticmethod(summarise_classes)
+    measure = staticmethod(measure_classes)
+
+    def describe(self, data: Dataset) -> list[str]:
+        marks = {POSITIVE: "positive"} if data.has_positive else {}
+        lines = [f"classes: {shares_in_words(data.classes, data.held_out.labels, marks)}"]
+        if data.favourable != POSITIVE:
+            lines.append(f"favourable: {data.classes[data.favourable]}")
+        return lines
 
     def outputs(self, classes: Sequence[str]) -> int:
         return len(classes)
 
     def derivatives(self, scores: Array, targets: Array) -> tuple[Array, Array, Array]:
-        chances, centred = softmax(scores), scores - scores.mean(axis=-1, keepdims=True)
+        chances = softmax(scores)
+        centred = scores - scores.mean(axis=-1, keepdims=True)
         return centred, self.loss.slope(scores, targets), 2 * chances * (1 - chances)
 
     def predict(self, scores: Array) -> Array:
@@ -44,6 +70,12 @@ class Classification(Task):
 
     def decode(self, predictions: np.ndarray, classes: Sequence[str]) -> np.ndarray:
         return np.array(classes, object)[predictions]
+
+    def predicted_rows(self, columns: Mapping[str, Array], has_positive: bool) -> PredictedRows:
+        return PredictedRows(columns, has_positive)
+
+    def main_metrics(self, has_positive: bool) -> tuple[Metric, ...]:
+        return (ROC_AUC, BRIER) if has_positive else (ACCURACY,)
 
     def score_histograms(
         self, data: Dataset, rows: Split, outputs: np.ndarray, bins: int
@@ -61,23 +93,46 @@ class Classification(Task):
         return {name: histogram_of(rows, outputs, *axes[name]) for name in axes}
 
     def metrics_from_histograms(self, data: Dataset, counts: Counts) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         if "risks" in counts:
-            (no, yes), rows = counts["risks"], counts["risks"].sum()
-            risks = middles(risk_edges(len(yes)))
-            shares = {
-                "roc_auc": pairs_above(yes, no) / (yes.sum() * no.sum()),
-                "brier": (yes @ (1 - risks) ** 2 + no @ risks**2) / rows,
-            }
-            if "right" not in counts:
-                called = risks > 0.5
-                shares["accuracy"] = (yes @ called + no @ ~called) / rows
-                shares["f1"] = 2 * (yes @ called) / (yes.sum() + (yes + no) @ called)
-            metrics = {name: np.clip(share, 0, 1) for name, share in shares.items()}
-            metrics["calibration/mean_error"] = ((yes + no) @ risks - yes.sum()) / rows
+            labels, bins = np.indices(counts["risks"].shape).reshape(2, -1)
+            risks = middles(risk_edges(counts["risks"].shape[1]))[bins]
+            columns = {"label": labels, "score": risks, "prediction": (risks > 0.5).astype(int)}
+            rows = PredictedRows(columns, has_positive=True).reweighted(counts["risks"].ravel())
+            metrics |= estimates_from(rows, ROC_AUC, BRIER, MEAN_ERROR)
+            metrics[BRIER.name] = min(metrics[BRIER.name], 1.0)  # the most for one class
+            if "right" not in counts:  # of two classes, the risk decides the prediction
+                metrics |= estimates_from(rows, ACCURACY, F1)
         if "right" in counts:
-            metrics["accuracy"] = np.clip(counts["right"][1] / counts["right"].sum(), 0, 1)
+            wrong_and_right = {"label": np.array([0, 0]), "prediction": np.array([1, 0])}
+            rows = PredictedRows(wrong_and_right).reweighted(counts["right"])
+            metrics |= estimates_from(rows, ACCURACY)
         if "groups" in counts:
             outcomes = counts["groups"].clip(min=0)  # its rates must be shares
             metrics |= fairness(outcomes, data.groups, data.privileged, data.favourable)
         return metrics
+
+    def coefficients(
+        self, weights: np.ndarray, biases: np.ndarray, about: Mapping[str, Any]
+    ) -> Coefficients:
+        """Of two classes, only the difference between their scores matters."""
+        if len(about["classes"]) > 2:
+            titles = [f"score of {name}" for name in about["classes"]]
+            meaning = "The class with the highest sum is predicted."
+            if about["probabilities"]:
+                meaning = "The softmax of the sums gives the probabilities."
+            return Coefficients(weights, biases, titles, meaning)
+        title, meaning = f"margin of {about['positive']}", "A margin gives no probability."
+        if about["probabilities"]:
+            title = f"log-odds of {about['positive']}"
+            meaning = "The probability is 1 / (1 + exp(−sum))."
+        return Coefficients(np.diff(weights), np.diff(biases), [title], meaning)
+
+    def effect(
+        self, weights: np.ndarray, target: str, classes: Sequence[str], has_positive: bool
+    ) -> Effect | None:
+        """It is the positive class's score, less the mean of the others'."""
+        if not has_positive:
+            return None
+        others = np.delete(weights, POSITIVE, axis=1).mean(axis=1)
+        return Effect(f"log-odds of {target} = {classes[POSITIVE]}", weights[:, POSITIVE] - others)

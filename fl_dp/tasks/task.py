@@ -1,78 +1,165 @@
-"""The interface of a task. Each is one module, and a YAML file in conf/task/."""
+"""The interface of a task. Each is one module, and a YAML file in conf/task/.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
+Whatever depends on the kind of target is a member of this class, so nothing else tests a task's
+type. A subclass must give `loss`, `read`, `outputs` and `predict`, and the rest have defaults.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.labels import Outcome
 from fl_dp.evaluation.evaluator import Evaluator
+from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.histograms import Axis, Counts
+from fl_dp.evaluation.metric import Metric
+from fl_dp.evaluation.metrics import LOSS
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.models.losses import Loss
+
+_MOST_LISTED = 12
+
+
+class Coefficients(NamedTuple):
+    """A linear model, in the terms in which its export explains it."""
+
+    weights: np.ndarray  # (inputs, sums)
+    intercepts: np.ndarray  # (sums,)
+    titles: list[str]  # of the sums
+    meaning: str  # a sentence on how a prediction follows from them
+
+
+class Effect(NamedTuple):
+    """What each input of a linear model adds to the one number that a report draws."""
+
+    label: str
+    weights: np.ndarray  # (inputs,)
 
 
 @dataclass(frozen=True)
 class Task:
-    """Scores are (models, rows, outputs), on the engine's device."""
+    """What a target means. Scores are (models, rows, outputs), on the engine's device."""
 
     revision: ClassVar[int] = 1
-    has_classes: ClassVar[bool] = False  # whether a prediction is one of the table's classes
     loss: ClassVar[Loss]
-    evaluator: ClassVar[Evaluator]  # what `metrics=standard` means for it
-    headline: ClassVar[str] = "loss"  # the metric by which tuning chooses, unless told otherwise
+    has_classes: ClassVar[bool] = False  # whether a prediction is one of the table's classes
+    predicts_risks: ClassVar[bool] = False  # whether a row's `score` is the chance of an event
+    # The settings under `dataset` that mean nothing for it, and so are refused.
+    unused_settings: ClassVar[tuple[str, ...]] = ("event", "horizons")
     # The usual norms of a row's `derivatives`, beyond which they are clipped. A task without them
     # is not recalibrated.
     derivative_bounds: ClassVar[tuple[float, ...]] = ()
 
+    evaluator: ClassVar[Evaluator] = Evaluator()  # what `metrics=standard` means for it
+    metrics: ClassVar[tuple[Metric, ...]] = ()  # the built-in ones that `measure` gives
+    headline: ClassVar[str] = LOSS  # the metric by which tuning chooses, unless told otherwise
+
+    gives: ClassVar[str] = "a number"  # what a stored model says that it predicts
+    export_key: ClassVar[str] = ""  # under which an export's encoding.json has the task's fields
+    export_rule: ClassVar[str] = (  # how that file says that outputs become a prediction
+        "The outputs are raw: the task that the model was trained for gives their units."
+    )
+
+    # Reading the target
+
+    def configured(self, schema: Schema) -> Self:
+        """Return the task with what it takes from the settings under `dataset`."""
+        return self
+
     def read(self, column: pd.Series, positive: Sequence[object], notes: list[str]) -> Outcome:
-        """The target's cells as what a model learns. The split is stratified by their labels."""
+        """Read the target's cells as what a model learns. The split is stratified by the labels."""
         raise NotImplementedError
 
     def fitted(self, data: Dataset) -> "Task":
-        """The task with what it takes from the table's schema. It is stored with the model."""
+        """Return the task with what it takes from the table's schema. The model stores that."""
         return self
 
     def encode(self, values: np.ndarray) -> np.ndarray:
-        """What the loss is given, from the `values` that were read."""
+        """Turn the `values` that were read into the targets that the loss is given."""
         return values
 
+    def describe(self, data: Dataset) -> list[str]:
+        """Return the lines about the target that are printed before training."""
+        return []
+
+    # Training
+
     def outputs(self, classes: Sequence[str]) -> int:
-        """How many scores a model gives a row."""
+        """Return how many scores a model gives a row."""
         raise NotImplementedError
 
     def most_rate(self, squared_norm: float, linear: bool) -> float:
-        """The most that `training.lr=auto` may be, for rows of about this squared norm."""
+        """Return the most that `training.lr=auto` may be, for rows of about this squared norm."""
         return 0.5
 
     def link(self, scores: Array) -> Array:
-        """An affine map of each row's scores. It becomes part of the stored model, and all the
-        methods below are given its result."""
+        """Apply an affine map to each row's scores.
+
+        It becomes part of the stored model, and all the methods below are given its result.
+        """
         return scores
 
     def derivatives(self, scores: Array, targets: Array) -> tuple[Array, Array, Array]:
-        """The scores without any part that has no effect, and in each of them the slope of a row's
-        loss and a bound on its curvature."""
+        """Return what recalibration needs, as three arrays in the shape of the scores.
+
+        They are the scores without any part that has no effect, the slope of a row's loss in each,
+        and a bound on its curvature there.
+        """
         raise NotImplementedError
 
+    # Predicting
+
     def predict(self, scores: Array) -> Array:
-        """(models, rows): the predictions that the evaluator is given."""
+        """Return each row's prediction, as (models, rows)."""
         raise NotImplementedError
 
     def columns(self, scores: Array) -> dict[str, Array]:
-        """What predictions.parquet keeps besides, as (models, rows). Rows are ranked by `score`."""
+        """Return what else predictions.parquet keeps of a model, each as (models, rows).
+
+        Rows are ranked by the column `score`.
+        """
         return {"score": self.predict(scores)}
 
     def truth(self, targets: np.ndarray) -> dict[str, np.ndarray]:
-        """What it keeps of each row's target, besides the label."""
+        """Return what predictions.parquet keeps of each row's target, besides its label."""
         return {}
 
     def decode(self, predictions: np.ndarray, classes: Sequence[str]) -> np.ndarray:
-        """One model's predictions, in the terms of the user's column."""
+        """Put one model's predictions in the terms of the user's column."""
         return predictions
+
+    @property
+    def last_horizon(self) -> float | None:
+        """The time by which a prediction gives the risk, for a task that has `risks_by_time`."""
+        return None
+
+    def risks_by_time(self, scores: Array) -> dict[float, Array]:
+        """Return each row's chance of the event by each of some times, if the task has times."""
+        return {}
+
+    # Measuring
+
+    def predicted_rows(self, columns: Mapping[str, Array], has_positive: bool) -> PredictedRows:
+        """Read the columns of predictions.parquet as the rows that a `Metric` takes."""
+        return PredictedRows(columns)
+
+    def main_metrics(self, has_positive: bool) -> tuple[Metric, ...]:
+        """Return the metrics by which a report judges a site. The first also ranks settings."""
+        return ()
+
+    def summarise(self, scores: Array, predictions: Array, held_out: HeldOut) -> dict[str, Array]:
+        """Reduce the scores on the device to arrays of (models, ...), for `measure`."""
+        return {LOSS: held_out.loss.value(scores, held_out.targets).mean(axis=-1)}
+
+    def measure(self, summary: dict[str, np.ndarray], held_out: HeldOut) -> dict[str, float]:
+        """Compute one model's standard metrics on the host, from its part of the summary."""
+        return {LOSS: float(summary[LOSS])}
 
     def score_histograms(
         self, data: Dataset, rows: Split, outputs: np.ndarray, bins: int
@@ -88,3 +175,44 @@ class Task:
     def metrics_from_histograms(self, data: Dataset, counts: Counts) -> dict[str, float]:
         """Estimate metrics from the noisy counts of `score_histograms`, which may be negative."""
         return {}
+
+    # Explaining what was stored
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Rebuild the task from the fields that a model or an export keeps of it."""
+        values = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+        return cls(**{name: tuple(v) if isinstance(v, list) else v for name, v in values.items()})
+
+    @classmethod
+    def from_logged(cls, metrics: Collection[str]) -> Self:
+        """Rebuild as much of the task as a report needs, from the names of a run's metrics."""
+        return cls()
+
+    def coefficients(
+        self, weights: np.ndarray, biases: np.ndarray, about: Mapping[str, Any]
+    ) -> Coefficients:
+        """Explain a linear model's weights of (inputs, outputs). `about` is its encoding.json."""
+        titles = [f"output {index + 1}" for index in range(len(biases))]
+        return Coefficients(weights, biases, titles, "It is raw.")
+
+    def effect(
+        self, weights: np.ndarray, target: str, classes: Sequence[str], has_positive: bool
+    ) -> Effect | None:
+        """Reduce weights of (inputs, outputs) to their effect on one number, if any stands out."""
+        return None
+
+
+def shares_in_words(names: Sequence[str], indices: np.ndarray, marks: Mapping[int, str]) -> str:
+    """List the share of the rows that each name has, as in "no 70.0%, yes 30.0% (positive)"."""
+    shares = np.bincount(indices[indices >= 0], minlength=len(names)) / len(indices)
+    items = [f"{name} {share:.1%}" for name, share in zip(names, shares, strict=True)]
+    for index, mark in marks.items():
+        items[index] += f" ({mark})"
+    return first_few(items)
+
+
+def first_few(items: Sequence[str]) -> str:
+    """List some items, and say how many more there are."""
+    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
+    return ", ".join(items[:_MOST_LISTED]) + more

@@ -13,7 +13,7 @@ SIZES = GroupSizes.of("abc", GROUPS, LABELS)
 def measured(chances, seed=0):
     """Of a model that predicts each row positive with its chance."""
     guesses = 1 * (np.random.default_rng(seed).random(len(LABELS)) < chances)
-    return fairness(count_outcomes(GROUPS, LABELS, guesses[None], 3)[0], "abc", 0)
+    return fairness(count_outcomes(GROUPS, LABELS, guesses[None], 3)[0], "abc", 0, 1)
 
 
 @pytest.mark.slow

@@ -15,14 +15,16 @@ from fl_dp.arrays import fetch
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.fairness import differential_fairness
 from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.evaluation.metric import values_of
 from fl_dp.models.losses import CrossEntropy
+from fl_dp.tasks.classification import Classification
 from tests.builders import synthetic
 
 
 def measured(data, guesses, scores=None, put=np.asarray):
     """By default, for a model that gives its guess three times the odds of each other class."""
     scores = np.log(3) * np.eye(len(data.classes))[guesses] if scores is None else scores
-    held_out = HeldOut.of(data, data.test, CrossEntropy(), put)
+    held_out = HeldOut.of(data, data.test, CrossEntropy(), put, Classification())
     both = put(np.stack([-scores, scores])), put(np.stack([0 * guesses, guesses]))
     summary = fetch(Evaluator().summarise(*both, held_out))
     return Evaluator().metrics({name: each[1] for name, each in summary.items()}, held_out)
@@ -46,6 +48,21 @@ def test_ranking_metrics_are_those_of_scikit_learn_with_ties_too(put, seed, clas
         "fairness/roc_auc/b": sklearn.roc_auc_score(own[groups == 1, 1], chances[groups == 1, 1]),
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("put", [np.asarray, torch.tensor], ids=["numpy", "torch"])
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_fast_path_agrees_with_each_metrics_one_definition(put, classes):
+    data, guesses = guessed(1, classes)
+    data, labels, task = replace(data, named_positive=True), data.test.labels, Classification()
+    scores = np.eye(classes)[labels] + np.random.default_rng(0).normal(size=(200, classes))
+    columns = {"label": labels, "prediction": guesses, "score": softmax(scores, axis=1)[:, 1]}
+    groups = {name: np.flatnonzero(data.test.groups == i) for i, name in enumerate(data.groups)}
+    defined = values_of(task.metrics, task.predicted_rows(columns, True), groups)
+    fast = measured(data, guesses, scores, put)
+    assert fast["calibration/slope"] == pytest.approx(defined.pop("calibration/slope"), rel=2e-3)
+    assert len(defined) == 9 + 3 * 3
+    assert {name: fast[name] for name in defined} == pytest.approx(defined, abs=1e-9)
 
 
 def guessed(seed, classes):

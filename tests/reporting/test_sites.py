@@ -6,12 +6,16 @@ from scipy.stats import CensoredData, ecdf
 from sklearn.metrics import brier_score_loss, mean_absolute_error, roc_auc_score
 
 import fl_dp
-from fl_dp.evaluation.influence import ranking_influences
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.evaluation.pooling import pooled
+from fl_dp.evaluation.ranking import ROC_AUC
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.evaluation.sites import by_site
 from fl_dp.reporting.runs.sites import Sample
 from fl_dp.reporting.sections.joining import verdicts
+from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.regression import Regression
+from fl_dp.tasks.survival import Survival
 from tests import figures
 
 BY_SITE = "partition=column", "partition.column=site"
@@ -27,11 +31,16 @@ def predictions(rows=600):
     )
 
 
+def by_client(task, table):
+    columns = {name: values.to_numpy() for name, values in table.items()}
+    return by_site(task.predicted_rows(columns, True), "client", task.metrics)
+
+
 def test_each_sites_metrics_are_scikit_learns():
     table = predictions()
-    found = by_site(table, "client", ["accuracy", "roc_auc", "calibration/mean_error"])
+    found = by_client(Classification(), table)
     quantities = table.assign(target=3 * table["label"])
-    errors = by_site(quantities, "client", ["mse", "calibration/mean_error"])
+    errors = by_client(Regression(), quantities)
     for site, rows in table.groupby("client"):
         assert found["roc_auc"][site] == pytest.approx(roc_auc_score(rows["label"], rows["score"]))
         assert found["brier"][site] == pytest.approx(brier_score_loss(rows["label"], rows["score"]))
@@ -45,7 +54,7 @@ def test_each_sites_concordance_counts_its_own_pairs():
     table = predictions().assign(
         time=lambda t: np.random.default_rng(1).exponential(1 / t["score"])
     )
-    found = by_site(table, "client", ["c_index", "calibration/mean_error"], 1.0)
+    found = by_client(Survival((1.0,)), table)
     for site, rows in table.groupby("client"):
         time, score, event = rows[["time", "score", "label"]].to_numpy().T
         first = (time[:, None] < time) & (event[:, None] == 1)
@@ -60,8 +69,9 @@ def test_a_paired_interval_covers_a_true_difference_of_nothing():
     for _ in range(400):
         signal = generator.normal(size=100)
         events = generator.random(100) < expit(signal - 1)
-        found = (ranking_influences(signal + generator.normal(size=100), events) for _ in range(2))
-        one, other = (Sample(np.array([f["roc_auc"].value]), f["roc_auc"].of_rows) for f in found)
+        scores = signal + generator.normal(size=(2, 100))
+        models = [PredictedRows({"label": 1 * events, "score": score}, True) for score in scores]
+        one, other = (Sample(np.array([ROC_AUC.value(m)]), ROC_AUC.influence(m)) for m in models)
         change = one.minus(other).estimate()
         covered.append(change.low <= 0 <= change.high)
     assert 0.92 <= np.mean(covered) <= 0.98

@@ -20,7 +20,7 @@ from sksurv.util import Surv
 from torch import nn
 
 import fl_dp
-from fl_dp.evaluation.times import concordance, status_at
+from fl_dp.evaluation.times import C_INDEX, TimedRows
 from fl_dp.tracking.store import Store
 from tests import figures
 
@@ -55,6 +55,10 @@ def run(*settings, **more):
     return fl_dp.run(*settings, **more).iloc[0]
 
 
+def timed(time, event, horizon, **more):
+    return TimedRows({"time": time, "label": 1 * event, **more}, True, horizons=(horizon,))
+
+
 def predictions_of(result):
     with Store.at(None).artifact(result["run_id"], "predictions.parquet") as file:
         return pd.read_parquet(file)
@@ -65,14 +69,15 @@ def test_the_concordance_treats_ties_as_scikit_survival_does(rows):
     time, event, risks = map(np.array, zip(*rows, strict=True))
     assume(event.any() and time[event].min() < time.max())
     expected = concordance_index_censored(event, time, 1.0 * risks)[0]
-    assert concordance(time, event, risks) == pytest.approx(expected)
+    assert C_INDEX.value(timed(time, event, 9, score=risks)) == pytest.approx(expected)
 
 
 @given(st.lists(st.tuples(st.integers(1, 9), st.booleans()), min_size=2), st.integers(1, 9))
 def test_weights_against_censoring_give_the_kaplan_meier_risk_even_with_ties(rows, horizon):
     time, event = map(np.array, zip(*rows, strict=True))
     assume(time.min() <= horizon <= time.max() and event.any())
-    had, weights = status_at(time, event, horizon)
+    rows = timed(time, event, horizon)
+    had, weights = rows.outcomes, rows.outcome_weights
     times, surviving = kaplan_meier_estimator(event, time)
     assert np.mean(weights * had) == pytest.approx(1 - surviving[times <= horizon][-1])
 
@@ -107,7 +112,8 @@ def test_risks_over_time_are_scored_as_scikit_survival_scores_them(table):
     np.testing.assert_allclose(model.predict(held_out), risks[200])
     briers = brier_score(outcome, outcome, 1 - risks[[30, 200]], [30, 200])[1]
     times, surviving = kaplan_meier_estimator(event, time)
-    had, weights = status_at(time.to_numpy(), event.to_numpy(), 200)
+    followed = timed(time.to_numpy(), event.to_numpy(), 200)
+    had, weights = followed.outcomes, followed.outcome_weights
     odds = np.log(risks[[200]].to_numpy() / (1 - risks[[200]].to_numpy()))
     expected = {
         "c_index": concordance_index_censored(event, time, risks[200])[0],
@@ -148,7 +154,11 @@ def test_a_task_goes_from_a_tuned_sweep_with_baselines_to_a_report(table, task, 
 @TASKS
 @pytest.mark.parametrize("model", ["logistic", "own"])
 def test_the_exported_script_predicts_as_the_stored_model(table, task, model):
-    outputs = 1 if task is QUANTITY else len(fl_dp.load_model(run(table, task))._task.ends)
+    outputs = (
+        1
+        if task is QUANTITY
+        else fl_dp.load_model(run(table, task)).predict_risk(cohort()).shape[1]
+    )
     own = nn.Sequential(nn.Linear(5, 8), nn.GELU(), nn.Linear(8, outputs))
     result = run(table, task, {"model": own} if model == "own" else {}, rounds=2)
     fl_dp.export(result, "out", force=True)

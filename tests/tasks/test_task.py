@@ -5,9 +5,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 from sklearn.linear_model import LinearRegression
 
 import fl_dp
+from fl_dp.config import CONF
+from fl_dp.tasks.built_in import built_in_tasks
 
 
 @pytest.fixture
@@ -19,6 +22,12 @@ def quantity(small):
     rows.assign(y=rows @ [8, -3] + generator.normal(5, 1, 600)).to_csv("rows.csv", index=False)
     data = {"path": "rows.csv", "target": "y", "task": "quantity", "protected": None}
     return *small, {"dataset": data, "rounds": 8}
+
+
+def test_each_built_in_task_is_found_by_the_name_of_its_yaml_file():
+    files = {file.stem: yaml.safe_load(file.read_text()) for file in CONF.glob("task/*.yaml")}
+    found = {name: f"{kind.__module__}.{kind.__name__}" for name, kind in built_in_tasks().items()}
+    assert found == {name: values["_target_"] for name, values in files.items()}
 
 
 def test_a_task_from_outside_trains_in_the_tensor_engine_and_predicts_as_scikit_learn(quantity):

@@ -1,5 +1,8 @@
-"""Whether a job's model can be handed over: `proved` needs secret noise, and nothing read outside
-the ledger. Any other run of a sound mechanism is `simulated`."""
+"""Whether a job's model can be handed over.
+
+A run is `proved` only if its noise is secret and it reads nothing outside the ledger. Any other run
+of a sound mechanism is `simulated`.
+"""
 
 from typing import NamedTuple
 
@@ -7,24 +10,23 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import NoTuning
 from fl_dp.data.source import Source
 from fl_dp.evaluation.decision import Decision
-from fl_dp.tasks.classification import Classification
-from fl_dp.tasks.regression import Regression
-from fl_dp.tasks.survival import Survival
-
-_TASKS = Classification, Regression, Survival
+from fl_dp.tasks.built_in import built_in_tasks
 
 
 class Fault(NamedTuple):
+    """A reason why a run is a simulation, and the setting that mends it."""
+
     fault: str
     remedy: str
 
 
 def faults(setup: Setup) -> list[Fault]:
-    """All that keeps a job's ε from covering the table, each with the setting that mends it."""
+    """List all that keeps a job's ε from covering its table."""
     job, schema, assembly, kind = setup.job, setup.schema, setup.assembly, type(setup.source)
     if assembly.guarantee == "none":
         return [Fault("It was trained without DP.", "Use mechanism=dpsgd with a finite epsilon.")]
-    found = {
+    custom_loading = (kind.load, kind.screen) != (Source.load, Source.screen)
+    applies = {
         (
             "Its ε is nominal: the run does not give it.",
             "Use mechanism=output or dpsgd, and not dataset.scaling=flamby.",
@@ -58,11 +60,12 @@ def faults(setup: Setup) -> list[Fault]:
         (
             "Its dataset or task reads the table in a way of its own, without noise.",
             "Save the table, and use dataset=table with a built-in task.",
-        ): (kind.load, kind.screen) != (Source.load, Source.screen) or type(job.task) not in _TASKS,
+        ): custom_loading or type(job.task) not in built_in_tasks().values(),
     }
-    return [Fault(*told) for told, applies in found.items() if applies]
+    return [Fault(*texts) for texts in applies if applies[texts]]
 
 
 def guarantee_of(setup: Setup) -> str:
+    """Return the job's guarantee: "proved", "simulated", "nominal" or "none"."""
     claimed = setup.assembly.guarantee
     return "simulated" if claimed == "proved" and faults(setup) else claimed

@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fl_dp.data.dataset import POSITIVE
-from fl_dp.evaluation.times import kaplan_meier, risk_name
+from fl_dp.evaluation.risks import SLOPE
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import (
     COLOURS,
@@ -21,7 +20,6 @@ from fl_dp.reporting.figures.panels import (
     slots,
 )
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.chance import horizons_of
 from fl_dp.reporting.runs.grouping import comparable, dataset_title, varying
 from fl_dp.reporting.runs.predictions import read_predictions
 from fl_dp.reporting.runs.study import Study
@@ -41,8 +39,9 @@ _OVER_TIME = (
 
 
 def calibration_charts(study: Study) -> Iterator[Chart]:
+    """Make a calibration curve for each set of comparable cells, and their risks over time."""
     for number, cells in enumerate(comparable(study.cells), 1):
-        able = [c for c in cells if c.rows and "calibration/slope" in c.metrics]
+        able = [c for c in cells if c.rows and SLOPE.name in c.metrics]
         able = [cell for cell in able if has_own_predictions(cell.runs[0])]
         if not (shown := sorted(able, key=lambda cell: bool(cell.baseline))[:_MOST_SETTINGS]):
             continue
@@ -52,38 +51,30 @@ def calibration_charts(study: Study) -> Iterator[Chart]:
         names = [cell.baseline for cell in plain]
         named |= {cell: cell.baseline for cell in plain if names.count(cell.baseline) == 1}
         title = dataset_title(shown)
-        some = f" {len(shown)} of {len(able):,} settings are drawn." * (len(able) > len(shown))
+        some = f" {len(shown)} of {len(able):,} settings are drawn." if able[len(shown) :] else ""
         yield Chart(numbered("calibration", number), _CURVE + some, partial(_curves, named, title))
-        if horizons_of(shown[0].runs[0]):
+        if shown[0].task.last_horizon:
             draw = partial(_over_time, named, title)
             yield Chart(numbered("survival", number), _OVER_TIME + some, draw)
 
 
-def _bins(table: pd.DataFrame, count: int) -> list[pd.DataFrame]:
-    order = np.argsort(table["score"].to_numpy(), kind="stable")
-    return [table.iloc[rows] for rows in np.array_split(order, count)]
-
-
-def _happened(rows: pd.DataFrame, times: list[float]) -> np.ndarray:
-    event = rows["label"].to_numpy() == POSITIVE
-    if "time" in rows:
-        return kaplan_meier(rows["time"].to_numpy(), event, np.array(times, np.float32))
-    return np.array([rows["target"].mean() if "target" in rows else event.mean()])
+def _bins(rows: PredictedRows, count: int) -> list[PredictedRows]:
+    """Cut the rows into equal parts, in the order of their scores."""
+    order = np.argsort(rows.scores, kind="stable")
+    return [rows.subset(indices) for indices in np.array_split(order, count)]
 
 
 def _curves(named: dict[Cell, str], title: str) -> Figure:
     figure, (part,) = new_figure([(1, list(named.values()))], title)
-    (axes,), handles, first = slots(part, 1), {}, next(iter(named))
+    (axes,) = slots(part, 1)
+    handles, first = {}, next(iter(named))
     for colour, (cell, name) in enumerate(named.items()):
-        last = horizons_of(cell.runs[0])[-1:]
-        tables = read_predictions(cell.store, cell.runs[:_MOST_SEEDS]) or []
-        count = (
-            int(np.clip(cell.rows.held_out // _ROWS_IN_A_BIN, 3, _MOST_BINS)) if cell.rows else 0
-        )
+        assert cell.rows
+        count = int(np.clip(cell.rows.held_out // _ROWS_IN_A_BIN, 3, _MOST_BINS))
         points = [
-            [(rows["score"].mean(), _happened(rows, last)[0]) for rows in _bins(table, count)]
-            for table in tables
-            if len(table) >= count
+            [(rows.mean(rows.scores), rows.observed) for rows in _bins(model, count)]
+            for model in read_predictions(cell.store, cell.runs[:_MOST_SEEDS]) or ()
+            if len(model) >= count
         ]
         if points:
             look: Any = {"color": COLOURS[colour], "marker": MARKERS[colour], "markersize": 3.5}
@@ -91,8 +82,9 @@ def _curves(named: dict[Cell, str], title: str) -> Figure:
     low, high = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
     axes.plot([low, high], [low, high], "--", color="0.35", linewidth=0.8, zorder=1)
     axes.set(xlim=(low, high), ylim=(low, high))
-    what = "risk" + "".join(f" by {time:g}" for time in horizons_of(first.runs[0])[-1:])
-    what = str(first["dataset.target"]) if "mse" in first.metrics else what
+    what = "risk" if first.task.predicts_risks else str(first["dataset.target"])
+    if horizon := first.task.last_horizon:
+        what += f" by {horizon:g}"
     label_axes(axes, f"predicted {what}", f"observed {what}")
     add_legend(part, handles)
     return figure
@@ -101,15 +93,15 @@ def _curves(named: dict[Cell, str], title: str) -> Figure:
 def _over_time(named: dict[Cell, str], title: str) -> Figure:
     figure, (part,) = new_figure([(len(named), _THIRDS)], title)
     for axes, (cell, name) in zip(slots(part, len(named), True, True), named.items(), strict=True):
-        for table in read_predictions(cell.store, cell.runs[:1]) or ():
-            ends = [float(c.rpartition(" ")[2]) for c in table if c.startswith(risk_name(0)[:-1])]
-            times = np.linspace(0, ends[-1], 400).tolist()
-            for colour, rows in zip(
-                COLOURS, _bins(table, min(len(_THIRDS), len(table))), strict=False
-            ):
-                axes.step(times, _happened(rows, times), where="post", color=colour, linewidth=0.9)
-                predicted = [0, *(rows[risk_name(end)].mean() for end in ends)]
-                axes.plot([0, *ends], predicted, "--", color=colour, linewidth=1.1)
+        for model in read_predictions(cell.store, cell.runs[:1]) or ():
+            thirds = _bins(model, min(len(_THIRDS), len(model)))
+            for colour, rows in zip(COLOURS, thirds, strict=False):
+                predicted = {time: rows.mean(risks) for time, risks in rows.risks_by_time.items()}
+                times = np.linspace(0, max(predicted), 400)
+                observed = rows.observed_by(times.astype(np.float32))
+                axes.step(times, observed, where="post", color=colour, linewidth=0.9)
+                line = [0, *predicted], [0, *predicted.values()]
+                axes.plot(*line, "--", color=colour, linewidth=1.1)
         label_axes(axes, f"time ({cell['dataset.target']})", "risk of the event", name)
     add_legend(part, {n: Line2D([], [], color=c) for n, c in zip(_THIRDS, COLOURS, strict=False)})
     return figure

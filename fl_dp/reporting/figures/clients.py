@@ -11,7 +11,6 @@ from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import ClientData
 from fl_dp.reporting.runs.grouping import caveats, varying, without_baselines
-from fl_dp.reporting.runs.sites import main_metrics
 from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import name_of
 
@@ -19,15 +18,16 @@ _MOST_NAMED, _MOST_LABELS = 60, 30
 _SHADES = (*COLOURS[:6], "#F0E442", "#7B3294", "#8C510A", "#444444")
 
 
-def draw_clients(found: dict[Cell, ClientData], axes: list[str]) -> Figure:
-    cells = list(found)
-    clients, counts, _ = found[cells[0]]
+def draw_clients(data_by_cell: dict[Cell, ClientData], axes: list[str]) -> Figure:
+    """Draw one partition's clients, and each of these cells' results at them."""
+    cells = list(data_by_cell)
+    clients, counts, _ = data_by_cell[cells[0]]
     order = clients.sort_values("rows", ascending=False, kind="stable").index
     grouped = counts is not None and counts["group"].nunique() > 1
-    metric = next(iter(main_metrics(cells[0])), "")
+    metric = next(iter(cells[0].main_metrics), "")
     served = {
         cell: clients["name"].map(scores[metric][scores["judged"]])
-        for cell, (_, _, scores) in found.items()
+        for cell, (_, _, scores) in data_by_cell.items()
         if scores is not None and metric in scores and scores["judged"].any()
     }
     height = 1 + grouped + bool(served)
@@ -47,9 +47,10 @@ def draw_clients(found: dict[Cell, ClientData], axes: list[str]) -> Figure:
     differing = varying(without_baselines(cells), axes) or varying(cells, axes)
     for index, (cell, scores) in enumerate(served.items()):
         look = {"marker": MARKERS[index], "color": COLOURS[index], "markersize": 3.5}
-        label = joined(
-            cell.baseline, cell.title(["epsilon"] * cell.private if cell.baseline else differing)
-        )
+        keys = differing
+        if cell.baseline:
+            keys = ["epsilon"] if cell.private else []
+        label = joined(cell.baseline, cell.title(keys))
         panels[-1].plot(scores[order].to_numpy(float), ls="", label=label[:60], **look)
         panels[-1].set_ylabel(name_of(metric))
     if differing and served:

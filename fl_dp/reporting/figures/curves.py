@@ -11,7 +11,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from fl_dp.data.dataset import POSITIVE
 from fl_dp.data.encoding.curves import Curve, curves_of
 from fl_dp.data.encoding.features import Encoding, Number
 from fl_dp.errors import FlDpError
@@ -19,8 +18,10 @@ from fl_dp.reporting.content import Chart, Section
 from fl_dp.reporting.figures.panels import COLOURS, WIDTH
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import dataset_title, varying, without_baselines
+from fl_dp.reporting.runs.stored_task import has_positive
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import joined, numbered, plural
+from fl_dp.tasks.task import Effect
 from fl_dp.tracking.models import Stored, read_model
 
 _MOST_SETTINGS, _MOST_FIGURES, _IN_A_FIGURE, _ACROSS, _MOST_LEVELS = 3, 3, 12, 3, 8
@@ -33,11 +34,14 @@ _ABOUT = (
 
 
 class Shape(NamedTuple):
+    """One column's curve, in the model of each seed."""
+
     curve: Curve  # of the first seed
     effects: np.ndarray  # (seeds, points)
 
 
 def model_curves(study: Study) -> Section:
+    """Make the section that draws the curves of the study's additive models."""
     section = Section("What the model has learnt")
     cells = [cell for cell in without_baselines(study.cells) if cell["model"] == "additive"]
     keys = [k for k in varying(cells, study.axes) if k not in ("dataset", "encoder")] or ["epsilon"]
@@ -55,10 +59,11 @@ def _charts(cell: Cell, number: int, keys: list[str]) -> Iterator[Chart]:
     except FlDpError:  # its artifacts are gone
         return
     models = [model for model in models if model[0]["encoding"] == models[0][0]["encoding"]]
-    if not (label := _effect_label(models[0], cell)):
+    if not (by_seed := [effect for model in models if (effect := _effect(model, cell))]):
         return
     encoding, shapes = Encoding.from_json(models[0][0]["encoding"]), []
-    for same in zip(*(curves_of(encoding, _weights(model)) for model in models), strict=True):
+    curves = (curves_of(encoding, effect.weights[:, None]) for effect in by_seed)
+    for same in zip(*curves, strict=True):
         if len(same[0].points) > 1:
             effects = np.array([curve.effects[:, 0] for curve in same])
             shapes.append(Shape(same[0], effects - effects.mean(axis=1, keepdims=True)))
@@ -70,25 +75,14 @@ def _charts(cell: Cell, number: int, keys: list[str]) -> Iterator[Chart]:
         if len(some) < len(shapes):
             caption += f" These are columns {first + 1} to {first + len(some)} of {len(shapes):,}."
         name = numbered("curves", number) + (f"_page_{page}" if page > 1 else "")
-        yield Chart(name, caption, partial(_draw, some, title, label))
+        yield Chart(name, caption, partial(_draw, some, title, by_seed[0].label))
 
 
-def _effect_label(model: Stored, cell: Cell) -> str:
-    """Empty for many classes of which none is the positive one."""
-    stored = model[0]
-    if task := stored.get("task"):
-        labels = {"ends": "log-odds of the event", "scale": f"effect on {stored['target']}"}
-        return next((label for key, label in labels.items() if key in task), "")
-    told = len(stored["classes"]) == 2 or cell["dataset.positive"] is not None
-    return f"log-odds of {stored['target']} = {stored['classes'][POSITIVE]}" if told else ""
-
-
-def _weights(model: Stored) -> np.ndarray:
-    """(inputs, 1): of the quantity, of the mean log-odds over time, or of the positive class."""
-    weights, task = model[1]["0.weight"].astype(float), model[0].get("task")
-    if task:
-        return weights.mean(axis=0)[:, None] * task.get("scale", 1)
-    return (weights[POSITIVE] - np.delete(weights, POSITIVE, 0).mean(axis=0))[:, None]
+def _effect(model: Stored, cell: Cell) -> Effect | None:
+    """Ask the task what a curve shows. Of many classes without a positive one, it is nothing."""
+    stored, state = model
+    task, weights = cell.task.from_json(stored.get("task", {})), state["0.weight"].astype(float).T
+    return task.effect(weights, stored["target"], stored["classes"], has_positive(cell.runs[0]))
 
 
 def _draw(shapes: list[Shape], title: str, label: str) -> Figure:
@@ -124,7 +118,7 @@ def _number(axes: Axes, shape: Shape) -> None:
 
 
 def _categories(axes: Axes, shape: Shape) -> None:
-    """Of many, those with the lowest and the highest effects."""
+    """Draw each category's effect. Of many, only the lowest and the highest are drawn."""
     mean, half = shape.effects.mean(axis=0), _MOST_LEVELS // 2
     order = np.argsort(mean)
     order = np.concatenate([order[:half], order[-half:]]) if len(order) > _MOST_LEVELS else order
@@ -134,7 +128,6 @@ def _categories(axes: Axes, shape: Shape) -> None:
     )
     names = [shape.curve.points[place] or "(missing)" for place in order]
     names = [name if len(name) <= 14 else f"{name[:7]}…{name[-6:]}" for name in names]
-    axes.set_xticks(
-        range(len(order)), names, rotation=90 * (sum(map(len, names)) + 2 * len(names) > 14)
-    )
+    crowded = sum(map(len, names)) + 2 * len(names) > 14
+    axes.set_xticks(range(len(order)), names, rotation=90 if crowded else 0)
     axes.set_xlim(-0.6, len(order) - 0.4)

@@ -27,7 +27,7 @@ from fl_dp.reporting.runs.grouping import (
 )
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import capitalised, joined, numbered
-from fl_dp.reporting.words import name_of
+from fl_dp.reporting.words import metrics_in, name_of
 
 BY_ROUND = "{} after each round. The bands show how it varies between seeds."
 _RECALIBRATED = " It may jump in the last round, after which the risks are recalibrated."
@@ -48,12 +48,12 @@ _ATTACKS = {
 
 
 def charts(study: Study, options: Options, most: int | None) -> Section:
-    """At most `most` figures, taken from each kind in turn."""
-    own = varying(without_baselines(study.cells), study.axes)
-    axes = sorted(own or ["epsilon"], key=lambda axis: axis != "epsilon")
+    """Make the section of figures. It has at most `most`, taken from each kind in turn."""
+    varied = varying(without_baselines(study.cells), study.axes)
+    axes = sorted(varied or ["epsilon"], key=lambda axis: axis != "epsilon")
     usual = [(family, axis) for axis in axes for family in FAMILIES]
     plots = dict.fromkeys([*usual, *options.plots])
-    kinds = [_against(study, *plot, always=plot in options.plots or not own) for plot in plots]
+    kinds = [_against(study, *plot, always=plot in options.plots or not varied) for plot in plots]
     kinds[3:3] = _convergence(study), calibration_charts(study)
     ranked = [(k, c) for turn in zip_longest(*kinds) for k, c in enumerate(turn) if c is not None]
     chosen = [chart for _, chart in sorted(islice(ranked, most), key=lambda pair: pair[0])]
@@ -78,7 +78,7 @@ def _facets(cells: list[Cell], keys: list[str]) -> Iterator[list[Cell]]:
 
 
 def _labelled(cells: list[Cell], keys: list[str]) -> tuple[str, list[tuple[str, list[Cell]]]]:
-    """A title of the shared settings, and each line's label and cells."""
+    """Return a title of the shared settings, and each line's label and cells."""
     differing = varying(cells, keys)
     shared = cells[0].title(key for key in keys if key not in differing)
     lines = []
@@ -89,6 +89,7 @@ def _labelled(cells: list[Cell], keys: list[str]) -> tuple[str, list[tuple[str, 
 
 
 def plot_name(what: str, axis: str) -> str:
+    """Name the figure of a metric, or of a family of them, against a setting."""
     return re.sub(r"\W+", "_", f"{what.removeprefix('fairness/')}_by_{axis}")
 
 
@@ -103,16 +104,17 @@ def _groups(study: Study, axis: str) -> list[list[Cell]]:
 
 
 def _against(study: Study, what: str, axis: str, always: bool) -> Iterator[Chart]:
-    """Figures of a metric, or a family of them, against a setting.
+    """Make the figures of a metric, or a family of them, against a setting.
 
-    Unless `always`, only those in which the setting varies. Audits show no DP as an ordinary point.
+    Unless `always` is set, the setting must vary in each. Audits show no DP as an ordinary point.
     """
     count, audited = 0, what == "audit"
+    wanted = metrics_in(what) if what in FAMILIES else [what]
     for group in _groups(study, axis):
-        own = [c for c in group if not c.baseline or (audited and c.baseline == "no DP")]
-        others = [k for k in varying(without_baselines(own), study.axes) if k != axis]
-        for cells in _facets([cell for cell in own if cell[axis] is not None], others):
-            metrics = [m for m in FAMILIES.get(what, [what]) if any(m in c.metrics for c in cells)]
+        drawn = [c for c in group if not c.baseline or (audited and c.baseline == "no DP")]
+        others = [k for k in varying(without_baselines(drawn), study.axes) if k != axis]
+        for cells in _facets([cell for cell in drawn if cell[axis] is not None], others):
+            metrics = [m for m in wanted if any(m in c.metrics for c in cells)]
             if metrics and (varying(cells, [axis]) or always):
                 count += 1
                 lines = {} if audited else references(study, group, cells, axis)
@@ -184,6 +186,7 @@ def _both_attacks(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
 
 
 def by_round(cell: Cell, metric: str) -> dict[int, Estimate]:
+    """Estimate a metric after each round, with an interval over the seeds."""
     table = cell.by_round(metric)
     return dict(zip(map(int, table.index), map(estimate, table.to_numpy()), strict=True))
 

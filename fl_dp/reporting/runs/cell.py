@@ -10,13 +10,16 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.evaluation.bootstrap import REPLICATES
+from fl_dp.evaluation.histograms import NOISE_PREFIX
 from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.evaluation.metrics import EPSILON, headline_among
+from fl_dp.evaluation.metrics import ACCURACY, EPSILON, LOSS
 from fl_dp.federated.trust import trust_label
 from fl_dp.identity import digest
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
 from fl_dp.reporting.runs.results import history, table_of
+from fl_dp.reporting.runs.stored_task import has_positive, task_of
 from fl_dp.reporting.words import about, title
+from fl_dp.tasks.task import Task
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.params import label, read
 from fl_dp.tracking.runs import STUDY_TAG, TUNED_TAG, VERDICT_TAG, StoredRun
@@ -27,23 +30,26 @@ DERIVED = {"training/lr": "training.lr", "training/clip_norm": "privacy.clip_nor
 
 
 def chosen_by_tuning(run: StoredRun) -> dict[str, str]:
+    """Return the settings that tuning chose for a run."""
     return {key: run.params[key] for key in run.tags.get(TUNED_TAG, "").split()}
 
 
 def as_sample(values: pd.Series, deviations: np.ndarray | None = None) -> pd.DataFrame:
-    """A (seeds, 1 + replicates) sample. Without bootstrap deviations, only the seeds vary."""
+    """Make a sample of (seeds, 1 + replicates). Without deviations, only the seeds vary."""
     moves = np.zeros(1 + REPLICATES) if deviations is None else deviations
     return pd.DataFrame(values.to_numpy(float)[:, None] + moves, values.index)
 
 
-def within(found: Estimate, metric: str) -> Estimate:
+def within(result: Estimate, metric: str) -> Estimate:
     """Clip an interval to the values that the metric can take."""
-    low, high = np.clip([found.low, found.high], *about(metric).limits).tolist()
-    return found._replace(low=low, high=high)
+    low, high = np.clip([result.low, result.high], *about(metric).limits).tolist()
+    return result._replace(low=low, high=high)
 
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """The runs of one setting, and the estimates that they give."""
+
     store: Store
     settings: dict[str, str]
     runs: tuple[StoredRun, ...]
@@ -55,6 +61,7 @@ class Cell:
         return read(self.settings.get(key, "null"))
 
     def tag(self, key: str) -> str:
+        """Return a tag of its first run."""
         return self.runs[0].tags[key]
 
     @property
@@ -69,7 +76,7 @@ class Cell:
 
     @property
     def claimed_epsilon(self) -> float:
-        """The budget or, with a fixed noise multiplier, the most that any seed spent."""
+        """Its budget or, with a fixed noise multiplier, the most ε that any seed spent."""
         return self["epsilon"] or self.values(EPSILON).max()
 
     @property
@@ -81,8 +88,8 @@ class Cell:
     def as_run(self) -> dict[str, str]:
         """The settings, with what `auto` and tuning came to; for `auto`, the mean over seeds."""
         derived = (metric for metric in DERIVED if metric in self.metrics)
-        found = {DERIVED[metric]: f"{self.values(metric).mean():.3g}" for metric in derived}
-        return self.settings | self.chosen | found
+        means = {DERIVED[metric]: f"{self.values(metric).mean():.3g}" for metric in derived}
+        return self.settings | self.chosen | means
 
     @cached_property
     def _table(self) -> pd.DataFrame:
@@ -90,19 +97,33 @@ class Cell:
 
     @cached_property
     def metrics(self) -> list[str]:
-        """Without those of single clients, which `sites` reads with their intervals."""
+        """The names of its logged metrics, but for single clients', which `read_sites` gives."""
         run = self.runs[0]
-        own = (
+        keys = (
             key for key in run.metrics if not (key.startswith("clients/") and key.count("/") > 1)
         )
-        return [metric_name(key, run.tags) for key in sorted(own)]
+        return [metric_name(key, run.tags) for key in sorted(keys)]
+
+    @cached_property
+    def task(self) -> Task:
+        """The task of its runs, or what stands in for a user's own."""
+        return task_of(self.runs[0])
+
+    @cached_property
+    def main_metrics(self) -> list[str]:
+        """The logged metrics by which its task judges a site."""
+        main = self.task.main_metrics(has_positive(self.runs[0]))
+        return [metric.name for metric in main if metric.name in self.metrics]
 
     @property
     def headline(self) -> str:
-        return headline_among(self.metrics)
+        """The metric that a report ranks by, unless it is told another."""
+        suited = self.task.headline, ACCURACY, LOSS
+        logged = (name for name in suited if name in self.metrics)
+        return next(iter(self.main_metrics), next(logged, EPSILON))
 
     def values(self, metric: str) -> pd.Series:
-        """The final value for each seed."""
+        """Return a metric's final value for each seed."""
         if metric in self.metrics:
             return self._table[metric]
         return pd.Series(math.nan, self._table.index)
@@ -113,11 +134,12 @@ class Cell:
         return [run.params.get(SPLIT, "0") for run in self.runs]
 
     def _units(self, metric: str) -> pd.Series:
-        """The values that vary independently: the seeds', or the splits' means over their seeds."""
+        """Return the values that vary independently: the seeds', or the means of the splits."""
         values = self.values(metric)
         return values.groupby(np.array(self.splits)).mean() if self.by_split else values
 
     def mean(self, metric: str) -> float:
+        """Return a metric's mean over the seeds, or over the splits if they are pooled."""
         return self._units(metric).mean()
 
     @cached_property
@@ -128,52 +150,58 @@ class Cell:
         at best as certain as one over the whole table (Nadeau and Bengio 2003).
         """
         first = [run for run in self.runs if run.params.get(SPLIT, "0") == self.splits[0]]
-        if not (self.rows and (tables := read_predictions(self.store, first))):
+        if not (self.rows and (models := read_predictions(self.store, first))):
             return {}
         unnamed = {key: text for key, text in self.settings.items() if key != "method"}
-        found = self.rows.deviations(first, tables, int(digest(unnamed), 16))
+        deviations = self.rows.deviations(first[0], models, int(digest(unnamed), 16))
         if self.by_split:
-            scored = 1 if self["dataset.folds"] else self["dataset.test_fraction"] or 0
-            scale = math.sqrt(max(1 / len(set(self.splits)), scored))
-            found = {metric: scale * moves.mean(axis=0) for metric, moves in found.items()}
-        return {metric: moves.astype(np.float32) for metric, moves in found.items()}
+            scored_share = 1 if self["dataset.folds"] else self["dataset.test_fraction"] or 0
+            scale = math.sqrt(max(1 / len(set(self.splits)), scored_share))
+            deviations = {name: scale * moves.mean(axis=0) for name, moves in deviations.items()}
+        return {name: moves.astype(np.float32) for name, moves in deviations.items()}
 
     def covers_rows(self, metric: str) -> bool:
+        """Tell whether a metric's interval covers the chance in the held-out rows."""
         return metric in self._deviations
 
     def sample(self, metric: str) -> pd.DataFrame:
+        """Return a metric's values as (seeds or splits, 1 + replicates)."""
         return as_sample(self._units(metric), self._deviations.get(metric))
 
     def estimate(self, metric: str) -> Estimate:
-        found = estimate(self.sample(metric) if self.covers_rows(metric) else self._units(metric))
-        if f"metric_noise/{metric}" in self.metrics and found.count == 1:
-            half = 1.96 * self.mean(f"metric_noise/{metric}")
-            found = found._replace(low=found.mean - half, high=found.mean + half)
-        return within(found, metric)
+        """Return a metric's mean and 95% interval. On real sites, that covers only the noise."""
+        result = estimate(self.sample(metric) if self.covers_rows(metric) else self._units(metric))
+        if NOISE_PREFIX + metric in self.metrics and result.count == 1:
+            half = 1.96 * self.mean(NOISE_PREFIX + metric)
+            result = result._replace(low=result.mean - half, high=result.mean + half)
+        return within(result, metric)
 
     def change_from(self, base: "Cell", metric: str) -> Estimate:
-        """This cell minus `base`, paired by seed and replicate. Unseeded runs pair in order."""
-        own, theirs = self.sample(metric), base.sample(metric)
-        if own.index.hasnans or theirs.index.hasnans:
-            own, theirs = own.reset_index(drop=True), theirs.reset_index(drop=True)
-        return estimate(own - theirs)
+        """Subtract `base` from this cell, by seed and replicate. Unseeded runs pair in order."""
+        ours, theirs = self.sample(metric), base.sample(metric)
+        if ours.index.hasnans or theirs.index.hasnans:
+            ours, theirs = ours.reset_index(drop=True), theirs.reset_index(drop=True)
+        return estimate(ours - theirs)
 
     @property
     def seeded(self) -> bool:
+        """Whether all its runs have a seed."""
         return not self._table.index.hasnans
 
     @property
     def on_real_sites(self) -> bool:
+        """Whether it was trained on real sites, and not in a simulation."""
         return STUDY_TAG in self.runs[0].tags
 
     def by_round(self, metric: str) -> pd.DataFrame:
-        """A (rounds, seeds) table."""
+        """Return a metric's values as a table of (rounds, seeds)."""
         points = history(self.store, self.runs, [metric])
         table = points.pivot(index="round", columns="run_id", values=metric)
         return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
 
     @property
     def one_class(self) -> bool:
+        """Whether any seed's model predicts a single class."""
         return bool((self.values("classes_predicted") == 1).any())
 
     @cached_property
@@ -185,12 +213,14 @@ class Cell:
 
     @cached_property
     def gaps_if_fair(self) -> dict[str, float]:
+        """The gaps between groups that a perfectly fair model would show by chance."""
         if not (self.rows and self.rows.groups):
             return {}
         return self.rows.groups.gaps_if_fair(self._table[self.metrics].mean().to_dict())
 
     @property
     def synthetic(self) -> bool:
+        """Whether its data is synthetic."""
         return self.tag("data.synthetic") == "true"
 
     @property
@@ -200,6 +230,7 @@ class Cell:
 
     @property
     def flags(self) -> list[str]:
+        """The caveats that are shown wherever its results are."""
         flags = {
             "AUDIT FAILED": "failed" in self.verdicts,
             "nominal ε": self.tag("privacy.guarantee") == "nominal",
@@ -214,8 +245,10 @@ class Cell:
         return [flag for flag, applies in flags.items() if applies]
 
     def title(self, keys: Iterable[str]) -> str:
-        """These settings in words. A partition is named with its α, and a method with any trust
-        that it needs."""
+        """Put these settings in words.
+
+        A partition is named with its α, and a method with any trust that it needs.
+        """
         named, more = [], {"partition": ["partition.alpha"]}
         if self.trust not in ("", "local"):
             more["method"] = ["trust"]
@@ -224,4 +257,5 @@ class Cell:
         return title({key: self.settings[key] for key in named if self[key] is not None})
 
     def label(self, keys: Iterable[str]) -> str:
+        """Write these settings as they would be typed."""
         return label({key: self.settings[key] for key in keys if self[key] is not None})

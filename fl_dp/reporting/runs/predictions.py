@@ -12,45 +12,51 @@ import pandas as pd
 
 from fl_dp.config.jobs.setup import PATHS
 from fl_dp.errors import FlDpError
-from fl_dp.evaluation.bootstrap import Bootstrap, Predictions
+from fl_dp.evaluation.bootstrap import Bootstrap
 from fl_dp.evaluation.chance import GroupSizes
-from fl_dp.reporting.runs.chance import influences
-from fl_dp.tracking.runs import FAVOURABLE_TAG, METRICS_TAG, ROWS_TAG, StoredRun
+from fl_dp.evaluation.metric import influences_of
+from fl_dp.evaluation.rows import PredictedRows
+from fl_dp.reporting.runs.stored_task import (
+    computable_metrics,
+    declared_by,
+    predicted_rows,
+    task_of,
+)
+from fl_dp.tracking.runs import FAVOURABLE_TAG, ROWS_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 
 class HeldOutRows(NamedTuple):
+    """What all the runs that were scored on the same rows have in common."""
+
     held_out: int
     commonest_share: float | None  # None unless the target is a class
     groups: GroupSizes | None  # likewise
     bootstrap: Bootstrap
 
     def deviations(
-        self, runs: Sequence[StoredRun], tables: Sequence[pd.DataFrame], seed: int
+        self, run: StoredRun, models: Sequence[PredictedRows], seed: int
     ) -> dict[str, np.ndarray]:
-        """For each metric, (runs, 1 + replicates), from each run's predictions."""
-        each = [influences(run, table) for run, table in zip(runs, tables, strict=True)]
-        found = {
-            name: np.array([self.bootstrap.to_first_order(own[name]) for own in each])
-            for name in each[0]
-            if all(name in own and np.isfinite(own[name]).all() for own in each)
-        }
-        for declared in json.loads(runs[0].tags.get(METRICS_TAG, "[]")):  # it has its own meaning
-            found.pop(declared["name"], None)
-        if self.commonest_share is None:
-            return found
-        models = [
-            # Runs stored by b20e0ed have no scores.
-            Predictions(
-                t["prediction"].to_numpy(np.int64), t["score"].to_numpy() if "score" in t else None
-            )
-            for t in tables
-        ]
-        return found | self.bootstrap.deviations(models, seed)
+        """Find how far the bootstrap moves each metric, as (models, 1 + replicates).
+
+        The models are the seeds of one setting, and `run` is any of their runs.
+        """
+        deviations = self.bootstrap.of_classifiers(models, seed) if task_of(run).has_classes else {}
+        # A declared metric has its own meaning, even if it takes the name of a built-in one.
+        declared = declared_by(run)
+        taken = {*deviations, *(metric.name for metric in declared)}
+        computable = computable_metrics(run, models[0])
+        rest = [metric for metric in computable if metric in declared or metric.name not in taken]
+        influences = [influences_of(rest, rows) for rows in models]
+        for name in influences[0]:
+            by_model = [of_model[name] for of_model in influences]
+            if np.isfinite(by_model).all():
+                deviations[name] = np.array(list(map(self.bootstrap.to_first_order, by_model)))
+        return deviations
 
 
 def rows_key(run: StoredRun) -> tuple[str, ...]:
-    """A key that is equal for runs with the same held-out rows."""
+    """Return a key that is equal for runs with the same held-out rows."""
     fingerprint = run.tags["data.fingerprint"]
     keys = (k for k in run.params if k.startswith("dataset") and not (fingerprint and k in PATHS))
     return (
@@ -61,7 +67,7 @@ def rows_key(run: StoredRun) -> tuple[str, ...]:
 
 
 def read_artifact(store: Store, run: StoredRun, name: str, columns: list[str] | None = None) -> Any:
-    """The content of a run's JSON or Parquet file, or None if the file is gone."""
+    """Read a run's JSON or Parquet file, or return None if the file is gone."""
     try:
         with store.artifact(run.id, name) as file:
             if name.endswith(".json"):
@@ -72,23 +78,28 @@ def read_artifact(store: Store, run: StoredRun, name: str, columns: list[str] | 
 
 
 def read_rows(store: Store, run: StoredRun) -> HeldOutRows | None:
+    """Read the labels and groups of a run's held-out rows, or return None if they are gone."""
     if (table := read_artifact(store, run, "predictions.parquet", ["label", "group"])) is None:
         return None
     labels = table["label"].to_numpy(np.int64)
-    codes, found = pd.factorize(table["group"], sort=True)
-    names = list(found)
-    privileged = names.index(own) if (own := run.tags.get("data.privileged")) in names else 0
-    of_classes, favourable = "accuracy" in run.metrics, int(FAVOURABLE_TAG not in run.tags)
-    given = {run.params.get(f"dataset.{key}", "null") for key in ("positive", "favourable")}
-    named = given != {"null"} and "macro_roc_auc" in run.metrics
-    return HeldOutRows(
-        len(labels),
-        np.bincount(labels).max() / len(labels) if of_classes else None,
-        GroupSizes.of(names, codes, labels) if names and of_classes else None,
-        Bootstrap(labels, codes, names, privileged, favourable, named),
+    groups, distinct = pd.factorize(table["group"], sort=True)
+    names, privileged = list(distinct), run.tags.get("data.privileged")
+    bootstrap = Bootstrap(
+        labels,
+        groups,
+        names,
+        privileged=names.index(privileged) if privileged in names else 0,
+        favourable=0 if FAVOURABLE_TAG in run.tags else 1,
     )
+    if not task_of(run).has_classes:
+        return HeldOutRows(len(labels), None, None, bootstrap)
+    sizes = GroupSizes.of(names, groups, labels) if names else None
+    return HeldOutRows(len(labels), np.bincount(labels).max() / len(labels), sizes, bootstrap)
 
 
-def read_predictions(store: Store, runs: Sequence[StoredRun]) -> list[pd.DataFrame] | None:
+def read_predictions(store: Store, runs: Sequence[StoredRun]) -> list[PredictedRows] | None:
+    """Read what each run predicted for its held-out rows, or return None if any of it is gone."""
     tables = [read_artifact(store, run, "predictions.parquet") for run in runs]
-    return None if any(table is None for table in tables) else tables
+    if any(table is None for table in tables):
+        return None
+    return list(map(predicted_rows, runs, tables))

@@ -9,13 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import ndtri
 
-from fl_dp.data.dataset import POSITIVE
-from fl_dp.evaluation.influence import ranking_influences
 from fl_dp.evaluation.intervals import TAIL, Estimate, Uncertainty
 from fl_dp.evaluation.sites import LEAST_EVENTS, LEAST_ROWS, by_site
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.chance import horizons_of, of_rows
 from fl_dp.reporting.runs.predictions import read_predictions
+from fl_dp.reporting.runs.stored_task import computable_metrics, declared_by
 from fl_dp.tracking.formats import has_own_predictions
 from fl_dp.tracking.runs import StoredRun
 
@@ -27,15 +25,17 @@ NOT_JUDGED = (
 
 
 class Sample(NamedTuple):
-    """One metric at one site."""
+    """One metric at one site, with what its interval needs."""
 
     values: np.ndarray  # for each seed
     influence: np.ndarray  # of each of the site's rows on their mean
 
     def minus(self, other: "Sample") -> "Sample":
+        """Subtract another model's sample, paired by seed and by row."""
         return Sample(self.values - other.values, self.influence - other.influence)
 
     def estimate(self) -> Estimate:
+        """Return the mean, with an interval that covers the seeds and the site's rows."""
         seeds, rows = Uncertainty.of(self.values), len(self.influence)
         from_rows = Z * math.sqrt(self.influence @ self.influence * rows / (rows - 1))
         half = math.hypot(from_rows, seeds.from_seeds(seeds.seeds) if seeds.seeds > 1 else 0)
@@ -43,31 +43,38 @@ class Sample(NamedTuple):
 
 
 class Sites(NamedTuple):
+    """A cell's results at all its sites."""
+
     table: pd.DataFrame  # as `by_site` gives it, as the mean over the seeds; the largest first
     samples: dict[str, dict[str, Sample]]  # by metric, and by judged site
 
     def estimate(self, metric: str, site: str) -> Estimate | None:
+        """Return a metric at a site, or None if it has no interval there."""
         sample = self.samples.get(metric, {}).get(site)
         return sample.estimate() if sample else None
 
 
-def main_metrics(cell: Cell) -> list[str]:
-    """Those by which a site is judged: how well it ranks its rows, and how right its risks are."""
-    if "mse" in cell.metrics:
-        return ["mse", "mae"]
-    ranking = next((m for m in ("c_index", "roc_auc") if m in cell.metrics), None)
-    if "macro_roc_auc" in cell.metrics and "calibration/mean_error" not in cell.metrics:
-        return ["accuracy"]
-    return [m for m in (ranking, "brier") if m in cell.metrics and m]
+def declared_metrics(cell: Cell, *sites: Sites) -> list[str]:
+    """Name the user's metrics of which all these results by site have a value."""
+    declared = (metric.name for metric in declared_by(cell.runs[0]))
+    return [name for name in declared if all(name in results.table for results in sites)]
 
 
 def comparable_runs(*cells: Cell) -> list[list[StoredRun]]:
-    """Each cell's runs of the seeds that all have, on one split. Clients that were dealt at random
-    differ from seed to seed, so for them only the first counts."""
+    """Pick each cell's runs of the seeds that all the cells have, on one split.
+
+    Clients that were dealt at random differ from seed to seed, so for them only the first counts.
+    Unseeded runs are paired in their order.
+    """
+
+    def key_of(run: StoredRun, split: str, position: int) -> tuple[str, str, int]:
+        seed = run.params["seed"]
+        return split, seed.zfill(20), position if seed == "null" else 0
+
     by_seed = [
         {
-            (split, run.params["seed"].zfill(20), place * (run.params["seed"] == "null")): run
-            for place, (run, split) in enumerate(zip(cell.runs, cell.splits, strict=True))
+            key_of(run, split, position): run
+            for position, (run, split) in enumerate(zip(cell.runs, cell.splits, strict=True))
         }
         for cell in cells
     ]
@@ -81,32 +88,26 @@ def comparable_runs(*cells: Cell) -> list[list[StoredRun]]:
 def read_sites(
     cell: Cell, runs: Sequence[StoredRun], column: str, with_intervals: bool = True
 ) -> Sites | None:
-    """None if the runs' predictions are gone, or do not say whose each row is."""
-    tables = read_predictions(cell.store, runs) if all(map(has_own_predictions, runs)) else None
-    if not tables or not {column, "score"} <= set(tables[0]) or tables[0][column].isna().all():
+    """Compute the runs' metrics for each value of `column`, which is "client" or "site".
+
+    It returns None if the runs' predictions are gone, or do not say whose each row is.
+    """
+    models = read_predictions(cell.store, runs) if all(map(has_own_predictions, runs)) else None
+    if not models or not {column, "score"} <= set(models[0].columns):
         return None
-    horizon = next(reversed(horizons_of(runs[0])), None)
-    each = [by_site(table, column, cell.metrics, horizon) for table in tables]
-    table = (
-        pd.concat(each).groupby(column).mean().sort_values("rows", ascending=False, kind="stable")
-    )
-    table["judged"], places = table["judged"] == 1, tables[0].groupby(column).indices
+    if not (indices := models[0].indices_by(column)):
+        return None
+    metrics = [metric for metric in computable_metrics(runs[0], models[0]) if metric.by_site]
+    by_seed = [by_site(rows, column, metrics) for rows in models]
+    table = pd.concat(by_seed).groupby(column).mean()
+    table = table.sort_values("rows", ascending=False, kind="stable")
+    table["judged"] = table["judged"] == 1
     samples: dict[str, dict[str, Sample]] = defaultdict(dict)
-    for site in table.index[table["judged"] & with_intervals]:
-        moves = [_influences(runs[0], own.iloc[places[site]]) for own in tables]
-        for metric in (m for m in table if all(m in own for own in moves)):
-            values = np.array([own[metric][site] for own in each])
-            influence = np.mean([own[metric] for own in moves], axis=0)
+    for site in table.index[table["judged"]] if with_intervals else ():
+        at_site = [rows.subset(indices[site], column) for rows in models]
+        for metric in metrics:
+            values = np.array([results[metric.name][site] for results in by_seed])
+            influence = np.mean([metric.influence(rows) for rows in at_site], axis=0)
             if np.isfinite(values).all() and np.isfinite(influence).all():
-                samples[metric][site] = Sample(values, influence)
+                samples[metric.name][site] = Sample(values, influence)
     return Sites(table, samples)
-
-
-def _influences(run: StoredRun, rows: pd.DataFrame) -> dict[str, np.ndarray]:
-    found = of_rows(run, rows)
-    if "accuracy" in run.metrics:
-        right = (rows["label"] == rows["prediction"]).to_numpy()
-        found["accuracy"] = (right - right.mean()) / len(rows)
-        ranked = ranking_influences(rows["score"].to_numpy(), rows["label"].to_numpy() == POSITIVE)
-        found |= {name: influence.of_rows for name, influence in ranked.items()}
-    return found

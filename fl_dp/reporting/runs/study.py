@@ -26,6 +26,8 @@ IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
 
 @dataclass(frozen=True)
 class Study:
+    """All that a report is about."""
+
     store: Store
     table: pd.DataFrame  # every run, finished or not
     cells: list[Cell]
@@ -34,6 +36,7 @@ class Study:
 
     @classmethod
     def load(cls, store: Store, options: ReportOptions | None = None) -> "Study":
+        """Read an experiment's runs, and keep the cells that the options ask for."""
         store, options = store.open(), options or ReportOptions()
         runs = [run for run in own_runs(store) if not run.lost]
         cells = _with_roles(list(_cells(store, runs, options.pool_splits)))
@@ -48,6 +51,7 @@ class Study:
 
     @property
     def metrics(self) -> set[str]:
+        """The names of the metrics that any cell has."""
         return {metric for cell in self.cells for metric in cell.metrics}
 
     @property
@@ -57,7 +61,7 @@ class Study:
 
 
 def _selected(cells: list[Cell], options: ReportOptions) -> list[Cell]:
-    """The cells that the option `rows` keeps. A baseline stays unless one of its name matches."""
+    """Keep the cells that `rows` asks for. A baseline stays unless another of its name matches."""
     for key, values in wanted_rows(options, setting_keys(cells)).items():
         kept = [cell for cell in cells if cell[key] in values]
         require(kept, "rows", key, "no finished run has any of those values.")
@@ -67,6 +71,7 @@ def _selected(cells: list[Cell], options: ReportOptions) -> list[Cell]:
 
 
 def _cells(store: Store, runs: Sequence[StoredRun], pool_splits: bool) -> Iterator[Cell]:
+    """Gather the finished runs that differ only in what is pooled."""
     alike: dict[tuple, dict[object, StoredRun]] = defaultdict(dict)
     paths: dict[str, dict[str, str]] = {}  # a table goes by the path that it was first read from
     finished = [run for run in runs if run.finished]
@@ -76,9 +81,9 @@ def _cells(store: Store, runs: Sequence[StoredRun], pool_splits: bool) -> Iterat
         settings = {key: text for key, text in run.params.items() if key not in pooled}
         settings |= {key: run.tags.get(key, "null") for key in IDENTIFYING_TAGS}
         if fingerprint := settings["data.fingerprint"]:
-            own = {key: settings[key] for key in PATHS if key in settings}
-            settings |= paths.setdefault(fingerprint, own)
-        # Runs stored by b20e0ed may repeat a job on another device. A seed counts once.
+            its_paths = {key: settings[key] for key in PATHS if key in settings}
+            settings |= paths.setdefault(fingerprint, its_paths)
+        # The oldest stores may have a job twice, on two devices. A seed counts once.
         seed = run.id if run.params["seed"] == "null" else run.params["seed"]
         alike[tuple(sorted(settings.items()))][run.params.get(SPLIT), seed] = run
     rows: dict[tuple[str, ...], HeldOutRows | None] = {}
@@ -102,27 +107,27 @@ def _with_roles(cells: list[Cell]) -> list[Cell]:
         return list(dict.fromkeys(lines))
 
     named = any(names(cell, METHOD_TAG) for cell in cells)
-    found = []
+    with_roles = []
     for on_task in split(cells, TASK):
         lacks = [(not c.private, c["nodes"] == 1, c["algorithm"] == "local") for c in on_task]
         common = [all(column) for column in zip(*lacks, strict=True)]
         roles = []
-        for cell, own in zip(on_task, lacks, strict=True):
-            plain, *rest = (has and not by_all for has, by_all in zip(own, common, strict=True))
-            given = [(name, "") for name in names(cell, METHOD_TAG)]
-            given += [(name, name) for name in names(cell, BASELINE_TAG)]
+        for cell, lacked in zip(on_task, lacks, strict=True):
+            plain, *rest = (it and not by_all for it, by_all in zip(lacked, common, strict=True))
+            stated = [(name, "") for name in names(cell, METHOD_TAG)]
+            stated += [(name, name) for name in names(cell, BASELINE_TAG)]
             guess = TREES if cell["model"] == "trees" else baseline_name(not plain, *rest)
-            roles += [(cell, *role) for role in given or [(guess or "(no name)", guess)]]
+            roles += [(cell, *role) for role in stated or [(guess or "(no name)", guess)]]
         if all(baseline for _, _, baseline in roles):  # then they compete with each other
             roles = [(cell, method, "") for cell, method, _ in roles]
         for cell, method, baseline in roles:
             settings = cell.settings | ({"method": method} if named else {})
-            found.append(replace(cell, settings=settings, baseline=baseline))
-    return found
+            with_roles.append(replace(cell, settings=settings, baseline=baseline))
+    return with_roles
 
 
 def _varied_settings(cells: Sequence[Cell], by_name: bool = True) -> list[str]:
-    """The settings that differ, except defaults that merely follow a component or the use of DP."""
+    """Find the settings that differ, but for defaults that only follow a component or DP."""
     others = sorted(setting_keys(cells) - {*_LEADING, *IDENTIFYING_TAGS})
     others = [key for key in others if by_name or key != "method"]
     private = [cell for cell in cells if cell.private]
@@ -132,7 +137,7 @@ def _varied_settings(cells: Sequence[Cell], by_name: bool = True) -> list[str]:
     axes += [key for key in others if any(len(split(alike, [key])) > 1 for alike in same_defaults)]
     if "method" in others:
         methods = split(cells, ["method"])
-        within = {key for own in methods for key in varying(own, axes)}
+        within = {key for alike in methods for key in varying(alike, axes)}
         axes = ["method", *(key for key in axes if key in within or key == "epsilon")]
     for key in (*others, *IDENTIFYING_TAGS):
         if len(split(cells, [*axes, key])) > len(split(cells, axes)):

@@ -30,7 +30,7 @@ def best_settings(study: Study, options: Options) -> Section:
     )
     within = " and ".join(map(str, limits))
     for number, cells in enumerate(comparable(study.cells), 1):
-        options = options.suiting(cells[0].metrics)
+        options = options.suiting(cells[0])
         best, table = options.best, partial(results_table, study=study, options=options)
         where, by = dataset_title(cells), cell_keys(study, cells, options)
         apart = split(cells, [key for key in by if key != "epsilon"])

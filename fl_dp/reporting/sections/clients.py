@@ -11,7 +11,7 @@ from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import ClientData, read_clients
 from fl_dp.reporting.runs.grouping import group_by
 from fl_dp.reporting.runs.predictions import rows_key
-from fl_dp.reporting.runs.sites import NOT_JUDGED, comparable_runs, main_metrics
+from fl_dp.reporting.runs.sites import NOT_JUDGED, comparable_runs
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import csv_labels, page_labels
 from fl_dp.reporting.words import about, name_of
@@ -30,17 +30,19 @@ _UNCOUNTED = (
 
 
 def clients(study: Study) -> Section:
+    """Make the section that draws each partition, and tabulates the results at its clients."""
     section = Section("Results at each client", folded=True)
-    found = {cell: own for cell in study.cells if cell["nodes"] > 1 and (own := read_clients(cell))}
+    federated = (cell for cell in study.cells if cell["nodes"] > 1)
+    by_cell = {cell: data for cell in federated if (data := read_clients(cell))}
     fewer = (cell.runs[0].tags.get(SITES_TAG) for cell in study.cells)
     section.parts.extend(f"{text}." for text in dict.fromkeys(fewer) if text)
-    served = {cell: own for cell, own in found.items() if own.scores is not None}
+    served = {cell: data for cell, data in by_cell.items() if data.scores is not None}
     if served:
-        counted = all(own.counts is not None for own in found.values())
+        counted = all(data.counts is not None for data in by_cell.values())
         section.parts.append(_ABOUT if counted else _ABOUT + _UNCOUNTED)
-    partitions = group_by(found, _partition)
+    partitions = group_by(by_cell, _partition)
     for number, cells in enumerate(partitions[:_MOST_CHARTS], 1):
-        shown = {cell: found[cell] for cell in cells[: len(COLOURS)]}
+        shown = {cell: by_cell[cell] for cell in cells[: len(COLOURS)]}
         caption = "How many training rows each client has, and its score if it can be judged."
         if len(shown) < len(cells):
             caption += f" {len(shown)} of its {len(cells):,} settings are drawn."
@@ -56,7 +58,7 @@ def clients(study: Study) -> Section:
 
 
 def _partition(cell: Cell) -> tuple:
-    """A key that is equal for cells whose clients hold the same rows."""
+    """Return a key that is equal for cells whose clients hold the same rows."""
     dealing = sorted(item for item in cell.settings.items() if item[0].startswith("partition"))
     seed = None if cell["partition"] == "column" else comparable_runs(cell)[0][0].params["seed"]
     return *rows_key(cell.runs[0]), *dealing, cell["nodes"], cell if seed == "null" else seed
@@ -67,13 +69,13 @@ def _table(served: dict[Cell, ClientData], study: Study) -> Table:
         table.drop(columns=["seeds", "splits", "other settings"], errors="ignore")
         for table in (csv_labels(list(served), study.axes), page_labels(list(served), study))
     )
-    each, brief = [], []
+    tables, brief = [], []
     for cell, (clients, _, scores) in served.items():
         assert scores is not None
         scores = scores.rename(columns={"rows": "held-out rows"})
-        each.append(clients.join(scores, on="name").rename(columns={"name": "client"}))
-        brief.append(_in_brief(scores, main_metrics(cell)))
-    whole = pd.concat(each, keys=left.index).droplevel(1)
+        tables.append(clients.join(scores, on="name").rename(columns={"name": "client"}))
+        brief.append(_in_brief(scores, cell.main_metrics))
+    whole = pd.concat(tables, keys=left.index).droplevel(1)
     caption = "The results over the clients that can be judged. The CSV file has every client."
     return Table("clients", caption, left.join(whole), shown.join(pd.DataFrame(brief)))
 

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.content import Chart, Section, Table
-from fl_dp.reporting.figures.forest import MOST_ROWS, Forest, draw_forest, row_label
+from fl_dp.reporting.figures.forest import MOST_PANELS, MOST_ROWS, Forest, draw_forest, row_label
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import training_sizes
 from fl_dp.reporting.runs.grouping import dataset_title, in_order, split, varying, without_baselines
@@ -19,7 +19,7 @@ from fl_dp.reporting.runs.sites import (
     Sites,
     Z,
     comparable_runs,
-    main_metrics,
+    declared_metrics,
     read_sites,
 )
 from fl_dp.reporting.runs.study import Study
@@ -43,6 +43,8 @@ _TUNED = {
 
 
 class Comparison(NamedTuple):
+    """Each site's results when it joins at one ε, against those when it trains alone."""
+
     cell: Cell
     joined: Sites
     alone: Sites
@@ -51,26 +53,29 @@ class Comparison(NamedTuple):
 
     @property
     def budget(self) -> str:
+        """Its ε, in words."""
         return f"ε = {self.cell.claimed_epsilon:g}" if self.cell.private else "no DP"
 
 
 def who_gains(study: Study) -> Section:
-    section, own = Section("Who gains by joining"), without_baselines(study.cells)
-    own = [cell for cell in own if cell["algorithm"] != "local"]
-    keys = [key for key in varying(own, study.axes) if key != "epsilon"]
-    lines = [(cells, base) for cells in split(own, keys) if (base := _alone(cells[0], study))]
+    """Make the section that compares, at each site, joining with training alone."""
+    section = Section("Who gains by joining")
+    shared = [cell for cell in without_baselines(study.cells) if cell["algorithm"] != "local"]
+    keys = [key for key in varying(shared, study.axes) if key != "epsilon"]
+    lines = [(cells, base) for cells in split(shared, keys) if (base := _alone(cells[0], study))]
     for number, (cells, base) in enumerate(lines[:_MOST_SETTINGS], 1):
         cells = sorted(cells, key=lambda cell: in_order(cell["epsilon"]))
-        if not (found := [each for cell in cells if (each := compare(cell, base))]):
+        if not (comparisons := [compared for cell in cells if (compared := compare(cell, base))]):
             continue
         if not section.parts:
             more = "" if base["dataset.folds"] else _MORE_ROWS
             section.parts.append(_METHOD + more + _TUNED[base["tune"] != "none"])
         name, setting = numbered("joining", number), cells[0].title(keys)
-        (section.parts if section.findings else section.findings).append(_in_words(found, setting))
-        if any(found[0].changes.values()):
-            section.parts.append(_chart(name, found, joined(dataset_title(cells), setting)))
-        section.parts.append(_table(name, found, setting))
+        sentences = section.parts if section.findings else section.findings  # one is a finding
+        sentences.append(_in_words(comparisons, setting))
+        if any(comparisons[0].changes.values()):
+            section.parts.append(_chart(name, comparisons, joined(dataset_title(cells), setting)))
+        section.parts.append(_table(name, comparisons, setting))
     if section.parts and len(lines) > _MOST_SETTINGS:
         rest = len(lines) - _MOST_SETTINGS
         section.parts.append(f"{plural(rest, 'further setting')} can be chosen with --rows.")
@@ -78,9 +83,9 @@ def who_gains(study: Study) -> Section:
 
 
 def _alone(cell: Cell, study: Study) -> Cell | None:
-    """The same clients and model, each alone and without DP."""
+    """Find the cell in which the same clients train the same model alone, without DP."""
     same = [key for key in cell.settings if key.startswith(("partition", "nodes", "model"))]
-    found = [
+    alike = [
         base
         for base in study.cells
         if base["algorithm"] == "local" and not base.private and base["nodes"] > 1
@@ -88,30 +93,34 @@ def _alone(cell: Cell, study: Study) -> Cell | None:
         and all(base[key] == cell[key] for key in same)
     ]
     return min(
-        found, key=lambda base: len(base.settings.items() - cell.settings.items()), default=None
+        alike, key=lambda base: len(base.settings.items() - cell.settings.items()), default=None
     )
 
 
 def compare(cell: Cell, base: Cell) -> Comparison | None:
+    """Compare two cells at each site, or return None if they were not scored on the same rows."""
     runs = comparable_runs(cell, base)
-    own, alone = (read_sites(c, each, "client") for c, each in zip((cell, base), runs, strict=True))
-    if not (own and alone and own.table["rows"].equals(alone.table["rows"])):
+    together, alone = read_sites(cell, runs[0], "client"), read_sites(base, runs[1], "client")
+    if not (together and alone and together.table["rows"].equals(alone.table["rows"])):
         return None
+    declared = [name for name in declared_metrics(cell, together, alone) if about(name).better]
     changes = {
         metric: {
             site: sample.minus(alone.samples[metric][site]).estimate()
-            for site, sample in own.samples[metric].items()
+            for site, sample in together.samples[metric].items()
             if site in alone.samples[metric]
         }
-        for metric in main_metrics(cell)
+        for metric in (*cell.main_metrics, *declared)
     }
-    return Comparison(cell, own, alone, changes, {m: verdicts(c, m) for m, c in changes.items()})
+    decided = {metric: verdicts(by_site, metric) for metric, by_site in changes.items()}
+    return Comparison(cell, together, alone, changes, decided)
 
 
 def verdicts(changes: dict[str, Estimate], metric: str) -> dict[str, str]:
+    """Decide whether each site gains or loses, holding the false discovery rate to 5%."""
     from scipy.stats import false_discovery_control
 
-    scores = np.array([Z * each.mean / (each.half or np.inf) for each in changes.values()])
+    scores = np.array([Z * change.mean / (change.half or np.inf) for change in changes.values()])
     clear = false_discovery_control(2 * ndtr(-abs(scores))) <= _FALSE_VERDICTS
     return {
         site: UNCLEAR if not sure else GAINS if about(metric).badness(change.mean) < 0 else LOSES
@@ -119,18 +128,18 @@ def verdicts(changes: dict[str, Estimate], metric: str) -> dict[str, str]:
     }
 
 
-def _gainers(found: Comparison, metric: str) -> int:
-    return list(found.verdicts[metric].values()).count(GAINS)
+def _gainers(comparison: Comparison, metric: str) -> int:
+    return list(comparison.verdicts[metric].values()).count(GAINS)
 
 
-def _best(found: list[Comparison]) -> Comparison:
-    """That of the least ε at which the most sites gain."""
-    private = [each for each in found if each.cell.private] or found
-    return max(private, key=lambda each: _gainers(each, next(iter(each.changes))))
+def _best(comparisons: list[Comparison]) -> Comparison:
+    """Pick the comparison of the least ε at which the most sites gain."""
+    private = [compared for compared in comparisons if compared.cell.private] or comparisons
+    return max(private, key=lambda compared: _gainers(compared, next(iter(compared.changes))))
 
 
-def _in_words(found: list[Comparison], setting: str) -> str:
-    best = _best(found)
+def _in_words(comparisons: list[Comparison], setting: str) -> str:
+    best = _best(comparisons)
     judged, sites = int(best.joined.table["judged"].sum()), len(best.joined.table)
     if not any(best.changes.values()):
         return f"None of the {sites:,} sites has enough held-out rows to tell whether it gains."
@@ -149,25 +158,26 @@ def _in_words(found: list[Comparison], setting: str) -> str:
         *map(tally, best.changes),
         "These counts allow for the chance verdicts that many sites bring.",
     ]
-    if sum(each.cell.private for each in found) > 1:
+    if sum(compared.cell.private for compared in comparisons) > 1:
         least = f"No ε lets more sites gain by {name_of(first)}, and every smaller one lets fewer."
         words.append(least if _gainers(best, first) else "No site clearly gains at any ε tried.")
     return " ".join(words)
 
 
-def _chart(name: str, found: list[Comparison], title: str) -> Chart:
-    chosen = list(dict.fromkeys(each.cell for each in (_best(found), found[0], found[-1], *found)))
-    shown = [each for each in found if each.cell in chosen[:_MOST_DRAWN]]
-    table, sizes = found[0].joined.table, training_sizes(found[0].cell)
+def _chart(name: str, comparisons: list[Comparison], title: str) -> Chart:
+    by_interest = _best(comparisons), comparisons[0], comparisons[-1], *comparisons
+    chosen = list(dict.fromkeys(compared.cell for compared in by_interest))
+    shown = [compared for compared in comparisons if compared.cell in chosen[:_MOST_DRAWN]]
+    table, sizes = comparisons[0].joined.table, training_sizes(comparisons[0].cell)
     judged = sorted(table.index[table["judged"]], key=lambda site: -sizes.get(site, 0))
     rows = {site: row_label(site, sizes.get(site, 0)) for site in judged[:MOST_ROWS]}
     panels = [
         Forest(
             f"change in {name_of(metric)}\n({about(metric).better} is better)",
-            {each.budget: each.changes[metric] for each in shown},
+            {compared.budget: compared.changes[metric] for compared in shown},
             0,
         )
-        for metric in found[0].changes
+        for metric in list(comparisons[0].changes)[:MOST_PANELS]
     ]
     caption = (
         "What joining changes against training alone, with 95% intervals. Each site's training "
@@ -180,32 +190,36 @@ def _chart(name: str, found: list[Comparison], title: str) -> Chart:
     return Chart(name, caption, partial(draw_forest, rows, panels, title))
 
 
-def _table(name: str, found: list[Comparison], setting: str) -> Table:
-    """The CSV file has every ε, and the page the one that its sentence is about."""
+def _table(name: str, comparisons: list[Comparison], setting: str) -> Table:
+    """Tabulate every ε for the CSV file, and for the page the one that its sentence is about."""
 
-    def of(comparisons: list[Comparison]) -> TableBuilder:
-        sizes = training_sizes(found[0].cell)
-        sites = sorted(found[0].joined.table.index, key=lambda site: -sizes.get(site, 0))
-        rows = [(each, site) for each in comparisons for site in sites]
+    def of(shown: list[Comparison]) -> TableBuilder:
+        sizes = training_sizes(comparisons[0].cell)
+        sites = sorted(comparisons[0].joined.table.index, key=lambda site: -sizes.get(site, 0))
+        rows = [(compared, site) for compared in shown for site in sites]
         table = TableBuilder.starting_with(site=[site for _, site in rows])
-        table.stored["epsilon"] = [each.cell.claimed_epsilon for each, _ in rows]
+        table.stored["epsilon"] = [compared.cell.claimed_epsilon for compared, _ in rows]
         table.add("training rows", [sizes.get(site, 0) for _, site in rows])
         for column, header in (("rows", "held-out rows"), ("events", "events")):
-            if column in found[0].joined.table:
-                table.stored[header] = [round(each.joined.table[column][s]) for each, s in rows]
-        for metric in found[0].changes:
+            if column in comparisons[0].joined.table:
+                table.stored[header] = [
+                    round(compared.joined.table[column][s]) for compared, s in rows
+                ]
+        for metric in comparisons[0].changes:
             label, changes = name_of(metric), [e.changes[metric].get(s) for e, s in rows]
             for side in ("alone", "joined"):
-                values = [getattr(each, side).table[metric][site] for each, site in rows]
+                values = [getattr(compared, side).table[metric][site] for compared, site in rows]
                 table.stored[f"{metric} {side}"] = values
                 texts = (f"{v:z.3f}" if c else "" for v, c in zip(values, changes, strict=True))
                 table.shown[f"{label}\n{side}"] = list(texts)
             table.add_estimates(f"{metric} change", f"{label}\nchange", changes)
-            told = [each.verdicts[metric].get(site, "not judged") for each, site in rows]
-            table.stored[f"{metric} verdict"] = table.shown[f"{label}\nverdict"] = told
+            outcomes = [
+                compared.verdicts[metric].get(site, "not judged") for compared, site in rows
+            ]
+            table.stored[f"{metric} verdict"] = table.shown[f"{label}\nverdict"] = outcomes
         return table
 
-    best = _best(found)
+    best = _best(comparisons)
     caption = f"Each site alone without DP, and joined ({joined(setting, best.budget)})."
-    caption += " The CSV file has every ε." if found[1:] else ""
-    return TableBuilder(of(found).stored, of([best]).shown).build(name, caption)
+    caption += " The CSV file has every ε." if comparisons[1:] else ""
+    return TableBuilder(of(comparisons).stored, of([best]).shown).build(name, caption)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from fl_dp.evaluation.errors import MAE_DIFFERENCE
 from fl_dp.evaluation.metrics import LOSS, ODDS
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import Options
@@ -11,13 +12,12 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.columns import BASE_DIFFERS
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import listed, plural
-from fl_dp.reporting.words import about, name_of
+from fl_dp.reporting.words import about, known_metrics, name_of
 from fl_dp.tracking.params import label
 
-_METRICS = "roc_auc", "accuracy", "c_index", "mse", "f1", "r2", "brier", ODDS
 _GAPS = {
     ODDS: "the largest gap between two groups in how often the model misses or wrongly flags a row",
-    "fairness/mae_difference": "the largest gap between two groups in the mean absolute error",
+    MAE_DIFFERENCE.name: "the largest gap between two groups in the mean absolute error",
 }
 _MOST_SENTENCES = 4
 _ONE_SEED = "With one seed, these intervals leave out the chance in training. Add 'seed=range(5)'."
@@ -26,6 +26,7 @@ Pairs = dict[Cell, Cell]  # each private cell, with the one that it is compared 
 
 
 def cost_of_privacy(study: Study, options: Options) -> Section:
+    """Make the section that compares each private setting with its counterpart."""
     private = [cell for cell in study.cells if cell.private]
     section = Section("What privacy costs")
     plain = [c for c in study.cells if c["mechanism"] == "none" and c["model"] != "trees"]
@@ -36,18 +37,18 @@ def cost_of_privacy(study: Study, options: Options) -> Section:
     for alike in split(lacking, [key for key in keys if key != "epsilon"]):
         loosest = max(alike, key=lambda cell: cell.claimed_epsilon)
         pairs |= {c: loosest for c in alike if c.claimed_epsilon < loosest.claimed_epsilon}
-    own = [cell for cell in pairs if not cell.baseline] or list(pairs)
+    competing = [cell for cell in pairs if not cell.baseline] or list(pairs)
     several = len(split(study.cells, TASK)) > 1
-    for alike in split(own, TASK):
+    for alike in split(competing, TASK):
         where = f" on {task_title(alike[0])}" if several else ""
-        some = {cell: pairs[cell] for cell in alike}
+        of_task = {cell: pairs[cell] for cell in alike}
         keys = [key for key in study.axes if key in ("method", "epsilon", *varying(alike, [key]))]
-        told = _of_utility(some, keys or ["epsilon"], options)
-        section.findings.append(" ".join([f"What does privacy cost{where}?", *told]))
-        if fairness := " ".join(_of_fairness(some, keys or ["epsilon"])):
+        sentences = _of_utility(of_task, keys or ["epsilon"], options)
+        section.findings.append(" ".join([f"What does privacy cost{where}?", *sentences]))
+        if fairness := " ".join(_of_fairness(of_task, keys or ["epsilon"])):
             section.findings.append(fairness)
     if pairs:
-        section.parts.append(_table(pairs, study, options.columns or _METRICS))
+        section.parts.append(_table(pairs, study, options.columns or _usual_metrics(pairs)))
     else:
         section.findings.extend(map(_alone, private[:_MOST_SENTENCES]))
     if lacking:
@@ -67,7 +68,7 @@ def _is_about_privacy(key: str) -> bool:
 
 
 def _differences(cell: Cell, base: Cell) -> dict[str, str]:
-    """The settings other than privacy's in which the baseline differs, such as a default."""
+    """Find the settings, besides privacy's, in which the baseline differs, as by a default."""
     theirs = base.as_run.items()
     return {
         k: text for k, text in theirs if not _is_about_privacy(k) and cell.as_run.get(k) != text
@@ -75,7 +76,7 @@ def _differences(cell: Cell, base: Cell) -> dict[str, str]:
 
 
 def _without_dp(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
-    """The cell without DP that matches on the other axes and differs least elsewhere."""
+    """Find the cell without DP that matches on the other axes and differs least elsewhere."""
     keys = [key for key in (*axes, "data.fingerprint") if not _is_about_privacy(key)]
     keys = [key for key in keys if not key.startswith("trust")]  # the same trust differs least
     alike = matching(plain, {key: cell[key] for key in keys})
@@ -88,14 +89,14 @@ def _alone(cell: Cell) -> str:
 
 
 def _worst_first(pairs: Pairs, metric: str) -> list[Cell]:
-    found = {cell: cell.change_from(base, metric) for cell, base in pairs.items()}
-    known = (cell for cell in pairs if found[cell].count)
-    return sorted(known, key=lambda cell: -about(metric).badness(found[cell].mean))
+    changes = {cell: cell.change_from(base, metric) for cell, base in pairs.items()}
+    compared = (cell for cell in pairs if changes[cell].count)
+    return sorted(compared, key=lambda cell: -about(metric).badness(changes[cell].mean))
 
 
 def _of_utility(pairs: Pairs, keys: list[str], options: Options) -> Iterator[str]:
     first = next(iter(pairs))
-    chosen = options.suiting(first.metrics).best
+    chosen = options.suiting(first).best
     is_utility = chosen in first.metrics and not chosen.startswith(("fairness/", "privacy/"))
     metric = chosen if is_utility else first.headline
     if not (ranked := _worst_first(pairs, metric)):
@@ -111,7 +112,8 @@ def _of_utility(pairs: Pairs, keys: list[str], options: Options) -> Iterator[str
 
 
 def _of_fairness(pairs: Pairs, keys: list[str]) -> Iterator[str]:
-    for gap, cell in [(each, cell) for each in _GAPS for cell in _worst_first(pairs, each)[:1]]:
+    widest = [(gap, cell) for gap in _GAPS for cell in _worst_first(pairs, gap)[:1]]
+    for gap, cell in widest:
         yield f"Does it make the model less fair? The {name_of(gap)} is {_GAPS[gap]}."
         if len(pairs) > 1:
             yield "This is the setting in which privacy widens it most, or narrows it least."
@@ -133,14 +135,21 @@ def _compared(cell: Cell, base: Cell, metric: str, keys: list[str]) -> str:
     )
 
 
+def _usual_metrics(pairs: Pairs) -> tuple[str, ...]:
+    """Name the metrics that ask to be in the table, with the cells' headlines first."""
+    names = [name for name, metric in known_metrics().items() if "cost" in metric.listed_in]
+    headlines = {cell.headline for cell in pairs}
+    return tuple(sorted(names, key=lambda name: name not in headlines))
+
+
 def _table(pairs: Pairs, study: Study, metrics: tuple[str, ...]) -> Table:
     table = TableBuilder.for_cells(list(pairs), study)
     if any(base.private for base in pairs.values()):
         table.add("compared with", [base.title(["epsilon"]) for base in pairs.values()])
     for metric in metrics:
-        found = [cell.change_from(base, metric) for cell, base in pairs.items()]
-        if "privacy/" not in metric and any(each.count for each in found):
-            table.add_estimates(metric, f"change in {name_of(metric)}", found)
+        changes = [cell.change_from(base, metric) for cell, base in pairs.items()]
+        if "privacy/" not in metric and any(change.count for change in changes):
+            table.add_estimates(metric, f"change in {name_of(metric)}", changes)
     counted = "splits" if "splits" in table.stored else "seeds"
     table.add(counted, [cell.change_from(base, LOSS).count for cell, base in pairs.items()])
     table.add(BASE_DIFFERS, [label(dict(_differences(*pair))) for pair in pairs.items()])
@@ -157,11 +166,12 @@ def _table(pairs: Pairs, study: Study, metrics: tuple[str, ...]) -> Table:
 
 
 def _guessing(study: Study) -> list[str]:
-    several = len(split(study.cells, TASK)) > 1
-    lines = [
-        f"For scale: always guessing the commonest class{f' of {task_title(cell)}' * several} "
-        f"gives an accuracy of {cell.rows.commonest_share:.3f} and an AUC of 0.5."
-        for cell in study.cells
-        if cell.rows and cell.rows.commonest_share
-    ]
+    several, lines = len(split(study.cells, TASK)) > 1, []
+    for cell in study.cells:
+        if cell.rows and cell.rows.commonest_share:
+            where = f" of {task_title(cell)}" if several else ""
+            lines.append(
+                f"For scale: always guessing the commonest class{where} gives an accuracy of "
+                f"{cell.rows.commonest_share:.3f} and an AUC of 0.5."
+            )
     return list(dict.fromkeys(lines))

@@ -8,9 +8,7 @@ import pandas as pd
 
 from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.content import Section, Table
-from fl_dp.reporting.options import FAMILIES
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.chance import horizons_of
 from fl_dp.reporting.runs.grouping import (
     TASK,
     distinct_values,
@@ -23,7 +21,7 @@ from fl_dp.reporting.runs.grouping import (
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined, listed, plural
-from fl_dp.reporting.words import known_metrics, name_of
+from fl_dp.reporting.words import known_metrics, metrics_in, name_of
 from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.params import read, spell
@@ -52,9 +50,10 @@ _MOST_VALUES = 12
 
 
 def failed_audits(study: Study) -> Section:
+    """Make the section that warns of settings whose audit failed. It is empty if none did."""
     failed = [cell for cell in study.cells if "failed" in cell.verdicts]
     table = TableBuilder.for_cells(failed, study)
-    for metric in FAMILIES["audit"]:
+    for metric in metrics_in("audit"):
         if any(metric in cell.metrics for cell in failed):
             table.add_estimates(metric, name_of(metric), [cell.estimate(metric) for cell in failed])
     caption = "An attack showed that these settings leak more than planned. Do not trust their ε."
@@ -62,6 +61,7 @@ def failed_audits(study: Study) -> Section:
 
 
 def what_was_run(study: Study, missing: Sequence[str]) -> Section:
+    """Make the section on the study's data, privacy, settings and jobs."""
     lines = [
         *(line for cells in split(study.cells, TASK) for line in _about_data(cells)),
         *(("Privacy", text) for text in _privacy(study.cells)),
@@ -69,7 +69,7 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
         ("Baselines", "; ".join(dict.fromkeys(c.baseline for c in study.cells if c.baseline))),
         ("Seeds", _seeds(study)),
         ("Jobs", _jobs(study, missing)),
-        ("Real sites", REAL_SITES * any(cell.on_real_sites for cell in study.cells)),
+        ("Real sites", REAL_SITES if any(cell.on_real_sites for cell in study.cells) else ""),
         ("Audits", _audits(study)),
         *(("Warning", text) for text in kept_warnings(study.store)),
     ]
@@ -88,7 +88,7 @@ def _listed(texts: Iterable[str]) -> str:
 
 def _about_data(cells: list[Cell]) -> Iterator[tuple[str, str]]:
     yield "Data", _data(cells[0])
-    yield from (("Groups", _groups(own[0])) for own in split(cells, ["dataset.protected"]))
+    yield from (("Groups", _groups(alike[0])) for alike in split(cells, ["dataset.protected"]))
 
 
 def _data(cell: Cell) -> str:
@@ -128,9 +128,9 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
         )
 
     private = [cell for cell in cells if cell.private]
-    for own in group_by(private, kind):
-        delta, unit, guarantee, trust = kind(own[0])
-        budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in own)
+    for alike in group_by(private, kind):
+        delta, unit, guarantee, trust = kind(alike[0])
+        budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in alike)
         text = (
             f"ε = {budgets}, with δ = {delta}. A smaller ε is more private. It covers a whole run, "
         )
@@ -138,7 +138,7 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
         text += f" {trust}"
         if guarantee == "nominal":
             text += " This ε is nominal: no proof covers it."
-        if unit == "record" and any(cell["dataset.person"] is not None for cell in own):
+        if unit == "record" and any(cell["dataset.person"] is not None for cell in alike):
             text += " A person with k rows gets kε."
         yield text
     if not private:
@@ -156,27 +156,29 @@ def _trust(cell: Cell) -> str:
 
 
 def _varied(study: Study) -> str:
-    own = without_baselines(study.cells)
-    values = distinct_values(cell.settings for cell in own)
-    each = (f"{key}: {_listed(values.get(key, ()))}" for key in varying(own, study.axes))
-    return "; ".join(each) or "Nothing, or only the seed."
+    cells = without_baselines(study.cells)
+    values = distinct_values(cell.settings for cell in cells)
+    varied = (f"{key}: {_listed(values.get(key, ()))}" for key in varying(cells, study.axes))
+    return "; ".join(varied) or "Nothing, or only the seed."
 
 
 def _fixed(cells: Sequence[Cell]) -> str:
-    """The settings that have one value wherever they apply, unless it has no effect."""
+    """List the settings that have one value wherever they apply, unless it has no effect."""
     values = distinct_values(cell.settings for cell in cells)
     fixed = {key: texts.pop() for key, texts in values.items() if len(texts) == 1}
     for alike in split(cells, TASK):  # one dataset's own settings are not the study's
-        own = distinct_values(cell.settings for cell in alike)
-        fixed = {k: text for k, text in fixed.items() if k in own or not k.startswith("dataset.")}
+        of_task = distinct_values(cell.settings for cell in alike)
+        fixed = {
+            k: text for k, text in fixed.items() if k in of_task or not k.startswith("dataset.")
+        }
     neutral = neutral_params(fixed)
-    told = {
+    shown = {
         key: text
         for key, text in fixed.items()
         if text not in (neutral.get(key), "{}", "none", "false")
         and not _SAID_ELSEWHERE.fullmatch(key)
     }
-    return ", ".join(f"{key}={told[key]}" for key in sorted(told, key=lambda k: ("." in k, k)))
+    return ", ".join(f"{key}={shown[key]}" for key in sorted(shown, key=lambda k: ("." in k, k)))
 
 
 def _seeds(study: Study) -> str:
@@ -217,6 +219,7 @@ def _audits(study: Study) -> str:
 
 
 def how_to_read(study: Study) -> Section:
+    """Make the section that explains the intervals, and what each metric means."""
     metrics = study.metrics
     present = {"/".join(metric.split("/")[:2]) for metric in metrics}
     lines = [
@@ -226,9 +229,7 @@ def how_to_read(study: Study) -> Section:
     ]
     frame = pd.DataFrame(lines, columns=["metric", "meaning"])
     table = Table("metrics", "What each metric means.", frame, prose=True)
-    horizons = dict.fromkeys(
-        horizons_of(cell.runs[0])[-1] for cell in study.cells if "c_index" in cell.metrics
-    )
+    horizons = {cell.task.last_horizon for cell in study.cells} - {None}
     times = (
         "The C-index, the Brier score and calibration are those of the risk by the last horizon, "
         f"{_listed(map(spell, horizons))}. The CSV files have every horizon."
@@ -267,7 +268,7 @@ def _about_intervals(study: Study) -> str:
 
 def _about_chance(study: Study) -> list[str]:
     sizes = [cell.rows.groups for cell in study.cells if cell.rows and cell.rows.groups]
-    small = ", ".join(dict.fromkeys(name for each in sizes for name in each.too_small()))
+    small = ", ".join(dict.fromkeys(name for groups in sizes for name in groups.too_small()))
     text = (
         "Even a perfectly fair model shows gaps between groups, by chance. A column that ends in "
         '"by chance alone" gives the mean gap that such a model would show on these rows. A gap '

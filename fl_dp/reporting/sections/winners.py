@@ -84,7 +84,7 @@ def contest(cells: Sequence[Cell], options: Options) -> Contest:
 def which_wins(study: Study, options: Options) -> Section:
     section = Section("Which method wins")
     for number, cells in enumerate(comparable(study.cells), 1):
-        options = options.suiting(cells[0].metrics)
+        options = options.suiting(cells[0])
         own, by = without_baselines(cells), cell_keys(study, cells, options)
         winners = set()
         rest = [key for key in varying(own, study.axes) if key not in (*by, *TRUST)]

@@ -10,7 +10,7 @@ import pandas as pd
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.content import Table
-from fl_dp.reporting.options import FAMILIES, Options
+from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import (
     distinct_values,
@@ -23,22 +23,17 @@ from fl_dp.reporting.runs.grouping import (
 from fl_dp.reporting.runs.study import IDENTIFYING_TAGS, Study
 from fl_dp.reporting.tables.columns import estimates
 from fl_dp.reporting.text import joined
-from fl_dp.reporting.words import name_of
+from fl_dp.reporting.words import about, metrics_in, name_of
 from fl_dp.tracking.params import label
 
-_UTILITY, _FAIRNESS, _AUDIT = FAMILIES["utility"], FAMILIES["fairness"], FAMILIES["audit"]
-_TUNING = "privacy/epsilon_with_tuning"
+_BUDGETS = EPSILON, "privacy/epsilon_with_tuning"
 _TRAFFIC = "communication/exchanges", "communication/bytes"
-_HEADLINE = (
-    *(EPSILON, _TUNING, *_UTILITY[:3], *_UTILITY[5:], *_FAIRNESS, *FAMILIES["risks"]),
-    *(*_UTILITY[3:5], *_AUDIT),
-)
 
 Estimates = Sequence[Estimate | None]
 
 
 def csv_labels(cells: Sequence[Cell], axes: Sequence[str]) -> pd.DataFrame:
-    """The columns that identify each cell in a CSV file."""
+    """Make the columns that identify each cell in a CSV file."""
     keys = list(axes) or ["epsilon"]
     rows = [
         {key: "" if cell[key] is None else cell.settings[key] for key in keys}
@@ -55,7 +50,7 @@ def csv_labels(cells: Sequence[Cell], axes: Sequence[str]) -> pd.DataFrame:
 
 
 def _further_settings(cells: Sequence[Cell], shown: Sequence[str]) -> list[str]:
-    """For each cell, what tuning chose, and every other setting in which the cells differ."""
+    """List for each cell what tuning chose, and every other setting in which the cells differ."""
     values = distinct_values(cell.as_run for cell in cells)
     differing = {key for key, texts in values.items() if len(texts) > 1}
     differing -= set(IDENTIFYING_TAGS)  # they are axes wherever no setting explains them
@@ -71,12 +66,10 @@ def _further_settings(cells: Sequence[Cell], shown: Sequence[str]) -> list[str]:
 
 
 def page_labels(cells: Sequence[Cell], study: Study) -> pd.DataFrame:
-    """The columns that identify each cell on the page, with the method and clients in words."""
+    """Make the columns that identify each cell on the page, with method and clients in words."""
     table, keys = csv_labels(cells, study.axes), study.axes or ["epsilon"]
-    clients, rest = (
-        list(filter(is_about_clients, keys)),
-        [key for key in keys if not is_condition(key)],
-    )
+    clients = list(filter(is_about_clients, keys))
+    rest = [key for key in keys if not is_condition(key)]
     named = "method" in rest
     names = titles(study.cells, rest if named else varying(without_baselines(study.cells), rest))
     columns = {
@@ -97,11 +90,11 @@ def page_labels(cells: Sequence[Cell], study: Study) -> pd.DataFrame:
     return pd.DataFrame(left | columns).join(table.drop(columns=keys))
 
 
-def interval_columns(metric: str, found: Estimates) -> dict[str, list[float]]:
-    """A metric's four columns in a CSV file. "±" is the interval's longer side."""
+def interval_columns(metric: str, results: Estimates) -> dict[str, list[float]]:
+    """Make a metric's four columns in a CSV file. "±" is the interval's longer side."""
     parts = {"": "mean", " ±": "half", " low": "low", " high": "high"}
     return {
-        metric + suffix: [getattr(each, part, math.nan) for each in found]
+        metric + suffix: [getattr(result, part, math.nan) for result in results]
         for suffix, part in parts.items()
     }
 
@@ -115,45 +108,59 @@ class TableBuilder:
 
     @classmethod
     def for_cells(cls, cells: Sequence[Cell], study: Study) -> "TableBuilder":
+        """Start a table that has a labelled row for each cell."""
         return cls(dict(csv_labels(cells, study.axes)), dict(page_labels(cells, study)))
 
     @classmethod
     def starting_with(cls, **columns: Sequence[object]) -> "TableBuilder":
+        """Start a table with these columns."""
         return cls(dict(columns), dict(columns))
 
     def add(self, name: str, values: Sequence[object]) -> None:
+        """Add a column that the page and the CSV file both have."""
         self.stored[name] = self.shown[name] = values
 
-    def add_estimates(self, name: str, header: str, found: Estimates) -> None:
-        self.stored |= interval_columns(name, found)
-        self.shown[header] = estimates(found)
+    def add_estimates(self, name: str, header: str, results: Estimates) -> None:
+        """Add estimates, as one column of the page and four of the CSV file."""
+        self.stored |= interval_columns(name, results)
+        self.shown[header] = estimates(results)
 
     def build(self, name: str, caption: str, **style: Any) -> Table:
+        """Finish the table."""
         return Table(name, caption, pd.DataFrame(self.stored), pd.DataFrame(self.shown), **style)
+
+
+def _usual_columns() -> list[str]:
+    """Name the metrics that the page shows. Those of utility that the terminal omits come late."""
+    main = [name for name in metrics_in("utility") if about(name).heading]
+    rest = [
+        name for figure in ("fairness", "risks", "utility", "audit") for name in metrics_in(figure)
+    ]
+    return list(dict.fromkeys([*_BUDGETS, *main, *rest]))
 
 
 def results_table(
     name: str, caption: str, cells: Sequence[Cell], study: Study, options: Options
 ) -> Table:
-    """The CSV file has every metric. The page has the user's columns, or else the main ones."""
+    """Tabulate cells: every metric for the CSV file, and the wanted or usual ones for the page."""
     table = TableBuilder.for_cells(cells, study)
     metrics = dict.fromkeys(metric for cell in cells for metric in cell.metrics)
-    found = {}
-    for metric in dict.fromkeys([*(m for m in _HEADLINE if m in metrics), *metrics]):
-        found[metric] = [cell.estimate(metric) for cell in cells]
-        table.stored |= interval_columns(metric, found[metric])
+    usual, results = _usual_columns(), {}
+    for metric in dict.fromkeys([*(m for m in usual if m in metrics), *metrics]):
+        results[metric] = [cell.estimate(metric) for cell in cells]
+        table.stored |= interval_columns(metric, results[metric])
         if any(metric in cell.gaps_if_fair for cell in cells):
             table.stored[f"{metric} if fair"] = [
                 c.gaps_if_fair.get(metric, math.nan) for c in cells
             ]
-    shown = [m for m in options.columns or (*_HEADLINE, *options.used) if m in found]
+    shown = [m for m in options.columns or (*usual, *options.used) if m in results]
     if not options.columns and any(cell["trust"] != "local" for cell in cells):
-        shown += [metric for metric in _TRAFFIC if metric in found]
+        shown += [metric for metric in _TRAFFIC if metric in results]
     for metric in shown:
-        if metric in (EPSILON, _TUNING, *_TRAFFIC):
+        if metric in (*_BUDGETS, *_TRAFFIC):
             table.shown[name_of(metric)] = [cell.values(metric).max() for cell in cells]
         else:
-            table.shown[name_of(metric)] = estimates(found[metric])
+            table.shown[name_of(metric)] = estimates(results[metric])
     for metric in shown:
         if f"{metric} if fair" in table.stored and not options.columns:
             table.shown[f"{name_of(metric)} by chance alone"] = table.stored[f"{metric} if fair"]
