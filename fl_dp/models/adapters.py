@@ -91,6 +91,7 @@ class Instance:
         self.name = name_of(self._module)
 
     def __call__(self) -> nn.Module:
+        """Return a new copy of the module, on the CPU and in float32."""
         return deepcopy(self._module)
 
 
@@ -106,6 +107,7 @@ class TwoScores(nn.Module):
         self.flat = flat  # whether `inner` gives (rows,), and not (rows, 1)
 
     def forward(self, rows: Tensor) -> Tensor:
+        """Compute the (rows, 2) scores, whose first column is zero."""
         return nn.functional.pad(self.inner(rows).reshape(-1, 1), (1, 0))
 
 
@@ -117,6 +119,7 @@ class OneScore(nn.Module):
         self.inner = inner
 
     def forward(self, rows: Tensor) -> Tensor:
+        """Compute the scores as (rows, 1)."""
         return self.inner(rows).reshape(-1, 1)
 
 
@@ -132,6 +135,7 @@ class TaskLoss:
     loss: Loss
 
     def __call__(self, scores: Tensor, target: Tensor) -> Tensor:
+        """Compute the task's loss on one row."""
         if self.loss == CROSS_ENTROPY:
             return nn.functional.cross_entropy(scores, target)
         return self.loss.value(scores, target).sum()
@@ -167,6 +171,7 @@ class UserLoss:
         return cls(function, (1,) if module.flat else (1, 1))
 
     def __call__(self, scores: Tensor, label: Tensor) -> Tensor:
+        """Compute the user's loss on one row."""
         if self.logit_shape:
             scores = scores[:, 1].reshape(self.logit_shape)
             label = label.float().reshape(self.logit_shape)
