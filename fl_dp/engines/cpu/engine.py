@@ -15,7 +15,7 @@ from fl_dp.data.encoding.sparse import spans
 from fl_dp.engines.cpu.draws import noise_length
 from fl_dp.engines.cpu.layout import Layout, Rows, pack_rows
 from fl_dp.engines.cpu.passes import score_rows
-from fl_dp.engines.cpu.simd import aligned
+from fl_dp.engines.cpu.simd import aligned, padded
 from fl_dp.engines.cpu.steps import Group, Outcomes, Scratch, run_steps
 from fl_dp.engines.lane import (
     FUSED_LOSSES,
@@ -175,8 +175,12 @@ class CpuLanes:
         normals = noise_length(self._network.size, secret)
         return Scratch(
             tile=self._train.like(tile_rows),
+            labels=np.empty(tile_rows, np.int64),
+            targets=np.empty((tile_rows, self._outcomes.targets.shape[1]), np.float32),
             input_squares=np.empty(tile_rows, np.float32),
-            factors=np.empty(tile_rows, np.float32),
+            gradient_squares=aligned(1, padded(tile_rows))[0],
+            layer_squares=aligned(2, padded(tile_rows)),
+            factors=aligned(1, padded(tile_rows))[0],
             work=aligned(tile_rows, self._layout.workspace_width),
             taken=np.empty(rows, np.int64),
             sums=aligned(lanes, self._layout.size),

@@ -25,13 +25,24 @@ from fl_dp.engines.cpu.simd import (
     where_positive,
 )
 from fl_dp.engines.lane import FUSED_LOSSES
-from fl_dp.models.losses import HAZARD, HAZARD_OWN, HAZARD_START, HINGE, HINGE_WIDTH, SQUARED_ERROR
+from fl_dp.models.losses import (
+    CROSS_ENTROPY,
+    HAZARD,
+    HAZARD_OWN,
+    HAZARD_START,
+    HINGE_WIDTH,
+    SQUARED_ERROR,
+)
 
 f32 = np.float32
-_HINGE, _SQUARED_ERROR, _HAZARD = map(FUSED_LOSSES.index, (HINGE, SQUARED_ERROR, HAZARD))
+_CROSS_ENTROPY = FUSED_LOSSES.index(CROSS_ENTROPY)
+_SQUARED_ERROR = FUSED_LOSSES.index(SQUARED_ERROR)
+_HAZARD = FUSED_LOSSES.index(HAZARD)
 
 # Loaded from WIDTH - n on, this leaves a vector's first n numbers and sends the rest to −∞.
 _MASK = np.repeat(np.array([0, -np.inf], f32), WIDTH)
+# Loaded from WIDTH - n on, this is 1 at place n and 0 elsewhere.
+_ONE_AT = (np.arange(2 * WIDTH + 1) == WIDTH).astype(f32)
 
 
 @inlined
@@ -42,6 +53,18 @@ def columns_of(work: np.ndarray, start: int) -> Matrix:
 @inlined
 def input_of(index: int, layers: np.ndarray, batch: Rows, work: np.ndarray) -> Matrix:
     return columns_of(work, layers[index - 1].output) if index else columns_of(batch.values, 0)
+
+
+@inlined
+def _activate(sums: Matrix, count: int, units: int, is_tanh: int) -> None:
+    """Apply ReLU or tanh in place, and append the next layer's bias input to each row."""
+    start, stride = sums
+    for i in range(count):
+        row = at(start, i * stride)
+        for j in range(0, units, WIDTH):
+            value = load(row, j)
+            store(row, j, tanh(value) if is_tanh else maximum(splat(0.0), value))
+        row[units] = 1
 
 
 @kernel
@@ -64,37 +87,49 @@ def forward(
             sparse_product(out, (x, x_stride), batch.places, matrix, shape)
         else:
             product(out, (x, x_stride, 1), matrix, (count, layer.inputs, units), False)
-        for i in range(count):
-            row = at(out[0], i * out[1])
-            for j in range(0, units, WIDTH):
-                sums = load(row, j)
-                store(row, j, tanh(sums) if layer.tanh else maximum(splat(0.0), sums))
-            row[units] = 1  # the next layer's bias input
+        _activate(out, count, units, layer.tanh)
 
 
 @inlined
-def exponentials(out: Pointer, scores: Pointer, classes: int) -> np.float32:
-    """Write e^(score - top score), and return the sum."""
+def _softmax_slopes(deltas: Matrix, scores: Matrix, labels: np.ndarray, shape: tuple) -> None:
+    """Write each row's softmax, less 1 at its label.
+
+    One row's operations each wait for the last. In three short loops, many rows' overlap.
+    """
+    (d, stride), s, (count, classes) = deltas, scores[0], shape
     last = (classes - 1) // WIDTH * WIDTH
-    tail = load(scores, last) + load(address(_MASK), WIDTH - (classes - last))
-    tops = tail
-    for j in range(0, last, WIDTH):
-        tops = maximum(tops, load(scores, j))
-    top = largest(tops)
-    sums = exp_of_negative(tail - splat(top))
-    store(out, last, sums)
-    for j in range(0, last, WIDTH):
-        store(out, j, exp_of_negative(load(scores, j) - splat(top)))
-        sums = sums + load(out, j)
-    return total(sums)
+    beyond_classes = load(address(_MASK), WIDTH - (classes - last))
+    for row in range(0, count * stride, stride):
+        tops = tail = load(s, row + last) + beyond_classes
+        for j in range(row, row + last, WIDTH):
+            tops = maximum(tops, load(s, j))
+        top = splat(largest(tops))
+        store(d, row + last, tail - top)
+        for j in range(row, row + last, WIDTH):
+            store(d, j, load(s, j) - top)
+    for j in range(0, classes, WIDTH):
+        for i in range(count):
+            store(d, i * stride + j, exp_of_negative(load(d, i * stride + j)))
+    for i in range(count):
+        row, sums = at(d, i * stride), splat(0.0)
+        for j in range(0, classes, WIDTH):
+            sums = sums + load(row, j)
+        share = splat(f32(1) / total(sums))
+        for j in range(0, classes, WIDTH):
+            target = load(address(_ONE_AT), WIDTH - min(max(labels[i] - j, -1), WIDTH))
+            store(row, j, load(row, j) * share - target)
 
 
-# Loaded from WIDTH - n on, this is 1 at place n and 0 elsewhere.
-_ONE_AT = (np.arange(2 * WIDTH + 1) == WIDTH).astype(f32)
+@inlined
+def _hinge_slopes(delta: Pointer, scores: Pointer, classes: int, label: int) -> None:
+    for j in range(classes):
+        sign = f32(1) if j == label else f32(-1)
+        slope = (f32(1 + HINGE_WIDTH) - sign * scores[j]) * f32(0.5 / HINGE_WIDTH)
+        delta[j] = -sign * min(max(slope, f32(0)), f32(1))
 
 
 @kernel
-def _hazard_gradient(delta: Pointer, scores: Pointer, intervals: int, targets: Pointer) -> None:
+def _hazard_slopes(delta: Pointer, scores: Pointer, intervals: int, targets: Pointer) -> None:
     own, of_scores, of_residuals = f32(HAZARD_OWN), f32(0), f32(0)
     common = (np.sqrt(f32(intervals)) - own) / f32(intervals)
     for j in range(intervals):
@@ -113,27 +148,32 @@ def _hazard_gradient(delta: Pointer, scores: Pointer, intervals: int, targets: P
 
 
 @inlined
-def loss_gradient(
-    delta: Pointer, scores: Pointer, classes: int, label: int, targets: Pointer, loss: int
+def loss_slopes(
+    loss: int,
+    layers: np.ndarray,
+    count: int,
+    work: np.ndarray,
+    labels: np.ndarray,
+    targets: np.ndarray,
 ) -> None:
-    """`classes` is the number of scores. A loss of classes reads `label`, and others `targets`."""
-    store(delta, (classes - 1) // WIDTH * WIDTH, splat(0.0))  # a diverged lane leaves NaN here
-    if loss == _SQUARED_ERROR:
-        delta[0] = scores[0] - targets[0]
+    """Write the last layer's deltas, which are the gradients of the rows' losses in their scores.
+
+    A loss of classes reads the rows' `labels`, and the others read their `targets`.
+    """
+    head, outputs = layers[-1], layers[-1].units
+    deltas, scores = columns_of(work, head.delta), columns_of(work, head.output)
+    if loss == _CROSS_ENTROPY:
+        _softmax_slopes(deltas, scores, labels, (count, outputs))
         return
-    if loss == _HAZARD:
-        _hazard_gradient(delta, scores, classes, targets)
-        return
-    if loss == _HINGE:
-        for j in range(classes):
-            sign = f32(1) if j == label else f32(-1)
-            slope = (f32(1 + HINGE_WIDTH) - sign * scores[j]) * f32(0.5 / HINGE_WIDTH)
-            delta[j] = -sign * min(max(slope, f32(0)), f32(1))
-        return
-    share = splat(f32(1) / exponentials(delta, scores, classes))
-    for j in range(0, classes, WIDTH):
-        target = load(address(_ONE_AT), WIDTH - min(max(label - j, -1), WIDTH))
-        store(delta, j, load(delta, j) * share - target)
+    for i in range(count):
+        delta, row_scores = at(deltas[0], i * deltas[1]), at(scores[0], i * scores[1])
+        store(delta, (outputs - 1) // WIDTH * WIDTH, splat(0.0))  # a diverged lane leaves NaN here
+        if loss == _SQUARED_ERROR:
+            delta[0] = row_scores[0] - targets[i, 0]
+        elif loss == _HAZARD:
+            _hazard_slopes(delta, row_scores, outputs, at(address(targets), i * targets.shape[1]))
+        else:
+            _hinge_slopes(delta, row_scores, outputs, labels[i])
 
 
 @kernel
@@ -149,18 +189,18 @@ def backward(
             wide = below.stride
             for j in range(outputs):  # another layer may have left numbers in the padding
                 store(transposed, (j + 1) * wide - WIDTH, splat(0.0))
-            for i in range(units):
-                for j in range(outputs):
+            for j in range(outputs):
+                for i in range(units):
                     transposed[j * wide + i] = matrix[i * stride + j]
             matrix, stride = transposed, wide
         (above, width), out = columns_of(work, layer.delta), columns_of(work, below.delta)
         product(out, (above, width, 1), (matrix, stride), (count, outputs, units), False)
-        activations = columns_of(work, below.output)[0]
+        activations, is_tanh = columns_of(work, below.output)[0], below.tanh
         for i in range(count):
             delta, active = at(out[0], i * width), at(activations, i * width)
             for j in range(0, units, WIDTH):
                 output, slope = load(active, j), load(delta, j)
-                if below.tanh:
+                if is_tanh:
                     store(delta, j, slope * (splat(1.0) - output * output))
                 else:
                     store(delta, j, where_positive(output, slope))

@@ -18,6 +18,7 @@ from fl_dp.engines.cpu.simd import (
     store,
     store_totals,
     total,
+    where_nonzero,
 )
 
 Matrix = tuple[Pointer, int]
@@ -157,7 +158,42 @@ def sparse_scatter_transposed(
 
 @inlined
 def squared_norm(row: Pointer, size: int) -> np.float32:
+    """Return the sum of the squares of a row's first `size` numbers, and of their padding."""
     squares = splat(0.0)
     for j in range(0, size, WIDTH):
         squares = fma(load(row, j), load(row, j), squares)
     return total(squares)
+
+
+@inlined
+def squared_norms(out: Pointer, matrix: Matrix, rows: int, columns: int) -> None:
+    """Write each row's squared norm to `out`, which has room for a multiple of four."""
+    a, stride = matrix
+    for i in range(0, rows, 4):
+        a0, a1 = at(a, i * stride), at(a, min(i + 1, rows - 1) * stride)
+        a2, a3 = at(a, min(i + 2, rows - 1) * stride), at(a, min(i + 3, rows - 1) * stride)
+        s0 = s1 = s2 = s3 = splat(0.0)
+        for j in range(0, columns, WIDTH):
+            x0, x1, x2, x3 = load(a0, j), load(a1, j), load(a2, j), load(a3, j)
+            s0, s1, s2, s3 = fma(x0, x0, s0), fma(x1, x1, s1), fma(x2, x2, s2), fma(x3, x3, s3)
+        store_totals(at(out, i), s0, s1, s2, s3)
+
+
+@inlined
+def scale_rows(matrix: Matrix, factors: Pointer, rows: int, columns: int) -> None:
+    """Multiply each row by its factor. A factor of zero gives zeros, even for a row of NaN."""
+    a, stride = matrix
+    for j in range(0, columns, WIDTH):
+        for i in range(rows):
+            factor, place = splat(factors[i]), i * stride + j
+            store(a, place, where_nonzero(factor, factor * load(a, place)))
+
+
+@inlined
+def clear_rows(matrix: Matrix, factors: Pointer, rows: int, columns: int) -> None:
+    """Set each row whose factor is zero to zeros. The others are written back as they are."""
+    a, stride = matrix
+    for j in range(0, columns, WIDTH):
+        for i in range(rows):
+            place = i * stride + j
+            store(a, place, where_nonzero(splat(factors[i]), load(a, place)))

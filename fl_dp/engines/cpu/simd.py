@@ -144,6 +144,19 @@ def maximum(builder: Any, a: Any, b: Any) -> Any:
 
 
 @_operation(_vector(_vector, _vector))
+def minimum(builder: Any, a: Any, b: Any) -> Any:
+    """Give the smaller of each pair, and `b` where either is NaN."""
+    return builder.select(builder.fcmp_ordered("<", a, b), a, b)
+
+
+@_operation(_vector(_vector, _vector))
+def where_finite(builder: Any, squares: Any, value: Any) -> Any:
+    """Give zero where `squares` is infinity or NaN, and `value` elsewhere."""
+    is_finite = builder.fcmp_ordered("<", squares, _FLOATS([float("inf")] * WIDTH))
+    return builder.select(is_finite, value, _FLOATS(None))
+
+
+@_operation(_vector(_vector, _vector))
 def where_positive(builder: Any, test: Any, value: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", test, _FLOATS(None)), value, _FLOATS(None))
 

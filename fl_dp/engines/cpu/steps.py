@@ -11,12 +11,15 @@ import numpy as np
 from fl_dp.engines.cpu.draws import poisson_batch, secret_batch, unit_noise
 from fl_dp.engines.cpu.layout import Rows
 from fl_dp.engines.cpu.optimisers import adam_direction, adam_shares, momentum_direction
-from fl_dp.engines.cpu.passes import backward, columns_of, forward, input_of, loss_gradient
+from fl_dp.engines.cpu.passes import backward, columns_of, forward, input_of, loss_slopes
 from fl_dp.engines.cpu.products import (
+    clear_rows,
     product,
+    scale_rows,
     sparse_scatter,
     sparse_scatter_transposed,
     squared_norm,
+    squared_norms,
 )
 from fl_dp.engines.cpu.simd import (
     WIDTH,
@@ -28,10 +31,13 @@ from fl_dp.engines.cpu.simd import (
     inlined,
     kernel,
     load,
+    maximum,
+    minimum,
     prefetch,
+    root,
     splat,
     store,
-    where_nonzero,
+    where_finite,
 )
 from fl_dp.engines.lane import CANARY_GRADIENT, SQUARE_FLOOR, StepTable
 
@@ -70,7 +76,11 @@ class Scratch(NamedTuple):
     """One thread's buffers. A tile is the part of a batch that is worked on at a time."""
 
     tile: Rows
+    labels: np.ndarray  # those that one lane trains the tile's rows towards
+    targets: np.ndarray  # of the tile's rows
     input_squares: np.ndarray  # the squared norm of each of the tile's rows
+    gradient_squares: np.ndarray  # the squared norm of each of their gradients
+    layer_squares: np.ndarray  # (2, rows): the squared norms of one layer's inputs and deltas
     factors: np.ndarray  # what each of the tile's gradients is multiplied by
     work: np.ndarray  # the tile's outputs and deltas
     taken: np.ndarray  # the batch's rows
@@ -107,15 +117,17 @@ def _gather(data: Rows, outcomes: Outcomes, rows: np.ndarray, count: int, scratc
         prefetch(data.places, row * depth)
         prefetch(outcomes.labels, row)
         prefetch(outcomes.cells, row)
+        prefetch(outcomes.targets, row * outcomes.targets.shape[1])
     for i in range(count):
         row = scratch.taken[i]
         source, target = at(address(data.values), row * width), at(address(tile.values), i * width)
-        scratch.input_squares[i] = squared_norm(source, width)
-        is_finite = splat(f32(scratch.input_squares[i] < np.inf))
+        squared = scratch.input_squares[i] = squared_norm(source, width)
         for j in range(0, width, WIDTH):
-            store(target, j, where_nonzero(is_finite, load(source, j)))
+            store(target, j, where_finite(splat(squared), load(source, j)))
         for k in range(depth):
             tile.places[i, k] = data.places[row, k]
+        for k in range(outcomes.targets.shape[1]):
+            scratch.targets[i, k] = outcomes.targets[row, k]
 
 
 @inlined
@@ -151,48 +163,51 @@ def _row_weight(outcomes: Outcomes, row: int, table: StepTable, lane: int) -> np
 
 
 @inlined
-def _squared_gradient(work_row: Pointer, layers: np.ndarray, inputs: np.float32) -> np.float32:
-    """Return the squared norm of a row's gradient. `inputs` is that of its features."""
-    squared = f32(0)
+def _measure_gradients(layers: np.ndarray, count: int, scratch: Scratch) -> None:
+    """Fill `gradient_squares`. A row whose scores overflow gets infinity."""
+    work, squares, head = scratch.work, scratch.gradient_squares, layers[-1]
+    squared_norms(address(squares), columns_of(work, head.output), count, head.units)
+    for i in range(count):
+        squares[i] = f32(0) if squares[i] < np.inf else f32(np.inf)
+    of_inputs, of_deltas = address(scratch.input_squares), address(scratch.layer_squares[1])
     for index in range(len(layers)):
         layer = layers[index]
         if index:
-            inputs = squared_norm(at(work_row, layers[index - 1].output), layer.inputs)
-        deltas = squared_norm(at(work_row, layer.delta), layer.units)
-        squared += inputs * (deltas + f32(SQUARE_FLOOR))
-    return squared
+            of_inputs, below = address(scratch.layer_squares[0]), layers[index - 1]
+            squared_norms(of_inputs, columns_of(work, below.output), count, layer.inputs)
+        squared_norms(of_deltas, columns_of(work, layer.delta), count, layer.units)
+        for i in range(count):
+            squares[i] += of_inputs[i] * (of_deltas[i] + f32(SQUARE_FLOOR))
 
 
 @inlined
-def _clip_factor(
-    work_row: Pointer,
-    layers: np.ndarray,
-    input_square: np.float32,
-    weight: np.float32,
-    table: StepTable,
-    lane: int,
-) -> np.float32:
-    """Return what a row's gradient is multiplied by, given the size of the row's weight."""
-    clip_norm = table.clip_norm[lane]
-    if clip_norm == np.inf:  # a row that `_gather` has cleared must still spoil this step
-        return weight if weight == 0 or input_square < np.inf else f32(np.nan)
-    squared = _squared_gradient(work_row, layers, input_square)
-    of_scores = squared_norm(at(work_row, layers[-1].output), layers[-1].units)
-    allowed = clip_norm / (np.sqrt(squared) + table.norm_floor[lane])
-    factor = weight * min(table.max_scale[lane], allowed / max(weight, f32(1)))
-    return factor if (squared < np.inf) & (of_scores < np.inf) else f32(0)
+def _clip_factors(
+    layers: np.ndarray, count: int, table: StepTable, lane: int, scratch: Scratch
+) -> None:
+    """Turn `factors` from the sizes of the rows' weights into what multiplies their gradients."""
+    factors, clip_norm = scratch.factors, table.clip_norm[lane]
+    if clip_norm == np.inf:
+        for i in range(count):
+            if factors[i] and not scratch.input_squares[i] < np.inf:
+                factors[i] = np.nan  # `_gather` cleared the row, but it must spoil this step
+        return
+    _measure_gradients(layers, count, scratch)
+    floor, max_scale = splat(table.norm_floor[lane]), splat(table.max_scale[lane])
+    for i in range(0, count, WIDTH):
+        weights, squares = load(address(factors), i), load(address(scratch.gradient_squares), i)
+        allowed = splat(clip_norm) / ((root(squares) + floor) * maximum(weights, splat(1.0)))
+        store(address(factors), i, where_finite(squares, weights * minimum(allowed, max_scale)))
 
 
 @inlined
-def _scale_gradient(work_row: Pointer, layers: np.ndarray, factor: Vector) -> None:
-    """Scale a row's deltas. A factor of zero clears them and the hidden outputs, even if NaN."""
+def _scale_gradients(layers: np.ndarray, count: int, scratch: Scratch) -> None:
+    """Scale the rows' deltas. A factor of zero clears the hidden outputs too, as 0 · ∞ is NaN."""
+    work, factors = scratch.work, address(scratch.factors)
     for index in range(len(layers)):
         layer = layers[index]
-        for j in range(layer.delta, layer.delta + layer.units, WIDTH):
-            store(work_row, j, where_nonzero(factor, factor * load(work_row, j)))
+        scale_rows(columns_of(work, layer.delta), factors, count, layer.units)
         if index < len(layers) - 1:
-            for j in range(layer.output, layer.output + layer.units, WIDTH):
-                store(work_row, j, where_nonzero(factor, load(work_row, j)))
+            clear_rows(columns_of(work, layer.output), factors, count, layer.units)
 
 
 @inlined
@@ -206,27 +221,23 @@ def _clipped_deltas(
     scratch: Scratch,
 ) -> None:
     """Leave in `work` the outputs and deltas whose products are the tile's clipped gradients."""
-    head, work, width = layers[-1], address(scratch.work), scratch.work.shape[1]
-    weights, factors = at(address(group.weights), lane * group.weights.shape[1]), scratch.factors
-    forward(weights, layers, scratch.tile, count, scratch.work)
+    work, width = address(scratch.work), scratch.work.shape[1]
+    weights = at(address(group.weights), lane * group.weights.shape[1])
     for i in range(count):
-        work_row, row = at(work, i * width), scratch.taken[i]
+        row = scratch.taken[i]
         weight = _row_weight(outcomes, row, group.table, lane)
-        label = outcomes.swapped_labels[row] if weight < 0 else outcomes.labels[row]
-        targets = at(address(outcomes.targets), row * outcomes.targets.shape[1])
-        delta, scores = at(work_row, head.delta), at(work_row, head.output)
-        loss_gradient(delta, scores, head.units, label, targets, loss)
-        factors[i] = abs(weight)
+        scratch.labels[i] = outcomes.swapped_labels[row] if weight < 0 else outcomes.labels[row]
+        scratch.factors[i] = abs(weight)
+    forward(weights, layers, scratch.tile, count, scratch.work)
+    loss_slopes(loss, layers, count, scratch.work, scratch.labels, scratch.targets)
     if len(layers) > 1:
         backward(weights, layers, count, scratch.work, address(scratch.transposed))
     for i in range(count):
-        work_row, canary = at(work, i * width), scratch.taken[i] - outcomes.first_canary
+        canary = scratch.taken[i] - outcomes.first_canary
         if canary >= 0:
-            _plant_canary(work_row, layers, canary % layers[0].units)
-        input_square = scratch.input_squares[i]
-        factors[i] = _clip_factor(work_row, layers, input_square, factors[i], group.table, lane)
-    for i in range(count):
-        _scale_gradient(at(work, i * width), layers, splat(factors[i]))
+            _plant_canary(at(work, i * width), layers, canary % layers[0].units)
+    _clip_factors(layers, count, group.table, lane, scratch)
+    _scale_gradients(layers, count, scratch)
 
 
 @kernel
