@@ -135,8 +135,8 @@ def values_of(
     for metric in metrics:
         values |= _overall(metric, metric.value, rows)
         if metric.by_group:
-            for group, its_rows in members.items():
-                values[f"{metric.by_group}/{group}"] = metric.value(its_rows)
+            for group, group_rows in members.items():
+                values[f"{metric.by_group}/{group}"] = metric.value(group_rows)
     return values
 
 

@@ -95,22 +95,26 @@ def _chance_of_lasting(leaving: np.ndarray, at_risk: np.ndarray) -> np.ndarray:
 
 
 def _count_later(
-    order: np.ndarray, ranks: np.ndarray, counted: np.ndarray, weights: np.ndarray | None = None
+    order: np.ndarray,
+    ranks: np.ndarray,
+    earlier: np.ndarray,
+    later: np.ndarray,
+    weights: np.ndarray | None = None,
 ) -> np.ndarray:
-    """Count for each row the `counted` rows later in the order, and those of them that rank lower.
+    """Count for each `earlier` row the `later` rows that follow it, and those that rank lower too.
 
-    The result is (2, rows), and a tie in rank counts half. It compares the halves of ever larger
-    spans of the order, as a merge sort does.
+    Both are masks. The result is (2, rows), and a tie in rank counts half. It compares the halves
+    of ever larger spans of the order, as a merge sort does.
     """
     counts, size = np.zeros((2, len(order))), ranks.max() + 1
     for bit in range(int(order.max()).bit_length()):
         span = order >> bit
-        keys, in_first_half = (span * size + ranks)[counted], span % 2 == 0
+        keys, in_first_half = (span * size + ranks)[later], earlier & (span % 2 == 0)
         second_half, rank = (span[in_first_half] + 1) * size, ranks[in_first_half]
         rising = np.sort(keys)
         places = [np.searchsorted(rising, second_half + step) for step in (0, rank, rank + 1, size)]
         if weights is not None:
-            weight_before = np.append(0, weights[counted][np.argsort(keys)].cumsum())
+            weight_before = np.append(0, weights[later][np.argsort(keys)].cumsum())
             places = [weight_before[place] for place in places]
         start, low, high, end = places
         counts[:, in_first_half] += end - start, (low + high) / 2 - start
@@ -129,8 +133,9 @@ class _Concordance(Metric):
         return concordant / (comparable or np.nan)
 
     def influence(self, rows: PredictedRows) -> np.ndarray:
-        order, ranks = self._order(rows), rows.ranks
-        as_the_later = _count_later(order.max() - order, ranks.max() - ranks, rows.positive)
+        order, everyone = self._order(rows), np.ones(len(rows), bool)
+        backwards = order.max() - order, rows.ranks.max() - rows.ranks
+        as_the_later = _count_later(*backwards, everyone, rows.positive)
         comparable, concordant = self._as_the_earlier(rows, order) + as_the_later
         total = comparable.sum() or np.nan  # which has each pair twice
         return 2 * (concordant - concordant.sum() / total * comparable) / total
@@ -142,7 +147,7 @@ class _Concordance(Metric):
     def _as_the_earlier(self, rows: PredictedRows, order: np.ndarray) -> np.ndarray:
         """Count the pairs in which each row's event came first, and those where it ranks higher."""
         everyone = np.ones(len(rows), bool)
-        return _count_later(order, rows.ranks, everyone, rows.uneven_weights) * rows.positive
+        return _count_later(order, rows.ranks, rows.positive, everyone, rows.uneven_weights)
 
 
 C_INDEX = _Concordance(

@@ -81,8 +81,8 @@ def _cells(store: Store, runs: Sequence[StoredRun], pool_splits: bool) -> Iterat
         settings = {key: text for key, text in run.params.items() if key not in pooled}
         settings |= {key: run.tags.get(key, "null") for key in IDENTIFYING_TAGS}
         if fingerprint := settings["data.fingerprint"]:
-            its_paths = {key: settings[key] for key in PATHS if key in settings}
-            settings |= paths.setdefault(fingerprint, its_paths)
+            run_paths = {key: settings[key] for key in PATHS if key in settings}
+            settings |= paths.setdefault(fingerprint, run_paths)
         # The oldest stores may have a job twice, on two devices. A seed counts once.
         seed = run.id if run.params["seed"] == "null" else run.params["seed"]
         alike[tuple(sorted(settings.items()))][run.params.get(SPLIT), seed] = run
@@ -113,7 +113,9 @@ def _with_roles(cells: list[Cell]) -> list[Cell]:
         common = [all(column) for column in zip(*lacks, strict=True)]
         roles = []
         for cell, lacked in zip(on_task, lacks, strict=True):
-            plain, *rest = (it and not by_all for it, by_all in zip(lacked, common, strict=True))
+            plain, *rest = (
+                lack and not by_all for lack, by_all in zip(lacked, common, strict=True)
+            )
             stated = [(name, "") for name in names(cell, METHOD_TAG)]
             stated += [(name, name) for name in names(cell, BASELINE_TAG)]
             guess = TREES if cell["model"] == "trees" else baseline_name(not plain, *rest)

@@ -24,17 +24,16 @@ _RULES = (
 
 
 def best_settings(study: Study, options: Options) -> Section:
-    section, limits = (
-        Section("Choosing a setting", [_RULES], folded=not options.limits),
-        options.limits,
-    )
+    """Make the section that draws the frontier, and lists the best settings within the limits."""
+    limits = options.limits
+    section = Section("Choosing a setting", [_RULES], folded=not limits)
     within = " and ".join(map(str, limits))
     for number, cells in enumerate(comparable(study.cells), 1):
         options = options.suiting(cells[0])
         best, table = options.best, partial(results_table, study=study, options=options)
         where, by = dataset_title(cells), cell_keys(study, cells, options)
         apart = split(cells, [key for key in by if key != "epsilon"])
-        kept = [cell for own in apart for cell in frontier(own, *options.frontier)]
+        kept = [cell for alike in apart for cell in frontier(alike, *options.frontier)]
         name = numbered("frontier", number)
         judged = ["ε", *(name_of(metric) for metric in options.frontier if metric != EPSILON)]
         caption = (
@@ -45,7 +44,9 @@ def best_settings(study: Study, options: Options) -> Section:
         draw = partial(draw_frontier, study, cells, kept, options.frontier, by)
         section.parts.extend([chosen_on(cells, best), Chart(name, caption, draw)])
         section.parts.append(table(name, f"The settings on the frontier ({where}).", kept))
-        chosen = [c for own in by_trust(cells) for c in best_within(own, limits, best)[:_LISTED]]
+        chosen = [
+            cell for alike in by_trust(cells) for cell in best_within(alike, limits, best)[:_LISTED]
+        ]
         caption = f"The settings in order of their {name_of(best)}, the best first ({where})."
         caption += f" Only those with {within} are listed." if within else ""
         caption += " Each kind of trust is ranked by itself." if len(by_trust(chosen)) > 1 else ""

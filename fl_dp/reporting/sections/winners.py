@@ -47,12 +47,14 @@ class Contest(NamedTuple):
 
 
 def cell_keys(study: Study, cells: Sequence[Cell], options: Options) -> list[str]:
-    """The settings to compare methods within: the user's `by`, or else data, clients and ε.
-    The trust is always one of them."""
-    own = without_baselines(cells)
-    keys = [key for key in varying(own, study.axes) if key not in TRUST]
-    trust = varying(own, TRUST[:1]) + [
-        k for k in TRUST[1:] if len({c[k] for c in own} - {None}) > 1
+    """Name the settings within which methods are compared: `by`, or else data, clients and ε.
+
+    The trust is always one of them.
+    """
+    rivals = without_baselines(cells)
+    keys = [key for key in varying(rivals, study.axes) if key not in TRUST]
+    trust = varying(rivals, TRUST[:1]) + [
+        k for k in TRUST[1:] if len({c[k] for c in rivals} - {None}) > 1
     ]
     if options.by:
         return [*trust, *(key for key in keys if key in options.by)]
@@ -60,6 +62,7 @@ def cell_keys(study: Study, cells: Sequence[Cell], options: Options) -> list[str
 
 
 def chosen_on(cells: Sequence[Cell], best: str) -> str:
+    """Say on which rows the best setting was chosen."""
     if selection_metric(without_baselines(cells), best).startswith("validation/"):
         return "The best is chosen on validation rows, and its scores are from held-out rows."
     return (
@@ -69,7 +72,7 @@ def chosen_on(cells: Sequence[Cell], best: str) -> str:
 
 
 def contest(cells: Sequence[Cell], options: Options) -> Contest:
-    """The lead is clear if, over two seeds or more, the winner is ahead of every other."""
+    """Find the winner. Its lead is clear if, over two seeds or more, it is ahead of every other."""
     ranked, best = best_within(cells, options.limits, options.best), options.best
     if len(ranked) < 2:
         return Contest(cells[0], next(iter(ranked), None), None, None, ALONE if ranked else NOBODY)
@@ -82,19 +85,20 @@ def contest(cells: Sequence[Cell], options: Options) -> Contest:
 
 
 def which_wins(study: Study, options: Options) -> Section:
+    """Make the section that names the winner under each condition, and tabulates results by ε."""
     section = Section("Which method wins")
     for number, cells in enumerate(comparable(study.cells), 1):
         options = options.suiting(cells[0])
-        own, by = without_baselines(cells), cell_keys(study, cells, options)
+        rivals, by = without_baselines(cells), cell_keys(study, cells, options)
         winners = set()
-        rest = [key for key in varying(own, study.axes) if key not in (*by, *TRUST)]
+        rest = [key for key in varying(rivals, study.axes) if key not in (*by, *TRUST)]
         if rest and (options.by or not all(map(is_condition, rest))):  # an ε is no method
-            contests = [contest(alike, options) for alike in split(own, by)]
-            winners = {each.winner for each in contests if each.winner}
-            names, rows_used = titles(own, rest), chosen_on(cells, options.best)
+            contests = [contest(alike, options) for alike in split(rivals, by)]
+            winners = {outcome.winner for outcome in contests if outcome.winner}
+            names, rows_used = titles(rivals, rest), chosen_on(cells, options.best)
             rule = f"{_rule(options)} ({dataset_title(cells)})"
-            told = _in_words(contests, by, names, options.best)
-            section.findings.append(" ".join([f"Which method has {rule}?", *told, rows_used]))
+            sentences = _in_words(contests, by, names, options.best)
+            section.findings.append(" ".join([f"Which method has {rule}?", *sentences, rows_used]))
             caption = (
                 f"The method with {rule}, under each condition. The difference is from the second "
                 "best, on the same seeds and held-out rows. A lead is clear if the 95% interval of "
@@ -118,8 +122,10 @@ def _in_words(
     contests: list[Contest], by: list[str], names: dict[Cell, str], best: str
 ) -> Iterator[str]:
     if len(contests) > _MOST_SENTENCES:
-        wins = Counter(names[each.winner] for each in contests if each.winner).most_common(3)
-        clear = sum(each.verdict == CLEAR for each in contests)
+        wins = Counter(names[outcome.winner] for outcome in contests if outcome.winner).most_common(
+            3
+        )
+        clear = sum(outcome.verdict == CLEAR for outcome in contests)
         tally = listed([f"{name} is best under {count:,}" for name, count in wins])
         yield f"Of {len(contests):,} conditions, {tally or 'none has a method within the limits'}."
         yield f"The lead is clear under {clear:,} of them."
@@ -139,16 +145,18 @@ def _table(
         return names[cell] + "".join(f" ({flag})" for flag in cell.flags) if cell else ""
 
     table = TableBuilder(
-        stored={key: [each.condition[key] for each in contests] for key in by},
-        shown={"condition": [each.condition.title(by) for each in contests]},
+        stored={key: [outcome.condition[key] for outcome in contests] for key in by},
+        shown={"condition": [outcome.condition.title(by) for outcome in contests]},
     )
-    table.add("winner", [titled(each.winner) for each in contests])
-    table.add("lead", [each.verdict for each in contests])
-    table.stored["second"] = [titled(each.second) for each in contests]
+    table.add("winner", [titled(outcome.winner) for outcome in contests])
+    table.add("lead", [outcome.verdict for outcome in contests])
+    table.stored["second"] = [titled(outcome.second) for outcome in contests]
     for metric in (options.best, *options.frontier):
         if metric != EPSILON:
-            found = [each.winner.estimate(metric) if each.winner else None for each in contests]
-            table.add_estimates(metric, metric, found)
+            estimates = [
+                outcome.winner.estimate(metric) if outcome.winner else None for outcome in contests
+            ]
+            table.add_estimates(metric, metric, estimates)
     table.shown["second"] = table.stored["second"]  # the page has it beside the difference
-    table.add_estimates("difference", "difference", [each.lead for each in contests])
+    table.add_estimates("difference", "difference", [outcome.lead for outcome in contests])
     return table
