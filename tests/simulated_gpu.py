@@ -25,6 +25,12 @@ class OnDevice(torch.Tensor):
         tensor.held = values
         return tensor
 
+    def __setattr__(self, name, value):
+        """Assigning to `data`, as `vector_to_parameters` does, is not dispatched."""
+        super().__setattr__(name, value)
+        if name == "data":
+            self.held = value.held
+
     @classmethod
     def __torch_dispatch__(cls, *_, **__):
         raise RuntimeError("a tensor on the device was used by another thread")

@@ -9,7 +9,6 @@ import re
 import subprocess
 import sys
 from contextlib import suppress
-from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
@@ -24,11 +23,14 @@ _TRANSIENT = re.compile(r"out of memory|OutOfMemory|ALLOC_FAILED|busy or unavail
 
 
 class Verdict(NamedTuple):
+    """How an engine's check went."""
+
     failure: str  # empty if it passed
     steps_a_second: float = 0.0
 
 
 def run_check(engine: str, device: str) -> Verdict:
+    """Check an engine in a new process. A crash or a hang is a verdict too."""
     command = [sys.executable, "-m", "fl_dp.engines.check", engine, device]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
@@ -44,9 +46,12 @@ def run_check(engine: str, device: str) -> Verdict:
 
 
 def on_gpu(engine: str, device: str, again: bool = False) -> Verdict:
-    """The verdict, cached for each model of GPU and set of versions. `again` renews it."""
+    """Return an engine's verdict on a GPU, and check it if none is cached or if `again` is set.
+
+    A cached verdict counts only for the same model of GPU, libraries, and source code.
+    """
     try:
-        key = digest(engine, _gpu_model(device), _versions())
+        key = digest(engine, _gpu_model(device), _versions(), _source())
     except (RuntimeError, AssertionError) as error:  # such as a driver that is too old
         return Verdict(first_line(error))
     name = f"checks/{key}"
@@ -66,10 +71,16 @@ def _gpu_model(device: str) -> str:
     return f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
 
 
-@cache
 def _versions() -> list[str]:
-    """The versions of PyTorch and Triton, and the engines' source."""
-    found = [version("torch")]
+    """Return the versions of PyTorch and, if it is installed, of Triton."""
+    versions = [version("torch")]
     with suppress(PackageNotFoundError):
-        found.append(version("triton"))
-    return found + [file.read_text("utf-8") for file in sorted(Path(__file__).parent.rglob("*.py"))]
+        versions.append(version("triton"))
+    return versions
+
+
+def _source() -> list[str]:
+    """Return the code of the engines with their check, and of the models and losses they run."""
+    package = Path(__file__).parent.parent
+    files = [file for folder in ("engines", "models") for file in (package / folder).rglob("*.py")]
+    return [file.read_text("utf-8") for file in sorted(files)]
