@@ -17,6 +17,7 @@ from fl_dp.errors import FlDpError, require
 
 _MOST_ROWS, _MOST_BINS = 50_000, 200
 _COMMON_ROWS, _COMMON_SHARE = 20, 0.005  # a category that has both is common
+_MOST_NAMESAKES = 4  # rows with one name that may still be different people
 _ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that guessing makes
 _LARGE_CLASS, _FEWEST_ROWS = 0.1, 5  # of the held-out rows, for a class to be judged by itself
 
@@ -106,18 +107,29 @@ def _repeated_people(data: Dataset, client_column: object) -> Iterator[str]:
 
 def require_one_row_each(data: Dataset) -> None:
     """Refuse a table in which a column plainly names people, and some have several rows."""
-    for name in data.cells if data.person is None else ():
-        least = 2 if meanings.names_a_person(name) else 5 if meanings.holds_names(name) else 0
-        if least and name != data.kept_whole:
-            tables = [data.cells] if data.folds is not None else [data.cells, data.held_out_cells]
-            people = people_in(pd.concat([table[name] for table in tables]))
-            if (most := np.bincount(people).max()) >= least:
-                raise FlDpError(
-                    f"{name} seems to name people, and one has {most:,} rows. Set "
-                    f"{shlex.quote(f'dataset.person={name}')}, so that ε protects each person and "
-                    "nobody is both trained on and scored. Or set privacy.unit=row to protect "
-                    "single rows: a person with k rows then gets kε."
-                )
+    if data.person is not None:
+        return
+    tables = [data.cells] if data.folds is not None else [data.cells, data.held_out_cells]
+    if advice := repeated_person(tables, "dataset.person", "privacy.unit", data.kept_whole):
+        raise FlDpError(advice)
+
+
+def repeated_person(
+    tables: list[pd.DataFrame], person_setting: str, unit_setting: str, exempt: str | None = None
+) -> str:
+    """Return advice if a column of the tables plainly names people, and one has several rows."""
+    for name in tables[0]:
+        if name == exempt or not (meanings.names_a_person(name) or meanings.holds_names(name)):
+            continue
+        most = np.bincount(people_in(pd.concat([table[name] for table in tables]))).max()
+        if most >= (2 if meanings.names_a_person(name) else _MOST_NAMESAKES + 1):
+            return (
+                f"{name} seems to name people, and one has {most:,} rows. Set "
+                f"{shlex.quote(f'{person_setting}={name}')}, so that ε protects each person and "
+                f"nobody is both trained on and scored. Or set {unit_setting}=row to protect "
+                "single rows: a person with k rows then gets kε."
+            )
+    return ""
 
 
 def require_rows_apart(data: Dataset) -> None:

@@ -1,11 +1,9 @@
-"""Which of two classes is the positive one, and which is the one that people want."""
+"""What a class's English name says: whether it means yes, a good outcome, or a harm."""
 
 import re
 from collections.abc import Sequence
 
-from fl_dp.data.dataset import POSITIVE
 from fl_dp.data.reading import cells
-from fl_dp.errors import require
 
 _AFFIRMATIVE = {"1", "true", "yes", "y", "t", "positive"}
 _GOOD = re.compile(
@@ -24,33 +22,16 @@ def _is_bad(text: str) -> bool:
 
 
 def affirmative_class(classes: Sequence[str]) -> str | None:
-    """The one whose name says yes."""
+    """Return the first class whose name says yes, if there is one."""
     return next((value for value in classes if cells.fold(value) in _AFFIRMATIVE), None)
 
 
 def good_class(classes: Sequence[str]) -> str | None:
-    """Of two, the one whose name is plainly good, such as Pass."""
+    """Return the class whose name is plainly good, such as Pass, if there is exactly one."""
     named = [value for value in classes if _GOOD.fullmatch(cells.fold(value))]
     return named[0] if len(named) == 1 else None
 
 
-def favourable_class(
-    classes: Sequence[str], target: str, given: object, guess: bool, notes: list[str]
-) -> int:
-    """Without `given`, it is the positive class, unless a `guess` finds that one to be a harm."""
-    if given is not None:
-        found = classes.index(cells.find(given, list(classes), "dataset.favourable", "class"))
-        advice = (
-            "beyond two classes, fairness is about dataset.positive; name the same class there."
-        )
-        require(len(classes) == 2 or found == POSITIVE, "dataset.favourable", given, advice)
-        return found
-    if not guess or len(classes) != 2:
-        return POSITIVE
-    positive = classes[POSITIVE]
-    harm = _is_bad(positive) or (cells.fold(positive) in _AFFIRMATIVE and _is_bad(target))
-    found = 0 if harm else POSITIVE
-    notes.append(
-        f"guessed that {classes[found]!r} is the favourable outcome; if not, set dataset.favourable"
-    )
-    return found
+def names_a_harm(name: str, target: str) -> bool:
+    """Whether a class is plainly bad: by its own name, or as the yes of a target like `default`."""
+    return _is_bad(name) or (cells.fold(name) in _AFFIRMATIVE and _is_bad(target))

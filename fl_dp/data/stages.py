@@ -1,28 +1,31 @@
 """What a source hands from one stage of its loading to the next."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.fitting import Declarations
-from fl_dp.data.encoding.schema import Estimate
-from fl_dp.data.encoding.sparse import Features
-from fl_dp.data.reading.sites import SITE, spelt_as
+from fl_dp.data.encoding.schema import Estimate, Schema
+from fl_dp.data.reading.sites import SITE, spelt_as, stacked
+from fl_dp.data.settings import DatasetSettings
 from fl_dp.errors import FlDpError
 
 
 class Raw(NamedTuple):
+    """A table as its source read it, before any setting was applied."""
+
     frame: pd.DataFrame
     inputs: Any = None  # the features, if they are not in the frame, whose index then numbers them
-    digest: str = ""  # of those
+    digest: str = ""  # of `inputs`
     first_held_out: int | None = None  # where the rows of `dataset.test_path` begin, by index
     marks: Mapping[str, list[str]] = {}  # of a missing value, as the file's header declares them
 
     def fingerprint(self) -> str:
+        """Return a digest of the columns' names and of every cell."""
         digest = hashlib.sha256((repr(list(self.frame.columns)) + self.digest).encode())
         digest.update(b"" if self.first_held_out is None else b"%d" % self.first_held_out)
         for _, column in self.frame.items():
@@ -36,16 +39,18 @@ class Raw(NamedTuple):
         return digest.hexdigest()[:16]
 
     def row_numbers(self) -> np.ndarray:
-        """The index, which a reader that skips rows keeps, unless it is no numbering."""
+        """Return each row's number in the table as read. That is its index, which a reader that
+        skips rows keeps, unless the index is no numbering."""
         index = self.frame.index
         numbered = index.dtype.kind in "iu" and index.is_unique
         return index.to_numpy() if numbered else np.arange(len(index))
 
     def rows(self, kept: np.ndarray) -> "Raw":
+        """Keep the rows of a mask."""
         return self if kept.all() else self._replace(frame=self.frame[kept])
 
     def before(self, test: "Raw") -> "Raw":
-        """One table of both, in which the second one's rows are held out."""
+        """Return one table of this one's rows and then the `test` rows, which are held out."""
         other = spelt_as(test.frame, list(self.frame)).drop(columns=SITE, errors="ignore")
         if SITE in self.frame:
             other = other.assign(**{SITE: test.frame.get(SITE, "")})
@@ -61,24 +66,25 @@ class Raw(NamedTuple):
             if (shape := test.inputs.shape[1:]) != self.inputs.shape[1:]:
                 raise FlDpError(f"dataset.test_path has rows of another shape, {shape}.")
             inputs = np.concatenate([self.inputs, test.inputs])
-        frame = pd.concat([self.frame, test.frame.set_axis(test.frame.index + first)])
+        frame = stacked([self.frame, test.frame.set_axis(test.frame.index + first)])
         notes = [note for part in (self, test) for note in part.frame.attrs.get("notes", ())]
         frame.attrs = self.frame.attrs | {"notes": list(dict.fromkeys(notes))}
         return Raw(frame, inputs, self.digest + test.digest, first, self.marks)
 
 
 class Roles(NamedTuple):
-    """The columns that the settings name."""
+    """The columns to which the settings give a part other than that of a feature."""
 
     target: str
     protected: list[str]
     clients: str | None
     person: str | None
     holds_out_clients: bool
+    event: str | None = None  # says whether the event of a survival time was seen
 
     @property
     def kept_whole(self) -> str | None:
-        """The column of clients, if whole ones are held out."""
+        """The column of clients if whole clients are held out, and otherwise None."""
         return self.clients if self.holds_out_clients else None
 
     @property
@@ -86,32 +92,62 @@ class Roles(NamedTuple):
         return {self.target, self.clients, self.person, *self.protected}
 
     def no_features(self, frame: pd.DataFrame, wanted: list[str]) -> dict[str, str]:
-        """The columns that their role, or a repeated name, keeps out, with the reason."""
+        """Return the columns that a role or a repeated name keeps from being features, with the
+        reason. `wanted` are those that `dataset.features` lists."""
         copies = frame.attrs.get("copies", {}).items()
-        found = {copy: f"it repeats the name {name}" for copy, name in copies if copy not in wanted}
+        reasons = {c: f"it repeats the name {name}" for c, name in copies if c not in wanted}
         if SITE in frame and SITE not in wanted:
-            found[SITE] = "it names the files"
+            reasons[SITE] = "it names the files"
         if self.person and self.person != self.clients:
-            found[self.person] = "it names the people"
-        return found
+            reasons[self.person] = "it names the people"
+        return reasons
 
 
-class Chosen(NamedTuple):
-    """The rows and columns that are to be encoded."""
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    """A table whose columns have their roles, and whose marks of missing values are cleared."""
 
     raw: Raw
-    train: np.ndarray  # places among its rows
+    settings: DatasetSettings
+    schema: Schema
+    roles: Roles
+    marks: Mapping[str, list[str]]  # of a missing value, by column
+    categories: Mapping[str, Sequence[object]]  # as `dataset.categories` declares them, by column
+    # Whether the schema may come only from declarations and noisy counts, as in a release.
+    sealed: bool
+    notes: list[str]  # for the user, to which every step adds
+
+    @property
+    def frame(self) -> pd.DataFrame:
+        return self.raw.frame
+
+    def doubt(self, message: str) -> None:
+        """Refuse the table for what some of its cells hold. If it is sealed, only add a note, since
+        one row must not decide whether a model is released."""
+        if not self.sealed:
+            raise FlDpError(message)
+        self.notes.append(message)
+
+
+class Sides(NamedTuple):
+    """The rows that train and those that are held out. Each array but these two has every row."""
+
+    train: np.ndarray  # places in the table, in its order
     test: np.ndarray
     units: np.ndarray  # what each row is held out with: its client, its person, or itself
-    roles: Roles
-    inputs: list[str]  # the columns that may become features
-    known: Declarations
-    estimate: Estimate | None
-    notes: list[str]  # which the encoding adds to
+    usable: np.ndarray  # whether each row can be trained on and scored
+    screened: dict[str, str]  # the columns that `Source.screen` left out, with the reason
+    coins: np.ndarray | None = None  # with dataset.split=coins, each row's coin for validation
 
 
-class Encoded(NamedTuple):
-    encoding: Encoding
-    train: Features
-    test: Features
-    left_out: dict[str, str]
+class Evidence(NamedTuple):
+    """All that a table's schema may be found from."""
+
+    held_out: np.ndarray  # places in the table
+    units: np.ndarray  # as in `Sides`
+    declarations: Declarations
+    estimate: Estimate | None  # from noisy counts; the held-out rows then decide nothing themselves
+
+    def names(self, table: Prepared) -> dict[str, Sequence[object]]:
+        """Return the values of each column for which they are declared or estimated."""
+        return {**(self.estimate.names if self.estimate else {}), **table.categories}

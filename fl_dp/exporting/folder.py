@@ -12,7 +12,7 @@ import numpy as np
 from fl_dp.errors import FlDpError
 from fl_dp.exporting.coefficients import coefficients_csv, curves_csv
 from fl_dp.exporting.inputs import describe_inputs
-from fl_dp.exporting.script import script_files
+from fl_dp.exporting.script import COPIED, script_files
 
 _MODEL = "model.pt2"
 _LIBRARIES = {
@@ -24,13 +24,13 @@ _UNFINISHED = ".unfinished-export-"  # starts the name of the folder in which th
 
 
 def model_files(stored: dict[str, Any], state: dict[str, np.ndarray]) -> dict[str, bytes]:
-    """Every file of an export but the privacy statement, by name."""
+    """Return every file of an export but the privacy statement, by name."""
     from fl_dp.exporting.program import exported_program
 
     about = describe_inputs(stored)
     texts = {
         "encoding.json": json.dumps(about, indent=1, ensure_ascii=False),
-        **script_files("embeddings" in about),
+        **script_files(),
     }
     if linear := len(stored["model"].get("sizes", ())) == 2:
         texts["coefficients.csv"] = coefficients_csv(about, state)
@@ -45,17 +45,26 @@ def _has_curves(about: dict[str, Any]) -> bool:
     return any("knots" in feature for feature in about["features"])
 
 
+def _outputs(about: dict[str, Any]) -> str:
+    """Say what score.py prints for a row."""
+    if "times" in about:
+        return "risk of the event by each of several times"
+    if "quantity" in about:
+        return "predicted value"
+    if not about["classes"]:
+        return "raw outputs"
+    return "predicted class and probabilities" if about["probabilities"] else "predicted class"
+
+
 def _readme(about: dict[str, Any], linear: bool) -> str:
-    """Names of classes and columns stand in a code block, so that none is read as Markdown."""
+    """Write README.md. Names stand in a code block, so that none is read as Markdown."""
     file, rows = "rows.csv", "has a header, and those columns, as raw cells"
     if "block" in about:
         file, rows = "rows.npy", "is an array of rows, each of `block.shape` in `encoding.json`"
-    gives = "predicted class" if about["classes"] else "raw outputs"
-    gives = "predicted value" if "quantity" in about else gives
-    gives = "risk of the event by each of several times" if "times" in about else gives
-    if about["probabilities"]:
-        gives += " and probabilities"
-    notes = [f"`{file}` {rows}.", f"The output has each row's {gives}, in the same order."]
+    notes = [
+        f"`{file}` {rows}.",
+        f"The output has each row's {_outputs(about)}, in the same order.",
+    ]
     if "block" not in about:
         notes.append(
             "Numbers and dates are read in the `notation` that `encoding.json` gives, unless you "
@@ -81,7 +90,7 @@ def _readme(about: dict[str, Any], linear: bool) -> str:
     lines = [
         "# A trained model",
         "",
-        *(f"    {key}: {json.dumps(own, ensure_ascii=False)}" for key, own in names.items() if own),
+        *(f"    {key}: {json.dumps(v, ensure_ascii=False)}" for key, v in names.items() if v),
         "",
         f"It needs pandas and PyTorch, and was written by PyTorch {about['pytorch']}.",
         "",
@@ -92,7 +101,9 @@ def _readme(about: dict[str, Any], linear: bool) -> str:
         "- `privacy.md` says what protects the training rows, and what does not.",
         "- `model.pt2` is the model, as a `torch.export` program.",
         "- `encoding.json` names the outcome, and says how a row becomes the model's inputs.",
-        "- `score.py` applies both, with `cells.py` and `spreadsheet.py`. It has a `--help`.",
+        "- `score.py` applies both. It has a `--help`.",
+        f"- {', '.join(f'`{name}.py`' for name in COPIED.values())} are fl_dp's own code for "
+        "reading a row, which `score.py` imports.",
     ]
     if linear:
         lines.append(
@@ -151,12 +162,12 @@ def write_folder(out: Path, files: dict[str, bytes]) -> None:
 
 
 def _nearest(place: Path) -> Path:
-    """The path itself if it exists, or else the nearest one above it that does."""
-    return next(each for each in (place, *place.parents) if os.path.lexists(each))
+    """Return the path itself if it exists, or else the nearest one above it that does."""
+    return next(path for path in (place, *place.parents) if os.path.lexists(path))
 
 
 def _leftovers(place: Path) -> list[Path]:
-    """What killed exports left in a folder."""
+    """Return the hidden drafts that killed exports left in a folder."""
     return list(place.glob(f"{_UNFINISHED}*"))
 
 
@@ -164,11 +175,12 @@ def _replaceable(folder: Path) -> bool:
     """Whether a new folder can take an empty one's place, and nobody would see a difference."""
     if os.name != "posix" or os.path.ismount(folder) or folder.samefile("."):
         return False
-    own = (folder.stat().st_uid, folder.stat().st_gid) == (os.geteuid(), os.getegid())
-    return own and os.access(folder.parent, os.W_OK)
+    ours = (folder.stat().st_uid, folder.stat().st_gid) == (os.geteuid(), os.getegid())
+    return ours and os.access(folder.parent, os.W_OK)
 
 
 def _move_each(files: list[Path], folder: Path) -> None:
+    """Move the files into a folder one by one, and take them all out again if one fails."""
     try:
         for file in files:
             file.rename(folder / file.name)

@@ -1,70 +1,67 @@
 """A site's own rows. They are read and checked before it connects, so that no error that they
 cause can answer a question of the coordinator's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.checks import require_one_row_each
-from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.missing import marks_of
+from fl_dp.data.checks import repeated_person
+from fl_dp.data.doubts import doubt_copies
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.reading import cells, notation, redcap
-from fl_dp.data.reading.copies import check_copies
 from fl_dp.data.sources.table import Table
 from fl_dp.data.splitting.people import people_in
-from fl_dp.data.stages import Raw, Roles
+from fl_dp.data.stages import Raw
 from fl_dp.errors import FlDpError, require
 from fl_dp.network.files import SiteFile
 from fl_dp.streams import Streams
 
 
 class SiteTable:
+    """The columns that a site's file offers, and whose each row is."""
+
     def __init__(self, file: SiteFile) -> None:
-        table, first = file.table, file.limits.columns[0]
-        source = Table(**table.reading, target=first)
+        settings = file.table
+        source = Table(**settings.reading, target=file.limits.columns[0])
         raw = source.read_all()
-        offered = [
-            cells.find(each, list(raw.frame), "limits.columns") for each in file.limits.columns
-        ]
-        person = table.person and cells.find(table.person, list(raw.frame), "table.person")
-        check_copies(raw.frame, set(offered), [])
+        titles = list(raw.frame)
+        offered = [cells.find(name, titles, "limits.columns") for name in file.limits.columns]
+        person = cells.find(settings.person, titles, "table.person") if settings.person else None
         if redcap.has_later_rows(raw.frame):
             raise FlDpError(
-                f"{table.path} has REDCap's repeated rows. Give each its baseline's cells."
+                f"{settings.path} has REDCap's repeated rows. Give each its baseline's cells."
             )
-        roles = Roles(offered[0], [], None, person, False)
-        raw = source.completed(raw, roles, [])
-        frame = cells.without_marks(raw.frame, marks_of(source, raw, roles))
-        if not person and table.unit == "auto":
-            _require_no_people(frame)
-        self.decimal = {"point": ".", "comma": ","}[table.decimal]
+        # The first column stands in for a target, by which rows of units or totals are noticed.
+        stand_in = next((name for name in [*offered, *titles] if name != person), person)
+        table = replace(source, target=stand_in).prepared(raw, Schema(person=person))
+        doubt_copies(table, set(offered), [])
+        frame = table.frame
+        unit_is_open = not person and settings.unit == "auto"
+        if unit_is_open and (advice := repeated_person([frame], "table.person", "table.unit")):
+            raise FlDpError(advice)
+        self.decimal = {"point": ".", "comma": ","}[settings.decimal]
         for name in offered:
             shown = notation.decimal_marks(frame[name])
             advice = f"the numbers in {name} are written otherwise."
-            require(
-                shown in (set(), {self.decimal}, {".", ","}), "table.decimal", table.decimal, advice
-            )
-        self._frame, self._spelt = frame, {cells.fold(name): name for name in offered}
+            require(not shown or self.decimal in shown, "table.decimal", settings.decimal, advice)
+        self._frame = frame
+        self._titles = {cells.fold(name): name for name in offered}
         self.units = people_in(frame[person]) if person else np.arange(len(frame))
-        require(len(set(self.units)) > 1, "table.path", table.path, "it has too few rows.")
-        self.fingerprint = Raw(frame[[*offered, *[person] * bool(person)]]).fingerprint()
+        require(len(set(self.units)) > 1, "table.path", settings.path, "it has too few rows.")
+        self.fingerprint = Raw(frame[[*offered, person] if person else offered]).fingerprint()
 
     def lacking(self, columns: list[str]) -> list[str]:
-        return [name for name in columns if cells.fold(name) not in self._spelt]
+        """Return those of the columns that the site does not offer."""
+        return [name for name in columns if cells.fold(name) not in self._titles]
 
     def columns(self, names: list[str]) -> pd.DataFrame:
-        return pd.DataFrame({name: self._frame[self._spelt[cells.fold(name)]] for name in names})
+        """Return these columns, under the study's spelling of their names."""
+        return pd.DataFrame({name: self._frame[self._titles[cells.fold(name)]] for name in names})
 
     def held_out(self, fraction: float, streams: Streams) -> np.ndarray:
-        """Whether each row is. It depends on how many rows or people there are, and on no cell."""
+        """Whether each row is held out. That depends on how many rows or people there are, and on
+        no cell."""
         count = self.units.max() + 1
         places = streams.generator("split").permutation(count)
         return places[self.units] < min(max(round(fraction * count), 1), count - 1)
-
-
-def _require_no_people(frame: pd.DataFrame) -> None:
-    none = Split(np.zeros((0, 0)), np.zeros(0), np.zeros(0))
-    try:
-        require_one_row_each(Dataset(none, none, (), cells=frame, held_out_cells=frame[:0]))
-    except FlDpError as error:
-        told = str(error).replace("dataset.person", "table.person")
-        raise FlDpError(told.replace("privacy.unit", "table.unit")) from None

@@ -1,19 +1,20 @@
-"""Each job with its data, checked against it."""
+"""Load each job's data, settle what the job left to its data, and check the two together."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fl_dp.accounting.budget import automatic_delta
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import GridSearch
 from fl_dp.data.checks import require_one_row_each, require_rows_apart
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.encoding.sparse import in_pieces
 from fl_dp.data.source import Source
 from fl_dp.data.stages import Raw
 from fl_dp.engines.select import Request
-from fl_dp.errors import UnavailableError, require
+from fl_dp.errors import FlDpError, UnavailableError, require
 from fl_dp.federated.assembly import check_data
 from fl_dp.federated.automatic import DELTA
 from fl_dp.federated.run import budgets_by_client
@@ -24,25 +25,28 @@ from fl_dp.runner import findings
 from fl_dp.runner.estimating import schema_estimator, table_streams
 from fl_dp.runner.expanding import knots_for, with_curves, with_embeddings
 from fl_dp.runner.findings import Finding
-from fl_dp.runner.ids import require_ids_fit
 from fl_dp.runner.targets import encoded, task_for
 
 
 class Loaded(NamedTuple):
+    """A job that is ready to run, with its data and the engines that may run it."""
+
     setup: Setup  # with its true number of clients
     data: Dataset
     request: Request
 
 
 def _with_delta(setup: Setup, rows: int) -> Setup:
-    if DELTA not in (job := setup.job).automatic:
+    """Give a job with an automatic δ the one for this many training rows."""
+    job = setup.job
+    if DELTA not in job.automatic:
         return setup
     privacy = replace(job.privacy, delta=automatic_delta(rows))
     return replace(setup, job=replace(job, privacy=privacy, automatic=job.automatic - {DELTA}))
 
 
 def request_of(setup: Setup, model: Architecture) -> Request:
-    """The engines and the device that may run a job."""
+    """Return the engines and the device that may run a job, and refuse one that cannot."""
     job, assembly = setup.job, setup.assembly
     sequential = assembly.parts.solver is not None or job.training.batch_size == 1
     request = Request.of(model, job.engine, job.device, sequential)
@@ -56,31 +60,36 @@ def request_of(setup: Setup, model: Architecture) -> Request:
 
 
 class Loader:
-    """It reads each dataset once for a whole sweep, and prints nothing."""
+    """Loads the data of a sweep's jobs. It does each step once for all the jobs that agree on it,
+    and prints nothing: `findings` hands out what the user should know."""
 
     def __init__(self) -> None:
-        self._sources: dict[object, Dataset] = {}
+        self._raw: dict[object, Raw] = {}  # which are let go of before training
         self._unavailable: dict[object, UnavailableError] = {}
-        self._rows: dict[object, int] = {}  # that each source trains on
+        self._training_rows: dict[object, int] = {}
         self._tasks: dict[object, str] = {}
-        self._one_row_each: set[Dataset] = set()
-        self._splits: dict[object, Dataset] = {}
+        self._tables: dict[object, Dataset] = {}
+        self._expanded: dict[object, Dataset] = {}
+        self._checked_for_people: set[Dataset] = set()
+        self._with_validation: dict[object, Dataset] = {}
         self._models: dict[object, Architecture] = {}
-        self._counts: dict[object, int] = {}
-        self._found: dict[Finding, bool] = {}  # with whether it has been handed out
+        self._clients: dict[object, int] = {}
+        self._findings: dict[Finding, bool] = {}  # with whether each has been handed out
 
     def load(self, setups: Sequence[Setup]) -> dict[Setup, Loaded]:
-        """With `skip_unavailable`, a job whose dataset cannot be had is left out."""
+        """Load each job. With `skip_unavailable`, one whose dataset cannot be had is left out."""
         loaded = {}
         missing: Counter[UnavailableError] = Counter()
-        tables: dict[object, Raw] = {}  # which are let go of before training
-        for setup in setups:
-            try:
-                loaded[setup] = self._load(setup, tables)
-            except UnavailableError as error:
-                if not setup.basics.skip_unavailable:
-                    raise
-                missing[self._unavailable.setdefault(value_key(setup.source), error)] += 1
+        try:
+            for setup in setups:
+                try:
+                    loaded[setup] = self._load(setup)
+                except UnavailableError as error:
+                    if not setup.basics.skip_unavailable:
+                        raise
+                    missing[self._unavailable.setdefault(value_key(setup.source), error)] += 1
+        finally:
+            self._raw.clear()
         skipped = [f"Skipping {count:,} jobs. {error}" for error, count in missing.items()]
         if not loaded:
             raise UnavailableError("\n".join(skipped))
@@ -88,95 +97,150 @@ class Loader:
         return loaded
 
     def findings(self) -> list[Finding]:
-        """What it has found since it was last asked."""
-        new = [finding for finding, told in self._found.items() if not told]
-        self._found = dict.fromkeys(self._found, True)
+        """Return what has been found since the last call."""
+        new = [finding for finding, handed_out in self._findings.items() if not handed_out]
+        self._findings = dict.fromkeys(self._findings, True)
         return new
 
-    def _note(self, found: Iterable[Finding]) -> None:
-        for finding in found:
-            self._found.setdefault(finding, False)
+    def _note(self, new: Iterable[Finding]) -> None:
+        for finding in new:
+            self._findings.setdefault(finding, False)
 
-    def _load(self, setup: Setup, tables: dict[object, Raw]) -> Loaded:
-        source, of_source = setup.source, value_key(setup.source)
-        if of_source in self._unavailable:
-            raise self._unavailable[of_source]
-        own = type(source).load is not Source.load  # and so takes no arguments
+    def _load(self, setup: Setup) -> Loaded:
+        if error := self._unavailable.get(value_key(setup.source)):
+            raise error
+        if not _loads_itself(setup.source):  # the schema's estimator needs the task and δ
+            setup = _with_delta(self._with_task(setup), self._count_training_rows(setup))
+        estimator = schema_estimator(setup)
+        table = self._table(setup, estimator)
+        setup = _with_delta(setup, len(table.train))
+        data = self._expand(setup, table, estimator)
+        self._check_unit(setup, data)
+        setup = replace(setup, job=replace(setup.job, task=setup.job.task.fitted(data)))
+        data = self._set_validation_aside(setup, data)
+        model = self._model(setup, data)
+        setup = _with_schema_cost(self._with_clients(setup, data), estimator)
+        check_data(setup.job, setup.assembly, data)
+        budgets_by_client(setup.job, data)  # which refuses an unknown name
+        _require_ids_fit(setup, data, model)
+        request = request_of(setup, model)
+        self._note(findings.of_job(setup, data, model, request))
+        return Loaded(setup, data, request)
 
-        def raw() -> Raw:
-            return tables.get(of_source) or tables.setdefault(of_source, source.read_all())
+    def _read(self, source: Source) -> Raw:
+        key = value_key(source)
+        if key not in self._raw:
+            self._raw[key] = source.read_all()
+        return self._raw[key]
 
-        counted = of_source, bool(setup.schema.folds)
-        if not own and counted not in self._rows:
-            self._rows[counted] = source.training_rows(raw(), counted[1])
-        if not own:
-            setup = _with_delta(self._with_task(setup, raw), self._rows[counted])
-        task = setup.job.task
-        estimator, coins = schema_estimator(setup), None
-        if setup.schema.split == "coins":
-            coins = table_streams(setup, "split", source.split_seed)
-        if (key := value_key([source, setup.schema, estimator, task, coins])) not in self._sources:
-            data = (
-                source.load()
-                if own
-                else source.load(setup.schema, estimator, task.read, raw(), coins)
-            )
-            self._sources[key] = encoded(data, task.fitted(data))
-        data = self._sources[key]
-        setup = _with_delta(setup, len(data.train))
-        job = setup.job
-        knots = knots_for(setup, len(data.train), lambda: job.partition.count(data, job.nodes))
-        if (
-            wider := (data, knots, setup.encodes and value_key(setup.encoder))
-        ) not in self._sources:
-            data = with_embeddings(setup, with_curves(setup, data, knots, estimator), estimator)
-            self._sources[wider] = data
-            self._note(findings.of_table(setup, self._sources[key], data))
-        data, users = self._sources[wider], not (source.published or source.synthetic or own)
-        if users and setup.assembly.private and setup.assembly.unit == "record":
-            require_rows_apart(data)
-        if users and not setup.stated_unit and data not in self._one_row_each:
-            require_one_row_each(data)
-            self._one_row_each.add(data)
-        setup = replace(setup, job=replace(setup.job, task=task.fitted(data)))
-        return self._fit(setup, self._split(setup, data), estimator)
+    def _count_training_rows(self, setup: Setup) -> int:
+        source, folded = setup.source, bool(setup.schema.folds)
+        key = value_key(source), folded
+        if key not in self._training_rows:
+            self._training_rows[key] = source.training_rows(self._read(source), folded)
+        return self._training_rows[key]
 
-    def _with_task(self, setup: Setup, raw: Callable[[], Raw]) -> Setup:
-        if (
-            key := value_key([setup.source, setup.schema, setup.assembly.private])
-        ) not in self._tasks:
-            self._tasks[key], note = task_for(setup, raw())
-            self._note([Finding(f"{note}.")] if note else [])
-        if (name := self._tasks[key]) == setup.schema.task:
+    def _with_task(self, setup: Setup) -> Setup:
+        """Give a job with `dataset.task=auto` the task that its target calls for."""
+        key = value_key([setup.source, setup.schema, setup.assembly.private])
+        if key not in self._tasks:
+            self._tasks[key], note = task_for(setup, self._read(setup.source))
+            if note:
+                self._note([Finding(f"{note}.")])
+        if self._tasks[key] == setup.schema.task:
             return setup
-        other = setup.vary({"dataset.task": name})
+        other = setup.vary({"dataset.task": self._tasks[key]})
         job = replace(setup.job, task=other.job.task, metrics=other.job.metrics)
         tune = other.tune if isinstance(setup.tune, GridSearch) else setup.tune
         return replace(setup, job=job, schema=other.schema, tune=tune)
 
-    def _split(self, setup: Setup, whole: Dataset) -> Dataset:
-        if (key := (whole, setup.validation)) not in self._splits:
-            self._splits[key] = setup.validation.set_aside(whole, setup.source.split_seed)
-        return self._splits[key]
+    def _table(self, setup: Setup, estimator: PrivateSchema | None) -> Dataset:
+        """Return the job's table: split, encoded, and with the values that its loss is given."""
+        source, task = setup.source, setup.job.task
+        coins = None
+        if setup.schema.split == "coins":
+            coins = table_streams(setup, "split", source.split_seed)
+        key = value_key([source, setup.schema, estimator, task, coins])
+        if key not in self._tables:
+            if _loads_itself(source):
+                data = source.load()
+            else:
+                data = source.load(setup.schema, estimator, task.read, self._read(source), coins)
+            self._tables[key] = encoded(data, task.fitted(data))
+        return self._tables[key]
 
-    def _fit(self, setup: Setup, data: Dataset, estimator: PrivateSchema | None) -> Loaded:
+    def _expand(self, setup: Setup, table: Dataset, estimator: PrivateSchema | None) -> Dataset:
+        """Add the inputs of an additive model's curves, and of columns of text or images."""
         job = setup.job
-        if (model := (data, value_key(job.model))) not in self._models:
+        knots = knots_for(setup, len(table.train), lambda: job.partition.count(table, job.nodes))
+        key = table, knots, value_key(setup.encoder) if setup.encodes else None
+        if key not in self._expanded:
+            data = with_embeddings(setup, with_curves(setup, table, knots, estimator), estimator)
+            self._expanded[key] = data
+            self._note(findings.of_table(setup, table, data))
+        return self._expanded[key]
+
+    def _check_unit(self, setup: Setup, data: Dataset) -> None:
+        """Refuse a user's table in which ε would not protect what they take it to protect."""
+        source = setup.source
+        if source.published or source.synthetic or _loads_itself(source):
+            return
+        if setup.assembly.private and setup.assembly.unit == "record":
+            require_rows_apart(data)
+        if not setup.stated_unit and data not in self._checked_for_people:
+            require_one_row_each(data)
+            self._checked_for_people.add(data)
+
+    def _set_validation_aside(self, setup: Setup, data: Dataset) -> Dataset:
+        key = data, setup.validation
+        if key not in self._with_validation:
+            self._with_validation[key] = setup.validation.set_aside(data, setup.source.split_seed)
+        return self._with_validation[key]
+
+    def _model(self, setup: Setup, data: Dataset) -> Architecture:
+        job = setup.job
+        key = data, value_key(job.model)
+        if key not in self._models:
             outputs = job.task.outputs(data.classes)
-            self._models[model] = job.model.build(data.inputs, outputs, job.task.loss)
-        if (key := (data, value_key(job.partition), job.nodes)) not in self._counts:
-            self._counts[key] = job.partition.count(data, job.nodes)
-            if about := job.partition.describe(data):
-                self._note([Finding(f"  {about}")])
-        earlier = (
-            (*job.earlier, replace(estimator.entry, unit=setup.assembly.unit))
-            if estimator
-            else job.earlier
-        )
-        setup = replace(setup, job=replace(job, nodes=self._counts[key], earlier=earlier))
-        check_data(setup.job, setup.assembly, data)
-        budgets_by_client(setup.job, data)  # which refuses an unknown name
-        require_ids_fit(setup, data, self._models[model])
-        request = request_of(setup, self._models[model])
-        self._note(findings.of_job(setup, data, self._models[model], request))
-        return Loaded(setup, data, request)
+            self._models[key] = job.model.build(data.inputs, outputs, job.task.loss)
+        return self._models[key]
+
+    def _with_clients(self, setup: Setup, data: Dataset) -> Setup:
+        """Give the job the number of clients that its partition really makes."""
+        job = setup.job
+        key = data, value_key(job.partition), job.nodes
+        if key not in self._clients:
+            self._clients[key] = job.partition.count(data, job.nodes)
+            if description := job.partition.describe(data):
+                self._note([Finding(f"  {description}")])
+        return replace(setup, job=replace(job, nodes=self._clients[key]))
+
+
+def _loads_itself(source: Source) -> bool:
+    """Whether a user's dataset has a `load` of its own, which takes no arguments."""
+    return type(source).load is not Source.load
+
+
+def _with_schema_cost(setup: Setup, estimator: PrivateSchema | None) -> Setup:
+    """Put what the schema's estimator spends in the job's ledger."""
+    if not estimator:
+        return setup
+    entry = replace(estimator.entry, unit=setup.assembly.unit)
+    return replace(setup, job=replace(setup.job, earlier=(*setup.job.earlier, entry)))
+
+
+def _require_ids_fit(setup: Setup, data: Dataset, model: Any) -> None:
+    """Refuse rows that a module which takes ids, as an `Embedding` does, cannot look up."""
+    if setup.job.model.dense or not model.examples.ids:
+        return
+    advice = "it adds noise to the rows, and this model takes ids; use mechanism=dpsgd."
+    require(not setup.assembly.parts.row_release, "mechanism", setup.names["mechanism"], advice)
+    try:
+        for split in (data.train, data.test):
+            for piece in in_pieces(split.features):
+                model.require_known_ids(piece, "The dataset's inputs")
+    except FlDpError as error:
+        if data.encoding.block:
+            raise
+        advice = "A table's numbers are centred and scaled, so give ids with dataset=arrays."
+        raise FlDpError(f"{error} {advice}") from error

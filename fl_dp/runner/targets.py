@@ -1,20 +1,24 @@
-"""`dataset.task=auto`: what a user's target is, as far as its column shows."""
+"""Where a job's task meets its table: which task a target calls for, and what its loss is given."""
 
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.quantities import MANY, distinct_numbers, looks_like_codes
+from fl_dp.data.quantities import distinct_numbers
 from fl_dp.data.reading import cells, meanings
 from fl_dp.data.stages import Raw
 from fl_dp.errors import FlDpError
 from fl_dp.tasks.task import Task
 
+_MANY = 20  # more distinct numbers than this are seldom classes
+
 
 def task_for(setup: Setup, raw: Raw) -> tuple[str, str]:
-    """The task of a job that names none, and a note if there was reason to doubt."""
+    """Return the value that `dataset.task` should have, and a note if there was reason to doubt.
+    It stays `auto`, which means classes, unless the target's column shows a quantity."""
     source = setup.source
     if setup.schema.task != "auto" or source.synthetic:
         return setup.schema.task, ""
@@ -25,18 +29,26 @@ def task_for(setup: Setup, raw: Raw) -> tuple[str, str]:
     if target in source.by_column(raw.frame, "bounds"):
         return "regression", f"{target} has bounds, so this is a regression"
     counts = distinct_numbers(raw.frame[target])
-    if len(counts) <= MANY or (source.published and looks_like_codes(counts)):
+    if len(counts) <= _MANY or (source.published and _are_numbered_classes(counts)):
         return "auto", ""
-    has = f"{target} has {len(counts):,} distinct numbers"
+    fact = f"{target} has {len(counts):,} distinct numbers"
     if setup.schema.split == "coins" and setup.assembly.private:  # no row may decide the task
-        raise FlDpError(f"{has}. Set dataset.task=regression, or else classification.")
-    if meanings.names_a_code(target) or looks_like_codes(counts):
-        return "auto", f"{has}, taken as classes; for a quantity, set dataset.task=regression"
-    return "regression", f"{has}, so this is a regression; if not, set dataset.task=classification"
+        raise FlDpError(f"{fact}. Set dataset.task=regression, or else classification.")
+    if meanings.names_a_code(target) or _are_numbered_classes(counts):
+        return "auto", f"{fact}, taken as classes; for a quantity, set dataset.task=regression"
+    return "regression", f"{fact}, so this is a regression; if not, set dataset.task=classification"
+
+
+def _are_numbered_classes(counts: pd.Series) -> bool:
+    """Whether numbers run through 0 or 1, 2, 3 and so on, with counts that follow no curve."""
+    values = counts.index.to_numpy()
+    if values[0] not in (0, 1) or (np.diff(values) != 1).any():
+        return False
+    return counts.nunique() == 1 or not counts.autocorr() > 0.5
 
 
 def encoded(data: Dataset, task: Task) -> Dataset:
-    """With the values that the task's loss is given."""
+    """Replace the values that were read with those that the task's loss is given."""
 
     def split(rows: Split) -> Split:
         if rows.values is None:

@@ -5,6 +5,7 @@ import pytest
 import fl_dp
 from fl_dp import FlDpError
 from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.quantities import read_quantity
 from fl_dp.data.sources.adult import Adult
 from fl_dp.data.sources.arrays import Arrays
 from fl_dp.data.sources.table import Table
@@ -73,3 +74,12 @@ def test_predictions_lead_back_to_their_rows_and_clients_carry_their_names(small
     clients = fl_dp.report(figures="clients").tables["clients"].set_index("client")
     right = (predicted["label"] == predicted["prediction"]).groupby(predicted["client"]).mean()
     assert clients["accuracy"].to_dict() == pytest.approx(right.to_dict())
+
+
+def test_a_quantity_may_have_other_values_in_the_held_out_file():
+    table = people().dropna()
+    table[:300].to_csv("train.csv", index=False)
+    table[300:].to_csv("test.csv", index=False)
+    source = Table(path="train.csv", test_path="test.csv", target="score")
+    values = source.load(read_target=read_quantity).test.values
+    np.testing.assert_array_equal(values[:, 0], table["score"][300:])

@@ -289,7 +289,8 @@ def score(monkeypatch, capsys):
             try:
                 runpy.run_path("out/score.py", run_name="__main__")
             finally:
-                del sys.modules["cells"], sys.modules["spreadsheet"]
+                for file in Path("out").glob("*.py"):
+                    sys.modules.pop(file.stem, None)
         printed = capsys.readouterr()
         return pd.read_csv(io.StringIO(printed.out)), printed.err
 
@@ -322,7 +323,7 @@ def test_the_script_gives_what_load_model_gives(score, kind):
     write_folder(Path("out"), model_files(*dense(**kind)))
     table, said = score("rows.csv", "--seed", "5")
     assert_agrees(table, predictor(*dense(**kind)), ROWS, "hinge" not in kind)
-    assert "'old', are unreadable" in said and "'cook', are none of" in said and "'?'" not in said
+    assert "'old', count as missing" in said and "'cook', are none of" in said and "'?'" not in said
     assert ("no group" in said) == ("groups" in kind)
 
 
@@ -372,7 +373,7 @@ def test_the_script_takes_arrays(score, build):
     write_folder(Path("out"), model_files(stored, state))
     np.savez("rows.npz", **(given := {"inputs": rows, "groups": np.arange(50) % 2}))
     assert_agrees(score("rows.npz", "--seed=5")[0], predictor(stored, state), given)
-    for array, said in [(rows, "lack .*'groups'"), (rows[:, 0], "shape"), (rows * np.nan, "NaN")]:
+    for array, said in [(rows, "lack .*'groups'"), (rows[:, 0], "2, 3"), (rows * np.nan, "NaN")]:
         np.save("bad.npy", array)
         with pytest.raises(SystemExit, match=said):
             score("bad.npy")
@@ -380,11 +381,12 @@ def test_the_script_takes_arrays(score, build):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Of 230 row")
-def test_a_task_gives_raw_outputs_in_a_process_without_fl_dp():
+def test_a_task_gives_raw_outputs_in_a_process_with_only_pandas_and_pytorch():
     stored, state = dense(outputs=1, **TASK)
     write_folder(Path("out"), files := model_files(stored, state))
     ROWS.to_csv("rows.csv", index=False)
-    Path("fl_dp.py").write_text("raise ImportError")
+    for absent in ("fl_dp", "pyarrow", "scipy", "sklearn", "yaml"):
+        Path(f"{absent}.py").write_text("raise ImportError")
     command, env = [sys.executable, "out/score.py", "rows.csv"], os.environ | {"PYTHONPATH": "."}
     table = pd.read_csv(io.BytesIO(subprocess.check_output(command, env=env)))
     assert list(table) == ["output 1"] and contents("out") == files

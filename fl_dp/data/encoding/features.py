@@ -1,9 +1,13 @@
-"""The feature encoding: raw columns to numbers. It is stored with the model."""
+"""The encoding of a table's features: from each row's own raw cells to the model's inputs.
+
+It is stored with the model, and an export's score.py applies it with a copy of this module.
+"""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +18,8 @@ from fl_dp.data.encoding.sparse import SparseRows
 from fl_dp.data.reading import bulk, cells
 from fl_dp.errors import FlDpError
 
-_MOST_UNREADABLE = 0.2
+_MOST_UNREADABLE = 0.2  # the share of a column's filled cells
+_MOST_LISTED = 6  # categories in a note
 _UNBOUNDED = 1e30  # JSON has no infinity
 
 
@@ -35,7 +40,8 @@ READERS: dict[str, Callable[[pd.Series, str], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class Number:
-    """A value held within bounds, centred and scaled. A missing one is 0, and may be flagged.
+    """A number that is held within bounds, centred and scaled. A missing one is 0, and may be
+    flagged by a second input.
 
     With knots, a hat function for each follows: it is 1 at its own knot, and 0 at the others.
     """
@@ -52,30 +58,35 @@ class Number:
 
     @property
     def width(self) -> int:
+        """The number of inputs that it gives."""
         return 1 + self.flags_missing + len(self.knots)
 
     def in_own_units(self, numbers: np.ndarray) -> np.ndarray:
-        """Numbers of the column, as `read` would give them."""
+        """Convert numbers of the column to the units that `read` gives, which may be logs."""
         return _log(pd.Series(numbers), ".") if self.reader == "log" else numbers
 
     def terms(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each value that was read, its inputs that may be other than 0, and their places."""
-        known, held = ~np.isnan(values), values.clip(self.low, self.high)
-        inputs = [np.nan_to_num((held - self.centre) / self.scale), ~known][
-            : 1 + self.flags_missing
-        ]
+        """For each value that was read, return the inputs that may be other than 0, and their
+        places. Both are (rows, terms)."""
+        present = ~np.isnan(values)
+        held = values.clip(self.low, self.high)
+        inputs = [np.nan_to_num((held - self.centre) / self.scale)]
+        if self.flags_missing:
+            inputs.append(~present)
         places = [np.full(len(values), place) for place in range(len(inputs))]
         if self.knots:
             along = np.interp(np.nan_to_num(held), self.knots, range(len(self.knots)))
             left = np.minimum(along.astype(int), len(self.knots) - 2)
             places += [len(inputs) + left, len(inputs) + left + 1]
-            inputs += [known * (1 - (along - left)), known * (along - left)]
+            inputs += [present * (1 - (along - left)), present * (along - left)]
         return np.column_stack(inputs).astype(np.float32), np.column_stack(places)
 
     def read(self, column: pd.Series) -> np.ndarray:
+        """Read each cell as a number, or as NaN, before it is bounded and scaled."""
         return READERS[self.reader](column, self.notation)
 
     def write(self, column: pd.Series, out: np.ndarray) -> None:
+        """Write the column's inputs into `out`, which is (rows, width) and starts as zeros."""
         values = self.read(column)
         if self.knots:
             inputs, places = self.terms(values)
@@ -88,7 +99,8 @@ class Number:
 
 @dataclass(frozen=True)
 class Category:
-    """One-hot, with a last place for unseen values. Given `shares`, each place is standardised."""
+    """A one-hot category, with a last place for unseen values. With `shares`, each other place is
+    standardised."""
 
     column: str
     values: tuple[str, ...]
@@ -96,13 +108,16 @@ class Category:
 
     @property
     def width(self) -> int:
+        """The number of inputs that it gives."""
         return len(self.values) + 1
 
     def places(self, column: pd.Series) -> np.ndarray:
-        known = {value: place for place, value in enumerate(self.values)}
-        return cells.each(column, lambda cell: known.get(cells.name(cell), len(known)), int)
+        """Return each cell's index among `values`, or the last place for any other value."""
+        place_of = {value: place for place, value in enumerate(self.values)}
+        return cells.each(column, lambda cell: place_of.get(cells.name(cell), len(place_of)), int)
 
     def write(self, column: pd.Series, out: np.ndarray) -> None:
+        """Write the column's inputs into `out`, which is (rows, width) and starts as zeros."""
         out[np.arange(len(out)), self.places(column)] = 1
         if self.shares:
             shares = np.array(self.shares)
@@ -114,7 +129,8 @@ Feature = Number | Category
 
 @dataclass(frozen=True)
 class Block:
-    """Rows that are arrays of one shape. Every number is centred and scaled alike."""
+    """The encoding of rows that are arrays of one shape. Every number is centred and scaled
+    alike."""
 
     shape: tuple[int, ...]
     centre: float
@@ -123,7 +139,7 @@ class Block:
 
 @dataclass(frozen=True)
 class Encoding:
-    """Of a table's columns, or else of a `block`."""
+    """How a row becomes the model's inputs: from a table's columns, or else from a `block`."""
 
     features: tuple[Feature, ...] = ()
     row_norm: float = math.inf
@@ -133,45 +149,53 @@ class Encoding:
 
     @property
     def curves(self) -> list[range]:
-        """For each number with knots, the places of its hat functions among the inputs."""
+        """The places among the inputs of the hat functions, for each number with knots."""
         ends = accumulate(feature.width for feature in self.features)
         counts = (len(getattr(feature, "knots", ())) for feature in self.features)
         return [range(end - count, end) for end, count in zip(ends, counts, strict=True) if count]
 
     @property
     def is_expanded(self) -> bool:
-        """Whether it has curves or encoded columns."""
+        """Whether the encoding has curves, or columns of text or images."""
         return bool(self.embeddings or self.curves)
 
     @property
     def squared_norm(self) -> float:
-        """About that of a row's inputs."""
+        """A rough value of the squared norm of a row's inputs, which reads no row."""
         encoded = sum((1 - np.sum(np.square(e.centre))) / e.scale**2 for e in self.embeddings)
         return float(len(self.features) + len(self.curves) + encoded) or self.width
 
-    def with_marks(self, marks: Mapping[str, list[str]], groups: Collection[str]) -> "Encoding":
-        """It keeps those of its own columns, and of the columns that make the groups."""
-        read = sorted({*self.columns, *groups} & marks.keys())
+    def with_marks(self, marks: Mapping[str, list[str]], also_read: Collection[str]) -> "Encoding":
+        """Add the marks of missing values for the encoded columns and for those `also_read`."""
+        read = sorted({*self.columns, *also_read} & marks.keys())
         return replace(self, missing={column: marks[column] for column in read})
 
     def unscaled(self) -> "Encoding":
-        """With every number taken as it is, for a table that is standardised already."""
-        same: Any = {"low": -_UNBOUNDED, "high": _UNBOUNDED, "centre": 0.0, "scale": 1.0}
-        kept = (replace(f, **same) if isinstance(f, Number) else f for f in self.features)
-        return replace(self, features=tuple(kept))
+        """Return an encoding that takes numbers as they are, for a table that is standardised."""
+        features = (
+            replace(feature, low=-_UNBOUNDED, high=_UNBOUNDED, centre=0.0, scale=1.0)
+            if isinstance(feature, Number)
+            else feature
+            for feature in self.features
+        )
+        return replace(self, features=tuple(features))
 
     @property
     def width(self) -> int:
+        """The number of inputs that a row gives."""
         if self.block and not self.embeddings:
             return math.prod(self.block.shape)
         return sum(part.width for part in (*self.features, *self.embeddings))
 
     @property
     def inputs(self) -> int | tuple[int, ...]:
-        whole = self.block and len(self.block.shape) > 1 and not self.embeddings
-        return self.block.shape if self.block and whole else self.width
+        """What a model is built for: the width, or the shape of a row that has several axes."""
+        if self.block and len(self.block.shape) > 1 and not self.embeddings:
+            return self.block.shape
+        return self.width
 
     def of_array(self, rows: np.ndarray) -> np.ndarray:
+        """Encode an array of (rows, *block.shape) as (rows, width) in float32."""
         assert self.block
         if rows.shape[1:] != self.block.shape:
             wanted = ", ".join(map(str, self.block.shape))
@@ -186,79 +210,103 @@ class Encoding:
         return clip_rows(flat, self.row_norm)
 
     def as_indices(self, frame: pd.DataFrame) -> SparseRows:
-        """What `transform` gives, with one place for each category."""
-        values, places, start = [], [], 0
+        """Encode rows as `transform` does, but sparsely, with one entry for each category."""
+        values, places = [], []
+        start = 0
         for feature in self.features:
             column = frame[feature.column]
             if isinstance(feature, Category) and not feature.shares:
                 values.append(np.ones((len(frame), 1), np.float32))
-                own = feature.places(column)[:, None]
+                offsets = feature.places(column)[:, None]
             elif isinstance(feature, Number):
-                inputs, own = feature.terms(feature.read(column))
+                inputs, offsets = feature.terms(feature.read(column))
                 values.append(inputs)
             else:
                 values.append(np.zeros((len(frame), feature.width), np.float32))
                 feature.write(column, values[-1])
-                own = np.broadcast_to(np.arange(feature.width), values[-1].shape)
-            places.append((start + own).astype(np.uint16))
+                offsets = np.broadcast_to(np.arange(feature.width), values[-1].shape)
+            places.append((start + offsets).astype(np.uint16))
             start += feature.width
         return clip_rows(SparseRows(np.hstack(values), np.hstack(places), start), self.row_norm)
 
-    def transform(self, frame: pd.DataFrame) -> np.ndarray:
-        out, start = np.zeros((len(frame), self.width), np.float32), 0
+    def transform(self, frame: pd.DataFrame, folder: Path = Path()) -> np.ndarray:
+        """Encode raw rows as (rows, width) in float32. Images' paths are relative to `folder`."""
+        out = np.zeros((len(frame), self.width), np.float32)
         columns = self.among(frame)
+        start = 0
         for feature in self.features:
             feature.write(columns[feature.column], out[:, start : start + feature.width])
             start += feature.width
         for embedding in self.embeddings:
-            items = items_in(columns[embedding.column], embedding.encoder)
+            items = items_in(columns[embedding.column], embedding.encoder, folder)
             out[:, start : start + embedding.width] = embedding.inputs(items)
             start += embedding.width
         return clip_rows(out, self.row_norm)
 
     @property
     def columns(self) -> tuple[str, ...]:
+        """The columns that are read, each once."""
         return tuple(
             dict.fromkeys(part.column for part in (*self.features, *self.embeddings) if part.column)
         )
 
     def among(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
-        """Each of its columns, under its own name or that in another letter case."""
-        frame = cells.without_marks(frame, self.missing)
-        columns = list(frame.items())
-        given = {key(name): own for key in (cells.fold, cells.text, str) for name, own in columns}
-        if missing := [c for c in self.columns if c not in given and cells.fold(c) not in given]:
-            raise FlDpError(lacking(missing))
-        return {name: given[name if name in given else cells.fold(name)] for name in self.columns}
+        """Return the columns that are read, with their marks of missing values cleared."""
+        return columns_in(cells.without_marks(frame, self.missing), self.columns)
+
+    def in_notation(self, decimal: str | None, date_order: str | None) -> "Encoding":
+        """Return the encoding for rows with another decimal mark, or another order of dates."""
+
+        def respelt(feature: Feature) -> Feature:
+            if isinstance(feature, Category):
+                return feature
+            if feature.reader not in ("year", "month"):
+                return replace(feature, notation=decimal or feature.notation)
+            order, serial, _ = feature.notation.partition(cells.SERIAL)
+            return replace(feature, notation=(date_order or order) + serial)
+
+        return replace(self, features=tuple(map(respelt, self.features)))
 
     def unknown(self, frame: pd.DataFrame) -> list[str]:
-        """A note for each column with cells that the model reads as empty or as rare."""
-        columns, notes = self.among(frame), []
-        for feature in (each for each in self.features if isinstance(each, Category)):
+        """Return a note for each column with cells that the model reads as missing or unseen."""
+        columns = self.among(frame)
+        notes = []
+        for feature in self._categories:
             column = columns[feature.column]
             odd = column[feature.places(column) == len(feature.values)]
             if len(odd := odd[cells.each(odd, cells.name) != ""]):
-                known = ", ".join(map(repr, feature.values[:6])) + ", ..." * (feature.width > 7)
+                listing = ", ".join(map(repr, feature.values[:_MOST_LISTED]))
+                if len(feature.values) > _MOST_LISTED:
+                    listing += ", ..."
                 notes.append(
                     f"{feature.column}: {len(odd):,} cell(s), such as {cells.text(odd.iloc[0])!r}, "
-                    f"are none of the model's categories ({known})"
+                    f"are none of the model's categories ({listing})"
                 )
         return notes + self.unreadable(columns)
 
+    @property
+    def _categories(self) -> list[Category]:
+        return [feature for feature in self.features if isinstance(feature, Category)]
+
     def with_other_values(self, frame: pd.DataFrame) -> str:
-        """The columns in which some rows have none of the categories, with how many rows."""
-        categories = (each for each in self.features if isinstance(each, Category))
-        counts = {c.column: np.sum(c.places(frame[c.column]) == len(c.values)) for c in categories}
+        """List the columns in which some rows have none of the categories, with how many rows."""
+        counts = {
+            feature.column: np.sum(feature.places(frame[feature.column]) == len(feature.values))
+            for feature in self._categories
+        }
         return ", ".join(f"{name} ({count:,} rows)" for name, count in counts.items() if count)
 
-    def require_readable(self, frame: pd.DataFrame) -> None:
-        """Refuse a notation that a noisy vote got wrong."""
-        for feature in (each for each in self.features if isinstance(each, Number)):
-            column = frame[feature.column]
-            odd = np.isnan(feature.read(column := column[cells.filled(column)]))
-            if odd.sum() > _MOST_UNREADABLE * len(column):
-                raise FlDpError(
-                    f"{feature.column}: cells such as {cells.text(column[odd].iloc[0])!r} cannot "
+    def mostly_unreadable(self, frame: pd.DataFrame) -> Iterator[str]:
+        """Yield advice for each column with so many unreadable cells that its notation, which a
+        noisy vote chose, must be wrong."""
+        for feature in self.features:
+            if not isinstance(feature, Number):
+                continue
+            written = frame[feature.column][cells.filled(frame[feature.column])]
+            unread = written[np.isnan(feature.read(written))]
+            if len(unread) > _MOST_UNREADABLE * len(written):
+                yield (
+                    f"{feature.column}: cells such as {cells.text(unread.iloc[0])!r} cannot "
                     "be read, and too few held-out rows show the notation under DP. Set "
                     "dataset.decimal=comma or dataset.date_order, list the column in "
                     "dataset.dates, name such cells in dataset.missing, or declare the column's "
@@ -266,7 +314,8 @@ class Encoding:
                 )
 
     def unreadable(self, frame: pd.DataFrame | Mapping[str, pd.Series]) -> list[str]:
-        """A note for each column with cells that are not the numbers or dates it should hold."""
+        """Return a note for each column with cells that are not the numbers or dates that it should
+        hold."""
         notes = {}
         for feature in self.features:
             if isinstance(feature, Number):
@@ -281,6 +330,7 @@ class Encoding:
         return list(notes.values())
 
     def to_json(self) -> dict[str, Any]:
+        """Describe the encoding in plain values, as model.json and encoding.json keep it."""
         return {
             "features": [
                 {k: v for k, v in asdict(f).items() if k != "knots" or v} for f in self.features
@@ -293,6 +343,7 @@ class Encoding:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Encoding":
+        """Rebuild an encoding from what `to_json` gave. Other keys are ignored."""
         features = tuple(
             Category(entry["column"], tuple(entry["values"]), tuple(entry["shares"]))
             if "values" in entry
@@ -310,7 +361,17 @@ class Encoding:
         )
 
 
+def columns_in(frame: pd.DataFrame, names: Collection[str]) -> dict[str, pd.Series]:
+    """Return the named columns, each found under that name or else in another letter case."""
+    columns = list(frame.items())
+    titled = {key(title): col for key in (cells.fold, cells.text, str) for title, col in columns}
+    if absent := [name for name in names if name not in titled and cells.fold(name) not in titled]:
+        raise FlDpError(lacking(absent))
+    return {name: titled[name if name in titled else cells.fold(name)] for name in names}
+
+
 def lacking(columns: list[str]) -> str:
+    """Return the message for rows that lack these columns."""
     return (
         f"The rows lack {len(columns):,} of the model's columns: {', '.join(map(repr, columns))}."
     )

@@ -103,6 +103,11 @@ def month_of(column: str, order: str, flags_missing: bool) -> Number:
     return Number(column, "month", order, 1.0, 12.0, 6.5, 3.5, flags_missing)
 
 
+def declared_category(name: str, known: Declarations) -> Category:
+    """Return the feature of a column with declared categories."""
+    return Category(name, tuple(dict.fromkeys(map(cells.name, known.categories[name]))))
+
+
 def declared_features(
     name: str, reader: str, form: str, flags_missing: bool, known: Declarations
 ) -> list[Feature]:
@@ -125,10 +130,10 @@ def _fit_column(
 ) -> Sequence[Feature]:
     name = str(column.name)
     if name in known.categories:
-        declared = tuple(dict.fromkeys(map(cells.name, known.categories[name])))
-        if not set(cells.each(column, cells.name)) & set(declared):
+        category = declared_category(name, known)
+        if not set(cells.each(column, cells.name)) & set(category.values):
             notes.append(f"{name}: no held-out cell has one of the declared categories")
-        return [Category(name, declared)]
+        return [category]
     if pd.api.types.is_object_dtype(column) and not column.map(pd.api.types.is_scalar).all():
         raise _LeftOutError("its cells hold lists or other objects")
     written, values = column, bulk.in_either_notation(column)

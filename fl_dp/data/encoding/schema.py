@@ -1,6 +1,6 @@
 """What the encoding, which ships with the model, may know of a table."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -91,8 +91,10 @@ class Estimate(NamedTuple):
     features: Mapping[str, list[Feature]]  # of each column without declared categories
     names: Mapping[str, list[str]]  # the common values of the target and the protected columns
 
-    def without(self, column: str) -> "Estimate":
-        return Estimate({k: own for k, own in self.features.items() if k != column}, self.names)
+    def without(self, columns: Collection[str]) -> "Estimate":
+        """Drop the features of these columns."""
+        kept = {name: features for name, features in self.features.items() if name not in columns}
+        return Estimate(kept, self.names)
 
 
 class Estimator(Protocol):

@@ -1,16 +1,17 @@
-"""What `cells` gives, many times faster: Arrow reads the plain numbers, and `cells` the rest."""
+"""What `cells` gives, many times faster: Arrow reads the plain numbers, and `cells` the rest.
+
+Arrow is imported only for a column of strings. An export's score.py has none, and so runs without.
+"""
 
 from contextlib import suppress
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fl_dp.data.reading import cells
 
 _PLAIN = {".": r"^-?\d+(\.\d+)?$", ",": r"^-?\d+(,\d+)?$"}
-_GAPS, _NAN = pa.array(["", "NA", "?", "."], pa.large_string()), pa.scalar("nan", pa.large_string())
+_GAPS = "", "NA", "?", "."
 
 
 def _is_text(column: pd.Series) -> bool:
@@ -18,20 +19,25 @@ def _is_text(column: pd.Series) -> bool:
 
 
 def part(column: pd.Series, rows: np.ndarray) -> pd.Series:
-    """Some cells without their index, which takes pandas longer than the cells do."""
+    """Take some cells without their index, which takes pandas longer than the cells do."""
     return pd.Series(column.array[rows], dtype=column.dtype, copy=False)
 
 
 def numbers(column: pd.Series, decimal: str) -> np.ndarray:
+    """Read each cell as a finite number or as NaN, exactly as `cells.numbers` does."""
     if not _is_text(column):
         return cells.numbers(column, decimal)
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     texts = pa.array(column.array)
     with suppress(pa.ArrowInvalid):
         if decimal == ".":
-            gaps = pc.is_in(texts, _GAPS)
-            known = pc.if_else(gaps, _NAN, texts) if np.asarray(gaps).any() else texts
-            known[:20].cast(pa.float64())  # Arrow is slow to fail on a whole column
-            values = np.asarray(known.cast(pa.float64()))
+            gaps = pc.is_in(texts, pa.array(_GAPS, pa.large_string()))
+            nan = pa.scalar("nan", pa.large_string())
+            castable = pc.if_else(gaps, nan, texts) if np.asarray(gaps).any() else texts
+            castable[:20].cast(pa.float64())  # Arrow is slow to fail on a whole column
+            values = np.asarray(castable.cast(pa.float64()))
             return np.where(np.isfinite(values), values, np.nan)
     plain = np.asarray(pc.match_substring_regex(texts, _PLAIN[decimal]).fill_null(False))
     if not plain.any():
@@ -43,7 +49,7 @@ def numbers(column: pd.Series, decimal: str) -> np.ndarray:
 
 
 def in_either_notation(column: pd.Series) -> np.ndarray:
-    """Each cell's number with a decimal point, or else with a decimal comma."""
+    """Read each cell with a decimal point or, if it cannot have one, with a decimal comma."""
     values = numbers(column, ".")
     if (unread := np.isnan(values)).any():
         values[unread] = cells.numbers(part(column, unread), ",")
@@ -51,19 +57,26 @@ def in_either_notation(column: pd.Series) -> np.ndarray:
 
 
 def lines(column: pd.Series) -> str:
-    """The cells that are text, one to a line, so that one search covers them all."""
+    """Join the cells that are text, one to a line, so that one search covers them all."""
     if pd.api.types.is_numeric_dtype(column):
         return ""
     return "\n".join([cell for cell in np.asarray(column.array).tolist() if isinstance(cell, str)])
 
 
 def has_breaks(column: pd.Series) -> np.ndarray:
-    """Whether each cell of a column of text has several lines."""
+    """Whether each cell of a column of strings has several lines."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     return np.asarray(pc.match_substring(pa.array(column.array), "\n"), bool)
 
 
 def blank(column: pd.Series) -> np.ndarray:
+    """Whether each cell is empty, or holds only white space."""
     if _is_text(column):
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
         lengths = pc.binary_length(pc.utf8_trim_whitespace(pa.array(column.array)))
         return ~(np.asarray(lengths) > 0)
     if pd.api.types.is_numeric_dtype(column):

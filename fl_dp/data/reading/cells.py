@@ -1,13 +1,15 @@
 """What a cell means: a name, a number, a date, or nothing.
 
-Each function reads a cell by itself, so no row changes how another is read.
+Each function reads a cell by itself, so no row changes how another is read. That includes the
+column's dtype, which one cell can change: a value is read alike whichever dtype holds it.
 """
 
 import math
 import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
-from datetime import datetime, timedelta
+from contextlib import suppress
+from datetime import date, datetime, timedelta
 
 import numpy as np
 import pandas as pd
@@ -30,65 +32,128 @@ _GROUPED = {
 _DATES = ("ISO8601", "%b-%Y", "%b %Y", "%B %Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y")
 _WORDY_DATES = ("%b %d, %Y", "%B %d, %Y")
 _LIKE_A_DATE = re.compile(r"(?=.*\d{2}).*\w[-/ ]\w")
+# One date with nanoseconds would make pandas parse all in that unit, which spans only 1677 to 2262.
+_BELOW_MICROSECONDS = re.compile(r"(?<=\.\d{6})\d+")
+EXACT_IN_FLOAT = 2**53  # up to here a float holds every whole number
+_LARGEST_INTEGER = 2**64  # that a column of integers can hold
+_SAME_IF_EQUAL = {int, float, bool, date, type(None)}  # unlike, say, times in two zones
+_NEVER_CONFUSED = [{kind, str, type(None)} for kind in (int, float, bool, date)]
 SERIAL = " or serial"
 SHORT_DATE = re.compile(r"^(\d{1,2})([/.-])(\d{1,2})\2(\d{4}|\d{2})(?: .*)?$")
 
 
 def text(cell: object) -> str:
-    """One spelling for a value, whether it came from a CSV file, a spreadsheet or a DataFrame."""
+    """Spell a value in one way, whether it came from a CSV file, a spreadsheet or a DataFrame."""
     if isinstance(cell, str):
         spelt = unicodedata.normalize("NFC", " ".join(cell.split()))
         return spelt[:-2] if spelt.endswith(".0") and spelt[:-2].lstrip("-").isdigit() else spelt
     if pd.isna(cell) is True:
         return ""
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) <= _LARGEST_INTEGER:
+        return str(int(cell))
     if isinstance(cell, datetime):
         return cell.isoformat().removesuffix("T00:00:00")
     return text(str(cell))
 
 
 def fold(cell: object) -> str:
-    """As `text`, but the same in any letter case or width, and with or without a full stop."""
+    """Spell a value alike in any letter case or width, and with or without a final full stop."""
     return unicodedata.normalize("NFKC", text(cell)).casefold().removesuffix(".")
 
 
 def name(cell: object) -> str:
-    """As `fold`, but empty for any mark of a missing value."""
+    """Return a cell's folded text, or an empty string if it is a usual mark of a missing value."""
     folded = fold(cell)
     return "" if folded in _MISSING else folded
 
 
 def bare(cell: str) -> str:
-    """A number's text with its sign in front, and no currency, per cent sign or inner spaces."""
+    """Respell a number with its sign in front, and no currency, per cent sign or inner spaces."""
     plain = _UNITS.sub("", unicodedata.normalize("NFKC", cell)).replace("−", "-").strip()
     negative = _NEGATIVE.fullmatch(plain)
     return f"-{negative[1] or negative[2]}" if negative else plain
 
 
 def number(cell: object, decimal: str = ".") -> float:
+    """Read a cell as a number with the given decimal mark, or as NaN. True is 1, and a duration is
+    its seconds."""
     if isinstance(cell, str):
         cell = bare(cell)
         if _GROUPED[decimal].fullmatch(cell):
             cell = cell.replace("," if decimal == "." else ".", "").replace(",", ".")
         cell = "" if "_" in cell else _TRUTH.get(cell.casefold(), cell)
+    if isinstance(cell, timedelta):
+        return cell.total_seconds()
     try:
         return float(cell)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return math.nan
 
 
 def unlimited(cell: object) -> object:
-    """A laboratory's limit, such as <5 or > 89, without its sign. Any other cell stays as it is."""
+    """Take the sign off a laboratory's limit, such as <5 or > 89. Any other cell stays as it is."""
     return _LIMIT.sub("", cell) if isinstance(cell, str) else cell
 
 
 def is_limit(cell: object) -> bool:
+    """Whether a cell is a laboratory's limit, such as <5 or > 89."""
     return isinstance(cell, str) and bool(_LIMIT.match(cell))
+
+
+def distinct(column: pd.Series) -> tuple[np.ndarray, list[object]]:
+    """Return each row's index among the column's distinct cells, and those cells.
+
+    pandas takes True, 1 and 1.0 for one value, and lets the first stand for all. So in a column of
+    Python objects, only cells of one type are merged.
+    """
+    objects = column.tolist() if column.dtype == object else []
+    types = set(map(type, objects))
+    if any(types <= alike for alike in _NEVER_CONFUSED):
+        codes, values = column.array.factorize(use_na_sentinel=False)
+        return codes, values.tolist()
+    keys = list(map(_identity, objects))
+    cell_of = dict(zip(keys, objects, strict=True))
+    code_of = {key: code for code, key in enumerate(cell_of)}
+    codes = np.fromiter(map(code_of.__getitem__, keys), np.intp, len(keys))
+    return codes, list(map(_as_in_a_typed_column, cell_of.values()))
+
+
+def _identity(cell: object) -> object:
+    """Return a key that two cells share only if they are read alike."""
+    kind = type(cell)
+    if kind is str:
+        return cell
+    return kind, cell if kind in _SAME_IF_EQUAL else repr(cell)
+
+
+def _as_in_a_typed_column(cell: object) -> object:
+    """Return the object that pandas would give for this cell in a column of its own dtype."""
+    with suppress(ValueError, OverflowError):  # beyond what such a column holds
+        if isinstance(cell, np.datetime64):
+            return pd.Timestamp(cell)
+        if isinstance(cell, timedelta | np.timedelta64):
+            return pd.Timedelta(cell)
+    return cell.item() if isinstance(cell, np.generic) else cell
 
 
 def each(column: pd.Series, read: Callable[[object], object], dtype: type = object) -> np.ndarray:
     """Apply `read` to every cell, calling it once for each distinct value."""
-    codes, distinct = column.array.factorize(use_na_sentinel=False)
-    return np.array([read(cell) for cell in distinct.tolist()], dtype)[codes]
+    codes, values = distinct(column)
+    return np.array([read(cell) for cell in values], dtype)[codes]
+
+
+def fits_floats(column: pd.Series) -> bool:
+    """Whether the column would be read alike as floats, which pandas makes of it beside a gap."""
+    if column.dtype.kind in "iu":
+        return not ((column > EXACT_IN_FLOAT) | (column < -EXACT_IN_FLOAT)).any()
+    return column.dtype.kind != "b"
+
+
+def cleared(column: pd.Series, rows: np.ndarray) -> pd.Series:
+    """Return the column with no value in the rows of a mask, and all other cells as they were."""
+    if rows.any() and not fits_floats(column):
+        column = column.astype(object)
+    return column.mask(rows)
 
 
 def filled(column: pd.Series) -> np.ndarray:
@@ -99,25 +164,25 @@ def filled(column: pd.Series) -> np.ndarray:
 
 
 def _as_mark(cell: object) -> str:
-    """The same for -999, -999.00, -999,0 and (999). 099 and 99,000 are only as they are spelt."""
+    """Spell -999, -999.00, -999,0 and (999) alike. 099 and 99,000 keep their own spellings."""
     digits = bare(spelt := fold(cell))
     return str(float(digits.replace(",", "."))) if _ONE_NUMBER.fullmatch(digits) else spelt
 
 
 def without_marks(table: pd.DataFrame, missing: Mapping[str, Sequence[str]]) -> pd.DataFrame:
-    """The table with no value in each cell that is one of its column's marks."""
+    """Return the table with no value in each cell that is one of its column's marks."""
     if not missing:
         return table
     in_any_case = {fold(column): marks for column, marks in missing.items()}
-    cleared = table.copy(deep=False)
-    for place, (column, own) in enumerate(table.items()):
-        if marks := set(map(_as_mark, missing.get(column, in_any_case.get(fold(column), ())))):
-            marked = each(own.map(text) if own.dtype == object else own, _as_mark)  # lists too
-            cleared.isetitem(place, own.mask(np.isin(marked, list(marks))))
-    return cleared
+    result = table.copy(deep=False)
+    for place, (title, column) in enumerate(table.items()):
+        if marks := set(map(_as_mark, missing.get(title, in_any_case.get(fold(title), ())))):
+            result.isetitem(place, cleared(column, np.isin(each(column, _as_mark), list(marks))))
+    return result
 
 
 def numbers(column: pd.Series, decimal: str) -> np.ndarray:
+    """Read each cell as a finite number, or as NaN. A limit such as <5 is read as its number."""
     if pd.api.types.is_numeric_dtype(column):
         values = column.to_numpy(float, na_value=np.nan)
     elif column.dtype.kind == "m":
@@ -128,18 +193,22 @@ def numbers(column: pd.Series, decimal: str) -> np.ndarray:
 
 
 def any_numbers(column: pd.Series) -> np.ndarray:
-    """With a decimal point or, where a cell cannot have that, a decimal comma."""
+    """Read each cell with a decimal point or, if it cannot have one, with a decimal comma."""
     with_point = numbers(column, ".")
     return np.where(np.isnan(with_point), numbers(column, ","), with_point)
 
 
 def first_digits(cell: object) -> float:
-    """The first whole number in a text such as "10+ years" or "871xx"; "< 1 year" is 0."""
-    found = re.search(r"\d+", spelt := text(cell))
-    return int(found[0]) - spelt.startswith("<") if found else math.nan
+    """Read the first whole number in a text such as "10+ years" or "871xx"; "< 1 year" is 0."""
+    spelt = text(cell)
+    digits = re.search(r"\d+", spelt)
+    if not digits:
+        return math.nan
+    return float(digits[0]) - 1 if spelt.startswith("<") else float(digits[0])
 
 
 def _from_serial(cell: object) -> object:
+    """Turn a spreadsheet's count of days, or a number such as 20210131, into a date."""
     days = number(text(cell).replace(",", "."))
     if 1e7 < days < 3e7:  # as in 20210131
         return re.sub(r"(\d{4})(\d\d)(\d\d)", r"\1-\2-\3", text(cell))
@@ -147,14 +216,22 @@ def _from_serial(cell: object) -> object:
     return datetime(1899, 12, 30) + timedelta(days) if 3000 < days < 130_000 else cell
 
 
+def _date_text(cell: object) -> str:
+    """Spell a short date with slashes and no time, and cut any other time to microseconds."""
+    spelt = SHORT_DATE.sub(r"\1/\3/\4", text(cell))
+    return _BELOW_MICROSECONDS.sub("", spelt) if "." in spelt else spelt
+
+
 def years(column: pd.Series, order: str) -> np.ndarray:
-    """Dates as years with a fraction, each month a twelfth. `order` is "dmy" or "mdy". With
-    `SERIAL` after it, a number is a spreadsheet's count of days."""
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    """Read dates as years with a fraction, in which each month is a twelfth.
+
+    `order` is "dmy" or "mdy". With `SERIAL` after it, a number is a spreadsheet's count of days.
+    """
+    codes, dates = distinct(column)
     if order.endswith(SERIAL):
-        distinct, order = list(map(_from_serial, distinct)), order.removesuffix(SERIAL)
-    spelt = np.array([SHORT_DATE.sub(r"\1/\3/\4", text(cell)) for cell in distinct], object)
-    short = "%d/%m" if order == "dmy" else "%m/%d"
+        dates = list(map(_from_serial, dates))
+    spelt = np.array(list(map(_date_text, dates)), object)
+    short = "%d/%m" if order.startswith("dmy") else "%m/%d"
     values = np.full(len(spelt), np.nan)
     plausible = np.array([bool(_LIKE_A_DATE.match(cell)) for cell in spelt], bool)
     for form in (f"{short}/%Y", f"{short}/%y", *_DATES, *_WORDY_DATES):
@@ -166,18 +243,15 @@ def years(column: pd.Series, order: str) -> np.ndarray:
     return values[codes]
 
 
-def find(wanted: object, known: list[str], setting: str, what: str = "column") -> str:
-    """The entry of `known` that a setting names: exactly, or else in another letter case. A column
-    may also go by its number, from 0, or from -1 at the end."""
-    matches = [entry for entry in known if text(entry) == text(wanted)]
-    matches = matches or [entry for entry in known if fold(entry) == fold(wanted)]
-    if (
-        not matches
-        and what == "column"
-        and text(wanted) in map(str, range(-len(known), len(known)))
-    ):
-        return known[int(text(wanted))]
-    if not matches:
-        spelt = text(wanted)
-        raise FlDpError(f"{setting}: there is no {what} {spelt!r}. {suggest(spelt, known)}")
-    return matches[0]
+def find(wanted: object, names: list[str], setting: str, what: str = "column") -> str:
+    """Return the entry of `names` that a setting means: exactly, or else in another letter case. A
+    column may also go by its number, from 0, or from -1 at the end."""
+    for spelling in (text, fold):
+        spelt = spelling(wanted)
+        for entry in names:
+            if spelling(entry) == spelt:
+                return entry
+    spelt = text(wanted)
+    if what == "column" and spelt in map(str, range(-len(names), len(names))):
+        return names[int(spelt)]
+    raise FlDpError(f"{setting}: there is no {what} {spelt!r}. {suggest(spelt, names)}")

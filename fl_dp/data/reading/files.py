@@ -68,7 +68,7 @@ def _read(path: Path, how: Reading) -> pd.DataFrame:
     if how.member is not None:
         raise FlDpError(f"dataset.member={how.member} is for a zip file.")
     if suffix in _PARQUET:
-        return tidy(pd.read_parquet(path), how.columns)
+        return tidy(_read_parquet(path), how.columns)
     if suffix in _WORKBOOKS:
         return _read_excel(path, how)
     if suffix in statistical.FORMATS:
@@ -108,6 +108,18 @@ def _read_zip(path: Path, how: Reading) -> pd.DataFrame:
         with archive.open(members[0]) as packed, copy.open("wb") as unpacked:
             shutil.copyfileobj(packed, unpacked)
         return _read(copy, how._replace(member=None))
+
+
+def _read_parquet(path: Path) -> pd.DataFrame:
+    """Read a Parquet file, in which one gap must not round a column's long integers to floats."""
+    frame = pd.read_parquet(path)
+    floats = frame.select_dtypes("float64")
+    if rounded := [name for name in floats if floats[name].abs().max() >= cells.EXACT_IN_FLOAT]:
+        exact = pd.read_parquet(path, dtype_backend="numpy_nullable")
+        for name in rounded:
+            if exact[name].dtype.kind in "iu":
+                frame[name] = exact[name].array
+    return frame
 
 
 def _read_arff(path: Path, how: Reading) -> pd.DataFrame:

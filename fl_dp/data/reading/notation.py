@@ -21,7 +21,7 @@ def _bare(cell: str) -> str:
 def _written(column: pd.Series) -> list[str]:
     if pd.api.types.is_numeric_dtype(column):
         return []
-    return [_bare(cell) for cell in column.unique() if isinstance(cell, str)]
+    return [_bare(cell) for cell in cells.distinct(column)[1] if isinstance(cell, str)]
 
 
 def form_of(cell: object) -> str:

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 
@@ -55,6 +55,28 @@ def spelt_as(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     return frame.set_axis([c if c in names else free.pop(bare(c), c) for c in frame], axis=1)
 
 
+def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """Put tables below one another, so that no table's dtype changes how another's cells are read.
+
+    pandas alone would turn True into 1 beside integers, round long integers beside floats or a
+    gap, and drop the categorical dtype if one table has one more category.
+    """
+    tables = [table.copy(deep=False) for table in tables]
+    categorical = []
+    for name in dict.fromkeys(name for table in tables for name in table):
+        holders = [table for table in tables if name in table]
+        dtypes = [table[name].dtype for table in holders]
+        if len(holders) == len(tables) and all(dtype == dtypes[0] for dtype in dtypes):
+            continue
+        if all(isinstance(dtype, pd.CategoricalDtype) for dtype in dtypes):
+            categorical.append(name)
+        elif not all(cells.fits_floats(table[name]) for table in holders):
+            for table in holders:
+                table[name] = table[name].astype(object)
+    frame = pd.concat(tables)
+    return frame.astype(dict.fromkeys(categorical, "category")) if categorical else frame
+
+
 def joined(
     tables: Mapping[str, pd.DataFrame], target: object, used: Callable[[str], bool]
 ) -> pd.DataFrame:
@@ -80,7 +102,7 @@ def joined(
                 "name. Otherwise list either in dataset.drop."
             )
     notes += [f"{name} is missing for all of {', '.join(lacking[name])}" for name in partial]
-    frame = pd.concat([part.assign(**{SITE: site}) for site, part in parts.items()])
+    frame = stacked([part.assign(**{SITE: site}) for site, part in parts.items()])
     frame = frame.reset_index(drop=True)
     frame.attrs = {"notes": notes}
     for part in parts.values():

@@ -11,12 +11,12 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from fl_dp.data.columns import Inputs
 from fl_dp.data.encoding.features import Block, Encoding
 from fl_dp.data.encoding.fitting import Declarations
-from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.reading import cells
 from fl_dp.data.sources.two_files import TwoFiles
-from fl_dp.data.stages import Chosen, Encoded, Raw
+from fl_dp.data.stages import Evidence, Prepared, Raw, Sides
 from fl_dp.errors import FlDpError, require
 
 _GROUPS, _CLIENTS = "groups", "clients"
@@ -36,9 +36,8 @@ class Arrays(TwoFiles):
         super().__post_init__()
         advice = "it takes a dict of arrays; for a DataFrame, use dataset=table."
         require(self.frame is None or isinstance(self.frame, Mapping), "dataset", "arrays", advice)
-        bounds = {
-            k: own for k, own in self.bounds.items() if cells.fold(k) != cells.fold(self.target)
-        }
+        target = cells.fold(self.target)
+        bounds = {name: ends for name, ends in self.bounds.items() if cells.fold(name) != target}
         for name, value in {"features": self.features, "drop": self.drop, "bounds": bounds}.items():
             require(not value, f"dataset.{name}", value, "arrays are used whole, as they are.")
 
@@ -52,6 +51,7 @@ class Arrays(TwoFiles):
         return _CLIENTS if _CLIENTS in map(cells.fold, names) else None
 
     def arrays(self) -> Mapping[str, np.ndarray]:
+        """Return the arrays by name, as they were given from Python or saved in an .npz file."""
         if self.frame is not None:
             return self.frame
         require(self.path, "dataset.path", "null", "name a .npz file.")
@@ -71,16 +71,17 @@ class Arrays(TwoFiles):
     def read_with_inputs(self) -> Raw:
         arrays = dict(self.arrays())
         name = cells.find(self.inputs, list(arrays), "dataset.inputs", "array")
-        inputs = _checked(arrays.pop(name), name)
+        inputs = arrays.pop(name)
+        _require_rows_of_numbers(inputs, name)
         for setting, wanted in self._needed(list(arrays)):
-            found = cells.find(wanted, list(arrays), setting, "array")
-            if (shape := arrays[found].shape) not in ((len(inputs),), (len(inputs), 1)):
+            column = cells.find(wanted, list(arrays), setting, "array")
+            if (shape := arrays[column].shape) not in ((len(inputs),), (len(inputs), 1)):
                 raise FlDpError(
-                    f"The array {found!r} has the shape {shape}. It needs one value for each of "
+                    f"The array {column!r} has the shape {shape}. It needs one value for each of "
                     f"the {len(inputs):,} rows of {name!r}."
                 )
         one_each = {n: a.ravel() for n, a in arrays.items() if a.size == len(inputs) and a.ndim}
-        frame = pd.DataFrame({n: _values(array) for n, array in one_each.items()})
+        frame = pd.DataFrame({n: _as_column(array) for n, array in one_each.items()})
         frame.attrs["notes"] = [
             f"left out {other}: its shape is {array.shape}, and not one value for each row"
             for other, array in arrays.items()
@@ -91,10 +92,13 @@ class Arrays(TwoFiles):
         return Raw(frame, inputs, digest.hexdigest())
 
     def _needed(self, names: list[str]) -> list[tuple[str, Any]]:
-        """The arrays that must fit the inputs, with the setting that asks for each."""
-        protected = [("dataset.protected", name) for name in self.protected_among(names)]
-        clients = [("partition.column", _CLIENTS)] * (_CLIENTS in map(cells.fold, names))
-        return [("dataset.target", self.target), *protected, *clients]
+        """Return the arrays that must have a value for each row, each with the setting that names
+        it."""
+        needed = [("dataset.target", self.target)]
+        needed += [("dataset.protected", name) for name in self.protected_among(names)]
+        if _CLIENTS in map(cells.fold, names):
+            needed.append(("partition.column", _CLIENTS))
+        return needed
 
     def protected_among(self, columns: list[str]) -> tuple[Any, ...]:
         optional = self.protected == _GROUPS and self.privileged is None
@@ -104,36 +108,47 @@ class Arrays(TwoFiles):
     def find_clients(self, named: object, frame: pd.DataFrame) -> str:
         return cells.find(named, list(frame), "partition.column", "array with a value a row named")
 
-    def inputs_among(
-        self, frame: pd.DataFrame, *_: Any
-    ) -> tuple[list[str], dict[str, str], Declarations]:
-        return [], {}, Declarations(self.by_column(frame, "bounds"), {}, {})
+    def completed(self, table: Prepared) -> Raw:
+        """In a release, a row with NaN or infinity loses its inputs and target, and so is blank."""
+        inputs, target = table.raw.inputs, table.roles.target
+        with np.errstate(over="ignore"):
+            broken = ~np.isfinite(inputs.astype(np.float32)).reshape(len(inputs), -1).all(axis=1)
+        if not broken.any():
+            return table.raw
+        table.doubt(
+            f"dataset.inputs={self.inputs}: {broken.sum():,} row(s), such as row "
+            f"{broken.argmax()}, hold NaN or infinity."
+        )
+        inputs = inputs.copy()
+        inputs[broken] = 0
+        frame = table.frame.copy()
+        frame[target] = cells.cleared(frame[target], broken)
+        return table.raw._replace(frame=frame, inputs=inputs)
 
-    def encode_rows(self, rows: Chosen, schema: Schema) -> Encoded:
+    def find_inputs(self, table: Prepared, screened: dict[str, str], private: bool) -> Inputs:
+        return Inputs([], {}, Declarations(self.by_column(table.frame, "bounds"), {}, {}))
+
+    def find_encoding(
+        self, table: Prepared, columns: list[str], sides: Sides, evidence: Evidence
+    ) -> tuple[Encoding, dict[str, str]]:
+        schema, roles = table.schema, table.roles
         advice = "it is for a table; an array of images takes encoder=pretrained."
         require(not (schema.text or schema.images), "dataset.text or dataset.images", "set", advice)
-        inputs, places = rows.raw.inputs, rows.raw.frame.index.to_numpy()
-        encoding = Encoding(block=Block(inputs.shape[1:], self.centre, self.scale))
-        train, test = (encoding.of_array(inputs[places[some]]) for some in (rows.train, rows.test))
-        used = {rows.roles.target, rows.roles.clients, *rows.roles.protected}
+        block = Block(table.raw.inputs.shape[1:], self.centre, self.scale)
+        used = {roles.target, roles.clients, *roles.protected}
+        unused = [name for name in table.frame if name not in used and not self.published]
         reason = "name it in dataset.protected or partition.column to use it"
-        unused = [name for name in rows.raw.frame if name not in used and not self.published]
-        return Encoded(encoding, train, test, dict.fromkeys(unused, reason))
+        return Encoding(block=block), dict.fromkeys(unused, reason)
 
 
-def _checked(inputs: np.ndarray, name: str) -> np.ndarray:
+def _require_rows_of_numbers(inputs: np.ndarray, name: str) -> None:
     advice = f"it holds {inputs.dtype.name}, and a model takes numbers."
     require(inputs.dtype.kind in "biuf", "dataset.inputs", name, advice)
     advice = f"its shape is {inputs.shape}; give (rows, ...), with at least one number in a row."
     require(inputs.ndim > 1 and inputs.size, "dataset.inputs", name, advice)
-    with np.errstate(over="ignore"):
-        finite = np.isfinite(inputs.astype(np.float32)).reshape(len(inputs), -1).all(axis=1)
-    advice = f"{np.sum(~finite):,} row(s), such as row {finite.argmin()}, hold NaN or infinity."
-    require(finite.all(), "dataset.inputs", name, advice)
-    return inputs
 
 
-def _values(array: np.ndarray) -> np.ndarray:
-    """pandas takes neither bytes as text nor the other byte order."""
+def _as_column(array: np.ndarray) -> np.ndarray:
+    """Convert an array for pandas, which takes neither bytes as text nor the other byte order."""
     native = array.astype(array.dtype.newbyteorder("="))
-    return np.char.decode(native) if native.dtype.kind == "S" else native
+    return np.char.decode(native, "utf-8", "replace") if native.dtype.kind == "S" else native

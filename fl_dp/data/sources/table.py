@@ -7,20 +7,21 @@ from typing import Any, ClassVar
 
 import pandas as pd
 
-from fl_dp.data.doubts import require_no_codes, require_no_totals, require_no_units
-from fl_dp.data.encoding.schema import Schema
-from fl_dp.data.missing import marks_of
+from fl_dp.data.doubts import doubt_codes, doubt_totals, doubt_units
+from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.reading import cells, redcap, sites
 from fl_dp.data.reading.files import FORMATS, Reading, read_table
 from fl_dp.data.reading.headers import tidy
 from fl_dp.data.settings import Value, listed, marks_by_column
 from fl_dp.data.sources.two_files import TwoFiles
-from fl_dp.data.stages import Chosen, Encoded, Raw, Roles
-from fl_dp.errors import require
+from fl_dp.data.stages import Evidence, Prepared, Raw, Sides
+from fl_dp.errors import FlDpError, require
 
 
 @dataclass(frozen=True, kw_only=True)
 class Table(TwoFiles):
+    """The table at `path`, or the DataFrame `frame`. The other fields say how a file is read."""
+
     encoding: str = "utf-8-sig"
     sheet: str | int | None = None
     frame: Any = None
@@ -30,8 +31,8 @@ class Table(TwoFiles):
     keeps_own_clients: ClassVar[bool] = True  # whatever `nodes` says
 
     def __post_init__(self) -> None:
-        given = self.path or self.frame is not None
-        require(given, "dataset.path", "null", f"name a file of {FORMATS}, or a folder of them.")
+        has_rows = self.path or self.frame is not None
+        require(has_rows, "dataset.path", "null", f"name a file of {FORMATS}, or a folder of them.")
         advice = "it takes a DataFrame; for a dict of arrays, use dataset=arrays."
         require(not isinstance(self.frame, dict), "dataset", "table", advice)
         super().__post_init__()
@@ -45,8 +46,8 @@ class Table(TwoFiles):
         if self.frame is not None:
             return tidy(self.frame, self.columns)
         marks = {
-            cells.fold(column): list(map(cells.text, listed(own)))
-            for column, own in marks_by_column(self.missing).items()
+            cells.fold(column): list(map(cells.text, listed(values)))
+            for column, values in marks_by_column(self.missing).items()
         }
         how = Reading(self.target, self.encoding, self.sheet, self.columns, self.member, marks)
         if sites.names_sites(self.path):
@@ -58,6 +59,8 @@ class Table(TwoFiles):
         return read_table(path, how)
 
     def _uses(self, column: str) -> bool:
+        """Whether the settings make this column a feature or a protected one."""
+
         def among(*names: Value) -> bool:
             return cells.fold(column) in map(cells.fold, names)
 
@@ -68,15 +71,25 @@ class Table(TwoFiles):
         frame = self.read()
         return Raw(frame, marks=frame.attrs.pop("marks", {}))
 
-    def completed(self, raw: Raw, roles: Roles, notes: list[str]) -> Raw:
-        require_no_units(raw.frame, roles.target, marks_of(self, raw, roles).get(roles.target, []))
-        require_no_totals(raw.frame, roles.target)
-        if not redcap.has_later_rows(raw.frame):
-            return raw
-        notes.append("as in a REDCap export, a person's baseline fills their later rows' gaps")
-        return raw._replace(frame=redcap.with_baselines(raw.frame, roles.person, roles.target))
+    def completed(self, table: Prepared) -> Raw:
+        doubt_units(table)
+        doubt_totals(table)
+        if not redcap.has_later_rows(table.frame):
+            return table.raw
+        person, advice = table.roles.person, redcap.advice(table.frame)
+        if person is None:
+            raise FlDpError(advice)
+        if redcap.lacks_ids(table.frame[person]):
+            table.doubt(advice)
+        table.notes.append(
+            "as in a REDCap export, a person's baseline fills their later rows' gaps"
+        )
+        filled = redcap.with_baselines(table.frame, person, table.roles.target)
+        return table.raw._replace(frame=filled)
 
-    def encode_rows(self, rows: Chosen, schema: Schema) -> Encoded:
-        encoded = super().encode_rows(rows, schema)
-        require_no_codes(self, rows, encoded.encoding)
-        return encoded
+    def find_encoding(
+        self, table: Prepared, columns: list[str], sides: Sides, evidence: Evidence
+    ) -> tuple[Encoding, dict[str, str]]:
+        encoding, left_out = super().find_encoding(table, columns, sides, evidence)
+        doubt_codes(table, evidence.declarations, encoding)
+        return encoding, left_out

@@ -9,12 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.encoding.fitting import Declarations
-from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.columns import Inputs
 from fl_dp.data.reading.download import Remote, read_each
 from fl_dp.data.source import Source
 from fl_dp.data.splitting.held_out import as_given
-from fl_dp.data.stages import Roles
+from fl_dp.data.stages import Prepared
 
 _HOME = "https://raw.githubusercontent.com/owkin/FLamby/edacf54/flamby/datasets/fed_tcga_brca/"
 _FILES = {
@@ -50,22 +49,16 @@ class TcgaBrca(Source):
             columns=["pid", "fold2"]
         )
 
-    def inputs_among(
-        self,
-        frame: pd.DataFrame,
-        roles: Roles,
-        schema: Schema,
-        screened: dict[str, str],
-        private: bool,
-    ) -> tuple[list[str], dict[str, str], Declarations]:
-        """Its held-out rows are too few for a private schema, so it declares its columns then. All
+    def find_inputs(self, table: Prepared, screened: dict[str, str], private: bool) -> Inputs:
+        """The held-out rows are too few for a private schema, so the columns are declared then. All
         features but age are 0 or 1."""
-        inputs, unused, known = super().inputs_among(frame, roles, schema, screened, private)
-        if private:
-            flags = [name for name in inputs if name not in _BOUNDS and not known.declares(name)]
-            bounds = {**dict.fromkeys(flags, (0.0, 1.0)), **_BOUNDS, **known.bounds}
-            known = replace(known, bounds=bounds, uncentred=flags)
-        return inputs, unused, known
+        inputs = super().find_inputs(table, screened, private)
+        if not private:
+            return inputs
+        declared = inputs.declarations
+        flags = [c for c in inputs.columns if c not in _BOUNDS and not declared.declares(c)]
+        bounds = {**dict.fromkeys(flags, (0.0, 1.0)), **_BOUNDS, **declared.bounds}
+        return inputs._replace(declarations=replace(declared, bounds=bounds, uncentred=flags))
 
     def held_out_places(self, frame: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
         return as_given((frame["fold"] == "test").to_numpy(), self.split_seed)
