@@ -17,6 +17,7 @@ from platformdirs import user_cache_path
 
 
 def cache_folder() -> Path:
+    """Return the folder that FL_DP_CACHE names, or else the user's usual place for caches."""
     return Path(os.environ.get("FL_DP_CACHE") or user_cache_path("fl_dp"))
 
 
@@ -25,7 +26,7 @@ def _checksum(content: bytes) -> bytes:
 
 
 def recall(name: str) -> bytes | None:
-    """What `keep` was given, or None if its file is missing or damaged."""
+    """Return what was kept under this name, or None if its file is missing or damaged."""
     with suppress(OSError):
         checksum, _, content = (cache_folder() / name).read_bytes().partition(b"\n")
         if checksum == _checksum(content):
@@ -34,7 +35,7 @@ def recall(name: str) -> bytes | None:
 
 
 def keep(name: str, content: bytes) -> None:
-    """Replace the file whole. Where the cache cannot be written, nothing is kept."""
+    """Store bytes under a name, whole or not at all. A cache that cannot be written is no error."""
     file = cache_folder() / name
     draft = file.with_name(f"{file.name}.{secrets.token_hex(8)}")
     with suppress(OSError):
@@ -47,30 +48,33 @@ def keep(name: str, content: bytes) -> None:
 
 
 def remembered(name: str, compute: Callable[[], Any]) -> Any:
-    """A value that JSON can hold, which is worked out only if the cache lacks it."""
+    """Return the value kept under this name, or else compute and keep it. JSON must hold it."""
     if kept := recall(name):
         return json.loads(kept)
-    keep(name, json.dumps(value := compute()).encode())
+    value = compute()
+    keep(name, json.dumps(value).encode())
     return value
 
 
 def compiled(function: Callable, **options: Any) -> Any:
-    """By Numba, and kept on disk where that has a folder that it can write to."""
+    """Compile a function with Numba, and cache it on disk if Numba has a folder to write to."""
     from numba import njit
 
     try:
         kernel = njit(cache=True, **options)(function)
     except RuntimeError:
         return njit(**options)(function)
-    folder, load_or_compile = Path(kernel.stats.cache_path), kernel.compile
+    folder = Path(kernel.stats.cache_path)
+    load_or_compile = kernel.compile
     name = f"{Path(inspect.getfile(function)).stem}.{function.__qualname__}"
-    seal, pattern = folder / f"{name}.sha256", f"{name}-*.nb[ic]"
+    seal = folder / f"{name}.sha256"
+    pattern = f"{name}-*.nb[ic]"
 
     def checksum() -> bytes:
         return _checksum(b"".join(file.read_bytes() for file in sorted(folder.glob(pattern))))
 
     def checked(signature: Any) -> Any:
-        """Numba would raise on a damaged file, or run the machine code in it."""
+        """Delete damaged files first. Numba would raise on one, or run its machine code."""
         intact = False
         with suppress(OSError):
             intact = seal.read_bytes() == checksum()
@@ -78,7 +82,8 @@ def compiled(function: Callable, **options: Any) -> Any:
             for file in folder.glob(pattern):
                 with suppress(OSError):
                     file.unlink()
-        misses, result = kernel.stats.cache_misses.total(), load_or_compile(signature)
+        misses = kernel.stats.cache_misses.total()
+        result = load_or_compile(signature)
         if kernel.stats.cache_misses.total() > misses:
             with suppress(OSError):
                 seal.write_bytes(checksum())

@@ -13,15 +13,16 @@ from weakref import WeakKeyDictionary
 
 _LIBRARIES = ("fl_dp", "torch", "opacus", *sys.stdlib_module_names)
 _PLAIN = (bool, int, float, str, type(None))
-_tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # for the parts that have no source
 
 
 def digest(*parts: object) -> str:
+    """Hash values that JSON can hold to 20 hexadecimal digits, the same in every process."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 
 def value_key(value: Any) -> Hashable:
-    """Equal, within this process, for parts of one class whose fields are equal."""
+    """Return a key that is equal, in this process, for parts of one class with equal fields."""
     if is_dataclass(value) and not isinstance(value, type):
         return type(value), *(value_key(getattr(value, field.name)) for field in fields(value))
     if isinstance(value, dict):
@@ -31,18 +32,19 @@ def value_key(value: Any) -> Hashable:
     return (type(value), value) if isinstance(value, Hashable) else id(value)
 
 
-def lineage(parts: Iterable[Any]) -> list[Any]:
-    """Classes and functions, each class followed by its bases."""
+def _with_bases(parts: Iterable[Any]) -> list[Any]:
+    """List these classes and functions, each class followed by its bases, and none twice."""
     return list(dict.fromkeys(base for part in parts for base in getattr(part, "__mro__", [part])))
 
 
 def is_users(part: Any) -> bool:
+    """Say whether a class or function comes from outside fl_dp, PyTorch, Opacus and Python."""
     return part.__module__.partition(".")[0] not in _LIBRARIES
 
 
 def revisions(parts: Iterable[Any]) -> list[str]:
-    """The `revision` of each class that declares one past the first."""
-    declared = [(part.__qualname__, _revision(part)) for part in lineage(parts)]
+    """Return the name and `revision` of each class or base that declares one past the first."""
+    declared = [(part.__qualname__, _revision(part)) for part in _with_bases(parts)]
     return [f"{name} {revision}" for name, revision in declared if revision not in (None, 1)]
 
 
@@ -51,13 +53,16 @@ def _revision(part: Any) -> object:
 
 
 def own_code(parts: Iterable[Any]) -> list[str]:
-    """The name and source of those classes and functions that are the user's, bases included."""
-    return [f"{part.__qualname__}\n{_source(part)}" for part in lineage(parts) if is_users(part)]
+    """Return the name and source of each of these parts, or their bases, that is the user's."""
+    users_parts = filter(is_users, _with_bases(parts))
+    return [f"{part.__qualname__}\n{_source(part)}" for part in users_parts]
 
 
 def _source(part: Any) -> str:
-    """A module's whole file. A script or notebook also holds its sweep, which may change, so there
-    only the part itself counts."""
+    """Return the text by which a change in a part is noticed, usually its module's whole file.
+
+    A script or a notebook also holds its sweep, which may change, so there only the part counts.
+    """
     try:
         if part.__module__ != "__main__":
             return inspect.getsource(sys.modules[part.__module__])
@@ -68,7 +73,7 @@ def _source(part: Any) -> str:
 
 
 def _member_source(name: str, member: Any) -> str:
-    """A notebook keeps the source of functions, though not of classes."""
+    """Return one member's source or value. A notebook keeps no source of a whole class."""
     if isinstance(member, (*_PLAIN, tuple)):
         return "" if name.startswith("__") else f"{name} = {plain_values(member)}"
     function = inspect.unwrap(getattr(member, "fget", None) or getattr(member, "func", member))
@@ -79,11 +84,12 @@ def _member_source(name: str, member: Any) -> str:
 
 
 def plain_values(value: Any) -> str:
-    """Numbers, text and sequences of them, as JSON. Anything else in there counts as null."""
+    """Write numbers, text and sequences of them as JSON. Anything else becomes null."""
     return json.dumps(value, default=lambda _: None, skipkeys=True)
 
 
 def _token(part: Any) -> str:
+    """Return a random stand-in for a part's missing source, which lasts for this session."""
     if part not in _tokens:
         _tokens[part] = secrets.token_hex(8)
         warnings.warn(

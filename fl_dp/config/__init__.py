@@ -6,6 +6,7 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel carries conf/ inside the package, and a checkout beside it.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+# The groups whose options each name a class, and so build a part of a job.
 COMPONENTS = (
     "dataset",
     "encoder",

@@ -1,4 +1,4 @@
-"""From a stored model's description back to its PyTorch module."""
+"""Rebuilds a stored model's PyTorch module from its description."""
 
 import pickle
 from typing import Any
@@ -17,32 +17,42 @@ from fl_dp.models.interface import shape_of
 from fl_dp.streams import Streams
 
 
-def custom_of(described: dict[str, Any], given: Any = None) -> Custom:
-    """`given` is a class or an instance, to be used in place of the stored one."""
-    if given is None and "pickled" in described:
+def custom_of(described: dict[str, Any], substitute: Any = None) -> Custom:
+    """Return what builds a stored module of a user's.
+
+    `substitute` is a class or an instance, to be used in place of the stored one.
+    """
+    model = substitute
+    if model is None and "pickled" in described:
         try:
-            given = pickle.loads(described["pickled"])
+            model = pickle.loads(described["pickled"])
         except Exception as error:  # it may import anything
             raise FlDpError(
                 f"The stored module cannot be rebuilt ({first_line(error)}). Give load_model one "
                 "of the same layers, as model=."
             ) from error
-    if isinstance(given, nn.Module):
-        return Custom(Instance(given), {})
-    return Custom(locate("model", given or described["target"]), described["arguments"])
+    if isinstance(model, nn.Module):
+        return Custom(Instance(model), {})
+    return Custom(locate("model", model or described["target"]), described["arguments"])
 
 
 def outputs_of(stored: dict[str, Any]) -> int:
-    """How many scores a user's module gives a row."""
+    """Return how many scores a user's stored module gives a row."""
     return stored["model"].get("outputs", len(stored["classes"]))
 
 
-def module_of(stored: dict[str, Any], state: dict[str, np.ndarray], given: Any = None) -> nn.Module:
-    """With its trained weights, in evaluation mode. It gives (rows, outputs)."""
-    described, inputs = stored["model"], Encoding.from_json(stored["encoding"]).inputs
+def module_of(
+    stored: dict[str, Any], state: dict[str, np.ndarray], substitute: Any = None
+) -> nn.Module:
+    """Rebuild a stored module with its trained weights, in evaluation mode.
+
+    The module gives (rows, outputs). `substitute` is as in `custom_of`.
+    """
+    described = stored["model"]
+    inputs = Encoding.from_json(stored["encoding"]).inputs
     if "sizes" in described:
         return holding(Network.described(described).module(), state, "The model").eval()
-    custom = custom_of(described, given)
+    custom = custom_of(described, substitute)
     # Not `build`, whose refusals are for training: a model that has been stored must still open.
     with custom.blamed("cannot be built again"), seeded(Streams(0), "constants"):
         module = custom.construct(inputs, outputs_of(stored))

@@ -1,4 +1,4 @@
-"""The `tune` group."""
+"""The settings of the `tune` group."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -22,16 +22,18 @@ _FIXED = (
     "privacy.budgets",
     "privacy.noise_multiplier",
 )
-_TUNABLE = ("dataset.features", "dataset.drop", "trust.steps")  # within those
+_TUNABLE = ("dataset.features", "dataset.drop", "trust.steps")  # the exceptions to those
 
 
 @dataclass(frozen=True)
 class NoTuning:
-    pass
+    """`tune=none`, which runs each job with the settings that it was given."""
 
 
 @dataclass(frozen=True)
 class GridSearch:
+    """`tune=grid`, which tries every combination in `space` and keeps the best by `metric`."""
+
     metric: str
     space: dict[str, Any]
     seed: int
@@ -50,19 +52,18 @@ class GridSearch:
 
     @property
     def axes(self) -> dict[str, list[Any]]:
-        """`space`, whose sections may be nested or dotted."""
+        """The values to try for each dotted key. In `space`, sections may also be nested."""
         flat: dict[str, Any] = {}
         for key, node in self.space.items():
-            flat |= (
-                {f"{key}.{k}": v for k, v in node.items()}
-                if isinstance(node, dict)
-                else {key: node}
-            )
+            if isinstance(node, dict):
+                flat |= {f"{key}.{name}": values for name, values in node.items()}
+            else:
+                flat[key] = node
         return {key: node if isinstance(node, list) else [node] for key, node in flat.items()}
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What a trial keeps of its search, so that a wider one finds it done."""
+    """The `tune` settings of a trial. They omit the space, so a wider search finds it done."""
 
     seed: int

@@ -1,4 +1,4 @@
-"""Packs on other machines: through Dask, or through another Hydra launcher."""
+"""Runs packs on other machines, through Dask or through another Hydra launcher."""
 
 import socket
 import time
@@ -48,7 +48,7 @@ def run_on_a_free_gpu(pack: Pack) -> list[Outcome]:
 
 
 def _gpu_id(device: str) -> str:
-    """A name that all workers give one GPU, however CUDA_VISIBLE_DEVICES numbers it for each."""
+    """Name a GPU alike for all workers, however CUDA_VISIBLE_DEVICES numbers it for each."""
     import torch
 
     with suppress(AssertionError, RuntimeError, ValueError):  # no CUDA device: it has no UUID
@@ -62,6 +62,8 @@ def _asks_for_gpu(spec: JobSpec) -> bool:
 
 @dataclass(frozen=True)
 class Dask(Dispatcher):
+    """The dispatcher for the workers of the Dask scheduler at this address."""
+
     scheduler: str
 
     @property
@@ -94,7 +96,7 @@ class Dask(Dispatcher):
 
 @dataclass(frozen=True)
 class OtherLauncher(Dispatcher):
-    """Any other Hydra launcher. Each of its jobs runs one pack, which it reads from a file."""
+    """The dispatcher for any other Hydra launcher. Each of its jobs runs one pack, from a file."""
 
     launcher: Any
     overrides: tuple[str, ...]

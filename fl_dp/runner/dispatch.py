@@ -1,4 +1,4 @@
-"""Packs on this machine's cores and GPUs."""
+"""Runs packs on this machine's cores and GPUs."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,8 @@ _LIGHT_SECONDS = 15.0  # a worker takes a third of this to start
 
 
 class Dispatcher(Protocol):
+    """Whatever gets a sweep's jobs to workers, here or on other machines."""
+
     @property
     def local(self) -> bool:
         """Whether the jobs run on this machine, so that its devices can be checked."""
@@ -34,13 +36,17 @@ class Dispatcher(Protocol):
         """Get workers ready while the store is being opened."""
         return nullcontext()
 
-    def group(self, specs: Sequence[JobSpec]) -> list[tuple[JobSpec, ...]]: ...
+    def group(self, specs: Sequence[JobSpec]) -> list[tuple[JobSpec, ...]]:
+        """Divide jobs into the groups that are each trained as one pack."""
 
-    def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]: ...
+    def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
+        """Run the packs, and return the outcomes of each pack's jobs, in order."""
 
 
 @dataclass(frozen=True)
 class Cores(Dispatcher):
+    """The dispatcher for this machine, on `n_jobs` of its cores. -1 stands for all of them."""
+
     n_jobs: int = -1
 
     @property
@@ -95,11 +101,12 @@ def _on_gpu(spec: JobSpec) -> bool:
 
 
 def _code(specs: Sequence[JobSpec]) -> list[str]:
+    """Return the digests of the jobs' code, by which workers with outdated imports are noticed."""
     return sorted({spec.tags.get(CODE_TAG, "") for spec in specs})
 
 
 def _light(specs: Sequence[JobSpec]) -> bool:
-    """Whether threads in this process would finish sooner than workers, which must start first.
+    """Say whether threads in this process would finish sooner than workers, which must start.
 
     Only the CPU's kernels can use threads.
     """
@@ -111,12 +118,15 @@ def _light(specs: Sequence[JobSpec]) -> bool:
 
 
 def queues(groups: Sequence[Sequence[JobSpec]]) -> list[dict[int, Placement]]:
-    """Packs by their place: one queue for each GPU, and one for each pack that needs none."""
+    """Deal packs into queues, one for each GPU and one for each pack that needs none.
+
+    A queue maps a pack's index in `groups` to where it runs. A pack goes to the least loaded GPU.
+    """
     on_gpus: dict[str, dict[int, Placement]] = defaultdict(dict)
     loads: Counter[str] = Counter()
     singles = []
     for place, specs in enumerate(groups):
-        where = min(placements(specs[0].request), key=lambda each: loads[each.device])
+        where = min(placements(specs[0].request), key=lambda choice: loads[choice.device])
         if where.device == "cpu":
             singles.append({place: where})
         else:

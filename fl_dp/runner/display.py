@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 def show(findings: Iterable[Finding]) -> None:
-    """The notes first, and then the warnings."""
+    """Print what loading found, the notes first and then the warnings."""
     for text, kind in sorted(findings, key=lambda finding: finding.kind != "note"):
         if kind == "note":
             say(text)
@@ -24,7 +24,7 @@ def show(findings: Iterable[Finding]) -> None:
 
 @contextmanager
 def progress(file: Path, total: int, jobs: int) -> Iterator[None]:
-    """A bar that follows the length of `file`. It is drawn on a terminal or in a notebook only."""
+    """Draw a bar that follows the length of `file`, on a terminal or in a notebook only."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -34,7 +34,8 @@ def progress(file: Path, total: int, jobs: int) -> Iterator[None]:
         return
     stop = threading.Event()
     with Progress(console=console, transient=True, speed_estimate_period=300) as bar:
-        task = bar.add_task(f"Training {jobs:,} job{'s' * (jobs > 1)}", total=total)
+        noun = "jobs" if jobs > 1 else "job"
+        task = bar.add_task(f"Training {jobs:,} {noun}", total=total)
 
         def follow() -> None:
             while not stop.wait(0.25):
@@ -49,7 +50,7 @@ def progress(file: Path, total: int, jobs: int) -> Iterator[None]:
 
 
 def tracked(items: Sequence[T], description: str) -> Iterable[T]:
-    """The items, with a bar on a terminal or in a notebook, and otherwise one line."""
+    """Iterate over items with a bar on a terminal or in a notebook. Elsewhere, print one line."""
     from rich.console import Console
     from rich.progress import track
 

@@ -17,11 +17,11 @@ from fl_dp.runner.display import tracked
 from fl_dp.tracking.secret import private_file
 from fl_dp.tracking.store import Store
 
-_IN_A_FILE = 512  # rows; an interrupted encoding loses at most so many
+_ROWS_IN_A_FILE = 512  # an interrupted encoding loses at most this many
 
 
 def content_keys(encoder: dict[str, Any], items: Sequence[Any]) -> list[str]:
-    """A digest of each text, array or image file."""
+    """Return a digest of each text, array or image file."""
 
     def content(item: Any) -> bytes:
         if not isinstance(item, str):
@@ -34,22 +34,27 @@ def content_keys(encoder: dict[str, Any], items: Sequence[Any]) -> list[str]:
 def cached_vectors(
     store: Store, encoder: dict[str, Any], items: Sequence[Any], keys: list[str], name: str
 ) -> np.ndarray:
+    """Return a vector for each item, and encode only those whose key the cache lacks.
+
+    `keys` are the items' `content_keys`, and `name` is their column's, for messages.
+    """
     root = store.state.parent.with_name("embeddings")
     folder = root / digest({key: value for key, value in encoder.items() if key != "folder"})
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
     with FileLock(folder / "lock", mode=0o600):
-        known: dict[str, np.ndarray] = {}
+        by_key: dict[str, np.ndarray] = {}
         for file in folder.glob("*.npz"):
             with np.load(file) as saved:
-                known.update(zip(saved["keys"].tolist(), saved["vectors"], strict=True))
+                by_key.update(zip(saved["keys"].tolist(), saved["vectors"], strict=True))
+        new = {key: item for key, item in zip(keys, items, strict=True) if key not in by_key}
         # Texts of like length waste the least on padding.
-        new = {key: item for key, item in zip(keys, items, strict=True) if key not in known}
         order = sorted(new, key=lambda key: len(new[key]))
-        chunks = [order[first : first + _IN_A_FILE] for first in range(0, len(order), _IN_A_FILE)]
-        for some in tracked(chunks, f"Encoding {len(new):,} rows of {name}"):
-            vectors = vectors_of(encoder, [new[key] for key in some], name)
-            with private_file(folder / f"{digest(some)}.npz") as private:
-                np.savez(private, keys=np.array(some), vectors=vectors)
-            known.update(zip(some, vectors, strict=True))
-    return np.stack([known[key] for key in keys])
+        starts = range(0, len(order), _ROWS_IN_A_FILE)
+        chunks = [order[start : start + _ROWS_IN_A_FILE] for start in starts]
+        for chunk in tracked(chunks, f"Encoding {len(new):,} rows of {name}"):
+            vectors = vectors_of(encoder, [new[key] for key in chunk], name)
+            with private_file(folder / f"{digest(chunk)}.npz") as private:
+                np.savez(private, keys=np.array(chunk), vectors=vectors)
+            by_key.update(zip(chunk, vectors, strict=True))
+    return np.stack([by_key[key] for key in keys])

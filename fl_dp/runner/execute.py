@@ -1,4 +1,4 @@
-"""Run a sweep from its checked jobs to its summary."""
+"""Runs a sweep, from its checked jobs to its summary."""
 
 import errno
 import shutil
@@ -38,17 +38,20 @@ def execute(
     folder: Path | None = None,
     loader: Loader | None = None,
 ) -> tuple[Sweep, int]:
-    """The sweep and its exit status. Its list of jobs is kept in `folder`."""
-    with warnings_given() as given:
+    """Run the jobs that are not finished, print a summary, and return the sweep and exit status.
+
+    The list of jobs is written to `folder`, if there is one.
+    """
+    with warnings_given() as warnings:
         sweep = _tune_and_run(setups, dispatcher, loader or Loader())
         status = summarise(sweep, folder)
     for spec, tags in sweep.renamed.items():
         with spec.store.reachable():
             spec.store.set_tags(sweep.outcomes[spec].run_id, tags)
     ran = (spec for spec in sweep.specs if sweep.outcomes[spec].status in ("finished", "failed"))
-    for store in {spec.store for spec in ran if given}:
+    for store in {spec.store for spec in ran if warnings}:
         with suppress(FlDpError), store.reachable():  # the runs matter more, and are stored
-            keep_warnings(store, given)
+            keep_warnings(store, warnings)
     return sweep, status
 
 
@@ -64,12 +67,13 @@ def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loade
     sweep = _run(jobs | tuned.winners, dispatcher)
     parents: dict[Store, dict[str, str]] = defaultdict(dict)
     for setup, trials in tuned.trial_runs.items():
-        outcome = sweep.outcomes[spec := sweep.spec_of[setup]]
+        spec = sweep.spec_of[setup]
+        outcome = sweep.outcomes[spec]
         if outcome.status in ("finished", "skipped"):  # the sweep that ran it may have been killed
             parents[spec.store] |= dict.fromkeys(trials, outcome.run_id)
-    for store, own in parents.items():
+    for store, parent_of_trial in parents.items():
         with store.reachable():
-            store.nest(own)
+            store.nest(parent_of_trial)
     return sweep
 
 
@@ -106,6 +110,7 @@ def _run(jobs: dict[Setup, Loaded], dispatcher: Dispatcher) -> Sweep:
 
 
 def _warn_of_lost_runs(specs: Sequence[JobSpec]) -> None:
+    """Warn of what these secret jobs have spent in earlier runs that cannot go on."""
     for store in {spec.store for spec in specs}:
         with suppress(FlDpError), store.reachable():  # the summary tells of a store that is away
             lost = [run for run in store.runs_so_far() if run.lost]
@@ -122,7 +127,7 @@ def _warn_of_lost_runs(specs: Sequence[JobSpec]) -> None:
 
 @contextmanager
 def _scratch(parent: Path) -> Iterator[Path]:
-    """A folder that every worker can reach. Those that killed sweeps left are removed."""
+    """Yield a folder that every worker can reach, and remove any that killed sweeps left."""
     with FileLock(parent / "creation.lock"):
         for old in parent.glob("sweep-*"):
             with suppress(Timeout, OSError), FileLock(old / "lock", blocking=False):

@@ -15,8 +15,9 @@ from fl_dp.runner.tuning import validation_metric
 def objective_values(
     planned: Sequence[Sequence[Setup]], name: str, direction: str, dispatcher: Dispatcher
 ) -> list[float]:
-    """For each proposal, the mean over its jobs. It is NaN if one failed."""
-    setups, loader = [setup for own in planned for setup in own], Loader()
+    """Run each proposal's jobs, and return their mean of a metric, or NaN if one failed."""
+    setups = [setup for proposal in planned for setup in proposal]
+    loader = Loader()
     advice = "the sweeper would count them as the job's own; run them in another sweep."
     require(not any(s.basics.baselines or s.baselines for s in setups), "baselines", "true", advice)
     metric = validation_metric(name, next(iter(loader.load(setups).values())))
@@ -25,5 +26,8 @@ def objective_values(
     sweep, _ = execute(setups, dispatcher, loader=loader)
     if reason := sweep.stopped:
         raise StoppedError(f"A job has no result, since {reason}.")
-    outcomes = ([sweep.outcomes[sweep.spec_of[setup]] for setup in own] for own in planned)
-    return [fmean(each.metrics.get(metric.name, math.nan) for each in own) for own in outcomes]
+
+    def score(setup: Setup) -> float:
+        return sweep.outcomes[sweep.spec_of[setup]].metrics.get(metric.name, math.nan)
+
+    return [fmean(map(score, proposal)) for proposal in planned]

@@ -1,5 +1,6 @@
-"""Which jobs share an engine call. Packing changes only the speed, never a result."""
+"""Decides which jobs share an engine call. Packing changes only the speed, never a result."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
@@ -15,15 +16,18 @@ _MOST_ON_GPU = 256  # each job holds a lock, and so an open file
 
 
 def guess_seconds(job: Job, request: Request, rows: int, width: int, folds: int = 0) -> float:
-    """For one core, roughly. It orders the packs, weighs their progress and spares small sweeps
-    the start of workers."""
+    """Guess roughly how long a job takes on one core.
+
+    The guess orders the packs, weighs their progress, and spares small sweeps the start of workers.
+    """
     per_row = width * (1 if job.model.linear else 10) * (1 if request.cpu_engine == "lanes" else 15)
     passes = 30 if assemble(job).parts.solver else job.training.local_epochs
     passes *= folds + 1
     return 0.2 + job.rounds * (0.003 + 5e-10 * rows * per_row * passes)
 
 
-def _kind(spec: JobSpec, on_gpu: bool) -> Hashable:
+def _pack_key(spec: JobSpec, on_gpu: bool) -> Hashable:
+    """Return a key that is equal for jobs that can share a pack, and that gain from it."""
     job = spec.job
     changes_rows = type(job.audit).plant is not Audit.plant or assemble(job).parts.row_release
     if changes_rows or spec.request.cpu_engine in ("opacus", "trees"):
@@ -39,20 +43,23 @@ def _kind(spec: JobSpec, on_gpu: bool) -> Hashable:
 def make_packs(
     specs: Sequence[JobSpec], on_gpu: Callable[[JobSpec], bool], cores: int, gpus: int
 ) -> list[tuple[JobSpec, ...]]:
-    """Packs, the longest first, and if possible no fewer than there are workers."""
+    """Divide jobs into packs, the longest first, and if possible into one for each worker."""
     packs = []
     for gpu, most, workers in ((False, _MOST_ON_CPU, cores), (True, _MOST_ON_GPU, gpus)):
-        kinds = defaultdict(list)
+        alike = defaultdict(list)
         for spec in specs:
             if on_gpu(spec) == gpu:
-                kinds[_kind(spec, gpu)].append(spec)
-        parts = {kind: -(-len(alike) // most) for kind, alike in kinds.items()}
-        while parts and sum(parts.values()) < min(workers, sum(map(len, kinds.values()))):
-            parts[max(parts, key=lambda kind: len(kinds[kind]) / parts[kind])] += 1
-        for kind, count in parts.items():
-            packs += [tuple(kinds[kind][first::count]) for first in range(count)]
+                alike[_pack_key(spec, gpu)].append(spec)
+        pack_counts = {key: math.ceil(len(jobs) / most) for key, jobs in alike.items()}
+        wanted = min(workers, sum(map(len, alike.values())))
+        while sum(pack_counts.values()) < wanted:
+            fullest = max(pack_counts, key=lambda key: len(alike[key]) / pack_counts[key])
+            pack_counts[fullest] += 1
+        for key, count in pack_counts.items():
+            packs += [tuple(alike[key][first::count]) for first in range(count)]
     return sorted(packs, key=length, reverse=True)
 
 
 def length(specs: Sequence[JobSpec]) -> int:
+    """Return the work of these jobs, in ticks of the progress bar."""
     return sum(spec.ticks * spec.job.rounds for spec in specs)

@@ -10,7 +10,6 @@ from functools import cache
 from pathlib import Path
 
 from fl_dp import __version__
-from fl_dp.config.jobs.code import Code
 from fl_dp.config.jobs.guarantee import faults, guarantee_of
 from fl_dp.config.jobs.names import run_name, short_name, varied
 from fl_dp.config.jobs.setup import Setup
@@ -21,7 +20,7 @@ from fl_dp.runner.estimating import schema_estimator
 from fl_dp.runner.loading import Loaded
 from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
-from fl_dp.runner.stored import StoredJobs
+from fl_dp.runner.stored import Code, StoredJobs
 from fl_dp.tracking.experiment import colour_tag
 from fl_dp.tracking.formats import FORMAT, PRIVACY_REVISION
 from fl_dp.tracking.keys import spelling_tags

@@ -12,9 +12,11 @@ from fl_dp.tracking.store import Store
 
 @dataclass(frozen=True, eq=False)
 class JobSpec:
+    """All that a worker needs to train one job and store its run, but for the data."""
+
     id: str
-    name: str
-    short_name: str  # of its run
+    name: str  # for the terminal
+    short_name: str  # for its MLflow run
     job: Job
     data_key: str  # equal for specs whose datasets are equal
     settings: dict[str, Any]
@@ -22,9 +24,9 @@ class JobSpec:
     method: str
     tags: dict[str, str]
     store: Store
-    request: Request
+    request: Request  # the engines and the device that may run it
     seconds: float = 0.0  # a rough guess, for one core
-    model_digest: str = ""  # of a user's model
+    model_digest: str = ""  # of a user's model, so that `load_model` can notice a change in it
     own_code: bool = False  # whether code of the user's takes part
     faults: tuple[str, ...] = ()  # what keeps its model from being released
     targets: dict[str, str] = field(default_factory=dict)  # the `_target_` of retargeted groups
@@ -34,16 +36,19 @@ class JobSpec:
 
 @dataclass(frozen=True, eq=False)
 class Pack:
+    """Jobs on the same data, which one worker trains together."""
+
     specs: tuple[JobSpec, ...]
     data: Dataset
-    progress: Path
+    progress: Path  # a file that gets a byte for each tick of the progress bar
     threads: int = 1
     placement: Placement | None = None  # None leaves the choice to the worker's machine
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`unlogged` means that the store or the disk failed, and `killed` that the worker died."""
+    """What became of a job. It is `unlogged` if the store or the disk failed it, and `killed` if
+    its worker died."""
 
     status: Literal["finished", "skipped", "failed", "unlogged", "killed"]
     run_id: str = ""
@@ -53,8 +58,9 @@ class Outcome:
 
     @property
     def stopped(self) -> str:
-        """Why it has no result, where the job is not at fault."""
-        killed = "its worker was killed, perhaps for lack of memory"
-        return {"killed": killed, "unlogged": f"it could not be stored: {self.reason}"}.get(
-            self.status, ""
-        )
+        """The reason why the machine left the job without a result, or "" if it did not."""
+        if self.status == "killed":
+            return "its worker was killed, perhaps for lack of memory"
+        if self.status == "unlogged":
+            return f"it could not be stored: {self.reason}"
+        return ""

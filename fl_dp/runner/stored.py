@@ -1,15 +1,25 @@
 """Gives each job its id, and finds the runs that a store already has of it."""
 
 from collections import defaultdict
+from typing import NamedTuple
 
-from fl_dp.config.jobs.code import Code, code_of
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.dataset import Dataset
-from fl_dp.identity import digest, value_key
+from fl_dp.data.reading import cells
+from fl_dp.federated.job import Job
+from fl_dp.identity import digest, own_code, revisions, value_key
+from fl_dp.models.interface import Inputs
 from fl_dp.terminal import warn
 from fl_dp.tracking.runs import FINGERPRINT_TAG, JOB_TAG, StoredRun
 from fl_dp.tracking.secret import KEY_FILE, keyed
 from fl_dp.tracking.store import Store
+
+
+class Code(NamedTuple):
+    """The part of a job's id that its settings do not show: parts' revisions, and users' code."""
+
+    digest: str  # empty if every part is built in, at its first revision
+    of_model: str  # empty for a built-in model
 
 
 class StoredJobs:
@@ -63,5 +73,27 @@ class StoredJobs:
             sizes,
         )
         if key not in self._codes:
-            self._codes[key] = code_of(setup, *sizes)
+            self._codes[key] = _code_of_job(setup, *sizes)
         return self._codes[key]
+
+
+def _code_of_job(setup: Setup, features: Inputs, outputs: int) -> Code:
+    kinds, custom = [Job, *setup.kinds], setup.custom_model
+    texts = [
+        *own_code(kinds),
+        *revisions(kinds),
+        *(kind.__qualname__ for kind in setup.retargeted.values()),
+    ]
+    of_model = custom.digest(features, outputs) if custom else ""
+    if of_model:
+        texts.append(of_model)
+    declared = {cells.fold(column) for column in setup.source.categories}
+    if (
+        setup.source.bounds
+        or setup.schema.schema == "private"
+        or cells.fold(setup.source.target) in declared
+    ):
+        texts.append("encoding 2")  # the revision of what those settings mean
+    if custom and custom.loss:
+        texts.append(custom.loss_digest(features, outputs))
+    return Code(digest(*texts) if texts else "", of_model)

@@ -1,4 +1,4 @@
-"""`tune=grid`: run each point's trials, and choose among them on the validation rows."""
+"""Runs the trials of `tune=grid` for each point of a sweep, and chooses on the validation rows."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -27,8 +27,10 @@ _MOST_WARNINGS = 10
 
 
 class Tuned(NamedTuple):
-    winners: dict[Setup, Loaded]
-    trial_runs: dict[Setup, list[str]]  # for the first job of each point
+    """The result of tuning, by the jobs as they were asked for."""
+
+    winners: dict[Setup, Loaded]  # each job with the values that were chosen for it
+    trial_runs: dict[Setup, list[str]]  # the ids of the trials' runs, for a point's first job
 
 
 def tune(
@@ -36,7 +38,12 @@ def tune(
     load: Callable[[list[Setup]], dict[Setup, Loaded]],
     run: Callable[[dict[Setup, Loaded]], Sweep],
 ) -> Tuned:
-    tuned, by_job = Tuned({}, {}), searches(list(jobs))
+    """Run the trials of the jobs that are tuned, and return those jobs with their best values.
+
+    A point is a set of jobs that differ only in their seed, and that share one search.
+    """
+    tuned = Tuned({}, {})
+    by_job = searches(list(jobs))
     if not by_job:
         return tuned
     points = {id(search): setup for setup, search in reversed(by_job.items())}
@@ -50,12 +57,13 @@ def tune(
     if reason := done.stopped:
         raise StoppedError(f"A trial has no result, since {reason}. Run the same command to go on.")
 
-    keys, chosen = [key for key in varied(list(jobs)) if key != "seed"], {}
+    keys = [key for key in varied(list(jobs)) if key != "seed"]
+    chosen = {}
     edges: list[str] = []
     for setup, search in by_job.items():
         if (point := id(search)) not in chosen:
             outcomes = [done.outcomes[done.spec_of[trial]] for _, trial in search.trials]
-            scores = [each.metrics.get(metrics[point].name, math.nan) for each in outcomes]
+            scores = [outcome.metrics.get(metrics[point].name, math.nan) for outcome in outcomes]
             penalties = [
                 trial.job.constraint.violation(outcome.metrics, trials[trial].data)
                 for (_, trial), outcome in zip(search.trials, outcomes, strict=True)
@@ -64,14 +72,18 @@ def tune(
             values = _choose(search, metrics[point], scores, penalties, name)
             edges += _on_the_edge(search, values, name)
             chosen[point] = values, _spending(search, trials, setup)
-            tuned.trial_runs[setup] = [each.run_id for each in outcomes]
+            tuned.trial_runs[setup] = [outcome.run_id for outcome in outcomes]
         values, spending = chosen[point]
         winner = setup.vary(values)
         noise = "shared" if search.shares_noise else "independent"
         tags = {TUNED_TAG: " ".join(values), NOISE_TAG: noise}
-        winner = replace(winner, methods=setup.methods, baselines=setup.baselines)
         winner = replace(
-            winner, job=replace(winner.job, earlier=spending), axes=setup.axes, tags=tags
+            winner,
+            job=replace(winner.job, earlier=spending),
+            methods=setup.methods,
+            baselines=setup.baselines,
+            axes=setup.axes,
+            tags=tags,
         )
         tuned.winners[setup] = load([winner])[winner]
     for edge in edges[:_MOST_WARNINGS]:
@@ -82,7 +94,7 @@ def tune(
 
 
 def validation_metric(name: str, loaded: Loaded) -> Metric:
-    """The validation metric that `tune.metric` names, among those of the job's evaluator."""
+    """Find the validation metric that `tune.metric` names, among those of the job's evaluator."""
     setup, data, _ = loaded
     task, evaluator = setup.job.task, setup.job.metrics
     name = task.headline if name == "auto" else name
@@ -101,6 +113,7 @@ def validation_metric(name: str, loaded: Loaded) -> Metric:
 def _choose(
     search: Search, metric: Metric, scores: list[float], penalties: list[float], point: str
 ) -> dict[str, Any]:
+    """Return the values of the best trial. `penalties` are for breaking a fairness constraint."""
     best = min(
         range(len(scores)), key=lambda trial: metric.badness(scores[trial]) + penalties[trial]
     )
@@ -115,9 +128,10 @@ def _choose(
 
 
 def _on_the_edge(search: Search, values: dict[str, Any], point: str) -> Iterator[str]:
+    """Yield a warning for each chosen number that is the least or the greatest of those tried."""
     for key, value in values.items():
         tried = search.axes[key]
-        numbers = all(type(each) in (int, float) for each in tried)
+        numbers = all(type(candidate) in (int, float) for candidate in tried)
         if numbers and len(tried) > 1 and value and value in (min(tried), max(tried)):
             yield (
                 f"{point}: the best {key}, {value:g}, is on the edge of the grid, so a better one "
@@ -126,17 +140,17 @@ def _on_the_edge(search: Search, values: dict[str, Any], point: str) -> Iterator
 
 
 def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> tuple[Entry, ...]:
-    """The trials' entries in the winner's ledger. They come from the trials' plans, so that one
-    that failed counts in full."""
-    loaded, unbounded = (
-        [trials[trial] for _, trial in search.trials],
-        (Entry.unprotected(1, 1, 1, trial=0),),
-    )
-    setups = [point, *(each.setup for each in loaded)]
+    """Return the trials' entries for the winner's ledger, or one unbounded entry.
+
+    The entries come from the trials' plans, so that a trial that failed counts in full.
+    """
+    loaded = [trials[trial] for _, trial in search.trials]
+    unbounded = (Entry.unprotected(1, 1, 1, trial=0),)
+    setups = [point, *(trial.setup for trial in loaded)]
     kinds = {(s.assembly.guarantee, s.assembly.unit, s.job.mechanism.neighbours) for s in setups}
     if search.shares_noise or len(kinds) > 1 or point.assembly.guarantee != "proved":
         return unbounded
-    if point.schema.schema == "private" and len({each.data.encoding for each in loaded}) > 1:
+    if point.schema.schema == "private" and len({trial.data.encoding for trial in loaded}) > 1:
         return unbounded  # each encoding is a release of the held-out rows
     # A client is protected only as the same rows in every run, which a random partition is not.
     partition = point.job.partition
@@ -145,7 +159,7 @@ def _spending(search: Search, trials: dict[Setup, Loaded], point: Setup) -> tupl
     )
     if point.job.mechanism.unit == "client" and not same_clients:
         return unbounded
-    ledgers = (Run(each.setup.job, each.data).plan.ledger for each in loaded)
+    ledgers = (Run(trial.setup.job, trial.data).plan.ledger for trial in loaded)
     return tuple(
         replace(entry, trial=number)
         for number, ledger in enumerate(ledgers)

@@ -22,7 +22,7 @@ _ONE_THREAD = {
 
 
 class Workers:
-    """They last from one sweep to the next, unless the user's code has changed."""
+    """A pool of processes that last from one sweep to the next, unless the user's code changes."""
 
     def __init__(self) -> None:
         self._idle: list[ProcessPoolExecutor] = []
@@ -32,11 +32,16 @@ class Workers:
         self._lifeline = connection.Pipe(duplex=False)
 
     def map(self, function: Callable, items: Sequence, most: int, code: object) -> list[Any]:
-        """On at most so many workers. The result is None where a worker died."""
+        """Apply a function to each item, on up to `most` workers at a time.
+
+        The result is None where a worker died. `code` stands for the user's code: when it changes,
+        the idle workers are replaced, since they have imported the old one.
+        """
         # loky replaces a worker whose memory has grown by a table's worth, which loses nothing.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs were given")
         results: list[Any] = [None] * len(items)
-        waiting, running = list(enumerate(items)), dict[Future, tuple[int, ProcessPoolExecutor]]()
+        waiting = list(enumerate(items))
+        running: dict[Future, tuple[int, ProcessPoolExecutor]] = {}
         try:
             while waiting or running:
                 while waiting and len(running) < most:
@@ -44,9 +49,10 @@ class Workers:
                     future, worker = self._submit(function, item, code)
                     running[future] = place, worker
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    place, worker = running[future]
                     if not isinstance(future.exception(), BrokenProcessPool):
-                        results[running[future][0]] = future.result()
-                        self._idle.append(running[future][1])
+                        results[place] = future.result()
+                        self._idle.append(worker)
                     del running[future]
         finally:
             for _, worker in running.values():
@@ -54,14 +60,18 @@ class Workers:
         return results
 
     def _submit(self, function: Callable, item: Any, code: object) -> tuple[Future, Any]:
+        """Give an item to an idle worker or a new one, and return the future and that worker."""
+        made_for = code, list(sys.path)
         with self._lock:
-            if self._made_for != (made_for := (code, list(sys.path))):
+            if self._made_for != made_for:
                 for worker in self._idle:
                     worker.shutdown(wait=False)
-                self._idle, self._made_for = [], made_for
+                self._idle = []
+                self._made_for = made_for
             while self._idle:
+                worker = self._idle.pop()
                 try:
-                    return (worker := self._idle.pop()).submit(function, item), worker
+                    return worker.submit(function, item), worker
                 except BrokenProcessPool:  # it was killed while it had nothing to do
                     continue
         setup: Any = {"initializer": _start, "initargs": self._lifeline[:1], "env": _ONE_THREAD}
@@ -70,7 +80,7 @@ class Workers:
 
 
 def _start(lifeline: connection.Connection) -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it."""
+    """Set up a new worker, so that it leaves Ctrl-C to its parent and does not outlive it."""
 
     def watch() -> None:
         connection.wait([lifeline])

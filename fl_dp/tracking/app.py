@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-LANDING = "FL_DP_LANDING"  # in the server's environment: the place that its bare address opens
+LANDING = "FL_DP_LANDING"  # in the server's environment: the page that its bare address opens
 
 # Left alone, the UI opens on its pages for language models, beside a chat panel, and loads 100
 # runs at a time. What a user has chosen in this browser stays.
@@ -25,6 +25,7 @@ fetch = (url, options) => {
 
 
 def create() -> Any:
+    """Return MLflow's web app, with a script added to its first page."""
     from fastapi.responses import HTMLResponse
     from mlflow.server import app as pages
     from mlflow.server.fastapi_app import app

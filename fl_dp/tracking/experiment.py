@@ -15,8 +15,9 @@ from fl_dp.tracking.store import Store
 REPORTS = "fl_dp reports"  # an experiment of its own, so that a study's runs are all jobs
 
 _WARNING = "mlflow.fl_dp.warning."  # the UI hides tags that start with "mlflow."
-_LONGEST = 2000
-_VIEW, _DESCRIPTION = "fl_dp", "mlflow.note.content"
+_LONGEST_WARNING = 2000
+_VIEW = "fl_dp"  # the name of the saved view of charts
+_DESCRIPTION = "mlflow.note.content"
 _EPSILON = "privacy/epsilon"
 _HEADLINES = "roc_auc", "c_index", "mse"
 _CHARTS = ("roc_auc", "f1", "c_index", "mse", "fairness/equalized_odds_difference", _EPSILON)
@@ -26,7 +27,7 @@ def _tags(store: Store) -> dict[str, str]:
     return store.client.get_experiment(store.experiment_id).tags
 
 
-def _set(store: Store, wanted: dict[str, str]) -> None:
+def _set_tags(store: Store, wanted: dict[str, str]) -> None:
     present = _tags(store)
     for key, text in wanted.items():
         if present.get(key) != text:
@@ -34,19 +35,22 @@ def _set(store: Store, wanted: dict[str, str]) -> None:
 
 
 def keep_warnings(store: Store, texts: Iterable[str]) -> None:
-    _set(
-        store, {_WARNING + hashlib.sha256(t.encode()).hexdigest()[:12]: t[:_LONGEST] for t in texts}
-    )
+    """Keep a sweep's warnings on its experiment, each once, for reports to repeat."""
+    by_digest = {hashlib.sha256(text.encode()).hexdigest()[:12]: text for text in texts}
+    _set_tags(store, {_WARNING + key: text[:_LONGEST_WARNING] for key, text in by_digest.items()})
 
 
 def kept_warnings(store: Store) -> list[str]:
+    """Return the warnings that the experiment's sweeps gave, sorted."""
     return sorted(text for key, text in _tags(store).items() if key.startswith(_WARNING))
 
 
 def colour_tag(epsilon: float) -> dict[str, str]:
-    """The tag by which MLflow's UI colours a run: a hue for each ε, and black without DP."""
-    hue = (0.58 + 0.29 * math.log10(epsilon)) % 1 if epsilon < math.inf else None
-    shades = (0.0, 0.0, 0.0) if hue is None else colorsys.hls_to_rgb(hue, 0.42, 0.8)
+    """Return the tag by which MLflow's UI colours a run: a hue for each ε, or black without DP."""
+    shades = 0.0, 0.0, 0.0
+    if epsilon < math.inf:
+        hue = (0.58 + 0.29 * math.log10(epsilon)) % 1
+        shades = colorsys.hls_to_rgb(hue, 0.42, 0.8)
     return {"mlflow.runColor": "#" + "".join(f"{round(255 * shade):02x}" for shade in shades)}
 
 
@@ -74,16 +78,18 @@ def charts_link(store: Store) -> str:
             line | {"uuid": key, "metricKey": key, "range": ranges.get(key, {})} for key in charts
         ],
     }
-    _set(store, {f"mlflow.sharedViewState.{_VIEW}": json.dumps(view)})
+    _set_tags(store, {f"mlflow.sharedViewState.{_VIEW}": json.dumps(view)})
     query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={_VIEW}"
     return f"#/experiments/{store.experiment_id}/runs?{query}"
 
 
 def attach_report(store: Store, page: Path, files: Iterable[Path]) -> None:
     """Store the report in place of the last, and link to it from the experiment's description."""
-    shelf, client = replace(store, experiment=REPORTS).create(), store.client
+    shelf = replace(store, experiment=REPORTS).create()
+    client = store.client
     if earlier := shelf.runs(f"tags.experiment_id = '{store.experiment_id}'"):
-        shelf.clear(run := earlier[0].id)  # so that no old figure passes for a part of this one
+        run = earlier[0].id
+        shelf.clear(run)  # so that no old figure passes for a part of this one
     else:
         tags = {"experiment_id": store.experiment_id}
         run = client.create_run(shelf.experiment_id, None, tags, store.experiment).info.run_id
@@ -95,6 +101,6 @@ def attach_report(store: Store, page: Path, files: Iterable[Path]) -> None:
     link = (
         f"[Open the report](#/experiments/{shelf.experiment_id}/runs/{run}/artifacts/{page.name})"
     )
-    lines = _tags(store).get(_DESCRIPTION, "").split("\n\n")
-    own = [line for line in lines if line and not line.startswith("[Open the report](")]
-    _set(store, {_DESCRIPTION: "\n\n".join([link, *own])})
+    paragraphs = _tags(store).get(_DESCRIPTION, "").split("\n\n")
+    users_text = [text for text in paragraphs if text and not text.startswith("[Open the report](")]
+    _set_tags(store, {_DESCRIPTION: "\n\n".join([link, *users_text])})

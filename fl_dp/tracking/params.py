@@ -1,4 +1,4 @@
-"""Settings as MLflow params: flat keys with text values, and back."""
+"""Turns settings into MLflow's params, which have flat keys and text values, and back."""
 
 import json
 import math
@@ -11,12 +11,12 @@ LONGEST_PARAM = 6000  # MLflow cuts off the rest
 
 
 def plain(component: Any) -> dict[str, Any]:
-    """A dataclass's fields, as values that YAML and JSON can hold."""
+    """Return a dataclass's fields as values that YAML and JSON can hold."""
     return {field.name: _lists(getattr(component, field.name)) for field in fields(component)}
 
 
 def neutral_values(kind: Any) -> dict[str, Any]:
-    """The later settings of a dataclass, at the values that leave a job as it was without them."""
+    """Return a dataclass's later settings, at the values that leave a job as it was before."""
     return {field.name: field.default for field in fields(kind) if field.metadata.get("neutral")}
 
 
@@ -27,6 +27,7 @@ def _lists(value: object) -> object:
 
 
 def flatten(settings: dict[str, Any]) -> dict[str, str]:
+    """Turn sections of settings into params. A section's `name` goes under the section's key."""
     params = {}
     for key, node in settings.items():
         for name, value in node.items() if isinstance(node, dict) else [("name", node)]:
@@ -35,6 +36,7 @@ def flatten(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def spell(value: object) -> str:
+    """Write a setting's value as a param. This spelling is part of every job's id."""
     if isinstance(value, str):
         return value
     if isinstance(value, float):
@@ -45,12 +47,12 @@ def spell(value: object) -> str:
 
 
 def abridged(text: str) -> str:
-    """A param as it is stored. One that is too long keeps its start, and a digest of the whole."""
+    """Return a param as it is stored. A long one keeps its start and a digest of the whole."""
     return text if len(text) < LONGEST_PARAM else f"{text[:40]}... {digest(text)}"
 
 
 def read(text: str) -> object:
-    """A param as a number, a truth value or None where it is one, and otherwise as text."""
+    """Read a param as a number, a truth value or None where it is one, and otherwise as text."""
     if text in ("null", "true", "false", "inf"):
         return {"null": None, "true": True, "false": False, "inf": math.inf}[text]
     try:
@@ -61,7 +63,7 @@ def read(text: str) -> object:
 
 
 def label(values: dict[str, object]) -> str:
-    """Such as "mechanism=dpsgd alpha=0.1": each key without its section, unless two then clash."""
+    """Write settings as in "mechanism=dpsgd alpha=0.1". A key keeps its section only in a clash."""
     short = [key.rpartition(".")[2] for key in values]
     return " ".join(
         f"{name if short.count(name) == 1 else key}={spell(value)}"

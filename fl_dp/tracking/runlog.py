@@ -8,6 +8,7 @@ from fl_dp.tracking.params import abridged
 from fl_dp.tracking.runs import (
     ATTEMPT_TAG,
     FAILURE_TAG,
+    GUARANTEE_TAG,
     JOB_TAG,
     LOST_RUNS_TAG,
     LOST_TAG,
@@ -18,16 +19,24 @@ from fl_dp.tracking.store import LONGEST_NAME, Store
 
 
 class RunLog:
-    """The caller holds the job's lock, so any other unfinished run of the job is a dead one."""
+    """The writer of one job's run.
+
+    The caller holds the job's lock, so any other unfinished run of the job is a dead one.
+    """
 
     def __init__(
         self, store: Store, name: str, params: dict[str, str], tags: dict[str, str]
     ) -> None:
-        self._store, self._name, self._params, self._tags = store, name[:LONGEST_NAME], params, tags
-        self._job, self.run_id, self._logged = tags[JOB_TAG], "", 0
+        self._store = store
+        self._name = name[:LONGEST_NAME]
+        self._params = params
+        self._tags = tags
+        self._job = tags[JOB_TAG]
+        self._rounds_logged = 0
+        self.run_id = ""  # until the run is opened
 
     def finished_before(self, ignoring: Collection[str]) -> StoredRun | None:
-        """The job's finished run, if it has one. Any others are then retired."""
+        """Return the job's finished run, unless its id is in `ignoring`, and retire the others."""
         runs = self._store.runs_of(self._job)
         done = next((run for run in runs if run.finished and run.id not in ignoring), None)
         if done:
@@ -37,7 +46,7 @@ class RunLog:
         return done
 
     def has_finished(self, attempt: str) -> bool:
-        """Whether this attempt's run finished, even if it has been deleted since."""
+        """Say whether this attempt's run finished, even if it has been deleted since."""
         return any(run.finished for run in self._store.tagged(ATTEMPT_TAG, attempt))
 
     def open(self, attempt: str) -> None:
@@ -48,22 +57,22 @@ class RunLog:
             return
         store, client = self._store, self._store.client
         runs = [run for run in store.runs_of(self._job) if not run.finished]
-        own = next((run for run in runs if run.tags[ATTEMPT_TAG] == attempt), None)
-        others = [run for run in runs if run is not own]
+        resumed = next((run for run in runs if run.tags[ATTEMPT_TAG] == attempt), None)
+        others = [run for run in runs if run is not resumed]
         self._retire(others)
         params = {key: abridged(text) for key, text in self._params.items()}
-        if own:
-            run_id = own.id
+        if resumed:
+            run_id = resumed.id
             client.update_run(run_id, status="RUNNING")
-            for tag in own.tags.keys() & {FAILURE_TAG, LOST_TAG}:
+            for tag in resumed.tags.keys() & {FAILURE_TAG, LOST_TAG}:
                 client.delete_tag(run_id, tag)
             # The release that began the run may have claimed more for it.
-            claimed = {"privacy.guarantee": self._tags["privacy.guarantee"]}
+            claimed = {GUARANTEE_TAG: self._tags[GUARANTEE_TAG]}
             store.set_tags(run_id, claimed | _count_of_lost(others))
             # The last round may be there only in part.
-            self._logged = max(store.curve(run_id, "privacy/epsilon"), default=1) - 1
+            self._rounds_logged = max(store.curve(run_id, "privacy/epsilon"), default=1) - 1
             # A param cannot change, and the run may have begun with another `device`.
-            params = {key: text for key, text in params.items() if key not in own.params}
+            params = {key: text for key, text in params.items() if key not in resumed.params}
         else:
             tags = self._tags | {ATTEMPT_TAG: attempt} | _count_of_lost(others)
             run_id = client.create_run(store.experiment_id, None, tags, self._name).info.run_id
@@ -71,20 +80,20 @@ class RunLog:
         self.run_id = run_id
 
     def log(self, history: Sequence[dict[str, float]], times: Sequence[int]) -> None:
-        """Logging a round again is harmless: MLflow drops a point that it already has."""
+        """Log the rounds that are new. A repeat is harmless: MLflow drops a point that it has."""
         from mlflow.entities import Metric
 
         points = [
             Metric(metric_key(name), value, times[index], index + 1)
-            for index in range(self._logged, len(history))
+            for index in range(self._rounds_logged, len(history))
             for name, value in history[index].items()
         ]
         if points:
             self._store.client.log_batch(self.run_id, metrics=points)
-        self._logged = len(history)
+        self._rounds_logged = len(history)
 
     def add_to_last_round(self, metrics: dict[str, float], round: int, time: int) -> None:
-        """Each is of one group or client, whose name its key may have to respell."""
+        """Log more metrics, each of one group or client, whose name its key may have to respell."""
         from mlflow.entities import Metric
 
         if metrics:
@@ -93,6 +102,10 @@ class RunLog:
             self._store.client.log_batch(self.run_id, metrics=points)
 
     def finish(self, artifacts: Path, replacing: bool, verdict: str) -> None:
+        """Store the artifacts and any audit's verdict, and end the run.
+
+        With `replacing`, the job's earlier finished runs are retired.
+        """
         store = self._store
         if verdict:
             store.client.set_tag(self.run_id, VERDICT_TAG, verdict)
@@ -103,11 +116,12 @@ class RunLog:
             self._retire([run for run in store.runs_of(self._job) if run.finished][1:])
 
     def fail(self, reason: str) -> None:
+        """End the run as failed, and keep the reason."""
         self._store.client.set_tag(self.run_id, FAILURE_TAG, reason[:2000])
         self._store.client.set_terminated(self.run_id, "FAILED")
 
     def _retire(self, runs: list[StoredRun]) -> None:
-        """Delete the runs, which MLflow's UI can restore, or keep them as lost."""
+        """Delete runs, which MLflow's UI can restore. One that spent in vain is kept as lost."""
         for run in runs:
             if not _spent_in_vain(run):
                 self._store.mark_killed(run.id)
@@ -118,7 +132,7 @@ class RunLog:
 
 
 def _spent_in_vain(run: StoredRun) -> bool:
-    """Whether an unfinished run has released rounds whose noise no other run can repeat."""
+    """Say whether an unfinished run has released rounds whose noise no other run can repeat."""
     return not run.finished and run.params.get("seed") == "null" and bool(run.metrics)
 
 

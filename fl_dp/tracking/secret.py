@@ -20,11 +20,12 @@ KEY_FILE = ".fl_dp.key"
 
 
 def keyed(store: Store, *parts: object) -> bytes:
-    """32 bytes that follow from the parts, and that nobody can work out without the key."""
+    """Return 32 bytes that follow from the parts, and that nobody can work out without the key."""
     return hmac.digest(_key(store), json.dumps(parts, sort_keys=True).encode(), "sha256")
 
 
 def _key(store: Store) -> bytes:
+    """Read the store's key, which is made on first use."""
     file = store.home / KEY_FILE
     with store.reachable():
         if not file.exists():
@@ -44,15 +45,18 @@ def _key(store: Store) -> bytes:
 
 
 def draft_of(path: Path) -> Path:
-    """Where `private_file` writes first, and what it leaves if its process is killed."""
+    """Return the file that `private_file` writes first, and leaves if its process is killed."""
     return path.with_suffix(".draft")
 
 
 @contextmanager
 def private_file(path: Path) -> Iterator[BinaryIO]:
-    """Writes a file that only its owner can read: whole and durably, or not at all. The caller
-    holds a lock."""
-    draft, new = draft_of(path), not path.exists()
+    """Write a file that only its owner can read, whole and durably or not at all.
+
+    The caller holds a lock, since the draft's name is fixed.
+    """
+    draft = draft_of(path)
+    is_new = not path.exists()
     draft.unlink(missing_ok=True)  # it would keep its permissions
     try:
         with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
@@ -62,11 +66,12 @@ def private_file(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    if new:
+    if is_new:
         _sync_names(path.parent)
 
 
 def _sync_names(folder: Path) -> None:
+    """Write a folder's list of files to the disk, so that a new file outlasts a power cut."""
     with suppress(OSError):  # Windows and some network file systems cannot sync a folder
         handle = os.open(folder, os.O_RDONLY)
         try:

@@ -1,5 +1,7 @@
-"""What fl_dp does to a SQLite store directly: MLflow cannot move one, and takes seconds to import
-or to create its tables."""
+"""A SQLite store's address, and what fl_dp does to its file without MLflow.
+
+MLflow cannot move a store, and takes seconds to be imported or to create its tables.
+"""
 
 import math
 import os
@@ -8,13 +10,16 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
-from urllib.parse import urlparse
+from urllib.parse import unquote, urlparse
 from urllib.request import url2pathname
 
 from fl_dp.cache import keep, recall
 from fl_dp.identity import digest
 from fl_dp.tracking.runs import StoredRun, as_logged
 
+SQLITE = "sqlite:///"
+
+_ESCAPES = str.maketrans({"%": "%25", "?": "%3F"})
 _OF_EXPERIMENT = (
     "JOIN experiments USING (experiment_id) WHERE experiments.name = ? "
     "AND experiments.lifecycle_stage = 'active' AND runs.lifecycle_stage = 'active'"
@@ -23,8 +28,27 @@ _WITH_TAG = "WHERE run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND valu
 _HOPELESS = sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CANTOPEN
 
 
+def file_of(uri: str) -> Path:
+    """Return the file that a SQLite URL names."""
+    return Path(unquote(uri.removeprefix(SQLITE).partition("?")[0]))
+
+
+def absolute(uri: str) -> str:
+    """Return a SQLite URL with an absolute path, and with its options kept.
+
+    People paste paths without escaping them, so a folder that exists is taken as it is spelt.
+    """
+    path = uri.removeprefix(SQLITE)
+    folders = (path[: end + 1] for end, symbol in enumerate(path) if symbol == "/")
+    existing = (folder for folder in folders if Path(folder).expanduser().is_dir())
+    spelt = max(existing, key=len, default="")
+    uri = SQLITE + spelt.translate(_ESCAPES) + path.removeprefix(spelt)
+    _, mark, options = uri.partition("?")
+    return SQLITE + str(file_of(uri).expanduser().resolve()).translate(_ESCAPES) + mark + options
+
+
 def fault_of(file: Path) -> str:
-    """Why a file cannot be opened as a database, or "". One that is only busy has no fault."""
+    """Say why a file cannot be opened as a database. It is "" for a sound or a busy one."""
     try:
         with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", timeout=0, uri=True)) as link:
             link.execute("SELECT 1 FROM sqlite_master")
@@ -37,30 +61,30 @@ def fault_of(file: Path) -> str:
 
 
 def read_runs(file: Path, experiment: str) -> list[StoredRun] | None:
-    """What MLflow's client would give, or None if the tables are not as expected."""
+    """Read an experiment's runs as MLflow would, or return None if its tables are unfamiliar."""
     return _read(file, _OF_EXPERIMENT, experiment)
 
 
 def read_tagged(file: Path, tag: str, text: str) -> list[StoredRun] | None:
-    """Like `read_runs`, for the runs with this tag in any experiment, deleted or not."""
+    """Read the runs with this tag in any experiment, deleted or not, as `read_runs` does."""
     return _read(file, _WITH_TAG, tag, text)
 
 
-def _read(file: Path, which: str, *values: str) -> list[StoredRun] | None:
+def _read(file: Path, condition: str, *values: str) -> list[StoredRun] | None:
     try:
         with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as link:
             link.execute("BEGIN")  # so that all the queries see the same runs
 
             def by_run(table: str, value: str = "value") -> dict[str, dict]:
                 query = f"SELECT run_uuid, key, {value} FROM {table} JOIN runs USING (run_uuid)"
-                found: dict[str, dict] = defaultdict(dict)
-                for run, key, each in link.execute(f"{query} {which}", values):
-                    found[run][key] = each
-                return found
+                entries: dict[str, dict] = defaultdict(dict)
+                for run, key, entry in link.execute(f"{query} {condition}", values):
+                    entries[run][key] = entry
+                return entries
 
             params, tags = by_run("params"), by_run("tags")
             metrics = by_run("latest_metrics", "CASE WHEN is_nan THEN NULL ELSE value END")
-            query = f"SELECT run_uuid, runs.name, status FROM runs {which}"
+            query = f"SELECT run_uuid, runs.name, status FROM runs {condition}"
             runs = link.execute(f"{query} ORDER BY start_time DESC, run_uuid", values)
             return [
                 StoredRun(run, name, status, params[run], tags[run], _numbers(metrics[run]))
@@ -105,7 +129,7 @@ def _numbers(metrics: dict[str, float | None]) -> dict[str, float]:
 
 
 def create_tables(file: Path) -> None:
-    """A new store. The first with each version of MLflow is kept, for later ones to copy."""
+    """Create an empty store. The first with each version of MLflow is cached, and then copied."""
     import mlflow
 
     name = f"empty-store-{digest(mlflow.__version__, version('sqlalchemy'))}"

@@ -18,8 +18,8 @@ from filelock import FileLock
 
 from fl_dp.errors import FlDpError, StoppedError, require, suggest
 from fl_dp.tracking import sqlite
-from fl_dp.tracking.address import SQLITE, absolute, file_of
 from fl_dp.tracking.runs import FINGERPRINT_TAG, JOB_TAG, StoredRun, as_logged
+from fl_dp.tracking.sqlite import SQLITE, absolute, file_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -33,12 +33,12 @@ _PLANNED_PER_TAG = 16  # lines of at most 280 characters, in a tag of at most 5,
 
 
 def import_client() -> None:
-    """It takes seconds, which a new worker can spend while it waits."""
+    """Import MLflow's client. That takes seconds, which a new worker can spend while it waits."""
     import_module("mlflow.store.tracking.sqlalchemy_store")
 
 
 def _require_database(uri: str) -> None:
-    """MLflow would retry for minutes to open a file that is none."""
+    """Refuse a SQLite file that is no database, which MLflow would try to open for minutes."""
     file = file_of(uri)
     if uri.startswith(SQLITE) and file.exists() and (fault := sqlite.fault_of(file)):
         advice = "Name another file, or restore this one from a copy."
@@ -51,7 +51,7 @@ def _client(uri: str) -> "MlflowClient":
     from mlflow import MlflowClient
     from sqlalchemy import NullPool, create_engine
 
-    # It logs a traceback for each database error that it then raises, and that we put in one line.
+    # MLflow logs a traceback for each database error that it raises, and we report it in one line.
     logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     if uri.startswith(("postgresql", "mysql", "mssql")):
         # MLflow would retry in silence for minutes if the database is down.
@@ -61,12 +61,15 @@ def _client(uri: str) -> "MlflowClient":
 
 @dataclass(frozen=True)
 class Store:
+    """An experiment in a tracking store. Neither need exist until `create` is called."""
+
     uri: str
     experiment: str
     home: Path  # holds the checkpoints, and the artifacts unless a server does
 
     @classmethod
     def at(cls, uri: str | None, experiment: str = "fl_dp") -> "Store":
+        """Check an address. None stands for MLFLOW_TRACKING_URI, or else for ./mlflow.db."""
         uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or f"{SQLITE}mlflow.db"
         advice = f"give an address, such as {SQLITE}mlflow.db or http://127.0.0.1:5000."
         require(":" in uri or uri == "databricks", "tracking.uri", uri, advice)
@@ -74,18 +77,22 @@ class Store:
         require(len(experiment) <= LONGEST_NAME, "tracking.experiment", experiment, advice)
         if not uri.startswith(SQLITE):
             return cls(uri, experiment, Path.cwd())
-        return cls(uri := absolute(uri), experiment, file_of(uri).parent)
+        uri = absolute(uri)
+        return cls(uri, experiment, file_of(uri).parent)
 
     @property
     def file(self) -> Path | None:
+        """The file of a SQLite store, or None for any other kind."""
         return file_of(self.uri) if self.uri.startswith(SQLITE) else None
 
     @property
     def served(self) -> bool:
+        """Whether the store is reached through a tracking server."""
         return self.uri.startswith(("http:", "https:", "databricks"))
 
     @property
     def shown(self) -> str:
+        """The store's address without its password, for messages."""
         return hide_passwords(self.uri)
 
     @property
@@ -96,20 +103,19 @@ class Store:
 
     @property
     def client(self) -> "MlflowClient":
+        """MLflow's client for the store, of which each process has one."""
         return _client(self.uri)
 
     @contextmanager
     def reachable(self) -> Iterator[None]:
+        """Turn any error in the block into one that names the store. A full disk is a stop."""
         try:
             yield
         except FlDpError:
             raise
         except Exception as error:  # MLflow lets its drivers' own errors through
-            kind = (
-                StoppedError
-                if re.search("disk is full|disk I/O|No space left", str(error))
-                else FlDpError
-            )
+            disk_failed = re.search("disk is full|disk I/O|No space left", str(error))
+            kind = StoppedError if disk_failed else FlDpError
             raise kind(f"tracking.uri={self.shown} cannot be used: {cause(error)}") from error
 
     def create(self) -> "Store":
@@ -127,15 +133,18 @@ class Store:
         return self.open()
 
     def require_file(self) -> None:
+        """Refuse a SQLite store whose file is missing, or is no database."""
         if self.file and not self.file.exists():
             raise FlDpError(f"There is no store at {self.file}. Run a sweep, or set tracking.uri.")
         _require_database(self.uri)
 
     def follow_move(self) -> None:
+        """Point a SQLite store that has been moved or copied to the artifacts beside it."""
         if self.file:
             sqlite.relocate(self.file)
 
     def open(self) -> "Store":
+        """Check that the store and the experiment exist, and follow the store if it has moved."""
         self.require_file()
         self.follow_move()
         _ = self.experiment_id
@@ -143,20 +152,22 @@ class Store:
 
     @cached_property
     def experiment_id(self) -> str:
+        """MLflow's id of the experiment, which must exist and not be deleted."""
         with self.reachable():
-            found = self.client.get_experiment_by_name(self.experiment)
-            if found is None:
-                known = [entry.name for entry in self.client.search_experiments()]
-                advice = suggest(self.experiment, known)
+            experiment = self.client.get_experiment_by_name(self.experiment)
+            if experiment is None:
+                names = [entry.name for entry in self.client.search_experiments()]
+                advice = suggest(self.experiment, names)
                 raise FlDpError(f"{self.shown} has no experiment {self.experiment!r}. {advice}")
-        if found.lifecycle_stage != "active":
+        if experiment.lifecycle_stage != "active":
             raise FlDpError(
                 f"The experiment {self.experiment!r} was deleted. Restore it with `mlflow "
                 "experiments restore`, or set another tracking.experiment."
             )
-        return found.experiment_id
+        return experiment.experiment_id
 
     def run(self, run_id: str) -> StoredRun:
+        """Return the run with this id, in whichever of the store's experiments it is."""
         from mlflow import MlflowException
 
         with self.reachable():
@@ -168,42 +179,43 @@ class Store:
         raise FlDpError(f"{self.shown} has no run {run_id!r}.")
 
     def runs(self, query: str = "") -> list[StoredRun]:
-        """The runs that are not deleted, newest first."""
+        """Return the experiment's runs that match MLflow's `query`, newest first."""
         search = partial(self.client.search_runs, [self.experiment_id], query)
         return [_stored(run) for run in _every_page(search)]
 
     def runs_of(self, job: str) -> list[StoredRun]:
+        """Return the runs of the job with this id, newest first."""
         return self.runs(f"tags.`{JOB_TAG}` = '{job}'")
 
     def runs_so_far(self) -> list[StoredRun]:
-        """Like `runs`, for a store that may not exist yet. SQLite is read without MLflow."""
+        """Return all the runs of a store that may not exist yet. SQLite is read without MLflow."""
         if self.file and not self.file.exists():
             return []
-        if self.file and (found := sqlite.read_runs(self.file, self.experiment)) is not None:
-            return found
+        if self.file and (runs := sqlite.read_runs(self.file, self.experiment)) is not None:
+            return runs
         with self.reachable():
             return self.create().runs()
 
     def readers_of(self, fingerprint: str) -> list[StoredRun]:
-        """Every run on a table, in any experiment and deleted or not, newest first."""
+        """Return every run on a table, in any experiment and deleted or not, newest first."""
         return self.tagged(FINGERPRINT_TAG, fingerprint)
 
     def tagged(self, tag: str, text: str) -> list[StoredRun]:
-        """Every run with this tag, in any experiment and deleted or not, newest first."""
+        """Return every run with this tag, in any experiment and deleted or not, newest first."""
         if self.file and not self.file.exists():
             return []
-        if self.file and (found := sqlite.read_tagged(self.file, tag, text)) is not None:
-            return found
+        if self.file and (runs := sqlite.read_tagged(self.file, tag, text)) is not None:
+            return runs
         from mlflow.entities import ViewType
 
         with self.reachable():
             experiments = _every_page(partial(self.client.search_experiments, ViewType.ALL))
-            ids = [each.experiment_id for each in experiments]
+            ids = [experiment.experiment_id for experiment in experiments]
             search = partial(self.client.search_runs, ids, f"tags.`{tag}` = '{text}'", ViewType.ALL)
             return [_stored(run) for run in _every_page(search)]
 
     def curve(self, run_id: str, key: str) -> dict[int, float]:
-        """A metric's value in each round."""
+        """Return a run's value of a metric in each round, by the round's number."""
         return {p.step: as_logged(p.value) for p in self.client.get_metric_history(run_id, key)}
 
     def mark_killed(self, run_id: str) -> None:
@@ -212,27 +224,29 @@ class Store:
             self.client.set_terminated(run_id, "KILLED")
 
     def set_tags(self, run_id: str, tags: dict[str, str]) -> None:
+        """Add these tags to a run, or overwrite those that it has."""
         for key, text in tags.items():
             self.client.set_tag(run_id, key, text)
 
     def nest(self, parents: dict[str, str]) -> None:
-        """Fold each of these runs under its parent in MLflow's UI, unless it is there already."""
+        """Fold runs under their parents in MLflow's UI. `parents` maps an id to its parent's."""
         for run in self.runs_so_far():
             if run.id in parents and run.tags.get(_PARENT_TAG) != parents[run.id]:
                 self.client.set_tag(run.id, _PARENT_TAG, parents[run.id])
 
     def planned(self) -> dict[str, str]:
-        """The name of every job that a sweep set out to run here, by its id."""
+        """Return the name of every job that a sweep set out to run here, by its id."""
         tags = self.client.get_experiment(self.experiment_id).tags
         plans = [text for key, text in tags.items() if key.startswith(_PLAN_TAG)]
         return dict(line.split(" ", 1) for plan in plans for line in plan.split("\n"))
 
     def add_to_plan(self, jobs: Iterable[tuple[str, str]]) -> None:
-        known = self.planned()
+        """Note jobs, each as its id and its name, so that a report can tell which are missing."""
+        planned = self.planned()
         lines = [
             f"{job} {' '.join(name.split())[:LONGEST_NAME]}"
             for job, name in jobs
-            if job not in known
+            if job not in planned
         ]
         for first in range(0, len(lines), _PLANNED_PER_TAG):
             text = "\n".join(lines[first : first + _PLANNED_PER_TAG])
@@ -240,7 +254,7 @@ class Store:
             self.client.set_experiment_tag(self.experiment_id, key, text)
 
     def _servers_folder(self, run_id: str) -> Path | None:
-        """A run's artifacts, in a SQLite store that `mlflow server` made and no longer serves."""
+        """Find a run's artifacts if `mlflow server` made this SQLite store, or return None."""
         if not self.file:
             return None
         with self.reachable():
@@ -266,7 +280,10 @@ class Store:
 
     @contextmanager
     def artifact(self, run_id: str, name: str) -> Iterator[Path]:
-        """A local copy. A SQLite store may have been moved, together with its artifacts."""
+        """Yield a local path of a run's artifact, which is downloaded for the block if need be.
+
+        A SQLite store may have been moved with its artifacts, so those beside it are tried first.
+        """
         beside = self.home / "mlartifacts" / run_id / "artifacts" / name
         if self.file and beside.exists():
             yield beside
@@ -295,7 +312,7 @@ def _stored(run: "Run") -> StoredRun:
 
 
 def _create_sqlite(file: Path) -> None:
-    """Under another name first, since an interrupted creation leaves a store that never opens."""
+    """Create a store in a draft folder first, since an interrupted creation would never open."""
     with workbench(file.with_name(f"{file.name}.draft")) as folder:
         sqlite.create_tables(folder / file.name)
         (folder / file.name).rename(file)
@@ -303,8 +320,10 @@ def _create_sqlite(file: Path) -> None:
 
 @contextmanager
 def workbench(folder: Path) -> Iterator[Path]:
-    """An empty folder, for the holder of a lock. Its name is fixed, so a killed try leaves nothing
-    that the next does not clear."""
+    """Yield `folder` empty, and remove it afterwards. The caller holds a lock.
+
+    The folder's name is fixed, so the next try clears whatever a killed one has left.
+    """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:
@@ -314,9 +333,10 @@ def workbench(folder: Path) -> Iterator[Path]:
 
 
 def hide_passwords(text: str) -> str:
+    """Replace the password of every URL in the text by asterisks."""
     return re.sub(r"(://[^:/@\s]*):\S*@", r"\1:***@", text)
 
 
 def cause(error: BaseException) -> str:
-    """One line of an error."""
+    """Return the first line of an error's message, cut short and without passwords."""
     return hide_passwords((str(error).strip() or repr(error)).splitlines()[0])[:300]

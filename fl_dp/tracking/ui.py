@@ -23,6 +23,7 @@ _MOST_LINKS = 20
 
 
 def serve(store: Store, port: int) -> None:
+    """Run MLflow's server on the store until Ctrl-C, and print a link to each experiment."""
     store.require_file()
     store.follow_move()
     try:
@@ -34,7 +35,8 @@ def serve(store: Store, port: int) -> None:
     command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port)]
     command += ["--workers", "1", "--uvicorn-opts", "--log-level warning"]
     command += ["--artifacts-destination", (store.home / "mlartifacts").as_uri()]
-    command += ["--app-name", "fl_dp"] * bool(entry_points(group="mlflow.app", name="fl_dp"))
+    if entry_points(group="mlflow.app", name="fl_dp"):
+        command += ["--app-name", "fl_dp"]
     places = links(store)
     environment = os.environ | {
         LANDING: next(iter(places.values()), "#/"),
@@ -64,8 +66,11 @@ def _children(server: subprocess.Popen) -> list[psutil.Process]:
 
 
 def _end(server: subprocess.Popen, children: list[psutil.Process]) -> None:
-    """MLflow's command serves through a child. That outlives it if it is killed, as `terminate`
-    does on Windows."""
+    """End the server and its children.
+
+    MLflow's command serves through a child, which outlives it if it is killed, as `terminate` does
+    on Windows.
+    """
     server.terminate()
     server.wait()
     for child in children:
@@ -74,25 +79,25 @@ def _end(server: subprocess.Popen, children: list[psutil.Process]) -> None:
 
 
 def links(store: Store) -> dict[str, str]:
-    """To each experiment's curves, the one with the latest run first."""
+    """Return the link to each experiment's curves, the one with the latest run first."""
+    latest_start = {}
     with store.reachable():
-        client, latest = store.client, {}
-        for found in client.search_experiments():
-            if found.name != REPORTS and (
-                runs := client.search_runs([found.experiment_id], max_results=1)
-            ):
-                latest[found.name] = runs[0].info.start_time
+        for experiment in store.client.search_experiments():
+            if experiment.name == REPORTS:
+                continue
+            if runs := store.client.search_runs([experiment.experiment_id], max_results=1):
+                latest_start[experiment.name] = runs[0].info.start_time
     places = {}
-    for name in sorted(latest, key=lambda name: -latest[name])[:_MOST_LINKS]:
-        own = replace(store, experiment=name)
-        places[name] = f"#/experiments/{own.experiment_id}/runs?workflowType=machine_learning"
-        with suppress(FlDpError), own.reachable():  # a read-only store cannot save the view
-            places[name] = charts_link(own)
+    for name in sorted(latest_start, key=lambda name: -latest_start[name])[:_MOST_LINKS]:
+        named = replace(store, experiment=name)
+        places[name] = f"#/experiments/{named.experiment_id}/runs?workflowType=machine_learning"
+        with suppress(FlDpError), named.reachable():  # a read-only store cannot save the view
+            places[name] = charts_link(named)
     return places
 
 
 def _announce(places: dict[str, str], port: int, server: subprocess.Popen) -> None:
-    """Once the server listens."""
+    """Wait until the server listens, and then print the links."""
     while server.poll() is None:
         with suppress(OSError), socket.create_connection((_HOST, port)):
             for name, link in (places or {"no runs yet": ""}).items():

@@ -1,4 +1,4 @@
-"""The command line's way through Hydra, and what Hydra hands to a sweeper."""
+"""Passes the command line through Hydra, and reads what Hydra hands to a sweeper."""
 
 import os
 import sys
@@ -14,11 +14,14 @@ from fl_dp.config.composing.composer import CONFIG_ERRORS, brief
 from fl_dp.config.parsing.overrides import Axes, for_hydra, is_study, parse
 from fl_dp.errors import FlDpError
 
-_TAKES_A_VALUE = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--config-dir", "-cd")
-_ALSO_TAKES_ONE = ("--config-path", "-cp", "--config-name", "-cn")
+_FLAGS_WITH_A_VALUE = (
+    *("--cfg", "-c", "--package", "-p", "--info", "-i"),
+    *("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn"),
+)
 
 
 def run_hydra(arguments: list[str], task: Callable[[Any], object]) -> None:
+    """Run Hydra on the command line's arguments. Another launcher calls `task` for each pack."""
     sys.argv[1:] = _for_hydra(arguments)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach us, and not Hydra's printer
     try:
@@ -28,14 +31,15 @@ def run_hydra(arguments: list[str], task: Callable[[Any], object]) -> None:
 
 
 def _for_hydra(arguments: list[str]) -> list[str]:
-    """Flags first, since Hydra's parser wants all the overrides together."""
-    flags, overrides, rest = [], [], iter(arguments)
+    """Rewrite the arguments for Hydra's parser, which wants the flags first."""
+    flags, overrides = [], []
+    rest = iter(arguments)
     for argument in rest:
         if not argument.startswith("-"):
             overrides.append(argument)
         elif argument == "--dry-run":
             overrides.append("dry_run=true")
-        elif argument in (*_TAKES_A_VALUE, *_ALSO_TAKES_ONE):
+        elif argument in _FLAGS_WITH_A_VALUE:
             value = next(rest, "all")
             if argument in ("--cfg", "-c") and value == "job":
                 overrides.append("dry_run=settings")
@@ -51,7 +55,7 @@ def _for_hydra(arguments: list[str]) -> list[str]:
 
 
 def typed_axes(config: DictConfig, arguments: list[str]) -> Axes:
-    """The axes on the command line, those given as hydra.sweeper.params too."""
+    """Return the axes on the command line, including those typed as hydra.sweeper.params.KEY."""
     params: Any = OmegaConf.to_container(config.hydra.sweeper.params)
     typed = [line for line in config.hydra.overrides.hydra if "hydra.sweeper.params." in line]
     axes = [line.partition("hydra.sweeper.params.")[2].partition("=")[0] for line in typed]
@@ -59,7 +63,8 @@ def typed_axes(config: DictConfig, arguments: list[str]) -> Axes:
 
 
 def completed(jobs: Sequence[Sequence[str]], values: Sequence[object]) -> list[JobReturn]:
-    returns = [JobReturn(overrides=job, status=JobStatus.COMPLETED) for job in jobs]
-    for each, value in zip(returns, values, strict=True):
-        each.return_value = value
-    return returns
+    """Return what a launcher owes its sweeper: each job's overrides with its value."""
+    results = [JobReturn(overrides=job, status=JobStatus.COMPLETED) for job in jobs]
+    for result, value in zip(results, values, strict=True):
+        result.return_value = value
+    return results

@@ -1,4 +1,4 @@
-"""Hydra's composition, once for each set of group choices."""
+"""Composes the YAML files with Hydra, once for each choice of the groups' options."""
 
 from pathlib import Path
 from typing import Any, cast
@@ -24,6 +24,8 @@ _SWEEPER_KEYS = ("_target_", "params", "extras", "parts", "baselines", "max_batc
 
 
 class Composer:
+    """Hydra's config loader with a cache. `choices` always maps a group to its chosen option."""
+
     def __init__(self, loader: ConfigLoader) -> None:
         self._loader = loader
         self._composed: dict[tuple[str, ...], tuple[Tree, Tree]] = {}
@@ -31,7 +33,7 @@ class Composer:
 
     @classmethod
     def standalone(cls, config_dir: str | Path | None = None) -> "Composer":
-        """A composer that leaves Hydra's global state alone, so it works inside another app."""
+        """Make a composer that leaves Hydra's global state alone, and so works in another app."""
         setup_globals()
         search_path = create_config_search_path(str(CONF))
         if config_dir is not None:
@@ -41,6 +43,7 @@ class Composer:
         return cls(ConfigLoaderImpl(search_path))
 
     def check_option(self, group: str, name: object, besides: str = "") -> None:
+        """Refuse a name that is no option of the group. `besides` goes before the error's words."""
         if name not in self._options.get(group, ()):
             self._options[group] = self._loader.get_group_options(group)
         if name not in (options := self._options[group]):
@@ -49,19 +52,20 @@ class Composer:
             )
 
     def settings(self, choices: Tree) -> Tree:
-        """The composed settings, not yet interpolated, each component with its `name`."""
+        """Return a copy of the composed settings, not interpolated. Each group has its `name`."""
         return _copied(self._compose(choices)[0])
 
     def sweeper(self, choices: Tree) -> Tree:
+        """Return the `hydra.sweeper` section, in which a preset has its grids."""
         return self._compose(choices)[1]
 
     def task(self, name: object) -> Tree:
-        """The values in a file of conf/task/."""
+        """Return the values in a file of conf/task/."""
         self.check_option("task", name)
         return self._load((f"+task={name}",))[0]["task"]
 
     def named_grid(self, group: str, name: str) -> str:
-        """The values in a file such as conf/epsilon/amiri2022.yaml."""
+        """Return the values in a file such as conf/epsilon/amiri2022.yaml."""
         self.check_option(group, name, "not a number, and ")
         return str(self._load((f"+{group}={name}",))[1]["params"][group])
 
@@ -86,20 +90,21 @@ class Composer:
 
 
 def _copied(node: Any) -> Any:
-    """A deep copy of dicts and lists, several times faster than `copy.deepcopy`."""
+    """Copy nested dicts and lists, several times faster than `copy.deepcopy`."""
     if isinstance(node, dict):
         return {key: _copied(value) for key, value in node.items()}
     return [_copied(value) for value in node] if isinstance(node, list) else node
 
 
 def _split(config: DictConfig) -> tuple[Tree, Tree]:
+    """Check a composed config, and split it into the settings and the `hydra.sweeper` section."""
     tree = cast(Tree, OmegaConf.to_container(config))
     hydra = tree.pop("hydra")
     choices = hydra["runtime"]["choices"]
     for group in COMPONENTS:
         advice = f"choose it in the defaults list, with `- override /{group}: {tree[group]}`."
         require(isinstance(tree[group], dict), group, tree[group], advice)
-        if group == "encoder" and "name" in tree[group]:  # as in `encoder_keys`
+        if group == "encoder" and "name" in tree[group]:  # `name` is about to hold the option
             tree[group]["model"] = tree[group].pop("name")
         tree[group] = {"name": choices[group], **tree[group]}
     advice = "start the preset's file with the line `# @package _global_`."
@@ -111,5 +116,5 @@ def _split(config: DictConfig) -> tuple[Tree, Tree]:
 
 
 def brief(error: Exception) -> str:
-    """Hydra's message, without its list of search paths."""
+    """Return Hydra's message without its list of search paths."""
     return str(error).split("Config search path")[0].strip().replace("\n\t", " ")

@@ -1,4 +1,4 @@
-"""The typed schema is the dataclasses that the code runs on. This checks settings against them."""
+"""Builds the dataclasses that the code runs on from settings, which their annotations check."""
 
 import sys
 from dataclasses import dataclass, fields, is_dataclass
@@ -35,28 +35,33 @@ class Basics:
 
 @dataclass(frozen=True)
 class Tracking:
+    """The `tracking` settings, which say where a run is stored."""
+
     uri: str | None
     experiment: str | int | None
 
 
 def locate(group: str, target: object) -> Any:
+    """Return the class that a group's `_target_` names. It must name one."""
     require(target is not None, f"{group}._target_", "null", "name a class, as in my_module.Net.")
     return imported(f"{group}._target_", target)
 
 
 def imported(setting: str, target: object) -> Any:
+    """Import what a dotted name stands for. Anything but text is returned as it is."""
     try:
         return get_object(target) if isinstance(target, str) else target
     except Exception as error:
         cause: object = error.__cause__ or error
         module, _, name = str(target).rpartition(".")
         if module in sys.modules and not hasattr(sys.modules[module], name):
-            known = [each for each in dir(sys.modules[module]) if each[0] != "_"]
-            cause = f"{module} has no {name}. {suggest(name, known)}"
+            public = [member for member in dir(sys.modules[module]) if member[0] != "_"]
+            cause = f"{module} has no {name}. {suggest(name, public)}"
         raise FlDpError(f"{setting}={target} cannot be imported: {cause}") from error
 
 
-def names(kind: type) -> list[str]:
+def field_names(kind: type) -> list[str]:
+    """Return the names of the settings that a part's class takes. It must be a dataclass."""
     require(is_dataclass(kind), "_target_", kind.__name__, "make it a frozen dataclass.")
     return [field.name for field in fields(kind)]
 
@@ -65,9 +70,13 @@ _adapter: Any = cache(TypeAdapter)
 
 
 def construct(kind: type[T], values: Tree, prefix: str = "") -> T:
-    """An instance of the dataclass from those of `values` that are its fields."""
+    """Build a dataclass from those of `values` that are its fields.
+
+    An error names the first setting that does not fit, with `prefix` before its name.
+    """
     try:
-        return _adapter(kind).validate_python({n: values[n] for n in names(kind) if n in values})
+        settings = {name: values[name] for name in field_names(kind) if name in values}
+        return _adapter(kind).validate_python(settings)
     except ValidationError as error:
         first = error.errors()[0]
         if isinstance(cause := first.get("ctx", {}).get("error"), FlDpError):

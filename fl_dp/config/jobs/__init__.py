@@ -1,1 +1,1 @@
-"""From one value for each setting to a checked job, with its name and identity."""
+"""From one value for each setting to a checked job, with its names and its params."""

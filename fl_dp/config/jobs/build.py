@@ -1,4 +1,4 @@
-"""Turn one assignment into a checked job."""
+"""Turns an assignment, which is one value for each of a sweep's axes, into a checked job."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,17 +11,21 @@ from omegaconf.errors import OmegaConfBaseException
 from fl_dp.accounting.budget import Privacy
 from fl_dp.config import COMPONENTS, GROUPS
 from fl_dp.config.composing.composer import Composer, Tree
-from fl_dp.config.composing.construct import Basics, Tracking, construct, imported, locate, names
-from fl_dp.config.jobs.automatic_options import (
-    automatic_options,
-    encoder_keys,
-    without_declared_schema,
+from fl_dp.config.composing.construct import (
+    Basics,
+    Tracking,
+    construct,
+    field_names,
+    imported,
+    locate,
 )
-from fl_dp.config.jobs.dataset_defaults import (
-    keep_own_drops,
-    own_clients,
+from fl_dp.config.jobs.defaults import (
+    automatic_options,
+    default_client_column,
+    drop_declared_schema,
+    keep_default_drops,
     schema_of,
-    secret_defaults,
+    set_secret_defaults,
     unit_of,
     with_joined_marks,
 )
@@ -41,15 +45,16 @@ from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.survival import Survival
 from fl_dp.tasks.task import Task
 
-_RESERVED = ("name", "_target_", "tuned")
+_RESERVED = ("name", "_target_", "tuned")  # the keys of a group that are no settings of its class
 CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
+# These may hold Python objects, which must not pass through OmegaConf.
 _OBJECTS = ("dataset.frame", "model._target_", "training.loss")
 UNSET = object()  # as a change to a job, it puts a setting back to its default
 SECTIONS = {"training": Training, "privacy": Privacy, "tracking": Tracking}
 
 
 def option_of(composer: Composer, assignment: Tree, group: str) -> tuple[Any, Tree]:
-    """The class that an assignment chooses for a group, and the values in its YAML file."""
+    """Return the class that an assignment chooses for a group, and the values in its YAML file."""
     assignment = _with_custom_model(assignment)
     node = composer.settings(assignment)[group]
     return locate(group, assignment.get(f"{group}._target_", node.get("_target_"))), node
@@ -61,26 +66,31 @@ def _with_custom_model(assignment: Tree) -> Tree:
     return assignment
 
 
-def build(composer: Composer, assignment: Tree) -> Setup:
-    assignment = _with_custom_model(assignment)
-    given = encoder_keys(assignment)
-    tree = composer.settings(assignment)
-    if options := automatic_options(_assign(composer.settings(assignment), given), assignment):
-        tree = composer.settings(assignment | options)
-    stock = {group: tree[group].get("_target_") for group in COMPONENTS}
-    tree = _assign(tree, given)
+def _compose(composer: Composer, assignment: Tree) -> tuple[Tree, Tree]:
+    """Return a job's settings, and the `_target_` that each group has in its option's own file."""
+    # In a group, `name` holds the option that was chosen, so `encoder.name` is kept as `model`.
+    values = {"encoder.model" if key == "encoder.name" else key: v for key, v in assignment.items()}
+    options = automatic_options(_assign(composer.settings(assignment), values), assignment)
+    tree = composer.settings(assignment | options)
+    stock_targets = {group: tree[group].get("_target_") for group in COMPONENTS}
+    tree = _assign(tree, values)
     if tree["encoder"]["name"] == "pretrained" and "dataset.schema" not in assignment:
-        without_declared_schema(composer, tree)
-    if own := own_clients(composer, tree, assignment):
-        column = composer.settings(assignment | {"partition": "column"})["partition"]
-        named = {"column": tree["partition"].get("column") or own}
-        tree["partition"], stock["partition"] = (
-            tree["partition"] | column | named,
-            column["_target_"],
-        )
+        drop_declared_schema(composer, tree)
+    if default_column := default_client_column(composer, tree, assignment):
+        by_column = composer.settings(assignment | {"partition": "column"})["partition"]
+        column = tree["partition"].get("column") or default_column
+        tree["partition"] |= by_column | {"column": column}
+        stock_targets["partition"] = by_column["_target_"]
     if tree["partition"]["name"] == "auto":
         tree["partition"]["name"] = "iid"
-    keep_own_drops(composer, tree)
+    keep_default_drops(composer, tree)
+    return tree, stock_targets
+
+
+def build(composer: Composer, assignment: Tree) -> Setup:
+    """Compose a job's settings, fill in their defaults, and build and check the job."""
+    assignment = _with_custom_model(assignment)
+    tree, stock_targets = _compose(composer, assignment)
     basics = construct(Basics, tree)
     kinds = {group: locate(group, tree[group].get("_target_")) for group in COMPONENTS}
     model = _model(kinds["model"], tree["model"], tree["training"].get("loss"))
@@ -97,7 +107,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         traits.add("linear")
     if basics.seed is None:
         traits.add("secret")
-        secret_defaults(tree, kinds["dataset"])
+        set_secret_defaults(tree, kinds["dataset"])
     if tree["dataset"].get("schema", "held_out") == "held_out":
         traits.add("held_out")
     stated_unit = tree["privacy"]["unit"] != "auto"
@@ -105,7 +115,8 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     _fill_defaults(tree, traits)
     automatic = _take_automatic(tree)
     # A user's dataset may have a setting of the same name as a further one, which stays its own.
-    further = {k: v for k, v in tree["dataset"].items() if k not in names(kinds["dataset"])}
+    source_fields = field_names(kinds["dataset"])
+    further = {key: value for key, value in tree["dataset"].items() if key not in source_fields}
     if further.get("event") is not None and further.get("task", "auto") == "auto":
         further["task"] = "survival"
     source = component("dataset")
@@ -130,16 +141,15 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         automatic=automatic,
         **{key: getattr(basics, key) for key in OF_JOB},
     )
+    vary = partial(_vary, composer, assignment)
     if tree["trust"]["name"] == "auto":
         tree["trust"]["name"] = "local"
         if noises_at_server(job):
-            served = build(composer, assignment | {"trust": "server"})
-            return replace(
-                served, vary=partial(_vary, composer, assignment), axes=tuple(assignment)
-            )
+            trusting = build(composer, assignment | {"trust": "server"})
+            return replace(trusting, vary=vary, axes=tuple(assignment))
     tracking = construct(Tracking, tree["tracking"], "tracking.")
     experiment = tracking.experiment or tree["experiment"] or "fl_dp"
-    known, unused = _keys(tree, kinds)
+    known, unused = _known_and_unused_keys(tree, kinds)
     setup = Setup(
         job=job,
         source=source,
@@ -147,7 +157,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         schema=schema_of(further, source, job),
         tune=component("tune"),
         encoder=component("encoder"),
-        vary=partial(_vary, composer, assignment),
+        vary=vary,
         names={group: tree[group]["name"] for group in COMPONENTS},
         basics=basics,
         tracking=replace(tracking, experiment=str(experiment)),
@@ -158,42 +168,51 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         retargeted={
             group: kind
             for group, kind in kinds.items()
-            if stock[group] != tree[group]["_target_"]
-            and (stock[group] is None or locate(group, stock[group]) is not kind)
+            if stock_targets[group] != tree[group]["_target_"]
+            and (stock_targets[group] is None or locate(group, stock_targets[group]) is not kind)
         },
     )
-    for key in sorted(unused - set(assignment)):
-        group, name = key.partition(".")[::2]
+    _refuse_stray_keys(composer, setup, kinds)
+    _ = setup.assembly  # which refuses settings that cannot go together
+    if isinstance(job.partition, Column) and job.nodes == 1:
+        return _centralised(setup)
+    return setup
+
+
+def _refuse_stray_keys(composer: Composer, setup: Setup, kinds: dict[str, type]) -> None:
+    """Refuse an option's YAML file that has a key for which its class has no field."""
+    for key in sorted(setup.unused - set(setup.axes)):
+        group, _, name = key.partition(".")
         as_in_file = group in kinds and group not in setup.retargeted
         if as_in_file and name in composer.settings({group: setup.names[group]})[group]:
             raise FlDpError(
                 f"The file of {group}={setup.names[group]} has {name}, which is no field of "
                 f"{kinds[group].__name__}. Is that spelt right, and is the class a @dataclass?"
             )
-    _ = setup.assembly  # which refuses settings that cannot go together
-    return centralised(setup) if isinstance(job.partition, Column) and job.nodes == 1 else setup
 
 
 def same_rows(setup: Setup) -> Tree:
-    """The settings that keep its rows and features under another partition or mechanism."""
+    """Return the settings that keep a job's rows and features under another partition."""
     if (column := setup.schema.client_column) is None:
         return {}
     return {"dataset.client_column": column, "dataset.hold_out": setup.schema.hold_out}
 
 
-def centralised(setup: Setup) -> Setup:
-    """One node has all the rows, whatever column names their clients."""
+def _centralised(setup: Setup) -> Setup:
+    """Return the job with all its rows at one node, whatever column names their clients."""
     alone = setup.vary(CENTRALISED | same_rows(setup))
     return replace(alone, axes=setup.axes, known=alone.known | setup.known)
 
 
 def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:
+    """Build the job with `changes`. A group that gets another option loses its `_target_`."""
     replaced = {f"{group}._target_" for group in changes}
     kept = {key: value for key, value in assignment.items() if key not in replaced}
     return build(composer, {key: v for key, v in (kept | changes).items() if v is not UNSET})
 
 
 def _assign(tree: Tree, assignment: Tree) -> Tree:
+    """Put the assignment's values into the tree, and resolve its ${...} interpolations."""
     values = {key: value for key, value in assignment.items() if key not in GROUPS}
     objects = {key: values.pop(key) for key in _OBJECTS if key in values}
     for key, value in with_joined_marks(tree, values).items():
@@ -220,22 +239,23 @@ def _put(tree: Tree, key: str, value: object) -> None:
 
 
 def _task(composer: Composer, schema: Schema, source: Source) -> Task:
-    """With `auto`, classes, until the table is read and shows a quantity."""
+    """Build the task. `auto` is classification, until the table is read and shows a quantity."""
     task: Task = Classification()
     if schema.task != "auto":
         node = composer.task(schema.task)
         task = construct(locate("task", node.get("_target_")), node, "task.")
-    timed, name = isinstance(task, Survival), f"dataset.task={schema.task}"
-    advice = "dataset.task=survival needs the column that says whether the event was seen."
-    require(schema.event is not None or not timed, "dataset.event", "null", advice)
-    unwanted: Tree = {} if timed else {"event": schema.event, "horizons": schema.horizons}
-    if timed or isinstance(task, Regression):
-        unwanted |= {
-            "favourable": schema.favourable,
-            "positive": None if timed else source.positive,
-        }
+    if isinstance(task, Survival):
+        advice = "dataset.task=survival needs the column that says whether the event was seen."
+        require(schema.event is not None, "dataset.event", "null", advice)
+        unwanted: Tree = {"favourable": schema.favourable}
+    else:
+        unwanted = {"event": schema.event, "horizons": schema.horizons}
+    if isinstance(task, Regression):
+        unwanted |= {"favourable": schema.favourable, "positive": source.positive}
     for key, value in unwanted.items():
-        advice = "it needs dataset.event." if key == "horizons" else f"{name} has no use for it."
+        advice = f"dataset.task={schema.task} has no use for it."
+        if key == "horizons":
+            advice = "it needs dataset.event."
         require(value is None, f"dataset.{key}", value, advice)
     if isinstance(task, Survival) and schema.horizons is not None:
         return replace(task, horizons=tuple(np.unique(schema.horizons).tolist()))
@@ -243,6 +263,7 @@ def _task(composer: Composer, schema: Schema, source: Source) -> Task:
 
 
 def _model(kind: Any, node: Tree, loss: Any) -> Any:
+    """Build a model of fl_dp's from its settings, or wrap what builds a PyTorch module."""
     if hasattr(kind, "build") and hasattr(kind, "dense"):
         advice = f"it is for a module of your own, and model={node['name']} has its own loss."
         require(loss is None, "training.loss", loss, advice)
@@ -254,7 +275,10 @@ def _model(kind: Any, node: Tree, loss: Any) -> Any:
 
 
 def _fill_defaults(tree: Tree, traits: set[str]) -> None:
-    """Fill what is still null from the rules that apply. The last such rule wins."""
+    """Fill in the settings that are still null from the `tuned` rules of the YAML files.
+
+    A rule applies if the job has all the traits in its name. The last one that applies wins.
+    """
     groups = "dataset", "algorithm", "mechanism", "trust", "audit", "decision", "tune"
     owners = tree, *(tree[group] for group in groups)
     rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
@@ -265,23 +289,26 @@ def _fill_defaults(tree: Tree, traits: set[str]) -> None:
 
 
 def _take_automatic(tree: Tree) -> frozenset[str]:
-    """The settings that are `auto`. The tree gets a provisional number for each."""
-    found = set()
+    """Return the keys of the settings that are `auto`, and give each a provisional number."""
+    automatic = set()
     for key, number in PROVISIONAL.items():
         section, name = key.split(".")
         if tree[section].get(name) == "auto":
             tree[section][name] = number
-            found.add(key)
-    return frozenset(found)
+            automatic.add(key)
+    return frozenset(automatic)
 
 
-def _keys(tree: Tree, kinds: dict[str, type]) -> tuple[frozenset[str], frozenset[str]]:
+def _known_and_unused_keys(
+    tree: Tree, kinds: dict[str, type]
+) -> tuple[frozenset[str], frozenset[str]]:
+    """Return the keys that the job's classes take, and those in the tree that none of them does."""
     sections = kinds | SECTIONS
-    known = {*names(Basics), *GROUPS, "training.loss"}
-    known |= {f"dataset.{name}" for kind in (Validation, Schema) for name in names(kind)}
+    known = {*field_names(Basics), *GROUPS, "training.loss"}
+    known |= {f"dataset.{name}" for kind in (Validation, Schema) for name in field_names(kind)}
     present = set(tree) - {*sections, "tuned"}
     for section, kind in sections.items():
-        known |= {f"{section}.{name}" for name in names(kind)}
+        known |= {f"{section}.{name}" for name in field_names(kind)}
         present |= {f"{section}.{key}" for key in tree[section] if key not in _RESERVED}
     if "model" not in kinds:
         known |= {f"model.{key}" for key in tree["model"]}

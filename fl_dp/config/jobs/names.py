@@ -1,4 +1,4 @@
-"""What a sweep varies, and each job's names for that."""
+"""Finds the settings that a sweep varies, and names each job by its values of them."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,21 +15,25 @@ _ABBREVIATED = {"clip_norm": "clip", "batch_size": "batch", "split_seed": "split
 
 
 def varied(setups: Sequence[Setup]) -> list[str]:
-    """The sweep's axes that differ between its jobs; for a lone job, those that were set. A
-    method's name stands for its own settings."""
+    """Return the keys of the axes in which a sweep's jobs differ, or those set for a lone job.
+
+    Where the sweep has named methods, the key `method` stands for their own settings.
+    """
     axes = list(dict.fromkeys(key for setup in setups for key in setup.axes))
     by_method = defaultdict(list)
     for setup in setups:
         by_method[setup.shown["method"]].append(setup)
-    differing = [
-        key
-        for key in axes
-        if any(len({s.shown.get(key, "null") for s in own}) > 1 for own in by_method.values())
-    ]
+    differing = [key for key in axes if any(_differ(jobs, key) for jobs in by_method.values())]
     if by_method.keys() != {"null"}:
         return ["method", *differing]
+    if differing:
+        return differing
     main = [key for key in axes if key in setups[0].params and not key.startswith("dataset.")]
-    return differing or main * (len(main) <= _MOST_KEYS) or ["epsilon"]
+    return main if 0 < len(main) <= _MOST_KEYS else ["epsilon"]
+
+
+def _differ(setups: Sequence[Setup], key: str) -> bool:
+    return len({setup.shown.get(key, "null") for setup in setups}) > 1
 
 
 def _shown(setup: Setup, keys: Sequence[str]) -> dict[str, str]:
@@ -43,12 +47,15 @@ def _marked(setup: Setup, name: str) -> str:
 
 
 def run_name(setup: Setup, keys: Sequence[str]) -> str:
-    """As settings, for the terminal."""
+    """Name a job for the terminal by its values of `keys`, as in "epsilon=1 seed=0"."""
     return _marked(setup, label(dict(_shown(setup, keys))))
 
 
 def short_name(setup: Setup, keys: Sequence[str]) -> str:
-    """Such as "ε=1 α=0.1 s0". MLflow's list shows about 22 characters, so the short parts lead."""
+    """Name a job's run, as in "ε=1 α=0.1 s0".
+
+    MLflow's list shows about 22 characters of a name, so the short parts come first.
+    """
     shown = _shown(setup, keys)
     if shown.get("partition") == "dirichlet" and "partition.alpha" in shown:
         del shown["partition"]

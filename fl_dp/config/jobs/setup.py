@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.config.composing.composer import Tree
@@ -20,12 +20,26 @@ from fl_dp.identity import is_users
 from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.params import flatten, neutral_values, plain
 
+if TYPE_CHECKING:
+    from fl_dp.models.custom import Custom
+
+# The settings outside any section that are fields of `Job`.
 OF_JOB = ("nodes", "rounds", "seed", "calibration", "local_metrics", "device", "engine")
 PATHS = ("dataset.path", "dataset.test_path")
+
+# Their order is part of a job's id.
+_PART_GROUPS = (
+    *("dataset", "partition", "mechanism", "algorithm", "audit", "model"),
+    *("decision", "metrics", "constraint", "task", "trust"),
+)
+# A user's class in any other group may read any of the job's settings.
+_BLIND_GROUPS = ("dataset", "partition", "model")
 
 
 @dataclass(frozen=True, eq=False)
 class Setup:
+    """A `Job`, with how its table is read, where its run is stored, and how it was asked for."""
+
     job: Job
     source: Source
     validation: Validation
@@ -42,42 +56,46 @@ class Setup:
     vary: Callable[[Tree], "Setup"]  # the same job with some settings changed
     stated_unit: bool = False  # whether `privacy.unit` was given
     tags: dict[str, str] = field(default_factory=dict)  # for its run, besides the usual ones
-    pinned: tuple[str, ...] = ()  # the keys that make it a baseline, which tuning leaves alone
+    pinned: tuple[
+        str, ...
+    ] = ()  # the keys that make this job a baseline, which tuning leaves alone
     methods: tuple[str, ...] = ()  # the named methods that make this job
     baselines: tuple[str, ...] = ()  # and the named baselines
     stands_for: frozenset[str] = frozenset()  # keys in which jobs that are merged into it differed
 
     @cached_property
     def assembly(self) -> Assembly:
+        """The job's parts, put together and checked."""
         return assemble(self.job)
 
     def part(self, group: str) -> Any:
-        own = {"dataset": self.source, "tune": self.tune, "encoder": self.encoder}
-        return own[group] if group in own else getattr(self.job, group)
+        """Return the object that was built from a group's settings."""
+        beside_job = {"dataset": self.source, "tune": self.tune, "encoder": self.encoder}
+        return beside_job[group] if group in beside_job else getattr(self.job, group)
 
     @property
     def kinds(self) -> tuple[type, ...]:
-        groups = "dataset", "partition", "mechanism", "algorithm", "audit", "model"
-        later = "decision", "metrics", "constraint", "task", "trust"
-        return tuple(type(self.part(group)) for group in (*groups, *later))
+        """The classes of the parts whose code decides the job's result."""
+        return tuple(type(self.part(group)) for group in _PART_GROUPS)
 
     @property
     def encodes(self) -> bool:
-        """Whether an encoder reads any of its rows."""
+        """Whether an encoder reads any of the job's rows."""
         return bool(self.schema.text or self.schema.images or self.encoder.pretrained)
 
     @property
-    def own_loss(self) -> Any:
-        return None if self.job.model.dense else cast(Any, self.job.model).loss
+    def custom_model(self) -> "Custom | None":
+        """The job's model if it is a PyTorch module: a user's, or the built-in CNN."""
+        return None if self.job.model.dense else cast("Custom", self.job.model)
 
     @property
-    def usual_engine(self) -> str:
-        return "lanes" if self.job.model.dense else "auto"
+    def own_loss(self) -> Any:
+        """The loss that the user gave as `training.loss`, or None."""
+        return self.custom_model.loss if self.custom_model else None
 
     @cached_property
     def settings(self) -> Tree:
-        """All that decides the result. A privacy setting that every part ignores is None,
-        or its neutral value."""
+        """All the settings that decide the result, as the run's config.yaml has them."""
         job, reads = self.job, self.assembly.reads
         tree: Tree = {"epsilon": job.privacy.epsilon if "epsilon" in reads else math.inf}
         if "noise_multiplier" in reads:
@@ -86,73 +104,90 @@ class Setup:
         tree["calibration"] = "auto" if self.assembly.calibration_share else "none"
         for group, name in self.names.items():
             tree[group] = {"name": name, **plain(self.part(group))}
-        tree["dataset"].pop("frame", None)
+        tree["dataset"] = self._dataset_settings()
         if not self.encodes:
             tree["encoder"] = {"name": "auto"}
         if not self.assembly.steps_together:
             tree["trust"].pop("steps", None)
-        for name, neutral in neutral_values(type(self.source)).items():
-            if tree["dataset"][name] == neutral:  # so that it is the dataset that it was before
-                del tree["dataset"][name]
-        further = plain(self.validation) | plain(self.schema)
-        tree["dataset"] |= {k: v for k, v in further.items() if k not in tree["dataset"]}
-        if not job.model.dense:
-            custom = cast(Any, job.model)
+        if custom := self.custom_model:
             named = {"name": "custom", "_target_": custom.target}
             tree["model"] = ({"name": "cnn"} if custom.built_in else named) | custom.arguments
-        privacy = {key: value for key, value in plain(job.privacy).items() if key != "epsilon"}
-        unread = neutral_values(Privacy)
-        tree["privacy"] = {
-            k: value if k in reads else unread.get(k) for k, value in privacy.items()
-        }
+        tree["privacy"] = self._privacy_settings()
         tree["training"] = plain(job.training)
         if self.own_loss:
             from fl_dp.models.adapters import name_of
 
             tree["training"]["loss"] = name_of(self.own_loss)
         for section, name in (key.split(".") for key in job.automatic):
-            tree[section][name] = tree[section][name] and "auto"
+            if tree[section][name]:  # one that no part reads stays null
+                tree[section][name] = "auto"
         return tree
+
+    def _dataset_settings(self) -> Tree:
+        settings = {"name": self.names["dataset"], **plain(self.source)}
+        settings.pop("frame", None)
+        for name, neutral in neutral_values(type(self.source)).items():
+            if settings[name] == neutral:  # so that the dataset's jobs keep their ids
+                del settings[name]
+        further = plain(self.validation) | plain(self.schema)
+        return settings | {key: value for key, value in further.items() if key not in settings}
+
+    def _privacy_settings(self) -> Tree:
+        """Return the `privacy` section. A setting that no part reads is neutral, or else None."""
+        neutral = neutral_values(Privacy)
+        return {
+            key: value if key in self.assembly.reads else neutral.get(key)
+            for key, value in plain(self.job.privacy).items()
+            if key != "epsilon"
+        }
 
     @cached_property
     def params(self) -> dict[str, str]:
+        """The settings as MLflow's params, with the keys that a user types."""
         flat = flatten(self.settings)
         return {"encoder.name" if key == "encoder.model" else key: v for key, v in flat.items()}
 
     @cached_property
     def shown(self) -> dict[str, str]:
+        """The params, with the names of the job's methods and baselines under `method`."""
         return self.params | {"method": " = ".join(self.methods + self.baselines) or "null"}
 
     @cached_property
     def ignored(self) -> frozenset[str]:
-        """The params that make no difference to the result. A user's part may read any."""
-        assembly, found = self.assembly, set()
-        if any(map(is_users, self.kinds[2:5] + self.kinds[6:])):
+        """The keys of the params that make no difference to the result."""
+        readers = (type(self.part(group)) for group in _PART_GROUPS if group not in _BLIND_GROUPS)
+        if any(map(is_users, readers)):
             return frozenset()
-        if not assembly.private:
-            found |= {"privacy.delta", "privacy.accountant", "privacy.composition"}
-            found |= set() if assembly.clips else {"privacy.clip_norm"}
-        if assembly.parts.solver:
-            found |= {"training.lr", "training.batch_size", "training.local_epochs"}
-        return frozenset(found)
+        keys = set()
+        if not self.assembly.private:
+            keys |= {"privacy.delta", "privacy.accountant", "privacy.composition"}
+            if not self.assembly.clips:
+                keys.add("privacy.clip_norm")
+        if self.assembly.parts.solver:
+            keys |= {"training.lr", "training.batch_size", "training.local_epochs"}
+        return frozenset(keys)
 
     @cached_property
     def identifying(self) -> dict[str, str]:
-        """The params that make this the job that it is, wherever it runs and its data lies."""
-        by_content = type(self.source).load is Source.load  # which gives the fingerprint
-        blank = self.ignored | set(PATHS if by_content else ())
-        return {key: "null" if key in blank else text for key, text in self.stated.items()}
+        """The params that go into the job's id, wherever it runs and wherever its data lies.
 
-    @cached_property
-    def stated(self) -> dict[str, str]:
-        """The params, without the device and without later settings at their neutral values."""
-        later = neutral_params(self.params, self.job.mechanism.unit)
-        params = {key: text for key, text in self.params.items() if later.get(key) != text}
-        engine = "auto" if self.job.engine == self.usual_engine else self.job.engine
-        return params | {"device": "auto", "engine": engine}
+        Later settings at their neutral values are left out, and ignored ones are null.
+        """
+        neutral = neutral_params(self.params, self.job.mechanism.unit)
+        params = {key: text for key, text in self.params.items() if neutral.get(key) != text}
+        params["device"] = "auto"
+        if self.job.model.dense and self.job.engine == "lanes":  # which `auto` takes for it
+            params["engine"] = "auto"
+        blank = self.ignored
+        if type(self.source).load is Source.load:  # which knows a table by its fingerprint
+            blank |= set(PATHS)
+        return {key: "null" if key in blank else text for key, text in params.items()}
 
     def key(self, but: str = "") -> Hashable:
-        """Equal for the same job in the same experiment, apart from the setting `but`."""
+        """Return a key that is equal for the same job in the same experiment.
+
+        The setting `but` may differ. The key holds only within this process.
+        """
         factory = getattr(self.job.model, "factory", None)  # two may have one name
         params = sorted(item for item in self.identifying.items() if item[0] != but)
         return (

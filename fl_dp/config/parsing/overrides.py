@@ -1,4 +1,4 @@
-"""The command line's `key=values`, as axes: a list of values for each key."""
+"""Parses the command line's `key=values` into axes, which are a list of values for each key."""
 
 import re
 from collections.abc import Iterable
@@ -21,7 +21,10 @@ Axes = dict[str, list[Any]]
 
 MOST_JOBS = 200_000
 
-_PLAIN, _WRAPPED = "plain.", "wrapped.x"
+# Prefixes with which `for_hydra` gets an override past Hydra, and which `parse` takes off again.
+_PLAIN = "plain."  # before a key that is also the name of a folder in conf/
+_WRAPPED = "wrapped.x"  # before a whole override in hex, which Hydra's grammar would refuse
+# The overrides whose key ends in the name of a column or a client.
 _NAMED = re.compile(
     r"(dataset\.(?:bounds|categories|missing)\..+)=(\[.*)|(privacy\.budgets\..+)=(.*)", re.S
 )
@@ -29,7 +32,10 @@ _NAMED = re.compile(
 
 @cache
 def _by_hydra(text: str) -> Override | None:
-    """A value that Hydra's grammar refuses, such as >50K or São Paulo, is taken as it stands."""
+    """Parse an override with Hydra's grammar, or return None if that cannot be done.
+
+    A plain value that the grammar refuses, such as >50K or São Paulo, is taken as it stands.
+    """
     key, equals, value = text.partition("=")
     parser = OverridesParser.create()
     if equals and not key.startswith("~"):
@@ -43,7 +49,7 @@ def _by_hydra(text: str) -> Override | None:
 
 
 def _axis(text: str) -> tuple[str, list[Any]]:
-    """A key may end in a column's or a client's name, whatever symbols that has."""
+    """Return an override's key and values. The name that a key ends in may have any symbols."""
     if named := _NAMED.fullmatch(text):
         key, value = filter(lambda part: part is not None, named.groups())
         return key, _values(f"name={value}", text)
@@ -51,6 +57,7 @@ def _axis(text: str) -> tuple[str, list[Any]]:
 
 
 def _values(text: str, typed: str) -> list[Any]:
+    """Return the values of the override `text`. Errors quote `typed`, which the user wrote."""
     if (override := _by_hydra(text)) is None:
         key, _, value = text.partition("=")
         with suppress(yaml.YAMLError):  # such as [Age (years)], or {hours worked: [0, 80]}
@@ -70,20 +77,21 @@ def _values(text: str, typed: str) -> list[Any]:
 
 
 def limited(key: str, values: Iterable[Any]) -> list[Any]:
-    found = list(islice(values, MOST_JOBS + 1))
-    if len(found) > MOST_JOBS:
+    """List an axis's values, and refuse more than a sweep may have without making them all."""
+    listed = list(islice(values, MOST_JOBS + 1))
+    if len(listed) > MOST_JOBS:
         raise FlDpError(f"{key}: a sweep has at most {MOST_JOBS:,} jobs.")
-    return found
+    return listed
 
 
 def is_study(argument: str) -> bool:
-    """Whether an argument names a study's file, and is no `key=value`."""
+    """Say whether an argument names a study's file, and is no `key=value`."""
     is_yaml = argument.lower().endswith((".yaml", ".yml"))
     return is_yaml and ("=" not in argument or Path(argument).is_file())
 
 
 def for_hydra(argument: str) -> str:
-    """An override as Hydra accepts it.
+    """Rewrite an override so that Hydra accepts it.
 
     Hydra would take epsilon=1 for a file of conf/epsilon/, and refuse a key that only some of the
     sweep's jobs have. So values are passed as additions, and checked later against each job.
@@ -102,6 +110,7 @@ def for_hydra(argument: str) -> str:
 
 
 def parse(arguments: Iterable[str]) -> Axes:
+    """Parse overrides, as they were typed or as `for_hydra` left them. A key's last one counts."""
     axes: Axes = {}
     for argument in arguments:
         text = argument.lstrip("+").removeprefix(_PLAIN)

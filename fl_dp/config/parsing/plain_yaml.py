@@ -1,4 +1,4 @@
-"""YAML whose values mean what they do on the command line."""
+"""A YAML loader whose values mean what they do on the command line."""
 
 import re
 from collections.abc import Hashable
@@ -18,11 +18,14 @@ _SCALARS = {
 
 
 class PlainLoader(yaml.SafeLoader):
+    """A safe loader that reads scalars as the command line does, and refuses a repeated key."""
+
     yaml_implicit_resolvers: Any = {  # noqa: RUF012
         None: [(_TAG + kind, re.compile(f"^({form})$")) for kind, form in _SCALARS.items()]
     }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """Build a mapping, unless one of its keys is given twice."""
         keys = [key.value for key, _ in node.value]
         for place, (key, _) in enumerate(node.value):
             if key.value in keys[:place]:

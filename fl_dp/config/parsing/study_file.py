@@ -1,4 +1,4 @@
-"""A study's YAML file, or a run's stored config.yaml, as the axes that Python would give."""
+"""Reads a study's YAML file, or a run's stored config.yaml, into axes."""
 
 import sys
 from pathlib import Path
@@ -10,8 +10,8 @@ from fl_dp.config.parsing.overrides import Axes
 from fl_dp.config.parsing.plain_yaml import PlainLoader
 from fl_dp.config.parsing.python import FlatList, axes_from
 from fl_dp.errors import FlDpError
-from fl_dp.tracking.address import SQLITE
 from fl_dp.tracking.formats import upgraded_config
+from fl_dp.tracking.sqlite import SQLITE
 
 _PATHS = ("dataset.path", "dataset.test_path", "report.out", "config_dir")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 from fl_dp.config import COMPONENTS
@@ -17,7 +17,7 @@ _LONGEST_NAME = 100
 
 
 class Variant(NamedTuple):
-    """A method or a baseline: the shared axes, with some replaced."""
+    """A named method or baseline. Its axes replace the shared ones that have the same keys."""
 
     name: str
     axes: Axes
@@ -25,6 +25,8 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Design:
+    """A sweep as it was asked for, before any of its jobs is built."""
+
     axes: Axes
     methods: tuple[Variant, ...]
     baselines: tuple[Variant, ...]
@@ -33,15 +35,18 @@ class Design:
     config_dir: str | None
 
     @classmethod
-    def of(cls, given: Axes) -> "Design":
-        """What is given beside a study's file overrides it, in its methods too."""
-        given = dict(given)
-        files = given.pop("study", ())
+    def of(cls, asked: Axes) -> "Design":
+        """Sort the axes into a design, and read the study's file if they name one.
+
+        What is set beside a study's file overrides the file, in its methods too.
+        """
+        asked = dict(asked)
+        files = asked.pop("study", ())
         require(len(files) < 2, "study", files, "give one file.")
-        axes = merged(read_study(files[0]) if files else {}, given)
-        overrides = given if files and "methods" not in given else {}
+        axes = merged(read_study(files[0]) if files else {}, asked)
+        overrides = asked if files and "methods" not in asked else {}
         methods = _variants("methods", axes.pop("methods", []), overrides)
-        listed = any(isinstance(each, dict | list) for each in axes.get("baselines", ()))
+        listed = any(isinstance(value, dict | list) for value in axes.get("baselines", ()))
         baselines = _variants("baselines", axes.pop("baselines"), {}) if listed else ()
         names = [variant.name for variant in (*methods, *baselines)]
         for name in names:
@@ -58,7 +63,7 @@ class Design:
         return cls(axes, methods, baselines, report, *writes, *axes.pop("config_dir", [None]))
 
     def grids(self, variant: Variant | None = None) -> Iterator[Axes]:
-        """The shared axes, or a variant's. An axis of dicts gives a grid for each of them."""
+        """Yield the shared axes, or a variant's. An axis of dicts gives a grid for each dict."""
         axes = merged(self.axes, variant.axes) if variant else self.axes
         options = {
             key: [axes_from([{key: value}], {}, sweeps=True) for value in values]
@@ -67,11 +72,11 @@ class Design:
         }
         rest = {key: values for key, values in axes.items() if key not in options}
         for chosen in product(*options.values()):
-            yield {key: values for each in (*chosen, rest) for key, values in each.items()}
+            yield {key: values for part in (*chosen, rest) for key, values in part.items()}
 
 
 def merged(base: Axes, changes: Axes) -> Axes:
-    """Where a group gets another option, the settings of its former one are dropped."""
+    """Apply `changes` to `base`. A group that gets another option loses its former settings."""
     replaced = tuple(
         f"{group}."
         for group in COMPONENTS
@@ -81,8 +86,10 @@ def merged(base: Axes, changes: Axes) -> Axes:
 
 
 def _variants(key: str, entries: list[Any], overrides: Axes) -> tuple[Variant, ...]:
+    """Read the entries of `methods` or `baselines`, without the keys that `overrides` sets."""
     variants = []
-    for entry in (one for each in entries for one in (each if isinstance(each, list) else [each])):
+    lists = (entry if isinstance(entry, list) else [entry] for entry in entries)
+    for entry in chain.from_iterable(lists):
         advice = "give a list of dicts, each with a `name` and its own settings."
         require(isinstance(entry, dict), key, entry, advice)
         axes = dict(entry) if isinstance(entry, Written) else axes_from([entry], {}, sweeps=True)
@@ -91,14 +98,14 @@ def _variants(key: str, entries: list[Any], overrides: Axes) -> tuple[Variant, .
         name = " ".join(name.split()) or "defaults"
         advice = f"give at most {_LONGEST_NAME} characters."
         require(len(name) <= _LONGEST_NAME, "name", name, advice)
-        own = {k: values for k, values in merged(axes, overrides).items() if k not in overrides}
-        variants.append(Variant(name, own))
+        kept = {k: values for k, values in merged(axes, overrides).items() if k not in overrides}
+        variants.append(Variant(name, kept))
     return tuple(variants)
 
 
 def _chosen(methods: tuple[Variant, ...], wanted: list[str]) -> tuple[Variant, ...]:
-    known = [method.name for method in methods]
-    for name in (name for name in wanted if name not in known):
-        advice = suggest(name, known) if known else "It picks among those of `methods`."
+    names = [method.name for method in methods]
+    for name in (name for name in wanted if name not in names):
+        advice = suggest(name, names) if names else "It picks among those of `methods`."
         raise FlDpError(f"method={name}: there is no such method. {advice}")
     return tuple(method for method in methods if method.name in wanted)

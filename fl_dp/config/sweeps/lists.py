@@ -1,4 +1,4 @@
-"""Whether a list from Python or YAML is an axis, or the one value of a list-valued setting."""
+"""Decides whether a list from Python or YAML is an axis, or one value of a list-valued setting."""
 
 import inspect
 from dataclasses import is_dataclass
@@ -20,7 +20,7 @@ _USUALLY_LISTS |= {"hidden", "class_weights", "horizons"}
 
 
 def decide_lists(composer: Composer, axes: Axes) -> Axes:
-    """The axes, with each `FlatList` settled by the classes that have its setting."""
+    """Return the axes with each `FlatList` settled by the classes that have its setting."""
     decided = dict(axes)
     for key, values in axes.items():
         if isinstance(values, FlatList):
@@ -32,24 +32,30 @@ def decide_lists(composer: Composer, axes: Axes) -> Axes:
 
 
 def _owners(composer: Composer, axes: Axes, section: str) -> list[tuple[Any, dict[str, Any]]]:
-    """Each class that the section has in this sweep, with its YAML values."""
+    """Return each class that the section has in this sweep, with its YAML values."""
     if section not in COMPONENTS:
         return [(SECTIONS[section], {})] if section in SECTIONS else []
     keys = [key for key in ("experiment", section, f"{section}._target_") if key in axes]
-    choices = (dict(zip(keys, each, strict=True)) for each in product(*map(axes.__getitem__, keys)))
+    combinations = product(*(axes[key] for key in keys))
+    choices = (dict(zip(keys, values, strict=True)) for values in combinations)
     return [option_of(composer, choice, section) for choice in choices]
 
 
 def _takes_whole(kind: Any, node: dict[str, Any], name: str, values: list[Any]) -> bool:
+    """Say whether a class takes `values` as one value of its setting `name`.
+
+    The annotation decides if it can, and otherwise the setting's default or its name does.
+    """
     parameter = inspect.signature(kind).parameters.get(name)
     try:
         annotated = kind if is_dataclass(kind) or not inspect.isclass(kind) else kind.__init__
         adapter = TypeAdapter(get_type_hints(annotated).get(name, Any))
     except (NameError, PydanticUserError):  # an annotation of a user's model that says nothing here
         adapter = TypeAdapter(Any)
-    whole, each = _fits(adapter, values), bool(values) and all(_fits(adapter, v) for v in values)
-    if whole != each:
-        return whole
+    fits_whole = _fits(adapter, values)
+    fits_one_by_one = bool(values) and all(_fits(adapter, value) for value in values)
+    if fits_whole != fits_one_by_one:
+        return fits_whole
     default = node.get(name, parameter and parameter.default)
     return isinstance(default, list | tuple) or name in _USUALLY_LISTS
 

@@ -1,9 +1,8 @@
-"""A whole sweep's jobs: each one checked, and none twice."""
+"""Plans a whole sweep, so that each job is checked and none comes twice."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.build import build
@@ -16,38 +15,45 @@ from fl_dp.config.sweeps.trials import searches
 from fl_dp.errors import FlDpError, suggest
 
 
-def plan_sweep(composer: Composer, given: Axes | Design) -> list[Setup]:
-    design = given if isinstance(given, Design) else Design.of(given)
+def plan_sweep(composer: Composer, asked: Axes | Design) -> list[Setup]:
+    """Build a sweep's distinct jobs, baselines included. It reads no table and no store."""
+    design = asked if isinstance(asked, Design) else Design.of(asked)
     _refuse_too_many(composer, design)
     distinct: dict[object, Setup] = {}
     for setup in _asked_for(composer, design):
-        first = distinct.setdefault(key := setup.key(), setup)
-        names: dict[str, Any] = {
-            kind: tuple(dict.fromkeys(getattr(first, kind) + getattr(setup, kind)))
-            for kind in ("methods", "baselines")
-        }
-        differing = {name for name in setup.ignored if first.params[name] != setup.params[name]}
-        idle = first.stands_for | differing.intersection(first.axes, setup.axes)
-        distinct[key] = replace(max(first, setup, key=_insistence), stands_for=idle, **names)
+        key = setup.key()
+        distinct[key] = _as_one(distinct.get(key, setup), setup)
     setups = list(distinct.values())
     trials = {trial for search in searches(setups).values() for _, trial in search.trials}
     variants = None, *design.methods, *design.baselines
-    given = {k: v for each in variants for grid in design.grids(each) for k, v in grid.items()}
-    _refuse_unknown([*setups, *trials], given)
+    keys_set = {key for variant in variants for grid in design.grids(variant) for key in grid}
+    _refuse_unknown([*setups, *trials], keys_set)
     _refuse_twins(setups)
     return setups
 
 
+def _as_one(first: Setup, second: Setup) -> Setup:
+    """Merge two setups of the same job, keeping the names of both and noting how they differed."""
+    differing = {key for key in second.ignored if first.params[key] != second.params[key]}
+    return replace(
+        max(first, second, key=_device_rank),
+        stands_for=first.stands_for | differing.intersection(first.axes, second.axes),
+        methods=tuple(dict.fromkeys(first.methods + second.methods)),
+        baselines=tuple(dict.fromkeys(first.baselines + second.baselines)),
+    )
+
+
 def _refuse_too_many(composer: Composer, design: Design) -> None:
-    """Jobs are counted before any is built, so those that turn out the same count each time."""
+    """Refuse too large a sweep before any job is built. Jobs that are the same count each time."""
 
     def sizes(*variants: Variant | None) -> list[tuple[int, bool]]:
         grids = (grid for variant in variants for grid in design.grids(variant))
-        return [each for grid in grids for each in grid_sizes(composer, grid)]
+        return [size for grid in grids for size in grid_sizes(composer, grid)]
 
-    own = sizes(*design.methods)
-    shared = sizes(None) if not own or any(baselines for _, baselines in own) else []
-    count = sum(size for size, _ in (own or shared) + sizes(*design.baselines))
+    of_methods = sizes(*design.methods)
+    needs_shared = not of_methods or any(baselines for _, baselines in of_methods)
+    shared = sizes(None) if needs_shared else []
+    count = sum(size for size, _ in (of_methods or shared) + sizes(*design.baselines))
     count += BASELINES_OF_A_JOB * sum(size for size, baselines in shared if baselines)
     if count > MOST_JOBS:
         raise FlDpError(
@@ -57,47 +63,52 @@ def _refuse_too_many(composer: Composer, design: Design) -> None:
 
 
 def _asked_for(composer: Composer, design: Design) -> Iterator[Setup]:
-    """Beside named methods, the baselines vary the shared settings, and no method's."""
+    """Yield every job, repeats too. `baselines=true` varies the shared axes, not a method's."""
 
     def built(variant: Variant | None = None) -> list[Setup]:
         grids = design.grids(variant)
-        return [build(composer, each) for grid in grids for each in expand(composer, grid)]
+        return [build(composer, point) for grid in grids for point in expand(composer, grid)]
 
-    own = [replace(s, methods=(each.name,)) for each in design.methods for s in built(each)]
-    shared = built() if not own or any(setup.basics.baselines for setup in own) else []
-    yield from own or shared
-    yield from baselines_of(shared, named=bool(own))
-    yield from (
-        replace(s, baselines=(each.name,)) for each in design.baselines for s in built(each)
-    )
+    of_methods = [
+        replace(setup, methods=(method.name,))
+        for method in design.methods
+        for setup in built(method)
+    ]
+    needs_shared = not of_methods or any(setup.basics.baselines for setup in of_methods)
+    shared = built() if needs_shared else []
+    yield from of_methods or shared
+    yield from baselines_of(shared, named=bool(of_methods))
+    for baseline in design.baselines:
+        yield from (replace(setup, baselines=(baseline.name,)) for setup in built(baseline))
 
 
 def _refuse_twins(setups: Sequence[Setup]) -> None:
-    jobs = defaultdict(list)
+    """Refuse two named methods that make exactly the same jobs."""
+    jobs_of = defaultdict(list)
     for place, setup in enumerate(setups):
         for name in setup.methods:
-            jobs[name].append(place)
-    first: dict[tuple[int, ...], str] = {}
-    for name, own in jobs.items():
-        if (other := first.setdefault(tuple(own), name)) != name:
+            jobs_of[name].append(place)
+    first_name: dict[tuple[int, ...], str] = {}
+    for name, places in jobs_of.items():
+        if (other := first_name.setdefault(tuple(places), name)) != name:
             raise FlDpError(
                 f"The methods {other!r} and {name!r} make the same jobs. Give them settings that "
                 "differ and take effect, or leave one out."
             )
 
 
-def _insistence(setup: Setup) -> int:
-    """Of jobs that differ only in their device, the one that asks for the most is run."""
+def _device_rank(setup: Setup) -> int:
+    """Rank a job by its device. Of jobs that differ only in that, the highest is run."""
     return ("auto", "cpu", "cuda").index(setup.job.device)
 
 
-def _refuse_unknown(setups: Sequence[Setup], given: Axes) -> None:
-    """A key may apply to some jobs only, as partition.alpha does. It must apply to one."""
+def _refuse_unknown(setups: Sequence[Setup], keys_set: set[str]) -> None:
+    """Refuse a key that applies to no job. It may apply to some only, as partition.alpha does."""
     known = frozenset().union(*(setup.known for setup in setups))
-    asked = {".".join(key.removeprefix("tune.space.").split(".")[:2]) for key in given}
+    asked = {".".join(key.removeprefix("tune.space.").split(".")[:2]) for key in keys_set}
     for key in sorted(frozenset().union(*(setup.unused for setup in setups)) - known):
         group = key.partition(".")[0]
-        if key not in asked and group in given:
+        if key not in asked and group in keys_set:
             continue  # a preset's key, for an option that the user has replaced
         chosen = sorted({setup.names[group] for setup in setups if group in setup.names})
         where = f" for {group}={','.join(chosen)}" if chosen else ""

@@ -20,13 +20,15 @@ _TRIALS = 18  # in a default search, however many settings it has
 
 
 class Search(NamedTuple):
+    """The trials of one point of a sweep, and the values that they try for each key."""
+
     axes: dict[str, list[Any]]
     trials: list[tuple[dict[str, Any], Setup]]  # each with its values of the axes
     shares_noise: bool
 
 
 def searches(setups: Iterable[Setup]) -> dict[Setup, Search]:
-    """For each job that is to be tuned. Jobs that differ only in their seed share one search."""
+    """Return the search of each job that is tuned. Jobs that differ only in seed share one."""
     firsts: dict[object, Setup] = {}
     first_of = {
         setup: firsts.setdefault((setup.key(but="seed"), setup.job.seed is None), setup)
@@ -39,11 +41,12 @@ def searches(setups: Iterable[Setup]) -> dict[Setup, Search]:
             f"tune=grid: the sweep has {count:,} trials, and the limit is {MOST_JOBS:,}. Give "
             "fewer values in tune.space, or split the sweep."
         )
-    found = {s: _search(s, cast(GridSearch, s.tune), axes) for s, axes in spaces.items()}
-    return {setup: found[first] for setup, first in first_of.items()}
+    search_of = {s: _search(s, cast(GridSearch, s.tune), axes) for s, axes in spaces.items()}
+    return {setup: search_of[first] for setup, first in first_of.items()}
 
 
 def _space(setup: Setup, tune: GridSearch) -> dict[str, list[Any]]:
+    """Return the values to try for each key, without the keys that make the job a baseline."""
     advice = "tuning chooses on validation rows; give a share above 0."
     require(setup.validation.validation_fraction, "dataset.validation_fraction", 0, advice)
     pinned = set(setup.pinned)
@@ -57,12 +60,12 @@ def _space(setup: Setup, tune: GridSearch) -> dict[str, list[Any]]:
 def _search(setup: Setup, tune: GridSearch, axes: dict[str, list[Any]]) -> Search:
     shares_noise = tune.noise == "shared" and setup.job.seed is not None
     trials: dict[object, tuple[dict[str, Any], Setup]] = {}
-    for each in product(*axes.values()):
-        values = dict(zip(axes, each, strict=True))
+    for combination in product(*axes.values()):
+        values = dict(zip(axes, combination, strict=True))
         trial = setup.vary(
             values
             | {"seed": tune.seed, "audit": "none", "local_metrics": False}
-            | _as_secret(setup)
+            | _secret_defaults(setup)
         )
         trial = replace(trial, tune=Trial(tune.seed), names=trial.names | {"tune": "trial"})
         if not shares_noise:  # but every trial has the same clients and first weights
@@ -70,21 +73,23 @@ def _search(setup: Setup, tune: GridSearch, axes: dict[str, list[Any]]) -> Searc
             trial = replace(trial, job=replace(trial.job, seed=seed, setup_seed=tune.seed))
         trials.setdefault(trial.key(), (values, trial))  # a job may ignore one of the axes
     ignored = [key for key in axes if all(_ignores(t, key) for _, t in trials.values())]
-    kept = [({k: v for k, v in own.items() if k not in ignored}, t) for own, t in trials.values()]
+    kept = [
+        ({key: value for key, value in values.items() if key not in ignored}, trial)
+        for values, trial in trials.values()
+    ]
     return Search({key: axes[key] for key in axes if key not in ignored}, kept, shares_noise)
 
 
-def _as_secret(setup: Setup) -> dict[str, Any]:
-    """A trial is built with a seed, and must keep the defaults that `seed=null` gave its job."""
+def _secret_defaults(setup: Setup) -> dict[str, Any]:
+    """Return the defaults that `seed=null` gave a job. Its trials are built with a seed."""
+    if setup.job.seed is not None:
+        return {}
     keys = "dataset.split", "dataset.schema", "decision.private"
-    return {
-        key: read(setup.params[key])
-        for key in keys
-        if setup.job.seed is None and key in setup.params
-    }
+    return {key: read(setup.params[key]) for key in keys if key in setup.params}
 
 
 def _seed_of(trial: Setup) -> int:
+    """Derive a trial's seed from its settings, so that its noise is independent of the others'."""
     settled = {DELTA: spell(trial.job.privacy.delta)} if trial.identifying[DELTA] == "auto" else {}
     return int(digest(trial.identifying | settled)[:12], 16)
 
@@ -96,7 +101,7 @@ def _ignores(setup: Setup, key: str) -> bool:
 
 
 def _default_axes(setup: Setup) -> dict[str, list[Any]]:
-    """Around the job's defaults. A setting that the user gave stays as it is."""
+    """Return a grid around the job's defaults. A setting that the user gave is not searched."""
     job, assembly = setup.job, setup.assembly
     rate = 0.125 if RATE in job.automatic else job.training.lr
     spans = {"training.lr": (rate / 27, rate * 9)}
@@ -104,10 +109,10 @@ def _default_axes(setup: Setup) -> dict[str, list[Any]]:
         spans = {"training.l2": (job.training.l2 / 100, job.training.l2 * 100)}
     elif "clip_norm" in assembly.reads and (assembly.clips or assembly.private):
         spans["privacy.clip_norm"] = job.privacy.clip_norm / 4, job.privacy.clip_norm * 4
-    given = [key for key in spans if key in setup.axes]
-    advice = f"you have set {' and '.join(given)}, so name the settings to tune in tune.space."
-    require(len(given) < len(spans) or setup.pinned, "tune", "grid", advice)
-    free = [key for key in spans if key not in given]
+    fixed = [key for key in spans if key in setup.axes]
+    advice = f"you have set {' and '.join(fixed)}, so name the settings to tune in tune.space."
+    require(len(fixed) < len(spans) or setup.pinned, "tune", "grid", advice)
+    free = [key for key in spans if key not in fixed]
     counts = (_TRIALS // 3, 3) if len(free) == 2 else (_TRIALS,) * len(free)
     return {
         key: [float(f"{value:.3g}") for value in np.geomspace(*spans[key], count)]
