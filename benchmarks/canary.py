@@ -20,9 +20,9 @@ from fl_dp.engines.lane import Lane, StepTable
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.federated import rounds
 from fl_dp.federated.audit import verdict_in
-from fl_dp.federated.clients import Clients
 from fl_dp.federated.job import Job
 from fl_dp.federated.run import Run
+from fl_dp.federated.simulated import SimulatedClients
 
 _DRAWS = "fl_dp.engines.tensor.draws"
 
@@ -39,7 +39,7 @@ def _scaled(column: str, factor: float) -> AbstractContextManager:
 
 def _oversampling() -> AbstractContextManager:
     """The batches are twice as large, and their sums are still divided by the planned size."""
-    honest = Clients.lanes
+    honest = SimulatedClients.lanes
 
     def faulty(*arguments: Any) -> list[Lane]:
         return [
@@ -51,7 +51,7 @@ def _oversampling() -> AbstractContextManager:
             for lane in honest(*arguments)
         ]
 
-    return patch.object(Clients, "lanes", faulty)
+    return patch.object(SimulatedClients, "lanes", faulty)
 
 
 FAULTS: dict[str, Callable[[], AbstractContextManager]] = {

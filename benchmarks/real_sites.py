@@ -38,7 +38,7 @@ class Counting(FlowerLink):
     def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
         answers = super().exchange(requests)
         self.sent += sum(map(len, [*requests.values(), *answers.values()]))
-        if b'"training"' in next(iter(requests.values()))[:80]:
+        if b'"gradients"' in next(iter(requests.values()))[:80]:
             self.times = [*getattr(self, "times", ()), time.perf_counter()]
         return answers
 

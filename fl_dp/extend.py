@@ -2,7 +2,6 @@
 
 from fl_dp.accounting.costs import Gaussian, SampledGaussian
 from fl_dp.accounting.entry import Entry
-from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.arrays import beside, namespace
 from fl_dp.audits.canary import Canary
 from fl_dp.audits.membership import Membership
@@ -12,14 +11,19 @@ from fl_dp.data.source import Source
 from fl_dp.evaluation.decision import Decision
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.held_out import HeldOut
-from fl_dp.evaluation.metrics import Metric
+from fl_dp.evaluation.metric import Metric
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.federated.algorithm import Algorithm, Constraint
 from fl_dp.federated.audit import Audit, verdict
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation, Parts, ServerOptimizer, WeightedMean
 from fl_dp.federated.round import Round
-from fl_dp.federated.statistics import Answers, Controller, Query, ScoredRows, Steering
+from fl_dp.federated.statistics import Controller
 from fl_dp.federated.trust import Trust
+from fl_dp.gate.client import Steering
+from fl_dp.gate.private_sum import PrivateSum
+from fl_dp.gate.query import Answers, Histogram, Query
+from fl_dp.gate.rows import ScoredRows
 from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.dpsgd import ClipOnly, DpSgd

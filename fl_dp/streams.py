@@ -18,14 +18,21 @@ class Secret(int):
     """A seed that nobody knows. Its streams come from a cryptographic generator."""
 
 
+class LastingSecret(Secret):
+    """A secret that follows from a store's key, so that other jobs can have the same one."""
+
+
 @dataclass(frozen=True)
 class Streams:
+    """The random streams of one client, or with -1 of the server, in one round."""
+
     seed: int
     client: int = -1
     round: int = 0
 
     @property
     def secret(self) -> bool:
+        """Whether nobody knows the seed."""
         return isinstance(self.seed, Secret)
 
     def _digest(self, purpose: str, size: int) -> bytes:
@@ -41,6 +48,7 @@ class Streams:
         return np.frombuffer(self._digest(f"engines/{purpose}", 32), "<u4").copy()
 
     def generator(self, purpose: str) -> np.random.Generator:
+        """A new generator at the start of the stream for this purpose."""
         if not self.secret:
             return np.random.default_rng(self.key(purpose))
         from randomgen import ChaCha

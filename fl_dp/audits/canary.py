@@ -20,9 +20,8 @@ from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.sparse import joined, one_each, widened
 from fl_dp.errors import require
 from fl_dp.federated.audit import Audit, Target, verdict
-from fl_dp.federated.client import Client
 from fl_dp.federated.round import Memory, Round
-from fl_dp.federated.statistics import Steering
+from fl_dp.gate.client import Client, Steering
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
 from fl_dp.needs import Need
@@ -126,7 +125,7 @@ def _known_noise(target: Target, round: Round, moves: Array, present: np.ndarray
     """
     assert target.engine
     together, steering = target.clients[0], Steering(target.parts.step, round.clip_norm)
-    lane = together.lane(round.weights, steering, round.streams(0), None, target.data)
+    lane = together.lane(round.weights, steering, round.streams(0), None)
     faint = lane.schedule.noise_multiplier * 1e-20  # with none, a secret lane draws other batches
     quiet = replace(lane, schedule=replace(lane.schedule, noise_multiplier=faint))
     noise = moves - _added(target, round.weights - target.engine.train([quiet]))

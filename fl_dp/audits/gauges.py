@@ -13,8 +13,8 @@ import numpy as np
 
 from fl_dp.arrays import Array, beside
 from fl_dp.federated.audit import Target
-from fl_dp.federated.client import Client
 from fl_dp.federated.round import Memory
+from fl_dp.gate.client import Client
 
 _RISK = 0.002  # of a false alarm from the noise, and again from the pull
 _POWER = 0.8  # with which twice the pull must be caught, for a pass to count

@@ -1,6 +1,6 @@
 """The `algorithm` and `constraint` groups, which replace parts of a round before the mechanism."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -9,17 +9,20 @@ import numpy as np
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
 from fl_dp.federated.parts import Parts, Weighting
-from fl_dp.needs import Need
+from fl_dp.needs import Need, Requirement
 
 
 class Method:
-    revision: ClassVar[int] = 1
+    """What algorithms and constraints have in common."""
+
+    revision: ClassVar[int] = 1  # raise it when a correction changes the results
     needs: ClassVar[tuple[Need, ...]] = ()
 
     def check(self, data: Dataset) -> None:
         """Refuse data that this cannot use, where `needs` cannot say it."""
 
     def configure(self, parts: Parts) -> Parts:
+        """The parts of a round, with this method's in place of some."""
         return parts
 
 
@@ -33,17 +36,32 @@ class Algorithm(Method):
     aggregates: ClassVar[bool] = True  # whether there is one global model
     communicates: ClassVar[bool] = True  # whether the clients send anything
 
+    def requirements(self) -> Iterator[Requirement]:
+        """What the settings that every algorithm has need, at their values here."""
+        if self.weighting == "noise":
+            yield Requirement("algorithm.weighting", "noise", [Need.SENT_AS_TRAINED])
+        if self.weighting != "size":
+            yield Requirement("algorithm.weighting", self.weighting, [Need.EACH_MESSAGE])
+        if self.participation < 1:
+            needs = [Need.EACH_MESSAGE, Need.OWN_NOISE, Need.NOISE_IN_STEPS]
+            needs += [Need.SENT_AS_TRAINED, Need.GLOBAL_MODEL]
+            yield Requirement("algorithm.participation", self.participation, needs)
+
     def shared(self, models: Array, sizes: np.ndarray) -> Array:
-        """Without a global model, the one that is stored, audited, and given to rows of no client.
-        By default it is the largest client's."""
+        """The model that stands for all, where there is no global one. It is the largest client's.
+
+        This model is stored, audited, and given to the rows of no client.
+        """
         return models[int(np.argmax(sizes))]
 
 
 @dataclass(frozen=True)
 class Constraint(Method):
-    """No constraint on training."""
+    """No constraint on training. A subclass imposes one."""
 
     def violation(self, metrics: Mapping[str, float], data: Dataset) -> float:
-        """How far a tuning trial clearly breaks it on the validation rows. This counts against the
-        trial, which would otherwise win by ignoring the constraint."""
+        """How far a tuning trial clearly breaks the constraint on the validation rows.
+
+        This counts against the trial, which would otherwise win by ignoring the constraint.
+        """
         return 0.0

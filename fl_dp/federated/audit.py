@@ -1,6 +1,6 @@
 """The `audit` group: an attacker who watches a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,13 +9,13 @@ import numpy as np
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
-from fl_dp.federated.client import Client
 from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Parts
 from fl_dp.federated.round import Memory, Round
 from fl_dp.federated.trust import Trust
+from fl_dp.gate.client import Client
 from fl_dp.models.interface import Architecture
-from fl_dp.needs import Need
+from fl_dp.needs import Need, Requirement, name_of
 
 VERDICT = "audit/verdict"
 
@@ -36,21 +36,26 @@ class Target:
 
 
 def verdict(failed: bool, sharp: bool) -> dict[str, float]:
-    """As a metric. An audit passes only if it was `sharp` enough to have caught a fault."""
+    """The verdict as a metric. An audit passes only if it was `sharp` enough to catch a fault."""
     return {VERDICT: -1.0 if failed else float(sharp)}
 
 
 def verdict_in(metrics: Mapping[str, float]) -> str:
-    """Empty for a run that had no audit."""
+    """The verdict in a run's metrics, as a word. It is empty for a run that had no audit."""
     return {1.0: "passed", 0.0: "no power", -1.0: "failed"}.get(metrics.get(VERDICT, 2.0), "")
 
 
 @dataclass(frozen=True)
 class Audit:
-    """No audit."""
+    """No audit. A subclass watches the run, and attacks it."""
 
     revision: ClassVar[int] = 1
     needs: ClassVar[tuple[Need, ...]] = ()
+
+    def requirements(self) -> Iterator[Requirement]:
+        """Any audit needs rows that the model has not seen."""
+        if type(self) is not Audit:
+            yield Requirement("audit", name_of(self), [Need.HELD_OUT])
 
     def plant(
         self,
@@ -60,17 +65,21 @@ class Audit:
         seed: int,
         copies: int,
     ) -> tuple[Dataset, list[np.ndarray]]:
-        """The data and each client's rows. Added features come last, and are not exported. Added
-        rows come last too, all of them `copies` times over: a planted person has so many rows."""
+        """The data to train on and each client's rows, with whatever the audit adds to them.
+
+        Added features come last, and are not exported. Added rows come last too, all of them
+        `copies` times over, since a planted person has so many rows.
+        """
         return data, rows
 
     def init(self, target: Target) -> Memory:
+        """The audit's memory before the first round."""
         return {}
 
     def observe(self, target: Target, models: Array, round: Round, memory: Memory) -> Memory:
-        """See what the participants send."""
+        """The next memory, after seeing the models that the participants send."""
         return memory
 
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
-        """Metrics to log with the last round. The arrays are on the host."""
+        """The metrics to log with the last round. The arrays that it is given are on the host."""
         return {}

@@ -12,7 +12,7 @@ import numpy as np
 
 from fl_dp.engines.lane import ADAM_FLOOR_OF_NOISE, ClientStep
 from fl_dp.federated.parts import Aggregator, Parts, WeightedMean
-from fl_dp.federated.round import ClientPlan
+from fl_dp.gate.client import ClientPlan
 
 RATE, CLIP_NORM, DELTA = "training.lr", "privacy.clip_norm", "privacy.delta"
 PROVISIONAL = {RATE: 0.5, CLIP_NORM: 4.0, DELTA: 1e-5}  # what a job holds until its sizes are known
@@ -31,14 +31,17 @@ class NoiseProfile:
     rows: float
     steps: float
     noise: float  # the standard deviation that they add to one weight
-    step_noise: float  # and that in one step's gradient
-    evenness: float = 1.0  # the clients' mean steps, over their mean by shares
+    step_noise: float  # the standard deviation in one step's gradient
+    evenness: float = 1.0  # the plain mean of the clients' steps, over their weighted mean
 
     @classmethod
     def of(
         cls, clients: Sequence[ClientPlan], joined: np.ndarray, aggregator: Aggregator, weights: int
     ) -> "NoiseProfile":
-        """Without a weighted mean, nothing is taken to average out."""
+        """The profile of a run in which `joined`, of (clients, rounds), says who trains when.
+
+        Unless the aggregator is a weighted mean, no noise is taken to average out.
+        """
         taking = np.flatnonzero(joined.any(axis=1))
         clients, joined = [clients[index] for index in taking.tolist()], joined[taking]
         sizes, schedules = np.array([c.size for c in clients]), [c.schedule for c in clients]
@@ -46,30 +49,35 @@ class NoiseProfile:
         noise = np.array([s.noise_multiplier / s.batch_size for s in schedules])
         if not isinstance(aggregator, WeightedMean):
             steps = steps * joined.sum(axis=1)
-            whole = math.sqrt((steps * noise**2).mean())
-            return cls(sizes.mean(), steps.mean(), whole, noise.mean())
+            in_a_weight = math.sqrt((steps * noise**2).mean())
+            return cls(sizes.mean(), steps.mean(), in_a_weight, noise.mean())
         shares = aggregator.public_shares(clients, weights) * joined.T
         shares = shares / shares.sum(axis=1, keepdims=True)  # (rounds, clients)
-        whole = math.sqrt((shares**2 @ (steps * noise**2)).sum())
+        in_a_weight = math.sqrt((shares**2 @ (steps * noise**2)).sum())
         evenness = min(steps.mean() / (shares @ steps).mean(), 1.0)
-        return cls(sizes.sum(), (shares @ steps).sum(), whole, (shares @ noise).mean(), evenness)
+        step_noise = (shares @ noise).mean()
+        return cls(sizes.sum(), (shares @ steps).sum(), in_a_weight, step_noise, evenness)
 
     @classmethod
     def of_own_models(cls, clients: Sequence[ClientPlan], rounds: int) -> "NoiseProfile":
-        """Where each client keeps its own model, that of the client of the median row. A mean would
-        follow the smallest clients, whose noise is far the largest."""
+        """The profile of a run in which each client keeps its own model.
+
+        It is that of the client that has the median row. A mean would follow the smallest clients,
+        whose noise is far the largest.
+        """
         clients = sorted(clients, key=lambda client: client.size)
         ends = np.cumsum([client.size for client in clients])
         client = clients[int(np.searchsorted(ends, ends[-1] / 2))]
-        steps, noise = (
-            client.schedule.steps * rounds,
-            client.schedule.noise_multiplier / client.schedule.batch_size,
-        )
+        steps = client.schedule.steps * rounds
+        noise = client.schedule.noise_multiplier / client.schedule.batch_size
         return cls(client.size, steps, math.sqrt(steps) * noise, noise)
 
     def clip_norm(self, step: ClientStep) -> float:
-        """Clipping biases the gradient and noise grows with the clip norm, so the norm rises as
-        the noise falls. Under automatic clipping it only scales the rate."""
+        """The clip norm for this run, which rises as the noise falls.
+
+        Clipping biases the gradient, and the noise grows with the clip norm. Under automatic
+        clipping, the norm only scales the rate.
+        """
         if step.automatic_clipping:
             return 1.0
         signal_to_noise = self.steps / self.noise if self.noise else math.inf
@@ -77,10 +85,13 @@ class NoiseProfile:
         return float(np.clip(wanted, *_CLIP_NORMS))
 
     def rate(self, clip_norm: float, parts: Parts, most: float = 0.5) -> float:
-        """The largest that keeps the noise in a weight small. With no noise it is the same as with
-        very little."""
+        """The largest rate, up to `most`, that keeps the noise in a weight small.
+
+        With no noise it is the same as with very little.
+        """
         for_noise = _NOISE_IN_A_WEIGHT / (self.noise * clip_norm) if self.noise else math.inf
-        most = min(most, 1 / parts.step.proximal) if parts.step.proximal else most  # or it swings
+        if parts.step.proximal:  # a longer step would overshoot the round's start, and swing
+            most = min(most, 1 / parts.step.proximal)
         plain = float(min(most, for_noise, self.rows / _ROWS_FOR_A_UNIT_STEP / self.steps))
         if parts.drift:  # an update says little of its gradients once the steps have converged
             return plain * self.evenness

@@ -1,7 +1,9 @@
-"""The settings of one job, as plain values. `assemble` and `plan` work out what they come to."""
+"""The settings of one job, as plain values. Its assembly and its plan say what they come to."""
 
-from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, ClassVar, Literal
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.entry import Entry
@@ -11,17 +13,21 @@ from fl_dp.errors import require
 from fl_dp.evaluation.decision import Decision
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.federated.algorithm import Algorithm, Constraint
+from fl_dp.federated.assembly import Assembly, check_fit, put_together
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.training import Training, require_count
 from fl_dp.federated.trust import Trust
 from fl_dp.models.interface import Model
+from fl_dp.needs import Need, Requirement
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class Job:
+    """One training run's methods and settings. It holds no data."""
+
     partition: Partition
     mechanism: PrivacyMechanism
     model: Model
@@ -56,3 +62,34 @@ class Job:
         require(self.nodes * self.rounds <= 10**8, "rounds", self.rounds, advice)
         share, advice = self.algorithm.participation, "give a share above 0 and at most 1."
         require(0 < share <= 1, "algorithm.participation", share, advice)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the settings go to another process, which assembles the job for itself."""
+        return {setting.name: getattr(self, setting.name) for setting in fields(self)}
+
+    @cached_property
+    def assembly(self) -> Assembly:
+        """The job's parts and budget. Asking for it refuses settings that cannot go together."""
+        check_fit(self, self._unchecked_assembly)
+        return self._unchecked_assembly
+
+    @property
+    def server_adds_noise(self) -> bool:
+        """Whether its mechanism adds the noise at the server, even if its trust forbids that."""
+        return self._unchecked_assembly.server_adds_noise
+
+    @cached_property
+    def _unchecked_assembly(self) -> Assembly:
+        return put_together(self)
+
+    def requirements(self, reads: Collection[str]) -> Iterator[Requirement]:
+        """What its plain settings need, given the `privacy` settings that its parts read."""
+        if self.training.class_weights is not None:
+            weights = list(self.training.class_weights)
+            yield Requirement("training.class_weights", weights, [Need.CLASSES])
+        if self.local_metrics:
+            needs = Need.EACH_MESSAGE, Need.CLASSES, Need.HELD_OUT
+            yield Requirement("local_metrics", "true", needs)
+        if "budgets" in reads:
+            budgets = self.privacy.budgets
+            yield Requirement("privacy.budgets", budgets, [Need.EACH_MESSAGE, Need.OWN_NOISE])

@@ -1,5 +1,6 @@
 """The `mechanism` group: what makes training private, and what that costs."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,7 +13,7 @@ from fl_dp.federated.parts import Parts
 from fl_dp.federated.statistics import Controller
 from fl_dp.federated.training import Training
 from fl_dp.models.interface import Model
-from fl_dp.needs import Need
+from fl_dp.needs import Need, Requirement, name_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class JobView:
 
 @dataclass(frozen=True)
 class PrivacyMechanism:
-    """Training with no privacy. A mechanism declares a cost, and gets a ledger's entry for it."""
+    """Training with no privacy. A subclass declares a cost, and gets a ledger's entry for it."""
 
     revision: ClassVar[int] = 1
     unit: ClassVar[str] = "record"  # or "client"
@@ -42,13 +43,16 @@ class PrivacyMechanism:
     neighbours: ClassVar[str] = "add_remove"  # or "replace"; see `adjacency`
     reads: ClassVar[tuple[str, ...]] = ()  # the `privacy` settings that it does not ignore
     needs: ClassVar[tuple[Need, ...]] = ()
-    warning: ClassVar[str] = ""
+    warning: ClassVar[str] = ""  # shown to whoever runs it
     # Whether its noise is one Gaussian on a sum over the clients, which they could share.
     sums_clients: ClassVar[bool] = False
 
     @property
     def adjacency(self) -> str:
-        """Sizes are public, so a "removed" row is really blanked (Ponomareva et al. 2023)."""
+        """How two neighbouring tables differ.
+
+        Sizes are public, so a "removed" row is really blanked (Ponomareva et al. 2023).
+        """
         return "zero_out" if self.neighbours == "add_remove" else self.neighbours
 
     @property
@@ -56,12 +60,20 @@ class PrivacyMechanism:
         """Whether its clients may also release the noisy sums that recalibration needs."""
         return self.unit == "record" and self.guarantee != "nominal"
 
+    def requirements(self, at_server: bool) -> Iterator[Requirement]:
+        """What its noise needs of the trust, given whether the server is the one that adds it."""
+        if not self.sums_clients:
+            need = Need.TRUSTED_SERVER if at_server else Need.SUM_OF_CLIENTS
+            yield Requirement("mechanism", name_of(self), [need])
+
     def check(self, job: JobView) -> None:
         """Refuse a job for which the guarantee would not hold, where `needs` cannot say it."""
 
     def clips(self, epsilon: float) -> bool:
-        """Whether local steps clip each row's gradient. If so, they are the steps that `cost`
-        declares, with the noise that was calibrated for those."""
+        """Whether local steps clip each row's gradient at this ε.
+
+        If so, they are the steps that `cost` declares, with the noise that was calibrated for it.
+        """
         return False
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:

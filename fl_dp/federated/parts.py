@@ -8,40 +8,31 @@ weights, memory = server_optimizer.update(weights, update, round, memory)
 memory = controller.update(noisy answers, memory)  # which steers the next round
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
 
 from fl_dp.arrays import Array, beside
-from fl_dp.data.dataset import Dataset, Split
 from fl_dp.engines.lane import ClientStep
-from fl_dp.federated.client import Client
-from fl_dp.federated.round import ClientPlan, Memory, Round
-from fl_dp.federated.statistics import Controller, Query
-from fl_dp.streams import Streams
+from fl_dp.federated.round import Memory, Round
+from fl_dp.federated.statistics import Controller
+from fl_dp.gate.client import ClientPlan
+from fl_dp.gate.query import Query
+from fl_dp.gate.training import RowRelease, Solver
+from fl_dp.needs import Need, Requirement, name_of
 
 Weighting = Literal["size", "equal", "noise"]
 
 
 @dataclass(frozen=True)
 class Participation:
+    """Chooses a round's participants. This one takes all the clients that are scheduled."""
+
     def sample(self, round: Round) -> list[int]:
-        """The clients that train in this round. Only scheduled ones do."""
+        """The clients that train in this round. Any that is not scheduled is left out."""
         return round.scheduled
-
-
-class RowRelease(Protocol):
-    def __call__(self, data: Dataset, clients: Sequence[Client], seed: int) -> Dataset:
-        """A new dataset to train on. A resumed run calls this again, and must get the same."""
-
-
-class Solver(Protocol):
-    def __call__(
-        self, rows: Split, start: np.ndarray, client: Client, streams: Streams
-    ) -> np.ndarray:
-        """A client's model, found on the host in place of the engine's SGD."""
 
 
 class Postprocessor(Protocol):
@@ -51,21 +42,30 @@ class Postprocessor(Protocol):
 
 class Drift(Protocol):
     def __call__(self, round: Round, memory: Memory) -> Array:
-        """What the participants add to each step's gradient, from the aggregator's memory: float32
-        of (participants, weights), or None."""
+        """What the participants add to each step's gradient, given the aggregator's memory.
+
+        It is float32 of (participants, weights), or None.
+        """
 
 
 class Aggregator(Protocol):
-    def init(self, sizes: np.ndarray) -> Memory: ...
+    """Makes one update of the participants' many."""
+
+    def init(self, sizes: np.ndarray) -> Memory:
+        """The memory before the first round, given each client's size."""
 
     def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
-        """One update, from float64 updates of (participants, weights); or one for each."""
+        """The update and the next memory, from float64 updates of (participants, weights).
+
+        Where there is no global model, it returns an update for each participant.
+        """
 
 
 class Summing:
     """An aggregator that needs only sums over the updates, and so never all of them at once."""
 
     def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        """The update and the next memory, with all the participants' updates as one chunk."""
         return self.add_up([updates], round, memory)
 
     def add_up(self, chunks: Iterable[Array], round: Round, memory: Memory) -> tuple[Array, Memory]:
@@ -75,17 +75,24 @@ class Summing:
 
 @dataclass(frozen=True)
 class WeightedMean(Summing):
+    """FedAvg's aggregator. A subclass changes how much each client counts, in `shares`."""
+
     weighting: Weighting
 
     def init(self, sizes: np.ndarray) -> Memory:
+        """It remembers nothing."""
         return {}
 
     def base_shares(self, sizes: np.ndarray) -> np.ndarray:
+        """Each client's share by its size, or an equal one, up to a common factor."""
         return (sizes > 0 if self.weighting == "equal" else sizes).astype(float)
 
     def public_shares(self, clients: Sequence[ClientPlan], weights: int) -> np.ndarray:
-        """The shares that follow from the plan. By "noise", each is inverse to the variance that
-        the client's batch and noise give one of its steps."""
+        """The shares that follow from the plan, for a model with so many weights.
+
+        With the weighting "noise", each share is inverse to the variance that the client's batch
+        and noise give one of its steps.
+        """
         if self.weighting != "noise":
             return self.base_shares(np.array([client.size for client in clients]))
         batches, sigmas = np.array(
@@ -98,6 +105,7 @@ class WeightedMean(Summing):
         return self.public_shares(round.clients, round.weights.shape[-1]), memory
 
     def add_up(self, chunks: Iterable[Array], round: Round, memory: Memory) -> tuple[Array, Memory]:
+        """The mean of the updates, weighted by the participants' shares."""
         shares, memory = self.shares(round, memory)
         shares = shares[beside(shares, np.array(round.participants, np.int64))]
         shares = shares + (shares.sum() == 0)  # if none of the participants counts, all do
@@ -108,21 +116,25 @@ class WeightedMean(Summing):
         return mean, memory
 
     def metrics(self, memory: Memory) -> dict[str, float]:
-        """To log with the round, from the memory's numbers and vectors, on the host."""
+        """The numbers to log with the round, from the memory's scalars and vectors on the host."""
         return {}
 
 
 @dataclass(frozen=True)
 class ServerOptimizer:
-    """It sees released updates alone, so it costs no privacy. This one adds each as it comes."""
+    """Applies each round's update. This one adds it as it comes.
+
+    It sees released updates alone, so it costs no privacy.
+    """
 
     def init(self, weights: np.ndarray) -> Memory:
+        """The memory before the first round, given the first weights."""
         return {}
 
     def update(
         self, weights: Array, update: Array, round: Round, memory: Memory
     ) -> tuple[Array, Memory]:
-        """The weights that the next round starts from."""
+        """The weights that the next round starts from, and the next memory."""
         return weights + update, memory
 
     def model(self, weights: Array, rounds_done: int, memory: Memory) -> Array:
@@ -135,12 +147,14 @@ class Finetuning:
     """After the last round, each client trains the model on by itself."""
 
     rounds: int
-    lr: float  # at most
+    lr: float  # the highest rate; the training's own is taken if that is lower
     noise: bool  # whether those steps are DP-SGD, and in the ledger
 
 
 @dataclass(frozen=True)
 class Parts:
+    """All the parts of a round."""
+
     step: ClientStep
     aggregator: Aggregator
     server_optimizer: ServerOptimizer = field(default_factory=ServerOptimizer)
@@ -152,3 +166,37 @@ class Parts:
     controllers: tuple[Controller, ...] = ()
     drift: Drift | None = None
     finetuning: Finetuning | None = None
+
+    @property
+    def statistics(self) -> tuple[Query, ...]:
+        """The queries that are asked in every round."""
+        return (self.query, *self.controllers) if self.query else self.controllers
+
+    def requirements(
+        self, before: "Parts", group: str, method: object, private: bool
+    ) -> Iterator[Requirement]:
+        """What the parts need that `method`, of this group, has changed from `before`."""
+        needs = []
+        if self.step.proximal != before.step.proximal:
+            needs += [Need.STEPS_APART]
+        if self.step.group_weights != before.step.group_weights and private:
+            needs += [Need.CLIPPING]  # which alone hides a row's group
+        if self.drift is not before.drift:
+            needs += [Need.STEPS_APART, Need.LOCAL_STEPS, Need.OWN_NOISE, Need.PLAIN_SGD]
+        if self._parts_that_see_each_client != before._parts_that_see_each_client:
+            needs += [Need.EACH_MESSAGE]
+        yield Requirement(group, name_of(method), needs)
+
+        # A mechanism knows what its own controllers may steer. Any other steering must be hidden
+        # by the clipping of each row.
+        of_noise = Need.OWN_NOISE if group == "mechanism" else Need.NOISE_IN_STEPS
+        for controller in self.controllers:
+            if not any(controller is earlier for earlier in before.controllers):
+                needs = [of_noise, Need.GLOBAL_MODEL, Need.ROUNDS, Need.SUMMED_ANSWERS]
+                yield Requirement(*controller.setting, needs)
+        if private and self.finetuning and self.finetuning.noise and not before.finetuning:
+            yield Requirement("algorithm.noise", "true", [Need.CLIPPING, Need.EACH_MESSAGE])
+
+    @property
+    def _parts_that_see_each_client(self) -> tuple[object, ...]:
+        return self.participation, self.postprocessors, self.query, self.aggregator

@@ -17,14 +17,18 @@ from fl_dp.accounting.ledger import Ledger
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.errors import FlDpError
 from fl_dp.federated import recalibration
-from fl_dp.federated.assembly import Assembly, assemble
+from fl_dp.federated.assembly import Assembly
 from fl_dp.federated.automatic import CLIP_NORM, RATE, NoiseProfile
 from fl_dp.federated.job import Job
 from fl_dp.federated.parts import Parts, WeightedMean
-from fl_dp.federated.round import ClientPlan
+from fl_dp.gate.client import ClientPlan
+from fl_dp.gate.query import Arrays, Query
 from fl_dp.streams import Streams
 
-_ROWS_FOR_A_WEIGHT = 100
+# The purposes of the validation rows' counts: in the last round, and in the rounds before it.
+THRESHOLDS, THRESHOLDS_ON_THE_WAY = "thresholds", "thresholds on the way"
+
+_ROWS_FOR_A_WEIGHT = 100  # with fewer, a model may overfit
 
 
 @dataclass(frozen=True)
@@ -41,17 +45,23 @@ class Sizes:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """What a job will release, and with how much noise."""
+
     job: Job  # with a number for each setting that was `auto`
-    assembly: Assembly
     clients: Sequence[ClientPlan]  # those that train; one for all, if they step together
     ledger: Ledger
-    weights: int
+    weights: int  # the number of the model's weights
     outputs: int
     sizes: Sequence[int]  # of the real clients
-    attending: np.ndarray  # how many of those join each round
+
+    @property
+    def assembly(self) -> Assembly:
+        """The job's parts and budget."""
+        return self.job.assembly
 
     @property
     def parts(self) -> Parts:
+        """The parts of each round."""
         return self.assembly.parts
 
     @cached_property
@@ -66,205 +76,241 @@ class Plan:
 
     @property
     def may_overfit(self) -> bool:
-        """Whether the rows are few beside both the weights and the length of SGD's path. Such a
-        model looks better on its training rows than it is, so recalibration must not sharpen it."""
+        """Whether the rows are few, beside both the weights and the length of SGD's path.
+
+        Such a model looks better on its training rows than it is, so recalibration must not
+        sharpen it.
+        """
         sizes, steps = np.array([(c.size, c.plain_steps.steps) for c in self.clients]).T
-        path = self.job.training.lr * self.job.rounds * np.average(steps, weights=sizes)
-        plain = not (self.parts.solver or self.parts.step.has_memory)
-        return sizes.sum() < _ROWS_FOR_A_WEIGHT * min(self.weights, path if plain else math.inf)
+        path = math.inf
+        if not (self.parts.solver or self.parts.step.has_memory):
+            path = self.job.training.lr * self.job.rounds * np.average(steps, weights=sizes)
+        return sizes.sum() < _ROWS_FOR_A_WEIGHT * min(self.weights, path)
+
+    def queries(self, groups: int) -> list[tuple[Query, Arrays]]:
+        """The queries about training rows, besides the gradients, for data with so many groups.
+
+        Each comes with its first public arrays. A real site takes no others, and no other shapes.
+        """
+        queries: list[tuple[Query, Arrays]] = [(self.parts.query, {})] if self.parts.query else []
+        for controller in self.parts.controllers:
+            memory = controller.init(len(self.clients), groups)
+            queries.append((controller, controller.public(memory)))
+        if self.assembly.calibration_share:
+            arrays = recalibration.first_arrays(self.outputs)
+            queries.append((recalibration.Derivatives(self.job.task), arrays))
+        return queries
 
     def metrics(self, round: int) -> dict[str, float]:
         """What a round logs of the plan."""
-        job, found = self.job, {"privacy/epsilon": self.spent[round - 1]}
+        job, metrics = self.job, {"privacy/epsilon": self.spent[round - 1]}
         if RATE in job.automatic and not self.parts.solver:
-            found["training/lr"] = job.training.lr
+            metrics["training/lr"] = job.training.lr
         if CLIP_NORM in job.automatic and self.assembly.clips:
-            found["training/clip_norm"] = job.privacy.clip_norm
+            metrics["training/clip_norm"] = job.privacy.clip_norm
         if round == job.rounds and any(entry.trial is not None for entry in job.earlier):
             epsilon, delta = self.ledger.where(rows="training").with_tuning(job.privacy.delta)
-            found |= {"privacy/epsilon_with_tuning": epsilon, "privacy/delta_with_tuning": delta}
-        return found
+            metrics |= {"privacy/epsilon_with_tuning": epsilon, "privacy/delta_with_tuning": delta}
+        return metrics
 
 
 def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
-    """`streams` decides who joins when, which is public.
+    """The plan of a job for clients of these sizes. `streams` decides who joins when.
 
     `auto` follows the noise in the local steps, so a mechanism that has its noise there is
     calibrated first. Any other is calibrated last, since its cost may depend on the rate.
     """
-    real, count = sizes.clients, int(np.count_nonzero(sizes.clients))
+    real_sizes, count = sizes.clients, int(np.count_nonzero(sizes.clients))
     job = replace(job, trust=job.trust.among(count))
     if job.calibration == "auto":
-        noise_in_a_mean = job.trust.sharing(count).whole / sum(real)
+        noise_in_a_mean = job.trust.sharing(count).whole / sum(real_sizes)
         share = recalibration.budget_share(job.privacy, job.mechanism.neighbours, noise_in_a_mean)
         job = replace(job, calibration_share=share)
-    assembly, joined = assemble(job), attendance(job, real, streams)
-    attending = joined.sum(axis=0)
-    if assembly.steps_together:
-        sizes = replace(sizes, clients=[sum(real)], planted={0: sum(sizes.planted.values())})
+
+    if job.assembly.steps_together:
+        planted = {0: sum(sizes.planted.values())}
+        sizes = replace(sizes, clients=[sum(real_sizes)], planted=planted)
         joined = np.ones((1, job.rounds), bool)
-    clients = _clients(job, assembly, sizes, joined)
-    if assembly.steps_together:
-        clients = [replace(clients[0], members=count)]
-    if assembly.clips:
+        clients = [replace(_clients(job, sizes, joined)[0], members=count)]
+    else:
+        joined = attendance(job, real_sizes, streams)
+        clients = _clients(job, sizes, joined)
+
+    if job.assembly.clips:
         clients = _with_ledgers(job, sizes, clients)
-    if job.automatic:
-        if job.algorithm.aggregates:
-            noise = NoiseProfile.of(clients, joined, assembly.parts.aggregator, sizes.weights)
-        elif job.algorithm.communicates:  # the clients' models stay near their mean
-            mean = WeightedMean(job.algorithm.weighting)
-            noise = replace(NoiseProfile.of(clients, joined, mean, sizes.weights), evenness=1.0)
-        else:
-            noise = NoiseProfile.of_own_models(clients, job.rounds)
-        job = _with_automatic(
-            job, assembly.parts, noise, job.task.most_rate(sizes.squared_norm, job.model.linear)
-        )
-        assembly = assemble(job)
-    if assembly.clips:
+        job = _with_automatic(job, sizes, clients, joined)
         clients = [replace(client, clip_norm=job.privacy.clip_norm) for client in clients]
     else:
+        job = _with_automatic(job, sizes, clients, joined)
         clients = _with_ledgers(job, sizes, clients)
+
     entries = [entry for client in clients for entry in client.ledger.entries]
-    if assembly.private and job.trust.trusts_server:
-        seen: Any = {"purpose": "updates", "unit": assembly.unit, "seen_by": ("server",)}
+    if job.assembly.private and job.trust.trusts_server:
+        seen: Any = {"purpose": "updates", "unit": job.assembly.unit, "seen_by": ("server",)}
         entries.append(Entry.unprotected(1.0, job.rounds, job.rounds, **seen))
-    if assembly.private and job.decision.charged:
-        entries.append(_thresholds(job, assembly, clients))
+    if job.assembly.private and job.decision.charged:
+        entries += _entries_of_thresholds(job, clients)
     ledger = Ledger((*entries, *job.earlier))
-    return Plan(job, assembly, clients, ledger, sizes.weights, sizes.classes, real, attending)
+    return Plan(job, clients, ledger, sizes.weights, sizes.classes, real_sizes)
 
 
 def attendance(job: Job, sizes: Sequence[int], streams: Streams) -> np.ndarray:
-    """(clients, rounds): who joins when. Each round takes those who have joined least so far, so
-    that no client's budget is spread over more rounds than it must be.
+    """Whether each client joins each round, as (clients, rounds).
 
-    It is drawn before training and taken to be public, so no amplification is claimed for it.
+    Each round takes those who have joined least so far, so that no client's budget is spread over
+    more rounds than it must be. This is drawn before training and taken to be public, so no
+    amplification is claimed for it.
     """
-    joined, able = np.zeros((len(sizes), job.rounds), bool), np.flatnonzero(sizes)
+    joined, with_rows = np.zeros((len(sizes), job.rounds), bool), np.flatnonzero(sizes)
     if job.algorithm.participation == 1:
-        joined[able] = True
+        joined[with_rows] = True
         return joined
-    count, turns = max(round(job.algorithm.participation * len(able)), 1), np.zeros(len(able))
-    generator = streams.generator("attendance")
+    count = max(round(job.algorithm.participation * len(with_rows)), 1)
+    turns, generator = np.zeros(len(with_rows)), streams.generator("attendance")
     for number in range(job.rounds):
-        chosen = np.argsort(turns + generator.random(len(able)))[:count]
-        joined[able[chosen], number], turns[chosen] = True, turns[chosen] + 1
+        chosen = np.argsort(turns + generator.random(len(with_rows)))[:count]
+        joined[with_rows[chosen], number] = True
+        turns[chosen] += 1
     return joined
 
 
-def _clip_norm(job: Job, assembly: Assembly) -> float:
-    return job.privacy.clip_norm if assembly.clips else math.inf
+def _clip_norm(job: Job) -> float:
+    return job.privacy.clip_norm if job.assembly.clips else math.inf
 
 
-def _clients(job: Job, assembly: Assembly, sizes: Sizes, joined: np.ndarray) -> list[ClientPlan]:
-    """Each with its steps and its rounds, and an empty ledger."""
-    clients, clip_norm = [], _clip_norm(job, assembly)
+def _clients(job: Job, sizes: Sizes, joined: np.ndarray) -> list[ClientPlan]:
+    """Each client with its steps and its rounds, and with an empty ledger."""
+    clients = []
     for index, (size, joins) in enumerate(zip(sizes.clients, joined, strict=True)):
         rows = size + sizes.planted.get(index, 0)
         training = job.training
-        if assembly.steps_together:
+        if job.assembly.steps_together:
             training = replace(training, batch_size=job.trust.batch_size(training, rows))
         steps = training.schedule(rows) if joins.any() else Schedule(rows, 0.0, 0)
         absent = frozenset((np.flatnonzero(~joins) + 1).tolist() if size else ())
-        clients.append(ClientPlan(index, size, steps, Ledger(), clip_norm, absent))
+        clients.append(ClientPlan(index, size, steps, Ledger(), _clip_norm(job), absent))
     return clients
 
 
-def _with_automatic(job: Job, parts: Parts, noise: NoiseProfile, most_rate: float) -> Job:
-    clip_norm = noise.clip_norm(parts.step) if CLIP_NORM in job.automatic else job.privacy.clip_norm
-    lr = noise.rate(clip_norm, parts, most_rate) if RATE in job.automatic else job.training.lr
+def _with_automatic(job: Job, sizes: Sizes, clients: list[ClientPlan], joined: np.ndarray) -> Job:
+    """The job with a rate and a clip norm that suit its noise, where those were `auto`."""
+    if not job.automatic:
+        return job
+    parts = job.assembly.parts
+    if job.algorithm.aggregates:
+        noise = NoiseProfile.of(clients, joined, parts.aggregator, sizes.weights)
+    elif job.algorithm.communicates:  # the clients' models stay near their mean
+        mean = WeightedMean(job.algorithm.weighting)
+        noise = replace(NoiseProfile.of(clients, joined, mean, sizes.weights), evenness=1.0)
+    else:
+        noise = NoiseProfile.of_own_models(clients, job.rounds)
+    clip_norm, lr = job.privacy.clip_norm, job.training.lr
+    if CLIP_NORM in job.automatic:
+        clip_norm = noise.clip_norm(parts.step)
+    if RATE in job.automatic:
+        lr = noise.rate(clip_norm, parts, job.task.most_rate(sizes.squared_norm, job.model.linear))
     privacy = replace(job.privacy, clip_norm=clip_norm)
     return replace(job, training=replace(job.training, lr=lr), privacy=privacy)
 
 
 def _with_ledgers(job: Job, sizes: Sizes, clients: list[ClientPlan]) -> list[ClientPlan]:
+    """The clients, each with the entries that its own ε pays for."""
+
     @cache
-    def assembled(epsilon: float) -> Assembly:
-        return assemble(replace(job, privacy=replace(job.privacy, epsilon=epsilon)))
+    def job_at(epsilon: float) -> Job:
+        if epsilon == job.privacy.epsilon:
+            return job
+        return replace(job, privacy=replace(job.privacy, epsilon=epsilon))
 
     @cache
     def calibrated(steps: Schedule, epsilon: float, rounds: int) -> Sequence[Entry]:
-        return _calibrate(job, assembled(epsilon), steps, sizes.classes, rounds)
+        return _calibrate(job_at(epsilon), steps, sizes.classes, rounds)
 
-    in_one_sum = job.mechanism.sums_clients and (
-        job.trust.shares_noise or job.mechanism.unit == "client"
-    )
-    count = sum(client.members for client in clients if client.size)
-    sharing = job.trust.sharing(count) if in_one_sum else Sharing()
-
-    # Noisy fine-tuning takes further rounds of the same steps, which count with the last round.
-    finetuning = assembled(job.privacy.epsilon).parts.finetuning
-    more = finetuning.rounds if finetuning and finetuning.noise else 0
+    sharing = Sharing()
+    if job.mechanism.sums_clients and (job.trust.shares_noise or job.mechanism.unit == "client"):
+        sharing = job.trust.sharing(sum(client.members for client in clients if client.size))
+    finetuning = job.assembly.parts.finetuning
+    further_rounds = finetuning.rounds if finetuning and finetuning.noise else 0
 
     def ledger(client: ClientPlan) -> Ledger:
-        about: Any = {"client": client.index, "unit": assembled(job.privacy.epsilon).unit}
-        about["sharing"] = sharing
+        about: Any = {"client": client.index, "unit": job.assembly.unit, "sharing": sharing}
         if not client.plain_steps.steps:
             return Ledger((replace(Entry.unused(), **about),))
-        own = [n for n in range(1, job.rounds + 1) if client.joins(n)]
-        own = own + [job.rounds] * more if client.absent or more else []
+        rounds: tuple[int, ...] = ()  # which stands for all of them
+        if client.absent or further_rounds:
+            rounds = tuple(filter(client.joins, range(1, job.rounds + further_rounds + 1)))
         epsilon = sizes.budgets.get(client.index, job.privacy.epsilon)
-        entries = calibrated(client.plain_steps, epsilon, len(own) or job.rounds)
-        return Ledger(tuple(replace(e, rounds=e.rounds or tuple(own), **about) for e in entries))
+        entries = calibrated(client.plain_steps, epsilon, len(rounds) or job.rounds)
+        return Ledger(tuple(replace(e, rounds=e.rounds or rounds, **about) for e in entries))
 
     return [replace(client, ledger=ledger(client)) for client in clients]
 
 
-def _calibrate(
-    job: Job, assembly: Assembly, steps: Schedule, classes: int, rounds: int
-) -> Sequence[Entry]:
-    """One client's entries: each within its share of the budget or, where that can be, jointly."""
+def _calibrate(job: Job, steps: Schedule, classes: int, rounds: int) -> Sequence[Entry]:
+    """The entries of a client that takes these steps in so many rounds.
+
+    Each is within its share of the budget. Where the accountant allows, they are composed jointly.
+    """
+    assembly = job.assembly
     view = replace(assembly.view, rounds=rounds)
-    share = assembly.statistics_share + assembly.calibration_share
-    steps = replace(steps, clip_norm=_clip_norm(job, assembly))
+    steps = replace(steps, clip_norm=_clip_norm(job))
     training = job.mechanism.cost(view, steps, classes).calibrate(view.budget, rounds)
-    if (
-        training.sample_rate < 1
-        and assembly.noise_is_in_postprocessors
-        and assembly.unit != "client"
-    ):
+    samples_rows = training.sample_rate < 1 and assembly.unit != "client"
+    if samples_rows and assembly.noise_is_in_postprocessors:
         raise FlDpError(
             f"{type(job.mechanism).__name__}.cost claims a sample of the rows, but its noise is "
             "added to models that were trained on all of them. Return Gaussian()."
         )
-    if not (share and assembly.private):
+    queries_share = assembly.statistics_share + assembly.calibration_share
+    if not (queries_share and assembly.private):
         return [training]
+
     privacy = view.privacy
-    if "noise_multiplier" in assembly.reads:  # the budget is what σ makes it
-        privacy = replace(privacy, epsilon=max(training.epsilon, 1e-3) / (1 - share))
-    counts = {"statistics": rounds, recalibration.KEY: 1}  # of their releases
+    if "noise_multiplier" in assembly.reads:  # the budget is then what σ makes it
+        privacy = replace(privacy, epsilon=max(training.epsilon, 1e-3) / (1 - queries_share))
+    releases = {"statistics": rounds, recalibration.KEY: 1}
     shares = {
         "statistics": assembly.statistics_share,
         recalibration.KEY: assembly.calibration_share,
     }
-    shares = {purpose: own for purpose, own in shares.items() if own}
-    others = {k: Gaussian().calibrate(privacy.share(own), counts[k]) for k, own in shares.items()}
+    shares = {purpose: share for purpose, share in shares.items() if share}
+    of_queries = {
+        purpose: Gaussian().calibrate(privacy.share(share), releases[purpose])
+        for purpose, share in shares.items()
+    }
     if privacy.composes_jointly and training.is_gaussian:
         from fl_dp.accounting.calibration import gaussian_rounds, joint_entries
 
-        releases = training.sample_rate, training.steps_in_a_round, rounds
-        if joint := joint_entries(privacy, share, *releases):
+        rate, steps_in_a_round = training.sample_rate, training.steps_in_a_round
+        if joint := joint_entries(privacy, queries_share, rate, steps_in_a_round, rounds):
             training = replace(joint[0], details=training.details, covers=tuple(shares))
-            for purpose, own in shares.items():  # they divide the precision by their shares
-                sigma = joint[1].noise_multiplier * math.sqrt(
-                    share / own * counts[purpose] / rounds
-                )
-                others[purpose] = gaussian_rounds(sigma, privacy.delta, counts[purpose])
-    if last := others.get(recalibration.KEY):
-        others[recalibration.KEY] = replace(last, rounds=(job.rounds,))
-    return training, *(replace(entry, purpose=purpose) for purpose, entry in others.items())
+            for purpose, share in shares.items():  # they divide the precision, 1/σ², by shares
+                factor = math.sqrt(queries_share / share * releases[purpose] / rounds)
+                sigma = joint[1].noise_multiplier * factor
+                of_queries[purpose] = gaussian_rounds(sigma, privacy.delta, releases[purpose])
+    if after_training := of_queries.get(recalibration.KEY):
+        of_queries[recalibration.KEY] = replace(after_training, rounds=(job.rounds,))
+    return training, *(replace(entry, purpose=purpose) for purpose, entry in of_queries.items())
 
 
-def _thresholds(job: Job, assembly: Assembly, clients: Sequence[ClientPlan]) -> Entry:
-    """One release of the validation rows, at the least ε of any client, since a validation row
-    may belong to any of them. Each round makes one, and only the last leaves with the model."""
+def _entries_of_thresholds(job: Job, clients: Sequence[ClientPlan]) -> list[Entry]:
+    """One release of the validation rows' counts, which leaves with the model.
+
+    It has the least ε of any client, since a validation row may belong to any of them. Each earlier
+    round makes one like it for its own metrics, and those are handed to nobody.
+    """
     from fl_dp.accounting import gaussian
 
     privacy = job.privacy
     budgets = [client.ledger.epsilon() for client in clients if client.plain_steps.steps]
-    if "epsilon" in assembly.reads:
+    if "epsilon" in job.assembly.reads:
         budgets += [privacy.epsilon, *privacy.budgets.values()]
     epsilon = max(min(budgets), 1e-9)
     sigma = gaussian.multiplier(epsilon, privacy.delta)
-    entry = Entry(1.0, 1, sigma, privacy.delta, "gaussian", (epsilon,), rounds=(job.rounds,))
-    return replace(entry, purpose="thresholds", rows="validation", unit=assembly.unit)
+    last = Entry(1.0, 1, sigma, privacy.delta, "gaussian", (epsilon,), rounds=(job.rounds,))
+    last = replace(last, purpose=THRESHOLDS, rows="validation", unit=job.assembly.unit)
+    if job.rounds == 1:
+        return [last]
+    spent = tuple(epsilon * done for done in range(1, job.rounds))
+    earlier = replace(last, steps=len(spent), spent=spent, rounds=(), seen_by=())
+    return [last, replace(earlier, purpose=THRESHOLDS_ON_THE_WAY)]

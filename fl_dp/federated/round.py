@@ -1,15 +1,14 @@
 """What the parts of a round are told. All of it is public, or has been released."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fl_dp.accounting.ledger import Ledger
-from fl_dp.accounting.private_sum import PrivateSum
-from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array
+from fl_dp.gate.client import SERVER, ClientPlan
+from fl_dp.gate.private_sum import PrivateSum, UnchargedError
 from fl_dp.streams import Streams
 
 # What a part keeps between rounds. It is checkpointed, and lives on the engine's device. A part
@@ -18,40 +17,20 @@ Memory = dict[str, Array]
 
 
 @dataclass(frozen=True, eq=False)
-class ClientPlan:
-    """What one client does in a run, and what that spends."""
-
-    index: int
-    size: int  # its rows, without an audit's
-    plain_steps: Schedule  # its local steps in a round, unless they are clipped
-    ledger: Ledger
-    clip_norm: float = math.inf
-    absent: frozenset[int] = frozenset()  # the rounds that it sits out, and does not pay for
-    members: int = 1  # the clients that it stands for, where all of them take each step together
-
-    @property
-    def schedule(self) -> Schedule:
-        """Its local steps in a round. Clipped ones are those that its ledger was charged for."""
-        if self.clip_norm == math.inf:
-            return self.plain_steps
-        return PrivateSum.schedule(self.ledger.training, self.plain_steps.rows, self.clip_norm)
-
-    def joins(self, round: int) -> bool:
-        return self.size > 0 and round not in self.absent
-
-
-@dataclass(frozen=True, eq=False)
 class Round:
+    """One round of a run, as a part sees it."""
+
     number: int  # from 1
-    total: int
+    total: int  # the number of rounds in the run
     seed: int
     weights: Array  # the global model; or one for each participant, if they are not aggregated
     clients: Sequence[ClientPlan]  # all of them, empty ones too
     participants: Sequence[int] = ()  # in the order of the round's models and updates
     statistics: Array = None  # the noisy answers to the algorithm's query, by scheduled client
-    statistics_noise: np.ndarray | None = None  # its standard deviation in each one's
+    statistics_noise: np.ndarray | None = None  # the standard deviation in each client's answer
     clip_norm: float = math.inf  # `privacy.clip_norm`, as the controllers have steered it
-    _sums: dict[int, PrivateSum] = field(default_factory=dict, repr=False)
+    # The gate's `private_sum`. The coordinator of real sites has no gate.
+    noise_of: Callable[[int, int], PrivateSum] | None = field(default=None, repr=False)
 
     @property
     def scheduled(self) -> list[int]:
@@ -60,15 +39,18 @@ class Round:
 
     @property
     def sizes(self) -> np.ndarray:
+        """The number of rows, or of people, of each of all the clients."""
         return np.array([client.size for client in self.clients])
 
-    def streams(self, client: int = -1) -> Streams:
+    def streams(self, client: int = SERVER) -> Streams:
         """This round's random streams: a client's, or else the server's."""
         return Streams(self.seed, client, self.number)
 
-    def private_sum(self, client: int) -> PrivateSum:
-        """The noise that the client's ledger allows its mechanism in this round."""
-        if client not in self._sums:
-            entry = self.clients[client].ledger.training
-            self._sums[client] = PrivateSum(entry, self.streams(client))
-        return self._sums[client]
+    def private_sum(self, client: int = SERVER) -> PrivateSum:
+        """The noise that the ledger allows the mechanism in this round.
+
+        It is one client's or, without a client, that of one sum over all of them.
+        """
+        if not self.noise_of:
+            raise UnchargedError("on real sites, only the sites can add noise")
+        return self.noise_of(client, self.number)

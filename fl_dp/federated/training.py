@@ -10,11 +10,14 @@ from fl_dp.errors import require
 
 
 def require_count(setting: str, value: int, most: int) -> None:
+    """Refuse a setting that is not between 1 and `most`."""
     require(1 <= value <= most, setting, value, f"give a whole number from 1 to {most:,}.")
 
 
 @dataclass(frozen=True)
 class Training:
+    """How each client trains within a round, and how many rounds are averaged."""
+
     lr: float
     batch_size: int
     local_epochs: int
@@ -24,9 +27,8 @@ class Training:
     optimizer: Literal["sgd", "adam"] = field(default="sgd", metadata={"neutral": True})
     momentum: float = field(default=0.0, metadata={"neutral": True})
     local_steps: int | None = field(default=None, metadata={"neutral": True})  # in place of epochs
-    drop_last: bool = field(
-        default=False, metadata={"neutral": True}
-    )  # round an epoch's steps down
+    # Whether the steps in an epoch are rounded down, and not up.
+    drop_last: bool = field(default=False, metadata={"neutral": True})
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
@@ -50,6 +52,7 @@ class Training:
         require(not momentum or self.optimizer == "sgd", "training.momentum", momentum, advice)
 
     def schedule(self, rows: int, clip_norm: float = math.inf) -> Schedule:
+        """The local steps that a client with so many rows takes in a round."""
         schedule = Schedule.of(rows, self.batch_size, self.local_epochs, clip_norm)
         if rows and self.drop_last:
             schedule = replace(schedule, steps=self.local_epochs * max(rows // self.batch_size, 1))
@@ -57,6 +60,7 @@ class Training:
 
     @property
     def step(self) -> ClientStep:
+        """The optimiser's part of a local step, with the largest class weight scaled to 1."""
         weights = self.class_weights
         relative = tuple(weight / max(weights) for weight in weights) if weights else None
         return ClientStep(self.lr, self.l2, relative, 0.0, self.momentum, self.optimizer == "adam")

@@ -22,11 +22,11 @@ class Trust:
         return 0
 
     def sharing(self, clients: int) -> Sharing:
-        """How so many clients make the noise of a sum to which they all add."""
+        """How so many clients share the noise on a sum to which they all add."""
         return Sharing(clients)
 
     def among(self, clients: int) -> "Trust":
-        """The trust that this comes to with so many clients."""
+        """The trust that is used with so many clients. It is local if sharing gains nothing."""
         return self
 
     def batch_size(self, training: Training, rows: int) -> int:

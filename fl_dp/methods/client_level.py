@@ -16,7 +16,6 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
-from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside, cast, namespace
 from fl_dp.engines.lane import AUTOMATIC_FLOOR
@@ -29,6 +28,8 @@ from fl_dp.methods import adaptive_clipping
 
 @dataclass(frozen=True)
 class ClientLevel(PrivacyMechanism):
+    """Protects whole clients, each of which is in a round's sample at `sample_rate`."""
+
     sample_rate: float
 
     unit: ClassVar = "client"
@@ -44,10 +45,11 @@ class ClientLevel(PrivacyMechanism):
         require(0 < self.sample_rate <= 1, "mechanism.sample_rate", self.sample_rate, advice)
 
     def check(self, job: JobView) -> None:
-        wanted, weighting = job.unprotected, job.algorithm.weighting
+        """The proof needs this mechanism's own sample, and a mean with equal weights."""
+        unprotected, weighting = job.unprotected, job.algorithm.weighting
         advice = "mechanism=client_level weights all clients equally"
-        own_choice = type(wanted.participation) is not Participation
-        if wanted.query or own_choice or type(wanted.aggregator) is not WeightedMean:
+        samples_itself = type(unprotected.participation) is not Participation
+        if unprotected.query or samples_itself or type(unprotected.aggregator) is not WeightedMean:
             name = type(job.algorithm).__name__.lower()
             raise FlDpError(f"algorithm={name}: {advice}, and samples them itself; use fedavg.")
         require(weighting == "equal", "algorithm.weighting", weighting, f"{advice}; use equal.")
@@ -55,27 +57,29 @@ class ClientLevel(PrivacyMechanism):
         require(not job.local_metrics, "local_metrics", "true", advice)
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
+        """One noisy sum a round, over a sample of the clients."""
         return SampledGaussian(self.sample_rate, 1)
 
     def protect(self, parts: Parts, job: JobView) -> Parts:
+        """The server samples the clients, and clips and noises their updates."""
         aggregator = NoisyMean(self.sample_rate, job.budget)
         return replace(parts, participation=Poisson(), aggregator=aggregator)
 
 
-def _private_sum(round: Round) -> PrivateSum:
-    """That of the whole sum. Every client has the same entry, since they are all in one sum."""
-    return PrivateSum(round.clients[round.scheduled[0]].ledger.training, round.streams())
-
-
 @dataclass(frozen=True)
 class Poisson(Participation):
+    """Each client is in a round by its own coin, at the ledger's rate."""
+
     def sample(self, round: Round) -> list[int]:
-        taken = _private_sum(round).sample(len(round.clients))
+        """The scheduled clients whose coin came up."""
+        taken = round.private_sum().sample(len(round.clients))
         return [client for client in round.scheduled if taken[client]]
 
 
 @dataclass(frozen=True)
 class NoisyMean(Summing):
+    """The noisy sum of the clipped updates, over the expected number of participants."""
+
     sample_rate: float
     privacy: Privacy
 
@@ -84,9 +88,11 @@ class NoisyMean(Summing):
         return self.privacy.clipping == "adaptive" and not self.privacy.noiseless
 
     def init(self, sizes: np.ndarray) -> Memory:
+        """With adaptive clipping, it remembers the clip norm."""
         return {"clip norm": np.array([self.privacy.clip_norm])} if self._adapts else {}
 
     def add_up(self, chunks: Iterable[Array], round: Round, memory: Memory) -> tuple[Array, Memory]:
+        """The updates are summed in units of the clip norm, so each has a norm of at most 1."""
         xp, expected = namespace(round.weights), self.sample_rate * len(round.scheduled)
         if self.privacy.noiseless:
             return sum(updates.sum(axis=0) for updates in chunks) / expected, memory
@@ -95,11 +101,13 @@ class NoisyMean(Summing):
         clipped_sum, norms_by_chunk = 0, []
         for updates in chunks:
             # A client that diverges must not show in the result, so it contributes nothing.
-            updates = xp.where(xp.isfinite(updates).all(axis=1)[:, None], updates, 0.0)
+            finite = xp.isfinite((updates**2).sum(axis=1))
+            updates = xp.where(finite[:, None], updates, 0.0)
             norms_by_chunk.append(norms := xp.sqrt((updates**2).sum(axis=1)))
             lengths = norms + AUTOMATIC_FLOOR if automatic else norms.clip(min=clip_norm)
             clipped_sum = clipped_sum + (1 / lengths) @ updates
-        private, share = _private_sum(round), adaptive_clipping.SHARE if self._adapts else 0.0
+        private = round.private_sum()
+        share = adaptive_clipping.SHARE if self._adapts else 0.0
         total = clip_norm * private.release(clipped_sum, 1.0, 1 - share, "server")
         if self._adapts:
             norms = xp.concatenate(norms_by_chunk)
@@ -111,6 +119,7 @@ class NoisyMean(Summing):
         return total / expected, memory
 
     def metrics(self, memory: Memory) -> dict[str, float]:
+        """The clip norm that the round used, and the standard error of the share within it."""
         if not self._adapts:
             return {}
         return {

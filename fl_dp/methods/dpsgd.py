@@ -11,7 +11,6 @@ from typing import ClassVar
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost, SampledGaussian
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.errors import require
 from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 from fl_dp.federated.statistics import Controller
 from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
@@ -19,12 +18,16 @@ from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
 
 @dataclass(frozen=True)
 class ClipOnly(PrivacyMechanism):
+    """Clips each row's gradient and adds no noise, which shows what clipping alone costs."""
+
     reads: ClassVar[tuple[str, ...]] = ("clip_norm", "clipping")
 
     def clips(self, epsilon: float) -> bool:
+        """It clips whatever the budget."""
         return True
 
     def controllers(self, privacy: Privacy) -> tuple[Controller, ...]:
+        """With `privacy.clipping=adaptive`, the controller of the clip norm."""
         if privacy.clipping == "adaptive" and self.clips(privacy.epsilon):
             return (AdaptiveClipNorm(privacy.clip_norm, privacy.clip_quantile),)
         return ()
@@ -32,6 +35,8 @@ class ClipOnly(PrivacyMechanism):
 
 @dataclass(frozen=True)
 class DpSgd(ClipOnly):
+    """Clips each row's gradient, and adds noise to each batch's sum."""
+
     guarantee: ClassVar = "proved"
     sums_clients: ClassVar = True
     reads: ClassVar = (
@@ -43,13 +48,10 @@ class DpSgd(ClipOnly):
         "noise_multiplier",
     )
 
-    def check(self, job: JobView) -> None:
-        for name in ("plan", "prepare", "participants", "solve", "release", "aggregate"):
-            advice = "nothing calls a method of that name. Set a part in `protect`, or rename it."
-            require(not hasattr(self, name), "mechanism", f"{type(self).__name__}.{name}", advice)
-
     def clips(self, epsilon: float) -> bool:
+        """At an infinite ε it is plain SGD."""
         return epsilon < math.inf
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
+        """One noisy sum for each of the client's steps."""
         return SampledGaussian(schedule.sample_rate, schedule.steps)

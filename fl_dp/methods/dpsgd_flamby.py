@@ -17,6 +17,8 @@ from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 
 @dataclass(frozen=True)
 class DpSgdFlamby(PrivacyMechanism):
+    """DP-SGD whose σ is calibrated for fewer steps than it takes."""
+
     guarantee: ClassVar = "nominal"
     reads: ClassVar = ("epsilon", "delta", "accountant", "clip_norm")
     warning: ClassVar = (
@@ -25,9 +27,11 @@ class DpSgdFlamby(PrivacyMechanism):
     )
 
     def clips(self, epsilon: float) -> bool:
+        """At an infinite ε it is plain SGD."""
         return epsilon < math.inf
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
+        """The steps that it takes, with the σ of one epoch a round."""
         batches = math.ceil(schedule.rows / job.training.batch_size)
         taken = SampledGaussian(schedule.sample_rate, schedule.steps)
         return Miscounted(SampledGaussian(1 / batches, batches), taken)
@@ -35,10 +39,13 @@ class DpSgdFlamby(PrivacyMechanism):
 
 @dataclass(frozen=True)
 class Miscounted:
+    """The cost of the releases that are `taken`, at the σ that suits those that are `counted`."""
+
     counted: Cost
     taken: Cost
 
     def calibrate(self, budget: Privacy, rounds: int) -> Entry:
+        """The entry says what is really spent, which can be more than the budget."""
         plain = replace(budget, composition="tight", noise_multiplier=None)
         sigma = self.counted.calibrate(replace(plain, accountant="rdp"), rounds).noise_multiplier
         return self.taken.calibrate(replace(plain, noise_multiplier=sigma or None), rounds)

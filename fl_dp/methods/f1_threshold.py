@@ -1,46 +1,41 @@
 """`decision=f1`: the threshold that gives the highest F1 on the validation rows.
 
-With `private`, it sees those rows only through one Gaussian histogram of label and score, at the
-least ε of any client. No client holds them, so training keeps its whole budget.
+With `private`, it sees those rows only through one Gaussian histogram of label and score.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
-from fl_dp.arrays import Array, beside, cast, fetch, namespace
-from fl_dp.data.dataset import POSITIVE
-from fl_dp.evaluation.decision import Decision, Noise, log_odds
+from fl_dp.arrays import Array, beside, cast, namespace
+from fl_dp.evaluation.decision import Decision, log_odds
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.ranking import Ranking
 from fl_dp.needs import Need
 
-_CUTS = np.linspace(-4, 2, 25)
-
 
 @dataclass(frozen=True)
 class F1Threshold(Decision):
+    """Calls a row positive above one threshold of the log-odds."""
+
     private: bool = field(default=False, metadata={"neutral": True})
 
     name: ClassVar = "f1"
     needs: ClassVar = Need.CLASSES, Need.TWO_CLASSES, Need.VALIDATION
+    cuts: ClassVar = np.linspace(-4, 2, 25)
 
     @property
     def charged(self) -> bool:
+        """Whether `private` is set."""
         return self.private
 
-    def choose(
-        self, scores: Array, validation: HeldOut, noise: Noise | None = None
-    ) -> dict[str, Array]:
+    def choose(self, scores: Array, validation: HeldOut) -> dict[str, Array]:
+        """Each model's best threshold, among all that its scores allow."""
         odds = cast(log_odds(scores), "float64")
-        if noise:  # which waits for the device
-            counts = (
-                noise.counts(own, validation.on_host, 0, _CUTS)[0]
-                for own in np.nan_to_num(fetch(odds))
-            )
-            return {"threshold": beside(odds, np.array([_best_cut(own) for own in counts]))}
-        ranking = Ranking.of(odds, odds[:, validation.rows_of_class[POSITIVE]])
+        _, positives = validation.rows_of_class
+        ranking = Ranking.of(odds, odds[:, positives])
         hits, predicted = ranking.at_or_above()  # the best cut lies just below some positive row
         best = (hits / (predicted + hits.shape[1])).argmax(axis=1)
         models = beside(odds, np.arange(len(odds)))
@@ -52,8 +47,9 @@ class F1Threshold(Decision):
         )
         return {"threshold": (lowest_in + highest_out) / 2}
 
-
-def _best_cut(counts: np.ndarray) -> float:
-    """From (label, bins) counts of the rows below, between and above the cuts."""
-    wrong, hits = counts[:, :0:-1].cumsum(axis=1)[:, ::-1]
-    return float(_CUTS[np.argmax(hits / (hits + wrong + counts[1].sum()).clip(min=1))])
+    def choose_from_counts(self, counts: np.ndarray, groups: Sequence[str]) -> dict[str, float]:
+        """The cut that gives the highest F1 in the counts."""
+        (by_label,) = counts
+        false_alarms, hits = by_label[:, :0:-1].cumsum(axis=1)[:, ::-1]
+        half_f1 = hits / (hits + false_alarms + by_label[1].sum()).clip(min=1)
+        return {"threshold": float(self.cuts[np.argmax(half_f1)])}

@@ -5,6 +5,7 @@ the global model on its rows. Everything else is derived from that.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -12,18 +13,21 @@ import numpy as np
 
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.errors import require
-from fl_dp.evaluation.decision import predict
-from fl_dp.evaluation.tally import count_outcomes, ratio
+from fl_dp.evaluation.tally import ratio
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.parts import Parts, WeightedMean
 from fl_dp.federated.round import Memory, Round
-from fl_dp.federated.statistics import Query, ScoredRows
+from fl_dp.gate.query import Arrays, Axis, Histogram
+from fl_dp.gate.rows import ScoredRows
+from fl_dp.methods.group_counts import label_axis, prediction_axis
 from fl_dp.needs import Need
 
 
 @dataclass(frozen=True)
 class FairFed(Algorithm):
-    beta: float
+    """FedAvg with shares that follow the clients' fairness."""
+
+    beta: float  # how far a gap in fairness moves a share
     statistics_share: float
 
     needs: ClassVar = Need.GROUPS, Need.CLASSES
@@ -35,28 +39,35 @@ class FairFed(Algorithm):
         require(0 < share < 1, "algorithm.statistics_share", share, advice)
 
     def configure(self, parts: Parts) -> Parts:
+        """It sets the query, and the aggregator that reads its answers."""
         aggregator = FairShares(self.weighting, self.beta)
-        return replace(parts, query=Histogram(self.statistics_share), aggregator=aggregator)
+        return replace(parts, query=Outcomes(self.statistics_share), aggregator=aggregator)
 
 
 @dataclass(frozen=True)
-class Histogram(Query):
+class Outcomes(Histogram):
+    """The counts from which a client's fairness and accuracy follow."""
+
     budget_share: float
 
-    def answer(self, rows: ScoredRows) -> Array:
-        privileged = rows.groups == rows.privileged
-        return count_outcomes(privileged, rows.labels, predict(rows.scores[None]), 2)[0]
+    def axes(self, rows: ScoredRows, public: Arrays) -> Sequence[Axis]:
+        """Whether a row is privileged, is positive, and is predicted to be positive."""
+        return (rows.groups == rows.privileged, 2), label_axis(rows), prediction_axis(rows)
 
 
 @dataclass(frozen=True)
 class FairShares(WeightedMean):
+    """A weighted mean whose shares move in each round, towards the clients with the least gap."""
+
     beta: float
 
     def init(self, sizes: np.ndarray) -> Memory:
+        """It remembers the shares, which start as FedAvg's."""
         shares = self.base_shares(sizes)
         return {"shares": shares / shares.sum()}
 
     def shares(self, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        """The last round's shares, each less β times its client's gap above the mean gap."""
         distances, before = gaps(round.statistics), memory["shares"]
         if round.number == 1:
             public = super().shares(round, memory)[0]
@@ -70,7 +81,8 @@ class FairShares(WeightedMean):
         return shares, {"shares": shares / shares.sum(), "errors": errors.clip(max=1)}
 
     def metrics(self, memory: Memory) -> dict[str, float]:
-        shares = {f"algorithm/share/{client}": each for client, each in enumerate(memory["shares"])}
+        """Each client's share, and the median standard error of the clients' rates."""
+        shares = {f"algorithm/share/{c}": share for c, share in enumerate(memory["shares"])}
         return shares | {"noise/algorithm": float(np.median(memory["errors"]))}
 
 

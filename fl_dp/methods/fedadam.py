@@ -18,6 +18,8 @@ from fl_dp.federated.round import Memory, Round
 
 @dataclass(frozen=True)
 class FedAdam(Algorithm, ServerOptimizer):
+    """FedAvg whose server takes the mean update as a gradient for Adam."""
+
     server_lr: float
     beta1: float
     beta2: float
@@ -30,14 +32,17 @@ class FedAdam(Algorithm, ServerOptimizer):
             require(0 <= value < 1, f"algorithm.{name}", value, "give at least 0, and below 1.")
 
     def configure(self, parts: Parts) -> Parts:
+        """The algorithm is its own server optimiser."""
         return replace(parts, server_optimizer=self)
 
     def init(self, weights: np.ndarray) -> Memory:
+        """The first and the second moment."""
         return {"first": np.zeros(len(weights)), "second": np.full(len(weights), self.tau**2)}
 
     def update(
         self, weights: Array, update: Array, round: Round, memory: Memory
     ) -> tuple[Array, Memory]:
+        """One step of Adam."""
         first = self.beta1 * memory["first"] + (1 - self.beta1) * update
         second = self.beta2 * memory["second"] + (1 - self.beta2) * update**2
         step = self.server_lr * first / (second**0.5 + self.tau)

@@ -17,6 +17,8 @@ from fl_dp.federated.round import Memory, Round
 
 @dataclass(frozen=True)
 class FedAvgM(Algorithm, ServerOptimizer):
+    """FedAvg whose server steps along a running sum of the mean updates."""
+
     server_lr: float
     momentum: float
 
@@ -26,13 +28,16 @@ class FedAvgM(Algorithm, ServerOptimizer):
         require(0 <= momentum < 1, "algorithm.momentum", momentum, "give at least 0, and below 1.")
 
     def configure(self, parts: Parts) -> Parts:
+        """The algorithm is its own server optimiser."""
         return replace(parts, server_optimizer=self)
 
     def init(self, weights: np.ndarray) -> Memory:
+        """The velocity starts at zero."""
         return {"velocity": np.zeros(len(weights))}
 
     def update(
         self, weights: Array, update: Array, round: Round, memory: Memory
     ) -> tuple[Array, Memory]:
+        """One step along the new velocity."""
         velocity = self.momentum * memory["velocity"] + update
         return weights + self.server_lr * velocity, {"velocity": velocity}

@@ -10,6 +10,8 @@ from fl_dp.federated.parts import Parts
 
 @dataclass(frozen=True)
 class FedProx(Algorithm):
+    """FedAvg with the term ρ/2·‖weights − start‖² in each client's loss."""
+
     rho: float
 
     def __post_init__(self) -> None:
@@ -17,4 +19,5 @@ class FedProx(Algorithm):
         require(0 <= self.rho < math.inf, "algorithm.rho", self.rho, advice)
 
     def configure(self, parts: Parts) -> Parts:
+        """It sets the local step's proximal term."""
         return replace(parts, step=replace(parts.step, proximal=self.rho))

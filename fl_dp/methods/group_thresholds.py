@@ -3,11 +3,11 @@
 As in Hardt, Price and Srebro (2016), a group's rule may mix thresholds, and so reach any point
 under its ROC curve's convex hull. A linear programme chooses the mixtures on the validation rows.
 
-With `private`, it sees those rows only through one Gaussian histogram of group, label and score, at
-the least ε of any client. No client holds them, so training keeps its whole budget.
+With `private`, it sees those rows only through one Gaussian histogram of group, label and score.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -15,13 +15,12 @@ import numpy as np
 
 from fl_dp.arrays import Array, beside, fetch
 from fl_dp.errors import require
-from fl_dp.evaluation.decision import GROUP_RULE, Decision, Noise, log_odds, predict_by_group
+from fl_dp.evaluation.decision import GROUP_RULE, Decision, log_odds, predict_by_group
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.tally import fewest_rows
 from fl_dp.needs import Need
 
 _NEVER = 1e9  # a threshold that no score passes; JSON has no infinity
-_PRIVATE_CUTS = np.array([-4, -3, -2.25, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.25, 3, 4])
 
 
 class Hull(NamedTuple):
@@ -32,7 +31,7 @@ class Hull(NamedTuple):
 
     @classmethod
     def of(cls, cuts: np.ndarray, counts: np.ndarray) -> "Hull":
-        """From rising cuts, and (label, bins) counts of the rows below, between and above them."""
+        """The hull of (label, bins) counts of the rows below, between and above rising cuts."""
         from scipy.optimize import isotonic_regression
 
         ends, rows = np.concatenate([[-_NEVER], cuts, [_NEVER]]), counts.sum(axis=0)
@@ -47,11 +46,15 @@ class Hull(NamedTuple):
 
 @dataclass(frozen=True)
 class ParityThresholds(Decision):
+    """Keeps the groups' rates of positive predictions within `slack` of each other."""
+
     slack: float
     private: bool = False
 
     name: ClassVar[str] = "parity"
     needs: ClassVar = Need.CLASSES, Need.TWO_CLASSES, Need.GROUPS, Need.VALIDATION
+    cuts: ClassVar = np.array([-4, -3, -2.25, -1.5, -1, -0.5, 0, 0.5, 1, 1.5, 2.25, 3, 4])
+    by_group: ClassVar = True
     # Each kind of rate, by the labels whose rows it counts.
     rates: ClassVar[tuple[tuple[int, int], ...]] = ((1, 1),)
 
@@ -60,70 +63,78 @@ class ParityThresholds(Decision):
 
     @property
     def charged(self) -> bool:
+        """Whether `private` is set."""
         return self.private
 
-    def choose(
-        self, scores: Array, validation: HeldOut, noise: Noise | None = None
-    ) -> dict[str, Array]:
-        """It waits for the device, since the programme is solved on the host."""
+    def choose(self, scores: Array, validation: HeldOut) -> dict[str, Array]:
+        """Each model's rule for each group. It waits for the device, to solve on the host."""
         rows, names = validation.on_host, validation.group_names
-        rules = []
-        for odds in np.nan_to_num(fetch(log_odds(scores)).astype(float)):
-            if noise:
-                counts = noise.counts(odds, rows, len(names), _PRIVATE_CUTS)
-                hulls = [Hull.of(_PRIVATE_CUTS, own) for own in counts]
-            else:
-                within = (rows.groups == group for group in range(len(names)))
-                hulls = [_hull(odds[own], rows.labels[own]) for own in within]
-            rules.append(self._rules(hulls))
-        table = beside(scores, np.array(rules))
+        in_groups = [rows.groups == group for group in range(len(names))]
+        by_model = [
+            self._chosen([_hull(odds[within], rows.labels[within]) for within in in_groups], names)
+            for odds in np.nan_to_num(fetch(log_odds(scores)).astype(float))
+        ]
+        table = beside(scores, np.array([list(chosen.values()) for chosen in by_model]))
+        return {name: table[:, place] for place, name in enumerate(by_model[0])}
+
+    def choose_from_counts(self, counts: np.ndarray, groups: Sequence[str]) -> dict[str, float]:
+        """The rule for each group, with its thresholds among the cuts."""
+        return self._chosen([Hull.of(self.cuts, of_group) for of_group in counts], groups)
+
+    def _chosen(self, hulls: list[Hull], groups: Sequence[str]) -> dict[str, float]:
         return {
-            f"{part}/{name}": table[:, group, place]
-            for group, name in enumerate(names)
-            for place, part in enumerate(GROUP_RULE)
+            f"{part}/{group}": value
+            for group, rule in zip(groups, self._rules(hulls), strict=True)
+            for part, value in zip(GROUP_RULE, rule, strict=True)
         }
 
     def _rules(self, hulls: list[Hull]) -> list[np.ndarray]:
-        """The unknowns are each threshold's chance, and then a centre for each kind of rate."""
+        """Each group's rule, from the linear programme.
+
+        Its unknowns are each threshold's chance, and then a centre for each kind of rate.
+        """
         from scipy.linalg import block_diag
         from scipy.optimize import linprog
 
         kinds, centres = np.array(self.rates), np.eye(len(self.rates))
         counted = [kinds @ hull.above for hull in hulls]
-        rates = block_diag(*(each / each[:, -1:].clip(min=1e-9) for each in counted))
-        defined = np.concatenate([each[:, -1] >= 1 for each in counted])
+        rates = block_diag(*(above / above[:, -1:].clip(min=1e-9) for above in counted))
+        defined = np.concatenate([above[:, -1] >= 1 for above in counted])
         off_centre = np.hstack([rates, -np.tile(centres, (len(hulls), 1))])[defined]
-        whole = block_diag(*(np.ones(len(hull.thresholds)) for hull in hulls))
+        sums_to_one = block_diag(*(np.ones(len(hull.thresholds)) for hull in hulls))
         errors = np.concatenate([hull.above[0] - hull.above[1] for hull in hulls])
-        found = linprog(
+        solution = linprog(
             np.pad(errors, (0, len(kinds))),
             np.vstack([off_centre, -off_centre]),
             np.full(2 * len(off_centre), self.slack / 2),
-            np.pad(whole, ((0, 0), (0, len(kinds)))),
+            np.pad(sums_to_one, ((0, 0), (0, len(kinds)))),
             np.ones(len(hulls)),
             method="highs-ds",
         )
-        chances = np.split(found.x, np.cumsum([len(hull.thresholds) for hull in hulls]))
-        return [_rule(hull.thresholds, own) for hull, own in zip(hulls, chances, strict=False)]
+        chances = np.split(solution.x, np.cumsum([len(hull.thresholds) for hull in hulls]))
+        return [_rule(hull.thresholds, mix) for hull, mix in zip(hulls, chances, strict=False)]
 
     def predict(self, scores: Array, chosen: dict[str, Array], rows: HeldOut) -> Array:
+        """Each row's class by its group's rule."""
         return predict_by_group(scores, chosen, rows.group_names, rows.groups, rows.coins)
 
-    def metrics(self, validation: HeldOut, noise: Noise | None) -> dict[str, float]:
+    def metrics(self, validation: HeldOut, noise: float) -> dict[str, float]:
         """The standard error of the least certain rate, from few rows and from any noise."""
         fewest = fewest_rows(validation.on_host, len(validation.group_names), len(self.rates) > 1)
-        added = noise.std**2 * (len(_PRIVATE_CUTS) + 1) / 4 if noise else 0.0
+        added = noise**2 * (len(self.cuts) + 1) / 4
         return {"noise/decision": min(math.sqrt(fewest / 4 + added) / fewest, 1)}
 
 
 @dataclass(frozen=True)
 class OddsThresholds(ParityThresholds):
+    """Keeps both the false-positive and the true-positive rates within `slack`."""
+
     name: ClassVar[str] = "odds"
     rates: ClassVar[tuple[tuple[int, int], ...]] = (1, 0), (0, 1)
 
 
 def _hull(odds: np.ndarray, labels: np.ndarray) -> Hull:
-    """With a cut halfway between each two scores."""
+    """The hull of one group's rows, with a cut halfway between each two scores."""
     distinct = np.unique(odds)
     cuts = (distinct[:-1] + distinct[1:]) / 2
     cells = 2 * np.searchsorted(cuts, odds) + labels
@@ -131,7 +142,7 @@ def _hull(odds: np.ndarray, labels: np.ndarray) -> Hull:
 
 
 def _rule(thresholds: np.ndarray, chances: np.ndarray) -> np.ndarray:
-    """As `GROUP_RULE`. A vertex of the programme mixes at most three of a group's thresholds."""
+    """A mixture as a `GROUP_RULE`. A vertex of the programme mixes at most three thresholds."""
     likeliest = np.argsort(-chances, kind="stable")[:3]
     used = np.sort(likeliest[chances[likeliest] > 1e-9])[::-1]
     passed = np.pad(chances[used].cumsum() / chances[used].sum(), (0, 3 - len(used)), "edge")

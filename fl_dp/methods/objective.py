@@ -21,11 +21,10 @@ import numpy as np
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost
 from fl_dp.accounting.entry import Entry
-from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Split
-from fl_dp.federated.client import Client
 from fl_dp.federated.mechanism import JobView
+from fl_dp.gate.client import Client
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.solver import minimise
 from fl_dp.models.losses import HINGE, HINGE_WIDTH, BinaryCrossEntropy, HuberHinge, Loss
@@ -46,6 +45,7 @@ class TiltedFits:
     ridge: float  # at least
 
     def calibrate(self, budget: Privacy, rounds: int) -> Entry:
+        """The σ of b, with the ridge and the noise on w that the proof above needs."""
         from scipy.special import ndtri
 
         from fl_dp.accounting import gaussian
@@ -68,10 +68,13 @@ class TiltedFits:
 
 @dataclass(frozen=True)
 class Objective(ConvexMechanism):
+    """Each client minimises its loss with a random linear term added."""
+
     neighbours: ClassVar = "replace"
     reads: ClassVar = ("epsilon", "delta")
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
+        """One fit a round for two classes, and otherwise one for each class."""
         curvature = 0.5 / HINGE_WIDTH if self.loss(job) == HINGE else 0.25
         fits, ridge = 1 if classes == 2 else classes, job.training.l2 + self.rho(job)
         return TiltedFits(fits, schedule.rows, self.bound, curvature, ridge)
@@ -79,14 +82,15 @@ class Objective(ConvexMechanism):
     def solve(
         self, job: JobView, rows: Split, start: np.ndarray, client: Client, streams: Streams
     ) -> np.ndarray:
+        """The minimiser of the tilted loss, with the noise that covers the solver's error."""
         entry, hinge = client.ledger.training, self.loss(job) == HINGE
         loss: Loss = HuberHinge() if hinge else BinaryCrossEntropy()
         problem = self.problem(job, rows, start, loss, entry.details["ridge"])
         # Two classes need one fit. Its score is the hinge's own, or the gap between two logits.
         binary, part = len(problem.tilt) == 2, 1.0 if hinge else 0.5
         if binary:
-            problem = replace(problem, own=problem.own[:, 1:], tilt=problem.tilt[1:] / part)
-        private, sensitivity = PrivateSum(entry, streams), entry.details["sensitivity"] / len(rows)
+            problem = replace(problem, one_hot=problem.one_hot[:, 1:], tilt=problem.tilt[1:] / part)
+        private, sensitivity = client.private_sum, entry.details["sensitivity"] / len(rows)
         problem = replace(problem, tilt=private.release(problem.tilt, sensitivity))
         # The fits are independent, so a joint gradient within γ has each of them within γ.
         solution = minimise(problem, entry.details["tolerance"])

@@ -11,11 +11,10 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.accounting.costs import Cost, Gaussian
-from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Split
-from fl_dp.federated.client import Client
 from fl_dp.federated.mechanism import JobView
+from fl_dp.gate.client import Client
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.solver import minimise
 from fl_dp.models.losses import HINGE
@@ -24,15 +23,21 @@ from fl_dp.streams import Streams
 
 @dataclass(frozen=True)
 class Output(ConvexMechanism):
+    """Each client minimises its loss, and adds noise to the minimiser."""
+
     reads: ClassVar = ("epsilon", "delta", "composition")
 
     @property
     def sums_clients(self) -> bool:  # type: ignore[override]
-        """Its sensitivity falls as one over a client's rows, so in a mean that is weighted by size
-        every row has the same. That need not hold for a subclass."""
+        """Whether the clients can share the noise, which need not hold for a subclass.
+
+        The sensitivity falls as one over a client's rows, so in a mean that is weighted by size
+        every row has the same.
+        """
         return type(self) is Output
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
+        """One Gaussian release a round, with the sensitivity that is derived above."""
         gradient = self.bound * math.sqrt(classes if self.loss(job) == HINGE else 2)
         ridge, tolerance = job.training.l2 + self.rho(job), 0.005 * gradient / schedule.rows
         sensitivity = (gradient / schedule.rows + 2 * tolerance) / ridge
@@ -41,8 +46,9 @@ class Output(ConvexMechanism):
     def solve(
         self, job: JobView, rows: Split, start: np.ndarray, client: Client, streams: Streams
     ) -> np.ndarray:
+        """The minimiser, with this client's noise or its share of the noise."""
         entry = client.ledger.training
         problem = self.problem(job, rows, start, self.loss(job), entry.details["ridge"])
         solution = minimise(problem, entry.details["tolerance"])
-        private = PrivateSum(entry, streams, one_client=True)
-        return self.as_weights(private.release(solution, entry.details["sensitivity"]))
+        sensitivity = entry.details["sensitivity"]
+        return self.as_weights(client.private_sum.release(solution, sensitivity, one_client=True))

@@ -18,6 +18,8 @@ from fl_dp.needs import Need
 
 @dataclass(frozen=True)
 class OutputPaper(PrivacyMechanism):
+    """Each client trains by plain SGD, and adds the paper's noise to its model."""
+
     name: ClassVar = "output_paper"
     needs: ClassVar = Need.CONVEX_LOSS, Need.CLASSES
     guarantee: ClassVar = "nominal"
@@ -30,14 +32,17 @@ class OutputPaper(PrivacyMechanism):
     )
 
     def check(self, job: JobView) -> None:
+        """The paper's sensitivity divides by the L2 penalty."""
         require(job.training.l2 > 0, "training.l2", 0, "output_paper divides by it; try 1e-4.")
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
+        """One release a round, with the paper's sensitivity of 2/(nλ)."""
         if job.budget.noiseless:
             return super().cost(job, schedule, classes)
         return AsPublished(2 / (schedule.rows * job.training.l2))
 
     def protect(self, parts: Parts, job: JobView) -> Parts:
+        """The noise is added before any other postprocessor runs."""
         if job.budget.noiseless:
             return parts
         return replace(parts, postprocessors=(_add_noise, *parts.postprocessors))
@@ -45,9 +50,12 @@ class OutputPaper(PrivacyMechanism):
 
 @dataclass(frozen=True)
 class AsPublished:
+    """The cost as the paper counts it."""
+
     sensitivity: float
 
     def calibrate(self, budget: Privacy, rounds: int) -> Entry:
+        """The classical Gaussian mechanism's σ, for an equal part of ε in each round."""
         sigma = math.sqrt(2 * math.log(1.25 / budget.delta)) / (budget.epsilon / rounds)
         spent = tuple(budget.epsilon * (done / rounds) for done in range(1, rounds + 1))
         details = {"sensitivity": self.sensitivity}

@@ -32,16 +32,18 @@ class MrMtl(Local):
         require(0 <= self.strength < math.inf, "algorithm.strength", self.strength, advice)
 
     def configure(self, parts: Parts) -> Parts:
+        """The pull is a proximal term and a drift."""
         step = replace(parts.step, proximal=self.strength)
         return replace(parts, aggregator=self, step=step, drift=self._pull)
 
     def _pull(self, round: Round, memory: Memory) -> Array:
-        """The engine pulls towards a round's start, and this moves that pull to the mean."""
+        """The drift that moves the engine's pull from each client's own start to their mean."""
         if (models := round.weights).ndim == 1:
             return None
         return self.strength * (models - self.shared(models, round.sizes[round.participants]))
 
     def shared(self, models: Array, sizes: np.ndarray) -> Array:
+        """The weighted mean of the clients' models."""
         shares = WeightedMean(self.weighting).base_shares(sizes)
         return beside(models, (shares / shares.sum()).astype(np.float32)) @ models
 
@@ -59,4 +61,5 @@ class Finetune(Algorithm):
         require(0 < self.lr < math.inf, "algorithm.lr", self.lr, "give a positive number.")
 
     def configure(self, parts: Parts) -> Parts:
+        """It adds the rounds of fine-tuning."""
         return replace(parts, finetuning=Finetuning(self.rounds, self.lr, self.noise))

@@ -20,15 +20,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
 from fl_dp.errors import require
-from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.tally import fewest_rows
 from fl_dp.federated.algorithm import Constraint
 from fl_dp.federated.parts import Parts
 from fl_dp.federated.round import Memory
-from fl_dp.federated.statistics import Answers, Controller, ScoredRows, Steering
+from fl_dp.federated.statistics import Controller
+from fl_dp.gate.client import Steering
+from fl_dp.gate.query import Answers, Arrays, Axis, Histogram
+from fl_dp.gate.rows import ScoredRows
 from fl_dp.methods import group_counts
 from fl_dp.needs import Need
 
@@ -40,14 +41,16 @@ _TRUSTED_ERROR = 0.2  # a group whose rate is this uncertain moves at half the s
 
 
 @dataclass(frozen=True)
-class Parity(Constraint, Controller):
+class Parity(Constraint, Controller, Histogram):
+    """Keeps the groups' rates of positive predictions within `slack` of each other."""
+
     slack: float
     statistics_share: float
 
     setting: ClassVar = "constraint", "parity"
     needs: ClassVar = Need.GROUPS, Need.CLASSES
     gap: ClassVar[str] = "demographic_parity_difference"
-    by_label: ClassVar[bool] = False
+    by_label: ClassVar[bool] = False  # whether each label's rows have a rate of their own
 
     def __post_init__(self) -> None:
         require(0 <= self.slack <= 1, "constraint.slack", self.slack, "give a gap from 0 to 1.")
@@ -56,31 +59,37 @@ class Parity(Constraint, Controller):
 
     @property
     def budget_share(self) -> float:  # type: ignore[override]
+        """The part of ε that the counts take."""
         return self.statistics_share
 
     def configure(self, parts: Parts) -> Parts:
+        """The constraint is its own controller."""
         return replace(parts, controllers=(*parts.controllers, self))
 
     def violation(self, metrics: Mapping[str, float], data: Dataset) -> float:
-        """Beyond two standard errors of the smallest group's rate."""
+        """How far the gap exceeds the slack, beyond two standard errors of the smallest group."""
         fewest = fewest_rows(data.validation, len(data.groups), self.by_label)
         gap = metrics.get(f"validation/fairness/{self.gap}", math.nan)
         return float(np.fmax(gap - self.slack - 1 / math.sqrt(fewest), 0))
 
     def init(self, clients: int, groups: int) -> Memory:
+        """All tilts start at zero."""
         shape = 1 + self.by_label, groups  # a row for each kind of rate
         memory = {name: np.zeros(shape) for name in ("tilts", "ahead", "excess")}
         memory |= {name: np.zeros(()) for name in ("rounds", "swings")}
         return memory | group_counts.no_sizes(clients, *shape)
 
-    def answer(self, rows: ScoredRows, memory: Memory) -> Array:
-        """(kind of rate, group, prediction is positive)."""
-        counts = group_counts.counts_by_group(
-            rows, predict(rows.scores[None])[0], memory["tilts"].shape[1]
-        )
-        return counts.swapaxes(0, 1) if self.by_label else counts.sum(axis=1)[None]
+    def public(self, memory: Memory) -> Memory:
+        """The clients need nothing but the model."""
+        return {}
+
+    def axes(self, rows: ScoredRows, public: Arrays) -> Sequence[Axis]:
+        """The kind of rate that a row counts in, its group, and whether it is called positive."""
+        kind = group_counts.label_axis(rows) if self.by_label else (0 * rows.labels, 1)
+        return kind, group_counts.group_axis(rows), group_counts.prediction_axis(rows)
 
     def update(self, answers: Answers, memory: Memory) -> Memory:
+        """One step of ascent in the tilts, and the tilts some steps ahead of that."""
         kept = group_counts.with_sizes(memory, answers, answers.values.sum(axis=-1))
         sizes = kept["sizes"][[client.index for client in answers.clients]].sum(axis=0)
         present, sizes, counts = sizes > 0, sizes.clip(min=1), answers.values.sum(axis=0)
@@ -106,21 +115,26 @@ class Parity(Constraint, Controller):
         return tilts.clip(-group_counts.MOST_WEIGHT, group_counts.MOST_WEIGHT)
 
     def _weights(self, memory: Memory) -> np.ndarray:
-        """Beyond a tilt of 1, a weight is negative, and the row trains towards the other label."""
+        """The weights of (group, label is positive) that the tilts stand for.
+
+        Beyond a tilt of 1, a weight is negative, and the row trains towards the other label.
+        """
         weights = np.stack([1 + memory["ahead"][0], 1 - memory["ahead"][-1]], axis=1)
         return weights / _scale(memory["ahead"], memory["sizes"].sum(axis=0))
 
     def steer(self, steering: Steering, memory: Memory) -> Steering:
+        """The next round trains on the weighted loss."""
         return group_counts.weighted(steering, self._weights(memory))
 
     def metrics(self, memory: Memory, groups: Sequence[str]) -> dict[str, float]:
+        """The rows' weights, and the standard error of the least certain rate."""
         weights = group_counts.weight_metrics("constraint", self._weights(memory), groups)
         return weights | {"noise/constraint": memory["error"]}
 
 
 @dataclass(frozen=True)
 class Odds(Parity):
-    """Both the false-positive and the true-positive rates."""
+    """Keeps both the false-positive and the true-positive rates within `slack`."""
 
     setting: ClassVar = "constraint", "odds"
     gap: ClassVar[str] = "equalized_odds_difference"
@@ -128,14 +142,17 @@ class Odds(Parity):
 
 
 def _scale(tilts: np.ndarray, sizes: np.ndarray) -> float:
-    """About the mean size of the rows' weights. Divided by this, they leave the rate as it is."""
+    """About the mean size of the rows' weights. Divided by it, they keep the learning rate."""
     return float(np.average(abs(tilts).clip(min=1), weights=sizes.clip(min=1)))
 
 
 def ascend(
     tilts: np.ndarray, rates: np.ndarray, gains: np.ndarray, sizes: np.ndarray, slack: float
 ) -> np.ndarray:
-    """One step, for arrays of (kind of rate, group). Each kind's centre is found by bisection."""
+    """The tilts after one proximal step of ascent, for arrays of (kind of rate, group).
+
+    Each kind's centre is found by bisection.
+    """
 
     def around(centres: np.ndarray) -> np.ndarray:
         moved = tilts + gains * (rates - centres)

@@ -17,17 +17,22 @@ from fl_dp.federated.round import Memory, Round
 
 @dataclass(frozen=True)
 class Scaffold(Algorithm):
+    """FedAvg with control variates, which the server keeps."""
+
     def configure(self, parts: Parts) -> Parts:
+        """The aggregator remembers the variates, and the drift applies them."""
         variates = ControlVariates(self.weighting, parts.step.lr)
         return replace(parts, aggregator=variates, drift=variates.drifts)
 
 
 @dataclass(frozen=True)
 class ControlVariates(WeightedMean):
+    """A weighted mean that also works out each participant's variate from its update."""
+
     lr: float
 
     def drifts(self, round: Round, memory: Memory) -> Array:
-        """Until a client has sent an update, its variate is zero."""
+        """The mean variate less each participant's own, which is zero before its first update."""
         if not memory:
             return None
         variates, shares = memory["variates"], self.shares(round, memory)[0]
@@ -35,11 +40,13 @@ class ControlVariates(WeightedMean):
         return mean - variates[beside(variates, np.array(round.participants, np.int64))]
 
     def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        """The mean update, and the variates with the participants' new ones."""
         steps = np.array([[round.clients[index].schedule.steps] for index in round.participants])
-        own = cast(-updates / beside(updates, self.lr * steps), "float32")
+        implied = cast(-updates / beside(updates, self.lr * steps), "float32")
         if memory:
-            own, variates = own - self.drifts(round, memory), memory["variates"] + 0
+            implied = implied - self.drifts(round, memory)
+            variates = memory["variates"] + 0  # a copy, on any device
         else:
-            variates = beside(own, np.zeros((len(round.clients), own.shape[1]), np.float32))
-        variates[beside(own, np.array(round.participants, np.int64))] = own
+            variates = beside(implied, np.zeros((len(round.clients), implied.shape[1]), np.float32))
+        variates[beside(implied, np.array(round.participants, np.int64))] = implied
         return super().update(updates, round, memory)[0], {"variates": variates}

@@ -20,6 +20,8 @@ from fl_dp.federated.trust import Trust
 
 @dataclass(frozen=True, kw_only=True)
 class SharedNoise(Trust):
+    """A trust under which only the sum over the clients has all the noise."""
+
     steps: int | None  # the most in an epoch; each is an exchange with all the clients
 
     shares_noise: ClassVar = True
@@ -29,11 +31,14 @@ class SharedNoise(Trust):
         require(self.steps is None or self.steps >= 1, "trust.steps", self.steps, advice)
 
     def batch_size(self, training: Training, rows: int) -> int:
+        """The batch grows until an epoch over the pooled rows takes at most `steps` steps."""
         return max(training.batch_size, math.ceil(rows / self.steps) if self.steps else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SecureSum(SharedNoise):
+    """Each client adds a share of the noise, and nobody sees anything but the sum."""
+
     colluders: int
     dropouts: int
 
@@ -47,18 +52,22 @@ class SecureSum(SharedNoise):
 
     @property
     def known_shares(self) -> int:
+        """The colluders' shares, and those that dropouts never send."""
         return self.colluders + self.dropouts
 
     def sharing(self, clients: int) -> Sharing:
+        """The shares that no insider knows make up the noise that is accounted."""
         return Sharing(clients, clients - self.known_shares, clients - self.dropouts)
 
     def among(self, clients: int) -> Trust:
-        """Where a share would be the whole noise, the sum hides nothing more."""
+        """It becomes local where a share would be the whole noise, and a sum gains nothing."""
         return self if self.sharing(clients).honest > 1 else Trust()
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrustedServer(SharedNoise):
+    """The server sees the clients' clipped sums, and adds the noise once."""
+
     name: ClassVar = "server"
     trusts_server: ClassVar = True
 

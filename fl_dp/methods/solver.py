@@ -12,19 +12,24 @@ _MOST_STEPS = 100_000
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """mean(row weight · loss(inputs·Wᵀ)) + ridge/2·‖W‖² + tilt·W, for W shaped like `tilt`."""
+    """The function mean(row weight · loss(inputs·Wᵀ)) + ridge/2·‖W‖² + tilt·W.
+
+    W has the shape of `tilt`.
+    """
 
     inputs: np.ndarray
-    own: np.ndarray  # (rows, classes), true at each row's label
+    one_hot: np.ndarray  # (rows, classes), true at each row's label
     row_weights: np.ndarray
     loss: Loss
     ridge: float
     tilt: np.ndarray
 
     def __call__(self, flat: np.ndarray) -> tuple[float, np.ndarray]:
+        """The value and the gradient at these flat weights."""
         weights, shares = flat.reshape(self.tilt.shape), self.row_weights / len(self.inputs)
         scores = self.inputs @ weights.T
-        losses, slopes = self.loss.value(scores, self.own), self.loss.slope(scores, self.own)
+        losses = self.loss.value(scores, self.one_hot)
+        slopes = self.loss.slope(scores, self.one_hot)
         value = shares @ losses + np.sum((self.ridge / 2 * weights + self.tilt) * weights)
         gradient = (slopes * shares[:, None]).T @ self.inputs + self.ridge * weights + self.tilt
         return value, gradient.ravel()

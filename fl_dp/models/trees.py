@@ -12,6 +12,7 @@ import numpy as np
 from fl_dp.errors import require
 from fl_dp.models.interface import Inputs, shape_of
 from fl_dp.models.losses import CROSS_ENTROPY, HAZARD, SQUARED_ERROR, Loss
+from fl_dp.needs import Need
 from fl_dp.streams import Streams
 
 TREE_LOSSES = CROSS_ENTROPY, SQUARED_ERROR, HAZARD
@@ -37,6 +38,7 @@ class Forest:
 class Trees:
     dense: ClassVar[bool] = True  # it is built in, and takes no loss or module of the user's
     linear: ClassVar[bool] = False
+    needs: ClassVar = (Need.POOLED_ROWS,)
 
     def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Any:
         require(loss in TREE_LOSSES, "model", "trees", "it needs a built-in task.")

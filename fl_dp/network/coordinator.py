@@ -6,7 +6,7 @@ coordinator asks just what it asked before, and the sites repeat their answers a
 
 import time
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import pandas as pd
 from pydantic import PositiveInt, TypeAdapter
@@ -18,8 +18,12 @@ from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.data.reading import cells
 from fl_dp.errors import FlDpError, StoppedError, require
 from fl_dp.federated import rounds
+from fl_dp.federated.backend import Traffic
+from fl_dp.federated.noisy_scores import NoisyScorer
+from fl_dp.federated.run import Run
+from fl_dp.federated.server import State
 from fl_dp.network import schema, tables
-from fl_dp.network.remote import Link, RemoteRun, ask
+from fl_dp.network.remote import Link, RealSites, SiteQueries, exchange
 from fl_dp.network.settings import FIXED, SITE_COLUMN, settings_of, setup_of
 from fl_dp.network.terms import Study, Terms, version
 from fl_dp.network.wire import Message
@@ -44,6 +48,8 @@ _OF_READING = (
 
 
 class Coordinator:
+    """Agrees a study with the sites, and then trains it."""
+
     def __init__(self, axes: Axes, sites: list[str]) -> None:
         """It refuses here, before any site is asked, what real sites do not take."""
         setups = plan_sweep(Composer.standalone(), _for_sites(axes))
@@ -61,32 +67,35 @@ class Coordinator:
         )
 
     def finished(self) -> StoredRun | None:
+        """The study's run, if it has finished already."""
         return next((r for r in self.store.tagged(STUDY_TAG, self.terms.study) if r.finished), None)
 
     def agree(self, link: Link) -> Study:
-        """Every site has accepted the terms before any spends anything."""
+        """The study, once the sites have given their sizes and any schema has been estimated.
+
+        Every site has accepted the terms before any of them spends anything.
+        """
         sizes = TypeAdapter(list[tuple[PositiveInt, PositiveInt]]).validate_python(
             self._propose(link)
         )
-        training, settings = [own for own, _ in sizes], self.terms.settings
+        training, settings = [size for size, _ in sizes], self.terms.settings
         if settings["privacy.delta"] == "auto":
             settings = settings | {"privacy.delta": automatic_delta(sum(training))}
         self._propose(link, settings=settings, sizes=training, held_out=sum(n for _, n in sizes))
         if any(tables.undeclared(self.terms.setup)):
-            replies = ask(link, dict.fromkeys(self.terms.sites, Message({"purpose": "schema"})))
-            found = [reply.head.get("schema") for reply in replies]
-            settings = schema.with_estimates(settings, self.terms.setup, found)
+            settings = schema.with_estimates(self.terms, SiteQueries(self.terms, link).ask)
             self._propose(link, settings=settings, estimated=True)
         return Study(self.terms)
 
     def _propose(self, link: Link, **changes: Any) -> list[Any]:
+        """Send the terms with these changes to every site, and return the sizes that each gives."""
         self.terms = Terms(**self.terms.model_dump() | changes)
         link.greeting = (message := Message(self.terms.model_dump())).packed()
-        return [
-            each.head.get("sizes") for each in ask(link, dict.fromkeys(self.terms.sites, message))
-        ]
+        replies = exchange(link, dict.fromkeys(self.terms.sites, message), Traffic())
+        return [reply.head.get("sizes") for reply in replies]
 
     def train(self, study: Study, link: Link) -> StoredRun:
+        """Run the rounds that are left, and return the finished run."""
         terms, store = self.terms, self.store
         where: Axes = {"tracking.uri": [store.uri], "tracking.experiment": [store.experiment]}
         setup = setup_of(terms.settings, where)
@@ -97,11 +106,14 @@ class Coordinator:
         register(sweep)
         seed = Secret.from_bytes(keyed(store, "first weights", terms.study))
         recorder = Recorder(sweep.specs[0], {"device": "cpu", "engine": "lanes"})
+
+        def start(saved: State | None) -> Run:
+            state = saved or State(seed, weights=None)
+            return Run(study.job, data, state, sites=RealSites(study, link, data))
+
         with lock_of(recorder.spec), store.reachable():
-            run = recorder.begin(
-                data, lambda _, data, saved=None: RemoteRun(study, link, data, seed, saved)
-            )
-            loop = rounds.train([run], cast(Any, None), cast(Any, run))
+            run = recorder.begin(start)
+            loop = rounds.train([run], None, NoisyScorer(study.score_queries))
             due = time.monotonic()
             for _ in tracked(range(run.rounds_done, run.job.rounds), "Training"):
                 next(loop, None)
@@ -114,10 +126,13 @@ class Coordinator:
                     raise StoppedError(f"The run failed in {run.failure}")
             recorder.log(run.state)
             recorder.finish(run, Final(run.models(run.state, run.rounds_done), None, {}))
-            return cast(StoredRun, self.finished())
+        stored = self.finished()
+        assert stored
+        return stored
 
 
 def _for_sites(axes: Axes) -> Axes:
+    """The settings without those of a simulation, and with the features and the task stated."""
     advice = "each site has a table; name its columns, with dataset=table."
     require(
         axes.get("dataset", ["table"]) == ["table"], "dataset", axes.get("dataset", [""])[0], advice
@@ -127,15 +142,16 @@ def _for_sites(axes: Axes) -> Axes:
         k: v for k, v in axes.items() if k.split(".")[0] not in _OF_SIMULATION and k not in unread
     }
     kept |= {key: [value] for key, value in FIXED.items()}
-    source, found = (first := plan_sweep(Composer.standalone(), kept)[0]).source, first.schema
+    first = plan_sweep(Composer.standalone(), kept)[0]
+    source = first.source
     if source.features is None:
-        roles = [cells.fold(each) for each in (source.target, found.event)]
+        roles = [cells.fold(column) for column in (source.target, first.schema.event)]
         declared = [c for c in {**source.bounds, **source.categories} if cells.fold(c) not in roles]
         require(declared, "dataset.features", "null", "name the columns that the sites train on.")
         kept["dataset.features"] = [declared]
     elif not isinstance(source.features, tuple):
         kept["dataset.features"] = [[source.features]]
-    if found.task == "auto":
+    if first.schema.task == "auto":
         bounded = cells.fold(source.target) in map(cells.fold, source.bounds)
         kept["dataset.task"] = ["regression" if bounded else "classification"]
     return kept

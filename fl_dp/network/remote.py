@@ -1,160 +1,169 @@
-"""The coordinator's side of a round: the simulation's loop and server, with clients elsewhere."""
+"""Real sites as a backend: each query is a message to all of them, and their gates answer it."""
 
-import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
+import pandas as pd
+from pydantic import TypeAdapter
 
-from fl_dp.accounting.private_sum import PrivateSum
+from fl_dp.accounting.ledger import Ledger
+from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine, Lane
 from fl_dp.errors import FlDpError
-from fl_dp.federated import recalibration
-from fl_dp.federated.messages import Broadcast, Question, Reply
-from fl_dp.federated.round import ClientPlan, Memory
-from fl_dp.federated.run import Models, Run, smoother_of
-from fl_dp.federated.server import Server, State
-from fl_dp.federated.statistics import Answers
-from fl_dp.network import scores
+from fl_dp.federated.backend import Broadcast, Traffic
+from fl_dp.gate.client import ClientPlan
+from fl_dp.gate.private_sum import noise_std
+from fl_dp.gate.query import Answers, Arrays, KeyCounts, Public, Query
+from fl_dp.gate.sums import sensitivity_of
+from fl_dp.gate.training import GRADIENTS
 from fl_dp.network.masks import unmasked
-from fl_dp.network.terms import SCORES, Study
-from fl_dp.network.wire import Message
-from fl_dp.streams import Streams
+from fl_dp.network.terms import Study, Terms
+from fl_dp.network.wire import PUBLIC, Message, Request, steering_arrays
+
+_Keys = TypeAdapter(dict[str, list[str] | list[int] | list[float]])
 
 
 class Link(Protocol):
+    """The coordinator's connection to all the sites."""
+
     greeting: bytes  # what a site is sent first, whenever it connects
 
     def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
         """Each site's answer. It waits for a site that is away, and asks it again."""
 
 
-def ask(link: Link, requests: Mapping[str, Message]) -> list[Message]:
-    answers = link.exchange({site: message.packed() for site, message in requests.items()})
-    replies = {site: Message.of(answers[site]) for site in requests}
+def exchange(link: Link, messages: Mapping[str, Message], traffic: Traffic) -> list[Message]:
+    """Each site's reply to its message, in the same order. Any refusal is an error."""
+    requests = {site: message.packed() for site, message in messages.items()}
+    answers = link.exchange(requests)
+    traffic.exchanges += 1
+    traffic.bytes += sum(map(len, [*requests.values(), *answers.values()]))
+    replies = {site: Message.of(answers[site]) for site in messages}
     if refusals := {k: m.head["refusal"] for k, m in replies.items() if "refusal" in m.head}:
         raise FlDpError("\n".join(f"{site} refused. {why}" for site, why in refusals.items()))
     return list(replies.values())
 
 
-class RemoteClients:
-    """It stands where `Clients` does. Under a secure sum, all the sites are one client."""
+class SiteQueries:
+    """Asks the sites queries. By itself it serves before there is a plan, to find the schema."""
 
-    def __init__(self, study: Study, link: Link) -> None:
-        self._study, self._link, self._plan = study, link, study.plan
+    def __init__(self, terms: Terms, link: Link) -> None:
+        self._terms, self._link = terms, link
+        self._ledger = Ledger((terms.schema_entry,))
+        self._clients: Sequence[ClientPlan] = [
+            ClientPlan.without_training(index, size) for index, size in enumerate(terms.sizes)
+        ]
+        self._traffic = Traffic()
+        # How often each query has been asked in a round. A coordinator that starts again asks in
+        # the same order, so each request gets the same number, and the site's stored answer.
+        self._steps: Counter[tuple[str, int]] = Counter()
+
+    def ask(self, query: Query, public: Public, share: float = 1.0) -> Answers:
+        """Each site's noisy answer or, under a secure sum, the one sum of theirs."""
+        arrays = {PUBLIC + name: np.asarray(array) for name, array in public.arrays.items()}
+        if public.weights is not None:
+            arrays["weights"] = public.weights
+        replies = self._request(query.key, public.round, share, [arrays] * len(self._terms.sites))
+
+        sensitivity = sensitivity_of(query, self._terms.setup.job.mechanism.neighbours)
+        stds = []
+        for client in self._clients:
+            entry = client.ledger.find(query.purpose) or self._ledger.find(query.purpose)
+            assert entry
+            stds.append(noise_std(entry, sensitivity, share, one_client=False))
+        if isinstance(query, KeyCounts):
+            tables = [pd.DataFrame(_Keys.validate_python(each.head["keys"])) for each in replies]
+            return Answers(self._clients, tables, np.array(stds))
+        values = self._values(replies, query.purpose, sensitivity, share)
+        return Answers(self._clients, values, np.array(stds))
+
+    def _request(
+        self, key: str, round: int, share: float, arrays_by_site: Sequence[Arrays]
+    ) -> list[Message]:
+        head = Request(query=key, round=round, step=self._steps[key, round], share=share)
+        self._steps[key, round] += 1
+        pairs = zip(self._terms.sites, arrays_by_site, strict=True)
+        messages = {site: Message(head.model_dump(), arrays) for site, arrays in pairs}
+        return exchange(self._link, messages, self._traffic)
+
+    def _values(
+        self, replies: list[Message], purpose: str, sensitivity: float, share: float
+    ) -> np.ndarray:
+        """The numbers that the sites sent, as float64 of (clients, ...)."""
+        return np.array(_sent(replies), float)
+
+
+class RealSites(SiteQueries):
+    """The backend of a study on real sites. Under a secure sum, all the sites are one client."""
+
+    def __init__(self, study: Study, link: Link, data: Dataset) -> None:
+        """`data` is the study's, and has no rows."""
+        super().__init__(study.terms, link)
+        self._study, self._ledger, self._clients = study, study.plan.ledger, study.plan.clients
+        self.plan, self.architecture, self.data = study.plan, study.architecture, data
 
     def __iter__(self) -> Iterator[ClientPlan]:
-        return iter(self._plan.clients)
+        return iter(self._clients)
 
     def __len__(self) -> int:
-        return len(self._plan.clients)
-
-    def released(
-        self, head: tuple[str, int, int], shape: tuple[int, ...], drifts: Any = None, **arrays: Any
-    ) -> np.ndarray:
-        """(clients, ...): what they send for a purpose, round and step."""
-        sites, named = (
-            self._study.terms.sites,
-            dict(zip(("purpose", "round", "step"), head, strict=True)),
-        )
-        each = [{}] * len(sites) if drifts is None else [{"drift": own} for own in drifts]
-        requests = {s: Message(named, arrays | own) for s, own in zip(sites, each, strict=True)}
-        values = [reply.array("values", shape) for reply in ask(self._link, requests)]
-        if self._study.together:
-            return unmasked(values, self._study.bound(head[0], arrays["weights"]))[None]
-        return np.array(values)
-
-    def stds(self, purpose: str, sensitivity: float, share: float) -> np.ndarray:
-        """Of the noise in each client's release."""
-        entries = (own.ledger.find(purpose) or self._plan.ledger.find(purpose) for own in self)
-        return np.array([PrivateSum(e, Streams(0)).std(sensitivity, share) for e in entries if e])
-
-    def lanes(self, broadcast: Broadcast) -> list[Lane]:
-        return []
-
-    def reply(self, broadcast: Broadcast, trained: np.ndarray) -> Reply:
-        number, weights, _, steering, drifts = broadcast
-        given = np.array(steering.step.group_weights)
-        further = {"group_weights": given} if given.size else {}
-        for step in range(self._study.steps):
-            head = "training", number, step
-            sent = self.released(head, weights.shape, drifts, weights=weights, **further)
-            if not self._study.together:
-                return Reply(sent, None)
-            weights = (weights + sent[0]).astype(np.float32)
-        return Reply(weights[None], None)
-
-    def answer(self, question: Question) -> list[Answers]:
-        """A constraint is the one controller that sites take."""
-        found = []
-        for each, memory in zip(self._plan.parts.controllers, question.memory, strict=True):
-            head, shape = ("statistics", question.number, 0), (*memory["tilts"].shape, 2)
-            values = self.released(head, shape, weights=question.weights).astype(float)
-            stds = self.stds("statistics", each.sensitivity(self._plan.job.mechanism.neighbours), 1)
-            found.append(Answers(self._plan.clients, values, stds))
-        return found
-
-    def means(self, weights: np.ndarray, steps: int) -> recalibration.Ask:
-        plan, size, turns = self._plan, sum(self._plan.sizes), iter(range(steps))
-        most = recalibration.sensitivity(plan.job.mechanism.neighbours)
-        std = float(np.linalg.norm(self.stds(recalibration.KEY, most, 1 / steps)))
-
-        def mean(terms: Any) -> tuple[np.ndarray, float]:
-            head, shape = (recalibration.KEY, plan.job.rounds, next(turns)), (3 * plan.outputs + 2,)
-            sums = self.released(head, shape, weights=weights, centre=terms.centre, **terms.fit)
-            return sums.sum(axis=0, dtype=float) / size, std / size
-
-        return mean
-
-
-class RemoteRun(Run):
-    """It is its own scorer, and has metrics of the held-out rows after the last round alone."""
-
-    clients: Any
-
-    def __init__(
-        self, study: Study, link: Link, data: Dataset, seed: int, saved: State | None
-    ) -> None:
-        self._study, self.plan, self.architecture = study, study.plan, study.architecture
-        self.job, self.parts, self.clients = (
-            study.plan.job,
-            study.plan.parts,
-            RemoteClients(study, link),
-        )
-        self.source, self.data, self.failure, self.folds = data, data, "", []
-        self.server = Server(self.plan, data.groups, smoother_of(self.job, data))
-        self.target: Any = None
-        state = (
-            saved
-            if saved and saved.history
-            else State(seed, self.architecture.initial(Streams(seed)))
-        )
-        first: dict[str, Memory] = self.server.first_memory(state.weights) | {"audit": {}}
-        memory = {part: fresh | state.memory.get(part, {}) for part, fresh in first.items()}
-        self.state = replace(state, memory=state.memory | memory)
+        return len(self._clients)
 
     def move_to(self, engine: Engine) -> None:
-        """The coordinator trains nothing, and has no engine."""
+        """The coordinator holds no rows, and has no use for an engine."""
 
-    def chunks(self, runs: Sequence[Run]) -> list[Sequence[Run]]:
-        return [runs]
+    def lanes(self, broadcast: Broadcast) -> list[Lane]:
+        """None, since each site takes its own steps."""
+        return []
 
-    def summarise(
-        self, runs: Sequence[Run], models: Mapping[Run, Models]
-    ) -> list[scores.Histograms]:
-        if self.rounds_done + 1 < self.job.rounds:
-            return [{}]
-        shapes = {name: own.shape for name, own in self._study.histograms.items()}
-        ends, model = np.cumsum(list(map(math.prod, shapes.values()))), models[self]
-        head, arrays = (SCORES, self.job.rounds, 0), {"weights": model.shared, **(model.fit or {})}
-        counts = self.clients.released(head, (int(ends[-1]),), **arrays).sum(axis=0, dtype=float)
-        each = zip(shapes, np.split(counts, ends[:-1]), strict=True)
-        return [{name: own.reshape(shapes[name]) for name, own in each}]
+    def send(self, broadcast: Broadcast, trained: Array) -> Array:
+        """The sites' models after their local steps, or the one model of their joint steps."""
+        number, weights, _, steering, drifts = broadcast
+        arrays = {"weights": weights}
+        clip_norm = steering.clip_norm
+        if self.plan.parts.controllers:
+            arrays |= steering_arrays(steering, self.plan.parts.step)
+            clip_norm = float(np.float32(clip_norm))  # as the sites receive it
+        if not self._study.together:
+            by_site = [arrays] * len(self)
+            if drifts is not None:
+                by_site = [arrays | {"drift": drift} for drift in drifts]
+            return np.array(_sent(self._request(GRADIENTS, number, 1.0, by_site)))
 
-    def metrics(self, counts: scores.Histograms, run: Run) -> dict[str, float]:
-        if not counts:
-            return {}
-        std = float(np.linalg.norm(self.clients.stds(SCORES, 1, 1 / len(counts))))
-        return scores.metrics_of(self.job.task, self.data, counts, std)
+        # The secure sum carries only the noisy sum of the gradients. The step is taken here.
+        schedule, step = self.plan.clients[0].schedule, steering.step
+        for _ in range(schedule.steps):
+            by_site = [arrays | {"weights": weights}] * len(self._terms.sites)
+            replies = self._request(GRADIENTS, number, 1.0, by_site)
+            (total,) = self._values(replies, "training", clip_norm, 1.0)
+            gradient = total / schedule.batch_size + step.l2 * weights
+            weights = (weights - step.lr * gradient).astype(np.float32)
+        return weights[None]
+
+    def require_drawn(self, broadcast: Broadcast) -> None:
+        """A site sends nothing but what its own gate has drawn noise for."""
+
+    def close(self, round: int) -> Traffic:
+        """The round's traffic is that of the messages themselves, without TLS."""
+        traffic, self._traffic = self._traffic, Traffic()
+        self._steps.clear()
+        return traffic
+
+    def _values(
+        self, replies: list[Message], purpose: str, sensitivity: float, share: float
+    ) -> np.ndarray:
+        if not self._study.together:
+            return super()._values(replies, purpose, sensitivity, share)
+        return unmasked(_sent(replies), self._study.sum_limit(purpose, sensitivity, share))[None]
+
+
+def _sent(replies: list[Message]) -> list[np.ndarray]:
+    """The array in each site's reply."""
+    values = [reply.arrays.get("values", np.zeros(0)) for reply in replies]
+    if len({array.shape for array in values}) > 1 or not values[0].size:
+        raise FlDpError("the sites' answers do not have one shape")
+    if not np.isfinite(values).all():
+        raise ArithmeticError("the weights diverged; lower training.lr")
+    return values

@@ -1,4 +1,8 @@
-"""The fixed list of settings that a site takes. Each is a plain value, and none names code."""
+"""The settings that a site takes. Each is a plain value, and none names code.
+
+A site takes any algorithm, constraint and task that comes with fl_dp, by its name, as long as the
+clients have nothing to do for it but DP-SGD and queries.
+"""
 
 import re
 from collections.abc import Mapping
@@ -11,13 +15,16 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.parsing.overrides import Axes
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError
+from fl_dp.federated.parts import Participation
 from fl_dp.network.wire import RefusalError
+from fl_dp.tracking.params import neutral_values
 
 Settings = dict[str, Any]
 SITE_COLUMN = "site_file"
 
 
 def _inert(text: str) -> str:
+    """Refuse text that Hydra would take for an interpolation or a special key."""
     if "${" in text or re.fullmatch(r"_\w+_|\?\?\?", text):
         raise ValueError("Hydra would act on it")
     return text
@@ -32,6 +39,10 @@ _Names = _Name | list[_Name] | None
 _Values = _Value | list[_Value] | None
 _Cuts = dict[_Name, list[_Number]] | None
 _Auto = Literal["auto"]
+_Option = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]  # the name of a file in conf/
+
+_METHODS = "algorithm", "constraint"
+_SETTING_OF_METHOD = _Option | bool | int | _Number  # which the method's own class then checks
 
 _TYPES: dict[str, Any] = {
     "epsilon": _Number,
@@ -48,13 +59,8 @@ _TYPES: dict[str, Any] = {
     "model.activation": Literal["relu", "tanh"],
     "model.knots": _Count | _Auto,
     "model.smoothing": _Number,
-    "algorithm": Literal["fedavg", "fedprox", "scaffold", "fedavgm", "fedadam"],
-    "algorithm.weighting": Literal["size", "equal", "noise"],
-    **{f"algorithm.{k}": _Share for k in ("rho", "momentum", "beta1", "beta2", "tau")},
-    "algorithm.server_lr": _Number,
-    "constraint": Literal["none", "parity", "odds"],
-    "constraint.slack": _Share,
-    "constraint.statistics_share": _Share,
+    "algorithm": _Option,
+    "constraint": _Option,
     "training.lr": _Share | _Auto,
     "training.batch_size": Annotated[int, Field(le=10**9)],
     "training.local_epochs": _Count,
@@ -62,7 +68,7 @@ _TYPES: dict[str, Any] = {
     "training.l2": _Share,
     "training.average": _Share,
     "training.class_weights": list[_Number] | None,
-    "dataset.task": Literal["classification", "regression", "survival"],
+    "dataset.task": _Option,
     "dataset.target": _Name,
     "dataset.features": list[_Name],
     **{f"dataset.{k}": _Name | None for k in ("event", "person")},
@@ -87,10 +93,15 @@ FIXED: Settings = {
 
 
 def setup_of(settings: Mapping[str, Any], further: Axes | None = None) -> Setup:
-    """It reads no file of the user's, so its errors may be sent to the coordinator."""
+    """The job that a study's settings describe. It refuses any that a site does not take.
+
+    It reads no file of the user's, so its errors may be sent to the coordinator.
+    """
     for key, value in settings.items():
+        is_of_method = re.fullmatch(rf"({'|'.join(_METHODS)})\.(?!name$|tuned$)[a-z]\w*", key)
         try:
-            TypeAdapter(_TYPES[key]).validate_python(value, strict=True)
+            kind: Any = _SETTING_OF_METHOD if is_of_method else _TYPES[key]
+            TypeAdapter(kind).validate_python(value, strict=True)
         except (KeyError, ValidationError):
             raise _unsupported(key, value) from None
     axes = {key: [value] for key, value in {**settings, **FIXED}.items()} | (further or {})
@@ -98,24 +109,37 @@ def setup_of(settings: Mapping[str, Any], further: Axes | None = None) -> Setup:
         (setup,) = plan_sweep(Composer.standalone(), axes)
     except FlDpError as error:
         raise RefusalError(str(error)) from None
+
+    algorithm, parts = setup.job.algorithm, setup.assembly.parts
+    if algorithm.participation < 1:
+        raise _unsupported("algorithm.participation", algorithm.participation)
+    keeps_own_models = parts.finetuning or not algorithm.aggregates
+    if keeps_own_models or parts.postprocessors or parts.participation != Participation():
+        raise _unsupported("algorithm", setup.names["algorithm"])
     return setup
 
 
 def settings_of(setup: Setup) -> Settings:
     """A job's settings as a site takes them. It refuses a job that they do not wholly describe."""
-    tree, found = setup.settings, {}
+    tree, settings = setup.settings, {}
     for key in _TYPES:
         section, _, name = key.partition(".")
-        own = tree[section] if isinstance(tree[section], dict) else {"name": tree[section]}
-        if (value := own.get(name or "name")) is not None or (name in own and key == "trust.steps"):
-            found[key] = value
-    again = setup_of(found).identifying
+        values = tree[section] if isinstance(tree[section], dict) else {"name": tree[section]}
+        value = values.get(name or "name")
+        if value is not None or (key == "trust.steps" and name in values):
+            settings[key] = value
+    for group in _METHODS:
+        neutral = neutral_values(type(setup.part(group)))
+        for name, value in tree[group].items():
+            if name != "name" and (name, value) not in neutral.items():
+                settings[f"{group}.{name}"] = value
+    as_sites_see_it = setup_of(settings).identifying
     for key, text in setup.identifying.items():
-        if again.get(key) != text:
+        if as_sites_see_it.get(key) != text:
             raise _unsupported(key, text)
     for group in setup.retargeted:
         raise _unsupported(f"{group}._target_", "...")
-    return found
+    return settings
 
 
 def _unsupported(key: str, value: object) -> RefusalError:

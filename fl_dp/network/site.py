@@ -4,54 +4,47 @@ Only three things leave it: its size, releases that its ledger has, and refusals
 the request and from its own YAML file. Any other error ends the process, and is shown there alone.
 """
 
-import hashlib
-import hmac
 import secrets
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TypeVar
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
-from fl_dp.accounting.ledger import Ledger
-from fl_dp.data.reading import cells
 from fl_dp.errors import FlDpError, require
-from fl_dp.identity import digest
-from fl_dp.network import schema, tables
+from fl_dp.gate.private_sum import UnchargedError
+from fl_dp.network import tables
 from fl_dp.network.files import SiteFile
-from fl_dp.network.masks import Masks
-from fl_dp.network.releases import Releases
+from fl_dp.network.site_study import SiteStudy
 from fl_dp.network.site_table import SiteTable
-from fl_dp.network.spending import Charge, Spending
-from fl_dp.network.terms import SCORES, Study, Terms, version
-from fl_dp.network.wire import Message, RefusalError
-from fl_dp.streams import Secret, Streams
-from fl_dp.terminal import say, warn
+from fl_dp.network.spending import Spending
+from fl_dp.network.terms import Study, Terms, version
+from fl_dp.network.wire import Message, RefusalError, Request
+from fl_dp.streams import Secret
+from fl_dp.terminal import warn
+
+Head = TypeVar("Head", bound=BaseModel)
 
 
-class _Request(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-    purpose: Literal["schema", "training", "statistics", "calibration", "scores"]
-    round: int = 0
-    step: int = 0
-
-
-def _fresh() -> int:
+def _fresh_secret() -> int:
     return Secret(secrets.randbits(256))
 
 
 class Site:
-    def __init__(self, file: SiteFile, entropy: Callable[[], int] = _fresh) -> None:
-        self.file, self.table, self.entropy = file, SiteTable(file), entropy
-        self.mask_key = _mask_key(file)
+    """A site's table and ledger, and the study that it has joined."""
+
+    def __init__(self, file: SiteFile, entropy: Callable[[], int] = _fresh_secret) -> None:
+        """`entropy` gives the seed of its noise, each time that it joins a study."""
+        self.file, self.table, self._entropy = file, SiteTable(file), entropy
+        self._mask_key = _mask_key(file)
         self.spending = Spending(file.ledger, file.limits.epsilon, file.limits.delta)
-        self.joined: _Joined | None = None
+        self.joined: SiteStudy | None = None
         self.finished = False
 
     def answer(self, request: bytes) -> bytes:
+        """The reply to whatever the coordinator has sent, which may be a refusal."""
         try:
             message = Message.of(request)
             if message.head == {"finished": True}:
@@ -59,25 +52,38 @@ class Site:
                 return Message({}).packed()
             if "version" in message.head:
                 return self._join(message).packed()
-            asked = _checked(_Request, message)
+            head = _head_of(message, Request)
             if not self.joined:
                 raise RefusalError("It has joined no study.")
-            return self.joined.release(asked, message, request)
+            with np.errstate(all="ignore"):
+                return self.joined.release(head, message, request)
         except RefusalError as refusal:
-            warn(f"{self.file.name} refused the coordinator. {refusal}", kept=False)
-            return Message({"refusal": str(refusal)}).packed()
+            reason = str(refusal)
+        except UnchargedError as refusal:
+            reason = f"Its plan does not allow this: {refusal}."
+        warn(f"{self.file.name} refused the coordinator. {reason}", kept=False)
+        return Message({"refusal": reason}).packed()
 
     def _join(self, message: Message) -> Message:
         if (theirs := message.head["version"]) != version():
             raise RefusalError(f"It has fl_dp {version()}, and the coordinator {str(theirs)[:40]}.")
-        terms = _checked(Terms, message)
+        terms = _head_of(message, Terms)
         if not self.joined or self.joined.terms.model_dump() != terms.model_dump():
             self.joined = None
-            self.joined = _Joined(self, terms)
+            try:  # nothing in here reads a row, so its errors may be sent
+                _check(self, terms)
+                tables.marks(terms.setup)
+                is_complete = terms.sizes and not any(tables.undeclared(terms.setup))
+                study = Study(terms) if is_complete else None
+            except FlDpError as error:
+                raise RefusalError(str(error)) from None
+            self.joined = SiteStudy(
+                terms, study, self.file, self.table, self.spending, self._mask_key, self._entropy()
+            )
         return Message({"sizes": self.joined.sizes})
 
 
-def _checked(kind: type[BaseModel], message: Message) -> Any:
+def _head_of(message: Message, kind: type[Head]) -> Head:
     try:
         return kind.model_validate(message.head)
     except ValidationError:
@@ -85,6 +91,7 @@ def _checked(kind: type[BaseModel], message: Message) -> Any:
 
 
 def _mask_key(file: SiteFile) -> X25519PrivateKey | None:
+    """The site's private key for secure sums, if it accepts those."""
     if "secure_sum" not in file.limits.trust:
         return None
     try:
@@ -96,103 +103,8 @@ def _mask_key(file: SiteFile) -> X25519PrivateKey | None:
     return key  # type: ignore[return-value]
 
 
-class _Joined:
-    """One set of terms, which the site has accepted."""
-
-    def __init__(self, site: Site, terms: Terms) -> None:
-        self._site, self.terms, table = site, terms, site.table
-        self.releases: Releases | None = None
-        try:  # nothing in here reads a row
-            _check(site, terms)
-            complete = terms.sizes and not any(tables.undeclared(terms.setup))
-            self._study, marks = Study(terms) if complete else None, tables.marks(terms.setup)
-        except FlDpError as error:
-            raise RefusalError(str(error)) from None
-        setup, self._index, self._seed = (
-            terms.setup,
-            terms.sites.index(site.file.name),
-            site.entropy(),
-        )
-        self._digest, fraction = digest(terms.model_dump()), setup.source.test_fraction
-        self._split = digest(table.fingerprint, table.decimal, site.file.table.date_order, fraction)
-        coins = Secret.from_bytes(hmac.digest(site.spending.key, terms.study.encode(), "sha256"))
-        self._held_out = held_out = table.held_out(fraction, Streams(coins))
-        units = table.units[~held_out], table.units[held_out]
-        self.sizes = [len(np.unique(own)) for own in units]
-        if terms.sizes and (
-            terms.sizes[self._index] != self.sizes[0] or terms.held_out < self.sizes[1]
-        ):
-            raise RefusalError("The terms misstate its size.")
-        self._charges = self._costs()
-        site.spending.check(*self._charges.values())
-        self._frame = cells.without_marks(table.columns(tables.columns_of(setup)), marks)
-        self._known = tables.declarations(setup, table.decimal, site.file.table.date_order or "dmy")
-        if study := self._study:
-            data = study.table(self._frame, held_out, self._known)
-            self.releases = Releases(study, self._index, data, units, self._seed)
-            say(f"Joined study {terms.study[:8]}, with {self.sizes[0]:,} to train on.")
-            for note in data.notes:
-                say(f"  {note}")
-        if study and study.together and site.mask_key:
-            others = {name: site.file.peers[name] for name in terms.sites if name != site.file.name}
-            self._masks = Masks(site.file.name, site.mask_key, others)
-
-    def _costs(self) -> dict[str, Charge]:
-        """Until there is a plan, training is taken to cost all that the settings allow."""
-        terms, study, privacy = self.terms, self._study, self.terms.setup.job.privacy
-        if study:
-            own = study.plan.clients[0 if study.together else self._index].ledger
-            ledgers: dict[str, Ledger] = {
-                "training": own,
-                SCORES: study.plan.ledger.where(purpose=SCORES),
-            }
-            costs = {part: (each.epsilon(), each.delta()) for part, each in ledgers.items()}
-        else:
-            costs = {"intended": (privacy.epsilon, privacy.delta * bool(terms.sizes))}
-        if terms.sizes and not study:
-            entry = terms.estimator(Streams(0)).entry
-            costs["schema"] = entry.epsilon, entry.delta
-        rows = {"training": "training", "intended": "intended"}
-        return {
-            part: Charge(
-                terms.study, part, rows.get(part, "held-out"), *cost, self._split, self._digest
-            )
-            for part, cost in costs.items()
-        }
-
-    def release(self, asked: _Request, message: Message, request: bytes) -> bytes:
-        purpose, round, step = asked.purpose, asked.round, asked.step
-        planned = self.releases and self.releases.covers(purpose, round, step)
-        if not (planned or ("schema" in self._charges and asked == _Request(purpose="schema"))):
-            raise RefusalError(f"Its plan has no {purpose} in round {round}, step {step}.")
-        charge = self._charges.get(purpose) or self._charges["training"]
-        key = hashlib.sha256(self.terms.model_dump_json().encode() + request).digest()
-
-        def answer() -> bytes:
-            if not (self.releases and self._study):
-                return Message({"schema": self._schema()}).packed()
-            with np.errstate(all="ignore"):
-                values = self.releases.make(purpose, round, step, message)
-            if not np.isfinite(values).all():
-                raise FlDpError("The model's numbers overflowed, so nothing was sent.")
-            if self._study.together:
-                bound = self._study.bound(purpose, self.releases.weights(message))
-                values = self._masks.masked(values, bound, key)
-            return Message({}, {"values": values}).packed()
-
-        return self._site.spending.once(charge, f"{purpose} {round}.{step}", key, answer)
-
-    def _schema(self) -> list[Any]:
-        firsts = np.unique(self._site.table.units[self._held_out], return_index=True)[1]
-        rows, estimator = (
-            self._frame[self._held_out].iloc[firsts],
-            self.terms.estimator(Streams(self._seed)),
-        )
-        return schema.estimate(self.terms.setup, rows, self._known, estimator)
-
-
 def _check(site: Site, terms: Terms) -> None:
-    """The terms against the site's own file."""
+    """Refuse terms that the site's own file does not allow."""
     file, setup, limits = site.file, terms.setup, site.file.limits
     distinct = len(set(terms.sites)) == len(terms.sites)
     if not (distinct and file.name in terms.sites and len(terms.sizes) in (0, len(terms.sites))):

@@ -14,7 +14,7 @@ from fl_dp.data.labels import spellings
 from fl_dp.evaluation.metric import recomputable
 from fl_dp.evaluation.sites import DESCRIPTIONS, by_site
 from fl_dp.evaluation.stored_metrics import stored_columns
-from fl_dp.federated.owners import training_owners
+from fl_dp.federated.dealing import training_owners
 from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.model_files import write_json, write_model
@@ -197,7 +197,7 @@ def _client_counts(run: Run) -> pd.DataFrame:
         np.ones(len(cells), int) if data.train.blank is None else np.where(data.train.blank, 0, 1)
     )
     owners = training_owners(run.dealt, len(cells))
-    used = np.concatenate([client.rows[: client.size] for client in run.clients])
+    used = np.concatenate([client.rows[: client.size] for client in run.simulation])
     places = owners[used] * shape[1] * shape[2] + cells[used]
     counts = np.bincount(places, weights[used], math.prod(shape)).astype(int)
     index = pd.MultiIndex.from_product(

@@ -2,22 +2,17 @@
 
 import json
 from dataclasses import dataclass
-from io import BytesIO
 from pathlib import Path
-from zipfile import ZipFile
 
 import numpy as np
 
 from fl_dp.federated.round import Memory
 from fl_dp.federated.server import State
 from fl_dp.streams import Secret
+from fl_dp.tracking.checkpoints import checkpoint_file, intact_arrays
 from fl_dp.tracking.formats import FORMAT, check_format, upgraded_memory
 from fl_dp.tracking.secret import draft_of, private_file
 from fl_dp.tracking.store import Store
-
-
-def checkpoint_file(store: Store, job: str) -> Path:
-    return store.state / f"{job}.npz"
 
 
 def seed_files(store: Store, job: str) -> list[Path]:
@@ -55,7 +50,7 @@ class Checkpoint:
     @classmethod
     def load(cls, path: Path) -> "Checkpoint | None":
         """None if the file is missing or damaged."""
-        arrays = _intact_arrays(path.read_bytes()) if path.exists() else {}
+        arrays = intact_arrays(path)
         if "header" not in arrays:
             return None
         header = json.loads(arrays.pop("header").tobytes())
@@ -72,15 +67,3 @@ class Checkpoint:
         # Without the mark, a run began with the ordinary generators, and must keep them.
         seed = Secret(header["seed"]) if header.get("secret") else header["seed"]
         return cls(header["attempt"], header["noise"], State(seed, weights, memory, history, times))
-
-
-def _intact_arrays(content: bytes) -> dict[str, np.ndarray]:
-    """Those of an .npz file, or none if it is damaged."""
-    try:
-        if ZipFile(BytesIO(content)).testzip() is None:
-            return dict(np.load(BytesIO(content)))
-    except MemoryError:
-        raise
-    except Exception:  # zipfile and its decompressors raise many kinds for bad bytes
-        pass
-    return {}

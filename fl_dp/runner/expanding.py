@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.data.dataset import Dataset
+from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.embedding import Embedding, items_in, vectors_of
 from fl_dp.data.encoding.knots import with_knots
 from fl_dp.data.reading import cells
@@ -44,6 +44,7 @@ def knots_for(setup: Setup, rows: int, count_clients: Callable[[], int]) -> int:
 def with_curves(
     setup: Setup, data: Dataset, knots: int, estimator: PrivateSchema | None
 ) -> Dataset:
+    """The data with the inputs of a curve through so many knots, for each column of numbers."""
     if not knots:
         return data
     readable = setup.schema.schema != "declared" and not estimator
@@ -52,33 +53,44 @@ def with_curves(
 
 
 def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None) -> Dataset:
-    """The encoded columns come after the table's own inputs. Arrays are replaced by theirs."""
+    """The data with the vectors of its texts and images, which come after its other inputs.
+
+    Where the rows are arrays, their vectors take their place.
+    """
     if not setup.encodes:
         return data
-    columns, embeddings, contents = _columns(setup, data), [], []
-    splits = data.train, data.test
-    parts = [[] if data.encoding.block else [np.asarray(rows.features)] for rows in splits]
+    columns, vectors, contents = _columns(setup, data), [], []
     for column, (encoder, items) in columns.items():
         keys, name = content_keys(encoder, items), column or "the inputs"
         if encoder["kind"] == "hashed":
-            vectors = vectors_of(encoder, items, name)
+            vectors.append(vectors_of(encoder, items, name))
         else:
-            vectors = cached_vectors(Store.at(setup.tracking.uri), encoder, items, keys, name)
+            vectors.append(cached_vectors(Store.at(setup.tracking.uri), encoder, items, keys, name))
         contents.append(digest(keys, encoder.get("revision")))
-        both = np.split(vectors, [len(data.train)])
-        centre = _centre(
-            setup, data, both[1], estimator, 1 / len(columns), f"{column} {contents[-1]}"
-        )
+
+    names = [f"{column} {content}" for column, content in zip(columns, contents, strict=True)]
+    held_out = {name: both[len(data.train) :] for name, both in zip(names, vectors, strict=True)}
+    embeddings = []
+    centres = _centres(setup, data, held_out, estimator)
+    for (column, (encoder, _)), centre in zip(columns.items(), centres, strict=True):
         # The vectors have a length of 1, so their spread follows from their mean.
         scale = math.sqrt(max(1 - centre @ centre, 0.01)) / _LENGTH
         embeddings.append(Embedding(column, encoder, tuple(centre.tolist()), scale))
-        for own, some in zip(parts, both, strict=True):
-            own.append(embeddings[-1].standardised(some))
-    train, test = (
-        replace(rows, features=np.hstack(own)) for rows, own in zip(splits, parts, strict=True)
+        if estimator and estimator.streams.secret:  # another noisy centre makes another job
+            contents.append(digest(embeddings[-1].centre))
+
+    def widened(rows: Split, span: slice) -> Split:
+        blocks = [] if data.encoding.block else [np.asarray(rows.features)]
+        blocks += [e.standardised(both[span]) for e, both in zip(embeddings, vectors, strict=True)]
+        return replace(rows, features=np.hstack(blocks))
+
+    return replace(
+        data,
+        train=widened(data.train, slice(len(data.train))),
+        test=widened(data.test, slice(len(data.train), None)),
+        encoding=replace(data.encoding, embeddings=tuple(embeddings)),
+        encoded=digest(contents),
     )
-    encoding = replace(data.encoding, embeddings=tuple(embeddings))
-    return replace(data, train=train, test=test, encoding=encoding, encoded=digest(contents))
 
 
 def _columns(setup: Setup, data: Dataset) -> dict[str, tuple[dict[str, Any], list[Any]]]:
@@ -93,27 +105,30 @@ def _columns(setup: Setup, data: Dataset) -> dict[str, tuple[dict[str, Any], lis
         return {"": (encoder.of_images(False), list(rows.reshape(-1, *block.shape)))}
     advice = "name the columns to encode, in dataset.text or dataset.images."
     require(listed(schema.text) or listed(schema.images), "encoder", "pretrained", advice)
-    path, found = Path(setup.source.path or ".").expanduser(), {}
+    path, columns = Path(setup.source.path or ".").expanduser(), {}
+    folder = path if path.is_dir() else path.parent
     for setting in ("text", "images"):
         for name in listed(getattr(schema, setting)):
-            own = encoder.of_text() if setting == "text" else encoder.of_images(bool(schema.text))
+            chosen = (
+                encoder.of_text() if setting == "text" else encoder.of_images(bool(schema.text))
+            )
             column = cells.find(name, list(data.cells), f"dataset.{setting}")
             both = pd.concat([data.cells[column], data.held_out_cells[column]])
-            found[str(column)] = own, items_in(both, own, path if path.is_dir() else path.parent)
-    return found
+            columns[str(column)] = chosen, items_in(both, chosen, folder)
+    return columns
 
 
-def _centre(
-    setup: Setup,
-    data: Dataset,
-    held_out: np.ndarray,
-    estimator: PrivateSchema | None,
-    share: float,
-    stream: str,
-) -> np.ndarray:
+def _centres(
+    setup: Setup, data: Dataset, held_out: dict[str, np.ndarray], estimator: PrivateSchema | None
+) -> list[np.ndarray]:
+    """The mean of each column's held-out vectors, as far as `dataset.schema` lets them be read."""
     if setup.schema.schema == "declared":
-        return np.zeros(held_out.shape[1])
+        return [np.zeros(vectors.shape[1]) for vectors in held_out.values()]
     if estimator:
         units = pd.Series(units_of(data.held_out_cells, data.kept_whole, data.person))
-        return estimator.mean(held_out[~units.duplicated().to_numpy()], share, stream)
-    return held_out.sum(axis=0, dtype=float) / max(held_out.any(axis=1).sum(), 1)
+        firsts = ~units.duplicated().to_numpy()
+        return estimator.means({name: vectors[firsts] for name, vectors in held_out.items()})
+    return [
+        vectors.sum(axis=0, dtype=float) / max(vectors.any(axis=1).sum(), 1)
+        for vectors in held_out.values()
+    ]

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fl_dp.data.dataset import Dataset
 from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.run import Run
 from fl_dp.federated.server import State
@@ -35,18 +34,21 @@ class Recorder:
         if (saved := Checkpoint.load(self._path)) and self._log.has_finished(saved.attempt):
             remove_checkpoint(self.spec.store, self.spec.id)
 
-    def begin(self, data: Dataset, make: Callable[..., Run] = Run) -> Run:
-        """From the checkpoint, if there is one and its rounds had the noise that is now planned."""
+    def begin(self, start: Callable[[State | None], Run]) -> Run:
+        """The job's run, which `start` makes from a saved state or from none.
+
+        It goes on from the checkpoint, if there is one whose rounds had the noise that is planned.
+        """
         if self.spec.replaces:  # even if the store was away a moment ago, a rerun must not replay
             self.remove_finished_checkpoint()
         if saved := Checkpoint.load(self._path):
             self._attempt = saved.attempt  # so that a failure to start does not lose its run
-            run = make(self.spec.job, data, saved.state)
+            run = start(saved.state)
             noise = _noise(run)
             if len(noise) == len(saved.noise) and np.allclose(saved.noise, noise, 1e-9, atol=0):
                 return run
             self._attempt = secrets.token_hex(8)
-        return make(self.spec.job, data)
+        return start(None)
 
     def save(self, run: Run, state: State) -> None:
         Checkpoint(self._attempt, _noise(run), state).save(self._path)

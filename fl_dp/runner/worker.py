@@ -116,7 +116,7 @@ class _Session:
         for recorder in self._recorders:
             if recorder.outcome is None:
                 try:
-                    run = recorder.begin(self._pack.data)
+                    run = recorder.begin(partial(Run, recorder.spec.job, self._pack.data))
                     if run.data not in engines:
                         engines[run.data] = self._engine_for(run, recorder.spec)
                     run.move_to(engines[run.data])

@@ -13,9 +13,10 @@ import fl_dp
 from fl_dp.accounting import calibration, pld, prv
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.federated.run import Run
+from fl_dp.gate.query import Public
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.output import Output
-from tests.builders import budget, job, synthetic, trained
+from tests.builders import budget, job, started, synthetic
 from tests.stored import privacy_of
 
 
@@ -91,8 +92,8 @@ def test_training_and_counts_together_fill_the_budget_with_less_noise_in_each(ch
 
 def test_each_clients_counts_get_the_noise_of_its_own_budget():
     privacy = replace(tight(100), budgets={"1": 0.05})
-    run = trained(synthetic(), job(privacy=privacy, algorithm=FairFed("size", 0.1, 0.1)))
-    counts = run.clients.reply(run.broadcast(), None).statistics.values
+    (run,) = started(synthetic(), job(privacy=privacy, algorithm=FairFed("size", 0.1, 0.1)))
+    counts = run.clients.ask(run.parts.query, Public(1, run.state.weights)).values
     off = np.abs(counts.sum(axis=(1, 2, 3)) - 100)
     assert off[1] > 50 > 10 > max(off[0], off[2])
 

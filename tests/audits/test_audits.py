@@ -57,7 +57,7 @@ def test_each_fault_is_caught_by_the_gauge_that_should(epsilon, fault, gauge, ex
 @pytest.mark.parametrize("change", [{"round": 1}, {"client": 0}], ids=["rounds", "clients"])
 def test_noise_that_is_shared_between_rounds_or_clients_is_caught(monkeypatch, change):
     monkeypatch.setattr(
-        "fl_dp.federated.clients.Streams", lambda *key: replace(Streams(*key), **change)
+        "fl_dp.gate.training.Streams", lambda *key: replace(Streams(*key), **change)
     )
     found = audited(canary_job(1.0), DATA, "honest")
     assert found["verdict"] == "failed" and found["noise_ratio"] > 1.2

@@ -92,19 +92,19 @@ def test_a_texts_vector_depends_on_it_alone():
 def test_a_private_centre_has_the_noise_of_its_share(neighbours, most):
     vectors = np.eye(500)[np.zeros(20_000, int)]
     schema = PrivateSchema(1.0, 1e-5, neighbours, Streams(0), for_means=0.5)
-    noise = schema.mean(vectors, 0.5, "a")[1:].std() * len(vectors)
+    noise = schema.means({"a": vectors, "b": vectors})[0][1:].std() * len(vectors)
     assert noise == pytest.approx(schema.entry.noise_multiplier * most * 1.044 / 0.5, rel=0.1)
 
 
 def test_the_rest_of_a_private_schema_leaves_that_share(monkeypatch):
-    from fl_dp.accounting.private_sum import PrivateSum
     from fl_dp.data.encoding.fitting import Declarations
+    from fl_dp.gate.private_sum import PrivateSum
 
     honest, precision = PrivateSum.release, []
 
-    def counted(self, total, sensitivity, share=1.0, stream=""):
+    def counted(self, total, sensitivity, share=1.0, stream="", **more):
         precision.append(self.std(sensitivity, share) ** -2)
-        return honest(self, total, sensitivity, share, stream)
+        return honest(self, total, sensitivity, share, stream, **more)
 
     monkeypatch.setattr(PrivateSum, "release", counted)
     schema, rows = (

@@ -21,8 +21,8 @@ from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.sources.table import Table
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.data.stages import Raw
-from fl_dp.methods import private_schema
 from fl_dp.methods.private_schema import PrivateSchema
+from fl_dp.methods.schema_queries import Cells, Values
 from fl_dp.streams import Streams
 from tests.builders import people
 from tests.stored import artifact, privacy_of
@@ -164,8 +164,10 @@ def test_a_private_schemas_noise_and_threshold_add_up_to_its_budget(monkeypatch,
 )
 def test_one_row_adds_one_to_one_count(cell):
     column = pd.Series(["1", "2.5", "a", "2020-01-01", "?", cell], name="c")
+    query = Values(column="c", exposure=1e-9, declarations=UNDECLARED)
     with_it, without = (
-        private_schema._histogram(each, UNDECLARED) for each in (column, column[:-1])
+        query.keys(Cells(each.to_frame(), pd.DataFrame())).value_counts()
+        for each in (column, column[:-1])
     )
     assert with_it.sub(without, fill_value=0).abs().sum() == 1
 

@@ -4,9 +4,9 @@ import pytest
 
 from fl_dp.errors import FlDpError
 from fl_dp.extend import Algorithm, DpSgd, Gaussian, Need, PrivacyMechanism
-from fl_dp.federated.assembly import assemble
-from fl_dp.methods.fairfed import Histogram
-from tests.builders import job
+from fl_dp.federated.run import Run
+from fl_dp.methods.fairfed import Outcomes
+from tests.builders import job, synthetic
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Setting(Algorithm):
     [
         ({"solver": print}, "past the mechanism's noise"),
         ({"row_release": print}, "past the mechanism's noise"),
-        ({"query": Histogram(0)}, "take 0 of the budget"),
-        ({"query": Histogram(-1)}, "take -1 of the budget"),
+        ({"query": Outcomes(0)}, "take 0 of the budget"),
+        ({"query": Outcomes(-1)}, "take -1 of the budget"),
     ],
 )
 def test_an_algorithm_cannot_read_rows_for_free_in_a_private_job(changes, message):
     plain = job(algorithm=Setting("size", changes), mechanism=PrivacyMechanism())
-    assert assemble(plain).guarantee == "none"
+    assert plain.assembly.guarantee == "none"
     with pytest.raises(FlDpError, match=message):
         job(algorithm=Setting("size", changes))
 
@@ -42,7 +42,7 @@ def test_a_mechanism_can_neither_claim_noise_without_a_part_for_it_nor_add_a_fre
 
     class Asking(DpSgd):
         def protect(self, parts, job):
-            return replace(parts, query=Histogram(0.1))
+            return replace(parts, query=Outcomes(0.1))
 
     with pytest.raises(FlDpError, match="none of its parts can add noise"):
         job(mechanism=Idle())
@@ -59,10 +59,27 @@ def test_what_a_part_needs_is_refused_where_it_is_lacking():
         job(algorithm=Patient("size"), rounds=1)
 
 
-def test_a_variant_of_dpsgd_whose_method_would_never_be_called_is_refused():
-    class Rounded(DpSgd):
-        def release(self, federation, lane, weights):
-            return weights.round(2)
+def test_a_variant_of_dpsgd_may_give_its_solver_any_name():
+    class Solving(DpSgd):
+        def protect(self, parts, job):
+            return replace(parts, solver=self.solve)
 
-    with pytest.raises(FlDpError, match=r"Rounded\.release: nothing calls"):
-        job(mechanism=Rounded())
+        def solve(self, rows, start, client, streams):
+            return start
+
+    assert job(mechanism=Solving()).assembly.parts.solver
+
+
+def test_a_job_is_assembled_once_and_again_only_where_its_plan_changes_a_setting():
+    calls = []
+
+    class Counting(Algorithm):
+        def configure(self, parts):
+            calls.append(self)
+            return parts
+
+    settings = job(algorithm=Counting("size"), nodes=7)
+    assert settings.assembly is settings.assembly and not settings.server_adds_noise
+    assert len(calls) == 1
+    Run(settings, synthetic())
+    assert len(calls) == 2

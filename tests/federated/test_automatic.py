@@ -10,7 +10,6 @@ from opacus.accountants import RDPAccountant
 import fl_dp
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.federated.algorithm import Algorithm
-from fl_dp.federated.assembly import assemble
 from fl_dp.federated.automatic import CLIP_NORM, RATE, NoiseProfile
 from fl_dp.methods.local import Local
 from tests.builders import job, synthetic, trained
@@ -51,7 +50,7 @@ def test_what_is_logged_is_what_was_used_and_accounted():
 @given(st.floats(10, 1e7), st.floats(1, 1e5), st.floats(1e-6, 1e3), st.floats(1, 100))
 def test_more_noise_never_raises_the_clip_norm_or_the_length_of_a_step(rows, steps, noise, more):
     parts, descents = (
-        assemble(job()).parts,
+        job().assembly.parts,
         [NoiseProfile(rows, steps, each, 1) for each in (noise * more, noise)],
     )
     norms = [each.clip_norm(parts.step) for each in descents]

@@ -12,13 +12,14 @@ import fl_dp
 from fl_dp.accounting.budget import automatic_delta
 from fl_dp.audits.canary import Canary
 from fl_dp.federated.audit import verdict_in
-from fl_dp.federated.client import People
+from fl_dp.gate.client import People
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.input import Input
 from fl_dp.methods.output import Output
 from fl_dp.models.dense import Mlp
 from fl_dp.streams import Streams
 from tests.builders import budget, job, people, started, synthetic, trained
+from tests.gate.stand_ins import next_lanes
 from tests.stored import privacy_of
 
 WHO = np.minimum(np.arange(600) // 3, 150)  # the last person has 150 rows
@@ -74,7 +75,13 @@ def test_canaries_that_are_people_pass_and_catch_a_client_that_trains_on_all_the
             replace(
                 lane,
                 rows=rows,
-                schedule=replace(lane.schedule, rows=len(rows), blanks=len(lane.rows) - len(rows)),
+                schedule=replace(lane.schedule, rows=len(rows)),
+                # A step is then still divided by the planned size of a batch.
+                step=replace(
+                    lane.step,
+                    lr=lane.step.lr * len(rows) / len(lane.rows),
+                    l2=lane.step.l2 * len(lane.rows) / len(rows),
+                ),
             )
             for lane in lanes_of(self, broadcast)
             for rows in [self[lane.streams.client].people.rows]
@@ -111,7 +118,7 @@ def test_blank_rows_change_no_plan_and_train_nothing(blanks, changes):
     )
     assert not first.failure and first.plan.ledger == whole.plan.ledger
     np.testing.assert_array_equal(first.state.weights, second.state.weights)
-    for lane in first.clients.lanes(first.broadcast()):
+    for lane in next_lanes(first):
         assert lane.schedule.batch_size == pytest.approx(16)
 
 

@@ -16,15 +16,21 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import fl_dp
+from fl_dp.accounting.ledger import Ledger
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.federated.recalibration import KEY, STEPS, recalibrate
 from fl_dp.federated.run import Run
+from fl_dp.gate.client import ClientPlan
+from fl_dp.gate.gate import Gate
+from fl_dp.gate.query import Answers, Public
+from fl_dp.gate.rows import FixedRows
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.models.dense import Mlp
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.survival import Survival
 from tests.builders import budget, job, people, started, synthetic, trained
+from tests.gate.stand_ins import Zeros, scored
 from tests.tasks.test_outcomes import predictions_of
 
 
@@ -61,8 +67,9 @@ def test_without_noise_it_finds_scikit_learns_line_from_far_away():
     labels = odds + generator.logistic(size=len(odds)) > 0
     scores = np.column_stack([0 * odds, 2.5 * odds - 3]).astype(np.float32) + 7
     targets = np.column_stack([~labels, labels])
-    ask = lambda terms: (terms(scores, targets).mean(axis=0, dtype=float), 0.0)  # noqa: E731
-    fit = recalibrate(Classification(), ask, 2, scores, np.inf)
+    gate = Gate(Ledger(), 0, "add_remove", private=False)
+    gate.hold("training", FixedRows(0, scored(scores=scores, targets=targets)))
+    fit = recalibrate(gate.ask, Classification(), Public(1, scores), 2, np.inf)
     line = LogisticRegression(C=1e9).fit(np.diff(scores), labels)
     assert fit["slope"][0] == pytest.approx(line.coef_[0, 0], abs=0.01)
     assert np.diff(fit["offsets"])[0] == pytest.approx(line.intercept_[0], abs=0.03)
@@ -75,26 +82,27 @@ def test_no_row_adds_more_than_a_norm_of_one_whatever_it_holds(task, scores, tim
     targets = np.eye(3, dtype=bool)[np.arange(5) % 3] if task == Classification() else targets
     scores = scores[:, : task.outputs("abc")]
 
-    def ask(terms):
-        each = terms(scores, targets)
-        assert (np.linalg.norm(each.astype(float), axis=1) <= 1).all()
-        return np.random.default_rng(0).normal(size=each.shape[1]), 0.1
+    def ask(query, public, share):
+        each = query.contributions(scored(scores=scores, targets=targets), public.arrays)
+        assert not (np.linalg.norm(each.astype(float), axis=1) > 1).any()  # the gate zeroes NaN
+        values = np.random.default_rng(0).normal(size=(1, each.shape[1]))
+        return Answers([ClientPlan.without_training(0, 1)], values, np.array([0.1]))
 
     with np.errstate(all="ignore"):
-        fit = recalibrate(task, ask, scores.shape[1], scores, np.inf)
+        fit = recalibrate(ask, task, Public(1, scores), scores.shape[1], np.inf)
     assert fit["slope"] > 0 and np.isfinite(fit["offsets"]).all()
 
 
 def test_the_sums_have_the_ledgers_noise_and_cannot_be_asked_for_more_often():
     (run,) = started(rare(), calibrated())
-    ask, entry = run.clients.means(run.state.weights, STEPS), run.clients[0].ledger.find(KEY)
-    found = [ask(lambda scores, _: np.zeros((len(scores), 500))) for _ in range(STEPS)]
-    expected = entry.noise_multiplier * np.sqrt(STEPS * 3) / 8000
-    means = np.array([mean for mean, _ in found])
-    assert means.std() == pytest.approx(expected, rel=0.04) == found[0][1]
-    assert abs(np.corrcoef(means)[0, 1]) < 0.15
-    with pytest.raises(RuntimeError, match="used up"):
-        ask(lambda scores, _: np.zeros((len(scores), 1)))
+    entry, asked = run.clients[0].ledger.find(KEY), (Zeros(500, KEY), Public(5), 1 / STEPS)
+    found = [run.clients.ask(*asked) for _ in range(STEPS)]
+    expected = entry.noise_multiplier * np.sqrt(STEPS * 3)
+    totals = np.array([answers.total for answers in found])
+    assert totals.std() == pytest.approx(expected, rel=0.04) == found[0].pooled_noise
+    assert abs(np.corrcoef(totals)[0, 1]) < 0.15
+    with pytest.raises(fl_dp.FlDpError, match="used up"):
+        run.clients.ask(*asked)
 
 
 @pytest.mark.slow

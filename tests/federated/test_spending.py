@@ -17,10 +17,11 @@ from fl_dp.errors import FlDpError
 from fl_dp.extend import Controller, DpSgd, SampledGaussian
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.audit import verdict_in
-from fl_dp.federated.clients import Clients
 from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.federated.parts import Participation
 from fl_dp.federated.plan import attendance
+from fl_dp.federated.simulated import SimulatedClients, open_gate
+from fl_dp.gate.query import Public
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.fairfed import FairFed
 from fl_dp.methods.local import Local
@@ -30,6 +31,7 @@ from fl_dp.models.dense import Mlp
 from fl_dp.runner.artifacts import privacy_report
 from fl_dp.streams import Streams
 from tests.builders import EQUAL, budget, job, started, synthetic, trained
+from tests.gate.stand_ins import Zeros
 
 DATA = synthetic(600)
 
@@ -50,7 +52,8 @@ def gaussians(sigma, count, rate=1.0):
 def test_the_steps_and_statistics_that_really_ran_spend_what_is_claimed(
     participation, sigma, monkeypatch
 ):
-    events, ask, lanes_of = {index: [] for index in range(5)}, Clients._ask, Clients.lanes
+    events = {index: [] for index in range(5)}
+    ask, lanes_of = SimulatedClients.ask, SimulatedClients.lanes
 
     def asking(self, statistic, *others):
         answers = ask(self, statistic, *others)
@@ -66,7 +69,8 @@ def test_the_steps_and_statistics_that_really_ran_spend_what_is_claimed(
             )
         return lanes
 
-    monkeypatch.setattr(Clients, "_ask", asking), monkeypatch.setattr(Clients, "lanes", stepping)
+    monkeypatch.setattr(SimulatedClients, "ask", asking)
+    monkeypatch.setattr(SimulatedClients, "lanes", stepping)
     privacy = replace(budget(2.0, accountant="pld"), clipping="adaptive", noise_multiplier=sigma)
     algorithm = FairFed("size", 0.1, 0.1, participation=participation)
     run = trained(
@@ -81,16 +85,13 @@ def test_the_steps_and_statistics_that_really_ran_spend_what_is_claimed(
         assert reported["noise_multiplier"] == sigma if sigma else 1.98 <= reported["epsilon"] <= 2
 
 
-def test_each_statistic_has_its_stated_noise_and_shares_none(monkeypatch):
-    seen, ask = [], Clients._ask
-
-    def of_nothing(self, statistic, answer, *others):
-        seen.append(ask(self, statistic, lambda rows: np.zeros(2000), *others))
-        self._statistics.clear()  # or asking twice would be refused
-        return ask(self, statistic, answer, *others)
-
-    monkeypatch.setattr(Clients, "_ask", of_nothing)
-    trained(DATA, job(algorithm=FairFed("size", 0.1, 0.1), constraint=Parity(0.1, 0.3)))
+def test_each_statistic_has_its_stated_noise_and_shares_none():
+    (run,) = started(DATA, job(algorithm=FairFed("size", 0.1, 0.1), constraint=Parity(0.1, 0.3)))
+    seen = [
+        run.clients.ask(Zeros(2000, key=statistic.key), Public(number), 0.5)
+        for number in (1, 2)
+        for statistic in run.parts.statistics
+    ]
     unit = np.concatenate([each.values / each.noise[:, None] for each in seen])
     np.testing.assert_allclose(np.cov(unit), np.eye(2 * 2 * 3), atol=0.11)
 
@@ -236,22 +237,25 @@ def test_a_mechanism_that_declares_fewer_steps_takes_only_those():
 def test_a_client_refuses_a_second_answer_and_a_round_that_it_has_not_paid_for():
     algorithm = Algorithm("size", participation=0.5)
     (run,) = started(DATA, job(algorithm=algorithm, constraint=Parity(0.1, 0.1), nodes=4))
-    run.clients.answer(question := run.server.question(run.state))
-    with pytest.raises(RuntimeError, match="statistics is used up"):
-        run.clients.answer(question)
-    with pytest.raises(RuntimeError, match="does not cover this round"):
+    run.ask_controllers(run.state)
+    with pytest.raises(FlDpError, match="statistics is used up"):
+        run.ask_controllers(run.state)
+    with pytest.raises(FlDpError, match="does not cover this round"):
         run.clients.lanes(run.broadcast()._replace(participants=range(4)))
 
 
 def test_clients_in_processes_of_their_own_send_what_the_simulation_does():
     (run,) = started(DATA, job(algorithm=FairFed("size", 0.1, 0.1)))
-    broadcast, replies = run.broadcast(), []
+    broadcast, models, answers = run.broadcast(), [], []
+    public = Public(1, broadcast.weights)
     for client in run.clients:
-        own = replace(DATA, train=DATA.train[client.rows])
-        site = Clients(run.plan, own, {client.index: np.arange(client.size)}, run.state.seed)
-        site.move_to(engine := run.engine.on(own, run.architecture))
-        replies.append(site.reply(broadcast, engine.train(site.lanes(broadcast))))
-    whole = run.clients.reply(broadcast, run.engine.train(run.clients.lanes(broadcast)))
-    np.testing.assert_array_equal(np.vstack([each.models for each in replies]), whole.models)
-    answers = np.vstack([each.statistics.values for each in replies])
-    np.testing.assert_array_equal(answers, whole.statistics.values)
+        data, rows = replace(DATA, train=DATA.train[client.rows]), np.arange(client.size)
+        gate = open_gate(run.plan, data, {run.plan.clients[client.index]: rows}, 0, None)
+        gate.move_to(engine := run.engine.on(data, run.architecture))
+        lane = gate.lane(client.index, 1, broadcast.weights, broadcast.steering, None)
+        models.append(engine.train([lane]))
+        answers.append(gate.ask(run.parts.query, public).values)
+    np.testing.assert_array_equal(np.vstack(models), run.engine.train(run.clients.lanes(broadcast)))
+    np.testing.assert_array_equal(
+        np.vstack(answers), run.clients.ask(run.parts.query, public).values
+    )

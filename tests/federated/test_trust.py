@@ -18,6 +18,7 @@ from fl_dp.engines.draws import batch_of, noise_of
 from fl_dp.errors import FlDpError
 from fl_dp.federated.run import Run
 from fl_dp.federated.trust import Trust
+from fl_dp.gate.query import Public
 from fl_dp.methods.client_level import ClientLevel
 from fl_dp.methods.output import Output
 from fl_dp.methods.rate_constraint import Parity
@@ -27,6 +28,7 @@ from fl_dp.tracking.store import Store
 from tests import figures
 from tests.builders import EQUAL, budget, job, started, synthetic, trained, unequal
 from tests.federated import secure_sum
+from tests.gate.stand_ins import Zeros
 
 DATA = synthetic(rows=240, features=4)
 SERVER = TrustedServer(steps=4)
@@ -134,15 +136,15 @@ class TestTheNoiseThatReachesTheModel:
     def test_of_statistics_and_recalibration(self, trust, shares):
         settings = job(nodes=6, trust=trust, constraint=Parity(0.02, 0.1))
         (run,) = started(unequal(600), settings)
-        (answers,) = run.clients.answer(run.server.question(run.state))
+        (answers,) = run.ask_controllers(run.state)
         sigma = run.plan.ledger.find("statistics").noise_multiplier
         assert answers.pooled_noise == pytest.approx(sigma * math.sqrt(shares))
         for changes in ({}, {"mechanism": Output(1, 0.5, 0)}):
             (run,) = started(DATA, job(nodes=6, trust=trust, calibration="auto", **changes))
-            ask = run.clients.means(run.state.weights, 1)
-            noise, told = ask(lambda scores, _: np.zeros((len(scores), 4000)))
+            answers = run.clients.ask(Zeros(4000, "calibration"), Public(2))
+            noise, told = answers.total, answers.pooled_noise
             sigma = run.plan.ledger.find("calibration").noise_multiplier
-            assert told == pytest.approx(sigma * math.sqrt(shares) / 240)
+            assert told == pytest.approx(sigma * math.sqrt(shares))
             assert noise.std() == pytest.approx(told, rel=0.04)
 
 

@@ -9,11 +9,14 @@ import pytest
 from fl_dp.accounting.entry import Entry
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.federated.round import ClientPlan, Round
+from fl_dp.federated.round import Round
 from fl_dp.federated.run import Run
+from fl_dp.gate.client import ClientPlan
+from fl_dp.gate.gate import Gate
 from fl_dp.methods.client_level import NoisyMean
 from fl_dp.methods.dpsgd import ClipOnly
 from tests.builders import budget, job, started, synthetic, trained
+from tests.gate.stand_ins import next_lanes
 
 DATA = synthetic(900)
 
@@ -29,7 +32,7 @@ def test_without_noise_the_clip_norm_finds_the_quantile_of_the_gradients(first):
 
 def test_the_noise_follows_the_adapted_clip_norm_and_the_quantile_is_charged():
     run = trained(DATA, job(privacy=replace(budget(), clipping="adaptive"), rounds=3))
-    schedule, client = run.clients.lanes(run.broadcast())[0].schedule, run.clients[0]
+    schedule, client = next_lanes(run)[0].schedule, run.clients[0]
     assert schedule.clip_norm != 1
     assert schedule.noise_std == client.ledger.training.noise_multiplier * schedule.clip_norm
     assert client.ledger.find("statistics").spent[-1] == pytest.approx(0.05 * 5)
@@ -54,10 +57,12 @@ def test_automatic_clipping_reaches_the_lanes_with_a_clip_norm_of_one():
 
 
 def server_round(clipping, updates, sigma, number=1):
-    ledger = Ledger((Entry(1.0, 1, sigma, 1e-5, "rdp", (1.0,)),))
+    ledger = Ledger((Entry(1.0, 1, sigma, 1e-5, "rdp", (1.0,), rounds=(number,)),))
     clients = [ClientPlan(i, 1, Schedule(1, 1.0, 1), ledger) for i in range(len(updates))]
     mean = NoisyMean(1.0, replace(budget(clip_norm=2.0), clipping=clipping, clip_quantile=0.5))
-    return mean.update(updates, Round(number, 1, 0, updates[0], clients), mean.init(None))
+    noise_of = Gate(ledger, 0, "add_remove").private_sum
+    round = Round(number, 1, 0, updates[0], clients, noise_of=noise_of)
+    return mean.update(updates, round, mean.init(None))
 
 
 def test_the_server_normalises_or_adapts_as_the_papers_do():

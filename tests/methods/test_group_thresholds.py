@@ -13,13 +13,13 @@ from sklearn.linear_model import LogisticRegression
 
 import fl_dp
 from fl_dp.accounting import gaussian
-from fl_dp.accounting.private_sum import PrivateSum
 from fl_dp.data.dataset import Split
 from fl_dp.data.partitions import Dirichlet
 from fl_dp.errors import FlDpError
-from fl_dp.evaluation.decision import Noise
 from fl_dp.evaluation.held_out import HeldOut
+from fl_dp.federated import thresholds
 from fl_dp.federated.run import Run
+from fl_dp.gate.private_sum import PrivateSum
 from fl_dp.methods.group_thresholds import OddsThresholds, ParityThresholds
 from fl_dp.models.losses import CrossEntropy
 from tests.builders import budget, job, people, trained, unequal
@@ -28,11 +28,11 @@ DATA = unequal(1500)
 MODEL = LogisticRegression().fit(DATA.train.features.astype(float), DATA.train.labels)
 
 
-def chances(decision, rows, odds, noise=None):
+def chances(decision, rows, odds, chosen=None):
     """Each row's chance of a positive prediction, over evenly spaced coins."""
     scores = np.stack([0 * odds, odds], axis=1)[None]
     held_out = HeldOut.of(DATA, rows, CrossEntropy(), np.asarray)
-    chosen, predictions = decision.choose(scores, held_out, noise), []
+    chosen, predictions = chosen or decision.choose(scores, held_out), []
     for coin in (np.arange(500) + 0.5) / 500:
         vars(held_out)["coins"] = np.full(len(rows), coin)
         predictions.append(decision.predict(scores, chosen, held_out)[0])
@@ -82,23 +82,21 @@ def test_the_slack_holds_with_ties_and_with_groups_that_lack_a_class_or_all_rows
     assert largest_gap(kind(slack), rows, positive) <= slack + 5e-3
 
 
-def noise_of(seed):
-    return Noise(3.0, lambda counts: np.random.default_rng(seed).normal(counts, 3.0))
-
-
 def test_private_thresholds_follow_from_the_noisy_histogram_alone():
     """Scores that stay in their bins change nothing, and other noise does."""
     rows, odds = DATA.train, MODEL.decision_function(DATA.train.features)
     held_out = HeldOut.of(DATA, rows, CrossEntropy(), np.asarray)
 
     def chosen(odds, seed):
-        noise = noise_of(seed)
-        found = ParityThresholds(0.02).choose(np.stack([0 * odds, odds], 1)[None], held_out, noise)
-        return np.concatenate(list(found.values()))
+        run = Run(job(1.25, decision=ParityThresholds(0.02, True), seed=seed), DATA)
+        return thresholds.choose(run, np.stack([0 * odds, odds], 1)[None], held_out)
 
-    np.testing.assert_array_equal(chosen(odds, 0), chosen(np.floor(4 * odds) / 4 + 0.1, 0))
-    assert np.abs(chosen(odds, 0) - chosen(odds, 1)).max() > 0.01
-    positive = chances(ParityThresholds(0.02), rows, odds, noise_of(0))
+    def numbers(odds, seed):
+        return np.concatenate(list(chosen(odds, seed).values()))
+
+    np.testing.assert_array_equal(numbers(odds, 0), numbers(np.floor(4 * odds) / 4 + 0.1, 0))
+    assert np.abs(numbers(odds, 0) - numbers(odds, 1)).max() > 0.01
+    positive = chances(ParityThresholds(0.02), rows, odds, chosen(odds, 0))
     assert largest_gap(ParityThresholds(0.02), rows, positive) < 0.08
 
 

@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 from fl_dp.data.partitions import Iid
 from fl_dp.errors import FlDpError
-from fl_dp.federated.assembly import assemble, check_data
+from fl_dp.federated.assembly import check_data
 from fl_dp.federated.training import Training
 from fl_dp.methods.input import Input
 from fl_dp.methods.local import Local
@@ -125,6 +125,6 @@ def test_they_are_refused_where_groups_would_leak_or_nothing_would_happen(method
     with pytest.raises(FlDpError, match="at least 2 rounds"):
         job(rounds=1, **method)
     with pytest.raises(FlDpError, match=r"set dataset\.protected"):
-        check_data(job(**method), assemble(job(**method)), replace(DATA, groups=()))
+        check_data(job(**method), job(**method).assembly, replace(DATA, groups=()))
     with pytest.raises(FlDpError, match="global model"):
         job(algorithm=Local("size"), constraint=Parity(0.1, 0.1))

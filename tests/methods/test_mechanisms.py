@@ -66,7 +66,7 @@ def test_output_stays_within_its_sensitivity_on_neighbouring_data(seed, classes,
 def test_output_adds_the_noise_of_the_analytic_gaussian_mechanism():
     data = synthetic(features=400, classes=10)
     runs = (Run(alone(OUTPUT, 2.0, rounds=4, seed=seed), data) for seed in (0, 1))
-    first, second = (run.clients.reply(run.broadcast(), None).models for run in runs)
+    first, second = (run.clients.send(run.broadcast(), None) for run in runs)
     sigma = float(np.std(first - second)) / math.sqrt(2)
     sensitivity = 1.01 * math.sqrt(2) * math.hypot(2, 1) / (300 * (1e-2 + 0.05))
     per_release = sigma / sensitivity / math.sqrt(4)
@@ -137,16 +137,20 @@ def test_client_level_bounds_one_client_and_adds_the_accounted_noise():
         rounds=10,
         trust=TrustedServer(steps=None),
     )
-    run = Run(settings, synthetic(features=999, classes=20))
-    updates = np.zeros((3, 20_000))
-    aggregator, round = run.parts.aggregator, run.server.round(run.state)
-    noise = aggregator.update(updates[:0], round, {})[0]
+    data, updates = synthetic(features=999, classes=20), np.zeros((3, 20_000))
+
+    def noisy_mean(updates):
+        run = Run(settings, data)
+        round = run.server.round(run.state, run.broadcast())
+        return run.parts.aggregator.update(updates, round, {})[0]
+
+    noise = noisy_mean(updates[:0])
     sigma = noise.std() * 0.25 * 40
     accountant = RDPAccountant()
     accountant.history = [(sigma, 0.25, 10)]
     assert accountant.get_epsilon(1e-5) == pytest.approx(3.0, rel=0.03)
     updates[0], updates[1] = 1e6, np.nan
-    moved = aggregator.update(updates, round, {})[0] - noise
+    moved = noisy_mean(updates) - noise
     assert np.linalg.norm(moved) * 0.25 * 40 == pytest.approx(1.0)
 
 

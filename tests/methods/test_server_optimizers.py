@@ -12,6 +12,7 @@ from fl_dp.methods.fedadam import FedAdam
 from fl_dp.methods.fedavgm import FedAvgM
 from fl_dp.methods.fedprox import FedProx
 from tests.builders import job, people, started, synthetic, trained
+from tests.gate.stand_ins import next_lanes
 
 DATA = synthetic()
 
@@ -39,7 +40,7 @@ def test_the_server_steps_as_pytorch_does_at_no_cost_in_privacy(algorithm, oracl
     weights = torch.tensor(run.state.weights, dtype=torch.float64)
     optimizer, progress = oracle(weights), rounds.train([run], run.engine)
     for _ in range(5):
-        local = run.engine.train(run.clients.lanes(run.broadcast()))
+        local = run.engine.train(next_lanes(run))
         weights.grad = weights - torch.tensor(local.mean(axis=0))
         optimizer.step()
         next(progress)

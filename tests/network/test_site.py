@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_dp.errors import FlDpError
-from fl_dp.network import releases
+from fl_dp.gate.training import TrainingGate
 from fl_dp.network.spending import Charge, Spending, start_ledger
 from fl_dp.network.wire import Message, RefusalError
 from tests.network.sites import Direct, coordinator, edit, run, trial
@@ -28,7 +28,7 @@ def told(site, head, **arrays):
 
 
 def training(study, round=1, value=0.0, step=0):
-    head = {"purpose": "training", "round": round, "step": step}
+    head = {"query": "gradients", "round": round, "step": step}
     return Message(head, {"weights": np.full(study.plan.weights, value)}).packed()
 
 
@@ -41,6 +41,10 @@ def training(study, round=1, value=0.0, step=0):
         {"dataset.target": "${oc.env:HOME}"},
         {"dataset.categories": {"_target_": ["os.getcwd"]}},
         {"seed": 0},
+        {"algorithm._target_": "pathlib"},
+        {"algorithm": "../mechanism/none"},
+        {"algorithm.weighting": "${oc.env:HOME}"},
+        {"algorithm.unknown": 1},
         {"mechanism": "none"},
         {"epsilon": float("inf")},
         {"epsilon": 6},
@@ -62,6 +66,8 @@ def test_a_site_refuses_other_settings_and_then_releases_nothing(joined, setting
     [
         ({"mechanism": "output"}, "mechanism=output"),
         ({"algorithm": "mr_mtl"}, "algorithm=mr_mtl"),
+        ({"algorithm": "finetune"}, "algorithm=finetune"),
+        ({"algorithm.participation": 0.5}, "algorithm.participation=0.5"),
         ({"privacy.clipping": "adaptive"}, "privacy.clipping=adaptive"),
         ({"trust": "secure_sum", "trust.dropouts": 1}, "trust.dropouts=1"),
         ({"epsilon": float("inf")}, "only with DP"),
@@ -140,7 +146,7 @@ def test_no_order_of_requests_exceeds_the_limit(tmp_path_factory, requests):
     for study, part, epsilon in requests:
         charge = Charge(study, part, "held-out" if part == "c" else "training", epsilon, 0, "", "")
         try:
-            spending.once(charge, part, b"", lambda: b"noisy")
+            spending.charge(charge)
         except RefusalError:
             continue
         answered.setdefault((study, part), epsilon)
@@ -150,13 +156,14 @@ def test_no_order_of_requests_exceeds_the_limit(tmp_path_factory, requests):
     spending.close()
 
 
-def test_an_error_that_rows_may_have_caused_is_never_sent(joined, monkeypatch):
+def test_an_error_that_rows_may_have_caused_is_never_sent_and_is_charged(joined, monkeypatch):
     def fail(*_):
         raise FlDpError("Ms Example's cell is odd")
 
-    monkeypatch.setattr(releases.Releases, "make", fail)
+    monkeypatch.setattr(TrainingGate, "lane", fail)
     with pytest.raises(FlDpError, match="cell is odd"):
         joined[0].sites["a"].answer(training(joined[1]))
+    assert joined[0].started("a").spending.total()[0] == pytest.approx(2, rel=0.01)
 
 
 @given(
@@ -178,7 +185,7 @@ class Failing(Direct):
 
     def exchange(self, requests):
         self.count += 1
-        if self.count % 5 == 0 and b"purpose" in requests["a"] and requests["a"] not in self.seen:
+        if self.count % 5 == 0 and b"query" in requests["a"] and requests["a"] not in self.seen:
             self.seen.add(requests["a"])
             super().exchange({name: requests[name] for name in "ab"})
             self.sites["b"] = self.started("b")

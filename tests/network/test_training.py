@@ -1,5 +1,6 @@
 from dataclasses import dataclass, replace
 
+import dp_accounting
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,13 +14,18 @@ from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.partitions import Partition
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.errors import FlDpError
+from fl_dp.evaluation.histograms import bins_for, metrics_from_counts
 from fl_dp.federated import rounds
+from fl_dp.federated.noisy_scores import NoisyScorer, score_queries, unchanged_outputs
 from fl_dp.federated.run import Run
-from fl_dp.network import commands, scores
+from fl_dp.federated.server import State
+from fl_dp.gate.query import Public
+from fl_dp.network import commands
 from fl_dp.network.coordinator import Coordinator
 from fl_dp.network.masks import Masks, unmasked
-from fl_dp.network.remote import RemoteRun
+from fl_dp.network.remote import RealSites
 from fl_dp.tasks.classification import Classification
+from tests.gate.stand_ins import scored
 from tests.network.sites import DECLARED, NAMES, STUDY, Direct, coordinator, edit, run, table, trial
 
 SEED = 7
@@ -34,14 +40,17 @@ class InOrder(Partition):
         return np.split(np.arange(sum(self.sizes)), np.cumsum(self.sizes)[:-1])
 
 
+def on_sites(study, link):
+    return Run(study.job, study.data, State(SEED, None), sites=RealSites(study, link, study.data))
+
+
 def both(changes):
     """The same study over a link, and simulated on the sites' rows in one process."""
     link = Direct(seed=SEED)
     study = coordinator(changes).agree(link)
-    remote = RemoteRun(study, link, study.data, SEED, None)
-    remote.has_real_clients = False
-    list(rounds.train([remote], None, remote))
-    own = [site.joined.releases.data for site in link.sites.values()]
+    remote = on_sites(study, link)
+    list(rounds.train([remote], None, NoisyScorer(study.score_queries)))
+    own = [site.joined.data for site in link.sites.values()]
     train, test = (Split.joined(*(getattr(d, side) for d in own)) for side in ("train", "test"))
     job = replace(study.job, seed=SEED, partition=InOrder(tuple(study.terms.sizes)))
     local = Run(job, replace(study.data, train=train, test=test))
@@ -66,6 +75,8 @@ def numbers(run):
         {"algorithm": "fedprox", "algorithm.rho": 0.5, "model": "mlp"},
         {"algorithm": "scaffold"},
         {"constraint": "odds", "dataset.protected": "sex"},
+        {"algorithm": "fairfed", "dataset.protected": "sex"},
+        {"algorithm": "reweigh", "constraint": "parity", "dataset.protected": "sex"},
         {"dataset.target": "size"},
         SURVIVAL,
     ],
@@ -75,8 +86,11 @@ def test_the_networked_model_is_the_simulated_one(changes):
     remote, local, link = both(changes)
     np.testing.assert_allclose(numbers(remote), numbers(local), atol=2e-5)
     assert remote.models(remote.state, 3).fit or "constraint" in changes
-    for name in ("privacy/epsilon", "communication/bytes"):
-        assert remote.state.history[-1][name] == local.state.history[-1][name]
+    on_wire, simulated = remote.state.history[-1], local.state.history[-1]
+    assert on_wire["privacy/epsilon"] == simulated["privacy/epsilon"]
+    queries = [pair for _, *pair in link.sent if "query" in pair[0].head]
+    assert on_wire["communication/bytes"] == sum(len(m.packed()) for pair in queries for m in pair)
+    assert on_wire["communication/exchanges"] == len(queries) / 3
     assert link.spent() == pytest.approx([2] * 3, rel=0.01)
 
 
@@ -103,9 +117,10 @@ def test_bins_hide_little_of_the_auc_of_a_model_that_is_mostly_sure():
     odds = draw.normal(5, 4, 5000)
     labels = 1 * (odds + draw.logistic(size=5000) > 0)
     rows = Split(np.zeros((5000, 1)), labels, labels)
-    data, bins = Dataset(rows, rows, ("no", "yes")), scores.bins_for(5000, 3)
-    counts = scores.histograms(task, data, rows, np.outer(odds, [0, 1]), bins)
-    found = scores.metrics_of(task, data, counts, 3)["roc_auc"]
+    data = Dataset(rows, rows, ("no", "yes"))
+    (query,) = score_queries(task, data, bins_for(5000, 3))
+    counts = query.answer(scored(on_host=rows, scores=np.outer(odds, [0, 1])), {})
+    found = metrics_from_counts(task, data, {query.name: counts}, 3)["roc_auc"]
     assert found == pytest.approx(roc_auc_score(labels, odds), abs=0.002)
 
 
@@ -131,16 +146,38 @@ def test_what_reaches_the_coordinator_has_the_noise_that_the_ledger_counts(trust
     link = Direct(seed=SEED)
     changes = {"trust": trust, "model": "mlp", "training.local_steps": 1, "training.lr": 0.1}
     study = coordinator(changes | {"privacy.clip_norm": 2}).agree(link)
-    remote = RemoteRun(study, link, study.data, SEED, None)
+    remote = on_sites(study, link)
     start, clients = remote.state.weights, study.plan.clients
-    models = remote.clients.reply(remote.broadcast(), None).models
+    models = remote.clients.send(remote.broadcast(), None)
     for model, client in zip(models, clients, strict=True):
         sigma = client.ledger.training.noise_multiplier * (1.5**0.5 if study.together else 1)
         assert (model - start).std() == pytest.approx(
             0.2 * sigma / client.schedule.batch_size, rel=0.05
         )
-    counts = remote.clients.released(("scores", 3, 0), (2 * study.bins,), weights=start)
-    assert counts.std() == pytest.approx(remote.clients.stds("scores", 1, 1)[0], rel=0.35)
+
+
+@pytest.mark.parametrize(("trust", "variances"), [("local", 3), ("secure_sum", 3 / 2)])
+def test_the_score_histograms_have_the_noise_that_an_independent_accountant_asks_for(
+    trust, variances
+):
+    """Shares of σ²/K would give a sum with 1 variance, where one colluder of three needs 3/2."""
+    trial()
+    for name in NAMES:
+        pd.read_csv(f"{name}.csv").assign(ill=7).to_csv(f"{name}.csv", index=False)
+    link = Direct(seed=SEED)
+    study = coordinator({"trust": trust}).agree(link)
+    sites, (query,), asks = RealSites(study, link, study.data), study.score_queries, 100
+    public = Public(3, np.zeros(study.plan.weights), unchanged_outputs(2))
+    answers = [sites.ask(query, public, 1 / asks) for _ in range(asks)]
+    sigma = dp_accounting.get_sigma_gaussian(STUDY["epsilon"], 1e-5)
+    expected = sigma * (variances * asks) ** 0.5
+    assert np.std([each.total for each in answers]) == pytest.approx(expected, rel=0.05)
+    assert answers[0].pooled_noise == pytest.approx(expected, rel=1e-3)
+
+    link.sites["a"] = link.started("a")
+    link.sites["a"].answer(link.greeting)
+    with pytest.raises(FlDpError, match=r"a refused\. .* scores is used up"):
+        sites.ask(query, public, 1 / asks)
 
 
 @given(st.lists(st.floats(-1, 1), min_size=2, max_size=5), st.binary(max_size=8))
@@ -188,7 +225,7 @@ def test_a_simulated_runs_settings_train_on_real_sites():
     chosen = fl_dp.run(
         STUDY | {"dataset": "table", "dataset.path": "?.csv", "algorithm": "fedprox"}
     )
-    own = Coordinator(commands._of_run(chosen.run_id.item(), []), list(NAMES))
+    own = Coordinator(commands.axes_of_run(chosen.run_id.item(), []), list(NAMES))
     stored = own.train(own.agree(link := Direct()), link)
     assert (stored.params["algorithm"], stored.params["seed"]) == ("fedprox", "null")
 
@@ -217,5 +254,5 @@ def test_a_file_in_another_notation_gives_the_same_rows_or_an_error():
     edit("a", "table", decimal="comma")
     coordinator().agree(other := Direct())
     np.testing.assert_array_equal(
-        *(each.sites["a"].joined.releases.data.train.features for each in (clean, other))
+        *(each.sites["a"].joined.data.train.features for each in (clean, other))
     )

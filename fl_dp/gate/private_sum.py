@@ -1,0 +1,138 @@
+"""The noise that one entry of a ledger allows one client in one round."""
+
+import hashlib
+import math
+
+import numpy as np
+
+from fl_dp.accounting.entry import Entry
+from fl_dp.arrays import Array, beside, fetch
+from fl_dp.errors import FlDpError
+from fl_dp.streams import LastingSecret, Streams
+
+_ROUNDING = 1e-9  # in a sum of shares
+BY_GATE = object()  # what the gate passes to show that it is the one that makes a `PrivateSum`
+
+
+class UnchargedError(FlDpError):
+    """A release was asked for that the ledger does not cover. No row has a part in this error."""
+
+
+def noise_std(entry: Entry, sensitivity: float, share: float, one_client: bool) -> float:
+    """The standard deviation of the noise in a release that takes `share` of one of the entry's.
+
+    Where clients share the noise, it is that of all their shares together. With `one_client`, it
+    is that of one share.
+    """
+    if not entry.noise_multiplier:
+        return 0.0
+    of_sharing = entry.sharing.honest**-0.5 if one_client else entry.sharing.whole
+    return entry.noise_multiplier * of_sharing * sensitivity / math.sqrt(share)
+
+
+class PrivateSum:
+    """The releases that a ledger's entry allows one client in one round.
+
+    A gate makes one for each entry, client and round, and no more. It counts its releases, and
+    each of them goes on in the random stream where the last one stopped, so no noise is used
+    twice. The sampling rate, the noise multiplier and the number of releases are the entry's.
+
+    A mechanism whose sensitivity follows from a proof, and not from clipping each row, releases
+    through it directly. That proof is the one thing that the gate takes on trust.
+    """
+
+    def __init__(self, entry: Entry, streams: Streams, maker: object = None) -> None:
+        if maker is not BY_GATE:
+            raise FlDpError(
+                "A part cannot make a PrivateSum, since two of them would draw the same noise. Use "
+                "`round.private_sum(client)` or, in a solver or a row release, "
+                "`client.private_sum`."
+            )
+        self.entry, self.round, self._streams = entry, streams.round, streams
+        self.used = 0.0  # how many releases have been made, with shares as fractions
+        self._samples = 0
+        self._generators: dict[str, np.random.Generator] = {}
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether all the releases that the entry charges for this round have been made."""
+        if not self.entry.counts_releases:
+            return self.used > 0
+        return self.used > self.entry.steps_in_a_round - _ROUNDING
+
+    def require_left(self, releases: float) -> None:
+        """Refuse so many further releases, unless the entry has them left in this round."""
+        if not releases > 0:
+            raise UnchargedError(f"a release's share must be above 0, and is {releases:g}")
+        left = self.entry.steps_in_a_round - self.used
+        if self.entry.counts_releases and releases > left + _ROUNDING:
+            raise UnchargedError(f"the ledger's entry for {self.entry.purpose} is used up")
+
+    def take(self, releases: float) -> None:
+        """Count so many releases as made."""
+        self.require_left(releases)
+        self.used += releases
+
+    def sample(self, count: int) -> np.ndarray:
+        """Whether each of `count` units is in the Poisson sample of the next release."""
+        self._samples += 1
+        return self._generator("participants").random(count) < self.entry.sample_rate
+
+    def std(self, sensitivity: float, share: float = 1.0, *, one_client: bool = False) -> float:
+        """The standard deviation of the noise that `release` adds, given the same arguments."""
+        return noise_std(self.entry, sensitivity, share, one_client)
+
+    def release(
+        self,
+        total: Array,
+        sensitivity: float,
+        share: float = 1.0,
+        stream: str = "release",
+        *,
+        one_client: bool = False,
+    ) -> Array:
+        """`total` with Gaussian noise, given how far in L2 norm one unit can move it.
+
+        Several totals can make one release together. Each then takes a `share` of it, and gets
+        1/√share times the noise. With `one_client`, only one client's share of a shared noise is
+        added, and the result must be seen only within the sum over all the clients.
+        """
+        self.take(share)
+        if self.entry.sample_rate < 1 and self._samples < self.used - _ROUNDING:
+            raise UnchargedError(
+                f"the ledger's entry for {self.entry.purpose} counts on a new Poisson sample for "
+                "each release. Take it from `sample`, or let `cost` return Gaussian()"
+            )
+        std = self.std(sensitivity, share, one_client=one_client)
+        if isinstance(self._streams.seed, LastingSecret):
+            stream = f"{stream} {self.used!r} {_digest(fetch(total), std)}"
+        return total + beside(total, self._generator(stream).normal(0, std, tuple(total.shape)))
+
+    def respond(
+        self, labels: np.ndarray, classes: int, unknown: np.ndarray, stream: str = "release"
+    ) -> np.ndarray:
+        """Randomised response (Warner 1965), which keeps a label with the entry's `label_kept`.
+
+        A label that is `unknown` is first drawn at random, so that its row looks like any other.
+        """
+        guesses = self._generator(f"{stream} guesses").integers(classes, size=len(labels))
+        generator = self._generator(stream)
+        changed = generator.random(len(labels)) >= self.entry.details["label_kept"]
+        shifts = changed * generator.integers(1, classes, len(labels))
+        return (np.where(unknown, guesses, labels) + shifts) % classes
+
+    def _generator(self, stream: str) -> np.random.Generator:
+        if stream not in self._generators:
+            self._generators[stream] = self._streams.generator(stream)
+        return self._generators[stream]
+
+
+def _digest(total: np.ndarray, std: float) -> str:
+    """A name for the exact value of a release.
+
+    A secret that outlives its job is used again by other jobs, and subtracting two values that had
+    the same noise would leave their exact difference. With this in the stream's name, two releases
+    have the same noise only if they are the same number, whatever settings led to them.
+    """
+    exact = np.ascontiguousarray(total, np.float64)
+    return hashlib.sha256(repr((exact.shape, float(std))).encode() + exact.tobytes()).hexdigest()
