@@ -23,7 +23,7 @@ from benchmarks.sweeps import new_folder
 from fl_dp.config.parsing.python import axes_from
 from fl_dp.network.commands import run_site
 from fl_dp.network.coordinator import Coordinator
-from fl_dp.network.files import CoordinatorFile
+from fl_dp.network.endpoint import CoordinatorFile
 from fl_dp.network.flower import FlowerLink
 from fl_dp.network.trial import make_trial
 from fl_dp.network.wire import Message

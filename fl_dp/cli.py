@@ -9,6 +9,7 @@ import signal
 import sys
 from dataclasses import fields
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
@@ -42,9 +43,7 @@ def main() -> None:
         "report": _report,
         "export": _export,
         "check": _check,
-        "coordinate": _coordinate,
-        "site": _site,
-        "trial": _trial,
+        **{name: partial(_of_real_sites, name) for name in ("coordinate", "site", "trial", "keys")},
     }
     try:
         if arguments and arguments[0] in commands:
@@ -160,75 +159,11 @@ def _export(arguments: list[str]) -> None:
     say(f"Exported. Read {options.out / 'privacy.md'} before you hand it over.")
 
 
-def _require_flower() -> None:
-    if not find_spec("flwr"):
-        raise FlDpError("Real sites need Flower. In fl_dp's folder, run pip install '.[flower]'.")
-
-
-def _coordinate(arguments: list[str]) -> None:
-    """`fl-dp coordinate`: run a study on real sites, as their coordinator."""
-    parser = argparse.ArgumentParser("fl-dp coordinate", description="Run a study on real sites.")
-    parser.add_argument("study", help="a study's YAML file, or the id of a run to repeat there")
-    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-    network_help = "its address, certificates and sites"
-    parser.add_argument("--network", type=Path, default=Path("coordinator.yaml"), help=network_help)
-    options = parser.parse_intermixed_args(arguments)
-    _require_flower()
-    from fl_dp.network.commands import coordinate
-
-    coordinate(options.study, options.settings, options.network)
-
-
-def _site(arguments: list[str]) -> None:
-    """`fl-dp site`: take part in a study as a site, or show or start the site's ledger."""
-    parser = argparse.ArgumentParser("fl-dp site", description="Take part in a study, as a site.")
-    parser.add_argument("file", type=Path, help="its table, its limits and the coordinator")
-    parser.add_argument("--spent", action="store_true", help="only show its ledger")
-    parser.add_argument("--new-ledger", action="store_true", help="only start an empty ledger")
-    options = parser.parse_args(arguments)
-    _require_flower()
-    from fl_dp.network import commands, files, spending
-
-    if options.new_ledger:
-        spending.start_ledger(files.SiteFile.read(options.file).ledger)
-    if options.spent or options.new_ledger:
-        commands.show_spent(options.file)
-    else:
-        commands.run_site(options.file)
-
-
-def _trial(arguments: list[str]) -> None:
-    """`fl-dp trial`: write the files with which one person can try a study on real sites."""
-    about = "Write certificates and YAML files for a coordinator, and for a site for each table."
-    parser = argparse.ArgumentParser("fl-dp trial", description=about)
-    parser.add_argument("tables", nargs="+", metavar="[NAME=]FILE")
-    parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder")
-    parser.add_argument("--epsilon", type=float, required=True, help="the most a site ever spends")
-    parser.add_argument("--delta", type=float, default=1e-4, help="likewise; by default 1e-4")
-    parser.add_argument("--secure-sum", action="store_true", help="sites accept that trust too")
-    parser.add_argument("--address", default="127.0.0.1:9092", help="the coordinator's HOST:PORT")
-    parser.add_argument("--columns", default="", metavar="A,B", help="for files without a header")
-    options = parser.parse_intermixed_args(arguments)
-    _require_flower()
-    from fl_dp.network.trial import make_trial
-
-    tables = dict(map(_site_and_table, options.tables))
-    if len(tables) < len(options.tables):
-        raise FlDpError("Two sites have one name. Give each its own, as NAME=FILE.")
-    trust = ["local", "secure_sum"] if options.secure_sum else ["local"]
-    limits = {"epsilon": options.epsilon, "delta": options.delta, "trust": trust}
-    columns = options.columns.split(",") if options.columns else []
-    make_trial(options.out, tables, options.address, limits, columns)
-    say(f"Read each {options.out / 'sites' / 'NAME' / 'site.yaml'}: it offers all its columns.")
-
-
-def _site_and_table(argument: str) -> tuple[str, Path]:
-    """Read `[NAME=]FILE` as a site's name and its table. The name defaults to the file's stem."""
-    if Path(argument).exists():  # a file's own name may contain "="
-        name, path = "", argument
-    else:
-        name, _, path = argument.rpartition("=")
-    return name or Path(path).stem, Path(path)
+def _of_real_sites(name: str, arguments: list[str]) -> None:
+    """Run one of the commands for real sites, whose libraries are an extra."""
+    if not (find_spec("grpc") and find_spec("cryptography")):
+        raise FlDpError("Real sites need an extra. In fl_dp's folder, run pip install '.[sites]'.")
+    import_module("fl_dp.network.command_line").COMMANDS[name](arguments)
 
 
 def _check(arguments: list[str]) -> None:

@@ -11,7 +11,8 @@ from fl_dp.config.sweeps.design import merged
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.evaluation.histograms import NOISE_PREFIX
 from fl_dp.evaluation.metrics import metric_of, shown_among
-from fl_dp.network.files import CoordinatorFile, SiteFile
+from fl_dp.network.endpoint import CoordinatorFile
+from fl_dp.network.files import SiteFile
 from fl_dp.network.spending import Spending
 from fl_dp.network.wire import Message
 from fl_dp.terminal import say

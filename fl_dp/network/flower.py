@@ -25,7 +25,7 @@ from flwr.server.superlink.fleet.grpc_bidi.grpc_bridge import GrpcBridgeClosed
 from flwr.server.superlink.fleet.grpc_bidi.grpc_client_proxy import GrpcClientProxy
 
 from fl_dp.errors import FlDpError
-from fl_dp.network.files import CoordinatorFile, Endpoint
+from fl_dp.network.endpoint import CoordinatorFile, Endpoint
 from fl_dp.terminal import say
 
 _GRPC_OPTIONS = [

@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fl_dp.network.files import CoordinatorFile, SiteFile
+from fl_dp.network.endpoint import CoordinatorFile
+from fl_dp.network.files import SiteFile
 from fl_dp.network.flower import FlowerLink, serve
 from fl_dp.network.site import Site
 from fl_dp.network.wire import Message
