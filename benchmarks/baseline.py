@@ -21,16 +21,20 @@ MODES = tuple(product(("hooks", "functorch", "ew", "ghost"), ("loader", "indexed
 
 
 class _OfTask(nn.Module):
+    """A task's loss, in the form that Opacus takes."""
+
     def __init__(self, loss: Loss) -> None:
         super().__init__()
         self.loss, self.reduction = loss, "mean"  # which ghost clipping sets to "none"
 
     def forward(self, scores: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        each = self.loss.value(scores, targets)
-        return each.mean() if self.reduction == "mean" else each
+        by_row = self.loss.value(scores, targets)
+        return by_row.mean() if self.reduction == "mean" else by_row
 
 
 class Trainer:
+    """Opacus on one lane's rows and settings, in one of the `MODES`."""
+
     def __init__(self, run: Run, lane: Lane, mode: tuple[str, str], device: str) -> None:
         train, schedule = run.data.train, lane.schedule
         self._mode, self._device, self._rate = mode, device, schedule.sample_rate
@@ -76,6 +80,7 @@ class Trainer:
         return steps / (time.perf_counter() - start)
 
     def weights(self) -> np.ndarray:
+        """Return the module's weights, in the order in which the engines keep them."""
         flat = np.empty(len(self._order), np.float32)
         vector = nn.utils.parameters_to_vector(self._module.parameters())
         flat[self._order] = vector.detach().cpu().numpy()

@@ -28,7 +28,10 @@ _PAPER_GRID = max(WORKLOADS, key=lambda workload: workload.seeds)
 
 
 def measure(workload: Workload, where: Placement) -> tuple[str, float]:
-    """A row of the table, and its ratio. Run it in a new process, for the peak memory's sake."""
+    """Time a workload on both sides, and return its row of the table and the ratio of speeds.
+
+    The row shows the process's peak memory, so call this in a new process.
+    """
     data, device = workload.data(), where.device
     pack = [Run(job, data) for job in workload.jobs(device)]
     if not network_of(pack[0].architecture):
@@ -72,7 +75,10 @@ def measure(workload: Workload, where: Placement) -> tuple[str, float]:
 
 
 def same_loss(where: Placement) -> str:
-    """One short job on each side. A draw moves its loss by about 2%, so means are compared."""
+    """Train one short job on each side, and stop unless their held-out losses agree.
+
+    A draw moves the loss by about 2%, so the means of several draws are compared.
+    """
     import torch
 
     from benchmarks.baseline import Trainer
@@ -84,11 +90,11 @@ def same_loss(where: Placement) -> str:
     run.move_to(engine)
     (lane,) = run.clients.lanes(run.broadcast())
     lane = replace(lane, step=replace(lane.step, lr=0.1))
-    own = data.test.labels[:, None] == np.arange(2)
+    targets = data.test.labels[:, None] == np.arange(2)
 
     def loss(weights: np.ndarray) -> float:
         scores = run.architecture.scores(weights, data.test.features)
-        return float(CrossEntropy().value(scores, own).mean())
+        return float(CrossEntropy().value(scores, targets).mean())
 
     def both(seed: int) -> tuple[float, float]:
         torch.manual_seed(seed)
@@ -108,6 +114,7 @@ def same_loss(where: Placement) -> str:
 
 
 def main() -> None:
+    """Print the table for the device, engine and workloads that the arguments name."""
     # Opacus allocates megabytes in every step. Spare it the page faults of returning them.
     os.environ["MALLOC_MMAP_THRESHOLD_"], os.environ["MALLOC_TRIM_THRESHOLD_"] = (
         "33554432",
@@ -120,7 +127,7 @@ def main() -> None:
     print(f"{'':36} {where.engine:>10} {'Opacus':>7} {'its best mode':15}   ratio target peak MB")
     ratios = {}
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for workload in (each for each in WORKLOADS if "".join(sys.argv[3:]) in each.name):
+        for workload in (work for work in WORKLOADS if "".join(sys.argv[3:]) in work.name):
             row, ratios[workload.name] = pool.submit(measure, workload, where).result()
             print(row, flush=True)
         if ratio := ratios.get(_PAPER_GRID.name):

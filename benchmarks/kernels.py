@@ -32,6 +32,8 @@ _DRAWS = DrawTable("*i32", "*i64", "*i32", "*i32", "*fp64", *["*i32"] * 4)  # ty
 
 
 class Needs(NamedTuple):
+    """What one program of a compiled kernel uses of a GPU."""
+
     shared: int  # bytes
     registers: int
     spilled: int  # bytes stored
@@ -39,6 +41,7 @@ class Needs(NamedTuple):
 
 
 def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: int) -> Needs:
+    """Compile a kernel for arguments of these types, and read the assembler's report."""
     constants = {name: value for name, value in options.items() if name.isupper()}
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
     pointers: list[tuple[int, ...]] = []
@@ -66,6 +69,7 @@ def needs(kernel: Any, types: list[Any], options: dict[str, Any], capability: in
 
 
 def round_needs(network: Network, batch_size: int, capability: int, **in_use: Any) -> Needs:
+    """Compile the fused kernel for a network, and return what it uses."""
     table = StepTable(*["*fp32"] * len(StepTable._fields))
     types = [*["*fp32"] * 7, *["*i64"] * 3, "i32", _DRAWS, table]
     stride = -(-(network.sizes[0] + 1) // 16) * 16
@@ -107,6 +111,7 @@ SHAPES: dict[str, Callable[[int], Needs]] = {
 
 
 def main() -> None:
+    """Print each shape's needs, and stop at one that outgrows the shared memory."""
     print(f"{'':38} shared KB  registers  spilled bytes  tensor cores")
     for capability in map(int, sys.argv[1:2] or SHARED_LIMITS):
         for name in (name for name in SHAPES if "".join(sys.argv[2:]) in name):

@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 
 class Plain(nn.Module):
+    """The main sweep's MLP, written as a user would write it."""
+
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
         self.first, self.second = nn.Linear(in_features, 64), nn.Linear(64, 32)

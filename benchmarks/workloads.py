@@ -33,6 +33,8 @@ CENSUS_FEATURES = (
 
 @dataclass(frozen=True)
 class Workload:
+    """A grid of jobs on one dataset and model, with the speed that it should reach."""
+
     name: str
     shape: tuple[int, int] | None  # features and classes of synthetic rows; None for Census
     budgets: Sequence[float]
@@ -45,6 +47,7 @@ class Workload:
     task: Task = field(default_factory=Classification)
 
     def model(self) -> Any:
+        """Return the settings of the jobs' model."""
         if not self.module:
             return Mlp((64, 32)) if self.shape is None else Logistic()
         from benchmarks import networks
@@ -56,6 +59,7 @@ class Workload:
         return Custom(getattr(networks, self.module), {})
 
     def data(self) -> Dataset:
+        """Load Census, or make synthetic rows of the workload's shape."""
         if self.shape is None:
             return Census(target="income", protected="race", features=CENSUS_FEATURES).load()
         generator, classes = np.random.default_rng(0), self.shape[1]
@@ -74,6 +78,7 @@ class Workload:
         return Dataset(split(), split(), names, encoding=Encoding(block=images))
 
     def jobs(self, device: str) -> list[Job]:
+        """Return a job for each seed, partition, number of clients and budget."""
         step = (0.5, 256) if self.shape is None or self.module else (0.01, 20)
         return [
             Job(

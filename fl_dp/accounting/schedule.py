@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Schedule:
+    """How many steps a client takes, and how each is sampled, clipped and noised."""
+
     rows: int
     sample_rate: float
     steps: int
@@ -15,17 +17,18 @@ class Schedule:
 
     @classmethod
     def of(cls, rows: int, batch_size: int, epochs: int, clip_norm: float = math.inf) -> "Schedule":
+        """Plan `epochs` passes over the rows, in batches of this expected size, without noise."""
         rate = min(1.0, batch_size / rows) if rows else 0.0
         return cls(rows, rate, epochs * math.ceil(rows / batch_size), clip_norm)
 
     @property
     def batch_size(self) -> float:
-        """The expected size of a batch, which divides its sum."""
+        """The expected size of a batch, by which its sum is divided."""
         return (self.rows + self.blanks) * self.sample_rate
 
     @property
     def noise_std(self) -> float:
-        """Of the noise on a batch's sum."""
+        """The standard deviation of the noise on a batch's clipped sum."""
         return self.noise_multiplier * self.clip_norm if self.noise_multiplier else 0.0
 
     @property
@@ -35,5 +38,5 @@ class Schedule:
 
     @property
     def sampling(self) -> tuple[int, float, int, bool]:
-        """All that decides which of a client's rows each step takes, given the random stream."""
+        """The settings that, with the random stream, decide which rows each step takes."""
         return self.rows, self.sample_rate, self.steps, self.in_order

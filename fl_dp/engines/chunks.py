@@ -9,11 +9,11 @@ _MOST_WEIGHTS = 2**25  # of all the models in a chunk, which are then 128 MB
 
 
 def chunk_size(weights: int) -> int:
-    """How many lanes of a model with so many weights make a chunk."""
+    """Return how many lanes make a chunk, for a model with so many weights."""
     return max(_MOST_WEIGHTS // weights, 1)
 
 
 def train_in_chunks(engine: Engine, lanes: Sequence[Lane]) -> Iterator[Array]:
-    """The lanes' models in order, as (lanes, weights). A chunk is trained when it is asked for."""
+    """Yield the lanes' models in order, as (lanes, weights). A chunk is trained when asked for."""
     size = chunk_size(len(lanes[0].start))
     return (engine.train(lanes[first : first + size]) for first in range(0, len(lanes), size))

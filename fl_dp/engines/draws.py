@@ -1,5 +1,7 @@
 """A lane's batch and noise in one step, on the host. They are those of the fused kernels."""
 
+import math
+
 import numpy as np
 
 from fl_dp.engines.cpu import draws
@@ -7,19 +9,21 @@ from fl_dp.engines.lane import Lane
 
 
 def batch_of(lane: Lane, step: int) -> np.ndarray:
-    """The step's batch, as indices into the training rows."""
-    rows, rate, key = lane.schedule.rows, float(lane.schedule.sample_rate), lane.key("batches")
+    """Return the batch of one of a lane's steps, as indices into the training rows."""
+    rows, rate = lane.schedule.rows, float(lane.schedule.sample_rate)
     if lane.schedule.in_order:
         return lane.rows[[step % rows]]
-    taken = np.empty(rows, np.int64)
+    positions, key = np.empty(rows, np.int64), lane.key("batches")
     if lane.secret:
         words = np.empty(draws.BATCH_WORDS, np.uint32)
-        return lane.rows[taken[: draws.secret_batch(taken, rows, rate, key, step, words)]]
-    return lane.rows[taken[: draws.poisson_batch(taken, rows, rate, key, step)]]
+        count = draws.secret_batch(positions, rows, rate, key, step, words)
+    else:
+        count = draws.poisson_batch(positions, rows, rate, key, step)
+    return lane.rows[positions[:count]]
 
 
 def noise_of(lane: Lane, step: int, size: int) -> np.ndarray:
-    """Standard normals, in float32."""
+    """Return the `size` standard normals of one of a lane's steps, in float32."""
     normals = np.empty(draws.noise_length(size, lane.secret), np.float32)
     scratch = np.empty(2 * len(normals), np.uint32)
     draws.unit_noise(normals, scratch, lane.key("noise"), step, lane.secret)
@@ -27,7 +31,11 @@ def noise_of(lane: Lane, step: int, size: int) -> np.ndarray:
 
 
 def dropout_uniforms(lane: Lane, step: int, rows: slice, count: int) -> np.ndarray:
-    """`count` uniform 16-bit numbers for each of these places in the batch. No ε rests on them."""
-    words, bits = -(-int(count) // 4), np.random.PCG64(lane.streams.key(f"dropout {step}"))
+    """Return `count` uniform 16-bit numbers for each of these positions in a step's batch.
+
+    They only decide dropout. No ε rests on them, so they need no cryptographic generator.
+    """
+    words = math.ceil(count / 4)  # of 64 bits, for each row
+    bits = np.random.PCG64(lane.streams.key(f"dropout {step}"))
     bits.advance(rows.start * words)
     return bits.random_raw((rows.stop - rows.start, words)).view(np.uint16)[:, :count]

@@ -130,9 +130,11 @@ def _targets(generator: np.random.Generator, loss: Loss, outputs: int) -> np.nda
 
 
 def _lanes(start: np.ndarray, classes: int) -> dict[str, Lane]:
-    def private(rows: np.ndarray = _FEW, rate: float = 0.4, **options: Any) -> Lane:
+    def private(
+        rows: np.ndarray = _FEW, rate: float = 0.4, lr: float = 0.2, l2: float = 0.0, **options: Any
+    ) -> Lane:
         schedule = Schedule(len(rows), rate, 2, clip_norm=0.5, noise_multiplier=1.3)
-        return Lane(start, rows, schedule, Streams(0), ClientStep(**{"lr": 0.2, "l2": 0} | options))
+        return Lane(start, rows, schedule, Streams(0), ClientStep(lr, l2, **options))
 
     def unclipped(rows: np.ndarray, rate: float, steps: int) -> Lane:
         return Lane(start, rows, Schedule(len(rows), rate, steps), Streams(1), ClientStep(0.02, 0))

@@ -21,7 +21,10 @@ _OPERATIONS = attrgetter(
 
 
 class _Float32Flags:
-    """The flags belong to the process: the first thread in saves them, and the last restores."""
+    """A context in which PyTorch's flags ask for float32.
+
+    The flags belong to the process, so the first thread in saves them, and the last restores them.
+    """
 
     def __init__(self) -> None:
         self._lock, self._users = threading.Lock(), 0
@@ -53,7 +56,7 @@ def _set_new_flags_to_ieee() -> None:
 
 
 def _old_flags() -> tuple[str, bool]:
-    """The matmul precision, and whether cuDNN may use TF32. The new flags must all be "ieee"."""
+    """Return the matmul precision, and whether cuDNN may use TF32. New flags must all be "ieee"."""
     matmul = torch.get_float32_matmul_precision()
     try:
         return matmul, torch.backends.cudnn.allow_tf32

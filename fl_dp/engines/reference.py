@@ -89,7 +89,7 @@ def _clipped_sum(
 
 
 class _Optimiser:
-    """Turns each step's gradient into its direction, by momentum or Adam."""
+    """One lane's momentum or Adam, which turns each step's gradient into its direction."""
 
     def __init__(self, lane: Lane) -> None:
         self._step, self._count = lane.step, 0
@@ -100,7 +100,8 @@ class _Optimiser:
         if not self._step.adam:
             self._first = self._step.momentum * self._first + gradient
             return self._first
-        (beta1, beta2), self._count = ADAM_BETAS, self._count + 1
+        beta1, beta2 = ADAM_BETAS
+        self._count += 1
         self._first = beta1 * self._first + (1 - beta1) * gradient
         self._second = beta2 * self._second + (1 - beta2) * gradient**2
         signal = self._second / (1 - beta2**self._count) - self._variance
@@ -109,18 +110,22 @@ class _Optimiser:
 
 
 class OpacusEngine:
+    """The `opacus` engine, for any model on any device. It implements `Engine`."""
+
     def __init__(self, data: Dataset, architecture: Architecture, device: str = "cpu") -> None:
         self._data, self._architecture, self._device = data, architecture, device
         order = architecture.order()
-        self._order, self._inverse = self.put(order), self.put(np.argsort(order))
+        self._to_module, self._from_module = self.put(order), self.put(np.argsort(order))
         self._labels = self.put(data.train.labels)
         self._swapped_labels = self.put(swapped_labels_of(data.train))
         self._cells, self._stand_ins = cells_of(data.train), stand_ins_of(data.train)
 
     def on(self, data: Dataset, architecture: Architecture) -> "OpacusEngine":
+        """Return the same kind of engine on the same device, for other rows."""
         return OpacusEngine(data, architecture, self._device)
 
     def put(self, array: np.ndarray) -> torch.Tensor:
+        """Return the array on the engine's device."""
         return upload(array, self._device)
 
     def _shaped(self, features: Features) -> torch.Tensor:
@@ -132,14 +137,15 @@ class OpacusEngine:
 
     def _module(self, weights: torch.Tensor) -> nn.Module:
         module = self._architecture.module().to(self._device)
-        nn.utils.vector_to_parameters(weights[self._order], trainable(module))
+        nn.utils.vector_to_parameters(weights[self._to_module], trainable(module))
         return module
 
     def train(self, lanes: Sequence[Lane]) -> torch.Tensor:
-        trained = torch.empty(len(lanes), len(self._order), device=self._device)
+        """Take each lane's steps, and return the weights as (lanes, weights)."""
+        trained = torch.empty(len(lanes), len(self._to_module), device=self._device)
         for index, lane in enumerate(lanes):
             with seeded(lane.streams, "dropout", self._device), full_precision():
-                trained[index] = self._train_lane(lane)[self._inverse]
+                trained[index] = self._train_lane(lane)[self._from_module]
         return trained
 
     def _train_lane(self, lane: Lane) -> torch.Tensor:
@@ -155,17 +161,17 @@ class OpacusEngine:
                 expected_batch_size=None,
                 loss_reduction="sum",
             )
-        weights = start = lane.start[self._order]
+        weights = start = lane.start[self._to_module]
         optimiser = _Optimiser(lane)
         for step in range(schedule.steps):
             total = self._batch_sum(module, clipper, batch_of(lane, step), lane)
             if schedule.noise_multiplier:
-                noise = self.put(noise_of(lane, step, len(start)))[self._order]
+                noise = self.put(noise_of(lane, step, len(start)))[self._to_module]
                 total += schedule.noise_multiplier * schedule.clip_norm * noise
             gradient = total / schedule.batch_size + lane.step.l2 * weights
             gradient += lane.step.proximal * (weights - start)
             if lane.drift is not None:
-                gradient += lane.drift[self._order]
+                gradient += lane.drift[self._to_module]
             weights = weights - lane.step.lr * optimiser(gradient)
             nn.utils.vector_to_parameters(weights, parameters)
         return weights
@@ -241,6 +247,7 @@ class OpacusEngine:
         return [vars(parameter)["grad_sample"] for parameter in trainable(module)]
 
     def _hooked(self, module: nn.Module) -> nn.Module:
+        """Add Opacus's hooks for per-example gradients, unless the module is a user's."""
         if isinstance(self._architecture, Wrapped):
             return module
         return GradSampleModule(module, loss_reduction="sum")
@@ -255,9 +262,11 @@ class OpacusEngine:
         return reported_norms(torch.cat(norms), self.put(blanks_of(self._data.train)[rows]))
 
     def _loss(self, scores: torch.Tensor, labels: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-        if isinstance(self._architecture, Wrapped) and (own := self._architecture.row_loss):
-            by_row = (own(s[None], label[None]) for s, label in zip(scores, labels, strict=True))
-            return sum(by_row, 0 * scores.sum())
+        """Return the sum of these rows' losses, for autograd to differentiate."""
+        if isinstance(self._architecture, Wrapped) and (row_loss := self._architecture.row_loss):
+            pairs = zip(scores, labels, strict=True)
+            by_row = (row_loss(row_scores[None], label[None]) for row_scores, label in pairs)
+            return sum(by_row, 0 * scores.sum())  # which has a gradient even if the loss has none
         if (loss := self._architecture.loss) == CROSS_ENTROPY:
             return nn.functional.cross_entropy(scores, labels, reduction="sum")
         if loss != HINGE:  # by autograd, so that its `slope` is not trusted
@@ -265,16 +274,19 @@ class OpacusEngine:
             return loss.value(scores, targets).sum()
         margins = scores * (2 * nn.functional.one_hot(labels, scores.shape[1]) - 1)
         gaps = (1 + HINGE_WIDTH - margins).relu()
-        return nn.functional.smooth_l1_loss(gaps, 0 * gaps, reduction="sum", beta=2 * HINGE_WIDTH)
+        return nn.functional.smooth_l1_loss(
+            gaps, torch.zeros_like(gaps), reduction="sum", beta=2 * HINGE_WIDTH
+        )
 
     def scores(self, models: torch.Tensor, *, held_out: bool) -> torch.Tensor:
+        """Score `data.test`, or else the training rows, as (models, rows, outputs)."""
         features = (self._data.test if held_out else self._data.train).features
         score: Callable[[nn.Module, torch.Tensor], torch.Tensor] = tensor_scores
         if isinstance(self._architecture, Wrapped) and not held_out:  # a query counts these rows
             score = self._architecture.rows_apart.scores
         with full_precision():
             by_piece = [
-                torch.stack([score(self._module(each), self._shaped(piece)) for each in models])
+                torch.stack([score(self._module(model), self._shaped(piece)) for model in models])
                 for piece in in_pieces(features)
             ]
         return torch.cat(by_piece, dim=1)

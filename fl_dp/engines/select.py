@@ -21,7 +21,9 @@ EngineSetting = Literal["auto", "lanes", "tensor", "opacus"]
 
 
 class Request(NamedTuple):
-    engines: tuple[str, ...]  # those that may run the job on a GPU
+    """The engines that can run a job, and the device that its settings ask for."""
+
+    engines: tuple[str, ...]  # the engines that may run the job on a GPU
     cpu_engine: str
     device: DeviceSetting
 
@@ -29,8 +31,12 @@ class Request(NamedTuple):
     def of(
         cls, model: Architecture, engine: EngineSetting, device: DeviceSetting, sequential: bool
     ) -> "Request":
-        """With device=auto, `sequential` work, which is all in small steps, stays on the CPU."""
-        device = "cpu" if device == "auto" and sequential else device
+        """Work out the request of a job with this model and these settings.
+
+        `sequential` work is all in small steps, so with device=auto it stays on the CPU.
+        """
+        if device == "auto" and sequential:
+            device = "cpu"
         if isinstance(model, Forest):
             return cls(("trees",), "trees", "cpu")
         network = network_of(model)
@@ -44,16 +50,19 @@ class Request(NamedTuple):
 
 
 class Placement(NamedTuple):
+    """An engine on a device."""
+
     engine: str  # as the setting names it; or "modules", the tensor engine for any module
     device: str  # "cpu", or such as "cuda:0"
 
     @property
     def setting(self) -> str:
+        """The value of the setting `engine` that stands for this placement's engine."""
         return "tensor" if self.engine == "modules" else self.engine
 
 
 def network_of(model: Architecture) -> Network | None:
-    """The stack of dense layers that a model is, if it is one."""
+    """Return the stack of dense layers that a model amounts to, or None if it is no such stack."""
     if isinstance(model, Network):
         return model
     return stack.network if (stack := getattr(model, "stack", None)) else None
@@ -67,7 +76,7 @@ def _tensor_engine_runs(model: Any) -> bool:
 
 @cache
 def gpus() -> tuple[str, ...]:
-    """The GPUs that the driver lists. Only their check tells whether PyTorch can use them."""
+    """Return the GPUs that the driver lists. Only a check tells whether PyTorch can use them."""
     if version("torch").endswith("+cpu"):
         return ()
     import torch
@@ -77,7 +86,10 @@ def gpus() -> tuple[str, ...]:
 
 @cache
 def placements(request: Request) -> tuple[Placement, ...]:
-    """Each GPU that can run the job, with its fastest engine that passed; or else the CPU."""
+    """Return each GPU that can run the job, with its fastest engine that passed, or else the CPU.
+
+    A failed check draws a warning. It is an error if device=cuda and no GPU is left.
+    """
     on_cpu = (Placement(request.cpu_engine, "cpu"),)
     if request.device == "cpu":
         return on_cpu
@@ -86,9 +98,14 @@ def placements(request: Request) -> tuple[Placement, ...]:
     usable = []
     failures: dict[Placement, str] = {}
     for gpu in gpus():
-        found = {engine: verdicts.on_gpu(engine, gpu) for engine in request.engines}
-        failures |= {Placement(engine, gpu): v.failure for engine, v in found.items() if v.failure}
-        if speeds := {engine: v.steps_a_second for engine, v in found.items() if not v.failure}:
+        speeds = {}
+        for engine in request.engines:
+            verdict = verdicts.on_gpu(engine, gpu)
+            if verdict.failure:
+                failures[Placement(engine, gpu)] = verdict.failure
+            else:
+                speeds[engine] = verdict.steps_a_second
+        if speeds:
             usable.append(Placement(max(speeds, key=speeds.__getitem__), gpu))
     chosen = tuple(usable) or on_cpu
     if failures:
@@ -105,15 +122,16 @@ def placements(request: Request) -> tuple[Placement, ...]:
     return chosen
 
 
-def make_engine(
-    placement: Placement, data: Dataset, architecture: Architecture, threads: int = 1
-) -> Engine:
-    """The engine of a placement. Only `lanes` on the CPU uses more than one thread."""
-    (engine, device), network = placement, cast(Network, architecture)
+def make_engine(placement: Placement, data: Dataset, architecture: Any, threads: int = 1) -> Engine:
+    """Make the engine of a placement, which must be one that the architecture's `Request` allows.
+
+    Only `lanes` on the CPU uses more than one thread.
+    """
+    engine, device = placement
     if engine == "trees":
         from fl_dp.engines.trees import TreeEngine
 
-        return cast(Engine, TreeEngine(data, cast(Forest, architecture)))
+        return cast(Engine, TreeEngine(data, architecture))
     if engine == "opacus":
         from fl_dp.engines.reference import OpacusEngine
 
@@ -121,17 +139,17 @@ def make_engine(
     if engine == "modules":
         from fl_dp.engines.tensor.modules import ModuleEngine
 
-        return ModuleEngine(data, cast(Any, architecture), device)
+        return ModuleEngine(data, architecture, device)
     if stack := getattr(architecture, "stack", None):
         return Stacked(make_engine(placement, data, stack.network, threads), stack.places)
     if engine == "tensor":
         from fl_dp.engines.tensor.engine import TensorEngine
 
-        return TensorEngine(data, network, device)
+        return TensorEngine(data, architecture, device)
     if device == "cpu":
         from fl_dp.engines.cpu.engine import CpuLanes
 
-        return CpuLanes(data, network, threads)
+        return CpuLanes(data, architecture, threads)
     from fl_dp.engines.gpu.engine import GpuLanes
 
-    return GpuLanes(data, network, device)
+    return GpuLanes(data, architecture, device)

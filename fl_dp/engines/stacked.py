@@ -12,31 +12,40 @@ from fl_dp.engines.lane import Engine, Lane
 
 
 class Stacked:
-    """A job's weights stay in the module's order, and are rearranged on their way in and out."""
+    """An engine for dense stacks, whose callers keep the weights in the order of a user's module.
+
+    `places` has, for each of the network's weights, its index among the module's.
+    """
 
     def __init__(self, engine: Engine, places: np.ndarray) -> None:
-        self._engine, self._places = engine, places
-        self._in, self._out = engine.put(places), engine.put(np.argsort(places))
+        self._engine = engine
+        self._to_network = engine.put(places)
+        self._to_module = engine.put(np.argsort(places))
 
     def on(self, data: Dataset, architecture: Any) -> "Stacked":
+        """Return the same kind of engine on the same device, for other rows."""
         stack = architecture.stack
         return Stacked(self._engine.on(data, stack.network), stack.places)
 
     def put(self, array: np.ndarray) -> Array:
+        """Return the array on the engine's device."""
         return self._engine.put(array)
 
     def train(self, lanes: Sequence[Lane]) -> Array:
+        """Take each lane's steps, and return the weights as (lanes, weights)."""
         distinct = {id(lane.start): lane.start for lane in lanes}
-        starts = {key: start[self._in] for key, start in distinct.items()}
+        starts = {key: start[self._to_network] for key, start in distinct.items()}
 
         def rearranged(lane: Lane) -> Lane:
-            drift = None if lane.drift is None else lane.drift[self._in]
+            drift = None if lane.drift is None else lane.drift[self._to_network]
             return replace(lane, start=starts[id(lane.start)], drift=drift)
 
-        return self._engine.train(list(map(rearranged, lanes)))[:, self._out]
+        return self._engine.train(list(map(rearranged, lanes)))[:, self._to_module]
 
     def scores(self, models: Array, *, held_out: bool) -> Array:
-        return self._engine.scores(models[:, self._in], held_out=held_out)
+        """Score `data.test`, or else the training rows, as (models, rows, outputs)."""
+        return self._engine.scores(models[:, self._to_network], held_out=held_out)
 
     def gradient_norms(self, weights: Array, rows: np.ndarray) -> Array:
-        return self._engine.gradient_norms(weights[self._in], rows)
+        """Return the norm of each of these training rows' gradients, as `Engine` describes."""
+        return self._engine.gradient_norms(weights[self._to_network], rows)

@@ -54,8 +54,11 @@ def _store_blocks(
 
 @kernel
 def keystream(out: np.ndarray, key: np.ndarray, first: int, step: int, stream: int) -> None:
-    """Fill `out`, as (16 words, blocks), with the blocks from `first` on for the nonce (step,
-    stream, 0). The blocks must be a multiple of 16, and `key` eight 32-bit words."""
+    """Fill `out`, as (16 words, blocks), with ChaCha20's blocks from number `first` on.
+
+    The nonce is (step, stream, 0), and `key` is eight 32-bit words. The number of blocks must be a
+    multiple of 16.
+    """
     blocks, nonce = len(out) // 16, (np.uint32(step), np.uint32(stream), np.uint32(0))
     for block in range(0, blocks, WIDTH):
         _store_blocks(out, block, blocks, key, np.uint32(first + block), nonce)

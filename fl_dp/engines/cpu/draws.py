@@ -23,18 +23,18 @@ f32, u64 = np.float32, np.uint64
 
 
 def noise_blocks(size: int, secret: bool) -> int:
-    """How many of the generator's blocks make the noise for `size` weights: a multiple of 16."""
+    """Return how many of the generator's blocks make `size` normals, as a multiple of 16."""
     return 16 * math.ceil(size / (256 if secret else 64))
 
 
 def noise_length(size: int, secret: bool) -> int:
-    """How many normals are drawn for `size` weights: one for each word of those blocks."""
+    """Return how many normals are drawn for `size` weights: one for each word of their blocks."""
     return noise_blocks(size, secret) * (16 if secret else 4)
 
 
 @inlined
 def philox(block: int, step: int, key: tuple) -> tuple:
-    """Four random 32-bit words. Half of `key` is Philox's key; half extends its counter."""
+    """Return four random 32-bit words. Half of `key` is Philox's key; half extends its counter."""
     low, shift = u64(0xFFFFFFFF), u64(32)
     a, b, c, d = u64(block) & low, u64(step) & low, u64(key[2]), u64(key[3])
     first, second = u64(key[0]), u64(key[1])
@@ -47,7 +47,7 @@ def philox(block: int, step: int, key: tuple) -> tuple:
 
 @inlined
 def _gap(high: int, low: int, scale: float) -> int:
-    """A geometric number of rows to skip, from 52 random bits."""
+    """Return a geometric number of rows to skip, from 52 random bits."""
     uniform = (np.int64(high) * 2.0**20 + (np.int64(low) >> 12) + 0.5) * 2.0**-52
     return int(math.log(uniform) * scale)
 
@@ -75,7 +75,7 @@ def poisson_batch(out: np.ndarray, rows: int, rate: float, key: np.ndarray, step
 def secret_batch(
     out: np.ndarray, rows: int, rate: float, key: np.ndarray, step: int, words: np.ndarray
 ) -> int:
-    """Like `poisson_batch`. Gap i takes the first two words of ChaCha20's block i."""
+    """Draw a batch as `poisson_batch` does. Gap i takes two words of ChaCha20's block i."""
     scale = 1 / math.log1p(-rate) if rate < 1 else 0.0
     count, row = 0, -1
     while True:
@@ -90,7 +90,7 @@ def secret_batch(
 
 @inlined
 def _log(x: np.float32) -> np.float32:
-    """ln x to float32 precision, in operations that vectorise, as libm's call does not."""
+    """Return ln x to float32's precision, in operations that vectorise, as libm's call does not."""
     bits = f32(x).view(np.int32)
     exponent = np.int32(np.int32(bits - 0x3F3504F3) >> 23)
     mantissa = np.int32(bits - (exponent << 23)).view(f32)  # between √½ and √2
@@ -102,7 +102,7 @@ def _log(x: np.float32) -> np.float32:
 
 @inlined
 def _cos_sin(half: np.float32) -> tuple:
-    """The cosine and sine of twice an angle that lies between -π/2 and π/2."""
+    """Return the cosine and sine of twice an angle that lies between -π/2 and π/2."""
     t = half * half
     sine = cosine = f32(1)
     for n in (12, 10, 8, 6, 4, 2):
@@ -114,11 +114,13 @@ def _cos_sin(half: np.float32) -> tuple:
 
 @inlined
 def radius_of(word: np.uint32, fraction: np.float32) -> np.float32:
+    """Return Box–Muller's radius, for the uniform number (word + fraction) / 2³²."""
     return np.sqrt(f32(-2) * _log((f32(word) + fraction) * f32(2.0**-32)))
 
 
 @inlined
 def fraction_of(high: np.uint32, low: np.uint32) -> np.float32:
+    """Turn two more words into a fraction between 0 and 1, which refines a rare word."""
     return (f32(high) + (f32(low) + f32(0.5)) * f32(2.0**-32)) * f32(2.0**-32)
 
 

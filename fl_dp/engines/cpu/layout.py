@@ -18,7 +18,7 @@ LAYER = np.dtype([(name, np.int64) for name in _NUMBERS])
 
 
 class Layout:
-    """A network's flat weights, with every row of every matrix padded to whole vectors."""
+    """Where each of a network's weights lies, once every matrix row is padded to whole vectors."""
 
     def __init__(self, network: Network) -> None:
         self.layers = np.zeros(len(network.blocks), LAYER)

@@ -47,11 +47,13 @@ _ONE_AT = (np.arange(2 * WIDTH + 1) == WIDTH).astype(f32)
 
 @inlined
 def columns_of(work: np.ndarray, start: int) -> Matrix:
+    """Return the matrix of an array's columns from `start` on."""
     return at(address(work), start), work.shape[1]
 
 
 @inlined
 def input_of(index: int, layers: np.ndarray, batch: Rows, work: np.ndarray) -> Matrix:
+    """Return a layer's inputs, which are the batch's features or the outputs of the layer below."""
     return columns_of(work, layers[index - 1].output) if index else columns_of(batch.values, 0)
 
 
@@ -71,6 +73,7 @@ def _activate(sums: Matrix, count: int, units: int, is_tanh: int) -> None:
 def forward(
     weights: Pointer, layers: np.ndarray, batch: Rows, count: int, work: np.ndarray
 ) -> None:
+    """Write each layer's outputs to `work`, for the batch's first `count` rows."""
     for index in range(len(layers)):
         layer = layers[index]
         units, matrix = layer.units, (at(weights, layer.weights), layer.stride)
@@ -130,18 +133,20 @@ def _hinge_slopes(delta: Pointer, scores: Pointer, classes: int, label: int) -> 
 
 @kernel
 def _hazard_slopes(delta: Pointer, scores: Pointer, intervals: int, targets: Pointer) -> None:
-    own, of_scores, of_residuals = f32(HAZARD_OWN), f32(0), f32(0)
-    common = (np.sqrt(f32(intervals)) - own) / f32(intervals)
+    """Write one row's slopes, as `fl_dp.models.losses.Hazard` defines them."""
+    separate = f32(HAZARD_OWN)
+    common = (np.sqrt(f32(intervals)) - separate) / f32(intervals)
+    of_scores = of_residuals = f32(0)  # their sums
     for j in range(intervals):
         of_scores += scores[j]
     for j in range(intervals):
         left = targets[0] - f32(j)
-        odds = own * scores[j] + common * of_scores + f32(HAZARD_START)
+        odds = separate * scores[j] + common * of_scores + f32(HAZARD_START)
         # The chance is worked out past the row's time as well, so that all rows take equal work.
         exposure = min(max(left, f32(0)), f32(1))
         residual = exposure / (f32(1) + np.exp(min(-odds, f32(80))))
         residual -= targets[1] if left == 1 else f32(0)
-        delta[j] = own * residual
+        delta[j] = separate * residual
         of_residuals += residual
     for j in range(intervals):
         delta[j] += common * of_residuals

@@ -26,6 +26,7 @@ Matrix = tuple[Pointer, int]
 
 @inlined
 def _put(row: Pointer, j0: int, j1: int, x0: Vector, x1: Vector, add: bool) -> None:
+    """Store two vectors at offsets `j0` and `j1` of a row, or add them to what is there."""
     if add:
         x0, x1 = x0 + load(row, j0), x1 + load(row, j1)
     store(row, j0, x0)
@@ -36,7 +37,10 @@ def _put(row: Pointer, j0: int, j1: int, x0: Vector, x1: Vector, add: bool) -> N
 def product(
     out: Matrix, left: tuple[Pointer, int, int], right: Matrix, shape: tuple, add: bool
 ) -> None:
-    """out = left · right, or out += if `add`. `left` has two strides, so it may be transposed."""
+    """Set `out` to left · right, or with `add` add that to it. `shape` is (rows, depth, columns).
+
+    `left` has a stride for each of its axes, so it may be a transposed matrix.
+    """
     (c, c_stride), (a, a_stride, a_step), (b, b_stride) = out, left, right
     rows, depth, columns = shape
     for i in range(0, rows, 4):
@@ -64,7 +68,7 @@ def product(
 
 @inlined
 def dots(out: Matrix, left: Matrix, right: Matrix, shape: tuple) -> None:
-    """out = left · rightᵀ. Vectors run along the depth, so few columns waste nothing."""
+    """Set `out` to left · rightᵀ. Vectors run along the depth, so few columns waste nothing."""
     (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
     rows, depth, columns = shape
     for j in range(0, columns, 4):
@@ -87,6 +91,7 @@ def dots(out: Matrix, left: Matrix, right: Matrix, shape: tuple) -> None:
 
 @inlined
 def _four_vectors(j: int, columns: int) -> tuple:
+    """Return the offsets of four vectors from `j` on. Beyond a row's end, its last is repeated."""
     last = (columns - 1) // WIDTH * WIDTH
     return j, min(j + WIDTH, last), min(j + 2 * WIDTH, last), min(j + 3 * WIDTH, last)
 
@@ -95,7 +100,7 @@ def _four_vectors(j: int, columns: int) -> tuple:
 def sparse_product(
     out: Matrix, left: Matrix, places: np.ndarray, right: Matrix, shape: tuple
 ) -> None:
-    """out = left · right, where left[i, k] stands in column places[i, k]."""
+    """Set `out` to left · right, where left[i, k] stands in column places[i, k]."""
     (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
     rows, depth, columns = shape
     for j in range(0, columns, 4 * WIDTH):
@@ -114,7 +119,7 @@ def sparse_product(
 def sparse_scatter(
     out: Matrix, left: Matrix, places: np.ndarray, right: Matrix, shape: tuple
 ) -> None:
-    """out += leftᵀ · right, with `left` as in `sparse_product`."""
+    """Add leftᵀ · right to `out`, with `left` as in `sparse_product`."""
     (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
     rows, depth, columns = shape
     for j in range(0, columns, 4 * WIDTH):
@@ -132,7 +137,7 @@ def sparse_scatter(
 
 @inlined
 def sparse_dots(out: Matrix, left: Matrix, places: np.ndarray, right: Matrix, shape: tuple) -> None:
-    """out = left · rightᵀ, with `left` as in `sparse_product`."""
+    """Set `out` to left · rightᵀ, with `left` as in `sparse_product`."""
     (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
     rows, depth, columns = shape
     for i in range(rows):
@@ -147,7 +152,7 @@ def sparse_dots(out: Matrix, left: Matrix, places: np.ndarray, right: Matrix, sh
 def sparse_scatter_transposed(
     out: Matrix, left: Matrix, places: np.ndarray, right: Matrix, shape: tuple
 ) -> None:
-    """out += rightᵀ · left, with `left` as in `sparse_product`."""
+    """Add rightᵀ · left to `out`, with `left` as in `sparse_product`."""
     (c, c_stride), (a, a_stride), (b, b_stride) = out, left, right
     rows, depth, columns = shape
     for i in range(rows):

@@ -35,6 +35,8 @@ INTS = ir.VectorType(ir.IntType(32), WIDTH)
 
 
 class VectorType(types.Type):
+    """Numba's type for WIDTH float32 numbers in one register."""
+
     def __init__(self) -> None:
         super().__init__(name=f"float32x{WIDTH}")
 
@@ -44,11 +46,12 @@ register_model(VectorType)(lambda manager, kind: models.PrimitiveModel(manager, 
 
 
 def padded(size: int) -> int:
+    """Round a size up to whole vectors."""
     return -(-size // WIDTH) * WIDTH
 
 
 def aligned(rows: int, columns: int) -> np.ndarray:
-    """A float32 matrix of zeros that starts on a cache line."""
+    """Return a float32 matrix of zeros that starts on a cache line."""
     block = np.zeros(rows * columns + 16, np.float32)
     skip = -block.ctypes.data % 64 // 4
     return block[skip : skip + rows * columns].reshape(rows, columns)
@@ -82,6 +85,7 @@ def _pick(builder: Any, a: Any, b: Any, places: list[int]) -> Any:
 
 
 def broadcast(builder: Any, value: Any) -> Any:
+    """Emit the code that repeats a scalar across a vector."""
     empty = ir.VectorType(value.type, WIDTH)(ir.Undefined)
     first = builder.insert_element(empty, value, ir.IntType(32)(0))
     return _pick(builder, first, first, [0] * WIDTH)
@@ -89,7 +93,7 @@ def broadcast(builder: Any, value: Any) -> Any:
 
 @kernel_intrinsic
 def address(context: Any, array: Any) -> Any:
-    """The start of a contiguous float32 array, which the caller must keep alive."""
+    """Give a pointer to the start of a contiguous float32 array, which the caller keeps alive."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return context.make_array(array)(context, builder, values[0]).data
@@ -113,33 +117,39 @@ def prefetch(context: Any, array: Any, offset: Any) -> Any:
 
 @_operation(_pointer(_pointer, _index))
 def at(builder: Any, pointer: Any, offset: Any) -> Any:
+    """Give the pointer that lies `offset` numbers further on."""
     return builder.gep(pointer, [offset])
 
 
 @_operation(_vector(_pointer, _index))
 def load(builder: Any, pointer: Any, offset: Any) -> Any:
+    """Read the vector that starts `offset` numbers after the pointer."""
     place = builder.bitcast(builder.gep(pointer, [offset]), _FLOATS.as_pointer())
     return builder.load(place, align=4)
 
 
 @_operation(types.void(_pointer, _index, _vector))
 def store(builder: Any, pointer: Any, offset: Any, value: Any) -> None:
+    """Write a vector, starting `offset` numbers after the pointer."""
     place = builder.bitcast(builder.gep(pointer, [offset]), _FLOATS.as_pointer())
     builder.store(value, place, align=4)
 
 
 @_operation(_vector(types.float32))
 def splat(builder: Any, value: Any) -> Any:
+    """Give a vector that has this number in every place."""
     return broadcast(builder, value)
 
 
 @_operation(_vector(_vector, _vector, _vector))
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """Give a · b + c, with one rounding where the CPU has an instruction for that."""
     return _call(builder, "fmuladd", _FLOATS, a, b, c)
 
 
 @_operation(_vector(_vector, _vector))
 def maximum(builder: Any, a: Any, b: Any) -> Any:
+    """Give the larger of each pair, and `b` where either is NaN."""
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
@@ -158,6 +168,7 @@ def where_finite(builder: Any, squares: Any, value: Any) -> Any:
 
 @_operation(_vector(_vector, _vector))
 def where_positive(builder: Any, test: Any, value: Any) -> Any:
+    """Give `value` where `test` is above zero, and zero elsewhere."""
     return builder.select(builder.fcmp_ordered(">", test, _FLOATS(None)), value, _FLOATS(None))
 
 
@@ -169,12 +180,14 @@ def where_nonzero(builder: Any, test: Any, value: Any) -> Any:
 
 @_operation(types.float32(_vector))
 def total(builder: Any, value: Any) -> Any:
+    """Give the sum of a vector's numbers, added in any order."""
     zero = ir.FloatType()(-0.0)
     return _call(builder, "vector.reduce.fadd", zero.type, zero, value, fastmath=("reassoc",))
 
 
 @_operation(types.float32(_vector))
 def largest(builder: Any, value: Any) -> Any:
+    """Give the largest of a vector's numbers. The result is undefined if one is NaN."""
     return _call(builder, "vector.reduce.fmax", ir.FloatType(), value, fastmath=("nnan",))
 
 
@@ -194,6 +207,7 @@ def store_totals(builder: Any, pointer: Any, a: Any, b: Any, c: Any, d: Any) -> 
 
 @_operation(_vector(_vector))
 def root(builder: Any, value: Any) -> Any:
+    """Give the square root of each number."""
     return _call(builder, "sqrt", _FLOATS, value)
 
 
@@ -221,7 +235,7 @@ _define_operator(operator.truediv, "fdiv")
 
 @inlined
 def exp_of_negative(x: Vector) -> Vector:
-    """e^x for x ≤ 0. Zero below -50, since subnormal numbers are slow to multiply."""
+    """Give e^x for x ≤ 0. It is zero below -50, since subnormal numbers are slow to multiply."""
     bounded = maximum(x, splat(-60.0))
     whole = _nearest(bounded * splat(1.4426950408889634))
     rest = fma(whole, splat(2.12194440e-4), fma(whole, splat(-0.693359375), bounded))
@@ -233,7 +247,7 @@ def exp_of_negative(x: Vector) -> Vector:
 
 @inlined
 def tanh(x: Vector) -> Vector:
-    """As 2 / (1 + e^(−2|x|)) − 1, with the sign of x."""
+    """Give tanh x, as 2 / (1 + e^(−2|x|)) − 1 with the sign of x."""
     negated = splat(0.0) - x
     size = splat(2.0) / (splat(1.0) + exp_of_negative(splat(-2.0) * maximum(x, negated)))
     size = size - splat(1.0)

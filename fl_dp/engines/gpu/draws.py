@@ -20,8 +20,11 @@ _BLOCK = tl.constexpr(256)
 
 @triton.jit
 def next_positions(draws, lane, step, drawn, last, COUNT: tl.constexpr, SECRET: tl.constexpr):
-    """The next COUNT of a batch's positions among the client's rows, after `drawn` that ended at
-    `last`. They rise, and those beyond the client's rows are past the batch's end."""
+    """Return the next COUNT of a batch's positions among the client's rows.
+
+    `drawn` positions came before, and the last of them was `last`. Positions rise, and one beyond
+    the client's rows is past the batch's end.
+    """
     rows, gap_scale = tl.load(draws.rows + lane), tl.load(draws.gap_scale + lane)
     slots, key = drawn + tl.arange(0, COUNT), draws.batch_key + 8 * lane
     if SECRET:
@@ -44,8 +47,10 @@ def _words(key, blocks, step, STREAM: tl.constexpr, SECRET: tl.constexpr):
 
 @triton.jit
 def normals(draws, lane, step, blocks, SECRET: tl.constexpr):
-    """A standard normal for each word of each block, by Box–Muller. The first half of a block's
-    words give the radii, and the second half the angles."""
+    """Return a standard normal for each word of each block, by Box–Muller.
+
+    The first half of a block's words give the radii, and the second half the angles.
+    """
     PAIRS: tl.constexpr = 8 if SECRET else 2
     key = draws.noise_key + 8 * lane
     words = _words(key, blocks, step, 0, SECRET)
@@ -102,7 +107,10 @@ def fill_draws(
     BLOCKS: tl.constexpr,
     SECRET_BLOCKS: tl.constexpr,
 ):
-    """A program draws some blocks of one lane's noise. Each lane's first also draws its batch."""
+    """Draw one step's batches and noise for the tensor engine.
+
+    A program draws some blocks of one lane's noise. Each lane's first program also draws its batch.
+    """
     if tl.load(table.secret + tl.program_id(0)) != 0:
         _fill(table, (batches, width, noise), step, SIZE, SECRET_BLOCKS, True)
     else:
@@ -110,15 +118,17 @@ def fill_draws(
 
 
 class DeviceDraws:
-    """The tensor engine's draws, in one launch a step."""
+    """The tensor engine's `Draws` on a GPU, which take one launch a step."""
 
     def __init__(self, put: Callable[[np.ndarray], Tensor]) -> None:
         self._pool = RowPool(put)
 
     def load(self, lanes: Sequence[Lane]) -> None:
+        """Upload these lanes' keys, and draw for them until others are loaded."""
         self._table = self._pool.table(lanes)
 
     def fill(self, step: int, batches: Tensor, noise: Tensor) -> None:
+        """Fill the first lanes' `batches`, (lanes, rows) padded with -1, and their `noise`."""
         (lanes, width), size = batches.shape, noise.shape[1]
         blocks = noise_blocks(size, secret=False), noise_blocks(size, secret=True)
         launch = fill_draws[lanes, math.ceil(max(blocks) / _BLOCK.value)]

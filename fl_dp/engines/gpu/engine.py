@@ -18,6 +18,8 @@ from fl_dp.models.dense import Network
 
 
 class GpuLanes(TensorEngine):
+    """The `lanes` engine on a GPU, for a stack of dense layers. It implements `Engine`."""
+
     _dense_training_rows = True  # the kernel reads no others
 
     def __init__(self, data: Dataset, network: Network, device: str) -> None:
@@ -26,7 +28,7 @@ class GpuLanes(TensorEngine):
         self._batch_size = 1.0  # the largest so far, so that the kernel is seldom compiled anew
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
-        """The lanes come longest first, which is the order in which the GPU starts them."""
+        """Train lanes that come longest first, which is the order in which the GPU starts them."""
         if self._fused:
             most = max(self._memory // (4 * 6 * self._network.size), 1)
             groups = [lanes[first : first + most] for first in range(0, len(lanes), most)]

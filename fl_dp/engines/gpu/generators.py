@@ -26,6 +26,7 @@ def _load_key(key, zero, WORDS: tl.constexpr):
 
 @triton.jit
 def philox(key, blocks, step, STREAM: tl.constexpr):
+    """Return the four words of each of these blocks of Philox4x32-10."""
     zero = tl.zeros(blocks.shape, tl.uint32)
     k0, k1, k2, k3 = _load_key(key, zero, 4)
     counter = (blocks.to(tl.int64) + STREAM * _FURTHER).to(tl.uint32)
@@ -50,6 +51,7 @@ def _quarter_round(a, b, c, d):
 
 @triton.jit
 def chacha20(key, blocks, step, STREAM: tl.constexpr):
+    """Return the sixteen words of each of these blocks of ChaCha20."""
     zero = tl.zeros(blocks.shape, tl.uint32)
     start = zero + _C0, zero + _C1, zero + _C2, zero + _C3
     start += _load_key(key, zero, 8)

@@ -25,8 +25,11 @@ def _input_tile(table, rows, taken, columns, SPEC: tl.constexpr):
 
 @triton.jit
 def first_forward(weights, table, rows, taken, LAYER: tl.constexpr, SPEC: tl.constexpr):
-    """The first layer's outputs, and its inputs' squared norms. The table holds the bias's input,
-    and is read a tile of columns at a time, so that it may have any width."""
+    """Return the first layer's outputs before their activation, and its inputs' squared norms.
+
+    `table` holds the training rows, with the bias's input. It is read a tile of columns at a time,
+    so that it may have any width. A row that is not `taken` is read as zeros.
+    """
     units = tl.arange(0, LAYER.padded)[None, :]
     outputs = tl.zeros((SPEC.tile_rows, LAYER.padded), tl.float32)
     squares = tl.zeros((SPEC.tile_rows, SPEC.tile_columns), tl.float32)
@@ -42,6 +45,7 @@ def first_forward(weights, table, rows, taken, LAYER: tl.constexpr, SPEC: tl.con
 
 @triton.jit
 def add_first_gradient(sums, table, rows, taken, deltas, LAYER: tl.constexpr, SPEC: tl.constexpr):
+    """Add the first layer's gradient to `sums`. A row that is not `taken` is read as zeros."""
     units = tl.arange(0, LAYER.padded)[None, :]
     for first in range(0, LAYER.inputs + 1, SPEC.tile_columns):
         columns = first + tl.arange(0, SPEC.tile_columns)
@@ -53,6 +57,7 @@ def add_first_gradient(sums, table, rows, taken, deltas, LAYER: tl.constexpr, SP
 
 @triton.jit
 def forward(weights, x, LAYER: tl.constexpr):
+    """Return a later layer's outputs for the inputs `x`, before their activation."""
     inputs, units = tl.arange(0, x.shape[1])[:, None], tl.arange(0, LAYER.padded)[None, :]
     within = (inputs < LAYER.inputs) & (units < LAYER.units)
     matrix = tl.load(weights + _places(inputs, units, LAYER), within, 0.0)
@@ -62,7 +67,7 @@ def forward(weights, x, LAYER: tl.constexpr):
 
 @triton.jit
 def backward(weights, x, deltas, LAYER: tl.constexpr, TANH: tl.constexpr):
-    """The deltas of the layer below, whose activation gave `x`."""
+    """Return the deltas of the layer below, whose activation gave `x`."""
     inputs, units = tl.arange(0, x.shape[1])[None, :], tl.arange(0, LAYER.padded)[:, None]
     within = (inputs < LAYER.inputs) & (units < LAYER.units)
     slopes = _dot(deltas, tl.load(weights + _places(inputs, units, LAYER), within, 0.0))
@@ -71,6 +76,7 @@ def backward(weights, x, deltas, LAYER: tl.constexpr, TANH: tl.constexpr):
 
 @triton.jit
 def add_gradient(sums, x, deltas, LAYER: tl.constexpr):
+    """Add a later layer's gradient to `sums`, given its inputs `x` and its deltas."""
     inputs, units = tl.arange(0, x.shape[1])[:, None], tl.arange(0, LAYER.padded)
     matrix = sums + _places(inputs, units[None, :], LAYER)
     within = (inputs < LAYER.inputs) & (units[None, :] < LAYER.units)

@@ -4,6 +4,6 @@ from fl_dp.models.dense import Network
 
 
 def fuses_on_gpu(network: Network) -> bool:
-    """The Triton kernel keeps every layer's outputs in registers, for a tile of rows."""
+    """Whether the Triton kernel can keep all of the layers' outputs for a tile in registers."""
     units = network.sizes[1:]
     return len(units) <= 3 and max(units) <= (128 if len(units) == 1 else 64)

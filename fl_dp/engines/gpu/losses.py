@@ -3,6 +3,8 @@
 Scores are a tile of (rows, padded outputs), and are zero in the padding.
 """
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

@@ -12,7 +12,7 @@ from fl_dp.models.dense import Network
 
 
 def _constant(value: Any) -> Any:
-    """Triton's compiler needs a compile-time value wrapped, and its interpreter needs it bare."""
+    """Wrap a compile-time value for Triton's compiler, or leave it bare for its interpreter."""
     return value if triton.knobs.runtime.interpret else triton.language.constexpr(value)
 
 
@@ -35,33 +35,35 @@ class Layer(_Constants):
 
 @dataclass(frozen=True)
 class KernelSpec(_Constants):
+    """The constants of one compiled kernel. Each distinct spec is compiled once."""
+
     layers: tuple[Layer, ...]
     depth: int
     size: int  # weights in all
     loss: int  # its place in `FUSED_LOSSES`
     tanh: bool
-    row_stride: int  # in the table of inputs
+    row_stride: int  # between the rows of the table of inputs
     tile_rows: int
     tile_columns: int
-    noise_blocks: int  # of the generator, in a step's noise
+    noise_blocks: int  # how many of the generator's blocks make a step's noise
     threads: int
     secret: bool  # whether it trains the secret lanes, or else the seeded ones
-    classes: int = 2  # of the dataset, each with a weight in the `StepTable`
-    cells: int = 6  # likewise
-    target_columns: int = 0  # of a row, where its targets are no classes
-    drifts: bool = False
+    classes: int = 2  # the columns of the `StepTable`'s class weights
+    cells: int = 6  # the columns of its cell weights
+    target_columns: int = 0  # how many targets a row has, unless its target is a class
+    drifts: bool = False  # whether some lane has a drift
     moments: bool = False  # whether some lane has momentum or Adam
 
 
 def _padded(size: float) -> int:
-    """Triton's products take powers of two, from 16 up."""
+    """Round a size up to one that Triton's products take: a power of two, from 16 up."""
     return max(16, 2 ** math.ceil(math.log2(max(size, 1))))
 
 
 def kernel_options(
     network: Network, row_stride: int, batch_size: float, secret: bool = False, **in_use: Any
 ) -> dict[str, Any]:
-    """The compile-time arguments of `run_round`. `in_use` sets the optional fields of the spec."""
+    """Return the compile-time arguments of `run_round`. `in_use` sets the spec's last fields."""
     layers, offset = list[Layer](), 0
     for inputs, units in zip(network.sizes, network.sizes[1:], strict=False):
         is_head = len(layers) == len(network.blocks) - 1

@@ -12,7 +12,7 @@ from fl_dp.engines.lane import Lane
 
 
 class DrawTable(NamedTuple):
-    """All but `pool` have an entry for each lane."""
+    """The lanes' rows, sampling rates and keys. All but `pool` have an entry for each lane."""
 
     pool: Tensor  # every client's rows, end to end
     first: Tensor  # where the lane's rows start in the pool
@@ -33,13 +33,17 @@ def _keys(lanes: Sequence[Lane], purpose: str) -> np.ndarray:
 
 
 class RowPool:
-    """Keeps clients' rows on the device between rounds. An array of rows must never change."""
+    """A store that keeps clients' rows on the device between rounds.
+
+    It knows an array of rows by its identity, so such an array must never change.
+    """
 
     def __init__(self, put: Callable[[np.ndarray], Tensor]) -> None:
         self._put = put
         self._pooled: dict[int, tuple[weakref.ref[np.ndarray], int]] = {}
 
     def table(self, lanes: Sequence[Lane]) -> DrawTable:
+        """Build the lanes' table on the device, and upload any rows that are not there yet."""
         if not all(self._holds(lane.rows) for lane in lanes):
             self._refill([lane.rows for lane in lanes])
         rates = [lane.schedule.sample_rate for lane in lanes]
@@ -53,7 +57,9 @@ class RowPool:
             "batch_key": _keys(lanes, "batches"),
             "noise_key": _keys(lanes, "noise"),
         }
-        return DrawTable(self._pool, **{name: self._put(each) for name, each in columns.items()})
+        return DrawTable(
+            self._pool, **{name: self._put(column) for name, column in columns.items()}
+        )
 
     def _holds(self, rows: np.ndarray) -> bool:
         return id(rows) in self._pooled and self._pooled[id(rows)][0]() is rows

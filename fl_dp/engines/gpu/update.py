@@ -14,7 +14,7 @@ _FLOOR_OF_NOISE = tl.constexpr(contract.ADAM_FLOOR_OF_NOISE)
 
 @triton.jit
 def _direction(gradient, moments, within, table, lane, beta_sums, SIZE: tl.constexpr):
-    """Momentum's or Adam's direction. Adam's moments are stored with their bias corrected."""
+    """Return momentum's or Adam's direction. Adam's moments are stored with bias corrected."""
     adam, momentum = tl.load(table.adam + lane) > 0, tl.load(table.momentum + lane)
     first, second = tl.load(moments, within, 0.0), tl.load(moments + SIZE, within, 0.0)
     first = tl.where(adam, first + (gradient - first) / beta_sums[0], momentum * first + gradient)
@@ -48,8 +48,9 @@ def update_weights(arrays, draws, table, lane, step, beta_sums, SPEC: tl.constex
             if SPEC.drifts:
                 gradient += tl.load(drift + places, within, 0.0)
             if SPEC.moments:
-                own = moments + places
-                gradient = _direction(gradient, own, within, table, lane, beta_sums, SPEC.size)
+                gradient = _direction(
+                    gradient, moments + places, within, table, lane, beta_sums, SPEC.size
+                )
             new += (old - lr * gradient,)
         for part in tl.static_range(len(noise)):
             places = part * SPEC.noise_blocks + blocks

@@ -14,7 +14,7 @@ from fl_dp.models.dense import Network
 
 
 def forward(network: Network, weights: Tensor, inputs: Tensor) -> tuple[list[Tensor], Tensor]:
-    """Each layer's inputs, with a 1 appended for its bias, and the scores."""
+    """Return each layer's inputs, with a 1 appended for its bias, and the scores."""
     *hidden, head = network.layers(weights)
     activations = [inputs]
     for layer in hidden:
@@ -23,11 +23,14 @@ def forward(network: Network, weights: Tensor, inputs: Tensor) -> tuple[list[Ten
 
 
 class DenseSums:
+    """The `ClippedSums` of a stack of dense layers on these rows."""
+
     def __init__(self, network: Network, rows: DeviceRows) -> None:
         self._network, self._rows = network, rows
         self._units = torch.arange(max(network.sizes[1:]), device=rows.inputs.device)
 
     def __call__(self, weights: Tensor, batches: Tensor, table: StepTable) -> Tensor:
+        """Return each lane's sum of its batch's clipped gradients, as (lanes, weights)."""
         rows = batches.clamp(min=0)
         labels, row_weights = self._rows.weighted_labels(rows, table)
         inputs, scores = forward(self._network, weights, self._rows.take(rows))
@@ -47,14 +50,14 @@ class DenseSums:
     def _deltas(
         self, weights: Tensor, inputs: list[Tensor], scores: Tensor, rows: Tensor, labels: Tensor
     ) -> list[Tensor]:
-        """For each layer, the gradient of every row's loss in that layer's output."""
+        """Return, for each layer, the gradient of every row's loss in that layer's output."""
         targets = self._rows.targets(rows, labels, self._units[: scores.shape[-1]])
         deltas = [nan_where_scores_overflow(self._network.loss.slope(scores, targets), scores)]
         for layer, x in zip(self._network.layers(weights)[:0:-1], inputs[:0:-1], strict=True):
             deltas.insert(0, (deltas[0] @ layer[..., :-1]) * self._network.slope(x[..., :-1]))
         if self._rows.first_canary < len(self._rows.labels):
             canaries, units = (rows - self._rows.first_canary)[..., None], deltas[0].shape[-1]
-            deltas = [delta * (canaries < 0) for delta in deltas]
+            deltas = [torch.where(canaries < 0, delta, 0.0) for delta in deltas]
             planted = (canaries >= 0) & (canaries % units == self._units[:units])
-            deltas[0] = deltas[0] + CANARY_GRADIENT * planted
+            deltas[0] = torch.where(planted, CANARY_GRADIENT, deltas[0])
         return deltas

@@ -22,18 +22,18 @@ from fl_dp.engines.tensor.rows import DeviceRows
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
 from fl_dp.errors import FallbackWarning, first_line
 
-_LOG_ODDS = 60 * math.log(2)  # against a batch filling its buffer
+_LOG_ODDS = 60 * math.log(2)  # the log-odds against a batch filling its buffer
 
 
 def batch_capacity(schedule: Schedule) -> int:
-    """A size that a batch reaches less than once in 2⁶⁰ steps, by Bernstein's inequality."""
+    """Return a size that a batch reaches less than once in 2⁶⁰ steps, by Bernstein's inequality."""
     mean, third = schedule.batch_size, _LOG_ODDS / 3
     most = math.ceil(mean + third + math.sqrt(third**2 + 2 * _LOG_ODDS * mean))
     return 1 + (1 if schedule.in_order else min(most, schedule.rows))
 
 
 class TensorEngine:
-    """The `tensor` engine, for a stack of dense layers."""
+    """The `tensor` engine, for a stack of dense layers. It implements `Engine`."""
 
     _dense_training_rows = False  # whether sparse training rows are stored dense
 
@@ -43,14 +43,16 @@ class TensorEngine:
         self._train = DeviceRows.of(data.train, self.put, self._dense_training_rows)
         self._test = DeviceRows.of(data.test, self.put, dense=False)
         self._on_gpu = self._device.type != "cpu"
-        self._memory = free_memory(self._device) // 8  # in bytes, for one call
+        self._memory = free_memory(self._device) // 8  # the bytes that one call may use
         self._stepper: Stepper | None = None
         self._draws: Draws | None = None if self._on_gpu else HostDraws()
 
     def on(self, data: Dataset, architecture: Any) -> "TensorEngine":
+        """Return the same kind of engine on the same device, for other rows."""
         return type(self)(data, architecture, str(self._device))
 
     def put(self, array: np.ndarray) -> Tensor:
+        """Return the array on the engine's device."""
         return upload(array, self._device)
 
     def _lane_bytes(self, max_batch: int) -> int:
@@ -69,24 +71,26 @@ class TensorEngine:
             yield
 
     def train(self, lanes: Sequence[Lane]) -> Tensor:
+        """Take each lane's steps, and return the weights as (lanes, weights)."""
         order = np.argsort([-lane.schedule.steps for lane in lanes], kind="stable")
         with self._computing():
             return self._train_sorted([lanes[i] for i in order])[self.put(np.argsort(order))]
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
+        """Train lanes that come longest first, and fewer at a time if memory runs out."""
         max_batch = max(batch_capacity(lane.schedule) for lane in lanes)
         lane_bytes = self._lane_bytes(max_batch)
         trained: list[Tensor] = []
         while lanes:
             most = 2 ** int(math.log2(max(self._memory // lane_bytes, 1)))
-            some = lanes[:most]
+            together = lanes[:most]
             try:
-                trained.append(self._step_together(some, max_batch))
+                trained.append(self._step_together(together, max_batch))
                 lanes = lanes[most:]
             except torch.OutOfMemoryError:
-                if len(some) == 1:
+                if len(together) == 1:
                     raise
-                self._stepper, self._memory = None, lane_bytes * (len(some) - 1)
+                self._stepper, self._memory = None, lane_bytes * (len(together) - 1)
         return torch.cat(trained)
 
     def _step_table(self, lanes: list[Lane]) -> StepTable:
@@ -94,7 +98,8 @@ class TensorEngine:
 
     def _step_together(self, lanes: list[Lane], max_batch: int) -> Tensor:
         count, steps = len(lanes), np.array([lane.schedule.steps for lane in lanes])
-        table, has_moments = self._step_table(lanes), any(x.step.has_memory for x in lanes)
+        table = self._step_table(lanes)
+        has_moments = any(lane.step.has_memory for lane in lanes)
         stepper = self._stepper_for(table, max_batch, has_moments)
         with self._stepping(stepper) as step:
             draws = self._draws_for(lanes, stepper)
@@ -113,14 +118,13 @@ class TensorEngine:
         return stepper.weights[:count].clone()
 
     def _stepper_for(self, table: StepTable, max_batch: int, has_moments: bool) -> Stepper:
-        """The last stepper, or a larger one. It grows in strides, so that captures are few."""
+        """Return the last stepper, or a larger one. It grows in strides, so captures are few."""
         count, max_batch = len(table.lr), 16 * math.ceil(max_batch / 16)
         if old := self._stepper:
-            max_batch, has_moments = max(max_batch, old.max_batch), has_moments or old.has_moments
-            if old.capacity >= count and (old.max_batch, old.has_moments) == (
-                max_batch,
-                has_moments,
-            ):
+            max_batch = max(max_batch, old.max_batch)
+            has_moments = has_moments or old.has_moments
+            has_buffers = old.max_batch == max_batch and old.has_moments == has_moments
+            if has_buffers and old.capacity >= count:
                 return old
         sizes = self._network.size, 2 ** math.ceil(math.log2(count)), max_batch
         self._stepper = Stepper(self._sums(), table, *sizes, has_moments)
@@ -132,6 +136,7 @@ class TensorEngine:
         return self._draws
 
     def _device_draws(self, lanes: list[Lane], stepper: Stepper) -> Draws:
+        """Return draws on the GPU if Triton runs there, and otherwise warn and use the host's."""
         try:
             from fl_dp.engines.gpu.draws import DeviceDraws
 
@@ -145,9 +150,10 @@ class TensorEngine:
             return HostDraws()
 
     def scores(self, models: Tensor, *, held_out: bool) -> Tensor:
+        """Score `data.test`, or else the training rows, as (models, rows, outputs)."""
         rows = self._test if held_out else self._train
         with self._computing():
-            return torch.cat([self._scores(models, rows.take(each)) for each in rows.pieces], 1)
+            return torch.cat([self._scores(models, rows.take(span)) for span in rows.pieces], 1)
 
     def _scores(self, models: Tensor, inputs: Tensor) -> Tensor:
         model_bytes = 4 * 3 * len(inputs) * sum(self._network.sizes)
@@ -155,6 +161,7 @@ class TensorEngine:
         return torch.cat([forward(self._network, group, inputs)[1] for group in groups])
 
     def gradient_norms(self, weights: Tensor, rows: np.ndarray) -> Tensor:
+        """Return the norm of each of these training rows' gradients, as `Engine` describes."""
         places, outputs = self.put(rows), self.put(np.arange(self._network.sizes[-1]))
         targets = self._train.targets(places, self._train.labels[places], outputs)
         with self._computing():
@@ -163,4 +170,5 @@ class TensorEngine:
 
 
 def free_memory(device: torch.device) -> int:
+    """Return the bytes that are free on a GPU, or a fixed 2 GB for any other device."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 2**31

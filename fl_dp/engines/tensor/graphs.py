@@ -27,7 +27,10 @@ _capturing = threading.Lock()
 
 @contextmanager
 def graphed_step(stepper: Stepper) -> Iterator[Callable[[int], None]]:
-    """Yield what replays `stepper.step`. Load the stepper afterwards: capturing takes steps."""
+    """Yield a function that replays `stepper.step`.
+
+    Capturing a graph takes steps, so load the stepper's buffers only inside this context.
+    """
     device = stepper.weights.device
 
     def replay(lanes: int) -> None:
@@ -48,7 +51,7 @@ def graphed_step(stepper: Stepper) -> Iterator[Callable[[int], None]]:
 
 
 def _capture_widths(stepper: Stepper) -> Replays:
-    """A few graphs, so that long lanes need not carry the finished ones with them."""
+    """Capture graphs for a few numbers of lanes, so long lanes need not carry finished ones."""
     widths = [stepper.capacity]
     while widths[-1] // 4 >= _NARROWEST:
         widths.append(widths[-1] // 4)
@@ -63,6 +66,7 @@ def _capture_widths(stepper: Stepper) -> Replays:
 
 
 def capture(step: Callable[[], None]) -> Callable[[], None]:
+    """Record a step as a CUDA graph, and return the function that replays it."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     # The outer context restores the current stream, which a failed capture does not.

@@ -23,6 +23,8 @@ _CPU_BYTES = 128 * 2**20  # for one part of a step, so that much of it stays in 
 
 
 class ModuleEngine(TensorEngine):
+    """The `tensor` engine, for any module that `vmap` can follow. It implements `Engine`."""
+
     def __init__(self, data: Dataset, model: Wrapped, device: str = "cpu") -> None:
         self._model, self._trace, self._host = model, model.trace, HostDraws()
         slopes = slopes_of(model.row_loss) if model.row_loss else model.loss.slope
@@ -55,19 +57,21 @@ class ModuleEngine(TensorEngine):
         total, sizes = torch.zeros_like(weights), self._host.sizes
         longest = max(*sizes, 1)
         parts = math.ceil(longest / self._most_rows)
-        height, width = math.ceil(longest / parts), max(self._most_rows // longest, 1)
-        width = math.ceil(len(sizes) / math.ceil(len(sizes) / width))
-        # Padding repeats a row of the lane's own, so that no other client's row is ever read.
+        rows_at_once = math.ceil(longest / parts)
+        most_lanes = max(self._most_rows // longest, 1)
+        lanes_at_once = math.ceil(len(sizes) / math.ceil(len(sizes) / most_lanes))
+        # Padding adds zero. It repeats one of the lane's rows, which the module is shown anyway.
         rows = torch.where(batches < 0, beside(batches, self._host.padding_rows), batches)
-        for first in range(0, len(sizes), width):
-            lanes = slice(first, first + width)
-            own, filled = StepTable(*(column[lanes] for column in table)), max(sizes[lanes])
-            for top in range(0, filled, height):
-                part = lanes, slice(top, min(top + height, filled))
-                labels, row_weights = self._train.weighted_labels(rows[part], own)
+        for first in range(0, len(sizes), lanes_at_once):
+            lanes = slice(first, first + lanes_at_once)
+            settings = StepTable(*(column[lanes] for column in table))
+            filled = max(sizes[lanes])
+            for top in range(0, filled, rows_at_once):
+                part = lanes, slice(top, min(top + rows_at_once, filled))
+                labels, row_weights = self._train.weighted_labels(rows[part], settings)
                 masks = self._host.masks(*part, self._trace.dropouts)
                 gradients = self._gradients(weights[lanes], rows[part], labels, masks)
-                factors = clip_factors(_norms(gradients), row_weights, batches[part], own)
+                factors = clip_factors(_norms(gradients), row_weights, batches[part], settings)
                 self._per_example.add(total[lanes], gradients, factors)
         return total
 
@@ -82,26 +86,28 @@ class ModuleEngine(TensorEngine):
         return self._per_example.gradients(weights, inputs, targets, on_device)
 
     def scores(self, models: Tensor, *, held_out: bool) -> Tensor:
+        """Score `data.test`, or else the training rows, as (models, rows, outputs)."""
         rows, model = self._test if held_out else self._train, self._model
         score = tensor_scores if held_out else model.rows_apart.scores  # a query counts these rows
         most, count = rows_at_a_time(rows.width), len(rows.labels)
 
-        def of(weights: Tensor) -> Tensor:
+        def scores_of(weights: Tensor) -> Tensor:
             module = model.holding(weights)
             pieces = (rows.take(slice(first, first + most)) for first in range(0, count, most))
             shaped = (piece[:, :-1].reshape(-1, *model.shape).clone() for piece in pieces)
             return torch.cat([score(module, piece) for piece in shaped])
 
         with self._computing():
-            return torch.stack([of(weights) for weights in models])
+            return torch.stack([scores_of(weights) for weights in models])
 
     def gradient_norms(self, weights: Tensor, rows: np.ndarray) -> Tensor:
+        """Return the norm of each of these training rows' gradients, as `Engine` describes."""
         norms, generator = [], Streams(0).generator("dropout")
         with self._computing(), seeded(Streams(0), "dropout", str(self._device)):
-            for some in np.array_split(rows, math.ceil(len(rows) / self._most_rows)):
-                places = self.put(some[None])
+            for piece in np.array_split(rows, math.ceil(len(rows) / self._most_rows)):
+                places = self.put(piece[None])
                 masks = [
-                    (generator.random((1, len(some), *shape)) >= rate) / np.float32(1 - rate)
+                    (generator.random((1, len(piece), *shape)) >= rate) / np.float32(1 - rate)
                     for shape, rate in self._trace.dropouts
                 ]
                 labels = self._train.labels[places]
@@ -110,4 +116,4 @@ class ModuleEngine(TensorEngine):
 
 
 def _norms(gradients: dict[str, Gradients]) -> Tensor:
-    return torch.stack([each.squared_norms() for each in gradients.values()]).sum(0).sqrt()
+    return torch.stack([part.squared_norms() for part in gradients.values()]).sum(0).sqrt()

@@ -30,22 +30,30 @@ Slopes = Callable[[Tensor, Tensor], Tensor]  # of scores and targets, as `Loss.s
 
 
 class Materialised(NamedTuple):
+    """One parameter's per-example gradients, written out in full."""
+
     by_row: Tensor  # (lanes, batch, numbers)
 
     def squared_norms(self) -> Tensor:
+        """Return the squared norm of each row's gradient, as (lanes, batch)."""
         return vector_norm(self.by_row, dim=-1).square()
 
     def sum(self, factors: Tensor) -> Tensor:
+        """Add up the rows' gradients, each times its factor. A factor of zero cancels even NaN."""
         return factors[:, None] @ self.by_row.nan_to_num()
 
 
 class Ghost(NamedTuple):
-    """Σ delta ⊗ input over the places, kept as its factors: ghost clipping (Li et al. 2022)."""
+    """A linear layer's per-example gradients, kept as the factors of Σ delta ⊗ input.
+
+    The sum is over a row's places. This is ghost clipping (Li et al. 2022).
+    """
 
     inputs: Tensor
     deltas: Tensor
 
     def squared_norms(self) -> Tensor:
+        """Return the squared norm of each row's gradient, as (lanes, batch)."""
         if self.inputs.shape[2] == 1:
             of_inputs = vector_norm(self.inputs[:, :, 0], dim=-1).square()
             of_deltas = vector_norm(self.deltas[:, :, 0], dim=-1).square()
@@ -56,16 +64,16 @@ class Ghost(NamedTuple):
         return ((inputs @ inputs.mT) * (deltas @ deltas.mT)).sum((2, 3)).clamp(min=0).float()
 
     def sum(self, factors: Tensor) -> Tensor:
+        """Add up the rows' gradients, each times its factor. A factor of zero cancels even NaN."""
         deltas = self.deltas.nan_to_num() * factors[..., None, None]
         return deltas.flatten(1, 2).mT @ self.inputs.nan_to_num().flatten(1, 2)
 
 
-# Both give the rows' squared norms, as (lanes, batch), and their sum with a factor for each row.
 Gradients = Materialised | Ghost
 
 
 def _of_layer(inputs: Tensor, deltas: Tensor) -> Gradients:
-    """A linear layer's per-example gradients, in the form that takes less work."""
+    """Return a linear layer's per-example gradients, in the form that takes less work."""
     (places, width), units = inputs.shape[2:], deltas.shape[-1]
     if places == 1 or 2 * places * (width + units) < width * units:
         return Ghost(inputs, deltas)
@@ -73,17 +81,17 @@ def _of_layer(inputs: Tensor, deltas: Tensor) -> Gradients:
 
 
 class _Product(torch.autograd.Function):
-    """inputs · matrixᵀ + bias. `vmap`'s own rule would copy the matrix for every row."""
+    """The function inputs · matrixᵀ + bias, for which `vmap` would copy the matrix for each row."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        """Nothing to save: autograd differentiates the `vmap` rule below."""
+        """Save nothing, since autograd differentiates the `vmap` rule below."""
 
     @staticmethod
     def vmap(
         info: Any, axes: tuple[Any, ...], inputs: Tensor, matrix: Tensor, bias: Tensor
     ) -> tuple[Tensor, int]:
-        """The rule over rows, which share the matrix and each have their own bias."""
+        """Apply the product to many rows, which share the matrix and each have a bias."""
         if axes[0] is None:
             inputs = inputs.expand(info.batch_size, *inputs.shape)
         else:
@@ -95,18 +103,21 @@ class _Product(torch.autograd.Function):
 def _look_up(
     ids: Tensor, table: Tensor, padding_idx: int | None, norm_type: float, **options: Any
 ) -> Tensor:
-    """An embedding. `vmap`'s own rule joins the rows' copies of the table, so it would honour the
-    padding in the first copy alone, and an id out of range would reach into another row's."""
+    """Look up an embedding by plain indexing.
+
+    `vmap`'s rule joins the rows' copies of the table. It would honour the padding in the first copy
+    alone, and an id out of range would reach into another row's.
+    """
     if any(options.values()):
         raise NotImplementedError(f"an embedding with {options}")
-    found = table[torch.where(ids < 0, len(table), ids)]  # which refuses a negative id too
+    vectors = table[torch.where(ids < 0, len(table), ids)]  # which refuses a negative id too
     if padding_idx is None:
-        return found
-    return torch.where(ids[..., None] == padding_idx % len(table), found.detach(), found)
+        return vectors
+    return torch.where(ids[..., None] == padding_idx % len(table), vectors.detach(), vectors)
 
 
 class _Interceptor(TorchFunctionMode):
-    """Gives each linear layer the row's bias and records its inputs. Applies the dropout masks."""
+    """A mode that gives linear layers a row's biases, notes their inputs, and masks dropout."""
 
     def __init__(
         self, trace: Trace, weights: Named, biases: dict[str, list[Tensor]], masks: list[Tensor]
@@ -139,7 +150,7 @@ class _Interceptor(TorchFunctionMode):
 
 
 def slopes_of(loss: RowLoss) -> Slopes:
-    """The gradient of each row's loss in its scores, given the rows' labels."""
+    """Return a function from scores and labels to the gradient of each row's loss in its scores."""
 
     def slopes(scores: Tensor, labels: Tensor) -> Tensor:
         by_row = vmap(grad(loss), randomness="different")
@@ -149,6 +160,8 @@ def slopes_of(loss: RowLoss) -> Slopes:
 
 
 class PerExample:
+    """The per-example gradients of one module, under the weights of many lanes at once."""
+
     def __init__(self, module: nn.Module, trace: Trace, slopes: Slopes) -> None:
         self._module, self._trace, self._slopes = module.train(), trace, slopes
         self._trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -158,7 +171,7 @@ class PerExample:
         }
 
     def named(self, weights: Tensor) -> Named:
-        """Views of (lanes, weights), each as (lanes, *its parameter's shape)."""
+        """Split (lanes, weights) into a view of each parameter, as (lanes, *its shape)."""
         parts = weights.split([parameter.numel() for parameter in self._trainable.values()], dim=1)
         return {
             name: part.view(len(part), *parameter.shape)
@@ -168,52 +181,66 @@ class PerExample:
     def gradients(
         self, weights: Tensor, rows: Tensor, targets: Tensor, masks: list[Tensor]
     ) -> dict[str, Gradients]:
-        """By parameter, for `rows` of (lanes, batch, ...), which the module may write to."""
-        named, sizes = self.named(weights.clone()), rows.shape[:2]  # it may write to those too
+        """Return the rows' gradients by parameter. The module may write to the `rows`.
+
+        `rows` are (lanes, batch, ...), and `masks` has the factors of each dropout.
+        """
+        named = self.named(weights.clone())  # the module may write to its weights too
+        sizes = rows.shape[:2]
 
         def for_each_row(value: Tensor, shape: tuple[int, ...]) -> Tensor:
-            spread = value.view(len(value), *[1] * (2 + len(shape) - value.dim()), *value.shape[1:])
-            return spread.expand(*sizes, *shape).requires_grad_()
+            new_axes = [1] * (2 + len(shape) - value.dim())
+            aligned = value.view(len(value), *new_axes, *value.shape[1:])
+            return aligned.expand(*sizes, *shape).requires_grad_()
 
         shared = {name: value for name, value in named.items() if name in self._shared}
-        own = {n: for_each_row(v, v.shape[1:]) for n, v in named.items() if n not in shared}
+        copied = {
+            name: for_each_row(value, value.shape[1:])
+            for name, value in named.items()
+            if name not in shared
+        }
         zeros = weights.new_zeros(len(weights))
         biases = {
-            name: [for_each_row(named.get(layer.bias or "", zeros), each) for each in layer.outputs]
+            name: [for_each_row(named.get(layer.bias or "", zeros), out) for out in layer.outputs]
             for name, layer in self._trace.linear_layers.items()
         }
         over_rows = vmap(self._one_row, (None, 0, 0, 0, 0), randomness="different")
-        leaves = [*own.values(), *(bias for each in biases.values() for bias in each)]
+        leaves = [*copied.values(), *(bias for calls in biases.values() for bias in calls)]
         with torch.enable_grad():
             scores, inputs = vmap(over_rows, randomness="different")(
-                shared, own, biases, masks, rows
+                shared, copied, biases, masks, rows
             )
         slopes = nan_where_scores_overflow(self._slopes(scores.detach(), targets), scores.detach())
         # In PyTorch 2.9, the zeros of a parameter that is not used require a gradient themselves.
-        found = map(
+        of_leaves = map(
             Tensor.detach, torch.autograd.grad(scores, leaves, slopes, materialize_grads=True)
         )
         by_name: dict[str, Gradients] = {
-            n: Materialised(next(found).reshape(*sizes, -1)) for n in own
+            name: Materialised(next(of_leaves).reshape(*sizes, -1)) for name in copied
         }
-        return by_name | dict(self._of_linear_layers(inputs, found))
+        return by_name | dict(self._of_linear_layers(inputs, of_leaves))
 
     def _of_linear_layers(
-        self, inputs: dict[str, list[Tensor]], found: Iterator[Tensor]
+        self, inputs: dict[str, list[Tensor]], of_biases: Iterator[Tensor]
     ) -> Iterator[tuple[str, Gradients]]:
         for name, layer in self._trace.linear_layers.items():
-            deltas = _by_place([next(found) for _ in layer.outputs])
+            deltas = _by_place([next(of_biases) for _ in layer.outputs])
             yield name, _of_layer(_by_place(inputs[name]), deltas)
             if layer.bias:
                 summed = deltas.sum(2) if deltas.shape[2] > 1 else deltas[:, :, 0]
                 yield layer.bias, Materialised(summed)
 
     def _one_row(
-        self, shared: Named, own: Named, biases: dict[str, list[Tensor]], masks: list, row: Tensor
+        self,
+        shared: Named,
+        copied: Named,
+        biases: dict[str, list[Tensor]],
+        masks: list,
+        row: Tensor,
     ) -> tuple[Tensor, dict[str, list[Tensor]]]:
         # A copy, so that it remembers nothing. Its trainable parameters are replaced anyway.
-        module = deepcopy(self._module, {id(each): each for each in self._trainable.values()})
-        interceptor, weights = _Interceptor(self._trace, shared, biases, masks), shared | own
+        module = deepcopy(self._module, {id(weight): weight for weight in self._trainable.values()})
+        interceptor, weights = _Interceptor(self._trace, shared, biases, masks), shared | copied
         with interceptor:
             scores = functional_call(module, weights, row[None])
         return scores.reshape(-1), interceptor.inputs
@@ -226,5 +253,6 @@ class PerExample:
 
 
 def _by_place(calls: list[Tensor]) -> Tensor:
-    each = [call.detach().reshape(*call.shape[:2], -1, call.shape[-1]) for call in calls]
-    return each[0] if len(each) == 1 else torch.cat(each, dim=2)
+    """Join the tensors of a layer's calls as (lanes, batch, places, units)."""
+    parts = [call.detach().reshape(*call.shape[:2], -1, call.shape[-1]) for call in calls]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)

@@ -15,8 +15,11 @@ ClippedSums = Callable[[Tensor, Tensor, StepTable], Tensor]
 
 
 class Stepper:
-    """Buffers for `capacity` lanes of `size` weights, whose batches have fewer than `max_batch`
-    rows. The buffers for momentum and Adam are there only if it `has_moments`."""
+    """Buffers for `capacity` lanes of `size` weights, and the step that works on them.
+
+    A batch must have fewer than `max_batch` rows. The buffers for momentum and Adam are there only
+    with `has_moments`.
+    """
 
     def __init__(
         self,
@@ -29,7 +32,8 @@ class Stepper:
     ) -> None:
         self._clipped_sum, self.has_moments = clipped_sum, has_moments
         self.capacity, self.max_batch = capacity, max_batch
-        floats, integers = table.lr.new_ones, table.lr.long().new_zeros
+        floats = table.lr.new_ones
+        integers = table.lr.long().new_zeros
         self.weights, self.starts, self.drifts, self.noise = floats(4, capacity, size)
         self.moments = floats(2, capacity if has_moments else 0, size)
         self.beta_sums = floats(2, capacity, 1)  # Adam's 1 + β + β² + ..., a term for each step
@@ -43,7 +47,8 @@ class Stepper:
         weights, batches = self.weights[:width], self.batches[:width]
 
         clipped_sum = self._clipped_sum(weights, batches, table)
-        gradient = clipped_sum.addcmul(table.noise_std, self.noise[:width]).div_(table.batch_size)
+        noisy_sum = clipped_sum.addcmul(table.noise_std, self.noise[:width])
+        gradient = noisy_sum.div_(table.batch_size)
         gradient.addcmul_(table.l2, weights).addcmul_(table.proximal, weights - self.starts[:width])
         gradient += self.drifts[:width]
         if self.has_moments:
@@ -54,7 +59,7 @@ class Stepper:
         self.steps_left -= 1
 
     def _direction(self, gradient: Tensor, table: StepTable) -> Tensor:
-        """Momentum's or Adam's direction. Adam's moments are stored with their bias corrected."""
+        """Return momentum's or Adam's direction. Adam's moments are stored with bias corrected."""
         first, second = self.moments[:, : len(gradient)]
         beta_sums = self.beta_sums[:, : len(gradient)]
         for beta_sum, beta in zip(beta_sums, ADAM_BETAS, strict=True):

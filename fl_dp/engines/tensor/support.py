@@ -20,6 +20,8 @@ from fl_dp.streams import Streams
 
 
 class _WithoutDropout(TorchFunctionMode):
+    """A mode in which dropout copies its input."""
+
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -28,8 +30,10 @@ class _WithoutDropout(TorchFunctionMode):
 
 @lru_cache(8)
 def supports(model: Wrapped) -> bool:
-    """Whether it gives the reference's gradients. A stochastic module is compared on one row,
-    since only then do both draw the same numbers."""
+    """Whether the tensor engine gives the reference's gradients for this module.
+
+    A stochastic module is compared on one row, since only then do both draw the same numbers.
+    """
     try:
         with seeded(Streams(0), "constants"), full_precision():
             if not model.vectorised or _writes_to_weights(model):
