@@ -20,6 +20,7 @@ from fl_dp.exporting.folder import model_files, require_free, write_folder
 from fl_dp.exporting.statement import statement
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
+from fl_dp.tasks.built_in import built_in_tasks
 from fl_dp.terminal import say
 from fl_dp.tracking.formats import upgraded_run
 from fl_dp.tracking.models import WITHOUT_DP, Stored, read_model, read_privacy
@@ -89,7 +90,8 @@ def _is_unprotected(model: Stored, wanted: Wanted) -> bool:
 
 def _say_both_scores(simulation: StoredRun, release: StoredRun) -> None:
     """Print both runs' headline score, since a private schema can cost a small table much of it."""
-    for name in {"roc_auc", "c_index", "mse"} & simulation.metrics.keys() & release.metrics.keys():
+    headlines = {task.headline for task in built_in_tasks().values()}
+    for name in headlines & simulation.metrics.keys() & release.metrics.keys():
         say(
             f"The release's {metric_of(name).label} is {release.metrics[name]:.3f}. That of the "
             f"run was {simulation.metrics[name]:.3f}, on other held-out rows."

@@ -13,7 +13,6 @@ import joblib
 
 from fl_dp.engines.select import Placement, gpus, placements
 from fl_dp.errors import require
-from fl_dp.federated.assembly import assemble
 from fl_dp.runner.pack_files import read_pack, write_pack
 from fl_dp.runner.packing import length, make_packs
 from fl_dp.runner.spec import JobSpec, Outcome, Pack
@@ -111,7 +110,7 @@ def _light(specs: Sequence[JobSpec]) -> bool:
     Only the CPU's kernels can use threads.
     """
     in_kernels = all(
-        placements(spec.request)[0] == ("lanes", "cpu") and not assemble(spec.job).parts.solver
+        placements(spec.request)[0] == ("lanes", "cpu") and not spec.job.assembly.parts.solver
         for spec in specs
     )
     return in_kernels and sum(spec.seconds for spec in specs) < _LIGHT_SECONDS

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 
 from fl_dp.engines.select import Request
-from fl_dp.federated.assembly import assemble
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.job import Job
 from fl_dp.identity import value_key
@@ -21,7 +20,7 @@ def guess_seconds(job: Job, request: Request, rows: int, width: int, folds: int 
     The guess orders the packs, weighs their progress, and spares small sweeps the start of workers.
     """
     per_row = width * (1 if job.model.linear else 10) * (1 if request.cpu_engine == "lanes" else 15)
-    passes = 30 if assemble(job).parts.solver else job.training.local_epochs
+    passes = 30 if job.assembly.parts.solver else job.training.local_epochs
     passes *= folds + 1
     return 0.2 + job.rounds * (0.003 + 5e-10 * rows * per_row * passes)
 
@@ -29,14 +28,14 @@ def guess_seconds(job: Job, request: Request, rows: int, width: int, folds: int 
 def _pack_key(spec: JobSpec, on_gpu: bool) -> Hashable:
     """Return a key that is equal for jobs that can share a pack, and that gain from it."""
     job = spec.job
-    changes_rows = type(job.audit).plant is not Audit.plant or assemble(job).parts.row_release
+    changes_rows = type(job.audit).plant is not Audit.plant or job.assembly.parts.row_release
     if changes_rows or spec.request.cpu_engine in ("opacus", "trees"):
         return spec
     engine = on_gpu, spec.data_key, value_key(job.model), spec.request, job.training.batch_size
     # The CPU's kernels gain only from lanes that share their draws; a GPU or a module, from any.
     if on_gpu or spec.request.cpu_engine == "modules":
         return engine
-    clients = "together" if assemble(job).steps_together else (value_key(job.partition), job.nodes)
+    clients = "together" if job.assembly.steps_together else (value_key(job.partition), job.nodes)
     return engine, job.seed, clients
 
 

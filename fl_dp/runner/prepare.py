@@ -16,7 +16,7 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import Trial
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, is_users, own_code
-from fl_dp.runner.estimating import schema_estimator
+from fl_dp.runner.estimating import estimates_schema
 from fl_dp.runner.loading import Loaded
 from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
@@ -162,7 +162,7 @@ def _skip_if_finished(sweep: Sweep, spec: JobSpec, runs: list[StoredRun]) -> Non
 def _data_key(setup: Setup, data: Dataset) -> str:
     """Return a digest that is equal for jobs whose datasets are equal."""
     source = type(setup.source)
-    encoding_varies = schema_estimator(setup) or data.encoding.is_expanded
+    encoding_varies = estimates_schema(setup) or data.encoding.is_expanded
     return digest(
         setup.settings["dataset"],
         data.fingerprint,

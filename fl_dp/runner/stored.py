@@ -8,6 +8,7 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.data.reading import cells
 from fl_dp.federated.job import Job
 from fl_dp.identity import digest, own_code, revisions, value_key
+from fl_dp.methods.input import Input
 from fl_dp.models.interface import Inputs
 from fl_dp.terminal import warn
 from fl_dp.tracking.runs import FINGERPRINT_TAG, JOB_TAG, StoredRun
@@ -68,7 +69,8 @@ class StoredJobs:
         """Share one digest among jobs with the same parts, since a user's model is run for it."""
         sizes = data.inputs, setup.job.task.outputs(data.classes)
         key = (
-            setup.kinds,
+            _kinds_of(setup),
+            _corrections(setup),
             value_key([setup.retargeted, setup.job.model, setup.source, setup.schema]),
             sizes,
         )
@@ -77,8 +79,30 @@ class StoredJobs:
         return self._codes[key]
 
 
+def _kinds_of(setup: Setup) -> tuple[type, ...]:
+    """Return the classes whose code decides what a job's run holds."""
+    return Job, *setup.kinds, *map(type, setup.job.metrics.computed)
+
+
+def _corrections(setup: Setup) -> tuple[str, ...]:
+    """Name the corrections that changed a job's result, and that no part's `revision` covers."""
+    names = []
+    declared = {cells.fold(column) for column in setup.source.categories}
+    if (
+        setup.source.bounds
+        or setup.schema.schema == "private"
+        or cells.fold(setup.source.target) in declared
+    ):
+        names.append("encoding 2")  # the revision of what those settings mean
+    # A seeded run promises nothing, so only a secret one is trained anew for this.
+    if isinstance(setup.job.mechanism, Input) and setup.assembly.private and setup.job.seed is None:
+        names.append("hidden blanks")
+    return tuple(names)
+
+
 def _code_of_job(setup: Setup, features: Inputs, outputs: int) -> Code:
-    kinds, custom = [Job, *setup.kinds], setup.custom_model
+    kinds = _kinds_of(setup)
+    custom = setup.custom_model
     texts = [
         *own_code(kinds),
         *revisions(kinds),
@@ -87,13 +111,7 @@ def _code_of_job(setup: Setup, features: Inputs, outputs: int) -> Code:
     of_model = custom.digest(features, outputs) if custom else ""
     if of_model:
         texts.append(of_model)
-    declared = {cells.fold(column) for column in setup.source.categories}
-    if (
-        setup.source.bounds
-        or setup.schema.schema == "private"
-        or cells.fold(setup.source.target) in declared
-    ):
-        texts.append("encoding 2")  # the revision of what those settings mean
+    texts += _corrections(setup)
     if custom and custom.loss:
         texts.append(custom.loss_digest(features, outputs))
     return Code(digest(*texts) if texts else "", of_model)

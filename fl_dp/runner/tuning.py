@@ -15,7 +15,8 @@ from fl_dp.config.tune import GridSearch
 from fl_dp.data.partitions import Column
 from fl_dp.errors import FlDpError, StoppedError, suggest
 from fl_dp.evaluation.held_out import HeldOut
-from fl_dp.evaluation.metrics import Metric, metric_of
+from fl_dp.evaluation.metric import Metric
+from fl_dp.evaluation.metrics import AUC, metric_of
 from fl_dp.federated.run import Run
 from fl_dp.runner.loading import Loaded
 from fl_dp.runner.prepare import Sweep
@@ -101,13 +102,14 @@ def validation_metric(name: str, loaded: Loaded) -> Metric:
     rows = HeldOut.of(data, data.validation, task.loss, np.asarray, task)
     scores = np.zeros((1, len(data.validation), task.outputs(data.classes)), np.float32)
     summary = evaluator.summarise(scores, task.predict(scores), rows)
-    known = evaluator.metrics({key: array[0] for key, array in summary.items()}, rows)
-    short = {metric.split("/")[-1]: metric for metric in known if metric.count("/") < 2}
-    found = (short | {"auc": "roc_auc"}).get(name.split("/")[-1])
-    if found is None:
-        raise FlDpError(f"tune.metric={name}: there is no such metric. {suggest(name, short)}")
-    metric = metric_of(found, evaluator.declared).require_direction(f"tune.metric={name}")
-    return replace(metric, name=f"validation/{found}")
+    logged = evaluator.metrics({key: array[0] for key, array in summary.items()}, rows)
+    by_short_name = {key.split("/")[-1]: key for key in logged if key.count("/") < 2}
+    key = (by_short_name | {"auc": AUC}).get(name.split("/")[-1])
+    if key is None:
+        advice = suggest(name, by_short_name)
+        raise FlDpError(f"tune.metric={name}: there is no such metric. {advice}")
+    metric = metric_of(key, evaluator.declared).require_direction(f"tune.metric={name}")
+    return replace(metric, name=f"validation/{key}")
 
 
 def _choose(

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fl_dp.tasks.built_in import built_in_tasks
 from fl_dp.tracking.store import Store
 
 REPORTS = "fl_dp reports"  # an experiment of its own, so that a study's runs are all jobs
@@ -19,8 +20,7 @@ _LONGEST_WARNING = 2000
 _VIEW = "fl_dp"  # the name of the saved view of charts
 _DESCRIPTION = "mlflow.note.content"
 _EPSILON = "privacy/epsilon"
-_HEADLINES = "roc_auc", "c_index", "mse"
-_CHARTS = ("roc_auc", "f1", "c_index", "mse", "fairness/equalized_odds_difference", _EPSILON)
+_OTHER_CHARTS = "f1", "fairness/equalized_odds_difference", _EPSILON  # after the tasks' headlines
 
 
 def _tags(store: Store) -> dict[str, str]:
@@ -64,13 +64,15 @@ def charts_link(store: Store) -> str:
     most = max(filter(math.isfinite, spent), default=0) or 1  # infinity would flatten the rest
     ranges = {_EPSILON: {"yMin": 0, "yMax": 1.05 * most}}
     logged = {key for run in runs for key in run.metrics}
-    charts = [key for key in _CHARTS if key in logged] or _CHARTS
+    headlines = list(dict.fromkeys(task.headline for task in built_in_tasks().values()))
+    wanted = [*headlines, *_OTHER_CHARTS]
+    charts = [key for key in wanted if key in logged] or wanted
     view = {
         "runsHiddenMode": "SHOW_ALL",
         # The param says "inf" for a run without DP, where the metric would show as 1.8e308.
         "selectedColumns": [
             "params.`epsilon`",
-            *(f"metrics.`{k}`" for k in _HEADLINES if k in logged),
+            *(f"metrics.`{k}`" for k in headlines if k in logged),
         ],
         "isAccordionReordered": True,
         "compareRunSections": [section | {"columns": 2, "cardHeight": 240}],

@@ -194,6 +194,27 @@ def test_a_run_that_leaked_is_not_proved_and_is_trained_anew_for_an_export(store
     assert fl_dp.load_model(Path(lone)).privacy["guarantee"] == "proved"
 
 
+@pytest.mark.parametrize("name", ["secret text", "secret input"])
+def test_a_job_that_leaked_is_not_skipped_for_its_earlier_run(stored, name):
+    leaked = stored["secret"][name]
+    # Beside a seeded job with the same parts, whose id has no need to change.
+    both = fl_dp.sweep(*leaked["settings"].split(), "seed=0,null", "dataset.schema=private")
+    _, anew = both["run_id"]
+    assert anew == run(leaked) != leaked["run_id"]
+    assert guarantees_of(anew) == {"proved"} and guarantees_of(leaked["run_id"]) == {"simulated"}
+
+
+def test_an_interrupted_job_that_leaked_starts_again_and_its_checkpoint_stays(stored):
+    leaked, before = stored["interrupted"]["secret text"], checkpoints()
+    anew = run(leaked)
+    assert anew != leaked["run_id"] and checkpoints() == before
+    assert Store.at(None).run(leaked["run_id"]).status == "KILLED"
+    (column,) = json.loads(artifact(anew, "model/model.json").read_bytes())["encoding"][
+        "embeddings"
+    ]
+    assert not np.isclose(column["centre"], leaked["encoding"]["embeddings"][0]["centre"]).any()
+
+
 def test_the_folder_of_a_model_alone_shows_whether_its_centre_leaked(stored):
     for name, guarantee in (("secret text", "simulated"), ("release", "proved")):
         lone = shutil.copytree(artifact(stored["secret"][name]["run_id"], "model"), name)

@@ -74,6 +74,10 @@ def test_every_run_model_and_checkpoint_opens_even_if_a_deleted_hook_made_it(rel
 
 def test_the_finished_jobs_of_8306eec_are_recognised_and_give_the_same_numbers_again():
     for line, expected in unpacked("8306eec")["finished"].items():
+        if "ByErrors" in line:
+            with pytest.raises(fl_dp.FlDpError, match=r"must subclass fl_dp\.extend\.Query"):
+                run(line)
+            continue
         # The first now estimates more, and the second is scored otherwise, so they run again.
         if "dataset.schema=private" in line or "algorithm=local" in line:
             assert run(line)["run_id"] != expected["run_id"]

@@ -1,10 +1,11 @@
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 import pytest
 
 import fl_dp
-from fl_dp.extend import Algorithm, Partition
+from fl_dp.extend import Algorithm, Evaluator, Metric, Partition
 from fl_dp.federated.job import Job
 from fl_dp.methods.convex import ConvexMechanism
 from fl_dp.methods.output import Output
@@ -57,6 +58,26 @@ def test_two_classes_with_the_same_settings_and_file_are_two_jobs(small):
     assert len(set(ids(*small, {"algorithm._target_": [One, Another]}))) == 2
     clipping = "mechanism=none", "mechanism._target_=fl_dp.methods.dpsgd.ClipOnly"
     assert ids(*small, *clipping) != ids(*small, "mechanism=none")
+
+
+class Misses(Metric):
+    revision: ClassVar = 1
+
+    def value(self, rows):
+        return rows.weights @ (rows.labels != rows.predictions)
+
+
+@dataclass(frozen=True)
+class WithMisses(Evaluator):
+    declared = (Misses("misses", "wrong predictions", better="lower"),)
+
+
+@pytest.mark.slow
+def test_a_change_in_a_users_metric_reruns_its_jobs(small, monkeypatch):
+    before = ids(*small, {"metrics._target_": WithMisses})
+    assert ids(*small, {"metrics._target_": WithMisses}) == before
+    monkeypatch.setattr(Misses, "revision", 2)
+    assert ids(*small, {"metrics._target_": WithMisses}) != before
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-import numpy as np
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -36,13 +35,10 @@ from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError, require
 from fl_dp.evaluation.evaluator import Evaluator
-from fl_dp.federated.assembly import noises_at_server
 from fl_dp.federated.automatic import PROVISIONAL
 from fl_dp.federated.job import Job
 from fl_dp.federated.training import Training
 from fl_dp.tasks.classification import Classification
-from fl_dp.tasks.regression import Regression
-from fl_dp.tasks.survival import Survival
 from fl_dp.tasks.task import Task
 
 _RESERVED = ("name", "_target_", "tuned")  # the keys of a group that are no settings of its class
@@ -144,7 +140,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     vary = partial(_vary, composer, assignment)
     if tree["trust"]["name"] == "auto":
         tree["trust"]["name"] = "local"
-        if noises_at_server(job):
+        if job.server_adds_noise:
             trusting = build(composer, assignment | {"trust": "server"})
             return replace(trusting, vary=vary, axes=tuple(assignment))
     tracking = construct(Tracking, tree["tracking"], "tracking.")
@@ -244,21 +240,13 @@ def _task(composer: Composer, schema: Schema, source: Source) -> Task:
     if schema.task != "auto":
         node = composer.task(schema.task)
         task = construct(locate("task", node.get("_target_")), node, "task.")
-    if isinstance(task, Survival):
-        advice = "dataset.task=survival needs the column that says whether the event was seen."
-        require(schema.event is not None, "dataset.event", "null", advice)
-        unwanted: Tree = {"favourable": schema.favourable}
-    else:
-        unwanted = {"event": schema.event, "horizons": schema.horizons}
-    if isinstance(task, Regression):
-        unwanted |= {"favourable": schema.favourable, "positive": source.positive}
-    for key, value in unwanted.items():
+    task = task.configured(schema)
+    for key in task.unused_settings:
+        value = source.positive if key == "positive" else getattr(schema, key)
         advice = f"dataset.task={schema.task} has no use for it."
         if key == "horizons":
             advice = "it needs dataset.event."
         require(value is None, f"dataset.{key}", value, advice)
-    if isinstance(task, Survival) and schema.horizons is not None:
-        return replace(task, horizons=tuple(np.unique(schema.horizons).tolist()))
     return task
 
 

@@ -13,7 +13,6 @@ from fl_dp.data.reading import cells
 from fl_dp.data.settings import marks_by_column
 from fl_dp.data.source import Source
 from fl_dp.errors import require
-from fl_dp.federated.assembly import assemble
 from fl_dp.federated.job import Job
 
 _ASK_FOR_AN_MLP = {"model.hidden", "model.activation", "model._target_", "training.loss"}
@@ -144,7 +143,7 @@ def schema_of(settings: Tree, source: Source, job: Job) -> Schema:
     has_test_file = getattr(source, "test_path", None)
     require(not (schema.folds and has_test_file), "dataset.folds", schema.folds, advice)
     advice = "it needs a budget to spend, and privacy.noise_multiplier sets none; use declared."
-    unbudgeted = schema.schema == "private" and "noise_multiplier" in assemble(job).reads
+    unbudgeted = schema.schema == "private" and "noise_multiplier" in job.assembly.reads
     require(not unbudgeted, "dataset.schema", "private", advice)
     if protects_clients:
         advice = "client-level DP holds out whole clients of partition.column; leave it unset."

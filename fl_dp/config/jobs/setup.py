@@ -14,7 +14,7 @@ from fl_dp.data.encoding.encoder_settings import Encoder
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
-from fl_dp.federated.assembly import Assembly, assemble
+from fl_dp.federated.assembly import Assembly
 from fl_dp.federated.job import Job
 from fl_dp.identity import is_users
 from fl_dp.tracking.formats import neutral_params
@@ -63,10 +63,10 @@ class Setup:
     baselines: tuple[str, ...] = ()  # and the named baselines
     stands_for: frozenset[str] = frozenset()  # keys in which jobs that are merged into it differed
 
-    @cached_property
+    @property
     def assembly(self) -> Assembly:
         """The job's parts, put together and checked."""
-        return assemble(self.job)
+        return self.job.assembly
 
     def part(self, group: str) -> Any:
         """Return the object that was built from a group's settings."""
