@@ -10,7 +10,8 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|-")
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write a table as CSV. Text that a spreadsheet would run as a formula gets a leading
+    apostrophe."""
 
     def inert(cell: object) -> object:
         risky = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)

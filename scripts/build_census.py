@@ -46,6 +46,7 @@ RENAMED = {
 
 
 def read(path: Path) -> pd.DataFrame:
+    """Read both UCI files, from a folder or from the downloaded archive."""
     options = {"header": None, "names": COLUMNS, "skipinitialspace": True, "na_filter": False}
     if path.is_dir():
         return pd.concat([pd.read_csv(min(path.glob(f"{name}*")), **options) for name in FILES])
@@ -54,6 +55,7 @@ def read(path: Path) -> pd.DataFrame:
 
 
 def build(folder: str | None) -> pd.DataFrame:
+    """Filter and rename the rows as the bundled table has them."""
     table = REMOTE.read(folder, read).drop_duplicates().query(KEPT).replace(RENAMED)
     table = table.drop(columns="instance_weight").reset_index(drop=True)
     return table.astype(

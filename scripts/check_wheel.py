@@ -17,7 +17,8 @@ ROOT = Path(__file__).parent.parent
 
 
 def install(folder: Path) -> Path:
-    """The new environment's folder of programs."""
+    """Build the wheel, install it in a new environment, and return that one's folder of
+    programs."""
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
     venv.create(folder / "venv")
@@ -31,6 +32,7 @@ def install(folder: Path) -> Path:
 
 
 def check_ui(program: Path, work: Path) -> None:
+    """Start the UI on a free local port, and wait until it serves the experiment."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     address = (
@@ -51,6 +53,7 @@ def check_ui(program: Path, work: Path) -> None:
 
 
 def main() -> None:
+    """Run the whole check, and exit with a message if a step fails."""
     with TemporaryDirectory() as name:
         programs, work = install(Path(name)), Path(name) / "work"
         work.mkdir()

@@ -1,6 +1,6 @@
 """What a user should know about their own table.
 
-These read training rows, so what they find is printed, and is never stored or acted on.
+These checks read training rows, so what they find is printed, and never stored or used in training.
 """
 
 import shlex
@@ -16,13 +16,14 @@ from fl_dp.data.splitting.people import people_in
 from fl_dp.errors import FlDpError, require
 
 _MOST_ROWS, _MOST_BINS = 50_000, 200
-_COMMON_ROWS, _COMMON_SHARE = 20, 0.005  # a category that has both is common
+_COMMON_ROWS, _COMMON_SHARE = 20, 0.005  # a category needs both to count as common
 _MOST_NAMESAKES = 4  # rows with one name that may still be different people
-_ERRORS_LEFT = 0.2  # by a column that nearly decides the label, of those that guessing makes
+_ERRORS_LEFT = 0.2  # a column nearly decides the label if it leaves this share of a guess's errors
 _LARGE_CLASS, _FEWEST_ROWS = 0.1, 5  # of the held-out rows, for a class to be judged by itself
 
 
 def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
+    """Yield warnings about columns that give the label away, may be dates, or may name people."""
     if data.encoding.block or data.cells.empty or data.held_out_cells.empty:
         return
     if len(data.classes) > 1 and (giving := deciding_columns(data)):
@@ -45,22 +46,27 @@ def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
 
 
 def deciding_columns(data: Dataset) -> dict[str, float]:
-    """With the held-out accuracy of the commonest label for each of the column's values. A column
-    may decide all the classes, or only the positive one or a large one against the rest."""
+    """Return the columns that nearly decide the label, each with the held-out accuracy of guessing
+    the commonest label for each of its values. A column may decide all the classes, or only the
+    positive one or a large one against the rest."""
     step = len(data.train) // _MOST_ROWS + 1
-    train, labels, truth = data.cells[::step], data.train.labels[::step], data.held_out.labels
-    classes, found = np.arange(len(data.classes)), dict[str, float]()
-    usual, sizes = np.bincount(labels).argmax(), np.bincount(truth, minlength=len(classes))
+    train, labels = data.cells[::step], data.train.labels[::step]
+    truth = data.held_out.labels
+    classes = np.arange(len(data.classes))
+    usual = np.bincount(labels).argmax()
+    sizes = np.bincount(truth, minlength=len(classes))
     judged = (sizes >= _FEWEST_ROWS) & (
         (sizes >= _LARGE_CLASS * len(truth)) | (classes == POSITIVE)
     )
-    views = np.array([classes, *(classes == each for each in classes[judged])])  # (views, classes)
+    # (views, classes): the classes as they are, and then each judged one against the rest.
+    views = np.array([classes, *(classes == label for label in classes[judged])])
 
     def errors(guesses: np.ndarray) -> np.ndarray:
         return np.mean(views[:, guesses] != views[:, truth], axis=1)
 
     allowed = _ERRORS_LEFT * errors(np.full(len(truth), usual))
     allowed[1:] = _ERRORS_LEFT * np.minimum(sizes, len(truth) - sizes)[judged] / len(truth)
+    accuracies: dict[str, float] = {}
     for feature in data.encoding.features:
         seen, held_out = _binned(
             feature, train[feature.column], data.held_out_cells[feature.column]
@@ -69,22 +75,27 @@ def deciding_columns(data: Dataset) -> dict[str, float]:
         np.add.at(counts, (seen, labels), 1)
         wrong = errors(np.where(counts.any(axis=1), counts.argmax(axis=1), usual)[held_out])
         if len(few := wrong[(wrong <= allowed) & (allowed > 0)]):
-            found[feature.column] = max(1 - float(few[0]), found.get(feature.column, 0))
-    return found
+            accuracies[feature.column] = max(1 - float(few[0]), accuracies.get(feature.column, 0))
+    return accuracies
 
 
 def _binned(feature: Feature, *columns: pd.Series) -> list[np.ndarray]:
-    """Numbers go by the first column's quantiles, with a bin for the missing ones."""
+    """Return each cell's bin: its category, or for a number a quantile of the first column, with
+    one more bin for the missing ones."""
     if isinstance(feature, Category):
         return [feature.places(column) for column in columns]
     values = [feature.read(column) for column in columns]
     seen = np.sort(values[0][~np.isnan(values[0])])
     ranks = np.linspace(0, len(seen) - 1, min(len(seen) // 10, _MOST_BINS) + 2, dtype=int)
     edges = np.unique(seen[ranks]) if len(seen) else np.zeros(1)
-    return [np.where(np.isnan(own), len(edges), np.searchsorted(edges[:-1], own)) for own in values]
+    return [
+        np.where(np.isnan(numbers), len(edges), np.searchsorted(edges[:-1], numbers))
+        for numbers in values
+    ]
 
 
 def _repeated_people(data: Dataset, client_column: object) -> Iterator[str]:
+    """Yield a warning for each column of ids that both training and held-out rows share."""
     for name in data.cells:
         numbered = name in data.left_out and meanings.names_a_number(name)
         if (numbered or meanings.names_a_person(name)) and name != data.kept_whole:
@@ -133,15 +144,16 @@ def repeated_person(
 
 
 def require_rows_apart(data: Dataset) -> None:
-    """Where one row's cells reach others, ε cannot protect single rows."""
+    """Refuse to protect single rows in a table where one row's cells are copied to others."""
     advice = "in a REDCap export a person's baseline reaches all their rows; leave it unset."
     require(not redcap.has_later_rows(data.cells), "privacy.unit", "row", advice)
 
 
 def lost_categories(data: Dataset, declared: Collection[str]) -> Iterator[str]:
-    """Values that many training rows have, and that the held-out rows did not give the encoding."""
+    """Yield a warning for values that many training rows have, and that the encoding lacks because
+    too few held-out rows do."""
     some = data.cells[:: len(data.cells) // _MOST_ROWS + 1]
-    for feature in (each for each in data.encoding.features if isinstance(each, Category)):
+    for feature in (f for f in data.encoding.features if isinstance(f, Category)):
         if feature.column in some and cells.fold(feature.column) not in map(cells.fold, declared):
             odd = some[feature.column][feature.places(some[feature.column]) == len(feature.values)]
             counts = pd.Series(cells.each(odd, cells.text)).value_counts()
@@ -156,5 +168,6 @@ def lost_categories(data: Dataset, declared: Collection[str]) -> Iterator[str]:
 
 
 def about_people(data: Dataset) -> str:
+    """Say how many people train, and how many rows the one with the most has."""
     rows = np.bincount(data.people)
     return f"{len(rows):,} people in training, by {data.person}, with up to {rows.max():,} rows"

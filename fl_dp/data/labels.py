@@ -17,7 +17,7 @@ from fl_dp.data.reading import cells
 from fl_dp.data.settings import listed
 from fl_dp.data.stages import Evidence, Prepared
 from fl_dp.data.targets import Outcome, Target, TargetReader, has_value
-from fl_dp.errors import FlDpError, require
+from fl_dp.errors import FlDpError, require, suggest
 
 MOST_CLASSES = 1000
 
@@ -245,10 +245,10 @@ def _named_classes(table: Prepared, names: Sequence[object]) -> Classes:
 
 
 def _doubt_positive(table: Prepared, positive: Sequence[object]) -> None:
-    present = set(map(cells.fold, text_counts(table.frame[table.roles.target])))
-    for value in positive:
-        if cells.fold(value) not in present:
-            table.doubt(f"dataset.positive: no row has the class {cells.text(value)!r}.")
+    texts = text_counts(table.frame[table.roles.target])
+    for value in map(cells.text, positive):
+        if cells.fold(value) not in map(cells.fold, texts):
+            table.doubt(f"dataset.positive: there is no class {value!r}. {suggest(value, texts)}")
 
 
 def _against_the_rest(table: Prepared, target: Target) -> Target:

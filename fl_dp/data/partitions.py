@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.dataset import Dataset
-from fl_dp.data.labels import spellings
+from fl_dp.data.names import spellings
 from fl_dp.data.reading import cells
 from fl_dp.data.splitting.people import clients_in, spread_over
 from fl_dp.errors import require
@@ -17,25 +17,27 @@ MOST_COLUMN_CLIENTS = 10_000
 
 @dataclass(frozen=True)
 class Partition:
+    """A way to deal the training rows to clients. A subclass gives `owners`."""
+
     def count(self, data: Dataset, nodes: int) -> int:
-        """The number of clients, given the `nodes` setting."""
+        """Return the number of clients, given the `nodes` setting."""
         return nodes
 
     def names(self, data: Dataset, nodes: int) -> list[str]:
-        """By which settings name the clients."""
+        """Return the names by which settings refer to the clients."""
         return list(map(str, range(nodes)))
 
     def describe(self, data: Dataset) -> str:
-        """What the user should see before training, if anything."""
+        """Return what the user should see of the clients before training, if anything."""
         return ""
 
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
-        """The client of each training row."""
+        """Return the client of each training row."""
         raise NotImplementedError
 
     def held_out_owners(self, data: Dataset) -> np.ndarray | None:
-        """The client of each held-out row, and perhaps then of each validation row, or -1. None if
-        clients have no such rows."""
+        """Return the client of each held-out row, and perhaps then of each validation row, with -1
+        for none. The result is None if clients have no such rows."""
         return None
 
     @property
@@ -44,7 +46,7 @@ class Partition:
         return type(self) in (Iid, Quantity, Column)
 
     def deal(self, data: Dataset, nodes: int, generator: np.random.Generator) -> list[np.ndarray]:
-        """Each client's rows, in random order."""
+        """Return each client's rows, in random order."""
         owners = self.owners(data, nodes, generator)
         shuffled = generator.permutation(len(owners))
         rows = shuffled[np.argsort(owners[shuffled], kind="stable")]
@@ -53,6 +55,8 @@ class Partition:
 
 @dataclass(frozen=True)
 class Iid(Partition):
+    """Rows go to clients at random: in equal numbers, or with coins each by a draw of its own."""
+
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
         if data.coins is not None:
             return generator.integers(nodes, size=len(data.train))
@@ -69,11 +73,12 @@ class Dirichlet(Partition):
         require(0 < self.alpha < math.inf, "partition.alpha", self.alpha, "give a positive number.")
 
     def strata(self, data: Dataset) -> np.ndarray:
-        """The number of each row's class, or of whatever else is dealt apart."""
+        """Return the number of each row's class, or of whatever else is dealt apart."""
         return data.train.labels
 
     def counts(self, totals: np.ndarray, nodes: int, generator: np.random.Generator) -> np.ndarray:
-        """(classes, clients), whose rows add up to `totals`."""
+        """Return how many rows of each stratum each client gets, as (strata, clients). Each
+        stratum's counts add up to its entry in `totals`."""
         shares = generator.dirichlet(np.full(nodes, self.alpha), len(totals))
         ends = np.round(np.cumsum(shares, axis=1) * totals[:, None]).astype(int)
         return np.diff(ends, axis=1, prepend=0)
@@ -88,7 +93,8 @@ class Dirichlet(Partition):
 
 @dataclass(frozen=True)
 class Quantity(Dirichlet):
-    """Random rows, in shares from Dir(α): only the sizes differ (Li et al. 2022)."""
+    """Clients get random rows, in shares from Dir(α), so only their sizes differ (Li et al.
+    2022)."""
 
     def strata(self, data: Dataset) -> np.ndarray:
         return np.zeros(len(data.train), np.int64)
@@ -132,7 +138,7 @@ class DirichletMix(Dirichlet):
 
 @dataclass(frozen=True)
 class Column(Partition):
-    """A client for each value of a column, such as a hospital."""
+    """Each value of a column, such as a hospital, is a client."""
 
     column: str | int | None
 
@@ -153,10 +159,12 @@ class Column(Partition):
     def describe(self, data: Dataset) -> str:
         sizes = spellings(self._column(data), []).replace("", "(missing)").value_counts()
         listed = ", ".join(f"{value} {rows:,}" for value, rows in sizes.head(12).items())
-        told = f"{len(sizes):,} clients, with rows: {listed}{', ...' * (len(sizes) > 12)}"
+        text = f"{len(sizes):,} clients, with rows: {listed}"
+        if len(sizes) > 12:
+            text += ", ..."
         if data.person and (count := spread_over(data.people, clients_in(self._column(data)))):
-            told += f". {count:,} people are at several, and go to that of their first row"
-        return told
+            text += f". {count:,} people are at several, and go to that of their first row"
+        return text
 
     def owners(self, data: Dataset, nodes: int, generator: np.random.Generator) -> np.ndarray:
         return clients_in(self._column(data))
@@ -167,6 +175,6 @@ class Column(Partition):
         if column.name not in data.held_out_cells or data.kept_whole == column.name:
             return None
         clients = pd.factorize(cells.each(column, cells.fold), sort=True)[1]
-        tables = [each for each in (data.held_out_cells, data.validation_cells) if len(each)]
-        held_out = np.concatenate([cells.each(each[column.name], cells.fold) for each in tables])
+        tables = [table for table in (data.held_out_cells, data.validation_cells) if len(table)]
+        held_out = np.concatenate([cells.each(table[column.name], cells.fold) for table in tables])
         return pd.Index(clients).get_indexer(held_out).astype(np.int64)

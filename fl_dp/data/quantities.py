@@ -31,11 +31,11 @@ def distinct_numbers(column: pd.Series) -> pd.Series:
     return (values if plain else values[:0]).value_counts().sort_index()
 
 
-def as_number(known: Declarations, target: str) -> Declarations:
+def as_number(declarations: Declarations, target: str) -> Declarations:
     """Return declarations under which the target is a number, whatever its name suggests."""
     advice = "a quantity or a time has dataset.bounds, and no categories."
-    require(target not in known.categories, "dataset.categories", target, advice)
-    return replace(known, readers={**known.readers, target: "number"})
+    require(target not in declarations.categories, "dataset.categories", target, advice)
+    return replace(declarations, readers={**declarations.readers, target: "number"})
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,12 @@ ALL_COLUMNS = "*"  # as a key of `dataset.missing`
 
 
 def listed(values: Values) -> tuple[Value, ...]:
+    """Return a setting that may be one value, several or null as a tuple."""
     return values if isinstance(values, tuple) else () if values is None else (values,)
 
 
 def marks_by_column(missing: Any) -> dict[str, Any]:
-    """`dataset.missing` as a mapping. A plain list is for all columns."""
+    """Return `dataset.missing` as a mapping by column. A plain list is for all columns."""
     if isinstance(missing, dict):
         return {str(column): marks for column, marks in missing.items()}
     return {} if missing is None else {ALL_COLUMNS: missing}
@@ -29,6 +30,8 @@ def marks_by_column(missing: Any) -> dict[str, Any]:
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetSettings:
+    """The `dataset` settings of any source, which docs/reference/data.md describes."""
+
     path: str | None = None
     target: Value | None = None
     positive: Values = None
@@ -69,24 +72,31 @@ class DatasetSettings:
             )
 
     def protected_among(self, columns: list[str]) -> tuple[Value, ...]:
+        """Return the names that `dataset.protected` gives, for a table with these columns."""
         return listed(self.protected)
 
     def find_clients(self, named: object, frame: pd.DataFrame) -> str:
+        """Return the column that names the clients."""
         return cells.find(named, list(frame), "partition.column")
 
     def columns_named(self, frame: pd.DataFrame, setting: str) -> list[str]:
-        wanted, known = listed(getattr(self, setting)), list(frame)
-        wanted = self.protected_among(known) if setting == "protected" else wanted
-        return [cells.find(name, known, f"dataset.{setting}") for name in wanted]
+        """Return the columns that a setting lists, as the table spells them."""
+        columns = list(frame)
+        wanted = listed(getattr(self, setting))
+        if setting == "protected":
+            wanted = self.protected_among(columns)
+        return [cells.find(name, columns, f"dataset.{setting}") for name in wanted]
 
     def by_column(self, frame: pd.DataFrame, setting: str) -> dict[str, Any]:
-        known = list(frame)
+        """Return a setting that has a value for each column, under the table's own names."""
+        columns = list(frame)
         return {
-            name if name in frame else cells.find(name, known, f"dataset.{setting}"): value
+            name if name in frame else cells.find(name, columns, f"dataset.{setting}"): value
             for name, value in getattr(self, setting).items()
         }
 
     def declarations(self, frame: pd.DataFrame) -> Declarations:
+        """Return what the settings and the dataset say of the columns, without reading a row."""
         return Declarations(
             bounds=self.by_column(frame, "bounds"),
             categories=self.by_column(frame, "categories"),

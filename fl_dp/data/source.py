@@ -9,13 +9,14 @@ import pandas as pd
 
 from fl_dp.data.columns import Inputs, inputs_of, prepare
 from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.encoding.embedding import image_folder, lacks_image
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.schema import Estimator, Schema
 from fl_dp.data.finding import find_schema, fit_on_held_out, note_odd_cells
 from fl_dp.data.labels import ReadTarget, read_classes, reader_for
 from fl_dp.data.names import text_counts
 from fl_dp.data.reading import cells
-from fl_dp.data.settings import DatasetSettings
+from fl_dp.data.settings import DatasetSettings, listed
 from fl_dp.data.splitting.held_out import by_class
 from fl_dp.data.splitting.sides import expected_sizes, folds_in, split_by_coins, split_by_labels
 from fl_dp.data.stages import Evidence, Prepared, Raw, Sides
@@ -93,7 +94,10 @@ class Source(DatasetSettings):
         """Give the columns their roles, complete the cells, and clear the marks of missing ones."""
         table = prepare(self, raw, schema, sealed)
         raw = self.completed(table)
-        return replace(table, raw=raw._replace(frame=cells.without_marks(raw.frame, table.marks)))
+        frame = cells.without_marks(raw.frame, table.marks)
+        if sealed:
+            frame = _without_lost_images(table, frame)
+        return replace(table, raw=raw._replace(frame=frame))
 
     def completed(self, table: Prepared) -> Raw:
         """Check the cells as they were read, and fill in any that a person's other rows supply."""
@@ -150,6 +154,22 @@ class Source(DatasetSettings):
     def privacy_leak(self) -> str:
         """How the dataset's preparation reads training rows without noise, if it does."""
         return ""
+
+
+def _without_lost_images(table: Prepared, frame: pd.DataFrame) -> pd.DataFrame:
+    """Empty each cell whose image is not there, which would otherwise stop the encoder."""
+    folder = image_folder(table.settings.path)
+    for setting in listed(table.schema.images):
+        name = cells.find(setting, list(frame), "dataset.images")
+        lost = cells.each(frame[name], lambda cell: lacks_image(cell, folder), bool)
+        if lost.any():
+            example = cells.text(frame[name][lost].iloc[0])
+            table.notes.append(
+                f"{name}: {lost.sum():,} image(s), such as {example!r}, are missing, and count as "
+                "empty cells"
+            )
+            frame = frame.assign(**{name: cells.cleared(frame[name], lost)})
+    return frame
 
 
 def _count_sites(table: Prepared) -> int:

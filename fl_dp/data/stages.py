@@ -89,6 +89,8 @@ class Roles(NamedTuple):
 
     @property
     def columns(self) -> set[str | None]:
+        """The columns of the target, the clients, the people and the groups, with None for any that
+        is not named."""
         return {self.target, self.clients, self.person, *self.protected}
 
     def no_features(self, frame: pd.DataFrame, wanted: list[str]) -> dict[str, str]:
@@ -105,7 +107,8 @@ class Roles(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prepared:
-    """A table whose columns have their roles, and whose marks of missing values are cleared."""
+    """A table with what the settings say of its columns. `Source.prepared` also clears its marks of
+    missing values."""
 
     raw: Raw
     settings: DatasetSettings
@@ -119,6 +122,7 @@ class Prepared:
 
     @property
     def frame(self) -> pd.DataFrame:
+        """The table's cells."""
         return self.raw.frame
 
     def doubt(self, message: str) -> None:

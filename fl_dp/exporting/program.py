@@ -19,17 +19,19 @@ from fl_dp.models.examples import Examples
 from fl_dp.streams import Streams
 
 _BATCHES = 1, 2, 100
-_NEEDED = "val", "tensor_meta", "unbacked_bindings"  # of a node's notes; the rest is for debugging
+_NEEDED = "val", "tensor_meta", "unbacked_bindings"  # a node's other notes are for debugging
 _PYTORCH_OWN = "aten", "prims", "higher_order", "profiler", "export"  # namespaces of operators
 _PATH = re.compile(rb"(/|\\\\)[\w.~-]")  # JSON doubles a backslash
 _TENSOR = re.compile(r"data/(weights/weight|constants/tensor)_\d+|data/sample_inputs/model.pt")
 
 
 def exported_program(stored: dict[str, Any], state: dict[str, np.ndarray]) -> bytes:
-    """The bytes of model.pt2, which have been loaded again and compared with the module."""
-    name, shape, faults = stored["model"].get("target", "the model"), input_shape(stored), []
+    """Return the bytes of model.pt2, which have been loaded again and compared with the module."""
+    name = stored["model"].get("target", "the model")
+    shape = input_shape(stored)
     module = module_of(stored, state)
     examples = Examples.of(module, shape)
+    faults = []
     # The usual tracer takes len(x) for a constant. The strict one does not, but knows less Python.
     for strict in (False, True):
         try:
@@ -56,13 +58,16 @@ def exported_program(stored: dict[str, Any], state: dict[str, np.ndarray]) -> by
 
 
 def _nodes(program: ExportedProgram) -> list[fx.Node]:
-    """Those of every graph. no_grad, autocast and cond each nest a graph in another."""
-    graphs = [each for each in program.graph_module.modules() if isinstance(each, fx.GraphModule)]
-    return [node for each in graphs for node in each.graph.nodes]
+    """Return the nodes of every graph. no_grad, autocast and cond each nest a graph in another."""
+    graphs = [
+        module for module in program.graph_module.modules() if isinstance(module, fx.GraphModule)
+    ]
+    return [node for module in graphs for node in module.graph.nodes]
 
 
 def _flattened(program: ExportedProgram) -> ExportedProgram:
-    """With no_grad and autocast blocks inlined: PyTorch cannot load one that is inside another."""
+    """Inline the no_grad and autocast blocks, since PyTorch cannot load one that is inside
+    another."""
     if not any("wrap_with" in str(node.target) for node in _nodes(program)):
         return program
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about its own code
@@ -70,9 +75,9 @@ def _flattened(program: ExportedProgram) -> ExportedProgram:
 
 
 def _saved(program: ExportedProgram) -> bytes:
-    """The program without notes, assertions' messages, or numbers that it does not read."""
-    for each in program.graph_module.modules():
-        getattr(each, "meta", {}).pop("custom", None)
+    """Save the program without notes, assertions' messages, or numbers that it does not read."""
+    for module in program.graph_module.modules():
+        getattr(module, "meta", {}).pop("custom", None)
     for node in _nodes(program):
         node.meta = {key: node.meta[key] for key in _NEEDED if key in node.meta}
         if node.op == "call_function" and "assert" in str(node.target):
@@ -82,9 +87,11 @@ def _saved(program: ExportedProgram) -> bytes:
         for tensors in (program.state_dict, program.constants):
             if isinstance(tensor := tensors.get(spec.target or ""), torch.Tensor):
                 # A slice would be saved with the whole of the tensor that it was cut from.
-                own = tensor.detach().clone() if spec.arg.name in read else torch.zeros_like(tensor)
+                copy = (
+                    tensor.detach().clone() if spec.arg.name in read else torch.zeros_like(tensor)
+                )
                 trained = isinstance(tensor, nn.Parameter)
-                tensors[str(spec.target)] = nn.Parameter(own, False) if trained else own
+                tensors[str(spec.target)] = nn.Parameter(copy, False) if trained else copy
     torch.export.save(program, file := io.BytesIO())
     return file.getvalue()
 
@@ -117,7 +124,8 @@ def _require_own_operators(program: ExportedProgram, name: str) -> None:
 
 
 def _require_no_path(content: bytes, name: str) -> None:
-    """The last check is of the bytes, since another PyTorch may keep notes in other places."""
+    """Refuse a saved program that holds a path. This looks at the bytes, since another PyTorch may
+    keep notes in other places."""
     with ZipFile(io.BytesIO(content)) as archive:
         for member in archive.namelist():
             if _TENSOR.fullmatch(member.partition("/")[2]):

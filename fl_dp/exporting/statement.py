@@ -31,7 +31,8 @@ _TRUST = {
 
 
 def _up(number: float) -> str:
-    """To two digits, and never rounded down. A run spends within 1% of its budget."""
+    """Round a cost up to two digits, so that it is never understated. A run spends within 1% of its
+    budget, so this mostly gives the budget itself."""
     return f"{float(Context(2, ROUND_CEILING).create_decimal(f'{number:.9g}')):g}"
 
 
@@ -40,7 +41,8 @@ def _cost(epsilon: float | None, delta: float) -> str:
 
 
 def statement(run: StoredRun, privacy: dict[str, Any], faults: Sequence[str], earlier: int) -> str:
-    """As Markdown. `earlier` counts the store's other runs on the same table."""
+    """Write the statement as Markdown. `faults` are those of a forced export, and `earlier` counts
+    the store's other runs on the same table."""
     paragraphs = ["# Privacy statement"]
     if faults:
         listed = "\n".join(f"- {fault}" for fault in faults)
@@ -79,15 +81,12 @@ def _guarantee(privacy: dict[str, Any]) -> Iterator[str]:
 
 
 def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
-    unit, table = (
-        _UNITS[privacy["unit"]],
-        ["| Rows | Released with noise | Cost |", "|---|---|---|"],
-    )
-    for own in privacy["ledger"]:
-        released = "; ".join(_PURPOSES[purpose] for purpose in own["purposes"]).capitalize()
-        table.append(
-            f"| {_ROWS[own['rows']]} | {released} | {_cost(own['epsilon'], own['delta'])} |"
-        )
+    unit = _UNITS[privacy["unit"]]
+    table = ["| Rows | Released with noise | Cost |", "|---|---|---|"]
+    for entry in privacy["ledger"]:
+        released = "; ".join(_PURPOSES[purpose] for purpose in entry["purposes"]).capitalize()
+        cost = _cost(entry["epsilon"], entry["delta"])
+        table.append(f"| {_ROWS[entry['rows']]} | {released} | {cost} |")
     yield "\n".join(table)
     if len(privacy["ledger"]) > 1:
         yield f"No {unit} is in two of these sets, so the largest cost counts, and not the sum."

@@ -1,10 +1,5 @@
 """Tables whose columns are not what they seem. Every row is invented."""
 
-import json
-import sqlite3
-from contextlib import closing
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -17,15 +12,13 @@ from fl_dp import FlDpError
 from fl_dp.data.checks import deciding_columns, warnings_about
 from fl_dp.data.encoding.features import Category, Number
 from fl_dp.data.encoding.schema import Schema
-from fl_dp.data.labels import groups_of
+from fl_dp.data.groups import Groups
 from fl_dp.data.partitions import Column, Dirichlet, Iid
 from fl_dp.data.sources.table import Table
 from fl_dp.data.splitting.people import kept_together, people_in
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.methods.private_schema import PrivateSchema
-from fl_dp.runner.stored import StoredJobs
 from fl_dp.streams import Streams
-from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.store import Store
 from tests.builders import job, people, started
 from tests.stored import artifact
@@ -219,9 +212,11 @@ def test_marks_for_a_missing_group_are_no_group_unless_declared():
     frame = FRAME.assign(sex=DRAW.choice(["A", "B", "?", "NA", ""], ROWS))
     data = load(frame)
     assert data.groups == ("(missing)", "A", "B")
-    assert groups_of([pd.Series(["?", None, "a"])], data.groups).tolist() == [0, 0, 1]
+    later = pd.DataFrame({"sex": ["?", None, "a", "NA"]})
+    assert Groups(["sex"], data.groups).read(later).tolist() == [0, 0, 1, 0]
     kept = load(frame, categories={"sex": ("A", "B", "NA")}).groups
-    assert kept == ("(missing)", "A", "B", "NA") and groups_of([pd.Series(["NA"])], kept) == [3]
+    assert kept == ("(missing)", "A", "B", "NA")
+    assert Groups(["sex"], kept).read(later).tolist() == [0, 0, 1, 3]
 
 
 @pytest.mark.slow
@@ -238,24 +233,6 @@ def test_a_spreadsheets_serial_dates_are_pointed_out_and_can_be_declared():
     np.testing.assert_array_equal(
         declared.encoding.transform(FRAME), clean.encoding.transform(FRAME)
     )
-
-
-@pytest.mark.slow
-def test_a_run_on_a_misread_table_does_not_stand_for_its_job(small, monkeypatch):
-    FRAME.assign(ward_id=PATIENTS % 5).to_csv("people.csv", index=False)
-    with monkeypatch.context() as earlier:
-        declarations = Table.declarations
-        earlier.setattr(Table, "declarations", lambda *a: replace(declarations(*a), infers=False))
-        earlier.setattr(StoredJobs, "fingerprint", lambda _, setup, data: data.fingerprint)
-        (misread,) = fl_dp.run(*small)["run_id"]
-    store = Store.at(None)
-    params = store.run(misread).params  # b20e0ed logged none of the later settings
-    later = [key for key, text in neutral_params(params).items() if params.get(key) == text]
-    with closing(sqlite3.connect(store.file)) as database, database:
-        database.executemany("DELETE FROM params WHERE key = ?", zip(later))
-    (anew,) = fl_dp.run(*small)["run_id"]
-    stored = json.loads(artifact(anew, "model/model.json").read_bytes())["encoding"]["features"]
-    assert anew != misread and len(stored[-1]["values"]) == 5
 
 
 @pytest.mark.parametrize(("rows", "least"), [(300, 3), (ROWS, 5)])

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pyreadstat
 import pytest
 
+from fl_dp.data.encoding.embedding import items_in
 from fl_dp.data.encoding.features import READERS, Category
 from fl_dp.data.encoding.fitting import declared_features
 from fl_dp.data.encoding.schema import Estimate, Schema
@@ -240,6 +241,17 @@ def test_what_a_study_refuses_for_a_few_cells_is_a_note_in_a_release():
     rows.iloc[-1, 0] = "Total"
     notes = " ".join(released(as_csv(rows)).notes)
     assert "starts with 'Total'" in notes and "More than one column is named 'smoker'" in notes
+
+
+def test_an_image_that_is_not_there_is_an_empty_cell_in_a_release():
+    Path("scan.png").touch()
+    scans = ["lost.png", "~nobody-at-all/scan.png", "x" * 300, *["scan.png"] * (ROWS - 3)]
+    rows = pd.DataFrame({"scan": scans, "ill": np.arange(ROWS) % 2})
+    source = Table(**as_csv(rows), target="ill", categories={"ill": (0, 1)})
+    data = source.load(Schema("declared", split="coins", images="scan"), from_declarations)
+    column = pd.concat([data.cells, data.held_out_cells]).sort_index()["scan"]
+    assert items_in(column, {"kind": "image"}) == ["", "", "", *scans[3:]]
+    assert any("3 image(s), such as 'lost.png'" in note for note in data.notes)
 
 
 def test_an_array_with_nan_is_a_blank_row_in_a_release():

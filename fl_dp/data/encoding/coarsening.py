@@ -1,6 +1,6 @@
-"""Blurs an encoding that was fitted on held-out rows, so that it quotes no one's cell.
+"""Blur an encoding that was fitted on held-out rows, so that it quotes no one's cell.
 
-This is no differential privacy. It only keeps a rare value, or an exact extreme, out of a model.
+This is not differential privacy. It only keeps a rare value, or an exact extreme, out of a model.
 """
 
 import math
@@ -20,13 +20,15 @@ def coarsened(
     fitted: list[Feature],
     rows: pd.DataFrame,
     units: np.ndarray,
-    known: Declarations,
+    declarations: Declarations,
     notes: list[str],
 ) -> list[Feature]:
-    """`units` says whose each row is: its own, or its client's. Declared columns stay."""
-    features, thinned = list(fitted), []
+    """Drop rare categories and round the ranges, except in declared columns. `units` says whose
+    each row is: its own, its person's or its client's."""
+    features = list(fitted)
+    thinned = []
     for place, feature in enumerate(features):
-        if known.declares(feature.column):
+        if declarations.declares(feature.column):
             continue
         if isinstance(feature, Number):
             features[place] = _rounded(feature, rows[feature.column], units)
@@ -41,10 +43,12 @@ def coarsened(
 
 
 def _common(feature: Category, column: pd.Series, units: np.ndarray) -> Category:
-    """Where only a few clients are held out, a value must be in all of them, and in enough rows."""
+    """Keep the values that enough rows and units share. Where only a few clients are held out, a
+    value must be in all of them."""
     places = feature.places(column)
     pairs = np.unique(units * feature.width + places) % feature.width
-    rows, owners = (np.bincount(each, minlength=feature.width) for each in (places, pairs))
+    rows = np.bincount(places, minlength=feature.width)
+    owners = np.bincount(pairs, minlength=feature.width)
     least = min(RARE, max(_FEWEST, math.ceil(_COMMON * len(column))))
     kept = np.flatnonzero((owners >= min(least, len(np.unique(units))))[:-1] & (rows >= least)[:-1])
     shares = (np.clip(round(feature.shares[place], 2), 0.01, 0.99) for place in kept)
@@ -53,10 +57,15 @@ def _common(feature: Category, column: pd.Series, units: np.ndarray) -> Category
 
 
 def _rounded(feature: Number, column: pd.Series, units: np.ndarray) -> Number:
-    seen = ~np.isnan(values := feature.read(column))
-    values, order = values[seen], np.argsort(values[seen])
+    """Narrow the range to what several units reach, and round it, the centre and the scale."""
+    values = feature.read(column)
+    seen = ~np.isnan(values)
+    values = values[seen]
+    order = np.argsort(values)
     rising, whose = values[order], units[seen][order]
-    lows, highs = (np.sort(np.unique(each, return_index=True)[1]) for each in (whose, whose[::-1]))
+    # The places of each unit's lowest value, and from the other end those of its highest.
+    lows = np.sort(np.unique(whose, return_index=True)[1])
+    highs = np.sort(np.unique(whose[::-1], return_index=True)[1])
     rank = min(RARE, 1 + len(lows) // 20)  # so that a small table keeps most of its range
     low, high = rising[lows[rank - 1]], rising[::-1][highs[rank - 1]]
     if low >= high:
@@ -73,5 +82,6 @@ def _rounded(feature: Number, column: pd.Series, units: np.ndarray) -> Number:
 
 
 def _round_number_below(size: float) -> float:
+    """Return the largest of 1, 2 or 5 times a power of ten that is at most `size`."""
     unit = 10.0 ** math.floor(math.log10(size))
     return max(unit * digit for digit in (1, 2, 5) if digit == 1 or unit * digit <= size)

@@ -15,7 +15,7 @@ _IMAGE = "facebook/dinov2-small", "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 
 @dataclass(frozen=True)
 class Encoder:
-    """Words are hashed. Images always take a pretrained model."""
+    """The default encoders: a text's words are hashed, and images take a pretrained model."""
 
     model: str | None = None  # `encoder.name`: the text's model if that has one, else the images'
     revision: str | None = None  # of that model on the hub
@@ -31,11 +31,14 @@ class Encoder:
         require(size is None or 16 <= size <= 2048, "encoder.image_size", size, advice)
 
     def of_text(self) -> dict[str, Any]:
+        """Describe the encoder of texts, as `encoders.encode` takes it."""
         if self.pretrained:
             return {"kind": "text", **_named(self.model, self.revision, _TEXT)}
         return {"kind": "hashed", "width": self.width}
 
     def of_images(self, beside_text: bool) -> dict[str, Any]:
+        """Describe the encoder of images. If pretrained text is encoded too, `model` names the
+        text's."""
         apart = self.image_model or (beside_text and self.pretrained)
         named = (self.image_model, None) if apart else (self.model, self.revision)
         return {"kind": "image", **_named(*named, _IMAGE), "size": self.image_size}
@@ -43,11 +46,13 @@ class Encoder:
 
 @dataclass(frozen=True)
 class Pretrained(Encoder):
+    """Texts take a pretrained model too."""
+
     pretrained: ClassVar[bool] = True
 
 
 def _named(name: str | None, revision: str | None, usual: tuple[str, str]) -> dict[str, Any]:
-    """The model, with a revision that stands for its content."""
+    """Describe a model by its name and a revision that stands for its content."""
     if name in (None, usual[0]):
         return {"name": usual[0], "revision": revision or usual[1]}
     if (folder := Path(str(name)).expanduser()).is_dir():

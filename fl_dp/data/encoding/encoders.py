@@ -15,18 +15,20 @@ _BATCH = 32
 
 
 def encode(encoder: dict[str, Any], items: Sequence[Any]) -> np.ndarray:
-    """(items, width) in float32. An item is a text, or an image's path or array."""
-    given = [place for place, item in enumerate(items) if len(item)]
-    way = {"hashed": _hashed, "text": _of_texts, "image": _of_images}[encoder["kind"]]
-    blank: Any = np.zeros((8, 8)) if encoder["kind"] == "image" else ""  # which shows the width
-    found = way(encoder, [items[place] for place in given] or [blank])[: len(given)]
-    vectors = np.zeros((len(items), found.shape[1]), np.float32)
-    vectors[given] = found / np.linalg.norm(found, axis=1, keepdims=True).clip(min=1e-12)
+    """Return the items' vectors as (items, width) in float32. An item is a text, or an image's path
+    or array."""
+    filled = [place for place, item in enumerate(items) if len(item)]
+    encode_filled = {"hashed": _hashed, "text": _of_texts, "image": _of_images}[encoder["kind"]]
+    # If all the items are empty, this one is encoded to learn the vectors' width.
+    blank: Any = np.zeros((8, 8)) if encoder["kind"] == "image" else ""
+    encoded = encode_filled(encoder, [items[place] for place in filled] or [blank])[: len(filled)]
+    vectors = np.zeros((len(items), encoded.shape[1]), np.float32)
+    vectors[filled] = encoded / np.linalg.norm(encoded, axis=1, keepdims=True).clip(min=1e-12)
     return vectors
 
 
 def _hashed(encoder: dict[str, Any], texts: list[str]) -> np.ndarray:
-    """Whether each word occurs. Words may share a place."""
+    """Mark the words that occur in each text. Several words may share a place."""
     from sklearn.feature_extraction.text import HashingVectorizer
 
     words = HashingVectorizer(n_features=encoder["width"], binary=True, norm=None, dtype=np.float32)
@@ -42,21 +44,23 @@ def _of_images(encoder: dict[str, Any], images: list[Any]) -> np.ndarray:
     import torch
 
     prepare, model = _image_model(encoder.get("folder") or encoder["name"], encoder["revision"])
-    parts, side = [], encoder["size"]
+    side = encoder["size"]
+    parts = []
     for first in range(0, len(images), _BATCH):
         pictures = [_picture(image) for image in images[first : first + _BATCH]]
         if side:
             pictures = [picture.resize((side, side)) for picture in pictures]
-        own = {"do_resize": False, "do_center_crop": False} if side else {}
+        unchanged = {"do_resize": False, "do_center_crop": False} if side else {}
         with torch.no_grad():
-            out = model(**prepare(pictures, return_tensors="pt", **own).to(model.device))
+            out = model(**prepare(pictures, return_tensors="pt", **unchanged).to(model.device))
         pooled = getattr(out, "pooler_output", None)
         parts.append((out.last_hidden_state.mean(1) if pooled is None else pooled).flatten(1).cpu())
     return torch.cat(parts).float().numpy()
 
 
 def _picture(image: Any) -> Any:
-    """An array has its channels first or last, and values from 0 to 1, or else to 255."""
+    """Return a path or an array as an RGB picture. An array has its channels first or last, and
+    values from 0 to 1, or else to 255."""
     from PIL import Image, ImageOps
 
     if isinstance(image, str):
@@ -75,6 +79,7 @@ def _picture(image: Any) -> Any:
 
 
 def library(name: str) -> Any:
+    """Import a library that pretrained encoders need, or say how to install it."""
     try:
         module, logging = import_module(name), import_module("transformers.utils.logging")
     except ModuleNotFoundError as error:

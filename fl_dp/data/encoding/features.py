@@ -378,7 +378,7 @@ def lacking(columns: list[str]) -> str:
 
 
 def clip_rows(features: Any, norm: float) -> Any:
-    """Scale each row down to at most `norm`, with a margin for float32's rounding."""
+    """Scale each row down to a length of at most `norm`, with a margin for float32's rounding."""
     if norm == math.inf:
         return features
     if isinstance(features, SparseRows):

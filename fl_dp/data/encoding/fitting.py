@@ -17,7 +17,7 @@ MOST_VALUES = 500  # of one column; rarer ones share the place for unseen values
 IDENTIFIER = "an identifier; declare its bounds or categories to keep it"
 FREE_TEXT = "free text; name it in dataset.text to use it"
 _READABLE = 0.8  # the share of a column's cells that makes it one of numbers or dates
-_FEWEST_EXACT = 4
+_FEWEST_EXACT = 4  # distinct numbers, beside which limits such as <5 are numbers too
 _ID_NAME = re.compile(
     r"(?i:(.*[\W_])?([pu]?id|index|key|mrn|no|nr|number)|unnamed.*)|.*[a-z](Id|ID)"
 )
@@ -39,6 +39,7 @@ class Declarations:
     infers: bool = False  # whether identifiers and codes are looked for, as in a user's table
 
     def declares(self, column: str) -> bool:
+        """Whether the column has declared bounds or categories."""
         return column in self.bounds or column in self.categories
 
 
@@ -47,26 +48,27 @@ class _LeftOutError(Exception):
 
 
 def fit_columns(
-    held_out: pd.DataFrame, known: Declarations, notes: list[str], table: pd.DataFrame
+    held_out: pd.DataFrame, declarations: Declarations, notes: list[str], table: pd.DataFrame
 ) -> tuple[list[Feature], dict[str, str]]:
-    """The features, and the columns that have none, with the reason. `table` shows the notation."""
+    """Return the columns' features, and the columns that give none, with the reason. Where a
+    column's own cells do not show its notation, those of the whole `table` may."""
     features: list[Feature] = []
     left_out = {}
     for name in sorted(held_out.columns, key=cells.fold):
         try:
-            features += _fit_column(held_out[name], table, known, notes)
+            features += _fit_column(held_out[name], table, declarations, notes)
         except _LeftOutError as reason:
             left_out[name] = str(reason)
     return features, left_out
 
 
 def about_numbers(
-    rows: pd.DataFrame, features: list[Feature], known: Declarations
+    rows: pd.DataFrame, features: list[Feature], declarations: Declarations
 ) -> Iterator[str]:
-    """A note for each column that is mostly numbers and yet no quantity."""
+    """Yield a note for each column that is mostly numbers and yet is not read as a quantity."""
     kinds = {feature.column: type(feature) for feature in features}
     for name in rows:
-        if name in known.categories or kinds.get(name) is Number:
+        if name in declarations.categories or kinds.get(name) is Number:
             continue
         if not re.search(r"\d", bulk.lines(spelt := rows[name].astype(str))):
             continue
@@ -84,8 +86,8 @@ def about_numbers(
 def encoding_of(
     features: Iterable[Feature], left_out: Mapping[str, str], encoded: bool = False
 ) -> Encoding:
-    """Sorted by column, so that the columns' order in the table does not matter. There need be no
-    features where some columns are `encoded`."""
+    """Make an encoding of features, sorted by column so that the table's order does not matter.
+    There need be no features if some columns of text or images are `encoded`."""
     encoding = Encoding(tuple(sorted(features, key=lambda feature: cells.fold(feature.column))))
     if encoding.width > MOST_WIDTH:
         raise FlDpError(
@@ -99,23 +101,25 @@ def encoding_of(
 
 
 def month_of(column: str, order: str, flags_missing: bool) -> Number:
-    """A date's month, scaled without a look at any row."""
+    """Return the feature for a date's month, which is scaled without a look at any row."""
     return Number(column, "month", order, 1.0, 12.0, 6.5, 3.5, flags_missing)
 
 
-def declared_category(name: str, known: Declarations) -> Category:
+def declared_category(name: str, declarations: Declarations) -> Category:
     """Return the feature of a column with declared categories."""
-    return Category(name, tuple(dict.fromkeys(map(cells.name, known.categories[name]))))
+    return Category(name, tuple(dict.fromkeys(map(cells.name, declarations.categories[name]))))
 
 
 def declared_features(
-    name: str, reader: str, form: str, flags_missing: bool, known: Declarations
+    name: str, reader: str, form: str, flags_missing: bool, declarations: Declarations
 ) -> list[Feature]:
-    """A column with declared bounds, standardised as if its values were spread evenly over them."""
-    bounds = known.bounds[name]
-    low, high = bounds if reader == "year" else map(float, READERS[reader](pd.Series(bounds), "."))
+    """Return the features of a column with declared bounds, standardised as if its values were
+    spread evenly over them. `form` is its notation."""
+    low, high = declarations.bounds[name]
+    if reader != "year":  # a date's bounds are in years already
+        low, high = map(float, READERS[reader](pd.Series([low, high]), "."))
     centre, scale = (low + high) / 2, (high - low) / math.sqrt(12)
-    if name in known.uncentred:
+    if name in declarations.uncentred:
         centre, scale = low, high - low
     number = Number(name, reader, form, low, high, centre, scale, flags_missing)
     return [number, month_of(name, form, flags_missing)] if reader == "year" else [number]
@@ -126,11 +130,12 @@ def _has_gaps(column: pd.Series, reader: str, form: str) -> bool:
 
 
 def _fit_column(
-    column: pd.Series, table: pd.DataFrame, known: Declarations, notes: list[str]
+    column: pd.Series, table: pd.DataFrame, declarations: Declarations, notes: list[str]
 ) -> Sequence[Feature]:
+    """Decide whether a column holds numbers, dates or categories, and return its features."""
     name = str(column.name)
-    if name in known.categories:
-        category = declared_category(name, known)
+    if name in declarations.categories:
+        category = declared_category(name, declarations)
         if not set(cells.each(column, cells.name)) & set(category.values):
             notes.append(f"{name}: no held-out cell has one of the declared categories")
         return [category]
@@ -140,34 +145,48 @@ def _fit_column(
     if not (filled := ~np.isnan(values)).all():
         filled[~filled] = cells.filled(bulk.part(column, ~filled))
         written, values = column[filled], values[filled]
-    bounds, reader = known.bounds.get(name), known.readers.get(name)
+    bounded, reader = name in declarations.bounds, declarations.readers.get(name)
+    if name in declarations.dates:
+        return _date_features(column, written, declarations)
     coded = isinstance(column.dtype, pd.CategoricalDtype)  # its numbers are names
-    serial = name in known.dates
-    numeric = not serial and bool(reader or (not coded and _of_numbers(written, values)))
-    as_dates = (cells.years(written, order) for order in ("dmy", "mdy"))
-    dated = serial or (not numeric and any(map(_mostly, as_dates)))
-    if numeric and known.infers and not (bounds or reader):
+    numeric = bool(reader) or (not coded and _of_numbers(written, values))
+    if not numeric and any(_mostly(cells.years(written, order)) for order in ("dmy", "mdy")):
+        return _date_features(column, written, declarations)
+    if numeric and declarations.infers and not (bounded or reader):
         numeric = _is_quantity(written, values, notes)
-    if numeric or (bounds and not dated):
-        mark = known.decimal or notation.decimal_mark(column, table)
-        if bounds:
-            return declared_features(
-                name, reader or "number", mark, _has_gaps(column, reader or "number", mark), known
-            )
-        return [_fit_number(column, reader or "number", mark)]
-    if dated:
-        order = known.date_order or notation.date_order(column)
-        order += cells.SERIAL * serial
-        if serial and len(written) and not _mostly(years := cells.years(written, order)):
+    if not (numeric or bounded):
+        return [_fit_category(column, written, declarations, notes)]
+    reader = reader or "number"
+    mark = declarations.decimal or notation.decimal_mark(column, table)
+    if bounded:
+        return declared_features(name, reader, mark, _has_gaps(column, reader, mark), declarations)
+    return [_fit_number(column, reader, mark)]
+
+
+def _date_features(
+    column: pd.Series, written: pd.Series, declarations: Declarations
+) -> list[Feature]:
+    """Return a date's time in years and its month. `written` has the column's filled cells."""
+    name = str(column.name)
+    order = declarations.date_order or notation.date_order(column)
+    if name in declarations.dates:
+        order += cells.SERIAL
+        if len(written) and not _mostly(years := cells.years(written, order)):
             odd = cells.text(written[np.isnan(years)].iloc[0])
             raise FlDpError(
                 f"dataset.dates: {name} has cells such as {odd!r}, which are no dates. A year or a "
                 "time stamp is a quantity as it is."
             )
-        if bounds:
-            return declared_features(name, "year", order, _has_gaps(column, "year", order), known)
-        return [_fit_number(column, part, order) for part in ("year", "month")]
+    if name in declarations.bounds:
+        gaps = _has_gaps(column, "year", order)
+        return declared_features(name, "year", order, gaps, declarations)
+    return [_fit_number(column, part, order) for part in ("year", "month")]
 
+
+def _fit_category(
+    column: pd.Series, written: pd.Series, declarations: Declarations, notes: list[str]
+) -> Category:
+    name = str(column.name)
     distinct, sizes = np.unique(cells.each(column, cells.name), return_counts=True)
     counts = pd.Series(sizes, pd.Index(distinct, dtype=object))
     if len(counts) == 1:
@@ -179,19 +198,20 @@ def _fit_column(
     if len(counts) > MOST_VALUES:
         notes.append(f"{name}: only the {MOST_VALUES} commonest values are told apart")
         counts = counts.nlargest(MOST_VALUES).sort_index()
-    shares = tuple(counts / len(column)) if known.standardise_categories else ()
-    return [Category(name, tuple(counts.index), shares)]
+    shares = tuple(counts / len(column)) if declarations.standardise_categories else ()
+    return Category(name, tuple(counts.index), shares)
 
 
 def holds_sentences(column: pd.Series) -> bool:
-    """Whether its first filled cells mostly have several words."""
+    """Whether a column's first filled cells mostly have several words."""
     some = column[:1000]
     words = cells.each(some[cells.filled(some)], lambda cell: len(cells.text(cell).split()), int)
     return len(words) > 0 and bool(np.median(words) >= 3)
 
 
 def _of_numbers(written: pd.Series, values: np.ndarray) -> bool:
-    """Limits count as numbers beside enough exact ones. Alone they are bands, as in <30 and >30."""
+    """Whether most filled cells are numbers. Limits count as numbers beside enough exact ones.
+    Alone they are bands, as in <30 and >30."""
     if not re.search("[<>≤≥]", bulk.lines(written)):
         return _mostly(values)
     exact = np.where(cells.each(written, cells.is_limit, bool), np.nan, values)
@@ -200,8 +220,9 @@ def _of_numbers(written: pd.Series, values: np.ndarray) -> bool:
 
 
 def _is_quantity(written: pd.Series, values: np.ndarray, notes: list[str]) -> bool:
-    """Of a column of numbers, which may also be codes or identifiers."""
-    name, whole = str(written.name), not (values % 1 > 0).any()
+    """Whether a column of numbers is a quantity, and not codes. An identifier is left out."""
+    name = str(written.name)
+    whole = not (values % 1 > 0).any()
     coded = (whole and meanings.names_a_code(name)) or meanings.holds_codes(written)
     counts_rows = written.index.dtype.kind == "i" and np.ptp(values - written.index.to_numpy()) == 0
     if not (coded or counts_rows or (whole and meanings.names_a_number(name))):

@@ -19,20 +19,25 @@ def with_knots(
     declared: Mapping[str, Sequence[float]],
     unread: Sequence[str] | None,
 ) -> Dataset:
-    """The data with up to `count` knots for each number, in sparse rows. Knots lie at quantiles of
-    the held-out rows, but evenly over the range for the `unread` columns, which None makes all."""
+    """Give each number up to `count` knots, and encode the rows again, sparsely.
+
+    Unless they are declared, knots lie at quantiles of the held-out rows. For the `unread` columns
+    they lie evenly over the range, and None makes all columns unread.
+    """
     numbers = [f.column for f in data.encoding.features if isinstance(f, Number)]
-    given = {cells.find(c, numbers, "dataset.knots", "number"): own for c, own in declared.items()}
+    declared_knots = {
+        cells.find(c, numbers, "dataset.knots", "number"): points for c, points in declared.items()
+    }
     if not numbers:
         return data
     advice = "its dataset's own `load` gave no raw cells to make curves of; use model=logistic."
     require(len(data.cells) == len(data.train), "model", "additive", advice)
 
-    def bent(feature: Feature) -> Feature:
+    def with_its_knots(feature: Feature) -> Feature:
         if not isinstance(feature, Number):
             return feature
-        if feature.column in given and feature.reader != "month":
-            knots = feature.in_own_units(np.array(given[feature.column], float))
+        if feature.column in declared_knots and feature.reader != "month":
+            knots = feature.in_own_units(np.array(declared_knots[feature.column], float))
         elif unread is None or cells.fold(feature.column) in map(cells.fold, unread):
             knots = _evenly(feature, count)
         else:
@@ -40,7 +45,7 @@ def with_knots(
             knots = at_quantiles(values[~np.isnan(values)].clip(feature.low, feature.high), count)
         return replace(feature, knots=tuple(knots.tolist())) if len(knots) > 2 else feature
 
-    encoding = replace(data.encoding, features=tuple(map(bent, data.encoding.features)))
+    encoding = replace(data.encoding, features=tuple(map(with_its_knots, data.encoding.features)))
     if encoding == data.encoding:
         return data
     train = replace(data.train, features=encoding.as_indices(data.cells))
@@ -49,22 +54,22 @@ def with_knots(
 
 
 def _evenly(feature: Number, count: int) -> np.ndarray:
-    """A range of 0 to 1 is taken for a flag, which has no curve."""
+    """Spread knots evenly over a range. One from 0 to 1 is taken for a flag, which has no curve."""
     flag = (feature.low, feature.high) == (0, 1)
     return np.linspace(feature.low, feature.high, 2 if flag else count)
 
 
 def at_quantiles(values: np.ndarray, count: int) -> np.ndarray:
-    """A value that many rows share gets a knot, and the other knots follow the other rows. Those
-    are rounded, so that a knot quotes no one's cell."""
+    """Return up to `count` knots. A value that many rows share gets one, and the others lie at
+    quantiles of the other rows. Those are rounded, so that a knot quotes no one's cell."""
     distinct, rows = np.unique(values, return_counts=True)
     if len(distinct) < 3 or count < 3:
         return distinct[:0]
     shared = distinct[rows > len(values) / count]
     rest = values[~np.isin(values, shared)]
     places = np.linspace(_ENDS, 1 - _ENDS, count - len(shared))
-    found = np.unique(np.quantile(rest, places, method="nearest")) if len(rest) else rest
-    if len(knots := np.union1d(shared, found)) < 3:
+    quantiles = np.unique(np.quantile(rest, places, method="nearest")) if len(rest) else rest
+    if len(knots := np.union1d(shared, quantiles)) < 3:
         return knots
     gaps = np.fmin(np.diff(knots, prepend=np.nan), np.diff(knots, append=np.nan))
     digits = -np.floor(np.log10(gaps / 2)).astype(int)

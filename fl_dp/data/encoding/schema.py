@@ -1,4 +1,4 @@
-"""What the encoding, which ships with the model, may know of a table."""
+"""The settings that say where a table's schema may come from, and the encoding that follows."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -29,7 +29,8 @@ def _neutral(default: Any) -> Any:
 
 @dataclass(frozen=True)
 class Schema:
-    """Further `dataset` settings. A stored run that lacks one of them had its default here."""
+    """The `dataset` settings about the schema, the split and the columns' roles, which any source
+    takes. A stored run that lacks one of them had its default here."""
 
     schema: Literal["held_out", "declared", "private"] = _neutral("held_out")
     schema_share: float = _neutral(1.0)
@@ -88,7 +89,9 @@ class Schema:
 
 
 class Estimate(NamedTuple):
-    features: Mapping[str, list[Feature]]  # of each column without declared categories
+    """What noisy counts of the held-out rows show of a table's columns."""
+
+    features: Mapping[str, list[Feature]]  # for each column without declared categories
     names: Mapping[str, list[str]]  # the common values of the target and the protected columns
 
     def without(self, columns: Collection[str]) -> "Estimate":
@@ -98,36 +101,40 @@ class Estimate(NamedTuple):
 
 
 class Estimator(Protocol):
+    """Estimates a schema under DP, so that the held-out rows themselves decide nothing."""
+
     def __call__(
         self, inputs: pd.DataFrame, labels: pd.DataFrame, known: Declarations, fingerprint: str
     ) -> Estimate:
-        """What the held-out rows show under DP. No two of them are of one unit."""
+        """Estimate the features of the `inputs` and the common values of the `labels`. Both have
+        the same held-out rows, of which no two are of one unit."""
 
 
 def fit_encoding(
     rows: pd.DataFrame,
     units: np.ndarray,
-    known: Declarations,
+    declarations: Declarations,
     schema: Schema,
     estimate: Estimate | None,
     notes: list[str],
 ) -> tuple[Encoding, dict[str, str]]:
-    """From the held-out rows: the encoding, and the columns that it leaves out, with the reason."""
+    """Return the encoding, and the columns that it leaves out, with the reason. A column's features
+    come from the estimate if that has them, and otherwise from the held-out `rows`."""
     estimated = estimate.features if estimate else {}
-    features, left_out = fit_columns(rows.drop(columns=list(estimated)), known, notes, rows)
-    if schema.schema == "declared":  # whether any row has a gap is not to be told
+    features, left_out = fit_columns(rows.drop(columns=list(estimated)), declarations, notes, rows)
+    if schema.schema == "declared":  # the encoding must not tell whether any row has a gap
         features = [
             replace(f, flags_missing=True) if isinstance(f, Number) else f for f in features
         ]
     elif schema.coarsen and not estimate:
-        features = coarsened(features, rows, units, known, notes)
-    for column, own in estimated.items():
-        features += own
-        if not own:
+        features = coarsened(features, rows, units, declarations, notes)
+    for column, column_features in estimated.items():
+        features += column_features
+        if not column_features:
             unlike = (
                 "too few held-out rows are alike to tell under DP; set its bounds or categories"
             )
             left_out[column] = FREE_TEXT if holds_sentences(rows[column]) else unlike
-    if known.infers:
-        notes += about_numbers(rows, features, known)
+    if declarations.infers:
+        notes += about_numbers(rows, features, declarations)
     return encoding_of(features, left_out, bool(schema.text or schema.images)), left_out

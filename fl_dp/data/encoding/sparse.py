@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-_MOST_CELLS = 2**22  # that are written out at a time
+_MOST_CELLS = 2**22  # the most that are made dense at a time
 
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
-    """Row i has values[i, k] in column places[i, k]. A place repeats only with a value of zero.
+    """Sparse rows, of which row i has values[i, k] in column places[i, k]. A place repeats only
+    with a value of zero.
 
-    Indexing picks rows, and `np.asarray` writes them out.
+    Indexing picks rows, and `np.asarray` makes them dense.
     """
 
     values: np.ndarray  # (rows, depth), float32
@@ -22,6 +23,7 @@ class SparseRows:
 
     @property
     def shape(self) -> tuple[int, int]:
+        """The shape that the rows have when they are dense."""
         return len(self), self.width
 
     def __len__(self) -> int:
@@ -41,6 +43,7 @@ Features = np.ndarray | SparseRows
 
 
 def joined(parts: Sequence[Any]) -> Any:
+    """Concatenate the rows of several arrays, or of several `SparseRows`."""
     if not isinstance(parts[0], SparseRows):
         return np.concatenate(parts)
     arrays = zip(*((part.values, part.places) for part in parts), strict=True)
@@ -49,28 +52,31 @@ def joined(parts: Sequence[Any]) -> Any:
 
 
 def widened(features: Features, columns: int) -> Features:
-    """With more columns, of zeros."""
+    """Append this many columns of zeros to the features."""
     if isinstance(features, SparseRows):
         return replace(features, width=features.width + columns)
     return np.pad(features, ((0, 0), (0, columns)))
 
 
 def one_each(like: Features, places: np.ndarray, values: np.ndarray, columns: int) -> Features:
-    """Rows with one value each, in the form of `widened(like, columns)`."""
+    """Make rows that have one value each, in the form of `widened(like, columns)`."""
     depth = like.values.shape[1] if isinstance(like, SparseRows) else 1
-    own = (np.pad(each[:, None], ((0, 0), (0, depth - 1))) for each in (values, places))
+    padding = (0, 0), (0, depth - 1)
     rows = SparseRows(
-        next(own).astype(np.float32), next(own).astype(np.uint16), like.shape[1] + columns
+        np.pad(values[:, None], padding).astype(np.float32),
+        np.pad(places[:, None], padding).astype(np.uint16),
+        like.shape[1] + columns,
     )
     return rows if isinstance(like, SparseRows) else np.asarray(rows)
 
 
 def spans(features: Features) -> list[slice]:
-    """Runs of rows that take little memory when they are written out."""
+    """Cut the rows into runs that take little memory when they are dense."""
     rows, width = features.shape
     step = max(_MOST_CELLS // width, 1)
     return [slice(first, first + step) for first in range(0, max(rows, 1), step)]
 
 
 def in_pieces(features: Features) -> Iterator[np.ndarray]:
+    """Yield the rows as dense arrays, a few at a time."""
     return (np.asarray(features[span]) for span in spans(features))

@@ -17,7 +17,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Remote:
-    name: str  # the dataset's
+    """One file of a public dataset, with its address and the means to check it."""
+
+    name: str  # of the dataset
     file: str
     url: str
     sha256: str | None  # or another checksum, as in "md5:..."
@@ -25,21 +27,24 @@ class Remote:
     rows: int | None = None  # checked in place of a checksum, where none is published
 
     def read(self, path: str | None, parse: Callable[[Path], T]) -> T:
-        found = Path(path).expanduser() if path else self._fetch()
+        """Parse the user's copy at `path`, or else the cached download. A failure says where to get
+        the file."""
+        file = Path(path).expanduser() if path else self._fetch()
         try:
-            return parse(found)
+            return parse(file)
         except MemoryError as error:
-            cause = f"there is too little memory to read {found}"
+            cause = f"there is too little memory to read {file}"
             raise StoppedError(
                 f"dataset={self.name}: {cause}. Free some, and try again."
             ) from error
         except Exception as error:  # each format's library has its own kinds of error
             if not path and not self.sha256:  # nothing says that the download was whole
-                found.unlink()
-            raise self._unavailable(f"{found} cannot be read: {error}") from error
+                file.unlink()
+            raise self._unavailable(f"{file} cannot be read: {error}") from error
 
     def require_whole(self, path: str | None, rows: int) -> None:
-        """For a parser to call. A file that the user names may have any number of rows."""
+        """Refuse a download with the wrong number of rows. A parser calls this. A file that the
+        user names may have any number."""
         if not path and rows != self.rows:
             raise ValueError(f"expected {self.rows:,} rows, and found {rows:,}")
 
@@ -59,7 +64,8 @@ class Remote:
             raise self._unavailable("the download has the wrong checksum") from error
 
     def _get(self, url: str, draft: str, pooch: Any) -> None:
-        """Pooch's downloader. A bad proxy raises ValueError, as a wrong checksum does later."""
+        """Download the file for Pooch. Errors are translated here, since a bad proxy raises
+        ValueError, as a wrong checksum does later."""
         from pooch import HTTPDownloader
 
         columns = (*Progress.get_default_columns(), DownloadColumn())
@@ -75,7 +81,7 @@ class Remote:
                 raise self._unavailable("a web page came in its place, perhaps from a proxy")
 
     def _unavailable(self, cause: str) -> UnavailableError:
-        others = ", and the dataset's others beside it," * self.one_of_several
+        others = ", and the dataset's others beside it," if self.one_of_several else ""
         return UnavailableError(
             f"dataset={self.name}: {cause}. Get the file from {self.url}{others} and run with "
             f"dataset={self.name} dataset.path={'FOLDER' if self.one_of_several else 'FILE'}."
@@ -83,7 +89,7 @@ class Remote:
 
 
 def read_each(remotes: Sequence[Remote], path: str | None, parse: Callable[[Path], T]) -> list[T]:
-    """A dataset of several files. `path` is the folder that has them all."""
+    """Parse each file of a dataset that has several. `path` is the folder that has them all."""
     folder = Path(path).expanduser() if path else None
     return [
         replace(remote, one_of_several=True).read(
@@ -94,7 +100,8 @@ def read_each(remotes: Sequence[Remote], path: str | None, parse: Callable[[Path
 
 
 def named_in(folder: Path, name: str) -> Path:
-    """The file of that name, which may have been compressed or unpacked since."""
+    """Return the file of that name in a folder, which may have been compressed or unpacked
+    since."""
     return min(folder.glob(f"{name.removesuffix('.gz')}*"), default=folder / name)
 
 
@@ -102,7 +109,9 @@ class _Bar:
     """A Rich bar with the methods that Pooch calls."""
 
     def __init__(self, progress: Progress, name: str) -> None:
-        self.total, self._progress, self._task = 0, progress, progress.add_task(name)
+        self.total = 0
+        self._progress = progress
+        self._task = progress.add_task(name)
 
     def update(self, size: int) -> None:
         self._progress.update(self._task, total=self.total or None, advance=size)

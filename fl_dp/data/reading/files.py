@@ -29,7 +29,7 @@ SUFFIXES |= {*_WORKBOOKS, *_PARQUET, *statistical.FORMATS}
 
 
 class Reading(NamedTuple):
-    """The `dataset` settings that say how."""
+    """The `dataset` settings that say how a file is read."""
 
     target: object
     encoding: str = _UTF8
@@ -40,6 +40,7 @@ class Reading(NamedTuple):
 
 
 def read_table(path: Path, how: Reading) -> pd.DataFrame:
+    """Read a file by the format that its ending names. A text file's cells all stay text."""
     try:
         codecs.lookup(how.encoding)
     except LookupError:
@@ -80,7 +81,7 @@ def _read(path: Path, how: Reading) -> pd.DataFrame:
 
 
 def _require_text(path: Path) -> None:
-    """No encoding would help with a file that has control codes other than UTF-16's zeros."""
+    """Refuse a file with control codes other than UTF-16's zeros, which no encoding would mend."""
     with get_handle(path, "rb", compression="infer", is_text=False) as opened:
         start = opened.handle.read(4096)
     marked = start.startswith((codecs.BOM_LE, codecs.BOM_BE))
@@ -89,9 +90,9 @@ def _require_text(path: Path) -> None:
 
 
 def _read_zip(path: Path, how: Reading) -> pd.DataFrame:
-    """Folders, hidden files and what a Mac adds are no members."""
+    """Read the only or the named file of a zip. Hidden files and what a Mac adds do not count."""
     with ZipFile(path) as archive, TemporaryDirectory() as folder:
-        files = (each.filename for each in archive.infolist() if not each.is_dir())
+        files = (entry.filename for entry in archive.infolist() if not entry.is_dir())
         members = [name for name in files if not re.search(r"(^|/)(\.[^/]|__MACOSX/)", name)]
         if how.member is not None:
             by_name = [name for name in members if PurePosixPath(name).name == how.member]
@@ -100,7 +101,7 @@ def _read_zip(path: Path, how: Reading) -> pd.DataFrame:
                 [cells.find(how.member, members, "dataset.member", "file")] if exact else by_name
             )
         if len(members) != 1:
-            listed = ", ".join(members[:12]) + ", ..." * (len(members) > 12)
+            listed = ", ".join([*members[:12], "..."] if len(members) > 12 else members)
             raise FlDpError(
                 f"it holds {len(members):,} files; name one in dataset.member. {listed}"
             )
@@ -123,7 +124,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 
 def _read_arff(path: Path, how: Reading) -> pd.DataFrame:
-    """The categories that it declares are in `attrs["categories"]`."""
+    """Read an ARFF file. The categories that its header declares go to `attrs["categories"]`."""
     import arff
 
     with get_handle(path, "r", encoding=how.encoding, compression="infer") as opened:
@@ -137,10 +138,8 @@ def _read_arff(path: Path, how: Reading) -> pd.DataFrame:
 
 def _read_excel(path: Path, how: Reading) -> pd.DataFrame:
     with pd.ExcelFile(path) as book:
-        read, sheet = (
-            partial(pd.read_excel, book, header=None, dtype=object, na_filter=False),
-            how.sheet,
-        )
+        read = partial(pd.read_excel, book, header=None, dtype=object, na_filter=False)
+        sheet = how.sheet
         others: list[str] = []
         if sheet is None:
             tops = {name: read(name, nrows=PEEK) for name in book.sheet_names}
@@ -149,13 +148,14 @@ def _read_excel(path: Path, how: Reading) -> pd.DataFrame:
             sheet = cells.find(sheet, list(book.sheet_names), "dataset.sheet", "sheet")
         frame = table_in(read(sheet), how.target, how.columns)
     if others:
-        told = f"only the sheet {sheet!r} is read; dataset.sheet can name {', '.join(others)}"
-        frame.attrs["notes"] = [*frame.attrs.get("notes", ()), told]
+        note = f"only the sheet {sheet!r} is read; dataset.sheet can name {', '.join(others)}"
+        frame.attrs["notes"] = [*frame.attrs.get("notes", ()), note]
     return frame
 
 
 def _sheets_of_data(tops: Mapping[str, pd.DataFrame], target: object) -> list[str]:
-    """Those that name the target, less any codebook: it lists downwards what another has across."""
+    """Return the sheets that name the target, less any codebook, which lists downwards the names
+    that another sheet has across."""
     across, down = {}, {}
     for name, top in tops.items():
         if names_target(top.to_numpy().ravel(), target):
@@ -195,25 +195,23 @@ def _read_text(path: Path, how: Reading) -> pd.DataFrame:
 
 
 def _separated(lines: list[str], target: object) -> tuple[str, list[list[str]]]:
-    """The separator, and the lines' cells. Most files have spaces, which are the last resort."""
+    """Return the separator, and the lines' cells. Most files have spaces in their cells, so those
+    are the last resort."""
     reader = partial(csv.reader, skipinitialspace=True)
     marks = [mark for mark in _SEPARATORS if any(mark in line for line in lines)] or [","]
     readings = {mark: list(reader(lines, delimiter=mark)) for mark in marks}
     mark = max(readings, key=lambda mark: _plausibility(readings[mark], target))
     spaced = list(reader((" ".join(line.split()) for line in lines), delimiter=" "))
-    (named, alike, _), (by_spaces, as_many, _) = (
-        _plausibility(r, target) for r in (readings[mark], spaced)
-    )
-    better = by_spaces and as_many >= alike
-    return (
-        (_SPACES, spaced)
-        if not named and (better or as_many > 2 * alike)
-        else (mark, readings[mark])
-    )
+    named, alike, _ = _plausibility(readings[mark], target)
+    named_by_spaces, alike_by_spaces, _ = _plausibility(spaced, target)
+    as_good = named_by_spaces and alike_by_spaces >= alike
+    if not named and (as_good or alike_by_spaces > 2 * alike):
+        return _SPACES, spaced
+    return mark, readings[mark]
 
 
 def _stray_quotes(frame: pd.DataFrame, separator: str) -> Iterator[str]:
-    """A quote that is never meant as one swallows all the rows up to the next."""
+    """Yield a note for each column in which a stray quote seems to have swallowed whole rows."""
     for name, column in frame.items():
         if not (breaks := bulk.has_breaks(column)).any():
             continue
@@ -227,7 +225,8 @@ def _stray_quotes(frame: pd.DataFrame, separator: str) -> Iterator[str]:
 
 
 def _plausibility(rows: list[list[str]], target: object) -> tuple[bool, int, int]:
-    """The right separator sets the target's name apart, and gives most rows the same width."""
+    """Rate a separator's reading: whether it sets the target's name apart, how many rows have the
+    commonest width, and that width."""
     widths = Counter(len(row) for row in rows if len(row) > 1).most_common(1) or [(0, 0)]
     named = target is not None and any(len(row) > 1 and names_target(row, target) for row in rows)
     return named, widths[0][1], widths[0][0]

@@ -14,15 +14,17 @@ Names = Sequence[object] | None  # `dataset.columns`
 
 
 def names_target(row: Sequence[object], target: object) -> bool:
-    """A number may be the column's place, and any row may hold it."""
+    """Whether a row has the target's name. An integer does not count, since it may be the column's
+    place, and any row may hold it."""
     return type(target) is not int and cells.fold(target) in map(cells.fold, row)
 
 
 def table_in(grid: pd.DataFrame, target: object, columns: Names) -> pd.DataFrame:
-    """The header is the first well-filled row that names the target, or else the first well-filled
-    one. With `columns`, that row is data."""
+    """Find the table in a grid of cells. Its header is the first well-filled row that names the
+    target, or else the first well-filled one. With `columns`, that row is data."""
     blank = _blank(grid)
-    rows, fills = grid.head(PEEK).to_numpy().tolist(), np.sum(~blank[:PEEK], axis=1).tolist()
+    rows = grid.head(PEEK).to_numpy().tolist()
+    fills = np.sum(~blank[:PEEK], axis=1).tolist()
     if not any(fills):
         raise FlDpError("the file is empty.")
     usual = np.median([fill for fill in fills if fill])
@@ -45,26 +47,29 @@ def table_in(grid: pd.DataFrame, target: object, columns: Names) -> pd.DataFrame
 
 
 def _has_row_names(names: list[object], rows: list[list[object]]) -> bool:
-    """R's `write.table` starts each row with a name of its own, for which the header has none."""
+    """Whether each row starts with a name for which the header has no column, as R's `write.table`
+    saves them."""
     short = len(names) > 2 and not cells.text(names[-1]) and all(map(cells.text, names[:-1]))
     longer = sum(cells.text(row[-1]) != "" for row in rows) > len(rows) / 2
     return short and longer and len({row[0] for row in rows}) == len(rows)
 
 
 def _require_a_header(names: list[object], rows: list[list[object]], target: object) -> None:
-    """A name looks like data if its column has it again, or if both are numbers."""
+    """Refuse a header that looks like data. A name does if its column has it again, or if both it
+    and the column are numbers."""
 
     def like_data(name: object, column: Sequence[object]) -> bool:
         numbers = np.mean([not np.isnan(cells.number(cell)) for cell in column]) > 0.8
         repeated = cells.fold(name) in map(cells.fold, column)
         return repeated or bool(numbers and not np.isnan(cells.number(name)))
 
-    spelt, rows = list(map(cells.text, names)), [row for row in rows if row != names]
+    spelt = list(map(cells.text, names))
+    rows = [row for row in rows if row != names]
     counting = any(spelt == list(map(str, range(i, i + len(spelt)))) for i in (0, 1))
     if counting or not rows:  # as pandas numbers its columns
         return
-    columns = [each for each in zip(spelt, zip(*rows, strict=True), strict=True) if each[0]]
-    of_target = [each for each in columns if cells.fold(each[0]) == cells.fold(target)]
+    columns = [pair for pair in zip(spelt, zip(*rows, strict=True), strict=True) if pair[0]]
+    of_target = [pair for pair in columns if cells.fold(pair[0]) == cells.fold(target)]
     if not of_target and type(target) is int and -len(columns) <= target < len(columns):
         of_target = [columns[target]]
     if not all(starmap(like_data, of_target)):
@@ -99,7 +104,7 @@ def _blank(frame: pd.DataFrame) -> np.ndarray:
 
 
 def with_named_index(frame: pd.DataFrame) -> pd.DataFrame:
-    """An index that has a name is a column like any other."""
+    """Turn an index that has a name into a column like any other."""
     named = [name for name in frame.index.names if name is not None and name not in frame]
     return frame.reset_index(named) if named else frame
 
@@ -112,13 +117,13 @@ def tidy(frame: pd.DataFrame, columns: Names = None) -> pd.DataFrame:
     frame = with_named_index(frame)
     if columns and len(columns) != frame.shape[1]:
         raise FlDpError(f"dataset.columns has {len(columns)} names for {frame.shape[1]} columns.")
-    given = frame.columns if columns is None else columns or range(frame.shape[1])
-    names = [cells.text(name) or f"unnamed {i + 1}" for i, name in enumerate(given)]
+    titles = frame.columns if columns is None else columns or range(frame.shape[1])
+    names = [cells.text(name) or f"unnamed {i + 1}" for i, name in enumerate(titles)]
     distinct: dict[str, str] = {}
     for name in names:
         free = (f"{name} ({count})" for count in range(2, len(names) + 2))
-        own = next(n for n in free if n not in (*names, *distinct)) if name in distinct else name
-        distinct[own] = name
+        unique = next(n for n in free if n not in (*names, *distinct)) if name in distinct else name
+        distinct[unique] = name
     frame = frame.set_axis(list(distinct), axis=1).reset_index(drop=True)
     if _blank(frame.iloc[:, :20]).all(axis=1).any():  # which spares most wide tables the rest
         frame = frame[~_blank(frame).all(axis=1)]
@@ -126,8 +131,8 @@ def tidy(frame: pd.DataFrame, columns: Names = None) -> pd.DataFrame:
         raise FlDpError("the table has no rows.")
     if (suspects := frame.iloc[:, -1].astype(str).str.strip() == names[-1]).any():
         rows = frame[suspects].itertuples()
-        frame = frame.drop([row for row, *own in rows if list(map(cells.text, own)) == names])
+        frame = frame.drop([index for index, *row in rows if list(map(cells.text, row)) == names])
     frame.attrs = {key: value for key, value in frame.attrs.items() if key != "copies"}
-    if copies := {own: name for own, name in distinct.items() if own != name}:
+    if copies := {unique: name for unique, name in distinct.items() if unique != name}:
         frame.attrs["copies"] = copies  # pandas copies `attrs` at every step, so it stays small
     return frame

@@ -19,18 +19,20 @@ _SERIAL_DATES = 5_000, 60_000  # as a spreadsheet counts days: 1913 to 2064
 
 
 def _words(name: str) -> list[str]:
-    """Of `patientNbr`, `id_student` or `studentid` alike."""
+    """Split a name such as `patientNbr`, `id_student` or `studentid` into its words."""
     parted = re.sub(rf"(?i)^({'|'.join(_PEOPLE)})(id|no|nbr)$", r"\1 \2", name)
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", parted).casefold())
 
 
 def names_a_number(name: str) -> bool:
-    """Such as `visit_id`, `id_site` or `case_number`, but not `number_of_visits`."""
+    """Whether a name is an identifier's, as `visit_id`, `id_site` or `case_number` are, and
+    `number_of_visits` is not."""
     words = _words(name)
     return bool(words) and (words[0] in _IDS or words[-1] in _IDS | _NUMBERS)
 
 
 def names_a_person(name: str) -> bool:
+    """Whether a name is that of a person's identifier, such as `patient_id` or `mrn`."""
     words = _words(name)
     people = set(words) - _IDS - _NUMBERS - {"num", "key"}
     numbered = names_a_number(name) or words[-1:] in (["num"], ["key"])
@@ -38,7 +40,7 @@ def names_a_person(name: str) -> bool:
 
 
 def row_numbers_among(names: list[str]) -> list[str]:
-    """The first columns, where they have a name that R or pandas gives to row numbers. `X` is a
+    """Return the first columns if they have names that R or pandas gives to row numbers. `X` is a
     measurement beside `Y` or `X1`, or where there is nothing else."""
     first = list(takewhile(_ROW_NUMBERS.fullmatch, names))
     measured = first == names or not {"Y", "X1", "X2"}.isdisjoint(names)
@@ -46,18 +48,21 @@ def row_numbers_among(names: list[str]) -> list[str]:
 
 
 def holds_names(name: str) -> bool:
-    """Such as `name` or `patient_name`, but not `drug_name`."""
+    """Whether a column is one of people's names, as `name` or `patient_name` are, and `drug_name`
+    is not."""
     *others, last = _words(name) or [""]
     return last in ("name", "fullname") and set(others) <= _PEOPLE | {"full"}
 
 
 def names_a_code(name: str) -> bool:
+    """Whether a name is that of a code, such as `ward_id`, `icd_main` or `zip`."""
     words = _words(name)
     return bool(words) and bool({words[0], words[-1]} & (_IDS | _CODES))
 
 
 def holds_codes(written: pd.Series) -> bool:
-    """Whether some filled cells are written as no quantity is. One may be a slip."""
+    """Whether some filled cells are written as no quantity is, such as 038 or V57. A single one may
+    be a slip."""
     if not re.search(r"[^0-9.\n-]|\n0\d", f"\n{bulk.lines(written)}"):
         return False
     odd = cells.each(written, lambda cell: bool(_CODE_CELL.fullmatch(cells.fold(cell))), bool)
@@ -65,11 +70,14 @@ def holds_codes(written: pd.Series) -> bool:
 
 
 def may_be_serial_dates(name: str, values: np.ndarray) -> bool:
-    """By the name; or under any name, if all lie within a few decades of ours."""
-    values, (first, last) = values[~np.isnan(values)], _SERIAL_DATES
+    """Whether numbers may be a spreadsheet's dates: by the column's name, or under any name if they
+    are many whole numbers within a few decades of ours."""
+    values = values[~np.isnan(values)]
+    first, last = _SERIAL_DATES
     if not len(values) or values.min() < first:
         return False
     if _DATES.isdisjoint(_words(name)):
         first, last = 36_526, 47_483  # 2000 to 2029
-        values = values * (len(np.unique(values)) > 20 and not (values % 1).any())
+        if len(np.unique(values)) <= 20 or (values % 1).any():
+            return False
     return bool(((values >= first) & (values <= last)).all())

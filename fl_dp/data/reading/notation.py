@@ -25,20 +25,22 @@ def _written(column: pd.Series) -> list[str]:
 
 
 def form_of(cell: object) -> str:
-    """What one cell shows of the notation. For a number that is the mark which it must be using,
-    or else "1.234" or "1,234". For a short date it is "dmy" or "mdy", or else "1/2"."""
+    """Return what one cell shows of the notation. For a number that is the decimal mark which it
+    must be using, or else "1.234" or "1,234". For a short date it is "dmy" or "mdy", or else
+    "1/2"."""
     if not isinstance(cell, str):
         return ""
     if date := cells.SHORT_DATE.match(cells.text(cell)):
-        return (
-            "dmy" if int(date[1]) > 12 or date[2] == "." else "mdy" if int(date[3]) > 12 else "1/2"
-        )
+        if int(date[1]) > 12 or date[2] == ".":
+            return "dmy"
+        return "mdy" if int(date[3]) > 12 else "1/2"
     if _EITHER.fullmatch(bare := _bare(cell)):
         return "1.234" if "." in bare else "1,234"
     return next((mark for mark, form in _ONLY.items() if form.fullmatch(bare)), "")
 
 
 def unclear_mark(column: object, example: str) -> FlDpError:
+    """Return the error for a column whose decimal mark the cells do not show."""
     return FlDpError(
         f"Column {column!r}: {example!r} may have a decimal mark or a thousands separator. "
         "Set dataset.decimal=point or dataset.decimal=comma."
@@ -46,6 +48,7 @@ def unclear_mark(column: object, example: str) -> FlDpError:
 
 
 def unclear_order(column: object, example: str) -> FlDpError:
+    """Return the error for a column of dates whose order the cells do not show."""
     return FlDpError(
         f"Column {column!r}: {example!r} may have the day or the month first. "
         "Set dataset.date_order=dmy or dataset.date_order=mdy."
@@ -53,13 +56,13 @@ def unclear_order(column: object, example: str) -> FlDpError:
 
 
 def decimal_marks(column: pd.Series) -> set[str]:
-    """The marks that some cell of the column can only be using."""
+    """Return the decimal marks that some cell of the column can only be using."""
     clear = [cell for cell in _written(column) if not _EITHER.fullmatch(cell)]
     return {mark for mark, form in _ONLY.items() if any(map(form.fullmatch, clear))}
 
 
 def decimal_mark(column: pd.Series, table: pd.DataFrame) -> str:
-    """By the column's own cells, or else by the table's."""
+    """Return a column's decimal mark, as its own cells show it, or else those of the table."""
     written = bulk.lines(column)
     clear = "." not in written or re.search(r"(?m)^-?\d+\.(\d\d?|\d{4,})$", written)
     if clear and not re.search(r"[^0-9.\n-]|\.\d+\.", written):  # as in most columns
@@ -77,7 +80,8 @@ def decimal_mark(column: pd.Series, table: pd.DataFrame) -> str:
 
 
 def date_order(column: pd.Series) -> str:
-    dates = [found for cell in _written(column) if (found := cells.SHORT_DATE.match(cell))]
+    """Return "dmy" or "mdy", as the short dates of a column show it."""
+    dates = list(filter(None, map(cells.SHORT_DATE.match, _written(column))))
     day_first = any(int(date[1]) > 12 or date[2] == "." for date in dates)
     month_first = any(int(date[3]) > 12 for date in dates)
     if dates and day_first == month_first:

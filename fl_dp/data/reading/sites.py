@@ -1,4 +1,4 @@
-"""One file for each site, as a folder or a pattern."""
+"""A table that comes as one file for each site, given as a folder or a pattern."""
 
 import glob
 import os
@@ -18,7 +18,7 @@ _NO_TABLE = re.compile(r"(?i)\.|~\$|readme")  # hidden files, and Excel's locks
 
 
 def names_sites(path: object) -> bool:
-    """Whether it is a folder or a pattern. A folder such as rows.parquet is one table."""
+    """Whether a path is a folder or a pattern. A folder such as rows.parquet is one table."""
     place = Path(str(path)).expanduser()
     if place.exists():
         return place.is_dir() and place.suffix.lower() != ".parquet"
@@ -26,7 +26,7 @@ def names_sites(path: object) -> bool:
 
 
 def site_files(path: str) -> dict[str, Path]:
-    """By the site's name, which is the file's without its ending."""
+    """Return each site's file by the site's name, which is the file's without its ending."""
     place = Path(path).expanduser()
     if place.is_dir():
         files = [file for file in place.iterdir() if file.suffix.lower() in SUFFIXES]
@@ -34,19 +34,20 @@ def site_files(path: str) -> dict[str, Path]:
         files = list(map(Path, glob.glob(str(place), recursive=True)))  # noqa: PTH207
     files = sorted(file for file in files if file.is_file() and not _NO_TABLE.match(file.name))
     require(files, "dataset.path", path, "no table is there.")
-    top, found = os.path.commonpath([file.parent for file in files]), dict[str, Path]()
+    top = os.path.commonpath([file.parent for file in files])
+    by_site: dict[str, Path] = {}
     for file in files:
         name = file.relative_to(top)
         while name.suffix.lower() in SUFFIXES:
             name = name.with_suffix("")
-        other = found.setdefault(name.as_posix(), file)
+        other = by_site.setdefault(name.as_posix(), file)
         advice = f"{other.name} and {file.name} are of one site; give a pattern that takes one."
         require(other == file, "dataset.path", path, advice)
-    return found
+    return by_site
 
 
 def spelt_as(frame: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-    """A column that differs from one of `names` only in case and word breaks takes that name."""
+    """Give a column the one of `names` from which it differs only in case and word breaks."""
 
     def bare(name: str) -> str:
         return re.sub(r"[\s_.]|-(?=\w)", "", cells.fold(name))
@@ -80,8 +81,11 @@ def stacked(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
 def joined(
     tables: Mapping[str, pd.DataFrame], target: object, used: Callable[[str], bool]
 ) -> pd.DataFrame:
-    """All the sites' rows, with the column `SITE`. `used` says whether a column matters."""
-    names, parts, notes = list[str](), {}, []
+    """Return all the sites' rows in one table, with the column `SITE`. `used` says whether the job
+    reads a column."""
+    names: list[str] = []
+    parts = {}
+    notes = []
     for site, table in tables.items():
         parts[site] = spelt_as(table, names)
         names += [name for name in parts[site] if name not in names]

@@ -43,6 +43,8 @@ _READ = {*_NAMES, "PINCP", "PWGTP", "ST", "STATE"}
 
 @dataclass(frozen=True, kw_only=True)
 class AcsIncome(Source):
+    """Whether a working adult earns over $50,000. Each state is a client."""
+
     published: ClassVar = True
     keeps_indices: ClassVar = True
     remote: ClassVar = Remote(
@@ -61,7 +63,7 @@ class AcsIncome(Source):
         return self.remote.read(self.path, self._parse)
 
     def _parse(self, path: Path) -> pd.DataFrame:
-        """From the task as one table, or from a folder of the Bureau's own files."""
+        """Read the task as one table, or from a folder of the Bureau's own files."""
         table = pd.concat(map(_rows, _files(path)), ignore_index=True)
         self.remote.require_whole(self.path, len(table))
         if lacking := [code for code in (*_NAMES, "PINCP", "ST") if code not in table]:
@@ -78,10 +80,10 @@ def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     for pattern in ("psam_p*.csv", "csv_p*.zip", "*acs_income*"):
-        if found := sorted(path.rglob(pattern)):
-            if len({file.parent for file in found}) > 1:
+        if files := sorted(path.rglob(pattern)):
+            if len({file.parent for file in files}) > 1:
                 raise ValueError("it holds several surveys; name one's folder, as in 2018/1-Year")
-            return found
+            return files
     raise ValueError("it holds no file such as psam_p56.csv")
 
 
@@ -97,7 +99,8 @@ def _rows(file: Path) -> pd.DataFrame:
 
 
 def _arff(lines: IO[str]) -> pd.DataFrame:
-    """This one is a header and then plain numbers, which pandas reads far faster than SciPy."""
+    """Read OpenML's file: a header and then plain numbers, which pandas reads far faster than
+    SciPy."""
     names = []
     while (line := lines.readline()) and not line.lower().startswith("@data"):
         if line.lower().startswith("@attribute"):
@@ -106,7 +109,7 @@ def _arff(lines: IO[str]) -> pd.DataFrame:
 
 
 def _of_the_task(file: Path | IO[bytes]) -> pd.DataFrame:
-    """Of the Bureau's own rows, those of adults who work, as folktables filters them."""
+    """Read a CSV file. Of the Bureau's own rows, keep the working adults, as folktables does."""
     table = pd.read_csv(file, usecols=_READ.__contains__, skipinitialspace=True)
     if "PWGTP" in table:
         table = table.query("AGEP > 16 and PINCP > 100 and WKHP > 0 and PWGTP >= 1")

@@ -21,6 +21,8 @@ _FILES = ("adult.data", "adult.test")
 
 @dataclass(frozen=True, kw_only=True)
 class Adult(TwoFiles):
+    """Whether a person earns over $50,000, from the U.S. census of 1994."""
+
     published: ClassVar = True
     readers: ClassVar = {"capital_gain": "log", "capital_loss": "log"}
     remote: ClassVar = Remote(
@@ -37,7 +39,7 @@ class Adult(TwoFiles):
 
 
 def _parse(path: Path) -> pd.DataFrame:
-    """From UCI's zip file, a folder with its two files, or one of them."""
+    """Read UCI's zip file, a folder with its two files, or one of them."""
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             parts = [_part(archive.open(name)) for name in _FILES]

@@ -20,6 +20,8 @@ _HOME = (
 
 @dataclass(frozen=True, kw_only=True)
 class Baskets(Source):
+    """A table of a class and then binary items, which are taken as they are."""
+
     published: ClassVar = True
     remote: ClassVar[Remote]
     member: ClassVar[str]
@@ -29,18 +31,19 @@ class Baskets(Source):
         return self.remote.read(self.path, self._parse)
 
     def _parse(self, path: Path) -> pd.DataFrame:
-        """From the archive, or from the file that it holds."""
+        """Read the archive, or the file that it holds."""
         if tarfile.is_tarfile(path):
             with tarfile.open(path) as archive:
                 frame = pd.read_csv(archive.extractfile(self.member), header=None, dtype=np.uint8)
         else:
             frame = pd.read_csv(path, header=None, dtype=np.uint8)
-        found = len(frame), frame.shape[1] - 1
-        if found != self.shape or frame.iloc[:, 1:].max(axis=None) > 1:
-            raise ValueError(f"expected {self.shape} rows and binary features, and found {found}")
+        shape = len(frame), frame.shape[1] - 1
+        if shape != self.shape or frame.iloc[:, 1:].max(axis=None) > 1:
+            raise ValueError(f"expected {self.shape} rows and binary features, and found {shape}")
         return self.named(frame)
 
     def named(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """Name the first column `label`, and number the items."""
         return frame.set_axis(["label", *self._items], axis=1)
 
     @property
@@ -55,6 +58,8 @@ class Baskets(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class Purchase(Baskets):
+    """Which of 100 clusters a shopping basket of 600 items is in."""
+
     # No checksum is published. The address is pinned to a commit, and the shape is checked.
     remote: ClassVar = Remote(
         "purchase", "dataset_purchase.tgz", _HOME + "dataset_purchase.tgz", None
@@ -65,6 +70,8 @@ class Purchase(Baskets):
 
 @dataclass(frozen=True, kw_only=True)
 class Location(Baskets):
+    """Which of 30 clusters a user is in, from 446 binary features of their check-ins."""
+
     remote: ClassVar = Remote(
         "location",
         "dataset_location.tgz",

@@ -19,6 +19,8 @@ BUNDLED = Path(__file__).with_name("census.parquet")
 
 @dataclass(frozen=True, kw_only=True)
 class Census(Source):
+    """Whether a person earns over $50,000, from the bundled table or a copy of it."""
+
     published: ClassVar = True
     readers: ClassVar = dict.fromkeys(
         ("wage_per_hour", "capital_gains", "capital_losses", "dividends"), "log"

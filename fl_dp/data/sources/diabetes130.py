@@ -20,6 +20,8 @@ _CHAPTERS = (1, 140, 240, 250, 251, 280, 290, 320, 390, 460, 520, 580, 630, 680,
 
 @dataclass(frozen=True, kw_only=True)
 class Diabetes130(Source):
+    """Whether a hospital stay is followed by another within 30 days."""
+
     published: ClassVar = True
     readers: ClassVar = dict.fromkeys(
         ("number_outpatient", "number_emergency", "number_inpatient"), "log"
@@ -37,7 +39,7 @@ class Diabetes130(Source):
         return self.remote.read(self.path, self._parse)
 
     def _parse(self, path: Path) -> pd.DataFrame:
-        """From UCI's zip file, its table, or a folder with that."""
+        """Read UCI's zip file, its table, or a folder with that table."""
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
                 table = pd.read_csv(archive.open(_FILE), na_filter=False)
@@ -51,7 +53,7 @@ class Diabetes130(Source):
 
 
 def _chapter(codes: pd.Series) -> pd.Series:
-    """A code that starts with a letter goes by that letter."""
+    """Return each diagnosis's chapter of ICD-9. A code that starts with a letter goes by that."""
     numbers = pd.to_numeric(codes, errors="coerce")
     first = np.array(_CHAPTERS)[np.searchsorted(_CHAPTERS, numbers, "right") - 1]
     return codes.astype(str).str[0].mask(numbers.notna(), np.char.add("from ", first.astype(str)))

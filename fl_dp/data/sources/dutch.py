@@ -13,6 +13,8 @@ from fl_dp.data.source import Source
 
 @dataclass(frozen=True, kw_only=True)
 class Dutch(Source):
+    """Whether a person has a high-level occupation."""
+
     published: ClassVar = True
     remote: ClassVar = Remote(
         "dutch",
@@ -27,7 +29,8 @@ class Dutch(Source):
 
 
 def _parse(path: Path) -> pd.DataFrame:
-    """Every feature is a code, even the age, which is in bands."""
+    """Read the table as categories, since every feature is a code, even the age, which is in
+    bands."""
     frame = pd.read_csv(named_in(path, "dutch.csv") if path.is_dir() else path)
     level = frame["occupation"].map({0: "low", 1: "high"})
     return frame.assign(occupation=level).astype("category")

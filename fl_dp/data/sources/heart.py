@@ -33,6 +33,8 @@ _TRAINING_SHARE, _SPLIT_SEED = 0.66, 43
 
 @dataclass(frozen=True, kw_only=True)
 class Heart(Source):
+    """Whether a patient has heart disease. Each hospital is a client."""
+
     scaling: Literal["held_out", "flamby"] = "held_out"
 
     published: ClassVar = True
@@ -54,10 +56,12 @@ class Heart(Source):
 
     @property
     def privacy_leak(self) -> str:
+        if self.scaling != "flamby":
+            return ""
         return (
             "dataset.scaling=flamby standardises by each hospital's training rows, without noise, "
             "so its ε is nominal."
-        ) * (self.scaling == "flamby")
+        )
 
     def read(self) -> pd.DataFrame:
         tables = read_each(self.remotes, self.path, _parse)
@@ -73,7 +77,7 @@ class Heart(Source):
         return scaled.assign(disease=table["disease"])
 
     def _held_out(self, table: pd.DataFrame) -> np.ndarray:
-        """Of one hospital's rows. `split_seed=0` gives FLamby's own split."""
+        """Whether each of one hospital's rows is held out. `split_seed=0` gives FLamby's split."""
         from sklearn.model_selection import train_test_split
 
         labels, rows = table["disease"].to_numpy(), np.arange(len(table))
@@ -87,8 +91,8 @@ class Heart(Source):
         return np.isin(rows, test)
 
     def held_out_places(self, frame: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
-        each = [self._held_out(table) for _, table in frame.groupby("hospital", sort=False)]
-        return as_given(np.concatenate(each), self.split_seed)
+        held_out = [self._held_out(table) for _, table in frame.groupby("hospital", sort=False)]
+        return as_given(np.concatenate(held_out), self.split_seed)
 
     def adjust_encoding(self, encoding: Encoding) -> Encoding:
         return encoding.unscaled() if self.scaling == "flamby" else encoding
@@ -99,7 +103,7 @@ def _parse(path: Path) -> pd.DataFrame:
     table = table.drop(columns=["slope", "ca", "thal"]).dropna().reset_index(drop=True)
     levels = {
         f"{column}_{level}": (table[column] == level).astype(int)
-        for column, own in _LEVELS.items()
-        for level in own
+        for column, values in _LEVELS.items()
+        for level in values
     }
     return table.drop(columns=list(_LEVELS)).assign(**levels, disease=1 * (table["disease"] > 0))

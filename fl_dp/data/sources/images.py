@@ -13,7 +13,7 @@ _SUFFIXES = ".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp"
 
 @dataclass(frozen=True, kw_only=True)
 class Images(Source):
-    """Its table has the columns `class` and `image`. Hidden files and folders are passed over."""
+    """A table with the columns `class` and `image`. Hidden files and folders are passed over."""
 
     def read(self) -> pd.DataFrame:
         folder = Path(str(self.path)).expanduser()

@@ -17,6 +17,8 @@ _SPARE = 4  # rows read for each one wanted, since incomplete ones are dropped
 
 @dataclass(frozen=True, kw_only=True)
 class Loan(Source):
+    """A loan's grade. Columns with many gaps are left out, and then the rows with any."""
+
     published: ClassVar = True
     readers: ClassVar = {"emp_length": "digits", "zip_code": "digits"}
     standardise_categories: ClassVar = True
@@ -32,7 +34,7 @@ class Loan(Source):
         return self.remote.read(self.path, self._sample)
 
     def _sample(self, path: Path) -> pd.DataFrame:
-        """A uniform sample of the loans, so that the whole file is never in memory."""
+        """Draw a uniform sample of the loans, so that the whole file is never in memory."""
         room = None
         if self.train_rows and self.test_rows:
             sides = self.train_rows / (1 - self.test_fraction), self.test_rows / self.test_fraction

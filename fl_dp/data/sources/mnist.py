@@ -26,6 +26,8 @@ _FILES = {
 
 @dataclass(frozen=True, kw_only=True)
 class Mnist(Arrays):
+    """Which digit a handwritten image of 28 × 28 pixels shows."""
+
     published: ClassVar = True
     centre: ClassVar = 255 * 0.1307  # the mean and standard deviation that are commonly used
     scale: ClassVar = 255 * 0.3081
@@ -51,7 +53,7 @@ class Mnist(Arrays):
 
 
 def _parse(path: Path) -> np.ndarray:
-    """An IDX file of bytes: a mark with the number of axes, their lengths, and the values."""
+    """Read an IDX file of bytes: a mark with the number of axes, their lengths, and the values."""
     content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     shape = np.frombuffer(content, ">u4", content[3], offset=4).tolist()
     if content[:3] != b"\0\0\x08" or len(content) != 4 + 4 * len(shape) + math.prod(shape):

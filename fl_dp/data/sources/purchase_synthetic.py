@@ -17,6 +17,8 @@ _CLASSES = 100
 
 @dataclass(frozen=True, kw_only=True)
 class PurchaseSynthetic(Baskets):
+    """Which of 100 clusters a random basket is in. The table is the same in every run."""
+
     synthetic: ClassVar = True
     shape: ClassVar = (20_200, 600)
 

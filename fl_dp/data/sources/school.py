@@ -19,6 +19,8 @@ _SCORES = 1.0, 70.0
 
 @dataclass(frozen=True, kw_only=True)
 class School(Source):
+    """A pupil's exam score. Each school is a client."""
+
     scaling: Literal["held_out", "by_school"] = field(
         default="held_out", metadata={"neutral": True}
     )
@@ -44,17 +46,16 @@ class School(Source):
         return "dataset.scaling=by_school reads each school's rows without noise, so ε is nominal."
 
     def read(self) -> pd.DataFrame:
-        """`by_school` is as in Liu et al. 2022: each school splits and standardises its rows."""
+        """Read the table. With `by_school`, each school splits and standardises its own rows, as in
+        Liu et al. 2022."""
         table = self.remote.read(self.path, self._parse)
         if self.scaling == "held_out":
             return table
         features = table.filter(regex=r"^x\d+$")
-        own = features[self.held_out_places(table, np.zeros(len(table))) > 0].groupby(
-            table["school"]
-        )
-        mean, spread = (
-            each.loc[table["school"]].to_numpy() for each in (own.mean(), own.std(ddof=0))
-        )
+        training = features[self.held_out_places(table, np.zeros(len(table))) > 0]
+        by_school = training.groupby(table["school"])
+        mean = by_school.mean().loc[table["school"]].to_numpy()
+        spread = by_school.std(ddof=0).loc[table["school"]].to_numpy()
         return table.assign(**(features - mean) / np.where(spread > 0, spread, 1))
 
     def held_out_places(self, frame: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
@@ -62,16 +63,16 @@ class School(Source):
         return super().held_out_places(frame, strata)
 
     def declarations(self, frame: pd.DataFrame) -> Declarations:
-        known = super().declarations(frame)
+        declared = super().declarations(frame)
         if self.scaling == "held_out":
-            return known
-        return replace(known, bounds={"score": _SCORES, **known.bounds}, uncentred=["score"])
+            return declared
+        return replace(declared, bounds={"score": _SCORES, **declared.bounds}, uncentred=["score"])
 
     def adjust_encoding(self, encoding: Encoding) -> Encoding:
         return encoding if self.scaling == "held_out" else encoding.unscaled()
 
     def _parse(self, path: Path) -> pd.DataFrame:
-        """From MALSAR's file, or from a CSV file of x0 to x27, school and score."""
+        """Read MALSAR's file, or a CSV file of x0 to x27, school and score."""
         file = named_in(path, "school") if path.is_dir() else path
         table = _from_matlab(file) if file.suffix == ".mat" else pd.read_csv(file)
         self.remote.require_whole(self.path, len(table))
@@ -83,7 +84,7 @@ def _from_matlab(file: Path) -> pd.DataFrame:
 
     cells = loadmat(file)
     schools = enumerate(zip(cells["X"].ravel(), cells["Y"].ravel(), strict=True))
-    each = [
+    tables = [
         pd.DataFrame(x).add_prefix("x").assign(school=n, score=y.ravel()) for n, (x, y) in schools
     ]
-    return pd.concat(each, ignore_index=True)
+    return pd.concat(tables, ignore_index=True)

@@ -14,6 +14,8 @@ from fl_dp.data.source import Source
 
 @dataclass(frozen=True, kw_only=True)
 class Stroke(Source):
+    """Whether a patient died within six months of a stroke, or when. Each country is a client."""
+
     published: ClassVar = True
     remote: ClassVar = Remote(
         "stroke",

@@ -28,6 +28,8 @@ _BOUNDS = {"age_at_index": (20.0, 90.0), "T": (0.0, 3650.0)}  # years; and days,
 
 @dataclass(frozen=True, kw_only=True)
 class TcgaBrca(Source):
+    """How long a patient with breast cancer survives. Each region is a client."""
+
     published: ClassVar = True
     remotes: ClassVar = tuple(
         Remote("tcga_brca", path.rpartition("/")[2], _HOME + path, sha256)

@@ -10,6 +10,8 @@ from fl_dp.errors import FlDpError, require
 
 @dataclass(frozen=True, kw_only=True)
 class TwoFiles(Source):
+    """A source whose held-out rows may be those of `test_path`, which is read as `path` is."""
+
     test_path: str | None = field(default=None, metadata={"neutral": True})
 
     def __post_init__(self) -> None:
@@ -23,10 +25,10 @@ class TwoFiles(Source):
         train = self.read_with_inputs()
         if self.test_path is None:
             return train
-        other: Any = {"path": self.test_path, "test_path": None}
-        other |= {"member": None} if hasattr(self, "member") else {}
+        changes: Any = {"path": self.test_path, "test_path": None}
+        changes |= {"member": None} if hasattr(self, "member") else {}
         try:
-            return train.before(replace(self, **other).read_with_inputs())
+            return train.before(replace(self, **changes).read_with_inputs())
         except FlDpError as error:
-            told = str(error).replace("name one in dataset.member", "unpack the held-out one")
-            raise FlDpError(told.replace("dataset.path=", "dataset.test_path=")) from error
+            message = str(error).replace("name one in dataset.member", "unpack the held-out one")
+            raise FlDpError(message.replace("dataset.path=", "dataset.test_path=")) from error

@@ -12,8 +12,10 @@ MOST_FOLDS = 50
 def folds_of(
     setting: int | Literal["clients"], strata: np.ndarray, units: np.ndarray, seed: int
 ) -> np.ndarray:
-    """Each row's fold, from 0. `units` are what stays together: clients, people or single rows."""
-    _, first, unit, sizes = np.unique(units, True, True, True)
+    """Return each row's fold, from 0. `units` are what stays together: clients, people or rows."""
+    _, first, unit, sizes = np.unique(
+        units, return_index=True, return_inverse=True, return_counts=True
+    )
     if setting == "clients":
         require(len(sizes) > 1, "dataset.folds", setting, "the rows are all of one client.")
         return _by_size(sizes)[unit]
@@ -26,7 +28,8 @@ def folds_of(
 
 
 def _by_size(sizes: np.ndarray) -> np.ndarray:
-    """A fold for each client. Beyond the most, each further one joins the smallest fold so far."""
+    """Give each client a fold. Beyond the limit, each further one joins the smallest fold so
+    far."""
     folds, loads = np.empty(len(sizes), np.int64), np.zeros(min(len(sizes), MOST_FOLDS))
     for client in np.argsort(-sizes, kind="stable"):
         folds[client] = fold = loads.argmin()

@@ -1,6 +1,7 @@
-"""Which rows are held out. A row's place is from 0 to 1 if it trains, and to -1 if it is held out.
+"""Which rows are held out.
 
-The rows nearest to 0 are those that a smaller sample keeps.
+A split gives each row a place, which is from 0 to 1 if the row trains, and from 0 to -1 if it is
+held out. The rows nearest to 0 are those that a smaller sample keeps.
 """
 
 import numpy as np
@@ -11,7 +12,7 @@ _TOO_FEW = "too few clients, or people, are left to set one aside."
 
 
 def by_class(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A stratified random order."""
+    """Return the places of a random split that holds out the same share of each label."""
     places, draws = np.empty(len(labels)), np.random.default_rng(seed).random(len(labels))
     for label in np.unique(labels):
         rows = np.flatnonzero(labels == label)
@@ -23,7 +24,7 @@ def by_class(labels: np.ndarray, fraction: float, seed: int) -> np.ndarray:
 
 
 def by_client(clients: np.ndarray, fraction: float, seed: int | list[int]) -> np.ndarray:
-    """For each row's client, numbered from 0. A client is held out whole, or not at all."""
+    """Return places that hold out whole clients, given each row's client, numbered from 0."""
     count, generator = clients.max() + 1, np.random.default_rng(seed)
     require(count > 1, "dataset.hold_out", "clients", _TOO_FEW)
     held = generator.permutation(count) < _share_of(count, fraction)
@@ -33,25 +34,28 @@ def by_client(clients: np.ndarray, fraction: float, seed: int | list[int]) -> np
 def by_coins(
     units: np.ndarray, held_out: float | np.ndarray, generator: np.random.Generator
 ) -> np.ndarray:
-    """Each unit's own coin, whatever its rows hold. `held_out` is a share, or a given split."""
+    """Return places that each unit's own coin decides, whatever its rows hold. `held_out` is the
+    share to hold out, or a mask of the rows of a given split."""
     side, place = generator.random((2, units.max() + 1))[:, units]
     held = held_out if isinstance(held_out, np.ndarray) else side < held_out
     return np.where(held, -1, 1) * (1 - place)
 
 
 def rows_by_coins(places: np.ndarray, expected: float, most: int | None) -> np.ndarray:
-    """About `most` of the rows with a positive place. No row takes another's, as in
-    `first_rows`."""
+    """Return about `most` of the rows with a positive place. Unlike in `first_rows`, no row can
+    push another out."""
     share = 1.0 if most is None else most / max(expected, 1)
     return first_rows(np.where((places > 0) & (places <= share), places, np.inf), None)
 
 
 def as_given(held_out: np.ndarray, seed: int) -> np.ndarray:
-    """A published split. The seed only decides which rows a smaller sample keeps."""
+    """Return the places of a published split. The seed decides which rows a smaller sample
+    keeps."""
     return np.where(held_out, -1, 1) * (1 - np.random.default_rng(seed).random(len(held_out)))
 
 
 def as_in_two_files(held_out: np.ndarray, units: np.ndarray, seed: int) -> np.ndarray:
+    """Return the places of a split into two files, and refuse a unit that is in both."""
     if held_out.all() or not held_out.any():
         empty = "dataset.path" if held_out.all() else "dataset.test_path"
         raise FlDpError(f"{empty} has no row with a label.")
@@ -68,7 +72,7 @@ def _share_of(count: int, fraction: float) -> int:
 
 
 def first_rows(places: np.ndarray, most: int | None) -> np.ndarray:
-    """The rows with the `most` lowest finite places, in the table's order."""
+    """Return the rows with the `most` lowest finite places, in the table's order."""
     rows = np.argsort(places, kind="stable")[: np.isfinite(places).sum()][:most]
     if not len(rows):
         raise FlDpError("Too few usable rows are left to train on and to hold out.")

@@ -13,6 +13,8 @@ from fl_dp.errors import require
 
 @dataclass(frozen=True)
 class Validation:
+    """The setting that says how many of the training rows are set aside for validation."""
+
     validation_fraction: float = field(default=0.0, metadata={"neutral": True})
 
     def __post_init__(self) -> None:
@@ -24,7 +26,7 @@ class Validation:
         if not self.validation_fraction:
             return data
         train, seed = data.train, [split_seed, 1]
-        scored = train.groups >= 0  # a group that no held-out row has is not
+        scored = train.groups >= 0  # a row whose group no held-out row has cannot be scored
         taken = leaving = np.zeros(len(train), bool)
         if data.coins is not None:
             leaving = data.coins < self.validation_fraction
