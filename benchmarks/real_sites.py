@@ -3,8 +3,10 @@
     python -m benchmarks.real_sites [SITES ...]
 
 Each site is a process on 127.0.0.1, with 1,000 synthetic rows and an MLP. Both use TLS.
+Flower is timed only where it is installed, as in the environment that `make bench-peers` makes.
 """
 
+import logging
 import os
 import socket
 import statistics
@@ -12,6 +14,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -24,7 +27,7 @@ from fl_dp.config.parsing.python import axes_from
 from fl_dp.network.commands import run_site
 from fl_dp.network.coordinator import Coordinator
 from fl_dp.network.endpoint import CoordinatorFile
-from fl_dp.network.flower import FlowerLink
+from fl_dp.network.transport import GrpcLink
 from fl_dp.network.trial import make_trial
 from fl_dp.network.wire import Message
 
@@ -32,7 +35,7 @@ _ROUNDS, _COLUMNS = 40, [f"x{n}" for n in range(30)]
 _KEYS = Path("trial/coordinator")
 
 
-class Counting(FlowerLink):
+class Counting(GrpcLink):
     sent = 0
 
     def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -83,8 +86,8 @@ def ours(count: int) -> tuple[float, float, float, int]:
 
 
 def _quiet_flower() -> Any:
-    import logging
-
+    """Import Flower without its telemetry and its logs."""
+    os.environ["FLWR_TELEMETRY_ENABLED"] = "0"  # it is read on import
     import flwr
 
     logging.getLogger("flwr").setLevel(logging.ERROR)
@@ -130,8 +133,11 @@ if __name__ == "__main__":
     for count in map(int, sys.argv[1:] or (4, 16)):
         with new_folder():
             seconds, sent, logged, weights = ours(count)
-            plain = bare(count, weights)
-        print(
-            f"{count} sites, {weights:,} weights: {1000 * seconds:.1f} ms a round, and "
-            f"{1000 * plain:.1f} ms for bare Flower; {sent:,} bytes, and {logged:,.0f} logged"
-        )
+            print(
+                f"{count} sites, {weights:,} weights: {1000 * seconds:.1f} ms a round; "
+                f"{sent:,} bytes, and {logged:,.0f} logged"
+            )
+            if find_spec("flwr"):
+                print(f"  bare Flower: {1000 * bare(count, weights):.1f} ms a round")
+            else:
+                print("  Flower is not installed, so it was not timed.")

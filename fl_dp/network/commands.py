@@ -26,14 +26,14 @@ def coordinate(source: str, settings: list[str], network: Path) -> None:
     `source` is a study's YAML file, or the id of a run whose settings to take.
     """
     from fl_dp.network.coordinator import Coordinator
-    from fl_dp.network.flower import FlowerLink
+    from fl_dp.network.transport import GrpcLink
 
     file = CoordinatorFile.read(network)
     is_run = re.fullmatch("[0-9a-f]{32}", source)
     axes = axes_of_run(source, settings) if is_run else read_study(source)
     coordinator = Coordinator(merged(axes, axes_from(settings, {}, sweeps=False)), file.sites)
     if not (run := coordinator.finished()):
-        with closing(FlowerLink(file)) as link:
+        with closing(GrpcLink(file)) as link:
             say(f"Study {coordinator.terms.study[:8]} is listening on {file.address}.")
             study = coordinator.agree(link)
             sizes = zip(study.terms.sites, study.terms.sizes, strict=True)
@@ -63,8 +63,8 @@ def axes_of_run(run: str, settings: list[str]) -> Axes:
 
 def run_site(path: Path) -> None:
     """Answer the coordinator until it says that its study has finished."""
-    from fl_dp.network.flower import serve
     from fl_dp.network.site import Site
+    from fl_dp.network.transport import serve
 
     site = Site(SiteFile.read(path))
     with closing(site.spending):

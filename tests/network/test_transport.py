@@ -15,8 +15,8 @@ import yaml
 
 from fl_dp.network.endpoint import CoordinatorFile
 from fl_dp.network.files import SiteFile
-from fl_dp.network.flower import FlowerLink, serve
 from fl_dp.network.site import Site
+from fl_dp.network.transport import GrpcLink, serve
 from fl_dp.network.wire import Message
 from tests.network.sites import STUDY, coordinator, path_of, trial
 from tests.processes import command, free_port, started, wait_until
@@ -27,7 +27,7 @@ NETWORK = Path("trial/coordinator/coordinator.yaml")
 @contextmanager
 def calling(file, answer):
     stop = threading.Event()
-    link = FlowerLink(CoordinatorFile.read(NETWORK))
+    link = GrpcLink(CoordinatorFile.read(NETWORK))
     thread = threading.Thread(target=serve, args=(file, answer, stop.is_set))
     thread.start()
     try:
@@ -69,9 +69,9 @@ def test_neither_end_talks_to_a_stranger(swapped, capsys):
         NETWORK.write_text(yaml.safe_dump(yaml.safe_load(NETWORK.read_text()) | {"sites": ["b"]}))
     with calling(SiteFile.read(path_of("a")), bytes) as link:
         wait_until(
-            lambda: link._proxies or "Waiting for the coordinator" in capsys.readouterr().out
+            lambda: link._connections or "Waiting for the coordinator" in capsys.readouterr().out
         )
-        assert not link._proxies
+        assert not link._connections
 
 
 def messages(name):
