@@ -8,10 +8,11 @@ import sys
 import warnings
 from collections.abc import Hashable, Iterable
 from dataclasses import fields, is_dataclass
+from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-_LIBRARIES = ("fl_dp", "torch", "opacus", *sys.stdlib_module_names)
+LIBRARIES = ("fl_dp", "torch", "opacus", *sys.stdlib_module_names)
 _PLAIN = (bool, int, float, str, type(None))
 _tokens: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # for the parts that have no source
 
@@ -32,19 +33,19 @@ def value_key(value: Any) -> Hashable:
     return (type(value), value) if isinstance(value, Hashable) else id(value)
 
 
-def _with_bases(parts: Iterable[Any]) -> list[Any]:
+def with_bases(parts: Iterable[Any]) -> list[Any]:
     """List these classes and functions, each class followed by its bases, and none twice."""
     return list(dict.fromkeys(base for part in parts for base in getattr(part, "__mro__", [part])))
 
 
 def is_users(part: Any) -> bool:
     """Say whether a class or function comes from outside fl_dp, PyTorch, Opacus and Python."""
-    return part.__module__.partition(".")[0] not in _LIBRARIES
+    return part.__module__.partition(".")[0] not in LIBRARIES
 
 
 def revisions(parts: Iterable[Any]) -> list[str]:
     """Return the name and `revision` of each class or base that declares one past the first."""
-    declared = [(part.__qualname__, _revision(part)) for part in _with_bases(parts)]
+    declared = [(part.__qualname__, _revision(part)) for part in with_bases(parts)]
     return [f"{name} {revision}" for name, revision in declared if revision not in (None, 1)]
 
 
@@ -54,7 +55,7 @@ def _revision(part: Any) -> object:
 
 def own_code(parts: Iterable[Any]) -> list[str]:
     """Return the name and source of each of these parts, or their bases, that is the user's."""
-    users_parts = filter(is_users, _with_bases(parts))
+    users_parts = filter(is_users, with_bases(parts))
     return [f"{part.__qualname__}\n{_source(part)}" for part in users_parts]
 
 
@@ -76,11 +77,17 @@ def _member_source(name: str, member: Any) -> str:
     """Return one member's source or value. A notebook keeps no source of a whole class."""
     if isinstance(member, (*_PLAIN, tuple)):
         return "" if name.startswith("__") else f"{name} = {plain_values(member)}"
+    function = script_function(member)
+    return inspect.getsource(function) if function else ""
+
+
+def script_function(member: Any) -> FunctionType | None:
+    """Return the function behind a method or a property, if a script or a notebook wrote it."""
     function = inspect.unwrap(getattr(member, "fget", None) or getattr(member, "func", member))
     if not inspect.isfunction(function) or function.__module__ != "__main__":
-        return ""
+        return None
     generated = function.__code__.co_qualname.startswith("__create_fn__")  # by `dataclass`
-    return "" if generated else inspect.getsource(function)
+    return None if generated else function
 
 
 def plain_values(value: Any) -> str:

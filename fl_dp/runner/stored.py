@@ -1,9 +1,11 @@
 """Gives each job its id, and finds the runs that a store already has of it."""
 
 from collections import defaultdict
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.jobs.user_code import UserCode
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.reading import cells
 from fl_dp.federated.job import Job
@@ -72,6 +74,7 @@ class StoredJobs:
             _kinds_of(setup),
             _corrections(setup),
             value_key([setup.retargeted, setup.job.model, setup.source, setup.schema]),
+            (type(setup.tune), type(setup.encoder)),
             sizes,
         )
         if key not in self._codes:
@@ -82,6 +85,32 @@ class StoredJobs:
 def _kinds_of(setup: Setup) -> tuple[type, ...]:
     """Return the classes whose code decides what a job's run holds."""
     return Job, *setup.kinds, *map(type, setup.job.metrics.computed)
+
+
+def user_files(setup: Setup) -> dict[str, Path]:
+    """Return the user's source files that a job's parts can reach, all of which its id covers.
+
+    Each is named by its place under an entry of `sys.path`, such as "tools/helper.py". A script or
+    a notebook is not among them, since only the definitions that the parts use count there.
+    """
+    return _user_code(setup).files
+
+
+def _user_code(setup: Setup) -> UserCode:
+    parts: list[Any] = [*_kinds_of(setup), type(setup.tune), type(setup.encoder)]
+    if custom := setup.custom_model:
+        parts += [*_model_definitions(setup), custom.arguments, custom.loss]
+    return UserCode.reached_by(parts)
+
+
+def _model_definitions(setup: Setup) -> list[Any]:
+    """Return what builds a user's module, or the classes of its layers if it was given built."""
+    custom = setup.custom_model
+    if custom is None:
+        return []
+    if hasattr(custom.factory, "__qualname__"):
+        return [custom.factory]
+    return [type(layer) for layer in custom.factory().modules()]
 
 
 def _corrections(setup: Setup) -> tuple[str, ...]:
@@ -114,4 +143,8 @@ def _code_of_job(setup: Setup, features: Inputs, outputs: int) -> Code:
     texts += _corrections(setup)
     if custom and custom.loss:
         texts.append(custom.loss_digest(features, outputs))
+    covered = [*kinds, *_model_definitions(setup)]
+    if hasattr(setup.own_loss, "__qualname__"):
+        covered.append(setup.own_loss)
+    texts += _user_code(setup).texts(covered)
     return Code(digest(*texts) if texts else "", of_model)
