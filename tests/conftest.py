@@ -88,13 +88,14 @@ def _packaged_settings_are_composed_once():
 
 
 @pytest.fixture(autouse=True)
-def _in_its_own_folder(tmp_path, monkeypatch):
+def _in_its_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     from fl_dp.engines.select import placements
 
     monkeypatch.chdir(tmp_path)
     separator = os.pathsep if os.getenv("PYTHONPATH") else None
     monkeypatch.setenv("PYTHONPATH", str(_ROOT), prepend=separator)  # workers import tests.*
     placements.cache_clear()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))  # a site's memory
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 

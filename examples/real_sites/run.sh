@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Four hospitals as four processes, each with its own file, from certificates to an exported model.
 # Usage: run.sh FOLDER, where FOLDER has UCI's processed.cleveland.data and the three like it.
+# The files are public, so each new trial starts new ledgers for them.
 # It writes trial/, model/ and the store in the current folder, and goes on if it is run again.
 set -euo pipefail
 data=${1:?Give the folder of the heart-disease files.}
@@ -10,6 +11,7 @@ python=$here/../../.venv/bin/python
 python=${PYTHON:-$python}
 
 [ -d trial ] || "$python" -m fl_dp trial --out trial --epsilon 5 --secure-sum \
+  --unit row --approve "$here/study.yaml" --new-ledgers \
   --address "127.0.0.1:${PORT:-9092}" \
   --columns age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,disease \
   Cleveland="$data/processed.cleveland.data" Hungary="$data/processed.hungarian.data" \
@@ -18,7 +20,7 @@ python=${PYTHON:-$python}
 sites=()
 trap 'kill "${sites[@]}" 2>/dev/null || true' EXIT
 for folder in trial/sites/*/; do
-  "$python" -m fl_dp site "$folder/site.yaml" >"$folder/site.log" 2>&1 &
+  "$python" -m fl_dp site "$folder/site.yaml" --once >"$folder/site.log" 2>&1 &
   sites+=($!)
 done
 

@@ -5,18 +5,18 @@ coordinator asks just what it asked before, and the sites repeat their answers a
 """
 
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-from pydantic import PositiveInt, TypeAdapter
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from fl_dp.accounting.budget import automatic_delta
-from fl_dp.config.composing.composer import Composer
 from fl_dp.config.parsing.overrides import Axes
-from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.data.reading import cells
-from fl_dp.errors import FlDpError, StoppedError, require
+from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.federated import rounds
 from fl_dp.federated.backend import Traffic
 from fl_dp.federated.noisy_scores import NoisyScorer
@@ -24,9 +24,9 @@ from fl_dp.federated.run import Run
 from fl_dp.federated.server import State
 from fl_dp.network import schema, tables
 from fl_dp.network.remote import Link, RealSites, SiteQueries, exchange
-from fl_dp.network.settings import FIXED, SITE_COLUMN, settings_of, setup_of
+from fl_dp.network.settings import SITE_COLUMN, setup_of, study_for_sites
 from fl_dp.network.terms import Study, Terms, version
-from fl_dp.network.wire import Message
+from fl_dp.network.wire import Message, Notice
 from fl_dp.runner.artifacts import Final
 from fl_dp.runner.display import tracked
 from fl_dp.runner.loading import Loaded, request_of
@@ -35,16 +35,29 @@ from fl_dp.runner.recorder import Recorder
 from fl_dp.runner.worker import SYNC_SECONDS, lock_of
 from fl_dp.streams import Secret
 from fl_dp.tracking.runs import STUDY_TAG, StoredRun
-from fl_dp.tracking.secret import keyed
+from fl_dp.tracking.secret import keyed, private_file
 from fl_dp.tracking.store import Store
 
-# These say how a simulation reads, deals and examines its table, so real sites do not use them.
-_OF_SIMULATION = "partition", "nodes", "seed", "device", "engine", "audit", "baselines", "report"
-_OF_READING = (
-    *("path", "test_path", "columns", "encoding", "sheet", "member", "decimal", "date_order"),
-    *("split", "split_seed", "folds", "schema", "coarsen", "client_column", "hold_out"),
-    *("drop", "log_counts", "validation_fraction"),
-)
+ENDED_EARLY_TAG = "rounds_done"  # of a run that was finished without all its rounds
+
+
+class _Acceptance(BaseModel):
+    """A site's reply to terms that it accepts."""
+
+    sizes: tuple[PositiveInt, PositiveInt]  # of its training and its held-out rows, or people
+    answered: NonNegativeInt  # how many of this study's requests it has answered
+
+
+class _NoLink:
+    """The link of a study that is finished without its sites."""
+
+    greeting = b""
+
+    def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
+        raise FlDpError("no site is connected")
+
+    def tell(self, request: bytes) -> None:
+        """Nobody hears it."""
 
 
 class Coordinator:
@@ -52,19 +65,11 @@ class Coordinator:
 
     def __init__(self, axes: Axes, sites: list[str]) -> None:
         """It refuses here, before any site is asked, what real sites do not take."""
-        setups = plan_sweep(Composer.standalone(), _for_sites(axes))
-        if len(setups) > 1:
-            raise FlDpError(f"These settings make {len(setups):,} jobs, and real sites run one.")
-        (setup,), sites = setups, sorted(set(sites), key=cells.fold)
-        require(not setup.basics.rerun, "rerun", "true", "sites answer a study only once.")
-        advice = "real sites train only with DP, at a finite epsilon."
-        require(setup.assembly.private, "epsilon", "inf", advice)
+        (setup, settings), sites = study_for_sites(axes), sorted(set(sites), key=cells.fold)
         self.store = Store.at(setup.tracking.uri, str(setup.tracking.experiment)).create()
-        settings = settings_of(setup)
-        self._key = keyed(self.store, "real sites", self.store.experiment, settings, sites)
-        self.terms = Terms(
-            version=version(), study=self._key.hex()[:32], sites=sites, settings=settings
-        )
+        study = keyed(self.store, "real sites", self.store.experiment, settings, sites).hex()[:32]
+        self.terms = Terms(version=version(), study=study, sites=sites, settings=settings)
+        self._agreed_file = self.store.state / f"{study}.terms"  # while the study is unfinished
 
     def finished(self) -> StoredRun | None:
         """The study's run, if it has finished already."""
@@ -75,27 +80,75 @@ class Coordinator:
 
         Every site has accepted the terms before any of them spends anything.
         """
-        sizes = TypeAdapter(list[tuple[PositiveInt, PositiveInt]]).validate_python(
-            self._propose(link)
-        )
-        training, settings = [size for size, _ in sizes], self.terms.settings
+        accepted = self._propose(link)
+        self._require_in_step(accepted)
+        training, settings = [site.sizes[0] for site in accepted], self.terms.settings
         if settings["privacy.delta"] == "auto":
             settings = settings | {"privacy.delta": automatic_delta(sum(training))}
-        self._propose(link, settings=settings, sizes=training, held_out=sum(n for _, n in sizes))
+        held_out = sum(site.sizes[1] for site in accepted)
+        self._propose(link, settings=settings, sizes=training, held_out=held_out)
         if any(tables.undeclared(self.terms.setup)):
             settings = schema.with_estimates(self.terms, SiteQueries(self.terms, link).ask)
             self._propose(link, settings=settings, estimated=True)
+        self.store.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with private_file(self._agreed_file) as file:
+            file.write(self.terms.model_dump_json().encode())
         return Study(self.terms)
 
-    def _propose(self, link: Link, **changes: Any) -> list[Any]:
-        """Send the terms with these changes to every site, and return the sizes that each gives."""
+    def _propose(self, link: Link, **changes: Any) -> list[_Acceptance]:
+        """Send the terms with these changes to every site, and return what each replies."""
         self.terms = Terms(**self.terms.model_dump() | changes)
         link.greeting = (message := Message(self.terms.model_dump())).packed()
         replies = exchange(link, dict.fromkeys(self.terms.sites, message), Traffic())
-        return [reply.head.get("sizes") for reply in replies]
+        return [_Acceptance.model_validate(reply.head) for reply in replies]
+
+    def _require_in_step(self, accepted: list[_Acceptance]) -> None:
+        """All sites are asked the same, one request at a time, so none can be two behind."""
+        most = max(site.answered for site in accepted)
+        for name, site in zip(self.terms.sites, accepted, strict=True):
+            if site.answered < most - 1:
+                raise FlDpError(
+                    f"{name}'s ledger has {site.answered:,} of this study's answers, and another "
+                    f"site's has {most:,}. It seems to have been restored from an older copy, so "
+                    "nothing more was asked. It must put its latest ledger back. Otherwise, "
+                    "--finish keeps the rounds so far."
+                )
 
     def train(self, study: Study, link: Link) -> StoredRun:
         """Run the rounds that are left, and return the finished run."""
+        with self._begun(study, link) as (run, recorder):
+            try:
+                _train(run, recorder, NoisyScorer(study.score_queries), link)
+            finally:  # also after Ctrl-C, while it waits for a site
+                recorder.save(run, run.state)
+            recorder.log(run.state)
+            if run.failure:
+                recorder.fail(run.failure)
+                raise StoppedError(f"The run failed in {run.failure}")
+            stored = self._finish(run, recorder)
+        link.tell(Message(Notice(finished=True).model_dump()).packed())
+        return stored
+
+    def finish_early(self) -> StoredRun:
+        """Store the model of the rounds that have been saved, without asking the sites again."""
+        nothing = FlDpError("This study has no saved round in this store, so there is no model.")
+        if not self._agreed_file.exists():
+            raise nothing
+        self.terms = Terms.model_validate_json(self._agreed_file.read_bytes())
+        with self._begun(Study(self.terms), _NoLink()) as (run, recorder):
+            if not run.rounds_done:
+                raise nothing
+            recorder.log(run.state)
+            stored = self._finish(run, recorder)
+        if run.rounds_done < run.job.rounds:
+            self.store.set_tags(
+                stored.id, {ENDED_EARLY_TAG: f"{run.rounds_done} of {run.job.rounds}"}
+            )
+        return self.store.run(stored.id)
+
+    @contextmanager
+    def _begun(self, study: Study, link: Link) -> Iterator[tuple[Run, Recorder]]:
+        """The study's run, from its checkpoint if it has one, under the job's lock."""
         terms, store = self.terms, self.store
         where: Axes = {"tracking.uri": [store.uri], "tracking.experiment": [store.experiment]}
         setup = setup_of(terms.settings, where)
@@ -112,46 +165,25 @@ class Coordinator:
             return Run(study.job, data, state, sites=RealSites(study, link, data))
 
         with lock_of(recorder.spec), store.reachable():
-            run = recorder.begin(start)
-            loop = rounds.train([run], None, NoisyScorer(study.score_queries))
-            due = time.monotonic()
-            for _ in tracked(range(run.rounds_done, run.job.rounds), "Training"):
-                next(loop, None)
-                if run.failure or run.rounds_done == run.job.rounds or time.monotonic() >= due:
-                    recorder.save(run, run.state)
-                    recorder.log(run.state)
-                    due = time.monotonic() + SYNC_SECONDS
-                if run.failure:
-                    recorder.fail(run.failure)
-                    raise StoppedError(f"The run failed in {run.failure}")
-            recorder.log(run.state)
-            recorder.finish(run, Final(run.models(run.state, run.rounds_done), None, {}))
+            yield recorder.begin(start), recorder
+
+    def _finish(self, run: Run, recorder: Recorder) -> StoredRun:
+        recorder.finish(run, Final(run.models(run.state, run.rounds_done), None, {}))
+        self._agreed_file.unlink(missing_ok=True)
         stored = self.finished()
         assert stored
         return stored
 
 
-def _for_sites(axes: Axes) -> Axes:
-    """The settings without those of a simulation, and with the features and the task stated."""
-    advice = "each site has a table; name its columns, with dataset=table."
-    require(
-        axes.get("dataset", ["table"]) == ["table"], "dataset", axes.get("dataset", [""])[0], advice
-    )
-    unread = [f"dataset.{name}" for name in _OF_READING]
-    kept = {
-        k: v for k, v in axes.items() if k.split(".")[0] not in _OF_SIMULATION and k not in unread
-    }
-    kept |= {key: [value] for key, value in FIXED.items()}
-    first = plan_sweep(Composer.standalone(), kept)[0]
-    source = first.source
-    if source.features is None:
-        roles = [cells.fold(column) for column in (source.target, first.schema.event)]
-        declared = [c for c in {**source.bounds, **source.categories} if cells.fold(c) not in roles]
-        require(declared, "dataset.features", "null", "name the columns that the sites train on.")
-        kept["dataset.features"] = [declared]
-    elif not isinstance(source.features, tuple):
-        kept["dataset.features"] = [[source.features]]
-    if first.schema.task == "auto":
-        bounded = cells.fold(source.target) in map(cells.fold, source.bounds)
-        kept["dataset.task"] = ["regression" if bounded else "classification"]
-    return kept
+def _train(run: Run, recorder: Recorder, scorer: NoisyScorer, link: Link) -> None:
+    """Run rounds until the last or a failure. Every few seconds, save them and tell the sites."""
+    loop, due = rounds.train([run], None, scorer), time.monotonic()
+    for _ in tracked(range(run.rounds_done, run.job.rounds), "Training"):
+        next(loop, None)
+        if run.failure:
+            return
+        if time.monotonic() >= due:
+            recorder.save(run, run.state)
+            recorder.log(run.state)
+            link.tell(Message(Notice(saved=run.rounds_done).model_dump()).packed())
+            due = time.monotonic() + SYNC_SECONDS

@@ -1,15 +1,18 @@
 """What a site's YAML file says about its table, its limits and its ledger."""
 
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
+from fl_dp.data.mapping import ColumnMap
 from fl_dp.data.settings import Value
+from fl_dp.errors import FlDpError
 from fl_dp.network.endpoint import ExistingFile, RelativePath, Section, SiteEndpoint
 
 
 class TableFile(Section):
-    """Where a site's table is and how it is read. The keys mean what they do under `dataset`."""
+    """Where a site's table is and how it is read. Most keys mean what they do under `dataset`."""
 
     path: ExistingFile
     columns: tuple[str, ...] | None = None
@@ -18,8 +21,10 @@ class TableFile(Section):
     missing: dict[str, tuple[Value, ...]] | tuple[Value, ...] | None = None
     decimal: Literal["point", "comma"] = "point"
     date_order: Literal["dmy", "mdy"] | None = None
+    # One of these two says what ε protects.
     person: str | None = None
-    unit: Literal["auto", "row"] = "auto"
+    unit: Literal["row"] | None = None
+    map: dict[str, ColumnMap] = Field(default_factory=dict)  # by the study's name for the column
 
     @property
     def reading(self) -> dict[str, Any]:
@@ -27,14 +32,24 @@ class TableFile(Section):
         arguments = self.model_dump(include={"columns", "encoding", "sheet", "missing"})
         return arguments | {"path": str(self.path)}
 
+    @property
+    def decimal_mark(self) -> str:
+        """The character before a number's decimals."""
+        return {"point": ".", "comma": ","}[self.decimal]
+
+    @property
+    def as_approved(self) -> str:
+        """All these settings as text. An approval holds only while they stay the same."""
+        return repr((str(self.path.resolve()), self.model_dump(exclude={"path"})))
+
 
 class Limits(Section):
     """What a site allows: the most that it ever spends, and the columns and trust it accepts."""
 
     epsilon: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     delta: Annotated[float, Field(gt=0, lt=1)]
-    columns: Annotated[list[str], Field(min_length=1)]
-    trust: list[Literal["local", "secure_sum"]] = ["local"]
+    columns: tuple[str, ...] = ()  # under the study's names
+    trust: tuple[Literal["local", "secure_sum"], ...] = ("local",)
     colluders: Annotated[int, Field(ge=1)] = 1  # how many a secure sum must withstand
 
 
@@ -44,3 +59,25 @@ class SiteFile(SiteEndpoint):
     table: TableFile
     limits: Limits
     ledger: RelativePath
+
+    _path: Path
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Read and validate the file, and remember where it lies."""
+        file = super().read(path)
+        file._path = path.resolve()
+        return file
+
+    def reread(self) -> Self:
+        """The file as it is now, since its operator may edit it while the site is up."""
+        return self.read(self._path)
+
+    def require_unit(self) -> None:
+        """Refuse a file that does not say what ε protects. No rule could guess that safely."""
+        if bool(self.table.person) == bool(self.table.unit):
+            raise FlDpError(
+                f"{self._path} must say what ε protects, by one of two keys under `table`. Set "
+                "`person: COLUMN` if a person can have several rows. Set `unit: row` if nobody "
+                "has, since a person with k rows would then get kε."
+            )

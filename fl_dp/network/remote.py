@@ -34,6 +34,9 @@ class Link(Protocol):
     def exchange(self, requests: Mapping[str, bytes]) -> dict[str, bytes]:
         """Each site's answer. It waits for a site that is away, and asks it again."""
 
+    def tell(self, request: bytes) -> None:
+        """Send a notice to the sites that are connected, without waiting for any other."""
+
 
 def exchange(link: Link, messages: Mapping[str, Message], traffic: Traffic) -> list[Message]:
     """Each site's reply to its message, in the same order. Any refusal is an error."""

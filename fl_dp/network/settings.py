@@ -5,7 +5,9 @@ clients have nothing to do for it but DP-SGD and queries.
 """
 
 import re
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
@@ -13,8 +15,10 @@ from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.parsing.overrides import Axes
+from fl_dp.config.parsing.study_file import read_study
 from fl_dp.config.sweeps.sweep import plan_sweep
-from fl_dp.errors import FlDpError
+from fl_dp.data.reading import cells
+from fl_dp.errors import FlDpError, require
 from fl_dp.federated.parts import Participation
 from fl_dp.network.wire import RefusalError
 from fl_dp.tracking.params import neutral_values
@@ -91,6 +95,43 @@ FIXED: Settings = {
     "seed": None,
 }
 
+# These say how a simulation reads, deals and examines its table, so real sites do not use them.
+_OF_SIMULATION = "partition", "nodes", "seed", "device", "engine", "audit", "baselines", "report"
+_OF_READING = (
+    *("path", "test_path", "columns", "encoding", "sheet", "member", "decimal", "date_order"),
+    *("split", "split_seed", "folds", "schema", "coarsen", "client_column", "hold_out"),
+    *("drop", "log_counts", "validation_fraction"),
+)
+
+
+def study_for_sites(axes: Axes) -> tuple[Setup, Settings]:
+    """The one job of a study's file, and its settings as they are sent to and approved by sites."""
+    setups = plan_sweep(Composer.standalone(), _for_sites(axes))
+    if len(setups) > 1:
+        raise FlDpError(f"These settings make {len(setups):,} jobs, and real sites run one.")
+    (setup,) = setups
+    require(not setup.basics.rerun, "rerun", "true", "sites answer a study only once.")
+    advice = "real sites train only with DP, at a finite epsilon."
+    require(setup.assembly.private, "epsilon", "inf", advice)
+    return setup, _settings_of(setup)
+
+
+def settings_to_approve(study: Path) -> Settings:
+    """The settings in a study's file that a site has been sent.
+
+    The file comes from outside, so it is refused before it is composed if it names any code or
+    folder of settings, or has text that Hydra would act on.
+    """
+    search_path = list(sys.path)
+    axes = read_study(study)
+    sys.path[:] = search_path  # to which a study adds its folder, for the classes that it names
+    for key, values in axes.items():
+        if key in ("config_dir", "experiment") or key.startswith("hydra"):
+            raise _unsupported(key, values[0])
+        if re.search(r"_target_|\$\{", repr([key, values])) or key == "training.loss":
+            raise _unsupported(key, values[0])
+    return study_for_sites(axes)[1]
+
 
 def setup_of(settings: Mapping[str, Any], further: Axes | None = None) -> Setup:
     """The job that a study's settings describe. It refuses any that a site does not take.
@@ -119,7 +160,7 @@ def setup_of(settings: Mapping[str, Any], further: Axes | None = None) -> Setup:
     return setup
 
 
-def settings_of(setup: Setup) -> Settings:
+def _settings_of(setup: Setup) -> Settings:
     """A job's settings as a site takes them. It refuses a job that they do not wholly describe."""
     tree, settings = setup.settings, {}
     for key in _TYPES:
@@ -140,6 +181,32 @@ def settings_of(setup: Setup) -> Settings:
     for group in setup.retargeted:
         raise _unsupported(f"{group}._target_", "...")
     return settings
+
+
+def _for_sites(axes: Axes) -> Axes:
+    """The settings without those of a simulation, and with the features and the task stated."""
+    advice = "each site has a table; name its columns, with dataset=table."
+    require(
+        axes.get("dataset", ["table"]) == ["table"], "dataset", axes.get("dataset", [""])[0], advice
+    )
+    unread = [f"dataset.{name}" for name in _OF_READING]
+    kept = {
+        k: v for k, v in axes.items() if k.split(".")[0] not in _OF_SIMULATION and k not in unread
+    }
+    kept |= {key: [value] for key, value in FIXED.items()}
+    first = plan_sweep(Composer.standalone(), kept)[0]
+    source = first.source
+    if source.features is None:
+        roles = [cells.fold(column) for column in (source.target, first.schema.event)]
+        declared = [c for c in {**source.bounds, **source.categories} if cells.fold(c) not in roles]
+        require(declared, "dataset.features", "null", "name the columns that the sites train on.")
+        kept["dataset.features"] = [declared]
+    elif not isinstance(source.features, tuple):
+        kept["dataset.features"] = [[source.features]]
+    if first.schema.task == "auto":
+        bounded = cells.fold(source.target) in map(cells.fold, source.bounds)
+        kept["dataset.task"] = ["regression" if bounded else "classification"]
+    return kept
 
 
 def _unsupported(key: str, value: object) -> RefusalError:

@@ -63,9 +63,10 @@ class SiteStudy:
         self._index = 0 if study and study.together else self._site  # in the plan
         self._queries: dict[str, tuple[Query, Arrays]] = {}
         self._scored: Public | None = None  # the model whose scores were asked for
+        self.is_complete = False  # whether it has given the last answer that the plan has
 
         fraction = setup.source.test_fraction
-        coins = Secret.from_bytes(hmac.digest(spending.key, terms.study.encode(), "sha256"))
+        coins = Secret.from_bytes(hmac.digest(spending.ledger.key, terms.study.encode(), "sha256"))
         held_out = table.held_out(fraction, Streams(coins))
         training_units = table.units[~held_out]
         firsts = np.unique(table.units[held_out], return_index=True)[1]  # one row of each unit
@@ -74,12 +75,14 @@ class SiteStudy:
             terms.sizes[self._site] != self.sizes[0] or terms.held_out < self.sizes[1]
         ):
             raise RefusalError("The terms misstate its size.")
-        split = digest(table.fingerprint, table.decimal, file.table.date_order, fraction)
+        decimal, date_order = file.table.decimal_mark, file.table.date_order
+        split = digest(table.fingerprint, decimal, date_order, fraction)
+        self._terms_digest = hashlib.sha256(terms.model_dump_json().encode())
         self._charges = self._costs(split)
         spending.check(*self._charges.values())
 
-        frame = cells.without_marks(table.columns(tables.columns_of(setup)), tables.marks(setup))
-        declared = tables.declarations(setup, table.decimal, file.table.date_order or "dmy")
+        frame = cells.without_marks(table.frame, tables.marks(setup))
+        declared = tables.declarations(setup, decimal, date_order or "dmy")
         self._gate: Gate
         if study:
             data = study.table(frame, held_out, declared)
@@ -130,14 +133,19 @@ class SiteStudy:
             costs["intended"] = "intended", privacy.epsilon, privacy.delta if terms.sizes else 0.0
             if terms.sizes:
                 costs[SCHEMA] = "held-out", terms.schema_entry.epsilon, terms.schema_entry.delta
-        agreed = digest(terms.model_dump())
+        agreed = self._terms_digest.hexdigest()
         return {
             part: Charge(terms.study, part, *cost, split, agreed) for part, cost in costs.items()
         }
 
-    def release(self, request: Request, message: Message, packed: bytes) -> bytes:
-        """The reply to a request, which is on the site's disk by now."""
-        request_digest = hashlib.sha256(self.terms.model_dump_json().encode() + packed).digest()
+    def release(
+        self, request: Request, message: Message, packed: bytes, before_charge: Callable[[], None]
+    ) -> bytes:
+        """The reply to a request, which is on the site's disk by now.
+
+        `before_charge` is called once the request is known to be sound, and may still refuse it.
+        """
+        request_digest = hashlib.sha256(self._terms_digest.digest() + packed).digest()
         if request.query == GRADIENTS and self.study:
             purpose, answer = "training", self._gradients(self.study, request, message)
         elif request.query in self._queries:
@@ -146,11 +154,17 @@ class SiteStudy:
         else:
             raise RefusalError(f"Its plan has no query {request.query!r}.")
         noise = self._gate.private_sum(self._index, request.round, purpose)
+        before_charge()
         self._spending.charge(self._charges.get(purpose) or self._charges["training"])
-        name = f"{request.query} {request.round}.{request.step}"
-        return self._spending.once(
-            self.terms.study, name, request_digest, noise, lambda: answer(request_digest).packed()
+        reply = self._spending.once(
+            self.terms.study,
+            request,
+            request_digest,
+            noise,
+            lambda: answer(request_digest).packed(),
         )
+        self.is_complete |= purpose == SCORES and noise.is_drawn
+        return reply
 
     def _gradients(self, study: Study, request: Request, message: Message) -> _Answer:
         """Check a request to train, and return the function that answers it."""

@@ -1,4 +1,4 @@
-"""A site's ledger on its own disk: what each study may cost, and every message that has left.
+"""What a site has spent: each study's charges, and every message that has left.
 
 A part of a study is charged in full before any row is read for it. A request that comes again gets
 the stored answer, which tells nothing new, and any other request in its place is refused. The
@@ -10,28 +10,20 @@ counts. The studies' costs add up.
 """
 
 import secrets
-import sqlite3
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import closing
-from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
 from fl_dp.errors import FlDpError
 from fl_dp.gate.private_sum import PrivateSum
-from fl_dp.network.wire import RefusalError
+from fl_dp.network.ledger_file import LedgerFile
+from fl_dp.network.machine_memory import Progress, progress_of, remember_progress
+from fl_dp.network.wire import RefusalError, Request
 
-_TABLES = """
-CREATE TABLE secret (key BLOB NOT NULL);
-CREATE TABLE charges (study, part, rows, epsilon, delta, split, terms,
-    time DEFAULT CURRENT_TIMESTAMP, PRIMARY KEY (study, part));
-CREATE TABLE messages (study, name, request, answer, PRIMARY KEY (study, name));
-"""
-_DRAWN = """
-CREATE TABLE IF NOT EXISTS drawn (study, purpose, round, used, PRIMARY KEY (study, purpose, round))
-"""
 _ROUNDING = 1 + 1e-9
+_TO_GO_ON = "Put its latest ledger back. If that is lost, run `site FILE --restored`."
 
 
 class Charge(NamedTuple):
@@ -43,70 +35,49 @@ class Charge(NamedTuple):
     epsilon: float
     delta: float
     split: str  # a digest of the table and of what decides its held-out rows
-    terms: str  # a digest of all that the coordinator proposed
+    terms: str  # the SHA-256 of all that the coordinator proposed
 
 
-def start_ledger(path: Path) -> None:
-    """Make an empty ledger with a new secret key. It never replaces a file."""
-    try:
-        path.touch(mode=0o600, exist_ok=False)
-    except OSError as error:
-        raise FlDpError(f"No new ledger was started: {error}") from error
-    with closing(sqlite3.connect(path)) as base, base:
-        base.executescript(_TABLES)
-        base.execute("INSERT INTO secret VALUES (?)", [secrets.token_bytes(32)])
+_COLUMNS = ", ".join(Charge._fields)
 
 
 class Spending:
-    """An open ledger."""
+    """The charges and the messages in an open ledger."""
 
-    def __init__(self, path: Path, epsilon: float, delta: float) -> None:
+    def __init__(self, ledger: LedgerFile, epsilon: float, delta: float) -> None:
         """`epsilon` and `delta` are the most that all studies together may spend."""
-        self.limits = epsilon, delta
-        try:
-            address = f"{path.resolve().as_uri()}?mode=rw"
-            self._base = sqlite3.connect(address, uri=True, check_same_thread=False, timeout=600)
-            self._base.execute("PRAGMA journal_mode=WAL")
-            self._base.execute("PRAGMA synchronous=FULL")
-            (self.key,) = self._base.execute("SELECT key FROM secret").fetchone()
-            self._base.execute(_DRAWN)
-        except sqlite3.Error as error:
-            raise FlDpError(
-                f"The ledger {path} cannot be read ({error}), so what has been spent is unknown. "
-                "Restore it. Only for a table that was never used, start one with --new-ledger."
-            ) from error
-
-    def close(self) -> None:
-        """Close the file."""
-        self._base.close()
+        self.ledger, self.limits = ledger, (epsilon, delta)
 
     def charges(self) -> pd.DataFrame:
         """Every charge that has been made, with its time, in order."""
-        return pd.read_sql("SELECT * FROM charges ORDER BY rowid", self._base)
+        return pd.read_sql("SELECT * FROM charges ORDER BY rowid", self.ledger.base)
 
     def total(self, *further: Charge) -> tuple[float, float]:
         """The ε and δ that have been spent, with the `further` charges that have not been made."""
-        made = map(Charge._make, self.charges()[list(Charge._fields)].itertuples(index=False))
-        table = pd.DataFrame([*made, *further], columns=list(Charge._fields))
-        table = table.drop_duplicates(["study", "part"])
-        by_rows = table.groupby(["study", "rows"])[["epsilon", "delta"]].sum()
-        epsilon, delta = by_rows.groupby("study").max().sum()
+        by_part = {(charge.study, charge.part): charge for charge in (*further, *self._made())}
+        by_rows: dict[str, dict[str, list[Charge]]] = defaultdict(lambda: defaultdict(list))
+        for charge in by_part.values():
+            by_rows[charge.study][charge.rows].append(charge)
+        studies = [list(of_study.values()) for of_study in by_rows.values()]
+        epsilon = sum(max(sum(c.epsilon for c in rows) for rows in study) for study in studies)
+        delta = sum(max(sum(c.delta for c in rows) for rows in study) for study in studies)
         return float(epsilon), float(delta)
 
     def check(self, *charges: Charge) -> None:
         """Refuse charges that pass the limits, or whose study began otherwise."""
-        for new in charges:
-            query = "SELECT part, split, terms FROM charges WHERE study = ?"
-            for part, split, terms in self._base.execute(query, [new.study]).fetchall():
-                if split != new.split or (part == new.part and terms != new.terms):
+        for made in self._made():
+            for new in charges:
+                if new.study != made.study:
+                    continue
+                if new.split != made.split:
                     raise RefusalError(
-                        "This study began on other terms, on another table, or with another "
-                        "version of fl_dp."
+                        "This study began on another table, or with another version of fl_dp. It "
+                        "can go on only if the table is put back as it was."
                     )
+                if new.part == made.part and new != made:
+                    raise RefusalError("This study began on other terms.")
         total = self.total(*charges)
-        if not all(
-            spent <= most * _ROUNDING for spent, most in zip(total, self.limits, strict=True)
-        ):
+        if any(spent > most * _ROUNDING for spent, most in zip(total, self.limits, strict=True)):
             raise RefusalError(
                 f"With this study it would have spent ε = {total[0]:.3g} and δ = {total[1]:.3g}. "
                 f"Its limits are ε = {self.limits[0]:g} and δ = {self.limits[1]:g}."
@@ -114,36 +85,118 @@ class Spending:
 
     def charge(self, charge: Charge) -> None:
         """Put a charge on the disk, unless it is there already."""
-        with self._base as base:
-            base.execute("BEGIN IMMEDIATE")  # a second process of the same site waits here
-            query = "SELECT 1 FROM charges WHERE study = ? AND part = ? AND split = ? AND terms = ?"
-            if not base.execute(query, [*charge[:2], *charge[-2:]]).fetchone():
-                self.check(charge)
-                columns = ", ".join(Charge._fields)
-                base.execute(
-                    f"INSERT INTO charges ({columns}) VALUES (?, ?, ?, ?, ?, ?, ?)", charge
-                )
+        if charge in self._made():
+            return
+        with self.ledger.transaction():
+            self.require_latest()
+            self.check(charge)
+            self._insert(charge)
+        self._remember()
 
     def once(
-        self, study: str, name: str, request: bytes, noise: PrivateSum, answer: Callable[[], bytes]
+        self,
+        study: str,
+        request: Request,
+        digest: bytes,
+        noise: PrivateSum,
+        answer: Callable[[], bytes],
     ) -> bytes:
-        """The answer to a named request, which is on the disk by now.
+        """The answer to a request, which is on the disk by now.
 
-        `request` is a digest of the request and the terms. `answer` is called at most once for a
-        name, and draws from `noise`, which is first told what earlier processes have drawn.
+        `digest` covers the whole request and the terms. `answer` is called at most once for a
+        query, round and step. It draws from `noise`, which is first told what has been drawn.
         """
         account = [study, noise.entry.purpose, noise.round]
-        with self._base as base:
-            base.execute("BEGIN IMMEDIATE")
+        with self.ledger.transaction() as base:
             query = "SELECT request, answer FROM messages WHERE study = ? AND name = ?"
-            if sent := base.execute(query, [study, name]).fetchone():
-                if sent[0] != request:
-                    raise RefusalError(f"It has answered {name} before, to another request.")
+            if sent := base.execute(query, [study, request.name]).fetchone():
+                if sent[0] != digest:
+                    raise RefusalError(
+                        f"It has answered {request.name} before, to another request."
+                    )
+                if sent[1] is None:
+                    raise RefusalError(
+                        f"It no longer has its answer to {request.name}, since the coordinator "
+                        "said that it had saved that round. Restore the coordinator's checkpoint."
+                    )
                 return bytes(sent[1])
+            progress = self.require_latest()
+            self._require_no_gap(study, request)
             query = "SELECT used FROM drawn WHERE study = ? AND purpose = ? AND round = ?"
             (used,) = base.execute(query, account).fetchone() or (0.0,)
             noise.used = max(noise.used, used)
             reply = answer()
             base.execute("REPLACE INTO drawn VALUES (?, ?, ?, ?)", [*account, noise.used])
-            base.execute("INSERT INTO messages VALUES (?, ?, ?, ?)", [study, name, request, reply])
+            row = study, request.name, digest, reply, request.query, request.round, len(reply)
+            insert = "INSERT INTO messages VALUES (?, ?, ?, ?, ?, ?, ?, CURRENT_TIMESTAMP)"
+            messages = base.execute(insert, row).lastrowid or 0
+        remember_progress(self.ledger.key, progress._replace(messages=messages))
         return reply
+
+    def answered(self, study: str) -> int:
+        """How many of a study's requests the site has answered."""
+        query = "SELECT count(*) FROM messages WHERE study = ?"
+        return int(self.ledger.base.execute(query, [study]).fetchone()[0])
+
+    def forget_answers(self, study: str, first_round: int, last_round: int) -> None:
+        """Drop the answers of rounds that the coordinator has saved, and keep that they left."""
+        with self.ledger.transaction() as base:
+            base.execute(
+                "UPDATE messages SET answer = NULL "
+                "WHERE study = ? AND round BETWEEN ? AND ? AND answer IS NOT NULL",
+                [study, first_round, last_round],
+            )
+
+    def require_latest(self) -> Progress:
+        """Return how far this machine has seen the ledger come, and stop if it is behind that."""
+        seen = progress_of(self.ledger.key)
+        charged = {charge.study for charge in self._made()}
+        is_behind = seen.epsilon > self.total()[0] * _ROUNDING or not charged >= set(seen.studies)
+        if is_behind or seen.messages > self._messages():
+            raise FlDpError(
+                f"The ledger {self.ledger.path} is an older copy. It has {self._messages():,} "
+                f"messages and ε = {self.total()[0]:.3g}, and this site has sent {seen.messages:,} "
+                f"and spent {seen.epsilon:.3g}. {_TO_GO_ON}"
+            )
+        return seen
+
+    def studies_begun(self) -> set[str]:
+        """Every study that the ledger, or a later copy of it, has been charged for."""
+        return {*progress_of(self.ledger.key).studies, *(charge.study for charge in self._made())}
+
+    def accept_restored(self) -> None:
+        """Charge what an older copy of the ledger lacks, and take it as the latest."""
+        seen, (epsilon, delta) = progress_of(self.ledger.key), self.total()
+        lost = max(seen.epsilon - epsilon, 0.0), max(seen.delta - delta, 0.0)
+        if any(lost):
+            with self.ledger.transaction():
+                self._insert(Charge(secrets.token_hex(16), "lost charges", "all", *lost, "", ""))
+        self._remember()
+
+    def _require_no_gap(self, study: str, request: Request) -> None:
+        """A coordinator asks in order, so a missing earlier answer shows an older ledger.
+
+        Answering from there could use a mask of the secure sum for the second time.
+        """
+        if earlier := request.follows:
+            query = "SELECT 1 FROM messages WHERE study = ? AND name = ?"
+            if not self.ledger.base.execute(query, [study, earlier]).fetchone():
+                raise RefusalError(
+                    f"Its ledger has no answer to {earlier}, which comes before this request, so "
+                    f"it may have been restored from an older copy. {_TO_GO_ON}"
+                )
+
+    def _made(self) -> list[Charge]:
+        return list(map(Charge._make, self.ledger.base.execute(f"SELECT {_COLUMNS} FROM charges")))
+
+    def _insert(self, charge: Charge) -> None:
+        insert = f"INSERT OR IGNORE INTO charges ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
+        self.ledger.base.execute(insert, charge)
+
+    def _messages(self) -> int:
+        """No message is ever deleted, so the last one's number is their count."""
+        return self.ledger.base.execute("SELECT max(rowid) FROM messages").fetchone()[0] or 0
+
+    def _remember(self) -> None:
+        studies = tuple(dict.fromkeys(charge.study for charge in self._made()))
+        remember_progress(self.ledger.key, Progress(self._messages(), *self.total(), studies))

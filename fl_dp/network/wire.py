@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fl_dp.engines.lane import ClientStep
 from fl_dp.errors import FlDpError
 from fl_dp.gate.client import Steering
+from fl_dp.gate.training import GRADIENTS
 
 PUBLIC = "public "  # starts the name of each of a query's public arrays
 
@@ -32,9 +33,32 @@ class Request(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     query: Annotated[str, Field(max_length=300)]  # its key
-    round: int = 0
-    step: Annotated[int, Field(ge=0)] = 0  # how often it has been asked before in this round
+    round: Annotated[int, Field(ge=0, le=10**6)] = 0
+    step: Annotated[int, Field(ge=0, le=10**9)] = (
+        0  # how often it has been asked before in this round
+    )
     share: Annotated[float, Field(ge=1e-6, le=1)] = 1.0  # of one release
+
+    @property
+    def name(self) -> str:
+        """What a site's ledger calls it. A site answers each name once."""
+        return f"{self.query} {self.round}.{self.step}"
+
+    @property
+    def follows(self) -> str | None:
+        """The name of a request that a coordinator must have made before this one, if any."""
+        if self.step:
+            return f"{self.query} {self.round}.{self.step - 1}"
+        return f"{GRADIENTS} {self.round - 1}.0" if self.round > 1 else None
+
+
+class Notice(BaseModel):
+    """The head of a message that tells the sites how far the coordinator has come."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    saved: Annotated[int, Field(ge=0, le=10**6)] = 0  # the last round that it will not ask again
+    finished: bool = False
 
 
 class Message(NamedTuple):

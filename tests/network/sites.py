@@ -1,5 +1,6 @@
 """Sites on synthetic tables, and a link to them that stays in this process."""
 
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -7,8 +8,12 @@ import pandas as pd
 import yaml
 
 from fl_dp.config.parsing.python import axes_from
+from fl_dp.errors import FlDpError
+from fl_dp.network.approvals import Approvals
 from fl_dp.network.coordinator import Coordinator
 from fl_dp.network.files import SiteFile
+from fl_dp.network.ledger_file import LedgerFile
+from fl_dp.network.settings import study_for_sites
 from fl_dp.network.site import Site
 from fl_dp.network.trial import make_trial
 from fl_dp.network.wire import Message
@@ -43,7 +48,9 @@ def trial(rows=300, names=NAMES, port=1, epsilon=5.0, out="trial"):
     for place, name in enumerate(names):
         table(rows + 100 * place, place).to_csv(f"{name}.csv", index=False)
     limits = {"epsilon": epsilon, "delta": 1e-4, "trust": ["local", "secure_sum"]}
-    make_trial(Path(out), {n: Path(f"{n}.csv") for n in names}, f"127.0.0.1:{port}", limits, [])
+    limits["columns"] = list(table(1, 0))
+    files = {name: Path(f"{name}.csv") for name in names}
+    make_trial(Path(out), files, f"127.0.0.1:{port}", limits, {"unit": "row"}, new_ledgers=True)
 
 
 def path_of(name):
@@ -72,11 +79,29 @@ class Direct:
         self.sent += [(n, Message.of(requests[n]), Message.of(answers[n])) for n in requests]
         return answers
 
+    def tell(self, request):
+        for site in self.sites.values():
+            site.answer(request)
+
     def spent(self):
         return [site.spending.total()[0] for site in self.sites.values()]
 
 
-def coordinator(changes=(), names=NAMES):
+def settings_of(changes=()):
+    return study_for_sites(axes_from([STUDY | dict(changes)], {}, sweeps=False))[1]
+
+
+def approve(settings, names=NAMES):
+    """Approve without the check, as an operator could with --despite. A used approval stays."""
+    for name in names:
+        file = SiteFile.read(path_of(name))
+        with closing(LedgerFile(file.ledger)) as ledger, suppress(FlDpError):
+            Approvals(ledger).add(settings, file.table)
+
+
+def coordinator(changes=(), names=NAMES, approved=True):
+    if approved:
+        approve(settings_of(changes), names)
     return Coordinator(axes_from([STUDY | dict(changes)], {}, sweeps=False), list(names))
 
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from fl_dp.errors import FlDpError
 from fl_dp.gate.training import TrainingGate
-from fl_dp.network.spending import Charge, Spending, start_ledger
+from fl_dp.network.ledger_file import LedgerFile, start_ledger
+from fl_dp.network.spending import Charge, Spending
 from fl_dp.network.wire import Message, RefusalError
-from tests.network.sites import Direct, coordinator, edit, run, trial
+from tests.network.sites import Direct, approve, coordinator, edit, run, trial
 
 
 @pytest.fixture
@@ -56,8 +57,9 @@ def training(study, round=1, value=0.0, step=0):
 )
 def test_a_site_refuses_other_settings_and_then_releases_nothing(joined, settings):
     (link, study), terms = joined, joined[1].terms.model_dump()
-    site = link.sites["a"]
-    assert "refusal" in told(site, terms | {"settings": terms["settings"] | settings}).head
+    site, proposed = link.sites["a"], terms["settings"] | settings
+    approve(proposed, "a")  # which must not be enough
+    assert "refusal" in told(site, terms | {"settings": proposed}).head
     assert b"refusal" in site.answer(training(study)) and link.spent() == [0, 0, 0]
 
 
@@ -120,6 +122,7 @@ def test_a_study_cannot_go_on_with_other_terms_or_another_table(joined):
     link.sites["a"].answer(training(study))
     terms = study.terms.model_dump()
     longer = terms | {"settings": terms["settings"] | {"rounds": 9}}
+    approve(longer["settings"], "a")
     assert "other terms" in told(link.sites["a"], longer).head["refusal"]
     pd.read_csv("a.csv").assign(x=0).to_csv("a.csv", index=False)
     assert "another table" in told(link.started("a"), terms).head["refusal"]
@@ -142,7 +145,7 @@ def test_studies_add_up_to_the_limit_and_a_lost_ledger_is_not_an_empty_one():
 @given(st.lists(st.tuples(st.sampled_from("st"), st.sampled_from("abc"), st.floats(0.1, 2))))
 def test_no_order_of_requests_exceeds_the_limit(tmp_path_factory, requests):
     start_ledger(path := tmp_path_factory.mktemp("ledger") / "ledger.db")
-    spending, answered = Spending(path, 3, 1), {}
+    spending, answered = Spending(LedgerFile(path), 3, 1), {}
     for study, part, epsilon in requests:
         charge = Charge(study, part, "held-out" if part == "c" else "training", epsilon, 0, "", "")
         try:
@@ -153,7 +156,7 @@ def test_no_order_of_requests_exceeds_the_limit(tmp_path_factory, requests):
     cost = [[answered.get((study, part), 0) for part in "abc"] for study in "st"]
     assert spending.total()[0] == pytest.approx(sum(max(a + b, c) for a, b, c in cost))
     assert spending.total()[0] <= 3 + 1e-6
-    spending.close()
+    spending.ledger.close()
 
 
 def test_an_error_that_rows_may_have_caused_is_never_sent_and_is_charged(joined, monkeypatch):

@@ -1,4 +1,5 @@
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import dp_accounting
 import numpy as np
@@ -24,9 +25,24 @@ from fl_dp.network import commands
 from fl_dp.network.coordinator import Coordinator
 from fl_dp.network.masks import Masks, unmasked
 from fl_dp.network.remote import RealSites
+from fl_dp.network.settings import settings_to_approve
+from fl_dp.network.site_commands import check_study
 from fl_dp.tasks.classification import Classification
 from tests.gate.stand_ins import scored
-from tests.network.sites import DECLARED, NAMES, STUDY, Direct, coordinator, edit, run, table, trial
+from tests.network.sites import (
+    DECLARED,
+    NAMES,
+    STUDY,
+    Direct,
+    approve,
+    coordinator,
+    edit,
+    path_of,
+    run,
+    settings_of,
+    table,
+    trial,
+)
 
 SEED = 7
 SURVIVAL = {"dataset.target": "days", "dataset.event": "died"}
@@ -165,9 +181,9 @@ def test_the_score_histograms_have_the_noise_that_an_independent_accountant_asks
     for name in NAMES:
         pd.read_csv(f"{name}.csv").assign(ill=7).to_csv(f"{name}.csv", index=False)
     link = Direct(seed=SEED)
-    study = coordinator({"trust": trust}).agree(link)
+    study = coordinator({"trust": trust, "rounds": 1}).agree(link)
     sites, (query,), asks = RealSites(study, link, study.data), study.score_queries, 100
-    public = Public(3, np.zeros(study.plan.weights), unchanged_outputs(2))
+    public = Public(1, np.zeros(study.plan.weights), unchanged_outputs(2))
     answers = [sites.ask(query, public, 1 / asks) for _ in range(asks)]
     sigma = dp_accounting.get_sigma_gaussian(STUDY["epsilon"], 1e-5)
     expected = sigma * (variances * asks) ** 0.5
@@ -225,7 +241,10 @@ def test_a_simulated_runs_settings_train_on_real_sites():
     chosen = fl_dp.run(
         STUDY | {"dataset": "table", "dataset.path": "?.csv", "algorithm": "fedprox"}
     )
-    own = Coordinator(commands.axes_of_run(chosen.run_id.item(), []), list(NAMES))
+    axes = commands.study_axes(chosen.run_id.item(), [])
+    commands.write_study(axes, Path("study.yaml"))
+    approve(settings_to_approve(Path("study.yaml")))
+    own = Coordinator(axes, list(NAMES))
     stored = own.train(own.agree(link := Direct()), link)
     assert (stored.params["algorithm"], stored.params["seed"]) == ("fedprox", "null")
 
@@ -235,14 +254,12 @@ def test_a_site_counts_and_protects_people():
     for name in NAMES:
         rows = pd.read_csv(f"{name}.csv")
         rows.assign(patient_id=np.arange(len(rows)) // 4).to_csv(f"{name}.csv", index=False)
-    with pytest.raises(FlDpError, match=r"table\.person=patient_id"):
-        Direct()
-    for name in NAMES:
-        edit(name, "table", person="patient_id")
+        edit(name, "table", person="patient_id", unit=None)
     with pytest.raises(FlDpError, match=r"dataset\.person must be set"):
         run(Direct())
     stored = run(link := Direct(), {"dataset.person": "patient_id"})
-    assert link.sites["a"].joined.sizes == [60, 15] and stored.tags["privacy.unit"] == "person"
+    sizes = next(reply.head["sizes"] for name, _, reply in link.sent if name == "a")
+    assert sizes == [60, 15] and stored.tags["privacy.unit"] == "person"
 
 
 def test_a_file_in_another_notation_gives_the_same_rows_or_an_error():
@@ -250,7 +267,7 @@ def test_a_file_in_another_notation_gives_the_same_rows_or_an_error():
     coordinator().agree(clean := Direct())
     table(300, 0).rename(columns=str.upper).to_csv("a.csv", index=False, sep=";", decimal=",")
     with pytest.raises(FlDpError, match=r"table\.decimal=point"):
-        Direct()
+        check_study(path_of("a"), settings_of())
     edit("a", "table", decimal="comma")
     coordinator().agree(other := Direct())
     np.testing.assert_array_equal(

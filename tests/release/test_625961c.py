@@ -256,7 +256,6 @@ def test_an_earlier_job_counts_as_unfinished_only_while_it_can_go_on(stored, cha
 
 
 def test_a_killed_sites_ledger_shows_all_that_it_spent(stored):
-    pytest.importorskip("flwr")
     expected, folder = stored["ledgers"]["north"], Path("trial/sites/north")
     assert (folder / "ledger.db-wal").stat().st_size  # which alone holds the unfinished study
     shown = command("site", str(folder / "site.yaml"), "--spent").stdout

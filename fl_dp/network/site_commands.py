@@ -1,0 +1,140 @@
+"""What the command `site` does, with each of its options."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from fl_dp.errors import FlDpError
+from fl_dp.federated.automatic import DELTA, PROVISIONAL
+from fl_dp.network.approvals import Approvals
+from fl_dp.network.checking import check
+from fl_dp.network.files import SiteFile
+from fl_dp.network.ledger_file import LedgerFile, start_ledger
+from fl_dp.network.machine_memory import ledger_of, remember_ledger
+from fl_dp.network.settings import Settings, setup_of
+from fl_dp.network.site import Site, require_allowed, require_one_ledger, say_total
+from fl_dp.network.spending import Charge, Spending
+from fl_dp.terminal import say, warn
+
+
+def run_site(path: Path, once: bool = False) -> None:
+    """Answer the coordinator, study after study or, with `once`, until one has finished."""
+    from fl_dp.network.transport import serve
+
+    with closing(Site(SiteFile.read(path))) as site:
+        serve(site.file, site.answer, lambda: once and site.finished)
+        if site.joined:  # it was never told that the study has finished
+            site.show_results()
+
+
+def check_study(path: Path, settings: Settings, despite: Collection[str] = ()) -> None:
+    """Print how the site's table fits a study, and what that would cost. Fail if it cannot join.
+
+    The columns in `despite` are ones whose difference the operator knows to be real.
+    """
+    with _opened(path) as (file, spending):
+        file.require_unit()
+        setup = setup_of(settings)
+        require_allowed(file, setup)
+        require_one_ledger(file, spending.ledger)
+        spending.require_latest()
+        checked = check(file.table, setup)
+        say(f"{file.name}'s table, as this study would read it. None of this leaves the site.\n")
+        say(checked.columns.to_string(justify="left"))
+        say("\n".join(["", *(line.strip() for line in checked.outcome), ""]))
+
+        privacy, unit = setup.job.privacy, "person" if file.table.person else "row"
+        delta = PROVISIONAL[DELTA] if DELTA in setup.job.automatic else privacy.delta
+        say(
+            f"The study costs at most ε = {privacy.epsilon:g} and δ = {delta:g} for each {unit}, "
+            f"with trust={setup.job.trust.name}."
+        )
+        say_total(file, spending)
+        spending.check(Charge("", "", "", privacy.epsilon, delta, "", ""))
+    if misfits := [misfit for misfit in checked.misfits if misfit.column not in despite]:
+        listed = "".join(f"\n  {misfit.column}: {misfit.text}." for misfit in misfits)
+        raise FlDpError(
+            f"{file.name}'s table does not fit this study:{listed}\n"
+            "If a difference is real, add --despite COLUMN."
+        )
+    say("The table fits this study.")
+
+
+def approve_study(
+    path: Path, settings: Settings, despite: Collection[str] = (), again: bool = False
+) -> None:
+    """Check a study, and let the site join it once."""
+    check_study(path, settings, despite)
+    with _opened(path) as (file, spending):
+        Approvals(spending.ledger).add(settings, file.table, again)
+        if despite:
+            spending.ledger.note(None, f"That approval was despite {', '.join(despite)}.")
+    say(f"{file.name} has approved it, and will join when the coordinator proposes it.")
+
+
+def approve_at_all(sites: Mapping[str, Path], settings: Settings) -> None:
+    """Approve a study at each of a trial's sites, and fail afterwards if any does not fit."""
+    unfit = []
+    for name, path in sites.items():
+        try:
+            approve_study(path, settings)
+        except FlDpError as error:
+            warn(str(error), kept=False)
+            unfit.append(f"{name} ({path})")
+        say()
+    if unfit:
+        raise FlDpError(
+            f"The trial was written, but {', '.join(unfit)} did not approve. Mend each such file, "
+            "and run `site FILE --approve STUDY`."
+        )
+
+
+def show_spent(path: Path) -> None:
+    """Print each charge in a site's ledger, and their total."""
+    with _opened(path) as (file, spending):
+        if len(table := spending.charges()):
+            table = table.assign(study=table["study"].str[:8])
+            shown = table[["time", "study", "part", "rows", "epsilon", "delta"]]
+            say(shown.to_string(index=False, float_format="{:.3g}".format))
+        say_total(file, spending)
+        try:
+            spending.require_latest()
+        except FlDpError as error:
+            warn(str(error), kept=False)
+
+
+def show_log(path: Path) -> None:
+    """Print who asked the site for what and when, what was approved, and what was sent."""
+    with _opened(path) as (_, spending):
+        say(f"{'time (UTC)':19}  {'study':8}  event")
+        for time, study, event in spending.ledger.log():
+            say(f"{time:19}  {study[:8]:8}  {' '.join(event.split())}")
+
+
+def new_ledger(path: Path) -> None:
+    """Start an empty ledger for the site's table."""
+    file = SiteFile.read(path)
+    start_ledger(file.ledger)
+    if earlier := ledger_of(file.table.path):
+        warn(f"This table had the ledger {earlier}, whose spending no longer counts.", kept=False)
+    remember_ledger(file.table.path, file.ledger)
+    show_spent(path)
+
+
+def accept_restored(path: Path) -> None:
+    """Go on with an older copy of the ledger: charge what it lacks, and end every open study."""
+    with _opened(path) as (file, spending):
+        approvals = Approvals(spending.ledger)
+        approvals.withdraw_unused()
+        approvals.end(*spending.studies_begun())
+        spending.accept_restored()
+        spending.ledger.note(None, "Its operator accepted this ledger as restored from a copy.")
+        say("All of its studies and approvals have ended. New studies need new approvals.")
+        say_total(file, spending)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[SiteFile, Spending]]:
+    file = SiteFile.read(path)
+    with closing(LedgerFile(file.ledger)) as ledger:
+        yield file, Spending(ledger, file.limits.epsilon, file.limits.delta)
