@@ -21,9 +21,16 @@ from fl_dp.evaluation.ranking import (
 )
 from fl_dp.evaluation.risks import BRIER, MEAN_ERROR, SLOPE, logistic_line, logit
 from fl_dp.evaluation.tally import count_outcomes, ratio
-from fl_dp.evaluation.utility import ACCURACY, ClassCounts, class_metrics, mean_of_defined
+from fl_dp.evaluation.utility import (
+    ACCURACY,
+    COUNT_METRICS,
+    ClassCounts,
+    class_metrics,
+    mean_of_defined,
+)
 from fl_dp.models.losses import HINGE
 
+CLASS_METRICS = *COUNT_METRICS, ROC_AUC, AVERAGE_PRECISION, BRIER, SLOPE, MEAN_ERROR
 _BINS = 1024
 
 

@@ -49,7 +49,7 @@ class Evaluator:
                 if name.startswith(_COLUMN_PREFIX)
             }
             columns["group"] = np.array([*held_out.group_names, None])[held_out.on_host.groups]
-            rows = held_out.task.predicted_rows(columns, held_out.has_positive)
+            rows = held_out.predicted_rows(columns)
             values = values_of(self.computed, rows, held_out.indices_by_group)
             metrics |= {name: float(value) for name, value in values.items()}
         return metrics

@@ -1,6 +1,6 @@
 """The truth about rows that models are scored on, on the engine's device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.evaluation.chance import GroupSizes
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.evaluation.tally import is_positive
 from fl_dp.models.losses import Loss
 
@@ -56,6 +57,17 @@ class HeldOut:
             data.has_positive,
             task,
         )
+
+    @property
+    def has_classes(self) -> bool:
+        """Whether the targets are classes, as they are if the task's reader gave no `values`."""
+        return self.on_host.values is None
+
+    def predicted_rows(self, columns: Mapping[str, Array]) -> PredictedRows:
+        """Read these rows' columns of predictions.parquet as the rows that a `Metric` takes."""
+        rows = self.task.predicted_rows(columns, self.has_positive)
+        # A task of the user's may not know that it has classes, and so a positive one.
+        return replace(rows, has_positive=self.has_positive) if self.has_classes else rows
 
     @cached_property
     def targets(self) -> Array:

@@ -14,7 +14,7 @@ from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.evaluation.fairness import FPR, TPR
 from fl_dp.evaluation.metrics import BUILT_IN, EPSILON, metric_of
 from fl_dp.evaluation.ranking import MACRO_ROC_AUC, ROC_AUC
-from fl_dp.evaluation.risks import MEAN_ERROR, is_clearly_off
+from fl_dp.evaluation.risks import BRIER, MEAN_ERROR, is_clearly_off
 from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.statistics import MOSTLY_NOISE
 from fl_dp.federated.trust import trust_label
@@ -80,7 +80,7 @@ def _table(sweep: Sweep) -> pd.DataFrame:
             _trust(spec),
             "synthetic data" if spec.tags["data.synthetic"] == "true" else "",
             _uselessness(outcome.metrics, data),
-            _wrong_risks(outcome.metrics, data) if spec.job.task.predicts_risks else "",
+            _wrong_risks(outcome.metrics, data),
             _AUDIT_MARKS.get(verdict_in(outcome.metrics), ""),
             outcome.status if outcome.status in ("failed", "unlogged", "killed") else "",
         ]
@@ -112,9 +112,9 @@ def _uselessness(metrics: dict[str, float], data: Dataset) -> str:
 
 
 def _wrong_risks(metrics: dict[str, float], data: Dataset) -> str:
-    """Say if a model's mean risk is clearly too low or too high."""
+    """Say if a model's mean risk is clearly too low or too high. Only risks have a Brier score."""
     error = metrics.get(MEAN_ERROR.name, 0.0)
-    if not is_clearly_off(error, data.held_out.labels):
+    if BRIER.name not in metrics or not is_clearly_off(error, data.held_out.labels):
         return ""
     return f"risks too {'low' if error < 0 else 'high'}"
 
@@ -162,7 +162,7 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
     with_baselines = (
         spec
         for setup, spec in sweep.spec_of.items()
-        if setup.basics.baselines and spec.job.task.has_classes
+        if setup.basics.baselines and sweep.data[spec.data_key].test.values is None
     )
     for key, name in {spec.data_key: spec.params["dataset"] for spec in with_baselines}.items():
         counts = np.bincount(sweep.data[key].held_out.labels)

@@ -10,7 +10,6 @@ import numpy as np
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.labels import read_classes
-from fl_dp.evaluation.class_summary import measure_classes, summarise_classes
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.fairness import fairness
 from fl_dp.evaluation.histograms import (
@@ -23,12 +22,12 @@ from fl_dp.evaluation.histograms import (
     risk_edges,
 )
 from fl_dp.evaluation.metric import Metric
-from fl_dp.evaluation.ranking import AVERAGE_PRECISION, ROC_AUC, probabilities
-from fl_dp.evaluation.risks import BRIER, MEAN_ERROR, SLOPE
+from fl_dp.evaluation.ranking import ROC_AUC, probabilities
+from fl_dp.evaluation.risks import BRIER, MEAN_ERROR
 from fl_dp.evaluation.rows import PredictedRows
-from fl_dp.evaluation.utility import ACCURACY, COUNT_METRICS, F1
+from fl_dp.evaluation.utility import ACCURACY, F1
 from fl_dp.models.losses import CROSS_ENTROPY, softmax
-from fl_dp.tasks.task import Coefficients, Effect, Task, shares_in_words
+from fl_dp.tasks.task import Coefficients, Effect, Task
 
 
 @dataclass(frozen=True)
@@ -39,20 +38,10 @@ class Classification(Task):
     has_classes: ClassVar = True
     predicts_risks: ClassVar = True
     derivative_bounds: ClassVar = math.sqrt(2), math.sqrt(0.5)
-    metrics: ClassVar = *COUNT_METRICS, ROC_AUC, AVERAGE_PRECISION, BRIER, SLOPE, MEAN_ERROR
     headline: ClassVar = ROC_AUC.name
     export_rule: ClassVar = "The prediction is the class with the highest score."
 
     read = staticmethod(read_classes)
-    summarise = staticmethod(summarise_classes)
-    measure = staticmethod(measure_classes)
-
-    def describe(self, data: Dataset) -> list[str]:
-        marks = {POSITIVE: "positive"} if data.has_positive else {}
-        lines = [f"classes: {shares_in_words(data.classes, data.held_out.labels, marks)}"]
-        if data.favourable != POSITIVE:
-            lines.append(f"favourable: {data.classes[data.favourable]}")
-        return lines
 
     def outputs(self, classes: Sequence[str]) -> int:
         return len(classes)

@@ -2,6 +2,7 @@
 
 Whatever depends on the kind of target is a member of this class, so nothing else tests a task's
 type. A subclass must give `loss`, `read`, `outputs` and `predict`, and the rest have defaults.
+Where its reader gives no `values`, the target is a class, and it is measured as one.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -12,9 +13,10 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.arrays import Array
-from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.labels import Outcome
+from fl_dp.evaluation.class_summary import CLASS_METRICS, measure_classes, summarise_classes
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.histograms import Axis, Counts
@@ -48,7 +50,8 @@ class Task:
 
     revision: ClassVar[int] = 1
     loss: ClassVar[Loss]
-    has_classes: ClassVar[bool] = False  # whether a prediction is one of the table's classes
+    # Whether it is known to predict classes where there is no table to ask, as by a stored model.
+    has_classes: ClassVar[bool] = False
     predicts_risks: ClassVar[bool] = False  # whether a row's `score` is the chance of an event
     # The settings under `dataset` that mean nothing for it, and so are refused.
     unused_settings: ClassVar[tuple[str, ...]] = ("event", "horizons")
@@ -57,7 +60,7 @@ class Task:
     derivative_bounds: ClassVar[tuple[float, ...]] = ()
 
     evaluator: ClassVar[Evaluator] = Evaluator()  # what `metrics=standard` means for it
-    metrics: ClassVar[tuple[Metric, ...]] = ()  # the built-in ones that `measure` gives
+    metrics: ClassVar[tuple[Metric, ...]] = CLASS_METRICS  # built-in ones that `measure` may give
     headline: ClassVar[str] = LOSS  # the metric by which tuning chooses, unless told otherwise
 
     gives: ClassVar[str] = "a number"  # what a stored model says that it predicts
@@ -86,7 +89,13 @@ class Task:
 
     def describe(self, data: Dataset) -> list[str]:
         """Return the lines about the target that are printed before training."""
-        return []
+        if data.test.values is not None:
+            return []
+        marks = {POSITIVE: "positive"} if data.has_positive else {}
+        lines = [f"classes: {shares_in_words(data.classes, data.held_out.labels, marks)}"]
+        if data.favourable != POSITIVE:
+            lines.append(f"favourable: {data.classes[data.favourable]}")
+        return lines
 
     # Training
 
@@ -155,10 +164,17 @@ class Task:
 
     def summarise(self, scores: Array, predictions: Array, held_out: HeldOut) -> dict[str, Array]:
         """Reduce the scores on the device to arrays of (models, ...), for `measure`."""
+        if held_out.has_classes:
+            return summarise_classes(scores, predictions, held_out)
         return {LOSS: held_out.loss.value(scores, held_out.targets).mean(axis=-1)}
 
     def measure(self, summary: dict[str, np.ndarray], held_out: HeldOut) -> dict[str, float]:
-        """Compute one model's standard metrics on the host, from its part of the summary."""
+        """Compute one model's standard metrics on the host, from its part of the summary.
+
+        They are a classifier's if the targets are classes, and otherwise only the loss.
+        """
+        if held_out.has_classes:
+            return measure_classes(summary, held_out)
         return {LOSS: float(summary[LOSS])}
 
     def score_histograms(

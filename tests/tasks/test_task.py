@@ -24,6 +24,26 @@ def quantity(small):
     return *small, {"dataset": data, "rounds": 8}
 
 
+@pytest.fixture
+def own_classes(small):
+    Path("conf/task").mkdir(parents=True)
+    Path("conf/task/own.yaml").write_text("_target_: tests.tasks.own_classes.YesOrNo")
+    return *small, "dataset.task=own"
+
+
+# The AUC, F1 and first client's Brier score that the release 625961c gives for each setting.
+@pytest.mark.parametrize(
+    ("setting", "released"),
+    [
+        ("decision=argmax", [0.907333, 0.72, 0.159167]),
+    ],
+)
+def test_a_task_whose_reader_gives_no_values_is_a_classifier(own_classes, setting, released):
+    run = fl_dp.run(*own_classes, setting, config_dir="conf").iloc[0]
+    assert list(run[["roc_auc", "f1", "clients/brier/0"]]) == pytest.approx(released, abs=1e-5)
+    assert set(fl_dp.load_model(run).predict(pd.read_csv("people.csv"))) == {"no", "yes"}
+
+
 def test_each_built_in_task_is_found_by_the_name_of_its_yaml_file():
     files = {file.stem: yaml.safe_load(file.read_text()) for file in CONF.glob("task/*.yaml")}
     found = {name: f"{kind.__module__}.{kind.__name__}" for name, kind in built_in_tasks().items()}
