@@ -1,11 +1,10 @@
-"""A stored model, with its feature encoding."""
+"""`load_model`, and the predictor that it gives: a stored model that takes raw rows."""
 
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,21 +12,16 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from fl_dp.config.composing.construct import construct, locate
 from fl_dp.config.parsing.python import Settings, as_array, tracking_from
-from fl_dp.data.bands import in_bands
-from fl_dp.data.encoding.features import Encoding, lacking
-from fl_dp.data.labels import groups_of
+from fl_dp.data.encoding.features import lacking
+from fl_dp.data.groups import Groups
 from fl_dp.data.reading import cells
 from fl_dp.data.reading.headers import with_named_index
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import predict, predict_by_group
-from fl_dp.models.dense import Network
-from fl_dp.models.interface import shape_of
-from fl_dp.models.losses import CROSS_ENTROPY, HINGE, Loss
+from fl_dp.models.losses import CROSS_ENTROPY, HINGE
 from fl_dp.reporting.runs.results import id_of
-from fl_dp.tasks.classification import Classification
-from fl_dp.tasks.task import Task
+from fl_dp.runner.model_files import StoredModel
 from fl_dp.tracking.models import Stored, read_folder, read_model
 from fl_dp.tracking.store import Store
 
@@ -42,23 +36,23 @@ Rows: TypeAlias = pd.DataFrame | np.ndarray | Mapping[str, Any]
 class Predictor:
     """A trained model that takes raw rows. `fl_dp.load_model` gives one."""
 
-    classes: tuple[str, ...]  # empty unless the target is a class
-    _encoding: Encoding
-    _scores: Callable[[np.ndarray], np.ndarray]
-    _task: Task
-    _loss: Loss
-    _chosen: dict[str, float]  # by the run's `decision`
-    _groups: dict[str, Any] | None  # their columns, names and bands, for thresholds by group
-    _shape: tuple[int, ...]  # of a row, as the module takes it
-    _module: Callable[[], "nn.Module"]
-    # Its `epsilon`, `delta`, `unit`, `trust`, `guarantee` and `noise`, where they are known.
-    privacy: dict[str, Any]
+    _model: StoredModel
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The names of the classes that it predicts. It is empty if the target is no class."""
+        return self._model.classes if self._model.task.has_classes else ()
 
     @property
     def columns(self) -> tuple[str, ...]:
         """The columns that `predict` needs."""
-        protected = (self._groups or {}).get("columns", ())
-        return tuple(dict.fromkeys([*self._encoding.columns, *protected]))
+        protected = self._model.groups.columns if self._model.groups else ()
+        return tuple(dict.fromkeys([*self._model.encoding.columns, *protected]))
+
+    @property
+    def privacy(self) -> dict[str, Any]:
+        """Its `epsilon`, `delta`, `unit`, `trust`, `guarantee` and `noise`, as far as known."""
+        return self._model.privacy
 
     @property
     def epsilon(self) -> float:
@@ -70,12 +64,12 @@ class Predictor:
         """Build a PyTorch module with the trained weights. It takes what `encode` gives."""
         from fl_dp.models.adapters import as_written
 
-        return as_written(self._module())
+        return as_written(self._model.fitted.module())
 
     def __repr__(self) -> str:
-        block = self._encoding.block
+        block = self._model.encoding.block
         inputs = f"arrays of {block.shape}" if block else f"{len(self.columns):,} columns"
-        gives = self._task.gives
+        gives = self._model.task.gives
         if self.classes:
             two = len(self.classes) == 2
             gives = " or ".join(self.classes) if two else f"{len(self.classes):,} classes"
@@ -94,18 +88,17 @@ class Predictor:
 
         Thresholds by group leave some rows to chance, which `seed` makes repeatable.
         """
-        chosen = {name: np.array([value]) for name, value in self._chosen.items()}
-        if not self._groups:
+        task, groups = self._model.task, self._model.groups
+        chosen = {name: np.array([value]) for name, value in self._model.decision.items()}
+        if groups:
+            row_groups = self._groups_of(rows, groups)
             scores = self._score(rows)[None]
-            predictions = predict(scores, chosen) if chosen else self._task.predict(scores)
-            return self._task.decode(predictions[0], self.classes)
-        columns = _other_arrays(rows) if self._encoding.block else _table(rows)
-        self._require_columns(columns)
-        columns = cells.without_marks(columns, self._encoding.missing)
-        groups = self._groups_of(columns, **self._groups)
-        scores, coins = self._score(rows)[None], np.random.default_rng(seed).random(len(groups))
-        predictions = predict_by_group(scores, chosen, self._groups["names"], groups, coins)
-        return self._task.decode(predictions[0], self.classes)
+            coins = np.random.default_rng(seed).random(len(row_groups))
+            predictions = predict_by_group(scores, chosen, groups.names, row_groups, coins)
+        else:
+            scores = self._score(rows)[None]
+            predictions = predict(scores, chosen) if chosen else task.predict(scores)
+        return task.decode(predictions[0], self.classes)
 
     def _require_columns(self, rows: pd.DataFrame) -> None:
         """Refuse rows that lack several columns, and name them all. One gets its advice later."""
@@ -114,15 +107,18 @@ class Predictor:
         if len(missing) > 1:
             raise FlDpError(lacking(missing))
 
-    def _groups_of(
-        self, rows: pd.DataFrame, columns: list[str], names: list[str], bands: Any = None
-    ) -> np.ndarray:
+    def _groups_of(self, rows: Rows, groups: Groups) -> np.ndarray:
+        """Find each row's index among the groups that have thresholds, or -1."""
+        encoding, columns = self._model.encoding, list(groups.columns)
+        table = _other_arrays(rows) if encoding.block else _table(rows)
+        self._require_columns(table)
+        table = cells.without_marks(table, encoding.missing)
         if not columns:
             raise FlDpError(
                 "This model has thresholds by group, and its dataset's own `load` did not say "
                 "which columns make them. Use predict_proba, or set `Dataset.protected` there."
             )
-        headers = {cells.fold(column): column for column in rows} | {str(c): c for c in rows}
+        headers = {cells.fold(column): column for column in table} | {str(c): c for c in table}
         matched = [headers.get(column, headers.get(cells.fold(column))) for column in columns]
         if None in matched:
             raise FlDpError(
@@ -130,20 +126,19 @@ class Predictor:
                 f"{columns[matched.index(None)]!r}, for every row. predict_proba does not apply "
                 "them."
             )
-        banded = in_bands(rows[matched].set_axis(columns, axis=1), bands or {})
-        groups = groups_of([banded[column] for column in columns], names)
-        if unknown := np.count_nonzero(groups < 0):
+        row_groups = groups.read(table[matched].set_axis(columns, axis=1))
+        if unknown := np.count_nonzero(row_groups < 0):
             message = (
                 f"{unknown:,} row(s) are of no group that has thresholds, and get the usual one."
             )
             warnings.warn(message, stacklevel=3)
-        return groups
+        return row_groups
 
     def predict_proba(self, rows: Rows) -> np.ndarray:
         """Return each raw row's probabilities, as (rows, classes) in the order of `classes`."""
-        if self._loss != CROSS_ENTROPY:
-            what = "model=svm" if self._loss == HINGE else "This model's task"
-            other = "predict_risk" if self._task.last_horizon else "predict"
+        if self._model.loss != CROSS_ENTROPY:
+            what = "model=svm" if self._model.loss == HINGE else "This model's task"
+            other = "predict_risk" if self._model.task.last_horizon else "predict"
             raise FlDpError(f"{what} gives no probabilities; use {other}.")
         return softmax(self._score(rows), axis=1)
 
@@ -152,27 +147,27 @@ class Predictor:
 
         The times head the columns, and the horizons are among them.
         """
-        if not self._task.last_horizon:
+        if not self._model.task.last_horizon:
             raise FlDpError(
                 "predict_risk is for dataset.task=survival; use predict_proba or predict."
             )
         index = rows.index if isinstance(rows, pd.DataFrame) else None
-        return pd.DataFrame(self._task.risks_by_time(self._score(rows)), index)
+        return pd.DataFrame(self._model.task.risks_by_time(self._score(rows)), index)
 
     def encode(self, rows: Rows) -> np.ndarray:
         """Turn raw rows into the module's inputs."""
-        return self._features(rows).reshape(-1, *self._shape)
+        return self._features(rows).reshape(-1, *self._model.fitted.shape)
 
     def _score(self, rows: Rows) -> np.ndarray:
-        return self._scores(self._features(rows))
+        return self._model.fitted.scores(self._features(rows))
 
     def _features(self, rows: Rows) -> np.ndarray:
-        if not self._encoding.block:
+        if not self._model.encoding.block:
             table = _table(rows)
-            if notes := self._encoding.unknown(table):
+            if notes := self._model.encoding.unknown(table):
                 warnings.warn(f"Of {len(table):,} row(s): {'; '.join(notes)}.", stacklevel=4)
-            return self._encoding.transform(table)
-        features = self._encoding.of_array(_inputs(rows))
+            return self._model.encoding.transform(table)
+        features = self._model.encoding.of_array(_inputs(rows))
         if not np.isfinite(features).all():
             raise FlDpError("The inputs hold NaN or infinity.")
         return features
@@ -210,41 +205,7 @@ def load_model(
     A custom model's class is imported by the name that the run stored, unless `model` gives it.
     Where each client has a model of its own, `client` names the one to load.
     """
-    stored, state = _read(run, settings, more, client)
-    described, classes = stored["model"], tuple(stored["classes"])
-    encoding, task = Encoding.from_json(stored["encoding"]), _task_of(stored)
-
-    def module() -> "nn.Module":
-        from fl_dp.config.stored_model import module_of
-
-        return module_of(stored, state, model)
-
-    if "sizes" in described:
-        network = Network.described(described)
-        weights = np.empty(network.size, np.float32)
-        weights[network.order()] = np.concatenate([array.ravel() for array in state.values()])
-        scores, shape = partial(network.scores, weights), network.shape
-        loss = HINGE if network.loss == HINGE else task.loss
-    else:
-        from fl_dp.config.stored_model import custom_of, outputs_of
-        from fl_dp.models.custom import module_scores
-
-        shape, loss = shape_of(encoding.inputs), task.loss
-        scores, custom = partial(module_scores, module(), shape), custom_of(described, model)
-        comparable = "digest" in described and "instance" not in custom.target.split()
-        if comparable and described["digest"] != custom.digest(encoding.inputs, outputs_of(stored)):
-            warnings.warn(f"{custom.target} has changed since this run trained it.", stacklevel=2)
-    chosen, groups = stored.get("decision", {}), stored.get("groups")
-    privacy = stored.get("privacy", {})
-    classes = classes if task.has_classes else ()
-    return Predictor(classes, encoding, scores, task, loss, chosen, groups, shape, module, privacy)
-
-
-def _task_of(stored: dict[str, Any]) -> Task:
-    """Build the stored task. A user's own is imported by its name, as their model's class is."""
-    if not (task := stored.get("task")):
-        return Classification()
-    return construct(locate("dataset.task", task["_target_"]), task)
+    return Predictor(StoredModel.load(_read(run, settings, more, client), model))
 
 
 def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any], client: object) -> Stored:

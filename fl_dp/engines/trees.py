@@ -1,76 +1,114 @@
-"""The engine of `model=trees`: scikit-learn's histogram gradient boosting, on the host."""
+"""Grows the trees of `model=trees`, by scikit-learn's histogram gradient boosting, on the host."""
 
-from collections.abc import Sequence
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 
-from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.encoding.sparse import in_pieces
-from fl_dp.engines.lane import Lane
-from fl_dp.models.losses import CROSS_ENTROPY, HAZARD, HAZARD_START
-from fl_dp.models.trees import Forest
+from fl_dp.data.dataset import Split
+from fl_dp.engines.lane import blanks_of
+from fl_dp.errors import FlDpError
+from fl_dp.models.losses import CROSS_ENTROPY, HAZARD
+from fl_dp.models.trees import LEAF, Ensemble, FittedTrees, Forest
+from fl_dp.streams import Streams
 
 _MOST_CELLS = 2 * 10**8  # of the training rows; beyond this, a random part of them is used
-_ROWS_FOR_A_LEAF, _LEAVES = 2000, (4, 31)
-_LEAST_TO_STOP_ON = 10  # rows of each class, for a tenth of them to say when to stop
-_FLOOR = 1e-9  # of a probability
+_ROWS_FOR_A_LEAF = 2000
+_FEWEST_LEAVES, _MOST_LEAVES = 4, 31
+_LEAST_TO_STOP_EARLY = 10  # rows of each class, so that a tenth of them can say when to stop
+_ROWS_COMPARED = 100  # on which the copied trees must agree with scikit-learn
 
 
-class TreeEngine:
-    def __init__(self, data: Dataset, forest: Forest) -> None:
-        self._data, self._forest = data, forest
+def grow_trees(forest: Forest, train: Split, rows: np.ndarray, streams: Streams) -> FittedTrees:
+    """Fit boosted trees to the training rows with these indices, leaving out any blank ones.
 
-    def put(self, array: np.ndarray) -> np.ndarray:
-        return array
+    The same rows and streams give the same trees.
+    """
+    generator = streams.generator("trees")
+    copies = forest.outputs if forest.loss == HAZARD else 1
+    most_rows = _MOST_CELLS // (train.features.shape[1] * copies)
+    usable = rows[~blanks_of(train)[rows]]
+    sample = train[np.sort(generator.permutation(usable)[:most_rows])]
+    seed = int(generator.integers(2**31))
 
-    def train(self, lanes: Sequence[Lane]) -> np.ndarray:
-        """For each lane, the flat scores of `data.test` by trees that were fitted on its rows."""
-        return np.array([self._fit_and_score(lane).ravel() for lane in lanes], np.float32)
-
-    def scores(self, models: np.ndarray, *, held_out: bool) -> np.ndarray:
-        assert held_out
-        return models.reshape(len(models), len(self._data.test), -1)
-
-    def _fit_and_score(self, lane: Lane) -> np.ndarray:
-        generator, loss = lane.streams.generator("trees"), self._forest.loss
-        copies = self._forest.outputs if loss == HAZARD else 1
-        most = _MOST_CELLS // (self._data.width * copies)
-        rows = self._data.train[np.sort(generator.permutation(lane.rows)[:most])]
-        seed, tests = int(generator.integers(2**31)), in_pieces(self._data.test.features)
-        if loss == HAZARD:
-            return self._hazards(rows, seed)
-        if loss == CROSS_ENTROPY:
-            trees = _fitted(np.asarray(rows.features), rows.labels, None, seed)
-            chances = np.zeros((len(self._data.test), self._forest.outputs))
-            chances[:, trees.classes_] = np.vstack([trees.predict_proba(x) for x in tests])[
-                :, : len(trees.classes_)
-            ]
-            return np.log(chances.clip(min=_FLOOR))
-        trees = _fitted(np.asarray(rows.features), rows.targets(1)[:, 0], None, seed)
-        return np.concatenate([trees.predict(some) for some in tests])
-
-    def _hazards(self, rows: Split, seed: int) -> np.ndarray:
-        """A row counts once for each interval that it reached, with the interval as an input."""
-        count, features = self._forest.outputs, np.asarray(rows.features)
-        exposed, events = HAZARD.exposure(np.zeros((len(rows), count)), rows.targets(count))
-        row, interval = np.nonzero(exposed > 0)
-        inputs = np.column_stack([features[row], interval])
-        trees = _fitted(inputs, 1 * (events[row, interval] > 0), exposed[row, interval], seed)
-        test = np.asarray(self._data.test.features)
-        at = (np.column_stack([test, np.full(len(test), each)]) for each in range(count))
-        log_odds = np.column_stack([trees.decision_function(inputs) for inputs in at])
-        mixing = HAZARD.log_odds(np.eye(count)) - HAZARD_START
-        return (log_odds - HAZARD_START) @ np.linalg.inv(mixing)
+    inputs, weights = np.asarray(sample.features), None
+    classes: tuple[int, ...] = ()
+    if forest.loss == CROSS_ENTROPY:
+        targets = sample.labels
+        classes = tuple(np.unique(targets).tolist())
+    elif forest.loss == HAZARD:
+        inputs, targets, weights = _by_interval(sample, forest.outputs)
+    else:
+        targets = sample.targets(1)[:, 0]
+    booster = _boosted(inputs, targets, weights, seed)
+    return FittedTrees(forest, ensemble_of(booster, inputs[:_ROWS_COMPARED]), classes)
 
 
-def _fitted(inputs: np.ndarray, targets: np.ndarray, weights: Any, seed: int) -> Any:
+def _by_interval(rows: Split, intervals: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Repeat each row for every interval that it reached, with the interval as its last input.
+
+    The result is those inputs, whether the event came in the interval, and the part of the
+    interval for which the row was at risk.
+    """
+    exposed, events = HAZARD.exposure(np.zeros((len(rows), intervals)), rows.targets(intervals))
+    row, interval = np.nonzero(exposed > 0)
+    inputs = np.column_stack([np.asarray(rows.features)[row], interval])
+    return inputs, (events[row, interval] > 0).astype(int), exposed[row, interval]
+
+
+def _boosted(inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray | None, seed: int) -> Any:
+    """Fit scikit-learn's classifier if the targets are integers, and otherwise its regressor."""
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
-    of_classes = targets.dtype.kind == "i"
-    fewest = np.unique(targets, return_counts=True)[1].min() if of_classes else len(targets)
-    stops = bool(fewest >= _LEAST_TO_STOP_ON)
-    kind = HistGradientBoostingClassifier if of_classes else HistGradientBoostingRegressor
-    leaves = int(np.clip(len(inputs) // _ROWS_FOR_A_LEAF, *_LEAVES))
-    settings = {"max_iter": 500 if stops else 50, "max_leaf_nodes": leaves, "l2_regularization": 1}
-    return kind(**settings, early_stopping=stops, random_state=seed).fit(inputs, targets, weights)
+    if targets.dtype.kind == "i":
+        kind = HistGradientBoostingClassifier
+        fewest_rows = np.unique(targets, return_counts=True)[1].min()
+    else:
+        kind = HistGradientBoostingRegressor
+        fewest_rows = len(targets)
+    stops_early = bool(fewest_rows >= _LEAST_TO_STOP_EARLY)
+    booster = kind(
+        max_iter=500 if stops_early else 50,
+        max_leaf_nodes=int(np.clip(len(inputs) // _ROWS_FOR_A_LEAF, _FEWEST_LEAVES, _MOST_LEAVES)),
+        l2_regularization=1,
+        early_stopping=stops_early,
+        random_state=seed,
+    )
+    return booster.fit(inputs, targets, weights)
+
+
+def ensemble_of(booster: Any, inputs: np.ndarray) -> Ensemble:
+    """Copy the trees of a fitted scikit-learn booster, whose inputs are all finite numbers.
+
+    scikit-learn has no public way to read these trees, and a pickle would run code and open only
+    in the same version. So the copy rests on two private attributes, and is refused unless it
+    gives the booster's own predictions for `inputs`.
+    """
+    refusal = FlDpError(
+        f"model=trees cannot read the trees of scikit-learn {version('scikit-learn')}. Install an "
+        "earlier version of it."
+    )
+    try:
+        ensemble = _copied(booster)
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise refusal from error
+    predict = getattr(booster, "decision_function", booster.predict)
+    if not np.allclose(ensemble.sums(inputs), predict(inputs).reshape(len(inputs), -1)):
+        raise refusal
+    return ensemble
+
+
+def _copied(booster: Any) -> Ensemble:
+    trees = [tree.nodes for iteration in booster._predictors for tree in iteration]
+    sizes = [len(tree) for tree in trees]
+    roots = np.cumsum([0, *sizes[:-1]], dtype=np.int64)
+    nodes = np.concatenate(trees)
+    is_leaf = nodes["is_leaf"].astype(bool)
+    within_tree = np.column_stack([nodes["left"], nodes["right"]])
+    return Ensemble(
+        baseline=booster._baseline_prediction.ravel().astype(np.float64),
+        roots=roots.reshape(-1, booster.n_trees_per_iteration_),
+        columns=np.where(is_leaf, LEAF, nodes["feature_idx"]).astype(np.int64),
+        numbers=np.where(is_leaf, nodes["value"], nodes["num_threshold"]),
+        children=within_tree + np.repeat(roots, sizes)[:, None],
+    )

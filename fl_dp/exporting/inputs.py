@@ -5,6 +5,7 @@ from typing import Any
 
 from fl_dp.data.bands import band_names
 from fl_dp.data.encoding.features import Encoding
+from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.models.interface import shape_of
 from fl_dp.tasks.built_in import task_of_model
@@ -66,6 +67,12 @@ def input_shape(stored: dict[str, Any]) -> tuple[int, ...]:
 
 def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
     """Make the content of encoding.json from that of model.json. Only a classifier has classes."""
+    if "trees" in stored["model"]:
+        raise FlDpError(
+            "Boosted trees cannot be exported, even by force. They have no DP, and their splits "
+            "lie at the training rows' own values. Use fl_dp.load_model to predict with them, or "
+            "export a run of another model."
+        )
     import torch
 
     task, encoding = task_of_model(stored), stored["encoding"]

@@ -40,12 +40,12 @@ def train(
 ) -> Iterator[None]:
     """Advance every unfinished job by a round, and yield, until all have finished or failed.
 
-    Real sites train by themselves, so their run has no engine, and needs a scorer that asks them.
+    Boosted trees have no engine. Nor do real sites, which train by themselves, and need a scorer
+    that asks them.
     """
+    scorer = scorer or Scorer(pack[0], engine)
     if engine:
-        scorer = scorer or Scorer(pack[0], engine)
         _each(pack, lambda run: run.move_to(engine))
-    assert scorer
     while active := [run for run in pack if not run.ended]:
         with np.errstate(all="ignore"):
             _one_round(active, scorer)
@@ -100,8 +100,10 @@ def _in_chunks(runs: list[Run]) -> Iterator[list[Run]]:
 
 def _train_chunk(runs: list[Run], scorer: Scoring) -> dict[Run, _Outcome]:
     broadcasts = _each(runs, Run.broadcast)
-    lanes = _each(broadcasts, lambda run: run.clients.lanes(broadcasts[run]))
-    trained = _train_lanes(lanes)
+    if runs[0].has_trees:  # which take no steps, and are grown when `Run.models` is asked for them
+        trained = {run: broadcast.weights[None] for run, broadcast in broadcasts.items()}
+    else:
+        trained = _train_lanes(_each(broadcasts, lambda run: run.clients.lanes(broadcasts[run])))
     return _each(trained, lambda run: _receive(run, broadcasts[run], trained[run], scorer))
 
 

@@ -3,7 +3,7 @@
 import secrets
 import time
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from fl_dp.arrays import Array, fetch
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
+from fl_dp.engines.trees import grow_trees
 from fl_dp.federated import recalibration
 from fl_dp.federated.audit import Target
 from fl_dp.federated.backend import Backend, Broadcast
@@ -21,18 +22,21 @@ from fl_dp.federated.server import Server, State
 from fl_dp.federated.simulated import SimulatedClients
 from fl_dp.gate.query import Answers, Public, Query
 from fl_dp.models.additive import Additive, Smoother
+from fl_dp.models.fitted import Fitted, Head, fitted_with
+from fl_dp.models.trees import FittedTrees, Forest
 from fl_dp.streams import Secret, Streams
+from fl_dp.tasks.task import Task
 
 _FOLD, _WEIGHTS, _FINETUNING = "fold ", "weights", "finetuning"  # names in a checkpoint
 
 
 class Models(NamedTuple):
-    """What a run has trained so far."""
+    """What a run has trained so far, on its engine's device. `Run.fitted` makes a model of it."""
 
-    shared: Array
+    shared: Array | FittedTrees  # the flat weights, or the trees of `model=trees`
     fit: Memory | None  # the shared model's recalibration
     own: Array  # (clients with rows, weights); None unless each client has a model of its own
-    own_fit: Memory | None
+    own_fit: Memory | None  # the recalibration of those models
 
 
 class Fold(NamedTuple):
@@ -158,6 +162,23 @@ class Run:
         return self.job.partition.held_out_owners(self.source) is not None
 
     @property
+    def has_trees(self) -> bool:
+        """Whether its model is boosted trees, which need no engine."""
+        return isinstance(self.architecture, Forest)
+
+    @cached_property
+    def _trees(self) -> FittedTrees:
+        """The trees that its one client grows in its one round.
+
+        They follow from the rows and the seed, so a resumed run grows the same ones again, and no
+        checkpoint holds them.
+        """
+        assert isinstance(self.architecture, Forest)
+        (client,) = self.simulation
+        streams = Streams(self.state.seed, client.index, 1)
+        return grow_trees(self.architecture, self.data.train, client.rows, streams)
+
+    @property
     def rounds_done(self) -> int:
         """The number of rounds that are in its state."""
         return len(self.state.history)
@@ -232,6 +253,8 @@ class Run:
 
     def models(self, state: State, rounds_done: int) -> Models:
         """The models that are scored and stored, in a state that has so many rounds."""
+        if self.has_trees:
+            return Models(self._trees, None, None, None)
         model, fit = self.server.model(state, rounds_done), state.memory.get(recalibration.KEY)
         if model.ndim > 1:
             sizes = np.array([client.size for client in self.plan.with_rows])
@@ -240,6 +263,23 @@ class Run:
         # Steps without clipping mend the risks by themselves.
         clipped = self.plan.assembly.clips and self.plan.assembly.covers_own_models
         return Models(model, fit, finetuned, fit if clipped else None)
+
+    def fitted(self, trained: np.ndarray | FittedTrees, fit: Memory | None) -> Fitted:
+        """Make a model that stands alone, from one of `models` and its recalibration on the host.
+
+        It takes the table's features, without an audit's, and its scores are those after the task's
+        link and the recalibration.
+        """
+        model: Fitted
+        if isinstance(trained, FittedTrees):
+            model = trained
+        else:
+            model = fitted_with(self.architecture, trained, self.source.width)
+        task = self.job.task
+        if not fit and type(task).link is Task.link:
+            return model
+        outputs_of = partial(recalibration.outputs_of, task, fit=fit)
+        return model.with_head(Head.of(outputs_of, self.plan.outputs))
 
     def advance(self, state: State, metrics: dict[str, float]) -> None:
         """Take this state as the run's, with one more round that had these metrics."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -21,6 +22,7 @@ from fl_dp.federated.round import Memory
 from fl_dp.federated.run import Models, Run
 from fl_dp.identity import value_key
 from fl_dp.models.dense import Network
+from fl_dp.models.trees import FittedTrees
 
 Summary = dict[str, dict[str, Array]]  # of one job's scores, by part and by name
 
@@ -48,7 +50,7 @@ class Scoring(Protocol):
 class _Piece(NamedTuple):
     """A model, and the rows of `data.test` that it scores."""
 
-    weights: Array
+    model: Array | FittedTrees  # as in `Models`
     fit: Memory | None  # its recalibration
     rows: np.ndarray
 
@@ -56,12 +58,14 @@ class _Piece(NamedTuple):
 class Scorer:
     """Scores the jobs that have one run's rows, task and model."""
 
-    def __init__(self, run: Run, engine: Engine) -> None:
+    def __init__(self, run: Run, engine: Engine | None) -> None:
+        """Put the server's rows on the engine's device. Boosted trees need no engine."""
         data, loss, task = run.data, run.architecture.loss, run.job.task
         self._engine, self._count = engine, len(data.held_out)
+        self._put = engine.put if engine else np.asarray
         self._most_models = max(_MOST_SCORES // (len(data.test) * task.outputs(data.classes)), 1)
-        self._held_out = HeldOut.of(data, data.held_out, loss, engine.put, task)
-        self._validation = HeldOut.of(data, data.validation, loss, engine.put, task)
+        self._held_out = HeldOut.of(data, data.held_out, loss, self._put, task)
+        self._validation = HeldOut.of(data, data.validation, loss, self._put, task)
 
     def kind(self, run: Run, models: Models) -> Hashable:
         """A job is scored alone if it has several models, or its own noise on validation rows."""
@@ -96,8 +100,7 @@ class Scorer:
                 )
         if _logs_by_client(run):
             summary["clients"] = {"right": self._right_by_client(run, predictions["held out"])}
-        xp = namespace(outputs)
-        finite = xp.stack([xp.isfinite(models[each].shared).all() for each in runs])
+        finite = namespace(outputs).stack([_is_finite(models[member].shared) for member in runs])
         summary |= {"chosen": chosen, "weights": {"finite": finite}}
         return [
             {
@@ -117,13 +120,14 @@ class Scorer:
     def _outputs(self, runs: Sequence[Run], models: Mapping[Run, Models]) -> Array:
         """The outputs for `data.test` as (runs, rows, outputs), after any recalibration."""
         first = runs[0]
-        task, xp = first.job.task, namespace(models[first].shared)
+        task = first.job.task
         if _in_pieces(first, models[first]):
             pieces = _pieces(first, models)
             outputs = [outputs_of(task, self._scores(piece, first), piece.fit) for piece in pieces]
             order = np.argsort(np.concatenate([piece.rows for piece in pieces]))
-            return xp.concatenate(outputs)[self._engine.put(order)][None]
-        scores = self._engine.scores(xp.stack([models[run].shared for run in runs]), held_out=True)
+            return namespace(outputs[0]).concatenate(outputs)[self._put(order)][None]
+        xp = namespace(models[first].shared)
+        scores = self._scores_of_all_rows(xp.stack([models[run].shared for run in runs]))
         fits = [models[run].fit for run in runs]
         if not any(fits):
             return outputs_of(task, scores, None)
@@ -131,16 +135,24 @@ class Scorer:
 
     def _scores(self, piece: _Piece, run: Run) -> Array:
         """A piece's scores. An engine scores all rows at once, which a built-in model need not."""
-        if not isinstance(network := run.architecture, Network):
-            scores = self._engine.scores(piece.weights[None], held_out=True)[0]
-            return scores[self._engine.put(piece.rows)]
+        if isinstance(piece.model, FittedTrees):
+            score = piece.model.scores
+        elif isinstance(run.architecture, Network):
+            score = partial(run.architecture.scores, piece.model)
+        else:
+            return self._scores_of_all_rows(piece.model[None])[0][self._put(piece.rows)]
         features = sparse.in_pieces(run.data.test.features[piece.rows])
-        scores = [network.scores(piece.weights, self._engine.put(some)) for some in features]
-        return namespace(piece.weights).concatenate(scores)
+        scores = [score(self._put(some)) for some in features]
+        return namespace(scores[0]).concatenate(scores)
+
+    def _scores_of_all_rows(self, weights: Array) -> Array:
+        """The engine's scores of `data.test` for (models, weights), as (models, rows, outputs)."""
+        assert self._engine
+        return self._engine.scores(weights, held_out=True)
 
     def right_answers(self, models: Array) -> list[Array]:
         """For each chunk of these models, how many held-out rows each of them gets right."""
-        by_chunk = (self._engine.scores(chunk, held_out=True) for chunk in self.chunks(models))
+        by_chunk = map(self._scores_of_all_rows, self.chunks(models))
         labels = self._held_out.labels
         return [(predict(scores[:, : self._count]) == labels).sum(axis=1) for scores in by_chunk]
 
@@ -190,9 +202,14 @@ def chosen_in(metrics: dict[str, float]) -> dict[str, float]:
     return {k.removeprefix(_DECISION): v for k, v in metrics.items() if k.startswith(_DECISION)}
 
 
+def _is_finite(model: Array | FittedTrees) -> Array:
+    """Whether all of a model's weights are finite, on their device. Trees cannot diverge."""
+    return np.True_ if isinstance(model, FittedTrees) else namespace(model).isfinite(model).all()
+
+
 def _in_pieces(run: Run, models: Models) -> bool:
-    """Whether several models score the run's rows."""
-    return bool(run.folds) or models.own is not None
+    """Whether the run is scored a `_Piece` at a time: it has several models, or no engine."""
+    return bool(run.folds) or models.own is not None or run.has_trees
 
 
 def _pieces(run: Run, models: Mapping[Run, Models]) -> list[_Piece]:
@@ -228,4 +245,4 @@ def _predict(run: Run, scores: Array, chosen: dict[str, Array], rows: HeldOut) -
 
 def _logs_by_client(run: Run) -> bool:
     """Whether each client's accuracy on its own held-out rows is logged."""
-    return run.has_real_clients and run.job.task.has_classes
+    return run.has_real_clients and run.data.test.values is None

@@ -10,14 +10,17 @@ import yaml
 
 from fl_dp.accounting.entry import Entry, Observer
 from fl_dp.accounting.ledger import Ledger
+from fl_dp.data.groups import Groups
 from fl_dp.data.labels import spellings
+from fl_dp.evaluation.decision import GROUP_RULE
+from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.metric import recomputable
 from fl_dp.evaluation.sites import DESCRIPTIONS, by_site
 from fl_dp.evaluation.stored_metrics import stored_columns
 from fl_dp.federated.dealing import training_owners
 from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import chosen_in
-from fl_dp.runner.model_files import write_json, write_model
+from fl_dp.runner.model_files import ClientModels, StoredModel, write_json
 from fl_dp.runner.spec import JobSpec
 from fl_dp.streams import Secret
 from fl_dp.tracking.models import brief_privacy
@@ -50,21 +53,21 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
     (folder / "config.yaml").write_text(config, encoding="utf-8")
     write_json(folder / "privacy.json", privacy | {"schema": schema})
     names = _client_names(run, named)
-    write_model(
-        folder / "model", run, final.models, names, spec.model_digest, brief_privacy(privacy)
-    )
+    model = _stored_model(run, final.models, brief_privacy(privacy), spec.model_digest)
+    model.save(folder / "model", _client_models(run, final.models, names))
     if final.predictions is None:
         return {}
     table = _predictions(run, final, named)
     columns = {str(name): values.to_numpy() for name, values in table.items()}
-    rows = run.job.task.predicted_rows(columns, run.source.has_positive)
+    data, task = run.source, run.job.task
+    rows = HeldOut.of(data, data.held_out, task.loss, np.asarray, task).predicted_rows(columns)
     table = table.assign(**stored_columns(run.job.metrics.computed, rows))
     table.to_parquet(folder / "predictions.parquet")
     if settings["dataset"]["log_counts"]:
         _client_counts(run).to_parquet(folder / "clients.parquet")
     if len(names) == 1 or "score" not in table:
         return {}
-    defined = *run.job.task.metrics, *run.job.metrics.declared
+    defined = *task.metrics, *run.job.metrics.declared
     metrics = recomputable(defined, run.state.history[-1], rows)
     results = by_site(rows, "client", metrics)
     results.to_parquet(folder / "client_metrics.parquet")
@@ -75,6 +78,34 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
         f"clients/{metric.replace('/', '_')}/{client}": value
         for (client, metric), value in values.to_dict().items()
     }
+
+
+def _stored_model(run: Run, models: Models, privacy: dict[str, Any], digest: str) -> StoredModel:
+    """Put the run's shared model together with its encoding and its last round's decision."""
+    data, decision = run.source, chosen_in(run.state.history[-1])
+    by_group = any(name.startswith(f"{GROUP_RULE[0]}/") for name in decision)
+    return StoredModel(
+        fitted=run.fitted(models.shared, models.fit),
+        task=run.job.task,
+        encoding=run.data.encoding,
+        classes=data.classes,
+        target=data.target,
+        decision=decision,
+        groups=Groups(data.protected, data.groups, data.bands) if by_group else None,
+        privacy=privacy,
+        digest=digest,
+    )
+
+
+def _client_models(run: Run, models: Models, names: list[str]) -> ClientModels | None:
+    """Collect the own model of each client that has rows, if the run trained such models."""
+    if models.own is None:
+        return None
+    return ClientModels(
+        names=[names[index] for index in np.flatnonzero(run.plan.sizes)],
+        models=[run.fitted(weights, models.own_fit) for weights in models.own],
+        private=run.plan.assembly.covers_own_models,
+    )
 
 
 def _predictions(run: Run, final: Final, named: bool) -> pd.DataFrame:

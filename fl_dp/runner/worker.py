@@ -109,23 +109,24 @@ class _Session:
         unlogged = Outcome("unlogged", reason=self._trouble)
         return {recorder.spec: recorder.outcome or unlogged for recorder in self._recorders}
 
-    def _begin(self) -> dict[Engine, list[Run]]:
+    def _begin(self) -> dict[Engine | None, list[Run]]:
         """Jobs share an engine only if they train on the very same rows."""
         engines: dict[Dataset, Engine] = {}
-        sharing = defaultdict(list)
+        sharing: dict[Engine | None, list[Run]] = defaultdict(list)
         for recorder in self._recorders:
             if recorder.outcome is None:
                 try:
                     run = recorder.begin(partial(Run, recorder.spec.job, self._pack.data))
-                    if run.data not in engines:
-                        engines[run.data] = self._engine_for(run, recorder.spec)
-                    run.move_to(engines[run.data])
+                    if not run.has_trees:
+                        if run.data not in engines:
+                            engines[run.data] = self._engine_for(run, recorder.spec)
+                        run.move_to(engines[run.data])
                 except Exception as error:  # a user's part may raise anything
                     known = isinstance(error, FlDpError)
                     self._broken[recorder] = str(error) if known else repr(error)
                 else:
                     self._runs[recorder] = run
-                    sharing[engines[run.data]].append(run)
+                    sharing[run.engine].append(run)
         return sharing
 
     def _engine_for(self, run: Run, spec: JobSpec) -> Engine:
@@ -137,7 +138,7 @@ class _Session:
         _last_engine.clear()
         return _last_engine.setdefault(key, engine)
 
-    def _train(self, runs: list[Run], engine: Engine) -> None:
+    def _train(self, runs: list[Run], engine: Engine | None) -> None:
         with ThreadPoolExecutor(1) as background:
             pending: Future = background.submit(self._sync, self._snapshots(engine))
             synced = time.monotonic()
@@ -149,7 +150,7 @@ class _Session:
                     synced = time.monotonic()
         self._sync(self._snapshots(engine))
 
-    def _snapshots(self, engine: Engine) -> list[_Snapshot]:
+    def _snapshots(self, engine: Engine | None) -> list[_Snapshot]:
         """Of each of the engine's jobs that is still open, in one copy from the device."""
         arrays, scorer = {}, None
         for recorder, run in self._runs.items():

@@ -86,8 +86,7 @@ def test_it_bends_for_every_task_and_trees_are_its_ceiling(bent, line, metric):
     straight, curved, ceiling = runs[metric]
     assert straight < 0.56 and curved > 0.75 and ceiling == pytest.approx(curved, abs=0.04)
     assert abs(runs["calibration/slope"].iloc[-1] - 1) < 0.25
-    with pytest.raises(FlDpError, match="only a reference"):
-        fl_dp.load_model(runs.iloc[-1])
+    assert fl_dp.load_model(runs.iloc[-1]).epsilon == np.inf
 
 
 def test_trees_are_never_private():
