@@ -13,7 +13,6 @@ class Schedule:
     steps: int
     clip_norm: float = math.inf
     noise_multiplier: float = 0.0
-    blanks: int = 0  # further rows that count towards a batch's size, and add nothing to its sum
 
     @classmethod
     def of(cls, rows: int, batch_size: int, epochs: int, clip_norm: float = math.inf) -> "Schedule":
@@ -24,7 +23,7 @@ class Schedule:
     @property
     def batch_size(self) -> float:
         """The expected size of a batch, by which its sum is divided."""
-        return (self.rows + self.blanks) * self.sample_rate
+        return self.rows * self.sample_rate
 
     @property
     def noise_std(self) -> float:

@@ -44,7 +44,7 @@ class DenseSums:
 
         total = torch.empty_like(weights)
         for block, (x, delta) in zip(self._network.layers(total), layers, strict=True):
-            block.copy_((delta.nan_to_num() * factors).mT @ x.nan_to_num())
+            block.copy_(delta.nan_to_num_().mul_(factors).mT @ x.nan_to_num_())
         return total
 
     def _deltas(

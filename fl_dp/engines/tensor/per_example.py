@@ -29,6 +29,11 @@ Named = dict[str, Tensor]
 Slopes = Callable[[Tensor, Tensor], Tensor]  # of scores and targets, as `Loss.slope`
 
 
+def _made_finite(values: Tensor) -> Tensor:
+    """Replace NaN and infinity by finite numbers, in place unless `values` is a strided view."""
+    return values.contiguous().nan_to_num_()
+
+
 class Materialised(NamedTuple):
     """One parameter's per-example gradients, written out in full."""
 
@@ -39,8 +44,11 @@ class Materialised(NamedTuple):
         return vector_norm(self.by_row, dim=-1).square()
 
     def sum(self, factors: Tensor) -> Tensor:
-        """Add up the rows' gradients, each times its factor. A factor of zero cancels even NaN."""
-        return factors[:, None] @ self.by_row.nan_to_num()
+        """Add up the rows' gradients, each times its factor. A factor of zero cancels even NaN.
+
+        This overwrites what is not finite, so take the norms first.
+        """
+        return factors[:, None] @ _made_finite(self.by_row)
 
 
 class Ghost(NamedTuple):
@@ -64,9 +72,12 @@ class Ghost(NamedTuple):
         return ((inputs @ inputs.mT) * (deltas @ deltas.mT)).sum((2, 3)).clamp(min=0).float()
 
     def sum(self, factors: Tensor) -> Tensor:
-        """Add up the rows' gradients, each times its factor. A factor of zero cancels even NaN."""
-        deltas = self.deltas.nan_to_num() * factors[..., None, None]
-        return deltas.flatten(1, 2).mT @ self.inputs.nan_to_num().flatten(1, 2)
+        """Add up the rows' gradients, each times its factor. A factor of zero cancels even NaN.
+
+        This overwrites what is not finite, so take the norms first.
+        """
+        deltas = _made_finite(self.deltas) * factors[..., None, None]
+        return deltas.flatten(1, 2).mT @ _made_finite(self.inputs).flatten(1, 2)
 
 
 Gradients = Materialised | Ghost
