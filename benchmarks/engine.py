@@ -39,10 +39,11 @@ def measure(workload: Workload, where: Placement) -> tuple[str, float]:
     engine = make_engine(where, data, pack[0].architecture)
     for run in pack:
         run.move_to(engine)
+    lanes_by_run = [run.clients.lanes(run.broadcast()) for run in pack]  # a gate gives them once
+    lanes = [lane for of_run in lanes_by_run for lane in of_run]
 
     def our_rate() -> float:
         start = time.perf_counter()
-        lanes = [lane for run in pack for lane in run.clients.lanes(run.broadcast())]
         fetch(engine.train(lanes)[0])  # waits for the device
         return sum(lane.schedule.steps for lane in lanes) / (time.perf_counter() - start)
 
@@ -58,8 +59,7 @@ def measure(workload: Workload, where: Placement) -> tuple[str, float]:
     if device == "cuda":
         memory = torch.cuda.max_memory_allocated() / 2**20
     torch.set_num_threads(1)
-    run = pack[-1] if workload.seeds == 1 else pack[0]
-    lane = run.clients.lanes(run.broadcast())[0]
+    lane = lanes_by_run[-1 if workload.seeds == 1 else 0][0]
     trainers = {mode: Trainer(pack[0], lane, mode, "cpu") for mode in MODES}
     trials = {mode: max(trainer.rate(5), trainer.rate(60)) for mode, trainer in trainers.items()}
     mode = max(trials, key=trials.__getitem__)
