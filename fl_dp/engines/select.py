@@ -3,7 +3,7 @@
 import warnings
 from functools import cache
 from importlib.metadata import version
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines import verdicts
@@ -128,10 +128,6 @@ def make_engine(placement: Placement, data: Dataset, architecture: Any, threads:
     Only `lanes` on the CPU uses more than one thread.
     """
     engine, device = placement
-    if engine == "trees":
-        from fl_dp.engines.trees import TreeEngine
-
-        return cast(Engine, TreeEngine(data, architecture))
     if engine == "opacus":
         from fl_dp.engines.reference import OpacusEngine
 
