@@ -27,7 +27,7 @@ class Composer:
     """Hydra's config loader with a cache. `choices` always maps a group to its chosen option."""
 
     def __init__(self, loader: ConfigLoader) -> None:
-        self._loader = loader
+        self.loader = loader
         self._composed: dict[tuple[str, ...], tuple[Tree, Tree]] = {}
         self._options: dict[str, list[str]] = {}  # Hydra is slow to list a group's
 
@@ -45,7 +45,7 @@ class Composer:
     def check_option(self, group: str, name: object, besides: str = "") -> None:
         """Refuse a name that is no option of the group. `besides` goes before the error's words."""
         if name not in self._options.get(group, ()):
-            self._options[group] = self._loader.get_group_options(group)
+            self._options[group] = self.loader.get_group_options(group)
         if name not in (options := self._options[group]):
             raise FlDpError(
                 f"{group}={name}: {besides}no such option. {suggest(str(name), options)}"
@@ -80,7 +80,7 @@ class Composer:
     def _load(self, overrides: tuple[str, ...]) -> tuple[Tree, Tree]:
         if overrides not in self._composed:
             try:
-                config = self._loader.load_configuration(
+                config = self.loader.load_configuration(
                     "config", list(overrides), RunMode.MULTIRUN
                 )
             except CONFIG_ERRORS as error:

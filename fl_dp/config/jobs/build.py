@@ -154,6 +154,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         tune=component("tune"),
         encoder=component("encoder"),
         vary=vary,
+        composer=composer,
         names={group: tree[group]["name"] for group in COMPONENTS},
         basics=basics,
         tracking=replace(tracking, experiment=str(experiment)),

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from fl_dp.accounting.budget import Privacy
-from fl_dp.config.composing.composer import Tree
+from fl_dp.config.composing.composer import Composer, Tree
 from fl_dp.config.composing.construct import Basics, Tracking
 from fl_dp.config.tune import GridSearch, NoTuning, Trial
 from fl_dp.data.encoding.encoder_settings import Encoder
@@ -54,6 +54,7 @@ class Setup:
     tune: NoTuning | GridSearch | Trial
     encoder: Encoder
     vary: Callable[[Tree], "Setup"]  # the same job with some settings changed
+    composer: Composer  # which read the job's YAML files
     stated_unit: bool = False  # whether `privacy.unit` was given
     tags: dict[str, str] = field(default_factory=dict)  # for its run, besides the usual ones
     pinned: tuple[
