@@ -17,7 +17,8 @@ REPORTS = "fl_dp reports"  # an experiment of its own, so that a study's runs ar
 
 _WARNING = "mlflow.fl_dp.warning."  # the UI hides tags that start with "mlflow."
 _LONGEST_WARNING = 2000
-_VIEW = "fl_dp"  # the name of the saved view of charts
+_VIEW = "fl_dp"  # the id of the saved view of charts
+_VIEW_TAG = f"mlflow.sharedViewState.{_VIEW}"
 _DESCRIPTION = "mlflow.note.content"
 _EPSILON = "privacy/epsilon"
 _OTHER_CHARTS = "f1", "fairness/equalized_odds_difference", _EPSILON  # after the tasks' headlines
@@ -80,9 +81,22 @@ def charts_link(store: Store) -> str:
             line | {"uuid": key, "metricKey": key, "range": ranges.get(key, {})} for key in charts
         ],
     }
-    _set_tags(store, {f"mlflow.sharedViewState.{_VIEW}": json.dumps(view)})
+    created = store.client.get_experiment(store.experiment_id).creation_time or 0
+    named = {"name": "fl_dp: by round", "createdAt": created, "state": json.dumps(view)}
+    # A UI with a Views menu reads the named view, and one without it reads the bare keys.
+    _set_tags(store, {_VIEW_TAG: json.dumps(view | named)})
     query = f"workflowType=machine_learning&compareRunsMode=CHART&viewStateShareKey={_VIEW}"
     return f"#/experiments/{store.experiment_id}/runs?{query}"
+
+
+def saved_views(store: Store, experiments: Iterable[str]) -> dict[str, str]:
+    """Return the view that `charts_link` saved for each of these experiments, by its id."""
+    views = {}
+    for name in experiments:
+        named = replace(store, experiment=name)
+        if view := json.loads(_tags(named).get(_VIEW_TAG, "{}")).get("state"):
+            views[named.experiment_id] = view
+    return views
 
 
 def attach_report(store: Store, page: Path, files: Iterable[Path]) -> None:

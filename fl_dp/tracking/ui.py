@@ -1,5 +1,6 @@
 """MLflow's UI on a store, reachable from this machine only."""
 
+import json
 import os
 import socket
 import subprocess
@@ -14,8 +15,8 @@ import psutil
 
 from fl_dp.errors import FlDpError
 from fl_dp.terminal import say
-from fl_dp.tracking.app import LANDING
-from fl_dp.tracking.experiment import REPORTS, charts_link
+from fl_dp.tracking.app import LANDING, VIEWS
+from fl_dp.tracking.experiment import REPORTS, charts_link, saved_views
 from fl_dp.tracking.store import Store, hide_passwords
 
 _HOST = "127.0.0.1"
@@ -38,8 +39,11 @@ def serve(store: Store, port: int) -> None:
     if entry_points(group="mlflow.app", name="fl_dp"):
         command += ["--app-name", "fl_dp"]
     places = links(store)
+    with store.reachable():
+        views = saved_views(store, places)
     environment = os.environ | {
         LANDING: next(iter(places.values()), "#/"),
+        VIEWS: json.dumps(views),
         "MLFLOW_BACKEND_STORE_URI": store.uri,  # here, a password is not in the process list
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
         "MLFLOW_ENABLE_AI_GATEWAY": "false",
