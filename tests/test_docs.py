@@ -30,7 +30,7 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 TUTORIAL = DOCS / "tutorial.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
-SUBCOMMANDS = "ui", "report", "export", "check", "coordinate", "site", "trial"
+SUBCOMMANDS = "ui", "report", "export", "check", "coordinate", "site", "trial", "keys"
 SECTIONS = *COMPONENTS, "training", "privacy", "tracking"
 
 
@@ -330,8 +330,25 @@ def test_a_python_block_uses_names_that_exist(page, text):
                 reduce(getattr, rest, module)
 
 
+def is_a_partys_file(text):
+    return bool(re.search(r"^authority:", text, re.M))
+
+
+@pytest.mark.parametrize("text", [text for _, text in blocks("yaml") if is_a_partys_file(text)])
+def test_a_file_of_a_site_or_a_coordinator_is_read(text):
+    from fl_dp.network.endpoint import CoordinatorFile
+    from fl_dp.network.files import SiteFile
+
+    for name in re.findall(r"\w+\.(?:pem|csv)", text):
+        Path(name).touch()
+    Path("party.yaml").write_text(text)
+    (CoordinatorFile if "sites" in yaml.safe_load(text) else SiteFile).read(Path("party.yaml"))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("page", "text"), cases(blocks("yaml")))
+@pytest.mark.parametrize(
+    ("page", "text"), cases(block for block in blocks("yaml") if not is_a_partys_file(block[1]))
+)
 def test_a_yaml_block_is_planned(page, text, command_line, capsys):
     if text.startswith("# @package"):
         Path("conf/experiment").mkdir(parents=True)

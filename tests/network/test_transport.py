@@ -18,6 +18,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from fl_dp.errors import FlDpError
 from fl_dp.network import keys
+from fl_dp.network.certificates import Credentials
 from fl_dp.network.diagnosis import why_unreachable
 from fl_dp.network.transport import serve
 from tests.network.ends import (
@@ -240,15 +241,28 @@ def test_a_party_names_its_own_certificates_dates(days, words, reissue, output):
         listening()
 
 
+@pytest.mark.parametrize(("days", "words"), [((-9, -2), "has expired"), ((2, 9), "not valid yet")])
+def test_a_site_names_the_dates_of_the_coordinators(days, words, reissue, output, monkeypatch):
+    reissue("coordinator", *days)
+    monkeypatch.setattr(Credentials, "date_fault", lambda _: "")  # as if its clock were wrong
+    assert_waits_because(f"{words}, by this machine's clock", site_file(), output)
+
+
 @pytest.mark.slow
-def test_a_site_names_the_coordinators_certificate_that_has_expired(reissue, output):
-    reissue("coordinator", end_days=3 / 86_400)
-    with listening(timeout=1) as link:
+@pytest.mark.parametrize(
+    ("party", "words"),
+    [("a", "Its certificate expired on"), ("coordinator", "The certificate of coordinator in")],
+)
+def test_the_coordinator_names_a_certificate_that_expires_in_a_study(
+    party, words, port, reissue, output
+):
+    reissue(party, end_days=4 / 86_400)
+    with Relay(port) as relay, listening(timeout=1) as link:
+        with calling(site_file(address=relay.address, timeout=1)):
+            asking(link, {"a": b"x"}).result(30)
+            relay.vanish()
         asking(link, {"a": b"x"})
-        output.wait_for("Waiting for a. The certificate of coordinator in")
-        time.sleep(1)  # TLS compares whole seconds
-        with calling(site_file()):
-            output.wait_for("Its certificate has expired, by this machine's clock")
+        output.wait_for(f"Waiting for a. {words}")
 
 
 def test_both_ends_are_warned_once_some_weeks_ahead(reissue, output):
