@@ -65,16 +65,21 @@ def input_shape(stored: dict[str, Any]) -> tuple[int, ...]:
     return (math.prod(shape),) if "sizes" in stored["model"] else shape
 
 
-def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
-    """Make the content of encoding.json from that of model.json. Only a classifier has classes."""
+def require_exportable(stored: dict[str, Any]) -> None:
+    """Refuse a kind of model that is never handed over, given the content of its model.json."""
     if "trees" in stored["model"]:
         raise FlDpError(
             "Boosted trees cannot be exported, even by force. They have no DP, and their splits "
             "lie at the training rows' own values. Use fl_dp.load_model to predict with them, or "
             "export a run of another model."
         )
+
+
+def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
+    """Make the content of encoding.json from that of model.json. Only a classifier has classes."""
     import torch
 
+    require_exportable(stored)
     task, encoding = task_of_model(stored), stored["encoding"]
     classes = stored["classes"] if task.has_classes else None
     chosen = stored.get("decision", {}) if classes else {}

@@ -59,4 +59,7 @@ class Model(Protocol):
         """Whether the scores are linear in the weights, as without hidden layers."""
 
     def build(self, features: Inputs, outputs: int, loss: Loss = CROSS_ENTROPY) -> Architecture:
-        """Build the model for these sizes. It trains on the task's `loss` unless it has its own."""
+        """Build the model for these sizes. It trains on the task's `loss` unless it has its own.
+
+        Boosted trees give a `Forest` instead, which has only what a plan needs, and no engine.
+        """

@@ -15,6 +15,7 @@ from fl_dp.data.labels import spellings
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.metric import recomputable
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.evaluation.sites import DESCRIPTIONS, by_site
 from fl_dp.evaluation.stored_metrics import stored_columns
 from fl_dp.federated.dealing import training_owners
@@ -57,23 +58,30 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
     model.save(folder / "model", _client_models(run, final.models, names))
     if final.predictions is None:
         return {}
-    table = _predictions(run, final, named)
-    columns = {str(name): values.to_numpy() for name, values in table.items()}
-    data, task = run.source, run.job.task
-    rows = HeldOut.of(data, data.held_out, task.loss, np.asarray, task).predicted_rows(columns)
-    table = table.assign(**stored_columns(run.job.metrics.computed, rows))
-    table.to_parquet(folder / "predictions.parquet")
     if settings["dataset"]["log_counts"]:
         _client_counts(run).to_parquet(folder / "clients.parquet")
-    if len(names) == 1 or "score" not in table:
+    rows = _write_predictions(folder / "predictions.parquet", run, final, named)
+    if len(names) == 1 or "score" not in rows.columns:
         return {}
-    defined = *task.metrics, *run.job.metrics.declared
-    metrics = recomputable(defined, run.state.history[-1], rows)
-    results = by_site(rows, "client", metrics)
+    defined = *run.job.task.metrics, *run.job.metrics.declared
+    results = by_site(rows, "client", recomputable(defined, run.state.history[-1], rows))
     results.to_parquet(folder / "client_metrics.parquet")
-    if len(names) > _MOST_CLIENTS_IN_METRICS:
-        return {}
-    values = results.drop(columns=list(DESCRIPTIONS), errors="ignore").stack().dropna()
+    return _as_logged(results) if len(names) <= _MOST_CLIENTS_IN_METRICS else {}
+
+
+def _write_predictions(path: Path, run: Run, final: Final, named: bool) -> PredictedRows:
+    """Write the held-out rows' predictions, with what a user's metrics need, and return them."""
+    data, task = run.source, run.job.task
+    table = _predictions(run, final, named)
+    columns = {str(name): values.to_numpy() for name, values in table.items()}
+    rows = HeldOut.of(data, data.held_out, task.loss, np.asarray, task).predicted_rows(columns)
+    table.assign(**stored_columns(run.job.metrics.computed, rows)).to_parquet(path)
+    return rows
+
+
+def _as_logged(by_client: pd.DataFrame) -> dict[str, float]:
+    """Name each defined metric in a table of results by client, as in clients/accuracy/north."""
+    values = by_client.drop(columns=list(DESCRIPTIONS), errors="ignore").stack().dropna()
     return {
         f"clients/{metric.replace('/', '_')}/{client}": value
         for (client, metric), value in values.to_dict().items()
@@ -133,10 +141,12 @@ def _finite(value: float) -> float | None:
 
 
 def _spent(entry: Entry | None) -> dict[str, Any]:
+    """Return an entry's ε and δ, or nothing if the ledger has no such entry."""
     return {"epsilon": entry.epsilon, "delta": entry.delta} if entry else {}
 
 
 def _account(entry: Entry) -> dict[str, Any]:
+    """Describe a ledger entry fully enough for another accountant to check its ε."""
     return {
         "sample_rate": entry.sample_rate,
         "steps": entry.steps,
