@@ -13,7 +13,6 @@ from fl_dp.engines.lane import ClientStep, Lane
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.federated import rounds
 from fl_dp.federated.algorithm import Algorithm
-from fl_dp.federated.assembly import assemble
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.job import Job
 from fl_dp.federated.run import Run
@@ -98,7 +97,8 @@ def job(epsilon=5.0, lr=0.3, l2=1e-2, batch_size=16, class_weights=None, **chang
         "seed": 0,
         "device": "cpu",
     }
-    assemble(made := Job(**settings | changes))
+    made = Job(**settings | changes)
+    assert made.assembly  # which raises for parts that do not fit
     return made
 
 

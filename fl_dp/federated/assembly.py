@@ -7,7 +7,6 @@ job as a whole cannot give.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset
@@ -15,15 +14,13 @@ from fl_dp.errors import FlDpError, require
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.automatic import CLIP_NORM
 from fl_dp.federated.averaging import Averaging
+from fl_dp.federated.job_settings import JobSettings
 from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Parts, WeightedMean
 from fl_dp.federated.statistics import require_declared
 from fl_dp.models.dense import Svm
 from fl_dp.models.trees import Trees
 from fl_dp.needs import Need, Requirement, name_of, require_met
-
-if TYPE_CHECKING:
-    from fl_dp.federated.job import Job
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +68,7 @@ class Assembly:
         return self.private and not elsewhere
 
 
-def put_together(job: "Job") -> Assembly:
+def put_together(job: JobSettings) -> Assembly:
     """The job's parts and budget, before it is known whether they fit each other."""
     mechanism, privacy = job.mechanism, job.privacy
     plain = _plain_parts(job)
@@ -126,20 +123,20 @@ def put_together(job: "Job") -> Assembly:
     )
 
 
-def check_fit(job: "Job", assembly: Assembly) -> None:
+def check_fit(job: JobSettings, assembly: Assembly) -> None:
     """Refuse settings that cannot go together."""
     _check_noise(job, assembly)
     require_met(_requirements(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
 
 
-def check_data(job: "Job", assembly: Assembly, data: Dataset, rows: int = 0) -> None:
+def check_data(job: JobSettings, assembly: Assembly, data: Dataset, rows: int = 0) -> None:
     """Refuse a job that does not suit the data. `rows` counts training rows that lie elsewhere."""
     rows = rows or len(data.train)
     require(job.nodes <= rows, "nodes", job.nodes, f"there are only {rows:,} training rows.")
     met = {
         Need.GROUPS: bool(data.groups),
-        Need.CLASSES: job.task.has_classes,
+        Need.CLASSES: data.train.values is None,
         Need.HELD_OUT: data.folds is None,
         Need.TWO_CLASSES: len(data.classes) == 2,
         Need.VALIDATION: len(set(data.validation.labels)) == 2,
@@ -152,16 +149,16 @@ def check_data(job: "Job", assembly: Assembly, data: Dataset, rows: int = 0) -> 
     job.constraint.check(data)
 
 
-def _plain_parts(job: "Job") -> Parts:
+def _plain_parts(job: JobSettings) -> Parts:
     return Parts(job.training.step, WeightedMean(job.algorithm.weighting))
 
 
-def _spends(job: "Job") -> bool:
+def _spends(job: JobSettings) -> bool:
     """Whether the job has a finite ε, and a mechanism that uses it."""
     return not job.privacy.noiseless and "epsilon" in job.mechanism.reads
 
 
-def _statistics_share(job: "Job", parts: Parts) -> float:
+def _statistics_share(job: JobSettings, parts: Parts) -> float:
     for statistic in parts.statistics:
         require_declared(statistic)
     shares = [statistic.budget_share for statistic in parts.statistics]
@@ -173,13 +170,13 @@ def _statistics_share(job: "Job", parts: Parts) -> float:
     return sum(shares)
 
 
-def _budget_of_mechanism(job: "Job", share_taken: float) -> Privacy:
+def _budget_of_mechanism(job: JobSettings, share_taken: float) -> Privacy:
     if _spends(job):
         return job.privacy.share(1 - share_taken)
     return replace(job.privacy, epsilon=math.inf)
 
 
-def _is_recalibrated(job: "Job", unprotected: Parts) -> bool:
+def _is_recalibrated(job: JobSettings, unprotected: Parts) -> bool:
     """Whether the job is recalibrated.
 
     It is not if class weights, a constraint or a user's loss shift its predictions on purpose.
@@ -194,7 +191,9 @@ def _is_recalibrated(job: "Job", unprotected: Parts) -> bool:
     return bool(job.task.derivative_bounds and can_be_asked)
 
 
-def _settings_read(job: "Job", private: bool, has_queries: bool, clips: bool) -> frozenset[str]:
+def _settings_read(
+    job: JobSettings, private: bool, has_queries: bool, clips: bool
+) -> frozenset[str]:
     """The `privacy` settings that make a difference to the job."""
     reads, privacy = set(job.mechanism.reads), job.privacy
     if has_queries and private:
@@ -214,7 +213,7 @@ def _settings_read(job: "Job", private: bool, has_queries: bool, clips: bool) ->
     return frozenset(reads)
 
 
-def _requirements(job: "Job", assembly: Assembly) -> Iterator[Requirement]:
+def _requirements(job: JobSettings, assembly: Assembly) -> Iterator[Requirement]:
     """All that the job's methods, parts and settings say that they need."""
     for group in ("model", "mechanism", "algorithm", "constraint", "decision", "audit"):
         method = getattr(job, group)
@@ -228,7 +227,7 @@ def _requirements(job: "Job", assembly: Assembly) -> Iterator[Requirement]:
     yield from job.requirements(assembly.reads)
 
 
-def _lacking(job: "Job", assembly: Assembly) -> list[Need]:
+def _lacking(job: JobSettings, assembly: Assembly) -> list[Need]:
     """What this job cannot give a part, whatever its data."""
     parts, mechanism, trust = assembly.parts, job.mechanism, job.trust
     by_row = mechanism.unit == "record"
@@ -261,7 +260,7 @@ def _lacking(job: "Job", assembly: Assembly) -> list[Need]:
     return [need for need in met if not met[need]]
 
 
-def _check_noise(job: "Job", assembly: Assembly) -> None:
+def _check_noise(job: JobSettings, assembly: Assembly) -> None:
     """In a private job, only the mechanism may read rows, and one of its parts must add noise."""
     unprotected, parts = assembly.view.unprotected, assembly.parts
     if not assembly.private:
@@ -278,7 +277,7 @@ def _check_noise(job: "Job", assembly: Assembly) -> None:
         )
 
 
-def _check_privacy_settings(job: "Job", assembly: Assembly) -> None:
+def _check_privacy_settings(job: JobSettings, assembly: Assembly) -> None:
     """Refuse a `privacy` setting that the mechanism would otherwise ignore or misread."""
     privacy, reads = job.privacy, job.mechanism.reads
     if CLIP_NORM in job.automatic and "clip_norm" in reads and assembly.private:
@@ -295,11 +294,3 @@ def _check_privacy_settings(job: "Job", assembly: Assembly) -> None:
     if "budgets" in assembly.reads:
         advice = "the other clients need a finite epsilon too."
         require(not privacy.noiseless, "privacy.budgets", privacy.budgets, advice)
-
-
-def assemble(job: "Job") -> Assembly:  # TEMPORARY
-    return job.assembly
-
-
-def noises_at_server(job: "Job") -> bool:  # TEMPORARY
-    return job.server_adds_noise

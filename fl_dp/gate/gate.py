@@ -6,6 +6,8 @@ So whatever a query computes, and whoever asks it how often, all the answers tog
 Gaussian releases that the ledger has charged for.
 """
 
+from collections import defaultdict
+
 import numpy as np
 import pandas as pd
 
@@ -13,7 +15,7 @@ from fl_dp.accounting.entry import Entry, Rows
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.arrays import namespace
 from fl_dp.gate.client import SERVER
-from fl_dp.gate.private_sum import BY_GATE, PrivateSum, UnchargedError
+from fl_dp.gate.private_sum import PrivateSum, RoundsDraws, UnchargedError
 from fl_dp.gate.query import Answers, KeyCounts, Public, Query
 from fl_dp.gate.rows import PrivateRows
 from fl_dp.gate.sums import bounded_sums, sensitivity_of
@@ -34,6 +36,7 @@ class Gate:
                 self._entries.setdefault((entry.purpose, SERVER), entry)
         self._rows: dict[Rows, PrivateRows] = {}
         self._sums: dict[tuple[str, int, int], PrivateSum] = {}
+        self._draws: dict[int, RoundsDraws] = defaultdict(RoundsDraws)
         self._last_closed = -1
 
     def hold(self, kind: Rows, rows: PrivateRows) -> None:
@@ -78,6 +81,11 @@ class Gate:
             entry = self._entry(purpose, client)
             if round <= self._last_closed or not entry.covers_round(round):
                 raise UnchargedError(f"the ledger does not cover {purpose} in round {round}")
+            if client == SERVER and not self._is_alike_for_all(entry):
+                raise UnchargedError(
+                    f"the clients' entries for {purpose} differ, as under privacy.budgets, so one "
+                    "noise on their sum cannot serve them all"
+                )
             self._sums[key] = self._opened(entry, client, round)
         return self._sums[key]
 
@@ -85,9 +93,17 @@ class Gate:
         """End a round. Nothing can be drawn for it, or for an earlier one, from here on."""
         self._last_closed = max(round, self._last_closed)
         self._sums = {key: noise for key, noise in self._sums.items() if key[2] > round}
+        self._draws.pop(round, None)
 
     def _opened(self, entry: Entry, client: int, round: int) -> PrivateSum:
-        return PrivateSum(entry, Streams(self._seed, client, round), BY_GATE)
+        return PrivateSum(entry, Streams(self._seed, client, round), self._draws[round])
+
+    def _is_alike_for_all(self, entry: Entry) -> bool:
+        def noise_of(each: Entry) -> tuple[object, ...]:
+            return each.noise_multiplier, each.sample_rate, each.steps, each.rounds
+
+        others = (each for each in self._entries.values() if each.purpose == entry.purpose)
+        return all(noise_of(each) == noise_of(entry) for each in others)
 
     def _entry(self, purpose: str, client: int) -> Entry:
         entry = self._entries.get((purpose, client)) or self._entries.get((purpose, None))

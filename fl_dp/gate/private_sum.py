@@ -11,7 +11,6 @@ from fl_dp.errors import FlDpError
 from fl_dp.streams import LastingSecret, Streams
 
 _ROUNDING = 1e-9  # in a sum of shares
-BY_GATE = object()  # what the gate passes to show that it is the one that makes a `PrivateSum`
 
 
 class UnchargedError(FlDpError):
@@ -30,6 +29,15 @@ def noise_std(entry: Entry, sensitivity: float, share: float, one_client: bool) 
     return entry.noise_multiplier * of_sharing * sensitivity / math.sqrt(share)
 
 
+class RoundsDraws:
+    """What a gate's accounts share within one round, so that no noise or release serves twice."""
+
+    def __init__(self) -> None:
+        # By client and stream. Two purposes that name one stream go on in it, one after the other.
+        self.generators: dict[tuple[int, str], np.random.Generator] = {}
+        self.at_server: dict[str, bool] = {}  # by purpose, whether the server drew or the clients
+
+
 class PrivateSum:
     """The releases that a ledger's entry allows one client in one round.
 
@@ -41,8 +49,8 @@ class PrivateSum:
     through it directly. That proof is the one thing that the gate takes on trust.
     """
 
-    def __init__(self, entry: Entry, streams: Streams, maker: object = None) -> None:
-        if maker is not BY_GATE:
+    def __init__(self, entry: Entry, streams: Streams, draws: RoundsDraws | None = None) -> None:
+        if not isinstance(draws, RoundsDraws):
             raise FlDpError(
                 "A part cannot make a PrivateSum, since two of them would draw the same noise. Use "
                 "`round.private_sum(client)` or, in a solver or a row release, "
@@ -51,7 +59,7 @@ class PrivateSum:
         self.entry, self.round, self._streams = entry, streams.round, streams
         self.used = 0.0  # how many releases have been made, with shares as fractions
         self._samples = 0
-        self._generators: dict[str, np.random.Generator] = {}
+        self._draws = draws
 
     @property
     def is_drawn(self) -> bool:
@@ -71,6 +79,12 @@ class PrivateSum:
     def take(self, releases: float) -> None:
         """Count so many releases as made."""
         self.require_left(releases)
+        at_server = self._streams.client < 0
+        if self._draws.at_server.setdefault(self.entry.purpose, at_server) != at_server:
+            raise UnchargedError(
+                f"the ledger's entry for {self.entry.purpose} pays for each client's release or "
+                "for one of their sum, and not for both"
+            )
         self.used += releases
 
     def sample(self, count: int) -> np.ndarray:
@@ -122,9 +136,9 @@ class PrivateSum:
         return (np.where(unknown, guesses, labels) + shifts) % classes
 
     def _generator(self, stream: str) -> np.random.Generator:
-        if stream not in self._generators:
-            self._generators[stream] = self._streams.generator(stream)
-        return self._generators[stream]
+        if (key := (self._streams.client, stream)) not in self._draws.generators:
+            self._draws.generators[key] = self._streams.generator(stream)
+        return self._draws.generators[key]
 
 
 def _digest(total: np.ndarray, std: float) -> str:

@@ -22,6 +22,7 @@ class ScoredRows:
     count: int
     privileged: int  # the index of the privileged group
     group_count: int
+    class_count: int = 2
     size: int = 0  # the public size of the client whose rows these are
 
     def __len__(self) -> int:
@@ -31,8 +32,7 @@ class ScoredRows:
         def column(name: str) -> Any:
             return self.column(name)[span]
 
-        count = len(range(self.count)[span])
-        return ScoredRows(column, count, self.privileged, self.group_count, self.size)
+        return replace(self, column=column, count=len(range(self.count)[span]))
 
     @property
     def labels(self) -> Array:
@@ -152,10 +152,9 @@ class EncodedRows:
             "targets": targets,
             "gradient_norms": lambda: engine.gradient_norms(weights, places.indices),
         }
-        column = _lazily(makers, otherwise=places.column)
-        return ScoredRows(
-            column, len(places.indices), self._data.privileged, len(self._data.groups)
-        )
+        column, data = _lazily(makers, otherwise=places.column), self._data
+        classes = max(len(data.classes), 1)
+        return ScoredRows(column, len(places.indices), data.privileged, len(data.groups), classes)
 
 
 class _Places(NamedTuple):

@@ -7,26 +7,21 @@ faster, and the tests hold each of them to the result that it gives row by row.
 A row that is blank, or whose part is not finite, goes through the same arithmetic and adds zero.
 """
 
-import inspect
 import math
-import warnings
 from bisect import bisect_right
-from collections.abc import Callable
 from dataclasses import is_dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from fl_dp.arrays import Array, beside, cast, count, fetch, namespace
-from fl_dp.errors import FallbackWarning, FlDpError, first_line
+from fl_dp.arrays import Array, beside, cast, count, namespace
+from fl_dp.errors import FlDpError
 from fl_dp.gate.query import Arrays, Histogram, KeyCounts, Query
+from fl_dp.gate.row_by_row import RowByRow
 from fl_dp.gate.rows import ScoredRows, Selection
 from fl_dp.identity import is_users
 
 _ROWS_AT_ONCE = 2**13  # on a CPU, so that the intermediate arrays stay in its cache
-_ROWS_WORTH_VMAP = 5000  # with fewer, a loop is quicker than importing PyTorch
-_ROWS_TO_TRY = 64
 
 
 def sensitivity_of(query: Query, neighbours: str) -> float:
@@ -44,7 +39,7 @@ def bounded_sums(query: Query, selection: Selection, public: Arrays) -> Array:
     """The exact sum of each client's rows, as float64 of (clients, ...)."""
     with np.errstate(all="ignore"):
         if not _is_built_in(query):
-            return sums_row_by_row(query, selection, public)
+            return _sums_row_by_row(query, selection, public)
         if isinstance(query, Histogram):
             return _counts(query, selection, public)
         return _sums_in_bulk(query, selection, public)
@@ -55,7 +50,7 @@ def _is_built_in(query: Query) -> bool:
 
     That includes the code of any object that it holds, such as a task.
     """
-    names = "answer", "contributions", "axes", "cells", "keys"
+    names = "answer", "contributions", "axes", "cells", "keys", "sensitivity"
     methods = [getattr(query, name) for name in names if hasattr(query, name)]
     if not all(method.__module__.startswith("fl_dp.") for method in methods):
         return False
@@ -97,75 +92,10 @@ def _sums_in_bulk(query: Query, selection: Selection, public: Arrays) -> Array:
     return namespace(sums[0]).stack(sums)
 
 
-def sums_row_by_row(query: Query, selection: Selection, public: Arrays) -> Array:
-    """Like `bounded_sums`, for any query, since no call of its `answer` is given two rows."""
-    takes_public = len(inspect.signature(query.answer).parameters) > 1
-    name, bound = type(query).__name__, query.sensitivity("add_remove")
-    unshaped = FlDpError(f"{name}.answer must return an array of one shape, whatever the rows")
-
-    def answer(rows: Any, arrays: Arrays = public) -> Array:
-        arguments: Any = (arrays,) if takes_public else ()
-        if not hasattr(part := query.answer(rows, *arguments), "shape"):
-            raise unshaped
-        return part
-
-    def in_a_loop(rows: Any) -> Array:
-        parts = [answer(rows[place : place + 1]) for place in range(len(rows))]
-        if len({part.shape for part in parts}) > 1:
-            raise unshaped
-        return namespace(parts[0]).stack(parts)
-
-    sums: list[Array] = []
-    tries_vmap = len(selection.rows) >= _ROWS_WORTH_VMAP
+def _sums_row_by_row(query: Query, selection: Selection, public: Arrays) -> Array:
+    one_at_a_time, sums = RowByRow(query, public, selection.rows), []
     for client, (first, last) in zip(selection.clients, pairwise(selection.ends), strict=True):
-        rows = selection.rows[first:last]
-        if isinstance(rows, ScoredRows):
-            rows = replace(rows, size=client.size)
-        if not sums:
-            _require_a_sum(name, answer(rows[:_ROWS_TO_TRY]), in_a_loop(rows[:_ROWS_TO_TRY]))
-        parts = _under_vmap(name, answer, rows, public) if tries_vmap else None
-        if parts is None:
-            tries_vmap, parts = False, in_a_loop(rows)
+        parts = one_at_a_time.parts(replace(selection.rows[first:last], size=client.size))
         blank = None if selection.blank is None else beside(parts, selection.blank[first:last])
-        sums.append(_clipped(parts, bound, blank).sum(axis=0))
-    if len({total.shape for total in sums}) > 1:
-        raise unshaped
+        sums.append(_clipped(parts, query.sensitivity("add_remove"), blank).sum(axis=0))
     return namespace(sums[0]).stack(sums)
-
-
-def _require_a_sum(name: str, of_all: Array, of_each: Array) -> None:
-    """Refuse an answer such as a mean, which would silently become the sum of one-row means."""
-    of_all, of_each = (np.asarray(array, float) for array in fetch([of_all, of_each]))
-    if not np.isfinite(of_each).all() and not np.isfinite(of_all).all():
-        return  # rows that are not finite add zero, and tell nothing about the function
-    margin = 1e-3 * abs(of_each).sum(axis=0)
-    if of_all.shape != of_each.shape[1:] or not (abs(of_all - of_each.sum(0)) <= margin).all():
-        raise FlDpError(
-            f"{name}.answer must be a sum over the rows, since each row's part is clipped by "
-            "itself. Return sums or counts of a fixed shape, and divide the noisy answers"
-        )
-
-
-def _under_vmap(name: str, answer: Callable[..., Array], rows: ScoredRows, public: Arrays) -> Array:
-    """Each row's part from `torch.func.vmap`, which keeps rows apart as a loop does; or None."""
-    import torch
-
-    needed = {}
-
-    def recorded(column: str) -> Any:
-        needed[column] = rows.column(column)
-        return needed[column][:1]
-
-    def of_one_row(columns: dict[str, Array]) -> Array:
-        arrays = {key: torch.as_tensor(array) for key, array in public.items()}
-        return answer(replace(rows, column=columns.__getitem__, count=1), arrays)
-
-    like = answer(replace(rows, column=recorded, count=1))
-    try:
-        columns = {key: torch.as_tensor(array)[:, None] for key, array in needed.items()}
-        parts = torch.func.vmap(of_one_row)(columns)
-    except Exception as error:  # a user's code may raise anything, and the loop will show a fault
-        message = f"vmap cannot follow {name}.answer ({first_line(error)}), so it runs in a loop."
-        warnings.warn(message, FallbackWarning, stacklevel=1)
-        return None
-    return parts.numpy() if namespace(like) is np else parts

@@ -101,25 +101,25 @@ class TrainingGate(Gate):
     def private_sum(self, client: int, round: int, purpose: str = "training") -> PrivateSum:
         """As in any gate, but with nothing left where the noise went on the rows."""
         noise = super().private_sum(client, round, purpose)
-        if purpose == "training" and client in self._with_noisy_rows:
+        is_spent = self._with_noisy_rows if client == SERVER else client in self._with_noisy_rows
+        if purpose == "training" and is_spent:
             noise.used = max(noise.entry.steps_in_a_round, 1)
         return noise
 
     def require_drawn(self, round: int, participants: Sequence[int], at_server: bool) -> None:
         """Fail a round in which a participant sent something without its ledger's noise.
 
-        With `at_server`, the noise may go on the sum over the participants, and so be drawn once.
+        Noise that goes on the sum over the participants is drawn once, by the server. `at_server`
+        says where it was expected, for a round in which none was drawn.
         """
-        noises = [self.private_sum(index, round) for index in participants]
-        if at_server:
-            noises.append(self.private_sum(SERVER, round))
-            if any(noise.is_drawn for noise in noises):
-                return
-        for noise in noises:
+        at_server = self._draws[round].at_server.get("training", at_server)
+        for index in [SERVER] if at_server else participants:
+            noise = self.private_sum(index, round)
             if noise.entry.noise_multiplier and not noise.is_drawn:
                 raise FlDpError(
                     f"the ledger charges for {max(noise.entry.steps_in_a_round, 1)} noisy "
                     f"release(s) in this round, and the mechanism drew {noise.used:g}. Take the "
-                    "noise from `round.private_sum(client)` or, in a solver or a row release, from "
+                    "noise from `round.private_sum(client)` for each client, from "
+                    "`round.private_sum()` for their sum or, in a solver or a row release, from "
                     "`client.private_sum`"
                 )

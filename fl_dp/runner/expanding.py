@@ -69,6 +69,10 @@ def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None
         contents.append(digest(keys, encoder.get("revision")))
 
     names = [f"{column} {content}" for column, content in zip(columns, contents, strict=True)]
+    has_secret_noise = estimator and estimator.streams.secret and setup.schema.schema == "private"
+    if has_secret_noise:  # or equal centres would tell that a setting changed no row's vector
+        encoders = [encoder for encoder, _ in columns.values()]
+        names = [f"{name} {digest(encoder)}" for name, encoder in zip(names, encoders, strict=True)]
     held_out = {name: both[len(data.train) :] for name, both in zip(names, vectors, strict=True)}
     embeddings = []
     centres = _centres(setup, data, held_out, estimator)
@@ -76,7 +80,7 @@ def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None
         # The vectors have a length of 1, so their spread follows from their mean.
         scale = math.sqrt(max(1 - centre @ centre, 0.01)) / _LENGTH
         embeddings.append(Embedding(column, encoder, tuple(centre.tolist()), scale))
-        if estimator and estimator.streams.secret:  # another noisy centre makes another job
+        if has_secret_noise:  # another noisy centre makes another job
             contents.append(digest(embeddings[-1].centre))
 
     def widened(rows: Split, span: slice) -> Split:

@@ -122,6 +122,25 @@ def test_a_table_of_text_alone_is_not_said_to_have_no_features(notes, capsys):
 
 
 @pytest.mark.slow
+def test_two_releases_with_other_encoders_share_no_noise_in_their_centres(notes, monkeypatch):
+    from fl_dp.gate.private_sum import PrivateSum
+
+    honest, noises = PrivateSum.release, []
+
+    def recorded(self, total, sensitivity, share=1.0, stream="", **more):
+        noisy = honest(self, total, sensitivity, share, stream, **more)
+        if stream.startswith("mean"):
+            noises.append((noisy - total)[:100])
+        return noisy
+
+    monkeypatch.setattr(PrivateSum, "release", recorded)
+    declared = "dataset.bounds.age=[20,80]", "dataset.categories.hired=[0,1]", "seed=null"
+    for width in (100, 200):
+        fl_dp.run(*notes, *declared, "dataset.text=[note]", f"encoder.width={width}", "rounds=1")
+    assert abs(np.corrcoef(noises[0], noises[-1])[0, 1]) < 0.5
+
+
+@pytest.mark.slow
 def test_free_text_says_how_to_use_it_and_then_runs_to_a_release(notes, capsys, tmp_path):
     assert fl_dp.run(*notes)["roc_auc"].item() < 0.65
     assert "left out note: free text; name it in dataset.text" in capsys.readouterr().out

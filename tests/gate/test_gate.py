@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from fl_dp.accounting.ledger import Ledger
+from fl_dp.arrays import namespace
 from fl_dp.errors import FallbackWarning, FlDpError
 from fl_dp.extend import (
     Algorithm,
@@ -26,6 +27,8 @@ from fl_dp.extend import (
     WeightedMean,
 )
 from fl_dp.federated.run import Run
+from fl_dp.federated.thresholds import CountsAroundCuts
+from fl_dp.gate.client import SERVER
 from fl_dp.gate.gate import Gate
 from fl_dp.gate.query import Public
 from fl_dp.gate.rows import FixedRows
@@ -101,7 +104,47 @@ def test_code_that_vmap_cannot_follow_runs_in_a_loop_and_says_so():
 def test_an_answer_that_is_no_sum_of_one_shape_is_refused(answer, cause):
     query = type("Mine", (Query,), {"answer": staticmethod(answer)})()
     with pytest.raises(FlDpError, match=cause):
-        gate_of(scored(labels=np.arange(9) % 2)).ask(query, Public(1))
+        gate_of(scored(labels=np.zeros(9, int))).ask(query, Public(1))  # which would not show it
+
+
+@pytest.mark.parametrize("rows", [9, 6000], ids=["in a loop", "under vmap"])
+def test_a_row_for_which_a_users_code_fails_adds_zero(rows):
+    class ByGroup(Query):
+        def answer(self, rows):
+            return namespace(rows.groups).eye(2)[rows.groups].sum(axis=0)
+
+    groups = np.array([7, *np.arange(rows - 1) % 2])
+    gate = gate_of(scored(2, groups=groups, labels=0 * groups), private=False)
+    with pytest.warns(FallbackWarning, match="fails for some rows"):
+        assert gate.ask(ByGroup(), Public(1)).total.tolist() == [rows // 2, (rows - 1) // 2]
+
+
+def test_vmap_is_not_used_where_pytorch_means_something_else_than_numpy():
+    class Variances(Query):
+        def answer(self, rows):
+            return rows.scores.var(axis=1).sum()[None]
+
+    scores = np.random.default_rng(0).random((6000, 2), np.float32)
+    with pytest.warns(FallbackWarning, match="other numbers"):
+        total = gate_of(scored(scores=scores), private=False).ask(Variances(), Public(1)).total
+    assert total == pytest.approx(scores.var(axis=1).sum())
+
+
+def test_a_built_in_histogram_with_a_users_bound_is_clipped_to_it():
+    class Understated(CountsAroundCuts):
+        def sensitivity(self, neighbours):
+            return 1e-3
+
+    rows = scored(groups=np.zeros(100, int), scores=np.ones((100, 2), np.float32))
+    answers = gate_of(rows, private=False).ask(Understated(np.zeros(1), False), Public(1))
+    assert answers.total.sum() == pytest.approx(0.1)
+
+
+def test_two_purposes_that_name_one_stream_have_different_noise():
+    gate = Gate(Ledger((ENTRY, replace(ENTRY, purpose="calibration"))), 0, "add_remove")
+    gate.hold("training", FixedRows(0, scored(labels=np.zeros(3))))
+    first, second = (gate.ask(Zeros(4, p), Public(1)).total for p in ("statistics", "calibration"))
+    assert not set(first) & set(second)
 
 
 def test_where_rows_may_be_replaced_a_user_cannot_understate_the_noise():
@@ -174,7 +217,7 @@ class OwnSteps(DpSgd):
 
 @dataclass(frozen=True)
 class AtTheServer(PrivacyMechanism, WeightedMean):
-    draws: bool = True
+    draws: tuple = (SERVER,)
 
     guarantee, reads = "proved", ("epsilon", "delta")
 
@@ -186,7 +229,9 @@ class AtTheServer(PrivacyMechanism, WeightedMean):
 
     def update(self, updates, round, memory):
         mean = updates.mean(axis=0)
-        return (round.private_sum(0).release(mean, 0.01) if self.draws else mean), memory
+        for account in self.draws:
+            mean = round.private_sum(account).release(mean, 0.01)
+        return mean, memory
 
 
 class RowsAsTheyAre(Input):
@@ -204,7 +249,9 @@ class RowsAsTheyAre(Input):
         (OwnSteps(1, samples=False), "a new Poisson sample for each release"),
         (RowsAsTheyAre(1, 0.2), "drew 0"),
         (AtTheServer("size"), ""),
-        (AtTheServer("size", draws=False), "drew 0"),
+        (AtTheServer("size", draws=()), "drew 0"),
+        (AtTheServer("size", draws=(0,)), "drew 0"),
+        (AtTheServer("size", draws=(0, SERVER)), "and not for both"),
     ],
 )
 def test_a_job_fails_unless_it_draws_just_what_its_ledger_charges(mechanism, failure):
@@ -212,6 +259,14 @@ def test_a_job_fails_unless_it_draws_just_what_its_ledger_charges(mechanism, fai
     run = trained(synthetic(), job(mechanism=mechanism, **trust))
     assert failure in run.failure and bool(failure) == bool(run.failure)
     assert run.rounds_done == (0 if failure else 2)
+
+
+def test_the_server_cannot_draw_one_noise_for_clients_with_different_budgets():
+    entries = replace(ENTRY, client=0), replace(ENTRY, client=1, noise_multiplier=50.0)
+    gate = Gate(Ledger(entries), 0, "add_remove")
+    assert gate.private_sum(1, 1, "statistics").std(1.0) == 50
+    with pytest.raises(FlDpError, match=r"privacy\.budgets"):
+        gate.private_sum(SERVER, 1, "statistics")
 
 
 def with_first_row(data, features=None, blank=False):
