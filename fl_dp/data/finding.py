@@ -6,13 +6,13 @@ its schema, from declarations and noisy counts only.
 """
 
 from functools import reduce
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import pandas as pd
 import yaml
 
-from fl_dp.data.columns import encoded_columns
+from fl_dp.data.columns import Inputs, encoded_columns
 from fl_dp.data.doubts import doubt_copies
 from fl_dp.data.encoding.features import Category, Encoding, Feature
 from fl_dp.data.encoding.fitting import (
@@ -31,12 +31,19 @@ from fl_dp.data.table_schema import TableSchema
 from fl_dp.data.targets import Target, TargetReader
 from fl_dp.errors import FlDpError, require
 
-if TYPE_CHECKING:
-    from fl_dp.data.source import Source
+
+class InputChooser(Protocol):
+    """The steps of a `Source` that choose and encode the model's inputs."""
+
+    def find_inputs(self, table: Prepared, screened: dict[str, str], private: bool) -> Inputs: ...
+
+    def find_encoding(
+        self, table: Prepared, columns: list[str], sides: Sides, evidence: Evidence
+    ) -> tuple[Encoding, dict[str, str]]: ...
 
 
 def find_schema(
-    source: "Source",
+    source: InputChooser,
     table: Prepared,
     sides: Sides,
     reader: TargetReader,
@@ -56,7 +63,7 @@ def find_schema(
     bands = find_bands(table, sides.test)
     measured = [*inputs.columns, *numbers]
     if table.schema.schema == "declared":
-        dropped = source.columns_named(frame, "drop")
+        dropped = table.settings.columns_named(frame, "drop")
         _require_declared(frame[measured].iloc[sides.test], declarations, dropped)
     estimate = None
     if estimator:
@@ -73,7 +80,10 @@ def find_schema(
         sides.test, sides.units, declarations, estimate and estimate.without(numbers)
     )
     encoding, useless = source.find_encoding(table, inputs.columns, sides, evidence)
-    decided = [*source.columns_named(frame, "drop"), *source.columns_named(frame, "features")]
+    decided = [
+        *table.settings.columns_named(frame, "drop"),
+        *table.settings.columns_named(frame, "features"),
+    ]
     doubt_copies(table, {*roles.columns, *encoding.columns}, decided)
     groups = find_groups(table, sides.test, evidence.names(table), bands)
     also_read = [*roles.protected, *encoded_columns(frame, table.schema)]

@@ -34,9 +34,7 @@ class Request(BaseModel):
 
     query: Annotated[str, Field(max_length=300)]  # its key
     round: Annotated[int, Field(ge=0, le=10**6)] = 0
-    step: Annotated[int, Field(ge=0, le=10**9)] = (
-        0  # how often it has been asked before in this round
-    )
+    step: Annotated[int, Field(ge=0, le=10**9)] = 0  # how often this round has asked it before
     share: Annotated[float, Field(ge=1e-6, le=1)] = 1.0  # of one release
 
     @property
