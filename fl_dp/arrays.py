@@ -5,6 +5,7 @@ Code that may meet either keeps to what the two libraries spell alike, and to th
 """
 
 import sys
+from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
@@ -13,33 +14,39 @@ Array = Any
 
 
 def namespace(array: Array) -> Any:
-    """The module `numpy` or `torch`, whichever the array belongs to."""
+    """Return the module `numpy` or `torch`, whichever the array belongs to."""
     return np if isinstance(array, np.ndarray | np.generic) else sys.modules["torch"]
 
 
 def cast(array: Array, dtype: str) -> Array:
-    """The array with the type of that name, such as "float64"."""
+    """Convert an array to the type of that name, such as "float64"."""
     xp = namespace(array)
     return np.asarray(array, dtype) if xp is np else array.to(getattr(xp, dtype))
 
 
 def upload(values: np.ndarray, device: Any) -> Array:
-    """A tensor on the device. The copy is queued behind the device's work, without waiting."""
+    """Copy an array to a device as a tensor. The copy is queued, so the host does not wait."""
     import torch
 
-    tensor, device = torch.from_numpy(np.array(values, order="C")), torch.device(device)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    device = torch.device(device)
+    tensor = torch.from_numpy(np.array(values, order="C"))
+    if device.type == "cuda":  # only a copy from pinned memory can be queued
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def beside(array: Array, values: Array) -> Array:
-    """`values`, where `array` is."""
+    """Put `values` on the device of `array`, so that the two can be used together.
+
+    They are returned as they are if `array` is NumPy's, or if they are a tensor already.
+    """
     if namespace(array) is np or namespace(values) is not np:
         return values
     return upload(values, array.device)
 
 
 def count(cells: Array, size: int) -> Array:
-    """How often each number below `size` occurs in each row: (rows, n) to (rows, size)."""
+    """Count how often each number below `size` occurs in each row: (rows, n) to (rows, size)."""
     if namespace(cells) is np:
         return np.stack([np.bincount(row, minlength=size) for row in cells])
     # torch.bincount would wait for the device, to learn the largest number.
@@ -48,36 +55,44 @@ def count(cells: Array, size: int) -> Array:
 
 
 def sort(array: Array) -> Array:
-    """Each row, in rising order."""
+    """Sort each row in rising order."""
     return np.sort(array) if namespace(array) is np else array.sort().values.contiguous()
 
 
 def ranks(rising: Array, values: Array, side: Literal["left", "right"]) -> Array:
-    """`searchsorted`, for each row of (rows, n) and (rows, m)."""
+    """Find where each value would go in the same row of `rising`, as `searchsorted` does.
+
+    `rising` is (rows, n), with each row sorted. `values` and the result are (rows, m).
+    """
     if namespace(rising) is np:
         pairs = zip(rising, values, strict=True)
-        return np.stack([np.searchsorted(row, own, side) for row, own in pairs])
+        return np.stack([np.searchsorted(row, row_values, side) for row, row_values in pairs])
     return namespace(rising).searchsorted(rising, values, side=side)
 
 
 def fetch(tree: Any) -> Any:
-    """A copy of nested lists and dicts, with NumPy's arrays for tensors. It waits at most once."""
+    """Copy nested lists and dicts, turning each tensor into a NumPy array on the host.
+
+    It waits for the device at most once, however many tensors there are.
+    """
     tensors: list[Array] = []
-    _map_tensors(tensors.append, tree)
+    copied = _map_tensors(tensors.append, tree)
     if not tensors:
-        return _map_tensors(None, tree)
+        return copied
     torch = sys.modules["torch"]
     # float64 holds every float32 and every count exactly, so that one copy brings them all.
     flat = torch.cat([tensor.reshape(-1).double() for tensor in tensors]).cpu().numpy()
     pieces = iter(np.split(flat, np.cumsum([tensor.numel() for tensor in tensors])))
 
-    def piece_of(tensor: Array) -> np.ndarray:
-        return next(pieces).astype(str(tensor.dtype).removeprefix("torch.")).reshape(tensor.shape)
+    def next_array(tensor: Array) -> np.ndarray:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return next(pieces).astype(dtype).reshape(tensor.shape)
 
-    return _map_tensors(piece_of, tree)
+    return _map_tensors(next_array, tree)
 
 
-def _map_tensors(function: Any, tree: Any) -> Any:
+def _map_tensors(function: Callable[[Array], Any], tree: Any) -> Any:
+    """Copy nested lists and dicts, replacing each tensor by what `function` returns for it."""
     if isinstance(tree, dict):
         return {key: _map_tensors(function, item) for key, item in tree.items()}
     if isinstance(tree, list):
