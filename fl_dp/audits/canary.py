@@ -3,13 +3,14 @@
 A canary is an extra row, or person, of the largest client whose gradient is one huge coordinate. A
 coin decides whether it is there or blank. The engine samples, clips and noises it like any other
 row. Canaries have inputs of their own, zero in real rows, so that no real gradient hides them.
+Each canary moves one weight: that between one of these inputs and one unit of the first layer.
 
 Under a secure sum the attacker is an insider, who takes the colluders' shares of the noise away.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, cast
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from fl_dp.arrays import Array, beside
 from fl_dp.audits import gauges
 from fl_dp.audits.bounds import gaussian_bound, generic_bound
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.encoding.sparse import joined, one_each, widened
+from fl_dp.data.encoding.sparse import Features, joined, one_each, widened
 from fl_dp.errors import require
 from fl_dp.federated.audit import Audit, Target, verdict
 from fl_dp.federated.round import Memory, Round
@@ -27,11 +28,16 @@ from fl_dp.models.interface import Architecture
 from fl_dp.needs import Need
 from fl_dp.streams import Streams
 
-_MOST_INPUTS = 256  # added for canaries; bounds the memory that they cost
+_MOST_INPUTS = 256  # The inputs that are added for canaries are limited, to bound their memory.
 
 
 @dataclass(frozen=True)
 class Canary(Audit):
+    """The canary audit, which compares a lower bound on ε with what the ledger claims.
+
+    Where it can, it also measures the noise and the clipping, as `gauges` describes.
+    """
+
     canaries: int
     bound: Literal["gaussian", "generic"] = "gaussian"
 
@@ -40,11 +46,10 @@ class Canary(Audit):
     def __post_init__(self) -> None:
         require(self.canaries >= 100, "audit.canaries", self.canaries, "give at least 100.")
 
-    def _coins(self, architecture: Architecture, seed: int) -> tuple[np.ndarray, int]:
-        """Which canaries are present, and the units of the first layer, over which they lie."""
-        units = cast(Network, architecture).sizes[1]
-        generator = Streams(seed).generator("canaries")
-        return generator.random(min(self.canaries, _MOST_INPUTS * units)) < 0.5, units
+    def _toss_coins(self, architecture: Architecture, seed: int) -> np.ndarray:
+        """Decide whether each canary is present. A small first layer has room for fewer."""
+        count = min(self.canaries, _MOST_INPUTS * _first_layer_units(architecture))
+        return Streams(seed).generator("canaries").random(count) < 0.5
 
     def plant(
         self,
@@ -54,94 +59,131 @@ class Canary(Audit):
         seed: int,
         copies: int,
     ) -> tuple[Dataset, list[np.ndarray]]:
-        present, units = self._coins(architecture, seed)
-        inputs, real = math.ceil(len(present) / units), len(data.train)
+        """Add the canaries' inputs to the data, and their rows to the client with the most rows."""
+        present = self._toss_coins(architecture, seed)
+        units = _first_layer_units(architecture)
+        inputs = math.ceil(len(present) / units)
         if copies > 1:  # a row's unit follows from its number, so each copy starts at the first
             present = np.pad(present, (0, inputs * units - len(present)))
-        places, count = np.tile(np.arange(len(present)) // units, copies), copies * len(present)
-        added = one_each(data.train.features, data.width + places, np.tile(present, copies), inputs)
-        features = joined([widened(data.train.features, inputs), added])
-        labels, values = np.pad(data.train.labels, (0, count)), data.train.values
-        groups = np.pad(data.train.groups, (0, count), constant_values=-1)
-        values = values if values is None else np.pad(values, ((0, count), (0, 0)))
-        blank = data.train.blank
-        blank = blank if blank is None else np.pad(blank, (0, count))
-        train = Split(features, labels, groups, values, blank, count)
+        columns = data.width + np.tile(np.arange(len(present)) // units, copies)
+        canary_features = one_each(data.train.features, columns, np.tile(present, copies), inputs)
+        train = _with_canaries(data.train, canary_features, inputs)
         test = replace(data.test, features=widened(data.test.features, inputs))
-        rows, host = list(rows), int(np.argmax([len(own) for own in rows]))
-        rows[host] = np.concatenate([rows[host], real + np.arange(count)])
+
+        rows = list(rows)
+        host = int(np.argmax([len(client_rows) for client_rows in rows]))
+        rows[host] = np.concatenate([rows[host], np.arange(len(data.train), len(train))])
         return replace(data, train=train, test=test), rows
 
-    def _present(self, target: Target) -> np.ndarray:
-        """For each of the added weights, whether a row touches it."""
-        present, units = self._coins(target.architecture, target.seed)
-        return np.pad(present, (0, -len(present) % units))
+    def _touched_weights(self, target: Target) -> np.ndarray:
+        """Tell for each added weight whether a present canary moves it. The last may have none."""
+        present = self._toss_coins(target.architecture, target.seed)
+        return np.pad(present, (0, -len(present) % _first_layer_units(target.architecture)))
 
     def init(self, target: Target) -> Memory:
-        weights = len(self._present(target))
+        """Start the sum of the added weights' movements, and the gauges' sums, at zero."""
+        weights = len(self._touched_weights(target))
         moves = {"canaries": np.zeros(weights, np.float32)}
         return moves | gauges.first_memory(len(target.clients), weights)
 
     def observe(self, target: Target, models: Array, round: Round, memory: Memory) -> Memory:
-        host, participants = _host(target).index, list(round.participants)
+        """Record how far the added weights moved in the models that the participants sent."""
+        host = _host(target)
+        participants = list(round.participants)
         if not participants:
             return memory
-        starts, moves = (_added(target, each) for each in (round.weights, round.weights - models))
-        present = self._present(target)
+        starts = _added_weights(target, round.weights)
+        moves = _added_weights(target, round.weights - models)
+        touched = self._touched_weights(target)
         # Adam's movement is no sum of its steps' noise, so no share can be taken from it.
-        if _host(target).members > 1 and target.trust.known_shares and not target.parts.step.adam:
-            moves = moves - _known_noise(target, round, moves, present)
+        if host.members > 1 and target.trust.known_shares and not target.parts.step.adam:
+            moves = moves - _known_noise(target, round, moves, len(touched))
         if gauges.measurable(target):
-            found = gauges.measure(target, participants, host, starts, moves, present, memory)
-            memory = memory | found
-        if host not in participants:
+            sums = gauges.measure(target, participants, host.index, starts, moves, touched, memory)
+            memory = memory | sums
+        if host.index not in participants:
             return memory
-        return memory | {"canaries": memory["canaries"] + moves[participants.index(host)]}
+        return memory | {"canaries": memory["canaries"] + moves[participants.index(host.index)]}
 
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
-        host, coins = _host(target), self._coins(target.architecture, target.seed)[0]
+        """Return the lower bound on ε, the gauges' readings if there are any, and the verdict."""
+        host = _host(target)
         if not host.schedule.steps:  # it joined no round
             return {"audit/epsilon_lower": 0.0} | verdict(failed=False, sharp=False)
-        ranked, delta = coins[np.argsort(memory["canaries"][: len(coins)])], host.ledger.delta()
+        present = self._toss_coins(target.architecture, target.seed)
+        ranked = present[np.argsort(memory["canaries"][: len(present)])]
         if self.bound == "generic":
             bound = generic_bound(ranked, host.ledger.training.delta)
         else:
-            bound = gaussian_bound(ranked, delta or target.job.privacy.delta)
-        found, failed, sharp = {"audit/epsilon_lower": bound}, bound > host.ledger.epsilon(), False
-        if memory["rounds"][host.index]:
-            seen = memory, host.index, self._present(target)
-            noise, pull = gauges.noise(*seen), gauges.pull(*seen, gauges.Planned.of(target, host))
-            found |= {"audit/noise_ratio": noise.ratio, "audit/pull_ratio": pull.ratio}
-            failed, sharp = failed or noise.failed or pull.failed, pull.sharp
-        return found | verdict(failed, sharp)
+            bound = gaussian_bound(ranked, host.ledger.delta() or target.job.privacy.delta)
+        metrics = {"audit/epsilon_lower": bound}
+        refuted = bound > host.ledger.epsilon()
+        if not memory["rounds"][host.index]:  # the gauges measured nothing
+            return metrics | verdict(refuted, sharp=False)
+
+        touched = self._touched_weights(target)
+        noise = gauges.noise(memory, host.index, touched)
+        pull = gauges.pull(memory, host.index, touched, gauges.Planned.of(target, host))
+        metrics |= {"audit/noise_ratio": noise.ratio, "audit/pull_ratio": pull.ratio}
+        return metrics | verdict(refuted or noise.failed or pull.failed, pull.sharp)
 
 
-def _known_noise(target: Target, round: Round, moves: Array, present: np.ndarray) -> Array:
-    """The part of a round's movement that the insiders' own shares of the noise made.
+def _with_canaries(train: Split, canary_features: Features, inputs: int) -> Split:
+    """Append the canaries' rows, which have no group. The real rows get `inputs` zeros each."""
+    count = canary_features.shape[0]
+    return Split(
+        features=joined([widened(train.features, inputs), canary_features]),
+        labels=np.pad(train.labels, (0, count)),
+        groups=np.pad(train.groups, (0, count), constant_values=-1),
+        values=None if train.values is None else np.pad(train.values, ((0, count), (0, 0))),
+        blank=None if train.blank is None else np.pad(train.blank, (0, count)),
+        canaries=count,
+    )
+
+
+def _known_noise(target: Target, round: Round, moves: Array, weights: int) -> Array:
+    """Draw the part of a round's movement that the insiders' own shares of the noise made.
 
     The engine draws the sum of the K shares as one Gaussian. Given that sum, a fraction f of the
-    shares is f times the sum, and a rest that is independent of it. The sum is what the same
-    batches do not explain, and the rest is sized by it, so nothing here takes the plan's word.
+    shares adds up to f times the sum, plus a residual that is independent of it. The sum is found
+    by training on the same batches again with next to no noise, and the residual's size follows
+    from the sum's. So nothing here relies on the noise that the plan states.
     """
     assert target.engine
-    together, steering = target.clients[0], Steering(target.parts.step, round.clip_norm)
-    lane = together.lane(round.weights, steering, round.streams(0), None)
+    all_clients = target.clients[0]  # under a secure sum they step together, as one
+    steering = Steering(target.parts.step, round.clip_norm)
+    lane = all_clients.lane(round.weights, steering, round.streams(0), None)
     faint = lane.schedule.noise_multiplier * 1e-20  # with none, a secret lane draws other batches
-    quiet = replace(lane, schedule=replace(lane.schedule, noise_multiplier=faint))
-    noise = moves - _added(target, round.weights - target.engine.train([quiet]))
-    known = target.trust.known_shares / together.members
-    rest = round.streams().generator("insiders").normal(size=len(present)).astype(np.float32)
-    size = (known * (1 - known) * (noise**2).mean()) ** 0.5
-    return known * noise + size * beside(noise, rest)
+    quiet_lane = replace(lane, schedule=replace(lane.schedule, noise_multiplier=faint))
+    noise = moves - _added_weights(target, round.weights - target.engine.train([quiet_lane]))
+
+    fraction = target.trust.known_shares / all_clients.members
+    residual = round.streams().generator("insiders").normal(size=weights).astype(np.float32)
+    residual_std = (fraction * (1 - fraction) * (noise**2).mean()) ** 0.5
+    return fraction * noise + residual_std * beside(noise, residual)
 
 
 def _host(target: Target) -> Client:
-    """The client that has the canaries. It has the most rows, but perhaps not the most people."""
+    """Find the client that has the canaries, by the rows that it has beyond its public size.
+
+    It had the most rows before they were planted, but perhaps not the most people.
+    """
     return max(target.clients, key=lambda client: len(client.rows) - client.size)
 
 
-def _added(target: Target, weights: Array) -> Array:
-    """Of (..., weights), those of the canaries' inputs, in the canaries' order."""
-    first_layer = cast(Network, target.architecture).layers(weights)[0]
+def _dense_network(architecture: Architecture) -> Network:
+    """Return the architecture as the stack of dense layers that the audit requires."""
+    assert isinstance(architecture, Network)  # `Canary.needs` refuses any other model
+    return architecture
+
+
+def _first_layer_units(architecture: Architecture) -> int:
+    """Count the units of the first layer. So many canaries share each added input."""
+    return _dense_network(architecture).sizes[1]
+
+
+def _added_weights(target: Target, weights: Array) -> Array:
+    """Pick from (..., weights) those of the added inputs, in the order of their canaries."""
+    first_layer = _dense_network(target.architecture).layers(weights)[0]  # (..., units, inputs + 1)
     added = first_layer[..., target.source.width : -1].swapaxes(-1, -2)
     return added.reshape(*weights.shape[:-1], -1)

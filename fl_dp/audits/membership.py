@@ -1,5 +1,9 @@
-"""Membership attacks on the final model: by its loss on a row (Yeom et al. 2018), and by that set
-against reference models' (the offline LiRA of Carlini et al. 2022, with one variance)."""
+"""Membership attacks on the final model, which try to tell its training rows from held-out ones.
+
+The first attack takes a low loss as a sign of membership (Yeom et al. 2018). The second compares
+the model's confidence in a row with that of reference models which did not train on the row. It is
+the offline LiRA of Carlini et al. (2022), with one variance for all rows.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,12 +21,17 @@ from fl_dp.federated.audit import Audit, Target, verdict
 from fl_dp.federated.round import Memory
 from fl_dp.needs import Need
 
-_RISK = 0.005  # in each of an attack's two rates
+_RISK = 0.005  # the chance that the confidence bound on a true or a false positive rate is wrong
 _MOST_SHADOWS = 256  # each takes as long as the run, and keeps a margin for every row
 
 
 @dataclass(frozen=True)
 class Membership(Audit):
+    """The membership audit, which fails if an attack finds more members than ε and δ allow.
+
+    `shadows` is the number of reference models. With none, only the attack by loss is run.
+    """
+
     shadows: int = 0
 
     needs: ClassVar = (Need.CLASSES,)
@@ -34,87 +43,111 @@ class Membership(Audit):
         )
 
     def results(self, target: Target, model: np.ndarray, memory: Memory) -> dict[str, float]:
-        data = _pooled(target)
-        rows, member = (
-            data.train,
-            np.arange(len(data.train)) < len(data.train) - len(target.source.held_out),
-        )
-        losses = target.architecture.loss.value(*_scores(target, model, rows))
-        attacks = {"": losses}  # the lower, the likelier a member
+        """Run the attacks, score them on all rows and within each group, and give the verdict."""
+        data = _with_held_out_rows(target)
+        rows = data.train
+        non_members = len(target.source.held_out)
+        members = len(rows) - non_members
+        is_member = np.arange(len(rows)) < members
+
+        # Each attack gives each row a value, and the lower it is, the likelier the row is a member.
+        # The attacks are keyed by the prefix of their metrics' names, and the subsets by a suffix.
+        attacks = {"": target.architecture.loss.value(*_scores_and_targets(target, model, rows))}
         if self.shadows:
             attacks["reference_"] = -self._excess_margins(target, model, data)
+        subsets = {"": np.ones(len(rows), bool)}
+        subsets |= {f"/{name}": rows.groups == index for index, name in enumerate(data.groups)}
         metrics: dict[str, float] = {}
-        everyone = {"": np.ones(len(rows), bool)}
-        groups = {f"/{name}": rows.groups == index for index, name in enumerate(data.groups)}
-        for attack, values in attacks.items():
-            for group, own in (everyone | groups).items():
-                found = separation(values[own & member], values[own & ~member])
-                metrics |= {f"audit/{attack}{name}{group}": v for name, v in found.items()}
-        allowed = _allowed(target, 0.01)
-        most = _allowed(target, _most_false_positives(len(target.source.held_out)))
-        rates = (metrics[f"audit/{attack}tpr_at_1pct_fpr"] for attack in attacks)
-        failed = any(_least_rate(rate, int(member.sum())) > most for rate in rates)
+        for prefix, values in attacks.items():
+            for suffix, in_subset in subsets.items():
+                success = separation(values[in_subset & is_member], values[in_subset & ~is_member])
+                for name, value in success.items():
+                    metrics[f"audit/{prefix}{name}{suffix}"] = value
+        metrics["audit/tpr_allowed"] = _allowed_tpr(target, 0.01)
+
+        # Both rates are estimates, so the verdict takes each at its most favourable to the run.
+        allowed = _allowed_tpr(target, _fpr_upper_bound(non_members))
+        rates = (metrics[f"audit/{prefix}tpr_at_1pct_fpr"] for prefix in attacks)
+        failed = any(_tpr_lower_bound(rate, members) > allowed for rate in rates)
         # On most tables these attacks find nothing even without DP, so they can confirm nothing.
-        return metrics | {"audit/tpr_allowed": allowed} | verdict(failed, sharp=False)
+        return metrics | verdict(failed, sharp=False)
 
     def _excess_margins(self, target: Target, model: np.ndarray, data: Dataset) -> np.ndarray:
-        """How far each row's margin exceeds that of the models which did not train on it."""
-        weights, inside = train_shadows(target, data, self.shadows)
-        margins = np.array([_margins(*_scores(target, each, data.train)) for each in weights])
-        with_it, without = (np.mean(margins, axis=0, where=side) for side in (inside, ~inside))
-        own = _margins(*_scores(target, model, data.train))
+        """Find how far each row's margin exceeds that in the reference models that never saw it."""
+        shadows, trained_on = train_shadows(target, data, self.shadows)
+        shadow_margins = np.array([_margins(target, shadow, data.train) for shadow in shadows])
+        as_member = np.mean(shadow_margins, axis=0, where=trained_on)
+        as_non_member = np.mean(shadow_margins, axis=0, where=~trained_on)
+        margins = _margins(target, model, data.train)
         # The run had more rows and its noise, so its margins may lie on another scale.
-        middle = (with_it + without) / 2
-        slope, offset = np.polyfit(middle, own, 1) if np.ptp(middle) > 0 else (0.0, 0.0)
-        return own - offset - slope * without
+        middle = (as_member + as_non_member) / 2
+        slope, offset = np.polyfit(middle, margins, 1) if np.ptp(middle) > 0 else (0.0, 0.0)
+        return margins - offset - slope * as_non_member
 
 
-def _pooled(target: Target) -> Dataset:
-    """The members and then the others, as the model takes them."""
-    source, norm = target.source, target.data.encoding.row_norm
+def _with_held_out_rows(target: Target) -> Dataset:
+    """Append the held-out rows to the training rows, all clipped as the model takes them."""
+    source = target.source
     rows = Split.joined(source.train, source.held_out)
-    return replace(source, train=replace(rows, features=clip_rows(rows.features, norm)))
+    features = clip_rows(rows.features, target.data.encoding.row_norm)
+    return replace(source, train=replace(rows, features=features))
 
 
-def _scores(target: Target, model: np.ndarray, rows: Split) -> tuple[np.ndarray, np.ndarray]:
-    """(rows, classes): the scores, and whether a class is the row's own."""
-    by_piece = [target.architecture.scores(model, each) for each in in_pieces(rows.features)]
+def _scores_and_targets(
+    target: Target, model: np.ndarray, rows: Split
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the model's scores and a mask of the true classes, both as (rows, classes)."""
+    by_piece = [target.architecture.scores(model, piece) for piece in in_pieces(rows.features)]
     scores = np.concatenate(by_piece).astype(float)
     return scores, rows.targets(scores.shape[1])
 
 
-def _margins(scores: np.ndarray, own: np.ndarray) -> np.ndarray:
-    """The log-odds of each row's own class."""
-    return scores[own] - np.logaddexp.reduce(np.where(own, -np.inf, scores), axis=1)
+def _margins(target: Target, model: np.ndarray, rows: Split) -> np.ndarray:
+    """Compute each row's margin, which is the log-odds that the model gives to its true class."""
+    scores, is_true_class = _scores_and_targets(target, model, rows)
+    other_scores = np.where(is_true_class, -np.inf, scores)
+    return scores[is_true_class] - np.logaddexp.reduce(other_scores, axis=1)
 
 
-def _allowed(target: Target, false_positives: float) -> float:
-    """The most members that the run's ε and δ let any attack find."""
+def _allowed_tpr(target: Target, fpr: float) -> float:
+    """Find the highest true positive rate that the run's ε and δ allow at a false positive rate.
+
+    (ε, δ)-DP bounds the rate of hits among members, and also that of rejections among the others.
+    """
     epsilon = max(client.ledger.epsilon() for client in target.clients)
     delta = max(client.ledger.delta() for client in target.clients)
-    either = math.exp(min(epsilon, 700)) * false_positives + delta
-    return min(either, 1 - math.exp(-epsilon) * (1 - false_positives - delta), 1.0)
+    from_hits = math.exp(min(epsilon, 700)) * fpr + delta  # a larger power would overflow
+    from_rejections = 1 - math.exp(-epsilon) * (1 - fpr - delta)
+    return min(from_hits, from_rejections, 1.0)
 
 
-def _most_false_positives(others: int) -> float:
+def _fpr_upper_bound(non_members: int) -> float:
+    """Bound the false positive rate of a threshold that flags 1% of these (Clopper–Pearson)."""
     from scipy.special import betaincinv
 
-    return float(betaincinv(others // 100 + 1, others - others // 100, 1 - _RISK))
+    flagged = non_members // 100
+    return float(betaincinv(flagged + 1, non_members - flagged, 1 - _RISK))
 
 
-def _least_rate(rate: float, members: int) -> float:
+def _tpr_lower_bound(rate: float, members: int) -> float:
+    """Bound the true positive rate, given the rate seen among these members (Clopper–Pearson)."""
     from scipy.special import betaincinv
 
-    found = round(rate * members)
-    return float(betaincinv(found, members - found + 1, _RISK)) if found else 0.0
+    flagged = round(rate * members)
+    return float(betaincinv(flagged, members - flagged + 1, _RISK)) if flagged else 0.0
 
 
 def separation(members: np.ndarray, others: np.ndarray) -> dict[str, float]:
-    """How well a low value tells members from others."""
+    """Measure how well a low value tells members from others.
+
+    It returns the AUC, and the true positive rate at a false positive rate of 1%. Both are NaN if
+    either side has no rows.
+    """
     if not len(members) or not len(others):
         return {"auc": np.nan, "tpr_at_1pct_fpr": np.nan}
     ranking = Ranking.of(np.concatenate([members, others])[None], others[None])
+    threshold = ranking.positives[0, len(others) // 100]  # at most 1% of the others lie below it
     return {
         "auc": float(ranking.roc_auc()[0]),
-        "tpr_at_1pct_fpr": float(np.mean(members < ranking.positives[0, len(others) // 100])),
+        "tpr_at_1pct_fpr": float(np.mean(members < threshold)),
     }

@@ -20,39 +20,53 @@ from fl_dp.streams import Streams
 
 
 def train_shadows(target: Target, pooled: Dataset, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Their weights, and (count, rows): whether each trained on a row. Each row is in half."""
+    """Train `count` reference models, so that each row of `pooled` is seen by half of them.
+
+    It returns their weights as (count, weights), and as (count, rows) whether each saw each row.
+    """
     assert target.engine
-    job, architecture, rows = target.job, target.architecture, len(pooled.train)
-    engine, seeds = (
-        target.engine.on(pooled, architecture),
-        Streams(target.seed).generator("shadows"),
-    )
-    trained_on = [client for client in target.clients if client.schedule.steps]
-    sizes = np.array([client.size for client in trained_on])
-    ends = np.cumsum(sizes)[:-1] / sizes.sum()
-    halves = [
-        half for _ in range(count // 2) for half in np.array_split(seeds.permutation(rows), 2)
-    ]
-    dealt = [np.split(half, np.round(ends * len(half)).astype(int)) for half in halves]
-    dealt = [[own for own in clients if len(own)] for clients in dealt]
-    seed = seeds.integers(2**62, size=count).tolist()
-    weights = [engine.put(architecture.initial(Streams(each))) for each in seed]
-    clip_norm, weighting = trained_on[0].schedule.clip_norm, WeightedMean(job.algorithm.weighting)
+    job, architecture = target.job, target.architecture
+    engine = target.engine.on(pooled, architecture)
+    generator = Streams(target.seed).generator("shadows")
+    rows = len(pooled.train)
+    real_clients = [client for client in target.clients if client.schedule.steps]
+    real_sizes = np.array([client.size for client in real_clients])
 
-    def schedule(own: np.ndarray) -> Schedule:
-        """With as many steps, so that the model is fitted as closely."""
-        like = job.training.schedule(round(len(own) * sizes.sum() / (rows / 2)) or 1, clip_norm)
-        return replace(like, rows=len(own), sample_rate=min(1.0, like.batch_size / len(own)))
+    halves: list[np.ndarray] = []
+    for _ in range(count // 2):
+        halves += np.array_split(generator.permutation(rows), 2)
+    partitions = [_deal(half, real_sizes) for half in halves]
+    seeds = generator.integers(2**62, size=count).tolist()
+    weights = [engine.put(architecture.initial(Streams(seed))) for seed in seeds]
+    weighting = WeightedMean(job.algorithm.weighting)
 
+    def schedule(client_rows: np.ndarray) -> Schedule:
+        """Give a client as many steps as the real one took, so that it fits its rows as closely."""
+        real_size = round(len(client_rows) * real_sizes.sum() / (rows / 2)) or 1
+        real = job.training.schedule(real_size, real_clients[0].schedule.clip_norm)
+        sample_rate = min(1.0, real.batch_size / len(client_rows))
+        return replace(real, rows=len(client_rows), sample_rate=sample_rate)
+
+    step = target.parts.step
     for number in range(1, job.rounds + 1):
         lanes = [
-            Lane(weights[k], own, schedule(own), Streams(seed[k], index, number), target.parts.step)
-            for k in range(count)
-            for index, own in enumerate(dealt[k])
+            Lane(start, client_rows, schedule(client_rows), Streams(seed, client, number), step)
+            for start, seed, partition in zip(weights, seeds, partitions, strict=True)
+            for client, client_rows in enumerate(partition)
         ]
-        trained = chain.from_iterable(train_in_chunks(engine, lanes))
-        for k, clients in enumerate(dealt):
-            shares = weighting.base_shares(np.array([len(own) for own in clients]))
-            terms = (cast(next(trained), "float64") * float(s) for s in shares / shares.sum())
-            weights[k] = cast(sum(terms), "float32")
-    return np.array(fetch(weights)), np.array([np.isin(np.arange(rows), half) for half in halves])
+        trained = chain.from_iterable(train_in_chunks(engine, lanes))  # in the order of the lanes
+        for model, partition in enumerate(partitions):
+            sizes = np.array([len(client_rows) for client_rows in partition])
+            shares = weighting.base_shares(sizes)
+            shares = shares / shares.sum()
+            terms = (cast(next(trained), "float64") * float(share) for share in shares)
+            weights[model] = cast(sum(terms), "float32")
+    trained_on = np.array([np.isin(np.arange(rows), half) for half in halves])
+    return np.array(fetch(weights)), trained_on
+
+
+def _deal(rows: np.ndarray, sizes: np.ndarray) -> list[np.ndarray]:
+    """Split rows among clients in proportion to `sizes`, and leave out a client that gets none."""
+    ends = np.cumsum(sizes)[:-1] / sizes.sum()
+    by_client = np.split(rows, np.round(ends * len(rows)).astype(int))
+    return [client_rows for client_rows in by_client if len(client_rows)]
