@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
 from fl_dp.evaluation.metrics import F1
@@ -19,7 +21,6 @@ from fl_dp.reporting.sections import summary
 from fl_dp.reporting.sections.best_settings import best_settings
 from fl_dp.reporting.sections.clients import clients
 from fl_dp.reporting.sections.joining import who_gains
-from fl_dp.reporting.sections.missing import missing_results
 from fl_dp.reporting.sections.new_sites import at_new_sites
 from fl_dp.reporting.sections.privacy_cost import cost_of_privacy
 from fl_dp.reporting.sections.winners import which_wins
@@ -32,7 +33,8 @@ from fl_dp.tracking.store import Store
 Paper = Callable[[Study], list[Section]]  # gives a preset's own sections
 
 # Drawing takes most of a report's time, and a paper brings its own figures.
-_MOST_CHARTS, _MOST_WITH_A_PAPER = 24, 6
+_MOST_CHARTS = 24
+_MOST_WITH_A_PAPER = 6
 
 
 def write_report(store: Store, asked: ReportOptions, paper: Paper | None = None) -> Report:
@@ -43,51 +45,15 @@ def write_report(store: Store, asked: ReportOptions, paper: Paper | None = None)
 
 
 def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None) -> Report:
+    """Write the report's files, and attach them to the experiment."""
     name = store.experiment
     if study.table.empty:
         raise FlDpError(f"The experiment {name!r} has no runs of fl_dp yet.")
-    sections = paper(study) if paper else []
-    absent = [job for section in sections for job in section.missing]
-    missing = list(dict.fromkeys([*absent, *study.never_started]))
-    if study.cells:
-        if not asked.best and any(cell["decision"] == "f1" for cell in study.cells):
-            asked = replace(asked, best=F1)  # the user chose a threshold for it
-        keys, headline = setting_keys(study.cells), study.cells[0].headline
-        options = Options.of(asked, study.metrics, keys, headline)
-        options.require_directions(about)
-        caption = "Every setting, as its mean over the seeds, with 95% intervals."
-        results = metrics.results_table("results", caption, study.cells, study, options)
-        most = _MOST_WITH_A_PAPER if paper else _MOST_CHARTS
-        sections += [
-            cost_of_privacy(study, options),
-            which_wins(study, options),
-            who_gains(study),
-            at_new_sites(study),
-            model_curves(study),
-            Section("Results", [results], folded=True),
-            best_settings(study, options),
-            standard.charts(study, options, None if asked.figures else most),
-            clients(study),
-            summary.how_to_read(study),
-        ]
-        if asked.figures:
-            _drop_unwanted_figures(sections, options)
-    findings = [finding for section in sections for finding in section.findings]
-    varied = [key for key in ("dataset", "dataset.target") if study.table[key].nunique() > 1]
-    brief = study.table[["run_id", *varied, "name", "status"]]
-    caption = "Every run. The CSV file has all its settings and final metrics."
-    sections = [
-        summary.failed_audits(study),
-        Section("What was found", list(findings)),
-        summary.what_was_run(study, missing),
-        *sections,
-        missing_results(study, missing),
-        Section("Runs", [Table("runs", caption, study.table, brief)], folded=True),
-    ]
+    sections = [section for section in _sections(study, asked, paper) if section.parts]
     folder = Path(asked.out or Path("reports") / re.sub(r"[^\w-]+", "_", name))
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        report = write_page(name, [section for section in sections if section.parts], folder)
+        report = write_page(name, sections, folder)
     except OSError as error:
         raise FlDpError(f"The report cannot be written to {folder}: {error}") from error
     try:
@@ -98,11 +64,99 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
     return report
 
 
+def _sections(study: Study, asked: ReportOptions, paper: Paper | None) -> list[Section]:
+    """Make every section, in the order of the page. Some of them may be empty."""
+    results = paper(study) if paper else []
+    needed_by_paper = [job for section in results for job in section.missing]
+    missing = list(dict.fromkeys([*needed_by_paper, *study.never_started]))
+    if study.cells:
+        options = _options(study, asked)
+        most_charts = _MOST_WITH_A_PAPER if paper else _MOST_CHARTS
+        results += _standard_results(study, options, None if asked.figures else most_charts)
+        if asked.figures:
+            _drop_unwanted_figures(results, options)
+    findings = [finding for section in results for finding in section.findings]
+    return [
+        summary.failed_audits(study),
+        Section("What was found", list(findings)),
+        summary.what_was_run(study, missing),
+        *results,
+        _missing_results(study, missing),
+        _every_run(study),
+    ]
+
+
+def _options(study: Study, asked: ReportOptions) -> Options:
+    """Look the user's options up among the study's metrics and settings."""
+    if not asked.best and any(cell["decision"] == "f1" for cell in study.cells):
+        asked = replace(asked, best=F1)  # the user chose a threshold for it
+    options = Options.of(asked, study.metrics, setting_keys(study.cells), study.cells[0].headline)
+    options.require_directions(about)
+    return options
+
+
+def _standard_results(study: Study, options: Options, most_charts: int | None) -> list[Section]:
+    """Make the sections of results that any experiment with a finished run gets."""
+    caption = "Every setting, as its mean over the seeds, with 95% intervals."
+    every_setting = metrics.results_table("results", caption, study.cells, study, options)
+    return [
+        cost_of_privacy(study, options),
+        which_wins(study, options),
+        who_gains(study),
+        at_new_sites(study),
+        model_curves(study),
+        Section("Results", [every_setting], folded=True),
+        best_settings(study, options),
+        standard.charts(study, options, most_charts),
+        clients(study),
+        summary.how_to_read(study),
+    ]
+
+
+def _missing_results(study: Study, missing: list[str]) -> Section:
+    """Make the section on failed and unfinished runs, undefined metrics and `missing` jobs."""
+    title = "Missing results"
+    rows = []
+    for run in study.table.to_dict("records"):
+        if run["status"] != "FINISHED":
+            problem = "failed" if run["status"] == "FAILED" else "unfinished"
+            detail = run["failure"] if isinstance(run["failure"], str) else run["status"].lower()
+            rows.append((problem, run["name"], detail))
+    for cell in study.cells:
+        undefined = [metric for metric in cell.metrics if cell.values(metric).isna().any()]
+        if undefined:
+            seeds = max(cell.values(metric).isna().sum() for metric in undefined)
+            detail = f"No value in up to {seeds} of {len(cell.runs)} seeds: {', '.join(undefined)}"
+            rows.append(("undefined", cell.label(study.axes or ["epsilon"]), detail))
+    rows += [("missing", name, "It was planned, and has not been run.") for name in missing]
+    if not rows:
+        return Section(title)
+    frame = pd.DataFrame(rows, columns=["problem", "job", "detail"])
+    counts = frame["problem"].value_counts()
+    tally = ", ".join(f"{count:,} {problem}" for problem, count in counts.items())
+    caption = f"These results are left out of every mean: {tally}."
+    return Section(title, [Table("gaps", caption, frame, prose=True)], folded=True)
+
+
+def _every_run(study: Study) -> Section:
+    """Make the section that lists the runs, finished or not."""
+    varied = [key for key in ("dataset", "dataset.target") if study.table[key].nunique() > 1]
+    shown = study.table[["run_id", *varied, "name", "status"]]
+    caption = "Every run. The CSV file has all its settings and final metrics."
+    return Section("Runs", [Table("runs", caption, study.table, shown)], folded=True)
+
+
 def _drop_unwanted_figures(sections: list[Section], options: Options) -> None:
-    drawn = [part.name for s in sections for part in s.parts if isinstance(part, Chart)]
-    for start in options.figures:
-        advice = f"these runs have no such figure. {suggest(start, drawn)}"
-        require(any(name.startswith(start) for name in drawn), "figures", start, advice)
-    wanted = (*options.figures, *(standard.plot_name(*plot) for plot in options.plots))
-    for parts in (section.parts for section in sections):
-        parts[:] = [p for p in parts if not isinstance(p, Chart) or p.name.startswith(wanted)]
+    """Keep only the figures that the user named, and refuse a name that matches none."""
+    parts = [part for section in sections for part in section.parts]
+    names = [part.name for part in parts if isinstance(part, Chart)]
+    for prefix in options.figures:
+        advice = f"these runs have no such figure. {suggest(prefix, names)}"
+        require(any(name.startswith(prefix) for name in names), "figures", prefix, advice)
+    prefixes = (*options.figures, *(standard.plot_name(*plot) for plot in options.plots))
+    for section in sections:
+        section.parts[:] = [
+            part
+            for part in section.parts
+            if not isinstance(part, Chart) or part.name.startswith(prefixes)
+        ]

@@ -66,14 +66,14 @@ class Limit(NamedTuple):
 class Options:
     """What a report shows, with every metric and setting under its full name."""
 
-    best: str
-    frontier: tuple[str, str]  # on the y axis, and on the x axis
+    best: str  # the metric that ranks the settings
+    frontier: tuple[str, str]  # the metrics on the frontier's y axis and on its x axis
     limits: tuple[Limit, ...]
-    by: tuple[str, ...]
-    columns: tuple[str, ...]
+    by: tuple[str, ...]  # the settings within whose values methods are compared
+    columns: tuple[str, ...]  # the metrics that the tables show, if not the usual ones
     plots: tuple[tuple[str, str], ...]  # a metric or a family, and the setting to draw it against
-    figures: tuple[str, ...]  # the others that are wanted, by the start of their names
-    asked: ReportOptions
+    figures: tuple[str, ...]  # any other figures that are wanted, by the start of their names
+    asked: ReportOptions  # the options as the user gave them
 
     @classmethod
     def of(
@@ -84,18 +84,23 @@ class Options:
         def named(names: Sequence[str]) -> tuple[str, ...]:
             return tuple(dict.fromkeys(metric_named(name, metrics) for name in names))
 
-        (best,) = named([options.best or headline])
-        other = ODDS if ODDS in metrics else EPSILON
-        plain = ACCURACY if ACCURACY in metrics else headline
-        usual = (plain, best) if best.startswith(("fairness/", EPSILON)) else (best, other)
-        y, x, *_ = (*named(options.frontier), *usual)
+        best = metric_named(options.best or headline, metrics)
+        if best.startswith(("fairness/", EPSILON)):
+            usual_frontier = (ACCURACY if ACCURACY in metrics else headline), best
+        else:
+            usual_frontier = best, (ODDS if ODDS in metrics else EPSILON)
+        y, x, *_ = (*named(options.frontier), *usual_frontier)
+
         by = [setting_named(name, keys, "by") for name in options.by]
-        by += sorted(key for key in keys if key.startswith("partition.") and "partition" in by)
-        plots = [
-            (what if what in FAMILIES else named([what])[0], setting_named(axis, keys, "figures"))
-            for what, _, axis in (name.partition("_by_") for name in options.figures)
-            if axis
-        ]
+        if "partition" in by:
+            by += sorted(key for key in keys if key.startswith("partition."))
+
+        plots = []
+        for name in options.figures:
+            subject, _, axis = name.partition("_by_")
+            if axis:
+                subject = subject if subject in FAMILIES else metric_named(subject, metrics)
+                plots.append((subject, setting_named(axis, keys, "figures")))
         return cls(
             best=best,
             frontier=(x, y) if y == EPSILON else (y, x),
@@ -108,7 +113,7 @@ class Options:
         )
 
     def suiting(self, cell: Cell) -> "Options":
-        """Let whatever the user left open follow this cell's task."""
+        """Adapt the ranking metric and the frontier to a cell's task, unless they were chosen."""
         if self.asked.best:
             return self
         usual = Options.of(ReportOptions(), cell.metrics, (), cell.headline)
@@ -130,14 +135,14 @@ class Options:
 
 def metric_named(name: str, metrics: Collection[str]) -> str:
     """Find a metric by its name with or without its family."""
-    # These need their family, since the short name is another metric's.
-    plain = [
-        m
-        for m in sorted(metrics)
-        if not m.startswith(("validation/", "audit/auc")) and "/at_" not in m
-    ]
-    short = {metric.split("/", 1)[-1]: metric for metric in plain}
-    short |= {"auc": AUC} if AUC in metrics else {}
+    short = {
+        metric.split("/", 1)[-1]: metric
+        for metric in sorted(metrics)
+        # These need their family, since the short name is another metric's.
+        if not metric.startswith(("validation/", "audit/auc")) and "/at_" not in metric
+    }
+    if AUC in metrics:
+        short["auc"] = AUC
     if name not in metrics and name not in short:
         raise FlDpError(f"These runs have no metric {name!r}. {suggest(name, short)}")
     return name if name in metrics else short[name]
@@ -154,12 +159,17 @@ def setting_named(name: str, keys: Collection[str], option: str) -> str:
 
 
 def wanted_rows(options: ReportOptions, keys: Collection[str]) -> dict[str, list[object]]:
-    """Return the values that `rows` admits, by setting. A name may itself hold a comma."""
+    """Return the values that the option `rows` admits, by setting.
+
+    Commas separate the values, but a value may itself hold one. So every run of consecutive parts
+    is admitted too.
+    """
     wanted = {}
-    for name, _, text in (row.partition("=") for row in options.rows):
+    for row in options.rows:
+        name, _, text = row.partition("=")
         parts = text.split(",")
         spans = (",".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
-        wanted[setting_named(name.strip(), keys, "rows")] = [read(s.strip()) for s in spans]
+        wanted[setting_named(name.strip(), keys, "rows")] = [read(span.strip()) for span in spans]
     return wanted
 
 
@@ -167,16 +177,19 @@ def check_before_training(options: ReportOptions, setups: Sequence[Setup], paper
     """Refuse options that cannot fit these jobs. Custom and per-group metrics are checked later."""
     keys = {key for setup in setups for key, text in setup.shown.items() if text != "null"}
     grouped = any(setup.params["dataset.protected"] != "null" for setup in setups)
-    metrics = {m.name for m in BUILT_IN if grouped or not m.name.startswith("fairness/")}
+    metrics = {metric.name for metric in BUILT_IN}
+    if not grouped:
+        metrics = {name for name in metrics if not name.startswith("fairness/")}
     metrics -= {metric.name for metric in WITHIN_GROUPS}
     named = [*filter(None, [options.best]), *options.frontier, *options.columns]
     named += [re.split(r"\s*[<>≤≥]", limit.strip())[0] for limit in options.limits]
     named += [name.partition("_by_")[0] for name in options.figures]
-    has_own_parts = any(
+    has_custom_metrics = any(
         setup.names["metrics"] != "standard" or setup.retargeted for setup in setups
     )
-    metrics |= {name for name in named if has_own_parts or "/" in name}
-    wanted_rows(options, keys)
+    # A metric that only a run can confirm is taken to exist.
+    metrics |= {name for name in named if has_custom_metrics or "/" in name}
+    wanted_rows(options, keys)  # it refuses a setting that the jobs lack
     declared = [metric for setup in setups for metric in setup.job.metrics.declared]
     checked = Options.of(options, metrics | {metric.name for metric in declared}, keys, LOSS)
     checked.require_directions(partial(metric_of, declared=declared))

@@ -9,19 +9,21 @@ def joined(*parts: str, separator: str = ", ") -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Write a count with its noun, such as "1 site" or "1,200 sites"."""
     return f"{count} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def numbered(name: str, number: int) -> str:
-    """The file name of one of a series: `name`, `name_2`, `name_3` and so on."""
+    """Name one file of a series: `name`, `name_2`, `name_3` and so on."""
     return name if number == 1 else f"{name}_{number}"
 
 
 def capitalised(text: str) -> str:
-    """With a capital first letter, and the rest as it is."""
+    """Make the first letter a capital, and leave the rest as it is."""
     return text[:1].upper() + text[1:]
 
 
 def listed(parts: Sequence[str], word: str = "and") -> str:
-    """Such as "a, b and c"."""
-    return joined(joined(*parts[:-1]), *parts[-1:], separator=f" {word} ")
+    """Write a list as a sentence would, such as "a, b and c"."""
+    all_but_last = joined(*parts[:-1])
+    return joined(all_but_last, *parts[-1:], separator=f" {word} ")

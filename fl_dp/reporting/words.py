@@ -11,20 +11,22 @@ from fl_dp.reporting.runs.stored_task import declared_by
 from fl_dp.reporting.text import joined, plural
 from fl_dp.tracking.runs import StoredRun
 
-_SETTINGS = {
+_SETTING_NAMES = {
     "epsilon": "ε",
     "partition.alpha": "Dirichlet α",
     "nodes": "clients",
     "privacy.delta": "δ",
 }
 _declared: ContextVar[tuple[Metric, ...]] = ContextVar("declared", default=())
-_AMBIGUOUS = ("none", "parity", "odds", "local", "group", "grid", "tuned")  # as options' names
+# In a title, these values would be unclear without the name of their setting.
+_AMBIGUOUS = ("none", "parity", "odds", "local", "group", "grid", "tuned")
 
 
 @contextmanager
 def metrics_declared_by(runs: Iterable[StoredRun]) -> Iterator[None]:
-    """Make the metrics that these runs' evaluators declared known, while a report is made."""
-    token = _declared.set(tuple(dict.fromkeys(m for run in runs for m in declared_by(run))))
+    """Let this module name and explain the runs' custom metrics, within the `with` block."""
+    distinct = dict.fromkeys(metric for run in runs for metric in declared_by(run))
+    token = _declared.set(tuple(distinct))
     try:
         yield
     finally:
@@ -48,8 +50,8 @@ def about(key: str) -> Metric:
 
 def name_of(key: str) -> str:
     """Return the readable name of a metric or a setting. Any other text stays as it is."""
-    if key in _SETTINGS or " " in key:
-        return _SETTINGS.get(key, key)
+    if key in _SETTING_NAMES or " " in key:
+        return _SETTING_NAMES.get(key, key)
     if "/at_" in key and not key.startswith("validation/"):
         return f"{about(key).label} at {key.rpartition('/at_')[2]}"
     if key.startswith(("fairness/", "calibration/")) and key.count("/") > 1:

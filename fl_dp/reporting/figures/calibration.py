@@ -15,9 +15,9 @@ from fl_dp.reporting.figures.panels import (
     COLOURS,
     MARKERS,
     add_legend,
+    add_subplots,
     label_axes,
     new_figure,
-    slots,
 )
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import comparable, dataset_title, varying
@@ -26,7 +26,10 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import joined, numbered
 from fl_dp.tracking.formats import has_own_predictions
 
-_MOST_SETTINGS, _MOST_SEEDS, _MOST_BINS, _ROWS_IN_A_BIN = 6, 5, 10, 50
+_MOST_SETTINGS = 6
+_MOST_SEEDS = 5
+_MOST_BINS = 10
+_ROWS_IN_A_BIN = 50
 _THIRDS = "lowest third", "middle third", "highest third"
 _CURVE = (
     "Calibration. The held-out rows are sorted by their prediction into equal bins, and each mark "
@@ -41,21 +44,33 @@ _OVER_TIME = (
 def calibration_charts(study: Study) -> Iterator[Chart]:
     """Make a calibration curve for each set of comparable cells, and their risks over time."""
     for number, cells in enumerate(comparable(study.cells), 1):
-        able = [c for c in cells if c.rows and SLOPE.name in c.metrics]
-        able = [cell for cell in able if has_own_predictions(cell.runs[0])]
-        if not (shown := sorted(able, key=lambda cell: bool(cell.baseline))[:_MOST_SETTINGS]):
+        drawable = [
+            cell
+            for cell in cells
+            if cell.rows and SLOPE.name in cell.metrics and has_own_predictions(cell.runs[0])
+        ]
+        shown = sorted(drawable, key=lambda cell: bool(cell.baseline))[:_MOST_SETTINGS]
+        if not shown:
             continue
-        keys = varying(shown, study.axes)
-        named = {cell: joined(cell.baseline, cell.title(keys)) for cell in shown}
-        plain = [cell for cell in shown if cell.baseline and not cell.private]
-        names = [cell.baseline for cell in plain]
-        named |= {cell: cell.baseline for cell in plain if names.count(cell.baseline) == 1}
+        labels = _labels(shown, study.axes)
         title = dataset_title(shown)
-        some = f" {len(shown)} of {len(able):,} settings are drawn." if able[len(shown) :] else ""
-        yield Chart(numbered("calibration", number), _CURVE + some, partial(_curves, named, title))
+        note = ""
+        if len(shown) < len(drawable):
+            note = f" {len(shown)} of {len(drawable):,} settings are drawn."
+        draw = partial(_draw_calibration, labels, title)
+        yield Chart(numbered("calibration", number), _CURVE + note, draw)
         if shown[0].task.last_horizon:
-            draw = partial(_over_time, named, title)
-            yield Chart(numbered("survival", number), _OVER_TIME + some, draw)
+            draw = partial(_draw_over_time, labels, title)
+            yield Chart(numbered("survival", number), _OVER_TIME + note, draw)
+
+
+def _labels(cells: list[Cell], axes: list[str]) -> dict[Cell, str]:
+    """Label each cell by its settings. A baseline without DP needs only its name, if unique."""
+    keys = varying(cells, axes)
+    labels = {cell: joined(cell.baseline, cell.title(keys)) for cell in cells}
+    without_dp = [cell for cell in cells if cell.baseline and not cell.private]
+    names = [cell.baseline for cell in without_dp]
+    return labels | {cell: cell.baseline for cell in without_dp if names.count(cell.baseline) == 1}
 
 
 def _bins(rows: PredictedRows, count: int) -> list[PredictedRows]:
@@ -64,11 +79,12 @@ def _bins(rows: PredictedRows, count: int) -> list[PredictedRows]:
     return [rows.subset(indices) for indices in np.array_split(order, count)]
 
 
-def _curves(named: dict[Cell, str], title: str) -> Figure:
-    figure, (part,) = new_figure([(1, list(named.values()))], title)
-    (axes,) = slots(part, 1)
-    handles, first = {}, next(iter(named))
-    for colour, (cell, name) in enumerate(named.items()):
+def _draw_calibration(labels: dict[Cell, str], title: str) -> Figure:
+    """Draw each cell's observed outcomes against its predictions, as the mean over some seeds."""
+    figure, (subfigure,) = new_figure([(1, list(labels.values()))], title)
+    (axes,) = add_subplots(subfigure, 1)
+    handles = {}
+    for colour, (cell, name) in enumerate(labels.items()):
         assert cell.rows
         count = int(np.clip(cell.rows.held_out // _ROWS_IN_A_BIN, 3, _MOST_BINS))
         points = [
@@ -79,20 +95,24 @@ def _curves(named: dict[Cell, str], title: str) -> Figure:
         if points:
             look: Any = {"color": COLOURS[colour], "marker": MARKERS[colour], "markersize": 3.5}
             handles[name] = axes.plot(*np.mean(points, axis=0).T, linewidth=1.1, **look)[0]
-    low, high = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
+    ends = *axes.get_xlim(), *axes.get_ylim()
+    low, high = min(ends), max(ends)
     axes.plot([low, high], [low, high], "--", color="0.35", linewidth=0.8, zorder=1)
     axes.set(xlim=(low, high), ylim=(low, high))
-    what = "risk" if first.task.predicts_risks else str(first["dataset.target"])
+    first = next(iter(labels))
+    outcome = "risk" if first.task.predicts_risks else str(first["dataset.target"])
     if horizon := first.task.last_horizon:
-        what += f" by {horizon:g}"
-    label_axes(axes, f"predicted {what}", f"observed {what}")
-    add_legend(part, handles)
+        outcome += f" by {horizon:g}"
+    label_axes(axes, f"predicted {outcome}", f"observed {outcome}")
+    add_legend(subfigure, handles)
     return figure
 
 
-def _over_time(named: dict[Cell, str], title: str) -> Figure:
-    figure, (part,) = new_figure([(len(named), _THIRDS)], title)
-    for axes, (cell, name) in zip(slots(part, len(named), True, True), named.items(), strict=True):
+def _draw_over_time(labels: dict[Cell, str], title: str) -> Figure:
+    """Draw a panel for each cell, with the predicted and the observed risks over time."""
+    figure, (subfigure,) = new_figure([(len(labels), _THIRDS)], title)
+    subplots = add_subplots(subfigure, len(labels), share_x=True, share_y=True)
+    for axes, (cell, name) in zip(subplots, labels.items(), strict=True):
         for model in read_predictions(cell.store, cell.runs[:1]) or ():
             thirds = _bins(model, min(len(_THIRDS), len(model)))
             for colour, rows in zip(COLOURS, thirds, strict=False):
@@ -103,5 +123,6 @@ def _over_time(named: dict[Cell, str], title: str) -> Figure:
                 line = [0, *predicted], [0, *predicted.values()]
                 axes.plot(*line, "--", color=colour, linewidth=1.1)
         label_axes(axes, f"time ({cell['dataset.target']})", "risk of the event", name)
-    add_legend(part, {n: Line2D([], [], color=c) for n, c in zip(_THIRDS, COLOURS, strict=False)})
+    handles = {third: Line2D([], [], color=COLOURS[index]) for index, third in enumerate(_THIRDS)}
+    add_legend(subfigure, handles)
     return figure

@@ -14,38 +14,46 @@ from fl_dp.reporting.runs.grouping import caveats, varying, without_baselines
 from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import name_of
 
-_MOST_NAMED, _MOST_LABELS = 60, 30
+_MOST_SEPARATED = 60  # Up to so many clients, white lines separate their bars.
+_MOST_LABELLED = 30  # Up to so many clients, each has its name on the axis.
 _SHADES = (*COLOURS[:6], "#F0E442", "#7B3294", "#8C510A", "#444444")
 
 
-def draw_clients(data_by_cell: dict[Cell, ClientData], axes: list[str]) -> Figure:
-    """Draw one partition's clients, and each of these cells' results at them."""
+def draw_clients(data_by_cell: dict[Cell, ClientData], varied: list[str]) -> Figure:
+    """Draw one partition's clients, and each of these cells' results at them.
+
+    `varied` names the settings that the study varied, from which the cells get their labels.
+    """
     cells = list(data_by_cell)
     clients, counts, _ = data_by_cell[cells[0]]
     order = clients.sort_values("rows", ascending=False, kind="stable").index
-    grouped = counts is not None and counts["group"].nunique() > 1
+    has_groups = counts is not None and counts["group"].nunique() > 1
     metric = next(iter(cells[0].main_metrics), "")
-    served = {
+    scores_by_cell = {
         cell: clients["name"].map(scores[metric][scores["judged"]])
         for cell, (_, _, scores) in data_by_cell.items()
         if scores is not None and metric in scores and scores["judged"].any()
     }
-    height = 1 + grouped + bool(served)
-    figure = Figure((WIDTH, 1.9 * height + 0.5 + 0.15 * len(served)), layout="constrained")
-    panels = figure.subplots(height, sharex=True, squeeze=False)[:, 0]
+    panel_count = 1 + int(has_groups) + int(bool(scores_by_cell))
+    height = 1.9 * panel_count + 0.5 + 0.15 * len(scores_by_cell)
+    figure = Figure((WIDTH, height), layout="constrained")
+    panels = figure.subplots(panel_count, sharex=True, squeeze=False)[:, 0]
 
-    def by(column: str) -> pd.DataFrame:
+    def rows_by(column: str) -> pd.DataFrame:
+        """Count each client's rows by "label" or by "group"."""
         assert counts is not None
         table = counts.pivot_table("rows", "client", column, "sum", fill_value=0)
         return table.reindex(order, fill_value=0)
 
-    _stack(panels[0], clients.loc[order, ["rows"]] if counts is None else by("label"), "class")
+    by_class = clients.loc[order, ["rows"]] if counts is None else rows_by("label")
+    _stack(panels[0], by_class, "class")
     panels[0].set_ylabel("training rows")
-    if grouped:
-        _stack(panels[1], by("group").div(by("group").sum(axis=1).clip(lower=1), axis=0), "group")
+    if has_groups:
+        by_group = rows_by("group")
+        _stack(panels[1], by_group.div(by_group.sum(axis=1).clip(lower=1), axis=0), "group")
         panels[1].set(ylabel="share of the rows", ylim=(0, 1))
-    differing = varying(without_baselines(cells), axes) or varying(cells, axes)
-    for index, (cell, scores) in enumerate(served.items()):
+    differing = varying(without_baselines(cells), varied) or varying(cells, varied)
+    for index, (cell, scores) in enumerate(scores_by_cell.items()):
         look = {"marker": MARKERS[index], "color": COLOURS[index], "markersize": 3.5}
         keys = differing
         if cell.baseline:
@@ -53,30 +61,35 @@ def draw_clients(data_by_cell: dict[Cell, ClientData], axes: list[str]) -> Figur
         label = joined(cell.baseline, cell.title(keys))
         panels[-1].plot(scores[order].to_numpy(float), ls="", label=label[:60], **look)
         panels[-1].set_ylabel(name_of(metric))
-    if differing and served:
+    if differing and scores_by_cell:
         _legend(panels[-1], None)
-    names = [name[:16] for name in clients["name"][order]] if len(order) <= _MOST_LABELS else []
-    rotation = 90 if len(names) * (max(map(len, names), default=0) + 1) > 50 else 0
-    panels[-1].set_xticks(range(len(names)), names, rotation=rotation)
-    panels[-1].set(
-        xlabel=f"{len(order):,} clients, the largest first", xlim=(-0.5, len(order) - 0.5)
-    )
-    dealing = [key for key in cells[0].settings if key.startswith("partition")]
-    title = cells[0].title(["dataset", *sorted(dealing), "nodes"])
+    _label_clients(panels[-1], list(clients["name"][order]))
+    partition_keys = sorted(key for key in cells[0].settings if key.startswith("partition"))
+    title = cells[0].title(["dataset", *partition_keys, "nodes"])
     figure.suptitle(joined(title, caveats(cells)))
     return figure
 
 
+def _label_clients(axes: Axes, names: list[str]) -> None:
+    """Label the x axis, with the clients' names if there are few. Crowded ones stand upright."""
+    labels = [name[:16] for name in names] if len(names) <= _MOST_LABELLED else []
+    crowded = len(labels) * (max(map(len, labels), default=0) + 1) > 50
+    axes.set_xticks(range(len(labels)), labels, rotation=90 if crowded else 0)
+    axes.set(xlabel=f"{len(names):,} clients, the largest first", xlim=(-0.5, len(names) - 0.5))
+
+
 def _stack(axes: Axes, table: pd.DataFrame, title: str) -> None:
+    """Draw a stacked bar for each row of a table. Of many columns, the smallest are merged."""
     if len(table.columns) > len(_SHADES):
         kept = table.sum().nlargest(len(_SHADES) - 1).index
         table = table[kept].join(table.drop(columns=kept).sum(axis=1).rename("(the rest)"))
-    edges, below = np.arange(len(table) + 1) - 0.5, np.zeros(len(table))
+    edges = np.arange(len(table) + 1) - 0.5
+    below = np.zeros(len(table))
     for shade, (name, values) in zip(_SHADES, table.items(), strict=False):
         top = below + values.to_numpy()
         axes.stairs(top, edges, baseline=below, fill=True, color=shade, label=f" {name}"[:34])
         below = top
-    if len(table) <= _MOST_NAMED:
+    if len(table) <= _MOST_SEPARATED:
         axes.vlines(edges, 0, below.max(), color="white", linewidth=0.8)
     axes.grid(False)
     axes.set_ylim(bottom=0)

@@ -11,8 +11,11 @@ from matplotlib.ticker import MaxNLocator
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
 
-MOST_ROWS, MOST_PANELS = 36, 4  # that fit a page
-_ROW, _LONGEST_NAME = 0.165, 24  # inches; letters
+# No more rows and panels than these fit a page.
+MOST_ROWS = 36
+MOST_PANELS = 4
+_ROW_HEIGHT = 0.165  # in inches
+_LONGEST_NAME = 24  # in letters
 
 
 class Forest(NamedTuple):
@@ -25,29 +28,36 @@ class Forest(NamedTuple):
 
 def draw_forest(rows: Mapping[str, str], panels: Sequence[Forest], title: str) -> Figure:
     """Draw the panels side by side. `rows` has each row's label by its key, from the top."""
-    kinds, title = list(panels[0].marks), textwrap.fill(title, 66)
-    row = _ROW * (1 if len(rows) > MOST_ROWS * 0.7 else 1 + 0.2 * (len(kinds) - 1))
-    figure = Figure((WIDTH, row * len(rows) + 1.5), layout="constrained")
-    figure.suptitle(title)
-    places, handles = {key: place for place, key in enumerate(rows)}, {}
+    series = list(panels[0].marks)
+    row_height = _ROW_HEIGHT
+    if len(rows) <= MOST_ROWS * 0.7:  # there is room to keep a row's marks further apart
+        row_height *= 1 + 0.2 * (len(series) - 1)
+    figure = Figure((WIDTH, row_height * len(rows) + 1.5), layout="constrained")
+    figure.suptitle(textwrap.fill(title, 66))
+    positions = {key: position for position, key in enumerate(rows)}
+    handles = {}
     subplots = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, panel in zip(subplots, panels, strict=True):
-        for number, (kind, marks) in enumerate(panel.marks.items()):
-            points = [(places[key], *mark[:3]) for key, mark in marks.items() if key in places]
+        for number, (label, marks) in enumerate(panel.marks.items()):
+            points = [
+                (positions[key], *mark[:3]) for key, mark in marks.items() if key in positions
+            ]
             y, mean, low, high = np.array(points).reshape(-1, 4).T
-            y = y + (number - (len(kinds) - 1) / 2) * 0.7 / len(kinds)
+            y = y + (number - (len(series) - 1) / 2) * 0.7 / len(series)
             look: Any = {"color": COLOURS[number], "marker": MARKERS[number], "markersize": 3}
             bars = np.nan_to_num([mean - low, high - mean]).clip(min=0)
-            handles[kind] = axes.errorbar(mean, y, xerr=bars, ls="", elinewidth=0.8, **look)[0]
+            handles[label] = axes.errorbar(mean, y, xerr=bars, ls="", elinewidth=0.8, **look)[0]
         if panel.line is not None:
             axes.axvline(panel.line, color="0.35", linewidth=0.8, zorder=1)
-        letters, lines = 50 // len(panels), panel.label.splitlines()
-        axes.set_xlabel("\n".join(textwrap.fill(line, letters) for line in lines))
+        letters = 50 // len(panels)
+        axes.set_xlabel(
+            "\n".join(textwrap.fill(line, letters) for line in panel.label.splitlines())
+        )
         axes.xaxis.set_major_locator(MaxNLocator(6 // len(panels), steps=[1, 2, 5, 10]))
         axes.tick_params(axis="y", length=0)
     subplots[0].set_yticks(range(len(rows)), list(rows.values()))
     subplots[0].set_ylim(len(rows) - 0.5, -0.5)
-    if any(kinds):
+    if any(series):
         figure.legend(handles.values(), handles, loc="outside lower center", ncols=4)
     return figure
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import islice, zip_longest
-from typing import Any
+from itertools import zip_longest
+from typing import Any, Literal
 
 from matplotlib.figure import Figure
 
@@ -39,11 +39,11 @@ _FAMILY_NAMES = {
 }
 _MOST_LINES = 8  # as many as there are colours
 _COMPARED = ("method", "mechanism", "epsilon")
-_FOUND = "audit/tpr_at_1pct_fpr"
-# What shares a panel with each figure of the loss attack.
+_ATTACK_TPR = "audit/tpr_at_1pct_fpr"
+# Each metric of the attack by loss, with the metrics that are drawn in the same panel.
 _ATTACKS = {
     "audit/auc": ("audit/reference_auc",),
-    _FOUND: ("audit/reference_tpr_at_1pct_fpr", "audit/tpr_allowed"),
+    _ATTACK_TPR: ("audit/reference_tpr_at_1pct_fpr", "audit/tpr_allowed"),
 }
 
 
@@ -55,14 +55,27 @@ def charts(study: Study, options: Options, most: int | None) -> Section:
     plots = dict.fromkeys([*usual, *options.plots])
     kinds = [_against(study, *plot, always=plot in options.plots or not varied) for plot in plots]
     kinds[3:3] = _convergence(study), calibration_charts(study)
-    ranked = [(k, c) for turn in zip_longest(*kinds) for k, c in enumerate(turn) if c is not None]
-    chosen = [chart for _, chart in sorted(islice(ranked, most), key=lambda pair: pair[0])]
-    rest = f"{len(ranked) - len(chosen):,} more figures could be drawn. Ask for one with --figures."
-    return Section("Figures", [*chosen, *([rest] if len(ranked) > len(chosen) else [])])
+    # The first chart of every kind comes before the second of any, and so on.
+    by_priority = [
+        (kind, chart)
+        for turn in zip_longest(*kinds)
+        for kind, chart in enumerate(turn)
+        if chart is not None
+    ]
+    chosen = sorted(by_priority[:most], key=lambda pair: pair[0])
+    section = Section("Figures", [chart for _, chart in chosen])
+    if left_out := len(by_priority) - len(chosen):
+        section.parts.append(
+            f"{left_out:,} more figures could be drawn. Ask for one with --figures."
+        )
+    return section
 
 
 def _facets(cells: list[Cell], keys: list[str]) -> Iterator[list[Cell]]:
-    """Split by one key after another, until the lines that `keys` tell apart fit a figure."""
+    """Cut the cells into figures, each with no more lines than there are colours.
+
+    A line has the cells that agree on the settings `keys`.
+    """
     if len(split(cells, keys)) <= _MOST_LINES:
         yield cells
         return
@@ -78,7 +91,7 @@ def _facets(cells: list[Cell], keys: list[str]) -> Iterator[list[Cell]]:
 
 
 def _labelled(cells: list[Cell], keys: list[str]) -> tuple[str, list[tuple[str, list[Cell]]]]:
-    """Return a title of the shared settings, and each line's label and cells."""
+    """Sort cells into lines by `keys`. Return a title, and each line's label and cells."""
     differing = varying(cells, keys)
     shared = cells[0].title(key for key in keys if key not in differing)
     lines = []
@@ -94,12 +107,16 @@ def plot_name(what: str, axis: str) -> str:
 
 
 def _groups(study: Study, axis: str) -> list[list[Cell]]:
+    """Group the cells that may share a figure against the setting `axis`.
+
+    Against a setting of the data, different tasks may, if they have the same headline metric.
+    """
     if not axis.startswith(("dataset", "data.")):
         return comparable(study.cells)
     return [
-        [c for c in alike if c.tag("privacy.unit") == u]
+        [cell for cell in alike if cell.tag("privacy.unit") == unit]
         for alike in group_by(study.cells, lambda cell: cell.headline)
-        for u in ("record", "person", "client")
+        for unit in ("record", "person", "client")
     ]
 
 
@@ -108,43 +125,46 @@ def _against(study: Study, what: str, axis: str, always: bool) -> Iterator[Chart
 
     Unless `always` is set, the setting must vary in each. Audits show no DP as an ordinary point.
     """
-    count, audited = 0, what == "audit"
+    count = 0
+    of_audits = what == "audit"
     wanted = metrics_in(what) if what in FAMILIES else [what]
     for group in _groups(study, axis):
-        drawn = [c for c in group if not c.baseline or (audited and c.baseline == "no DP")]
-        others = [k for k in varying(without_baselines(drawn), study.axes) if k != axis]
-        for cells in _facets([cell for cell in drawn if cell[axis] is not None], others):
-            metrics = [m for m in wanted if any(m in c.metrics for c in cells)]
+        drawn = [
+            cell for cell in group if not cell.baseline or (of_audits and cell.baseline == "no DP")
+        ]
+        line_keys = [key for key in varying(without_baselines(drawn), study.axes) if key != axis]
+        for cells in _facets([cell for cell in drawn if cell[axis] is not None], line_keys):
+            metrics = [name for name in wanted if any(name in cell.metrics for cell in cells)]
             if metrics and (varying(cells, [axis]) or always):
                 count += 1
-                lines = {} if audited else references(study, group, cells, axis)
+                baselines = {} if of_audits else references(study, group, cells, axis)
                 caption = f"{_FAMILY_NAMES.get(what) or capitalised(name_of(what))} against "
                 caption += f"{name_of(axis)}, with 95% intervals."
-                if lines:
+                if baselines:
                     caption += " Grey lines are baselines."
-                if len(lines) > len(DASHES):
-                    caption += f" {len(lines) - len(DASHES):,} more are not drawn."
-                draw = partial(_draw_against, cells, axis, others, metrics, lines)
+                if len(baselines) > len(DASHES):
+                    caption += f" {len(baselines) - len(DASHES):,} more are not drawn."
+                draw = partial(_draw_against, cells, axis, line_keys, metrics, baselines)
                 yield Chart(numbered(plot_name(what, axis), count), caption, draw)
 
 
 def _draw_against(
     cells: list[Cell],
     axis: str,
-    others: list[str],
+    line_keys: list[str],
     metrics: list[str],
     baselines: dict[str, list[Cell]],
 ) -> Figure:
-    title, lines = _labelled(cells, others)
+    """Draw a panel for each metric against `axis`, with a line for each value of `line_keys`."""
+    title, lines = _labelled(cells, line_keys)
     if baselines:
         lines = [(name or main_label(line[0], axis), line) for name, line in lines]
     values = [cell[axis] for cell in cells]
-    scale: Any = "names"
-    if axis not in (SPLIT, "method") and all(type(value) in (int, float) for value in values):
-        wide = min(values) > 0 and max(values) >= 10 * min(values)
-        scale = "log" if wide or axis == "epsilon" else "linear"
+    scale = _scale(axis, values)
+    if _ATTACK_TPR in metrics:
+        metrics = [metric for metric in metrics if metric not in _ATTACKS[_ATTACK_TPR]]
     panels = []
-    for metric in (m for m in metrics if m not in _ATTACKS[_FOUND] or _FOUND not in metrics):
+    for metric in metrics:
         drawn = [
             Line(name, {cell[axis]: cell.estimate(metric) for cell in line}, colour)
             for colour, (name, line) in enumerate(lines)
@@ -152,7 +172,8 @@ def _draw_against(
         for (name, line), dash in zip(baselines.items(), DASHES, strict=False):
             points = {cell[axis]: cell.estimate(metric) for cell in line if cell[axis] in values}
             level = len(line) == 1 or (len(points) == 1 and scale != "names")
-            points = points or ({0: line[0].estimate(metric)} if level else {})
+            if level and not points:
+                points = {0: line[0].estimate(metric)}
             drawn.append(Line(name, points, 0, dash, level, reference=True))
         panel = Panel(axis, metric, drawn, scale)
         if metric == "audit/epsilon_lower":
@@ -163,7 +184,16 @@ def _draw_against(
     return grid([panels], title)
 
 
+def _scale(axis: str, values: list[Any]) -> Literal["log", "linear", "names"]:
+    """Choose the scale for a setting's values. It is logarithmic for ε, or if they span tenfold."""
+    if axis in (SPLIT, "method") or not all(type(value) in (int, float) for value in values):
+        return "names"
+    wide = min(values) > 0 and max(values) >= 10 * min(values)
+    return "log" if wide or axis == "epsilon" else "linear"
+
+
 def _with_claimed_epsilon(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
+    """Add the claimed ε, as dashed lines, to a panel of the audits' lower bounds."""
     claims = []
     for colour, (name, line) in enumerate(lines):
         audited = [cell for cell in line if cell.private and panel.y in cell.metrics]
@@ -176,13 +206,13 @@ def _with_claimed_epsilon(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> 
 def _both_attacks(panel: Panel, lines: list[tuple[str, list[Cell]]]) -> Panel:
     """Draw both membership attacks, and the most members that ε lets any attack find."""
     kinds: Any = ("by loss", "-"), ("with reference models", ":"), ("the most that ε allows", "--")
-    drawn = [
-        Line(f"{kind} {name}".strip(), points, colour, style)
-        for metric, (kind, style) in zip((panel.y, *_ATTACKS[panel.y]), kinds, strict=False)
-        for colour, (name, line) in enumerate(lines)
-        if (points := {c[panel.x]: c.estimate(metric) for c in line if metric in c.metrics})
-    ]
-    return replace(panel, lines=drawn, log_above=0.01 if panel.y == _FOUND else 0)
+    drawn = []
+    for metric, (kind, style) in zip((panel.y, *_ATTACKS[panel.y]), kinds, strict=False):
+        for colour, (name, line) in enumerate(lines):
+            attacked = [cell for cell in line if metric in cell.metrics]
+            if points := {cell[panel.x]: cell.estimate(metric) for cell in attacked}:
+                drawn.append(Line(f"{kind} {name}".strip(), points, colour, style))
+    return replace(panel, lines=drawn, log_above=0.01 if panel.y == _ATTACK_TPR else 0)
 
 
 def by_round(cell: Cell, metric: str) -> dict[int, Estimate]:
@@ -192,17 +222,26 @@ def by_round(cell: Cell, metric: str) -> dict[int, Estimate]:
 
 
 def _convergence(study: Study) -> Iterator[Chart]:
+    """Make the figures of the headline metric after each round."""
+
     def draw(cells: list[Cell]) -> Figure:
         title, lines = _labelled(cells, keys)
         metric = cells[0].headline
-        drawn = [Line(name, by_round(line[0], metric), n) for n, (name, line) in enumerate(lines)]
+        drawn = [
+            Line(name, by_round(line[0], metric), colour)
+            for colour, (name, line) in enumerate(lines)
+        ]
         return grid([[Panel("round", metric, drawn, "rounds")]], title)
 
-    long = [cell for cell in study.cells if cell["rounds"] > 1 and not cell.baseline]
-    long = [cell for cell in long if not cell.on_real_sites]  # which are scored only at the end
-    keys = varying(long, study.axes)
-    facets = (cells for group in comparable(long) for cells in _facets(group, keys))
+    with_curves = [
+        cell
+        for cell in without_baselines(study.cells)
+        if cell["rounds"] > 1 and not cell.on_real_sites  # real sites are scored only at the end
+    ]
+    keys = varying(with_curves, study.axes)
+    facets = (cells for group in comparable(with_curves) for cells in _facets(group, keys))
     for count, cells in enumerate(facets, 1):
         caption = BY_ROUND.format(capitalised(name_of(cells[0].headline)))
-        caption += _RECALIBRATED if any(cell["calibration"] == "auto" for cell in cells) else ""
+        if any(cell["calibration"] == "auto" for cell in cells):
+            caption += _RECALIBRATED
         yield Chart(numbered("convergence", count), caption, partial(draw, cells))

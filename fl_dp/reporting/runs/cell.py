@@ -26,6 +26,7 @@ from fl_dp.tracking.runs import STUDY_TAG, TUNED_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 SPLIT = "dataset.split_seed"
+# The metrics that log what a setting of `auto` came to, each with that setting.
 DERIVED = {"training/lr": "training.lr", "training/clip_norm": "privacy.clip_norm"}
 
 
@@ -35,7 +36,10 @@ def chosen_by_tuning(run: StoredRun) -> dict[str, str]:
 
 
 def as_sample(values: pd.Series, deviations: np.ndarray | None = None) -> pd.DataFrame:
-    """Make a sample of (seeds, 1 + replicates). Without deviations, only the seeds vary."""
+    """Make a sample of (seeds, 1 + replicates), by adding the bootstrap's deviations to values.
+
+    The first column has the values themselves. Without deviations, every replicate repeats them.
+    """
     moves = np.zeros(1 + REPLICATES) if deviations is None else deviations
     return pd.DataFrame(values.to_numpy(float)[:, None] + moves, values.index)
 
@@ -53,11 +57,12 @@ class Cell:
     store: Store
     settings: dict[str, str]
     runs: tuple[StoredRun, ...]
-    rows: HeldOutRows | None  # those that its first run was scored on
+    rows: HeldOutRows | None  # the rows that its first run was scored on
     baseline: str = ""  # its name if it is a baseline, which never competes
     by_split: bool = False  # whether its sample has a row for each split, and not for each seed
 
     def __getitem__(self, key: str) -> Any:
+        """Return a setting's value, or None if the setting does not apply."""
         return read(self.settings.get(key, "null"))
 
     def tag(self, key: str) -> str:
@@ -81,23 +86,27 @@ class Cell:
 
     @property
     def chosen(self) -> dict[str, str]:
-        """What tuning chose. In `settings` these read "tuned", so that a line joins its budgets."""
+        """The settings that tuning chose.
+
+        In `settings` they read "tuned", so that cells which differ only in ε still form one line.
+        """
         return chosen_by_tuning(self.runs[0])
 
     @cached_property
     def as_run(self) -> dict[str, str]:
-        """The settings, with what `auto` and tuning came to; for `auto`, the mean over seeds."""
+        """The settings, with the values that tuning chose, and the seeds' mean for any `auto`."""
         derived = (metric for metric in DERIVED if metric in self.metrics)
         means = {DERIVED[metric]: f"{self.values(metric).mean():.3g}" for metric in derived}
         return self.settings | self.chosen | means
 
     @cached_property
     def _table(self) -> pd.DataFrame:
+        """The settings, tags and final metrics of its runs, indexed by seed."""
         return table_of(self.runs).set_index("seed")
 
     @cached_property
     def metrics(self) -> list[str]:
-        """The names of its logged metrics, but for single clients', which `read_sites` gives."""
+        """The names of its logged metrics, without those of single clients (see `read_sites`)."""
         run = self.runs[0]
         keys = (
             key for key in run.metrics if not (key.startswith("clients/") and key.count("/") > 1)
@@ -118,9 +127,8 @@ class Cell:
     @property
     def headline(self) -> str:
         """The metric that a report ranks by, unless it is told another."""
-        suited = self.task.headline, ACCURACY, LOSS
-        logged = (name for name in suited if name in self.metrics)
-        return next(iter(self.main_metrics), next(logged, EPSILON))
+        candidates = *self.main_metrics, self.task.headline, ACCURACY, LOSS
+        return next((name for name in candidates if name in self.metrics), EPSILON)
 
     def values(self, metric: str) -> pd.Series:
         """Return a metric's final value for each seed."""
@@ -133,14 +141,14 @@ class Cell:
         """The split seed of each run."""
         return [run.params.get(SPLIT, "0") for run in self.runs]
 
-    def _units(self, metric: str) -> pd.Series:
+    def _independent_values(self, metric: str) -> pd.Series:
         """Return the values that vary independently: the seeds', or the means of the splits."""
         values = self.values(metric)
         return values.groupby(np.array(self.splits)).mean() if self.by_split else values
 
     def mean(self, metric: str) -> float:
         """Return a metric's mean over the seeds, or over the splits if they are pooled."""
-        return self._units(metric).mean()
+        return self._independent_values(metric).mean()
 
     @cached_property
     def _deviations(self) -> dict[str, np.ndarray]:
@@ -149,11 +157,12 @@ class Cell:
         With pooled splits, the first split's rows stand for all. Splits overlap, so their mean is
         at best as certain as one over the whole table (Nadeau and Bengio 2003).
         """
-        first = [run for run in self.runs if run.params.get(SPLIT, "0") == self.splits[0]]
-        if not (self.rows and (models := read_predictions(self.store, first))):
+        of_first_split = [run for run in self.runs if run.params.get(SPLIT, "0") == self.splits[0]]
+        if not (self.rows and (models := read_predictions(self.store, of_first_split))):
             return {}
         unnamed = {key: text for key, text in self.settings.items() if key != "method"}
-        deviations = self.rows.deviations(first[0], models, int(digest(unnamed), 16))
+        seed = int(digest(unnamed), 16)
+        deviations = self.rows.deviations(of_first_split[0], models, seed)
         if self.by_split:
             scored_share = 1 if self["dataset.folds"] else self["dataset.test_fraction"] or 0
             scale = math.sqrt(max(1 / len(set(self.splits)), scored_share))
@@ -166,11 +175,14 @@ class Cell:
 
     def sample(self, metric: str) -> pd.DataFrame:
         """Return a metric's values as (seeds or splits, 1 + replicates)."""
-        return as_sample(self._units(metric), self._deviations.get(metric))
+        return as_sample(self._independent_values(metric), self._deviations.get(metric))
 
     def estimate(self, metric: str) -> Estimate:
         """Return a metric's mean and 95% interval. On real sites, that covers only the noise."""
-        result = estimate(self.sample(metric) if self.covers_rows(metric) else self._units(metric))
+        if self.covers_rows(metric):
+            result = estimate(self.sample(metric))
+        else:
+            result = estimate(self._independent_values(metric))
         if NOISE_PREFIX + metric in self.metrics and result.count == 1:
             half = 1.96 * self.mean(NOISE_PREFIX + metric)
             result = result._replace(low=result.mean - half, high=result.mean + half)
@@ -249,11 +261,12 @@ class Cell:
 
         A partition is named with its α, and a method with any trust that it needs.
         """
-        named, more = [], {"partition": ["partition.alpha"]}
+        companions = {"partition": ["partition.alpha"]}
         if self.trust not in ("", "local"):
-            more["method"] = ["trust"]
+            companions["method"] = ["trust"]
+        named = []
         for key in keys:
-            named += [key, *more.get(key, ())]
+            named += [key, *companions.get(key, ())]
         return title({key: self.settings[key] for key in named if self[key] is not None})
 
     def label(self, keys: Iterable[str]) -> str:

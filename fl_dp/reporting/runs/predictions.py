@@ -29,9 +29,9 @@ from fl_dp.tracking.store import Store
 class HeldOutRows(NamedTuple):
     """What all the runs that were scored on the same rows have in common."""
 
-    held_out: int
-    commonest_share: float | None  # None unless the target is a class
-    groups: GroupSizes | None  # likewise
+    held_out: int  # the number of rows
+    commonest_share: float | None  # the share of the commonest class, if the target is a class
+    groups: GroupSizes | None  # None unless there are groups, and the target is a class
     bootstrap: Bootstrap
 
     def deviations(
@@ -44,10 +44,13 @@ class HeldOutRows(NamedTuple):
         deviations = self.bootstrap.of_classifiers(models, seed) if task_of(run).has_classes else {}
         # A declared metric has its own meaning, even if it takes the name of a built-in one.
         declared = declared_by(run)
-        taken = {*deviations, *(metric.name for metric in declared)}
-        computable = computable_metrics(run, models[0])
-        rest = [metric for metric in computable if metric in declared or metric.name not in taken]
-        influences = [influences_of(rest, rows) for rows in models]
+        taken_names = {*deviations, *(metric.name for metric in declared)}
+        by_influence = [
+            metric
+            for metric in computable_metrics(run, models[0])
+            if metric in declared or metric.name not in taken_names
+        ]
+        influences = [influences_of(by_influence, rows) for rows in models]
         for name in influences[0]:
             by_model = [of_model[name] for of_model in influences]
             if np.isfinite(by_model).all():
@@ -58,7 +61,9 @@ class HeldOutRows(NamedTuple):
 def rows_key(run: StoredRun) -> tuple[str, ...]:
     """Return a key that is equal for runs with the same held-out rows."""
     fingerprint = run.tags["data.fingerprint"]
-    keys = (k for k in run.params if k.startswith("dataset") and not (fingerprint and k in PATHS))
+    keys = [key for key in run.params if key.startswith("dataset")]
+    if fingerprint:  # it identifies the table, wherever that was read from
+        keys = [key for key in keys if key not in PATHS]
     return (
         fingerprint,
         run.tags.get(ROWS_TAG, ""),
@@ -83,7 +88,8 @@ def read_rows(store: Store, run: StoredRun) -> HeldOutRows | None:
         return None
     labels = table["label"].to_numpy(np.int64)
     groups, distinct = pd.factorize(table["group"], sort=True)
-    names, privileged = list(distinct), run.tags.get("data.privileged")
+    names = list(distinct)
+    privileged = run.tags.get("data.privileged")
     bootstrap = Bootstrap(
         labels,
         groups,

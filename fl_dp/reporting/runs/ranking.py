@@ -13,7 +13,10 @@ from fl_dp.tracking.runs import SOUND
 
 
 def value(cell: Cell, metric: str) -> float:
-    """The mean over seeds; for ε the worst, and infinity if it is nominal or was refuted."""
+    """Return the value by which a cell is judged, which is the metric's mean over the seeds.
+
+    For ε it is the most that any seed spent, or infinity if that is nominal or failed its audit.
+    """
     if metric != EPSILON:
         return cell.mean(metric)
     holds = cell.tag("privacy.guarantee") in SOUND and "failed" not in cell.verdicts
@@ -21,57 +24,76 @@ def value(cell: Cell, metric: str) -> float:
 
 
 def budget(cell: Cell) -> float:
-    """The claimed ε, if it holds. Equal budgets must tie, though what they spent differs."""
+    """Return the ε that a cell claims, or infinity if that does not hold.
+
+    Cells are ranked by this and not by what they spent, so that equal budgets tie.
+    """
     return cell.claimed_epsilon if value(cell, EPSILON) < math.inf else math.inf
 
 
 def _cost(cell: Cell, metric: str) -> float:
+    """Turn a cell's metric into a number for which lower is always better."""
     return budget(cell) if metric == EPSILON else about(metric).badness(value(cell, metric))
 
 
 def selection_metric(cells: Sequence[Cell], metric: str) -> str:
-    """The metric to select by: its validation version if every cell has one, or else itself."""
+    """Name the metric to select by: its version on validation rows, if every cell has that."""
     on_validation = f"validation/{metric}"
     return on_validation if all(on_validation in cell.metrics for cell in cells) else metric
 
 
 def _competing(cells: Sequence[Cell]) -> list[Cell]:
+    """Leave out the baselines, and the models that predict one class or hardly any positives."""
     return [cell for cell in cells if not (cell.baseline or cell.one_class or cell.few_positives)]
 
 
 def frontier(cells: Sequence[Cell], *metrics: str) -> list[Cell]:
-    """The cells that no other beats in one of ε and the metrics without losing in another."""
+    """Find the Pareto frontier of ε and the metrics.
+
+    A cell is on it unless another is better on one of them, and no worse on any.
+    """
     eligible = _competing(cells)
-    judging = EPSILON, *(selection_metric(eligible, metric) for metric in metrics)
-    costs = np.array([[_cost(cell, metric) for metric in judging] for cell in eligible])
-    return [
-        cell
-        for cell, own in zip(eligible, costs, strict=True)
-        if not np.any((costs <= own).all(axis=1) & (costs < own).any(axis=1))
-    ]
+    criteria = EPSILON, *(selection_metric(eligible, metric) for metric in metrics)
+    costs = np.array([[_cost(cell, metric) for metric in criteria] for cell in eligible])
+    undominated = []
+    for cell, cell_costs in zip(eligible, costs, strict=True):
+        dominates_it = (costs <= cell_costs).all(axis=1) & (costs < cell_costs).any(axis=1)
+        if not dominates_it.any():
+            undominated.append(cell)
+    return undominated
 
 
 def _ranked(cells: Sequence[Cell], metric: str) -> list[Cell]:
+    """Sort the cells by a metric, the best first."""
     return sorted(cells, key=lambda cell: _cost(cell, metric))
 
 
 def best_within(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
-    """The cells within the limits, the best first."""
-    cells = _competing(cells)
-    judging = [(limit, selection_metric(cells, limit.metric)) for limit in limits]
-    admitted = [c for c in cells if all(limit.allows(value(c, m)) for limit, m in judging)]
-    return _ranked(admitted, selection_metric(cells, best))
+    """Rank the cells that are within the limits by the metric `best`, the best first."""
+    eligible = _competing(cells)
+    checks = [(limit, selection_metric(eligible, limit.metric)) for limit in limits]
+    admitted = [
+        cell
+        for cell in eligible
+        if all(limit.allows(value(cell, metric)) for limit, metric in checks)
+    ]
+    return _ranked(admitted, selection_metric(eligible, best))
 
 
 def _may_admit(limit: Limit, cell: Cell) -> bool:
-    """Whether the held-out interval reaches the limit, even if the mean does not."""
+    """Tell whether a cell is within a limit, or at least its held-out interval reaches it."""
     _, low, high, _ = cell.estimate(limit.metric)
     reaches = limit.metric != EPSILON and limit.allows(low if limit.at_most else high)
     return reaches or limit.allows(value(cell, limit.metric))
 
 
 def not_ruled_out(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
-    """The cells that miss a limit by no more than chance could explain, the best first."""
-    cells, admitted = _competing(cells), best_within(cells, limits, best)
-    near = [c for c in cells if c not in admitted and all(_may_admit(limit, c) for limit in limits)]
-    return _ranked(near, selection_metric(cells, best))
+    """Rank the cells that miss a limit by no more than chance could explain, the best first."""
+    eligible = _competing(cells)
+    admitted = best_within(cells, limits, best)
+    near_misses = [
+        cell
+        for cell in eligible
+        if cell not in admitted and all(_may_admit(limit, cell) for limit in limits)
+    ]
+    return _ranked(near_misses, selection_metric(eligible, best))

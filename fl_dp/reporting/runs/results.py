@@ -14,20 +14,27 @@ from fl_dp.tracking.params import read
 from fl_dp.tracking.runs import ATTEMPT_TAG, FAILURE_TAG, JOB_TAG, METRICS_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
-_NOT_SHOWN = ("mlflow.", GROUP_TAG, FAILURE_TAG, ATTEMPT_TAG, METRICS_TAG)
+_HIDDEN_TAGS = ("mlflow.", GROUP_TAG, FAILURE_TAG, ATTEMPT_TAG, METRICS_TAG)
+_SETTING_PREFIXES = ("tracking.", "experiment=")  # an argument with one is no experiment's name
 
 
 def load_results(
     *settings: Settings, by_round: bool = False, trials: bool = False, **more: Any
 ) -> pd.DataFrame:
-    """An experiment's runs: a row for each, with its settings, tags and final metrics.
+    """Load an experiment's runs as a table, with each run's settings, tags and final metrics.
 
-    The first argument may be the experiment's name. With `by_round`, a row for each round of each.
-    With `trials`, the tuning trials in place of the runs.
+    The first argument may be the experiment's name. The others are settings that say where the runs
+    are stored, such as "tracking.uri=...". With `by_round`, the table has a row for each round of
+    each run. With `trials`, it has the tuning trials in place of the runs.
+
+        results = fl_dp.load_results("fl_dp")
+        results.groupby("epsilon")["accuracy"].mean()
     """
-    named = settings and isinstance(settings[0], str) and not settings[0].startswith(_SETTINGS)
-    name = str(settings[0]) if named else None
-    store = Store.at(*tracking_from(settings[bool(named) :], more, name)).open()
+    name = None
+    if settings and isinstance(settings[0], str) and not settings[0].startswith(_SETTING_PREFIXES):
+        name = str(settings[0])
+        settings = settings[1:]
+    store = Store.at(*tracking_from(settings, more, name)).open()
     with store.reachable():
         runs = own_runs(store, trials)
         results = table_of(runs)
@@ -39,12 +46,11 @@ def load_results(
     return results
 
 
-_SETTINGS = ("tracking.", "experiment=")
-
-
 def id_of(run: str | pd.Series | pd.DataFrame) -> tuple[str, dict[str, str]]:
-    """A run's id, given that or its row of results, and the setting for any store that the row
-    names."""
+    """Find a run's id, given the id itself or the run's row of results.
+
+    It also returns the setting `tracking.uri`, if the row remembers the store that it came from.
+    """
     if isinstance(run, str):
         return run, {}
     if len(ids := np.atleast_1d(run["run_id"])) != 1:
@@ -53,21 +59,23 @@ def id_of(run: str | pd.Series | pd.DataFrame) -> tuple[str, dict[str, str]]:
 
 
 def own_runs(store: Store, trials: bool = False) -> list[StoredRun]:
-    """fl_dp's runs in the experiment, or else its tuning trials, oldest first."""
-    ours = (run for run in reversed(store.runs()) if JOB_TAG in run.tags)
-    return [with_uncut_params(store, upgraded_run(run)) for run in ours if run.is_trial == trials]
+    """List the experiment's runs that fl_dp made, oldest first, or else its tuning trials."""
+    of_jobs = (run for run in reversed(store.runs()) if JOB_TAG in run.tags)
+    wanted = (run for run in of_jobs if run.is_trial == trials)
+    return [with_uncut_params(store, upgraded_run(run)) for run in wanted]
 
 
 def table_of(runs: Sequence[StoredRun]) -> pd.DataFrame:
+    """Make a table with a row for each run: its id, status, tags, settings and final metrics."""
     rows = []
     for run in map(upgraded_run, runs):
         tags = run.tags
         row: dict[str, object] = {"run_id": run.id, "name": run.name, "status": run.status}
         row |= {"failure": tags.get(FAILURE_TAG)}
-        row |= {key: text for key, text in sorted(tags.items()) if not key.startswith(_NOT_SHOWN)}
+        row |= {key: text for key, text in sorted(tags.items()) if not key.startswith(_HIDDEN_TAGS)}
         # For `device` and `engine`, the tag says what was used where the param may say "auto".
         row |= {key: read(text) for key, text in sorted(run.params.items()) if key not in row}
-        row |= {metric_name(key, tags): v for key, v in sorted(run.metrics.items())}
+        row |= {metric_name(key, tags): value for key, value in sorted(run.metrics.items())}
         rows.append(row)
     return pd.DataFrame(rows)
 
@@ -75,12 +83,12 @@ def table_of(runs: Sequence[StoredRun]) -> pd.DataFrame:
 def history(
     store: Store, runs: Sequence[StoredRun], keys: Sequence[str] | None = None
 ) -> pd.DataFrame:
-    """A row for each round of each run, with the metrics `keys`, or else all of them."""
+    """Make a table with a row for each round of each run, and the metrics `keys` or else all."""
     rows: dict[tuple[str, int], dict[str, Any]] = {}
     for run in runs:
         for key in keys or sorted(run.metrics):
             name = metric_name(key, run.tags)
             for step, value in store.curve(run.id, key).items():
                 rows.setdefault((run.id, step), {"run_id": run.id, "round": step})[name] = value
-    table = pd.DataFrame([rows[place] for place in sorted(rows)])
+    table = pd.DataFrame([rows[run_and_round] for run_and_round in sorted(rows)])
     return table if rows else pd.DataFrame(columns=["run_id", "round"])

@@ -17,7 +17,7 @@ from fl_dp.reporting.runs.stored_task import computable_metrics, declared_by
 from fl_dp.tracking.formats import has_own_predictions
 from fl_dp.tracking.runs import StoredRun
 
-Z = float(ndtri(1 - TAIL))
+Z = float(ndtri(1 - TAIL))  # how many standard errors a 95% interval reaches to each side
 NOT_JUDGED = (
     f"A site is judged only with at least {LEAST_ROWS} held-out rows and, if there are events, "
     f"{LEAST_EVENTS} with the event and {LEAST_EVENTS} without."
@@ -27,8 +27,8 @@ NOT_JUDGED = (
 class Sample(NamedTuple):
     """One metric at one site, with what its interval needs."""
 
-    values: np.ndarray  # for each seed
-    influence: np.ndarray  # of each of the site's rows on their mean
+    values: np.ndarray  # the metric's value for each seed
+    influence: np.ndarray  # the influence of each of the site's rows on the mean of those values
 
     def minus(self, other: "Sample") -> "Sample":
         """Subtract another model's sample, paired by seed and by row."""
@@ -36,16 +36,19 @@ class Sample(NamedTuple):
 
     def estimate(self) -> Estimate:
         """Return the mean, with an interval that covers the seeds and the site's rows."""
-        seeds, rows = Uncertainty.of(self.values), len(self.influence)
+        over_seeds = Uncertainty.of(self.values)
+        mean, seeds = over_seeds.mean, over_seeds.seeds
+        from_seeds = over_seeds.from_seeds(seeds) if seeds > 1 else 0
+        rows = len(self.influence)
         from_rows = Z * math.sqrt(self.influence @ self.influence * rows / (rows - 1))
-        half = math.hypot(from_rows, seeds.from_seeds(seeds.seeds) if seeds.seeds > 1 else 0)
-        return Estimate(seeds.mean, seeds.mean - half, seeds.mean + half, seeds.seeds)
+        half = math.hypot(from_rows, from_seeds)
+        return Estimate(mean, mean - half, mean + half, seeds)
 
 
 class Sites(NamedTuple):
     """A cell's results at all its sites."""
 
-    table: pd.DataFrame  # as `by_site` gives it, as the mean over the seeds; the largest first
+    table: pd.DataFrame  # the seeds' mean of what `by_site` gives, with the largest site first
     samples: dict[str, dict[str, Sample]]  # by metric, and by judged site
 
     def estimate(self, metric: str, site: str) -> Estimate | None:
@@ -55,7 +58,7 @@ class Sites(NamedTuple):
 
 
 def declared_metrics(cell: Cell, *sites: Sites) -> list[str]:
-    """Name the user's metrics of which all these results by site have a value."""
+    """Name the user's own metrics that have a column in all of these results by site."""
     declared = (metric.name for metric in declared_by(cell.runs[0]))
     return [name for name in declared if all(name in results.table for results in sites)]
 
@@ -103,7 +106,9 @@ def read_sites(
     table = table.sort_values("rows", ascending=False, kind="stable")
     table["judged"] = table["judged"] == 1
     samples: dict[str, dict[str, Sample]] = defaultdict(dict)
-    for site in table.index[table["judged"]] if with_intervals else ():
+    if not with_intervals:
+        return Sites(table, samples)
+    for site in table.index[table["judged"]]:
         at_site = [rows.subset(indices[site], column) for rows in models]
         for metric in metrics:
             values = np.array([results[metric.name][site] for results in by_seed])

@@ -19,8 +19,10 @@ from fl_dp.reporting.runs.results import own_runs, table_of
 from fl_dp.tracking.runs import BASELINE_TAG, METHOD_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
+# Where these settings vary, they come before the others in tables and titles.
 _LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
-_POOLED = ("seed", "device")
+_POOLED = ("seed", "device")  # runs that differ only in these belong to one cell
+# Runs with equal settings are still kept apart if their data or the user's code differed.
 IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
 
 
@@ -31,19 +33,21 @@ class Study:
     store: Store
     table: pd.DataFrame  # every run, finished or not
     cells: list[Cell]
-    axes: list[str]  # the settings that were varied; `method` stands for a named method's own
-    never_started: list[str]
+    axes: list[str]  # the settings that were varied; `method` replaces those that a name implies
+    never_started: list[str]  # the names of the jobs that were planned and have no run
 
     @classmethod
     def load(cls, store: Store, options: ReportOptions | None = None) -> "Study":
         """Read an experiment's runs, and keep the cells that the options ask for."""
-        store, options = store.open(), options or ReportOptions()
+        store = store.open()
+        options = options or ReportOptions()
         runs = [run for run in own_runs(store) if not run.lost]
         cells = _with_roles(list(_cells(store, runs, options.pool_splits)))
         cells = _selected(cells, options) if cells else []
         axes = _varied_settings(cells)
         cells.sort(key=lambda cell: [in_order(cell[axis]) for axis in axes])
-        cells.sort(key=lambda cell: bool(cell.baseline) and "method" in axes)
+        if "method" in axes:
+            cells.sort(key=lambda cell: bool(cell.baseline))
         table = table_of(runs)
         started = set(table.get("job.id", ()))
         missing = [name for job, name in store.planned().items() if job not in started]
@@ -56,7 +60,7 @@ class Study:
 
     @property
     def axes_without_names(self) -> list[str]:
-        """The settings that were varied, the named methods' own among them."""
+        """The settings that were varied, with a named method's settings in place of its name."""
         return _varied_settings(self.cells, by_name=False)
 
 
@@ -72,7 +76,7 @@ def _selected(cells: list[Cell], options: ReportOptions) -> list[Cell]:
 
 def _cells(store: Store, runs: Sequence[StoredRun], pool_splits: bool) -> Iterator[Cell]:
     """Gather the finished runs that differ only in what is pooled."""
-    alike: dict[tuple, dict[object, StoredRun]] = defaultdict(dict)
+    by_settings: dict[tuple, dict[object, StoredRun]] = defaultdict(dict)
     paths: dict[str, dict[str, str]] = {}  # a table goes by the path that it was first read from
     finished = [run for run in runs if run.finished]
     by_split = pool_splits and len({run.params.get(SPLIT) for run in finished}) > 1
@@ -85,63 +89,78 @@ def _cells(store: Store, runs: Sequence[StoredRun], pool_splits: bool) -> Iterat
             settings |= paths.setdefault(fingerprint, run_paths)
         # The oldest stores may have a job twice, on two devices. A seed counts once.
         seed = run.id if run.params["seed"] == "null" else run.params["seed"]
-        alike[tuple(sorted(settings.items()))][run.params.get(SPLIT), seed] = run
+        by_settings[tuple(sorted(settings.items()))][run.params.get(SPLIT), seed] = run
     rows: dict[tuple[str, ...], HeldOutRows | None] = {}
-    for key, by_seed in alike.items():
-        same = tuple(sorted(by_seed.values(), key=lambda run: run.params.get(SPLIT, "")))
-        if (scored_on := rows_key(same[0])) not in rows:
-            rows[scored_on] = read_rows(store, same[0])
-        settings = dict(key) | dict.fromkeys(chosen_by_tuning(same[0]), "tuned")
-        yield Cell(store, settings, same, rows[scored_on], by_split=by_split)
+    for key, by_seed in by_settings.items():
+        cell_runs = tuple(sorted(by_seed.values(), key=lambda run: run.params.get(SPLIT, "")))
+        if (scored_on := rows_key(cell_runs[0])) not in rows:
+            rows[scored_on] = read_rows(store, cell_runs[0])
+        settings = dict(key) | dict.fromkeys(chosen_by_tuning(cell_runs[0]), "tuned")
+        yield Cell(store, settings, cell_runs, rows[scored_on], by_split=by_split)
 
 
 def _with_roles(cells: list[Cell]) -> list[Cell]:
-    """Name the methods and baselines, with a copy of a cell for each name that its runs have.
-
-    An unnamed cell is a baseline if it lacks what others on its dataset have: DP, several clients,
-    or aggregation.
-    """
-
-    def names(cell: Cell, tag: str) -> list[str]:
-        lines = (name for run in cell.runs for name in run.tags.get(tag, "").splitlines())
-        return list(dict.fromkeys(lines))
-
-    named = any(names(cell, METHOD_TAG) for cell in cells)
+    """Name the methods and baselines, with a copy of a cell for each name that its runs have."""
+    has_named_methods = any(_names(cell, METHOD_TAG) for cell in cells)
     with_roles = []
     for on_task in split(cells, TASK):
-        lacks = [(not c.private, c["nodes"] == 1, c["algorithm"] == "local") for c in on_task]
-        common = [all(column) for column in zip(*lacks, strict=True)]
-        roles = []
-        for cell, lacked in zip(on_task, lacks, strict=True):
-            plain, *rest = (
-                lack and not by_all for lack, by_all in zip(lacked, common, strict=True)
-            )
-            stated = [(name, "") for name in names(cell, METHOD_TAG)]
-            stated += [(name, name) for name in names(cell, BASELINE_TAG)]
-            guess = TREES if cell["model"] == "trees" else baseline_name(not plain, *rest)
-            roles += [(cell, *role) for role in stated or [(guess or "(no name)", guess)]]
+        roles = []  # each is a cell, its name as a method, and its name as a baseline if it is one
+        for cell, inferred in zip(on_task, _inferred_baselines(on_task), strict=True):
+            stated = [(cell, name, "") for name in _names(cell, METHOD_TAG)]
+            stated += [(cell, name, name) for name in _names(cell, BASELINE_TAG)]
+            roles += stated or [(cell, inferred or "(no name)", inferred)]
         if all(baseline for _, _, baseline in roles):  # then they compete with each other
             roles = [(cell, method, "") for cell, method, _ in roles]
         for cell, method, baseline in roles:
-            settings = cell.settings | ({"method": method} if named else {})
+            settings = cell.settings | ({"method": method} if has_named_methods else {})
             with_roles.append(replace(cell, settings=settings, baseline=baseline))
     return with_roles
 
 
+def _names(cell: Cell, tag: str) -> list[str]:
+    """List the distinct names in a tag of the cell's runs, which has one on each line."""
+    names = (name for run in cell.runs for name in run.tags.get(tag, "").splitlines())
+    return list(dict.fromkeys(names))
+
+
+def _inferred_baselines(cells: Sequence[Cell]) -> Iterator[str]:
+    """Yield the name that each cell of one task would have as a baseline, or "" if it is none.
+
+    Boosted trees are a baseline. So is a cell that lacks what some others have: DP, several
+    clients, or aggregation.
+    """
+    any_private = any(cell.private for cell in cells)
+    any_federated = any(cell["nodes"] != 1 for cell in cells)
+    any_aggregated = any(cell["algorithm"] != "local" for cell in cells)
+    for cell in cells:
+        if cell["model"] == "trees":
+            yield TREES
+        else:
+            yield baseline_name(
+                private=cell.private or not any_private,
+                centralised=any_federated and cell["nodes"] == 1,
+                alone=any_aggregated and cell["algorithm"] == "local",
+            )
+
+
 def _varied_settings(cells: Sequence[Cell], by_name: bool = True) -> list[str]:
-    """Find the settings that differ, but for defaults that only follow a component or DP."""
+    """Find the settings that the user varied. Together, they tell the cells apart.
+
+    A setting is left out if it only follows a component or the use of DP, as a default does. With
+    `by_name`, the name of a method stands for the settings that only follow that name.
+    """
     others = sorted(setting_keys(cells) - {*_LEADING, *IDENTIFYING_TAGS})
     others = [key for key in others if by_name or key != "method"]
     private = [cell for cell in cells if cell.private]
-    plain = [cell for cell in cells if not cell.private]
-    same_defaults = [*split(private, COMPONENTS), *split(plain, COMPONENTS)]
+    without_dp = [cell for cell in cells if not cell.private]
+    same_defaults = [*split(private, COMPONENTS), *split(without_dp, COMPONENTS)]
     axes = [key for key in _LEADING if len({cell[key] for cell in cells} - {None}) > 1]
-    axes += [key for key in others if any(len(split(alike, [key])) > 1 for alike in same_defaults)]
+    axes += [key for key in others if any(varying(alike, [key]) for alike in same_defaults)]
     if "method" in others:
         methods = split(cells, ["method"])
-        within = {key for alike in methods for key in varying(alike, axes)}
-        axes = ["method", *(key for key in axes if key in within or key == "epsilon")]
-    for key in (*others, *IDENTIFYING_TAGS):
+        within_a_method = {key for alike in methods for key in varying(alike, axes)}
+        axes = ["method", *(key for key in axes if key in within_a_method or key == "epsilon")]
+    for key in (*others, *IDENTIFYING_TAGS):  # add whatever is still needed to tell cells apart
         if len(split(cells, [*axes, key])) > len(split(cells, axes)):
             axes.append(key)
     return sorted(axes, key=lambda axis: axis == "epsilon")  # ε reads best as the last column

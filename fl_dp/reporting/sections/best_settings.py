@@ -1,20 +1,22 @@
 """The frontier of privacy and two metrics, and the best settings within a user's limits."""
 
+from collections.abc import Iterator
 from functools import partial
 
 from fl_dp.evaluation.metrics import EPSILON
-from fl_dp.reporting.content import Chart, Section
+from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.frontier import draw_frontier
 from fl_dp.reporting.options import Options
+from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import by_trust, comparable, dataset_title, split
 from fl_dp.reporting.runs.ranking import best_within, frontier, not_ruled_out
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.sections.winners import cell_keys, chosen_on
+from fl_dp.reporting.sections.winners import chosen_on, condition_keys
 from fl_dp.reporting.tables.metrics import results_table
 from fl_dp.reporting.text import listed, numbered
 from fl_dp.reporting.words import name_of
 
-_LISTED = 10
+_MOST_LISTED = 10
 _RULES = (
     "Each ε covers one run. Choosing among several runs reveals a little more about the data, and "
     "no ε here counts that. Baselines are never chosen. Nor is a model that hardly ever predicts "
@@ -25,34 +27,51 @@ _RULES = (
 
 def best_settings(study: Study, options: Options) -> Section:
     """Make the section that draws the frontier, and lists the best settings within the limits."""
-    limits = options.limits
-    section = Section("Choosing a setting", [_RULES], folded=not limits)
-    within = " and ".join(map(str, limits))
+    section = Section("Choosing a setting", [_RULES], folded=not options.limits)
     for number, cells in enumerate(comparable(study.cells), 1):
         options = options.suiting(cells[0])
-        best, table = options.best, partial(results_table, study=study, options=options)
-        where, by = dataset_title(cells), cell_keys(study, cells, options)
-        apart = split(cells, [key for key in by if key != "epsilon"])
-        kept = [cell for alike in apart for cell in frontier(alike, *options.frontier)]
-        name = numbered("frontier", number)
-        judged = ["ε", *(name_of(metric) for metric in options.frontier if metric != EPSILON)]
-        caption = (
-            f"The best trade-offs between {listed(judged)} ({where}). Filled marks are on the "
-            "frontier: to do better on one of these, you must do worse on another. Bars are 95% "
-            "intervals, and any grey lines are baselines."
-        )
-        draw = partial(draw_frontier, study, cells, kept, options.frontier, by)
-        section.parts.extend([chosen_on(cells, best), Chart(name, caption, draw)])
-        section.parts.append(table(name, f"The settings on the frontier ({where}).", kept))
-        chosen = [
-            cell for alike in by_trust(cells) for cell in best_within(alike, limits, best)[:_LISTED]
-        ]
-        caption = f"The settings in order of their {name_of(best)}, the best first ({where})."
-        caption += f" Only those with {within} are listed." if within else ""
-        caption += " Each kind of trust is ranked by itself." if len(by_trust(chosen)) > 1 else ""
-        caption += "" if chosen else " None is within these limits."
-        section.parts.append(table(numbered("best", number), caption, chosen))
-        if near := not_ruled_out(cells, limits, best)[:_LISTED]:
-            caption = f"These settings miss a limit, but perhaps only by chance ({where})."
-            section.parts.append(table(numbered("not_ruled_out", number), caption, near))
+        section.parts.append(chosen_on(cells, options.best))
+        section.parts.extend(_frontier(number, cells, study, options))
+        section.parts.extend(_rankings(number, cells, study, options))
     return section
+
+
+def _frontier(
+    number: int, cells: list[Cell], study: Study, options: Options
+) -> Iterator[Chart | Table]:
+    """Draw and tabulate the frontier. Each condition other than ε has its own."""
+    name = numbered("frontier", number)
+    dataset = dataset_title(cells)
+    by = condition_keys(study, cells, options)
+    by_condition = split(cells, [key for key in by if key != "epsilon"])
+    on_frontier = [cell for alike in by_condition for cell in frontier(alike, *options.frontier)]
+    criteria = ["ε", *(name_of(metric) for metric in options.frontier if metric != EPSILON)]
+    caption = (
+        f"The best trade-offs between {listed(criteria)} ({dataset}). Filled marks are on the "
+        "frontier: to do better on one of these, you must do worse on another. Bars are 95% "
+        "intervals, and any grey lines are baselines."
+    )
+    draw = partial(draw_frontier, study, cells, on_frontier, options.frontier, by)
+    yield Chart(name, caption, draw)
+    caption = f"The settings on the frontier ({dataset})."
+    yield results_table(name, caption, on_frontier, study, options)
+
+
+def _rankings(number: int, cells: list[Cell], study: Study, options: Options) -> Iterator[Table]:
+    """Tabulate the best settings within the limits, and any that only just miss one."""
+    best, limits = options.best, options.limits
+    dataset = dataset_title(cells)
+    chosen = []
+    for alike in by_trust(cells):
+        chosen += best_within(alike, limits, best)[:_MOST_LISTED]
+    caption = f"The settings in order of their {name_of(best)}, the best first ({dataset})."
+    if limits:
+        caption += f" Only those with {' and '.join(map(str, limits))} are listed."
+    if len(by_trust(chosen)) > 1:
+        caption += " Each kind of trust is ranked by itself."
+    if not chosen:
+        caption += " None is within these limits."
+    yield results_table(numbered("best", number), caption, chosen, study, options)
+    if near_misses := not_ruled_out(cells, limits, best)[:_MOST_LISTED]:
+        caption = f"These settings miss a limit, but perhaps only by chance ({dataset})."
+        yield results_table(numbered("not_ruled_out", number), caption, near_misses, study, options)

@@ -34,10 +34,10 @@ def clients(study: Study) -> Section:
     section = Section("Results at each client", folded=True)
     federated = (cell for cell in study.cells if cell["nodes"] > 1)
     by_cell = {cell: data for cell in federated if (data := read_clients(cell))}
-    fewer = (cell.runs[0].tags.get(SITES_TAG) for cell in study.cells)
-    section.parts.extend(f"{text}." for text in dict.fromkeys(fewer) if text)
-    served = {cell: data for cell, data in by_cell.items() if data.scores is not None}
-    if served:
+    notes_on_sites = (cell.runs[0].tags.get(SITES_TAG) for cell in study.cells)
+    section.parts.extend(f"{text}." for text in dict.fromkeys(notes_on_sites) if text)
+    scored = {cell: data for cell, data in by_cell.items() if data.scores is not None}
+    if scored:
         counted = all(data.counts is not None for data in by_cell.values())
         section.parts.append(_ABOUT if counted else _ABOUT + _UNCOUNTED)
     partitions = group_by(by_cell, _partition)
@@ -52,43 +52,47 @@ def clients(study: Study) -> Section:
         section.parts.append(
             f"{len(partitions) - _MOST_CHARTS:,} further partitions are not drawn."
         )
-    if served:
-        section.parts.append(_table(served, study))
+    if scored:
+        section.parts.append(_table(scored, study))
     return section
 
 
 def _partition(cell: Cell) -> tuple:
     """Return a key that is equal for cells whose clients hold the same rows."""
-    dealing = sorted(item for item in cell.settings.items() if item[0].startswith("partition"))
-    seed = None if cell["partition"] == "column" else comparable_runs(cell)[0][0].params["seed"]
-    return *rows_key(cell.runs[0]), *dealing, cell["nodes"], cell if seed == "null" else seed
-
-
-def _table(served: dict[Cell, ClientData], study: Study) -> Table:
-    left, shown = (
-        table.drop(columns=["seeds", "splits", "other settings"], errors="ignore")
-        for table in (csv_labels(list(served), study.axes), page_labels(list(served), study))
+    partition_settings = sorted(
+        item for item in cell.settings.items() if item[0].startswith("partition")
     )
-    tables, brief = [], []
-    for cell, (clients, _, scores) in served.items():
+    seed = None if cell["partition"] == "column" else comparable_runs(cell)[0][0].params["seed"]
+    draw = cell if seed == "null" else seed  # no other cell repeats an unseeded cell's draw
+    return *rows_key(cell.runs[0]), *partition_settings, cell["nodes"], draw
+
+
+def _table(scored: dict[Cell, ClientData], study: Study) -> Table:
+    """Tabulate every client for the CSV file, and a summary of each cell for the page."""
+    unwanted = ["seeds", "splits", "other settings"]
+    stored = csv_labels(list(scored), study.axes).drop(columns=unwanted, errors="ignore")
+    shown = page_labels(list(scored), study).drop(columns=unwanted, errors="ignore")
+    tables = []
+    summaries = []
+    for cell, (clients, _, scores) in scored.items():
         assert scores is not None
         scores = scores.rename(columns={"rows": "held-out rows"})
         tables.append(clients.join(scores, on="name").rename(columns={"name": "client"}))
-        brief.append(_in_brief(scores, cell.main_metrics))
-    whole = pd.concat(tables, keys=left.index).droplevel(1)
+        summaries.append(_in_brief(scores, cell.main_metrics))
+    every_client = pd.concat(tables, keys=stored.index).droplevel(1)
     caption = "The results over the clients that can be judged. The CSV file has every client."
-    return Table("clients", caption, left.join(whole), shown.join(pd.DataFrame(brief)))
+    return Table("clients", caption, stored.join(every_client), shown.join(pd.DataFrame(summaries)))
 
 
 def _in_brief(scores: pd.DataFrame, metrics: list[str]) -> dict[str, object]:
+    """Summarise the judged clients by the first of the metrics: its best, median and worst."""
     brief: dict[str, object] = {"clients judged": f"{scores['judged'].sum():,} of {len(scores):,}"}
-    for metric in metrics[:1]:
-        ranked = (
-            scores[metric][scores["judged"]]
-            .dropna()
-            .sort_values(key=lambda v: v.map(about(metric).badness))
-        )
-        if len(ranked):
-            brief |= {"metric": name_of(metric), "best": ranked.iloc[0], "median": ranked.median()}
-            brief |= {"worst": ranked.iloc[-1], "worst client": ranked.index[-1]}
+    if not metrics:
+        return brief
+    metric = metrics[0]
+    judged = scores[metric][scores["judged"]].dropna()
+    ranked = judged.sort_values(key=lambda values: values.map(about(metric).badness))
+    if len(ranked):
+        brief |= {"metric": name_of(metric), "best": ranked.iloc[0], "median": ranked.median()}
+        brief |= {"worst": ranked.iloc[-1], "worst client": ranked.index[-1]}
     return brief

@@ -27,8 +27,12 @@ from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined, listed, numbered, plural
 from fl_dp.reporting.words import about, name_of
 
-GAINS, LOSES, UNCLEAR = "gains", "loses", "cannot tell"
-_FALSE_VERDICTS, _MOST_SETTINGS, _MOST_DRAWN = 0.05, 6, 3
+GAINS = "gains"
+LOSES = "loses"
+UNCLEAR = "cannot tell"
+_FALSE_DISCOVERY_RATE = 0.05
+_MOST_SETTINGS = 6
+_MOST_BUDGETS_DRAWN = 3
 _METHOD = (
     "Each site's held-out rows are scored twice: by the model that it gets by joining, and by one "
     "that it trains alone without DP. The differences are paired by row and by seed. With many "
@@ -49,7 +53,7 @@ class Comparison(NamedTuple):
     joined: Sites
     alone: Sites
     changes: dict[str, dict[str, Estimate]]  # by metric, and by judged site
-    verdicts: dict[str, dict[str, str]]  # likewise
+    verdicts: dict[str, dict[str, str]]  # by metric, and by judged site
 
     @property
     def budget(self) -> str:
@@ -62,45 +66,52 @@ def who_gains(study: Study) -> Section:
     section = Section("Who gains by joining")
     shared = [cell for cell in without_baselines(study.cells) if cell["algorithm"] != "local"]
     keys = [key for key in varying(shared, study.axes) if key != "epsilon"]
-    lines = [(cells, base) for cells in split(shared, keys) if (base := _alone(cells[0], study))]
-    for number, (cells, base) in enumerate(lines[:_MOST_SETTINGS], 1):
+    # Each has the cells of one setting at every ε, and the cell in which its clients train alone.
+    pairs = [(cells, base) for cells in split(shared, keys) if (base := _alone(cells[0], study))]
+    for number, (cells, base) in enumerate(pairs[:_MOST_SETTINGS], 1):
         cells = sorted(cells, key=lambda cell: in_order(cell["epsilon"]))
         if not (comparisons := [compared for cell in cells if (compared := compare(cell, base))]):
             continue
         if not section.parts:
             more = "" if base["dataset.folds"] else _MORE_ROWS
             section.parts.append(_METHOD + more + _TUNED[base["tune"] != "none"])
-        name, setting = numbered("joining", number), cells[0].title(keys)
-        sentences = section.parts if section.findings else section.findings  # one is a finding
-        sentences.append(_in_words(comparisons, setting))
+        name = numbered("joining", number)
+        setting = cells[0].title(keys)
+        if section.findings:  # only the first setting is among the report's findings
+            section.parts.append(_in_words(comparisons, setting))
+        else:
+            section.findings.append(_in_words(comparisons, setting))
         if any(comparisons[0].changes.values()):
             section.parts.append(_chart(name, comparisons, joined(dataset_title(cells), setting)))
         section.parts.append(_table(name, comparisons, setting))
-    if section.parts and len(lines) > _MOST_SETTINGS:
-        rest = len(lines) - _MOST_SETTINGS
+    if section.parts and len(pairs) > _MOST_SETTINGS:
+        rest = len(pairs) - _MOST_SETTINGS
         section.parts.append(f"{plural(rest, 'further setting')} can be chosen with --rows.")
     return section
 
 
 def _alone(cell: Cell, study: Study) -> Cell | None:
     """Find the cell in which the same clients train the same model alone, without DP."""
-    same = [key for key in cell.settings if key.startswith(("partition", "nodes", "model"))]
-    alike = [
+    must_match = [key for key in cell.settings if key.startswith(("partition", "nodes", "model"))]
+    candidates = [
         base
         for base in study.cells
         if base["algorithm"] == "local" and not base.private and base["nodes"] > 1
         if rows_key(base.runs[0]) == rows_key(cell.runs[0])
-        and all(base[key] == cell[key] for key in same)
+        and all(base[key] == cell[key] for key in must_match)
     ]
-    return min(
-        alike, key=lambda base: len(base.settings.items() - cell.settings.items()), default=None
-    )
+
+    def differences(base: Cell) -> int:
+        return len(base.settings.items() - cell.settings.items())
+
+    return min(candidates, key=differences, default=None)
 
 
 def compare(cell: Cell, base: Cell) -> Comparison | None:
     """Compare two cells at each site, or return None if they were not scored on the same rows."""
-    runs = comparable_runs(cell, base)
-    together, alone = read_sites(cell, runs[0], "client"), read_sites(base, runs[1], "client")
+    runs, base_runs = comparable_runs(cell, base)
+    together = read_sites(cell, runs, "client")
+    alone = read_sites(base, base_runs, "client")
     if not (together and alone and together.table["rows"].equals(alone.table["rows"])):
         return None
     declared = [name for name in declared_metrics(cell, together, alone) if about(name).better]
@@ -120,62 +131,74 @@ def verdicts(changes: dict[str, Estimate], metric: str) -> dict[str, str]:
     """Decide whether each site gains or loses, holding the false discovery rate to 5%."""
     from scipy.stats import false_discovery_control
 
-    scores = np.array([Z * change.mean / (change.half or np.inf) for change in changes.values()])
-    clear = false_discovery_control(2 * ndtr(-abs(scores))) <= _FALSE_VERDICTS
-    return {
-        site: UNCLEAR if not sure else GAINS if about(metric).badness(change.mean) < 0 else LOSES
-        for (site, change), sure in zip(changes.items(), np.atleast_1d(clear), strict=True)
-    }
+    z_scores = np.array([Z * change.mean / (change.half or np.inf) for change in changes.values()])
+    p_values = 2 * ndtr(-abs(z_scores))
+    significant = np.atleast_1d(false_discovery_control(p_values) <= _FALSE_DISCOVERY_RATE)
+    by_site = {}
+    for (site, change), is_significant in zip(changes.items(), significant, strict=True):
+        if is_significant:
+            by_site[site] = GAINS if about(metric).badness(change.mean) < 0 else LOSES
+        else:
+            by_site[site] = UNCLEAR
+    return by_site
 
 
 def _gainers(comparison: Comparison, metric: str) -> int:
+    """Count the sites that clearly gain by a metric."""
     return list(comparison.verdicts[metric].values()).count(GAINS)
 
 
 def _best(comparisons: list[Comparison]) -> Comparison:
-    """Pick the comparison of the least ε at which the most sites gain."""
+    """Pick the comparison in which the most sites gain by the first metric, at the least such ε."""
     private = [compared for compared in comparisons if compared.cell.private] or comparisons
     return max(private, key=lambda compared: _gainers(compared, next(iter(compared.changes))))
 
 
 def _in_words(comparisons: list[Comparison], setting: str) -> str:
+    """Write a paragraph on how many sites gain and lose, at the ε at which the most gain."""
     best = _best(comparisons)
-    judged, sites = int(best.joined.table["judged"].sum()), len(best.joined.table)
+    sites = len(best.joined.table)
+    judged = int(best.joined.table["judged"].sum())
     if not any(best.changes.values()):
         return f"None of the {sites:,} sites has enough held-out rows to tell whether it gains."
 
     def tally(metric: str) -> str:
         counts = Counter(best.verdicts[metric].values())
-        gain, lose = (f"{counts[v]:,} {v if counts[v] == 1 else v[:-1]}" for v in (GAINS, LOSES))
+        gain = "1 gains" if counts[GAINS] == 1 else f"{counts[GAINS]:,} gain"
+        lose = "1 loses" if counts[LOSES] == 1 else f"{counts[LOSES]:,} lose"
         return f"By {name_of(metric)}, {listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])}."
 
-    first, at = next(iter(best.changes)), f"at {best.budget}" if best.cell.private else "without DP"
-    at += f" ({setting})" if setting else ""
-    some = f"{judged:,} of the {sites:,}" if judged < sites else f"all {sites:,}"
+    condition = f"at {best.budget}" if best.cell.private else "without DP"
+    if setting:
+        condition += f" ({setting})"
+    how_many = f"{judged:,} of the {sites:,}" if judged < sites else f"all {sites:,}"
     words = [
-        f"Is a site better off joining {at} than training alone without DP?",
-        f"There are enough held-out rows to judge {some} sites.",
+        f"Is a site better off joining {condition} than training alone without DP?",
+        f"There are enough held-out rows to judge {how_many} sites.",
         *map(tally, best.changes),
         "These counts allow for the chance verdicts that many sites bring.",
     ]
     if sum(compared.cell.private for compared in comparisons) > 1:
+        first = next(iter(best.changes))
         least = f"No ε lets more sites gain by {name_of(first)}, and every smaller one lets fewer."
         words.append(least if _gainers(best, first) else "No site clearly gains at any ε tried.")
     return " ".join(words)
 
 
 def _chart(name: str, comparisons: list[Comparison], title: str) -> Chart:
+    """Make the forest plot of each site's change, preferring the best, least and largest ε."""
     by_interest = _best(comparisons), comparisons[0], comparisons[-1], *comparisons
     chosen = list(dict.fromkeys(compared.cell for compared in by_interest))
-    shown = [compared for compared in comparisons if compared.cell in chosen[:_MOST_DRAWN]]
-    table, sizes = comparisons[0].joined.table, training_sizes(comparisons[0].cell)
+    shown = [compared for compared in comparisons if compared.cell in chosen[:_MOST_BUDGETS_DRAWN]]
+    table = comparisons[0].joined.table
+    sizes = training_sizes(comparisons[0].cell)
     judged = sorted(table.index[table["judged"]], key=lambda site: -sizes.get(site, 0))
     rows = {site: row_label(site, sizes.get(site, 0)) for site in judged[:MOST_ROWS]}
     panels = [
         Forest(
             f"change in {name_of(metric)}\n({about(metric).better} is better)",
             {compared.budget: compared.changes[metric] for compared in shown},
-            0,
+            line=0,
         )
         for metric in list(comparisons[0].changes)[:MOST_PANELS]
     ]
@@ -192,34 +215,38 @@ def _chart(name: str, comparisons: list[Comparison], title: str) -> Chart:
 
 def _table(name: str, comparisons: list[Comparison], setting: str) -> Table:
     """Tabulate every ε for the CSV file, and for the page the one that its sentence is about."""
-
-    def of(shown: list[Comparison]) -> TableBuilder:
-        sizes = training_sizes(comparisons[0].cell)
-        sites = sorted(comparisons[0].joined.table.index, key=lambda site: -sizes.get(site, 0))
-        rows = [(compared, site) for compared in shown for site in sites]
-        table = TableBuilder.starting_with(site=[site for _, site in rows])
-        table.stored["epsilon"] = [compared.cell.claimed_epsilon for compared, _ in rows]
-        table.add("training rows", [sizes.get(site, 0) for _, site in rows])
-        for column, header in (("rows", "held-out rows"), ("events", "events")):
-            if column in comparisons[0].joined.table:
-                table.stored[header] = [
-                    round(compared.joined.table[column][s]) for compared, s in rows
-                ]
-        for metric in comparisons[0].changes:
-            label, changes = name_of(metric), [e.changes[metric].get(s) for e, s in rows]
-            for side in ("alone", "joined"):
-                values = [getattr(compared, side).table[metric][site] for compared, site in rows]
-                table.stored[f"{metric} {side}"] = values
-                texts = (f"{v:z.3f}" if c else "" for v, c in zip(values, changes, strict=True))
-                table.shown[f"{label}\n{side}"] = list(texts)
-            table.add_estimates(f"{metric} change", f"{label}\nchange", changes)
-            outcomes = [
-                compared.verdicts[metric].get(site, "not judged") for compared, site in rows
-            ]
-            table.stored[f"{metric} verdict"] = table.shown[f"{label}\nverdict"] = outcomes
-        return table
-
     best = _best(comparisons)
     caption = f"Each site alone without DP, and joined ({joined(setting, best.budget)})."
-    caption += " The CSV file has every ε." if comparisons[1:] else ""
-    return TableBuilder(of(comparisons).stored, of([best]).shown).build(name, caption)
+    if len(comparisons) > 1:
+        caption += " The CSV file has every ε."
+    stored = _site_rows(comparisons, layout=comparisons[0]).stored
+    shown = _site_rows([best], layout=comparisons[0]).shown
+    return TableBuilder(stored, shown).build(name, caption)
+
+
+def _site_rows(comparisons: list[Comparison], layout: Comparison) -> TableBuilder:
+    """Make a row for each comparison and site. The sites and the metrics are those of `layout`."""
+    sizes = training_sizes(layout.cell)
+    sites = sorted(layout.joined.table.index, key=lambda site: -sizes.get(site, 0))
+    rows = [(compared, site) for compared in comparisons for site in sites]
+    table = TableBuilder.starting_with(site=[site for _, site in rows])
+    table.stored["epsilon"] = [compared.cell.claimed_epsilon for compared, _ in rows]
+    table.add("training rows", [sizes.get(site, 0) for _, site in rows])
+    for column, header in (("rows", "held-out rows"), ("events", "events")):
+        if column in layout.joined.table:
+            counts = [compared.joined.table[column][site] for compared, site in rows]
+            table.stored[header] = [round(count) for count in counts]
+    for metric in layout.changes:
+        label = name_of(metric)
+        changes = [compared.changes[metric].get(site) for compared, site in rows]
+        for side in ("alone", "joined"):
+            values = [getattr(compared, side).table[metric][site] for compared, site in rows]
+            table.stored[f"{metric} {side}"] = values
+            table.shown[f"{label}\n{side}"] = [
+                f"{value:z.3f}" if change else ""
+                for value, change in zip(values, changes, strict=True)
+            ]
+        table.add_estimates(f"{metric} change", f"{label}\nchange", changes)
+        outcomes = [compared.verdicts[metric].get(site, "not judged") for compared, site in rows]
+        table.stored[f"{metric} verdict"] = table.shown[f"{label}\nverdict"] = outcomes
+    return table

@@ -25,14 +25,16 @@ from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined, numbered, plural
 from fl_dp.reporting.words import about, name_of
 
-_RIGHT = {MEAN_ERROR.name: 0.0, SLOPE.name: 1.0}  # the values of a calibrated model
-_POOLED = "(pooled)", "(a new site)"
+_IF_CALIBRATED = {MEAN_ERROR.name: 0.0, SLOPE.name: 1.0}  # the values of a calibrated model
+_POOLED_ROWS = "(pooled)", "(a new site)"  # the keys of the two rows that are no sites
 _MOST_SETTINGS = 6
 _METHOD = (
     "Each site here is scored by a model that was trained without it. The pooled estimate is a "
     "random-effects meta-analysis of the judged sites. The range for a new site is its 95% "
     f"prediction interval, which is wide where the sites differ. {NOT_JUDGED}"
 )
+
+Marks = dict[str, dict[str, Estimate]]  # by metric, and by site or pooled row
 
 
 def at_new_sites(study: Study) -> Section:
@@ -48,15 +50,16 @@ def at_new_sites(study: Study) -> Section:
         sites = read_sites(cell, comparable_runs(cell)[0], "site")
         if not (sites and sites.table["judged"].any()):
             continue
-        wanted = *cell.main_metrics[:1], *_RIGHT, *declared_metrics(cell, sites)
+        wanted = *cell.main_metrics[:1], *_IF_CALIBRATED, *declared_metrics(cell, sites)
         metrics = [metric for metric in wanted if sites.samples.get(metric)]
         marks = {metric: _marks(sites, metric) for metric in metrics}
-        name, setting = numbered("new_sites", number), cell.title(keys or ["epsilon"])
+        name = numbered("new_sites", number)
+        setting = cell.title(keys or ["epsilon"])
         if not section.parts:
             section.parts.append(_METHOD)
         section.parts.append(_chart(name, sites, marks, joined(dataset_title([cell]), setting)))
         section.parts.append(_table(name, sites, marks, setting))
-        if metrics and _POOLED[0] in marks[metrics[0]]:
+        if metrics and _POOLED_ROWS[0] in marks[metrics[0]]:
             section.findings.append(_in_words(sites, marks, cell, setting))
     if section.parts and len(cells) > _MOST_SETTINGS:
         rest = len(cells) - _MOST_SETTINGS
@@ -68,7 +71,7 @@ def _marks(sites: Sites, metric: str) -> dict[str, Estimate]:
     """Estimate a metric at each judged site and, if there are several, pooled over them."""
     marks = {site: sample.estimate() for site, sample in sites.samples[metric].items()}
     if len(usable := [mark for mark in marks.values() if mark.half > 0]) > 1:
-        marks |= zip(_POOLED, _pooled(usable, metric), strict=True)
+        marks |= zip(_POOLED_ROWS, _pooled(usable, metric), strict=True)
     return {key: within(mark, metric) for key, mark in marks.items()}
 
 
@@ -78,23 +81,32 @@ def _pooled(by_site: list[Estimate], metric: str) -> Pooled:
     if not about(metric).pooled_as_log_odds:
         return pooled(values, errors)
     values = values.clip(1e-3, 1 - 1e-3)
-    both = pooled(logit(values), errors / (values * (1 - values)))
-    return Pooled._make(Estimate._make([*expit(odds[:3]).tolist(), odds.count]) for odds in both)
+    log_odds_errors = errors / (values * (1 - values))  # by the delta method
+    return Pooled._make(map(_from_log_odds, pooled(logit(values), log_odds_errors)))
 
 
-def _in_words(sites: Sites, marks: dict[str, dict[str, Estimate]], cell: Cell, setting: str) -> str:
+def _from_log_odds(log_odds: Estimate) -> Estimate:
+    """Turn an estimate of log-odds into one of a probability."""
+    mean, low, high = expit(log_odds[:3]).tolist()
+    return Estimate(mean, low, high, log_odds.count)
+
+
+def _in_words(sites: Sites, marks: Marks, cell: Cell, setting: str) -> str:
+    """Write a paragraph on the first metric, pooled, and on the most miscalibrated site."""
     metric = next(iter(marks))
-    mean, new = (marks[metric][key] for key in _POOLED)
+    mean, new = (marks[metric][key] for key in _POOLED_ROWS)
     text = (
         f"At {plural(mean.count, 'site')} that the model had not seen ({setting}), the pooled "
         f"{name_of(metric)} is {mean.in_words()}."
     )
     if new.half > 0:
         text += f" A new site can expect from {new.low:.3f} to {new.high:.3f}."
-    if errors := {s: e for s, e in marks.get(MEAN_ERROR.name, {}).items() if s not in _POOLED}:
+    mean_errors = marks.get(MEAN_ERROR.name, {})
+    if errors := {site: error for site, error in mean_errors.items() if site not in _POOLED_ROWS}:
         site = max(errors, key=lambda site: abs(errors[site].mean) / (errors[site].half or np.inf))
         if errors[site].low > 0 or errors[site].high < 0:
-            form, means = ".0%" if cell.task.predicts_risks else ".3g", sites.table.loc[site]
+            form = ".0%" if cell.task.predicts_risks else ".3g"
+            means = sites.table.loc[site]
             text += (
                 f" The mean prediction is most clearly off at {site}, where it is "
                 f"{means['predicted']:{form}} and the outcome is {means['observed']:{form}}."
@@ -102,31 +114,36 @@ def _in_words(sites: Sites, marks: dict[str, dict[str, Estimate]], cell: Cell, s
     return text
 
 
-def _chart(name: str, sites: Sites, marks: dict[str, dict[str, Estimate]], title: str) -> Chart:
-    judged = sites.table[sites.table["judged"]]["rows"][: MOST_ROWS - len(_POOLED)]
+def _pooled_rows(marks: Marks) -> list[str]:
+    """List the keys of the pooled rows, if any metric has them."""
+    return [key for key in _POOLED_ROWS if any(key in by_row for by_row in marks.values())]
+
+
+def _chart(name: str, sites: Sites, marks: Marks, title: str) -> Chart:
+    """Make the forest plot of the largest judged sites, with the pooled rows below them."""
+    judged = sites.table[sites.table["judged"]]["rows"][: MOST_ROWS - len(_POOLED_ROWS)]
     rows = {str(site): row_label(str(site), size) for site, size in judged.items()}
-    rows |= {
-        key: key.strip("()") for key in _POOLED if any(key in shown for shown in marks.values())
-    }
-    panels = [Forest(name_of(m), {"": shown}, _RIGHT.get(m)) for m, shown in marks.items()]
+    rows |= {key: key.strip("()") for key in _pooled_rows(marks)}
+    panels = [
+        Forest(name_of(metric), {"": by_row}, _IF_CALIBRATED.get(metric))
+        for metric, by_row in marks.items()
+    ]
     caption = "Each site that was left out, with 95% intervals, and its rows in brackets."
     if len(judged) < len(sites.table):
         caption += f" It shows the {len(judged)} largest of the sites that can be judged."
     return Chart(name, caption, partial(draw_forest, rows, panels[:MOST_PANELS], title))
 
 
-def _table(name: str, sites: Sites, marks: dict[str, dict[str, Estimate]], setting: str) -> Table:
-    keys = [
-        *(key for key in _POOLED if any(key in shown for shown in marks.values())),
-        *sites.table.index,
-    ]
+def _table(name: str, sites: Sites, marks: Marks, setting: str) -> Table:
+    """Tabulate the pooled rows and every site, judged or not."""
+    keys = [*_pooled_rows(marks), *sites.table.index]
     results = sites.table.reindex(keys)
     table = TableBuilder.starting_with(site=keys)
     for column in results.columns.intersection(["rows", "events", "predicted", "observed"]):
         table.stored[column] = results[column].tolist()
         form = ".0f" if column in ("rows", "events") else "z.3f"
         table.shown[column] = [format(value, form).replace("nan", "") for value in results[column]]
-    for metric, shown in marks.items():
-        table.add_estimates(metric, name_of(metric), [shown.get(key) for key in keys])
+    for metric, by_row in marks.items():
+        table.add_estimates(metric, name_of(metric), [by_row.get(key) for key in keys])
     table.add("note", ["" if judged else "not judged" for judged in results["judged"].fillna(True)])
     return table.build(name, f"Each site that was left out ({setting}).")

@@ -7,7 +7,14 @@ from fl_dp.evaluation.metrics import LOSS, ODDS
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import TASK, matching, split, task_title, varying
+from fl_dp.reporting.runs.grouping import (
+    TASK,
+    matching,
+    split,
+    task_title,
+    varying,
+    without_baselines,
+)
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.columns import BASE_DIFFERS
 from fl_dp.reporting.tables.metrics import TableBuilder
@@ -27,74 +34,107 @@ Pairs = dict[Cell, Cell]  # each private cell, with the one that it is compared 
 
 def cost_of_privacy(study: Study, options: Options) -> Section:
     """Make the section that compares each private setting with its counterpart."""
-    private = [cell for cell in study.cells if cell.private]
     section = Section("What privacy costs")
-    plain = [c for c in study.cells if c["mechanism"] == "none" and c["model"] != "trees"]
-    plain += [c for c in study.cells if not c.private and c["mechanism"] == "dpsgd"]
-    keys = study.axes_without_names
-    pairs = {cell: base for cell in private if (base := _without_dp(cell, plain, keys))}
-    lacking = [cell for cell in private if cell not in pairs]
-    for alike in split(lacking, [key for key in keys if key != "epsilon"]):
-        loosest = max(alike, key=lambda cell: cell.claimed_epsilon)
-        pairs |= {c: loosest for c in alike if c.claimed_epsilon < loosest.claimed_epsilon}
-    competing = [cell for cell in pairs if not cell.baseline] or list(pairs)
-    several = len(split(study.cells, TASK)) > 1
-    for alike in split(competing, TASK):
-        where = f" on {task_title(alike[0])}" if several else ""
-        of_task = {cell: pairs[cell] for cell in alike}
-        keys = [key for key in study.axes if key in ("method", "epsilon", *varying(alike, [key]))]
-        sentences = _of_utility(of_task, keys or ["epsilon"], options)
-        section.findings.append(" ".join([f"What does privacy cost{where}?", *sentences]))
-        if fairness := " ".join(_of_fairness(of_task, keys or ["epsilon"])):
-            section.findings.append(fairness)
+    private = [cell for cell in study.cells if cell.private]
+    without_dp = [
+        cell for cell in study.cells if cell["mechanism"] == "none" and cell["model"] != "trees"
+    ]
+    without_dp += [
+        cell for cell in study.cells if not cell.private and cell["mechanism"] == "dpsgd"
+    ]
+    axes = study.axes_without_names
+    pairs = {cell: base for cell in private if (base := _counterpart(cell, without_dp, axes))}
+    unmatched = [cell for cell in private if cell not in pairs]
+    pairs |= _with_largest_epsilon(unmatched, axes)
     if pairs:
+        section.findings.extend(_findings(pairs, study, options))
         section.parts.append(_table(pairs, study, options.columns or _usual_metrics(pairs)))
     else:
-        section.findings.extend(map(_alone, private[:_MOST_SENTENCES]))
-    if lacking:
-        advice = "add inf to epsilon" if "method" in study.axes else "add baselines=true"
-        who = f"{plural(len(lacking), 'setting')} with DP" if plain else "This study"
-        section.findings.append(
-            f"{who} {'have' if plain and lacking[1:] else 'has'} no run without DP to compare "
-            f"with. To see the whole cost, {advice} and run it again. Finished runs are kept."
-        )
-    section.findings.extend(_guessing(study) if private else ())
+        section.findings.extend(map(_uncompared, private[:_MOST_SENTENCES]))
+    if unmatched:
+        section.findings.append(_advice(len(unmatched), bool(without_dp), study))
+    if private:
+        section.findings.extend(_guessing(study))
     return section
 
 
+def _with_largest_epsilon(cells: list[Cell], axes: list[str]) -> Pairs:
+    """Pair each cell with the same setting at its largest ε, unless that is the cell itself."""
+    pairs: Pairs = {}
+    for alike in split(cells, [key for key in axes if key != "epsilon"]):
+        loosest = max(alike, key=lambda cell: cell.claimed_epsilon)
+        pairs |= {cell: loosest for cell in alike if cell.claimed_epsilon < loosest.claimed_epsilon}
+    return pairs
+
+
+def _findings(pairs: Pairs, study: Study, options: Options) -> Iterator[str]:
+    """Write for each task a paragraph on the cost in utility and, if measured, one on fairness."""
+    cells = without_baselines(pairs) or list(pairs)
+    several_tasks = len(split(study.cells, TASK)) > 1
+    for on_task in split(cells, TASK):
+        where = f" on {task_title(on_task[0])}" if several_tasks else ""
+        task_pairs = {cell: pairs[cell] for cell in on_task}
+        named = "method", "epsilon", *varying(on_task, study.axes)
+        keys = [key for key in study.axes if key in named] or ["epsilon"]
+        sentences = _cost_in_utility(task_pairs, keys, options)
+        yield " ".join([f"What does privacy cost{where}?", *sentences])
+        if fairness := " ".join(_cost_in_fairness(task_pairs, keys)):
+            yield fairness
+
+
+def _advice(unmatched: int, any_without_dp: bool, study: Study) -> str:
+    """Say how to get the runs without DP that so many private settings lack."""
+    if any_without_dp:
+        who = f"{plural(unmatched, 'setting')} with DP {'have' if unmatched > 1 else 'has'}"
+    else:
+        who = "This study has"
+    advice = "add inf to epsilon" if "method" in study.axes else "add baselines=true"
+    return (
+        f"{who} no run without DP to compare with. To see the whole cost, {advice} and run it "
+        "again. Finished runs are kept."
+    )
+
+
 def _is_about_privacy(key: str) -> bool:
+    """Tell whether a setting may differ between a private cell and its counterpart without DP."""
     prefixes = "mechanism", "privacy.", "audit", "job.code"
     return key in ("epsilon", "method") or key.startswith(prefixes)
 
 
 def _differences(cell: Cell, base: Cell) -> dict[str, str]:
     """Find the settings, besides privacy's, in which the baseline differs, as by a default."""
-    theirs = base.as_run.items()
     return {
-        k: text for k, text in theirs if not _is_about_privacy(k) and cell.as_run.get(k) != text
+        key: text
+        for key, text in base.as_run.items()
+        if not _is_about_privacy(key) and cell.as_run.get(key) != text
     }
 
 
-def _without_dp(cell: Cell, plain: list[Cell], axes: list[str]) -> Cell | None:
+def _counterpart(cell: Cell, without_dp: list[Cell], axes: list[str]) -> Cell | None:
     """Find the cell without DP that matches on the other axes and differs least elsewhere."""
     keys = [key for key in (*axes, "data.fingerprint") if not _is_about_privacy(key)]
-    keys = [key for key in keys if not key.startswith("trust")]  # the same trust differs least
-    alike = matching(plain, {key: cell[key] for key in keys})
+    # The trust need not match, though a cell with the same one differs least and so is preferred.
+    keys = [key for key in keys if not key.startswith("trust")]
+    alike = matching(without_dp, {key: cell[key] for key in keys})
     return min(alike, key=lambda base: len(_differences(cell, base)), default=None)
 
 
-def _alone(cell: Cell) -> str:
-    metric, setting = cell.headline, cell.title(["method", "epsilon"]) or "these settings"
+def _uncompared(cell: Cell) -> str:
+    """State the result of a private cell that has nothing to be compared with."""
+    metric = cell.headline
+    setting = cell.title(["method", "epsilon"]) or "these settings"
     return f"With {setting}, the {name_of(metric)} is {cell.estimate(metric)}."
 
 
 def _worst_first(pairs: Pairs, metric: str) -> list[Cell]:
+    """Sort the private cells by their loss in a metric, leaving out any where it is undefined."""
     changes = {cell: cell.change_from(base, metric) for cell, base in pairs.items()}
     compared = (cell for cell in pairs if changes[cell].count)
     return sorted(compared, key=lambda cell: -about(metric).badness(changes[cell].mean))
 
 
-def _of_utility(pairs: Pairs, keys: list[str], options: Options) -> Iterator[str]:
+def _cost_in_utility(pairs: Pairs, keys: list[str], options: Options) -> Iterator[str]:
+    """Write sentences on the cost in one metric, for each setting or for the two extremes."""
     first = next(iter(pairs))
     chosen = options.suiting(first).best
     is_utility = chosen in first.metrics and not chosen.startswith(("fairness/", "privacy/"))
@@ -111,7 +151,8 @@ def _of_utility(pairs: Pairs, keys: list[str], options: Options) -> Iterator[str
         yield _ONE_SEED
 
 
-def _of_fairness(pairs: Pairs, keys: list[str]) -> Iterator[str]:
+def _cost_in_fairness(pairs: Pairs, keys: list[str]) -> Iterator[str]:
+    """Write sentences on the setting in which privacy most widens the gap between groups."""
     widest = [(gap, cell) for gap in _GAPS for cell in _worst_first(pairs, gap)[:1]]
     for gap, cell in widest:
         yield f"Does it make the model less fair? The {name_of(gap)} is {_GAPS[gap]}."
@@ -124,13 +165,21 @@ def _of_fairness(pairs: Pairs, keys: list[str]) -> Iterator[str]:
 
 
 def _compared(cell: Cell, base: Cell, metric: str, keys: list[str]) -> str:
-    change, flags = cell.change_from(base, metric), listed(cell.flags)
+    """Write two sentences that compare a cell with its counterpart. `keys` name the cell."""
+    setting = cell.title(keys) or "a fixed noise multiplier"
+    if cell.flags:
+        setting += f" ({listed(cell.flags)})"
     other = f"at ε = {base.claimed_epsilon:g}" if base.private else "without DP"
-    relation = "higher" if change.low > 0 else "lower" if change.high < 0 else ""
+    change = cell.change_from(base, metric)
+    if change.low > 0:
+        relation = "higher than"
+    elif change.high < 0:
+        relation = "lower than"
+    else:
+        relation = "not clearly different from"
     return (
-        f"With {cell.title(keys) or 'a fixed noise multiplier'}{flags and f' ({flags})'}, the "
-        f"{name_of(metric)} is {cell.mean(metric):z.3f}. That is "
-        f"{f'{relation} than' if relation else 'not clearly different from'} the "
+        f"With {setting}, the {name_of(metric)} is {cell.mean(metric):z.3f}. "
+        f"That is {relation} the "
         f"{base.mean(metric):z.3f} {other}: the difference is {change.in_words()}."
     )
 
@@ -143,6 +192,7 @@ def _usual_metrics(pairs: Pairs) -> tuple[str, ...]:
 
 
 def _table(pairs: Pairs, study: Study, metrics: tuple[str, ...]) -> Table:
+    """Tabulate the change in each metric from each private cell's counterpart."""
     table = TableBuilder.for_cells(list(pairs), study)
     if any(base.private for base in pairs.values()):
         table.add("compared with", [base.title(["epsilon"]) for base in pairs.values()])
@@ -166,10 +216,12 @@ def _table(pairs: Pairs, study: Study, metrics: tuple[str, ...]) -> Table:
 
 
 def _guessing(study: Study) -> list[str]:
-    several, lines = len(split(study.cells, TASK)) > 1, []
+    """Say for each task with classes what always guessing the commonest one would score."""
+    several_tasks = len(split(study.cells, TASK)) > 1
+    lines = []
     for cell in study.cells:
         if cell.rows and cell.rows.commonest_share:
-            where = f" of {task_title(cell)}" if several else ""
+            where = f" of {task_title(cell)}" if several_tasks else ""
             lines.append(
                 f"For scale: always guessing the commonest class{where} gives an accuracy of "
                 f"{cell.rows.commonest_share:.3f} and an AUC of 0.5."

@@ -27,16 +27,18 @@ from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.params import read, spell
 from fl_dp.tracking.runs import FAVOURABLE_TAG
 
+# These metrics need no remark that their intervals leave out the chance in the held-out rows.
 _NOT_OF_ROWS = (
     *("privacy/", "training/", "decision/", "algorithm/", "constraint/", "noise/"),
     "communication/",
     "classes_predicted",
 )
+# The settings that other lines of the summary give, so that the list of fixed ones omits them.
 _SAID_ELSEWHERE = re.compile(
     r"dataset(\.(path|target|event|positive|protected|log_counts|encoding))?"
     r"|epsilon|privacy\.delta|data\.fingerprint|job\.code|engine|method"
 )
-_AUDITS = {"no power": "had too weak an attack to tell"}
+_VERDICT_WORDS = {"no power": "had too weak an attack to tell"}
 _UNITS = {"record": "any one row", "person": "any one person", "client": "any one whole client"}
 _TRUSTS = {
     "local": "Each client adds its own noise (local noise), and so need not trust anyone.",
@@ -62,11 +64,12 @@ def failed_audits(study: Study) -> Section:
 
 def what_was_run(study: Study, missing: Sequence[str]) -> Section:
     """Make the section on the study's data, privacy, settings and jobs."""
+    baselines = dict.fromkeys(cell.baseline for cell in study.cells if cell.baseline)
     lines = [
         *(line for cells in split(study.cells, TASK) for line in _about_data(cells)),
         *(("Privacy", text) for text in _privacy(study.cells)),
         ("Varied", _varied(study)),
-        ("Baselines", "; ".join(dict.fromkeys(c.baseline for c in study.cells if c.baseline))),
+        ("Baselines", "; ".join(baselines)),
         ("Seeds", _seeds(study)),
         ("Jobs", _jobs(study, missing)),
         ("Real sites", REAL_SITES if any(cell.on_real_sites for cell in study.cells) else ""),
@@ -74,25 +77,29 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
         *(("Warning", text) for text in kept_warnings(study.store)),
     ]
     frame = pd.DataFrame([line for line in lines if line[1]], columns=["about", "this study"])
-    brief, fixed = frame.copy(), _fixed(study.cells)
-    frame.loc[len(frame)] = "Fixed", fixed
+    shown = frame.copy()
+    frame.loc[len(frame)] = "Fixed", _fixed(study.cells)
     caption = "The study in brief. The CSV file also lists the settings that did not vary."
-    return Section("What was run", [Table("study", caption, frame, brief, prose=True)])
+    return Section("What was run", [Table("study", caption, frame, shown, prose=True)])
 
 
 def _listed(texts: Iterable[str]) -> str:
+    """List the distinct values of a setting in order. Of many, the last are only counted."""
     values = sorted(set(texts) - {"null"}, key=lambda text: in_order(read(text)))
     rest = f" and {len(values) - _MOST_VALUES:,} more" if len(values) > _MOST_VALUES else ""
     return ", ".join(values[:_MOST_VALUES]) + rest
 
 
 def _about_data(cells: list[Cell]) -> Iterator[tuple[str, str]]:
+    """Yield the summary's lines on one task's data and groups, each as a heading and a text."""
     yield "Data", _data(cells[0])
     yield from (("Groups", _groups(alike[0])) for alike in split(cells, ["dataset.protected"]))
 
 
 def _data(cell: Cell) -> str:
-    path, positive = cell["dataset.path"], cell["dataset.positive"]
+    """Describe a cell's dataset, target and held-out rows in one sentence."""
+    path = cell["dataset.path"]
+    positive = cell["dataset.positive"]
     favourable = cell.runs[0].tags.get(FAVOURABLE_TAG)
     text = joined(
         f"{cell['dataset']} (synthetic data)" if cell.synthetic else str(cell["dataset"]),
@@ -108,9 +115,11 @@ def _data(cell: Cell) -> str:
 
 
 def _groups(cell: Cell) -> str:
+    """Say between which groups a cell's fairness is measured."""
     if "data.privileged" not in cell.runs[0].tags:
         return "No column is named in dataset.protected, so fairness is not measured."
-    names = (m.split("/", 2)[2] for m in cell.metrics if re.match("fairness/.*?/", m))
+    of_groups = (metric for metric in cell.metrics if re.match("fairness/.*?/", metric))
+    names = (metric.split("/", 2)[2] for metric in of_groups)
     privileged = cell.tag("data.privileged")
     return (
         f"Fairness is measured between the groups of {cell['dataset.protected']}: "
@@ -119,6 +128,8 @@ def _groups(cell: Cell) -> str:
 
 
 def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
+    """Write a paragraph for each kind of guarantee: its budgets, δ, unit and trust."""
+
     def kind(cell: Cell) -> tuple[str, str, str, str]:
         return (
             cell.settings["privacy.delta"],
@@ -133,9 +144,8 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
         budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in alike)
         text = (
             f"ε = {budgets}, with δ = {delta}. A smaller ε is more private. It covers a whole run, "
+            f"and protects {_UNITS.get(unit, unit)}. {trust}"
         )
-        text += f"and protects {_UNITS.get(unit, unit)}."
-        text += f" {trust}"
         if guarantee == "nominal":
             text += " This ε is nominal: no proof covers it."
         if unit == "record" and any(cell["dataset.person"] is not None for cell in alike):
@@ -146,6 +156,7 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def _trust(cell: Cell) -> str:
+    """Explain whom a private cell's ε assumes to be trusted."""
     if cell.trust == "secure_sum":
         return (
             "The clients share the noise, and the server sees only the sum of their messages (a "
@@ -156,6 +167,7 @@ def _trust(cell: Cell) -> str:
 
 
 def _varied(study: Study) -> str:
+    """List the settings that were varied, with their values. Baselines do not count."""
     cells = without_baselines(study.cells)
     values = distinct_values(cell.settings for cell in cells)
     varied = (f"{key}: {_listed(values.get(key, ()))}" for key in varying(cells, study.axes))
@@ -169,7 +181,9 @@ def _fixed(cells: Sequence[Cell]) -> str:
     for alike in split(cells, TASK):  # one dataset's own settings are not the study's
         of_task = distinct_values(cell.settings for cell in alike)
         fixed = {
-            k: text for k, text in fixed.items() if k in of_task or not k.startswith("dataset.")
+            key: text
+            for key, text in fixed.items()
+            if key in of_task or not key.startswith("dataset.")
         }
     neutral = neutral_params(fixed)
     shown = {
@@ -178,12 +192,15 @@ def _fixed(cells: Sequence[Cell]) -> str:
         if text not in (neutral.get(key), "{}", "none", "false")
         and not _SAID_ELSEWHERE.fullmatch(key)
     }
-    return ", ".join(f"{key}={shown[key]}" for key in sorted(shown, key=lambda k: ("." in k, k)))
+    top_level_first = sorted(shown, key=lambda key: ("." in key, key))
+    return ", ".join(f"{key}={shown[key]}" for key in top_level_first)
 
 
 def _seeds(study: Study) -> str:
+    """Say which seeds the runs had, and whether any used secret noise."""
     runs = [run for cell in study.cells for run in cell.runs]
-    seeds, words = [run.params["seed"] for run in runs], []
+    seeds = [run.params["seed"] for run in runs]
+    words = []
     if seeded := _listed(seeds):
         words.append(
             f"{seeded}. A run with a seed is a simulation: anyone who knows the seed knows its "
@@ -198,7 +215,9 @@ def _seeds(study: Study) -> str:
 
 
 def _jobs(study: Study, missing: Sequence[str]) -> str:
-    finished, total = int((study.table["status"] == "FINISHED").sum()), len(study.table)
+    """Say how many runs finished, and how many planned jobs never started."""
+    total = len(study.table)
+    finished = int((study.table["status"] == "FINISHED").sum())
     text = f"{finished:,} of {plural(total, 'run')} finished."
     if missing:
         text += f" {plural(len(missing), 'planned job')} did not start."
@@ -210,12 +229,18 @@ def _jobs(study: Study, missing: Sequence[str]) -> str:
 
 
 def _audits(study: Study) -> str:
+    """Count the audits' verdicts in a sentence, which is empty if no run was audited."""
     counts = Counter(verdict for cell in study.cells for verdict in cell.verdicts)
-    tally = listed([f"{count:,} {_AUDITS.get(v, v)}" for v, count in sorted(counts.items())])
-    meaning = (
-        " An attack that is too weak could have missed a fault." if "no power" in counts else ""
-    )
-    return f"Of the runs that were attacked to test their ε, {tally}.{meaning}" if counts else ""
+    if not counts:
+        return ""
+    tally = [
+        f"{count:,} {_VERDICT_WORDS.get(verdict, verdict)}"
+        for verdict, count in sorted(counts.items())
+    ]
+    text = f"Of the runs that were attacked to test their ε, {listed(tally)}."
+    if "no power" in counts:
+        text += " An attack that is too weak could have missed a fault."
+    return text
 
 
 def how_to_read(study: Study) -> Section:
@@ -223,25 +248,23 @@ def how_to_read(study: Study) -> Section:
     metrics = study.metrics
     present = {"/".join(metric.split("/")[:2]) for metric in metrics}
     lines = [
-        (name_of(metric if metric in metrics else f"{metric}/GROUP"), meaning)
-        for metric, meaning in ((key, m.meaning) for key, m in known_metrics().items())
-        if metric in present
+        (name_of(name if name in metrics else f"{name}/GROUP"), metric.meaning)
+        for name, metric in known_metrics().items()
+        if name in present
     ]
     frame = pd.DataFrame(lines, columns=["metric", "meaning"])
     table = Table("metrics", "What each metric means.", frame, prose=True)
-    horizons = {cell.task.last_horizon for cell in study.cells} - {None}
-    times = (
-        "The C-index, the Brier score and calibration are those of the risk by the last horizon, "
-        f"{_listed(map(spell, horizons))}. The CSV files have every horizon."
-    )
-    return Section(
-        "How to read the numbers",
-        [_about_intervals(study), *_about_chance(study), *([times] if horizons else []), table],
-        folded=True,
-    )
+    paragraphs = [_about_intervals(study), *_about_chance(study)]
+    if horizons := {cell.task.last_horizon for cell in study.cells} - {None}:
+        paragraphs.append(
+            "The C-index, the Brier score and calibration are those of the risk by the last "
+            f"horizon, {_listed(map(spell, horizons))}. The CSV files have every horizon."
+        )
+    return Section("How to read the numbers", [*paragraphs, table], folded=True)
 
 
 def _about_intervals(study: Study) -> str:
+    """Explain which kinds of chance the intervals cover, and where they cover fewer."""
     text = (
         "Every metric is that of the final model, on held-out rows that it was not trained on. "
         "Bars, ± and brackets show a 95% interval. It covers two kinds of chance: in training, "
@@ -261,12 +284,13 @@ def _about_intervals(study: Study) -> str:
         and not (cell.covers_rows(metric) or metric.startswith(_NOT_OF_ROWS))
         and cell.values(metric).notna().any()
     }
-    if seeds_only - {"loss"}:  # which no table shows unless it is asked for
+    if seeds_only - {"loss"}:  # no table shows the loss unless it is asked for
         text += f" For these metrics it covers only the seeds: {', '.join(sorted(seeds_only))}."
     return text
 
 
 def _about_chance(study: Study) -> list[str]:
+    """Explain the gaps that groups show by chance. There is no paragraph without groups."""
     sizes = [cell.rows.groups for cell in study.cells if cell.rows and cell.rows.groups]
     small = ", ".join(dict.fromkeys(name for groups in sizes for name in groups.too_small()))
     text = (

@@ -1,4 +1,4 @@
-"""Which method wins in each cell of a study."""
+"""Which method wins under each condition of a study."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,10 @@ from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import listed, numbered
 from fl_dp.reporting.words import about, name_of
 
-CLEAR, UNCLEAR, ALONE, NOBODY = "clear", "not clear", "no rival", "none is within the limits"
+CLEAR = "clear"
+UNCLEAR = "not clear"
+ALONE = "no rival"
+NOBODY = "none is within the limits"
 _LEADS = {
     CLEAR: " It is clearly ahead of the others.",
     UNCLEAR: " Its lead could be due to chance.",
@@ -46,16 +49,16 @@ class Contest(NamedTuple):
     verdict: str
 
 
-def cell_keys(study: Study, cells: Sequence[Cell], options: Options) -> list[str]:
+def condition_keys(study: Study, cells: Sequence[Cell], options: Options) -> list[str]:
     """Name the settings within which methods are compared: `by`, or else data, clients and ε.
 
     The trust is always one of them.
     """
     rivals = without_baselines(cells)
     keys = [key for key in varying(rivals, study.axes) if key not in TRUST]
-    trust = varying(rivals, TRUST[:1]) + [
-        k for k in TRUST[1:] if len({c[k] for c in rivals} - {None}) > 1
-    ]
+    trust_kind, *trust_details = TRUST
+    trust = varying(rivals, [trust_kind])
+    trust += [key for key in trust_details if len({cell[key] for cell in rivals} - {None}) > 1]
     if options.by:
         return [*trust, *(key for key in keys if key in options.by)]
     return trust if all(map(is_condition, keys)) else [*trust, *filter(is_condition, keys)]
@@ -73,15 +76,16 @@ def chosen_on(cells: Sequence[Cell], best: str) -> str:
 
 def contest(cells: Sequence[Cell], options: Options) -> Contest:
     """Find the winner. Its lead is clear if, over two seeds or more, it is ahead of every other."""
-    ranked, best = best_within(cells, options.limits, options.best), options.best
-    if len(ranked) < 2:
-        return Contest(cells[0], next(iter(ranked), None), None, None, ALONE if ranked else NOBODY)
-    leads = [ranked[0].change_from(other, best) for other in ranked[1:]]
-    clear = all(
-        lead.count > 1 and max(about(best).badness(lead.low), about(best).badness(lead.high)) < 0
-        for lead in leads
-    )
-    return Contest(cells[0], ranked[0], ranked[1], leads[0], CLEAR if clear else UNCLEAR)
+    ranked = best_within(cells, options.limits, options.best)
+    if not ranked:
+        return Contest(cells[0], None, None, None, NOBODY)
+    winner, *others = ranked
+    if not others:
+        return Contest(cells[0], winner, None, None, ALONE)
+    leads = [winner.change_from(other, options.best) for other in others]
+    badness = about(options.best).badness
+    clear = all(lead.count > 1 and max(badness(lead.low), badness(lead.high)) < 0 for lead in leads)
+    return Contest(cells[0], winner, others[0], leads[0], CLEAR if clear else UNCLEAR)
 
 
 def which_wins(study: Study, options: Options) -> Section:
@@ -89,13 +93,16 @@ def which_wins(study: Study, options: Options) -> Section:
     section = Section("Which method wins")
     for number, cells in enumerate(comparable(study.cells), 1):
         options = options.suiting(cells[0])
-        rivals, by = without_baselines(cells), cell_keys(study, cells, options)
+        rivals = without_baselines(cells)
+        by = condition_keys(study, cells, options)
         winners = set()
-        rest = [key for key in varying(rivals, study.axes) if key not in (*by, *TRUST)]
-        if rest and (options.by or not all(map(is_condition, rest))):  # an ε is no method
+        method_keys = [key for key in varying(rivals, study.axes) if key not in (*by, *TRUST)]
+        # Cells that differ only in conditions, such as ε, compete only if the user asks for it.
+        if method_keys and (options.by or not all(map(is_condition, method_keys))):
             contests = [contest(alike, options) for alike in split(rivals, by)]
             winners = {outcome.winner for outcome in contests if outcome.winner}
-            names, rows_used = titles(rivals, rest), chosen_on(cells, options.best)
+            names = titles(rivals, method_keys)
+            rows_used = chosen_on(cells, options.best)
             rule = f"{_rule(options)} ({dataset_title(cells)})"
             sentences = _in_words(contests, by, names, options.best)
             section.findings.append(" ".join([f"Which method has {rule}?", *sentences, rows_used]))
@@ -113,6 +120,7 @@ def which_wins(study: Study, options: Options) -> Section:
 
 
 def _rule(options: Options) -> str:
+    """Say what a winner must have, as in "the highest AUC, with ε ≤ 3"."""
     within = f", with {' and '.join(map(str, options.limits))}" if options.limits else ""
     lower = about(options.best).better == "lower"
     return f"the {'lowest' if lower else 'highest'} {name_of(options.best)}{within}"
@@ -121,12 +129,11 @@ def _rule(options: Options) -> str:
 def _in_words(
     contests: list[Contest], by: list[str], names: dict[Cell, str], best: str
 ) -> Iterator[str]:
+    """Write a sentence on each contest or, if there are many, count the methods' wins."""
     if len(contests) > _MOST_SENTENCES:
-        wins = Counter(names[outcome.winner] for outcome in contests if outcome.winner).most_common(
-            3
-        )
+        wins = Counter(names[outcome.winner] for outcome in contests if outcome.winner)
         clear = sum(outcome.verdict == CLEAR for outcome in contests)
-        tally = listed([f"{name} is best under {count:,}" for name, count in wins])
+        tally = listed([f"{name} is best under {count:,}" for name, count in wins.most_common(3)])
         yield f"Of {len(contests):,} conditions, {tally or 'none has a method within the limits'}."
         yield f"The lead is clear under {clear:,} of them."
         return
@@ -141,6 +148,8 @@ def _in_words(
 def _table(
     contests: list[Contest], by: list[str], names: dict[Cell, str], options: Options
 ) -> TableBuilder:
+    """Tabulate each contest's winner, with its metrics and its lead over the second."""
+
     def titled(cell: Cell | None) -> str:
         return names[cell] + "".join(f" ({flag})" for flag in cell.flags) if cell else ""
 

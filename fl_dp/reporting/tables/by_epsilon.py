@@ -26,73 +26,91 @@ from fl_dp.reporting.words import name_of
 def by_epsilon(
     name: str, study: Study, cells: list[Cell], options: Options, winners: set[Cell]
 ) -> Table:
-    own = without_baselines(cells)
-    keys = [key for key in varying(own, study.axes) if key != "epsilon"]
+    """Tabulate comparable cells with a column for each metric and ε, and the winners in bold."""
+    rivals = without_baselines(cells)
+    keys = [key for key in varying(rivals, study.axes) if key != "epsilon"]
     conditions = [key for key in keys if is_condition(key)]
-    names = titles(own, [key for key in keys if not is_condition(key)])
-    budgets = [cell for cell in cells if cell.private or not cell.baseline]
-    budgets.sort(key=lambda cell: in_order(cell["epsilon"]))
-
-    def order(row: list[Cell]) -> tuple:
-        cell = row[0]
-        return _centralised(cell), [in_order(cell[key]) for key in conditions], bool(cell.baseline)
+    method_titles = titles(rivals, [key for key in keys if not is_condition(key)])
 
     def method(cell: Cell) -> str:
+        """Name a row's method, or its baseline and what tells it from others of that name."""
         if not cell.baseline:
-            usual = cell["mechanism"] in ("dpsgd", "none")
-            return names[cell] or str(cell["algorithm" if usual else "mechanism"])
-        differing = varying([each for each in cells if each.baseline == cell.baseline], study.axes)
-        more = cell.title(key for key in differing if key not in (*conditions, "epsilon"))
-        return joined(cell.baseline, more)
+            usual_mechanism = cell["mechanism"] in ("dpsgd", "none")
+            return method_titles[cell] or str(cell["algorithm" if usual_mechanism else "mechanism"])
+        namesakes = [other for other in cells if other.baseline == cell.baseline]
+        differing = varying(namesakes, study.axes)
+        details = cell.title(key for key in differing if key not in (*conditions, "epsilon"))
+        return joined(cell.baseline, details)
 
-    def at(row: list[Cell], budget: str) -> Cell | None:
-        without_dp = row[0] if row[0].baseline and not row[0].private else None
-        return next((cell for cell in row if cell.settings["epsilon"] == budget), without_dp)
-
-    alike = split(cells, [key for key in study.axes if key != "epsilon"])
-    rows = sorted(
-        (row for each in alike for row in group_by(each, lambda c: c.baseline)), key=order
-    )
+    rows = _rows(cells, study.axes, conditions)
     table = TableBuilder.starting_with(
         setting=["" if _centralised(row[0]) else row[0].title(conditions) for row in rows],
         method=[method(row[0]) for row in rows],
         note=list(map(_note, rows)),
     )
-    metrics = [m for m in options.columns or (*options.frontier, options.best) if m != EPSILON]
+    wanted = options.columns or (*options.frontier, options.best)
+    metrics = [metric for metric in wanted if metric != EPSILON]
     bold = set()
-    for metric, (example, *_) in product(metrics, split(budgets, ["epsilon"])):
+    for metric, example in product(metrics, _one_for_each_budget(cells)):
         budget = example.settings["epsilon"]
-        column = [at(row, budget) for row in rows]
+        column = [_at_budget(row, budget) for row in rows]
         header = f"{name_of(metric)}\n{example.title(['epsilon']) or 'fixed σ'}"
-        found = [cell.estimate(metric) if cell else None for cell in column]
-        table.add_estimates(f"{metric} at epsilon={budget}", header, found)
+        results = [cell.estimate(metric) if cell else None for cell in column]
+        table.add_estimates(f"{metric} at epsilon={budget}", header, results)
         if metric == options.best:
             bold |= {(row, header) for row, cell in enumerate(column) if cell in winners}
+
     caption = f"The main results at each ε, with 95% intervals ({dataset_title(cells)})."
-    if bold:
-        chosen = (
-            ""
-            if selection_metric(own, options.best) == options.best
-            else ", as chosen on validation rows"
-        )
-        caption += f" Bold marks each winner{chosen}."
+    if bold and selection_metric(rivals, options.best) == options.best:
+        caption += " Bold marks each winner."
+    elif bold:
+        caption += " Bold marks each winner, as chosen on validation rows."
     if any(cell.baseline and not cell.private for cell in cells):
         caption += " A baseline without DP is the same under every ε."
     return table.build(name, caption, bold=frozenset(bold))
 
 
+def _rows(cells: list[Cell], axes: list[str], conditions: list[str]) -> list[list[Cell]]:
+    """Group the cells that differ only in ε into rows.
+
+    Each condition's baselines follow its methods, and the centralised baselines come last of all.
+    """
+
+    def order(row: list[Cell]) -> tuple:
+        cell = row[0]
+        return _centralised(cell), [in_order(cell[key]) for key in conditions], bool(cell.baseline)
+
+    rows = []
+    for alike in split(cells, [key for key in axes if key != "epsilon"]):
+        rows += group_by(alike, lambda cell: cell.baseline)
+    return sorted(rows, key=order)
+
+
+def _one_for_each_budget(cells: list[Cell]) -> list[Cell]:
+    """Pick a cell for each ε that gets a column, in rising order. Baselines without DP get none."""
+    with_column = [cell for cell in cells if cell.private or not cell.baseline]
+    with_column.sort(key=lambda cell: in_order(cell["epsilon"]))
+    return [alike[0] for alike in split(with_column, ["epsilon"])]
+
+
+def _at_budget(row: list[Cell], budget: str) -> Cell | None:
+    """Find a row's cell at one ε. A baseline without DP stands under every ε."""
+    without_dp = row[0] if row[0].baseline and not row[0].private else None
+    return next((cell for cell in row if cell.settings["epsilon"] == budget), without_dp)
+
+
 def _note(row: list[Cell]) -> str:
-    """Each flag, with the budgets at which it applies unless that is all of them."""
+    """List a row's flags, each with the budgets at which it applies unless that is all of them."""
     notes = []
     for flag in dict.fromkeys(flag for cell in row for flag in cell.flags):
         flagged = [cell for cell in row if flag in cell.flags]
-        everywhere = all(
-            cell in flagged or not (cell.private or "predicts" in flag) for cell in row
-        )
+        # A cell without DP counts only for the flags that are about predictions.
+        everywhere = all(cell in flagged for cell in row if cell.private or "predicts" in flag)
         where = listed([cell.title(["epsilon"]) for cell in flagged])
         notes.append(flag if everywhere else f"{flag} with {where}")
     return joined(*notes, separator="; ")
 
 
 def _centralised(cell: Cell) -> bool:
+    """Tell whether a cell is a baseline that trains on all the rows in one place."""
     return bool(cell.baseline) and cell["nodes"] == 1

@@ -7,24 +7,32 @@ stays text.
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from fl_dp.reporting.tables.columns import ASIDES, Column, Entry
 
-WIDTH = 345.0  # points, as is every length here
-_EM, _GAP = 8.5, 6.0  # of \footnotesize in a 10 pt article; between two columns
-_SLACK, _SPACE = 4.0, 3.0  # after the table; between a mean and its interval
-_SMALLER = 0.94  # \scriptsize against that
-_LEAST_TEXT, _LONGEST_WORD = 50.0, 60.0
-_MOST_LINES, _LINES_OF_HEAD = 40, 8  # of the rows on a page; of a tabular's rules and headers
-_MOST_FLOATS = 12  # that wait for their page, well within LaTeX's limit
+# Every length is in points.
+WIDTH = 345.0  # the text of LaTeX's article
+_EM = 8.5  # an em of \footnotesize in a 10 pt article
+_INTERVAL_SCALE = 0.94  # the width of \scriptsize, in which a stacked interval is set, over that
+_COLUMN_GAP = 6.0
+_RIGHT_MARGIN = 4.0
+_INTERVAL_GAP = 3.0  # between a mean and the interval beside it
+_LEAST_TEXT_WIDTH = 50.0  # A column of text is not squeezed below this.
+_LONGEST_WORD = 60.0  # A longer word in a header is broken, and does not widen its column.
+
+_MOST_LINES = 40  # the lines of rows that fit a page
+_LINES_OF_HEAD = 8  # the lines that a tabular's rules and headers are taken to need
+_MOST_FLOATS = 12  # how many floats may wait for their page, well within LaTeX's limit
 # A float cannot break across pages. So within one, this ends it and begins another of its kind.
 _NEW_PAGE = (
     r"\ifcsname @captype\endcsname\edef\fldpnext{\noexpand\end{\csname @currenvir\endcsname}%s"
     r"\noexpand\begin{\csname @currenvir\endcsname}\noexpand\centering}"
     r"\else\def\fldpnext{\par\medskip}\fi\fldpnext"
 )
+# The width of each character in ems, rounded up.
 _EMS = {
     **dict.fromkeys("ijl.,:;'!|[] ", 0.34),
     **dict.fromkeys("ftr()I-", 0.42),
@@ -50,90 +58,129 @@ _ESCAPES = str.maketrans(
 )
 
 
-def _signed(text: str) -> str:
+def _with_minus_signs(text: str) -> str:
+    """Turn each hyphen that starts a number into a minus sign, and collapse the white space."""
     return re.sub(r"(?<![^ \[(])-(?=\d)", "−", " ".join(text.split()))
 
 
 def _width(text: str, bold: bool = False) -> float:
-    return _EM * (1.16 if bold else 1.0) * sum(_EMS.get(c, 1.05) for c in _signed(text))
+    """Estimate a text's width from above. A character of unknown width counts as a wide one."""
+    ems = sum(_EMS.get(character, 1.05) for character in _with_minus_signs(text))
+    return _EM * (1.16 if bold else 1.0) * ems
 
 
 def _escaped(text: str) -> str:
-    return _signed(text).translate(_ESCAPES)
+    """Write a text so that LaTeX prints it as it is."""
+    return _with_minus_signs(text).translate(_ESCAPES)
 
 
 def _words(text: str) -> list[str]:
+    """Split a text where a line may break, which is at spaces and after hyphens."""
     return re.findall(r"[^\s-]+-?", text) or [""]
 
 
-def _natural(column: Column, stacked: bool) -> float:
-    """The width at which no entry wraps, though the header may."""
+def _natural_width(column: Column, stacked: bool) -> float:
+    """Find the width at which none of a column's entries wraps, though its header may.
 
-    def of(entry: Entry) -> float:
-        mean, interval = _width(entry.text, entry.bold), _width(entry.interval)
+    With `stacked`, each interval stands below its mean, and not beside it.
+    """
+
+    def entry_width(entry: Entry) -> float:
+        mean = _width(entry.text, entry.bold)
+        interval = _width(entry.interval)
         if stacked or not interval:
-            return max(mean, _SMALLER * interval)
-        return mean + interval + _SPACE
+            return max(mean, _INTERVAL_SCALE * interval)
+        return mean + interval + _INTERVAL_GAP
 
-    longest = max(map(_width, _words(f"{column.header} {column.group}")))
-    return max([min(longest, _LONGEST_WORD), *map(of, column.entries)])
-
-
-def _least(column: Column) -> float:
-    natural = _natural(column, True)
-    return natural if column.numeric else min(natural, _LEAST_TEXT)
+    longest_word = max(map(_width, _words(f"{column.header} {column.group}")))
+    return max([min(longest_word, _LONGEST_WORD), *map(entry_width, column.entries)])
 
 
-def _total(widths: Sequence[float]) -> float:
-    return sum(widths) + _GAP * (len(widths) - 1) + _SLACK
+def _least_width(column: Column) -> float:
+    """Find the width to which a column can be squeezed. Text may wrap, and numbers may not."""
+    natural = _natural_width(column, stacked=True)
+    return natural if column.numeric else min(natural, _LEAST_TEXT_WIDTH)
 
 
-def _widths(columns: Sequence[Column], stacked: bool) -> list[float]:
-    """Text columns share what is left, the longer ones taking more."""
-    natural = [_natural(column, stacked) for column in columns]
-    if _total(natural) <= WIDTH:
-        return natural
-    least = list(map(_least, columns))
-    wishes = [math.sqrt(own - low) for own, low in zip(natural, least, strict=True)]
-    spare = (WIDTH - _total(least)) / (sum(wishes) or 1)
+def _table_width(widths: Sequence[float]) -> float:
+    """Add up the widths of columns, the gaps between them, and the margin."""
+    return sum(widths) + _COLUMN_GAP * (len(widths) - 1) + _RIGHT_MARGIN
+
+
+def _least_table_width(columns: Sequence[Column]) -> float:
+    """Find the width of a table whose columns are all squeezed as far as they go."""
+    return _table_width([_least_width(column) for column in columns])
+
+
+def _column_widths(columns: Sequence[Column], stacked: bool) -> list[float]:
+    """Give each column its natural width if they all fit, and otherwise share out the room.
+
+    Each then gets its least width, and a share of the rest that grows with the square root of what
+    it still lacks.
+    """
+    natural_widths = [_natural_width(column, stacked) for column in columns]
+    if _table_width(natural_widths) <= WIDTH:
+        return natural_widths
+    least_widths = [_least_width(column) for column in columns]
+    ranges = list(zip(least_widths, natural_widths, strict=True))
+    shares = [math.sqrt(natural - least) for least, natural in ranges]
+    room_per_share = (WIDTH - _table_width(least_widths)) / (sum(shares) or 1)
     return [
-        min(low + spare * wish, own) for low, wish, own in zip(least, wishes, natural, strict=True)
+        min(least + room_per_share * share, natural)
+        for (least, natural), share in zip(ranges, shares, strict=True)
     ]
 
 
+def _has_estimates(column: Column) -> bool:
+    """Tell whether a column holds results with intervals."""
+    has_decimals = any("." in entry.text for entry in column.entries)
+    return has_decimals and any(entry.interval for entry in column.entries)
+
+
+def _identifying_columns(columns: list[Column]) -> list[Column]:
+    """Pick the columns that say which row is which: those before the first one of estimates.
+
+    Where they leave no room for another column, the last are dropped. The note stays, since it may
+    say that an ε is nominal.
+    """
+    count = next((index for index, column in enumerate(columns) if _has_estimates(column)), 1)
+    kept = [
+        column for column in columns[:count] if column.header not in ("seeds", "splits", "ε spent")
+    ]
+    while _least_table_width(kept) > WIDTH - _LONGEST_WORD - 2 * _COLUMN_GAP:
+        droppable = [column for column in kept if column.header != "note"]
+        kept.remove(droppable[-1])
+    return kept
+
+
 def _blocks(columns: list[Column]) -> Iterator[list[Column]]:
-    """Groups of columns that fit the width. Each repeats the columns that identify a row."""
-    measured = (
-        any("." in e.text for e in c.entries) and any(e.interval for e in c.entries)
-        for c in columns
-    )
-    count = next((place for place, is_result in enumerate(measured) if is_result), 1)
-    keys = [c for c in columns[:count] if c.header not in ("seeds", "splits", "ε spent")]
-    while _total([_least(column) for column in keys]) > WIDTH - _LONGEST_WORD - 2 * _GAP:
-        keys.remove([key for key in keys if key.header != "note"][-1])  # such as a nominal ε
+    """Cut the columns into blocks that fit the width. Each repeats those that identify a row."""
+    identifying = _identifying_columns(columns)
     block: list[Column] = []
     for column in columns:
-        if _total([_least(each) for each in (*block, column)]) > WIDTH and block:
+        if block and _least_table_width([*block, column]) > WIDTH:
             yield block
-            block = list(keys)
+            block = list(identifying)
         block.append(column)
-    yield block
+    if block:
+        yield block
 
 
-def _boxed(text: str, width: float, place: str, align: str) -> str:
-    """The text, in a parbox if it is too wide. A word longer than the box may break anywhere."""
+def _boxed(text: str, width: float, position: str, align: str) -> str:
+    """Write a text, in a parbox if it is too wide. A word wider than the box may break anywhere."""
     if _width(text) <= width:
         return _escaped(text)
-    words = (
-        _escaped(word)
-        if all(_width(part) <= width for part in _words(word)) and "--" not in word
-        else r"\allowbreak{}".join(c.translate(_ESCAPES) for c in word)
-        for word in text.split()
-    )
-    return rf"\parbox[{place}]{{{width:.1f}pt}}{{{align} \strut {' '.join(words)}\strut}}"
+    words = []
+    for word in text.split():
+        if all(_width(part) <= width for part in _words(word)) and "--" not in word:
+            words.append(_escaped(word))
+        else:
+            words.append(r"\allowbreak{}".join(letter.translate(_ESCAPES) for letter in word))
+    return rf"\parbox[{position}]{{{width:.1f}pt}}{{{align} \strut {' '.join(words)}\strut}}"
 
 
 def _cell(entry: Entry, column: Column, width: float, stacked: bool) -> str:
+    """Write one entry, with its interval beside its mean or, if `stacked`, below it."""
     if not column.numeric:
         text = _boxed(entry.text, width, "t", r"\raggedright")
     else:
@@ -145,57 +192,86 @@ def _cell(entry: Entry, column: Column, width: float, stacked: bool) -> str:
 
 
 def _head(columns: Sequence[Column], widths: Sequence[float]) -> list[str]:
-    lines, above, rules, first = [], [], [], 1
-    for group, pairs in groupby(zip(columns, widths, strict=True), lambda pair: pair[0].group):
-        own = [width for _, width in pairs]
-        text = _boxed(group, _total(own) - _SLACK, "b", r"\centering")
-        above.append(rf"\multicolumn{{{len(own)}}}{{@{{}}c@{{}}}}{{{text}}}")
+    """Write the line of headers, below a line of the groups' headers if there are any."""
+    sized = list(zip(columns, widths, strict=True))
+    group_headers = []
+    rules = []
+    first = 1  # the number of the group's first column
+    for group, members in groupby(sized, lambda pair: pair[0].group):
+        spanned = [width for _, width in members]
+        text = _boxed(group, _table_width(spanned) - _RIGHT_MARGIN, "b", r"\centering")
+        group_headers.append(rf"\multicolumn{{{len(spanned)}}}{{@{{}}c@{{}}}}{{{text}}}")
         if group:
-            rules.append(rf"\cmidrule(l){{{first}-{first + len(own) - 1}}}")
-        first += len(own)
-    if rules:
-        lines += [" & ".join(above) + r" \\", "".join(rules)]
-    headers = (
+            rules.append(rf"\cmidrule(l){{{first}-{first + len(spanned) - 1}}}")
+        first += len(spanned)
+    headers = [
         _boxed(column.header, width, "b", r"\raggedleft" if column.numeric else r"\raggedright")
-        for column, width in zip(columns, widths, strict=True)
-    )
-    return [*lines, " & ".join(headers) + r" \\"]
+        for column, width in sized
+    ]
+    if not rules:
+        return [_row(headers)]
+    return [_row(group_headers), "".join(rules), _row(headers)]
 
 
-def _tabulars(columns: Sequence[Column]) -> Iterator[tuple[str, int]]:
-    """Each fits a page, and comes with its height in lines."""
-    stacked = _total([_natural(column, False) for column in columns]) > WIDTH
-    widths = _widths(columns, stacked)
-    kinds = "".join("r" if column.numeric else "l" for column in columns)
-    top = [rf"\begin{{tabular}}{{@{{}}{kinds}@{{}}}}", r"\toprule", *_head(columns, widths)]
-    pages: list[list[str]] = [[]]
-    used = [0]
-    for row in zip(*(column.entries for column in columns), strict=True):
-        places = list(zip(row, columns, widths, strict=True))
-        lines = max(math.ceil(_width(entry.text) / width) for entry, _, width in places)
-        lines = max(lines, 2 if stacked and any(entry.interval for entry in row) else 1)
-        if used[-1] and used[-1] + lines > _MOST_LINES:
-            pages, used = [*pages, []], [*used, 0]
-        pages[-1].append(" & ".join(_cell(*place, stacked) for place in places) + r" \\")
-        used[-1] += lines
-    for rows, lines in zip(pages, used, strict=True):
-        text = "\n".join([*top, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}"])
-        yield text, lines + _LINES_OF_HEAD
+def _row(cells: Iterable[str]) -> str:
+    """Join cells into one row of a tabular."""
+    return " & ".join(cells) + r" \\"
+
+
+class _Piece(NamedTuple):
+    """Some LaTeX that a page break must not cut, with its height in lines."""
+
+    text: str
+    lines: int
+
+
+def _pages(pieces: Iterable[_Piece], most_lines: int) -> list[list[_Piece]]:
+    """Fill one page after another. There is always a first page, even if it is empty."""
+    pages: list[list[_Piece]] = [[]]
+    used = 0
+    for piece in pieces:
+        if used and used + piece.lines > most_lines:
+            pages.append([])
+            used = 0
+        pages[-1].append(piece)
+        used += piece.lines
+    return pages
+
+
+def _body(columns: Sequence[Column], widths: Sequence[float], stacked: bool) -> Iterator[_Piece]:
+    """Write each row of entries, and estimate how many lines it wraps to."""
+    for entries in zip(*(column.entries for column in columns), strict=True):
+        cells = []
+        lines = 1
+        for entry, column, width in zip(entries, columns, widths, strict=True):
+            cells.append(_cell(entry, column, width, stacked))
+            lines = max(lines, math.ceil(_width(entry.text) / width))
+            if stacked and entry.interval:
+                lines = max(lines, 2)
+        yield _Piece(_row(cells), lines)
+
+
+def _tabulars(columns: Sequence[Column]) -> Iterator[_Piece]:
+    """Write a block of columns as one tabular for each page that its rows need."""
+    stacked = _table_width([_natural_width(column, stacked=False) for column in columns]) > WIDTH
+    widths = _column_widths(columns, stacked)
+    alignments = "".join("r" if column.numeric else "l" for column in columns)
+    top = [rf"\begin{{tabular}}{{@{{}}{alignments}@{{}}}}", r"\toprule", *_head(columns, widths)]
+    for rows in _pages(_body(columns, widths, stacked), _MOST_LINES):
+        texts = [row.text for row in rows]
+        tabular = "\n".join([*top, r"\midrule", *texts, r"\bottomrule", r"\end{tabular}"])
+        yield _Piece(tabular, sum(row.lines for row in rows) + _LINES_OF_HEAD)
 
 
 def as_latex(columns: Sequence[Column]) -> str:
-    """A table for `\\input`, inside a table environment or outside one."""
+    """Write a table for `\\input`, which works inside a table environment and outside one."""
     kept = [column for column in columns if column.header not in ASIDES]
-    pages: list[list[str]] = [[]]
-    used = 0
-    for text, lines in (each for block in _blocks(kept) if block for each in _tabulars(block)):
-        if used and used + lines > _MOST_LINES + _LINES_OF_HEAD:
-            pages, used = [*pages, []], 0
-        pages[-1].append(text)
-        used += lines
-    start, parts = f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_GAP / 2:g}pt}}\\noindent\n", []
-    for number, page in enumerate(pages):
+    tabulars = (tabular for block in _blocks(kept) for tabular in _tabulars(block))
+    start = f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_COLUMN_GAP / 2:g}pt}}\\noindent\n"
+    parts = []
+    for number, page in enumerate(_pages(tabulars, _MOST_LINES + _LINES_OF_HEAD)):
         if number:
             parts.append(_NEW_PAGE % ("" if number % _MOST_FLOATS else r"\noexpand\clearpage"))
-        parts.append(start + "\n\n\\medskip\\noindent\n".join(page) + "}%")
+        texts = (tabular.text for tabular in page)
+        parts.append(start + "\n\n\\medskip\\noindent\n".join(texts) + "}%")
     return "\n".join(parts) + "\n"

@@ -59,35 +59,41 @@ def _further_settings(cells: Sequence[Cell], shown: Sequence[str]) -> list[str]:
         has_column = key in shown and cell.as_run[key] == cell.settings.get(key)
         return key in cell.chosen or (key in differing and not has_column)
 
-    return [
-        label({k: text for k, text in cell.as_run.items() if text != "null" and is_named(cell, k)})
-        for cell in cells
-    ]
+    labels = []
+    for cell in cells:
+        applying = {key: text for key, text in cell.as_run.items() if text != "null"}
+        labels.append(label({key: text for key, text in applying.items() if is_named(cell, key)}))
+    return labels
 
 
 def page_labels(cells: Sequence[Cell], study: Study) -> pd.DataFrame:
     """Make the columns that identify each cell on the page, with method and clients in words."""
-    table, keys = csv_labels(cells, study.axes), study.axes or ["epsilon"]
-    clients = list(filter(is_about_clients, keys))
-    rest = [key for key in keys if not is_condition(key)]
-    named = "method" in rest
-    names = titles(study.cells, rest if named else varying(without_baselines(study.cells), rest))
-    columns = {
+    table = csv_labels(cells, study.axes)
+    keys = study.axes or ["epsilon"]
+    client_keys = list(filter(is_about_clients, keys))
+    method_keys = [key for key in keys if not is_condition(key)]
+    has_named_methods = "method" in method_keys
+    if not has_named_methods:
+        method_keys = varying(without_baselines(study.cells), method_keys)
+    names = titles(study.cells, method_keys)
+    conditions = {
         key: list(table[key].replace("inf", "∞"))
         for key in keys
-        if is_condition(key) and key not in clients
+        if is_condition(key) and key not in client_keys
     }
-
     beside_baselines = any(cell.baseline for cell in cells)
 
     def method(cell: Cell) -> str:
         if not cell.baseline:
             return names[cell] or (str(cell["algorithm"]) if beside_baselines else "")
-        words = [names[cell]] if named else [cell.baseline, names[cell]]
+        words = [names[cell]] if has_named_methods else [cell.baseline, names[cell]]
         return joined(*(word for word in words if word != "plain"))
 
-    left = {"method": list(map(method, cells)), "clients": [cell.title(clients) for cell in cells]}
-    return pd.DataFrame(left | columns).join(table.drop(columns=keys))
+    in_words = {
+        "method": list(map(method, cells)),
+        "clients": [cell.title(client_keys) for cell in cells],
+    }
+    return pd.DataFrame(in_words | conditions).join(table.drop(columns=keys))
 
 
 def interval_columns(metric: str, results: Estimates) -> dict[str, list[float]]:
@@ -103,8 +109,8 @@ def interval_columns(metric: str, results: Estimates) -> dict[str, list[float]]:
 class TableBuilder:
     """Collects a table's columns twice: as numbers for the CSV file, and as texts for the page."""
 
-    stored: dict[str, Any]
-    shown: dict[str, Any]
+    stored: dict[str, Any]  # the CSV file's columns
+    shown: dict[str, Any]  # the page's columns
 
     @classmethod
     def for_cells(cls, cells: Sequence[Cell], study: Study) -> "TableBuilder":
@@ -131,7 +137,10 @@ class TableBuilder:
 
 
 def _usual_columns() -> list[str]:
-    """Name the metrics that the page shows. Those of utility that the terminal omits come late."""
+    """Name the metrics that the page shows by default, in order.
+
+    The measures of utility that the terminal does not show come after fairness and the risks.
+    """
     main = [name for name in metrics_in("utility") if about(name).heading]
     rest = [
         name for figure in ("fairness", "risks", "utility", "audit") for name in metrics_in(figure)
@@ -145,15 +154,17 @@ def results_table(
     """Tabulate cells: every metric for the CSV file, and the wanted or usual ones for the page."""
     table = TableBuilder.for_cells(cells, study)
     metrics = dict.fromkeys(metric for cell in cells for metric in cell.metrics)
-    usual, results = _usual_columns(), {}
-    for metric in dict.fromkeys([*(m for m in usual if m in metrics), *metrics]):
+    usual = _usual_columns()
+    usual_first = dict.fromkeys([*(metric for metric in usual if metric in metrics), *metrics])
+    results = {}
+    for metric in usual_first:
         results[metric] = [cell.estimate(metric) for cell in cells]
         table.stored |= interval_columns(metric, results[metric])
         if any(metric in cell.gaps_if_fair for cell in cells):
             table.stored[f"{metric} if fair"] = [
-                c.gaps_if_fair.get(metric, math.nan) for c in cells
+                cell.gaps_if_fair.get(metric, math.nan) for cell in cells
             ]
-    shown = [m for m in options.columns or (*usual, *options.used) if m in results]
+    shown = [metric for metric in options.columns or (*usual, *options.used) if metric in results]
     if not options.columns and any(cell["trust"] != "local" for cell in cells):
         shown += [metric for metric in _TRAFFIC if metric in results]
     for metric in shown:
