@@ -71,10 +71,11 @@ skip_unavailable: false
 
 hydra:
   mode: MULTIRUN
-  output_subdir: null
   job:
     name: fl_dp
     chdir: false
-  sweep:
+  run:
     dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}  # two sweeps may start in one second
-    subdir: .
+  sweep:
+    dir: ${hydra.run.dir}  # every command is a sweep, so either names its folder
+    subdir: .  # anything else gives each job a folder with its settings

@@ -4,13 +4,11 @@ The runner is imported only when there is something to run, so that a dry run is
 """
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
-from fl_dp.config.composing.command import completed, typed_axes
+from fl_dp.config.composing.command import completed, search_path_overrides, typed_axes
 from fl_dp.config.composing.composer import Composer
+from fl_dp.config.composing.hydra_section import adopt, pack_overrides, shown_settings, sweep_folder
 from fl_dp.config.jobs.names import run_name, varied
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.parsing.overrides import parse
@@ -28,22 +26,27 @@ if TYPE_CHECKING:
 
 def sweep(loader: Any, config: Any, launcher: Any, arguments: list[str]) -> None:
     """Run a sweep for our Hydra sweeper. All its jobs are checked before any is launched."""
+    adopt(config)
     design = Design.of(typed_axes(config, arguments))
-    _run(design, plan_sweep(Composer(loader), design), launcher, config)
+    composer = Composer(loader, search_path_overrides(config))
+    _run(design, plan_sweep(composer, design), launcher, config)
 
 
-def launch(loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]]) -> list[Any]:
+def launch(
+    loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]], first: int
+) -> list[Any]:
     """Run the jobs that another sweeper has expanded, and return a result for each to Hydra.
 
-    Each job is a list of overrides. For a sweeper that optimises, a result holds the objective's
-    value.
+    Each job is a list of overrides, and `first` is the first one's number. For a sweeper that
+    optimises, a result holds the objective's value.
     """
-    composer = Composer(loader)
+    adopt(config)
+    composer = Composer(loader, search_path_overrides(config))
     direction = direction_of(config)
     if direction is None:
         designs = [Design.of(parse(job)) for job in jobs]
         setups = [setup for design in designs for setup in plan_sweep(composer, design)]
-        _run(designs[0], setups, launcher, config)
+        _run(designs[0], setups, launcher, config, first)
         return completed(jobs, [None] * len(jobs))
     from fl_dp.runner.optimising import objective_values
 
@@ -52,22 +55,26 @@ def launch(loader: Any, config: Any, launcher: Any, jobs: Sequence[Sequence[str]
     advice = "a sweeper that optimises needs results."
     require(not planned[0][0].basics.dry_run, "dry_run", "true", advice)
     _, objective = with_objectives[0]
-    values = objective_values(planned, objective, direction, _dispatcher(launcher, config))
-    Path(config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)  # for the sweeper's results
+    with sweep_folder(config, [setups[0] for setups in planned], first):
+        values = objective_values(planned, objective, direction, _dispatcher(launcher, config))
     return completed(jobs, values)
 
 
-def _run(design: Design, setups: list[Setup], launcher: Any, config: Any) -> None:
+def _run(design: Design, setups: list[Setup], launcher: Any, config: Any, first: int = 0) -> None:
     """Run the jobs and write any report, or only list them. Exit if the status is not zero."""
     reports.check(design, setups)
+    if setups[0].basics.dry_run == "settings":
+        say(shown_settings(config, setups))
+        return
     if setups[0].basics.dry_run:
         _list_jobs(setups)
         return
     from fl_dp.runner.execute import execute
 
-    executed, status = execute(setups, _dispatcher(launcher, config), Path(config.hydra.sweep.dir))
-    if not executed.stopped:
-        reports.after_sweep(design, (spec.store for spec in executed.specs))
+    with sweep_folder(config, setups, first) as folder:
+        executed, status = execute(setups, _dispatcher(launcher, config), folder)
+        if not executed.stopped:
+            reports.after_sweep(design, (spec.store for spec in executed.specs))
     if status:
         raise SystemExit(status)
 
@@ -79,15 +86,11 @@ def _dispatcher(launcher: Any, config: Any) -> "Dispatcher":
 
     if getattr(launcher, "takes_packs", False):
         return Dask(launcher.scheduler) if launcher.scheduler else Cores(launcher.n_jobs)
-    preset = config.hydra.runtime.choices.experiment  # it may be what chose the launcher
-    return OtherLauncher(launcher, (f"experiment={preset}",) if preset else ())
+    return OtherLauncher(launcher, pack_overrides(config))
 
 
 def _list_jobs(setups: Sequence[Setup]) -> None:
-    """Print a dry run: each job's name, or with `dry_run=settings` all its settings."""
-    if setups[0].basics.dry_run == "settings":
-        say(yaml.safe_dump_all([s.settings for s in setups], sort_keys=False, allow_unicode=True))
-        return
+    """Print each job's name, for a dry run."""
     keys = varied(setups)
     for setup in setups:
         say(run_name(setup, keys))

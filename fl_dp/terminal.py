@@ -6,13 +6,15 @@ They may quote the user's data, which is never read as markup or as control char
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
-from fl_dp.errors import FallbackWarning
+from fl_dp.errors import FallbackWarning, FlDpError
 
 _collected: ContextVar[list[str]] = ContextVar("warnings")
+_log: ContextVar[Path | None] = ContextVar("log", default=None)
 
 
 def printable(text: str) -> str:
@@ -23,6 +25,7 @@ def printable(text: str) -> str:
 def say(text: str = "") -> None:
     """Print a line on standard output, at once."""
     print(printable(text), flush=True)
+    _write_to_log(text)
 
 
 def warn(text: str, kept: bool = True) -> None:
@@ -35,6 +38,29 @@ def warn(text: str, kept: bool = True) -> None:
         print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
         if kept:
             remember(text)
+            _write_to_log(f"Warning: {text}")
+
+
+@contextmanager
+def logged_to(file: Path) -> Iterator[None]:
+    """Add to a file all that `say` prints within the block, and the warnings that may be kept.
+
+    An error's message may quote a row, so the file only notes that there was one.
+    """
+    token = _log.set(file)
+    try:
+        yield
+    except (FlDpError, KeyboardInterrupt) as error:
+        _write_to_log("Stopped by an error." if isinstance(error, FlDpError) else "Interrupted.")
+        raise
+    finally:
+        _log.reset(token)
+
+
+def _write_to_log(text: str) -> None:
+    if file := _log.get():
+        with suppress(OSError), file.open("a", encoding="utf-8") as log:  # the terminal has it
+            print(printable(text), file=log)
 
 
 def remember(warning: str) -> None:

@@ -44,4 +44,6 @@ class PackLauncher(Launcher):
 
     def launch(self, job_overrides: Any, initial_job_idx: int) -> Any:
         """Run the jobs that another sweeper, such as Optuna's, has expanded."""
-        return _launch_module().launch(self._loader, self._config, self, job_overrides)
+        return _launch_module().launch(
+            self._loader, self._config, self, job_overrides, initial_job_idx
+        )

@@ -1,5 +1,6 @@
 """Composes the YAML files with Hydra, once for each choice of the groups' options."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -26,8 +27,9 @@ _SWEEPER_KEYS = ("_target_", "params", "extras", "parts", "baselines", "max_batc
 class Composer:
     """Hydra's config loader with a cache. `choices` always maps a group to its chosen option."""
 
-    def __init__(self, loader: ConfigLoader) -> None:
+    def __init__(self, loader: ConfigLoader, overrides: Sequence[str] = ()) -> None:
         self.loader = loader
+        self.overrides = list(overrides)  # for every composition, such as of hydra.searchpath
         self._composed: dict[tuple[str, ...], tuple[Tree, Tree]] = {}
         self._options: dict[str, list[str]] = {}  # Hydra is slow to list a group's
 
@@ -42,10 +44,15 @@ class Composer:
             search_path.prepend("user", folder, SearchPathQuery(provider="schema"))
         return cls(ConfigLoaderImpl(search_path))
 
+    def options(self, group: str) -> list[str]:
+        """List a group's options, the user's own too."""
+        config = "config" if self.overrides else None  # which is slower, and finds more folders
+        return self.loader.get_group_options(group, config_name=config, overrides=self.overrides)
+
     def check_option(self, group: str, name: object, besides: str = "") -> None:
         """Refuse a name that is no option of the group. `besides` goes before the error's words."""
         if name not in self._options.get(group, ()):
-            self._options[group] = self.loader.get_group_options(group)
+            self._options[group] = self.options(group)
         if name not in (options := self._options[group]):
             raise FlDpError(
                 f"{group}={name}: {besides}no such option. {suggest(str(name), options)}"
@@ -81,7 +88,7 @@ class Composer:
         if overrides not in self._composed:
             try:
                 config = self.loader.load_configuration(
-                    "config", list(overrides), RunMode.MULTIRUN
+                    "config", [*overrides, *self.overrides], RunMode.MULTIRUN
                 )
             except CONFIG_ERRORS as error:
                 raise FlDpError(brief(error)) from error

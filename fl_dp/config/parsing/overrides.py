@@ -1,7 +1,7 @@
 """Parses the command line's `key=values` into axes, which are a list of values for each key."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 from itertools import islice
@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from fl_dp.config import GRIDS, GROUPS
@@ -38,7 +38,7 @@ def _by_hydra(text: str) -> Override | None:
     """
     key, equals, value = text.partition("=")
     parser = OverridesParser.create()
-    if equals and not key.startswith("~"):
+    if equals:
         for attempt in (text, f"{key}={QuotedString(value, Quote.single).with_quotes()}"):
             try:
                 return parser.parse_overrides([attempt])[0]
@@ -50,10 +50,27 @@ def _by_hydra(text: str) -> Override | None:
 
 def _axis(text: str) -> tuple[str, list[Any]]:
     """Return an override's key and values. The name that a key ends in may have any symbols."""
+    _refuse_other_operations(text)
     if named := _NAMED.fullmatch(text):
         key, value = filter(lambda part: part is not None, named.groups())
         return key, _values(f"name={value}", text)
     return text.partition("=")[0].strip(), _values(text, text)
+
+
+def _refuse_other_operations(text: str) -> None:
+    """Refuse what Hydra's grammar can do to a config, other than setting a value."""
+    key = text.partition("=")[0]
+    if key.startswith("~"):
+        raise FlDpError(
+            f"{text}: nothing can be deleted, since a job needs all its settings. Give it another "
+            "value, or leave it out for its default. To do without a part, choose its group's "
+            "`none`, as in mechanism=none, which neither clips nor adds noise."
+        )
+    if (group := key.partition("@")[0]) != key and group in GROUPS:
+        raise FlDpError(
+            f"{text}: a job has one {group}, so it cannot be put in another package. To compare "
+            f"two, write {group}=a,b."
+        )
 
 
 def _values(text: str, typed: str) -> list[Any]:
@@ -69,11 +86,29 @@ def _values(text: str, typed: str) -> list[Any]:
         )
     if not override.is_sweep_override():
         return [override.value()]
+    if isinstance(pattern := override.value(), Glob):
+        return [pattern]  # which `matching_options` replaces, once the user's files are known
+    if override.is_interval_sweep():
+        raise FlDpError(
+            f"{typed}: a grid cannot cover an interval. Give a list of values or a range(...), or "
+            "search it with hydra/sweeper=optuna."
+        )
     advice = "give a list of values, or a range(...) whose step is not 0."
     listed = override.is_choice_sweep() or override.is_range_sweep()
     if not listed or getattr(override.value(), "step", 1) == 0:
         raise FlDpError(f"{typed}: {advice}")
     return limited(typed, override.sweep_iterator(transformer=Override._convert_value))
+
+
+def matching_options(key: str, values: list[Any], options: Callable[[str], list[str]]) -> list[Any]:
+    """Replace a `glob(...)` by the options of the group `key` that it matches."""
+    if not (len(values) == 1 and isinstance(pattern := values[0], Glob)):
+        return values
+    if key not in (*GROUPS, *GRIDS):
+        raise FlDpError(f"{key}: glob(...) chooses among a group's options, and this is no group.")
+    if not (matches := pattern.filter(options(key))):
+        raise FlDpError(f"{key}: glob(...) matches none of {', '.join(options(key))}.")
+    return matches
 
 
 def limited(key: str, values: Iterable[Any]) -> list[Any]:
@@ -102,6 +137,7 @@ def for_hydra(argument: str) -> str:
     if key.lstrip("~").startswith(("hydra.", "hydra/")):
         return argument
     text = argument.lstrip("+")
+    _refuse_other_operations(text)
     if _NAMED.fullmatch(text) or (override := _by_hydra(text)) is None:
         _axis(text)  # refuses what is no setting
         return f"++{_WRAPPED}{text.encode().hex()}=1"

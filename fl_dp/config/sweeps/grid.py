@@ -6,7 +6,7 @@ from itertools import product
 
 from fl_dp.config import GRIDS
 from fl_dp.config.composing.composer import Composer, Tree
-from fl_dp.config.parsing.overrides import Axes, parse
+from fl_dp.config.parsing.overrides import Axes, matching_options, parse
 from fl_dp.config.parsing.python import axes_from
 from fl_dp.config.sweeps.lists import decide_lists
 from fl_dp.errors import require
@@ -67,9 +67,9 @@ def _grids(composer: Composer, asked: Axes) -> Iterator[Axes]:
 
 
 def _spell_out(composer: Composer, axes: Axes) -> Axes:
-    """Replace the names of grids by their values."""
-    spelt = dict(axes)
-    for key, values in axes.items():
+    """Replace the names of grids by their values, and a `glob(...)` by the names it matches."""
+    spelt = {key: matching_options(key, values, composer.options) for key, values in axes.items()}
+    for key, values in spelt.items():
         if key in GRIDS:
             spelt[key] = [number for value in values for number in _numbers(composer, key, value)]
     return spelt

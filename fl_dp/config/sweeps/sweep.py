@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
 
+from fl_dp.config import COMPONENTS
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.build import build
 from fl_dp.config.jobs.setup import Setup
@@ -13,6 +15,19 @@ from fl_dp.config.sweeps.design import Design, Variant
 from fl_dp.config.sweeps.grid import expand, grid_sizes
 from fl_dp.config.sweeps.trials import searches
 from fl_dp.errors import FlDpError, suggest
+
+# What PyTorch, Opacus and Flower call some of the settings.
+_OTHER_LIBRARIES = {
+    "weight_decay": "training.l2",
+    "learning_rate": "training.lr",
+    "epochs": "training.local_epochs",
+    "max_grad_norm": "privacy.clip_norm",
+    "target_epsilon": "epsilon",
+    "target_delta": "privacy.delta",
+    "num_rounds": "rounds",
+    "clients": "nodes",
+    "num_clients": "nodes",
+}
 
 
 def plan_sweep(composer: Composer, asked: Axes | Design) -> list[Setup]:
@@ -112,7 +127,22 @@ def _refuse_unknown(setups: Sequence[Setup], keys_set: set[str]) -> None:
             continue  # a preset's key, for an option that the user has replaced
         chosen = sorted({setup.names[group] for setup in setups if group in setup.names})
         where = f" for {group}={','.join(chosen)}" if chosen else ""
-        near = [name for name in sorted(known) if not chosen or name.startswith(f"{group}.")]
-        near = [name for name in near if name.endswith(f".{key}")] or near
-        advice = suggest(key, near) if near else f"Choose another {group}."
-        raise FlDpError(f"{key}: there is no such setting{where}. {advice}")
+        raise FlDpError(f"{key}: there is no such setting{where}. {_advice(key, sorted(known))}")
+
+
+def _advice(key: str, known: list[str]) -> str:
+    """Suggest the setting that an unknown key stands for, or list those of its section."""
+    section, _, name = key.rpartition(".")
+    if (ours := _OTHER_LIBRARIES.get(name)) in known:
+        return f"Did you mean {ours!r}?"
+    in_section = {k.partition(".")[2]: k for k in known if k.startswith(f"{section}.")}
+    # Whole keys would all be near, by the section that they share.
+    near = [in_section[match] for match in get_close_matches(name, in_section, n=1)]
+    namesakes = [other for other in known if other.rpartition(".")[2] == name]
+    if section in COMPONENTS:  # another group's setting of this name would mean something else
+        namesakes = []
+    if meant := namesakes or near:
+        return f"Did you mean {meant[0]!r}?"
+    if in_section:
+        return f"Choose from: {', '.join(in_section.values())}."
+    return f"Choose another {section}." if section in COMPONENTS else suggest(key, known)
