@@ -7,10 +7,13 @@ import numpy as np
 
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.encoding.features import Feature, Number
+from fl_dp.data.encoding.fitting import MOST_WIDTH
 from fl_dp.data.reading import cells
-from fl_dp.errors import require
+from fl_dp.errors import FlDpError, require
 
 _ENDS = 0.02  # the share of the rows beyond each outer knot
+_MOST_DECLARED = 1_000  # for one column; smoothing its curve inverts a matrix of that size
+_MOST_INPUTS = 65_000  # since sparse rows number their inputs in 16 bits
 
 
 def with_knots(
@@ -28,6 +31,7 @@ def with_knots(
     declared_knots = {
         cells.find(c, numbers, "dataset.knots", "number"): points for c, points in declared.items()
     }
+    _require_few_enough(declared_knots, data.encoding.width)
     if not numbers:
         return data
     advice = "its dataset's own `load` gave no raw cells to make curves of; use model=logistic."
@@ -48,9 +52,28 @@ def with_knots(
     encoding = replace(data.encoding, features=tuple(map(with_its_knots, data.encoding.features)))
     if encoding == data.encoding:
         return data
+    advice = (
+        f"the curves would have {encoding.width:,} inputs, and the limit is {_MOST_INPUTS:,}. "
+        "Give fewer, or leave columns out."
+    )
+    require(encoding.width <= _MOST_INPUTS, "model.knots", count, advice)
     train = replace(data.train, features=encoding.as_indices(data.cells))
     test = replace(data.test, features=encoding.as_indices(data.held_out_cells))
     return replace(data, train=train, test=test, encoding=encoding)
+
+
+def _require_few_enough(declared: Mapping[str, Sequence[float]], width: int) -> None:
+    """Refuse too many knots for one column, or for an encoding that has `width` without them."""
+    for column, knots in declared.items():
+        if len(knots) > _MOST_DECLARED:
+            raise FlDpError(
+                f"dataset.knots.{column} has {len(knots):,} values; give at most "
+                f"{_MOST_DECLARED:,}."
+            )
+    if (total := width + sum(map(len, declared.values()))) > MOST_WIDTH:
+        raise FlDpError(
+            f"dataset.knots makes {total:,} features, and the limit is {MOST_WIDTH:,}. Give fewer."
+        )
 
 
 def _evenly(feature: Number, count: int) -> np.ndarray:
