@@ -8,10 +8,12 @@ import pandas as pd
 from fl_dp.data.encoding.fitting import IDENTIFIER, MOST_VALUES, Declarations
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.reading import cells
-from fl_dp.data.reading.meanings import names_a_person, row_numbers_among
+from fl_dp.data.reading.meanings import names_a_person, names_weights, row_numbers_among
 from fl_dp.data.settings import ALL_COLUMNS, DatasetSettings, listed, marks_by_column
 from fl_dp.data.stages import Prepared, Raw, Roles
 from fl_dp.errors import require
+
+WEIGHTS = "sampling weights, which are not applied; declare its bounds if it is a feature"
 
 
 class Inputs(NamedTuple):
@@ -108,9 +110,10 @@ def inputs_of(table: Prepared, screened: dict[str, str], private: bool) -> Input
     wanted = frame if settings.features is None or not (features or encoded) else features
     chosen = [c for c in frame if c in wanted and c not in (roles.target, *left_out, *encoded)]
     numbering = row_numbers_among([c for c in frame if c != roles.target])
-    doubted = (c for c in chosen if declarations.infers and not declarations.declares(c))
-    identifiers = {c: IDENTIFIER for c in doubted if c in numbering or names_a_person(c)}
-    return Inputs([c for c in chosen if c not in identifiers], left_out | identifiers, declarations)
+    doubted = [c for c in chosen if declarations.infers and not declarations.declares(c)]
+    left_out |= {c: IDENTIFIER for c in doubted if c in numbering or names_a_person(c)}
+    left_out |= {c: WEIGHTS for c in doubted if names_weights(c) and c not in features}
+    return Inputs([c for c in chosen if c not in left_out], left_out, declarations)
 
 
 def _declarations(table: Prepared, private: bool) -> Declarations:

@@ -23,6 +23,7 @@ import numpy as np
 from fl_dp.config.composing.construct import construct, locate
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.groups import Groups
+from fl_dp.data.reading import cells
 from fl_dp.models.fitted import Fitted, FittedModule, FittedNetwork, Head
 from fl_dp.models.interface import shape_of
 from fl_dp.models.losses import HINGE, Loss
@@ -154,7 +155,7 @@ def _users_module(stored: Stored, encoding: Encoding, substitute: Any) -> Fitted
 def _first_format(content: dict[str, Any], encoding: Encoding) -> int:
     """Find the first format that can hold a model, so that earlier releases open what they can."""
     description = content["model"]
-    if "trees" in description:
+    if "trees" in description or cells.has_ranges(encoding.missing):
         return 5
     if encoding.is_expanded:
         return 4

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.jobs.user_code import UserCode
+from fl_dp.data.columns import WEIGHTS
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.reading import cells
 from fl_dp.federated.job import Job
@@ -70,15 +71,16 @@ class StoredJobs:
     def _code_of(self, setup: Setup, data: Dataset) -> Code:
         """Share one digest among jobs with the same parts, since a user's model is run for it."""
         sizes = data.inputs, setup.job.task.outputs(data.classes)
+        corrections = _corrections(setup, data)
         key = (
             _kinds_of(setup),
-            _corrections(setup),
+            corrections,
             value_key([setup.retargeted, setup.job.model, setup.source, setup.schema]),
             (type(setup.tune), type(setup.encoder)),
             sizes,
         )
         if key not in self._codes:
-            self._codes[key] = _code_of_job(setup, *sizes)
+            self._codes[key] = _code_of_job(setup, corrections, *sizes)
         return self._codes[key]
 
 
@@ -113,7 +115,7 @@ def _model_definitions(setup: Setup) -> list[Any]:
     return [type(layer) for layer in custom.factory().modules()]
 
 
-def _corrections(setup: Setup) -> tuple[str, ...]:
+def _corrections(setup: Setup, data: Dataset) -> tuple[str, ...]:
     """Name the corrections that changed a job's result, and that no part's `revision` covers."""
     names = []
     declared = {cells.fold(column) for column in setup.source.categories}
@@ -126,10 +128,16 @@ def _corrections(setup: Setup) -> tuple[str, ...]:
     # A seeded run promises nothing, so only a secret one is trained anew for this.
     if isinstance(setup.job.mechanism, Input) and setup.assembly.private and setup.job.seed is None:
         names.append("hidden blanks")
+    if WEIGHTS in data.left_out.values():
+        names.append("weights left out")
+    if cells.has_ranges(data.encoding.missing):
+        names.append("ranges of missing values")
     return tuple(names)
 
 
-def _code_of_job(setup: Setup, features: Inputs, outputs: int) -> Code:
+def _code_of_job(
+    setup: Setup, corrections: tuple[str, ...], features: Inputs, outputs: int
+) -> Code:
     kinds = _kinds_of(setup)
     custom = setup.custom_model
     texts = [
@@ -140,7 +148,7 @@ def _code_of_job(setup: Setup, features: Inputs, outputs: int) -> Code:
     of_model = custom.digest(features, outputs) if custom else ""
     if of_model:
         texts.append(of_model)
-    texts += _corrections(setup)
+    texts += corrections
     if custom and custom.loss:
         texts.append(custom.loss_digest(features, outputs))
     covered = [*kinds, *_model_definitions(setup)]

@@ -172,9 +172,9 @@ def test_broken_files(name, text, message):
 
 
 def test_only_text_is_told_to_try_another_encoding():
-    Path("t.rds").write_bytes(gzip.compress(CLEAN.encode(), mtime=0))
+    Path("t.bin").write_bytes(gzip.compress(CLEAN.encode(), mtime=0))
     FRAME.to_stata("stata.csv")
-    for name, encoding in product(("t.rds", "stata.csv"), ("utf-8", "latin-1", "utf-16")):
+    for name, encoding in product(("t.bin", "stata.csv"), ("utf-8", "latin-1", "utf-16")):
         with pytest.raises(FlDpError, match="it is no text"):
             load(name, encoding=encoding)
     Path("t.csv").write_text(CLEAN, encoding="utf-16-le")

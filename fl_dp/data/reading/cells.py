@@ -25,6 +25,7 @@ _UNITS = re.compile(r"[$€£¥%]|(?<=\d)[ '\u2019](?=\d{3})")
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accountants write it
 _LIMIT = re.compile(r"^\s*([<>]=?|[≤≥])\s*(?=[-−+]?[.,]?\d)")  # as in <5 or > 89
 _ONE_NUMBER = re.compile(r"-?(0|[1-9]\d*)([.,](?!\d{3}$)\d+)?(e[+-]?\d+)?")
+_RANGE = re.compile(r"(\S+) thru (\S+)")  # of missing values, as SPSS writes it
 _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}(\.\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
@@ -169,6 +170,31 @@ def _as_mark(cell: object) -> str:
     return str(float(digits.replace(",", "."))) if _ONE_NUMBER.fullmatch(digits) else spelt
 
 
+def range_mark(low: object, high: object) -> str:
+    """Spell the mark for all the numbers from `low` to `high`, which may be infinite or equal."""
+    return text(low) if low == high else f"{text(low)} thru {text(high)}"
+
+
+def _range_in(mark: str) -> tuple[float, float] | None:
+    """Return the ends of a mark such as "97 thru 99", or None for a mark of one value."""
+    ends = _RANGE.fullmatch(fold(mark))
+    return ends and (number(ends[1]), number(ends[2]))
+
+
+def has_ranges(missing: Mapping[str, Sequence[str]]) -> bool:
+    """Whether any column's marks of missing values include a range."""
+    return any(_range_in(mark) for marks in missing.values() for mark in marks)
+
+
+def marked(column: pd.Series, marks: Sequence[str]) -> np.ndarray:
+    """Whether each cell is one of the marks of a missing value, or a number within one's range."""
+    rows = np.isin(each(column, _as_mark), list(map(_as_mark, marks)))
+    for low, high in filter(None, map(_range_in, marks)):
+        values = any_numbers(column)
+        rows |= (low <= values) & (values <= high)
+    return rows
+
+
 def without_marks(table: pd.DataFrame, missing: Mapping[str, Sequence[str]]) -> pd.DataFrame:
     """Return the table with no value in each cell that is one of its column's marks."""
     if not missing:
@@ -176,8 +202,8 @@ def without_marks(table: pd.DataFrame, missing: Mapping[str, Sequence[str]]) -> 
     in_any_case = {fold(column): marks for column, marks in missing.items()}
     result = table.copy(deep=False)
     for place, (title, column) in enumerate(table.items()):
-        if marks := set(map(_as_mark, missing.get(title, in_any_case.get(fold(title), ())))):
-            result.isetitem(place, cleared(column, np.isin(each(column, _as_mark), list(marks))))
+        if marks := missing.get(title, in_any_case.get(fold(title), ())):
+            result.isetitem(place, cleared(column, marked(column, marks)))
     return result
 
 

@@ -17,15 +17,15 @@ import numpy as np
 import pandas as pd
 from pandas.io.common import get_handle
 
-from fl_dp.data.reading import bulk, cells, statistical
+from fl_dp.data.reading import bulk, cells, r_files, statistical
 from fl_dp.data.reading.headers import PEEK, Names, names_target, table_in, tidy
 from fl_dp.errors import FlDpError
 
 _SEPARATORS, _SPACES = ",;\t|", r"\s+"
 _UTF8, _WORKBOOKS, _PARQUET = "utf-8-sig", (".xlsx", ".xlsm", ".xls"), (".parquet", ".pq")
-FORMATS = "CSV, Parquet, Excel, ARFF, Stata, SPSS or SAS"
+FORMATS = "CSV, Parquet, Excel, ARFF, Stata, SPSS, SAS or R"
 SUFFIXES = {".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".arff", ".gz", ".bz2", ".xz", ".zip"}
-SUFFIXES |= {*_WORKBOOKS, *_PARQUET, *statistical.FORMATS}
+SUFFIXES |= {*_WORKBOOKS, *_PARQUET, *statistical.FORMATS, *r_files.SUFFIXES}
 
 
 class Reading(NamedTuple):
@@ -72,8 +72,10 @@ def _read(path: Path, how: Reading) -> pd.DataFrame:
         return tidy(_read_parquet(path), how.columns)
     if suffix in _WORKBOOKS:
         return _read_excel(path, how)
+    encoding = None if how.encoding == _UTF8 else how.encoding  # these formats name their own
+    if suffix in r_files.SUFFIXES:
+        return r_files.read_r(path, encoding, how.target, how.sheet, how.columns, how.marks)
     if suffix in statistical.FORMATS:
-        encoding = None if how.encoding == _UTF8 else how.encoding  # the file names its own
         return statistical.read_statistical(path, encoding, how.columns, how.marks)
     _require_text(path)
     is_arff = ".arff" in map(str.lower, path.suffixes[-2:])
@@ -90,10 +92,13 @@ def _require_text(path: Path) -> None:
 
 
 def _read_zip(path: Path, how: Reading) -> pd.DataFrame:
-    """Read the only or the named file of a zip. Hidden files and what a Mac adds do not count."""
+    """Read the only or the named file of a zip. Hidden files, what a Mac adds and SAS's
+    catalogues of labels do not count."""
     with ZipFile(path) as archive, TemporaryDirectory() as folder:
         files = (entry.filename for entry in archive.infolist() if not entry.is_dir())
-        members = [name for name in files if not re.search(r"(^|/)(\.[^/]|__MACOSX/)", name)]
+        shown = [name for name in files if not re.search(r"(^|/)(\.[^/]|__MACOSX/)", name)]
+        catalogues = [name for name in shown if name.lower().endswith(statistical.CATALOGUE)]
+        members = [name for name in shown if name not in catalogues]
         if how.member is not None:
             by_name = [name for name in members if PurePosixPath(name).name == how.member]
             exact = len(by_name) != 1 or how.member in members
@@ -105,10 +110,13 @@ def _read_zip(path: Path, how: Reading) -> pd.DataFrame:
             raise FlDpError(
                 f"it holds {len(members):,} files; name one in dataset.member. {listed}"
             )
-        copy = Path(folder, PurePosixPath(members[0]).name)
-        with archive.open(members[0]) as packed, copy.open("wb") as unpacked:
-            shutil.copyfileobj(packed, unpacked)
-        return _read(copy, how._replace(member=None))
+        member = PurePosixPath(members[0])
+        beside = [name for name in catalogues if PurePosixPath(name).parent == member.parent]
+        for name in (*members, *beside):
+            copy = Path(folder, PurePosixPath(name).name)
+            with archive.open(name) as packed, copy.open("wb") as unpacked:
+                shutil.copyfileobj(packed, unpacked)
+        return _read(Path(folder, member.name), how._replace(member=None))
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:

@@ -15,6 +15,11 @@ _CODES = {"code", "cd", "icd", "zip", "zipcode", "postcode"}
 _DATES = {"date", "dt", "dob", "datetime", "timestamp", "birthdate", "birthday", "datum"}
 _CODE_CELL = re.compile(r"0\d+|[a-z]\d+(\.\d+)?")  # 038, V57
 _ROW_NUMBERS = re.compile(r"(?i:row[ ._]?names?|unnamed:? [\d.]+)|\.\.\.\d+|X(\.\d+)?")
+_WEIGHTS = re.compile(
+    r"(sampl(e|ing)|survey|svy|design|fnl|per|household|hh|post ?strat(ification)?"
+    r"|replicate|raked|raking|instance) ?(weights?|wgh?t|wt)"
+    r"|[pd]weight|anweight|pspwght|p?wgtp|llcpwt|wt(int|mec) (yr|prp)|wtss(all|ps)?|wtfa( a)?"
+)
 _SERIAL_DATES = 5_000, 60_000  # as a spreadsheet counts days: 1913 to 2064
 
 
@@ -52,6 +57,12 @@ def holds_names(name: str) -> bool:
     is not."""
     *others, last = _words(name) or [""]
     return last in ("name", "fullname") and set(others) <= _PEOPLE | {"full"}
+
+
+def names_weights(name: str) -> bool:
+    """Whether a name is that of sampling weights, as `sample_weight` and NHANES's `WTMEC2YR` are.
+    `weight` by itself is a body's."""
+    return bool(_WEIGHTS.fullmatch(" ".join(_words(name))))
 
 
 def names_a_code(name: str) -> bool:

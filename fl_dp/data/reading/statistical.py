@@ -1,5 +1,7 @@
 """Files of Stata, SPSS and SAS, with their value labels and declared missing values."""
 
+import codecs
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,55 +10,92 @@ import pandas as pd
 
 from fl_dp.data.reading import cells
 from fl_dp.data.reading.headers import Names, tidy
+from fl_dp.data.reading.value_labels import Codes, Labels, labelled
+from fl_dp.errors import FlDpError
 
-FORMATS = {".dta": "dta", ".sav": "sav", ".zsav": "sav", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
-_FIRST_CODE = 90  # from here on, a scale's labels are for answers such as "refused"
+FORMATS = {".dta": "dta", ".sav": "sav", ".zsav": "sav", ".por": "por"}
+FORMATS |= {".sas7bdat": "sas7bdat", ".xpt": "xport"}
+CATALOGUE = ".sas7bcat"  # the ending of a file of SAS's value labels
+# SAS's own formats, which stand for no labels.
+_PLAIN_FORMATS = re.compile(r"|\$(CHAR)?|[DEFZ]|BESTD?|(COMMA|DOLLAR|EURO)X?|NUMX|PERCENTN?")
 
 
 def read_statistical(
     path: Path, encoding: str | None, columns: Names, marks: Mapping[str, list[str]]
 ) -> pd.DataFrame:
-    """Read a file, with its value labels in place of their codes.
-
-    A code in `marks` keeps its number, by which `dataset.missing` knows it. The codes that the file
-    itself declares missing go to `attrs["marks"]`.
-    """
+    """Read a file, and apply its header's codes as `labelled` does. Without an `encoding`, the file
+    names its own."""
     import pyreadstat
 
     kind = FORMATS[path.suffix.lower()]
-    options: dict[str, Any] = {"encoding": encoding}
+    options: dict[str, Any] = {}
+    if encoding and kind != "por":  # a portable file has its own table of characters
+        options["encoding"] = _as_iconv_spells(encoding)
     read = getattr(pyreadstat, f"read_{kind}")
     frame, about = read(path, dates_as_pandas_datetime=True, **options)
     labels = about.variable_value_labels
-    declared = {}
+    ranges = {}
+    unlabelled = []
     if kind == "sav":
-        declared = read(path, metadataonly=True, user_missing=True, **options)[1].missing_ranges
-    if kind == "sas7bdat" and (catalogue := path.with_suffix(".sas7bcat")).exists():
-        formats = pyreadstat.read_sas7bcat(catalogue, **options)[1].value_labels
-        labels = {name: formats.get(form, {}) for name, form in about.variable_to_label.items()}
-    in_file = list(frame)
+        ranges = read(path, metadataonly=True, user_missing=True, **options)[1].missing_ranges
+    if kind in ("sas7bdat", "xport"):
+        labels, unlabelled = _sas_labels(path, frame, about.original_variable_types, options)
+    codes = [
+        Codes(
+            labels.get(name, {}),
+            [cells.range_mark(span["lo"], span["hi"]) for span in ranges.get(name, ())],
+        )
+        for name in frame
+    ]
     frame = tidy(frame, columns)
-    named = dict(zip(in_file, frame, strict=True))
-    notes = []
-    for name, by_code in ((named[name], by_code) for name, by_code in labels.items() if by_code):
-        kept = {*marks.get("*", ()), *marks.get(cells.fold(name), ())}
-        if _of_a_quantity(by_code):
-            notes.append(f"{name}: only some of its values have labels, so its numbers are read")
-        else:
-            words = {code: word for code, word in by_code.items() if cells.text(code) not in kept}
-            frame[name] = frame[name].astype(object).replace(words)
-    single = {
-        named[name]: [cells.text(span["lo"]) for span in ranges if span["lo"] == span["hi"]]
-        for name, ranges in declared.items()
-    }
-    frame.attrs |= {"notes": notes, "marks": single}
+    frame = labelled(frame, dict(zip(frame, codes, strict=True)), marks)
+    if unlabelled:
+        frame.attrs["notes"].append(
+            f"no labels were found for the SAS formats of {', '.join(unlabelled)}, so their codes "
+            f"count as quantities; put formats{CATALOGUE} beside the file, or declare their "
+            "dataset.categories"
+        )
     return frame
 
 
-def _of_a_quantity(labels: Mapping[Any, str]) -> bool:
-    """Whether value labels are those of a quantity: they name one value, such as "90 or older", or
-    only the ends and middle of a scale. The header decides, so that no row changes how another is
-    read."""
-    numbers = sorted(code for code in labels if not isinstance(code, str))
-    scale = [code for code in numbers if 0 <= code < _FIRST_CODE]
-    return len(numbers) == 1 or (len(scale) in (2, 3) and scale[0] <= 1 < scale[1] - 2)
+def _as_iconv_spells(encoding: str) -> str:
+    """Respell any of Python's names for an encoding, since ReadStat hands the name to iconv."""
+    name = codecs.lookup(encoding).name.replace("_", "-")
+    return name.replace("iso8859", "iso-8859").replace("mac-roman", "macintosh")
+
+
+def _sas_labels(
+    path: Path, frame: pd.DataFrame, formats: Mapping[str, str | None], options: Mapping[str, Any]
+) -> tuple[dict[str, Labels], list[str]]:
+    """Return each column's value labels, and the columns of numbers whose format is not SAS's own
+    and has none."""
+    names = {column: _format_name(formats.get(column) or "") for column in frame}
+    custom = {column: name for column, name in names.items() if not _PLAIN_FORMATS.fullmatch(name)}
+    catalogue = _catalogue_beside(path, options) if custom else {}
+    labels = {column: catalogue[name] for column, name in custom.items() if name in catalogue}
+    numbers = [column for column in custom if pd.api.types.is_numeric_dtype(frame[column])]
+    return labels, [column for column in numbers if column not in labels]
+
+
+def _format_name(written: str) -> str:
+    """Take the width off a format such as `yesno3.`. A name never ends in a digit."""
+    return written.upper().rstrip("0123456789.")
+
+
+def _catalogue_beside(path: Path, options: Mapping[str, Any]) -> dict[str, Labels]:
+    """Return the labels of each format in the catalogue of the file's own name, or else in the one
+    that SAS writes by default."""
+    import pyreadstat
+
+    beside = {file.name.lower(): file for file in path.parent.iterdir()}
+    catalogue = beside.get(f"{path.stem.lower()}{CATALOGUE}") or beside.get(f"formats{CATALOGUE}")
+    if catalogue is None:
+        return {}
+    try:
+        formats = pyreadstat.read_sas7bcat(catalogue, **options)[1].value_labels
+    except pyreadstat.ReadstatError as error:
+        raise FlDpError(
+            f"its labels, in {catalogue.name}, cannot be read ({error}). Move that file away to "
+            "read the codes, and declare their dataset.categories."
+        ) from error
+    return {_format_name(name): labels for name, labels in formats.items()}
