@@ -72,7 +72,7 @@ class Direct:
 
     def started(self, name):
         fixed = () if self._seed is None else (lambda: self._seed,)
-        return Site(SiteFile.read(path_of(name)), *fixed)
+        return Site(SiteFile.read(path_of(name).resolve()), *fixed)
 
     def exchange(self, requests):
         answers = {name: self.sites[name].answer(own) for name, own in requests.items()}
@@ -85,6 +85,24 @@ class Direct:
 
     def spent(self):
         return [site.spending.total()[0] for site in self.sites.values()]
+
+
+class Killed(BaseException):
+    pass
+
+
+class Stopping(Direct):
+    """The coordinator dies once it has had the answers to so many requests."""
+
+    def __init__(self, requests):
+        super().__init__()
+        self.most = requests
+
+    def exchange(self, requests):
+        if b"query" in requests["a"] and self.sites["a"].spending.answered(self.study) >= self.most:
+            raise Killed
+        self.study = Message.of(self.greeting).head["study"]
+        return super().exchange(requests)
 
 
 def settings_of(changes=()):

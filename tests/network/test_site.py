@@ -14,7 +14,7 @@ from fl_dp.gate.training import TrainingGate
 from fl_dp.network.ledger_file import LedgerFile, start_ledger
 from fl_dp.network.spending import Charge, Spending
 from fl_dp.network.wire import Message, RefusalError
-from tests.network.sites import Direct, approve, coordinator, edit, run, trial
+from tests.network.sites import Direct, Killed, approve, coordinator, edit, run, trial
 
 
 @pytest.fixture
@@ -175,10 +175,6 @@ def test_an_error_that_rows_may_have_caused_is_never_sent_and_is_charged(joined,
 def test_bytes_that_are_no_message_are_refused(content):
     with pytest.raises(RefusalError):
         Message.of(content)
-
-
-class Killed(BaseException):
-    pass
 
 
 class Failing(Direct):
