@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from fl_dp.tracking.runs import STUDY_TAG, VERDICT_TAG, StoredRun
+from fl_dp.tracking.runs import ENDED_EARLY_TAG, STUDY_TAG, VERDICT_TAG, StoredRun
 
 _UNITS = {"record": "row", "person": "person", "client": "client"}
 _ROWS = {"training": "Training", "validation": "Validation", "held_out": "Held-out"}
@@ -101,6 +101,11 @@ def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
         f"fl_dp {run.tags['version']} trained the model by `{mechanism}` in "
         f"{run.params['rounds']} rounds, with noise from {source}. {trust.format(**named)} {where}"
     )
+    if ENDED_EARLY_TAG in run.tags:
+        yield (
+            f"The study was finished after {run.tags[ENDED_EARLY_TAG]} rounds, so its risks were "
+            "not recalibrated and it was not scored. The costs above are those of the whole plan."
+        )
     if VERDICT_TAG in run.tags:
         yield f"The verdict of its audit was: {run.tags[VERDICT_TAG]}."
 

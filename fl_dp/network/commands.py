@@ -17,6 +17,7 @@ from fl_dp.network.settings import study_for_sites
 from fl_dp.network.trial import write_yaml
 from fl_dp.terminal import say
 from fl_dp.tracking.models import read_model
+from fl_dp.tracking.runs import ENDED_EARLY_TAG
 from fl_dp.tracking.store import Store
 
 
@@ -39,7 +40,7 @@ def coordinate(axes: Axes, network: Path, finish: bool = False) -> None:
 
     With `finish`, it asks no site, and stores the model of the rounds that it has.
     """
-    from fl_dp.network.coordinator import ENDED_EARLY_TAG, Coordinator
+    from fl_dp.network.coordinator import Coordinator
     from fl_dp.network.transport import GrpcLink
 
     file = CoordinatorFile.read(network)

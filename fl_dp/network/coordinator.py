@@ -34,11 +34,9 @@ from fl_dp.runner.prepare import prepare, register
 from fl_dp.runner.recorder import Recorder
 from fl_dp.runner.worker import SYNC_SECONDS, lock_of
 from fl_dp.streams import Secret
-from fl_dp.tracking.runs import STUDY_TAG, StoredRun
+from fl_dp.tracking.runs import ENDED_EARLY_TAG, STUDY_TAG, StoredRun
 from fl_dp.tracking.secret import keyed, private_file
 from fl_dp.tracking.store import Store
-
-ENDED_EARLY_TAG = "rounds_done"  # of a run that was finished without all its rounds
 
 
 class _Acceptance(BaseModel):
@@ -140,10 +138,7 @@ class Coordinator:
                 raise nothing
             recorder.log(run.state)
             stored = self._finish(run, recorder)
-        if run.rounds_done < run.job.rounds:
-            self.store.set_tags(
-                stored.id, {ENDED_EARLY_TAG: f"{run.rounds_done} of {run.job.rounds}"}
-            )
+        self.store.set_tags(stored.id, {ENDED_EARLY_TAG: f"{run.rounds_done} of {run.job.rounds}"})
         return self.store.run(stored.id)
 
     @contextmanager

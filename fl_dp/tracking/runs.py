@@ -10,6 +10,7 @@ GUARANTEE_TAG = "privacy.guarantee"
 REVISION_TAG = "privacy.revision"  # of the privacy rules that the run began under
 ROWS_TAG = "data.rows"  # tells held-out rows apart where secret coins and noise decided them
 STUDY_TAG = "sites.study"  # of a run on real sites: the id that their ledgers know it by
+ENDED_EARLY_TAG = "sites.rounds_done"  # such as "7 of 20", if it was finished without its sites
 SITES_TAG = "data.sites"  # why fewer sites train than the table has
 FAVOURABLE_TAG = "data.favourable"  # only where that is not the positive class
 ATTEMPT_TAG = "job.attempt"  # ties a run to its checkpoint

@@ -162,8 +162,9 @@ def test_a_study_can_be_finished_without_a_site_that_never_returns(tmp_path):
         coordinator().finish_early()
     stopped_after(2)
     stored = coordinator().finish_early()
-    assert stored.finished and stored.tags["rounds_done"] == "2 of 3"
+    assert stored.finished and stored.tags["sites.rounds_done"] == "2 of 3"
     rows = table(500, 9)
     assert (fl_dp.load_model(stored.id).predict(rows) == rows["ill"].astype(str)).mean() > 0.7
-    print((fl_dp.export(stored.id, tmp_path / "out") / "privacy.md").read_text(), stored.metrics)
-    import re; print(re.sub(r"(?s)<(script|style|svg).*?</\1>|<[^>]*>", " ", fl_dp.report("fl_dp").page.read_text())[:2500])
+    said = (fl_dp.export(stored.id, tmp_path / "out") / "privacy.md").read_text()
+    assert "ε = 2 and" in said and "after 2 of 3 rounds" in said
+    assert "after 2 of 3 rounds" in fl_dp.report("fl_dp").page.read_text()

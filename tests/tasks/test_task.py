@@ -36,6 +36,10 @@ def own_classes(small):
     ("setting", "released"),
     [
         ("decision=argmax", [0.907333, 0.72, 0.159167]),
+        ("decision=f1", [0.922667, 0.742857, 0.131227]),
+        ("constraint=parity", [0.905333, 0.734694, 0.160942]),
+        ("training.class_weights=[1,2]", [0.900667, 0.698795, 0.222111]),
+        ("audit=membership", [0.907333, 0.72, 0.159167]),
     ],
 )
 def test_a_task_whose_reader_gives_no_values_is_a_classifier(own_classes, setting, released):

@@ -25,7 +25,7 @@ from fl_dp.reporting.words import known_metrics, metrics_in, name_of
 from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.params import read, spell
-from fl_dp.tracking.runs import FAVOURABLE_TAG
+from fl_dp.tracking.runs import ENDED_EARLY_TAG, FAVOURABLE_TAG
 
 # These metrics need no remark that their intervals leave out the chance in the held-out rows.
 _NOT_OF_ROWS = (
@@ -51,6 +51,15 @@ REAL_SITES = (
 _MOST_VALUES = 12
 
 
+def _ended_early(study: Study) -> list[str]:
+    rounds_done = (run.tags.get(ENDED_EARLY_TAG) for cell in study.cells for run in cell.runs)
+    return [
+        f"A run was finished after {rounds} rounds, without recalibration or scores."
+        for rounds in rounds_done
+        if rounds
+    ]
+
+
 def failed_audits(study: Study) -> Section:
     """Make the section that warns of settings whose audit failed. It is empty if none did."""
     failed = [cell for cell in study.cells if "failed" in cell.verdicts]
@@ -73,6 +82,7 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
         ("Seeds", _seeds(study)),
         ("Jobs", _jobs(study, missing)),
         ("Real sites", REAL_SITES if any(cell.on_real_sites for cell in study.cells) else ""),
+        *(("Ended early", text) for text in _ended_early(study)),
         ("Audits", _audits(study)),
         *(("Warning", text) for text in kept_warnings(study.store)),
     ]
