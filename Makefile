@@ -75,7 +75,7 @@ bench: install ## Time the engine against Opacus, on a GPU if there is one
 bench-sweeps: install ## Time whole commands; ARGS picks from: main beside accountant trust folds start scale paper report loan
 	$(BIN)/python -m benchmarks.sweeps $(ARGS)
 
-bench-sites: install ## Time a round on 4 and on 16 real sites, beside a bare Flower app
+bench-sites: install ## Time a round on 4 and on 16 real sites, and a bare Flower app if it is installed
 	$(BIN)/python -m benchmarks.real_sites $(ARGS)
 
 # Their pins would change the tested versions, so the peers get an environment on top of this one.
