@@ -208,7 +208,10 @@ def _run(design: Design, setups: list[Setup], n_jobs: int) -> pd.DataFrame:
     """Run the jobs and write any report, unless it is a dry run. Return a row for each job."""
     if setups[0].basics.dry_run:
         has_methods = any(setup.methods for setup in setups)
-        planned = (setup.shown if has_methods else setup.params for setup in setups)
+        planned = (
+            (setup.shown if has_methods else setup.params) | dict.fromkeys(setup.unread, "null")
+            for setup in setups
+        )
         return pd.DataFrame(
             [{key: read(text) for key, text in params.items()} for params in planned]
         )

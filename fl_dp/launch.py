@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from fl_dp.config.composing.command import completed, search_path_overrides, typed_axes
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.composing.hydra_section import adopt, pack_overrides, shown_settings, sweep_folder
-from fl_dp.config.jobs.names import run_name, varied
+from fl_dp.config.jobs.names import planned_name, varied
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.parsing.overrides import parse
 from fl_dp.config.sweeps.design import Design
@@ -93,7 +93,7 @@ def _list_jobs(setups: Sequence[Setup]) -> None:
     """Print each job's name, for a dry run."""
     keys = varied(setups)
     for setup in setups:
-        say(run_name(setup, keys))
+        say(planned_name(setup, keys))
     trials = len({trial for search in searches(setups).values() for _, trial in search.trials})
     after = f", after {trials:,} trials" if trials else ""
     noun = "jobs" if len(setups) > 1 else "job"

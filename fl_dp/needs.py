@@ -49,6 +49,7 @@ class Requirement(NamedTuple):
     setting: str
     value: object
     needs: Iterable[Need]
+    otherwise: str = ""  # a sentence that says how to do without the setting
 
 
 def name_of(part: object) -> str:
@@ -58,6 +59,7 @@ def name_of(part: object) -> str:
 
 def require_met(requirements: Iterable[Requirement], lacking: Collection[Need]) -> None:
     """Refuse the first setting that needs something lacking."""
-    for setting, value, needs in requirements:
+    for setting, value, needs, otherwise in requirements:
         for need in needs:
-            require(need not in lacking, setting, value, f"it needs {need.value}.")
+            advice = f"it needs {need.value}. {otherwise}".rstrip()
+            require(need not in lacking, setting, value, advice)

@@ -195,7 +195,9 @@ class Parts:
                 needs = [of_noise, Need.GLOBAL_MODEL, Need.ROUNDS, Need.SUMMED_ANSWERS]
                 yield Requirement(*controller.setting, needs)
         if private and self.finetuning and self.finetuning.noise and not before.finetuning:
-            yield Requirement("algorithm.noise", "true", [Need.CLIPPING, Need.EACH_MESSAGE])
+            otherwise = "Or set algorithm.noise=false, and ε covers only the shared model."
+            needs = [Need.CLIPPING, Need.EACH_MESSAGE]
+            yield Requirement("algorithm.noise", "true", needs, otherwise)
 
     @property
     def _parts_that_see_each_client(self) -> tuple[object, ...]:

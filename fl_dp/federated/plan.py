@@ -104,10 +104,6 @@ class Plan:
     def metrics(self, round: int) -> dict[str, float]:
         """What a round logs of the plan."""
         job, metrics = self.job, {"privacy/epsilon": self.spent[round - 1]}
-        if RATE in job.automatic and not self.parts.solver:
-            metrics["training/lr"] = job.training.lr
-        if CLIP_NORM in job.automatic and self.assembly.clips:
-            metrics["training/clip_norm"] = job.privacy.clip_norm
         if round == job.rounds and any(entry.trial is not None for entry in job.earlier):
             epsilon, delta = self.ledger.where(rows="training").with_tuning(job.privacy.delta)
             metrics |= {"privacy/epsilon_with_tuning": epsilon, "privacy/delta_with_tuning": delta}

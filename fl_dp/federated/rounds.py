@@ -151,9 +151,7 @@ def _receive(run: Run, broadcast: Broadcast, trained: Array, scorer: Scoring) ->
     state = run.receive(broadcast, sent)
     answers, models = run.ask_controllers(state), run.models(state, broadcast.number)
 
-    metrics = {}
-    if (clip_norm := broadcast.steering.clip_norm) != run.job.privacy.clip_norm:
-        metrics["training/clip_norm"] = clip_norm
+    metrics = _values_used(run, broadcast)
     arrays: dict[str, Any] = {"answers": [each.values for each in answers]}
     if hasattr(run.parts.aggregator, "metrics"):
         # Tables, such as one of weights for each client, stay on the device.
@@ -165,6 +163,16 @@ def _receive(run: Run, broadcast: Broadcast, trained: Array, scorer: Scoring) ->
         arrays["audit"] = [models.shared, state.memory["audit"]]
     run.clients.require_drawn(broadcast)
     return _Outcome(state, models, answers, metrics, arrays)
+
+
+def _values_used(run: Run, broadcast: Broadcast) -> dict[str, float]:
+    """The round's rate and clip norm, after `auto` and any steering, where the job has them."""
+    assembly, steering, metrics = run.plan.assembly, broadcast.steering, {}
+    if not (run.parts.solver or run.has_trees):
+        metrics["training/lr"] = steering.step.lr
+    if assembly.clips or (assembly.private and "clip_norm" in assembly.reads):
+        metrics["training/clip_norm"] = steering.clip_norm
+    return metrics
 
 
 def _summarise(runs: list[Run], models: dict[Run, Models], scorer: Scoring) -> dict[Run, Summary]:

@@ -11,7 +11,7 @@ from tempfile import mkdtemp
 
 from filelock import FileLock, Timeout
 
-from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.jobs.setup import Setup, parts_named_as_typed
 from fl_dp.engines.select import placements
 from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.runner import display
@@ -58,7 +58,8 @@ def execute(
 def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loader) -> Sweep:
     def load(wanted: Sequence[Setup]) -> dict[Setup, Loaded]:
         try:
-            return loader.load(wanted)
+            with parts_named_as_typed(wanted):
+                return loader.load(wanted)
         finally:  # what was found may explain an error
             display.show(loader.findings())
 

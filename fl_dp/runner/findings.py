@@ -13,6 +13,9 @@ from fl_dp.data.reading import cells
 from fl_dp.data.source import Source
 from fl_dp.engines.select import Request, gpus
 from fl_dp.evaluation.chance import GroupSizes
+from fl_dp.federated.automatic import CLIP_NORM, RATE
+from fl_dp.federated.averaging import Averaging
+from fl_dp.identity import is_users
 from fl_dp.models.interface import Architecture
 from fl_dp.tasks.task import Task, first_few, shares_in_words
 
@@ -87,6 +90,8 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
     job, assembly = setup.job, setup.assembly
     if fewer := data.about_sites:
         yield fewer
+    if assembly.clips and assembly.private and (note := _beyond_plain_dpsgd(setup)):
+        yield note
     if (finetuning := assembly.parts.finetuning) and assembly.private and not finetuning.noise:
         yield "the clients' own models are trained on without noise; ε covers only the shared one"
     if data.person and assembly.unit == "person":
@@ -122,6 +127,36 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
         yield "the GPU's fused kernel cannot take this model or task; the tensor engine is slower"
 
 
+def _beyond_plain_dpsgd(setup: Setup) -> str:
+    """Say what a job adds to plain DP-SGD by default, and how to do without it."""
+    additions = {}
+    if setup.assembly.calibration_share:
+        additions["calibration=none"] = "gives part of ε to recalibration"
+    if isinstance(setup.assembly.parts.server_optimizer, Averaging):
+        additions["training.average=0"] = "averages its last models"
+    if not additions:
+        return ""
+    what = " and ".join(additions.values())
+    return f"DP-SGD here {what}; for the plain one, add {' '.join(additions)}"
+
+
+def _untuned_settings(setup: Setup) -> list[str]:
+    """List what a user's mechanism leaves at a default that cannot follow its noise."""
+    assembly = setup.assembly
+    if assembly.clips or not (assembly.private and is_users(type(setup.job.mechanism))):
+        return []
+    untuned = []
+    if RATE in setup.job.automatic and not assembly.parts.solver:
+        untuned.append(RATE)
+    option = setup.composer.settings({"mechanism": setup.names["mechanism"]})["mechanism"]
+    in_file = any(
+        "clip_norm" in rule.get("privacy", ()) for rule in option.get("tuned", {}).values()
+    )
+    if "clip_norm" in assembly.reads and not (in_file or CLIP_NORM in setup.axes):
+        untuned.append(CLIP_NORM)
+    return untuned
+
+
 def _warnings(setup: Setup, model: Architecture) -> Iterator[str]:
     job, source = setup.job, setup.source
     claims = setup.assembly.guarantee != "none"
@@ -132,6 +167,12 @@ def _warnings(setup: Setup, model: Architecture) -> Iterator[str]:
         )
     if job.mechanism.warning:
         yield job.mechanism.warning
+    if untuned := _untuned_settings(setup):
+        yield (
+            f"{setup.typed('mechanism')} adds its noise outside the local steps, so its "
+            f"{' and '.join(untuned)} cannot follow that noise, as dpsgd's do. For an equal "
+            "comparison, give values of your own, or use tune=grid for both."
+        )
     if claims and job.leak:
         yield job.leak
     own_table = not (source.published or source.synthetic)

@@ -28,7 +28,7 @@ from fl_dp.tracking.store import Store
 
 _MOST_ROWS = 60
 _BUDGETS = EPSILON, "privacy/epsilon_with_tuning"
-_AUTOMATIC = {"lr": "training/lr", "clip": "training/clip_norm"}  # settings that are logged
+_USED = {"lr": "training/lr", "clip": "training/clip_norm"}  # settings, as the last round had them
 _EXCHANGES = "communication/exchanges"
 _AUDIT_MARKS = {
     "passed": "audit passed",
@@ -59,7 +59,7 @@ def _columns(sweep: Sweep) -> dict[str, str]:
     budgets = {heading: name for heading, name in usual.items() if name in _BUDGETS}
     if any(spec.job.trust.shares_noise for spec in sweep.specs):
         usual["exchanges"] = _EXCHANGES
-    return budgets | _AUTOMATIC | usual | declared
+    return budgets | _USED | usual | declared
 
 
 def _table(sweep: Sweep) -> pd.DataFrame:
@@ -143,7 +143,7 @@ def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
                 continue
             result = estimate(runs[heading])
             row[heading] = _figure(result.mean)
-            varies = runs[heading].nunique() > 1 or heading not in _AUTOMATIC
+            varies = runs[heading].nunique() > 1 or heading not in _USED
             if varies and result.half >= 0:
                 row[heading] += f"±{result.half:.3f}"
         notes = (note for text in runs["note"] for note in text.split(", ") if note)

@@ -53,7 +53,7 @@ def adopt(config: DictConfig) -> None:
 def shown_settings(config: DictConfig, setups: Sequence[Setup]) -> str:
     """Return what `--cfg` prints: a YAML document for each job, narrowed to any `--package`."""
     options = typed_command.get()
-    trees = [setup.settings for setup in setups]
+    trees = [setup.settings | setup.unread for setup in setups]
     if options.cfg == "all":
         section = _hydra_tree(_of_job(config, setups[0], 0), options.resolve)
         trees = [{"hydra": section} | tree for tree in trees]

@@ -28,7 +28,7 @@ from fl_dp.config.jobs.defaults import (
     unit_of,
     with_joined_marks,
 )
-from fl_dp.config.jobs.setup import OF_JOB, Setup
+from fl_dp.config.jobs.setup import OF_JOB, Setup, parts_named_as_typed
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.partitions import Column
 from fl_dp.data.source import Source
@@ -138,11 +138,9 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         **{key: getattr(basics, key) for key in OF_JOB},
     )
     vary = partial(_vary, composer, assignment)
-    if tree["trust"]["name"] == "auto":
+    chooses_trust = tree["trust"]["name"] == "auto"
+    if chooses_trust:
         tree["trust"]["name"] = "local"
-        if job.server_adds_noise:
-            trusting = build(composer, assignment | {"trust": "server"})
-            return replace(trusting, vary=vary, axes=tuple(assignment))
     tracking = construct(Tracking, tree["tracking"], "tracking.")
     experiment = tracking.experiment or tree["experiment"] or "fl_dp"
     known, unused = _known_and_unused_keys(tree, kinds)
@@ -170,7 +168,11 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         },
     )
     _refuse_stray_keys(composer, setup, kinds)
-    _ = setup.assembly  # which refuses settings that cannot go together
+    with parts_named_as_typed([setup]):
+        if chooses_trust and job.server_adds_noise:
+            trusting = build(composer, assignment | {"trust": "server"})
+            return replace(trusting, vary=vary, axes=tuple(assignment))
+        _ = setup.assembly  # which refuses settings that cannot go together
     if isinstance(job.partition, Column) and job.nodes == 1:
         return _centralised(setup)
     return setup

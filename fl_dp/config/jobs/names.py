@@ -51,6 +51,12 @@ def run_name(setup: Setup, keys: Sequence[str]) -> str:
     return _marked(setup, label(dict(_shown(setup, keys))))
 
 
+def planned_name(setup: Setup, keys: Sequence[str]) -> str:
+    """Name a job for a dry run, which has not read the table."""
+    shown = _shown(setup, keys)
+    return _marked(setup, label({key: setup.unread.get(key, shown[key]) for key in shown}))
+
+
 def short_name(setup: Setup, keys: Sequence[str]) -> str:
     """Name a job's run, as in "ε=1 α=0.1 s0".
 

@@ -1,7 +1,8 @@
 """A checked job, with the settings that describe it."""
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -12,11 +13,14 @@ from fl_dp.config.composing.construct import Basics, Tracking
 from fl_dp.config.tune import GridSearch, NoTuning, Trial
 from fl_dp.data.encoding.encoder_settings import Encoder
 from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.partitions import Group, Partition
 from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
+from fl_dp.errors import FlDpError
 from fl_dp.federated.assembly import Assembly
 from fl_dp.federated.job import Job
 from fl_dp.identity import is_users
+from fl_dp.needs import name_of
 from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.params import flatten, neutral_values, plain
 
@@ -73,6 +77,12 @@ class Setup:
         """Return the object that was built from a group's settings."""
         beside_job = {"dataset": self.source, "tune": self.tune, "encoder": self.encoder}
         return beside_job[group] if group in beside_job else getattr(self.job, group)
+
+    def typed(self, group: str) -> str:
+        """Return the setting by which the user chose a group's part, as in "algorithm=mr_mtl"."""
+        if kind := self.retargeted.get(group):
+            return f"{group}._target_={kind.__module__}.{kind.__qualname__}"
+        return f"{group}={self.names[group]}"
 
     @property
     def kinds(self) -> tuple[type, ...]:
@@ -153,6 +163,12 @@ class Setup:
         """The params, with the names of the job's methods and baselines under `method`."""
         return self.params | {"method": " = ".join(self.methods + self.baselines) or "null"}
 
+    @property
+    def unread(self) -> dict[str, str]:
+        """What a dry run shows in place of the settings that only the table can settle."""
+        counts_itself = type(self.job.partition).count not in (Partition.count, Group.count)
+        return {"nodes": "(from the data)"} if counts_itself else {}
+
     @cached_property
     def ignored(self) -> frozenset[str]:
         """The keys of the params that make no difference to the result."""
@@ -199,3 +215,24 @@ class Setup:
             *map(self.params.get, PATHS),
             *params,
         )
+
+
+@contextmanager
+def parts_named_as_typed(setups: Sequence[Setup]) -> Iterator[None]:
+    """Make an error about one of these jobs' parts call it by the name that the user typed.
+
+    A part knows only its class, while the name is that of its YAML file.
+    """
+    try:
+        yield
+    except FlDpError as error:
+        subject, colon, rest = str(error).partition(": ")
+        group = subject.partition("=")[0]
+        typed = [
+            setup.typed(group)
+            for setup in setups
+            if group in setup.names and subject == f"{group}={name_of(setup.part(group))}"
+        ]
+        if typed:
+            error.args = (f"{' or '.join(dict.fromkeys(typed))}{colon}{rest}",)
+        raise

@@ -95,7 +95,7 @@ class Cell:
     @cached_property
     def as_run(self) -> dict[str, str]:
         """The settings, with the values that tuning chose, and the seeds' mean for any `auto`."""
-        derived = (metric for metric in DERIVED if metric in self.metrics)
+        derived = (m for m, key in DERIVED.items() if m in self.metrics and self[key] == "auto")
         means = {DERIVED[metric]: f"{self.values(metric).mean():.3g}" for metric in derived}
         return self.settings | self.chosen | means
 
