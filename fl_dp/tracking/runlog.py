@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fl_dp.tracking.keys import metric_key, spelling_tags
+from fl_dp.tracking.mlmodel import write_mlmodel
 from fl_dp.tracking.params import abridged
 from fl_dp.tracking.runs import (
     ATTEMPT_TAG,
@@ -109,6 +110,7 @@ class RunLog:
         store = self._store
         if verdict:
             store.client.set_tag(self.run_id, VERDICT_TAG, verdict)
+        write_mlmodel(artifacts, failed_audit=verdict == "failed")
         store.keep(self.run_id, artifacts)
         store.client.set_terminated(self.run_id)
         if replacing or not store.file:
