@@ -42,6 +42,7 @@ def main() -> None:
         "ui": _ui,
         "report": _report,
         "export": _export,
+        "rerun": _rerun,
         "check": _check,
         **{name: partial(_of_real_sites, name) for name in ("coordinate", "site", "trial", "keys")},
     }
@@ -157,6 +158,22 @@ def _export(arguments: list[str]) -> None:
         config_dir=options.config_dir,
     )
     say(f"Exported. Read {options.out / 'privacy.md'} before you hand it over.")
+
+
+def _rerun(arguments: list[str]) -> None:
+    """`fl-dp rerun`: train stored runs again, and exit with the status of that sweep."""
+    about = "Train stored runs again from the store alone, in an experiment of their own."
+    parser = argparse.ArgumentParser("fl-dp rerun", description=about)
+    parser.add_argument("name", metavar="RUN", help="a run's id, or an experiment for all its runs")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="such as dataset.path")
+    code_help = "run the Python files that the runs hold"
+    parser.add_argument("--stored-code", action="store_true", help=code_help)
+    options = parser.parse_intermixed_args(arguments)
+    from fl_dp.config.parsing.overrides import parse
+    from fl_dp.runner.rerun import rerun
+
+    if status := rerun(options.name, parse(options.settings), options.stored_code):
+        sys.exit(status)
 
 
 def _of_real_sites(name: str, arguments: list[str]) -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import subprocess
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -18,12 +17,14 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, is_users, own_code
 from fl_dp.runner.estimating import estimates_schema
 from fl_dp.runner.loading import Loaded
+from fl_dp.runner.origins import Origins
 from fl_dp.runner.packing import guess_seconds
 from fl_dp.runner.spec import JobSpec, Outcome
 from fl_dp.runner.stored import Code, StoredJobs
 from fl_dp.tracking.experiment import colour_tag
 from fl_dp.tracking.formats import FORMAT, PRIVACY_REVISION
 from fl_dp.tracking.keys import spelling_tags
+from fl_dp.tracking.origin import Origin, commit_in
 from fl_dp.tracking.runs import (
     BASELINE_TAG,
     CODE_TAG,
@@ -76,6 +77,7 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
         tracking: StoredJobs(Store.at(tracking.uri, str(tracking.experiment)))
         for tracking in dict.fromkeys(setup.tracking for setup in loaded)
     }
+    origins = Origins()
     specs: dict[_Place, JobSpec] = {}
     places: dict[Setup, _Place] = {}
     first_asked: dict[_Place, Setup] = {}
@@ -86,7 +88,8 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
         first = first_asked.setdefault(place, asked)
         sweep.idle |= asked.stands_for
         if first is asked:
-            specs[place] = _spec(job, job_id, code, jobs, sweep.keys)
+            origin = origins.of(job.setup, code.digest)
+            specs[place] = _spec(job, job_id, code, origin, jobs, sweep.keys)
             sweep.data[specs[place].data_key] = job.data
         else:  # as for two copies of a file, or `nodes` with partition=column
             sweep.idle |= {k for k in asked.axes if first.params.get(k) != asked.params.get(k)}
@@ -117,11 +120,17 @@ def register(sweep: Sweep) -> None:
 
 
 def _spec(
-    loaded: Loaded, job_id: str, code: Code, jobs: StoredJobs, varied_keys: Sequence[str]
+    loaded: Loaded,
+    job_id: str,
+    code: Code,
+    origin: Origin,
+    jobs: StoredJobs,
+    varied_keys: Sequence[str],
 ) -> JobSpec:
     setup, data, request = loaded
     folds = 0 if data.folds is None else data.folds.max() + 1
     finished = frozenset(run.id for run in jobs.runs[job_id] if run.finished)
+    tags = _tags(setup, data, code.digest, jobs.fingerprint(setup, data))
     return JobSpec(
         id=job_id,
         name=run_name(setup, varied_keys),
@@ -131,7 +140,7 @@ def _spec(
         settings=setup.settings,
         params=setup.params,
         method=setup.shown["method"],
-        tags={JOB_TAG: job_id, **_tags(setup, data, code.digest, jobs.fingerprint(setup, data))},
+        tags={JOB_TAG: job_id, **origin.tags, **tags},
         store=jobs.store,
         request=request,
         seconds=guess_seconds(setup.job, request, len(data.train), data.width, folds),
@@ -143,6 +152,7 @@ def _spec(
             for group, kind in setup.retargeted.items()
         },
         replaces=finished if setup.basics.rerun else frozenset(),
+        origin=origin,
     )
 
 
@@ -235,9 +245,4 @@ def _commit() -> str:
     root = Path(__file__).parents[2]
     if not (root / ".git").exists():
         return "none"
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        described = subprocess.run(command, cwd=root, capture_output=True, text=True)
-        return described.stdout.strip() or "none"
-    except OSError:
-        return "none"
+    return commit_in(root) or "none"

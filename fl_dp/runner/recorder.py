@@ -74,6 +74,7 @@ class Recorder:
         metrics = run.state.history[-1]
         with workbench(self._path.with_suffix(".artifacts")) as folder:
             by_client = write_artifacts(folder, self.spec, run, final)
+            self.spec.origin.write(folder)
             self._log.add_to_last_round(by_client, run.rounds_done, run.state.times[-1])
             self._log.finish(folder, bool(self.spec.replaces), verdict_in(metrics))
         remove_checkpoint(self.spec.store, self.spec.id)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.select import Placement, Request
 from fl_dp.federated.job import Job
+from fl_dp.tracking.origin import Origin
 from fl_dp.tracking.store import Store
 
 
@@ -32,6 +33,7 @@ class JobSpec:
     targets: dict[str, str] = field(default_factory=dict)  # the `_target_` of retargeted groups
     replaces: frozenset[str] = frozenset()  # finished runs that `rerun=true` sets aside
     ticks: int = 1  # by how much one of its rounds moves the progress bar
+    origin: Origin = field(default_factory=Origin)  # the command and the user's files, for its run
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Writes one job's MLflow run."""
 
+import json
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from fl_dp.tracking.params import abridged
 from fl_dp.tracking.runs import (
     ATTEMPT_TAG,
     FAILURE_TAG,
+    FINGERPRINT_TAG,
     GUARANTEE_TAG,
     JOB_TAG,
     LOST_RUNS_TAG,
@@ -17,6 +19,8 @@ from fl_dp.tracking.runs import (
     StoredRun,
 )
 from fl_dp.tracking.store import LONGEST_NAME, Store
+
+_LONGEST_DIGEST = 36  # of a dataset, in MLflow
 
 
 class RunLog:
@@ -34,6 +38,7 @@ class RunLog:
         self._tags = tags
         self._job = tags[JOB_TAG]
         self._rounds_logged = 0
+        self._artifact_address = ""  # known only for a run that this writer created
         self.run_id = ""  # until the run is opened
 
     def finished_before(self, ignoring: Collection[str]) -> StoredRun | None:
@@ -76,9 +81,29 @@ class RunLog:
             params = {key: text for key, text in params.items() if key not in resumed.params}
         else:
             tags = self._tags | {ATTEMPT_TAG: attempt} | _count_of_lost(others)
-            run_id = client.create_run(store.experiment_id, None, tags, self._name).info.run_id
+            created = client.create_run(store.experiment_id, None, tags, self._name).info
+            run_id, self._artifact_address = created.run_id, created.artifact_uri
         client.log_batch(run_id, params=[Param(*item) for item in params.items()])
+        self._name_the_dataset(run_id)
         self.run_id = run_id
+
+    def _name_the_dataset(self, run_id: str) -> None:
+        """Fill MLflow's Dataset column from the params and the fingerprint, which the run has."""
+        from mlflow import MlflowException
+        from mlflow.entities import Dataset, DatasetInput
+
+        name, path = self._params["dataset"], self._params.get("dataset.path", "null")
+        kind, source = "code", json.dumps({"tags": {}})
+        if path != "null":
+            kind, source = "local", json.dumps({"uri": abridged(path)})
+            if name in ("table", "arrays"):
+                name = Path(path).name or name
+        fingerprint = self._tags[FINGERPRINT_TAG][:_LONGEST_DIGEST]
+        inputs = [DatasetInput(Dataset(name[:LONGEST_NAME], fingerprint, kind, source))]
+        try:
+            self._store.client.log_inputs(run_id, inputs)
+        except MlflowException:  # another worker may have added the dataset in the same instant
+            self._store.client.log_inputs(run_id, inputs)
 
     def log(self, history: Sequence[dict[str, float]], times: Sequence[int]) -> None:
         """Log the rounds that are new. A repeat is harmless: MLflow drops a point that it has."""
@@ -111,7 +136,7 @@ class RunLog:
         if verdict:
             store.client.set_tag(self.run_id, VERDICT_TAG, verdict)
         write_mlmodel(artifacts, failed_audit=verdict == "failed")
-        store.keep(self.run_id, artifacts)
+        store.keep(self.run_id, artifacts, self._artifact_address)
         store.client.set_terminated(self.run_id)
         if replacing or not store.file:
             # Machines that share a server need not share locks. All of them keep the same run.

@@ -253,17 +253,21 @@ class Store:
             key = _PLAN_TAG + hashlib.sha256(text.encode()).hexdigest()[:12]
             self.client.set_experiment_tag(self.experiment_id, key, text)
 
-    def _servers_folder(self, run_id: str) -> Path | None:
+    def _servers_folder(self, run_id: str, address: str = "") -> Path | None:
         """Find a run's artifacts if `mlflow server` made this SQLite store, or return None."""
         if not self.file:
             return None
         with self.reachable():
-            scheme, _, place = self.client.get_run(run_id).info.artifact_uri.partition(":/")
+            address = address or self.client.get_run(run_id).info.artifact_uri
+        scheme, _, place = address.partition(":/")
         return self.home / "mlartifacts" / place if scheme == "mlflow-artifacts" else None
 
-    def keep(self, run_id: str, files: Path) -> None:
-        """Add a folder's content to a run's artifacts."""
-        if folder := self._servers_folder(run_id):
+    def keep(self, run_id: str, files: Path, address: str = "") -> None:
+        """Add a folder's content to a run's artifacts.
+
+        A caller that knows their `address` spares the store a read of the whole run.
+        """
+        if folder := self._servers_folder(run_id, address):
             shutil.copytree(files, folder, dirs_exist_ok=True)
         else:
             self.client.log_artifacts(run_id, str(files))
