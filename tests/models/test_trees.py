@@ -169,7 +169,7 @@ def test_with_folds_the_stored_trees_are_those_that_saw_every_row(table):
 def test_stored_trees_are_plain_arrays_without_dp_and_are_never_exported(table):
     run = fl_dp.run(*table, *TIME.split())
     folder = artifact(run["run_id"].item(), "model")
-    assert {file.name for file in folder.iterdir()} == {"model.json", "weights.npz"}
+    assert {file.name for file in folder.iterdir()} == {"MLmodel", "model.json", "weights.npz"}
     with np.load(folder / "weights.npz", allow_pickle=False) as arrays:
         assert {array.dtype.kind for array in arrays.values()} == {"f", "i"}
     assert json.loads((folder / "model.json").read_bytes())["model"]["trees"] == "hazards"

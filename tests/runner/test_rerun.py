@@ -21,6 +21,7 @@ from fl_dp.tracking.origin import Origin
 from fl_dp.tracking.store import Store
 from tests.builders import people
 from tests.processes import command, free_port, listening, started
+from tests.test_cli import in_process
 
 PLUG_IN = {
     "shared_parts.py": """
@@ -196,6 +197,13 @@ def test_a_run_stores_the_files_that_its_job_reaches_and_the_versions(small, plu
     assert origin["versions"]["python"] == platform.python_version()
     for library in ("numpy", "torch", "numba", "dp-accounting"):
         assert origin["versions"][library] == version(library)
+
+
+def test_files_on_hydras_search_path_are_stored_too(small, plug_in, monkeypatch):
+    search_path = f"hydra.searchpath=[file://{Path('conf').resolve()}]"
+    assert not in_process(monkeypatch, *small, "algorithm=damped", search_path)
+    stored = artifacts(fl_dp.load_results()["run_id"].item()) / "conf"
+    assert files_in(stored) == ["algorithm/damped.yaml", "algorithm/damped_class.yaml"]
 
 
 def test_the_dataset_column_repeats_only_the_runs_params_and_tags(small):

@@ -67,7 +67,7 @@ def test_a_run_keeps_its_params_tags_metrics_and_artifacts(small):
     folder = artifacts(result)
     assert {file.name for file in folder.iterdir()} == {
         "client_metrics.parquet",
-        *("config.yaml", "model", "predictions.parquet", "privacy.json"),
+        *("config.yaml", "model", "origin.json", "predictions.parquet", "privacy.json"),
     }
     assert yaml.safe_load((folder / "config.yaml").read_text())["privacy"]["delta"] == 1e-5
     table = pd.read_parquet(folder / "predictions.parquet")

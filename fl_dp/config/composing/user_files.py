@@ -1,5 +1,6 @@
 """Finds the user's YAML files that an option is composed from, for its runs to store."""
 
+from functools import lru_cache
 from pathlib import Path
 
 from hydra.types import RunMode
@@ -13,8 +14,7 @@ def option_files(composer: Composer, group: str, option: str) -> dict[str, Path]
 
     Each is named by its place in its folder of settings, such as "algorithm/mine.yaml".
     """
-    sources = composer.loader.get_sources()
-    folders = [Path(source.path) for source in sources if source.scheme() == "file"]
+    folders = _search_path(composer)
 
     def users_file(place: str) -> Path | None:
         home = next((folder for folder in folders if (folder / place).is_file()), CONF)
@@ -23,6 +23,19 @@ def option_files(composer: Composer, group: str, option: str) -> dict[str, Path]
     if not users_file(f"{group}/{option}.yaml"):
         return {}
     choice = f"{group}={option}" if group in COMPONENTS else f"+{group}={option}"
-    defaults = composer.loader.compute_defaults_list("config", [choice], RunMode.MULTIRUN).defaults
+    overrides = [choice, *composer.overrides]
+    defaults = composer.loader.compute_defaults_list("config", overrides, RunMode.MULTIRUN).defaults
     places = (f"{str(entry.config_path).removesuffix('.yaml')}.yaml" for entry in defaults)
     return {place: file for place in places if (file := users_file(place))}
+
+
+@lru_cache(maxsize=1)
+def _search_path(composer: Composer) -> list[Path]:
+    """Return the folders in which Hydra looks for a file, in its order."""
+    if not composer.overrides:
+        sources = composer.loader.get_sources()
+        return [Path(source.path) for source in sources if source.scheme() == "file"]
+    # Only a composed config shows what hydra.searchpath has added.
+    config = composer.loader.load_configuration("config", composer.overrides, RunMode.MULTIRUN)
+    sources = config.hydra.runtime.config_sources
+    return [Path(source.path) for source in sources if source.schema == "file"]
