@@ -65,6 +65,8 @@ tuned:
 tracking:
   uri: null  # MLFLOW_TRACKING_URI, or else sqlite:///mlflow.db
   experiment: null  # the preset's name, or else fl_dp
+  run_name: null  # else the settings that tell the runs apart
+  tags: {}
 rerun: false
 dry_run: false
 skip_unavailable: false

@@ -46,8 +46,9 @@ def execute(
         sweep = _tune_and_run(setups, dispatcher, loader or Loader())
         status = summarise(sweep, folder)
     for spec, tags in sweep.renamed.items():
-        with spec.store.reachable():
-            spec.store.set_tags(sweep.outcomes[spec].run_id, tags)
+        if sweep.outcomes[spec].status in ("finished", "skipped"):
+            with spec.store.reachable():
+                spec.store.set_tags(sweep.outcomes[spec].run_id, tags)
     ran = (spec for spec in sweep.specs if sweep.outcomes[spec].status in ("finished", "failed"))
     for store in {spec.store for spec in ran if warnings}:
         with suppress(FlDpError), store.reachable():  # the runs matter more, and are stored

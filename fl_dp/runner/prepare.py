@@ -10,8 +10,9 @@ from pathlib import Path
 
 from fl_dp import __version__
 from fl_dp.config.jobs.guarantee import faults, guarantee_of
-from fl_dp.config.jobs.names import run_name, short_name, varied
+from fl_dp.config.jobs.names import run_name, varied
 from fl_dp.config.jobs.setup import Setup
+from fl_dp.config.jobs.short_names import short_names
 from fl_dp.config.tune import Trial
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, is_users, own_code
@@ -25,6 +26,7 @@ from fl_dp.tracking.experiment import colour_tag
 from fl_dp.tracking.formats import FORMAT, PRIVACY_REVISION
 from fl_dp.tracking.keys import spelling_tags
 from fl_dp.tracking.origin import Origin, commit_in
+from fl_dp.tracking.params import spell
 from fl_dp.tracking.runs import (
     BASELINE_TAG,
     CODE_TAG,
@@ -40,8 +42,9 @@ from fl_dp.tracking.runs import (
     SITES_TAG,
     StoredRun,
 )
-from fl_dp.tracking.store import Store
+from fl_dp.tracking.store import LONGEST_NAME, Store
 
+_NAME_TAG = "mlflow.runName"  # setting it renames a run
 _MOST_TICKS = 50  # by which one round of the slowest job moves the progress bar
 
 _Place = tuple[Store, str]  # an experiment, and a job's id in it
@@ -57,7 +60,7 @@ class Sweep:
     spec_of: dict[Setup, JobSpec] = field(default_factory=dict)
     outcomes: dict[JobSpec, Outcome] = field(default_factory=dict)
     idle: set[str] = field(default_factory=set)  # axes whose values made some jobs the same
-    # New tags for the finished runs whose method or baseline has another name in this sweep.
+    # New tags for the runs of earlier sweeps, which this one names or labels otherwise.
     renamed: dict[JobSpec, dict[str, str]] = field(default_factory=dict)
 
     @property
@@ -95,6 +98,14 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
             sweep.idle |= {k for k in asked.axes if first.params.get(k) != asked.params.get(k)}
             specs[place].tags.update(_name_tags(job.setup, specs[place].tags))
 
+    for jobs in stored.values():
+        setups = {
+            job: loaded[asked].setup for (at, job), asked in first_asked.items() if at == jobs.store
+        }
+        runs_so_far = [run for of_job in jobs.runs.values() for run in of_job]
+        for job_id, name in short_names(setups, sweep.keys, runs_so_far).items():
+            specs[jobs.store, job_id] = replace(specs[jobs.store, job_id], short_name=name)
+
     slowest_round = max(spec.seconds / spec.job.rounds for spec in specs.values())
     for place, spec in specs.items():
         ticks = math.ceil(_MOST_TICKS * spec.seconds / spec.job.rounds / slowest_round)
@@ -105,6 +116,8 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
     runs = {jobs.store: jobs.runs for jobs in stored.values()}
     for spec in sweep.specs:
         _skip_if_finished(sweep, spec, runs[spec.store][spec.id])
+    for asked, spec in sweep.spec_of.items():
+        _label_again(sweep, spec, asked, runs[spec.store][spec.id])
     return sweep
 
 
@@ -134,7 +147,7 @@ def _spec(
     return JobSpec(
         id=job_id,
         name=run_name(setup, varied_keys),
-        short_name=short_name(setup, varied_keys),
+        short_name="",  # which depends on the other jobs
         job=setup.job,
         data_key=_data_key(setup, data),
         settings=setup.settings,
@@ -167,6 +180,19 @@ def _skip_if_finished(sweep: Sweep, spec: JobSpec, runs: list[StoredRun]) -> Non
     changed = {tag: text for tag, text in names.items() if run.tags.get(tag, "") != text}
     if changed and any(names.values()):
         sweep.renamed[spec] = changed
+
+
+def _label_again(sweep: Sweep, spec: JobSpec, setup: Setup, runs: list[StoredRun]) -> None:
+    """Note the user's tags and name that a job's run lacks, since an earlier sweep began it."""
+    labels = _users_tags(setup)
+    if setup.tracking.run_name is not None and ROLE_TAG not in spec.tags:
+        labels[_NAME_TAG] = spec.short_name[:LONGEST_NAME]
+    if any(not labels.items() <= run.tags.items() for run in runs):
+        sweep.renamed[spec] = sweep.renamed.get(spec, {}) | labels
+
+
+def _users_tags(setup: Setup) -> dict[str, str]:
+    return {key: spell(value) for key, value in setup.tracking.tags.items()}
 
 
 def _data_key(setup: Setup, data: Dataset) -> str:
@@ -207,6 +233,7 @@ def _name_tags(setup: Setup, tags: dict[str, str]) -> dict[str, str]:
 def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str, str]:
     job = setup.job
     tags = {
+        **_users_tags(setup),
         "format": str(FORMAT),
         "version": __version__,
         "commit": _commit(),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fl_dp.config.composing.composer import Composer
-from fl_dp.config.jobs.names import run_name, short_name, varied
+from fl_dp.config.jobs.names import run_name, varied
 from fl_dp.config.parsing.overrides import for_hydra, parse
 from fl_dp.config.parsing.python import axes_from
 from fl_dp.config.sweeps.lists import decide_lists
@@ -226,16 +226,6 @@ def test_one_node_is_centralised_even_where_a_column_names_the_clients():
 )
 def test_dropping_a_column_keeps_the_datasets_own_drops(line, dropped):
     assert values(f"dataset=adult {line}", "dataset.drop") == [(dropped,)]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("preset", ["amiri2022", "mitigations", "pustozerova2023 dataset=loan"])
-def test_the_start_of_a_short_name_tells_most_runs_apart(preset):
-    setups = plan(f"experiment={preset} seed=0,1")
-    names = [short_name(setup, varied(setups)) for setup in setups]
-    assert len(set(names)) == len(setups)
-    if preset == "amiri2022":
-        assert "ε=1 α=0.1 n=15 s0" in names and len({name[:22] for name in names}) == 40
 
 
 @pytest.mark.parametrize(

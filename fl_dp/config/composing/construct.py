@@ -1,7 +1,8 @@
 """Builds the dataclasses that the code runs on from settings, which their annotations check."""
 
+import re
 import sys
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar
 
@@ -35,10 +36,25 @@ class Basics:
 
 @dataclass(frozen=True)
 class Tracking:
-    """The `tracking` settings, which say where a run is stored."""
+    """The `tracking` settings, which say where a run is stored and how it is labelled.
+
+    Two are equal if they name the same place, since a label makes no other job.
+    """
 
     uri: str | None
     experiment: str | int | None
+    run_name: str | int | float | None = field(default=None, compare=False)
+    tags: dict[str, str | bool | int | float] = field(default_factory=dict, compare=False)
+
+    def __post_init__(self) -> None:
+        require(self.run_name != "", "tracking.run_name", "", "give a name, or leave it unset.")
+        for key, value in self.tags.items():
+            advice = (
+                "a tag's name has up to 250 letters, digits, _ and -. Dots are for fl_dp's own."
+            )
+            require(re.fullmatch(r"[\w-]{1,250}", key), f"tracking.tags.{key}", value, advice)
+            advice = "a tag holds up to 5,000 characters."
+            require(len(str(value)) <= 5000, f"tracking.tags.{key}", "...", advice)
 
 
 def locate(group: str, target: object) -> Any:

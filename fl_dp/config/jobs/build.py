@@ -35,6 +35,7 @@ from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError, require
 from fl_dp.evaluation.evaluator import Evaluator
+from fl_dp.evaluation.metrics import BUILT_IN
 from fl_dp.federated.automatic import PROVISIONAL
 from fl_dp.federated.job import Job
 from fl_dp.federated.training import Training
@@ -45,6 +46,7 @@ _RESERVED = ("name", "_target_", "tuned")  # the keys of a group that are no set
 CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
 # These may hold Python objects, which must not pass through OmegaConf.
 _OBJECTS = ("dataset.frame", "model._target_", "training.loss")
+_COLUMNS_OF_A_RUN = ("run_id", "name", "status", "failure", "format", "version", "commit")
 UNSET = object()  # as a change to a job, it puts a setting back to its default
 SECTIONS = {"training": Training, "privacy": Privacy, "tracking": Tracking}
 
@@ -142,6 +144,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     if chooses_trust:
         tree["trust"]["name"] = "local"
     tracking = construct(Tracking, tree["tracking"], "tracking.")
+    _refuse_taken_tags(tracking, tree, job)
     experiment = tracking.experiment or tree["experiment"] or "fl_dp"
     known, unused = _known_and_unused_keys(tree, kinds)
     setup = Setup(
@@ -176,6 +179,15 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     if isinstance(job.partition, Column) and job.nodes == 1:
         return _centralised(setup)
     return setup
+
+
+def _refuse_taken_tags(tracking: Tracking, tree: Tree, job: Job) -> None:
+    """Refuse a tag that would hide a setting, a metric or a tag of fl_dp's in a table of runs."""
+    for key, value in tracking.tags.items():
+        metrics = (metric.name for metric in (*BUILT_IN, *job.metrics.declared))
+        is_taken = key in tree or key in _COLUMNS_OF_A_RUN or key in metrics
+        advice = f"a run has its own {key}; choose another name, such as my_{key}."
+        require(not is_taken, f"tracking.tags.{key}", value, advice)
 
 
 def _refuse_stray_keys(composer: Composer, setup: Setup, kinds: dict[str, type]) -> None:

@@ -35,6 +35,9 @@ def _every_grid(composer: Composer, asked: Axes) -> Iterator[Axes]:
         for axes in _grids(composer, asked | {"experiment": [experiment]}):
             for key, values in axes.items():
                 require(values, key, "[]", "the axis has no values.")
+                if key.startswith(("tracking.tags", "tracking.run_name")):
+                    advice = "a label makes no other job, so give one; quote text that has commas."
+                    require(len(values) == 1, key, ",".join(map(str, values)), advice)
             yield axes
 
 
