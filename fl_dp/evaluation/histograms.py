@@ -18,7 +18,9 @@ from fl_dp.models.losses import sigmoid
 Axis = tuple[np.ndarray, int]  # every row's index along one axis of a histogram, and its length
 Counts = dict[str, np.ndarray]  # each histogram's counts, by its name
 
-NOISE_PREFIX = "metric_noise/"
+NOISE_PREFIX = "metric_noise/"  # before a metric's name: its standard error from the noise
+ERROR_PREFIX = "metric_error/"  # and that from the noise and the chance in the rows together
+Z_95 = 1.96  # standard errors on each side of a 95% interval
 _DRAWS = 200
 _FEWEST_BINS, _MOST_BINS = 10, 80
 

@@ -1,6 +1,8 @@
 """What the command `coordinate` does."""
 
+import math
 import re
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -10,8 +12,10 @@ from fl_dp.config.parsing.study_file import read_study
 from fl_dp.config.sweeps.design import merged
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.errors import require
-from fl_dp.evaluation.histograms import NOISE_PREFIX
+from fl_dp.evaluation.histograms import ERROR_PREFIX, NOISE_PREFIX, Z_95
 from fl_dp.evaluation.metrics import metric_of, shown_among
+from fl_dp.evaluation.risks import MEAN_ERROR, SLOPE
+from fl_dp.evaluation.validation import curve_in
 from fl_dp.network.endpoint import CoordinatorFile
 from fl_dp.network.settings import study_for_sites
 from fl_dp.network.trial import write_yaml
@@ -65,10 +69,30 @@ def coordinate(axes: Axes, network: Path, finish: bool = False) -> None:
             f"It has {rounds_done} rounds. Its risks are not recalibrated, and it has no scores, "
             "since both need every site. The sites stay charged for the whole study."
         )
-    for name in shown_among(run.metrics):
-        value, error = run.metrics[name], run.metrics[NOISE_PREFIX + name]
-        say(f"  {metric_of(name).label}: about {value:.3f} (standard error from noise {error:.3f})")
+    for line in scores_in_words(run.metrics):
+        say(f"  {line}")
     say(f"To hand its model over: python -m fl_dp export {run.id} --out model")
+
+
+def scores_in_words(metrics: Mapping[str, float]) -> Iterator[str]:
+    """Give a line for each main metric of a run on real sites, and for its calibration curve."""
+    of_calibration = [m.name for m in (SLOPE, MEAN_ERROR) if ERROR_PREFIX + m.name in metrics]
+    for name in [*shown_among(metrics), *of_calibration]:
+        metric, value = metric_of(name), metrics[name]
+        if math.isnan(value):
+            yield f"{metric.label}: the noisy counts cannot tell it"
+        elif ERROR_PREFIX + name in metrics:
+            half = Z_95 * metrics[ERROR_PREFIX + name]
+            low, high = max(value - half, metric.limits[0]), min(value + half, metric.limits[1])
+            yield f"{metric.label}: {value:z.3f} (95% interval {low:z.3f} to {high:z.3f})"
+        else:
+            error = metrics[NOISE_PREFIX + name]
+            yield f"{metric.label}: about {value:.3f} (standard error from noise {error:.3f})"
+    if curve := curve_in(metrics):
+        yield "calibration curve: predicted risk, observed risk (95% interval)"
+        for predicted, observed, low, high in curve:
+            yield f"  {predicted:.3f}  {observed:.3f} ({low:.3f} to {high:.3f})"
+        yield "Each 95% interval covers the noise and the chance in the held-out rows."
 
 
 def axes_of_run(run: str, settings: list[str]) -> Axes:

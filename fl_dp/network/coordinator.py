@@ -116,7 +116,7 @@ class Coordinator:
         """Run the rounds that are left, and return the finished run."""
         with self._begun(study, link) as (run, recorder):
             try:
-                _train(run, recorder, NoisyScorer(study.score_queries), link)
+                _train(run, recorder, study.scorer, link)
             finally:  # also after Ctrl-C, while it waits for a site
                 recorder.save(run, run.state)
             recorder.log(run.state)

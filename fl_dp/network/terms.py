@@ -16,9 +16,8 @@ from fl_dp.accounting.entry import Entry
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.encoding.fitting import Declarations
-from fl_dp.evaluation.histograms import bins_for
 from fl_dp.federated.assembly import check_data
-from fl_dp.federated.noisy_scores import SCORES, score_queries, unchanged_outputs
+from fl_dp.federated.noisy_scores import SCORES, NoisyScorer
 from fl_dp.federated.plan import Sizes, plan
 from fl_dp.gate.private_sum import noise_std
 from fl_dp.gate.query import Arrays, Query
@@ -91,7 +90,7 @@ class Study:
         self.together = self.plan.assembly.steps_together  # and so answer through a secure sum
 
         pooled_noise = scores.noise_multiplier * job.trust.among(count).sharing(count).whole
-        self.score_queries = score_queries(job.task, data, bins_for(terms.held_out, pooled_noise))
+        self.scorer = NoisyScorer(job.task, data, terms.held_out, pooled_noise)
         for entry in self.plan.ledger.entries:  # to refuse a grid that is too coarse, in good time
             if entry.sharing.clients > 1:
                 self.sum_limit(entry.purpose, 1.0, 1.0)
@@ -104,9 +103,7 @@ class Study:
 
     def queries(self) -> list[tuple[Query, Arrays]]:
         """All that a site answers besides the gradients, each with the shapes of its arrays."""
-        fit = unchanged_outputs(self.plan.outputs)
-        of_training_rows = self.plan.queries(len(self.data.groups))
-        return [*of_training_rows, *((query, fit) for query in self.score_queries)]
+        return [*self.plan.queries(len(self.data.groups)), *self.scorer.queries()]
 
     def sum_limit(self, purpose: str, sensitivity: float, share: float) -> float:
         """The largest number that a secure sum for this purpose can hold, which sets its grid."""

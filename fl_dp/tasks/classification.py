@@ -12,20 +12,12 @@ from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.labels import read_classes
 from fl_dp.evaluation.decision import predict
 from fl_dp.evaluation.fairness import fairness
-from fl_dp.evaluation.histograms import (
-    Axis,
-    Counts,
-    binned_axis,
-    estimates_from,
-    histogram_of,
-    middles,
-    risk_edges,
-)
+from fl_dp.evaluation.histograms import Axis, Counts, estimates_from, histogram_of
 from fl_dp.evaluation.metric import Metric
 from fl_dp.evaluation.ranking import ROC_AUC, probabilities
-from fl_dp.evaluation.risks import BRIER, MEAN_ERROR
+from fl_dp.evaluation.risks import BRIER
 from fl_dp.evaluation.rows import PredictedRows
-from fl_dp.evaluation.utility import ACCURACY, F1
+from fl_dp.evaluation.utility import ACCURACY
 from fl_dp.models.losses import CROSS_ENTROPY, softmax
 from fl_dp.tasks.task import Coefficients, Effect, Task
 
@@ -69,12 +61,11 @@ class Classification(Task):
     def score_histograms(
         self, data: Dataset, rows: Split, outputs: np.ndarray, bins: int
     ) -> dict[str, list[Axis]]:
+        """They leave out the risks of a positive class, which `evaluation.validation` counts."""
         with np.errstate(all="ignore"):
-            predicted, risks = self.predict(outputs), self.columns(outputs)["score"]
+            predicted = self.predict(outputs)
         positive = rows.labels == POSITIVE, 2
         axes = {}
-        if data.has_positive:
-            axes["risks"] = [positive, binned_axis(risks, risk_edges(bins))]
         if len(data.classes) > 2:
             axes["right"] = [(predicted == rows.labels, 2)]
         if data.groups:
@@ -83,15 +74,6 @@ class Classification(Task):
 
     def metrics_from_histograms(self, data: Dataset, counts: Counts) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        if "risks" in counts:
-            labels, bins = np.indices(counts["risks"].shape).reshape(2, -1)
-            risks = middles(risk_edges(counts["risks"].shape[1]))[bins]
-            columns = {"label": labels, "score": risks, "prediction": (risks > 0.5).astype(int)}
-            rows = PredictedRows(columns, has_positive=True).reweighted(counts["risks"].ravel())
-            metrics |= estimates_from(rows, ROC_AUC, BRIER, MEAN_ERROR)
-            metrics[BRIER.name] = min(metrics[BRIER.name], 1.0)  # the most for one class
-            if "right" not in counts:  # of two classes, the risk decides the prediction
-                metrics |= estimates_from(rows, ACCURACY, F1)
         if "right" in counts:
             wrong_and_right = {"label": np.array([0, 0]), "prediction": np.array([1, 0])}
             rows = PredictedRows(wrong_and_right).reweighted(counts["right"])

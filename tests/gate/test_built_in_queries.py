@@ -14,7 +14,7 @@ import fl_dp.methods
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.data.encoding.fitting import Declarations
-from fl_dp.federated.noisy_scores import score_queries, unchanged_outputs
+from fl_dp.federated.noisy_scores import NoisyScorer, unchanged_outputs
 from fl_dp.federated.thresholds import CountsAroundCuts
 from fl_dp.gate.query import Public, Query
 from fl_dp.gate.rows import EncodedRows, FixedRows
@@ -40,9 +40,9 @@ def planned_queries():
         methods = {name: getattr(chosen, name) for name in ("algorithm", "constraint", "privacy")}
         (run,) = started(DATA, job(calibration="auto", **methods))
         queries |= {query.key: (query, arrays) for query, arrays in run.plan.queries(3)}
-    scores = score_queries(run.job.task, DATA, 10)
+    scores = NoisyScorer(run.job.task, DATA, 90, 1.0).queries()
     thresholds = [CountsAroundCuts(np.array([-1.0, 0, 1]), by_group) for by_group in (False, True)]
-    return [*queries.values(), *((query, unchanged_outputs(2)) for query in scores + thresholds)]
+    return [*queries.values(), *scores, *((query, unchanged_outputs(2)) for query in thresholds)]
 
 
 def one_by_one(query, selection, arrays):

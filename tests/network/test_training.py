@@ -8,16 +8,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import roc_auc_score
+from scipy.special import softmax
 
 import fl_dp
-from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.dataset import Split
 from fl_dp.data.partitions import Partition
 from fl_dp.engines.select import Placement, make_engine
 from fl_dp.errors import FlDpError
-from fl_dp.evaluation.histograms import bins_for, metrics_from_counts
+from fl_dp.evaluation.validation import MOST_CELLS, curve_in
 from fl_dp.federated import rounds
-from fl_dp.federated.noisy_scores import NoisyScorer, score_queries, unchanged_outputs
+from fl_dp.federated.noisy_scores import RisksInBins, unchanged_outputs
 from fl_dp.federated.run import Run
 from fl_dp.federated.server import State
 from fl_dp.gate.query import Public
@@ -65,7 +65,7 @@ def both(changes):
     link = Direct(seed=SEED)
     study = coordinator(changes).agree(link)
     remote = on_sites(study, link)
-    list(rounds.train([remote], None, NoisyScorer(study.score_queries)))
+    list(rounds.train([remote], None, study.scorer))
     own = [site.joined.data for site in link.sites.values()]
     train, test = (Split.joined(*(getattr(d, side) for d in own)) for side in ("train", "test"))
     job = replace(study.job, seed=SEED, partition=InOrder(tuple(study.terms.sizes)))
@@ -115,7 +115,8 @@ def test_the_networked_model_is_the_simulated_one(changes):
     [
         (
             {"dataset.protected": "sex"},
-            {"roc_auc": 0.02, "accuracy": 0.01, "brier": 0.01, "f1": 0.01, "fairness/tpr/F": 0.02},
+            {"roc_auc": 0.02, "accuracy": 0.01, "brier": 0.01, "f1": 0.01, "fairness/tpr/F": 0.02}
+            | {"calibration/slope": 0.05, "calibration/mean_error": 0.01},
         ),
         ({"dataset.target": "size"}, {"r2": 0.02, "mae": 0.15}),
         (SURVIVAL, {"c_index": 0.05}),
@@ -128,16 +129,54 @@ def test_metrics_from_noisy_histograms_are_near_the_exact_ones(changes, within):
         assert 0 < abs(remote.state.history[-1][name] - local.state.history[-1][name]) < most
 
 
-def test_bins_hide_little_of_the_auc_of_a_model_that_is_mostly_sure():
-    draw, task = np.random.default_rng(0), Classification()
-    odds = draw.normal(5, 4, 5000)
-    labels = 1 * (odds + draw.logistic(size=5000) > 0)
-    rows = Split(np.zeros((5000, 1)), labels, labels)
-    data = Dataset(rows, rows, ("no", "yes"))
-    (query,) = score_queries(task, data, bins_for(5000, 3))
-    counts = query.answer(scored(on_host=rows, scores=np.outer(odds, [0, 1])), {})
-    found = metrics_from_counts(task, data, {query.name: counts}, 3)["roc_auc"]
-    assert found == pytest.approx(roc_auc_score(labels, odds), abs=0.002)
+def test_a_rows_bin_depends_on_no_other_row_whatever_edges_the_coordinator_sends():
+    draw, query = np.random.default_rng(0), RisksInBins(Classification(), by_outcome=True)
+    scores, labels = draw.normal(0, 2, (200, 3)), draw.integers(3, size=200)
+    scores[:3, 0] = np.nan, np.inf, -np.inf
+    rows = scored(on_host=Split(np.zeros((200, 1)), labels, labels), scores=scores)
+    public = unchanged_outputs(3) | {"edges": draw.normal(0, 2, MOST_CELLS - 1)}
+    with np.errstate(all="ignore"):
+        counts = query.answer(rows, public)
+    risks, expected = softmax(scores[3:], axis=1)[:, 1], np.zeros((2, MOST_CELLS))
+    bins = (np.log(risks / (1 - risks))[:, None] > public["edges"]).sum(axis=1)
+    np.add.at(expected, (1 * (labels[3:] == 1), bins), 1)
+    np.testing.assert_array_equal(counts, expected)
+
+
+@pytest.mark.parametrize("trust", ["local", "secure_sum"])
+@pytest.mark.parametrize("changes", [{}, {"dataset.protected": "sex"}])
+def test_the_scores_take_one_release_and_their_intervals_count_its_noise(trust, changes):
+    trial(3000)
+    remote, local, link = both(changes | {"trust": trust, "epsilon": 1})
+    asked = [request.head for name, request, _ in link.sent if name == "a"]
+    shares = [head["share"] for head in asked if head.get("query", "").startswith("scores")]
+    assert sum(shares) == pytest.approx(1) and link.sites["a"].joined.is_complete
+    metrics = remote.state.history[-1]
+    sigma = dp_accounting.get_sigma_gaussian(1, 1e-5) * (3 if trust == "local" else 1.5) ** 0.5
+    in_a_count, right = sigma / shares[-1] ** 0.5, metrics["accuracy"]
+    # The accuracy is a ratio of counts, of which half are of right predictions.
+    expected = in_a_count * len(curve_in(metrics)) ** 0.5 * np.hypot(right, 1 - right)
+    assert metrics["metric_noise/accuracy"] == pytest.approx(
+        expected / len(local.data.test), rel=0.05
+    )
+
+
+@pytest.mark.slow
+def test_the_auc_and_the_calibration_are_stored_printed_and_drawn_with_intervals():
+    trial(3000)
+    stored = run(Direct(seed=SEED), {"trust": "secure_sum", "epsilon": 1})
+    auc, half = stored.metrics["roc_auc"], 1.96 * stored.metrics["metric_error/roc_auc"]
+    assert half > 1.96 * stored.metrics["metric_noise/roc_auc"]
+    lines, curve = list(commands.scores_in_words(stored.metrics)), curve_in(stored.metrics)
+    assert f"AUC: {auc:.3f} (95% interval {auc - half:.3f} to {auc + half:.3f})" in lines
+    assert any(line.startswith("calibration slope: ") for line in lines) and len(curve) > 3
+    for point in curve:
+        assert any(f"({point.low:.3f} to {point.high:.3f})" in line for line in lines)
+    report = fl_dp.report("fl_dp")
+    page = report.page.read_text()
+    assert f"{auc:.3f} ± {half:.3f}" in page and "Calibration on real sites" in page
+    assert "cover that noise and the chance in the rows" in page
+    assert list(report.page.parent.rglob("calibration.*"))
 
 
 def test_a_secure_sum_takes_the_pooled_steps():
@@ -182,8 +221,9 @@ def test_the_score_histograms_have_the_noise_that_an_independent_accountant_asks
         pd.read_csv(f"{name}.csv").assign(ill=7).to_csv(f"{name}.csv", index=False)
     link = Direct(seed=SEED)
     study = coordinator({"trust": trust, "rounds": 1}).agree(link)
-    sites, (query,), asks = RealSites(study, link, study.data), study.score_queries, 100
-    public = Public(1, np.zeros(study.plan.weights), unchanged_outputs(2))
+    sites, asks = RealSites(study, link, study.data), 100
+    query, arrays = study.scorer.queries()[-1]
+    public = Public(1, np.zeros(study.plan.weights), arrays)
     answers = [sites.ask(query, public, 1 / asks) for _ in range(asks)]
     sigma = dp_accounting.get_sigma_gaussian(STUDY["epsilon"], 1e-5)
     expected = sigma * (variances * asks) ** 0.5

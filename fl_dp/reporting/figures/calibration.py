@@ -5,11 +5,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from fl_dp.evaluation.risks import SLOPE
 from fl_dp.evaluation.rows import PredictedRows
+from fl_dp.evaluation.validation import CurvePoint, curve_in
 from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import (
     COLOURS,
@@ -35,6 +37,11 @@ _CURVE = (
     "Calibration. The held-out rows are sorted by their prediction into equal bins, and each mark "
     "is a bin's mean prediction and its mean outcome. Right predictions lie on the dashed line."
 )
+_NOISY_CURVE = (
+    "Calibration on real sites, from noisy counts of the held-out rows. Each mark is a bin's mean "
+    "prediction and its share of events, with a 95% interval that covers the noise and the chance "
+    "in the rows. Right predictions lie on the dashed line."
+)
 _OVER_TIME = (
     "Risk over time, for the held-out rows in thirds by their predicted risk. Dashed lines are the "
     "mean predictions, and steps are the Kaplan–Meier estimates. The first seed is drawn."
@@ -44,6 +51,9 @@ _OVER_TIME = (
 def calibration_charts(study: Study) -> Iterator[Chart]:
     """Make a calibration curve for each set of comparable cells, and their risks over time."""
     for number, cells in enumerate(comparable(study.cells), 1):
+        if curve := curve_in(cells[0].runs[0].metrics):  # a study on real sites is a set by itself
+            draw = partial(_draw_noisy_curve, curve, dataset_title(cells))
+            yield Chart(numbered("calibration", number), _NOISY_CURVE, draw)
         drawable = [
             cell
             for cell in cells
@@ -95,10 +105,7 @@ def _draw_calibration(labels: dict[Cell, str], title: str) -> Figure:
         if points:
             look: Any = {"color": COLOURS[colour], "marker": MARKERS[colour], "markersize": 3.5}
             handles[name] = axes.plot(*np.mean(points, axis=0).T, linewidth=1.1, **look)[0]
-    ends = *axes.get_xlim(), *axes.get_ylim()
-    low, high = min(ends), max(ends)
-    axes.plot([low, high], [low, high], "--", color="0.35", linewidth=0.8, zorder=1)
-    axes.set(xlim=(low, high), ylim=(low, high))
+    _add_diagonal(axes)
     first = next(iter(labels))
     outcome = "risk" if first.task.predicts_risks else str(first["dataset.target"])
     if horizon := first.task.last_horizon:
@@ -106,6 +113,27 @@ def _draw_calibration(labels: dict[Cell, str], title: str) -> Figure:
     label_axes(axes, f"predicted {outcome}", f"observed {outcome}")
     add_legend(subfigure, handles)
     return figure
+
+
+def _draw_noisy_curve(curve: list[CurvePoint], title: str) -> Figure:
+    """Draw the curve that a run on real sites logged, with each point's interval."""
+    figure, (subfigure,) = new_figure([(1, [])], title)
+    (axes,) = add_subplots(subfigure, 1)
+    predicted, observed, low, high = np.transpose(curve)
+    look: Any = {"color": COLOURS[0], "linewidth": 1.1}
+    axes.plot(predicted, observed, marker=MARKERS[0], markersize=3.5, **look)
+    axes.vlines(predicted, low, high, **look)
+    _add_diagonal(axes)
+    label_axes(axes, "predicted risk", "observed risk")
+    return figure
+
+
+def _add_diagonal(axes: Axes) -> None:
+    """Give both axes one range, and draw the line on which right predictions lie."""
+    ends = *axes.get_xlim(), *axes.get_ylim()
+    low, high = min(ends), max(ends)
+    axes.plot([low, high], [low, high], "--", color="0.35", linewidth=0.8, zorder=1)
+    axes.set(xlim=(low, high), ylim=(low, high))
 
 
 def _draw_over_time(labels: dict[Cell, str], title: str) -> Figure:

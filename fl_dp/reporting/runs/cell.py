@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.evaluation.bootstrap import REPLICATES
-from fl_dp.evaluation.histograms import NOISE_PREFIX
+from fl_dp.evaluation.histograms import ERROR_PREFIX, NOISE_PREFIX, Z_95
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.evaluation.metrics import ACCURACY, EPSILON, LOSS
+from fl_dp.evaluation.validation import CURVE_PREFIX
 from fl_dp.federated.trust import trust_label
 from fl_dp.identity import digest
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
@@ -106,11 +107,10 @@ class Cell:
 
     @cached_property
     def metrics(self) -> list[str]:
-        """The names of its logged metrics, without those of single clients (see `read_sites`)."""
+        """The names of its logged metrics, but for single clients' and a curve's points."""
         run = self.runs[0]
-        keys = (
-            key for key in run.metrics if not (key.startswith("clients/") and key.count("/") > 1)
-        )
+        keys = [key for key in run.metrics if not key.startswith(CURVE_PREFIX)]
+        keys = [key for key in keys if not (key.startswith("clients/") and key.count("/") > 1)]
         return [metric_name(key, run.tags) for key in sorted(keys)]
 
     @cached_property
@@ -178,13 +178,17 @@ class Cell:
         return as_sample(self._independent_values(metric), self._deviations.get(metric))
 
     def estimate(self, metric: str) -> Estimate:
-        """Return a metric's mean and 95% interval. On real sites, that covers only the noise."""
+        """Return a metric's mean and 95% interval.
+
+        For one run on real sites, that covers the noise, and the rows too if it logged their error.
+        """
         if self.covers_rows(metric):
             result = estimate(self.sample(metric))
         else:
             result = estimate(self._independent_values(metric))
-        if NOISE_PREFIX + metric in self.metrics and result.count == 1:
-            half = 1.96 * self.mean(NOISE_PREFIX + metric)
+        errors = [p + metric for p in (ERROR_PREFIX, NOISE_PREFIX) if p + metric in self.metrics]
+        if errors and result.count == 1:
+            half = Z_95 * self.mean(errors[0])
             result = result._replace(low=result.mean - half, high=result.mean + half)
         return within(result, metric)
 

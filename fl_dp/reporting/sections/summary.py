@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
+from fl_dp.evaluation.histograms import ERROR_PREFIX
 from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.runs.cell import Cell
@@ -44,7 +45,11 @@ _TRUSTS = {
     "local": "Each client adds its own noise (local noise), and so need not trust anyone.",
     "server": "A trusted server adds the noise, and so sees the clients' messages without it.",
 }
-REAL_SITES = (
+_NOISE_AND_ROWS = (
+    "On real sites, metrics are estimated from noisy histograms of the held-out rows. The "
+    "intervals of {} cover that noise and the chance in the rows. Any other covers only the noise."
+)
+_NOISE_ONLY = (
     "On real sites, metrics are estimated from noisy histograms of the held-out rows, and their "
     "intervals cover only that noise. The histograms' bins lower an AUC or a C-index a little."
 )
@@ -81,7 +86,7 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
         ("Baselines", "; ".join(baselines)),
         ("Seeds", _seeds(study)),
         ("Jobs", _jobs(study, missing)),
-        ("Real sites", REAL_SITES if any(cell.on_real_sites for cell in study.cells) else ""),
+        ("Real sites", _real_sites(study)),
         *(("Ended early", text) for text in _ended_early(study)),
         ("Audits", _audits(study)),
         *(("Warning", text) for text in kept_warnings(study.store)),
@@ -238,6 +243,14 @@ def _jobs(study: Study, missing: Sequence[str]) -> str:
     return text
 
 
+def _real_sites(study: Study) -> str:
+    """Say what the intervals of runs on real sites cover, if there are any such runs."""
+    if not any(cell.on_real_sites for cell in study.cells):
+        return ""
+    with_rows = [name_of(name) for name in known_metrics() if ERROR_PREFIX + name in study.metrics]
+    return _NOISE_AND_ROWS.format(listed(with_rows)) if with_rows else _NOISE_ONLY
+
+
 def _audits(study: Study) -> str:
     """Count the audits' verdicts in a sentence, which is empty if no run was audited."""
     counts = Counter(verdict for cell in study.cells for verdict in cell.verdicts)
@@ -285,7 +298,7 @@ def _about_intervals(study: Study) -> str:
     if lacking := sum(not cell.covers_rows(cell.headline) for cell in simulated):
         text += f" For {plural(lacking, 'setting')} without predictions, it covers only the first."
     if len(simulated) < len(study.cells):
-        text += f" {REAL_SITES}"
+        text += f" {_real_sites(study)}"
     seeds_only = {
         re.sub(r"^(validation|audit)/.*", r"\1/...", metric)
         for cell in study.cells
