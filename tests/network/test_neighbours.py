@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from fl_dp.errors import FlDpError
@@ -80,7 +80,7 @@ def behaviour(folder, terms, requests):
 
 
 @pytest.mark.slow
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=30, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(
     changes=SETTINGS,
     method=METHODS,
@@ -120,6 +120,7 @@ def test_one_row_changes_nothing_but_noisy_values(changes, method, scale, row, c
     for request, (first, _), (second, _) in zip(requests, with_row[1:], without[1:], strict=True):
         if first.arrays:
             assert distance(study, request, first, second) <= 1.001
+            assert request is requests[0] or np.isfinite(first.arrays["values"]).all()
 
 
 def distance(study, request, first, second):
