@@ -3,9 +3,11 @@
 A job that fails keeps the state of its last whole round, and the others go on.
 """
 
+import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -81,8 +83,15 @@ def _each(runs: Iterable[Run], action: Callable[[Run], T]) -> dict[Run, T]:
 
 
 def _fail(run: Run, error: Exception) -> None:
-    cause = str(error) if isinstance(error, ArithmeticError | FlDpError) else repr(error)
+    cause = str(error) if isinstance(error, ArithmeticError | FlDpError) else _with_place(error)
     run.failure = f"round {run.rounds_done + 1}: {cause}"
+
+
+def _with_place(error: Exception) -> str:
+    """An unexpected error, with the innermost line outside the libraries that it came through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if "site-packages" not in f.filename), frames[-1])
+    return f"{error!r}, in {frame.name} at {Path(frame.filename).name}:{frame.lineno}"
 
 
 def _in_chunks(runs: list[Run]) -> Iterator[list[Run]]:

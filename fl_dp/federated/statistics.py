@@ -18,8 +18,8 @@ MOSTLY_NOISE = 0.1  # a metric noise/SETTING above this draws a warning
 class Controller(Query):
     """A query about the model that a round ends with, whose answers steer the next round.
 
-    Its memory and the noisy answers are on the host. Its `answer` gets the memory as its public
-    arrays.
+    Its memory and the noisy answers are on the host. Its `answer` gets `public(memory)` as its
+    public arrays.
     """
 
     setting: ClassVar[tuple[str, str]]  # the key and the value that switch it on
@@ -42,7 +42,7 @@ class Controller(Query):
         raise NotImplementedError
 
     def steer(self, steering: Steering, memory: Memory) -> Steering:
-        """The step and the clip norm of the next round."""
+        """The next round's step and clip norm, given the job's own, and not the last round's."""
         return steering
 
     def metrics(self, memory: Memory, groups: Sequence[str]) -> dict[str, float]:

@@ -1,1 +1,1 @@
-"""The one road from private rows to a number: a query, which a gate clips, sums and noises."""
+"""Every number from private rows is a query's answer, which a gate clips, sums and noises."""

@@ -2,8 +2,8 @@
 
 `ask` releases Σ clip(query(row)) + N(0, σ²·sensitivity²/share) for each client. The σ, the set of
 rows and the number of releases in a round are those of the ledger's entry for the query's purpose.
-So whatever a query computes, and whoever asks it how often, all the answers together are the
-Gaussian releases that the ledger has charged for.
+So however often a query is asked, all the answers together are the Gaussian releases that the
+ledger has charged for.
 """
 
 from collections import defaultdict
@@ -76,7 +76,7 @@ class Gate:
         return Answers(clients, namespace(values[0]).stack(values), stds)
 
     def private_sum(self, client: int, round: int, purpose: str = "training") -> PrivateSum:
-        """The one account of a client's releases for this purpose in this round."""
+        """The `PrivateSum` for this client, round and purpose, which is made on first use."""
         if (key := (purpose, client, round)) not in self._sums:
             entry = self._entry(purpose, client)
             if round <= self._last_closed or not entry.covers_round(round):

@@ -33,7 +33,7 @@ class RoundsDraws:
     """What a gate's accounts share within one round, so that no noise or release serves twice."""
 
     def __init__(self) -> None:
-        # By client and stream. Two purposes that name one stream go on in it, one after the other.
+        # By client and stream. Purposes that name the same stream draw from it in turn.
         self.generators: dict[tuple[int, str], np.random.Generator] = {}
         self.at_server: dict[str, bool] = {}  # by purpose, whether the server drew or the clients
 
@@ -46,7 +46,7 @@ class PrivateSum:
     twice. The sampling rate, the noise multiplier and the number of releases are the entry's.
 
     A mechanism whose sensitivity follows from a proof, and not from clipping each row, releases
-    through it directly. That proof is the one thing that the gate takes on trust.
+    through it directly. The gate takes that proof on trust.
     """
 
     def __init__(self, entry: Entry, streams: Streams, draws: RoundsDraws | None = None) -> None:

@@ -46,12 +46,13 @@ class Query:
     """A sum over private rows, to which each row adds a vector of bounded length.
 
     A subclass defines `answer`, or `contributions` if it can give all rows' vectors in one call.
-    It never clips and never adds noise. The gate does both, so a mistake in a query can make its
-    answer wrong, but cannot weaken the guarantee.
+    It never clips and never adds noise, since the gate does both. A user's query gets one row at a
+    time, so a mistake in it can make its answer wrong, but cannot weaken the guarantee. The
+    `contributions` of a query inside fl_dp get many, and must keep them apart.
     """
 
     key: str = "counts"  # names it in errors and to real sites, and is unique within a job
-    purpose: str = "statistics"  # of the ledger's entry that pays, which says whose rows are read
+    purpose: str = "statistics"  # selects the ledger's entry to charge, and so the rows to read
     most_rows: int | None = None  # of each client, evenly spaced, if not all are needed
     budget_share: float  # the part of ε that training gives up, for a method's statistic
 

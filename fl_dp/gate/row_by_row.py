@@ -15,11 +15,12 @@ import numpy as np
 from fl_dp.arrays import Array, beside, cast, fetch, namespace
 from fl_dp.data.dataset import Split
 from fl_dp.errors import FallbackWarning, FlDpError, first_line
-from fl_dp.gate.query import Arrays, Query
+from fl_dp.gate.query import Arrays, Histogram, Query
 from fl_dp.gate.rows import ScoredRows
 
 _ROWS_WORTH_VMAP = 5000  # with fewer, a loop is quicker than importing PyTorch
 _ROWS_TO_TRY = 64
+_kinds_tried: set[type] = set()
 
 
 class RowByRow:
@@ -95,6 +96,32 @@ class RowByRow:
         columns = {name: torch.as_tensor(rows.column(name))[:, None] for name in needed}
         parts = torch.func.vmap(of_one_row)(columns)
         return parts.numpy() if namespace(self._zero) is np else parts
+
+
+def require_rows_apart(query: Query, public: Arrays, rows: object) -> None:
+    """Refuse a built-in query whose rows' parts differ when it is given the rows together.
+
+    Each kind of query is tried once in a process, and only on the host, so that no device waits.
+    """
+    if type(query) in _kinds_tried or not isinstance(rows, ScoredRows):
+        return
+    if any(namespace(array) is not np for array in (rows.labels, *public.values())):
+        return
+
+    def parts(some: ScoredRows) -> np.ndarray:
+        if isinstance(query, Histogram):
+            return query.cells(some, public)[0]
+        return query.contributions(some, public)
+
+    invented = _invented_like(rows)
+    apart = np.concatenate([parts(invented[place : place + 1]) for place in range(len(invented))])
+    scale = 0 if isinstance(query, Histogram) else abs(1.0 * apart).mean(axis=0)
+    if len(apart) != len(invented) or not _are_close(parts(invented), apart, scale):
+        raise FlDpError(
+            f"{type(query).__name__} must give one part for each row, which depends on that row "
+            "alone. Use no sum, mean or order over the rows"
+        )
+    _kinds_tried.add(type(query))
 
 
 def _invented_like(rows: ScoredRows) -> ScoredRows:

@@ -111,7 +111,7 @@ class EncodedRows:
         self._last_scored: tuple[_Places, Array, ScoredRows] | None = None
 
     def select(self, query: Query, public: Public) -> Selection:
-        """Queries that follow each other about one model share its scores."""
+        """The answering clients' rows. Their scores are kept for as long as the weights stay."""
         clients = [client for client in self._clients if query.is_asked_of(client, public.round)]
         key = query.most_rows, *(client.index for client in clients)
         if key not in self._last_places:

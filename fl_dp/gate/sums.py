@@ -2,7 +2,7 @@
 
 The guarantee needs each row's part to depend on that row alone. A user's query is therefore given
 one row at a time, and cannot see another. fl_dp's own queries are given many rows at once, which is
-faster, and the tests hold each of them to the result that it gives row by row.
+faster. Each is first tried on invented rows, and the tests hold it to its result row by row.
 
 A row that is blank, or whose part is not finite, goes through the same arithmetic and adds zero.
 """
@@ -17,7 +17,7 @@ import numpy as np
 from fl_dp.arrays import Array, beside, cast, count, namespace
 from fl_dp.errors import FlDpError
 from fl_dp.gate.query import Arrays, Histogram, KeyCounts, Query
-from fl_dp.gate.row_by_row import RowByRow
+from fl_dp.gate.row_by_row import RowByRow, require_rows_apart
 from fl_dp.gate.rows import ScoredRows, Selection
 from fl_dp.identity import is_users
 
@@ -40,19 +40,22 @@ def bounded_sums(query: Query, selection: Selection, public: Arrays) -> Array:
     with np.errstate(all="ignore"):
         if not _is_built_in(query):
             return _sums_row_by_row(query, selection, public)
+        require_rows_apart(query, public, selection.rows)
         if isinstance(query, Histogram):
             return _counts(query, selection, public)
         return _sums_in_bulk(query, selection, public)
 
 
 def _is_built_in(query: Query) -> bool:
-    """Whether all the code that turns rows into its answer is fl_dp's own.
+    """Whether it takes many rows at once, and all the code that does so is fl_dp's own.
 
     That includes the code of any object that it holds, such as a task.
     """
     names = "answer", "contributions", "axes", "cells", "keys", "sensitivity"
     methods = [getattr(query, name) for name in names if hasattr(query, name)]
     if not all(method.__module__.startswith("fl_dp.") for method in methods):
+        return False
+    if type(query).answer not in (Query.answer, Histogram.answer):  # which is for one row
         return False
     return not any(is_users(type(held)) for held in vars(query).values() if is_dataclass(held))
 

@@ -99,7 +99,7 @@ class TrainingGate(Gate):
         self.data, self._with_noisy_rows = other.data, other._with_noisy_rows
 
     def private_sum(self, client: int, round: int, purpose: str = "training") -> PrivateSum:
-        """As in any gate, but with nothing left where the noise went on the rows."""
+        """As in any gate, but a client that put its noise on its rows has no release left."""
         noise = super().private_sum(client, round, purpose)
         is_spent = self._with_noisy_rows if client == SERVER else client in self._with_noisy_rows
         if purpose == "training" and is_spent:

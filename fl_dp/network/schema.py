@@ -52,8 +52,8 @@ def with_estimates(terms: Terms, ask: Ask) -> Settings:
     if lacking:
         raise FlDpError(
             f"The sites have too few held-out rows to estimate {', '.join(lacking)} under DP. "
-            "Declare their dataset.bounds or dataset.categories. The attempt has spent half of "
-            "this ε."
+            "Declare their dataset.bounds or dataset.categories. The attempt has cost each site "
+            f"ε = {terms.schema_entry.epsilon:g}."
         )
     settings = settings | {"dataset.bounds": bounds, "dataset.categories": categories}
     return settings | ({"dataset.dates": sorted(dates)} if dates else {})

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fl_dp.errors import FlDpError
 from fl_dp.federated.automatic import DELTA, PROVISIONAL
+from fl_dp.network import tables
 from fl_dp.network.approvals import Approvals
 from fl_dp.network.checking import check
 from fl_dp.network.files import SiteFile
@@ -49,6 +50,13 @@ def check_study(path: Path, settings: Settings, despite: Collection[str] = ()) -
             f"The study costs at most ε = {privacy.epsilon:g} and δ = {delta:g} for each {unit}, "
             f"with trust={setup.job.trust.name}."
         )
+        if undeclared := [name for names in tables.undeclared(setup) for name in names]:
+            warn(
+                f"The study does not declare {', '.join(undeclared)}. To estimate that takes some "
+                "thousands of rows at all the sites together. With fewer it fails, and half of "
+                "this ε is spent for nothing, so ask the coordinator to declare what it can.",
+                kept=False,
+            )
         say_total(file, spending)
         spending.check(Charge("", "", "", privacy.epsilon, delta, "", ""))
     if misfits := [misfit for misfit in checked.misfits if misfit.column not in despite]:

@@ -150,7 +150,7 @@ def test_a_packed_call_that_fails_is_reported_and_calls_no_part_twice(monkeypatc
     monkeypatch.setattr(CpuLanes, "train", fussy)
     with pytest.warns(FallbackWarning, match="MemoryError: too much"):
         counted, at_fault = trained(DATA, job(algorithm=Counting("size", [])), job(lr=0.7))
-    assert at_fault.failure == "round 1: MemoryError('too much')"
+    assert at_fault.failure.startswith("round 1: MemoryError('too much')")
     assert counted.rounds_done == 2 and counted.job.algorithm.calls == [1, 2]
 
 

@@ -67,7 +67,8 @@ def test_each_query_gives_what_its_rows_give_one_by_one():
     cases.append((VectorSum(), {}, FixedRows(0, vectors).select(VectorSum(), Public(0))))
     for query, arrays, selection in cases:
         expected = one_by_one(query, selection, arrays)
-        np.testing.assert_allclose(bounded_sums(query, selection, arrays), expected, atol=1e-5)
+        together, fault = bounded_sums(query, selection, arrays), f"{query.key} mixes its rows"
+        np.testing.assert_allclose(together, expected, atol=1e-5, err_msg=fault)
         assert abs(expected).sum() > 1, query.key
         tested |= set(type(query).__mro__)
 

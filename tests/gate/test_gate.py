@@ -140,6 +140,29 @@ def test_a_built_in_histogram_with_a_users_bound_is_clipped_to_it():
     assert answers.total.sum() == pytest.approx(0.1)
 
 
+@pytest.mark.parametrize(
+    "contributions",
+    [lambda scores: scores > scores.mean(axis=0), lambda scores: scores.sum(axis=0)],
+)
+def test_a_query_inside_fl_dp_that_mixes_its_rows_is_refused(contributions):
+    def method(self, rows, public):
+        return contributions(rows.scores)
+
+    method.__module__ = "fl_dp.methods.mine"
+    query = type("Mine", (Query,), {"contributions": method})()
+    with pytest.raises(FlDpError, match="Mine must give one part for each row"):
+        gate_of(scored(scores=np.ones((9, 2), np.float32))).ask(query, Public(1))
+
+
+def test_an_unexpected_error_in_a_part_names_its_line():
+    class Mistaken(AtTheServer):
+        def update(self, updates, round, memory):
+            return memory["absent"]
+
+    run = trained(synthetic(), job(mechanism=Mistaken("size"), trust=TrustedServer(steps=None)))
+    assert "KeyError('absent'), in update at test_gate.py:" in run.failure
+
+
 def test_two_purposes_that_name_one_stream_have_different_noise():
     gate = Gate(Ledger((ENTRY, replace(ENTRY, purpose="calibration"))), 0, "add_remove")
     gate.hold("training", FixedRows(0, scored(labels=np.zeros(3))))
