@@ -20,10 +20,12 @@ _COMMON_ROWS, _COMMON_SHARE = 20, 0.005  # a category needs both to count as com
 _MOST_NAMESAKES = 4  # rows with one name that may still be different people
 _ERRORS_LEFT = 0.2  # a column nearly decides the label if it leaves this share of a guess's errors
 _LARGE_CLASS, _FEWEST_ROWS = 0.1, 5  # of the held-out rows, for a class to be judged by itself
+_SAME_ORDER = 0.9  # a rank correlation with the time that no honest predictor reaches
+_SAME_RATIO, _SHARE_WITH_THE_TIME, _ROWS_TO_COMPARE = 0.01, 0.25, 20
 
 
 def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
-    """Yield warnings about columns that give the label away, may be dates, or may name people."""
+    """Yield warnings about columns that give the target away, may be dates, or may name people."""
     if data.encoding.block or data.cells.empty or data.held_out_cells.empty:
         return
     if len(data.classes) > 1 and (giving := deciding_columns(data)):
@@ -31,6 +33,12 @@ def warnings_about(data: Dataset, client_column: object) -> Iterator[str]:
         yield (
             f"Each of these columns alone nearly decides the label: {listed}. If one is known only "
             "after the outcome, leave it out with dataset.drop, or the results will be too good."
+        )
+    if data.scale and len(data.classes) > 1 and (giving_time := second_times(data)):
+        yield (
+            f"Each of these columns alone nearly gives the time away: {', '.join(giving_time)}. If "
+            "one is known only after follow-up began, as another event's time is, leave it out "
+            "with dataset.drop, or the results will be too good."
         )
     some = data.cells[:_MOST_ROWS]
     for feature in data.encoding.features:
@@ -77,6 +85,55 @@ def deciding_columns(data: Dataset) -> dict[str, float]:
         if len(few := wrong[(wrong <= allowed) & (allowed > 0)]):
             accuracies[feature.column] = max(1 - float(few[0]), accuracies.get(feature.column, 0))
     return accuracies
+
+
+def second_times(data: Dataset) -> list[str]:
+    """Return the numbers among the features that look like a second follow-up time.
+
+    One ranks the rows, or those with the event, nearly as the length of their follow-up does. Or it
+    is the time itself for many rows, in any unit, as the time to a relapse is where none came.
+    """
+    assert data.scale
+    rows, had_event = data.cells[:_MOST_ROWS], data.train.labels[:_MOST_ROWS] == POSITIVE
+    times = data.scale.read(rows[data.target])
+    lengths = times - data.scale.read(rows[data.entry]) if data.entry else times
+    names = []
+    for feature in data.encoding.features:
+        if not isinstance(feature, Number) or feature.reader == "month":
+            continue
+        values = feature.read(rows[feature.column])
+        # Under a fixed closing date, censored times fall with the date of enrolment. So a falling
+        # rank counts only among the events.
+        ranks_alike = max(
+            _rank_correlation(values, lengths),
+            abs(_rank_correlation(values[had_event], lengths[had_event])),
+        )
+        if ranks_alike >= _SAME_ORDER or _is_often_the_time(values, times):
+            names.append(feature.column)
+    return names
+
+
+def _rank_correlation(values: np.ndarray, times: np.ndarray) -> float:
+    """Return Spearman's correlation, or 0 if the rows that have both are too few or too alike."""
+    pairs = pd.DataFrame({"values": values, "times": times}).dropna()
+    if len(pairs) < _ROWS_TO_COMPARE or pairs.nunique().min() < 2:
+        return 0.0
+    return float(pairs.corr("spearman").to_numpy()[0, 1])
+
+
+def _is_often_the_time(values: np.ndarray, times: np.ndarray) -> bool:
+    """Whether many rows, with times that differ widely, have one ratio of the value to the time."""
+    both = (values > 0) & (times > 0)
+    if both.sum() < _ROWS_TO_COMPARE:
+        return False
+    ratios = np.log(values[both] / times[both])
+    order = np.argsort(ratios)
+    ends = np.searchsorted(ratios[order], ratios[order] + _SAME_RATIO)
+    first = int(np.argmax(ends - np.arange(len(ends))))
+    alike = times[both][order[first : ends[first]]]
+    if len(alike) < _SHARE_WITH_THE_TIME * both.sum() or len(set(alike)) < _ROWS_TO_COMPARE:
+        return False
+    return bool(np.log(alike).std() > 10 * _SAME_RATIO)
 
 
 def _binned(feature: Feature, *columns: pd.Series) -> list[np.ndarray]:
@@ -147,6 +204,18 @@ def require_rows_apart(data: Dataset) -> None:
     """Refuse to protect single rows in a table where one row's cells are copied to others."""
     advice = "in a REDCap export a person's baseline reaches all their rows; leave it unset."
     require(not redcap.has_later_rows(data.cells), "privacy.unit", "row", advice)
+
+
+def about_rows_in_series(data: Dataset) -> str:
+    """Return advice for a job whose ε protects people, if their follow-ups are cut into rows."""
+    if data.entry is None or (most := np.bincount(data.people).max()) < 2:
+        return ""
+    return (
+        "Where ε protects people, a round trains on one row of each. With up to "
+        f"{most:,} rows from {data.entry} to {data.target}, those who last longer then count for "
+        "less, and the risks come out too high. Give each person one row, or set privacy.unit=row: "
+        "a person with k rows then gets kε."
+    )
 
 
 def lost_categories(data: Dataset, declared: Collection[str]) -> Iterator[str]:

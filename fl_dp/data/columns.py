@@ -39,7 +39,7 @@ def _roles(
     target = cells.find(settings.target, list(frame), "dataset.target")
     if cells.fold(target) != cells.fold(settings.target):
         notes.append(f"the target is {target!r}")
-    clients = person = event = None
+    clients = person = event = entry = None
     if schema.client_column is not None:
         clients = settings.find_clients(schema.client_column, frame)
     if schema.person is not None:
@@ -53,7 +53,11 @@ def _roles(
         event = cells.find(schema.event, list(frame), "dataset.event")
         advice = "that column is the target, which must be the time."
         require(event != target, "dataset.event", event, advice)
-    return Roles(target, protected, clients, person, schema.hold_out == "clients", event)
+    if schema.entry is not None:
+        entry = cells.find(schema.entry, list(frame), "dataset.entry")
+        advice = "that column is the target or the event."
+        require(entry not in (target, event), "dataset.entry", entry, advice)
+    return Roles(target, protected, clients, person, schema.hold_out == "clients", event, entry)
 
 
 def named_marks(settings: DatasetSettings, frame: pd.DataFrame) -> dict[str, tuple[object, ...]]:
@@ -99,6 +103,8 @@ def inputs_of(table: Prepared, screened: dict[str, str], private: bool) -> Input
     left_out |= screened
     if roles.event:
         left_out[roles.event] = "it says whether the event was seen"
+    if roles.entry:
+        left_out[roles.entry] = "it says when follow-up began"
     left_out |= roles.no_features(frame, features)
     if roles.clients not in (None, roles.target, *left_out) and settings.features is None:
         left_out[str(roles.clients)] = "it names the clients; list it in dataset.features to use it"

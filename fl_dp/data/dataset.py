@@ -99,6 +99,7 @@ class Dataset:
     # With dataset.folds, each training row's fold. The held-out rows are then the same rows.
     folds: np.ndarray | None = None
     bands: dict[str, tuple[float, ...]] = field(default_factory=dict)  # protected numbers' cuts
+    entry: str | None = None  # the column that has each row's time of entry, if rows may enter late
 
     @property
     def has_positive(self) -> bool:

@@ -9,18 +9,20 @@ import pandas as pd
 from fl_dp.data.encoding.features import Number
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.schema import fit_encoding
-from fl_dp.data.names import text_counts
+from fl_dp.data.entry import doubt_unnamed_entry, holds_dates
+from fl_dp.data.events import Events, check_events
 from fl_dp.data.reading import cells
-from fl_dp.data.settings import listed
 from fl_dp.data.stages import Evidence, Prepared
 from fl_dp.data.targets import Outcome, Target, TargetReader, has_value
-from fl_dp.errors import FlDpError, require, suggest
+from fl_dp.errors import FlDpError, require
 
 _READABLE = 0.8  # the share of a column's filled cells that makes it one of numbers
 _FARTHEST = 1e4  # in its scale; beyond that, a sealed table's target is taken for a mistake
-_SEEN = {"1", "true", "yes", "y", "dead", "died", "death", "deceased", "event"}
-_CENSORED = {"0", "false", "no", "n", "alive", "living", "censored"}
 _NO_NUMBERS = "it does not hold numbers, which this dataset.task needs."
+_DATES = (
+    "it holds dates. Name the column of the dates on which follow-up began in dataset.entry, and "
+    "the time is then the days between."
+)
 
 
 def distinct_numbers(column: pd.Series) -> pd.Series:
@@ -35,59 +37,57 @@ def as_number(declarations: Declarations, target: str) -> Declarations:
     """Return declarations under which the target is a number, whatever its name suggests."""
     advice = "a quantity or a time has dataset.bounds, and no categories."
     require(target not in declarations.categories, "dataset.categories", target, advice)
-    return replace(declarations, readers={**declarations.readers, target: "number"})
+    dates = [name for name in declarations.dates if name != target]  # it holds the days between
+    return replace(declarations, readers={**declarations.readers, target: "number"}, dates=dates)
 
 
 @dataclass(frozen=True)
 class Strata(Target):
-    """The labels of a target that is a number: whether its event was seen, or one for all rows."""
+    """The labels of a target that is a number: how its follow-up ended, or one for all rows."""
 
     column: str
-    event: str | None
-    event_names: frozenset[str]  # from `dataset.positive`; any other value is then censoring
+    events: Events | None
 
     @classmethod
     def of(cls, table: Prepared) -> "Strata":
         """Take them from the settings alone."""
-        named = frozenset(map(cells.name, listed(table.settings.positive)))
-        return cls(table.roles.target, table.roles.event, named)
+        return cls(table.roles.target, Events.of(table) if table.roles.event else None)
 
     def read(self, frame: pd.DataFrame) -> Outcome:
         labelled = has_value(frame[self.column])
-        if self.event is None:
+        if self.events is None:
             return Outcome(("all",), np.where(labelled, 0, -1))
-        events = cells.each(frame[self.event], self.event_in, int)
-        return Outcome(("censored", "event"), np.where(labelled, events, -1))
-
-    def event_in(self, cell: object) -> int:
-        """Return 1 for an event, 0 for censoring, and -1 for a cell that says neither."""
-        name = cells.name(cell)
-        if not name:
-            return -1
-        if self.event_names:
-            return int(name in self.event_names)
-        return 1 if name in _SEEN else 0 if name in _CENSORED else -1
+        labels = cells.each(frame[self.events.column], self.events.label_of, int)
+        return Outcome(self.events.endings, np.where(labelled, labels, -1))
 
 
 @dataclass(frozen=True)
 class Numbers(Target):
-    """A row's values are its number and, for a time, its event. A row is of no use if its cell is
-    no number, is a negative time, or lies beyond `reach` from the centre."""
+    """A row's values are its number and, for a time, its label and any entry.
+
+    A row is of no use if its cell is no number, is a negative time, or lies beyond `reach` from the
+    centre. With an entry, it must have been followed for some time, or else from time 0.
+    """
 
     strata: Strata
     scale: Number
     reach: float
+    entry: str | None = None  # a column in the target's own notation
 
     def read(self, frame: pd.DataFrame) -> Outcome:
         classes, labels, _ = self.strata.read(frame)
         values = self.scale.read(frame[self.strata.column])
         usable = (labels >= 0) & (abs(values - self.scale.centre) < self.reach)
-        if self.strata.event:
+        columns = [values]
+        if self.strata.events:
             usable &= values >= 0
-        columns = [np.where(usable, values, 0)]
-        if self.strata.event:
-            columns.append(usable & (labels == 1))
-        return Outcome(classes, np.where(usable, labels, -1), np.column_stack(columns))
+            columns.append(labels)
+        if self.entry:
+            entries = self.scale.read(frame[self.entry])
+            usable &= (entries == 0) | ((entries > 0) & (entries < values))
+            columns.append(entries)
+        table = np.where(usable[:, None], np.column_stack(columns), 0)
+        return Outcome(classes, np.where(usable, labels, -1), table)
 
     def number(self) -> Number:
         return self.scale
@@ -108,14 +108,19 @@ class _NumberReader(TargetReader):
         column = table.frame[strata.column]
         labelled = has_value(column)
         if len(distinct_numbers(column[labelled])) < 2:
-            table.doubt(f"dataset.target={strata.column}: {_NO_NUMBERS}")
-        if strata.event:
-            _check_events(table, strata, table.frame[strata.event][labelled])
+            advice = _DATES if strata.events and holds_dates(column) else _NO_NUMBERS
+            table.doubt(f"dataset.target={strata.column}: {advice}")
+        if strata.events:
+            check_events(table)
+        if strata.events and not (table.roles.entry or table.settings.published):
+            doubt_unnamed_entry(table)
         return strata
 
     def find(self, table: Prepared, draft: Target | None, evidence: Evidence) -> Target:
         strata, scale = Strata.of(table), _scale(table, evidence)
-        target = Numbers(strata, scale, _FARTHEST * scale.scale if table.sealed else np.inf)
+        reach = _FARTHEST * scale.scale if table.sealed else np.inf
+        entry = table.roles.entry if table.schema.enters_late else None
+        target = Numbers(strata, scale, reach, entry)
         column = table.frame[strata.column]
         values = scale.read(column)
         labelled = strata.read(table.frame).labels >= 0
@@ -129,33 +134,35 @@ class _NumberReader(TargetReader):
                     f"left out {len(odd):,} row(s) whose {column.name} {fault}: "
                     f"{cells.text(odd.iloc[0])!r}"
                 )
-        if strata.event and (values < 0).any():
+        if strata.events and (values < 0).any():
             table.doubt(
                 f"dataset.target: {column.name} has the time {np.nanmin(values):g}, which is "
                 "negative. If that marks a missing one, list it in dataset.missing."
             )
+        if target.entry:
+            timed = labelled & (values >= 0)
+            _check_entries(table, scale.read(table.frame[target.entry])[timed], values[timed])
         return target
 
 
 read_quantity = _NumberReader()
 
 
-def _check_events(table: Prepared, strata: Strata, column: pd.Series) -> None:
-    """Doubt a column of events that has other words than expected, or no event at all."""
-    counts = text_counts(column)
-    names = sorted(set(map(cells.name, counts)) - {""})
-    for value in map(cells.text, listed(table.settings.positive)):
-        if cells.name(value) not in names:
-            table.doubt(f"dataset.positive: there is no event {value!r}. {suggest(value, names)}")
-    if unclear := [name for name in names if strata.event_in(name) < 0]:
+def _check_entries(table: Prepared, entries: np.ndarray, times: np.ndarray) -> None:
+    """Doubt entries that cannot be on the times' scale, and note the rows that are left out."""
+    name, target = table.roles.entry, table.roles.target
+    if np.isnan(entries).all():
+        table.doubt(f"dataset.entry={name}: it and {target} must both hold times, or both dates.")
+    if (wrong := (entries < 0) | (entries > times)).any():
         table.doubt(
-            f"dataset.event: {column.name} holds {unclear[0]!r}, and not only 1 and 0, or yes and "
-            "no. Give the value that means the event as dataset.positive. Any other is censoring."
+            f"dataset.entry={name}: {wrong.sum():,} row(s) begin before 0 or after their {target}, "
+            f"as from {entries[wrong][0]:g} to {times[wrong][0]:g}. The target must be the time at "
+            "which a row's follow-up ended, on the same scale, and not its length."
         )
-    if not any(strata.event_in(name) == 1 for name in names):
-        table.doubt(f"dataset.event={column.name}: no row has the event.")
-    if unknown := sum(rows for text, rows in counts.items() if strata.event_in(text) < 0):
-        table.notes.append(f"left out {unknown:,} row(s) with no {column.name}")
+    if unknown := np.isnan(entries).sum():
+        table.notes.append(f"left out {unknown:,} row(s) with no {name}")
+    if empty := np.sum((entries == times) & (entries > 0)):
+        table.notes.append(f"left out {empty:,} row(s) that end at their {name}")
 
 
 def _scale(table: Prepared, evidence: Evidence) -> Number:

@@ -12,6 +12,7 @@ from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.embedding import image_folder, lacks_image
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.schema import Estimator, Schema
+from fl_dp.data.entry import with_days_between
 from fl_dp.data.finding import find_schema, fit_on_held_out, note_odd_cells
 from fl_dp.data.labels import ReadTarget, read_classes, reader_for
 from fl_dp.data.names import text_counts
@@ -95,6 +96,8 @@ class Source(DatasetSettings):
         table = prepare(self, raw, schema, sealed)
         raw = self.completed(table)
         frame = cells.without_marks(raw.frame, table.marks)
+        if schema.enters_by_date:
+            frame = with_days_between(table, frame)
         if sealed:
             frame = _without_lost_images(table, frame)
         return replace(table, raw=raw._replace(frame=frame))

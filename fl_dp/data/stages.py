@@ -81,6 +81,7 @@ class Roles(NamedTuple):
     person: str | None
     holds_out_clients: bool
     event: str | None = None  # says whether the event of a survival time was seen
+    entry: str | None = None  # says when the follow-up of a survival time began
 
     @property
     def kept_whole(self) -> str | None:

@@ -67,6 +67,7 @@ class TableSchema:
             target=str(roles.target),
             named_positive=named_positive,
             scale=self.target.number(),
+            entry=roles.entry if table.schema.enters_late else None,
             client_column=roles.clients,
             bands={name: tuple(cuts) for name, cuts in self.groups.bands.items()},
         )

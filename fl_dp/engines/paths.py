@@ -22,7 +22,7 @@ from fl_dp.engines.stacked import Stacked
 from fl_dp.engines.tensor.modules import ModuleEngine
 from fl_dp.models.custom import Custom
 from fl_dp.models.dense import Network
-from fl_dp.models.losses import CROSS_ENTROPY, HAZARD, HINGE, SQUARED_ERROR, Loss
+from fl_dp.models.losses import CROSS_ENTROPY, HAZARD, HINGE, SQUARED_ERROR, CauseHazards, Loss
 from fl_dp.streams import Secret, Streams
 
 EngineFactory = Callable[[Dataset, Any], Engine]
@@ -126,6 +126,10 @@ def _targets(generator: np.random.Generator, loss: Loss, outputs: int) -> np.nda
     if loss == HAZARD:  # times of zero, within an interval and at its end, with and without events
         times = generator.integers(0, 2 * outputs + 1, _ROWS) / 2
         return np.column_stack([times, generator.integers(0, 2, _ROWS)]).astype(np.float32)
+    if isinstance(loss, CauseHazards):
+        began, ended = np.sort(generator.uniform(0, outputs / loss.causes, (2, _ROWS)), axis=0)
+        causes = generator.integers(0, loss.causes + 1, _ROWS)
+        return np.column_stack([ended, causes, began]).astype(np.float32)
     return None
 
 
@@ -211,6 +215,7 @@ def _module_problems() -> tuple[Problem, ...]:
         _module("a module", mixed_module, 3, CROSS_ENTROPY),
         _module("a module for regression", mixed_module, 1, SQUARED_ERROR),
         _module("a module for survival on sparse rows", mixed_module, 4, HAZARD, sparse=True),
+        _module("a module for competing events", mixed_module, 4, CauseHazards(2)),
     )
 
 
@@ -225,4 +230,7 @@ def problems_for(engine: str) -> tuple[Problem, ...]:
     stack = _module(
         "a user's plain stack", nn.Linear, 2, CROSS_ENTROPY, reference=_stacked_reference
     )
+    if engine == "tensor":  # the fused kernels lack this loss
+        competing = _dense("competing events", Network((20, 6), CauseHazards(2)))
+        return *_dense_problems(), stack, competing
     return *_dense_problems(), stack

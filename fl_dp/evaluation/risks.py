@@ -1,14 +1,11 @@
-"""Whether predicted risks are right: the Brier score, the mean error and the calibration slope.
-
-Where some outcomes are censored, the influences take the rows' weights against that as known.
-"""
+"""Whether predicted risks are right: the Brier score, the mean error and the calibration slope."""
 
 import math
 
 import numpy as np
 
 from fl_dp.arrays import Array, namespace
-from fl_dp.evaluation.metric import SIZE, Metric, influence_on_mean
+from fl_dp.evaluation.metric import SIZE, Metric
 from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.evaluation.tally import is_positive
 from fl_dp.models.losses import sigmoid
@@ -62,18 +59,17 @@ class _Brier(Metric):
         return rows.mean(rows.outcome_weights * rows.errors**2)
 
     def influence(self, rows: PredictedRows) -> np.ndarray:
-        return influence_on_mean(rows.outcome_weights * rows.errors**2)
+        return rows.influence_on_outcome_mean(rows.errors**2)
 
 
 class _MeanError(Metric):
     by_horizon = True
 
     def value(self, rows: PredictedRows) -> Array:
-        return rows.mean(rows.scores) - rows.observed
+        return rows.expected(rows.scores) - rows.observed
 
     def influence(self, rows: PredictedRows) -> np.ndarray:
-        outcomes, weights = rows.outcomes, rows.outcome_weights
-        return influence_on_mean(rows.scores - weights * (outcomes - np.mean(weights * outcomes)))
+        return rows.influence_on_mean_error
 
 
 class _LogisticSlope(Metric):
@@ -91,7 +87,8 @@ class _LogisticSlope(Metric):
         inputs = np.stack([np.ones(len(rows)), logit(rows.scores)])
         fitted, weights = sigmoid(line @ inputs), rows.outcome_weights
         curvature = (inputs * (weights * fitted * (1 - fitted))) @ inputs.T
-        return np.linalg.pinv(curvature)[1] @ inputs * weights * (rows.outcomes - fitted)
+        steps = np.linalg.pinv(curvature)[1] @ inputs * (rows.outcomes - fitted)
+        return len(rows) * rows.influence_on_outcome_mean(steps)
 
     def _line(self, rows: PredictedRows) -> np.ndarray:
         weights = rows.weights * rows.outcome_weights

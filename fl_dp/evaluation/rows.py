@@ -71,6 +71,25 @@ class PredictedRows:
         """The mean outcome."""
         return self.mean(self.outcomes)
 
+    def expected(self, predictions: Array) -> Array:
+        """Take the mean of a prediction for each row, over the same population as `observed`."""
+        return self.mean(predictions)
+
+    def influence_on_outcome_mean(self, values: np.ndarray) -> np.ndarray:
+        """Return each row's influence on the mean of these values under the `outcome_weights`.
+
+        Those weights are taken as known.
+        """
+        weighted = self.outcome_weights * values
+        return (weighted - weighted.mean()) / len(self)
+
+    @property
+    def influence_on_mean_error(self) -> np.ndarray:
+        """Each row's influence on the `expected` score less what is `observed`."""
+        outcomes, weights = self.outcomes, self.outcome_weights
+        errors = self.scores - weights * (outcomes - np.mean(weights * outcomes))
+        return (errors - errors.mean()) / len(self)
+
     @cached_property
     def errors(self) -> Array:
         """How far each score lies above its outcome."""

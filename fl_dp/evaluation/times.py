@@ -3,14 +3,19 @@
 The concordance is Harrell's. The Brier score (Graf et al. 1999) and the calibration slope weigh
 each row by one over its chance of still being followed, and the mean error is against the
 Kaplan–Meier estimate. All assume that censoring does not depend on a row's risk.
+
+A row with a competing event is known never to have the event. The estimate is then Aalen and
+Johansen's, and the concordance takes such a row as followed for ever.
 """
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from fl_dp.arrays import Array
+from fl_dp.data.events import CENSORED, COMPETING
 from fl_dp.evaluation.metric import SHARE, Metric
 from fl_dp.evaluation.rows import PredictedRows
 
@@ -20,6 +25,31 @@ _RISK_PREFIX = "risk at "
 def risk_name(time: float) -> str:
     """Return the name of the column that has each row's risk by this time."""
     return f"{_RISK_PREFIX}{time:.10g}"
+
+
+def is_followed(entries: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Whether each row was ever at risk: from time 0 itself, or else after its entry."""
+    return (entries == 0) | (entries < times)
+
+
+class LifeTable(NamedTuple):
+    """The rows' distinct times, and at each the weight of some of the rows."""
+
+    times: np.ndarray
+    at_risk: np.ndarray
+    events: np.ndarray
+    endings: np.ndarray  # the events and the competing ones
+    censored: np.ndarray
+
+    @property
+    def lasting(self) -> np.ndarray:
+        """The chance of no event of any kind: before the first time, and after each time."""
+        return _chance_of_lasting(self.endings, self.at_risk)
+
+    @property
+    def chance_by_weight(self) -> np.ndarray:
+        """The chance of lasting until each time, for each unit of the weight at risk then."""
+        return self.lasting[:-1] / np.where(self.at_risk > 0, self.at_risk, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +66,11 @@ class TimedRows(PredictedRows):
         """Whether each row had the event by the horizon."""
         return self.positive & (self["time"] <= self._horizon)
 
+    @property
+    def ended(self) -> np.ndarray:
+        """Whether each row's follow-up ended in the event or in a competing one."""
+        return self.labels != CENSORED
+
     @cached_property
     def outcome_weights(self) -> np.ndarray:
         """One over each row's chance of being followed so long, or 0 if it was censored earlier.
@@ -43,16 +78,16 @@ class TimedRows(PredictedRows):
         Of an event and a censoring at one time, the event comes first. The weights are NaN where
         no row was followed as far as the horizon.
         """
-        times, at_risk, events, censored = self._life_table
-        followed = _chance_of_lasting(censored, at_risk - events)
-        chances = followed[np.searchsorted(times, np.minimum(self["time"], self._horizon))]
-        seen = self.outcomes | (self["time"] >= self._horizon)
+        table, times = self.life_table, self["time"]
+        followed = _chance_of_lasting(table.censored, table.at_risk - table.endings)
+        chances = followed[np.searchsorted(table.times, np.minimum(times, self._horizon))]
+        seen = self.ended | (times >= self._horizon)
         weights = seen / np.where(chances, chances, np.inf)  # only a row of no weight has no chance
         return weights if self.mean(weights) > 0.999 else np.full(len(self), np.nan)
 
     @property
     def observed(self) -> float:
-        """The Kaplan–Meier estimate of the risk by the horizon."""
+        """The estimate of the risk by the horizon."""
         return float(self.observed_by(self._horizon))
 
     @property
@@ -70,10 +105,15 @@ class TimedRows(PredictedRows):
         return {float(name.removeprefix(_RISK_PREFIX)): self[name] for name in names}
 
     def observed_by(self, times: Array) -> np.ndarray:
-        """Estimate the risk by each time as Kaplan and Meier do; NaN beyond the last follow-up."""
-        distinct, at_risk, events, _ = self._life_table
-        risks = 1 - _chance_of_lasting(events, at_risk)[np.searchsorted(distinct, times, "right")]
-        return np.where((times <= distinct.max(initial=-1)) | (risks == 1), risks, np.nan)
+        """Estimate the risk by each time as Aalen and Johansen do; NaN beyond the last follow-up.
+
+        Without competing events, that is Kaplan and Meier's estimate.
+        """
+        table = self.life_table
+        places = np.searchsorted(table.times, times, "right")
+        risks = np.append(0, np.cumsum(table.chance_by_weight * table.events))[places]
+        is_known = (times <= table.times.max(initial=-1)) | (table.lasting[places] == 0)
+        return np.where(is_known, risks, np.nan)
 
     @property
     def _horizon(self) -> np.float32:
@@ -81,12 +121,15 @@ class TimedRows(PredictedRows):
         return np.float32(self.horizons[-1])
 
     @cached_property
-    def _life_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """The distinct times, and at each the weight at risk, of the events and of the censored."""
+    def life_table(self) -> LifeTable:
+        """The weights of the rows that are at risk, and that end, at each of their times."""
         times, level = np.unique(self["time"], return_inverse=True)
-        events = np.bincount(level, self.weights * self.positive)
-        censored = np.bincount(level, self.weights * ~self.positive)
-        return times, (events + censored)[::-1].cumsum()[::-1], events, censored
+        events, endings, censored = (
+            np.bincount(level, self.weights * mask)
+            for mask in (self.positive, self.ended, ~self.ended)
+        )
+        at_risk = (endings + censored)[::-1].cumsum()[::-1]
+        return LifeTable(times, at_risk, events, endings, censored)
 
 
 def _chance_of_lasting(leaving: np.ndarray, at_risk: np.ndarray) -> np.ndarray:
@@ -122,32 +165,58 @@ def _count_later(
 
 
 class _Concordance(Metric):
-    """Two rows can be compared if one had its event before the other's follow-up ended."""
+    """Two rows can be compared if one had its event while the other was being followed.
+
+    A row that entered late is followed until its end, less until its entry. So it takes part once
+    more, as if censored at its entry, and those pairs are subtracted.
+    """
 
     pooled_as_log_odds = True  # Snell et al. 2018
 
     def value(self, rows: PredictedRows) -> float:
         if not len(rows):
             return np.nan
-        comparable, concordant = self._as_the_earlier(rows, self._order(rows)) @ rows.weights
+        marks = _Marks.of(rows)
+        comparable, concordant = marks.as_the_earlier(rows) @ rows.weights[marks.rows]
         return concordant / (comparable or np.nan)
 
     def influence(self, rows: PredictedRows) -> np.ndarray:
-        order, everyone = self._order(rows), np.ones(len(rows), bool)
-        backwards = order.max() - order, rows.ranks.max() - rows.ranks
-        as_the_later = _count_later(*backwards, everyone, rows.positive)
-        comparable, concordant = self._as_the_earlier(rows, order) + as_the_later
+        marks = _Marks.of(rows)
+        backwards = marks.order.max() - marks.order, marks.ranks.max() - marks.ranks
+        as_the_later = _count_later(*backwards, np.ones_like(marks.events), marks.events)
+        counts = marks.as_the_earlier(rows) + marks.signs * as_the_later
+        comparable, concordant = (np.bincount(marks.rows, count) for count in counts)
         total = comparable.sum() or np.nan  # which has each pair twice
         return 2 * (concordant - concordant.sum() / total * comparable) / total
 
-    def _order(self, rows: PredictedRows) -> np.ndarray:
-        """Number the rows by their time, with an event before a censoring at the same time."""
-        return 2 * np.unique(rows["time"], return_inverse=True)[1] + ~rows.positive
 
-    def _as_the_earlier(self, rows: PredictedRows, order: np.ndarray) -> np.ndarray:
-        """Count the pairs in which each row's event came first, and those where it ranks higher."""
-        everyone = np.ones(len(rows), bool)
-        return _count_later(order, rows.ranks, rows.positive, everyone, rows.uneven_weights)
+class _Marks(NamedTuple):
+    """The end of each row's follow-up, and then each late entry."""
+
+    rows: np.ndarray  # the index of each mark's row
+    signs: np.ndarray  # 1 for an end, and -1 for an entry
+    events: np.ndarray  # whether each is the event
+    order: np.ndarray  # by time, with an event before anything else at the same time
+    ranks: np.ndarray  # of the rows' scores
+
+    @classmethod
+    def of(cls, rows: PredictedRows) -> "_Marks":
+        entries = rows.columns.get("entry", np.zeros(len(rows)))
+        followed = np.flatnonzero(is_followed(entries, rows["time"]))
+        ends = np.where(rows.labels == COMPETING, np.inf, rows["time"])
+        late = followed[entries[followed] > 0]
+        indices = np.append(np.arange(len(rows)), late)
+        signs, events = np.zeros(len(indices)), np.zeros(len(indices), bool)
+        signs[followed], signs[len(rows) :] = 1, -1
+        events[followed] = rows.positive[followed]
+        order = 2 * np.unique(np.append(ends, entries[late]), return_inverse=True)[1] + ~events
+        return cls(indices, signs, events, order, rows.ranks[indices])
+
+    def as_the_earlier(self, rows: PredictedRows) -> np.ndarray:
+        """Count the pairs in which a mark's event came first, and those where it ranks higher."""
+        weights = self.signs * rows.weights[self.rows]
+        uneven = None if (weights == 1).all() else weights
+        return _count_later(self.order, self.ranks, self.events, np.ones_like(self.events), uneven)
 
 
 C_INDEX = _Concordance(

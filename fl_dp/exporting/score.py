@@ -111,6 +111,15 @@ def scores_of(inputs: np.ndarray, about: Json, program: Path) -> torch.Tensor:
         return torch.cat([model(batch).reshape(len(batch), -1) for batch in rows.split(BATCH)])
 
 
+def risks_of(log_odds: np.ndarray, intervals: int) -> np.ndarray:
+    """Return the risk of the event by the end of each interval. Any further outputs are those of
+    the competing events."""
+    hazards = np.logaddexp(0, log_odds).reshape(len(log_odds), -1, intervals)
+    total = hazards.sum(axis=1).clip(min=1e-300)
+    ended_there = np.exp(total - total.cumsum(axis=1)) * -np.expm1(-total)
+    return (ended_there * hazards[:, 0] / total).cumsum(axis=1)
+
+
 def group_thresholds(table: pd.DataFrame, about: Json, seed: int | None) -> np.ndarray:
     """Draw each row's threshold by its group's rule. A row of an unknown group gets 0."""
     columns, rules = about["groups"]["columns"], about["groups"]["rules"]
@@ -149,7 +158,7 @@ def results(folder: Path, options: argparse.Namespace) -> pd.DataFrame:
         values = quantity["centre"] + quantity["scale"] * scores[:, 0].double().numpy()
         return pd.DataFrame({"prediction": values})
     if times := about.get("times"):
-        risks = 1 - (-scores.double()).sigmoid().cumprod(1).numpy()
+        risks = risks_of(scores.double().numpy(), len(times["ends"]))
         titles = [f"risk by {end:.10g}" for end in times["ends"]]
         return pd.DataFrame(risks.round(8), columns=titles)
     if not (classes := about["classes"]):

@@ -13,6 +13,7 @@ from fl_dp.arrays import Array, namespace
 HINGE_WIDTH = 0.5  # the hinge is curved for margins within this of 1
 HAZARD_START = -3.2  # the log-odds of an event in an interval, where the scores are zero
 HAZARD_OWN = 0.3  # how much an interval's departure from the scores' mean counts
+_LEAST_LOG_ODDS = -30.0  # below this a hazard equals its odds, to float32's precision and beyond
 
 
 class Loss(Protocol):
@@ -37,8 +38,13 @@ def softmax(scores: Array) -> Array:
 
 def sigmoid(scores: Array) -> Array:
     """Turn log-odds into probabilities, without overflow for large ones."""
+    return namespace(scores).exp(-softplus(-scores))
+
+
+def softplus(scores: Array) -> Array:
+    """Return log(1 + exp(scores)), without overflow for large ones."""
     xp = namespace(scores)
-    return xp.exp(-xp.logaddexp(xp.zeros_like(scores), -scores))
+    return xp.logaddexp(xp.zeros_like(scores), scores)
 
 
 def _margins(scores: Array, targets: Array) -> Array:
@@ -67,8 +73,7 @@ class BinaryCrossEntropy:
 
     def value(self, scores: Array, targets: Array) -> Array:
         """Return each row's loss."""
-        xp = namespace(scores)
-        return xp.logaddexp(xp.zeros_like(scores), -_margins(scores, targets)).sum(axis=-1)
+        return softplus(-_margins(scores, targets)).sum(axis=-1)
 
     def slope(self, scores: Array, targets: Array) -> Array:
         """Return the gradient of each row's loss in its scores."""
@@ -107,6 +112,12 @@ class SquaredError:
         return scores - targets[..., :1]
 
 
+def _mixed(scores: Array) -> Array:
+    """Weigh the intervals' mean and their departures from it. This map is its own transpose."""
+    common = math.sqrt(scores.shape[-1]) - HAZARD_OWN
+    return HAZARD_OWN * scores + common * scores.mean(axis=-1, keepdims=True)
+
+
 @dataclass(frozen=True)
 class Hazard:
     """The negative log-likelihood of a time that is cut into intervals, one for each score.
@@ -121,14 +132,9 @@ class Hazard:
 
     takes_logits: ClassVar = True
 
-    def _mixed(self, scores: Array) -> Array:
-        """Weigh the scores' mean and their departures from it. This map is its own transpose."""
-        common = math.sqrt(scores.shape[-1]) - HAZARD_OWN
-        return HAZARD_OWN * scores + common * scores.mean(axis=-1, keepdims=True)
-
     def log_odds(self, scores: Array) -> Array:
         """Return the log-odds of the event in each interval, for a row that has reached it."""
-        return self._mixed(scores) + HAZARD_START
+        return _mixed(scores) + HAZARD_START
 
     def exposure(self, scores: Array, targets: Array) -> tuple[Array, Array]:
         """Return the part of each interval for which a row was at risk, and 1 at its event."""
@@ -137,9 +143,14 @@ class Hazard:
 
     def of_log_odds(self, odds: Array, targets: Array) -> Array:
         """Return each row's loss, given its log-odds in place of its scores."""
-        xp = namespace(odds)
         exposed, events = self.exposure(odds, targets)
-        return (exposed * xp.logaddexp(xp.zeros_like(odds), odds) - events * odds).sum(axis=-1)
+        return (exposed * softplus(odds) - events * odds).sum(axis=-1)
+
+    def derivatives(self, odds: Array, targets: Array) -> tuple[Array, Array]:
+        """Return the loss's slope in each of the log-odds, and its curvature there."""
+        hazards = sigmoid(odds)
+        exposed, events = self.exposure(odds, targets)
+        return exposed * hazards - events, exposed * hazards * (1 - hazards)
 
     def value(self, scores: Array, targets: Array) -> Array:
         """Return each row's loss."""
@@ -148,7 +159,66 @@ class Hazard:
     def slope(self, scores: Array, targets: Array) -> Array:
         """Return the gradient of each row's loss in its scores."""
         exposed, events = self.exposure(scores, targets)
-        return self._mixed(exposed * sigmoid(self.log_odds(scores)) - events)
+        return _mixed(exposed * sigmoid(self.log_odds(scores)) - events)
+
+
+@dataclass(frozen=True)
+class CauseHazards:
+    """The negative log-likelihood of a follow-up that may begin late, and end in several ways.
+
+    The scores are each cause's in turn, one for each interval, and give log-odds as in `Hazard`.
+    A cause's hazard is constant within an interval, and adds up to log(1 + odds) over it. So the
+    odds are those of an event in the interval if no other cause acted. The loss of a follow-up is
+    the same whether it comes as one row or is cut into several.
+
+    A row's targets are the intervals that had passed when it ended, its cause (from 1, or 0 for
+    none), and the intervals that had passed when it began.
+    """
+
+    causes: int = 1
+
+    takes_logits: ClassVar = True
+
+    def by_cause(self, values: Array) -> Array:
+        """Reshape (..., outputs) to (..., causes, intervals)."""
+        return values.reshape(*values.shape[:-1], self.causes, values.shape[-1] // self.causes)
+
+    def log_odds(self, scores: Array) -> Array:
+        """Return the log-odds for each cause and interval, in the shape of the scores."""
+        return HAZARD.log_odds(self.by_cause(scores)).reshape(scores.shape)
+
+    def exposure(self, scores: Array, targets: Array) -> tuple[Array, Array]:
+        """Return the part of each interval for which a row was at risk, and 1 at its event."""
+        ones = self.by_cause(namespace(scores).ones_like(scores))
+        earlier, causes = ones.cumsum(-1) - 1, ones.cumsum(-2)
+        ended, cause, began = (targets[..., column, None, None] for column in range(3))
+        left = ended - earlier
+        exposed = left.clip(min=0, max=1) - (began - earlier).clip(min=0, max=1)
+        events = ones * ((left > 0) & (left <= 1) & (causes == cause))
+        return exposed.reshape(scores.shape), events.reshape(scores.shape)
+
+    def of_log_odds(self, odds: Array, targets: Array) -> Array:
+        """Return each row's loss, given its log-odds in place of its scores."""
+        exposed, events = self.exposure(odds, targets)
+        held = odds.clip(min=_LEAST_LOG_ODDS)
+        log_hazards = namespace(odds).log(softplus(held)) + (odds - held)
+        return (exposed * softplus(odds) - events * log_hazards).sum(axis=-1)
+
+    def derivatives(self, odds: Array, targets: Array) -> tuple[Array, Array]:
+        """Return the loss's slope in each of the log-odds, and its expected curvature there."""
+        exposed, events = self.exposure(odds, targets)
+        held = odds.clip(min=_LEAST_LOG_ODDS)
+        of_hazard, of_log_hazard = exposed * sigmoid(odds), sigmoid(held) / softplus(held)
+        return of_hazard - events * of_log_hazard, of_hazard * of_log_hazard
+
+    def value(self, scores: Array, targets: Array) -> Array:
+        """Return each row's loss."""
+        return self.of_log_odds(self.log_odds(scores), targets)
+
+    def slope(self, scores: Array, targets: Array) -> Array:
+        """Return the gradient of each row's loss in its scores."""
+        slopes, _ = self.derivatives(self.log_odds(scores), targets)
+        return _mixed(self.by_cause(slopes)).reshape(scores.shape)
 
 
 CROSS_ENTROPY = CrossEntropy()

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from fl_dp.accounting.budget import automatic_delta
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import GridSearch
-from fl_dp.data.checks import require_one_row_each, require_rows_apart
+from fl_dp.data.checks import about_rows_in_series, require_one_row_each, require_rows_apart
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.encoding.sparse import in_pieces
 from fl_dp.data.source import Source
 from fl_dp.data.stages import Raw
@@ -25,7 +26,7 @@ from fl_dp.runner import findings
 from fl_dp.runner.estimating import schema_estimator, table_streams
 from fl_dp.runner.expanding import knots_for, with_curves, with_embeddings
 from fl_dp.runner.findings import Finding
-from fl_dp.runner.targets import encoded, task_for
+from fl_dp.runner.targets import encoded, follow_up_for, task_for
 
 
 class Loaded(NamedTuple):
@@ -68,6 +69,7 @@ class Loader:
         self._unavailable: dict[object, UnavailableError] = {}
         self._training_rows: dict[object, int] = {}
         self._tasks: dict[object, str] = {}
+        self._schemas: dict[object, Schema] = {}
         self._tables: dict[object, Dataset] = {}
         self._expanded: dict[object, Dataset] = {}
         self._checked_for_people: set[Dataset] = set()
@@ -110,7 +112,8 @@ class Loader:
         if error := self._unavailable.get(value_key(setup.source)):
             raise error
         if not _loads_itself(setup.source):  # the schema's estimator needs the task and δ
-            setup = _with_delta(self._with_task(setup), self._count_training_rows(setup))
+            setup = self._with_follow_up(self._with_task(setup))
+            setup = _with_delta(setup, self._count_training_rows(setup))
         estimator = schema_estimator(setup)
         table = self._table(setup, estimator)
         setup = _with_delta(setup, len(table.train))
@@ -154,6 +157,18 @@ class Loader:
         tune = other.tune if isinstance(setup.tune, GridSearch) else setup.tune
         return replace(setup, job=job, schema=other.schema, tune=tune)
 
+    def _with_follow_up(self, setup: Setup) -> Setup:
+        """Put what a study's table shows of its follow-up in its settings, and so in its id."""
+        key = value_key([setup.source, setup.schema, setup.assembly.private])
+        if key not in self._schemas:
+            self._schemas[key], note = follow_up_for(setup, self._read(setup.source))
+            if note:
+                self._note([Finding(f"{note}.")])
+        if (schema := self._schemas[key]) == setup.schema:
+            return setup
+        job = replace(setup.job, task=setup.job.task.configured(schema))
+        return replace(setup, job=job, schema=schema)
+
     def _table(self, setup: Setup, estimator: PrivateSchema | None) -> Dataset:
         """Return the job's table: split, encoded, and with the values that its loss is given."""
         source, task = setup.source, setup.job.task
@@ -187,6 +202,10 @@ class Loader:
             return
         if setup.assembly.private and setup.assembly.unit == "record":
             require_rows_apart(data)
+        if setup.assembly.unit == "person" and (advice := about_rows_in_series(data)):
+            if not setup.stated_unit and setup.schema.split != "coins":
+                raise FlDpError(f"{advice} To go on all the same, set privacy.unit=person.")
+            self._note([Finding(advice, "private warning")])
         if not setup.stated_unit and data not in self._checked_for_people:
             require_one_row_each(data)
             self._checked_for_people.add(data)

@@ -32,7 +32,7 @@ from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.task import Task
 from fl_dp.tracking.formats import FORMAT
 from fl_dp.tracking.models import Stored
-from fl_dp.tracking.params import plain
+from fl_dp.tracking.params import neutral_values, plain
 
 
 class ClientModels(NamedTuple):
@@ -96,7 +96,9 @@ class StoredModel:
                 content["groups"]["bands"] = self.groups.bands
         if (kind := type(self.task)) is not Classification:
             name = f"{kind.__module__}.{kind.__qualname__}"
-            content["task"] = {"_target_": name, **plain(self.task)}
+            neutral = neutral_values(kind).items()  # which earlier releases would not know
+            settings = dict(item for item in plain(self.task).items() if item not in neutral)
+            content["task"] = {"_target_": name, **settings}
         return content
 
     @classmethod
@@ -155,6 +157,8 @@ def _users_module(stored: Stored, encoding: Encoding, substitute: Any) -> Fitted
 def _first_format(content: dict[str, Any], encoding: Encoding) -> int:
     """Find the first format that can hold a model, so that earlier releases open what they can."""
     description = content["model"]
+    if content.get("task", {}).keys() & {"competing", "origin"}:
+        return 6
     if "trees" in description or cells.has_ranges(encoding.missing):
         return 5
     if encoding.is_expanded:

@@ -34,7 +34,7 @@ class Regression(Task):
     scale: float = 1.0
 
     loss: ClassVar = SQUARED_ERROR
-    unused_settings: ClassVar = "event", "horizons", "favourable", "positive"
+    unused_settings: ClassVar = *Task.unused_settings, "favourable", "positive"
     derivative_bounds: ClassVar = 4.0, 1.0
     metrics: ClassVar = MSE, MAE, R2, LINEAR_SLOPE, MEAN_ERROR
     headline: ClassVar = MSE.name

@@ -54,7 +54,7 @@ class Task:
     has_classes: ClassVar[bool] = False
     predicts_risks: ClassVar[bool] = False  # whether a row's `score` is the chance of an event
     # The settings under `dataset` that mean nothing for it, and so are refused.
-    unused_settings: ClassVar[tuple[str, ...]] = ("event", "horizons")
+    unused_settings: ClassVar[tuple[str, ...]] = ("event", "competing", "entry", "horizons")
     # The usual norms of a row's `derivatives`, beyond which they are clipped. A task without them
     # is not recalibrated.
     derivative_bounds: ClassVar[tuple[float, ...]] = ()

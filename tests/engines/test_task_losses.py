@@ -7,7 +7,7 @@ import pytest
 
 from fl_dp.engines.select import Request
 from fl_dp.models.dense import Network
-from fl_dp.models.losses import HAZARD, SQUARED_ERROR
+from fl_dp.models.losses import HAZARD, SQUARED_ERROR, CauseHazards
 from fl_dp.tasks.survival import Survival
 from tests.builders import synthetic
 from tests.engines.engines import FAST, OnHost
@@ -31,3 +31,17 @@ def test_every_engine_takes_the_steps_of_opacus(name, hidden, loss, outputs):
     expected = OnHost("opacus cpu", data, network).train(lanes)
     np.testing.assert_allclose(OnHost(name, data, network).train(lanes), expected, atol=2e-5)
     assert Request.of(network, "auto", "auto", False) == (("lanes", "tensor"), "lanes", "auto")
+
+
+def test_the_tensor_engine_takes_the_steps_of_opacus_with_late_entry_and_competing_events():
+    data, generator = synthetic(), np.random.default_rng(0)
+    entries, times = np.sort(generator.integers(0, 9, (2, 300)) / 2, axis=0)
+    task = Survival(ends=(1, 2, 3), competing=True, origin=0.0)
+    values = task.encode(np.column_stack([times, generator.integers(0, 3, 300), entries]))
+    data = replace(data, train=replace(data.train, values=values.astype(np.float32)))
+    network = Network((6, 9, 6), CauseHazards(2))
+    lanes = varied_lanes(network, classes=2)
+    expected = OnHost("opacus cpu", data, network).train(lanes)
+    np.testing.assert_allclose(
+        OnHost("tensor cpu", data, network).train(lanes), expected, atol=2e-5
+    )

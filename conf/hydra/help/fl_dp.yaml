@@ -28,7 +28,8 @@ template: |
     privacy.delta .unit=row|person .clip_norm .accountant=pld|rdp|prv .composition=tight|basic .budgets.CLIENT
     privacy.clipping=fixed|automatic|adaptive .noise_multiplier
     tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
-    dataset.task=auto|classification|regression|survival .event .horizons .missing .bands.COLUMN
+    dataset.task=auto|classification|regression|survival .event .competing .entry .horizons
+      .missing .bands.COLUMN
     dataset.schema=held_out|declared|private .person  tracking.uri .experiment
 
   --cfg job prints each job's settings in full, and --config-dir DIR adds your own presets.

@@ -259,7 +259,7 @@ def _task(composer: Composer, schema: Schema, source: Source) -> Task:
     for key in task.unused_settings:
         value = source.positive if key == "positive" else getattr(schema, key)
         advice = f"dataset.task={schema.task} has no use for it."
-        if key == "horizons":
+        if key in ("competing", "entry", "horizons"):
             advice = "it needs dataset.event."
         require(value is None, f"dataset.{key}", value, advice)
     return task

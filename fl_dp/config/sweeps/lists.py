@@ -16,7 +16,7 @@ from fl_dp.config.parsing.python import FlatList
 
 # These take one value or a list alike, or belong to a model that may not say which it takes.
 _USUALLY_LISTS = {"protected", "privileged", "features", "drop", "dates", "missing"}
-_USUALLY_LISTS |= {"hidden", "class_weights", "horizons"}
+_USUALLY_LISTS |= {"hidden", "class_weights", "horizons", "competing"}
 
 
 def decide_lists(composer: Composer, axes: Axes) -> Axes:

@@ -17,6 +17,8 @@ from fl_dp.data.encoding.fitting import (
     fit_columns,
     holds_sentences,
 )
+from fl_dp.data.reading.cells import fold
+from fl_dp.data.settings import Values, listed
 from fl_dp.data.splitting.folds import MOST_FOLDS
 from fl_dp.errors import require
 
@@ -43,6 +45,8 @@ class Schema:
     task: str = _neutral("auto")  # or the name of a file in conf/task/
     one_vs_rest: bool = _neutral(False)
     event: str | int | None = _neutral(None)
+    competing: Values = field(default=None, metadata={"neutral": True})
+    entry: str | int | None = _neutral(None)
     horizons: tuple[float, ...] | float | None = _neutral(None)
     bands: dict[str, tuple[float, ...]] | None = field(default=None, metadata={"neutral": True})
     dates: tuple[str | int, ...] | str | int | None = _neutral(None)
@@ -86,6 +90,16 @@ class Schema:
             )
             allowed = self.split == "stratified" and self.schema != "private"
             require(allowed, "dataset.folds", self.folds, advice)
+
+    @property
+    def enters_by_date(self) -> bool:
+        """Whether `entry` is among the `dates`. Every row's time then counts from its entry."""
+        return self.entry is not None and fold(self.entry) in map(fold, listed(self.dates))
+
+    @property
+    def enters_late(self) -> bool:
+        """Whether `entry` holds times on the target's scale, before which a row was not at risk."""
+        return self.entry is not None and not self.enters_by_date
 
 
 class Estimate(NamedTuple):

@@ -44,7 +44,8 @@ _NOISY_CURVE = (
 )
 _OVER_TIME = (
     "Risk over time, for the held-out rows in thirds by their predicted risk. Dashed lines are the "
-    "mean predictions, and steps are the Kaplan–Meier estimates. The first seed is drawn."
+    "mean predictions, and steps are the Kaplan–Meier estimates, or Aalen and Johansen's where "
+    "events compete. The first seed is drawn."
 )
 
 
@@ -98,7 +99,7 @@ def _draw_calibration(labels: dict[Cell, str], title: str) -> Figure:
         assert cell.rows
         count = int(np.clip(cell.rows.held_out // _ROWS_IN_A_BIN, 3, _MOST_BINS))
         points = [
-            [(rows.mean(rows.scores), rows.observed) for rows in _bins(model, count)]
+            [(rows.expected(rows.scores), rows.observed) for rows in _bins(model, count)]
             for model in read_predictions(cell.store, cell.runs[:_MOST_SEEDS]) or ()
             if len(model) >= count
         ]
@@ -144,7 +145,7 @@ def _draw_over_time(labels: dict[Cell, str], title: str) -> Figure:
         for model in read_predictions(cell.store, cell.runs[:1]) or ():
             thirds = _bins(model, min(len(_THIRDS), len(model)))
             for colour, rows in zip(COLOURS, thirds, strict=False):
-                predicted = {time: rows.mean(risks) for time, risks in rows.risks_by_time.items()}
+                predicted = {time: rows.expected(r) for time, r in rows.risks_by_time.items()}
                 times = np.linspace(0, max(predicted), 400)
                 observed = rows.observed_by(times.astype(np.float32))
                 axes.step(times, observed, where="post", color=colour, linewidth=0.9)
