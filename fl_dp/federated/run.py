@@ -15,7 +15,7 @@ from fl_dp.engines.trees import grow_trees
 from fl_dp.federated import recalibration
 from fl_dp.federated.audit import Target
 from fl_dp.federated.backend import Backend, Broadcast
-from fl_dp.federated.dealing import budgets_by_client, dealt_rows, owners_of_test_rows  # noqa: F401
+from fl_dp.federated.dealing import dealt_rows, owners_of_test_rows
 from fl_dp.federated.job import Job
 from fl_dp.federated.round import Memory
 from fl_dp.federated.server import Server, State

@@ -18,7 +18,7 @@ from fl_dp.engines.select import Request
 from fl_dp.errors import FlDpError, UnavailableError, require
 from fl_dp.federated.assembly import check_data
 from fl_dp.federated.automatic import DELTA
-from fl_dp.federated.run import budgets_by_client
+from fl_dp.federated.dealing import budgets_by_client
 from fl_dp.identity import value_key
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
