@@ -14,6 +14,7 @@ from scipy.special import softmax
 
 from fl_dp.config.parsing.python import Settings, as_array, tracking_from
 from fl_dp.data.encoding.features import lacking
+from fl_dp.data.encoding.sparse import Features, in_pieces
 from fl_dp.data.groups import Groups
 from fl_dp.data.reading import cells
 from fl_dp.data.reading.headers import with_named_index
@@ -156,17 +157,18 @@ class Predictor:
 
     def encode(self, rows: Rows) -> np.ndarray:
         """Turn raw rows into the module's inputs."""
-        return self._features(rows).reshape(-1, *self._model.fitted.shape)
+        return np.asarray(self._features(rows)).reshape(-1, *self._model.fitted.shape)
 
     def _score(self, rows: Rows) -> np.ndarray:
-        return self._model.fitted.scores(self._features(rows))
+        pieces = in_pieces(self._features(rows))
+        return np.concatenate([self._model.fitted.scores(piece) for piece in pieces])
 
-    def _features(self, rows: Rows) -> np.ndarray:
+    def _features(self, rows: Rows) -> Features:
         if not self._model.encoding.block:
             table = _table(rows)
             if notes := self._model.encoding.unknown(table):
                 warnings.warn(f"Of {len(table):,} row(s): {'; '.join(notes)}.", stacklevel=4)
-            return self._model.encoding.transform(table)
+            return self._model.encoding.compactly(table)
         features = self._model.encoding.of_array(_inputs(rows))
         if not np.isfinite(features).all():
             raise FlDpError("The inputs hold NaN or infinity.")
@@ -205,7 +207,10 @@ def load_model(
     A custom model's class is imported by the name that the run stored, unless `model` gives it.
     Where each client has a model of its own, `client` names the one to load.
     """
-    return Predictor(StoredModel.load(_read(run, settings, more, client), model))
+    stored = StoredModel.load(_read(run, settings, more, client), model)
+    for embedding in stored.encoding.embeddings:
+        embedding.require_same_encoder()
+    return Predictor(stored)
 
 
 def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any], client: object) -> Stored:

@@ -19,7 +19,7 @@ POSITIVE = 1  # the index of the positive class
 class Split:
     """The rows of one side of a split, as a model and its loss take them."""
 
-    features: Any  # (rows, features) in float32: an array, or `SparseRows` where a source says so
+    features: Any  # (rows, features) in float32: an array, or a compact form of `sparse.py`
     labels: np.ndarray  # indices into `Dataset.classes`
     groups: np.ndarray  # indices into `Dataset.groups`; -1 for a row of no known group
     # (rows, columns) in float32: what the loss is given, for a task whose targets are no classes
@@ -94,6 +94,7 @@ class Dataset:
     scale: Number | None = None  # the notation, range and scale of a target that is a number
     client_column: str | None = None  # the column that names each row's site
     encoded: str = ""  # a digest of the texts and images that were encoded, and of their encoders
+    sealed: bool = False  # whether no row may stop the job, as in a release
     sites: int = 0  # how many sites the table has, whether or not their rows are usable
     validation_cells: pd.DataFrame = field(default_factory=pd.DataFrame)
     # With dataset.folds, each training row's fold. The held-out rows are then the same rows.

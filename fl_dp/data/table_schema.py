@@ -60,6 +60,7 @@ class TableSchema:
             held_out_cells=held_out_cells,
             left_out=self.left_out,
             notes=tuple(table.notes),
+            sealed=table.sealed,
             kept_whole=roles.kept_whole,
             protected=tuple(map(str, roles.protected)),
             favourable=self.favourable,

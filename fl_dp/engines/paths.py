@@ -15,7 +15,7 @@ from torch import nn
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import fetch
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.encoding.sparse import SparseRows
+from fl_dp.data.encoding.sparse import RaggedRows, SparseRows
 from fl_dp.engines.lane import ClientStep, Engine, Lane
 from fl_dp.engines.reference import OpacusEngine
 from fl_dp.engines.stacked import Stacked
@@ -60,6 +60,7 @@ class Problem:
     model: Any
     outputs: int
     sparse: bool = False
+    ragged: bool = False
     reference: EngineFactory = OpacusEngine
     # The GPU's kernel is compiled anew for the options that a call's lanes use. Every problem
     # trains its first lane alone and then all together, and with this, each of the others alone.
@@ -74,6 +75,8 @@ class Problem:
         features = _features(generator, self.model.shape[0], self.sparse)
         cells = features.values if self.sparse else features
         cells[[_BLANK[0], *_OVERFLOWING], 0] = np.nan, np.nan, np.inf
+        if self.ragged:
+            features = _ragged(generator, features)
         labels, groups = generator.integers(0, classes, _ROWS), generator.integers(-1, 2, _ROWS)
         groups[_CANARIES] = -1
         train = Split(
@@ -118,6 +121,17 @@ def _features(generator: np.random.Generator, width: int, sparse: bool) -> Any:
         return generator.standard_normal((_ROWS, width), np.float32)
     places = generator.random((_ROWS, width)).argsort(axis=1)[:, :5].astype(np.uint16)
     return SparseRows(generator.standard_normal(places.shape, np.float32), places, width)
+
+
+def _ragged(generator: np.random.Generator, dense: np.ndarray) -> RaggedRows:
+    """Give each row some of its first values, from none to all, and two offsets."""
+    width = dense.shape[1]
+    dropped = (np.arange(width) >= np.arange(_ROWS)[:, None] % (width + 1)) & np.isfinite(dense)
+    return RaggedRows(
+        RaggedRows.of(np.where(dropped, 0, dense)).terms,
+        generator.random((_ROWS, 2), np.float32),
+        generator.standard_normal((2, width), np.float32),
+    )
 
 
 def _targets(generator: np.random.Generator, loss: Loss, outputs: int) -> np.ndarray | None:
@@ -203,6 +217,7 @@ def _dense_problems() -> tuple[Problem, ...]:
         _dense("an MLP with tanh", Network((20, 16, 3), tanh=True)),
         _dense("an SVM", Network((20, 5), HINGE)),
         _dense("a wide linear model on sparse rows", Network((70, 66)), sparse=True),
+        _dense("a linear model on ragged rows", Network((20, 2)), ragged=True),
         _dense("regression", Network((20, 8, 1), SQUARED_ERROR)),
         _dense("survival on sparse rows", Network((20, 6), HAZARD), sparse=True),
         _dense("an MLP too deep for the GPU's kernel", Network((20, 9, 8, 7, 2)), copies=2),
@@ -213,7 +228,7 @@ def _dense_problems() -> tuple[Problem, ...]:
 def _module_problems() -> tuple[Problem, ...]:
     return (
         _module("a module", mixed_module, 3, CROSS_ENTROPY),
-        _module("a module for regression", mixed_module, 1, SQUARED_ERROR),
+        _module("a module for regression", mixed_module, 1, SQUARED_ERROR, ragged=True),
         _module("a module for survival on sparse rows", mixed_module, 4, HAZARD, sparse=True),
         _module("a module for competing events", mixed_module, 4, CauseHazards(2)),
     )

@@ -19,6 +19,7 @@ import torch
 
 from fl_dp import spreadsheet
 from fl_dp.data.encoding.features import Encoding, columns_in
+from fl_dp.data.encoding.sparse import Features, in_pieces
 from fl_dp.data.groups import Groups
 from fl_dp.data.reading import cells
 
@@ -35,6 +36,7 @@ def read_csv(path: Path, encoding: str, wanted: list[str]) -> pd.DataFrame:
     """Read every cell as text. The separator and the header are those that show the most of the
     wanted columns."""
     text = path.read_text(encoding).removeprefix("\ufeff")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a text may be of any length
     folded = set(map(cells.fold, wanted))
 
     def rows(mark: str, strict: bool = False) -> Any:
@@ -103,12 +105,15 @@ def warn_of_cells(table: pd.DataFrame, encoding: Encoding) -> None:
         warn("if the file writes numbers or dates otherwise, see --decimal and --date-order.")
 
 
-def scores_of(inputs: np.ndarray, about: Json, program: Path) -> torch.Tensor:
+def scores_of(inputs: Features, about: Json, program: Path) -> torch.Tensor:
     """Return the model's outputs, as (rows, outputs)."""
-    rows = torch.tensor(inputs, dtype=torch.float32).reshape(-1, *about["input_shape"])
     model = torch.export.load(io.BytesIO(program.read_bytes())).module()
-    with torch.no_grad():
-        return torch.cat([model(batch).reshape(len(batch), -1) for batch in rows.split(BATCH)])
+    scores = []
+    for piece in in_pieces(inputs):
+        rows = torch.tensor(piece, dtype=torch.float32).reshape(-1, *about["input_shape"])
+        with torch.no_grad():
+            scores += [model(batch).reshape(len(batch), -1) for batch in rows.split(BATCH)]
+    return torch.cat(scores)
 
 
 def risks_of(log_odds: np.ndarray, intervals: int) -> np.ndarray:
@@ -143,13 +148,14 @@ def results(folder: Path, options: argparse.Namespace) -> pd.DataFrame:
     """Read, encode and score the rows, and return the table to print."""
     about = json.loads((folder / "encoding.json").read_bytes())
     encoding = encoding_for(about, options)
+    inputs: Features
     if encoding.block:
         rows, table = read_arrays(options.rows)
         inputs = encoding.of_array(rows)
     else:
         wanted = [*encoding.columns, *about.get("groups", {}).get("columns", ())]
         table = read_csv(options.rows, options.encoding, wanted)
-        inputs = encoding.transform(table, options.rows.parent)
+        inputs = encoding.compactly(table, options.rows.parent)
         warn_of_cells(table, encoding)
     if not len(inputs):
         raise ValueError("there are no rows.")

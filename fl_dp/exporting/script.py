@@ -17,6 +17,9 @@ COPIED = {
     "fl_dp.data.encoding.sparse": "sparse_rows",  # since `sparse` would hide a library of that name
     "fl_dp.data.encoding.embedding": "embedding",
     "fl_dp.data.encoding.encoders": "encoders",
+    "fl_dp.data.encoding.pictures": "pictures",
+    "fl_dp.data.encoding.pretrained": "pretrained",
+    "fl_dp.data.encoding.words": "words",
     "fl_dp.data.groups": "groups",
     "fl_dp.data.bands": "bands",
     "fl_dp.errors": "errors",

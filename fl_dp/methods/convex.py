@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.encoding.sparse import SparseRows
+from fl_dp.data.encoding.sparse import RaggedRows, SparseRows
 from fl_dp.errors import require
 from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 from fl_dp.federated.parts import Parts
@@ -96,6 +96,8 @@ def with_bounded_rows(data: Dataset, row_norm: float) -> Dataset:
     A training row that is blank or not finite becomes a blank row of zeros. It can then neither
     break the bound nor make a solver fail.
     """
+    if isinstance(data.train.features, RaggedRows):  # a solver, or noise on a row, needs it dense
+        data = replace(data, train=replace(data.train, features=np.asarray(data.train.features)))
     with np.errstate(invalid="ignore"):
         data = data.with_row_norm(row_norm)
     features = data.train.features

@@ -24,6 +24,7 @@ from fl_dp.accounting.ledger import Ledger
 from fl_dp.data.encoding.features import Category, Feature, Number
 from fl_dp.data.encoding.fitting import MOST_VALUES, Declarations, declared_features, month_of
 from fl_dp.data.encoding.schema import Estimate
+from fl_dp.data.encoding.sparse import Features
 from fl_dp.data.reading import cells, notation
 from fl_dp.errors import FlDpError
 from fl_dp.gate.client import SERVER
@@ -88,7 +89,7 @@ class PrivateSchema:
             )
         return estimate
 
-    def means(self, vectors_by_name: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    def means(self, vectors_by_name: Mapping[str, Features]) -> list[np.ndarray]:
         """For each encoded column, the mean of the vectors that are not zero.
 
         Each vector is one unit's. A mean is shrunk towards zero as far as its noise calls for.

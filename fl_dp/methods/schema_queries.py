@@ -9,6 +9,7 @@ import pandas as pd
 
 from fl_dp.data.encoding.features import READERS
 from fl_dp.data.encoding.fitting import Declarations
+from fl_dp.data.encoding.sparse import Features
 from fl_dp.data.reading import cells, notation
 from fl_dp.data.reading.meanings import names_a_code
 from fl_dp.gate.query import Arrays, Axis, Histogram, KeyCounts, Query
@@ -144,9 +145,10 @@ class VectorSum(Query):
         """An encoder's vector has a length of 1, up to rounding."""
         return math.hypot(1.0001, COUNT_IN_A_MEAN) * super().sensitivity(neighbours)
 
-    def contributions(self, rows: np.ndarray, public: Arrays) -> np.ndarray:
+    def contributions(self, rows: Features, public: Arrays) -> np.ndarray:
         """Each row's vector, with its part of the count at the end."""
-        return np.column_stack([rows, COUNT_IN_A_MEAN * rows.any(axis=1)])
+        vectors = np.asarray(rows)
+        return np.column_stack([vectors, COUNT_IN_A_MEAN * vectors.any(axis=1)])
 
 
 def _date_notation(column: str, declarations: Declarations, order: str) -> str:

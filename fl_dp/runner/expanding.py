@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.dataset import Dataset, Split
-from fl_dp.data.encoding.embedding import Embedding, items_in, vectors_of
+from fl_dp.data.encoding.embedding import Embedding, explained, image_folder, items_in, probe_of
+from fl_dp.data.encoding.encoders import VERSION, about_cuts, differs_from_version_1, encode
 from fl_dp.data.encoding.knots import with_knots
+from fl_dp.data.encoding.sparse import Features, in_pieces, nonzero_rows, side_by_side
 from fl_dp.data.reading import cells
 from fl_dp.data.settings import listed
 from fl_dp.data.splitting.people import units_of
@@ -24,6 +25,7 @@ from fl_dp.runner.embedding_cache import cached_vectors, content_keys
 from fl_dp.tracking.store import Store
 
 _LENGTH = 5.0  # of an encoded column's inputs, on average; chosen on validation rows of text
+_PROBE_DECIMALS = 5
 
 
 def knots_for(setup: Setup, rows: int, count_clients: Callable[[], int]) -> int:
@@ -59,34 +61,30 @@ def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None
     """
     if not setup.encodes:
         return data
-    columns, vectors, contents = _columns(setup, data), [], []
-    for column, (encoder, items) in columns.items():
-        keys, name = content_keys(encoder, items), column or "the inputs"
-        if encoder["kind"] == "hashed":
-            vectors.append(vectors_of(encoder, items, name))
-        else:
-            vectors.append(cached_vectors(Store.at(setup.tracking.uri), encoder, items, keys, name))
-        contents.append(digest(keys, encoder.get("revision")))
+    columns = [_encoded(setup, data, name, *read) for name, read in _columns(setup, data).items()]
+    contents = [column.content for column in columns]
 
-    names = [f"{column} {content}" for column, content in zip(columns, contents, strict=True)]
+    names = [f"{column.name} {column.content}" for column in columns]
     has_secret_noise = estimator and estimator.streams.secret and setup.schema.schema == "private"
     if has_secret_noise:  # or equal centres would tell that a setting changed no row's vector
-        encoders = [encoder for encoder, _ in columns.values()]
-        names = [f"{name} {digest(encoder)}" for name, encoder in zip(names, encoders, strict=True)]
-    held_out = {name: both[len(data.train) :] for name, both in zip(names, vectors, strict=True)}
+        names = [f"{name} {digest(c.encoder)}" for name, c in zip(names, columns, strict=True)]
+    held_out = {name: c.vectors[len(data.train) :] for name, c in zip(names, columns, strict=True)}
     embeddings = []
-    centres = _centres(setup, data, held_out, estimator)
-    for (column, (encoder, _)), centre in zip(columns.items(), centres, strict=True):
+    for column, centre in zip(columns, _centres(setup, data, held_out, estimator), strict=True):
         # The vectors have a length of 1, so their spread follows from their mean.
         scale = math.sqrt(max(1 - centre @ centre, 0.01)) / _LENGTH
-        embeddings.append(Embedding(column, encoder, tuple(centre.tolist()), scale))
+        probe = tuple(column.probe.astype(float).round(_PROBE_DECIMALS).tolist())
+        embeddings.append(
+            Embedding(column.name, column.encoder, tuple(centre.tolist()), scale, probe)
+        )
         if has_secret_noise:  # another noisy centre makes another job
             contents.append(digest(embeddings[-1].centre))
 
     def widened(rows: Split, span: slice) -> Split:
-        blocks = [] if data.encoding.block else [np.asarray(rows.features)]
-        blocks += [e.standardised(both[span]) for e, both in zip(embeddings, vectors, strict=True)]
-        return replace(rows, features=np.hstack(blocks))
+        blocks = [] if data.encoding.block else [rows.features]
+        for embedding, column in zip(embeddings, columns, strict=True):
+            blocks.append(embedding.standardised(column.vectors[span]))
+        return replace(rows, features=side_by_side(blocks))
 
     return replace(
         data,
@@ -94,7 +92,42 @@ def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None
         test=widened(data.test, slice(len(data.train), None)),
         encoding=replace(data.encoding, embeddings=tuple(embeddings)),
         encoded=digest(contents),
+        notes=(*data.notes, *(note for column in columns for note in column.notes)),
     )
+
+
+class _Encoded(NamedTuple):
+    """A column's vectors, for its training rows and then its held-out ones."""
+
+    name: str
+    encoder: dict[str, Any]
+    vectors: Features
+    probe: np.ndarray
+    content: str  # a digest that changes whenever the vectors do
+    notes: list[str]
+
+
+def _encoded(
+    setup: Setup, data: Dataset, column: str, encoder: dict[str, Any], items: list[Any]
+) -> _Encoded:
+    keys, name = content_keys(encoder, items), column or "the inputs"
+    unreadable: list[str] | None = [] if data.sealed else None  # one row must not stop a release
+    with explained(encoder, column):
+        probe = probe_of(encoder)
+        if encoder["kind"] == "hashed":
+            vectors = encode(encoder, items)
+        else:
+            store, distinct = Store.at(setup.tracking.uri), dict(zip(keys, items, strict=True))
+            by_key = cached_vectors(store, encoder, probe, distinct, name, unreadable)
+            vectors = np.stack([by_key[key] for key in keys])
+        # A job keeps its id if the later rules change none of its vectors.
+        version = [VERSION] if differs_from_version_1(encoder, items) else []
+        notes = [f"{name}: {cuts}"] if (cuts := about_cuts(encoder, items)) else []
+    if unreadable:
+        count = sum(len(item) > 0 for item in items) - nonzero_rows(vectors).sum()
+        notes.append(f"{name}: {count:,} image(s) count as empty cells; {unreadable[0]}")
+    content = digest(keys, encoder.get("revision"), *version)
+    return _Encoded(column, encoder, vectors, probe, content, notes)
 
 
 def _columns(setup: Setup, data: Dataset) -> dict[str, tuple[dict[str, Any], list[Any]]]:
@@ -109,8 +142,7 @@ def _columns(setup: Setup, data: Dataset) -> dict[str, tuple[dict[str, Any], lis
         return {"": (encoder.of_images(False), list(rows.reshape(-1, *block.shape)))}
     advice = "name the columns to encode, in dataset.text or dataset.images."
     require(listed(schema.text) or listed(schema.images), "encoder", "pretrained", advice)
-    path, columns = Path(setup.source.path or ".").expanduser(), {}
-    folder = path if path.is_dir() else path.parent
+    folder, columns = image_folder(setup.source.path), {}
     for setting in ("text", "images"):
         for name in listed(getattr(schema, setting)):
             chosen = (
@@ -123,7 +155,7 @@ def _columns(setup: Setup, data: Dataset) -> dict[str, tuple[dict[str, Any], lis
 
 
 def _centres(
-    setup: Setup, data: Dataset, held_out: dict[str, np.ndarray], estimator: PrivateSchema | None
+    setup: Setup, data: Dataset, held_out: dict[str, Features], estimator: PrivateSchema | None
 ) -> list[np.ndarray]:
     """The mean of each column's held-out vectors, as far as `dataset.schema` lets them be read."""
     if setup.schema.schema == "declared":
@@ -132,7 +164,9 @@ def _centres(
         units = pd.Series(units_of(data.held_out_cells, data.kept_whole, data.person))
         firsts = ~units.duplicated().to_numpy()
         return estimator.means({name: vectors[firsts] for name, vectors in held_out.items()})
-    return [
-        vectors.sum(axis=0, dtype=float) / max(vectors.any(axis=1).sum(), 1)
-        for vectors in held_out.values()
-    ]
+    return [_mean_of_filled(vectors) for vectors in held_out.values()]
+
+
+def _mean_of_filled(vectors: Features) -> np.ndarray:
+    total = np.sum([piece.sum(axis=0, dtype=float) for piece in in_pieces(vectors)], axis=0)
+    return total / max(nonzero_rows(vectors).sum(), 1)

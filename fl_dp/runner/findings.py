@@ -50,6 +50,8 @@ def of_table(setup: Setup, data: Dataset, expanded: Dataset) -> Iterator[Finding
     for embedding in expanded.encoding.embeddings:
         column = embedding.column or "each array"
         yield Finding(f"  {column} gives {embedding.width:,} features, by {embedding.encoder_name}")
+    for note in expanded.notes[len(data.notes) :]:
+        yield Finding(f"  {note}")
     for warning in lost_categories(data, source.categories):
         yield Finding(warning, "private warning")
     if not (source.published or source.synthetic) and type(source).load is Source.load:

@@ -159,6 +159,8 @@ def _first_format(content: dict[str, Any], encoding: Encoding) -> int:
     description = content["model"]
     if content.get("task", {}).keys() & {"competing", "origin"}:
         return 6
+    if any("version" in embedding.encoder for embedding in encoding.embeddings):
+        return 6
     if "trees" in description or cells.has_ranges(encoding.missing):
         return 5
     if encoding.is_expanded:

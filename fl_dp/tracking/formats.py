@@ -16,6 +16,7 @@ import numpy as np
 import yaml
 
 from fl_dp.accounting.budget import Privacy
+from fl_dp.data.encoding.encoder_settings import Encoder
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError
@@ -31,7 +32,8 @@ from fl_dp.tracking.store import Store
 FORMAT = 1  # of runs, artifacts and checkpoints
 # A model is marked with the first format that can hold it. 2 has thresholds, tanh and arrays. 3 has
 # tasks, bands of groups, and the recalibration of a user's module. 4 has curves and encoders. 5 has
-# boosted trees, and ranges of missing values. 6 has competing events and late entry.
+# boosted trees, and ranges of missing values. 6 has competing events, late entry, and encoders with
+# a version and a probe.
 MODEL_FORMAT = 6
 # The revision of the privacy rules that a run and its model were made under. It is no part of a
 # job's id. What was stored up to 625961c has no such mark.
@@ -92,6 +94,8 @@ def neutral_params(params: dict[str, str], unit: str = "record") -> dict[str, st
     neutral["trust"] = "server" if unit == "client" else "local"
     if params.get("decision") == "f1":
         neutral |= _neutral_params_of("decision", F1Threshold)
+    if "encoder.width" in params:
+        neutral |= _neutral_params_of("encoder", Encoder)
     if "model.hidden" in params and params.get("model") != "custom":
         neutral |= _neutral_params_of("model", Mlp)
     return neutral

@@ -1,4 +1,3 @@
-import json
 import stat
 import subprocess
 import sys
@@ -11,59 +10,10 @@ import pytest
 
 import fl_dp
 from fl_dp.data.encoding import encoders
+from fl_dp.data.encoding.pretrained import TextModel, text_model
 from fl_dp.errors import FlDpError
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.streams import Streams
-
-WORDS = ["the", "ward", "was", "quiet", "and", "all", "staff", "came", "to", "see", "me", "today"]
-
-
-@pytest.fixture
-def notes(small):
-    """Synthetic notes, in which one word gives the label."""
-    generator = np.random.default_rng(0)
-    labels = generator.integers(2, size=600)
-    texts = [" ".join([*generator.choice(WORDS, 6), ("awful", "lovely")[each]]) for each in labels]
-    table = pd.DataFrame({"note": texts, "age": generator.integers(20, 80, 600), "hired": labels})
-    table.loc[:5, "note"] = None
-    table.to_csv("people.csv", index=False)
-    return *(each for each in small if "model" not in each and "protected" not in each), "rounds=10"
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """A folder with a text model and an image model, both with random weights."""
-    transformers, torch = pytest.importorskip("transformers"), pytest.importorskip("torch")
-    torch.manual_seed(0)
-    folder, vocabulary = tmp_path_factory.mktemp("models"), ["[PAD]", "[UNK]", "[CLS]", "[SEP]"]
-    vocabulary += [*WORDS, "awful", "lovely"]
-    sizes = {
-        "hidden_size": 32,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "intermediate_size": 8,
-    }
-    transformers.BertModel(transformers.BertConfig(vocab_size=30, **sizes)).save_pretrained(
-        folder / "words"
-    )
-    transformers.BertTokenizer({w: i for i, w in enumerate(vocabulary)}).save_pretrained(
-        folder / "words"
-    )
-    config = transformers.ViTConfig(image_size=16, patch_size=8, **sizes)
-    transformers.ViTModel(config).save_pretrained(folder / "pictures")
-    about = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
-    (folder / "pictures" / "preprocessor_config.json").write_text(json.dumps(about))
-    return folder
-
-
-@pytest.fixture
-def pictures():
-    """Synthetic images that are dark or light, with their labels."""
-    generator = np.random.default_rng(0)
-    labels = generator.integers(2, size=160)
-    return (generator.integers(0, 100, (160, 12, 12)) + 150 * labels[:, None, None]).astype(
-        "uint8"
-    ), labels
 
 
 def scored(folder, *arguments):
@@ -81,9 +31,9 @@ def scored(folder, *arguments):
 
 
 def test_a_texts_vector_depends_on_it_alone():
-    hashing = {"kind": "hashed", "width": 64}
-    together = encoders.encode(hashing, ["A fine day", "", "a FINE day!", "rain"])
-    np.testing.assert_array_equal(together[3], encoders.encode(hashing, ["rain"])[0])
+    hashing = {"kind": "hashed", "width": 64, "version": 2}
+    together = np.asarray(encoders.encode(hashing, ["A fine day", "", "a FINE day!", "rain"]))
+    np.testing.assert_array_equal(together[3:], encoders.encode(hashing, ["rain"]))
     np.testing.assert_array_equal(together[0], together[2])
     np.testing.assert_allclose(np.linalg.norm(together, axis=1), [1, 0, 1, 1], atol=1e-6)
 
@@ -156,15 +106,18 @@ def test_free_text_says_how_to_use_it_and_then_runs_to_a_release(notes, capsys, 
 
 @pytest.mark.slow
 def test_a_pretrained_encoder_reads_each_text_once_and_keeps_it_private(notes, tiny, monkeypatch):
-    honest, counts = encoders._of_texts, []
-    monkeypatch.setattr(
-        encoders, "_of_texts", lambda e, texts: counts.append(len(texts)) or honest(e, texts)
-    )
+    honest, read = TextModel.vectors, []
+
+    def recorded(self, texts, prefix):
+        read.extend(text for text in texts if text.endswith(("awful", "lovely")))
+        return honest(self, texts, prefix)
+
+    monkeypatch.setattr(TextModel, "vectors", recorded)
     line = *notes, "dataset.text=note", f"encoder.name={tiny / 'words'}"
     runs = fl_dp.sweep(*line, "epsilon=10,100", "dataset.split_seed=0,1", n_jobs=1)
     assert runs["roc_auc"].min() > 0.8 and set(runs["encoder"]) == {"pretrained"}
     fl_dp.run(*line, "tracking.experiment=other")
-    assert sum(counts) == pd.read_csv("people.csv")["note"].nunique()
+    assert len(read) == pd.read_csv("people.csv")["note"].nunique()
     kept = [Path("multirun/embeddings"), *Path("multirun/embeddings").rglob("*")]
     assert len(kept) > 2 and not any(stat.S_IMODE(each.stat().st_mode) & 0o077 for each in kept)
 
@@ -211,6 +164,7 @@ def test_images_in_a_folder_a_column_or_an_array_give_the_same(notes, tiny, pict
 
 
 def test_without_its_libraries_an_encoder_names_the_extra(notes, monkeypatch):
+    text_model.cache_clear()
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     with pytest.raises(FlDpError, match=r"^[^\n]*fl-dp\[encoders\][^\n]*$"):
         fl_dp.run(*notes, "dataset.text=note", "encoder=pretrained")

@@ -1,7 +1,8 @@
 """A column of free text or of images, as a block of inputs that a fixed encoder gives."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fl_dp.data.encoding.encoders import encode, library
+from fl_dp.data.encoding.encoders import encode, probe
+from fl_dp.data.encoding.pretrained import library
+from fl_dp.data.encoding.sparse import Features, RaggedRows
 from fl_dp.data.reading import cells
 from fl_dp.errors import FlDpError, first_line
+
+# How far a probe's vector, of length 1, may move by the rounding of another device or library.
+_MOST_DRIFT = 0.02
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,7 @@ class Embedding:
     encoder: dict[str, Any] = field(hash=False)  # as `encoders` describes it
     centre: tuple[float, ...]
     scale: float
+    probe: tuple[float, ...] = ()  # what `encoders.probe` gave in training; version 1 has none
 
     @property
     def width(self) -> int:
@@ -35,14 +42,44 @@ class Embedding:
             return "hashing of words"
         return f"{self.encoder['name']} at {self.encoder['revision'][:12]}"
 
-    def standardised(self, vectors: np.ndarray) -> np.ndarray:
+    def standardised(self, vectors: Features) -> Features:
         """Centre and scale the encoder's vectors. Those of empty cells stay zero."""
-        inputs = (vectors - np.array(self.centre, np.float32)) / np.float32(self.scale)
-        return inputs * vectors.any(axis=1, keepdims=True)
+        centre, scale = np.array(self.centre, np.float32), np.float32(self.scale)
+        if isinstance(vectors, RaggedRows):
+            filled = (np.diff(vectors.terms.indptr) > 0).astype(np.float32)
+            terms = (vectors.terms / scale).astype(np.float32)
+            return RaggedRows(terms, filled[:, None], -centre[None] / scale)
+        dense = np.asarray(vectors)
+        return (dense - centre) / scale * dense.any(axis=1, keepdims=True)
 
-    def inputs(self, items: Sequence[Any]) -> np.ndarray:
+    def inputs(self, items: Sequence[Any]) -> Features:
         """Encode texts, or images' paths or arrays, as (items, width)."""
-        return self.standardised(vectors_of(self.encoder, items, self.column or "the inputs"))
+        self.require_same_encoder()
+        with explained(self.encoder, self.column):
+            return self.standardised(encode(self.encoder, items))
+
+    def require_same_encoder(self) -> None:
+        """Refuse an encoder that no longer gives the vectors on which the model was trained."""
+        if not self.probe:
+            return
+        with explained(self.encoder, self.column):
+            if not is_same_probe(probe(self.encoder), np.array(self.probe)):
+                raise FlDpError(
+                    "the encoder has changed since the model was trained. Restore its files and "
+                    "libraries, or train again with rerun=true"
+                )
+
+
+def is_same_probe(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two vectors of the probe came from one encoder."""
+    return first.shape == second.shape and bool(np.linalg.norm(first - second) <= _MOST_DRIFT)
+
+
+def probe_of(encoder: dict[str, Any]) -> np.ndarray:
+    """Return the probe's vector, and refuse an encoder that gives another one each time."""
+    if not is_same_probe(vector := probe(encoder), probe(encoder)):
+        raise FlDpError("its vectors are random, and differ at each call. Name another encoder")
+    return vector
 
 
 def items_in(column: pd.Series, encoder: dict[str, Any], folder: Path = Path()) -> list[str]:
@@ -75,13 +112,24 @@ def _image_path(text: str, folder: Path) -> str:
     return str(folder / os.path.expanduser(text.replace("\\", "/")))  # noqa: PTH111
 
 
-def vectors_of(encoder: dict[str, Any], items: Sequence[Any], name: str) -> np.ndarray:
-    """Encode the items of the column `name`, and turn a library's error into one for the user."""
+@contextmanager
+def explained(encoder: dict[str, Any], column: str) -> Iterator[None]:
+    """Turn an error in encoding a column into one line for the user."""
     try:
-        return encode(encoder, items)
-    except (ImportError, OSError, ValueError) as error:
-        by = encoder.get("name", "hashing")
-        raise FlDpError(f"{name} cannot be encoded by {by}: {first_line(error)}") from error
+        yield
+    except (ImportError, OSError, ValueError, RuntimeError) as error:
+        name, by = column or "the inputs", encoder.get("name", "hashing")
+        raise FlDpError(f"{name} cannot be encoded by {by}: {_reason(error)}.") from error
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FlDpError):
+        return str(error)
+    if isinstance(error, ImportError):  # its later lines say what to install
+        return " ".join(str(error).split()).rstrip(".")
+    if "trust_remote_code" in str(error):
+        return "it needs code that comes with its checkpoint, which is never run"
+    return first_line(error).rstrip(".")
 
 
 def latest_revision(name: str) -> str:
@@ -90,5 +138,5 @@ def latest_revision(name: str) -> str:
         return Path(library("transformers.utils").cached_file(name, "config.json")).parent.name
     except (ImportError, OSError, ValueError) as error:
         raise FlDpError(
-            f"encoder.name={name} is no folder, and cannot be had from the hub: {first_line(error)}"
+            f"encoder.name={name} is no folder, and cannot be had from the hub: {_reason(error)}."
         ) from error

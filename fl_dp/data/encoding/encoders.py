@@ -1,105 +1,128 @@
 """Fixed, public encoders that turn a text or an image into a vector of length 1.
 
 A row's vector depends on that row alone, and an empty cell gives zeros. An encoder is described by
-a dict: its `kind` (hashed, text or image), and its `width`, or its model's `name` and `revision`.
+a dict: its `kind` (hashed, text or image), its `width` or its model's `name` and `revision`, and
+the `version` of the rules by which it reads a cell. One that was stored without that has version 1.
 """
 
 from collections.abc import Sequence
-from functools import cache
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-_BATCH = 32
+from fl_dp.data.encoding import pictures, pretrained, words
+from fl_dp.data.encoding.sparse import Features, RaggedRows
+
+# Version 2 finds words in every script, gives a text its `prefix`, shows transparent and 16-bit
+# images as they are, and does without a pooler that the checkpoint lacks.
+VERSION = 2
+
+_PROBE_TEXT = "The Café's 2 clinics were quiet; बहुत अच्छा, 很好。"
+_ELONGATED = 1.1  # an image whose sides differ by less loses little to a square crop
 
 
-def encode(encoder: dict[str, Any], items: Sequence[Any]) -> np.ndarray:
-    """Return the items' vectors as (items, width) in float32. An item is a text, or an image's path
-    or array."""
-    filled = [place for place, item in enumerate(items) if len(item)]
-    encode_filled = {"hashed": _hashed, "text": _of_texts, "image": _of_images}[encoder["kind"]]
-    # If all the items are empty, this one is encoded to learn the vectors' width.
-    blank: Any = np.zeros((8, 8)) if encoder["kind"] == "image" else ""
-    encoded = encode_filled(encoder, [items[place] for place in filled] or [blank])[: len(filled)]
-    vectors = np.zeros((len(items), encoded.shape[1]), np.float32)
-    vectors[filled] = encoded / np.linalg.norm(encoded, axis=1, keepdims=True).clip(min=1e-12)
-    return vectors
+def encode(
+    encoder: dict[str, Any], items: Sequence[Any], unreadable: list[str] | None = None
+) -> Features:
+    """Return the items' vectors as (items, width) in float32, which are ragged for hashed words.
+
+    An item is a text, or an image's path or array. An image that cannot be read is an error, unless
+    there is a list `unreadable`. The reason is then added to that, and the image counts as empty.
+    """
+    if encoder["kind"] == "hashed":
+        return RaggedRows.of(words.hashed(items, encoder["width"], _version(encoder)))
+    filled = {place: item for place, item in enumerate(items) if len(item)}
+    if encoder["kind"] == "text":
+        by_place = _of_texts(encoder, filled)
+    else:
+        by_place = _of_images(encoder, filled, unreadable)
+    width = len(next(iter(by_place.values())) if by_place else probe(encoder))
+    vectors = np.zeros((len(items), width), np.float32)
+    for place, vector in by_place.items():
+        vectors[place] = vector
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
 
 
-def _hashed(encoder: dict[str, Any], texts: list[str]) -> np.ndarray:
-    """Mark the words that occur in each text. Several words may share a place."""
-    from sklearn.feature_extraction.text import HashingVectorizer
-
-    words = HashingVectorizer(n_features=encoder["width"], binary=True, norm=None, dtype=np.float32)
-    return words.transform(texts).toarray()
-
-
-def _of_texts(encoder: dict[str, Any], texts: list[str]) -> np.ndarray:
-    model = _text_model(encoder.get("folder") or encoder["name"], encoder["revision"])
-    return model.encode(texts, batch_size=_BATCH, show_progress_bar=False)
+def probe(encoder: dict[str, Any]) -> np.ndarray:
+    """Return the vector of a fixed text or image, by which a change of the encoder shows."""
+    if encoder["kind"] != "image":
+        return np.asarray(encode(encoder, [_PROBE_TEXT]))[0]
+    down, across = np.mgrid[0:1:224j, 0:1:256j]
+    waves = np.stack([9 * down, 13 * across, 21 * down * across], axis=2)
+    colours = (1 + np.sin(waves)) / 2
+    return np.asarray(encode(encoder | {"pixel_range": None}, [colours]))[0]
 
 
-def _of_images(encoder: dict[str, Any], images: list[Any]) -> np.ndarray:
-    import torch
-
-    prepare, model = _image_model(encoder.get("folder") or encoder["name"], encoder["revision"])
-    side = encoder["size"]
-    parts = []
-    for first in range(0, len(images), _BATCH):
-        pictures = [_picture(image) for image in images[first : first + _BATCH]]
-        if side:
-            pictures = [picture.resize((side, side)) for picture in pictures]
-        unchanged = {"do_resize": False, "do_center_crop": False} if side else {}
-        with torch.no_grad():
-            out = model(**prepare(pictures, return_tensors="pt", **unchanged).to(model.device))
-        pooled = getattr(out, "pooler_output", None)
-        parts.append((out.last_hidden_state.mean(1) if pooled is None else pooled).flatten(1).cpu())
-    return torch.cat(parts).float().numpy()
+def differs_from_version_1(encoder: dict[str, Any], items: Sequence[Any]) -> bool:
+    """Whether version 1 of the encoder would give any of these items another vector."""
+    if encoder["kind"] == "hashed":
+        others = (text for text in items if not text.isascii())
+        return any(set(words.words_in(text)) != set(words.plain_words(text)) for text in others)
+    if encoder["kind"] == "text":
+        return bool(encoder["prefix"])
+    paths = (item for item in items if isinstance(item, str) and item)
+    return bool(_model(encoder).missing) or any(map(pictures.differs_from_version_1, paths))
 
 
-def _picture(image: Any) -> Any:
-    """Return a path or an array as an RGB picture. An array has its channels first or last, and
-    values from 0 to 1, or else to 255."""
-    from PIL import Image, ImageOps
-
-    if isinstance(image, str):
-        with Image.open(image) as file:
-            if file.mode.startswith(("I", "F")):  # more than 8 bits, which `convert` would cut off
-                pixels = np.asarray(file, float)
-                return _picture((pixels - pixels.min()) / (np.ptp(pixels) or 1))
-            return ImageOps.exif_transpose(file).convert("RGB")
-    if image.ndim == 3 and image.shape[0] in (1, 3):
-        image = image.transpose(1, 2, 0)
-    image = image.reshape(*image.shape[:2], -1)
-    if image.shape[2] not in (1, 3) or image.min() < -1e-3 or image.max() > 255.01:
-        raise ValueError("an image needs 1 or 3 channels, and values from 0 to 1 or from 0 to 255")
-    pixels = np.round(image * (255 if image.max() <= 1 else 1)).astype(np.uint8)
-    return Image.fromarray(np.repeat(pixels, 3 // image.shape[2], axis=2))
-
-
-def library(name: str) -> Any:
-    """Import a library that pretrained encoders need, or say how to install it."""
-    try:
-        module, logging = import_module(name), import_module("transformers.utils.logging")
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"a pretrained encoder needs {name}, which comes with the extra fl-dp[encoders]"
-        ) from error
-    logging.disable_progress_bar()
-    return module
+def about_cuts(encoder: dict[str, Any], items: Sequence[Any]) -> str:
+    """Say how many of the items the encoder reads only a part of. It is empty if there are none."""
+    if encoder["kind"] == "text":
+        model = _model(encoder)
+        if count := sum(model.cuts(encoder["prefix"] + text) for text in items):
+            return (
+                f"{count:,} text(s) are read only up to the encoder's {model.most_tokens:,} "
+                "tokens; encoder=hashed reads all of a text"
+            )
+    elif encoder["kind"] == "image" and not encoder["size"] and _model(encoder).crops():
+        count = sum(pictures.elongation(item) > _ELONGATED for item in items if len(item))
+        if count:
+            return (
+                f"{count:,} wide or tall image(s) lose their sides, since the encoder crops a "
+                "square; encoder.image_size=224 scales the whole image instead"
+            )
+    return ""
 
 
-@cache
-def _text_model(name: str, revision: str | None) -> Any:
-    return library("sentence_transformers").SentenceTransformer(name, revision=revision)
+def _version(encoder: dict[str, Any]) -> int:
+    return encoder.get("version", 1)
 
 
-@cache
-def _image_model(name: str, revision: str | None) -> tuple[Any, Any]:
-    import torch
+def _model(encoder: dict[str, Any]) -> Any:
+    load = pretrained.text_model if encoder["kind"] == "text" else pretrained.image_model
+    return load(encoder.get("folder") or encoder["name"], encoder["revision"])
 
-    transformers = library("transformers")
-    model = transformers.AutoModel.from_pretrained(name, revision=revision).eval()
-    prepare = transformers.AutoImageProcessor.from_pretrained(name, revision=revision)
-    return prepare, model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+def _of_texts(encoder: dict[str, Any], texts: dict[int, str]) -> dict[int, np.ndarray]:
+    if not texts:
+        return {}
+    vectors = _model(encoder).vectors(list(texts.values()), encoder.get("prefix", ""))
+    return dict(zip(texts, vectors, strict=True))
+
+
+def _of_images(
+    encoder: dict[str, Any], images: dict[int, Any], unreadable: list[str] | None
+) -> dict[int, np.ndarray]:
+    model, places = _model(encoder), list(images)
+    by_place: dict[int, np.ndarray] = {}
+    for first in range(0, len(places), pretrained.BATCH):
+        prepared = {}
+        for place in places[first : first + pretrained.BATCH]:
+            try:
+                picture = _picture(encoder, images[place])
+            except pictures.UnreadableImageError as error:
+                if unreadable is None:
+                    raise
+                unreadable.append(str(error))
+            else:
+                prepared[place] = model.prepare(picture, encoder["size"])
+        if prepared:
+            vectors = model.vectors(list(prepared.values()), needs_pooler=_version(encoder) == 1)
+            by_place.update(zip(prepared, vectors, strict=True))
+    return by_place
+
+
+def _picture(encoder: dict[str, Any], image: Any) -> Any:
+    picture = pictures.picture(image, _version(encoder), encoder.get("pixel_range"))
+    if _version(encoder) > 1 and not encoder["size"]:
+        pictures.require_moderate_shape(image, picture.size)
+    return picture

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.embedding import Embedding, items_in
-from fl_dp.data.encoding.sparse import SparseRows
+from fl_dp.data.encoding.sparse import Features, RaggedRows, SparseRows, in_pieces, side_by_side
 from fl_dp.data.reading import bulk, cells
 from fl_dp.errors import FlDpError
 
@@ -201,9 +201,8 @@ class Encoding:
             wanted = ", ".join(map(str, self.block.shape))
             raise FlDpError(f"The model takes an array of (rows, {wanted}), not {rows.shape}.")
         if self.embeddings:
-            return clip_rows(
-                self.embeddings[0].inputs(list(rows.astype(np.float32))), self.row_norm
-            )
+            inputs = self.embeddings[0].inputs(list(rows.astype(np.float32)))
+            return clip_rows(inputs, self.row_norm)
         flat = rows.reshape(len(rows), self.width).astype(np.float32)
         flat -= self.block.centre
         flat /= self.block.scale
@@ -231,17 +230,21 @@ class Encoding:
 
     def transform(self, frame: pd.DataFrame, folder: Path = Path()) -> np.ndarray:
         """Encode raw rows as (rows, width) in float32. Images' paths are relative to `folder`."""
-        out = np.zeros((len(frame), self.width), np.float32)
+        return np.asarray(self.compactly(frame, folder))
+
+    def compactly(self, frame: pd.DataFrame, folder: Path = Path()) -> Features:
+        """Encode rows as `transform` does, but keep them ragged if they have hashed text."""
+        out = np.zeros((len(frame), sum(feature.width for feature in self.features)), np.float32)
         columns = self.among(frame)
         start = 0
         for feature in self.features:
             feature.write(columns[feature.column], out[:, start : start + feature.width])
             start += feature.width
-        for embedding in self.embeddings:
-            items = items_in(columns[embedding.column], embedding.encoder, folder)
-            out[:, start : start + embedding.width] = embedding.inputs(items)
-            start += embedding.width
-        return clip_rows(out, self.row_norm)
+        encoded = [
+            embedding.inputs(items_in(columns[embedding.column], embedding.encoder, folder))
+            for embedding in self.embeddings
+        ]
+        return clip_rows(side_by_side([out, *encoded]) if encoded else out, self.row_norm)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -353,7 +356,7 @@ class Encoding:
         block = stored.get("block")
         block = block and Block(tuple(block["shape"]), block["centre"], block["scale"])
         embeddings = tuple(
-            Embedding(**entry | {"centre": tuple(entry["centre"])})
+            Embedding(**entry | {key: tuple(entry.get(key, ())) for key in ("centre", "probe")})
             for entry in stored.get("embeddings", ())
         )
         return cls(
@@ -383,5 +386,11 @@ def clip_rows(features: Any, norm: float) -> Any:
         return features
     if isinstance(features, SparseRows):
         return replace(features, values=clip_rows(features.values, norm))
-    lengths = np.sqrt(np.einsum("ij,ij->i", features, features, dtype=np.float64)) * (1 + 1e-6)
-    return features * (norm / np.maximum(lengths, norm)).astype(features.dtype)[:, None]
+    if isinstance(features, RaggedRows):
+        return features.scaled(np.concatenate([_shrinkage(p, norm) for p in in_pieces(features)]))
+    return features * _shrinkage(features, norm)[:, None]
+
+
+def _shrinkage(rows: np.ndarray, norm: float) -> np.ndarray:
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)) * (1 + 1e-6)
+    return (norm / np.maximum(lengths, norm)).astype(rows.dtype)

@@ -193,14 +193,16 @@ class CpuLanes:
     def scores(self, models: np.ndarray, *, held_out: bool) -> np.ndarray:
         """Score `data.test`, or else the training rows, as (models, rows, outputs)."""
         rows, layout = self._test if held_out else self._train, self._layout
-        count, padded_models = len(rows.values), layout.pad(models)
+        count = len(self._data.test if held_out else self._data.train)
+        padded_models = layout.pad(models)
         # Classes are the slow axis, since NumPy is slow to reduce along a short one.
         out = np.empty((len(models), self._network.sizes[-1], count), np.float32)
 
         def score_span(span: tuple[int, int]) -> None:
             work = aligned(_SCORED_AT_A_TIME, layout.workspace_width)
+            spare = rows.like(_SCORED_AT_A_TIME)
             for weights, scores in zip(padded_models, out, strict=True):
-                score_rows(weights, layout.layers, rows, span, work, scores)
+                score_rows(weights, layout.layers, rows, span, work, spare, scores)
 
         stride = max(_LEAST_SPAN, math.ceil(count / self._threads))
         self._map(score_span, [(i, min(i + stride, count)) for i in range(0, count, stride)])

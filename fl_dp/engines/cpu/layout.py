@@ -7,7 +7,7 @@ import numpy as np
 
 from fl_dp.data.dataset import Split
 from fl_dp.data.encoding.features import Encoding, Number
-from fl_dp.data.encoding.sparse import SparseRows
+from fl_dp.data.encoding.sparse import RaggedRows, SparseRows
 from fl_dp.engines.cpu.simd import aligned, padded
 from fl_dp.models.dense import Network
 
@@ -59,18 +59,45 @@ class Layout:
         return weights
 
 
+class Ragged(NamedTuple):
+    """The arrays of `RaggedRows`. Row i's terms are those from starts[i] up to starts[i + 1]."""
+
+    starts: np.ndarray
+    places: np.ndarray
+    terms: np.ndarray
+    weights: np.ndarray
+    offsets: np.ndarray  # (offsets, width)
+    biases: np.ndarray
+
+    @classmethod
+    def of(cls, rows: RaggedRows, biases: np.ndarray) -> "Ragged":
+        """Give the arrays the types for which the kernels are compiled."""
+        matrix = rows.terms
+        floats = matrix.data, rows.weights, rows.offsets, biases
+        return cls(
+            matrix.indptr.astype(np.int64),
+            np.ascontiguousarray(matrix.indices, np.int32),
+            *(np.ascontiguousarray(array, np.float32) for array in floats),
+        )
+
+
+_NOT_RAGGED = Ragged.of(RaggedRows.of(np.zeros((0, 1))), np.zeros(0))
+
+
 class Rows(NamedTuple):
     """Feature rows, each with a 1 appended for the bias.
 
     Dense rows have no `places`. Sparse ones keep their non-zero values, and the columns of those.
     All sparse rows are padded to one depth, so that each takes as many operations as any other.
+    Ragged rows leave `values` with no row, and a kernel makes them dense a tile at a time.
     """
 
     values: np.ndarray
     places: np.ndarray
+    ragged: Ragged = _NOT_RAGGED
 
     def like(self, count: int) -> "Rows":
-        """Return a buffer for `count` rows of the same form."""
+        """Return a buffer for `count` rows of the same form, which is dense for ragged ones."""
         places = np.zeros((count, self.places.shape[1]), np.uint16)
         return Rows(aligned(count, self.values.shape[1]), places)
 
@@ -91,10 +118,14 @@ def pack_rows(split: Split, network: Network, encoding: Encoding) -> Rows:
 
     For a table, the form and the depth follow from the encoding, so that no row's cells change the
     work. They follow from the fullest row only where the encoding does not describe the rows: for
-    arrays, and for rows that a mechanism has noised.
+    arrays, and for rows that a mechanism has noised. Only hashed text takes as much work as it has
+    words.
     """
     features, biases = split.features, split.real
     count, width = features.shape
+    if isinstance(features, RaggedRows):
+        no_values, no_places = aligned(0, padded(width + 1)), np.zeros((0, 0), np.uint16)
+        return Rows(no_values, no_places, Ragged.of(features, biases))
     if isinstance(features, SparseRows):
         depth = features.values.shape[1] + 1
         values, places = aligned(count, padded(depth)), np.full((count, depth), width, np.uint16)

@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from fl_dp.engines.cpu.layout import Rows
+from fl_dp.engines.cpu.layout import Ragged, Rows
 from fl_dp.engines.cpu.products import Matrix, dots, product, sparse_dots, sparse_product
 from fl_dp.engines.cpu.simd import (
     WIDTH,
@@ -213,19 +213,42 @@ def backward(
 
 
 @kernel
+def expand_row(rows: Ragged, row: int, out: np.ndarray) -> None:
+    """Write a ragged row to `out` as a dense one, with its bias's input and zeros after that."""
+    out[:] = 0
+    width = rows.offsets.shape[1]
+    for k in range(len(rows.offsets)):
+        weight, offset = rows.weights[row, k], rows.offsets[k]
+        for j in range(width):
+            out[j] += weight * offset[j]
+    for k in range(rows.starts[row], rows.starts[row + 1]):
+        out[rows.places[k]] += rows.terms[k]
+    out[width] = rows.biases[row]
+
+
+@kernel
 def score_rows(
     weights: np.ndarray,
     layers: np.ndarray,
     rows: Rows,
     span: tuple[int, int],
     work: np.ndarray,
+    spare: Rows,
     out: np.ndarray,
 ) -> None:
-    """Write the scores of the rows in `span` to `out`, which is (classes, rows)."""
+    """Write the scores of the rows in `span` to `out`, which is (classes, rows).
+
+    `spare` has as many rows as `work`, and takes ragged rows in their dense form.
+    """
     head = layers[-1]
     for first in range(span[0], span[1], len(work)):
         count = min(len(work), span[1] - first)
-        tile = Rows(rows.values[first:], rows.places[first:])
+        if len(rows.ragged.biases):
+            tile = spare
+            for i in range(count):
+                expand_row(rows.ragged, first + i, tile.values[i])
+        else:
+            tile = Rows(rows.values[first:], rows.places[first:], rows.ragged)
         forward(address(weights), layers, tile, count, work)
         for j in range(head.units):
             for i in range(count):

@@ -11,7 +11,14 @@ import numpy as np
 from fl_dp.engines.cpu.draws import poisson_batch, secret_batch, unit_noise
 from fl_dp.engines.cpu.layout import Rows
 from fl_dp.engines.cpu.optimisers import adam_direction, adam_shares, momentum_direction
-from fl_dp.engines.cpu.passes import backward, columns_of, forward, input_of, loss_slopes
+from fl_dp.engines.cpu.passes import (
+    backward,
+    columns_of,
+    expand_row,
+    forward,
+    input_of,
+    loss_slopes,
+)
 from fl_dp.engines.cpu.products import (
     clear_rows,
     product,
@@ -121,6 +128,9 @@ def _gather(data: Rows, outcomes: Outcomes, rows: np.ndarray, count: int, scratc
     for i in range(count):
         row = scratch.taken[i]
         source, target = at(address(data.values), row * width), at(address(tile.values), i * width)
+        if len(data.ragged.biases):
+            expand_row(data.ragged, row, tile.values[i])
+            source = target
         squared = scratch.input_squares[i] = squared_norm(source, width)
         for j in range(0, width, WIDTH):
             store(target, j, where_finite(splat(squared), load(source, j)))

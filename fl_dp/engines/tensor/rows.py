@@ -9,10 +9,43 @@ import torch
 from torch import Tensor
 
 from fl_dp.data.dataset import Split
-from fl_dp.data.encoding.sparse import SparseRows, spans
+from fl_dp.data.encoding.sparse import RaggedRows, SparseRows, spans
 from fl_dp.engines.lane import StepTable, blanks_of, cells_of, swapped_labels_of
 
 ROW_ALIGNMENT = 16  # floats, so that a GPU reads rows in whole vectors
+
+
+class DeviceRagged(NamedTuple):
+    """`RaggedRows` on a device."""
+
+    starts: Tensor  # (rows,), where each row's terms begin
+    lengths: Tensor
+    steps: Tensor  # from 0 up to the greatest length, so that a batch's shapes are fixed
+    places: Tensor
+    terms: Tensor  # the last is a zero, which pads the shorter rows
+    weights: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def of(cls, rows: RaggedRows, put: Callable[[np.ndarray], Tensor]) -> "DeviceRagged":
+        """Upload the rows."""
+        ends = rows.terms.indptr.astype(np.int64)
+        return cls(
+            starts=put(ends[:-1]),
+            lengths=put(np.diff(ends)),
+            steps=put(np.arange(np.diff(ends).max(initial=0))),
+            places=put(np.append(rows.terms.indices, 0).astype(np.int64)),
+            terms=put(np.append(rows.terms.data, np.float32(0))),
+            weights=put(rows.weights),
+            offsets=put(rows.offsets),
+        )
+
+    def take(self, rows: Tensor | slice) -> Tensor:
+        """Return these rows, dense, as (..., width)."""
+        within = self.steps < self.lengths[rows][..., None]
+        entries = torch.where(within, self.starts[rows][..., None] + self.steps, -1)
+        dense = (self.weights[rows][..., None] * self.offsets).sum(-2)
+        return dense.scatter_add_(-1, self.places[entries], self.terms[entries])
 
 
 class DeviceRows(NamedTuple):
@@ -20,6 +53,7 @@ class DeviceRows(NamedTuple):
 
     inputs: Tensor
     places: Tensor | None  # the column of each of the inputs, if the rows are sparse
+    ragged: DeviceRagged | None  # if the rows are ragged; `inputs` then has only the bias's
     pieces: list[slice]  # runs of rows, each small enough to be made dense at once
     width: int  # without the bias's input
     labels: Tensor
@@ -31,11 +65,15 @@ class DeviceRows(NamedTuple):
 
     @classmethod
     def of(cls, split: Split, put: Callable[[np.ndarray], Tensor], dense: bool) -> "DeviceRows":
-        """Upload a split. With `dense`, sparse rows are stored in full."""
+        """Upload a split. With `dense`, sparse and ragged rows are stored in full."""
         features, biases = split.features, split.real
         count, width = features.shape
         labels = put(split.labels.astype(np.int64))
-        if isinstance(features, SparseRows) and not dense:
+        ragged = None
+        if isinstance(features, RaggedRows) and not dense:
+            inputs, ragged = put(biases[:, None].astype(np.float32)), DeviceRagged.of(features, put)
+            places, pieces = None, spans(features)
+        elif isinstance(features, SparseRows) and not dense:
             inputs = put(np.column_stack([features.values, biases]))
             places = put(np.column_stack([features.places, np.full(count, width)]))
             pieces = spans(features)
@@ -48,6 +86,7 @@ class DeviceRows(NamedTuple):
         return cls(
             inputs=inputs,
             places=places,
+            ragged=ragged,
             pieces=pieces,
             width=width,
             labels=labels,
@@ -61,6 +100,8 @@ class DeviceRows(NamedTuple):
     def take(self, rows: Tensor | slice) -> Tensor:
         """Return these rows' inputs, dense, as (..., width + 1)."""
         values = self.inputs[rows]
+        if self.ragged is not None:
+            return torch.cat([self.ragged.take(rows), values], -1)
         if self.places is None:
             return values
         dense = values.new_zeros(*values.shape[:-1], self.width + 1)
