@@ -201,6 +201,25 @@ def test_stray_quotes_that_swallow_rows_are_pointed_out():
     assert "100 line(s) that look like rows" in load("t.csv").notes[0]
 
 
+@pytest.mark.parametrize("order", [["id", "text"], ["text", "id"], ["id", "text", "liked"]])
+def test_prose_with_line_breaks_is_told_from_rows_that_a_quote_swallowed(order):
+    letter = "Dear all,\nthe ward was quiet, clean, and warm,\nso thanks, truly, Ann"
+    table = pd.DataFrame({"id": [f"P{n}" for n in range(30)], "text": "fine", "liked": "no"})[order]
+    table.assign(text=letter).to_csv("t.csv", index=False)
+    assert not Table(path="t.csv", target="id").read().attrs.get("notes")
+    table.loc[[3, 5], "text"] = "<fine", "fine<"
+    Path("t.csv").write_text(table.to_csv(index=False).replace("<", '"'))
+    assert "2 line(s) that look like" in Table(path="t.csv", target="id").read().attrs["notes"][0]
+
+
+@pytest.mark.parametrize("part", ["word ", "a line, of words\n"])
+def test_a_very_long_cell_near_the_top_is_read(part):
+    csv.field_size_limit(131_072)  # Python's own, which an earlier test may have raised
+    texts = ["short", "x" * 140_000 + part * 9_000 + "end", *["short"] * 300]
+    pd.DataFrame({"text": texts, "liked": 1}).to_csv("t.csv", index=False)
+    assert Table(path="t.csv", target="liked").read()["text"].tolist() == texts
+
+
 def test_a_file_without_a_header_is_never_read_as_if_it_had_one():
     Path("t.data").write_text(BODY.replace(",", ", "), encoding="utf-8")
     assert_as_clean(load("t.data", columns=tuple(FRAME)))

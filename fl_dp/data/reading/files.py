@@ -7,7 +7,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -183,6 +183,7 @@ def _read_text(path: Path, how: Reading) -> pd.DataFrame:
         lines = list(islice(opened.handle, PEEK))
     if any("\0" in line for line in lines[:1]):
         raise UnicodeError("it has NUL characters")
+    csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines))))  # for a long text
     separator, rows = _separated(lines, how.target if how.columns is None else None)
     grid = pd.read_csv(
         path,
@@ -220,16 +221,38 @@ def _separated(lines: list[str], target: object) -> tuple[str, list[list[str]]]:
 
 def _stray_quotes(frame: pd.DataFrame, separator: str) -> Iterator[str]:
     """Yield a note for each column in which a stray quote seems to have swallowed whole rows."""
-    for name, column in frame.items():
+    for place, (name, column) in enumerate(frame.items()):
         if not (breaks := bulk.has_breaks(column)).any():
             continue
-        lines = (spanning := column[breaks]).str.count("\n")
-        swallowed = lines[spanning.str.count(re.escape(separator)) >= lines * (frame.shape[1] - 1)]
+        others = [*range(place + 1, frame.shape[1]), *range(place)]  # in the order that they follow
+        forms = [set(map(_form, frame.iloc[:PEEK, other])) for other in others]
+        spanning = column[breaks]
+        holds_rows = partial(_holds_rows, separator=separator, before=place, forms=forms)
+        swallowed = spanning[spanning.map(holds_rows).astype(bool)].str.count("\n")
         if len(swallowed):
             yield (
                 f"{name}: quoted cells, the first in row {swallowed.index[0] + 1:,} of the data, "
                 f"hold {swallowed.sum():,} line(s) that look like rows; check for a stray quote"
             )
+
+
+def _holds_rows(cell: str, separator: str, before: int, forms: list[set[str]]) -> bool:
+    """Whether most of a cell's line breaks have the other columns' cells around them, as the ends
+    of rows would. `before` columns precede the cell's, and `forms` has those of the others."""
+    pattern = separator if separator == _SPACES else re.escape(separator)
+    lines = [re.split(pattern, line.strip(" \r")) for line in cell.split("\n")]
+    after, like_rows = len(forms) - before, 0
+    for ending, starting in pairwise(lines):
+        if len(ending) > after and len(starting) > before:
+            around = [*ending[len(ending) - after :], *starting[:before]]
+            alike = sum(_form(text) in usual for text, usual in zip(around, forms, strict=True))
+            like_rows += alike > 0 and 2 * alike >= len(forms)
+    return 2 * like_rows >= len(lines)
+
+
+def _form(cell: object) -> str:
+    """Return a cell's text with every number in it made alike."""
+    return re.sub(r"-?[\d.]*\d", "0", cells.text(cell))
 
 
 def _plausibility(rows: list[list[str]], target: object) -> tuple[bool, int, int]:
