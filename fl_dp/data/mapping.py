@@ -30,6 +30,11 @@ class ColumnMap:
         if not (all(map(math.isfinite, numbers)) and self.multiply and self.divide):
             raise ValueError("multiply, divide and add must be finite, and the first two not 0")
 
+    @property
+    def converts(self) -> bool:
+        """Whether it changes the unit of numbers."""
+        return (self.multiply, self.divide, self.add) != (1, 1, 0)
+
     def apply(self, column: pd.Series, decimal: str) -> pd.Series:
         """The column with its `values` replaced all at once, and then its numbers converted.
 
@@ -39,7 +44,7 @@ class ColumnMap:
             new = {cells.fold(old): value for old, value in self.values.items()}
             replaced = cells.each(column, lambda cell: new.get(cells.fold(cell), cell))
             column = pd.Series(replaced, column.index, object)
-        if (self.multiply, self.divide, self.add) == (1, 1, 0):
+        if not self.converts:
             return column
         numbers = cells.numbers(column, decimal) * self.multiply / self.divide + self.add
         return pd.Series(np.where(np.isnan(numbers), column, numbers), column.index, object)

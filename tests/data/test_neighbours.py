@@ -206,7 +206,7 @@ def test_a_file_with_one_more_category_leaves_the_column_categorical():
     for site, codes in {"a": ["1", "2"], "b": ["1", "3"]}.items():
         rows = pd.DataFrame({"grade": pd.Categorical(codes * 10), "ill": [0, 1] * 10})
         rows.to_parquet(f"sites/{site}.parquet")
-    (feature,) = Table(path="sites", target="ill").load().encoding.features
+    (feature,) = Table(path="sites", target="ill", differs="grade").load().encoding.features
     assert feature == Category("grade", ("1", "2", "3"))
 
 

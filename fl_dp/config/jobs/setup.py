@@ -192,6 +192,7 @@ class Setup:
         """
         neutral = neutral_params(self.params, self.job.mechanism.unit)
         params = {key: text for key, text in self.params.items() if neutral.get(key) != text}
+        params.pop("dataset.differs", None)  # which only answers a check
         params["device"] = "auto"
         if self.job.model.dense and self.job.engine == "lanes":  # which `auto` takes for it
             params["engine"] = "auto"

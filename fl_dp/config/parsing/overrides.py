@@ -26,7 +26,9 @@ _PLAIN = "plain."  # before a key that is also the name of a folder in conf/
 _WRAPPED = "wrapped.x"  # before a whole override in hex, which Hydra's grammar would refuse
 # The overrides whose key ends in the name of a column or a client.
 _NAMED = re.compile(
-    r"(dataset\.(?:bounds|categories|missing)\..+)=(\[.*)|(privacy\.budgets\..+)=(.*)", re.S
+    r"(dataset\.(?:bounds|categories|missing)\..+)=(\[.*)|(dataset\.map\..+?)=(\{.*)"
+    r"|(privacy\.budgets\..+)=(.*)",
+    re.S,
 )
 
 

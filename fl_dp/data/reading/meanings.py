@@ -13,6 +13,8 @@ _PEOPLE |= {"participant", "applicant", "borrower", "respondent", "defendant", "
 _IDS, _NUMBERS = {"id", "uid", "pid", "uuid", "mrn", "ssn"}, {"no", "nr", "nbr", "number"}
 _CODES = {"code", "cd", "icd", "zip", "zipcode", "postcode"}
 _DATES = {"date", "dt", "dob", "datetime", "timestamp", "birthdate", "birthday", "datum"}
+_SITES = {"site", "hospital", "hosp", "hospnum", "clinic", "centre", "center", "institution", "lab"}
+_SITES |= {"laboratory", "practice", "facility", "school", "country", "cohort", "study", "source"}
 _CODE_CELL = re.compile(r"0\d+|[a-z]\d+(\.\d+)?")  # 038, V57
 _ROW_NUMBERS = re.compile(r"(?i:row[ ._]?names?|unnamed:? [\d.]+)|\.\.\.\d+|X(\.\d+)?")
 _WEIGHTS = re.compile(
@@ -57,6 +59,13 @@ def holds_names(name: str) -> bool:
     is not."""
     *others, last = _words(name) or [""]
     return last in ("name", "fullname") and set(others) <= _PEOPLE | {"full"}
+
+
+def names_a_site(name: str) -> bool:
+    """Whether a name is that of the place at which a row was recorded, as `hospital_id` is, and
+    `hospital_days` and `tumour_site` are not."""
+    words = set(_words(name)) - _IDS - _NUMBERS - {"name", "num", "code"}
+    return bool(words) and words <= _SITES
 
 
 def names_weights(name: str) -> bool:

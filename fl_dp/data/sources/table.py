@@ -1,7 +1,7 @@
 """A user's own table: a file, one for each site, or a DataFrame given from Python."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +12,9 @@ from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.reading import cells, redcap, sites
 from fl_dp.data.reading.files import FORMATS, Reading, read_table
 from fl_dp.data.reading.headers import tidy
-from fl_dp.data.settings import Value, listed, marks_by_column
+from fl_dp.data.settings import Value, Values, listed, marks_by_column
+from fl_dp.data.site_doubts import doubt_sites
+from fl_dp.data.site_maps import converted, renamed, site_maps
 from fl_dp.data.sources.two_files import TwoFiles
 from fl_dp.data.stages import Evidence, Prepared, Raw, Sides
 from fl_dp.errors import FlDpError, require
@@ -20,13 +22,16 @@ from fl_dp.errors import FlDpError, require
 
 @dataclass(frozen=True, kw_only=True)
 class Table(TwoFiles):
-    """The table at `path`, or the DataFrame `frame`. The other fields say how a file is read."""
+    """The table at `path`, or the DataFrame `frame`. The other fields say how a file is read,
+    and how its sites differ."""
 
     encoding: str = "utf-8-sig"
     sheet: str | int | None = None
     frame: Any = None
     columns: tuple[Value, ...] | None = field(default=None, metadata={"neutral": True})
     member: str | None = field(default=None, metadata={"neutral": True})
+    map: dict[str | int, Any] | None = field(default=None, metadata={"neutral": True})
+    differs: Values = field(default=None, metadata={"neutral": True})
 
     keeps_own_clients: ClassVar[bool] = True  # whatever `nodes` says
 
@@ -35,6 +40,7 @@ class Table(TwoFiles):
         require(has_rows, "dataset.path", "null", f"name a file of {FORMATS}, or a folder of them.")
         advice = "it takes a DataFrame; for a dict of arrays, use dataset=arrays."
         require(not isinstance(self.frame, dict), "dataset", "table", advice)
+        site_maps(self.map)  # which refuses a map that is malformed
         super().__post_init__()
 
     @classmethod
@@ -52,7 +58,10 @@ class Table(TwoFiles):
         how = Reading(self.target, self.encoding, self.sheet, self.columns, self.member, marks)
         if sites.names_sites(self.path):
             files = sites.site_files(str(self.path))
-            tables = {site: read_table(file, how) for site, file in files.items()}
+            maps = site_maps(self.map)
+            tables = {
+                site: renamed(read_table(file, how), site, maps) for site, file in files.items()
+            }
             return sites.joined(tables, self.target, self._uses)
         path = Path(str(self.path)).expanduser()
         require(path.exists(), "dataset.path", self.path, "there is no such file.")
@@ -74,6 +83,8 @@ class Table(TwoFiles):
     def completed(self, table: Prepared) -> Raw:
         doubt_units(table)
         doubt_totals(table)
+        if maps := site_maps(self.map):
+            table = replace(table, raw=table.raw._replace(frame=converted(table, maps)))
         if not redcap.has_later_rows(table.frame):
             return table.raw
         person, advice = table.roles.person, redcap.advice(table.frame)
@@ -92,4 +103,5 @@ class Table(TwoFiles):
     ) -> tuple[Encoding, dict[str, str]]:
         encoding, left_out = super().find_encoding(table, columns, sides, evidence)
         doubt_codes(table, evidence.declarations, encoding)
+        doubt_sites(table, encoding, listed(self.differs))
         return encoding, left_out
