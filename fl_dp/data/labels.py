@@ -9,9 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.dataset import POSITIVE
-from fl_dp.data.groups import Groups
 from fl_dp.data.names import distinct_names, natural, text_counts, too_few, usual_spellings
-from fl_dp.data.names import spellings as spellings
 from fl_dp.data.outcomes import affirmative_class, good_class, names_a_harm
 from fl_dp.data.reading import cells
 from fl_dp.data.settings import listed
@@ -261,9 +259,3 @@ def _against_the_rest(table: Prepared, target: Target) -> Target:
         table.notes.append(f"to predict only {positive} or not, set dataset.one_vs_rest=true")
         return target
     return _AgainstTheRest((f"not {positive}", positive), target)
-
-
-def groups_of(columns: Sequence[pd.Series], names: Sequence[str]) -> np.ndarray:
-    """Return each row's index among the groups' names, or -1, given the protected columns."""
-    frame = pd.DataFrame({str(place): column.array for place, column in enumerate(columns)})
-    return Groups(list(frame), names).read(frame)

@@ -11,7 +11,7 @@ import yaml
 from fl_dp.accounting.entry import Entry, Observer
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.data.groups import Groups
-from fl_dp.data.labels import spellings
+from fl_dp.data.names import spellings
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.evaluation.held_out import HeldOut
 from fl_dp.evaluation.metric import recomputable

@@ -288,5 +288,5 @@ def test_names_with_symbols_take_bounds_and_categories_on_the_command_line(small
         "dataset.features=[Age (years),emp.var.rate,'a site [1=x]']",
     )
     assert done.returncode == 0, done.stderr
-    site, age, rate = fl_dp.load_model(fl_dp.load_results())._encoding.features
+    site, age, rate = fl_dp.load_model(fl_dp.load_results())._model.encoding.features
     assert (site.values, age.high, rate.high) == (("north", "são paulo"), 99, 5000)
