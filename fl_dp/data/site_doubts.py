@@ -218,7 +218,9 @@ def _key(difference: Difference) -> str:
 def _message(differences: list[Difference], confirmed: tuple[object, ...]) -> str:
     """Describe the first differences with their maps, and give a setting that confirms all."""
     differences = sorted(differences)
-    lines = ["The sites may not use the same units or codes. Either side of a difference can be mapped."]
+    lines = [
+        "The sites may not use the same units or codes. Either side of a difference can be mapped."
+    ]
     for difference in differences[:_MOST_LISTED]:
         setting = shlex.quote(f"dataset.map.{_key(difference)}={difference.remedy}")
         lines.append(

@@ -1,7 +1,7 @@
 """R's data frames, in `.rds` and `.rda` files. The library rdata parses them, and runs no code."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -71,7 +71,7 @@ def _data_frames_in(path: Path, encoding: str | None) -> dict[str, _DataFrame]:
     """Return a file's data frames by name. `encoding` is for the texts that do not state theirs."""
     import rdata
 
-    constructors = {
+    constructors: dict[str | bytes, Callable[[Any, Attributes], Any]] = {
         "data.frame": lambda columns, _: _DataFrame(columns),
         "factor": _factor,
         "Date": lambda days, _: pd.to_datetime(_floats(days), unit="D"),
@@ -124,7 +124,8 @@ def _with_labels(values: Any, attributes: Attributes) -> _Labelled:
         missing.append(cells.range_mark(*attributes["na_range"].tolist()))
     column = pd.Series(values)
     labels = {}
-    if hasattr(codes := attributes.get("labels"), "to_series"):  # rdata names only numbers
+    codes: Any = attributes.get("labels")
+    if hasattr(codes, "to_series"):  # rdata names only numbers
         labels = {code: str(label) for label, code in codes.to_series().dropna().items()}
     return _Labelled(cells.cleared(column, cells.marked(column, missing)), Codes(labels, missing))
 

@@ -35,7 +35,7 @@ def read_statistical(
     frame, about = read(path, dates_as_pandas_datetime=True, **options)
     labels = about.variable_value_labels
     ranges = {}
-    unlabelled = []
+    unlabelled: list[str] = []
     if kind == "sav":
         ranges = read(path, metadataonly=True, user_missing=True, **options)[1].missing_ranges
     if kind in ("sas7bdat", "xport"):
