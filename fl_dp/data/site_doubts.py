@@ -23,6 +23,7 @@ from fl_dp.data.site_maps import site_key, sites_column
 from fl_dp.data.stages import Prepared
 
 Sites = Mapping[str, np.ndarray]  # each site's places in the table, by its name
+Compared = Mapping[str, str | None]  # columns, with the decimal mark of each that may be a quantity
 
 _FEWEST_ROWS = 20  # with a value, for a site to be judged
 _FEWEST_NUMBERS = 6  # distinct ones; fewer are codes, or describe the site itself
@@ -47,8 +48,8 @@ class Difference(NamedTuple):
     remedy: str
 
 
-def doubt_sites(table: Prepared, encoding: Encoding, confirmed: tuple[object, ...]) -> None:
-    """Doubt the sites that stand out in a column which the job reads.
+def doubt_sites(table: Prepared, columns: Compared, confirmed: tuple[object, ...]) -> None:
+    """Doubt the sites that stand out in one of these columns.
 
     `confirmed` is `dataset.differs`. Clients that are no places, such as bands of age, are meant to
     differ, and are not compared.
@@ -64,7 +65,7 @@ def doubt_sites(table: Prepared, encoding: Encoding, confirmed: tuple[object, ..
     }
     differences = [
         difference
-        for name, decimal in _compared(table, encoding).items()
+        for name, decimal in columns.items()
         if name != column and cells.fold(name) not in real
         for difference in _differences(table.frame[name], decimal, sites)
         if cells.fold(_key(difference)) not in real
@@ -73,12 +74,12 @@ def doubt_sites(table: Prepared, encoding: Encoding, confirmed: tuple[object, ..
         table.doubt(_message(differences, confirmed))
 
 
-def _compared(table: Prepared, encoding: Encoding) -> dict[str, str | None]:
-    """Return the columns to compare, with the decimal mark of each that may be a quantity."""
+def columns_read(table: Prepared, encoding: Encoding) -> Compared:
+    """Return the target, the protected columns and the features, other than dates."""
     roles = table.roles
     decimal = "," if table.settings.decimal == "comma" else "."
     columns: dict[str, str | None] = {roles.target: decimal}
-    columns |= dict.fromkeys(filter(None, [roles.event, *roles.protected]))
+    columns |= dict.fromkeys(roles.protected)
     for feature in encoding.features:
         if not isinstance(feature, Number):
             columns[feature.column] = None

@@ -64,8 +64,12 @@ def test_a_time_in_months_and_events_in_other_codes_are_noticed_at_one_of_two_si
     days = pd.Series(np.random.default_rng(0).exponential(400, len(CLINIC)))
     table = with_west(CLINIC.assign(days=days), days=days / 30, event=CLINIC["event"] + 1)
     path = folder(table, np.where(WEST, "west", "east"))
-    with pytest.raises(FlDpError, match=r"(?s)At west, days.*At west, event has 1, 2, in place"):
-        Table(path=path, target="days", positive=1).load(Schema(event="event"), None, read_quantity)
+    recoded = {"west.event.values": {1: 0, 2: 1}}
+    for maps, message in ((None, "event has 1, 2, in place of 0, 1"), (recoded, "days is")):
+        with pytest.raises(FlDpError, match=f"At west, {message}"):
+            Table(path=path, target="days", map=maps).load(
+                Schema(event="event"), None, read_quantity
+            )
 
 
 def test_sites_that_differ_in_their_patients_pass():

@@ -9,11 +9,12 @@ import pandas as pd
 
 from fl_dp.data.doubts import doubt_codes, doubt_totals, doubt_units
 from fl_dp.data.encoding.features import Encoding
+from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.reading import cells, redcap, sites
 from fl_dp.data.reading.files import FORMATS, Reading, read_table
 from fl_dp.data.reading.headers import tidy
 from fl_dp.data.settings import Value, Values, listed, marks_by_column
-from fl_dp.data.site_doubts import doubt_sites
+from fl_dp.data.site_doubts import columns_read, doubt_sites
 from fl_dp.data.site_maps import converted, renamed, site_maps
 from fl_dp.data.sources.two_files import TwoFiles
 from fl_dp.data.stages import Evidence, Prepared, Raw, Sides
@@ -80,6 +81,12 @@ class Table(TwoFiles):
         frame = self.read()
         return Raw(frame, marks=frame.attrs.pop("marks", {}))
 
+    def prepared(self, raw: Raw, schema: Schema, sealed: bool = False) -> Prepared:
+        table = super().prepared(raw, schema, sealed)
+        if table.roles.event:  # before one site's codes can pass for competing causes
+            doubt_sites(table, {table.roles.event: None}, listed(self.differs))
+        return table
+
     def completed(self, table: Prepared) -> Raw:
         doubt_units(table)
         doubt_totals(table)
@@ -103,5 +110,5 @@ class Table(TwoFiles):
     ) -> tuple[Encoding, dict[str, str]]:
         encoding, left_out = super().find_encoding(table, columns, sides, evidence)
         doubt_codes(table, evidence.declarations, encoding)
-        doubt_sites(table, encoding, listed(self.differs))
+        doubt_sites(table, columns_read(table, encoding), listed(self.differs))
         return encoding, left_out
