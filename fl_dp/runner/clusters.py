@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from fl_dp.cache import cache_folder
 from fl_dp.engines.select import placements
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.runner.dispatch import Dispatcher
 from fl_dp.runner.pack_files import write_pack
 from fl_dp.runner.packing import make_packs
@@ -118,4 +118,11 @@ class OtherLauncher(Dispatcher):
         # The path is in hex, since Hydra's grammar would read some of its characters.
         paths = (str(write_pack(pack, place)).encode().hex() for place, pack in enumerate(packs))
         jobs = [[*self.overrides, f"++pack={path!r}"] for path in paths]
-        return [job.return_value for job in self.launcher.launch(jobs, initial_job_idx=0)]
+        try:
+            results = self.launcher.launch(jobs, initial_job_idx=0)
+        except RuntimeError as error:  # as submitit raises for a task that is refused or cancelled
+            raise StoppedError(
+                f"The launcher stopped: {cause(error).rstrip('.:')}. Its logs are in the sweep's "
+                "folder. Run the same command to go on."
+            ) from error
+        return [job.return_value for job in results]

@@ -1,5 +1,6 @@
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -84,6 +85,25 @@ def test_other_launchers_give_the_same_results(small, launcher):
     (warning,) = done.stderr.splitlines()
     assert done.returncode == 0 and "held-out rows" in warning
     assert losses() == losses("packed")
+
+
+@pytest.mark.slow
+def test_a_task_that_is_killed_stops_the_sweep_plainly_and_the_same_command_goes_on(small):
+    settings = *small, TARGET, "hydra/launcher=submitit_local"
+    Path("stall").touch()
+    with ThreadPoolExecutor() as threads:
+        sweep = threads.submit(command, *settings)
+        try:
+            (stalled,) = wait_until(lambda: list(Path().glob("stalled-*")))
+            os.kill(int(stalled.name.removeprefix("stalled-")), signal.SIGKILL)
+        finally:
+            Path("stall").unlink()
+    done = sweep.result()
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "Run the same command to go on" in done.stderr
+    (killed,) = fl_dp.load_results()["run_id"]
+    assert command(*settings).returncode == 0
+    assert fl_dp.load_results()[["run_id", "status"]].to_numpy().tolist() == [[killed, "FINISHED"]]
 
 
 @pytest.mark.slow
