@@ -177,7 +177,7 @@ def _receive(run: Run, broadcast: Broadcast, trained: Array, scorer: Scoring) ->
 def _values_used(run: Run, broadcast: Broadcast) -> dict[str, float]:
     """The round's rate and clip norm, after `auto` and any steering, where the job has them."""
     assembly, steering, metrics = run.plan.assembly, broadcast.steering, {}
-    if not (run.parts.solver or run.has_trees):
+    if not run.parts.solver:
         metrics["training/lr"] = steering.step.lr
     if assembly.clips or (assembly.private and "clip_norm" in assembly.reads):
         metrics["training/clip_norm"] = steering.clip_norm

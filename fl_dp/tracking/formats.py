@@ -128,10 +128,18 @@ def _faults_found_since(run: StoredRun) -> list[str]:
     return _leaks_of_625961c(run.params)
 
 
+def _has_idle_clip_norm(params: Mapping[str, str]) -> bool:
+    """Say whether a run clipped nothing, though up to 625961c it would have logged a clip norm."""
+    clips_only_with_noise = params.get("mechanism") in ("dpsgd", "dpsgd_flamby", "client_level")
+    return clips_only_with_noise and params.get("epsilon") == "inf"
+
+
 def upgraded_run(run: StoredRun) -> StoredRun:
     """Return a run with the params and tags that it lacks, and the guarantee that it has."""
     check_format(run.tags["format"], f"The run {run.id}")
     params = neutral_params(run.params, run.tags.get("privacy.unit", "")) | run.params
+    if REVISION_TAG not in run.tags and _has_idle_clip_norm(params):
+        params["privacy.clip_norm"] = "null"
     tags = {"privacy.trust": params["trust"]} | run.tags
     if tags.get(GUARANTEE_TAG) == "proved" and _faults_found_since(run):
         tags[GUARANTEE_TAG] = "simulated"

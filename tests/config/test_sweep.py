@@ -67,7 +67,7 @@ def test_training_defaults_follow_the_dataset_the_model_and_the_mechanism():
         *[(0.001, 1e-4, 1, 50), (0.001, 1e-4, 20, 200), (0.001, 1e-4, 1, 50)],
     ]
     keys = "training.lr", "training.average", "privacy.clip_norm"
-    assert values("epsilon=1,inf", *keys) == [("auto", 0.25, "auto"), ("auto", 0.25, 4)]
+    assert values("epsilon=1,inf", *keys) == [("auto", 0.25, "auto"), ("auto", 0.25, None)]
     assert values("dataset=loan model=logistic", *keys) == [(0.01, 0, 10)]
     assert values("epsilon=1,inf training.lr=2", "training.lr") == [(2,), (2,)]
 

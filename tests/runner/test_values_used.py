@@ -9,6 +9,8 @@ import pytest
 
 import fl_dp
 from fl_dp.extend import Controller, DpSgd, PrivacyMechanism, SampledGaussian
+from fl_dp.tracking.formats import upgraded_run
+from fl_dp.tracking.runs import StoredRun
 from tests.builders import job, synthetic, trained
 from tests.federated.test_plugins import ROOT, NoisyUpdates
 
@@ -73,8 +75,19 @@ def test_a_users_noisy_steps_get_dpsgds_rule_and_other_noise_gets_a_warning(smal
 def test_given_values_are_logged_too_and_unused_ones_are_not(small):
     given = fl_dp.run(*small, "training.lr=0.25", "privacy.clip_norm=2")
     assert given[USED].iloc[0].tolist() == [0.25, 2]
-    assert "training/clip_norm" not in fl_dp.run(*small, "epsilon=inf")
+    without_dp = fl_dp.run(*small, "epsilon=inf")
+    assert "training/clip_norm" not in without_dp and without_dp["privacy.clip_norm"].item() is None
     assert not set(USED) & set(fl_dp.run(*small, "mechanism=objective"))
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "epsilon", "read"),
+    [("dpsgd", "inf", "null"), ("dpsgd", "1", "4"), ("clip_only", "inf", "4")],
+)
+def test_an_earlier_releases_run_without_dp_reads_like_a_new_one(mechanism, epsilon, read):
+    params = {"mechanism": mechanism, "epsilon": epsilon, "privacy.clip_norm": "4"}
+    run = StoredRun("id", "name", "FINISHED", params, {"format": "1"}, {})
+    assert upgraded_run(run).params["privacy.clip_norm"] == read
 
 
 @pytest.mark.slow

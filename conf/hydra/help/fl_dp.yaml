@@ -30,6 +30,6 @@ template: |
     tune.metric .space.KEY=[...] .seed .noise=shared|independent  dataset.validation_fraction
     dataset.task=auto|classification|regression|survival .event .competing .entry .horizons
       .missing .bands.COLUMN
-    dataset.schema=held_out|declared|private .person  tracking.uri .experiment
+    dataset.schema=held_out|declared|private .person  tracking.uri .experiment .run_name .tags.KEY
 
   --cfg job prints each job's settings in full, and --config-dir DIR adds your own presets.

@@ -124,6 +124,8 @@ class Setup:
             named = {"name": "custom", "_target_": custom.target}
             tree["model"] = ({"name": "cnn"} if custom.built_in else named) | custom.arguments
         tree["privacy"] = self._privacy_settings()
+        if "privacy.clip_norm" in self.ignored:  # a number would suggest that something is clipped
+            tree["privacy"]["clip_norm"] = None
         tree["training"] = plain(job.training)
         if self.own_loss:
             from fl_dp.models.adapters import name_of

@@ -118,7 +118,8 @@ def _needless(names: Sequence[_Words]) -> list[str]:
     for words in names:
         lengths.update({key: len(word) for key, word in words.items()})
     candidates = sorted(lengths.keys() - {"epsilon", "method"}, key=lambda k: (-lengths[k], k))
-    distinct, needless = distinct_without(()), []
+    distinct = distinct_without(())
+    needless: list[str] = []
     for key in candidates:
         if distinct_without([*needless, key]) == distinct:
             needless.append(key)

@@ -50,6 +50,8 @@ def plan_sweep(composer: Composer, asked: Axes | Design) -> list[Setup]:
 def _as_one(first: Setup, second: Setup) -> Setup:
     """Merge two setups of the same job, keeping the names of both and noting how they differed."""
     differing = {key for key in second.ignored if first.params[key] != second.params[key]}
+    if first.job.privacy.clip_norm != second.job.privacy.clip_norm:  # which their params leave out
+        differing.add("privacy.clip_norm")
     return replace(
         max(first, second, key=_device_rank),
         stands_for=first.stands_for | differing.intersection(first.axes, second.axes),
