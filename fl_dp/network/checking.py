@@ -42,7 +42,7 @@ class Checked(NamedTuple):
     """What a site's operator is shown."""
 
     columns: pd.DataFrame  # a line for each of the study's columns
-    outcome: list[str]  # lines about the target, such as the share of events
+    outcome: list[str]  # lines about the file and the target, such as the share of events
     misfits: list[Misfit]
 
 
@@ -52,19 +52,26 @@ def check(settings: TableFile, setup: Setup) -> Checked:
     _raise_doubts(table, settings)
     frame = cells.without_marks(table.frame, tables.marks(setup))
     declared = tables.declarations(setup, settings.decimal_mark, settings.date_order or "dmy")
-    lines, misfits = {}, list(_repeated_people(table, settings))
+    lines, misfits = {}, [*_of_people(table), *_converted_marks(table, settings, setup)]
+    notes = list(table.raw.frame.attrs.get("notes", ()))
+    misfits += [Misfit(*note.rsplit(": ", 1)) for note in notes if "stray quote" in note]
+    if table.person:
+        notes.append(f"{len(set(table.units)):,} people have {len(frame):,} rows")
     for name in frame:
         filled = frame[name][cells.filled(frame[name])]
-        found = f"{len(set(cells.each(filled, cells.name))):,} distinct values"
+        values = sorted(set(cells.each(filled, cells.name)))
+        found = ", ".join(values) if len(values) <= 4 else f"{len(values):,} distinct values"
         faults: list[str] = []
         if name in declared.categories:
             found, faults = _of_categories(filled, declared)
         elif name in declared.bounds:
             found, faults = _of_numbers(filled, declared)
+        elif not settings.date_order and _holds_dates(filled):
+            faults = ["it seems to hold dates, so set table.date_order"]
         lines[name] = {"missing": f"{1 - len(filled) / len(frame):.0%}", "cells": found}
         misfits += [Misfit(name, fault) for fault in faults]
     outcome, of_outcome = _of_outcome(setup, frame, declared)
-    return Checked(pd.DataFrame(lines).T, outcome, misfits + of_outcome)
+    return Checked(pd.DataFrame(lines).T, notes + outcome, misfits + of_outcome)
 
 
 def _raise_doubts(table: SiteTable, settings: TableFile) -> None:
@@ -89,18 +96,42 @@ def _raise_doubts(table: SiteTable, settings: TableFile) -> None:
             )
 
 
-def _repeated_people(table: SiteTable, settings: TableFile) -> Iterator[Misfit]:
-    """An identifier that repeats, in a table whose file says that each row is one person."""
-    frame = table.raw.frame
-    for name in map(str, frame) if settings.unit == "row" else ():
-        if meanings.names_a_person(name) or _IDENTIFIER.fullmatch(name):
-            names = cells.each(frame[name][cells.filled(frame[name])], cells.name)
-            if len(names) and (most := pd.Series(names).value_counts().max()) > 1:
+def _of_people(table: SiteTable) -> Iterator[Misfit]:
+    """Whatever suggests that one person is counted as several, and so would get several times ε."""
+    frame, person = table.raw.frame, table.person
+    if table.people is not None and (nameless := (~cells.filled(table.people)).sum()):
+        yield Misfit(str(person), f"{nameless:,} rows name nobody, and each counts as a person")
+    for name in map(str, frame):
+        if name != person and (meanings.names_a_person(name) or _IDENTIFIER.fullmatch(name)):
+            filled = np.asarray(cells.filled(frame[name]))
+            names = cells.each(frame[name][filled], cells.name)
+            units = pd.Series(table.units[filled]).groupby(names).nunique()
+            if len(units) and (most := units.max()) > 1:
+                counted = f"values of {person}" if person else "rows"
                 yield Misfit(
                     name,
-                    f"it seems to name people, and one has {most:,} rows, and so would get "
-                    f"{most:,}ε. In place of `unit: row`, set `person: {name}`",
+                    f"it seems to name people, and one has {most:,} {counted}, and so would get "
+                    f"{most:,}ε. Under `table`, set `person: {name}`, and no `unit`",
                 )
+
+
+def _converted_marks(table: SiteTable, settings: TableFile, setup: Setup) -> Iterator[Misfit]:
+    """The study's marks of a missing value that a site's `map` has turned into other numbers."""
+    maps = {cells.fold(name): how for name, how in settings.map.items()}
+    for name, marks in tables.marks(setup).items():
+        if (how := maps.get(cells.fold(name))) and name in table.frame:
+            before = cells.numbers(pd.Series(marks, dtype=object), ".")
+            after = before * how.multiply / how.divide + how.add
+            numbers = cells.numbers(table.frame[name], settings.decimal_mark)
+            for mark in before[(after != before) & np.isin(after, numbers)]:
+                text = f"its map converts {mark:g}, which means missing. List that in table.missing"
+                yield Misfit(name, text)
+
+
+def _holds_dates(filled: pd.Series) -> bool:
+    are_numbers = ~np.isnan(cells.any_numbers(filled))
+    are_dates = ~np.isnan(cells.years(filled, "dmy")) | ~np.isnan(cells.years(filled, "mdy"))
+    return bool(len(filled) and np.mean(are_dates & ~are_numbers) > 0.5)
 
 
 def _of_categories(filled: pd.Series, declared: Declarations) -> tuple[str, list[str]]:
@@ -165,6 +196,8 @@ def _of_outcome(
             f"{lost.sum():,} of {present.sum():,} outcomes would be left out, as where it is "
             f"{' or '.join(common)}. Map its codes to the study's, in `table.map.{column}.values`"
         )
+        if setup.schema.event is not None and setup.source.positive is None:
+            text += ": 1 for the event, and 0 for none"
         misfits.append(Misfit(column, text))
     elif not usable.any():
         misfits.append(Misfit(column, "no row has an outcome"))

@@ -7,6 +7,13 @@ from typing import Any
 from fl_dp.errors import FlDpError
 from fl_dp.terminal import say
 
+_GOES_WITH = {
+    "despite": ("check", "approve"),
+    "again": ("approve",),
+    "lost": ("restored",),
+    "forget": ("new_ledger",),
+}
+
 
 def _coordinate(arguments: list[str]) -> None:
     """`fl-dp coordinate`: run a study on real sites, as their coordinator."""
@@ -22,10 +29,11 @@ def _coordinate(arguments: list[str]) -> None:
     only.add_argument("--finish", action="store_true", help=finish_help)
     options = parser.parse_intermixed_args(arguments)
     from fl_dp.network import commands
+    from fl_dp.network.endpoint import CoordinatorFile
 
     axes = commands.study_axes(options.study, options.settings)
     if options.write:
-        commands.write_study(axes, options.write)
+        commands.write_study(axes, CoordinatorFile.read(options.network).sites, options.write)
     else:
         commands.coordinate(axes, options.network, options.finish)
 
@@ -38,6 +46,7 @@ def _site(arguments: list[str]) -> None:
     only.add_argument("--once", action="store_true", help="stop when one study has finished")
     only.add_argument("--check", metavar="STUDY", help="only see whether the table fits a study")
     only.add_argument("--approve", metavar="STUDY", help="check a study, and let the site join it")
+    only.add_argument("--withdraw", action="store_true", help="end all approvals and open studies")
     only.add_argument("--spent", action="store_true", help="only show its ledger's charges")
     only.add_argument("--log", action="store_true", help="only show what was asked and sent")
     only.add_argument("--new-ledger", action="store_true", help="only start an empty ledger")
@@ -45,11 +54,14 @@ def _site(arguments: list[str]) -> None:
     despite_help = "this column's difference from the study is real"
     parser.add_argument("--despite", action="append", metavar="COLUMN", help=despite_help)
     parser.add_argument("--again", action="store_true", help="approve a study a second time")
+    lost_help = "with --restored: what the copy lacks, if this machine cannot tell"
+    parser.add_argument("--lost", nargs=2, type=float, metavar=("EPSILON", "DELTA"), help=lost_help)
+    forget_help = "with --new-ledger: forget what has been spent, as for public data"
+    parser.add_argument("--forget", action="store_true", help=forget_help)
     options = parser.parse_args(arguments)
-    if (options.despite and not (options.check or options.approve)) or (
-        options.again and not options.approve
-    ):
-        parser.error("--despite goes with --check or --approve, and --again with --approve")
+    for option, needed in _GOES_WITH.items():
+        if getattr(options, option) and not any(getattr(options, name) for name in needed):
+            parser.error(f"--{option} goes with --{' or --'.join(needed).replace('_', '-')}")
     from fl_dp.network import site_commands
 
     file, despite = options.file, options.despite or ()
@@ -57,14 +69,16 @@ def _site(arguments: list[str]) -> None:
         site_commands.check_study(file, _settings_in(options.check), despite)
     elif options.approve:
         site_commands.approve_study(file, _settings_in(options.approve), despite, options.again)
+    elif options.withdraw:
+        site_commands.withdraw(file)
     elif options.spent:
         site_commands.show_spent(file)
     elif options.log:
         site_commands.show_log(file)
     elif options.new_ledger:
-        site_commands.new_ledger(file)
+        site_commands.new_ledger(file, options.forget)
     elif options.restored:
-        site_commands.accept_restored(file)
+        site_commands.accept_restored(file, options.lost)
     else:
         site_commands.run_site(file, options.once)
 
@@ -98,7 +112,7 @@ def _trial(arguments: list[str]) -> None:
     if options.approve and not (options.person or options.unit):
         parser.error("--approve needs --person COLUMN, or --unit row if nobody has two rows")
     from fl_dp.network import site_commands, tables
-    from fl_dp.network.settings import setup_of
+    from fl_dp.network.settings import setup_of, without_sites
     from fl_dp.network.trial import make_trial
 
     files = dict(map(_site_and_table, options.tables))
@@ -108,7 +122,7 @@ def _trial(arguments: list[str]) -> None:
     limits = {"epsilon": options.epsilon, "delta": options.delta, "trust": trust}
     settings = _settings_in(options.approve) if options.approve else None
     if settings:
-        limits["columns"] = tables.columns_of(setup_of(settings))
+        limits["columns"] = tables.columns_of(setup_of(without_sites(settings)))
     reading = {"person": options.person, "unit": options.unit}
     reading["columns"] = options.columns.split(",") if options.columns else None
     reading = {key: value for key, value in reading.items() if value}

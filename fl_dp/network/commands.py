@@ -17,7 +17,7 @@ from fl_dp.evaluation.metrics import metric_of, shown_among
 from fl_dp.evaluation.risks import MEAN_ERROR, SLOPE
 from fl_dp.evaluation.validation import curve_in
 from fl_dp.network.endpoint import CoordinatorFile
-from fl_dp.network.settings import study_for_sites
+from fl_dp.network.settings import SITES, in_order, study_for_sites
 from fl_dp.network.trial import write_yaml
 from fl_dp.terminal import say
 from fl_dp.tracking.models import read_model
@@ -32,10 +32,10 @@ def study_axes(source: str, settings: list[str]) -> Axes:
     return merged(axes, axes_from(settings, {}, sweeps=False))
 
 
-def write_study(axes: Axes, path: Path) -> None:
-    """Write just the settings that the sites are sent, as a file for them to check and approve."""
+def write_study(axes: Axes, sites: list[str], path: Path) -> None:
+    """Write the sites and their settings, as a file for them to check and approve."""
     require(not path.exists(), "--write", path, "there is such a file already.")
-    write_yaml(path, study_for_sites(axes)[1])
+    write_yaml(path, {SITES: in_order(sites)} | study_for_sites(axes)[1])
     say(f"Send {path} to each site, for `site FILE --approve {path.name}`.")
 
 

@@ -15,7 +15,6 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
 from fl_dp.accounting.budget import automatic_delta
 from fl_dp.config.parsing.overrides import Axes
-from fl_dp.data.reading import cells
 from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.federated import rounds
 from fl_dp.federated.backend import Traffic
@@ -24,7 +23,7 @@ from fl_dp.federated.run import Run
 from fl_dp.federated.server import State
 from fl_dp.network import schema, tables
 from fl_dp.network.remote import Link, RealSites, SiteQueries, exchange
-from fl_dp.network.settings import SITE_COLUMN, setup_of, study_for_sites
+from fl_dp.network.settings import SITE_COLUMN, in_order, setup_of, study_for_sites
 from fl_dp.network.terms import Study, Terms, version
 from fl_dp.network.wire import Message, Notice
 from fl_dp.runner.artifacts import Final
@@ -63,7 +62,7 @@ class Coordinator:
 
     def __init__(self, axes: Axes, sites: list[str]) -> None:
         """It refuses here, before any site is asked, what real sites do not take."""
-        (setup, settings), sites = study_for_sites(axes), sorted(set(sites), key=cells.fold)
+        (setup, settings), sites = study_for_sites(axes), in_order(sites)
         self.store = Store.at(setup.tracking.uri, str(setup.tracking.experiment)).create()
         study = keyed(self.store, "real sites", self.store.experiment, settings, sites).hex()[:32]
         self.terms = Terms(version=version(), study=study, sites=sites, settings=settings)

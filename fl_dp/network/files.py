@@ -1,5 +1,6 @@
 """What a site's YAML file says about its table, its limits and its ledger."""
 
+import hashlib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -39,8 +40,11 @@ class TableFile(Section):
 
     @property
     def as_approved(self) -> str:
-        """All these settings as text. An approval holds only while they stay the same."""
-        return repr((str(self.path.resolve()), self.model_dump(exclude={"path"})))
+        """A digest of the file and of how it is read. An approval holds while that is the same."""
+        with self.path.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256")
+        digest.update(repr(self.model_dump(exclude={"path"})).encode())
+        return digest.hexdigest()
 
 
 class Limits(Section):

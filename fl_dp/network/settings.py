@@ -6,7 +6,7 @@ clients have nothing to do for it but DP-SGD and queries.
 
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -25,6 +25,7 @@ from fl_dp.tracking.params import neutral_values
 
 Settings = dict[str, Any]
 SITE_COLUMN = "site_file"
+SITES = "sites"  # in a study's file and in an approval, the names of the sites that take part
 
 
 def _inert(text: str) -> str:
@@ -106,7 +107,7 @@ _OF_READING = (
 
 def study_for_sites(axes: Axes) -> tuple[Setup, Settings]:
     """The one job of a study's file, and its settings as they are sent to and approved by sites."""
-    setups = plan_sweep(Composer.standalone(), _for_sites(axes))
+    setups = plan_sweep(Composer.standalone(), _for_sites(without_sites(axes)))
     if len(setups) > 1:
         raise FlDpError(f"These settings make {len(setups):,} jobs, and real sites run one.")
     (setup,) = setups
@@ -130,7 +131,18 @@ def settings_to_approve(study: Path) -> Settings:
             raise _unsupported(key, values[0])
         if re.search(r"_target_|\$\{", repr([key, values])) or key == "training.loss":
             raise _unsupported(key, values[0])
-    return study_for_sites(axes)[1]
+    sites = {SITES: in_order(map(str, axes[SITES]))} if SITES in axes else {}
+    return study_for_sites(axes)[1] | sites
+
+
+def in_order(sites: Iterable[str]) -> list[str]:
+    """The sites' names as the terms list them."""
+    return sorted(set(sites), key=cells.fold)
+
+
+def without_sites(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the job alone."""
+    return {key: value for key, value in settings.items() if key != SITES}
 
 
 def setup_of(settings: Mapping[str, Any], further: Axes | None = None) -> Setup:

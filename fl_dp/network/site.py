@@ -1,14 +1,15 @@
 """A site's side of a study. It trusts nothing that it is sent.
 
 Only three things leave it: its size, releases that its ledger has, and refusals that follow from
-the request, its own YAML file and its ledger. Any other error ends the process, and is shown there
-alone.
+the request, its own YAML file, its ledger, and whether its table's file is the one that was
+approved. Any other error ends the process, and is shown there alone.
 """
 
 import secrets
 import time
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -57,6 +58,7 @@ class Site:
         self.spending.require_latest()
         require_one_ledger(file, self.ledger)
         self.joined: SiteStudy | None = None
+        self._last_proposed: str | None = None  # the id of a study, joined or not
         self._approval = 0  # under which it has joined
         self._why_not_joined = "It has joined no study."
         self._finished_at = np.inf  # the time from which it takes a study to be over
@@ -88,20 +90,21 @@ class Site:
         except UnchargedError as refusal:
             reason = f"Its plan does not allow this: {refusal}."
         warn(f"{self.file.name} refused the coordinator. {reason}", kept=False)
-        self.ledger.note(self.joined.terms.study if self.joined else None, f"Refused. {reason}")
+        self.ledger.note(self._last_proposed, f"Refused. {reason}")
         return Message({"refusal": reason}).packed()
 
     def _release(self, head: Request, message: Message, request: bytes) -> bytes:
         if not (joined := self.joined):
             raise RefusalError(self._why_not_joined)
         was_complete = joined.is_complete
+
+        def permit(is_new_charge: bool) -> None:
+            if is_new_charge:  # its operator may have changed the limits since it joined
+                self._allowing(joined.terms)
+            self.approvals.use(self._approval, joined.terms.study)
+
         with np.errstate(all="ignore"):
-            reply = joined.release(
-                head,
-                message,
-                request,
-                lambda: self.approvals.use(self._approval, joined.terms.study),
-            )
+            reply = joined.release(head, message, request, permit)
         if joined.is_complete and not was_complete:
             self._finished_at = time.monotonic() + _PATIENCE
             say(f"{self.file.name} has given its last answer in study {joined.terms.study[:8]}.")
@@ -123,7 +126,11 @@ class Site:
 
     def show_results(self) -> None:
         """Print the joined study's exact metrics on the site's own rows, and what it has spent."""
-        exact = self.joined.exact_metrics() if self.joined else {}
+        try:
+            exact = self.joined.exact_metrics() if self.joined else {}
+        except Exception as error:  # to stop here could tell the coordinator about the rows
+            warn(f"Its own metrics could not be worked out: {error!r}", kept=False)
+            exact = {}
         if shown := [f"{metric_of(name).label} {exact[name]:.3f}" for name in shown_among(exact)]:
             say(f"On {self.file.name}'s own held-out rows, for its eyes alone: {', '.join(shown)}.")
         say_total(self.file, self.spending)
@@ -135,6 +142,7 @@ class Site:
                     f"It has fl_dp {version()}, and the coordinator {str(theirs)[:40]}."
                 )
             terms = _head_of(message, Terms)
+            self._last_proposed = terms.study
             if not self.joined or self.joined.terms.model_dump() != terms.model_dump():
                 self.joined = None
                 self.joined = self._accept(terms)
@@ -146,22 +154,11 @@ class Site:
         )
 
     def _accept(self, terms: Terms) -> SiteStudy:
-        """Join on these terms, with the site's file and its table as they are now."""
+        """Join on these terms, with the site's file as it is now."""
         sites = ", ".join(terms.sites)[:500]
         self.ledger.note(terms.study, f"{self.file.address} proposed a study with {sites}.")
-        try:
-            file = self.file.reread()
-            file.require_unit()
-            mask_key = _mask_key(file)
-            if file.ledger.resolve() != self.ledger.path.resolve():
-                raise FlDpError("Its file names another ledger. Start the site again.")
-        except FlDpError as error:
-            raise self._for_its_eyes(error, "its file") from None
-        self.spending.limits = file.limits.epsilon, file.limits.delta
-
-        try:  # nothing in here reads a row, so its errors may be sent
-            require_allowed(file, terms.setup)
-            _require_sound(file, terms)
+        file = self._allowing(terms)
+        try:  # nothing in here parses a row, so its errors may be sent
             self._approval = self.approvals.require(terms, file.table)
             is_complete = terms.sizes and not any(tables.undeclared(terms.setup))
             study = Study(terms) if is_complete else None
@@ -170,9 +167,31 @@ class Site:
         try:
             require_one_ledger(file, self.ledger)
             table = SiteTable(file.table, tables.columns_of(terms.setup))
+            mask_key = _mask_key(file)
         except FlDpError as error:
-            raise self._for_its_eyes(error, "its table") from None
-        return SiteStudy(terms, study, file, table, self.spending, mask_key, self._entropy())
+            raise self._for_its_eyes(error, "its table or its key") from None
+        joined = SiteStudy(terms, study, file, table, self.spending, mask_key, self._entropy())
+        self.ledger.note(
+            terms.study, "Accepted, and sent its sizes, {} and {}.".format(*joined.sizes)
+        )
+        return joined
+
+    def _allowing(self, terms: Terms) -> SiteFile:
+        """Read the site's file again, take its limits, and refuse terms that it does not allow."""
+        try:
+            file = self.file.reread()
+            file.require_unit()
+            if file.ledger.resolve() != self.ledger.path.resolve():
+                raise FlDpError("Its file names another ledger. Start the site again.")
+        except FlDpError as error:
+            raise self._for_its_eyes(error, "its file") from None
+        self.spending.limits = file.limits.epsilon, file.limits.delta
+        try:
+            require_allowed(file, terms.setup)
+            _require_sound(file, terms)
+        except FlDpError as error:
+            raise RefusalError(str(error)) from None
+        return file
 
     def _for_its_eyes(self, error: FlDpError, what: str) -> RefusalError:
         """Show an error at the site, and return a refusal that tells nothing of it."""
@@ -201,14 +220,18 @@ def require_allowed(file: SiteFile, setup: Setup) -> None:
 def require_one_ledger(file: SiteFile, ledger: LedgerFile) -> None:
     """Refuse a table whose spending this machine knows to be in another ledger."""
     other = ledger_of(file.table.path)
-    if other and other.exists() and other != ledger.path.resolve():
-        with closing(LedgerFile(other)) as earlier:
-            if earlier.key != ledger.key and Spending(earlier, 0, 0).total()[0]:
-                raise FlDpError(
-                    f"What has been spent on {file.table.path} is in the ledger {other}. Name that "
-                    f"one as `ledger`, since {ledger.path} would start again from nothing."
-                )
+    if other and other.exists() and has_spent(other, unless_key=ledger.key):
+        raise FlDpError(
+            f"What has been spent on {file.table.path} is in the ledger {other}. Name that one as "
+            f"`ledger`, since {ledger.path} would start again from nothing."
+        )
     remember_ledger(file.table.path, ledger.path)
+
+
+def has_spent(path: Path, unless_key: bytes = b"") -> bool:
+    """Whether the ledger at this path has a charge. One with `unless_key` does not count."""
+    with closing(LedgerFile(path)) as ledger:
+        return ledger.key != unless_key and Spending(ledger, 0, 0).total()[0] > 0
 
 
 def say_total(file: SiteFile, spending: Spending) -> None:

@@ -75,14 +75,14 @@ class SiteStudy:
             terms.sizes[self._site] != self.sizes[0] or terms.held_out < self.sizes[1]
         ):
             raise RefusalError("The terms misstate its size.")
-        decimal, date_order = file.table.decimal_mark, file.table.date_order
+        decimal, date_order = file.table.decimal_mark, file.table.date_order or "dmy"
         split = digest(table.fingerprint, decimal, date_order, fraction)
         self._terms_digest = hashlib.sha256(terms.model_dump_json().encode())
         self._charges = self._costs(split)
         spending.check(*self._charges.values())
 
         frame = cells.without_marks(table.frame, tables.marks(setup))
-        declared = tables.declarations(setup, decimal, date_order or "dmy")
+        declared = tables.declarations(setup, decimal, date_order)
         self._gate: Gate
         if study:
             data = study.table(frame, held_out, declared)
@@ -139,11 +139,12 @@ class SiteStudy:
         }
 
     def release(
-        self, request: Request, message: Message, packed: bytes, before_charge: Callable[[], None]
+        self, request: Request, message: Message, packed: bytes, permit: Callable[[bool], None]
     ) -> bytes:
         """The reply to a request, which is on the site's disk by now.
 
-        `before_charge` is called once the request is known to be sound, and may still refuse it.
+        `permit` is called once the request is known to be sound, and may still refuse it. It is
+        told whether the request leads to a new charge.
         """
         request_digest = hashlib.sha256(self._terms_digest.digest() + packed).digest()
         if request.query == GRADIENTS and self.study:
@@ -154,8 +155,9 @@ class SiteStudy:
         else:
             raise RefusalError(f"Its plan has no query {request.query!r}.")
         noise = self._gate.private_sum(self._index, request.round, purpose)
-        before_charge()
-        self._spending.charge(self._charges.get(purpose) or self._charges["training"])
+        charge = self._charges.get(purpose) or self._charges["training"]
+        permit(not self._spending.has(charge))
+        self._spending.charge(charge)
         reply = self._spending.once(
             self.terms.study,
             request,
@@ -163,7 +165,9 @@ class SiteStudy:
             noise,
             lambda: answer(request_digest).packed(),
         )
-        self.is_complete |= purpose == SCORES and noise.is_drawn
+        if purpose == SCORES:
+            self._scored = self._public(arrays, request, message)
+            self.is_complete |= noise.is_drawn
         return reply
 
     def _gradients(self, study: Study, request: Request, message: Message) -> _Answer:
@@ -191,10 +195,7 @@ class SiteStudy:
         """Check a request for a planned query, and return the function that answers it."""
         if isinstance(query, KeyCounts) and request.step:
             raise RefusalError("It counts a column's values once, since its δ covers no more.")
-        arrays = {name: message.array(PUBLIC + name, like[name].shape) for name in like}
-        public = Public(request.round, self._weights(message) if self.study else None, arrays)
-        if query.purpose == SCORES:
-            self._scored = public
+        public = self._public(like, request, message)
 
         def noisy_answer(request_digest: bytes) -> Message:
             (values,) = self._gate.ask(query, public, request.share).values
@@ -207,6 +208,10 @@ class SiteStudy:
             return Message({}, {"values": values})
 
         return noisy_answer
+
+    def _public(self, like: Arrays, request: Request, message: Message) -> Public:
+        arrays = {name: message.array(PUBLIC + name, like[name].shape) for name in like}
+        return Public(request.round, self._weights(message) if self.study else None, arrays)
 
     def _weights(self, message: Message) -> np.ndarray:
         assert self.study

@@ -5,6 +5,7 @@ doubts are raised by `checking`, when the site's operator asks.
 """
 
 import hashlib
+import re
 
 import numpy as np
 import pandas as pd
@@ -15,7 +16,7 @@ from fl_dp.data.reading import cells
 from fl_dp.data.sources.table import Table
 from fl_dp.data.splitting.people import people_in
 from fl_dp.data.stages import Raw, Roles
-from fl_dp.errors import require
+from fl_dp.errors import FlDpError, require
 from fl_dp.network.files import TableFile
 from fl_dp.streams import Streams
 
@@ -26,11 +27,15 @@ class SiteTable:
     def __init__(self, settings: TableFile, columns: list[str]) -> None:
         """`columns` are spelt as the study has them."""
         self.source = Table(**settings.reading, target=0)
-        self.raw = raw = self.source.read_all()
+        try:
+            self.raw = raw = self.source.read_all()
+        except FlDpError as error:  # whose advice names the settings as a simulation has them
+            raise FlDpError(re.sub(r"\bdataset\.", "table.", str(error))) from None
         titles = list(raw.frame)
         self.person = settings.person and cells.find(settings.person, titles, "table.person")
         roles = Roles(raw.frame.columns[0], [], None, self.person, False)
         whole = cells.without_marks(raw.frame, marks_of(self.source, raw, roles))
+        self.people = whole[self.person] if self.person else None
         # Each row's person, or else its own number.
         self.units = people_in(whole[self.person]) if self.person else np.arange(len(whole))
         require(len(set(self.units)) > 1, "table.path", settings.path, "it has too few rows.")

@@ -72,7 +72,7 @@ class Spending:
                 if new.split != made.split:
                     raise RefusalError(
                         "This study began on another table, or with another version of fl_dp. It "
-                        "can go on only if the table is put back as it was."
+                        "can go on only if the table is put back as it was, and approved again."
                     )
                 if new.part == made.part and new != made:
                     raise RefusalError("This study began on other terms.")
@@ -83,9 +83,13 @@ class Spending:
                 f"Its limits are ε = {self.limits[0]:g} and δ = {self.limits[1]:g}."
             )
 
+    def has(self, charge: Charge) -> bool:
+        """Whether this very charge has been made."""
+        return charge in self._made()
+
     def charge(self, charge: Charge) -> None:
         """Put a charge on the disk, unless it is there already."""
-        if charge in self._made():
+        if self.has(charge):
             return
         with self.ledger.transaction():
             self.require_latest()
@@ -147,12 +151,16 @@ class Spending:
                 [study, first_round, last_round],
             )
 
+    def is_behind(self, seen: Progress | None = None) -> bool:
+        """Whether this machine has seen the ledger further on than it is."""
+        seen = seen or progress_of(self.ledger.key)
+        lacks_studies = not {charge.study for charge in self._made()} >= set(seen.studies)
+        lacks_charges = seen.epsilon > self.total()[0] * _ROUNDING
+        return lacks_studies or lacks_charges or seen.messages > self._messages()
+
     def require_latest(self) -> Progress:
         """Return how far this machine has seen the ledger come, and stop if it is behind that."""
-        seen = progress_of(self.ledger.key)
-        charged = {charge.study for charge in self._made()}
-        is_behind = seen.epsilon > self.total()[0] * _ROUNDING or not charged >= set(seen.studies)
-        if is_behind or seen.messages > self._messages():
+        if self.is_behind(seen := progress_of(self.ledger.key)):
             raise FlDpError(
                 f"The ledger {self.ledger.path} is an older copy. It has {self._messages():,} "
                 f"messages and ε = {self.total()[0]:.3g}, and this site has sent {seen.messages:,} "
@@ -164,10 +172,10 @@ class Spending:
         """Every study that the ledger, or a later copy of it, has been charged for."""
         return {*progress_of(self.ledger.key).studies, *(charge.study for charge in self._made())}
 
-    def accept_restored(self) -> None:
-        """Charge what an older copy of the ledger lacks, and take it as the latest."""
+    def accept_restored(self, least_epsilon: float, least_delta: float) -> None:
+        """Charge what an older copy of the ledger lacks, or at least so much, and go on with it."""
         seen, (epsilon, delta) = progress_of(self.ledger.key), self.total()
-        lost = max(seen.epsilon - epsilon, 0.0), max(seen.delta - delta, 0.0)
+        lost = max(seen.epsilon - epsilon, least_epsilon), max(seen.delta - delta, least_delta)
         if any(lost):
             with self.ledger.transaction():
                 self._insert(Charge(secrets.token_hex(16), "lost charges", "all", *lost, "", ""))

@@ -9,12 +9,15 @@ import yaml
 
 from fl_dp.errors import FlDpError
 from fl_dp.network.command_line import COMMANDS
+from fl_dp.network.commands import study_axes
+from fl_dp.network.coordinator import Coordinator
 from fl_dp.network.settings import settings_to_approve
 from fl_dp.network.site_commands import approve_study, check_study
 from tests.network.sites import (
     DECLARED,
     STUDY,
     Direct,
+    approve,
     coordinator,
     edit,
     path_of,
@@ -104,12 +107,101 @@ def test_a_repeated_identifier_is_noticed(name):
 
 def test_whether_a_site_joins_follows_from_its_approval_and_not_from_its_rows():
     trial()
-    approve_study(path_of("a"), settings_of())
     rewrite(ill="?", x="n/a", id=1, sex=None)
+    approve(settings_of(), "a")
     assert coordinator(names="a", approved=False).agree(Direct("a"))
-    edit("a", "table", map={"x": {"add": 1}})
-    with pytest.raises(FlDpError, match="`table` has changed"):
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda: rewrite(id=1),
+        lambda: Path("a.csv").write_bytes(b"\xe9,,"),
+        lambda: edit("a", "table", map={"x": {"add": 1}}),
+    ],
+)
+def test_a_table_that_has_changed_since_its_check_is_not_even_read(change):
+    trial()
+    approve_study(path_of("a"), settings_of())
+    change()
+    with pytest.raises(FlDpError, match=r"^a refused\. Its table, or how it is read, has changed"):
         coordinator(names="a", approved=False).agree(Direct("a"))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda: edit("a", "limits", epsilon=0.1), "Its limits are ε = 0.1"),
+        (lambda: edit("a", "limits", columns=[]), "offers no column"),
+        (lambda: approve_study(path_of("a"), settings_of()), "has been replaced"),
+        (lambda: COMMANDS["site"]([str(path_of("a")), "--withdraw"]), "approval .* has ended"),
+    ],
+)
+def test_a_site_that_has_joined_still_heeds_its_operator(change, cause):
+    trial()
+    own = coordinator(names="a")
+    study = own.agree(link := Direct("a"))
+    change()
+    with pytest.raises(FlDpError, match=cause):
+        own.train(study, link)
+    assert link.spent() == [0]
+
+
+def test_a_study_that_was_written_for_the_sites_is_approved_among_those_sites_alone():
+    trial()
+    Path("study.yaml").write_text(yaml.safe_dump(STUDY))
+    line = "study.yaml --network trial/coordinator/coordinator.yaml --write sent.yaml"
+    COMMANDS["coordinate"](line.split())
+    COMMANDS["site"]([str(path_of("a")), "--approve", "sent.yaml"])
+    with pytest.raises(FlDpError, match=r"last approval differs in sites\."):
+        coordinator(names="a", approved=False).agree(Direct("a"))
+    approve(settings_of(), "bc")
+    assert Coordinator(study_axes("sent.yaml", []), ["c", "b", "a"]).agree(Direct())
+
+
+@pytest.mark.parametrize(
+    ("columns", "reading", "changes", "cause"),
+    [
+        (
+            {"visit": np.arange(300), "patient_id": np.arange(300) // 20},
+            {"person": "visit", "unit": None},
+            {"dataset.person": "visit"},
+            "patient_id: .*20 values of visit",
+        ),
+        (
+            {"who": np.where(np.arange(300) % 2, "", "p")},
+            {"person": "who", "unit": None},
+            {"dataset.person": "who"},
+            "who: 150 rows name nobody",
+        ),
+        (
+            {"x": lambda t: (10 * t.x).where(t.index >= 30, -99)},
+            {"map": {"x": {"divide": 10}}},
+            {"dataset.missing": {"x": [-99]}},
+            "x: its map converts -99",
+        ),
+        (
+            {"size": "03/04/2021"},
+            {},
+            SIZE | {"dataset.bounds": {"x": [-3, 3]}},
+            "size: .*table.date_order",
+        ),
+    ],
+)
+def test_the_check_fails_for_other_mistakes_too(columns, reading, changes, cause):
+    trial()
+    rewrite(**columns)
+    edit("a", "table", **reading)
+    with pytest.raises(FlDpError, match=cause):
+        check_study(path_of("a"), settings_of(changes))
+
+
+def test_the_check_fails_where_stray_quotes_have_swallowed_rows():
+    trial()
+    rewrite(remark=["x"] * 9 + ["Q"] + ["x"] * 190 + ["xQ"] + ["x"] * 99)
+    Path("a.csv").write_text(Path("a.csv").read_text().replace("Q", '"'))
+    with pytest.raises(FlDpError, match=r"remark: .*stray quote"):
+        check_study(path_of("a"), settings_of())
 
 
 @pytest.mark.parametrize(

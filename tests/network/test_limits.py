@@ -12,7 +12,7 @@ from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.network.files import SiteFile
 from fl_dp.network.ledger_file import LedgerFile, start_ledger
 from fl_dp.network.site import Site
-from fl_dp.network.site_commands import accept_restored, approve_study, show_log
+from fl_dp.network.site_commands import accept_restored, approve_study, new_ledger, show_log
 from fl_dp.network.spending import Charge, Spending
 from fl_dp.network.trial import make_trial
 from fl_dp.network.wire import RefusalError
@@ -56,6 +56,14 @@ def test_an_older_ledger_is_noticed_and_can_go_on_only_with_what_it_lacks_charge
         Direct()
     accept_restored(path_of("a"))
     assert Direct().spent() == pytest.approx([2] * 3, rel=0.01)
+
+
+def test_where_the_machine_cannot_tell_what_a_copy_lacks_the_operator_must():
+    trial()
+    with pytest.raises(FlDpError, match="--lost EPSILON DELTA"):
+        accept_restored(path_of("a"))
+    accept_restored(path_of("a"), lost=[4, 1e-5])
+    assert Direct().spent() == [4, 0, 0]
 
 
 def test_a_ledger_restored_on_a_new_machine_is_named_before_any_mask_is_used_twice(monkeypatch):
@@ -102,8 +110,10 @@ def test_a_new_trial_keeps_the_ledger_of_a_table_that_has_one(table):
 def test_a_site_does_not_start_on_an_empty_ledger_beside_one_that_was_charged():
     trial()
     run(Direct())
-    start_ledger(Path("trial/sites/a/empty.db"))
     edit("a", None, ledger="empty.db")
+    with pytest.raises(FlDpError, match="Name that one as `ledger`"):
+        new_ledger(path_of("a"))
+    start_ledger(Path("trial/sites/a/empty.db"))
     with pytest.raises(FlDpError, match="would start again from nothing"):
         Direct()
 
@@ -152,7 +162,7 @@ def test_a_ledger_keeps_that_an_answer_left_but_not_the_answer_once_it_is_saved(
     show_log(path_of("a"))
     log = capsys.readouterr().out
     lines = "approved the study", "127.0.0.1:1 proposed", "Charged ε = 2", '"gradients" 3 time(s)'
-    assert all(line in log for line in lines) and "has finished" in log
+    assert all(line in log for line in (*lines, "sizes, 240 and 60", "has finished"))
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from fl_dp.gate.training import TrainingGate
 from fl_dp.network.ledger_file import LedgerFile, start_ledger
 from fl_dp.network.spending import Charge, Spending
 from fl_dp.network.wire import Message, RefusalError
-from tests.network.sites import Direct, Killed, approve, coordinator, edit, run, trial
+from tests.network.sites import Direct, Killed, approve, coordinator, edit, run, settings_of, trial
 
 
 @pytest.fixture
@@ -125,6 +125,8 @@ def test_a_study_cannot_go_on_with_other_terms_or_another_table(joined):
     approve(longer["settings"], "a")
     assert "other terms" in told(link.sites["a"], longer).head["refusal"]
     pd.read_csv("a.csv").assign(x=0).to_csv("a.csv", index=False)
+    assert "has changed" in told(link.started("a"), terms).head["refusal"]
+    approve(settings_of(), "a")
     assert "another table" in told(link.started("a"), terms).head["refusal"]
 
 

@@ -282,7 +282,7 @@ def test_a_simulated_runs_settings_train_on_real_sites():
         STUDY | {"dataset": "table", "dataset.path": "?.csv", "algorithm": "fedprox"}
     )
     axes = commands.study_axes(chosen.run_id.item(), [])
-    commands.write_study(axes, Path("study.yaml"))
+    commands.write_study(axes, list(NAMES), Path("study.yaml"))
     approve(settings_to_approve(Path("study.yaml")))
     own = Coordinator(axes, list(NAMES))
     stored = own.train(own.agree(link := Direct()), link)
