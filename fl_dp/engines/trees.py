@@ -1,5 +1,6 @@
 """Grows the trees of `model=trees`, by scikit-learn's histogram gradient boosting, on the host."""
 
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from fl_dp.data.dataset import Split
 from fl_dp.engines.lane import blanks_of
 from fl_dp.errors import FlDpError
-from fl_dp.models.losses import CROSS_ENTROPY, HAZARD
+from fl_dp.models.losses import CROSS_ENTROPY, CauseHazards, Hazard
 from fl_dp.models.trees import LEAF, Ensemble, FittedTrees, Forest
 from fl_dp.streams import Streams
 
@@ -25,7 +26,7 @@ def grow_trees(forest: Forest, train: Split, rows: np.ndarray, streams: Streams)
     The same rows and streams give the same trees.
     """
     generator = streams.generator("trees")
-    copies = forest.outputs if forest.loss == HAZARD else 1
+    copies = forest.outputs if isinstance(forest.loss, Hazard | CauseHazards) else 1
     most_rows = _MOST_CELLS // (train.features.shape[1] * copies)
     usable = rows[~blanks_of(train)[rows]]
     sample = train[np.sort(generator.permutation(usable)[:most_rows])]
@@ -36,33 +37,45 @@ def grow_trees(forest: Forest, train: Split, rows: np.ndarray, streams: Streams)
     if forest.loss == CROSS_ENTROPY:
         targets = sample.labels
         classes = tuple(np.unique(targets).tolist())
-    elif forest.loss == HAZARD:
-        inputs, targets, weights = _by_interval(sample, forest.outputs)
+    elif isinstance(forest.loss, Hazard | CauseHazards):
+        inputs, targets, weights = _by_interval(sample, forest.loss, forest.outputs)
     else:
         targets = sample.targets(1)[:, 0]
     booster = _boosted(inputs, targets, weights, seed)
     return FittedTrees(forest, ensemble_of(booster, inputs[:_ROWS_COMPARED]), classes)
 
 
-def _by_interval(rows: Split, intervals: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Repeat each row for every interval that it reached, with the interval as its last input.
+def _by_interval(
+    rows: Split, loss: Hazard | CauseHazards, outputs: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Repeat each row for every output's interval in which it was at risk, with that output's index
+    as its last input.
 
-    The result is those inputs, whether the event came in the interval, and the part of the
-    interval for which the row was at risk.
+    The result is those inputs, their targets, and the part of the interval for which the row was at
+    risk. A target is whether the event came then, or for `CauseHazards` the rate of that.
     """
-    exposed, events = HAZARD.exposure(np.zeros((len(rows), intervals)), rows.targets(intervals))
-    row, interval = np.nonzero(exposed > 0)
-    inputs = np.column_stack([np.asarray(rows.features)[row], interval])
-    return inputs, (events[row, interval] > 0).astype(int), exposed[row, interval]
+    exposed, events = loss.exposure(np.zeros((len(rows), outputs)), rows.targets(outputs))
+    row, output = np.nonzero(exposed > 0)
+    inputs = np.column_stack([np.asarray(rows.features)[row], output])
+    exposed, events = exposed[row, output], events[row, output]
+    if isinstance(loss, CauseHazards):
+        return inputs, events / exposed, exposed
+    return inputs, (events > 0).astype(int), exposed
 
 
 def _boosted(inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray | None, seed: int) -> Any:
-    """Fit scikit-learn's classifier if the targets are integers, and otherwise its regressor."""
+    """Fit scikit-learn's classifier if the targets are integers, and otherwise its regressor.
+
+    Numbers with weights are rates, and get the Poisson loss.
+    """
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
     if targets.dtype.kind == "i":
         kind = HistGradientBoostingClassifier
         fewest_rows = np.unique(targets, return_counts=True)[1].min()
+    elif weights is not None:
+        kind = partial(HistGradientBoostingRegressor, loss="poisson")
+        fewest_rows = np.count_nonzero(targets)
     else:
         kind = HistGradientBoostingRegressor
         fewest_rows = len(targets)
@@ -92,8 +105,10 @@ def ensemble_of(booster: Any, inputs: np.ndarray) -> Ensemble:
         ensemble = _copied(booster)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise refusal from error
-    predict = getattr(booster, "decision_function", booster.predict)
-    if not np.allclose(ensemble.sums(inputs), predict(inputs).reshape(len(inputs), -1)):
+    sums = getattr(booster, "decision_function", booster.predict)(inputs)
+    if booster.loss == "poisson":
+        sums = np.log(sums)
+    if not np.allclose(ensemble.sums(inputs), sums.reshape(len(inputs), -1)):
         raise refusal
     return ensemble
 

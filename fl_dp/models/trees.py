@@ -12,12 +12,27 @@ import numpy as np
 from fl_dp.errors import FlDpError, require
 from fl_dp.models.fitted import Head
 from fl_dp.models.interface import Inputs, shape_of
-from fl_dp.models.losses import CROSS_ENTROPY, HAZARD, HAZARD_START, SQUARED_ERROR, Loss, softmax
+from fl_dp.models.losses import (
+    CROSS_ENTROPY,
+    HAZARD,
+    HAZARD_START,
+    SQUARED_ERROR,
+    CauseHazards,
+    Hazard,
+    Loss,
+    softmax,
+)
 from fl_dp.needs import Need
 from fl_dp.streams import Streams
 
 # The losses that trees can be grown on, by the names under which a stored model has them.
-_LOSSES: dict[str, Loss] = {"classes": CROSS_ENTROPY, "quantity": SQUARED_ERROR, "hazards": HAZARD}
+_LOSSES: dict[str, Loss] = {
+    "classes": CROSS_ENTROPY,
+    "quantity": SQUARED_ERROR,
+    "hazards": HAZARD,
+    "rates": CauseHazards(1),
+    "competing rates": CauseHazards(2),
+}
 TREE_LOSSES = tuple(_LOSSES.values())
 LEAF = -1  # in place of the column that a node splits on
 _LEAST_PROBABILITY = 1e-9
@@ -124,8 +139,8 @@ class FittedTrees:
         """Compute the (rows, outputs) scores of (rows, features) in float32, after any head."""
         if self.forest.loss == CROSS_ENTROPY:
             scores = self._log_probabilities(features)
-        elif self.forest.loss == HAZARD:
-            scores = self._hazard_scores(features)
+        elif isinstance(self.forest.loss, Hazard | CauseHazards):
+            scores = self._hazard_scores(features, self.forest.loss)
         else:
             scores = self.ensemble.sums(features)
         if self.head:
@@ -141,15 +156,18 @@ class FittedTrees:
         probabilities[:, self.classes] = softmax(logits)[:, : len(self.classes)]
         return np.log(probabilities.clip(min=_LEAST_PROBABILITY))
 
-    def _hazard_scores(self, features: np.ndarray) -> np.ndarray:
-        """Find the scores that `Hazard` turns into the trees' log-odds for each interval."""
-        intervals = self.forest.outputs
-        inputs = np.pad(features, ((0, 0), (0, 1)))  # the last one is the interval
-        log_odds = np.empty((len(features), intervals))
-        for interval in range(intervals):
-            inputs[:, -1] = interval
-            log_odds[:, interval] = self.ensemble.sums(inputs)[:, 0]
-        mixing = HAZARD.log_odds(np.eye(intervals)) - HAZARD_START
+    def _hazard_scores(self, features: np.ndarray, loss: Hazard | CauseHazards) -> np.ndarray:
+        """Find the scores that the loss turns into the trees' log-odds for each output."""
+        outputs = self.forest.outputs
+        inputs = np.pad(features, ((0, 0), (0, 1)))  # the last one is the output's index
+        log_odds = np.empty((len(features), outputs))
+        for output in range(outputs):
+            inputs[:, -1] = output
+            log_odds[:, output] = self.ensemble.sums(inputs)[:, 0]
+        if isinstance(loss, CauseHazards):  # whose trees give a hazard's logarithm
+            hazards = np.exp(log_odds)
+            log_odds = hazards + np.log(-np.expm1(-hazards))
+        mixing = loss.log_odds(np.eye(outputs)) - HAZARD_START
         return (log_odds - HAZARD_START) @ np.linalg.inv(mixing)
 
     def with_head(self, head: Head) -> "FittedTrees":

@@ -18,6 +18,7 @@ import fl_dp
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.quantities import read_quantity
 from fl_dp.data.sources.table import Table
+from fl_dp.network.settings import study_for_sites
 from fl_dp.tracking.store import Store
 from tests import figures
 
@@ -123,6 +124,21 @@ def test_rows_that_enter_late_give_the_risks_from_time_zero(small, shape, compet
     assert fl_dp.load_model(result).columns == ("age", "dose")
     assert error_of(result, competing) < 0.025
     assert abs(result["calibration/mean_error"]) < 0.05
+
+
+@pytest.mark.parametrize("competing", [False, True])
+def test_the_trees_ceiling_has_the_same_risks(small, competing):
+    rows, trees = with_late_entry(cohort(competing, rows=10_000)), {"model": "trees", "nodes": 1}
+    result = run(rows, COMPETING, {"dataset.entry": "since"}, trees, mechanism="none", rounds=1)
+    assert error_of(result, competing) < 0.05
+
+
+@pytest.mark.parametrize("setting", ["dataset.entry", "dataset.competing"])
+def test_real_sites_refuse_what_their_kernel_cannot_train(small, setting):
+    study = {"dataset.target": "days", "dataset.event": "status", "dataset.features": ("age",)}
+    axes = {key: [value] for key, value in (study | {"epsilon": 1, setting: 2}).items()}
+    with pytest.raises(fl_dp.FlDpError, match=f"^{setting}=2: real sites do not take this"):
+        study_for_sites(axes)
 
 
 def test_on_the_scale_of_age_risks_start_where_the_rows_do(small, capsys):

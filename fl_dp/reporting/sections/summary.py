@@ -115,12 +115,15 @@ def _data(cell: Cell) -> str:
     """Describe a cell's dataset, target and held-out rows in one sentence."""
     path = cell["dataset.path"]
     positive = cell["dataset.positive"]
+    entry, competing = cell["dataset.entry"], cell["dataset.competing"]
     favourable = cell.runs[0].tags.get(FAVOURABLE_TAG)
     text = joined(
         f"{cell['dataset']} (synthetic data)" if cell.synthetic else str(cell["dataset"]),
         f"from {path}" if path else "",
         f"predicting {cell['dataset.target']}",
         "" if cell["dataset.event"] is None else f"the time to the event {cell['dataset.event']}",
+        "" if entry is None else f"with follow-up from {entry}",
+        "" if competing in (None, "[]") else f"with {competing} as competing events",
         "" if positive is None else f"with {positive} as the positive class",
         "" if favourable is None else f"with {favourable} as the outcome that people want",
         f"scored on {cell.rows.held_out:,} held-out rows" if cell.rows else "",
