@@ -93,8 +93,7 @@ def check_events(table: Prepared) -> None:
         )
     if not any(events.label_of(name) == EVENT for name in names):
         table.doubt(f"dataset.event={column.name}: no row has the event.")
-    others = _unexplained_values(table)
-    if not all(map(_means_censoring, others)):
+    if others := further_causes(table):
         table.doubt(
             f"dataset.event: besides the event, {column.name} holds "
             f"{', '.join(map(repr, others[:_MOST_LISTED]))}. List those that are other events, "
@@ -105,15 +104,19 @@ def check_events(table: Prepared) -> None:
         table.notes.append(f"left out {unknown:,} row(s) with no {column.name}")
 
 
+def further_causes(table: Prepared) -> list[str]:
+    """Return the values that would count as censoring, though nothing shows that they are."""
+    return [name for name in _unexplained_values(table) if not _means_censoring(name)]
+
+
 def plain_competing_events(table: Prepared) -> list[str]:
     """Return the values that are neither the event nor censoring, if the column shows which are.
 
     It does where some value plainly means censoring, as 0 does among 0, 1 and 2. This reads all the
     rows, so it is only for a study.
     """
-    others = _unexplained_values(table)
-    competing = [name for name in others if not _means_censoring(name)]
-    return competing if competing != others else []
+    causes = further_causes(table)
+    return causes if causes != _unexplained_values(table) else []
 
 
 def _unexplained_values(table: Prepared) -> list[str]:
