@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from importlib import import_module
@@ -38,7 +39,7 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(_skip_last_collection)
     arguments = sys.argv[1:]
-    commands = {
+    commands: dict[str, Callable[[list[str]], None]] = {
         "ui": _ui,
         "report": _report,
         "export": _export,
