@@ -13,11 +13,15 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.config.jobs.setup import Setup
+from fl_dp.data.columns import prepare
 from fl_dp.data.doubts import doubt_copies
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.entry import doubt_unnamed_entry
+from fl_dp.data.events import further_causes
 from fl_dp.data.labels import reader_for
 from fl_dp.data.reading import cells, meanings, notation, redcap
+from fl_dp.data.stages import Raw
 from fl_dp.errors import FlDpError
 from fl_dp.network import tables
 from fl_dp.network.files import TableFile
@@ -70,6 +74,8 @@ def check(settings: TableFile, setup: Setup) -> Checked:
             faults = ["it seems to hold dates, so set table.date_order"]
         lines[name] = {"missing": f"{1 - len(filled) / len(frame):.0%}", "cells": found}
         misfits += [Misfit(name, fault) for fault in faults]
+    if setup.schema.event is not None:
+        misfits += _of_follow_up(setup, table, frame)
     outcome, of_outcome = _of_outcome(setup, frame, declared)
     return Checked(pd.DataFrame(lines).T, notes + outcome, misfits + of_outcome)
 
@@ -176,6 +182,24 @@ def _of_numbers(filled: pd.Series, declared: Declarations) -> tuple[str, list[st
     elif can_be_judged and np.ptp(numbers) < _LEAST_OF_THE_RANGE * (high - low):
         faults.append(f"its numbers span only {span}, of the bounds {bounds}. {convert}")
     return f"{span}; {outside:.1%} outside {bounds}", faults
+
+
+def _of_follow_up(setup: Setup, table: SiteTable, frame: pd.DataFrame) -> Iterator[Misfit]:
+    """Yield the signs of competing events and of late entry, which real sites cannot model."""
+    target, event = str(setup.source.target), str(setup.schema.event)
+    whole = table.raw.frame.assign(**{name: frame[name].array for name in frame})
+    source = replace(table.source, target=target, positive=setup.source.positive)
+    prepared = prepare(source, Raw(whole), Schema(event=event, person=table.person), sealed=True)
+    if causes := further_causes(prepared):
+        yield Misfit(
+            event,
+            f"{', '.join(map(repr, causes[:4]))} would count as censoring. If that is a competing "
+            "event, the risks will be too high, and real sites cannot allow for it",
+        )
+    prepared.notes.clear()
+    doubt_unnamed_entry(prepared)
+    if prepared.notes:
+        yield Misfit(target, "its rows seem to start after time 0, which real sites cannot model")
 
 
 def _of_outcome(

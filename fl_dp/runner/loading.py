@@ -202,10 +202,16 @@ class Loader:
             return
         if setup.assembly.private and setup.assembly.unit == "record":
             require_rows_apart(data)
-        if setup.assembly.unit == "person" and (advice := about_rows_in_series(data)):
-            if not setup.stated_unit and setup.schema.split != "coins":
+        if setup.assembly.unit == "person" and data.entry is not None:
+            if setup.schema.split == "coins" and not setup.stated_unit:  # whatever the rows hold
+                raise FlDpError(
+                    "Where ε protects people, and a follow-up is cut into several rows, the risks "
+                    "come out too high. If each person has one row, set privacy.unit=person. "
+                    "Otherwise set privacy.unit=row: a person with k rows then gets kε."
+                )
+            if (advice := about_rows_in_series(data)) and not setup.stated_unit:
                 raise FlDpError(f"{advice} To go on all the same, set privacy.unit=person.")
-            self._note([Finding(advice, "private warning")])
+            self._note([Finding(advice, "private warning")] if advice else [])
         if not setup.stated_unit and data not in self._checked_for_people:
             require_one_row_each(data)
             self._checked_for_people.add(data)

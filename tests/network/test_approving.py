@@ -88,6 +88,19 @@ def test_the_check_shows_what_the_study_would_read_and_cost(capsys):
         check_study(path_of("a"), settings_of({"epsilon": 6}))
 
 
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [({"died": np.arange(300) % 3}, "competing event"), ({"tstart": 1}, "start after time 0")],
+)
+def test_the_check_shows_follow_up_that_real_sites_would_misread(columns, message):
+    trial()
+    settings = settings_of(SURVIVAL | {"dataset.positive": 1})
+    check_study(path_of("a"), settings)
+    rewrite(**columns)
+    with pytest.raises(FlDpError, match=message):
+        check_study(path_of("a"), settings)
+
+
 def test_a_real_difference_can_be_confirmed():
     trial()
     rewrite(size=lambda t: t["size"] / 64)

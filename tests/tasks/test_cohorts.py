@@ -249,6 +249,8 @@ def test_one_row_of_each_persons_series_is_not_trained_on_unawares(small, capsys
     settings = {"dataset.entry": "since", "dataset.person": "patient", "epsilon": 8, "rounds": 1}
     with pytest.raises(fl_dp.FlDpError, match="risks come out too high"):
         run(rows, settings)
+    with pytest.raises(fl_dp.FlDpError, match="If each person has one row"):
+        run(rows, settings, seed=None)
     for unit in ("row", "person"):
         run(rows, settings, {"privacy.unit": unit})
         assert ("risks come out too high" in "".join(capsys.readouterr())) == (unit == "person")
