@@ -111,6 +111,7 @@ class Loader:
     def _load(self, setup: Setup) -> Loaded:
         if error := self._unavailable.get(value_key(setup.source)):
             raise error
+        _require_unit_under_entry(setup)
         if not _loads_itself(setup.source):  # the schema's estimator needs the task and δ
             setup = self._with_follow_up(self._with_task(setup))
             setup = _with_delta(setup, self._count_training_rows(setup))
@@ -202,16 +203,10 @@ class Loader:
             return
         if setup.assembly.private and setup.assembly.unit == "record":
             require_rows_apart(data)
-        if setup.assembly.unit == "person" and data.entry is not None:
-            if setup.schema.split == "coins" and not setup.stated_unit:  # whatever the rows hold
-                raise FlDpError(
-                    "Where ε protects people, and a follow-up is cut into several rows, the risks "
-                    "come out too high. If each person has one row, set privacy.unit=person. "
-                    "Otherwise set privacy.unit=row: a person with k rows then gets kε."
-                )
-            if (advice := about_rows_in_series(data)) and not setup.stated_unit:
+        if setup.assembly.unit == "person" and (advice := about_rows_in_series(data)):
+            if not setup.stated_unit:
                 raise FlDpError(f"{advice} To go on all the same, set privacy.unit=person.")
-            self._note([Finding(advice, "private warning")] if advice else [])
+            self._note([Finding(advice, "private warning")])
         if not setup.stated_unit and data not in self._checked_for_people:
             require_one_row_each(data)
             self._checked_for_people.add(data)
@@ -269,3 +264,14 @@ def _require_ids_fit(setup: Setup, data: Dataset, model: Any) -> None:
             raise
         advice = "A table's numbers are centred and scaled, so give ids with dataset=arrays."
         raise FlDpError(f"{error} {advice}") from error
+
+
+def _require_unit_under_entry(setup: Setup) -> None:
+    """In a release, no row may decide whether a person's follow-up is cut into several rows."""
+    is_release = setup.schema.split == "coins" and setup.assembly.unit == "person"
+    if is_release and setup.schema.entry is not None and not setup.stated_unit:
+        raise FlDpError(
+            "Where ε protects people, and a follow-up is cut into several rows, the risks come out "
+            "too high. If each person has one row, set privacy.unit=person. Otherwise set "
+            "privacy.unit=row: a person with k rows then gets kε."
+        )
