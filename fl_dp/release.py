@@ -17,6 +17,7 @@ from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError, StoppedError, require
 from fl_dp.evaluation.metrics import metric_of
 from fl_dp.exporting.folder import model_files, require_free, write_folder
+from fl_dp.exporting.inputs import require_exportable
 from fl_dp.exporting.statement import statement
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
@@ -53,6 +54,7 @@ def export_run(store: Store, run_id: str, changes: Axes, wanted: Wanted, force: 
     """
     require_free(wanted.out)
     model = read_model(store, run_id, wanted.client)
+    require_exportable(model[0])
     run = upgraded_run(store.run(run_id))
     advice = "it writes the run's own model, and so takes no settings."
     require(not (force and changes), "force", "true", advice)

@@ -24,7 +24,7 @@ from fl_dp.methods.solver import minimise
 from fl_dp.models.dense import Logistic, Mlp, Svm
 from fl_dp.streams import Streams
 from tests.accounting.test_calibration import exact_delta
-from tests.builders import EQUAL, job, synthetic, trained
+from tests.builders import EQUAL, job, started, synthetic, trained
 
 OUTPUT, OBJECTIVE = Output(2.0, 1.0, 0.05), Objective(2.0, 1.0, 0.05)
 
@@ -157,10 +157,10 @@ def test_client_level_bounds_one_client_and_adds_the_accounted_noise():
 @pytest.mark.slow
 def test_client_level_samples_clients_by_poisson_and_survives_an_empty_round():
     settings = job(mechanism=ClientLevel(0.1), algorithm=EQUAL, nodes=10, rounds=300)
-    done = trained(synthetic(), settings)
-    assert not done.failure
-    each_round = (replace(done.server.round(done.state), number=number) for number in range(1, 301))
-    counts = [len(done.parts.participation.sample(round)) for round in each_round]
+    assert not trained(synthetic(), settings).failure
+    (run,) = started(synthetic(), settings)  # since a gate draws for each round only once
+    each_round = (replace(run.server.round(run.state), number=number) for number in range(1, 301))
+    counts = [len(run.parts.participation.sample(round)) for round in each_round]
     assert 0 in counts
     assert (np.mean(counts), np.var(counts)) == pytest.approx((1.0, 0.9), abs=0.2)
 

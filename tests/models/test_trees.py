@@ -177,8 +177,7 @@ def test_stored_trees_are_plain_arrays_without_dp_and_are_never_exported(table):
     assert repr(model).endswith("risks over time, no DP>")
     with pytest.raises(FlDpError, match="no PyTorch module"):
         model.module()
-    with pytest.raises(FlDpError, match=r"without DP|no DP"):
-        fl_dp.export(run, "out")
-    with pytest.raises(FlDpError, match="cannot be exported, even by force"):
-        fl_dp.export(run, "out", force=True)
+    for force in (False, True):
+        with pytest.raises(FlDpError, match="cannot be exported, even by force"):
+            fl_dp.export(run, "out", force=force)
     assert not Path("out").exists()
