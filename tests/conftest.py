@@ -8,6 +8,7 @@ import gc
 import os
 import shutil
 import sqlite3
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -34,8 +35,11 @@ settings.load_profile("seeded")
 
 
 def pytest_collection():
+    import absl.logging
     import torch
 
+    # Hydra's logging closes every handler, and absl's would then close pytest's capture.
+    absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
     torch.set_num_threads(1)
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
