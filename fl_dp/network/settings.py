@@ -101,7 +101,7 @@ _OF_SIMULATION = "partition", "nodes", "seed", "device", "engine", "audit", "bas
 _OF_READING = (
     *("path", "test_path", "columns", "encoding", "sheet", "member", "decimal", "date_order"),
     *("split", "split_seed", "folds", "schema", "coarsen", "client_column", "hold_out"),
-    *("drop", "log_counts", "validation_fraction"),
+    *("drop", "log_counts", "validation_fraction", "map", "differs"),
 )
 
 
@@ -195,16 +195,18 @@ def _settings_of(setup: Setup) -> Settings:
     return settings
 
 
+def _is_of_simulation(key: str) -> bool:
+    section, name, *_ = [*key.split("."), ""]
+    return section in _OF_SIMULATION or (section == "dataset" and name in _OF_READING)
+
+
 def _for_sites(axes: Axes) -> Axes:
     """The settings without those of a simulation, and with the features and the task stated."""
     advice = "each site has a table; name its columns, with dataset=table."
     require(
         axes.get("dataset", ["table"]) == ["table"], "dataset", axes.get("dataset", [""])[0], advice
     )
-    unread = [f"dataset.{name}" for name in _OF_READING]
-    kept = {
-        k: v for k, v in axes.items() if k.split(".")[0] not in _OF_SIMULATION and k not in unread
-    }
+    kept = {key: values for key, values in axes.items() if not _is_of_simulation(key)}
     kept |= {key: [value] for key, value in FIXED.items()}
     first = plan_sweep(Composer.standalone(), kept)[0]
     source = first.source

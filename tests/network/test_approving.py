@@ -101,6 +101,11 @@ def test_the_check_shows_follow_up_that_real_sites_would_misread(columns, messag
         check_study(path_of("a"), settings)
 
 
+def test_a_simulations_map_of_its_sites_is_not_sent():
+    mapped = {"dataset.map": {"a": {"x": {"divide": 10}}}, "dataset.differs": ["b"]}
+    assert settings_of(mapped) == settings_of()
+
+
 def test_a_real_difference_can_be_confirmed():
     trial()
     rewrite(size=lambda t: t["size"] / 64)

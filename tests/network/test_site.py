@@ -208,6 +208,6 @@ def test_a_run_goes_on_after_any_failure_and_no_release_is_made_twice():
     for name, request, reply in (each for each in link.sent if each[2].arrays):
         key = name, *request.head.values()
         assert answers.setdefault(key, reply.packed()) == reply.packed()
-    assert len(link.seen) > 2 and len(answers) == 3 * (3 * 4 + 8 + 1)
+    assert len(link.seen) > 2 and len(answers) == 3 * (3 * 4 + 8 + 3)
     assert link.spent() == pytest.approx([2] * 3, rel=0.01)
     assert len(coordinator().store.runs_so_far()) == 1
