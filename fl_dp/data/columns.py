@@ -7,6 +7,7 @@ import pandas as pd
 
 from fl_dp.data.encoding.fitting import IDENTIFIER, MOST_VALUES, Declarations
 from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.exposure import exposure_in
 from fl_dp.data.reading import cells
 from fl_dp.data.reading.meanings import names_a_person, names_weights, row_numbers_among
 from fl_dp.data.settings import ALL_COLUMNS, DatasetSettings, listed, marks_by_column
@@ -113,10 +114,13 @@ def inputs_of(table: Prepared, screened: dict[str, str], private: bool) -> Input
         advice = "a column to encode cannot be the target, be left out or be named twice."
         free = name not in (roles.target, *left_out) and encoded.count(name) == 1
         require(free, "dataset.text or dataset.images", name, advice)
-    wanted = frame if settings.features is None or not (features or encoded) else features
+    exposure = exposure_in(table)
+    takes_all = settings.features is None or not (features or encoded)
+    wanted = list(frame) if takes_all else [*features, exposure]
     chosen = [c for c in frame if c in wanted and c not in (roles.target, *left_out, *encoded)]
     numbering = row_numbers_among([c for c in frame if c != roles.target])
     doubted = [c for c in chosen if declarations.infers and not declarations.declares(c)]
+    doubted = [c for c in doubted if c != exposure]
     left_out |= {c: IDENTIFIER for c in doubted if c in numbering or names_a_person(c)}
     left_out |= {c: WEIGHTS for c in doubted if names_weights(c) and c not in features}
     return Inputs([c for c in chosen if c not in left_out], left_out, declarations)

@@ -101,6 +101,8 @@ class Dataset:
     folds: np.ndarray | None = None
     bands: dict[str, tuple[float, ...]] = field(default_factory=dict)  # protected numbers' cuts
     entry: str | None = None  # the column that has each row's time of entry, if rows may enter late
+    exposure: str | None = None  # the column that the question is about
+    reference: dict[str, str] = field(default_factory=dict)  # `dataset.reference`, by column
 
     @property
     def has_positive(self) -> bool:

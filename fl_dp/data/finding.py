@@ -23,6 +23,7 @@ from fl_dp.data.encoding.fitting import (
     fit_columns,
 )
 from fl_dp.data.encoding.schema import Estimate, Estimator, fit_encoding
+from fl_dp.data.exposure import require_whole
 from fl_dp.data.grouping import declared_bands, find_bands, find_groups
 from fl_dp.data.quantities import as_number
 from fl_dp.data.reading import cells
@@ -89,6 +90,7 @@ def find_schema(
     also_read = [*roles.protected, *encoded_columns(frame, table.schema)]
     encoding = encoding.with_marks(table.marks, also_read)
     left_out = inputs.left_out | useless
+    require_whole(table, encoding, left_out, declarations, estimate is not None)
     return TableSchema(encoding, target, groups, target.favourable(table), left_out), sides
 
 

@@ -13,6 +13,7 @@ import pandas as pd
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.features import Encoding
 from fl_dp.data.encoding.sparse import Features
+from fl_dp.data.exposure import exposure_in, reference_levels
 from fl_dp.data.groups import Groups
 from fl_dp.data.stages import Prepared, Raw
 from fl_dp.data.targets import Target
@@ -70,6 +71,8 @@ class TableSchema:
             scale=self.target.number(),
             entry=roles.entry if table.schema.enters_late else None,
             client_column=roles.clients,
+            exposure=exposure_in(table),
+            reference=reference_levels(table, self.encoding),
             bands={name: tuple(cuts) for name, cuts in self.groups.bands.items()},
         )
 

@@ -17,6 +17,7 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.parsing.overrides import Axes
 from fl_dp.config.parsing.study_file import read_study
 from fl_dp.config.sweeps.sweep import plan_sweep
+from fl_dp.data.exposure import MUST_BE_DECLARED
 from fl_dp.data.reading import cells
 from fl_dp.errors import FlDpError, require
 from fl_dp.federated.parts import Participation
@@ -76,7 +77,8 @@ _TYPES: dict[str, Any] = {
     "dataset.task": _Option,
     "dataset.target": _Name,
     "dataset.features": list[_Name],
-    **{f"dataset.{k}": _Name | None for k in ("event", "person")},
+    **{f"dataset.{k}": _Name | None for k in ("event", "person", "exposure")},
+    "dataset.reference": dict[_Name, _Value] | None,
     **{f"dataset.{k}": _Names for k in ("protected", "dates")},
     **{f"dataset.{k}": _Values for k in ("positive", "privileged", "favourable")},
     **{f"dataset.{k}": _Cuts for k in ("bounds", "bands", "knots")},
@@ -217,6 +219,12 @@ def _for_sites(axes: Axes) -> Axes:
         kept["dataset.features"] = [declared]
     elif not isinstance(source.features, tuple):
         kept["dataset.features"] = [[source.features]]
+    if (exposure := first.schema.exposure) is not None:
+        is_declared = cells.fold(exposure) in map(cells.fold, [*source.bounds, *source.categories])
+        require(is_declared, "dataset.exposure", exposure, MUST_BE_DECLARED)
+        (features,) = kept.get("dataset.features", [source.features])
+        if cells.fold(exposure) not in map(cells.fold, features):
+            kept["dataset.features"] = [[*features, exposure]]
     if first.schema.task == "auto":
         bounded = cells.fold(source.target) in map(cells.fold, source.bounds)
         kept["dataset.task"] = ["regression" if bounded else "classification"]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.coarsening import coarsened
-from fl_dp.data.encoding.features import Encoding, Feature, Number
+from fl_dp.data.encoding.features import Category, Encoding, Feature, Number
 from fl_dp.data.encoding.fitting import (
     FREE_TEXT,
     Declarations,
@@ -18,7 +18,7 @@ from fl_dp.data.encoding.fitting import (
     holds_sentences,
 )
 from fl_dp.data.reading.cells import fold
-from fl_dp.data.settings import Values, listed
+from fl_dp.data.settings import Value, Values, listed
 from fl_dp.data.splitting.folds import MOST_FOLDS
 from fl_dp.errors import require
 
@@ -43,6 +43,8 @@ class Schema:
     person: str | int | None = _neutral(None)
     favourable: str | bool | int | float | None = _neutral(None)
     task: str = _neutral("auto")  # or the name of a file in conf/task/
+    exposure: str | int | None = _neutral(None)
+    reference: dict[str, Value] | None = field(default=None, metadata={"neutral": True})
     one_vs_rest: bool = _neutral(False)
     event: str | int | None = _neutral(None)
     competing: Values = field(default=None, metadata={"neutral": True})
@@ -141,7 +143,10 @@ def fit_encoding(
             replace(f, flags_missing=True) if isinstance(f, Number) else f for f in features
         ]
     elif schema.coarsen and not estimate:
-        features = coarsened(features, rows, units, declarations, notes)
+        exposure = None if schema.exposure is None else fold(schema.exposure)
+        whole = [f for f in features if isinstance(f, Category) and fold(f.column) == exposure]
+        others = [feature for feature in features if feature not in whole]
+        features = [*whole, *coarsened(others, rows, units, declarations, notes)]
     for column, column_features in estimated.items():
         features += column_features
         if not column_features:
