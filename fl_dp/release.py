@@ -24,7 +24,7 @@ from fl_dp.runner.execute import execute
 from fl_dp.tasks.built_in import built_in_tasks
 from fl_dp.terminal import say
 from fl_dp.tracking.formats import upgraded_run
-from fl_dp.tracking.models import WITHOUT_DP, Stored, read_model, read_privacy
+from fl_dp.tracking.models import WITHOUT_DP, Stored, read_effects, read_model, read_privacy
 from fl_dp.tracking.runs import FINGERPRINT_TAG, GUARANTEE_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
@@ -189,4 +189,5 @@ def _write(
         all_faults.append(_FAILED_AUDIT)
     readers = {reader.id for table in fingerprints for reader in store.readers_of(table)}
     text = statement(run, privacy, all_faults, len(readers - {run.id}))
-    write_folder(wanted.out, model_files(*model) | {"privacy.md": text.encode()})
+    files = model_files(*model, read_effects(store, run))
+    write_folder(wanted.out, files | {"privacy.md": text.encode()})

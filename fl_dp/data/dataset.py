@@ -151,6 +151,12 @@ class Dataset:
         """What a model is built for: the width, or the shape of a row that has several axes."""
         return self.encoding.inputs if self.encoding.block else self.width
 
+    def without_rows(self) -> "Dataset":
+        """Return the classes, the encoding and the columns' roles alone."""
+        no_rows = self.test[np.zeros(0, int)]
+        roles: dict[str, Any] = {"exposure": self.exposure, "reference": self.reference}
+        return Dataset(no_rows, no_rows, self.classes, encoding=self.encoding, **roles)
+
     def with_row_norm(self, norm: float) -> "Dataset":
         """Scale rows down to a length of `norm`: these, and all that the model is later given."""
         train, test = (

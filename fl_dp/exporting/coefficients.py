@@ -23,6 +23,11 @@ _UNITS = {
     "month": ("per month", "the date's month, from 1 to 12"),
 }
 _IF_MISSING = "In place of the term above, if the cell is empty or unreadable."
+_NO_EFFECTS = (
+    "These numbers predict, and are no effects: clipping, noise and early stopping can change "
+    "their size and their sign. For effects with intervals, train with algorithm=newton."
+)
+_SEE_EFFECTS = "These numbers predict. The effects, with their intervals, are in effects.csv."
 _ROW_NORM = (
     "Add up this and every other term but the intercept, and multiply the sum by min(1, value / "
     "length), so a long row's coefficients count for less. The squared length is the sum over a "
@@ -35,7 +40,9 @@ def _coefficients(about: dict[str, Any], state: dict[str, np.ndarray]) -> Coeffi
     return task_of_export(about).coefficients(weights, biases, about)
 
 
-def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str:
+def coefficients_csv(
+    about: dict[str, Any], state: dict[str, np.ndarray], has_effects: bool = False
+) -> str:
     """Write a linear model's terms as CSV text. `about` is the content of encoding.json."""
     weights, bias, titles, meaning = _coefficients(about, state)
     terms, offset, start = [], np.zeros_like(bias), 0
@@ -53,7 +60,8 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
         terms.append(
             {"column": entry["column"], "term": "encoded", "weights": np.nan * bias, "note": note}
         )
-    note = f"Add to this the terms that apply to a row. {meaning}"
+    note = f"Add to this the terms that apply to a row. {meaning} "
+    note += _SEE_EFFECTS if has_effects else _NO_EFFECTS
     first: list[Term] = [{"term": "intercept", "weights": bias + offset, "note": note}]
     lengths = []
     if norm := about["row_norm"]:
@@ -62,7 +70,7 @@ def coefficients_csv(about: dict[str, Any], state: dict[str, np.ndarray]) -> str
         first.append({"term": "row_norm", "value": norm, "weights": offset, "note": _ROW_NORM})
     table = pd.DataFrame(
         [term | dict(zip(titles, term["weights"], strict=True)) for term in first + terms],
-        columns=["column", "term", "value", *titles, "low", "high", *lengths, "note"],
+        columns=["column", "term", "value", *titles, "held_from", "held_to", *lengths, "note"],
     )
     return _text(table)
 
@@ -105,14 +113,15 @@ def _number(feature: Number, weights: np.ndarray) -> tuple[list[Term], np.ndarra
     per_unit = {"term": term, "weights": slope, "centre": feature.centre, "scale": feature.scale}
     if np.isinf(feature.low):  # an array's number has no bounds, and is never missing
         return [per_unit], shift
-    note = f"Multiply by {unit}, held between low and high."
+    note = f"Multiply by {unit}, kept between held_from and held_to."
     missing = {
         "term": "missing",
         "weights": weights[1:].sum(axis=0) - shift,
         "square": int(feature.flags_missing),
         "note": _IF_MISSING,
     }
-    return [per_unit | {"low": feature.low, "high": feature.high, "note": note}, missing], shift
+    held = {"held_from": feature.low, "held_to": feature.high, "note": note}
+    return [per_unit | held, missing], shift
 
 
 def _levels(feature: Category, weights: np.ndarray) -> tuple[list[Term], np.ndarray]:

@@ -23,8 +23,13 @@ _LIBRARIES = {
 _UNFINISHED = ".unfinished-export-"  # starts the name of the folder in which the files are made
 
 
-def model_files(stored: dict[str, Any], state: dict[str, np.ndarray]) -> dict[str, bytes]:
-    """Return every file of an export but the privacy statement, by name."""
+def model_files(
+    stored: dict[str, Any], state: dict[str, np.ndarray], effects: bytes | None = None
+) -> dict[str, bytes]:
+    """Return every file of an export but the privacy statement, by name.
+
+    `effects` is the run's effects.csv, if it has one.
+    """
     from fl_dp.exporting.program import exported_program
 
     about = describe_inputs(stored)
@@ -33,10 +38,13 @@ def model_files(stored: dict[str, Any], state: dict[str, np.ndarray]) -> dict[st
         **script_files(),
     }
     if linear := len(stored["model"].get("sizes", ())) == 2:
-        texts["coefficients.csv"] = coefficients_csv(about, state)
+        texts["coefficients.csv"] = coefficients_csv(about, state, effects is not None)
     if _has_curves(about):
         texts["curves.csv"] = curves_csv(about, state)
     texts["README.md"] = _readme(about, linear)
+    if effects is not None:
+        texts["effects.csv"] = effects.decode()
+        texts["README.md"] += "- `effects.csv` has each term's effect, with a 95% interval.\n"
     files = {name: text.encode() for name, text in texts.items()}
     return files | {_MODEL: exported_program(stored, state)}
 

@@ -35,6 +35,7 @@ class Algorithm(Method):
 
     aggregates: ClassVar[bool] = True  # whether there is one global model
     communicates: ClassVar[bool] = True  # whether the clients send anything
+    takes_one_round: ClassVar[bool] = False  # whatever `rounds` says
 
     def requirements(self) -> Iterator[Requirement]:
         """What the settings that every algorithm has need, at their values here."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields, replace
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset
 from fl_dp.errors import FlDpError, require
+from fl_dp.federated.algorithm import Constraint
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.automatic import CLIP_NORM
 from fl_dp.federated.averaging import Averaging
@@ -18,7 +19,7 @@ from fl_dp.federated.job_settings import JobSettings
 from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Parts, WeightedMean
 from fl_dp.federated.statistics import require_declared
-from fl_dp.models.dense import Svm
+from fl_dp.models.dense import Logistic, Svm
 from fl_dp.models.trees import Trees
 from fl_dp.needs import Need, Requirement, name_of, require_met
 
@@ -65,7 +66,7 @@ class Assembly:
         """Whether the job is private, and only a postprocessor can be the part that adds noise."""
         parts = self.parts
         elsewhere = self.clips or parts.solver or parts.row_release or self.server_adds_noise
-        return self.private and not elsewhere
+        return self.private and not (elsewhere or parts.estimator)
 
 
 def put_together(job: JobSettings) -> Assembly:
@@ -92,10 +93,13 @@ def put_together(job: JobSettings) -> Assembly:
             "shared out. Return a mechanism's own from `controllers(privacy)`."
         )
     clips, private = mechanism.clips(budget.epsilon), not budget.noiseless
+    average = job.training.average
+    if protected.estimator:  # which takes no local steps
+        clips, average = False, 0.0
     parts = replace(
         protected,
         step=replace(protected.step, automatic_clipping=clips and privacy.clipping == "automatic"),
-        server_optimizer=Averaging.of(protected.server_optimizer, job.training.average, job.rounds),
+        server_optimizer=Averaging.of(protected.server_optimizer, average, job.rounds),
         controllers=controllers,
     )
     needs_of_parts = (
@@ -106,6 +110,8 @@ def put_together(job: JobSettings) -> Assembly:
 
     guarantee = "nominal" if job.leak else mechanism.guarantee
     reads = _settings_read(job, private, statistics_share + calibration_share > 0, clips)
+    if parts.estimator:
+        reads = reads - {"clip_norm", "clipping", "accountant", "composition"} | {"unit"}
     sums_steps = mechanism.unit == "record" and not parts.solver
     return Assembly(
         parts=parts,
@@ -125,6 +131,7 @@ def put_together(job: JobSettings) -> Assembly:
 
 def check_fit(job: JobSettings, assembly: Assembly) -> None:
     """Refuse settings that cannot go together."""
+    _check_estimator(job, assembly)
     _check_noise(job, assembly)
     require_met(_requirements(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
@@ -145,6 +152,9 @@ def check_data(job: JobSettings, assembly: Assembly, data: Dataset, rows: int = 
     if (weights := job.training.class_weights) is not None:
         advice = f"give one for each class, in this order: {', '.join(data.classes)}."
         require(len(weights) == len(data.classes), "training.class_weights", list(weights), advice)
+    if assembly.parts.estimator and data.person:
+        advice = "an interval must allow for a person's rows being alike; leave it unset."
+        require(assembly.unit == "person", "privacy.unit", "row", advice)
     job.algorithm.check(data)
     job.constraint.check(data)
 
@@ -179,9 +189,10 @@ def _budget_of_mechanism(job: JobSettings, share_taken: float) -> Privacy:
 def _is_recalibrated(job: JobSettings, unprotected: Parts) -> bool:
     """Whether the job is recalibrated.
 
-    It is not if class weights, a constraint or a user's loss shift its predictions on purpose.
+    It is not if class weights, a constraint or a user's loss shift its predictions on purpose,
+    or if an estimator fits it, which clips no gradient.
     """
-    if job.calibration != "auto":
+    if job.calibration != "auto" or unprotected.estimator:
         return False
     if unprotected.step.class_weights or unprotected.controllers:
         return False
@@ -260,6 +271,32 @@ def _lacking(job: JobSettings, assembly: Assembly) -> list[Need]:
     return [need for need in met if not met[need]]
 
 
+def _check_estimator(job: JobSettings, assembly: Assembly) -> None:
+    """Refuse the settings that an estimator would ignore, since it takes no local steps."""
+    if not (estimator := assembly.parts.estimator):
+        return
+    estimator.check_task(job.task)
+    mechanism, privacy, training = job.mechanism, job.privacy, job.training
+    is_gaussian = mechanism.sums_clients and mechanism.clips(1.0) and mechanism.unit == "record"
+    is_plain = assembly.parts == replace(assembly.view.unprotected, step=assembly.parts.step)
+    is_linear = isinstance(job.model, Logistic) and not isinstance(job.model, Svm)
+    needs = {
+        "model=logistic or additive": is_linear,
+        "privacy.clipping=fixed": privacy.clipping == "fixed",
+        "mechanism=dpsgd or none": is_plain and (is_gaussian or not mechanism.reads),
+        "constraint=none": type(job.constraint) is Constraint,
+        "audit=none": type(job.audit) is Audit,
+        "rounds=1": job.rounds == 1,
+        "algorithm.participation=1": job.algorithm.participation == 1,
+        "epsilon in place of privacy.noise_multiplier": not privacy.noise_multiplier,
+        "training.l2=0": not training.l2,
+        "training.class_weights=null": training.class_weights is None,
+        "local_metrics=false": not job.local_metrics,
+    }
+    for need, is_met in needs.items():
+        require(is_met, "algorithm", name_of(job.algorithm), f"it needs {need}.")
+
+
 def _check_noise(job: JobSettings, assembly: Assembly) -> None:
     """In a private job, only the mechanism may read rows, and one of its parts must add noise."""
     unprotected, parts = assembly.view.unprotected, assembly.parts
@@ -280,7 +317,7 @@ def _check_noise(job: JobSettings, assembly: Assembly) -> None:
 def _check_privacy_settings(job: JobSettings, assembly: Assembly) -> None:
     """Refuse a `privacy` setting that the mechanism would otherwise ignore or misread."""
     privacy, reads = job.privacy, job.mechanism.reads
-    if CLIP_NORM in job.automatic and "clip_norm" in reads and assembly.private:
+    if CLIP_NORM in job.automatic and "clip_norm" in assembly.reads and assembly.private:
         advice = "it is for a row's gradient, which is not clipped here; give a number."
         require(assembly.clips, CLIP_NORM, "auto", advice)
     if privacy.clipping != "fixed" and {"clip_norm", "epsilon"}.intersection(reads):

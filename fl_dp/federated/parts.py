@@ -13,15 +13,18 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
+import pandas as pd
 
 from fl_dp.arrays import Array, beside
+from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import ClientStep
 from fl_dp.federated.round import Memory, Round
 from fl_dp.federated.statistics import Controller
 from fl_dp.gate.client import ClientPlan
-from fl_dp.gate.query import Query
+from fl_dp.gate.query import Arrays, Ask, Public, Query
 from fl_dp.gate.training import RowRelease, Solver
 from fl_dp.needs import Need, Requirement, name_of
+from fl_dp.tasks.task import Task
 
 Weighting = Literal["size", "equal", "noise"]
 
@@ -46,6 +49,27 @@ class Drift(Protocol):
 
         It is float32 of (participants, weights), or None.
         """
+
+
+class Estimator(Protocol):
+    """Fits a linear model from queries alone, in one round and in place of all the other parts.
+
+    Its queries have the purpose "training", and their shares add up to one Gaussian release.
+    """
+
+    def check_task(self, task: Task) -> None:
+        """Refuse a task that it cannot fit."""
+
+    def queries(self, task: Task, inputs: int) -> list[tuple[Query, Arrays]]:
+        """Every query that it asks of a table with so many inputs, with arrays of its shapes."""
+
+    def fit(
+        self, ask: Ask, about: Public, data: Dataset, task: Task, by_person: bool
+    ) -> tuple[np.ndarray, Memory]:
+        """The flat weights, and the memory for `effects`. `data` has a schema, and no rows."""
+
+    def effects(self, memory: Memory, data: Dataset, task: Task, private: bool) -> pd.DataFrame:
+        """The table that a run stores as effects.csv."""
 
 
 class Aggregator(Protocol):
@@ -166,6 +190,7 @@ class Parts:
     controllers: tuple[Controller, ...] = ()
     drift: Drift | None = None
     finetuning: Finetuning | None = None
+    estimator: Estimator | None = None
 
     @property
     def statistics(self) -> tuple[Query, ...]:

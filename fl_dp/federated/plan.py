@@ -93,6 +93,8 @@ class Plan:
         Each comes with its first public arrays. A real site takes no others, and no other shapes.
         """
         queries: list[tuple[Query, Arrays]] = [(self.parts.query, {})] if self.parts.query else []
+        if estimator := self.parts.estimator:
+            queries += estimator.queries(self.job.task, self.weights // self.outputs - 1)
         for controller in self.parts.controllers:
             memory = controller.init(len(self.clients), groups)
             queries.append((controller, controller.public(memory)))
@@ -250,7 +252,8 @@ def _calibrate(job: Job, steps: Schedule, classes: int, rounds: int) -> Sequence
     assembly = job.assembly
     view = replace(assembly.view, rounds=rounds)
     steps = replace(steps, clip_norm=_clip_norm(job))
-    training = job.mechanism.cost(view, steps, classes).calibrate(view.budget, rounds)
+    cost = Gaussian() if assembly.parts.estimator else job.mechanism.cost(view, steps, classes)
+    training = cost.calibrate(view.budget, rounds)
     samples_rows = training.sample_rate < 1 and assembly.unit != "client"
     if samples_rows and assembly.noise_is_in_postprocessors:
         raise FlDpError(

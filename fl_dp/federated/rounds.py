@@ -156,8 +156,11 @@ def _only_sums_models(run: Run) -> bool:
 
 def _receive(run: Run, broadcast: Broadcast, trained: Array, scorer: Scoring) -> _Outcome:
     """The server's half of the round, and the queries that follow it."""
-    sent = run.clients.send(broadcast, trained)
-    state = run.receive(broadcast, sent)
+    if run.parts.estimator:
+        sent, state = None, run.estimate()
+    else:
+        sent = run.clients.send(broadcast, trained)
+        state = run.receive(broadcast, sent)
     answers, models = run.ask_controllers(state), run.models(state, broadcast.number)
 
     metrics = _values_used(run, broadcast)
@@ -177,7 +180,7 @@ def _receive(run: Run, broadcast: Broadcast, trained: Array, scorer: Scoring) ->
 def _values_used(run: Run, broadcast: Broadcast) -> dict[str, float]:
     """The round's rate and clip norm, after `auto` and any steering, where the job has them."""
     assembly, steering, metrics = run.plan.assembly, broadcast.steering, {}
-    if not run.parts.solver:
+    if not (run.parts.solver or run.parts.estimator):
         metrics["training/lr"] = steering.step.lr
     if assembly.clips or (assembly.private and "clip_norm" in assembly.reads):
         metrics["training/clip_norm"] = steering.clip_norm

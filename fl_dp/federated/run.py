@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
-from fl_dp.arrays import Array, fetch
+from fl_dp.arrays import Array, beside, fetch
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
 from fl_dp.engines.trees import grow_trees
@@ -28,6 +29,7 @@ from fl_dp.streams import Secret, Streams
 from fl_dp.tasks.task import Task
 
 _FOLD, _WEIGHTS, _FINETUNING = "fold ", "weights", "finetuning"  # names in a checkpoint
+_ESTIMATOR = "estimator"
 
 
 class Models(NamedTuple):
@@ -228,6 +230,27 @@ class Run:
                 models = self.simulation.finetuned(model, broadcast.steering)
                 memory[_FINETUNING] = {"models": models}
         return replace(state, memory=memory)
+
+    def estimate(self) -> State:
+        """The state after the one round of a job with an estimator, which is shown no row."""
+        estimator, state = self.parts.estimator, self.state
+        assert estimator
+        weights, memory = estimator.fit(
+            self.clients.ask,
+            Public(1, state.weights),
+            self.data.without_rows(),
+            self.job.task,
+            self.plan.assembly.unit == "person",
+        )
+        weights = beside(state.weights, weights)
+        return replace(state, weights=weights, memory=state.memory | {_ESTIMATOR: memory})
+
+    def effects(self) -> pd.DataFrame | None:
+        """The table of effects of a finished job, or None if no estimator fitted it."""
+        if not (estimator := self.parts.estimator):
+            return None
+        memory, private = fetch(self.state.memory[_ESTIMATOR]), self.plan.assembly.private
+        return estimator.effects(memory, self.data.without_rows(), self.job.task, private)
 
     def ask_controllers(self, state: State) -> list[Answers]:
         """The answers to each controller, about the state that `receive` gave."""

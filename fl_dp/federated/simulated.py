@@ -44,8 +44,9 @@ def open_gate(
         by_person = None if people is None else People.of(indices, people, data.train)
         if by_person:
             indices = by_person.one_row_each(Streams(seed, client.index))
+        to_draw_from = by_person if draws_anew else None
         clients.append(
-            Client(**vars(client), rows=indices, people=by_person if draws_anew else None)
+            Client(**vars(client), rows=indices, people=to_draw_from, whole_people=by_person)
         )
     neighbours = plan.job.mechanism.neighbours
     return TrainingGate(plan.ledger, seed, neighbours, plan.assembly.private, data, clients)
@@ -133,12 +134,12 @@ class SimulatedClients:
         return answers._replace(clients=[self.plan.clients[c.index] for c in answers.clients])
 
     def lanes(self, broadcast: Broadcast) -> list[Lane]:
-        """The participants' local steps, or none if a solver takes their place."""
+        """The participants' local steps, or none if a solver or an estimator takes their place."""
         number, weights, participants, steering, drifts = broadcast
         for index in participants:
             if not self[index].joins(number):
                 raise UnchargedError(f"client {index}'s ledger does not cover this round")
-        if self.plan.parts.solver:
+        if self.plan.parts.solver or self.plan.parts.estimator:
             return []
         return [
             self.gate.lane(

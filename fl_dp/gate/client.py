@@ -89,6 +89,11 @@ class People(NamedTuple):
         _, starts, person = np.unique(people[rows[order]], return_index=True, return_inverse=True)
         return cls(rows[order], starts, np.bincount(person, ~blank[order], len(starts)))
 
+    def first(self, count: int) -> "People":
+        """The first so many people."""
+        end = self.starts[count] if count < len(self.starts) else len(self.rows)
+        return People(self.rows[:end], self.starts[:count], self.usable[:count])
+
     def one_row_each(self, streams: Streams) -> np.ndarray:
         """A random row of each person, which is blank only if all of that person's rows are."""
         draws = streams.generator("people").random(len(self.starts))
@@ -103,6 +108,7 @@ class Client(ClientPlan):
     # come last.
     rows: np.ndarray = field(kw_only=True)
     people: People | None = field(default=None, kw_only=True)  # to draw anew from, in each round
+    whole_people: People | None = field(default=None, kw_only=True)  # for a `Moment` to read
     # The noise of the round at hand. The gate sets it for a solver or a row release.
     private_sum: PrivateSum = field(default=None, kw_only=True, repr=False)  # type: ignore[assignment]
 

@@ -11,6 +11,7 @@ from fl_dp.arrays import Array, namespace
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.engines.lane import Engine
 from fl_dp.gate.client import Client, ClientPlan
+from fl_dp.gate.moments import Moment
 from fl_dp.gate.query import Public, Query
 
 
@@ -70,12 +71,14 @@ class ScoredRows:
 
 
 class Selection(NamedTuple):
-    """The rows that one query reads. There is one for each unit that ε protects."""
+    """The rows that one query reads. There is one for each unit that ε protects, unless the
+    query is a `Moment`, which reads all of a person's."""
 
     clients: Sequence[ClientPlan]
     rows: Any  # each client's in turn, as anything that has a length and can be sliced
     ends: Sequence[int]  # the first is 0, and the others are where each client's rows end
     blank: Array = None  # whether each row must add nothing; None if no row can be blank
+    starts: np.ndarray | None = None  # where each person's rows begin, if they may have several
 
 
 class PrivateRows(Protocol):
@@ -113,18 +116,24 @@ class EncodedRows:
     def select(self, query: Query, public: Public) -> Selection:
         """The answering clients' rows. Their scores are kept for as long as the weights stay."""
         clients = [client for client in self._clients if query.is_asked_of(client, public.round)]
-        key = query.most_rows, *(client.index for client in clients)
+        key = query.most_rows, isinstance(query, Moment), *(client.index for client in clients)
         if key not in self._last_places:
-            self._last_places = {key: self._places(clients, query.most_rows)}
+            self._last_places = {key: self._places(clients, query)}
         places, last = self._last_places[key], self._last_scored
         if not (last and last[0] is places and last[1] is public.weights):
             last = self._last_scored = places, public.weights, self._scored(places, public.weights)
         blank = None if self._split.blank is None else places.column("blank")
-        return Selection(clients, last[2], places.ends, blank)
+        return Selection(clients, last[2], places.ends, blank, places.starts)
 
-    def _places(self, clients: Sequence[Client], most_rows: int | None) -> "_Places":
+    def _places(self, clients: Sequence[Client], query: Query) -> "_Places":
         """The clients' rows, without those that an audit planted."""
-        by_client = [client.rows[: client.size : client.stride(most_rows)] for client in clients]
+        by_client = [c.rows[: c.size : c.stride(query.most_rows)] for c in clients]
+        people = [c.whole_people.first(c.size) for c in clients if c.whole_people]
+        starts = None
+        if people and isinstance(query, Moment):
+            by_client = [of_client.rows for of_client in people]
+            offsets = np.cumsum([0, *map(len, by_client)])
+            starts = np.concatenate([p.starts + at for p, at in zip(people, offsets, strict=False)])
         indices, split, put = np.concatenate(by_client), self._split, self._engine.put
         makers = {
             "indices": lambda: put(indices),
@@ -134,7 +143,8 @@ class EncodedRows:
             "features": lambda: put(np.asarray(split.features[indices])),
             "on_host": lambda: replace(split[indices], blank=None),
         }
-        return _Places(indices, np.cumsum([0, *map(len, by_client)]).tolist(), _lazily(makers))
+        ends = np.cumsum([0, *map(len, by_client)]).tolist()
+        return _Places(indices, ends, _lazily(makers), starts)
 
     def _scored(self, places: "_Places", weights: Array) -> ScoredRows:
         engine = self._engine
@@ -163,6 +173,7 @@ class _Places(NamedTuple):
     indices: np.ndarray
     ends: list[int]
     column: Callable[[str], Any]
+    starts: np.ndarray | None
 
 
 def _lazily(

@@ -16,6 +16,7 @@ import numpy as np
 
 from fl_dp.arrays import Array, beside, cast, count, namespace
 from fl_dp.errors import FlDpError
+from fl_dp.gate.moments import Moment, moment_sums
 from fl_dp.gate.query import Arrays, Histogram, KeyCounts, Query
 from fl_dp.gate.row_by_row import RowByRow, require_rows_apart
 from fl_dp.gate.rows import ScoredRows, Selection
@@ -39,8 +40,13 @@ def bounded_sums(query: Query, selection: Selection, public: Arrays) -> Array:
     """The exact sum of each client's rows, as float64 of (clients, ...)."""
     with np.errstate(all="ignore"):
         if not _is_built_in(query):
+            if isinstance(query, Moment):  # whose selection has several rows of a person
+                raise FlDpError(f"{type(query).__name__} cannot be a Moment; subclass Query.")
             return _sums_row_by_row(query, selection, public)
         require_rows_apart(query, public, selection.rows)
+        if isinstance(query, Moment):
+            _, rows, ends, blank, starts = selection
+            return moment_sums(query, public, rows.on_host, ends, blank, starts)
         if isinstance(query, Histogram):
             return _counts(query, selection, public)
         return _sums_in_bulk(query, selection, public)
@@ -51,7 +57,7 @@ def _is_built_in(query: Query) -> bool:
 
     That includes the code of any object that it holds, such as a task.
     """
-    names = "answer", "contributions", "axes", "cells", "keys", "sensitivity"
+    names = "answer", "contributions", "axes", "cells", "keys", "sensitivity", "factors", "total"
     methods = [getattr(query, name) for name in names if hasattr(query, name)]
     if not all(method.__module__.startswith("fl_dp.") for method in methods):
         return False
@@ -81,7 +87,7 @@ def _counts(query: Histogram, selection: Selection, public: Arrays) -> Array:
 
 
 def _sums_in_bulk(query: Query, selection: Selection, public: Arrays) -> Array:
-    clients, rows, ends, blank = selection
+    clients, rows, ends, blank, _ = selection
     bound, sums = query.sensitivity("add_remove"), [0.0] * len(clients)
     on_host = not isinstance(rows, ScoredRows) or namespace(rows.labels) is np
     at_once = _ROWS_AT_ONCE if on_host else len(rows)

@@ -147,7 +147,8 @@ class SiteStudy:
         told whether the request leads to a new charge.
         """
         request_digest = hashlib.sha256(self._terms_digest.digest() + packed).digest()
-        if request.query == GRADIENTS and self.study:
+        # Without clipping, as under an estimator, local steps would have no noise.
+        if request.query == GRADIENTS and self.study and self.study.plan.assembly.clips:
             purpose, answer = "training", self._gradients(self.study, request, message)
         elif request.query in self._queries:
             query, arrays = self._queries[request.query]

@@ -20,6 +20,7 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.sections import summary
 from fl_dp.reporting.sections.best_settings import best_settings
 from fl_dp.reporting.sections.clients import clients
+from fl_dp.reporting.sections.effects import effects
 from fl_dp.reporting.sections.joining import who_gains
 from fl_dp.reporting.sections.new_sites import at_new_sites
 from fl_dp.reporting.sections.privacy_cost import cost_of_privacy
@@ -100,6 +101,7 @@ def _standard_results(study: Study, options: Options, most_charts: int | None) -
     caption = "Every setting, as its mean over the seeds, with 95% intervals."
     every_setting = metrics.results_table("results", caption, study.cells, study, options)
     return [
+        effects(study),
         cost_of_privacy(study, options),
         which_wins(study, options),
         who_gains(study),

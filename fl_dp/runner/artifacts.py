@@ -23,8 +23,9 @@ from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import chosen_in
 from fl_dp.runner.model_files import ClientModels, StoredModel, write_json
 from fl_dp.runner.spec import JobSpec
+from fl_dp.spreadsheet import write_csv
 from fl_dp.streams import Secret
-from fl_dp.tracking.models import brief_privacy
+from fl_dp.tracking.models import EFFECTS, brief_privacy
 
 _MOST_CLIENTS_IN_METRICS = 50
 
@@ -56,6 +57,8 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
     names = _client_names(run, named)
     model = _stored_model(run, final.models, brief_privacy(privacy), spec.model_digest)
     model.save(folder / "model", _client_models(run, final.models, names))
+    if (effects := run.effects()) is not None:
+        write_csv(effects, folder / EFFECTS)
     if final.predictions is None:
         return {}
     if settings["dataset"]["log_counts"]:

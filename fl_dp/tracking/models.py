@@ -20,6 +20,7 @@ from fl_dp.tracking.runs import StoredRun
 from fl_dp.tracking.store import Store
 
 Stored = tuple[dict[str, Any], dict[str, np.ndarray]]  # its description, and its weights by name
+EFFECTS = "effects.csv"  # the artifact of a run that estimated effects
 WITHOUT_DP = {"epsilon": None, "delta": 0.0, "guarantee": "none"}
 
 
@@ -36,6 +37,14 @@ def read_privacy(store: Store, run_id: str) -> dict[str, Any]:
     """Read a finished run's privacy.json."""
     with store.artifact(run_id, "privacy.json") as file:
         return upgraded_privacy(json.loads(file.read_bytes()), store.run(run_id))
+
+
+def read_effects(store: Store, run: StoredRun) -> bytes | None:
+    """Read a finished run's effects.csv, or return None if its algorithm estimates no effects."""
+    if run.params.get("algorithm") != "newton":
+        return None
+    with store.artifact(run.id, EFFECTS) as file:
+        return file.read_bytes()
 
 
 def read_model(store: Store, run_id: str, client: object = None) -> Stored:

@@ -11,7 +11,7 @@ from fl_dp.errors import FlDpError
 
 def loaded(schema, arm=None, **settings):
     draw = np.random.default_rng(5)
-    arm = draw.choice(["a", "b", "c"], 400, p=[0.485, 0.485, 0.03]) if arm is None else arm
+    arm = draw.choice(["a", "b", "c"], 400, p=[0.49, 0.49, 0.02]) if arm is None else arm
     frame = pd.DataFrame({"Arm": arm, "x": draw.normal(size=400), "y": draw.integers(2, size=400)})
     return Table(frame=frame, target="y", **settings).load(Schema(coarsen=True, **schema))
 

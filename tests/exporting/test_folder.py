@@ -433,7 +433,7 @@ def from_the_table(table, row, titles):
         own = table[table["column"] == column.replace("=", "'=")]
         for _, term in own.iterrows():
             if isinstance(meaning, dict) and term["term"] in meaning:
-                held = np.fmin(np.fmax(meaning[term["term"]], term["low"]), term["high"])
+                held = np.fmin(np.fmax(meaning[term["term"]], term["held_from"]), term["held_to"])
                 terms.append(term[titles] * held)
                 squares += ((held - term.get("centre", 0)) / term.get("scale", 1)) ** 2
             elif (meaning or "missing") in (term["term"], term["value"]):

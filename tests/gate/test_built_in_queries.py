@@ -38,7 +38,8 @@ def planned_queries():
     for axes in settings:
         chosen = plan_sweep(Composer.standalone(), axes)[0].job
         methods = {name: getattr(chosen, name) for name in ("algorithm", "constraint", "privacy")}
-        (run,) = started(DATA, job(calibration="auto", **methods))
+        rounds = min(chosen.rounds, 2)
+        (run,) = started(DATA, job(calibration="auto", l2=0, rounds=rounds, **methods))
         queries |= {query.key: (query, arrays) for query, arrays in run.plan.queries(3)}
     scores = NoisyScorer(run.job.task, DATA, 90, 1.0).queries()
     thresholds = [CountsAroundCuts(np.array([-1.0, 0, 1]), by_group) for by_group in (False, True)]

@@ -89,8 +89,10 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     """Compose a job's settings, fill in their defaults, and build and check the job."""
     assignment = _with_custom_model(assignment)
     tree, stock_targets = _compose(composer, assignment)
-    basics = construct(Basics, tree)
     kinds = {group: locate(group, tree[group].get("_target_")) for group in COMPONENTS}
+    if getattr(kinds["algorithm"], "takes_one_round", False):
+        tree["rounds"] = 1
+    basics = construct(Basics, tree)
     model = _model(kinds["model"], tree["model"], tree["training"].get("loss"))
     if not model.dense:
         del kinds["model"]

@@ -33,6 +33,8 @@ def automatic_options(tree: Tree, assignment: Tree) -> Tree:
         encodes = "encoder" in options or encoder["name"] == "pretrained" or dataset.get("text")
         suits_additive = encodes or dataset["name"] == "table"
         options["model"] = "additive" if suits_additive and not wants_mlp else "mlp"
+        if tree["algorithm"]["name"] == "newton":  # whose effects are those of straight lines
+            options["model"] = "additive" if tree["model"].get("knots") else "logistic"
     return options
 
 

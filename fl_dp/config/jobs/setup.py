@@ -182,6 +182,13 @@ class Setup:
             keys |= {"privacy.delta", "privacy.accountant", "privacy.composition"}
             if not self.assembly.clips:
                 keys.add("privacy.clip_norm")
+        if self.assembly.parts.estimator:
+            keys |= {f"training.{name}" for name in plain(self.job.training)}
+            keys.add("algorithm.weighting")
+            if self.assembly.steps_together:
+                keys.add("trust.steps")
+            if hasattr(self.job.model, "smoothing"):
+                keys.add("model.smoothing")
         if self.assembly.parts.solver:
             keys |= {"training.lr", "training.batch_size", "training.local_epochs"}
         return frozenset(keys)

@@ -103,6 +103,8 @@ def _ignores(setup: Setup, key: str) -> bool:
 def _default_axes(setup: Setup) -> dict[str, list[Any]]:
     """Return a grid around the job's defaults. A setting that the user gave is not searched."""
     job, assembly = setup.job, setup.assembly
+    advice = f"{setup.typed('algorithm')} has no rate or clip norm to tune."
+    require(not assembly.parts.estimator, "tune", "grid", advice)
     rate = 0.125 if RATE in job.automatic else job.training.lr
     spans = {"training.lr": (rate / 27, rate * 9)}
     if assembly.parts.solver:  # it takes no steps

@@ -1,0 +1,1 @@
+_target_: fl_dp.methods.newton.algorithm.Newton

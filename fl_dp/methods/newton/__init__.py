@@ -1,0 +1,1 @@
+"""`algorithm=newton`: a regression from a few noisy sums, with intervals for its effects."""

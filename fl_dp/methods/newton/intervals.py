@@ -1,0 +1,81 @@
+"""Each term's estimate and standard error, from a noisy quadratic.
+
+The estimate is one plain Newton step from the quadratic's point, which undoes the shrinking on the
+way there. Its variance is a sandwich, with the gradient's noise added to the middle. The Hessian is
+noisy too, so each of its eigenvalues is taken to be rather smaller than it looks. A direction whose
+eigenvalue noise could have made is unknown, and a term that leans on one gets no number.
+"""
+
+import math
+from enum import IntEnum
+
+import numpy as np
+
+from fl_dp.federated.round import Memory
+from fl_dp.methods.newton.design import Design
+from fl_dp.methods.newton.families import Family
+from fl_dp.methods.newton.fitting import Quadratic
+from fl_dp.methods.newton.whitening import Whitening
+
+_MARGIN = 1.0  # standard deviations of noise that are taken off each eigenvalue
+_CLEAR = 1.5  # and that it needs beyond the spread of the noise's own eigenvalues, to be known
+# The variance is itself noisy. It is raised by a number of that noise's standard deviations which
+# grows with their share of it, as Student's quantile does.
+_SPREAD_MARGIN, _MOST_SPREAD_MARGIN = 2.5, 1.2
+_UNKNOWN_STD = 0.6  # of a whitened coefficient in an unknown direction
+_MOST_UNKNOWN, _MOST_ALIASED = 0.12, 1e-6  # of a term's squared length, with and without noise
+_STEP_ERROR = 0.3  # the share of the last step that the loss's third derivative may put wrong
+_MOST_ERROR = 1.0  # of a level's log-ratio under DP; beyond it the loss is far from quadratic
+_SEPARATED = 1e-7  # an exact eigenvalue below this share of the largest is taken for zero
+
+
+class Verdict(IntEnum):
+    """Whether a term has a number, or else why it has none."""
+
+    ESTIMATED = 0
+    NO_ROWS = 1  # as far as the noise lets one tell
+    UNKNOWN = 2
+
+
+def estimates(quadratic: Quadratic, design: Design, family: Family, whitening: Whitening) -> Memory:
+    """For each of the design's terms, its `estimate`, `error`, `noise` and `verdict`."""
+    plain = np.array([term.contrast for term in design.terms]).reshape(-1, len(design.numbers))
+    contrasts = np.pad(plain @ whitening.to_plain, [(0, 0), (family.intercepts, 0)])
+    values, vectors = np.linalg.eigh(quadratic.hessian)
+    noise, is_private = quadratic.hessian_noise, quadratic.hessian_noise > 0
+    least = noise * (_CLEAR + math.sqrt(len(values) / 2))
+    known = values > max(least, _SEPARATED * values[-1])
+    # Where the rows could not give so much, only noise can have lifted an eigenvalue above it.
+    known &= whitening.units * whitening.start.curvatures.sum() > least
+    along = contrasts @ vectors
+    unknown = (along[:, ~known] ** 2).sum(axis=1)
+    along, values, vectors = along[:, known], values[known], vectors[:, known]
+
+    step = -vectors.T @ quadratic.gradient / values
+    influence = along / (values - _MARGIN * noise) @ vectors.T
+    squared_influence = (influence**2).sum(axis=1)
+    sampling = np.einsum("ij,jk,ik->i", influence, quadratic.spread, influence).clip(min=0)
+    of_noise = quadratic.gradient_noise**2 + noise**2 * (step @ step)
+    from_noise = squared_influence * of_noise
+    if is_private:
+        doubt = squared_influence * quadratic.spread_noise
+        margin = _SPREAD_MARGIN * doubt / (sampling + from_noise).clip(min=1e-300)
+        from_noise += doubt * margin.clip(max=_MOST_SPREAD_MARGIN)
+        from_noise += _UNKNOWN_STD**2 * unknown + (_STEP_ERROR * along @ step) ** 2
+    errors = np.sqrt(sampling + from_noise)
+
+    most_unknown = _MOST_UNKNOWN if is_private else _MOST_ALIASED
+    is_unknown = unknown >= most_unknown * (contrasts**2).sum(axis=1)
+    if is_private and family.is_ratio:
+        is_unknown |= errors > _MOST_ERROR * np.abs(plain).max(axis=1)
+    verdicts = np.where(is_unknown, Verdict.UNKNOWN, Verdict.ESTIMATED)
+    is_rare = [whitening.rare[list(term.levels)].any() for term in design.terms]
+    verdicts[is_rare] = Verdict.NO_ROWS
+    numbers = {
+        "estimate": contrasts @ quadratic.point + along @ step,
+        "error": errors,
+        "noise": np.sqrt(from_noise),
+    }
+    has_number = verdicts == Verdict.ESTIMATED
+    memory = {name: np.where(has_number, family.unit * array, 0) for name, array in numbers.items()}
+    return memory | {"verdict": verdicts}

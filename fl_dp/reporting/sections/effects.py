@@ -1,0 +1,140 @@
+"""What privacy costs an effect estimate: each fit's intervals, beside those of the exact fit."""
+
+import io
+import math
+from collections import defaultdict
+from functools import partial
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+
+from fl_dp.evaluation.intervals import Estimate
+from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.figures.forest import MOST_PANELS, Forest, draw_forest
+from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.study import Study
+from fl_dp.tracking.models import read_effects
+
+_WIDEST = 1.25  # times the exact fit's interval, on the scale of the coefficient
+_PRIVACY_KEYS = "epsilon", "mechanism", "trust", "privacy."
+_TERM = ["column", "term", "reference"]
+
+_Fits = list[pd.DataFrame]  # the effects of each seed, by term
+
+
+def effects(study: Study) -> Section:
+    """Make the section on the runs that estimated effects. It is empty if none did."""
+    fits = {cell: _fits_of(cell) for cell in study.cells if not cell.baseline or not cell.private}
+    cells = [cell for cell in fits if fits[cell]]
+    keys = [key for key in study.axes if key != "epsilon"]
+    lines: dict[str, list[Cell]] = defaultdict(list)
+    for cell in cells:
+        if cell.private:
+            lines[cell.label(keys) if keys else ""].append(cell)
+    exact = [cell for cell in cells if not cell.private]
+    for line in lines.values():
+        line.sort(key=lambda cell: cell.claimed_epsilon)
+        line += [cell for cell in exact if _question(cell, keys) == _question(line[0], keys)][:1]
+    for cell in exact:
+        if not any(_question(cell, keys) == _question(line[0], keys) for line in lines.values()):
+            lines[cell.label(keys) if keys else ""].append(cell)
+
+    section = Section("Effects")
+    for number, (label, line) in enumerate(lines.items(), 1):
+        name = "effects" if len(lines) == 1 else f"effects_{number}"
+        _add_line(section, name, label, {cell: fits[cell] for cell in line})
+    return section
+
+
+def _fits_of(cell: Cell) -> _Fits:
+    files = (read_effects(cell.store, run) for run in cell.runs)
+    as_text = dict.fromkeys([*_TERM, "note"], str)
+    tables = (pd.read_csv(io.BytesIO(file), converters=as_text) for file in files if file)
+    return [table.set_index(_TERM) for table in tables]
+
+
+def _question(cell: Cell, keys: list[str]) -> list[object]:
+    """The swept settings that a private fit and its exact one must share."""
+    return [cell[key] for key in keys if not key.startswith(_PRIVACY_KEYS)]
+
+
+def _add_line(section: Section, name: str, label: str, fits: dict[Cell, _Fits]) -> None:
+    """Add the figure, the table and the findings of fits that differ only in ε."""
+    firsts = {_row_name(cell): seeds[0] for cell, seeds in fits.items()}
+    last = list(firsts.values())[-1]
+    exposure = list(last.index[last["exposure"]])
+    setting = f" With {label}." if label else ""
+    caption = f"Effects with 95% intervals for sampling and noise, from the first seed.{setting}"
+    terms = (exposure or list(last.index))[:MOST_PANELS]
+    section.parts.append(Chart(f"{name}_forest", caption, partial(_draw, firsts, terms)))
+    frame = pd.concat(firsts, names=["fit"]).reset_index()
+    texts = {row: table.apply(_spelt, axis=1) for row, table in firsts.items()}
+    shown = pd.concat(texts, axis=1).fillna("").reset_index()
+    section.parts.append(Table(name, caption, frame, shown))
+    if len(fits) > 1 and not list(fits)[-1].private:
+        for term in exposure[:MOST_PANELS]:
+            if finding := _least_epsilon(fits, term):
+                section.findings.append(finding + setting)
+                section.parts.append(finding)
+
+
+def _least_epsilon(fits: dict[Cell, _Fits], term: tuple[str, ...]) -> str:
+    """Say from which ε the term's interval is nearly as narrow as the exact fit's."""
+    *private, exact = fits
+    exact_row = fits[exact][0].loc[term]
+    if math.isnan(exact_row["effect"]):
+        return ""
+    start = f"Without DP, the {exact_row['measure']} of {_title(term)} is {_spelt(exact_row)}."
+    for cell in private:
+        errors = [seed["standard_error"].get(term, math.nan) for seed in fits[cell]]
+        width = np.median(np.nan_to_num(errors, nan=math.inf)) / exact_row["standard_error"]
+        if width <= _WIDEST:
+            return (
+                f"{start} The least ε at which its interval is within a quarter of that width is "
+                f"{cell.claimed_epsilon:g}, where it is {width:.2f} times as wide."
+            )
+    return f"{start} At no ε that was run is its interval within a quarter of that width."
+
+
+def _row_name(cell: Cell) -> str:
+    return f"ε = {cell.claimed_epsilon:g}" if cell.private else "exact"
+
+
+def _title(term: tuple[str, ...]) -> str:
+    column, name, reference = term
+    return f"{column} {name} against {reference}" if reference else f"{column} {name}"
+
+
+def _spelt(row: pd.Series) -> str:
+    """Write an effect with its interval, to two digits of the interval's width."""
+    if math.isnan(row["effect"]):
+        return "not estimable"
+    width = min(row["high_95"] - row["low_95"], 1) or 1
+    digits = max(1 - math.floor(math.log10(width)), 2)
+    return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*row[["effect", "low_95", "high_95"]], d=digits)
+
+
+def _draw(tables: dict[str, pd.DataFrame], terms: list[tuple[str, ...]]) -> Figure:
+    """Draw a panel for each term, and in it a row for each fit."""
+    measure = next(iter(tables.values()))["measure"].iloc[0]
+    is_ratio, panels, rows = measure.endswith("ratio"), [], {name: name for name in tables}
+    for term in terms:
+        marks = {}
+        for name, table in tables.items():
+            if term in table.index and not math.isnan(table.loc[term, "effect"]):
+                row = table.loc[term]
+                marks[name] = Estimate(row["effect"], row["low_95"], row["high_95"], 1)
+            else:
+                rows[name] = f"{name} (not estimable)" if len(terms) == 1 else name
+        panels.append(Forest(_title(term), {"": marks}, float(is_ratio)))
+    figure = draw_forest(rows, panels, f"The {measure} by ε")
+    for axes in figure.axes if is_ratio else ():
+        limits = axes.get_xlim()
+        if limits[1] > 10 * max(limits[0], 0):  # a narrow range looks alike on either scale
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+    return figure

@@ -1,0 +1,291 @@
+"""`algorithm=newton` against statsmodels, against its own claims of coverage, and as a job."""
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+
+import fl_dp
+from benchmarks.effects import FEATURES, REFERENCES, coverage, fit, population
+from fl_dp.accounting.gaussian import multiplier
+from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.sources.stroke import Stroke
+from fl_dp.errors import FlDpError
+from fl_dp.methods.newton.algorithm import Newton
+from fl_dp.network.trial import make_trial
+from fl_dp.network.wire import Message, Request
+from fl_dp.tasks.classification import Classification
+from fl_dp.tasks.regression import Regression
+from fl_dp.tasks.survival import Survival
+from fl_dp.tracking.store import Store
+from tests.builders import job, trained
+from tests.network import sites
+
+COLUMNS = "arm", "age", "stage"
+BOUNDS = {"age": (20, 100)}
+TERMS = {
+    ("arm", "treated"): "arm[T.treated]",
+    ("age", "per unit"): "age",
+    ("stage", "late"): "stage[T.late]",
+    ("stage", "middle"): "stage[T.middle]",
+}
+TASKS = {"ill": Classification(), "size": Regression(), "days": Survival()}
+
+
+def cohort(rows=1500, rows_of_a_person=1):
+    draw = np.random.default_rng(7)
+    people = rows // rows_of_a_person
+    person = np.arange(rows) % people
+    arm = draw.choice(["control", "treated"], people)[person]
+    age = draw.normal(60, 10, rows).clip(20, 100).round()
+    stage = draw.choice(["early", "middle", "late"], rows, p=[0.3, 0.55, 0.15])
+    risk = -0.4 * (arm == "treated") + 0.04 * (age - 60) + 0.8 * (stage == "late")
+    if rows_of_a_person > 1:
+        risk += draw.normal(0, 1.5, people)[person]
+    days, followed = draw.exponential(500 * np.exp(-risk)), draw.uniform(200, 400, rows)
+    outcomes = {
+        "ill": 1 * (risk - 1 > draw.logistic(size=rows)),
+        "size": (50 + 5 * risk + draw.normal(0, 6, rows)).round(1),
+        "days": np.minimum(days, followed).round(2),
+        "died": 1 * (days < followed),
+    }
+    return pd.DataFrame({"who": person, "arm": arm, "age": age, "stage": stage, **outcomes})
+
+
+def loaded(frame, target, features=COLUMNS, **schema):
+    schema = Schema(event="died" if target == "days" else None, **schema)
+    return population(frame, TASKS[target], schema, target=target, features=features, bounds=BOUNDS)
+
+
+def exact(*arguments, **schema):
+    data, task = loaded(*arguments, **schema)
+    return fit(data, task, data.train, 0.0)
+
+
+def stored_effects(run_id):
+    with Store.at(None).artifact(run_id, "effects.csv") as file:
+        return pd.read_csv(file).set_index(["column", "term"])
+
+
+def settings(frame, target="ill", **changes):
+    frame.to_csv("cohort.csv", index=False)
+    table = {"dataset": "table", "dataset.path": "cohort.csv", "dataset.target": target}
+    table |= {"dataset.features": ["age", "stage"], "dataset.exposure": "arm"}
+    table |= {"dataset.bounds.age": [20, 100]}
+    return table | {"algorithm": "newton", "nodes": 4, "device": "cpu"} | changes
+
+
+def assert_equal_to(effects, reference):
+    effects, names = effects.loc[list(TERMS)], list(TERMS.values())
+    np.testing.assert_allclose(effects["coefficient"], reference.params[names], rtol=1e-4)
+    np.testing.assert_allclose(effects["standard_error"], reference.bse[names], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("target", "model"), [("ill", smf.logit), ("size", smf.ols)])
+def test_without_dp_it_is_statsmodels(target, model):
+    frame = cohort()
+    assert_equal_to(exact(frame, target), model(f"{target} ~ arm + age + stage", frame).fit())
+
+
+def test_without_dp_hazard_ratios_are_near_coxs():
+    frame = cohort()
+    cox = smf.phreg("days ~ arm + age + stage", frame, status=frame["died"]).fit()
+    places = [cox.model.exog_names.index(name) for name in TERMS.values()]
+    effects = exact(frame, "days").loc[list(TERMS)]
+    np.testing.assert_allclose(effects["effect"], np.exp(cox.params[places]), atol=0.02)
+    np.testing.assert_allclose(effects["standard_error"], cox.bse[places], rtol=0.02)
+
+
+def test_events_after_the_last_interval_count():
+    frame = cohort()
+    data, task = loaded(frame, "days")
+    whole = fit(data, task, data.train, 0.0)["standard_error"]
+    early = fit(data, replace(task, ends=task.ends[:3]), data.train, 0.0)["standard_error"]
+    np.testing.assert_allclose(early, whole, rtol=0.01)
+
+
+def test_a_reference_level_turns_a_ratio_over():
+    usual = exact(cohort(), "ill").loc["stage", "late"]
+    turned = exact(cohort(), "ill", reference={"stage": "late"}).loc["stage", "early"]
+    assert (usual["reference"], turned["reference"]) == ("early", "late")
+    assert turned["low_95"] == pytest.approx(1 / usual["high_95"])
+
+
+def test_a_term_that_is_aliased_or_separates_gets_no_number():
+    frame = cohort()
+    frame["copy"] = frame["arm"]
+    frame.loc[frame["stage"] == "late", "ill"] = 1
+    effects = exact(frame, "ill", (*COLUMNS, "copy"))
+    assert set(effects.index[effects["effect"].notna()]) == {
+        ("age", "per unit"),
+        ("stage", "middle"),
+    }
+    assert effects.loc[("stage", "late"), "note"].startswith("not estimable")
+
+
+@pytest.mark.parametrize("target", TASKS)
+def test_intervals_cover_where_noise_is_much_of_their_width(target):
+    data, task = loaded(cohort(6000), target)
+    terms = coverage(data, task, 3000, multiplier(2.2 if target == "days" else 0.8, 1e-5), tries=80)
+    assert (terms["numbers"] >= 60).all()
+    assert (terms["covered"] >= 0.9 * terms["numbers"]).all()
+    assert terms["covered"].sum() >= 0.93 * terms["numbers"].sum()
+    assert terms["width"].between(1.2, 3.5).all()
+
+
+def test_a_budget_that_is_too_small_gives_no_number():
+    data, task = loaded(cohort(300), "ill")
+    effects = fit(data, task, data.train, multiplier(0.1, 1e-5))
+    assert effects["effect"].isna().all()
+    assert effects["note"].str.contains("at this budget").all()
+
+
+def test_with_people_the_errors_are_a_sandwich(small):
+    frame = cohort(7500, rows_of_a_person=5)
+    everyone = {"dataset.person": "who", "dataset.folds": 2, "epsilon": math.inf}
+    run = fl_dp.run(settings(frame, **everyone))
+    by_person = {"groups": frame["who"], "use_correction": False}
+    model = smf.logit("ill ~ arm + age + stage", frame)
+    effects = stored_effects(run["run_id"].iloc[0])
+    assert_equal_to(effects, model.fit(cov_type="cluster", cov_kwds=by_person))
+    private = stored_effects(
+        fl_dp.run(settings(frame, **everyone | {"epsilon": 50}))["run_id"].iloc[0]
+    )
+    errors = (table.loc[("arm", "treated"), "standard_error"] for table in (private, effects))
+    assert 0.95 < np.divide(*errors) < 1.25
+
+
+@pytest.mark.parametrize("target", TASKS)
+def test_the_stored_model_predicts_as_the_fit_does(target):
+    frame = cohort()
+    data, task = loaded(frame, target)
+    run = trained(data, job(math.inf, l2=0, rounds=1, algorithm=Newton("size"), task=task))
+    assert not run.failure
+    scores = task.link(run.architecture.scores(run.state.weights, data.train.features))
+    predicted = np.sort(task.columns(scores)["score"])
+    if target == "days":  # whose true hazard is constant
+        risk = (
+            -0.4 * (frame.arm == "treated")
+            + 0.04 * (frame.age - 60)
+            + 0.8 * (frame.stage == "late")
+        )
+        true = np.sort(1 - np.exp(-task.horizons[-1] * np.exp(risk) / 500))
+        assert abs(predicted - true).mean() < 0.03
+    else:
+        model = smf.logit if target == "ill" else smf.ols
+        expected = model(f"{target} ~ arm + age + stage", frame).fit().predict()
+        np.testing.assert_allclose(predicted, np.sort(expected), rtol=1e-3)
+
+
+def test_a_sweep_is_reported_and_exported(small, unrendered):
+    declared = {"dataset.categories.arm": ["control", "treated"], "trust": "secure_sum"}
+    chosen = settings(cohort(5000), **declared)
+    runs = fl_dp.sweep(chosen, epsilon=[0.3, 3, 8, math.inf], n_jobs=1)
+    private = runs[runs["epsilon"] < math.inf]
+    np.testing.assert_allclose(private["privacy/epsilon"], private["epsilon"], rtol=1e-6)
+    assert (private["communication/exchanges"] <= 30).all()
+    fl_dp.report()
+    page = re.sub(r"<[^>]+>", "", Path("reports/fl_dp/index.html").read_text())
+    assert "within a quarter of that width is 3," in page
+    assert list(Path("reports").rglob("effects_forest.*"))
+
+    fl_dp.export(private["run_id"].iloc[-1], out="model")
+    assert pd.read_csv("model/effects.csv")["column"][0] == "arm"
+    assert "are in effects.csv" in Path("model/coefficients.csv").read_text()
+    fl_dp.export(None, "other", chosen, algorithm="fedavg", model="logistic", rounds=2)
+    assert "are no effects" in Path("other/coefficients.csv").read_text()
+    assert not Path("other/effects.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "error"),
+    [
+        ({"model": "mlp"}, "model=logistic or additive"),
+        ({"mechanism": "output"}, "mechanism=dpsgd or none"),
+        ({"mechanism": "clip_only"}, "mechanism=dpsgd or none"),
+        ({"mechanism": "client_level"}, "mechanism=dpsgd or none"),
+        ({"training.l2": 0.1}, "training.l2=0"),
+        ({"dataset.target": "stage", "dataset.features": ["age"]}, "two classes"),
+        ({"dataset.person": "who", "privacy.unit": "row"}, "a person's rows being alike"),
+        (
+            {"dataset.target": "days", "dataset.event": "died", "dataset.entry": "size"},
+            "late entry",
+        ),
+    ],
+)
+def test_what_it_would_ignore_is_refused(small, changes, error):
+    with pytest.raises(FlDpError, match=error):
+        fl_dp.run(settings(cohort(300), **changes))
+
+
+@pytest.mark.parametrize("trust", ["local", "secure_sum"])
+def test_real_sites_give_effects_and_take_no_step_without_noise(small, trust):
+    sites.trial(rows=1500)
+    link = sites.Direct(seed=0)
+    study = {"algorithm": "newton", "dataset.exposure": "sex", "trust": trust, "epsilon": 4}
+    effects = stored_effects(sites.run(link, study).id)
+    error = effects.loc[("sex", "m"), "standard_error"]
+    assert abs(effects.loc[("sex", "m"), "coefficient"] - 1) < 5 * error < 1.5
+    assert link.spent() == pytest.approx([4] * 3, rel=1e-3)
+
+
+def test_a_site_refuses_local_steps_which_would_have_no_noise(small):
+    sites.trial()
+    link, coordinator = sites.Direct(), sites.coordinator({"algorithm": "newton"})
+    study = coordinator.agree(link)
+    weights = {"weights": np.zeros(study.plan.weights, np.float32)}
+    request = Message(Request(query="gradients", round=1).model_dump(), weights).packed()
+    assert "no query 'gradients'" in Message.of(link.sites["a"].answer(request)).head["refusal"]
+
+
+ASPIRIN, AGE = ("RXASP", "y"), ("AGE", "per unit")
+PUBLISHED = {ASPIRIN: (-0.0662, 0.0388), AGE: (0.0634, 0.0021)}  # of statsmodels, on all the rows
+STROKE = {
+    "dataset.features": list(FEATURES),
+    "dataset.exposure": "RXASP",
+    "dataset.reference": REFERENCES,
+    "algorithm": "newton",
+    "model": "logistic",
+    "trust": "secure_sum",
+    "epsilon": 1,
+}
+
+
+@pytest.mark.slow
+def test_aspirins_adjusted_odds_ratio_in_the_stroke_trial(small, real_data):
+    path = str(Path(real_data, "stroke"))
+    simulated = STROKE | {"dataset": "stroke", "dataset.path": path, "dataset.folds": 2}
+    simulated |= {"dataset.bounds": {"AGE": [16, 99], "RSBP": [70, 295]}, "device": "cpu"}
+    without, private = (
+        stored_effects(fl_dp.run(simulated | {"epsilon": epsilon})["run_id"].iloc[0])
+        for epsilon in (math.inf, 1)
+    )
+
+    frame = Stroke(path=path, target="DEAD6M").read()
+    names = ["uk", "ital", "swit", "pola", "other"]
+    country = frame["COUNTRY"].str.lower()
+    for name, rows in frame.groupby(country.where(country.isin(names), "other")):
+        rows[[*FEATURES, "DEAD6M"]].to_csv(f"{name}.csv", index=False)
+    limits = {"epsilon": 1.0, "delta": 1e-5, "trust": ["secure_sum"]}
+    limits["columns"] = [*FEATURES, "DEAD6M"]
+    files = {name: Path(f"{name}.csv") for name in names}
+    make_trial(Path("trial"), files, "127.0.0.1:1", limits, {"unit": "row"}, new_ledgers=True)
+    levels = {name: sorted(frame[name].unique()) for name in ("RXASP", "SEX", "RCONSC", "STYPE")}
+    study = STROKE | {"dataset.target": "DEAD6M", "dataset.test_fraction": 0.05}
+    study["dataset.categories"] = levels | {"DEAD6M": [0, 1]}
+    study["dataset.bounds"] = simulated["dataset.bounds"]
+    on_sites = stored_effects(sites.run(sites.Direct(names, seed=0), study).id)
+
+    for term, (coefficient, error) in PUBLISHED.items():
+        assert without.loc[term, "coefficient"] == pytest.approx(coefficient, abs=6e-5)
+        assert without.loc[term, "standard_error"] == pytest.approx(error, abs=6e-5)
+        assert private.loc[term, "low_95"] < math.exp(coefficient) < private.loc[term, "high_95"]
+    assert private.loc[ASPIRIN, "standard_error"] < 1.25 * PUBLISHED[ASPIRIN][1]
+    aspirin = on_sites.loc[ASPIRIN]
+    assert aspirin["low_95"] < math.exp(PUBLISHED[ASPIRIN][0]) < aspirin["high_95"]
+    assert aspirin["standard_error"] < 1.5 * PUBLISHED[ASPIRIN][1]
