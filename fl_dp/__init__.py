@@ -7,12 +7,21 @@ from typing import TYPE_CHECKING, Any
 from fl_dp.errors import FlDpError
 
 if TYPE_CHECKING:
-    from fl_dp.api import export, report, run, sweep
+    from fl_dp.api import describe, export, report, run, sweep
     from fl_dp.predictor import load_model
     from fl_dp.reporting.runs.results import load_results
 
 __version__ = "0.1.0"
-__all__ = ["FlDpError", "export", "load_model", "load_results", "report", "run", "sweep"]
+__all__ = [
+    "FlDpError",
+    "describe",
+    "export",
+    "load_model",
+    "load_results",
+    "report",
+    "run",
+    "sweep",
+]
 
 # MLflow reads these when it is imported. Without them it reports usage and fetches a catalogue.
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -28,6 +37,7 @@ _MODULE_OF = {
     "sweep": "api",
     "report": "api",
     "export": "api",
+    "describe": "api",
     "load_model": "predictor",
     "load_results": "reporting.runs.results",
 }

@@ -197,6 +197,59 @@ def export(
     return folder
 
 
+def describe(
+    out: str | Path,
+    *settings: Settings,
+    by: str | None = None,
+    network: str | Path | None = None,
+    config_dir: str | Path | None = None,
+    **more: Any,
+) -> Path:
+    """Write a cohort's table and any survival curves, with a statement of their privacy.
+
+    The noise is secret. The same description of the same table is written again at no further cost.
+
+    Parameters
+    ----------
+    out : str or path
+        A new folder.
+    *settings : str, path or dict
+        Settings as for `fl_dp.run`. They must state `epsilon`.
+    by : {"exposure", "site"}, optional
+        What divides the cohort into groups. By default that is `dataset.exposure`, if it is set.
+    network : str or path, optional
+        A coordinator's YAML file, whose real sites are asked in place of simulated clients.
+    config_dir : str or path, optional
+        A folder of your own YAML files, which adds options to the built-in groups.
+    **more
+        Settings as keywords. `data` takes a DataFrame.
+
+    Returns
+    -------
+    pathlib.Path
+        The folder, with `table_1.csv`. Read its `privacy.md` before you hand it over.
+
+    Examples
+    --------
+    >>> import fl_dp
+    >>> folder = fl_dp.describe("cohort", dataset="census", nodes=5, epsilon=1)
+    """
+    from fl_dp.describing import describe_here, stated_settings, write_description
+    from fl_dp.exporting.folder import require_free
+
+    axes, groups = stated_settings(axes_from(settings, more, sweeps=False), by)
+    folder = Path(out).expanduser()
+    require_free(folder)
+    if network is None:
+        stored = describe_here(axes, groups, config_dir)
+    else:
+        from fl_dp.network.describer import describe_on_sites
+
+        stored = describe_on_sites(axes, groups, Path(network))
+    write_description(*stored, folder)
+    return folder
+
+
 def _plan(design: Design, config_dir: str | Path | None) -> list[Setup]:
     """Expand a design into its jobs, and check the options of any report before training."""
     setups = plan_sweep(Composer.standalone(config_dir or design.config_dir), design)

@@ -43,6 +43,7 @@ def main() -> None:
         "ui": _ui,
         "report": _report,
         "export": _export,
+        "describe": _describe,
         "rerun": _rerun,
         "check": _check,
         **{name: partial(_of_real_sites, name) for name in ("coordinate", "site", "trial", "keys")},
@@ -161,6 +162,40 @@ def _export(arguments: list[str]) -> None:
     say(f"Exported. Read {options.out / 'privacy.md'} before you hand it over.")
 
 
+def _describe(arguments: list[str]) -> None:
+    """`fl-dp describe`: write a cohort's table and curves, which can be handed over."""
+    about = "A cohort's table and curves, with secret noise and a statement of their privacy."
+    parser = argparse.ArgumentParser("fl-dp describe", description=about)
+    settings_help = "a study's YAML file, or settings as key=value; they must state epsilon"
+    parser.add_argument("settings", nargs="+", metavar="SETTINGS", help=settings_help)
+    one = parser.add_mutually_exclusive_group(required=True)
+    one.add_argument("--out", type=Path, metavar="DIR", help="a new folder")
+    write_help = "only write the study as a file for the sites to approve"
+    one.add_argument("--write", type=Path, metavar="FILE", help=write_help)
+    parser.add_argument("--by", choices=["exposure", "site"], help="by default, dataset.exposure")
+    network_help = "ask the real sites that this coordinator's file names"
+    parser.add_argument("--network", type=Path, metavar="FILE", help=network_help)
+    parser.add_argument("--config-dir", metavar="DIR", help="the folder of your own YAML files")
+    options = parser.parse_intermixed_args(arguments)
+    if options.write and not options.network:
+        parser.error("--write needs --network, whose file names the sites")
+    if options.network:
+        _require_extra_for_sites()
+    if options.write:
+        from fl_dp.config.parsing.python import axes_from
+        from fl_dp.describing import stated_settings
+        from fl_dp.network.describer import write_for_sites
+
+        axes, by = stated_settings(axes_from(options.settings, {}, sweeps=False), options.by)
+        write_for_sites(axes, by, options.network, options.write)
+        return
+    from fl_dp.api import describe
+
+    where = {"network": options.network, "config_dir": options.config_dir}
+    describe(options.out, *options.settings, by=options.by, **where)
+    say(f"Open {options.out / 'index.html'}, and read privacy.md before you hand it over.")
+
+
 def _rerun(arguments: list[str]) -> None:
     """`fl-dp rerun`: train stored runs again, and exit with the status of that sweep."""
     about = "Train stored runs again from the store alone, in an experiment of their own."
@@ -179,9 +214,13 @@ def _rerun(arguments: list[str]) -> None:
 
 def _of_real_sites(name: str, arguments: list[str]) -> None:
     """Run one of the commands for real sites, whose libraries are an extra."""
+    _require_extra_for_sites()
+    import_module("fl_dp.network.command_line").COMMANDS[name](arguments)
+
+
+def _require_extra_for_sites() -> None:
     if not (find_spec("grpc") and find_spec("cryptography")):
         raise FlDpError("Real sites need an extra. In fl_dp's folder, run pip install '.[sites]'.")
-    import_module("fl_dp.network.command_line").COMMANDS[name](arguments)
 
 
 def _check(arguments: list[str]) -> None:

@@ -30,7 +30,8 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.rglob("*.md"))]
 TUTORIAL = DOCS / "tutorial.md"
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
-SUBCOMMANDS = "ui", "report", "export", "rerun", "check", "coordinate", "site", "trial", "keys"
+SUBCOMMANDS = "ui", "report", "export", "describe", "rerun", "check"
+SUBCOMMANDS += "coordinate", "site", "trial", "keys"
 SECTIONS = *COMPONENTS, "training", "privacy", "tracking"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from fl_dp.tracking.runs import ENDED_EARLY_TAG, STUDY_TAG, VERDICT_TAG, StoredRun
 
 _UNITS = {"record": "row", "person": "person", "client": "client"}
-_ROWS = {"training": "Training", "validation": "Validation", "held_out": "Held-out"}
+_ROWS = {"training": "Training", "validation": "Validation", "held_out": "Held-out", "all": "All"}
 _PURPOSES = {
     "training": "the model's weights",
     "statistics": "counts that steered training",
@@ -17,6 +17,7 @@ _PURPOSES = {
     "thresholds": "the thresholds for predictions",
     "scores": "counts from which its metrics were estimated",
     "schema": "what was not declared: classes, groups, categories, ranges, formats and centres",
+    "description": "the counts and sums from which the table and any curves follow",
 }
 _NEIGHBOURS = {"add_remove": "swapped for a blank", "replace": "swapped for any other"}
 _TRUST = {
@@ -51,12 +52,21 @@ def statement(run: StoredRun, privacy: dict[str, Any], faults: Sequence[str], ea
             listed,
         ]
     if run.tags["data.synthetic"] == "true":
-        paragraphs.append("The model was trained on synthetic data.")
+        paragraphs.append(f"The {_product(privacy)} synthetic data.")
     paragraphs += _guarantee(privacy)
     if privacy["ledger"]:
         paragraphs += ["## What was released", *_releases(run, privacy)]
     limits = "\n".join(f"- {limit}" for limit in _limits(run, privacy, earlier))
     return "\n\n".join([*paragraphs, "## What this does not cover", limits]) + "\n"
+
+
+def _describes(privacy: dict[str, Any]) -> bool:
+    """Whether the run described a cohort, and trained no model."""
+    return any("description" in entry["purposes"] for entry in privacy["ledger"])
+
+
+def _product(privacy: dict[str, Any]) -> str:
+    return "numbers were taken from" if _describes(privacy) else "model was trained on"
 
 
 def _guarantee(privacy: dict[str, Any]) -> Iterator[str]:
@@ -68,7 +78,7 @@ def _guarantee(privacy: dict[str, Any]) -> Iterator[str]:
     cost = _cost(epsilon, privacy["delta"])
     yield (
         f"This folder, as a whole, is differentially private with **{cost}** for any one {unit} of "
-        f"the table that the model was trained on{whose}."
+        f"the table that the {_product(privacy)}{whose}."
     )
     swapped = _NEIGHBOURS.get(privacy["neighbours"], "changed as the mechanism defines")
     factor = _up(math.exp(min(float(_up(epsilon)), 700)))
@@ -90,16 +100,21 @@ def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
     yield "\n".join(table)
     if len(privacy["ledger"]) > 1:
         yield f"No {unit} is in two of these sets, so the largest cost counts, and not the sum."
-    mechanism = "".join(c if c.isalnum() else "_" for c in run.params["mechanism"])
+    if _describes(privacy):
+        work, at_sites = "described the cohort", "counted"
+    else:
+        mechanism = "".join(c if c.isalnum() else "_" for c in run.params["mechanism"])
+        work = f"trained the model by `{mechanism}` in {run.params['rounds']} rounds"
+        at_sites = "trained on"
     source = "ChaCha20, with a secret key" if privacy.get("cryptographic") else "a known seed"
     where = "All clients were simulated in one process, whose operator saw every row."
     if STUDY_TAG in run.tags:
-        where = "Each site trained on its own rows, and sent only these releases."
+        where = f"Each site {at_sites} its own rows, and sent only these releases."
     named = {key: run.params.get(f"trust.{key}") for key in ("colluders", "dropouts")}
     trust = _TRUST.get(privacy["trust"], "It assumed a trust model of the author's own.")
     yield (
-        f"fl_dp {run.tags['version']} trained the model by `{mechanism}` in "
-        f"{run.params['rounds']} rounds, with noise from {source}. {trust.format(**named)} {where}"
+        f"fl_dp {run.tags['version']} {work}, with noise from {source}. "
+        f"{trust.format(**named)} {where}"
     )
     if ENDED_EARLY_TAG in run.tags:
         yield (
@@ -131,6 +146,8 @@ def _limits(run: StoredRun, privacy: dict[str, Any], earlier: int) -> Iterator[s
         "**What was taken to be public:** the names of the columns, the settings and declarations, "
         "and the size of the table and of each client."
     )
+    if privacy.get("names_sites"):
+        yield "**The sites' names,** which head the table's columns, and were taken to be public."
     if encoders := privacy.get("encoders"):
         named = ", ".join("`" + re.sub(r"[^\w./@ -]", "_", name) + "`" for name in encoders)
         yield (
@@ -139,8 +156,9 @@ def _limits(run: StoredRun, privacy: dict[str, Any], earlier: int) -> Iterator[s
         )
     if privacy.get("own_code"):
         yield "**The author's own code,** which took part. fl_dp cannot check what that does."
+    shown, work = ("table", "counted") if _describes(privacy) else ("model", "trained the model")
     yield (
-        "**Facts about people in general.** The model may show, say, that smokers are at higher "
+        f"**Facts about people in general.** The {shown} may show, say, that smokers are at higher "
         "risk, whether or not a given smoker was in the table."
     )
-    yield "**Attacks on the computer** that trained the model, or on floating-point arithmetic."
+    yield f"**Attacks on the computer** that {work}, or on floating-point arithmetic."

@@ -17,7 +17,7 @@ from fl_dp.evaluation.metrics import metric_of, shown_among
 from fl_dp.evaluation.risks import MEAN_ERROR, SLOPE
 from fl_dp.evaluation.validation import curve_in
 from fl_dp.network.endpoint import CoordinatorFile
-from fl_dp.network.settings import SITES, in_order, study_for_sites
+from fl_dp.network.settings import DESCRIBE, SITES, in_order, study_for_sites
 from fl_dp.network.trial import write_yaml
 from fl_dp.terminal import say
 from fl_dp.tracking.models import read_model
@@ -47,6 +47,8 @@ def coordinate(axes: Axes, network: Path, finish: bool = False) -> None:
     from fl_dp.network.coordinator import Coordinator
     from fl_dp.network.transport import GrpcLink
 
+    advice = "this study trains nothing; run it with `describe STUDY --network FILE --out DIR`."
+    require(DESCRIBE not in axes, DESCRIBE, axes.get(DESCRIBE, [""])[0], advice)
     file = CoordinatorFile.read(network)
     coordinator = Coordinator(axes, file.sites)
     run = coordinator.finished()

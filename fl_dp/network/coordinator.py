@@ -73,7 +73,15 @@ class Coordinator:
         return next((r for r in self.store.tagged(STUDY_TAG, self.terms.study) if r.finished), None)
 
     def agree(self, link: Link) -> Study:
-        """The study, once the sites have given their sizes and any schema has been estimated.
+        """The study, once its terms are settled and saved."""
+        self.settle_terms(link)
+        self.store.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with private_file(self._agreed_file) as file:
+            file.write(self.terms.model_dump_json().encode())
+        return Study(self.terms)
+
+    def settle_terms(self, link: Link) -> None:
+        """Complete the terms with the sites' sizes, and with any schema that has to be estimated.
 
         Every site has accepted the terms before any of them spends anything.
         """
@@ -87,10 +95,6 @@ class Coordinator:
         if any(tables.undeclared(self.terms.setup)):
             settings = schema.with_estimates(self.terms, SiteQueries(self.terms, link).ask)
             self._propose(link, settings=settings, estimated=True)
-        self.store.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with private_file(self._agreed_file) as file:
-            file.write(self.terms.model_dump_json().encode())
-        return Study(self.terms)
 
     def _propose(self, link: Link, **changes: Any) -> list[_Acceptance]:
         """Send the terms with these changes to every site, and return what each replies."""

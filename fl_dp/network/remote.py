@@ -96,7 +96,7 @@ class SiteQueries:
         self, replies: list[Message], purpose: str, sensitivity: float, share: float
     ) -> np.ndarray:
         """The numbers that the sites sent, as float64 of (clients, ...)."""
-        return np.array(_sent(replies), float)
+        return np.array(arrays_in(replies), float)
 
 
 class RealSites(SiteQueries):
@@ -133,7 +133,7 @@ class RealSites(SiteQueries):
             by_site = [arrays] * len(self)
             if drifts is not None:
                 by_site = [arrays | {"drift": drift} for drift in drifts]
-            return np.array(_sent(self._request(GRADIENTS, number, 1.0, by_site)))
+            return np.array(arrays_in(self._request(GRADIENTS, number, 1.0, by_site)))
 
         # The secure sum carries only the noisy sum of the gradients. The step is taken here.
         schedule, step = self.plan.clients[0].schedule, steering.step
@@ -159,10 +159,12 @@ class RealSites(SiteQueries):
     ) -> np.ndarray:
         if not self._study.together:
             return super()._values(replies, purpose, sensitivity, share)
-        return unmasked(_sent(replies), self._study.sum_limit(purpose, sensitivity, share))[None]
+        return unmasked(arrays_in(replies), self._study.sum_limit(purpose, sensitivity, share))[
+            None
+        ]
 
 
-def _sent(replies: list[Message]) -> list[np.ndarray]:
+def arrays_in(replies: list[Message]) -> list[np.ndarray]:
     """The array in each site's reply."""
     values = [reply.arrays.get("values", np.zeros(0)) for reply in replies]
     if len({array.shape for array in values}) > 1 or not values[0].size:

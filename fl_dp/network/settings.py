@@ -8,10 +8,11 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
+from fl_dp.cohort.layout import By
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.parsing.overrides import Axes
@@ -19,6 +20,7 @@ from fl_dp.config.parsing.study_file import read_study
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.data.exposure import MUST_BE_DECLARED
 from fl_dp.data.reading import cells
+from fl_dp.data.settings import listed
 from fl_dp.errors import FlDpError, require
 from fl_dp.federated.parts import Participation
 from fl_dp.network.wire import RefusalError
@@ -27,6 +29,7 @@ from fl_dp.tracking.params import neutral_values
 Settings = dict[str, Any]
 SITE_COLUMN = "site_file"
 SITES = "sites"  # in a study's file and in an approval, the names of the sites that take part
+DESCRIBE = "describe"  # in a study that only describes the cohort, what that is divided by
 
 
 def _inert(text: str) -> str:
@@ -109,14 +112,15 @@ _OF_READING = (
 
 def study_for_sites(axes: Axes) -> tuple[Setup, Settings]:
     """The one job of a study's file, and its settings as they are sent to and approved by sites."""
-    setups = plan_sweep(Composer.standalone(), _for_sites(without_sites(axes)))
+    described = {DESCRIBE: axes[DESCRIBE][0]} if DESCRIBE in axes else {}
+    setups = plan_sweep(Composer.standalone(), _for_sites(_of_the_job(without_sites(axes))))
     if len(setups) > 1:
         raise FlDpError(f"These settings make {len(setups):,} jobs, and real sites run one.")
     (setup,) = setups
     require(not setup.basics.rerun, "rerun", "true", "sites answer a study only once.")
     advice = "real sites train only with DP, at a finite epsilon."
     require(setup.assembly.private, "epsilon", "inf", advice)
-    return setup, _settings_of(setup)
+    return setup, described | _settings_of(setup)
 
 
 def settings_to_approve(study: Path) -> Settings:
@@ -147,11 +151,18 @@ def without_sites(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != SITES}
 
 
+def _of_the_job(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != DESCRIBE}
+
+
 def setup_of(settings: Mapping[str, Any], further: Axes | None = None) -> Setup:
     """The job that a study's settings describe. It refuses any that a site does not take.
 
     It reads no file of the user's, so its errors may be sent to the coordinator.
     """
+    if DESCRIBE in settings and settings[DESCRIBE] not in get_args(By):
+        raise _unsupported(DESCRIBE, settings[DESCRIBE])
+    settings = _of_the_job(settings)
     for key, value in settings.items():
         is_of_method = re.fullmatch(rf"({'|'.join(_METHODS)})\.(?!name$|tuned$)[a-z]\w*", key)
         try:
@@ -222,7 +233,7 @@ def _for_sites(axes: Axes) -> Axes:
     if (exposure := first.schema.exposure) is not None:
         is_declared = cells.fold(exposure) in map(cells.fold, [*source.bounds, *source.categories])
         require(is_declared, "dataset.exposure", exposure, MUST_BE_DECLARED)
-        (features,) = kept.get("dataset.features", [source.features])
+        features = listed(source.features) or kept["dataset.features"][0]
         if cells.fold(exposure) not in map(cells.fold, features):
             kept["dataset.features"] = [[*features, exposure]]
     if first.schema.task == "auto":

@@ -27,6 +27,7 @@ from fl_dp.network.approvals import Approvals
 from fl_dp.network.files import SiteFile
 from fl_dp.network.ledger_file import LedgerFile
 from fl_dp.network.machine_memory import ledger_of, remember_ledger
+from fl_dp.network.site_description import SiteDescription, plan_of
 from fl_dp.network.site_study import SiteStudy
 from fl_dp.network.site_table import SiteTable
 from fl_dp.network.spending import Spending
@@ -161,7 +162,8 @@ class Site:
         try:  # nothing in here parses a row, so its errors may be sent
             self._approval = self.approvals.require(terms, file.table)
             is_complete = terms.sizes and not any(tables.undeclared(terms.setup))
-            study = Study(terms) if is_complete else None
+            study = Study(terms) if is_complete and not terms.describes else None
+            plan = plan_of(terms) if is_complete and terms.describes else None
         except FlDpError as error:
             raise RefusalError(str(error)) from None
         try:
@@ -170,7 +172,12 @@ class Site:
             mask_key = _mask_key(file)
         except FlDpError as error:
             raise self._for_its_eyes(error, "its table or its key") from None
-        joined = SiteStudy(terms, study, file, table, self.spending, mask_key, self._entropy())
+        at_site = file, table, self.spending, mask_key, self._entropy()
+        joined: SiteStudy
+        if terms.describes:
+            joined = SiteDescription(terms, plan, *at_site)
+        else:
+            joined = SiteStudy(terms, study, *at_site)
         self.ledger.note(
             terms.study, "Accepted, and sent its sizes, {} and {}.".format(*joined.sizes)
         )

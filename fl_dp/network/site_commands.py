@@ -13,7 +13,7 @@ from fl_dp.network.checking import check
 from fl_dp.network.files import SiteFile
 from fl_dp.network.ledger_file import LedgerFile, start_ledger
 from fl_dp.network.machine_memory import ledger_of, remember_ledger
-from fl_dp.network.settings import SITES, Settings, setup_of, without_sites
+from fl_dp.network.settings import DESCRIBE, SITES, Settings, setup_of, without_sites
 from fl_dp.network.site import Site, has_spent, require_allowed, require_one_ledger, say_total
 from fl_dp.network.spending import Charge, Spending
 from fl_dp.terminal import say, warn
@@ -55,11 +55,13 @@ def check_study(
             f"The study costs at most ε = {privacy.epsilon:g} and δ = {delta:g} for each {unit}, "
             f"with trust={setup.job.trust.name}, among {sites}."
         )
+        if by := settings.get(DESCRIBE):
+            say(f"It trains no model. It releases noisy counts of all the rows, by {by}.")
         if undeclared := [name for names in tables.undeclared(setup) for name in names]:
             warn(
                 f"The study does not declare {', '.join(undeclared)}. To estimate that takes some "
-                "thousands of rows at all the sites together. With fewer it fails, and half of "
-                "this ε is spent for nothing, so ask the coordinator to declare what it can.",
+                "thousands of rows at all the sites together. With fewer it fails, and up to half "
+                "of this ε is spent for nothing, so ask the coordinator to declare what it can.",
                 kept=False,
             )
         say_total(file, spending)

@@ -5,7 +5,7 @@ All that is checked here is public, so a refusal tells the coordinator nothing a
 
 import hashlib
 import hmac
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -66,9 +66,8 @@ class SiteStudy:
         self.is_complete = False  # whether it has given the last answer that the plan has
 
         fraction = setup.source.test_fraction
-        coins = Secret.from_bytes(hmac.digest(spending.ledger.key, terms.study.encode(), "sha256"))
-        held_out = table.held_out(fraction, Streams(coins))
-        training_units = table.units[~held_out]
+        trains, held_out = self._sides(table)
+        training_units = table.units[trains]
         firsts = np.unique(table.units[held_out], return_index=True)[1]  # one row of each unit
         self.sizes = [len(np.unique(training_units)), len(firsts)]
         if terms.sizes and (
@@ -91,15 +90,25 @@ class SiteStudy:
             if study.together and mask_key:
                 peers = {name: file.peers[name] for name in terms.sites if name != file.name}
                 self._masks = Masks(file.name, mask_key, peers)
-            say(f"Joined study {terms.study[:8]}, with {self.sizes[0]:,} to train on.")
-            for note in data.notes:
-                say(f"  {note}")
+            self._say_joined(f"{self.sizes[0]:,} to train on", data.notes)
         elif terms.sizes:
             questions, rows = questions_of(terms, declared), frame[held_out].iloc[firsts]
             held = Cells(rows[list(questions.inputs)], rows[list(questions.labels)])
             self._gate = Gate(Ledger((terms.schema_entry,)), seed, setup.job.mechanism.neighbours)
             self._gate.hold("held_out", FixedRows(self._index, held))
             self._queries = {query.key: (query, arrays) for query, arrays in questions.queries()}
+
+    def _sides(self, table: SiteTable) -> tuple[np.ndarray, np.ndarray]:
+        """Whether each row trains, and whether it is held out, which stay the same in a study."""
+        key = hmac.digest(self._spending.ledger.key, self.terms.study.encode(), "sha256")
+        fraction = self.terms.setup.source.test_fraction
+        held_out = table.held_out(fraction, Streams(Secret.from_bytes(key)))
+        return ~held_out, held_out
+
+    def _say_joined(self, rows: str, notes: Iterable[str]) -> None:
+        say(f"Joined study {self.terms.study[:8]}, with {rows}.")
+        for note in notes:
+            say(f"  {note}")
 
     def _open_for_training(self, study: Study, training_units: np.ndarray, seed: int) -> None:
         client, data = study.plan.clients[self._index], self.data

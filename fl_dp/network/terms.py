@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from fl_dp import __version__
 from fl_dp.accounting.costs import Gaussian
 from fl_dp.accounting.entry import Entry
+from fl_dp.cohort.plan import SCHEMA_SHARE
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.encoding.fitting import Declarations
@@ -24,7 +25,7 @@ from fl_dp.gate.query import Arrays, Query
 from fl_dp.methods.private_schema import schema_entry
 from fl_dp.network import tables
 from fl_dp.network.masks import sum_limit
-from fl_dp.network.settings import setup_of
+from fl_dp.network.settings import DESCRIBE, setup_of
 from fl_dp.runner.expanding import knots_for, with_curves
 from fl_dp.runner.targets import encoded
 from fl_dp.streams import Streams
@@ -60,9 +61,14 @@ class Terms(BaseModel):
         return setup_of(self.settings)
 
     @property
+    def describes(self) -> bool:
+        """Whether the study describes the cohort, and trains no model."""
+        return DESCRIBE in self.settings
+
+    @property
     def schema_entry(self) -> Entry:
         """What it costs each site to help estimate the columns that are not declared."""
-        budget = self.setup.job.privacy.share(_SCHEMA_SHARE)
+        budget = self.setup.job.privacy.share(SCHEMA_SHARE if self.describes else _SCHEMA_SHARE)
         return schema_entry(budget.epsilon, budget.delta)
 
 

@@ -26,6 +26,7 @@ class Table:
     shown: pd.DataFrame | None = None  # what the page and LaTeX have, if that is different
     bold: frozenset[tuple[int, str]] = frozenset()  # the (row, column) of each bold entry shown
     prose: bool = False  # whether a narrow page sets each row as a paragraph
+    unfolded: bool = False  # whether the page shows its rows at once, however many they are
 
 
 @dataclass(frozen=True)

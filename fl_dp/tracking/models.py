@@ -51,6 +51,8 @@ def read_model(store: Store, run_id: str, client: object = None) -> Stored:
     """Read a finished run's shared model, or the own model of the client that `client` names."""
     store.require_file()
     run = store.run(run_id)
+    if "describe" in run.params:
+        raise FlDpError(f"The run {run_id} describes a cohort, and has no model.")
     if not run.finished:
         raise FlDpError(f"The run {run_id} has no model; its status is {run.status}.")
     with store.artifact(run_id, "model") as folder:

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fl_dp.methods
+from fl_dp.cohort.counts import CellCounts, codes_for_shares
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.data.encoding.fitting import Declarations
@@ -66,6 +67,9 @@ def test_each_query_gives_what_its_rows_give_one_by_one():
     cases = [(q, a, rows.select(q, Public(1, weights))) for q, a in planned_queries()]
     vectors = np.random.default_rng(1).normal(size=(20, 5)) * (np.arange(20) > 3)[:, None]
     cases.append((VectorSum(), {}, FixedRows(0, vectors).select(VectorSum(), Public(0))))
+    counts = CellCounts(key="table", place=0, groups=2, codes=codes_for_shares(3), has_moments=True)
+    coded = np.column_stack([np.arange(20) % 2, np.arange(20) % 3, np.tanh(vectors[:, 0])])[:, None]
+    cases.append((counts, {}, FixedRows(0, coded).select(counts, Public(1))))
     for query, arrays, selection in cases:
         expected = one_by_one(query, selection, arrays)
         together, fault = bounded_sums(query, selection, arrays), f"{query.key} mixes its rows"

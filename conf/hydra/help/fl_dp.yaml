@@ -13,6 +13,7 @@ template: |
     python -m fl_dp ui                               MLflow's UI on this store
     python -m fl_dp report NAME [--out DIR]          figures and tables of one experiment
     python -m fl_dp export RUN --out DIR             trains with secret noise, and writes a model to hand over
+    python -m fl_dp describe SETTINGS --out DIR      a cohort's table and curves, with secret noise
     python -m fl_dp rerun RUN|NAME [--stored-code]   trains a run or an experiment again, from the store alone
     python -m fl_dp check                            test and time this machine's engines
 

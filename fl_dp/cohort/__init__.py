@@ -1,0 +1,1 @@
+"""The table and the curves that describe a cohort, from noisy counts."""
