@@ -217,6 +217,7 @@ def describe(
         Settings as for `fl_dp.run`. They must state `epsilon`.
     by : {"exposure", "site"}, optional
         What divides the cohort into groups. By default that is `dataset.exposure`, if it is set.
+        Simulated sites need `partition=column`, with their names in `dataset.categories`.
     network : str or path, optional
         A coordinator's YAML file, whose real sites are asked in place of simulated clients.
     config_dir : str or path, optional

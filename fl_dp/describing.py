@@ -40,7 +40,7 @@ def stated_settings(axes: Axes, by: str | None) -> tuple[Axes, By]:
         axes = merged(read_study(studies[0]), {k: v for k, v in axes.items() if k != "study"})
     if "epsilon" not in axes:
         raise FlDpError("A description spends a budget, so state one, as in epsilon=0.5.")
-    axes = axes | _WITHOUT_GROUPS
+    axes = {k: v for k, v in axes.items() if not k.startswith("dataset.bands")} | _WITHOUT_GROUPS
     (written, *_) = axes.pop("describe", ["exposure"])
     divided_by: Any = by or written
     require(divided_by in get_args(By), "--by", divided_by, "give exposure or site.")

@@ -20,6 +20,8 @@ from fl_dp.data.checks import require_one_row_each, require_rows_apart
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.finding import declared_schema, find_schema
 from fl_dp.data.labels import reader_for
+from fl_dp.data.names import distinct_names
+from fl_dp.data.partitions import Column
 from fl_dp.data.quantities import as_number
 from fl_dp.data.reading import cells
 from fl_dp.data.splitting.people import units_of
@@ -28,10 +30,11 @@ from fl_dp.data.table_schema import TableSchema
 from fl_dp.errors import require
 from fl_dp.federated.automatic import DELTA
 from fl_dp.federated.dealing import dealt_rows
-from fl_dp.runner.estimating import schema_estimator
+from fl_dp.identity import is_users
+from fl_dp.runner.estimating import schema_estimator, table_streams
 from fl_dp.runner.stored import StoredJobs
 from fl_dp.runner.targets import follow_up_for, task_for
-from fl_dp.streams import Secret, Streams
+from fl_dp.streams import LastingSecret, Secret, Streams
 from fl_dp.terminal import say
 from fl_dp.tracking.descriptions import DESCRIPTION_TAG, finished_description, keep_description
 from fl_dp.tracking.formats import FORMAT, PRIVACY_REVISION
@@ -41,6 +44,7 @@ from fl_dp.tracking.store import Store
 
 # The settings, and the sections of settings, that make a difference to a description.
 _READ = "dataset", "partition", "nodes", "trust", "epsilon", "privacy.delta", "privacy.unit"
+_NO_ROW = -1  # the place of the one blank that a site without rows holds
 
 
 class Cohort(NamedTuple):
@@ -98,6 +102,9 @@ def _schema_of(
     require(share < 1, "dataset.schema_share", share, advice)
     estimator, rows = schema_estimator(setup), np.arange(len(table.frame))
     assert estimator
+    # An export estimates its schema from other rows, so a description must never have its key.
+    streams = table_streams(setup, "a description's schema", str(estimator.streams.seed))
+    estimator = replace(estimator, streams=Streams(LastingSecret(streams.seed)))
     sides = Sides(rows, rows, units_of(table.frame, None, table.roles.person), usable, {})
     table_schema, _ = find_schema(source, table, sides, reader, draft, estimator, fingerprint)
     return table_schema, estimator.entry
@@ -114,13 +121,44 @@ def simulate(cohort: Cohort, by: By, seed: int) -> tuple[CohortPlan, Description
         dealt = [np.intersect1d(rows, firsts) for rows in dealt]
     clients = zip(job.partition.names(data, job.nodes), dealt, strict=True)
     rows_by_name = {name: rows for name, rows in clients if len(rows)}
+    if by == "site":
+        rows_by_name = _declared_sites(cohort, rows_by_name)
 
     layout = Layout(data, setup.schema, setup.source.categories, by, schema_cost is not None)
     sizes = list(map(len, rows_by_name.values()))
     plan = CohortPlan(layout, sizes, job.privacy, job.trust, schema_cost)
-    order = np.concatenate(dealt)
-    gate = plan.simulated_gate(layout.coded(data)[order], ~usable[order], seed)
+    order = np.concatenate(list(rows_by_name.values()))
+    blank = (order == _NO_ROW) | ~usable[order]
+    gate = plan.simulated_gate(layout.coded(data)[order], blank, seed)
     return plan, estimate(layout, plan.answers(gate.ask), list(rows_by_name))
+
+
+def _declared_sites(cohort: Cohort, rows_by_name: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the rows of each declared site, so that no cell adds, respells or removes a heading.
+
+    Rows at any other site are left out. A published table's own sites need no declaration.
+    """
+    source, partition = cohort.setup.source, cohort.setup.job.partition
+    advice = "these clients are random parts of the table; set partition=column to name its sites."
+    require(isinstance(partition, Column), "--by", "site", advice)
+    assert isinstance(partition, Column)
+    column = cells.find(partition.column, list(cohort.data.cells), "partition.column")
+    declared = source.by_column(cohort.data.cells, "categories").get(column)
+    if not declared and source.published:
+        return rows_by_name
+    advice = f"the sites' names are shown, so list them in dataset.categories.{column}."
+    require(declared, "--by", "site", advice)
+    unlisted = {cells.fold(name): rows for name, rows in rows_by_name.items()}
+    sites = {
+        name: unlisted.pop(cells.fold(name), np.array([_NO_ROW]))
+        for name in distinct_names(declared or ())
+    }
+    if unlisted:
+        say(
+            f"{column}: left out {sum(map(len, unlisted.values())):,} at sites that "
+            f"dataset.categories lacks, such as {next(iter(unlisted))!r}."
+        )
+    return sites
 
 
 def describe_table(store: Store, setup: Setup, by: By) -> StoredRun:
@@ -160,7 +198,8 @@ def store_description(
         REVISION_TAG: str(PRIVACY_REVISION),
     }
     params = _settings_read(setup.params) | {"describe": plan.layout.by}
-    privacy = _privacy_report(plan, setup.assembly.unit)
+    own_code = any(map(is_users, setup.kinds))
+    privacy = _privacy_report(plan, setup.assembly.unit) | {"own_code": own_code}
     return keep_description(store, params, tags, privacy, description.to_json())
 
 

@@ -7,6 +7,7 @@ import yaml
 
 import fl_dp
 from fl_dp.errors import FlDpError
+from fl_dp.federated.trust import Trust
 from fl_dp.tracking.descriptions import EXPERIMENT
 from fl_dp.tracking.models import read_privacy
 from fl_dp.tracking.store import Store
@@ -14,6 +15,8 @@ from tests.cohort.cohorts import DECLARED, patients
 from tests.processes import command
 
 SETTINGS = DECLARED | {"nodes": 3, "epsilon": 2}
+BY_CLINIC = {"by": "site", "partition": "column", "partition.column": "clinic", "nodes": None}
+MANY_CLINICS = DECLARED["dataset.categories"] | {"clinic": [*"abcd", *range(56)]}
 
 
 def test_the_folder_has_the_table_the_curves_and_a_statement():
@@ -29,7 +32,8 @@ def test_the_folder_has_the_table_the_curves_and_a_statement():
     assert 0 < abs(table["value"][0] - 3000) < 100
     said = Path("first/privacy.md").read_text()
     assert "ε = 2 and δ = 1e-05** for any one row" in said and "secure sum" in said
-    assert "0 other runs" in said and "trained" not in said
+    assert "0 other runs" in said and "trained" not in said and "own code" not in said
+    assert "was not declared counts as (missing)" in Path("first/index.html").read_text()
 
     store = Store.at(None, EXPERIMENT)
     (run,) = store.runs_so_far()
@@ -43,6 +47,16 @@ def test_the_folder_has_the_table_the_curves_and_a_statement():
     fl_dp.describe("anew", "study.yaml", trust="secure_sum", rerun=True)
     assert pd.read_csv("anew/table_1.csv")["value"][0] != table["value"][0]
     assert "1 other run " in Path("anew/privacy.md").read_text()
+
+
+class OwnTrust(Trust):
+    pass
+
+
+def test_the_statement_says_that_a_users_code_took_part():
+    own = {"trust._target_": f"{__name__}.OwnTrust"}
+    out = fl_dp.describe("out", SETTINGS | own, data=patients(2000))
+    assert "The author's own code" in (out / "privacy.md").read_text()
 
 
 def test_users_text_stays_text():
@@ -72,7 +86,9 @@ def test_users_text_stays_text():
         ({"dataset.train_rows": 50}, "of all the rows"),
         ({"dataset.exposure": "age"}, "set its dataset.categories"),
         ({"by": "ward"}, "give exposure or site"),
-        ({"by": "site", "nodes": 60}, "room for 50"),
+        ({"by": "site"}, "set partition=column"),
+        (BY_CLINIC, "dataset.categories.clinic"),
+        (BY_CLINIC | {"dataset.categories": MANY_CLINICS}, "room for 50"),
     ],
 )
 def test_settings_that_it_cannot_honour_are_refused(changes, said):

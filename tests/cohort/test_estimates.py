@@ -5,11 +5,17 @@ import pytest
 
 from benchmarks.describe import STUDY, against, cohort_of, exact_curves, exact_table
 from fl_dp.cohort.layout import ALL, MISSING, OTHER, Layout
+from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.runner.description import simulate
+from fl_dp.runner.estimating import schema_estimator
 from tests.cohort.cohorts import DECLARED, groups_of, patients
 
 NEARLY_EXACT = {"epsilon": 1e5, "nodes": 2}
-AT_CLINICS = {"partition": "column", "partition.column": "clinic"}
+AT_CLINICS = {
+    "partition": "column",
+    "partition.column": "clinic",
+    "dataset.categories": DECLARED["dataset.categories"] | {"clinic": [*"abcd"]},
+}
 
 
 def described(table, changes, by="exposure", seed=0):
@@ -72,6 +78,16 @@ def test_by_site_the_exposure_is_a_column_like_any_other():
     made = described(table, {"epsilon": 1e5} | AT_CLINICS, "site")
     require_exact(made, groups_of(table, "clinic"))
     assert set(made.table.query("column == 'arm'")["group"]) == {ALL, *"abcd"}
+
+
+def test_by_site_no_row_adds_respells_or_removes_a_site():
+    table = patients(2000).replace({"clinic": {"a": "A", "d": "c"}})
+    table.loc[:1, "clinic"] = ["Home visit to Mrs Jones", None]
+    made = described(table, {"epsilon": 1e5} | AT_CLINICS, "site")
+    sizes = made.table.query("column == ''").set_index("group")["value"]
+    listed = table["clinic"].value_counts()[["A", "b", "c"]].tolist()
+    assert list(sizes.index) == [ALL, *"abcd"]
+    assert sizes.tolist() == pytest.approx([1998, *listed, 0], abs=0.3)
 
 
 def test_a_person_counts_once_with_their_first_row():
@@ -157,6 +173,25 @@ def test_undeclared_columns_are_estimated_within_the_same_budget():
     assert (plan.ledger.epsilon(), plan.ledger.delta()) == pytest.approx((4, 1e-5), rel=0.01)
     levels = set(made.table.query("column == 'ward'")["level"])
     assert levels == {"east", "west", "north", OTHER, MISSING}
+
+
+def test_an_estimated_schema_shares_no_noise_with_that_of_an_export():
+    table = patients(8000)
+    settings = {"dataset.bounds": {"days": [0, 360]}, "data": table, "epsilon": 4}
+    setup, data, *_ = cohort_of(DECLARED | settings)
+    declared = DECLARED["dataset.categories"]
+    known = Declarations({"days": (0, 360)}, declared, {"days": "number"}, None, None)
+    columns = table[["arm", "age", "ward", "days"]]
+    of_export = schema_estimator(setup)(columns, table[[]], known, data.fingerprint)
+    (age,) = (feature for feature in data.encoding.features if feature.column == "age")
+    assert 0 < abs(age.centre - of_export.features["age"][0].centre) < 3
+
+
+def test_a_studys_protected_groups_and_their_bands_are_ignored():
+    table = patients(600)
+    of_fairness = {"dataset.protected": "age", "dataset.bands": {"age": [50]}}
+    plain = described(table, {"epsilon": 1}).table
+    assert described(table, {"epsilon": 1} | of_fairness).table.equals(plain)
 
 
 @pytest.mark.slow

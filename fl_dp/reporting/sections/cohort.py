@@ -98,6 +98,10 @@ def _notes(description: Description, privacy: Mapping[str, Any]) -> Iterator[str
         "have moved it from this cohort's own figure, and nothing about a wider population. Where "
         "the noise could hide a group, its shares and means are left empty."
     )
+    yield (
+        "A value that was not declared counts as (missing), or as (other) where the column has "
+        "that line. So does a cell that could not be read."
+    )
     if privacy["unit"] == "person":
         yield "Each person counts once, with their first row."
     if bounds := description.bounds:
@@ -112,6 +116,7 @@ def _notes(description: Description, privacy: Mapping[str, Any]) -> Iterator[str
         yield (
             "The curves are estimated at the marked times, and joined by straight lines. A row "
             "that enters or is censored between two of them is at risk for half of that interval. "
-            "A band covers each time by itself, and a curve ends where the noise could hide the "
-            "number at risk."
+            "The bands do not cover the error in that, which matters where many are censored on "
+            "one day. A band covers each time by itself, and a curve ends where the noise could "
+            "hide the number at risk."
         )
