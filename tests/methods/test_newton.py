@@ -18,7 +18,7 @@ from fl_dp.data.sources.stroke import Stroke
 from fl_dp.errors import FlDpError
 from fl_dp.methods.newton.algorithm import Newton
 from fl_dp.network.trial import make_trial
-from fl_dp.network.wire import Message, Request
+from fl_dp.network.wire import PUBLIC, Message, Request
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.survival import Survival
@@ -241,6 +241,19 @@ def test_a_site_refuses_local_steps_which_would_have_no_noise(small):
     weights = {"weights": np.zeros(study.plan.weights, np.float32)}
     request = Message(Request(query="gradients", round=1).model_dump(), weights).packed()
     assert "no query 'gradients'" in Message.of(link.sites["a"].answer(request)).head["refusal"]
+
+
+def test_a_site_answers_public_arrays_of_zeros_with_noise(small):
+    sites.trial()
+    link, coordinator = sites.Direct(), sites.coordinator({"algorithm": "newton"})
+    plan = coordinator.agree(link).plan
+    for query, arrays in plan.queries(0):
+        zeros = {PUBLIC + name: 0 * array for name, array in arrays.items()}
+        zeros["weights"] = np.zeros(plan.weights, np.float32)
+        request = Message(Request(query=query.key, round=1, share=0.1).model_dump(), zeros)
+        values = Message.of(link.sites["a"].answer(request.packed())).arrays["values"]
+        assert np.isfinite(values).all()
+        assert values.all()
 
 
 ASPIRIN, AGE = ("RXASP", "y"), ("AGE", "per unit")

@@ -97,7 +97,8 @@ class _Weighted(NamedTuple):
     @classmethod
     def of(cls, family: Family, rows: Split, public: Arrays) -> "_Weighted":
         inputs, counts = _inputs(rows, public)
-        bounds, scale = Bounds(*public["bounds"].tolist()), intercept_scale(family)
+        # The bounds stay NumPy's numbers, since Python's would raise an error if one were zero.
+        bounds, scale = Bounds(*public["bounds"].astype(float)), intercept_scale(family)
         intercepts, coefficients = np.split(public["point"], [family.intercepts])
         predictors = scale * intercepts + (inputs @ coefficients)[:, None]
         squares = np.einsum("ij,ij->i", inputs, inputs)
