@@ -203,6 +203,20 @@ def test_a_sweep_is_reported_and_exported(small, unrendered):
 
 
 @pytest.mark.parametrize(
+    ("knots", "finding"),
+    [({}, "Not every private fit has this term"), ({"age": [40, 60, 80]}, "The least ε at which")],
+)
+def test_curves_are_compared_only_at_knots_that_all_fits_have(small, unrendered, knots, finding):
+    curve = {"model": "additive", "trust": "secure_sum", "dataset.knots": knots or None}
+    curve |= {"dataset.exposure": "age", "dataset.features": ["arm"]}
+    fl_dp.sweep(settings(cohort(4000), **curve), epsilon=[0.3, 20, math.inf], n_jobs=1)
+    fl_dp.report()
+    page = Path("reports/fl_dp/index.html").read_text()
+    assert finding in page
+    assert "At no ε that was run" not in page
+
+
+@pytest.mark.parametrize(
     ("changes", "error"),
     [
         ({"model": "mlp"}, "model=logistic or additive"),

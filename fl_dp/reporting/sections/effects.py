@@ -87,8 +87,10 @@ def _least_epsilon(fits: dict[Cell, _Fits], term: tuple[str, ...]) -> str:
     if math.isnan(exact_row["effect"]):
         return ""
     start = f"Without DP, the {exact_row['measure']} of {_title(term)} is {_spelt(exact_row)}."
+    if not all(term in seed.index for cell in private for seed in fits[cell]):
+        return f"{start} Not every private fit has this term. For a curve, set its dataset.knots."
     for cell in private:
-        errors = [seed["standard_error"].get(term, math.nan) for seed in fits[cell]]
+        errors = [seed["standard_error"][term] for seed in fits[cell]]
         width = np.median(np.nan_to_num(errors, nan=math.inf)) / exact_row["standard_error"]
         if width <= _WIDEST:
             return (
