@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
+from fl_dp.tracking.models import has_effects
 from fl_dp.tracking.runs import ENDED_EARLY_TAG, STUDY_TAG, VERDICT_TAG, StoredRun
 
 _UNITS = {"record": "row", "person": "person", "client": "client"}
@@ -19,6 +20,7 @@ _PURPOSES = {
     "schema": "what was not declared: classes, groups, categories, ranges, formats and centres",
     "description": "the counts and sums from which the table and any curves follow",
 }
+_WEIGHTS_AND_EFFECTS = "the model's weights, and the effects with their intervals"
 _NEIGHBOURS = {"add_remove": "swapped for a blank", "replace": "swapped for any other"}
 _TRUST = {
     "local": "Each client added its own noise, so the guarantee holds against the server too.",
@@ -90,11 +92,20 @@ def _guarantee(privacy: dict[str, Any]) -> Iterator[str]:
     )
 
 
+def _method(run: StoredRun) -> str:
+    if has_effects(run):
+        return "`newton`, from Gaussian sums over all the rows"
+    mechanism = "".join(c if c.isalnum() else "_" for c in run.params["mechanism"])
+    return f"`{mechanism}` in {run.params['rounds']} rounds"
+
+
 def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
-    unit = _UNITS[privacy["unit"]]
+    unit, purposes = _UNITS[privacy["unit"]], _PURPOSES
+    if has_effects(run):
+        purposes = _PURPOSES | {"training": _WEIGHTS_AND_EFFECTS}
     table = ["| Rows | Released with noise | Cost |", "|---|---|---|"]
     for entry in privacy["ledger"]:
-        released = "; ".join(_PURPOSES[purpose] for purpose in entry["purposes"]).capitalize()
+        released = "; ".join(purposes[purpose] for purpose in entry["purposes"]).capitalize()
         cost = _cost(entry["epsilon"], entry["delta"])
         table.append(f"| {_ROWS[entry['rows']]} | {released} | {cost} |")
     yield "\n".join(table)
@@ -103,9 +114,7 @@ def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
     if _describes(privacy):
         work, at_sites = "described the cohort", "counted"
     else:
-        mechanism = "".join(c if c.isalnum() else "_" for c in run.params["mechanism"])
-        work = f"trained the model by `{mechanism}` in {run.params['rounds']} rounds"
-        at_sites = "trained on"
+        work, at_sites = f"trained the model by {_method(run)}", "trained on"
     source = "ChaCha20, with a secret key" if privacy.get("cryptographic") else "a known seed"
     where = "All clients were simulated in one process, whose operator saw every row."
     if STUDY_TAG in run.tags:

@@ -197,9 +197,14 @@ def test_a_sweep_is_reported_and_exported(small, unrendered):
     fl_dp.export(private["run_id"].iloc[-1], out="model")
     assert pd.read_csv("model/effects.csv")["column"][0] == "arm"
     assert "are in effects.csv" in Path("model/coefficients.csv").read_text()
+    statement = Path("model/privacy.md").read_text()
+    assert "| Training | The model's weights, and the effects with their intervals |" in statement
+    assert "by `newton`" in statement
+    assert "dpsgd" not in statement
     fl_dp.export(None, "other", chosen, algorithm="fedavg", model="logistic", rounds=2)
     assert "are no effects" in Path("other/coefficients.csv").read_text()
     assert not Path("other/effects.csv").exists()
+    assert "by `dpsgd` in 2 rounds," in Path("other/privacy.md").read_text()
 
 
 @pytest.mark.parametrize(
