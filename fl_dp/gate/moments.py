@@ -13,6 +13,7 @@ import numpy as np
 
 from fl_dp.arrays import Array, fetch
 from fl_dp.data.dataset import Split
+from fl_dp.gate.clipping import clipped
 from fl_dp.gate.query import Arrays, Query
 
 _PEOPLE_AT_ONCE = 2**11
@@ -29,9 +30,9 @@ class Moment(Query):
         """Each row's part, if every row is a person."""
         return self.factors(rows.on_host, public)
 
-    def total(self, clipped: np.ndarray, shares: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def total(self, parts: np.ndarray, shares: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Add up the people who begin at `starts`. A row has its share of its person's part."""
-        return shares @ clipped
+        return shares @ parts
 
 
 class OuterProducts(Moment):
@@ -45,15 +46,15 @@ class OuterProducts(Moment):
 
     def contributions(self, rows: Any, public: Arrays) -> np.ndarray:
         """Each row's matrix, if every row is a person."""
-        factors = _clipped(self.factors(rows.on_host, public))
+        factors = clipped(self.factors(rows.on_host, public), 1.0)
         return factors.transpose(0, 2, 1) @ factors
 
-    def total(self, clipped: np.ndarray, shares: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def total(self, parts: np.ndarray, shares: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Add up the people's matrices, in one product."""
         if self.of_means:
-            factors = np.add.reduceat(clipped * shares[:, None, None], starts)
+            factors = np.add.reduceat(parts * shares[:, None, None], starts)
         else:
-            factors = clipped * np.sqrt(shares)[:, None, None]
+            factors = parts * np.sqrt(shares)[:, None, None]
         stacked = factors.reshape(-1, factors.shape[-1])
         return stacked.T @ stacked
 
@@ -78,15 +79,7 @@ def moment_sums(
             span, starts = slice(chunk[0], chunk[-1]), chunk[:-1] - chunk[0]
             counts = np.add.reduceat(usable[span], starts).clip(min=1)
             shares = usable[span] / np.repeat(counts, np.diff(chunk))
-            total = total + query.total(_clipped(query.factors(rows[span], public)), shares, starts)
+            parts = clipped(query.factors(rows[span], public), 1.0)
+            total = total + query.total(parts, shares, starts)
         sums.append(total)
     return np.stack(sums)
-
-
-def _clipped(factors: np.ndarray) -> np.ndarray:
-    """Each row's factors within a norm of 1, or zero if they are not finite."""
-    flat = np.asarray(factors, float).reshape(len(factors), -1)
-    norms = np.sqrt(np.einsum("ij,ij->i", flat, flat))
-    clipped = flat / norms.clip(min=1)[:, None]
-    clipped[~np.isfinite(norms)] = 0
-    return clipped.reshape(factors.shape)

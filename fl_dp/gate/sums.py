@@ -16,6 +16,7 @@ import numpy as np
 
 from fl_dp.arrays import Array, beside, cast, count, namespace
 from fl_dp.errors import FlDpError
+from fl_dp.gate.clipping import clipped
 from fl_dp.gate.moments import Moment, moment_sums
 from fl_dp.gate.query import Arrays, Histogram, KeyCounts, Query
 from fl_dp.gate.row_by_row import RowByRow, require_rows_apart
@@ -66,16 +67,6 @@ def _is_built_in(query: Query) -> bool:
     return not any(is_users(type(held)) for held in vars(query).values() if is_dataclass(held))
 
 
-def _clipped(parts: Array, bound: float, blank: Array) -> Array:
-    """The rows' parts, of (rows, ...), each scaled down to a norm of at most `bound`."""
-    xp = namespace(parts)
-    flat = cast(parts, "float64").reshape(len(parts), -1)
-    norms = xp.sqrt(xp.einsum("ij,ij->i", flat, flat))
-    usable = xp.isfinite(norms) if blank is None else xp.isfinite(norms) & ~blank
-    clipped = xp.where(usable[:, None], flat * (bound / norms.clip(min=bound))[:, None], 0.0)
-    return clipped.reshape(parts.shape)
-
-
 def _counts(query: Histogram, selection: Selection, public: Arrays) -> Array:
     cells, shape = query.cells(selection.rows, public)
     size, clients = math.prod(shape), len(selection.clients)
@@ -94,7 +85,7 @@ def _sums_in_bulk(query: Query, selection: Selection, public: Arrays) -> Array:
     for first in range(0, len(rows), at_once):
         span = slice(first, min(first + at_once, len(rows)))
         parts = query.contributions(rows[span], public)
-        parts = _clipped(parts, bound, None if blank is None else blank[span])
+        parts = clipped(parts, bound, None if blank is None else blank[span])
         for place in range(bisect_right(ends, first) - 1, bisect_right(ends, span.stop - 1)):
             of_client = parts[max(ends[place] - first, 0) : ends[place + 1] - first]
             sums[place] = sums[place] + of_client.sum(axis=0)
@@ -106,5 +97,5 @@ def _sums_row_by_row(query: Query, selection: Selection, public: Arrays) -> Arra
     for client, (first, last) in zip(selection.clients, pairwise(selection.ends), strict=True):
         parts = one_at_a_time.parts(replace(selection.rows[first:last], size=client.size))
         blank = None if selection.blank is None else beside(parts, selection.blank[first:last])
-        sums.append(_clipped(parts, query.sensitivity("add_remove"), blank).sum(axis=0))
+        sums.append(clipped(parts, query.sensitivity("add_remove"), blank).sum(axis=0))
     return namespace(sums[0]).stack(sums)
