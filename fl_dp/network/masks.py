@@ -16,20 +16,23 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from fl_dp.accounting.entry import Entry
 from fl_dp.errors import FlDpError
+from fl_dp.gate.private_sum import noise_std
 
 _UNITS = 2**30  # in the limit, which leaves room for every site's rounding
 _FAR = 12  # standard deviations, which no noise reaches
 _LEAST_UNITS_IN_A_SHARE = 8  # in the standard deviation of one site's noise
 
 
-def sum_limit(exact: float, whole_noise: float, one_share: float) -> float:
+def sum_limit(entry: Entry, rows: int, sensitivity: float, share: float) -> float:
     """A limit on every number in a noisy sum, so that none wraps around.
 
-    The exact sum is at most `exact`. The others are the standard deviations of its whole noise, and
-    of one site's share of that.
+    The sum is over so many `rows`, and takes `share` of one of the entry's releases.
     """
-    limit = exact + _FAR * whole_noise
+    whole_noise = noise_std(entry, sensitivity, share, one_client=False)
+    one_share = noise_std(entry, sensitivity, share, one_client=True)
+    limit = rows * sensitivity + _FAR * whole_noise
     if one_share < _LEAST_UNITS_IN_A_SHARE * limit / _UNITS:
         raise FlDpError(
             "With so many rows and so little noise, a secure sum would round each site's noise "

@@ -16,7 +16,6 @@ from fl_dp.cohort.layout import Layout
 from fl_dp.cohort.plan import NEIGHBOURS, CohortPlan
 from fl_dp.data.reading import cells
 from fl_dp.gate.gate import Gate
-from fl_dp.gate.private_sum import noise_std
 from fl_dp.gate.query import Arrays, Public, Query
 from fl_dp.gate.rows import FixedRows
 from fl_dp.gate.sums import sensitivity_of
@@ -47,9 +46,7 @@ def plan_of(terms: Terms) -> CohortPlan:
 
 def limit_of(plan: CohortPlan, sensitivity: float, share: float) -> float:
     """Return the largest number that a secure sum of the plan can hold, which sets its grid."""
-    whole_noise = noise_std(plan.entry, sensitivity, share, one_client=False)
-    one_share = noise_std(plan.entry, sensitivity, share, one_client=True)
-    return sum_limit(plan.clients[0].size * sensitivity, whole_noise, one_share)
+    return sum_limit(plan.entry, plan.clients[0].size, sensitivity, share)
 
 
 class SiteDescription(SiteStudy):

@@ -20,7 +20,6 @@ from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.federated.assembly import check_data
 from fl_dp.federated.noisy_scores import SCORES, NoisyScorer
 from fl_dp.federated.plan import Sizes, plan
-from fl_dp.gate.private_sum import noise_std
 from fl_dp.gate.query import Arrays, Query
 from fl_dp.methods.private_schema import schema_entry
 from fl_dp.network import tables
@@ -116,9 +115,7 @@ class Study:
         entry = self.plan.ledger.find(purpose)
         assert entry
         rows = self.terms.held_out if entry.rows == "held_out" else sum(self.terms.sizes)
-        whole_noise = noise_std(entry, sensitivity, share, one_client=False)
-        one_share = noise_std(entry, sensitivity, share, one_client=True)
-        return sum_limit(rows * sensitivity, whole_noise, one_share)
+        return sum_limit(entry, rows, sensitivity, share)
 
     def _scores_entry(self) -> Entry:
         count, job = len(self.terms.sites), self.terms.setup.job
