@@ -73,7 +73,7 @@ def fit(data: Dataset, task: Task, rows: Split, sigma: float, seed: int = 0) -> 
     columns = {"on_host": rows, "labels": rows.labels}
     gate.hold("training", FixedRows(0, ScoredRows(columns.__getitem__, len(rows), 0, 0)))
     _, memory = newton.fit(gate.ask, Public(1), data, task, by_person=False)
-    return newton.effects(memory, data, task, sigma > 0).set_index(["column", "term"])
+    return newton.effects(memory, data, task, sigma > 0).set_index(["column", "level"])
 
 
 def coverage(data: Dataset, task: Task, rows: int, sigma: float, tries: int) -> pd.DataFrame:
@@ -84,20 +84,18 @@ def coverage(data: Dataset, task: Task, rows: int, sigma: float, tries: int) -> 
     for seed in range(tries):
         drawn = np.random.default_rng([1, seed]).integers(len(data.train), size=rows)
         effects = fit(data, task, data.train[drawn], sigma, seed).reindex(truth.index)
-        effects["covered"] = truth["effect"].between(effects["low_95"], effects["high_95"])
+        effects["covered"] = truth["ratio"].between(effects["ci_low"], effects["ci_high"])
         effects["width"] = effects["standard_error"] / exact_error
-        effects["bias"] = (effects["coefficient"] - truth["coefficient"]) / effects[
-            "standard_error"
-        ]
+        effects["bias"] = (effects["estimate"] - truth["estimate"]) / effects["standard_error"]
         results.append(effects)
-    by_term = pd.concat(results).groupby(["column", "term"], sort=False)
+    by_term = pd.concat(results).groupby(["column", "level"], sort=False)
     summary = by_term.agg(
-        numbers=("effect", "count"),
+        numbers=("ratio", "count"),
         covered=("covered", "sum"),
         width=("width", "median"),
         bias=("bias", "mean"),
     )
-    return summary[truth["effect"].notna()]
+    return summary[truth["ratio"].notna()]
 
 
 def main() -> None:

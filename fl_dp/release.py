@@ -188,6 +188,7 @@ def _write(
     if _failed_audit(run):
         all_faults.append(_FAILED_AUDIT)
     readers = {reader.id for table in fingerprints for reader in store.readers_of(table)}
-    text = statement(run, privacy, all_faults, len(readers - {run.id}))
-    files = model_files(*model, read_effects(store, run))
+    effects = read_effects(store, run)
+    text = statement(run, privacy, all_faults, len(readers - {run.id}), effects is not None)
+    files = model_files(*model, effects)
     write_folder(wanted.out, files | {"privacy.md": text.encode()})

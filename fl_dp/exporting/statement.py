@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from fl_dp.tracking.models import has_effects
 from fl_dp.tracking.runs import ENDED_EARLY_TAG, STUDY_TAG, VERDICT_TAG, StoredRun
 
 _UNITS = {"record": "row", "person": "person", "client": "client"}
@@ -43,9 +42,15 @@ def _cost(epsilon: float | None, delta: float) -> str:
     return "no finite ε" if epsilon is None else f"ε = {_up(epsilon)} and δ = {_up(delta)}"
 
 
-def statement(run: StoredRun, privacy: dict[str, Any], faults: Sequence[str], earlier: int) -> str:
+def statement(
+    run: StoredRun,
+    privacy: dict[str, Any],
+    faults: Sequence[str],
+    earlier: int,
+    has_effects: bool = False,
+) -> str:
     """Write the statement as Markdown. `faults` are those of a forced export, and `earlier` counts
-    the store's other runs on the same table."""
+    the store's other runs on the same table. `has_effects` says that the run stored effects.csv."""
     paragraphs = ["# Privacy statement"]
     if faults:
         listed = "\n".join(f"- {fault}" for fault in faults)
@@ -57,7 +62,7 @@ def statement(run: StoredRun, privacy: dict[str, Any], faults: Sequence[str], ea
         paragraphs.append(f"The {_product(privacy)} synthetic data.")
     paragraphs += _guarantee(privacy)
     if privacy["ledger"]:
-        paragraphs += ["## What was released", *_releases(run, privacy)]
+        paragraphs += ["## What was released", *_releases(run, privacy, has_effects)]
     limits = "\n".join(f"- {limit}" for limit in _limits(run, privacy, earlier))
     return "\n\n".join([*paragraphs, "## What this does not cover", limits]) + "\n"
 
@@ -92,16 +97,17 @@ def _guarantee(privacy: dict[str, Any]) -> Iterator[str]:
     )
 
 
-def _method(run: StoredRun) -> str:
-    if has_effects(run):
-        return "`newton`, from Gaussian sums over all the rows"
-    mechanism = "".join(c if c.isalnum() else "_" for c in run.params["mechanism"])
-    return f"`{mechanism}` in {run.params['rounds']} rounds"
+def _method(run: StoredRun, has_effects: bool) -> str:
+    choice = run.params["algorithm" if has_effects else "mechanism"]
+    name = "".join(c if c.isalnum() else "_" for c in choice)
+    if has_effects:
+        return f"`{name}`, from Gaussian sums over all the rows"
+    return f"`{name}` in {run.params['rounds']} rounds"
 
 
-def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
+def _releases(run: StoredRun, privacy: dict[str, Any], has_effects: bool) -> Iterator[str]:
     unit, purposes = _UNITS[privacy["unit"]], _PURPOSES
-    if has_effects(run):
+    if has_effects:
         purposes = _PURPOSES | {"training": _WEIGHTS_AND_EFFECTS}
     table = ["| Rows | Released with noise | Cost |", "|---|---|---|"]
     for entry in privacy["ledger"]:
@@ -114,7 +120,7 @@ def _releases(run: StoredRun, privacy: dict[str, Any]) -> Iterator[str]:
     if _describes(privacy):
         work, at_sites = "described the cohort", "counted"
     else:
-        work, at_sites = f"trained the model by {_method(run)}", "trained on"
+        work, at_sites = f"trained the model by {_method(run, has_effects)}", "trained on"
     source = "ChaCha20, with a secret key" if privacy.get("cryptographic") else "a known seed"
     where = "All clients were simulated in one process, whose operator saw every row."
     if STUDY_TAG in run.tags:

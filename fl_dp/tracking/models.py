@@ -39,14 +39,9 @@ def read_privacy(store: Store, run_id: str) -> dict[str, Any]:
         return upgraded_privacy(json.loads(file.read_bytes()), store.run(run_id))
 
 
-def has_effects(run: StoredRun) -> bool:
-    """Tell whether a run's algorithm estimates effects."""
-    return run.params.get("algorithm") == "newton"
-
-
 def read_effects(store: Store, run: StoredRun) -> bytes | None:
-    """Read a finished run's effects.csv, or return None if its algorithm estimates no effects."""
-    if not has_effects(run):
+    """Read a finished run's effects.csv, or return None if it stored none."""
+    if not store.has_artifact(run.id, EFFECTS):
         return None
     with store.artifact(run.id, EFFECTS) as file:
         return file.read_bytes()

@@ -282,6 +282,15 @@ class Store:
             place = self.client.get_run(run_id).info.artifact_uri
             get_artifact_repository(place, tracking_uri=self.uri).delete_artifacts()
 
+    def has_artifact(self, run_id: str, name: str) -> bool:
+        """Tell whether a run's artifacts have this file or folder at their top."""
+        beside = self.home / "mlartifacts" / run_id / "artifacts"
+        folder = beside if self.file and beside.exists() else self._servers_folder(run_id)
+        if folder:
+            return (folder / name).exists()
+        with self.reachable():
+            return any(entry.path == name for entry in self.client.list_artifacts(run_id))
+
     @contextmanager
     def artifact(self, run_id: str, name: str) -> Iterator[Path]:
         """Yield a local path of a run's artifact, which is downloaded for the block if need be.

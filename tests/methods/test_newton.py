@@ -69,7 +69,7 @@ def exact(*arguments, **schema):
 
 def stored_effects(run_id):
     with Store.at(None).artifact(run_id, "effects.csv") as file:
-        return pd.read_csv(file).set_index(["column", "term"])
+        return pd.read_csv(file).set_index(["column", "level"])
 
 
 def settings(frame, target="ill", **changes):
@@ -82,7 +82,7 @@ def settings(frame, target="ill", **changes):
 
 def assert_equal_to(effects, reference):
     effects, names = effects.loc[list(TERMS)], list(TERMS.values())
-    np.testing.assert_allclose(effects["coefficient"], reference.params[names], rtol=1e-4)
+    np.testing.assert_allclose(effects["estimate"], reference.params[names], rtol=1e-4)
     np.testing.assert_allclose(effects["standard_error"], reference.bse[names], rtol=1e-4)
 
 
@@ -97,7 +97,7 @@ def test_without_dp_hazard_ratios_are_near_coxs():
     cox = smf.phreg("days ~ arm + age + stage", frame, status=frame["died"]).fit()
     places = [cox.model.exog_names.index(name) for name in TERMS.values()]
     effects = exact(frame, "days").loc[list(TERMS)]
-    np.testing.assert_allclose(effects["effect"], np.exp(cox.params[places]), atol=0.02)
+    np.testing.assert_allclose(effects["ratio"], np.exp(cox.params[places]), atol=0.02)
     np.testing.assert_allclose(effects["standard_error"], cox.bse[places], rtol=0.02)
 
 
@@ -113,7 +113,7 @@ def test_a_reference_level_turns_a_ratio_over():
     usual = exact(cohort(), "ill").loc["stage", "late"]
     turned = exact(cohort(), "ill", reference={"stage": "late"}).loc["stage", "early"]
     assert (usual["reference"], turned["reference"]) == ("early", "late")
-    assert turned["low_95"] == pytest.approx(1 / usual["high_95"])
+    assert turned["ci_low"] == pytest.approx(1 / usual["ci_high"])
 
 
 def test_a_term_that_is_aliased_or_separates_gets_no_number():
@@ -121,7 +121,7 @@ def test_a_term_that_is_aliased_or_separates_gets_no_number():
     frame["copy"] = frame["arm"]
     frame.loc[frame["stage"] == "late", "ill"] = 1
     effects = exact(frame, "ill", (*COLUMNS, "copy"))
-    assert set(effects.index[effects["effect"].notna()]) == {
+    assert set(effects.index[effects["ratio"].notna()]) == {
         ("age", "per unit"),
         ("stage", "middle"),
     }
@@ -141,7 +141,7 @@ def test_intervals_cover_where_noise_is_much_of_their_width(target):
 def test_a_budget_that_is_too_small_gives_no_number():
     data, task = loaded(cohort(300), "ill")
     effects = fit(data, task, data.train, multiplier(0.1, 1e-5))
-    assert effects["effect"].isna().all()
+    assert effects["ratio"].isna().all()
     assert effects["note"].str.contains("at this budget").all()
 
 
@@ -195,7 +195,10 @@ def test_a_sweep_is_reported_and_exported(small, unrendered):
     assert list(Path("reports").rglob("effects_forest.*"))
 
     fl_dp.export(private["run_id"].iloc[-1], out="model")
-    assert pd.read_csv("model/effects.csv")["column"][0] == "arm"
+    exported = pd.read_csv("model/effects.csv")
+    assert list(exported)[:5] == ["column", "level", "reference", "estimate", "standard_error"]
+    assert list(exported)[5:8] == ["ratio", "ci_low", "ci_high"]
+    assert exported["column"][0] == "arm"
     assert "are in effects.csv" in Path("model/coefficients.csv").read_text()
     statement = Path("model/privacy.md").read_text()
     assert "| Training | The model's weights, and the effects with their intervals |" in statement
@@ -205,6 +208,16 @@ def test_a_sweep_is_reported_and_exported(small, unrendered):
     assert "are no effects" in Path("other/coefficients.csv").read_text()
     assert not Path("other/effects.csv").exists()
     assert "by `dpsgd` in 2 rounds," in Path("other/privacy.md").read_text()
+
+
+def test_effects_are_exported_under_any_name_of_the_algorithm(small):
+    Path("conf/algorithm").mkdir(parents=True)
+    Path("conf/algorithm/mine.yaml").write_text("defaults: [newton]")
+    chosen = settings(cohort(), algorithm="mine", epsilon=8, model="logistic")
+    chosen["dataset.categories.arm"] = ["control", "treated"]
+    fl_dp.export(None, "model", chosen, config_dir="conf")
+    assert Path("model/effects.csv").exists()
+    assert "by `mine`, from Gaussian sums" in Path("model/privacy.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -249,7 +262,7 @@ def test_real_sites_give_effects_and_take_no_step_without_noise(small, trust):
     study = {"algorithm": "newton", "dataset.exposure": "sex", "trust": trust, "epsilon": 4}
     effects = stored_effects(sites.run(link, study).id)
     error = effects.loc[("sex", "m"), "standard_error"]
-    assert abs(effects.loc[("sex", "m"), "coefficient"] - 1) < 5 * error < 1.5
+    assert abs(effects.loc[("sex", "m"), "estimate"] - 1) < 5 * error < 1.5
     assert link.spent() == pytest.approx([4] * 3, rel=1e-3)
 
 
@@ -314,10 +327,10 @@ def test_aspirins_adjusted_odds_ratio_in_the_stroke_trial(small, real_data):
     on_sites = stored_effects(sites.run(sites.Direct(names, seed=0), study).id)
 
     for term, (coefficient, error) in PUBLISHED.items():
-        assert without.loc[term, "coefficient"] == pytest.approx(coefficient, abs=6e-5)
+        assert without.loc[term, "estimate"] == pytest.approx(coefficient, abs=6e-5)
         assert without.loc[term, "standard_error"] == pytest.approx(error, abs=6e-5)
-        assert private.loc[term, "low_95"] < math.exp(coefficient) < private.loc[term, "high_95"]
+        assert private.loc[term, "ci_low"] < math.exp(coefficient) < private.loc[term, "ci_high"]
     assert private.loc[ASPIRIN, "standard_error"] < 1.25 * PUBLISHED[ASPIRIN][1]
     aspirin = on_sites.loc[ASPIRIN]
-    assert aspirin["low_95"] < math.exp(PUBLISHED[ASPIRIN][0]) < aspirin["high_95"]
+    assert aspirin["ci_low"] < math.exp(PUBLISHED[ASPIRIN][0]) < aspirin["ci_high"]
     assert aspirin["standard_error"] < 1.5 * PUBLISHED[ASPIRIN][1]

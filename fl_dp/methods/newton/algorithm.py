@@ -104,19 +104,19 @@ class Newton(Algorithm):
             )
             interval = estimate + Z_95 * error * np.array([0, -1, 1])
             with np.errstate(over="ignore"):
-                effect, low, high = np.exp(interval) if family.is_ratio else interval
+                ratio, low, high = np.exp(interval) if family.is_ratio else interval
             rows.append(
                 {
                     "column": term.column,
-                    "term": term.name,
+                    "level": term.name,
                     "reference": term.reference,
-                    "exposure": term.column == data.exposure,
-                    "measure": family.measure,
-                    "effect": effect,
-                    "low_95": low,
-                    "high_95": high,
-                    "coefficient": estimate,
+                    "estimate": estimate,
                     "standard_error": error,
+                    "ratio": ratio,
+                    "ci_low": low,
+                    "ci_high": high,
+                    "measure": family.measure,
+                    "exposure": term.column == data.exposure,
                     "noise_share": (noise / error) ** 2 if error else 0.0,
                     "note": notes.get(verdict, ""),
                 }

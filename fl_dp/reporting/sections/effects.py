@@ -19,7 +19,7 @@ from fl_dp.tracking.models import read_effects
 
 _WIDEST = 1.25  # times the exact fit's interval, on the scale of the coefficient
 _PRIVACY_KEYS = "epsilon", "mechanism", "trust", "privacy."
-_TERM = ["column", "term", "reference"]
+_TERM = ["column", "level", "reference"]
 
 _Fits = list[pd.DataFrame]  # the effects of each seed, by term
 
@@ -84,7 +84,7 @@ def _least_epsilon(fits: dict[Cell, _Fits], term: tuple[str, ...]) -> str:
     """Say from which ε the term's interval is nearly as narrow as the exact fit's."""
     *private, exact = fits
     exact_row = fits[exact][0].loc[term]
-    if math.isnan(exact_row["effect"]):
+    if math.isnan(exact_row["ratio"]):
         return ""
     start = f"Without DP, the {exact_row['measure']} of {_title(term)} is {_spelt(exact_row)}."
     if not all(term in seed.index for cell in private for seed in fits[cell]):
@@ -111,11 +111,11 @@ def _title(term: tuple[str, ...]) -> str:
 
 def _spelt(row: pd.Series) -> str:
     """Write an effect with its interval, to two digits of the interval's width."""
-    if math.isnan(row["effect"]):
+    if math.isnan(row["ratio"]):
         return "not estimable"
-    width = min(row["high_95"] - row["low_95"], 1) or 1
+    width = min(row["ci_high"] - row["ci_low"], 1) or 1
     digits = max(1 - math.floor(math.log10(width)), 2)
-    return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*row[["effect", "low_95", "high_95"]], d=digits)
+    return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*row[["ratio", "ci_low", "ci_high"]], d=digits)
 
 
 def _draw(tables: dict[str, pd.DataFrame], terms: list[tuple[str, ...]]) -> Figure:
@@ -125,9 +125,9 @@ def _draw(tables: dict[str, pd.DataFrame], terms: list[tuple[str, ...]]) -> Figu
     for term in terms:
         marks = {}
         for name, table in tables.items():
-            if term in table.index and not math.isnan(table.loc[term, "effect"]):
+            if term in table.index and not math.isnan(table.loc[term, "ratio"]):
                 row = table.loc[term]
-                marks[name] = Estimate(row["effect"], row["low_95"], row["high_95"], 1)
+                marks[name] = Estimate(row["ratio"], row["ci_low"], row["ci_high"], 1)
             else:
                 rows[name] = f"{name} (not estimable)" if len(terms) == 1 else name
         panels.append(Forest(_title(term), {"": marks}, float(is_ratio)))
