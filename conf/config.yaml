@@ -28,6 +28,7 @@ engine: auto
 calibration: auto  # or none, for plain training
 local_metrics: false
 baselines: false
+forecast: auto  # whether to foretell each job's release; auto does for your own table
 
 # A null here takes its value from the `tuned` rules: those below, then those of the dataset, the
 # algorithm, the mechanism, the trust, the audit, the decision and tune. A rule applies to jobs that have every

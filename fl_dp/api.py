@@ -15,6 +15,7 @@ from fl_dp.papers import reports
 from fl_dp.reporting.runs.results import id_of, table_of
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
+from fl_dp.tracking.forecasts import forecasts_in, with_forecasts
 from fl_dp.tracking.params import read
 from fl_dp.tracking.store import Store
 
@@ -273,7 +274,9 @@ def _run(design: Design, setups: list[Setup], n_jobs: int) -> pd.DataFrame:
     if reason := executed.stopped:
         raise StoppedError(f"A job has no result, since {reason}. Call again to go on.")
     reports.after_sweep(design, (spec.store for spec in executed.specs))
-    results = table_of([spec.store.run(executed.outcomes[spec].run_id) for spec in executed.specs])
+    runs = {spec: spec.store.run(outcome.run_id) for spec, outcome in executed.outcomes.items()}
+    forecasts = forecasts_in(runs.values())
+    results = table_of(with_forecasts([runs[spec] for spec in executed.specs], forecasts))
     store = executed.specs[0].store
     results.attrs |= {"tracking.uri": store.uri, "tracking.experiment": store.experiment}
     return results

@@ -135,7 +135,8 @@ def small(tmp_path, _empty_store):
     shutil.copy(_empty_store, tmp_path)
     people().to_csv("people.csv", index=False)
     table = ["dataset=table", "dataset.path=people.csv", "dataset.target=hired"]
-    return [*table, "dataset.protected=sex", "model=logistic", "nodes=3", "rounds=3", "device=cpu"]
+    quick = ["model=logistic", "nodes=3", "rounds=3", "device=cpu", "forecast=false"]
+    return [*table, "dataset.protected=sex", *quick]
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -17,6 +16,8 @@ from fl_dp.errors import FlDpError, StoppedError
 from fl_dp.runner import display
 from fl_dp.runner.checkpoint import remove_checkpoint, seed_files
 from fl_dp.runner.dispatch import Dispatcher
+from fl_dp.runner.findings import Finding
+from fl_dp.runner.forecasts import Forecasts, load_forecasts, warnings_of
 from fl_dp.runner.loading import Loaded, Loader
 from fl_dp.runner.packing import length
 from fl_dp.runner.prepare import Sweep, prepare, register
@@ -26,7 +27,7 @@ from fl_dp.runner.tuning import tune
 from fl_dp.runner.worker import lock_of
 from fl_dp.terminal import warn, warnings_given
 from fl_dp.tracking.experiment import keep_warnings
-from fl_dp.tracking.runs import JOB_TAG
+from fl_dp.tracking.runs import FORECAST_TAG, JOB_TAG
 from fl_dp.tracking.store import Store
 
 _EPSILON = "privacy/epsilon"
@@ -64,19 +65,45 @@ def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loade
         finally:  # what was found may explain an error
             display.show(loader.findings())
 
+    def run(jobs: dict[Setup, Loaded]) -> Sweep:
+        loader.forget_files()
+        return _run(jobs, dispatcher)
+
     jobs = load(setups)
-    tuned = tune(jobs, load, partial(_run, dispatcher=dispatcher))
-    sweep = _run(jobs | tuned.winners, dispatcher)
+    tuned = tune(jobs, load, run)
+    jobs |= tuned.winners
+    forecasts = load_forecasts(jobs, loader)
+    display.show(Finding(text, "private warning") for text in warnings_of(forecasts, jobs))
+    sweep = run(jobs | forecasts.jobs)
+    _set_apart(sweep, forecasts)
+    _nest(sweep, tuned.trial_runs)
+    return sweep
+
+
+def _set_apart(sweep: Sweep, forecasts: Forecasts) -> None:
+    """Take the forecasts out of the sweep's own jobs, and tag the jobs that could get none."""
+    for asked, forecast in forecasts.loaded.items():
+        sweep.forecasts[sweep.spec_of[asked]] = sweep.spec_of.pop(forecast.setup)
+    sweep.specs = [spec for spec in sweep.specs if spec not in sweep.forecasts.values()]
+    for asked in forecasts.refusals:
+        sweep.renamed.setdefault(sweep.spec_of[asked], {})[FORECAST_TAG] = "refused"
+
+
+def _nest(sweep: Sweep, trial_runs: dict[Setup, list[str]]) -> None:
+    """Put the runs of each job's trials and of its forecast under the job's own run."""
+    children: dict[JobSpec, list[str]] = defaultdict(list)
+    for setup, trials in trial_runs.items():
+        children[sweep.spec_of[setup]] += trials
+    for spec, forecast in sweep.forecasts.items():
+        children[spec].append(sweep.outcomes[forecast].run_id)
     parents: dict[Store, dict[str, str]] = defaultdict(dict)
-    for setup, trials in tuned.trial_runs.items():
-        spec = sweep.spec_of[setup]
+    for spec, runs in children.items():
         outcome = sweep.outcomes[spec]
         if outcome.status in ("finished", "skipped"):  # the sweep that ran it may have been killed
-            parents[spec.store] |= dict.fromkeys(trials, outcome.run_id)
-    for store, parent_of_trial in parents.items():
+            parents[spec.store] |= dict.fromkeys(runs, outcome.run_id)
+    for store, parent_of_child in parents.items():
         with store.reachable():
-            store.nest(parent_of_trial)
-    return sweep
+            store.nest(parent_of_child)
 
 
 def _run(jobs: dict[Setup, Loaded], dispatcher: Dispatcher) -> Sweep:

@@ -65,7 +65,7 @@ class Loader:
     and prints nothing: `findings` hands out what the user should know."""
 
     def __init__(self) -> None:
-        self._raw: dict[object, Raw] = {}  # which are let go of before training
+        self._raw: dict[object, Raw] = {}
         self._unavailable: dict[object, UnavailableError] = {}
         self._training_rows: dict[object, int] = {}
         self._tasks: dict[object, str] = {}
@@ -82,21 +82,22 @@ class Loader:
         """Load each job. With `skip_unavailable`, one whose dataset cannot be had is left out."""
         loaded = {}
         missing: Counter[UnavailableError] = Counter()
-        try:
-            for setup in setups:
-                try:
-                    loaded[setup] = self._load(setup)
-                except UnavailableError as error:
-                    if not setup.basics.skip_unavailable:
-                        raise
-                    missing[self._unavailable.setdefault(value_key(setup.source), error)] += 1
-        finally:
-            self._raw.clear()
+        for setup in setups:
+            try:
+                loaded[setup] = self._load(setup)
+            except UnavailableError as error:
+                if not setup.basics.skip_unavailable:
+                    raise
+                missing[self._unavailable.setdefault(value_key(setup.source), error)] += 1
         skipped = [f"Skipping {count:,} jobs. {error}" for error, count in missing.items()]
         if not loaded:
             raise UnavailableError("\n".join(skipped))
         self._note(Finding(text, "warning") for text in skipped)
         return loaded
+
+    def forget_files(self) -> None:
+        """Let go of the tables as they were read, so that training has their memory."""
+        self._raw.clear()
 
     def findings(self) -> list[Finding]:
         """Return what has been found since the last call."""

@@ -13,7 +13,6 @@ from fl_dp.config.jobs.guarantee import faults, guarantee_of
 from fl_dp.config.jobs.names import run_name, varied
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.jobs.short_names import short_names
-from fl_dp.config.tune import Trial
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, is_users, own_code
 from fl_dp.runner.estimating import estimates_schema
@@ -62,11 +61,13 @@ class Sweep:
     idle: set[str] = field(default_factory=set)  # axes whose values made some jobs the same
     # New tags for the runs of earlier sweeps, which this one names or labels otherwise.
     renamed: dict[JobSpec, dict[str, str]] = field(default_factory=dict)
+    # The forecasts of the jobs in `specs`, which are not among them, and have `outcomes` too.
+    forecasts: dict[JobSpec, JobSpec] = field(default_factory=dict)
 
     @property
     def stopped(self) -> str:
         """The reason why the machine left a job without a result, or "" if it left none."""
-        reasons = (self.outcomes[spec].stopped for spec in self.specs)
+        reasons = (outcome.stopped for outcome in self.outcomes.values())
         return next(filter(None, reasons), "")
 
 
@@ -122,7 +123,7 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
 
 
 def register(sweep: Sweep) -> None:
-    """Create the sweep's stores, and note in each the jobs that are about to run, but no trial."""
+    """Create the sweep's stores, and note in each the jobs that will run in their own right."""
     for store in dict.fromkeys(spec.store for spec in sweep.specs):
         with store.create().reachable():
             store.add_to_plan(
@@ -255,8 +256,8 @@ def _tags(setup: Setup, data: Dataset, code: str, fingerprint: str) -> dict[str,
         tags[SITES_TAG] = data.about_sites
     if declared := [asdict(metric) for metric in job.metrics.declared]:
         tags[METRICS_TAG] = json.dumps(declared, ensure_ascii=False)
-    if isinstance(setup.tune, Trial):
-        tags[ROLE_TAG] = "trial"
+    if setup.role:
+        tags[ROLE_TAG] = setup.role
     if data.favourable == 0:
         tags[FAVOURABLE_TAG] = data.classes[0]
     if code:

@@ -21,7 +21,7 @@ from fl_dp.tasks.built_in import built_in_tasks
 from fl_dp.terminal import say, warn
 from fl_dp.tracking.formats import upgraded_run
 from fl_dp.tracking.origin import CODE, CONF, Origin, read_origin, versions, write_files
-from fl_dp.tracking.runs import BASELINE_TAG, JOB_TAG, METHOD_TAG, STUDY_TAG, StoredRun
+from fl_dp.tracking.runs import BASELINE_TAG, JOB_TAG, METHOD_TAG, ROLE_TAG, STUDY_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 
@@ -74,7 +74,7 @@ def _runs_named(store: Store, name: str) -> tuple[Store, list[StoredRun]]:
             experiment = store.client.get_experiment(store.client.get_run(name).info.experiment_id)
             store = replace(store, experiment=experiment.name).open()
         else:
-            runs = [run for run in store.open().runs() if not run.is_trial]
+            runs = [run for run in store.open().runs() if ROLE_TAG not in run.tags]
     simulated = (run for run in runs if JOB_TAG in run.tags and STUDY_TAG not in run.tags)
     if not (finished := [upgraded_run(run) for run in simulated if run.finished]):
         raise FlDpError(f"{name} has no finished run of fl_dp, other than on real sites.")

@@ -12,6 +12,7 @@ import pandas as pd
 from fl_dp.data.dataset import Dataset
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.evaluation.fairness import FPR, TPR
+from fl_dp.evaluation.metric import Metric
 from fl_dp.evaluation.metrics import BUILT_IN, EPSILON, metric_of
 from fl_dp.evaluation.ranking import MACRO_ROC_AUC, ROC_AUC
 from fl_dp.evaluation.risks import BRIER, MEAN_ERROR, is_clearly_off
@@ -22,6 +23,7 @@ from fl_dp.runner.prepare import Sweep
 from fl_dp.runner.spec import JobSpec
 from fl_dp.spreadsheet import write_csv
 from fl_dp.terminal import say, warn
+from fl_dp.tracking.forecasts import RELEASE_PREFIX
 from fl_dp.tracking.keys import metric_key
 from fl_dp.tracking.runs import CODE_TAG, NOISE_TAG, SOUND
 from fl_dp.tracking.store import Store
@@ -59,7 +61,16 @@ def _columns(sweep: Sweep) -> dict[str, str]:
     budgets = {heading: name for heading, name in usual.items() if name in _BUDGETS}
     if any(spec.job.trust.shares_noise for spec in sweep.specs):
         usual["exchanges"] = _EXCHANGES
-    return budgets | _USED | usual | declared
+    headlines = (_headline(spec, sweep.data[spec.data_key]) for spec in sweep.forecasts)
+    of_releases = {f"release {m.heading or m.label}": RELEASE_PREFIX + m.name for m in headlines}
+    return budgets | _USED | usual | declared | of_releases
+
+
+def _headline(spec: JobSpec, data: Dataset) -> Metric:
+    """Return the first metric by which a job's task is judged."""
+    task = spec.job.task
+    main = task.main_metrics(data.has_positive)
+    return main[0] if main else metric_of(task.headline, spec.job.metrics.declared)
 
 
 def _table(sweep: Sweep) -> pd.DataFrame:
@@ -69,9 +80,11 @@ def _table(sweep: Sweep) -> pd.DataFrame:
         outcome, data = sweep.outcomes[spec], sweep.data[spec.data_key]
         shown = spec.params | {"method": spec.method}
         row: dict[str, object] = {key: shown.get(key, "null") for key in sweep.keys}
-        row |= {
-            name: outcome.metrics[key] for name, key in columns.items() if key in outcome.metrics
-        }
+        metrics = dict(outcome.metrics)
+        if forecast := sweep.forecasts.get(spec):
+            foretold = sweep.outcomes[forecast].metrics
+            metrics |= {RELEASE_PREFIX + name: value for name, value in foretold.items()}
+        row |= {name: metrics[key] for name, key in columns.items() if key in metrics}
         if not data.has_positive and MACRO_ROC_AUC.heading in row:
             del row[ROC_AUC.heading]  # which is that mean
         marks = [
@@ -156,6 +169,8 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
         yield f"Jobs that differ only in {', '.join(sorted(sweep.idle))} are alike, and ran once."
     if "seeds" in shown:
         yield "Means ± 95% intervals over seeds. The report's also cover the held-out rows' chance."
+    if sweep.forecasts:
+        yield "A release must also estimate its columns under DP. The report has its figures."
     private = (spec for spec in sweep.specs if spec.tags["privacy.guarantee"] in SOUND)
     if any(spec.tags.get(NOISE_TAG) == "shared" for spec in private):
         yield "The trials shared their noise, so no ε covers tuning; set tune.noise=independent."
@@ -202,13 +217,15 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
         warn(warning)
     for warning in _noise_warnings(sweep):
         warn(warning)
-    for spec in sweep.specs:
+    for spec in (*sweep.specs, *sweep.forecasts.values()):
         if outcomes[spec].status == "failed":
             say(f"Failed: {spec.name}: {outcomes[spec].reason}")
     refuted = [spec for spec in sweep.specs if verdict_in(outcomes[spec].metrics) == "failed"]
     for spec in refuted:
         warn(f"AUDIT FAILED: {spec.name} did not run as it was accounted. Do not trust its ε.")
-    counts: Counter[str] = Counter(outcome.status for outcome in outcomes.values())
+    counts: Counter[str] = Counter(outcomes[spec].status for spec in sweep.specs)
+    of_forecasts = (outcomes[forecast].status for forecast in sweep.forecasts.values())
+    counts.update(status for status in of_forecasts if status not in ("finished", "skipped"))
     words = {"finished": "finished", "skipped": "skipped as already done", "failed": "failed"}
     if tally := [f"{counts[key]:,} {word}" for key, word in words.items() if key in counts]:
         say(f"Jobs: {', '.join(tally)}.")

@@ -19,7 +19,9 @@ LOST_TAG = "job.lost"  # on a run with secret noise that logged rounds, and cann
 LOST_RUNS_TAG = "privacy.lost_runs"  # how many of those a run's job has
 VERDICT_TAG = "audit.verdict"
 METRICS_TAG = "job.metrics"  # those that its evaluator declares, as JSON
-ROLE_TAG = "job.role"
+ROLE_TAG = "job.role"  # "trial" or "forecast", on a run that serves another
+PARENT_TAG = "mlflow.parentRunId"  # the id of that other run
+FORECAST_TAG = "release.forecast"  # "refused", if the job's release would be
 TUNED_TAG = "tune.chosen"  # the settings that tuning chose, with spaces between
 NOISE_TAG = "tune.trial_noise"
 METHOD_TAG = "study.method"  # the named methods that make the job, a line for each
@@ -53,6 +55,11 @@ class StoredRun:
     def is_trial(self) -> bool:
         """Whether the run is one of the trials of `tune=grid`."""
         return self.tags.get(ROLE_TAG) == "trial"
+
+    @property
+    def is_forecast(self) -> bool:
+        """Whether the run foretells what another run's release would score."""
+        return self.tags.get(ROLE_TAG) == "forecast"
 
 
 def as_logged(stored: float) -> float:

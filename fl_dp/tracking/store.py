@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from fl_dp.errors import FlDpError, StoppedError, require, suggest
 from fl_dp.tracking import sqlite
-from fl_dp.tracking.runs import FINGERPRINT_TAG, JOB_TAG, StoredRun, as_logged
+from fl_dp.tracking.runs import FINGERPRINT_TAG, JOB_TAG, PARENT_TAG, StoredRun, as_logged
 from fl_dp.tracking.sqlite import SQLITE, absolute, file_of
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 LONGEST_NAME = 250  # of a run or an experiment, as PostgreSQL and MySQL allow
 
-_PARENT_TAG = "mlflow.parentRunId"
 _PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."
 _PLANNED_PER_TAG = 16  # lines of at most 280 characters, in a tag of at most 5,000
 
@@ -231,8 +230,8 @@ class Store:
     def nest(self, parents: dict[str, str]) -> None:
         """Fold runs under their parents in MLflow's UI. `parents` maps an id to its parent's."""
         for run in self.runs_so_far():
-            if run.id in parents and run.tags.get(_PARENT_TAG) != parents[run.id]:
-                self.client.set_tag(run.id, _PARENT_TAG, parents[run.id])
+            if run.id in parents and run.tags.get(PARENT_TAG) != parents[run.id]:
+                self.client.set_tag(run.id, PARENT_TAG, parents[run.id])
 
     def planned(self) -> dict[str, str]:
         """Return the name of every job that a sweep set out to run here, by its id."""

@@ -29,6 +29,7 @@ class Basics:
     calibration: Literal["auto", "none"]
     local_metrics: bool
     baselines: bool
+    forecast: bool | Literal["auto"]
     rerun: bool
     dry_run: bool | Literal["settings"]
     skip_unavailable: bool

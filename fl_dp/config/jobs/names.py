@@ -39,8 +39,8 @@ def shown_values(setup: Setup, keys: Sequence[str]) -> dict[str, str]:
 
 
 def marked(setup: Setup, name: str) -> str:
-    """Add to a name whether its job is a trial, and whether its data is synthetic."""
-    name = f"trial {name}" if isinstance(setup.tune, Trial) else name or "defaults"
+    """Add to a name whether its job is a trial or a forecast, and whether its data is synthetic."""
+    name = f"{setup.role} {name}" if setup.role else name or "defaults"
     return f"{name} (synthetic data)" if setup.source.synthetic else name
 
 

@@ -61,9 +61,8 @@ class Setup:
     composer: Composer  # which read the job's YAML files
     stated_unit: bool = False  # whether `privacy.unit` was given
     tags: dict[str, str] = field(default_factory=dict)  # for its run, besides the usual ones
-    pinned: tuple[
-        str, ...
-    ] = ()  # the keys that make this job a baseline, which tuning leaves alone
+    pinned: tuple[str, ...] = ()  # the keys that make it a baseline, which tuning leaves alone
+    is_forecast: bool = False  # whether it only foretells another job's release
     methods: tuple[str, ...] = ()  # the named methods that make this job
     baselines: tuple[str, ...] = ()  # and the named baselines
     stands_for: frozenset[str] = frozenset()  # keys in which jobs that are merged into it differed
@@ -72,6 +71,13 @@ class Setup:
     def assembly(self) -> Assembly:
         """The job's parts, put together and checked."""
         return self.job.assembly
+
+    @property
+    def role(self) -> str:
+        """What the job is to another: its "trial" or its "forecast". Most jobs have no role."""
+        if isinstance(self.tune, Trial):
+            return "trial"
+        return "forecast" if self.is_forecast else ""
 
     def part(self, group: str) -> Any:
         """Return the object that was built from a group's settings."""
@@ -203,6 +209,8 @@ class Setup:
         params = {key: text for key, text in self.params.items() if neutral.get(key) != text}
         params.pop("dataset.differs", None)  # which only answers a check
         params["device"] = "auto"
+        if self.is_forecast:  # or a job that the user asks for could be hidden as a forecast
+            params["role"] = "forecast"
         if self.job.model.dense and self.job.engine == "lanes":  # which `auto` takes for it
             params["engine"] = "auto"
         blank = self.ignored

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from fl_dp.config import COMPONENTS
 from fl_dp.config.jobs.names import marked, shown_values
 from fl_dp.config.jobs.setup import Setup
-from fl_dp.config.tune import Trial
 from fl_dp.tracking.runs import BASELINE_TAG, JOB_TAG, METHOD_TAG, StoredRun
 
 SHOWN = 22  # about how many characters of a name MLflow's list shows
@@ -46,7 +45,7 @@ def _users_names(jobs: Mapping[str, Setup], names: Mapping[str, str]) -> dict[st
     wanted = {
         job: str(setup.tracking.run_name)
         for job, setup in jobs.items()
-        if setup.tracking.run_name is not None and not isinstance(setup.tune, Trial)
+        if setup.tracking.run_name is not None and not setup.role
     }
     if len(set(wanted.values())) == len(wanted):
         return wanted
