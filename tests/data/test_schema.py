@@ -15,7 +15,7 @@ from scipy.stats import norm
 
 import fl_dp
 from fl_dp.accounting import gaussian
-from fl_dp.data.encoding.features import Category
+from fl_dp.data.encoding.features import Category, Encoding
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.sources.table import Table
@@ -36,6 +36,18 @@ def load(frame, estimator=None, **schema):
 
 def by_column(data):
     return {feature.column: feature for feature in reversed(data.encoding.features)}
+
+
+@pytest.mark.parametrize("coarsen", [False, True])
+def test_a_category_keeps_its_commonest_or_its_declared_spelling_when_it_is_stored(coarsen):
+    wards = ["ICU", "ICU", "ICU", "icu", "Day Care", "NA"] * 100
+    table = Table(
+        frame=people(600).assign(ward=wards), target="hired", categories={"sex": ["f", "M"]}
+    )
+    stored = json.dumps(table.load(Schema(coarsen=coarsen)).encoding.to_json())
+    features = {each.column: each for each in Encoding.from_json(json.loads(stored)).features}
+    assert features["ward"].values == ("", "day care", "icu")
+    assert (features["ward"].names, features["sex"].names) == (("", "Day Care", "ICU"), ("f", "M"))
 
 
 def visits():

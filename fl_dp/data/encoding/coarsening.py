@@ -53,7 +53,7 @@ def _common(feature: Category, column: pd.Series, units: np.ndarray) -> Category
     kept = np.flatnonzero((owners >= min(least, len(np.unique(units))))[:-1] & (rows >= least)[:-1])
     shares = (np.clip(round(feature.shares[place], 2), 0.01, 0.99) for place in kept)
     values = tuple(feature.values[place] for place in kept)
-    return Category(feature.column, values, tuple(map(float, shares)) if feature.shares else ())
+    return feature.keeping(values, map(float, shares) if feature.shares else ())
 
 
 def _rounded(feature: Number, column: pd.Series, units: np.ndarray) -> Number:

@@ -4,7 +4,7 @@ It is stored with the model, and an export's score.py applies it with a copy of 
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
@@ -103,8 +103,30 @@ class Category:
     standardised."""
 
     column: str
-    values: tuple[str, ...]
+    values: tuple[str, ...]  # folded, as `cells.name` gives them
     shares: tuple[float, ...] = ()
+    # How the table or its declarations spell the values, by the value. No input depends on it.
+    spellings: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def spelt(cls, column: str, written: Iterable[object]) -> "Category":
+        """Make the category of the values that are written so. Each keeps its first spelling."""
+        first: dict[str, str] = {}
+        for cell in written:
+            first.setdefault(cells.name(cell), cells.text(cell))
+        spellings = {value: text for value, text in first.items() if value not in ("", text)}
+        return cls(column, tuple(first), spellings=spellings)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The values as a reader should see them. That of a missing value is empty."""
+        return tuple(self.spellings.get(value, value) for value in self.values)
+
+    def keeping(self, values: Iterable[str], shares: Iterable[float] = ()) -> "Category":
+        """Return the category of only these values, with nothing left of the others."""
+        values = tuple(values)
+        spellings = {value: self.spellings[value] for value in values if value in self.spellings}
+        return Category(self.column, values, tuple(shares), spellings)
 
     @property
     def width(self) -> int:
@@ -278,7 +300,7 @@ class Encoding:
             column = columns[feature.column]
             odd = column[feature.places(column) == len(feature.values)]
             if len(odd := odd[cells.each(odd, cells.name) != ""]):
-                listing = ", ".join(map(repr, feature.values[:_MOST_LISTED]))
+                listing = ", ".join(map(repr, feature.names[:_MOST_LISTED]))
                 if len(feature.values) > _MOST_LISTED:
                     listing += ", ..."
                 notes.append(
@@ -336,7 +358,8 @@ class Encoding:
         """Describe the encoding in plain values, as model.json and encoding.json keep it."""
         return {
             "features": [
-                {k: v for k, v in asdict(f).items() if k != "knots" or v} for f in self.features
+                {k: v for k, v in asdict(f).items() if v or k not in ("knots", "spellings")}
+                for f in self.features
             ],
             **({"embeddings": list(map(asdict, self.embeddings))} if self.embeddings else {}),
             "row_norm": None if self.row_norm == math.inf else self.row_norm,
@@ -348,7 +371,12 @@ class Encoding:
     def from_json(cls, stored: dict[str, Any]) -> "Encoding":
         """Rebuild an encoding from what `to_json` gave. Other keys are ignored."""
         features = tuple(
-            Category(entry["column"], tuple(entry["values"]), tuple(entry["shares"]))
+            Category(
+                entry["column"],
+                tuple(entry["values"]),
+                tuple(entry["shares"]),
+                entry.get("spellings", {}),
+            )
             if "values" in entry
             else Number(**entry | {"knots": tuple(entry.get("knots", ()))})
             for entry in stored["features"]

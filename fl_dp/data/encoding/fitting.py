@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fl_dp.data.encoding.features import READERS, Category, Encoding, Feature, Number
+from fl_dp.data.names import text_counts
 from fl_dp.data.reading import bulk, cells, meanings, notation
 from fl_dp.errors import FlDpError
 
@@ -107,7 +108,7 @@ def month_of(column: str, order: str, flags_missing: bool) -> Number:
 
 def declared_category(name: str, declarations: Declarations) -> Category:
     """Return the feature of a column with declared categories."""
-    return Category(name, tuple(dict.fromkeys(map(cells.name, declarations.categories[name]))))
+    return Category.spelt(name, declarations.categories[name])
 
 
 def declared_features(
@@ -199,7 +200,8 @@ def _fit_category(
         notes.append(f"{name}: only the {MOST_VALUES} commonest values are told apart")
         counts = counts.nlargest(MOST_VALUES).sort_index()
     shares = tuple(counts / len(column)) if declarations.standardise_categories else ()
-    return Category(name, tuple(counts.index), shares)
+    commonest_first = (text for text, _ in text_counts(column).most_common())
+    return Category.spelt(name, commonest_first).keeping(counts.index, shares)
 
 
 def holds_sentences(column: pd.Series) -> bool:
