@@ -21,7 +21,7 @@ from fl_dp.reporting.tables.columns import columns_of
 from fl_dp.reporting.tables.latex import as_latex
 from fl_dp.spreadsheet import write_csv
 from fl_dp.tracking.store import Store
-from tests.builders import people
+from tests.builders import clinic, people
 
 UNFAIR = "fairness/equalized_odds_difference"
 FIXED = (
@@ -286,3 +286,19 @@ def test_a_line_without_a_name_gets_no_place_in_the_legend():
 
     (legend,) = grid([[panel(""), panel("by loss")]]).subfigs[0].legends
     assert [text.get_text() for text in legend.get_texts()] == ["by loss"]
+
+
+@pytest.mark.slow
+def test_the_cost_of_privacy_is_that_of_a_release(unrendered):
+    study = {"dataset.target": "event", "nodes": 2, "rounds": 2, "epsilon": [2, "inf"]}
+    runs = fl_dp.sweep(
+        study, baselines=[{"algorithm": "local", "mechanism": "none"}], data=clinic(4000), n_jobs=1
+    )
+    private = runs.query("epsilon == 2").iloc[0]
+    plain = runs.query("epsilon > 2 and algorithm != 'local'").iloc[0]
+    tables = fl_dp.report(figures="frontier").tables
+    assert private["release/roc_auc"] != private["roc_auc"]
+    cost = tables["cost_of_privacy"]["roc_auc"].item()
+    assert cost == pytest.approx(private["release/roc_auc"] - plain["roc_auc"])
+    assert len(tables["runs"]) == len(fl_dp.load_results()) == 3 and "joining" in tables
+    assert fl_dp.load_results()["release/roc_auc"].max() == private["release/roc_auc"]

@@ -21,9 +21,10 @@ from fl_dp.reporting.runs.results import history, table_of
 from fl_dp.reporting.runs.stored_task import has_positive, task_of
 from fl_dp.reporting.words import about, title
 from fl_dp.tasks.task import Task
+from fl_dp.tracking.forecasts import STUDY_PREFIX
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.params import label, read
-from fl_dp.tracking.runs import STUDY_TAG, TUNED_TAG, VERDICT_TAG, StoredRun
+from fl_dp.tracking.runs import FORECAST_TAG, STUDY_TAG, TUNED_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 SPLIT = "dataset.split_seed"
@@ -109,7 +110,7 @@ class Cell:
     def metrics(self) -> list[str]:
         """The names of its logged metrics, but for single clients' and a curve's points."""
         run = self.runs[0]
-        keys = [key for key in run.metrics if not key.startswith(CURVE_PREFIX)]
+        keys = [key for key in run.metrics if not key.startswith((CURVE_PREFIX, STUDY_PREFIX))]
         keys = [key for key in keys if not (key.startswith("clients/") and key.count("/") > 1)]
         return [metric_name(key, run.tags) for key in sorted(keys)]
 
@@ -245,6 +246,11 @@ class Cell:
         return [run.tags[VERDICT_TAG] for run in self.runs if VERDICT_TAG in run.tags]
 
     @property
+    def forecasts(self) -> set[str]:
+        """What became of the forecasts of its runs' releases: "made", "refused", or nothing."""
+        return {run.tags[FORECAST_TAG] for run in self.runs if FORECAST_TAG in run.tags}
+
+    @property
     def flags(self) -> list[str]:
         """The caveats that are shown wherever its results are."""
         flags = {
@@ -254,6 +260,7 @@ class Cell:
             "ε per client": self.tag("privacy.unit") == "client",
             f"assumes a {trust_label(self.trust)}": self.trust not in ("", "local"),
             "own models without DP": self.private and self["algorithm.noise"] is False,
+            "a release would need declarations": "refused" in self.forecasts,
             "synthetic data": self.synthetic,
             "predicts one class": self.one_class,
             "predicts few positives": self.few_positives and not self.one_class,

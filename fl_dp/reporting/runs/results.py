@@ -8,6 +8,7 @@ import pandas as pd
 
 from fl_dp.config.parsing.python import Settings, tracking_from
 from fl_dp.errors import FlDpError
+from fl_dp.tracking.forecasts import forecasts_in, with_forecasts
 from fl_dp.tracking.formats import upgraded_run, with_uncut_params
 from fl_dp.tracking.keys import GROUP_TAG, metric_name
 from fl_dp.tracking.params import read
@@ -36,7 +37,7 @@ def load_results(
         settings = settings[1:]
     store = Store.at(*tracking_from(settings, more, name)).open()
     with store.reachable():
-        runs = own_runs(store, trials)
+        runs = with_forecasts(*own_runs(store, trials))
         results = table_of(runs)
         if by_round and runs:
             rounds = history(store, runs)
@@ -58,11 +59,14 @@ def id_of(run: str | pd.Series | pd.DataFrame) -> tuple[str, dict[str, str]]:
     return str(ids[0]), {key: uri for key, uri in run.attrs.items() if key == "tracking.uri"}
 
 
-def own_runs(store: Store, trials: bool = False) -> list[StoredRun]:
-    """List the experiment's runs that fl_dp made, oldest first, or else its tuning trials."""
-    of_jobs = (run for run in reversed(store.runs()) if JOB_TAG in run.tags)
-    wanted = (run for run in of_jobs if run.is_trial == trials)
-    return [with_uncut_params(store, upgraded_run(run)) for run in wanted]
+def own_runs(store: Store, trials: bool = False) -> tuple[list[StoredRun], dict[str, StoredRun]]:
+    """List the experiment's runs that fl_dp made, oldest first, or else its tuning trials.
+
+    It also returns the forecasts of their releases, by the ids of the runs.
+    """
+    of_jobs = [upgraded_run(run) for run in store.runs() if JOB_TAG in run.tags]
+    wanted = (run for run in reversed(of_jobs) if run.is_trial == trials and not run.is_forecast)
+    return [with_uncut_params(store, run) for run in wanted], forecasts_in(of_jobs)
 
 
 def table_of(runs: Sequence[StoredRun]) -> pd.DataFrame:

@@ -16,6 +16,7 @@ from fl_dp.reporting.runs.cell import SPLIT, Cell, chosen_by_tuning
 from fl_dp.reporting.runs.grouping import TASK, in_order, setting_keys, split, varying
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_rows, rows_key
 from fl_dp.reporting.runs.results import own_runs, table_of
+from fl_dp.tracking.forecasts import as_released
 from fl_dp.tracking.runs import BASELINE_TAG, METHOD_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
@@ -41,7 +42,7 @@ class Study:
         """Read an experiment's runs, and keep the cells that the options ask for."""
         store = store.open()
         options = options or ReportOptions()
-        runs = [run for run in own_runs(store) if not run.lost]
+        runs = [run for run in as_released(*own_runs(store)) if not run.lost]
         cells = _with_roles(list(_cells(store, runs, options.pool_splits)))
         cells = _selected(cells, options) if cells else []
         axes = _varied_settings(cells)
