@@ -2,12 +2,13 @@
 
 from fl_dp.accounting.costs import Gaussian, SampledGaussian
 from fl_dp.accounting.entry import Entry
-from fl_dp.arrays import beside, namespace
+from fl_dp.arrays import beside, namespace, sort
 from fl_dp.audits.canary import Canary
 from fl_dp.audits.membership import Membership
 from fl_dp.data.labels import Outcome
 from fl_dp.data.partitions import Partition
 from fl_dp.data.source import Source
+from fl_dp.engines.step_parts import ClientOptimizer, ClipRule, Step
 from fl_dp.evaluation.decision import Decision
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.held_out import HeldOut
@@ -16,7 +17,7 @@ from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.federated.algorithm import Algorithm, Constraint
 from fl_dp.federated.audit import Audit, verdict
 from fl_dp.federated.mechanism import PrivacyMechanism
-from fl_dp.federated.parts import Participation, Parts, ServerOptimizer, WeightedMean
+from fl_dp.federated.parts import Participation, Parts, Postprocessor, ServerOptimizer, WeightedMean
 from fl_dp.federated.round import Round
 from fl_dp.federated.statistics import Controller
 from fl_dp.federated.trust import Trust

@@ -43,7 +43,7 @@ def train_shadows(target: Target, pooled: Dataset, count: int) -> tuple[np.ndarr
     def schedule(client_rows: np.ndarray) -> Schedule:
         """Give a client as many steps as the real one took, so that it fits its rows as closely."""
         real_size = round(len(client_rows) * real_sizes.sum() / (rows / 2)) or 1
-        real = job.training.schedule(real_size, real_clients[0].schedule.clip_norm)
+        real = job.training.steps_of(real_size, real_clients[0].schedule.clip_norm)
         sample_rate = min(1.0, real.batch_size / len(client_rows))
         return replace(real, rows=len(client_rows), sample_rate=sample_rate)
 

@@ -11,6 +11,8 @@ from fl_dp.engines.lane import Lane
 def batch_of(lane: Lane, step: int) -> np.ndarray:
     """Return the batch of one of a lane's steps, as indices into the training rows."""
     rows, rate = lane.schedule.rows, float(lane.schedule.sample_rate)
+    if lane.parts.noise and (chosen := lane.parts.noise.batch(lane, step)) is not None:
+        return lane.rows[chosen]
     if lane.schedule.in_order:
         return lane.rows[[step % rows]]
     positions, key = np.empty(rows, np.int64), lane.key("batches")

@@ -24,10 +24,13 @@ showing in any other way:
 The optimiser starts afresh in every round. Adam (Kingma and Ba 2015) takes the noise's variance Φ
 off its second moment v (Tang et al. 2024), and divides by the root of
 max(v − Φ, ADAM_FLOOR_OF_NOISE · Φ, ADAM_FLOOR).
+
+A lane with `parts` takes the step that `step_parts` describes, and keeps memory between rounds.
 """
 
+import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -35,6 +38,8 @@ import numpy as np
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
+from fl_dp.engines.step_parts import Memories, StepParts
+from fl_dp.errors import FlDpError
 from fl_dp.models.interface import Architecture
 from fl_dp.models.losses import CROSS_ENTROPY, HAZARD, HINGE, SQUARED_ERROR
 from fl_dp.streams import Streams
@@ -140,6 +145,14 @@ class Lane:
     streams: Streams
     step: ClientStep
     drift: Array = None  # (weights,), on the engine's device; computed from released values
+    parts: StepParts = field(default_factory=StepParts)
+    memory: Memories = field(default_factory=dict)  # of those parts, on the engine's device
+    steps_before: int = 0  # the steps that the client was scheduled to take in earlier rounds
+
+    @property
+    def noise_std(self) -> float:
+        """The standard deviation of the noise on a clipped sum, after any counts' share."""
+        return self.schedule.noise_std / math.sqrt(1 - self.parts.count_share)
 
     @property
     def secret(self) -> bool:
@@ -158,7 +171,7 @@ class Lane:
     @property
     def settings(self) -> Hashable:
         """A key that is equal for lanes that have the same entries in a `StepTable`."""
-        return self.step, self.schedule.clip_norm, self.schedule.noise_std, self.schedule.batch_size
+        return self.step, self.schedule.clip_norm, self.noise_std, self.schedule.batch_size
 
     @property
     def clips_automatically(self) -> bool:
@@ -170,7 +183,7 @@ class StepTable(NamedTuple):
     """The numbers in the step above, as float32 arrays with an entry for each lane."""
 
     clip_norm: Array
-    noise_std: Array  # noise_multiplier · clip_norm
+    noise_std: Array  # as `Lane.noise_std`
     batch_size: Array
     lr: Array
     l2: Array
@@ -191,7 +204,7 @@ class StepTable(NamedTuple):
         automatic = [lane.clips_automatically for lane in lanes]
         columns: dict[str, Array] = {
             "clip_norm": [lane.schedule.clip_norm for lane in lanes],
-            "noise_std": [lane.schedule.noise_std for lane in lanes],
+            "noise_std": [lane.noise_std for lane in lanes],
             "batch_size": [lane.schedule.batch_size for lane in lanes],
             "lr": [lane.step.lr for lane in lanes],
             "l2": [lane.step.l2 for lane in lanes],
@@ -246,3 +259,19 @@ class Engine(Protocol):
 
         It is 0 for a blank row, and infinity for a row whose gradient is not finite.
         """
+
+
+class Trained(NamedTuple):
+    """What lanes end their steps with."""
+
+    models: Array  # (lanes, weights)
+    memories: Sequence[Memories] = ()  # of each lane; there may be none if no lane has parts
+
+
+def train_with_memory(engine: Engine, lanes: Sequence[Lane]) -> Trained:
+    """Take the steps of lanes that may have parts, which only some engines can run."""
+    if not any(lane.parts.are_set for lane in lanes):
+        return Trained(engine.train(lanes))
+    if not hasattr(engine, "train_with_memory"):
+        raise FlDpError("the fused kernels cannot run a step's own parts; use engine=auto")
+    return engine.train_with_memory(lanes)

@@ -1,9 +1,9 @@
 """The `opacus` engine: one client at a time, with real per-example gradients, which Opacus clips.
 
-It is the reference that the others are tested against, so it shares only their random draws and the
-rows' weights, and works out the rest in its own way. Opacus's hooks take the gradients of the
-built-in models. They trust a module to keep its rows apart, so a user's module is shown one row at
-a time instead.
+It is the reference that the others are tested against, so it shares only their random draws, the
+rows' weights and the calls of a step's own parts, and works out the rest in its own way. Opacus's
+hooks take the gradients of the built-in models. They trust a module to keep its rows apart, so a
+user's module is shown one row at a time instead.
 """
 
 import warnings
@@ -27,7 +27,9 @@ from fl_dp.engines.lane import (
     ADAM_FLOOR_OF_NOISE,
     AUTOMATIC_FLOOR,
     CANARY_GRADIENT,
+    NORM_FLOOR,
     Lane,
+    Trained,
     blanks_of,
     cells_of,
     reported_norms,
@@ -35,6 +37,7 @@ from fl_dp.engines.lane import (
     swapped_labels_of,
 )
 from fl_dp.engines.precision import full_precision
+from fl_dp.engines.running_parts import RunningParts
 from fl_dp.models.adapters import RowLoss
 from fl_dp.models.custom import Wrapped, seeded, tensor_scores, trainable
 from fl_dp.models.interface import Architecture
@@ -69,6 +72,7 @@ def _clipped_sum(
     counted: torch.Tensor,
     weight: float,
     lane: Lane,
+    parts: RunningParts,
 ) -> torch.Tensor:
     """Have Opacus clip and add up the gradients of the rows that are `counted` and finite.
 
@@ -78,6 +82,9 @@ def _clipped_sum(
     scale = torch.full_like(norms, max(weight, 1.0))
     if lane.step.automatic_clipping:
         scale = lane.schedule.clip_norm / (norms + AUTOMATIC_FLOOR)
+    if lane.parts.clipping:
+        scale *= parts.row_scales(norms[None], counted[None], slice(None))[0]
+        scale = scale.minimum(lane.schedule.clip_norm / (norms + NORM_FLOOR))  # which is finite
     left_out = ~(counted & norms.isfinite())
     for parameter, samples in zip(clipper.params, by_row, strict=True):
         scaled = torch.einsum("i,i...->i...", scale, samples)
@@ -94,7 +101,7 @@ class _Optimiser:
     def __init__(self, lane: Lane) -> None:
         self._step, self._count = lane.step, 0
         self._first, self._second = torch.zeros_like(lane.start), torch.zeros_like(lane.start)
-        self._variance = (lane.schedule.noise_std / lane.schedule.batch_size) ** 2
+        self._variance = (lane.noise_std / lane.schedule.batch_size) ** 2
 
     def __call__(self, gradient: torch.Tensor) -> torch.Tensor:
         if not self._step.adam:
@@ -142,13 +149,20 @@ class OpacusEngine:
 
     def train(self, lanes: Sequence[Lane]) -> torch.Tensor:
         """Take each lane's steps, and return the weights as (lanes, weights)."""
-        trained = torch.empty(len(lanes), len(self._to_module), device=self._device)
-        for index, lane in enumerate(lanes):
-            with seeded(lane.streams, "dropout", self._device), full_precision():
-                trained[index] = self._train_lane(lane)[self._from_module]
-        return trained
+        return self.train_with_memory(lanes).models
 
-    def _train_lane(self, lane: Lane) -> torch.Tensor:
+    def train_with_memory(self, lanes: Sequence[Lane]) -> Trained:
+        """Take each lane's steps, with any parts that it has."""
+        trained = torch.empty(len(lanes), len(self._to_module), device=self._device)
+        memories = []
+        for index, lane in enumerate(lanes):
+            parts = RunningParts([lane])
+            with seeded(lane.streams, "dropout", self._device), full_precision():
+                trained[index] = self._train_lane(lane, parts)[self._from_module]
+            memories += parts.memories
+        return Trained(trained, memories)
+
+    def _train_lane(self, lane: Lane, parts: RunningParts) -> torch.Tensor:
         schedule, module = lane.schedule, self._module(lane.start)
         parameters = trainable(module)
         clipper = None
@@ -164,11 +178,14 @@ class OpacusEngine:
         weights = start = lane.start[self._to_module]
         optimiser = _Optimiser(lane)
         for step in range(schedule.steps):
-            total = self._batch_sum(module, clipper, batch_of(lane, step), lane)
+            parts.begin(step, 1)
+            total = self._batch_sum(module, clipper, batch_of(lane, step), lane, parts)
+            total = total[None, self._from_module]  # as the parts see it
             if schedule.noise_multiplier:
-                noise = self.put(noise_of(lane, step, len(start)))[self._to_module]
-                total += schedule.noise_multiplier * schedule.clip_norm * noise
-            gradient = total / schedule.batch_size + lane.step.l2 * weights
+                noise = parts.noise(self.put(noise_of(lane, step, len(start))[None]))
+                total += lane.noise_std * noise
+            gradient = parts.direction(total / schedule.batch_size)[0, self._to_module]
+            gradient += lane.step.l2 * weights
             gradient += lane.step.proximal * (weights - start)
             if lane.drift is not None:
                 gradient += lane.drift[self._to_module]
@@ -184,7 +201,12 @@ class OpacusEngine:
         return class_weights * by_cell[self._cells[batch]]
 
     def _batch_sum(
-        self, module: nn.Module, clipper: DPOptimizer | None, batch: np.ndarray, lane: Lane
+        self,
+        module: nn.Module,
+        clipper: DPOptimizer | None,
+        batch: np.ndarray,
+        lane: Lane,
+        parts: RunningParts,
     ) -> torch.Tensor:
         """Return the sum of a batch's gradients, which takes one pass for each weight of a row."""
         row_weights = self._row_weights(lane, batch)
@@ -201,7 +223,7 @@ class OpacusEngine:
                 clipper.zero_grad(set_to_none=True)
                 by_row = self._gradients_by_row(module, rows, labels)
                 self._plant_canaries(by_row, rows)
-                total += _clipped_sum(clipper, by_row, counted, abs(weight), lane)
+                total += _clipped_sum(clipper, by_row, counted, abs(weight), lane, parts)
         return total
 
     def _plain_sum(

@@ -29,22 +29,30 @@ class Request(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: Architecture, engine: EngineSetting, device: DeviceSetting, sequential: bool
+        cls,
+        model: Architecture,
+        engine: EngineSetting,
+        device: DeviceSetting,
+        sequential: bool,
+        has_step_parts: bool = False,
     ) -> "Request":
         """Work out the request of a job with this model and these settings.
 
-        `sequential` work is all in small steps, so with device=auto it stays on the CPU.
+        `sequential` work is all in small steps, so with device=auto it stays on the CPU. A step's
+        own parts need PyTorch, and see a module's weights in the module's order.
         """
         if device == "auto" and sequential:
             device = "cpu"
         if isinstance(model, Forest):
             return cls(("trees",), "trees", "cpu")
         network = network_of(model)
+        if has_step_parts and not isinstance(model, Network):
+            network = None
         if engine == "opacus" or not (network or _tensor_engine_runs(model)):
             return cls(("opacus",), "opacus", device)
         if not network:
             return cls(("modules",), "modules", device)
-        if engine == "tensor" or network.loss not in FUSED_LOSSES:
+        if engine == "tensor" or has_step_parts or network.loss not in FUSED_LOSSES:
             return cls(("tensor",), "tensor", device)
         return cls(("lanes", "tensor") if fuses_on_gpu(network) else ("tensor",), "lanes", device)
 

@@ -101,6 +101,7 @@ def put_together(job: JobSettings) -> Assembly:
         step=replace(protected.step, automatic_clipping=clips and privacy.clipping == "automatic"),
         server_optimizer=Averaging.of(protected.server_optimizer, average, job.rounds),
         controllers=controllers,
+        clip_rule=protected.clip_rule if clips else None,
     )
     needs_of_parts = (
         *of_algorithm.requirements(plain, "algorithm", job.algorithm, private),
@@ -133,6 +134,7 @@ def check_fit(job: JobSettings, assembly: Assembly) -> None:
     """Refuse settings that cannot go together."""
     _check_estimator(job, assembly)
     _check_noise(job, assembly)
+    _check_clip_rule(job, assembly.parts)
     require_met(_requirements(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
 
@@ -258,7 +260,8 @@ def _lacking(job: JobSettings, assembly: Assembly) -> list[Need]:
         Need.NOISE_IN_STEPS: (assembly.clips or not assembly.private)
         and by_row
         and not parts.solver,
-        Need.SENT_AS_TRAINED: not (parts.solver or parts.postprocessors),
+        Need.SENT_AS_TRAINED: not parts.solver
+        and parts.postprocessors == assembly.view.unprotected.postprocessors,
         Need.OWN_NOISE: by_row,
         Need.PRIVATE_MODELS: assembly.covers_own_models or not assembly.private,
         Need.POOLED_ROWS: is_pooled and type(job.audit) is Audit and not job.local_metrics,
@@ -289,6 +292,7 @@ def _check_estimator(job: JobSettings, assembly: Assembly) -> None:
         "rounds=1": job.rounds == 1,
         "algorithm.participation=1": job.algorithm.participation == 1,
         "epsilon in place of privacy.noise_multiplier": not privacy.noise_multiplier,
+        "no client optimiser": not assembly.parts.client_optimizer,
         "training.l2=0": not training.l2,
         "training.class_weights=null": training.class_weights is None,
         "local_metrics=false": not job.local_metrics,
@@ -311,6 +315,26 @@ def _check_noise(job: JobSettings, assembly: Assembly) -> None:
         raise FlDpError(
             f"{type(job.mechanism).__name__} reads epsilon, but none of its parts can add noise. "
             "Let `clips` return True, or add such a part in `protect`."
+        )
+
+
+def _check_clip_rule(job: JobSettings, parts: Parts) -> None:
+    """Refuse a clip rule whose counts have no share of the noise, or that has a rival."""
+    if not (rule := parts.clip_rule):
+        return
+    name = type(rule).__name__
+    advice = f"{name} weights the rows in its place; use fixed or adaptive."
+    require(not parts.step.automatic_clipping, "privacy.clipping", job.privacy.clipping, advice)
+    if not parts.of_a_step.has_counts:
+        return
+    if not 0 < getattr(rule, "count_share", 0) < 1:
+        raise FlDpError(
+            f"{name} has counts, so it needs a `count_share` above 0 and below 1, such as 0.05."
+        )
+    if parts.step_noise:
+        raise FlDpError(
+            f"{name} has counts, which are accounted only with noise that is independent from step "
+            "to step. Use mechanism=dpsgd with one band."
         )
 
 

@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Engine, Lane
+from fl_dp.engines.lane import Engine, Lane, Trained
+from fl_dp.engines.step_parts import Memory
 from fl_dp.federated.plan import Plan
 from fl_dp.gate.client import ClientPlan, Steering
 from fl_dp.gate.query import Answers, Public, Query
@@ -38,12 +39,14 @@ class Backend(Protocol):
     """The clients of one job.
 
     They train in `send(broadcast, engine.train(lanes(broadcast)))`. That is three calls, so that
-    the lanes of many simulated jobs can share the one in the middle.
+    the lanes of many simulated jobs can share the one in the middle. Lanes with parts also end with
+    memory, which is given to `remember`.
     """
 
     plan: Plan
     architecture: Architecture
     data: Dataset  # as it is trained on; on real sites, it has the schema and no rows
+    memory: dict[str, Memory]  # of the clients' parts, as (clients, ...); real sites have none
 
     def __iter__(self) -> Iterator[ClientPlan]:
         """The clients, of which there is one for all if they take each step together."""
@@ -58,6 +61,9 @@ class Backend(Protocol):
 
     def lanes(self, broadcast: Broadcast) -> list[Lane]:
         """The local steps that an engine of this process must take."""
+
+    def remember(self, broadcast: Broadcast, lanes: Sequence[Lane], trained: Trained) -> None:
+        """Keep what the participants' lanes ended with."""
 
     def send(self, broadcast: Broadcast, trained: Array) -> Array:
         """The models that the participants send, given those that the lanes ended with.

@@ -1,14 +1,14 @@
 """The parts of a round. Methods replace some, and the defaults make FedAvg (McMahan et al. 2017).
 
 participants = participation.sample(round)
-models = engine.train(lanes)  # each takes `step`; or else `solver` finds them
-models = postprocessor(models, round)
+models = engine.train(lanes)  # each takes `step`, with its `StepParts`; or `solver` finds them
+models, memory = postprocessor.apply(models, round, memory)
 update, memory = aggregator.update(models - weights, round, memory)
 weights, memory = server_optimizer.update(weights, update, round, memory)
 memory = controller.update(noisy answers, memory)  # which steers the next round
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -18,6 +18,7 @@ import pandas as pd
 from fl_dp.arrays import Array, beside
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import ClientStep
+from fl_dp.engines.step_parts import ClientOptimizer, ClipRule, StepNoise, StepParts
 from fl_dp.federated.round import Memory, Round
 from fl_dp.federated.statistics import Controller
 from fl_dp.gate.client import ClientPlan
@@ -27,6 +28,8 @@ from fl_dp.needs import Need, Requirement, name_of
 from fl_dp.tasks.task import Task
 
 Weighting = Literal["size", "equal", "noise"]
+
+BYTES_IN_A_NUMBER = 4  # masked or not; headers and the agreement of keys are not counted
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,39 @@ class Participation:
         return round.scheduled
 
 
-class Postprocessor(Protocol):
-    def __call__(self, models: Array, round: Round) -> Array:
-        """What the clients send, from what they trained. Both are (participants, weights)."""
+class Postprocessor:
+    """Turns the models that the clients trained into those that they send. This one sends them."""
+
+    def init(self, weights: int) -> Memory:
+        """Return one client's memory before the first round, for a model of so many weights."""
+        return {}
+
+    def apply(self, models: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        """Return the models to send and the next memory.
+
+        The models are (participants, weights), and each array of the memory is (participants, ...).
+        """
+        return models, memory
+
+    def bytes(self, sent: Array, round: Round) -> Array:
+        """Return the size of a participant's message, as one number or as (participants,)."""
+        return BYTES_IN_A_NUMBER * sent.shape[1]
+
+    def metrics(self, memory: Memory) -> Mapping[str, Array]:
+        """Return the numbers to log with a round, from memory of (participants, ...)."""
+        return {}
+
+
+# A postprocessor that needs no memory can be a function from (models, round) to the models to send.
+SendFunction = Callable[[Array, Round], Array]
+
+
+@dataclass(frozen=True)
+class _Memoryless(Postprocessor):
+    send: SendFunction
+
+    def apply(self, models: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
+        return self.send(models, round), memory
 
 
 class Drift(Protocol):
@@ -183,7 +216,7 @@ class Parts:
     aggregator: Aggregator
     server_optimizer: ServerOptimizer = field(default_factory=ServerOptimizer)
     participation: Participation = field(default_factory=Participation)
-    postprocessors: tuple[Postprocessor, ...] = ()
+    postprocessors: tuple[Postprocessor | SendFunction, ...] = ()
     query: Query | None = None
     row_release: RowRelease | None = None
     solver: Solver | None = None
@@ -191,6 +224,22 @@ class Parts:
     drift: Drift | None = None
     finetuning: Finetuning | None = None
     estimator: Estimator | None = None
+    clip_rule: ClipRule | None = None
+    client_optimizer: ClientOptimizer | None = None
+    step_noise: StepNoise | None = None
+
+    @property
+    def of_a_step(self) -> StepParts:
+        """The parts that an engine runs within each local step."""
+        return StepParts(self.clip_rule, self.client_optimizer, self.step_noise)
+
+    @property
+    def named_postprocessors(self) -> dict[str, Postprocessor]:
+        """The postprocessors in their order, each under the name of its memory."""
+        return {
+            f"postprocessor {place}": part if isinstance(part, Postprocessor) else _Memoryless(part)
+            for place, part in enumerate(self.postprocessors)
+        }
 
     @property
     def statistics(self) -> tuple[Query, ...]:
@@ -208,6 +257,13 @@ class Parts:
             needs += [Need.CLIPPING]  # which alone hides a row's group
         if self.drift is not before.drift:
             needs += [Need.STEPS_APART, Need.LOCAL_STEPS, Need.OWN_NOISE, Need.PLAIN_SGD]
+        if self.clip_rule is not before.clip_rule and private:
+            needs += [Need.CLIPPING]
+        if self.client_optimizer is not before.client_optimizer:
+            needs += [Need.LOCAL_STEPS, Need.NOISE_IN_STEPS, Need.PLAIN_SGD]
+        added = [part for part in self.postprocessors if part not in before.postprocessors]
+        if group != "mechanism" and any(isinstance(part, Postprocessor) for part in added):
+            needs += [Need.NOISE_IN_STEPS]  # or its memory, metrics and bytes would have no noise
         if self._parts_that_see_each_client != before._parts_that_see_each_client:
             needs += [Need.EACH_MESSAGE]
         yield Requirement(group, name_of(method), needs)

@@ -184,7 +184,7 @@ def _clients(job: Job, sizes: Sizes, joined: np.ndarray) -> list[ClientPlan]:
         training = job.training
         if job.assembly.steps_together:
             training = replace(training, batch_size=job.trust.batch_size(training, rows))
-        steps = training.schedule(rows) if joins.any() else Schedule(rows, 0.0, 0)
+        steps = training.steps_of(rows) if joins.any() else Schedule(rows, 0.0, 0)
         absent = frozenset((np.flatnonzero(~joins) + 1).tolist() if size else ())
         clients.append(ClientPlan(index, size, steps, Ledger(), _clip_norm(job), absent))
     return clients

@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fl_dp.arrays import Array
+from fl_dp.engines.step_parts import Memory
 from fl_dp.gate.client import SERVER, ClientPlan
 from fl_dp.gate.private_sum import PrivateSum, UnchargedError
 from fl_dp.streams import Streams
 
-# What a part keeps between rounds. It is checkpointed, and lives on the engine's device. A part
-# returns a new one, and never changes the one that it was given.
-Memory = dict[str, Array]
+__all__ = ["Memory", "Round"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +28,7 @@ class Round:
     statistics: Array = None  # the noisy answers to the algorithm's query, by scheduled client
     statistics_noise: np.ndarray | None = None  # the standard deviation in each client's answer
     clip_norm: float = math.inf  # `privacy.clip_norm`, as the controllers have steered it
+    lr: float = math.nan  # the local steps' rate, after any steering and `training.schedule`
     # The gate's `private_sum`. The coordinator of real sites has no gate.
     noise_of: Callable[[int, int], PrivateSum] | None = field(default=None, repr=False)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from fl_dp.arrays import Array, fetch
 from fl_dp.engines.chunks import chunk_size, train_in_chunks
-from fl_dp.engines.lane import Engine, Lane
+from fl_dp.engines.lane import Engine, Lane, Trained, train_with_memory
 from fl_dp.errors import FallbackWarning, FlDpError, first_line
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.backend import Broadcast, Traffic
@@ -110,13 +110,20 @@ def _in_chunks(runs: list[Run]) -> Iterator[list[Run]]:
 def _train_chunk(runs: list[Run], scorer: Scoring) -> dict[Run, _Outcome]:
     broadcasts = _each(runs, Run.broadcast)
     if runs[0].has_trees:  # which take no steps, and are grown when `Run.models` is asked for them
-        trained = {run: broadcast.weights[None] for run, broadcast in broadcasts.items()}
+        lanes: dict[Run, list[Lane]] = {run: [] for run in broadcasts}
+        trained = {run: Trained(broadcast.weights[None]) for run, broadcast in broadcasts.items()}
     else:
-        trained = _train_lanes(_each(broadcasts, lambda run: run.clients.lanes(broadcasts[run])))
-    return _each(trained, lambda run: _receive(run, broadcasts[run], trained[run], scorer))
+        lanes = _each(broadcasts, lambda run: run.clients.lanes(broadcasts[run]))
+        trained = _train_lanes(lanes)
+
+    def receive(run: Run) -> _Outcome:
+        run.clients.remember(broadcasts[run], lanes[run], trained[run])
+        return _receive(run, broadcasts[run], trained[run].models, scorer)
+
+    return _each(trained, receive)
 
 
-def _train_lanes(lanes: dict[Run, list[Lane]]) -> dict[Run, Array]:
+def _train_lanes(lanes: dict[Run, list[Lane]]) -> dict[Run, Trained]:
     """Each job's models, from one engine call for all of them if that succeeds."""
     if sum(map(bool, lanes.values())) > 1:
         try:
@@ -127,22 +134,24 @@ def _train_lanes(lanes: dict[Run, list[Lane]]) -> dict[Run, Array]:
     return _each(lanes, lambda run: _train_alone(run, lanes[run]))
 
 
-def _train_together(lanes: dict[Run, list[Lane]]) -> dict[Run, Array]:
+def _train_together(lanes: dict[Run, list[Lane]]) -> dict[Run, Trained]:
     engine = next(iter(lanes)).engine
     assert engine
-    trained = engine.train([lane for of_run in lanes.values() for lane in of_run])
+    together = [lane for of_run in lanes.values() for lane in of_run]
+    models, memories = train_with_memory(engine, together)
     ends = np.cumsum([len(of_run) for of_run in lanes.values()]).tolist()
-    return {run: trained[end - len(lanes[run]) : end] for run, end in zip(lanes, ends, strict=True)}
+    spans = {run: slice(end - len(lanes[run]), end) for run, end in zip(lanes, ends, strict=True)}
+    return {run: Trained(models[span], memories[span]) for run, span in spans.items()}
 
 
-def _train_alone(run: Run, lanes: list[Lane]) -> Array:
+def _train_alone(run: Run, lanes: list[Lane]) -> Trained:
     """A job's models. If they fill more than a chunk, they come in chunks where they may."""
     weights = run.state.weights
     if not (lanes and run.engine):
-        return weights.reshape(-1, weights.shape[-1])[:0]
+        return Trained(weights.reshape(-1, weights.shape[-1])[:0])
     if len(run.clients) > chunk_size(weights.shape[-1]) and _only_sums_models(run):
-        return train_in_chunks(run.engine, lanes)
-    return run.engine.train(lanes)
+        return Trained(train_in_chunks(run.engine, lanes))
+    return train_with_memory(run.engine, lanes)
 
 
 def _only_sums_models(run: Run) -> bool:
@@ -150,7 +159,7 @@ def _only_sums_models(run: Run) -> bool:
     return (
         type(run.parts.aggregator).update is Summing.update
         and type(run.job.audit).observe is Audit.observe
-        and not (run.parts.postprocessors or run.job.local_metrics)
+        and not (run.parts.postprocessors or run.parts.of_a_step.are_set or run.job.local_metrics)
     )
 
 
@@ -169,6 +178,8 @@ def _receive(run: Run, broadcast: Broadcast, trained: Array, scorer: Scoring) ->
         # Tables, such as one of weights for each client, stay on the device.
         remembered = state.memory["aggregator"].items()
         arrays["aggregator"] = {name: array for name, array in remembered if array.ndim < 2}
+    if run.clients.memory:
+        arrays["clients"] = run.simulation.metrics(broadcast.participants)
     if run.job.local_metrics and isinstance(scorer, Scorer):
         arrays["local"] = scorer.right_answers(sent)
     if broadcast.number == run.job.rounds and type(run.job.audit) is not Audit:
@@ -227,6 +238,7 @@ def _close(
     arrays = arrays_by_member[0]
     if report := getattr(run.parts.aggregator, "metrics", None):
         metrics |= report(arrays["aggregator"])
+    metrics |= arrays.get("clients", {})
     if "local" in arrays and isinstance(scorer, Scorer):
         metrics["local/accuracy_mean"] = scorer.mean_accuracy(arrays["local"])
     if "audit" in arrays:

@@ -118,6 +118,7 @@ class Run:
         """The state without its folds' memory, and with the first value of whatever it lacks."""
         first = self.server.first_memory(state.weights)
         first["audit"] = self.job.audit.init(self.target)
+        first |= self.clients.memory
         memory = {part: kept for part, kept in state.memory.items() if not part.startswith(_FOLD)}
         for part, fresh in first.items():
             memory[part] = fresh | memory.get(part, {})
@@ -205,6 +206,7 @@ class Run:
         self.state = replace(self.state, weights=engine.put(weights), memory=saved | memory)
         self.engine, self.target = engine, replace(self.target, engine=engine)
         self.clients.move_to(engine)
+        self.clients.memory = {part: self.state.memory[part] for part in self.clients.memory}
 
     def broadcast(self) -> Broadcast:
         """The server's request for the next round."""
@@ -229,7 +231,7 @@ class Run:
             if self.parts.finetuning:
                 models = self.simulation.finetuned(model, broadcast.steering)
                 memory[_FINETUNING] = {"models": models}
-        return replace(state, memory=memory)
+        return replace(state, memory=memory | self.clients.memory)
 
     def estimate(self) -> State:
         """The state after the one round of a job with an estimator, which is shown no row."""

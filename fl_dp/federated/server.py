@@ -53,8 +53,8 @@ class Server:
         )
         if not broadcast:
             return round
-        clip_norm = broadcast.steering.clip_norm
-        return replace(round, participants=broadcast.participants, clip_norm=clip_norm)
+        clip_norm, lr = broadcast.steering.clip_norm, broadcast.steering.step.lr
+        return replace(round, participants=broadcast.participants, clip_norm=clip_norm, lr=lr)
 
     def broadcast(self, state: State) -> Broadcast:
         """Who is to train in the next round, from which weights, and with which step."""

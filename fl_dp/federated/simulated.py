@@ -1,7 +1,7 @@
 """Simulated clients: one table, dealt out among clients whose rows all lie behind one gate."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +9,14 @@ import numpy as np
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.arrays import Array, beside, cast, fetch
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Engine, Lane
+from fl_dp.engines.lane import Engine, Lane, Trained, train_with_memory
+from fl_dp.engines.step_parts import CLIENT_OPTIMIZER, CLIP_RULE, Memory, StepParts, require_like
 from fl_dp.errors import FlDpError
 from fl_dp.federated.backend import Broadcast, Traffic
+from fl_dp.federated.client_memory import as_arrays, of_clients, stacked, with_clients
 from fl_dp.federated.dealing import budgets_by_client, count_units, people_with_planted
 from fl_dp.federated.job import Job
+from fl_dp.federated.parts import BYTES_IN_A_NUMBER, Postprocessor
 from fl_dp.federated.plan import Plan, Sizes, plan
 from fl_dp.federated.round import Round
 from fl_dp.gate.client import SERVER, Client, ClientPlan, People, Steering
@@ -23,7 +26,6 @@ from fl_dp.gate.training import TrainingGate
 from fl_dp.streams import Streams
 
 _ROWS_OF_A_PLANTED_PERSON = 4
-_BYTES_IN_A_NUMBER = 4  # masked or not; headers and the agreement of keys are not counted
 
 
 def open_gate(
@@ -32,10 +34,12 @@ def open_gate(
     rows: Mapping[ClientPlan, np.ndarray],
     seed: int,
     people: np.ndarray | None,
+    parts: StepParts | None = None,
 ) -> TrainingGate:
     """The gate of some of a plan's clients, given each one's indices into the training rows.
 
-    Where ε protects people, `people` says whose each training row is.
+    Where ε protects people, `people` says whose each training row is. `parts` take the place of the
+    plan's, as those do that an audit watches.
     """
     # Only DP-SGD may go on to a person's other rows. Any other noise is for the first ones alone.
     draws_anew = plan.assembly.clips and not plan.parts.row_release
@@ -46,7 +50,13 @@ def open_gate(
             indices = by_person.one_row_each(Streams(seed, client.index))
         to_draw_from = by_person if draws_anew else None
         clients.append(
-            Client(**vars(client), rows=indices, people=to_draw_from, whole_people=by_person)
+            Client(
+                **vars(client),
+                rows=indices,
+                people=to_draw_from,
+                whole_people=by_person,
+                parts=parts or plan.parts.of_a_step,
+            )
         )
     neighbours = plan.job.mechanism.neighbours
     return TrainingGate(plan.ledger, seed, neighbours, plan.assembly.private, data, clients)
@@ -102,6 +112,19 @@ class SimulatedClients:
         self.data = self.gate.data
         self._traffic = Traffic()
         self._weights_at_clients: Array = None
+        self.memory = self._first_memory()
+
+    def _first_memory(self) -> dict[str, Memory]:
+        weights, postprocessors = self.plan.weights, self.plan.parts.named_postprocessors
+        if not (postprocessors or self.plan.parts.of_a_step.are_set):
+            return {}
+        of_messages = {name: part.init(weights) for name, part in postprocessors.items()}
+        return stacked(
+            [
+                as_arrays(client.parts.first_memory(weights, client.schedule) | of_messages)
+                for client in self
+            ]
+        )
 
     def __getitem__(self, index: int) -> Client:
         return self.gate.clients[index]
@@ -130,7 +153,7 @@ class SimulatedClients:
         self._weights_at_clients = public.weights
         numbers += math.prod(answers.values.shape[1:])
         senders = sum(client.members for client in answers.clients)
-        self._traffic.bytes += _BYTES_IN_A_NUMBER * senders * numbers
+        self._traffic.bytes += BYTES_IN_A_NUMBER * senders * numbers
         return answers._replace(clients=[self.plan.clients[c.index] for c in answers.clients])
 
     def lanes(self, broadcast: Broadcast) -> list[Lane]:
@@ -141,7 +164,7 @@ class SimulatedClients:
                 raise UnchargedError(f"client {index}'s ledger does not cover this round")
         if self.plan.parts.solver or self.plan.parts.estimator:
             return []
-        return [
+        lanes = [
             self.gate.lane(
                 index,
                 number,
@@ -151,10 +174,42 @@ class SimulatedClients:
             )
             for place, index in enumerate(participants)
         ]
+        return self._with_memory(lanes)
+
+    def _with_memory(self, lanes: list[Lane]) -> list[Lane]:
+        """The lanes, each with what its client remembers for the parts of its steps."""
+        if not (lanes and lanes[0].parts.are_set):
+            return lanes
+        parts = self.memory.keys() - self.plan.parts.named_postprocessors.keys()
+
+        def memory_of(client: int) -> dict[str, Memory]:
+            return {
+                part: {name: array[client] for name, array in self.memory[part].items()}
+                for part in parts
+            }
+
+        return [replace(lane, memory=memory_of(lane.streams.client)) for lane in lanes]
+
+    def remember(self, broadcast: Broadcast, lanes: Sequence[Lane], trained: Trained) -> None:
+        """Keep the memory that the participants' lanes ended with."""
+        if trained.memories:
+            for part, rows in stacked(trained.memories).items():
+                self._keep(part, broadcast.participants, rows)
+
+    def _keep(self, part: str, clients: Sequence[int], rows: Memory) -> None:
+        self.memory = self.memory | {part: with_clients(self.memory[part], clients, rows)}
+
+    def metrics(self, participants: Sequence[int]) -> dict[str, Array]:
+        """What the clients' parts log about this round's participants, still on the device."""
+        parts, metrics = self.plan.parts, dict[str, Array]()
+        of_steps = {CLIP_RULE: parts.clip_rule, CLIENT_OPTIMIZER: parts.client_optimizer}
+        for name, part in (of_steps | parts.named_postprocessors).items():
+            if part and participants:
+                metrics |= part.metrics(of_clients(self.memory[name], participants))
+        return metrics
 
     def send(self, broadcast: Broadcast, trained: Array) -> Array:
         """The trained or solved models, after the postprocessors."""
-        self._count_training(broadcast)
         if self.plan.parts.solver:
             trained = self._solved(broadcast)
         round = Round(
@@ -165,22 +220,36 @@ class SimulatedClients:
             self.plan.clients,
             broadcast.participants,
             clip_norm=broadcast.steering.clip_norm,
+            lr=broadcast.steering.step.lr,
             noise_of=self.gate.private_sum,
         )
-        models = trained
-        for postprocessor in self.plan.parts.postprocessors:
-            models = cast(postprocessor(models, round), "float32")
-            if models.shape != trained.shape:
-                raise FlDpError(
-                    f"a postprocessor returned {tuple(models.shape)}, and not (participants, "
-                    "weights)"
-                )
+        models, postprocessor = trained, None
+        for name, postprocessor in self.plan.parts.named_postprocessors.items():
+            models = self._postprocessed(name, postprocessor, models, round)
+        message_bytes: float = BYTES_IN_A_NUMBER * self.plan.weights
+        if postprocessor and round.participants:  # the last one makes the message
+            message_bytes = float(np.mean(fetch(postprocessor.bytes(models, round))))
+        self._count_training(broadcast, message_bytes)
         # The gate knows that noise was drawn, but not that it was added. Comparing the models waits
         # for the device, so only the first round does it.
         compares = round.number == 1 and self.plan.assembly.noise_is_in_postprocessors
         if compares and bool((models == trained).all(axis=1).any()):
             raise FlDpError("the mechanism's postprocessors sent a model without noise")
         return models
+
+    def _postprocessed(self, name: str, part: Postprocessor, models: Array, round: Round) -> Array:
+        before = of_clients(self.memory[name], round.participants)
+        result = part.apply(models, round, dict(before))
+        if not isinstance(result, tuple):
+            raise FlDpError(f"{part.apply.__qualname__} must return the models and the memory")
+        sent, memory = result
+        if sent.shape != models.shape:
+            raise FlDpError(
+                f"a postprocessor returned {tuple(sent.shape)}, and not (participants, weights)"
+            )
+        require_like(memory, before, part.apply)
+        self._keep(name, round.participants, memory)
+        return cast(sent, "float32")
 
     def require_drawn(self, broadcast: Broadcast) -> None:
         """A mechanism's own parts could send a model without asking the gate for any noise."""
@@ -206,7 +275,7 @@ class SimulatedClients:
         gate = self.gate
         if not (finetuning.noise and self.plan.assembly.clips):
             plain = [
-                Client(index, len(rows), job.training.schedule(len(rows)), Ledger(), rows=rows)
+                Client(index, len(rows), job.training.steps_of(len(rows)), Ledger(), rows=rows)
                 for index, rows in enumerate(self.dealt)
             ]
             gate = TrainingGate(Ledger(), self._seed, "add_remove", False, self.data, plain)
@@ -216,7 +285,10 @@ class SimulatedClients:
         for number in range(job.rounds + 1, job.rounds + finetuning.rounds + 1):
             starts = zip(with_rows, models, strict=True)
             lanes = [gate.lane(index, number, start, steering, None) for index, start in starts]
-            models = self.engine.train(lanes)
+            lanes = self._with_memory(lanes)
+            trained = train_with_memory(self.engine, lanes)
+            self.remember(Broadcast(number, model, with_rows, steering), lanes, trained)
+            models = trained.models
         return models
 
     def _solved(self, broadcast: Broadcast) -> Array:
@@ -231,8 +303,8 @@ class SimulatedClients:
         stacked = np.array(models, np.float32).reshape(len(models), weights.shape[-1])
         return beside(broadcast.weights, stacked)
 
-    def _count_training(self, broadcast: Broadcast) -> None:
-        """Count the models that go down to the participants, and those that come back."""
+    def _count_training(self, broadcast: Broadcast, message_bytes: float) -> None:
+        """Count the models that go down to the participants, and their messages of this size."""
         plan, job = self.plan, self.plan.job
         self._weights_at_clients = broadcast.weights
         if not job.algorithm.communicates:
@@ -243,6 +315,7 @@ class SimulatedClients:
             if job.trust.trusts_server:
                 senders *= plan.with_rows[0].ledger.training.sample_rate
         exchanges = plan.clients[0].schedule.steps if plan.assembly.steps_together else 1
-        models = 1 + job.algorithm.aggregates + bool(plan.parts.drift)
+        models_down = job.algorithm.aggregates + bool(plan.parts.drift)
+        both_ways = BYTES_IN_A_NUMBER * models_down * plan.weights + message_bytes
         self._traffic.exchanges += exchanges
-        self._traffic.bytes += _BYTES_IN_A_NUMBER * senders * exchanges * models * plan.weights
+        self._traffic.bytes += senders * exchanges * both_ways

@@ -51,7 +51,7 @@ class Training:
         advice = "Adam has momentum of its own; leave this at 0."
         require(not momentum or self.optimizer == "sgd", "training.momentum", momentum, advice)
 
-    def schedule(self, rows: int, clip_norm: float = math.inf) -> Schedule:
+    def steps_of(self, rows: int, clip_norm: float = math.inf) -> Schedule:
         """The local steps that a client with so many rows takes in a round."""
         schedule = Schedule.of(rows, self.batch_size, self.local_epochs, clip_norm)
         if rows and self.drop_last:

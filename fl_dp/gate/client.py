@@ -16,6 +16,7 @@ from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Split
 from fl_dp.engines.lane import ClientStep, Lane
+from fl_dp.engines.step_parts import StepParts
 from fl_dp.gate.private_sum import PrivateSum
 from fl_dp.streams import Streams
 
@@ -56,6 +57,11 @@ class ClientPlan:
     def joins(self, round: int) -> bool:
         """Whether it has rows, and takes part in this round."""
         return self.size > 0 and round not in self.absent
+
+    def steps_before(self, round: int) -> int:
+        """The number of local steps that it is scheduled to take before this round."""
+        missed = sum(number < round for number in self.absent)
+        return max(round - 1 - missed, 0) * self.schedule.steps
 
     def stride(self, most_rows: int | None) -> int:
         """The step between evenly spaced rows, so that no member gives more than `most_rows`."""
@@ -109,6 +115,7 @@ class Client(ClientPlan):
     rows: np.ndarray = field(kw_only=True)
     people: People | None = field(default=None, kw_only=True)  # to draw anew from, in each round
     whole_people: People | None = field(default=None, kw_only=True)  # for a `Moment` to read
+    parts: StepParts = field(default_factory=StepParts, kw_only=True)
     # The noise of the round at hand. The gate sets it for a solver or a row release.
     private_sum: PrivateSum = field(default=None, kw_only=True, repr=False)  # type: ignore[assignment]
 
@@ -120,4 +127,7 @@ class Client(ClientPlan):
                 raise ArithmeticError(f"a controller set the clip norm to {steering.clip_norm:g}")
             schedule = replace(schedule, clip_norm=steering.clip_norm)
         rows = self.people.one_row_each(streams) if self.people else self.rows
-        return Lane(start, rows, schedule, streams, steering.step, drift)
+        lane = Lane(start, rows, schedule, streams, steering.step, drift, self.parts)
+        if self.parts.are_set:
+            lane = replace(lane, steps_before=self.steps_before(streams.round))
+        return lane

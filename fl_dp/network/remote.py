@@ -11,7 +11,8 @@ from pydantic import TypeAdapter
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Engine, Lane
+from fl_dp.engines.lane import Engine, Lane, Trained
+from fl_dp.engines.step_parts import Memory
 from fl_dp.errors import FlDpError
 from fl_dp.federated.backend import Broadcast, Traffic
 from fl_dp.gate.client import ClientPlan
@@ -107,6 +108,7 @@ class RealSites(SiteQueries):
         super().__init__(study.terms, link)
         self._study, self._ledger, self._clients = study, study.plan.ledger, study.plan.clients
         self.plan, self.architecture, self.data = study.plan, study.architecture, data
+        self.memory: dict[str, Memory] = {}
 
     def __iter__(self) -> Iterator[ClientPlan]:
         return iter(self._clients)
@@ -120,6 +122,9 @@ class RealSites(SiteQueries):
     def lanes(self, broadcast: Broadcast) -> list[Lane]:
         """None, since each site takes its own steps."""
         return []
+
+    def remember(self, broadcast: Broadcast, lanes: Sequence[Lane], trained: Trained) -> None:
+        """There is nothing to keep, since there were no lanes."""
 
     def send(self, broadcast: Broadcast, trained: Array) -> Array:
         """The sites' models after their local steps, or the one model of their joint steps."""

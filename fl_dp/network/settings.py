@@ -182,6 +182,11 @@ def setup_of(settings: Mapping[str, Any], further: Axes | None = None) -> Setup:
     keeps_own_models = parts.finetuning or not algorithm.aggregates
     if keeps_own_models or parts.postprocessors or parts.participation != Participation():
         raise _unsupported("algorithm", setup.names["algorithm"])
+    if parts.of_a_step.are_set:
+        raise RefusalError(
+            "Real sites do not take a clip rule, a client optimiser or correlated noise, since a "
+            "site keeps no memory from one round to the next."
+        )
     return setup
 
 

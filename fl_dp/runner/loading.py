@@ -50,11 +50,14 @@ def request_of(setup: Setup, model: Architecture) -> Request:
     """Return the engines and the device that may run a job, and refuse one that cannot."""
     job, assembly = setup.job, setup.assembly
     sequential = assembly.parts.solver is not None or job.training.batch_size == 1
-    request = Request.of(model, job.engine, job.device, sequential)
+    has_step_parts = assembly.parts.of_a_step.are_set
+    request = Request.of(model, job.engine, job.device, sequential, has_step_parts)
     if job.engine in ("lanes", "tensor"):
         advice = "it cannot follow this model's code; use engine=auto."
         require(request.cpu_engine != "opacus", "engine", job.engine, advice)
     if job.engine == "lanes":
+        advice = "it cannot run a method's own parts within a step; use engine=auto."
+        require(not has_step_parts, "engine", job.engine, advice)
         advice = "it runs only plain stacks of dense layers; use engine=auto."
         require(request.cpu_engine != "modules", "engine", job.engine, advice)
     return request

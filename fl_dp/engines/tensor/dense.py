@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fl_dp.engines.lane import CANARY_GRADIENT, SQUARE_FLOOR, StepTable
-from fl_dp.engines.tensor.rows import DeviceRows, clip_factors, nan_where_scores_overflow
+from fl_dp.engines.tensor.rows import Clip, DeviceRows, nan_where_scores_overflow, plain_clip
 from fl_dp.models.dense import Network
 
 
@@ -29,7 +29,9 @@ class DenseSums:
         self._network, self._rows = network, rows
         self._units = torch.arange(max(network.sizes[1:]), device=rows.inputs.device)
 
-    def __call__(self, weights: Tensor, batches: Tensor, table: StepTable) -> Tensor:
+    def __call__(
+        self, weights: Tensor, batches: Tensor, table: StepTable, clip: Clip = plain_clip
+    ) -> Tensor:
         """Return each lane's sum of its batch's clipped gradients, as (lanes, weights)."""
         rows = batches.clamp(min=0)
         labels, row_weights = self._rows.weighted_labels(rows, table)
@@ -40,7 +42,7 @@ class DenseSums:
             x.square().sum(-1) * (delta.square().sum(-1) + SQUARE_FLOOR) for x, delta in layers
         ]
         norms = torch.stack(squares).sum(0).sqrt()
-        factors = clip_factors(norms, row_weights, batches, table)[..., None]
+        factors = clip(norms, row_weights, batches, table, slice(None))[..., None]
 
         total = torch.empty_like(weights)
         for block, (x, delta) in zip(self._network.layers(total), layers, strict=True):

@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -13,14 +14,17 @@ from torch import Tensor
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Lane, StepTable, drifts_of, reported_norms, starts_of
+from fl_dp.engines.lane import Lane, StepTable, Trained, drifts_of, reported_norms, starts_of
 from fl_dp.engines.precision import full_precision
+from fl_dp.engines.running_parts import RunningParts
+from fl_dp.engines.step_parts import Memories
 from fl_dp.engines.tensor import graphs
 from fl_dp.engines.tensor.dense import DenseSums, forward
 from fl_dp.engines.tensor.draws import Draws, HostDraws
 from fl_dp.engines.tensor.rows import DeviceRows
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
 from fl_dp.errors import FallbackWarning, first_line
+from fl_dp.identity import value_key
 
 _LOG_ODDS = 60 * math.log(2)  # the log-odds against a batch filling its buffer
 
@@ -46,6 +50,7 @@ class TensorEngine:
         self._memory = free_memory(self._device) // 8  # the bytes that one call may use
         self._stepper: Stepper | None = None
         self._draws: Draws | None = None if self._on_gpu else HostDraws()
+        self._memories: dict[Lane, Memories] = {}  # of the lanes with parts, during one call
 
     def on(self, data: Dataset, architecture: Any) -> "TensorEngine":
         """Return the same kind of engine on the same device, for other rows."""
@@ -72,9 +77,20 @@ class TensorEngine:
 
     def train(self, lanes: Sequence[Lane]) -> Tensor:
         """Take each lane's steps, and return the weights as (lanes, weights)."""
-        order = np.argsort([-lane.schedule.steps for lane in lanes], kind="stable")
+        return self.train_with_memory(lanes).models
+
+    def train_with_memory(self, lanes: Sequence[Lane]) -> Trained:
+        """Take each lane's steps. Only lanes whose parts are equal step together."""
+        groups: dict[Hashable, list[int]] = defaultdict(list)
+        for index in np.argsort([-lane.schedule.steps for lane in lanes], kind="stable").tolist():
+            parts = lanes[index].parts
+            groups[value_key(parts) if parts.are_set else None].append(index)
         with self._computing():
-            return self._train_sorted([lanes[i] for i in order])[self.put(np.argsort(order))]
+            models = [self._train_sorted([lanes[i] for i in group]) for group in groups.values()]
+            places = np.argsort(np.concatenate(list(groups.values())))
+            trained = torch.cat(models)[self.put(places)]
+        memories, self._memories = self._memories, {}
+        return Trained(trained, [memories.get(lane, {}) for lane in lanes])
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
         """Train lanes that come longest first, and fewer at a time if memory runs out."""
@@ -101,7 +117,9 @@ class TensorEngine:
         table = self._step_table(lanes)
         has_moments = any(lane.step.has_memory for lane in lanes)
         stepper = self._stepper_for(table, max_batch, has_moments)
-        with self._stepping(stepper) as step:
+        parts = RunningParts(lanes) if lanes[0].parts.are_set else None
+        # A user's code may do what a CUDA graph cannot replay.
+        with nullcontext(stepper.step) if parts else self._stepping(stepper) as step:
             draws = self._draws_for(lanes, stepper)
             stepper.starts[:count] = stepper.weights[:count] = starts_of(lanes)
             for buffer in (stepper.drifts, stepper.moments, stepper.beta_sums):
@@ -114,7 +132,13 @@ class TensorEngine:
             for number in range(steps[0]):
                 active = int(np.count_nonzero(steps > number))
                 draws.fill(number, stepper.batches[:active], stepper.noise[:active])
-                step(active)
+                if parts:
+                    parts.begin(number, active)
+                    stepper.step(active, parts)
+                else:
+                    step(active)
+        if parts:
+            self._memories |= zip(lanes, parts.memories, strict=True)
         return stepper.weights[:count].clone()
 
     def _stepper_for(self, table: StepTable, max_batch: int, has_moments: bool) -> Stepper:
@@ -131,9 +155,13 @@ class TensorEngine:
         return self._stepper
 
     def _draws_for(self, lanes: list[Lane], stepper: Stepper) -> Draws:
-        self._draws = self._draws or self._device_draws(lanes, stepper)
-        self._draws.load(lanes)
-        return self._draws
+        draws: Draws
+        if lanes[0].parts.noise and not isinstance(self._draws, HostDraws):
+            draws = HostDraws()  # since such a part chooses its batches on the host
+        else:
+            draws = self._draws = self._draws or self._device_draws(lanes, stepper)
+        draws.load(lanes)
+        return draws
 
     def _device_draws(self, lanes: list[Lane], stepper: Stepper) -> Draws:
         """Return draws on the GPU if Triton runs there, and otherwise warn and use the host's."""

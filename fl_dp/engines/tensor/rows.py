@@ -138,3 +138,15 @@ def clip_factors(norms: Tensor, weights: Tensor, batches: Tensor, table: StepTab
     factors = weights * (allowed / weights.clamp(min=1)).minimum(table.max_scale)
     overflows = ~norms.isfinite() & table.clip_norm.isfinite()
     return torch.where((batches < 0) | (weights == 0) | overflows, 0.0, factors)
+
+
+# Like `clip_factors`, and told which of the step's lanes the rows belong to. A clipped sum calls it
+# once for each row of a batch.
+Clip = Callable[[Tensor, Tensor, Tensor, StepTable, slice], Tensor]
+
+
+def plain_clip(
+    norms: Tensor, weights: Tensor, batches: Tensor, table: StepTable, lanes: slice
+) -> Tensor:
+    """Return the factors of a step that has no clip rule. This is the usual `Clip`."""
+    return clip_factors(norms, weights, batches, table)

@@ -4,14 +4,18 @@ The buffers never move and nothing waits for the device, so that CUDA can replay
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fl_dp.engines.lane import ADAM_BETAS, ADAM_FLOOR, ADAM_FLOOR_OF_NOISE, StepTable
+from fl_dp.engines.running_parts import RunningParts
+from fl_dp.engines.tensor.rows import clip_factors
 
-# From the lanes' weights and batches to the sums of their rows' clipped gradients.
-ClippedSums = Callable[[Tensor, Tensor, StepTable], Tensor]
+# From the lanes' weights, batches and `StepTable` to the sums of their rows' clipped gradients. A
+# fourth argument is a `Clip` to use in place of the usual one.
+ClippedSums = Callable[..., Tensor]
 
 
 class Stepper:
@@ -41,14 +45,19 @@ class Stepper:
         self.steps_left = integers(capacity)  # a lane with none is left as it is
         self.batches = integers(capacity, max_batch)  # indices of rows, padded with -1
 
-    def step(self, width: int) -> None:
-        """Take one step in each of the first `width` lanes."""
+    def step(self, width: int, parts: RunningParts | None = None) -> None:
+        """Take one step in each of the first `width` lanes, with their `parts` if they have any."""
         table = StepTable(*(column[:width].reshape(width, -1) for column in self.table))
         weights, batches = self.weights[:width], self.batches[:width]
 
-        clipped_sum = self._clipped_sum(weights, batches, table)
-        noisy_sum = clipped_sum.addcmul(table.noise_std, self.noise[:width])
-        gradient = noisy_sum.div_(table.batch_size)
+        if parts and parts.parts.clipping:
+            clipped_sum = self._clipped_sum(weights, batches, table, partial(_by_rule, parts))
+        else:
+            clipped_sum = self._clipped_sum(weights, batches, table)
+        noise = parts.noise(self.noise[:width]) if parts else self.noise[:width]
+        gradient = clipped_sum.addcmul(table.noise_std, noise).div_(table.batch_size)
+        if parts:
+            gradient = parts.direction(gradient)
         gradient.addcmul_(table.l2, weights).addcmul_(table.proximal, weights - self.starts[:width])
         gradient += self.drifts[:width]
         if self.has_moments:
@@ -70,3 +79,16 @@ class Stepper:
         variance = (table.noise_std / table.batch_size).square()
         floor = (ADAM_FLOOR_OF_NOISE * variance).clamp(min=ADAM_FLOOR)
         return torch.where(table.adam > 0, first / (second - variance).maximum(floor).sqrt(), first)
+
+
+def _by_rule(
+    parts: RunningParts,
+    norms: Tensor,
+    weights: Tensor,
+    batches: Tensor,
+    table: StepTable,
+    lanes: slice,
+) -> Tensor:
+    """Return the rows' factors under a clip rule, whose weights can only lower the usual limit."""
+    scales = parts.row_scales(norms, (batches >= 0) & (weights != 0), lanes)
+    return clip_factors(norms, weights, batches, table._replace(max_scale=scales))

@@ -1,0 +1,2 @@
+_target_: low_pass.LowPass
+feedback: 0.82

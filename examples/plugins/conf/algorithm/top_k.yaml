@@ -1,0 +1,2 @@
+_target_: top_k.TopK
+share: 0.05
