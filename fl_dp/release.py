@@ -153,6 +153,8 @@ def _train(store: Store, settings: Axes, simulation: StoredRun | None, wanted: W
     if len(setups) > 1:
         raise FlDpError(f"These settings make {len(setups):,} jobs, and an export is one model.")
     (setup,) = setups
+    if not simulation and "epsilon" not in setup.axes:
+        raise FlDpError("A release spends a budget, so state one, as in epsilon=1.")
     require(not setup.basics.dry_run, "dry_run", "true", "an export needs a model.")
     obstacles = faults(setup)
     if wanted.client is not None:

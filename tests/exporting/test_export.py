@@ -152,3 +152,10 @@ def test_a_secret_search_keeps_its_jobs_rows_and_the_statement_gives_the_schemas
     assert set(fl_dp.load_results(trials=True)["data.rows"]) == {run["data.rows"]}
     assert run["privacy/epsilon_with_tuning"] > 10 and run["privacy.guarantee"] == "simulated"
     assert "centres | ε = 5 and δ = 5e-06 |" in exported(run)
+
+
+def test_an_export_without_a_run_needs_a_stated_epsilon(small):
+    with pytest.raises(fl_dp.FlDpError, match="state one, as in epsilon=1"):
+        exported(None, *small, DECLARED)
+    assert not Path("out").exists() and not Path(".fl_dp.key").exists()
+    assert "**ε = 9 and" in exported(None, *small, DECLARED, epsilon=9)

@@ -204,7 +204,7 @@ def test_a_sweep_is_reported_and_exported(small, unrendered):
     assert "| Training | The model's weights, and the effects with their intervals |" in statement
     assert "by `newton`" in statement
     assert "dpsgd" not in statement
-    fl_dp.export(None, "other", chosen, algorithm="fedavg", model="logistic", rounds=2)
+    fl_dp.export(None, "other", chosen, algorithm="fedavg", model="logistic", rounds=2, epsilon=10)
     assert "are no effects" in Path("other/coefficients.csv").read_text()
     assert not Path("other/effects.csv").exists()
     assert "by `dpsgd` in 2 rounds," in Path("other/privacy.md").read_text()
