@@ -1,6 +1,7 @@
 """What datasets, partitions, tasks, methods, audits and metrics of your own build on."""
 
-from fl_dp.accounting.costs import Gaussian, SampledGaussian
+from fl_dp.accounting.correlation import Correlation
+from fl_dp.accounting.costs import Correlated, Gaussian, SampledGaussian, WholeRun
 from fl_dp.accounting.entry import Entry
 from fl_dp.arrays import beside, namespace, sort
 from fl_dp.audits.canary import Canary

@@ -1,1 +1,2 @@
 _target_: fl_dp.methods.dpsgd.DpSgd
+bands: 1

@@ -92,10 +92,22 @@ def _composition_entry(releases: pld.Composition, rate: float) -> Entry:
 
 def _rdp_sigma(epsilon: float, delta: float, rate: float, steps: int) -> float:
     """Find the noise multiplier with which `steps` releases spend just under `epsilon` by RDP."""
-    sigma = _search_sigma(lambda sigma: rdp.epsilon(sigma, rate, steps, delta), epsilon, 1.0, 4.0)
+    sigma = search_sigma(lambda sigma: rdp.epsilon(sigma, rate, steps, delta), epsilon, 1.0, 4.0)
     if sigma is None:
         raise FlDpError(f"epsilon: a budget of {epsilon:g} is beyond the accountant's range.")
     return sigma
+
+
+def statistics_entry(budget: Privacy, share: float, rounds: int) -> Entry:
+    """Calibrate one Gaussian statistic a round, which is to be composed jointly with training.
+
+    With σ(ε) the noise of one Gaussian release, the statistics together get the precision 1/σ(ε)² −
+    1/σ((1 − share)·ε)².
+    """
+    sigma_of_all = gaussian.multiplier(budget.epsilon, budget.delta)
+    sigma_of_rest = gaussian.multiplier(budget.epsilon * (1 - share), budget.delta)
+    sigma = math.sqrt(rounds / (sigma_of_all**-2 - sigma_of_rest**-2))
+    return gaussian_rounds(sigma, budget.delta, rounds)
 
 
 @cache
@@ -104,15 +116,12 @@ def joint_entries(
 ) -> tuple[Entry, Entry] | None:
     """Calibrate training together with one Gaussian statistic a round, and return both entries.
 
-    With σ(ε) the noise of one Gaussian release, the statistics together get the precision 1/σ(ε)² −
-    1/σ((1 − share)·ε)². Training then fills the budget, unless its σ is fixed. The training entry
-    comes first, and its ε includes the statistics. The result is None if the PLD accountant cannot
-    give an answer.
+    Training fills what `statistics_entry` leaves of the budget, unless its σ is fixed. The training
+    entry comes first, and its ε includes the statistics. The result is None if the PLD accountant
+    cannot give an answer.
     """
-    sigma_of_all = gaussian.multiplier(budget.epsilon, budget.delta)
-    sigma_of_rest = gaussian.multiplier(budget.epsilon * (1 - share), budget.delta)
-    statistics_sigma = math.sqrt(rounds / (sigma_of_all**-2 - sigma_of_rest**-2))
-    statistics = gaussian_rounds(statistics_sigma, budget.delta, rounds)
+    statistics = statistics_entry(budget, share, rounds)
+    statistics_sigma = statistics.noise_multiplier
     training: Entry | None
     if budget.noise_multiplier and pld.reaches(budget, steps * rounds):
         releases = pld.Composition(
@@ -219,7 +228,7 @@ def _calibrate_by_prv(
     spend = cache(partial(prv.epsilon, rate=rate, steps=total_steps, delta=delta, error=error))
     if spend(rdp_sigma) >= budget.epsilon:
         return None
-    sigma = _search_sigma(spend, budget.epsilon, rdp_sigma, 1.1)
+    sigma = search_sigma(spend, budget.epsilon, rdp_sigma, 1.1)
     if sigma is None:
         return None
     # Earlier rounds are bounded more coarsely. A later round's bound also holds for them.
@@ -228,7 +237,7 @@ def _calibrate_by_prv(
     return Entry(rate, total_steps, sigma, delta, "prv", tuple(spent.tolist()))
 
 
-def _search_sigma(
+def search_sigma(
     spend: Callable[[float], float], target: float, start: float, stride: float
 ) -> float | None:
     """Find a σ for which `spend(σ)` is just under `target`, or return None if there is none.
@@ -274,6 +283,5 @@ def gaussian_rounds(sigma: float, delta: float, rounds: int) -> Entry:
 def repeat(once: Entry, rounds: int) -> Entry:
     """Repeat one round's entry for `rounds` by basic composition, in which ε and δ add up."""
     spent = tuple(once.epsilon * done for done in range(1, rounds + 1))
-    return replace(
-        once, steps=once.steps * rounds, delta=once.delta * rounds, spent=spent, trace=None
-    )
+    steps, delta = once.steps * rounds, once.delta * rounds
+    return replace(once, steps=steps, delta=delta, spent=spent, trace=None, repeats=rounds)

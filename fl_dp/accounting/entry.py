@@ -1,16 +1,22 @@
 """One line of a ledger: a kind of noisy release, what it reads, and what it spends."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from fl_dp.accounting.correlation import Cycle
+from fl_dp.accounting.events import Releases, Term, from_plain
+
 # "clients" are those that the trust lets collude. They see all that an outsider does, so theirs is
 # the worst view that a run's guarantee must hold against.
 Observer = Literal["outsider", "server", "clients"]
 Rows = Literal["training", "validation", "held_out"]  # no row, or person, is in two of these
+
+_OF_GAUSSIANS = "pld", "rdp", "prv", "gaussian"  # the accountants that count Gaussian releases
 
 
 class Sharing(NamedTuple):
@@ -47,6 +53,9 @@ class Entry:
     # Where the earlier rounds of `spent` are loose bounds, this works out tight ones.
     trace: Callable[[], Sequence[float]] | None = field(default=None, compare=False, repr=False)
     covers: tuple[str, ...] = ()  # the purposes of other entries that its ε and δ include
+    repeats: int = 1  # the equal parts whose ε and δ were added up, under basic composition
+    cycle: Cycle | None = None  # how its noise is correlated across steps, if it is
+    stated: tuple[Term, ...] = ()  # the events that it costs, if its mechanism states them
 
     purpose: str = "training"
     rows: Rows = "training"
@@ -82,7 +91,16 @@ class Entry:
     @property
     def is_gaussian(self) -> bool:
         """Whether it is `steps` Gaussian releases on Poisson samples, and nothing else."""
-        return self.accountant in ("pld", "rdp", "prv", "gaussian")
+        return self.accountant in _OF_GAUSSIANS and not (self.cycle or self.stated)
+
+    @property
+    def releases(self) -> Releases | None:
+        """The independent Gaussian releases that it is accounted as, if there are such."""
+        if self.stated or self.accountant not in _OF_GAUSSIANS:
+            return None
+        if self.cycle:
+            return self.cycle.releases(self.noise_multiplier, self.steps)
+        return Releases(self.noise_multiplier, self.sample_rate, self.steps)
 
     @property
     def counts_releases(self) -> bool:
@@ -90,11 +108,16 @@ class Entry:
 
         If not, the mechanism has a proof of its own, which says what a round releases.
         """
-        return self.is_gaussian or self.accountant == "sparse_histogram"
+        return self.accountant in (*_OF_GAUSSIANS, "sparse_histogram")
 
     def covers_round(self, round: int) -> bool:
         """Whether it allows a release in this round."""
         return round in (self.rounds or range(1, len(self.spent) + 1))
+
+    def steps_before(self, round: int) -> int:
+        """Count the releases that it allows in the rounds before this one."""
+        earlier = bisect_left(self.rounds, round) if self.rounds else max(round - 1, 0)
+        return earlier * self.steps_in_a_round
 
     def traced(self) -> "Entry":
         """The same entry with tight figures for its earlier rounds."""
@@ -108,15 +131,27 @@ class Entry:
         releasing = np.minimum(self.rounds or range(1, len(self.spent) + 1), rounds)
         return np.array([0, *self.spent])[np.searchsorted(releasing, range(1, rounds + 1), "right")]
 
-    def event(self) -> Any:
-        """The same releases as an event of Google's `dp_accounting`."""
-        import dp_accounting as events
-
+    def terms(self) -> tuple[Term, ...]:
+        """The (ε, δ) that add up to its own, each with the event from which it follows."""
+        if self.stated or not self.steps:
+            return self.stated
         if self.accountant == "none":
-            return events.NonPrivateDpEvent() if self.steps else events.NoOpDpEvent()
-        if not self.is_gaussian:
-            return events.UnsupportedDpEvent()  # it has a proof of its own
-        once = events.GaussianDpEvent(self.noise_multiplier)
-        if self.sample_rate < 1:
-            once = events.PoissonSampledDpEvent(self.sample_rate, once)
-        return events.SelfComposedDpEvent(once, self.steps)
+            return (Term({"type": "NonPrivateDpEvent"}, math.inf, 0.0),)
+        if self.accountant == "sparse_histogram":  # half of δ is the chance that a rare key shows
+            counts = Releases(self.noise_multiplier, 1.0, self.steps).event()
+            return Term(counts, self.epsilon, self.delta / 2), Term(None, 0.0, self.delta / 2)
+        if not (releases := self.releases):
+            return (Term(None, self.epsilon, self.delta),)
+        times = self.repeats
+        event = releases._replace(steps=releases.steps // times).event()
+        accountant = "rdp" if self.accountant == "rdp" else "pld"
+        return (Term(event, self.epsilon / times, self.delta / times, accountant, times=times),)
+
+    def event(self) -> Any:
+        """The same releases as one event of Google's `dp_accounting`, where there is one."""
+        if releases := self.releases:
+            return from_plain(releases.event())
+        events = [term.event for term in self.terms()] or [{"type": "NoOpDpEvent"}]
+        if len(events) > 1 or not events[0]:  # it has a proof of its own
+            return from_plain({"type": "UnsupportedDpEvent"})
+        return from_plain(events[0])

@@ -15,6 +15,7 @@ import numpy as np
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.entry import Entry, Observer
+from fl_dp.accounting.events import Term, composed
 
 # Tight figures for an entry's earlier rounds take several times as long as its calibration. A
 # ledger with more distinct entries than this keeps their loose bounds.
@@ -85,7 +86,7 @@ class Ledger:
             Ledger(tuple(replace(entry, trial=None) for entry in seen.where(trial=trial).entries))
             for trial in {entry.trial for entry in seen.entries}
         ]
-        if all(entry.is_gaussian or not entry.steps for entry in seen.entries):
+        if all(entry.releases or not entry.steps for entry in seen.entries):
             return rdp.to_epsilon(np.sum([run._divergences() for run in runs], 0), delta), delta
         epsilon = sum(run.epsilon() for run in runs)
         total_delta = sum(run.delta() for run in runs) if epsilon < math.inf else 0.0
@@ -96,6 +97,17 @@ class Ledger:
         import dp_accounting as events
 
         return events.ComposedDpEvent([entry.event() for entry in self.entries])
+
+    def accounts_as_json(self) -> list[list[dict[str, Any]]]:
+        """List, for each set of rows, the terms that add up to its ε and δ, for privacy.json.
+
+        Equal lists are given once. The largest of their sums is `epsilon()`.
+        """
+        distinct = {}
+        for group, account in zip(self._grouped_by_rows(), self._accounts(), strict=True):
+            if terms := [term for entry in account for term in _with_covered(entry, group)]:
+                distinct[repr(terms)] = [term.as_json() for term in terms]
+        return list(distinct.values())
 
     def _grouped_by_rows(self, observer: Observer = "clients") -> list[list[Entry]]:
         """Group the run's own entries that `observer` sees by the rows that they read."""
@@ -117,11 +129,7 @@ class Ledger:
         from fl_dp.accounting import rdp
 
         distinct_groups = {
-            tuple(
-                (entry.noise_multiplier, entry.sample_rate, entry.steps)
-                for entry in group
-                if entry.steps
-            )
+            tuple(releases for entry in group if entry.steps and (releases := entry.releases))
             for group in self._grouped_by_rows()
         }
         curves = [
@@ -142,13 +150,20 @@ def _epsilon_against(entries: list[Entry], account: list[Entry], observer: Obser
     spent = sum(entry.epsilon for entry in account)
     first, *others = entries
     factor = first.sharing.against(observer)
-    if factor == 1 or not all(entry.is_gaussian for entry in entries):
+    if factor == 1 or not first.releases or not all(entry.is_gaussian for entry in others):
         return spent
     from fl_dp.accounting.calibration import epsilon_with_more_noise
 
     precision = sum(entry.steps / entry.noise_multiplier**2 for entry in others)
     delta = sum(entry.delta for entry in account)
     accounted = Privacy(spent, delta, clip_norm=1, accountant="pld", composition="tight")
-    return epsilon_with_more_noise(
-        factor, first.noise_multiplier, first.sample_rate, first.steps, precision, accounted
-    )
+    return epsilon_with_more_noise(factor, *first.releases, precision, accounted)
+
+
+def _with_covered(entry: Entry, group: list[Entry]) -> tuple[Term, ...]:
+    """Return an entry's terms, with the events of the group's entries that its ε includes."""
+    if not (covered := [other for other in group if other.purpose in entry.covers]):
+        return entry.terms()
+    (term,) = entry.terms()
+    events = [term.event, *(other.terms()[0].event for other in covered)]
+    return (term._replace(event=composed(events)),)

@@ -15,13 +15,18 @@ def batch_of(lane: Lane, step: int) -> np.ndarray:
         return lane.rows[chosen]
     if lane.schedule.in_order:
         return lane.rows[[step % rows]]
+    return lane.rows[poisson_positions(lane, step, rows, rate)]
+
+
+def poisson_positions(lane: Lane, step: int, rows: int, rate: float) -> np.ndarray:
+    """Take each of so many rows at this rate, by the lane's coins for this step."""
     positions, key = np.empty(rows, np.int64), lane.key("batches")
     if lane.secret:
         words = np.empty(draws.BATCH_WORDS, np.uint32)
         count = draws.secret_batch(positions, rows, rate, key, step, words)
     else:
         count = draws.poisson_batch(positions, rows, rate, key, step)
-    return lane.rows[positions[:count]]
+    return positions[:count]
 
 
 def noise_of(lane: Lane, step: int, size: int) -> np.ndarray:

@@ -47,13 +47,14 @@ class NoiseProfile:
         sizes, schedules = np.array([c.size for c in clients]), [c.schedule for c in clients]
         steps = np.array([schedule.steps for schedule in schedules])
         noise = np.array([s.noise_multiplier / s.batch_size for s in schedules])
+        lasting = noise * [schedule.accumulation for schedule in schedules]
         if not isinstance(aggregator, WeightedMean):
             steps = steps * joined.sum(axis=1)
-            in_a_weight = math.sqrt((steps * noise**2).mean())
+            in_a_weight = math.sqrt((steps * lasting**2).mean())
             return cls(sizes.mean(), steps.mean(), in_a_weight, noise.mean())
         shares = aggregator.public_shares(clients, weights) * joined.T
         shares = shares / shares.sum(axis=1, keepdims=True)  # (rounds, clients)
-        in_a_weight = math.sqrt((shares**2 @ (steps * noise**2)).sum())
+        in_a_weight = math.sqrt((shares**2 @ (steps * lasting**2)).sum())
         evenness = min(steps.mean() / (shares @ steps).mean(), 1.0)
         step_noise = (shares @ noise).mean()
         return cls(sizes.sum(), (shares @ steps).sum(), in_a_weight, step_noise, evenness)
@@ -70,7 +71,8 @@ class NoiseProfile:
         client = clients[int(np.searchsorted(ends, ends[-1] / 2))]
         steps = client.schedule.steps * rounds
         noise = client.schedule.noise_multiplier / client.schedule.batch_size
-        return cls(client.size, steps, math.sqrt(steps) * noise, noise)
+        in_a_weight = math.sqrt(steps) * noise * client.schedule.accumulation
+        return cls(client.size, steps, in_a_weight, noise)
 
     def clip_norm(self, step: ClientStep) -> float:
         """The clip norm for this run, which rises as the noise falls.

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fl_dp.accounting.budget import Privacy
+from fl_dp.accounting.correlation import Correlation
 from fl_dp.accounting.costs import Cost, Unprotected
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.partitions import Partition
@@ -59,6 +60,11 @@ class PrivacyMechanism:
     def recalibrates(self) -> bool:
         """Whether its clients may also release the noisy sums that recalibration needs."""
         return self.unit == "record" and self.guarantee != "nominal"
+
+    @property
+    def correlation(self) -> Correlation | None:
+        """How its noise is correlated across steps, or None if each step's is independent."""
+        return None
 
     def requirements(self, at_server: bool) -> Iterator[Requirement]:
         """What its noise needs of the trust, given whether the server is the one that adds it."""

@@ -17,7 +17,7 @@ from fl_dp.arrays import Array
 from fl_dp.data.dataset import Split
 from fl_dp.engines.lane import ClientStep, Lane
 from fl_dp.engines.step_parts import StepParts
-from fl_dp.gate.private_sum import PrivateSum
+from fl_dp.gate.private_sum import PrivateSum, UnchargedError
 from fl_dp.streams import Streams
 
 SERVER = -1  # the index that stands for the server, where a client's is expected
@@ -52,6 +52,7 @@ class ClientPlan:
             steps=entry.steps_in_a_round,
             clip_norm=self.clip_norm,
             noise_multiplier=entry.noise_multiplier * entry.sharing.whole,
+            cycle=entry.cycle,
         )
 
     def joins(self, round: int) -> bool:
@@ -126,6 +127,11 @@ class Client(ClientPlan):
             if not 0 < steering.clip_norm < np.inf:
                 raise ArithmeticError(f"a controller set the clip norm to {steering.clip_norm:g}")
             schedule = replace(schedule, clip_norm=steering.clip_norm)
+        if schedule.cycle and not self.parts.noise:
+            raise UnchargedError(
+                "the ledger pays for correlated noise, and these steps would have independent "
+                "noise. Give the mechanism's `correlation` the one that its cost has"
+            )
         rows = self.people.one_row_each(streams) if self.people else self.rows
         lane = Lane(start, rows, schedule, streams, steering.step, drift, self.parts)
         if self.parts.are_set:

@@ -7,6 +7,7 @@ ledger has charged for.
 """
 
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -36,7 +37,7 @@ class Gate:
                 self._entries.setdefault((entry.purpose, SERVER), entry)
         self._rows: dict[Rows, PrivateRows] = {}
         self._sums: dict[tuple[str, int, int], PrivateSum] = {}
-        self._draws: dict[int, RoundsDraws] = defaultdict(RoundsDraws)
+        self._draws: dict[int, RoundsDraws] = defaultdict(partial(RoundsDraws, {}))
         self._last_closed = -1
 
     def hold(self, kind: Rows, rows: PrivateRows) -> None:
@@ -100,7 +101,7 @@ class Gate:
 
     def _is_alike_for_all(self, entry: Entry) -> bool:
         def noise_of(each: Entry) -> tuple[object, ...]:
-            return each.noise_multiplier, each.sample_rate, each.steps, each.rounds
+            return each.noise_multiplier, each.sample_rate, each.steps, each.rounds, each.cycle
 
         others = (each for each in self._entries.values() if each.purpose == entry.purpose)
         return all(noise_of(each) == noise_of(entry) for each in others)

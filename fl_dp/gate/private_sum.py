@@ -2,11 +2,15 @@
 
 import hashlib
 import math
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
+from fl_dp.accounting.correlation import Cycle
 from fl_dp.accounting.entry import Entry
 from fl_dp.arrays import Array, beside, fetch
+from fl_dp.engines.recurrence import correlate, recurrence_of
 from fl_dp.errors import FlDpError
 from fl_dp.streams import LastingSecret, Streams
 
@@ -29,10 +33,34 @@ def noise_std(entry: Entry, sensitivity: float, share: float, one_client: bool) 
     return entry.noise_multiplier * of_sharing * sensitivity / math.sqrt(share)
 
 
+class CorrelatedStream:
+    """The correlated unit noise of one released value, which is a pure function of its step.
+
+    It goes on from the last step that was asked for, so a resumed run draws the earlier ones again.
+    """
+
+    def __init__(self, cycle: Cycle, streams: Streams, name: str, size: int) -> None:
+        self._cycle, self._streams, self._name = cycle, replace(streams, round=0), name
+        self._kept = np.zeros((1, recurrence_of(cycle.correlation, cycle.steps).slots, size))
+        self._next_step = 0
+
+    def at(self, step: int) -> np.ndarray:
+        """Return a step's noise. Steps must be asked for in order, and only once."""
+        if step < self._next_step:
+            raise UnchargedError(f"the correlated noise of step {step} has been passed")
+        for number in range(self._next_step, step + 1):
+            generator = self._streams.generator(f"{self._name} {number}")
+            fresh = generator.normal(size=(1, self._kept.shape[-1]))
+            noise = correlate(fresh, self._kept, [(self._cycle, number)])
+        self._next_step = step + 1
+        return noise[0]
+
+
 class RoundsDraws:
     """What a gate's accounts share within one round, so that no noise or release serves twice."""
 
-    def __init__(self) -> None:
+    def __init__(self, correlated: dict[tuple[int, str], CorrelatedStream] | None = None) -> None:
+        self.correlated = {} if correlated is None else correlated  # shared with the other rounds
         # By client and stream. Purposes that name the same stream draw from it in turn.
         self.generators: dict[tuple[int, str], np.random.Generator] = {}
         self.at_server: dict[str, bool] = {}  # by purpose, whether the server drew or the clients
@@ -59,6 +87,7 @@ class PrivateSum:
         self.entry, self.round, self._streams = entry, streams.round, streams
         self.used = 0.0  # how many releases have been made, with shares as fractions
         self._samples = 0
+        self._shares_by_step: Counter[int] = Counter()  # how many totals each step has released
         self._draws = draws
 
     @property
@@ -88,13 +117,28 @@ class PrivateSum:
         self.used += releases
 
     def sample(self, count: int) -> np.ndarray:
-        """Whether each of `count` units is in the Poisson sample of the next release."""
+        """Whether each of `count` units is in the sample of the next release.
+
+        It is a Poisson sample of them all or, with correlated noise, of the group that is due.
+        """
+        step = self.entry.steps_before(self.round) + self._samples
         self._samples += 1
-        return self._generator("participants").random(count) < self.entry.sample_rate
+        coins = self._generator("participants").random(count)
+        if not (cycle := self.entry.cycle):
+            return coins < self.entry.sample_rate
+        is_due = cycle.groups_of(count, self._streams) == step % cycle.groups
+        return is_due & (coins < cycle.rate_in_group)
 
     def std(self, sensitivity: float, share: float = 1.0, *, one_client: bool = False) -> float:
-        """The standard deviation of the noise that `release` adds, given the same arguments."""
-        return noise_std(self.entry, sensitivity, share, one_client)
+        """The standard deviation of the noise that `release` adds, given the same arguments.
+
+        That of correlated noise differs between steps, and is given for the round's first.
+        """
+        std = noise_std(self.entry, sensitivity, share, one_client)
+        if not (cycle := self.entry.cycle):
+            return std
+        first = np.arange(cycle.steps) == self.entry.steps_before(self.round)
+        return std * math.sqrt(cycle.covariance(first[None].astype(float)).item())
 
     def release(
         self,
@@ -117,7 +161,10 @@ class PrivateSum:
                 f"the ledger's entry for {self.entry.purpose} counts on a new Poisson sample for "
                 "each release. Take it from `sample`, or let `cost` return Gaussian()"
             )
-        std = self.std(sensitivity, share, one_client=one_client)
+        std = noise_std(self.entry, sensitivity, share, one_client)
+        if self.entry.cycle:
+            unit_noise = self._correlated(self.entry.cycle, tuple(total.shape), share, stream)
+            return total + beside(total, std * unit_noise)
         if isinstance(self._streams.seed, LastingSecret):
             stream = f"{stream} {self.used!r} {_digest(fetch(total), std)}"
         return total + beside(total, self._generator(stream).normal(0, std, tuple(total.shape)))
@@ -134,6 +181,25 @@ class PrivateSum:
         changed = generator.random(len(labels)) >= self.entry.details["label_kept"]
         shifts = changed * generator.integers(1, classes, len(labels))
         return (np.where(unknown, guesses, labels) + shifts) % classes
+
+    def _correlated(
+        self, cycle: Cycle, shape: tuple[int, ...], share: float, stream: str
+    ) -> np.ndarray:
+        """Return the unit noise of the total that has just taken `share` of a step's release.
+
+        It is correlated with that of the total which had the same place in the earlier steps.
+        """
+        step = math.floor(self.used - share + _ROUNDING)
+        if self.used > step + 1 + _ROUNDING:
+            raise UnchargedError("with correlated noise, each step's shares must add up to 1")
+        if isinstance(self._streams.seed, LastingSecret):
+            raise UnchargedError("correlated noise needs a secret that no other job has")
+        name = f"correlated {stream} {self._shares_by_step[step]} {shape}"
+        self._shares_by_step[step] += 1
+        streams = self._draws.correlated
+        if (key := (self._streams.client, name)) not in streams:
+            streams[key] = CorrelatedStream(cycle, self._streams, name, math.prod(shape))
+        return streams[key].at(self.entry.steps_before(self.round) + step).reshape(shape)
 
     def _generator(self, stream: str) -> np.random.Generator:
         if (key := (self._streams.client, stream)) not in self._draws.generators:

@@ -15,19 +15,20 @@ from typing import ClassVar
 import numpy as np
 
 from fl_dp.accounting.budget import Privacy
-from fl_dp.accounting.costs import Cost, SampledGaussian
+from fl_dp.accounting.costs import Cost
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside, cast, namespace
 from fl_dp.engines.lane import AUTOMATIC_FLOOR
 from fl_dp.errors import FlDpError, require
-from fl_dp.federated.mechanism import JobView, PrivacyMechanism
+from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Participation, Parts, Summing, WeightedMean
 from fl_dp.federated.round import Memory, Round
 from fl_dp.methods import adaptive_clipping
+from fl_dp.methods.bands import WithBands
 
 
 @dataclass(frozen=True)
-class ClientLevel(PrivacyMechanism):
+class ClientLevel(WithBands):
     """Protects whole clients, each of which is in a round's sample at `sample_rate`."""
 
     sample_rate: float
@@ -43,6 +44,12 @@ class ClientLevel(PrivacyMechanism):
     def __post_init__(self) -> None:
         advice = "give a number above 0 and at most 1."
         require(0 < self.sample_rate <= 1, "mechanism.sample_rate", self.sample_rate, advice)
+        super().__post_init__()
+        advice = (
+            f"a client is then in at most one of {self.bands} rounds; set "
+            f"mechanism.sample_rate to at most 1/{self.bands}."
+        )
+        require(self.bands * self.sample_rate < 1 + 1e-9, "mechanism.bands", self.bands, advice)
 
     def check(self, job: JobView) -> None:
         """The proof needs this mechanism's own sample, and a mean with equal weights."""
@@ -58,7 +65,7 @@ class ClientLevel(PrivacyMechanism):
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         """One noisy sum a round, over a sample of the clients."""
-        return SampledGaussian(self.sample_rate, 1)
+        return self.cost_of_sums(job, self.sample_rate, 1)
 
     def protect(self, parts: Parts, job: JobView) -> Parts:
         """The server samples the clients, and clips and noises their updates."""

@@ -1,7 +1,8 @@
 """DP-SGD at every client (Abadi et al. 2016), and its clipping without its noise.
 
 Each step releases a noisy sum of clipped gradients over a Poisson batch, which one row moves by at
-most the clip norm. All that a client sends follows from those sums.
+most the clip norm. All that a client sends follows from those sums. With a `correlation`, the
+batches and the noise are those of `accounting/correlation.py`.
 """
 
 import math
@@ -9,11 +10,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from fl_dp.accounting.budget import Privacy
-from fl_dp.accounting.costs import Cost, SampledGaussian
+from fl_dp.accounting.costs import Cost
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.federated.mechanism import JobView, PrivacyMechanism
 from fl_dp.federated.statistics import Controller
 from fl_dp.methods.adaptive_clipping import AdaptiveClipNorm
+from fl_dp.methods.bands import WithBands
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class ClipOnly(PrivacyMechanism):
 
 
 @dataclass(frozen=True)
-class DpSgd(ClipOnly):
+class DpSgd(ClipOnly, WithBands):
     """Clips each row's gradient, and adds noise to each batch's sum."""
 
     guarantee: ClassVar = "proved"
@@ -54,4 +56,4 @@ class DpSgd(ClipOnly):
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         """One noisy sum for each of the client's steps."""
-        return SampledGaussian(schedule.sample_rate, schedule.steps)
+        return self.cost_of_sums(job, schedule.sample_rate, schedule.steps)

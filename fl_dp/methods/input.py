@@ -14,6 +14,7 @@ import numpy as np
 from fl_dp.accounting.budget import Privacy
 from fl_dp.accounting.costs import Cost
 from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.events import Releases, Term
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.dataset import Dataset
 from fl_dp.errors import require
@@ -88,4 +89,14 @@ class NoisyRows:
             "label_kept": 1 / (1 + (self.classes - 1) * math.exp(-for_label)),
         }
         sigma = gaussian.multiplier(budget.epsilon - for_label, budget.delta)
-        return Entry(1.0, 1, sigma, budget.delta, "basic", (budget.epsilon,) * rounds, details)
+        response = {
+            "type": "RandomizedResponseDpEvent",
+            "noise_parameter": self.classes / (math.exp(for_label) + self.classes - 1),
+            "num_buckets": self.classes,
+        }
+        terms = (
+            Term(Releases(sigma, 1.0, 1).event(), budget.epsilon - for_label, budget.delta),
+            Term(response, for_label, 0.0, relation="REPLACE_ONE"),
+        )
+        spent = (budget.epsilon,) * rounds
+        return Entry(1.0, 1, sigma, budget.delta, "basic", spent, details, stated=terms)

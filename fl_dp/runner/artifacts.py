@@ -158,7 +158,18 @@ def _account(entry: Entry) -> dict[str, Any]:
         "delta": entry.delta,
         "accountant": entry.accountant,
         **entry.details,
+        **_correlation(entry),
     }
+
+
+def _correlation(entry: Entry) -> dict[str, Any]:
+    """Describe how an entry's noise is correlated across steps, or return nothing if it is not."""
+    if not (cycle := entry.cycle):
+        return {}
+    described = {"correlation": repr(cycle.correlation), "groups": cycle.groups}
+    return (
+        described if entry.stated else described | {"sensitivity": cycle.sensitivity(cycle.steps)}
+    )
 
 
 def _by_rows(ledger: Ledger) -> list[dict[str, Any]]:
@@ -222,6 +233,7 @@ def privacy_report(run: Run, named: bool = True) -> dict[str, Any]:
         "delta": ledger.delta(),
         "epsilon_against": {who: _finite(ledger.epsilon(who)) for who in get_args(Observer)},
         "ledger": _by_rows(ledger),
+        "accounts": ledger.accounts_as_json(),
         **shared,
         "clients": [
             {"name": name, **account}

@@ -222,6 +222,7 @@ def _privacy_report(plan: CohortPlan, unit: str) -> dict[str, Any]:
         "names_sites": plan.layout.by == "site",
         **spent,
         "ledger": [{"rows": "all", "purposes": [entry.purpose for entry in entries], **spent}],
+        "accounts": plan.ledger.accounts_as_json(),
         "sharing": plan.entry.sharing._asdict(),
         **{entry.purpose: {name: getattr(entry, name) for name in fields} for entry in entries},
     }

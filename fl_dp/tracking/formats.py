@@ -22,6 +22,7 @@ from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.training import Training
+from fl_dp.methods.bands import WithBands
 from fl_dp.methods.f1_threshold import F1Threshold
 from fl_dp.models.dense import Mlp
 from fl_dp.tracking.checkpoints import saved_attempt
@@ -94,6 +95,8 @@ def neutral_params(params: dict[str, str], unit: str = "record") -> dict[str, st
     neutral["trust"] = "server" if unit == "client" else "local"
     if params.get("decision") == "f1":
         neutral |= _neutral_params_of("decision", F1Threshold)
+    if params.get("mechanism") in ("dpsgd", "client_level") or "mechanism.bands" in params:
+        neutral |= _neutral_params_of("mechanism", WithBands)
     if "encoder.width" in params:
         neutral |= _neutral_params_of("encoder", Encoder)
     if "model.hidden" in params and params.get("model") != "custom":
