@@ -56,5 +56,5 @@ def module_of(
     # Not `build`, whose refusals are for training: a model that has been stored must still open.
     with custom.blamed("cannot be built again"), seeded(Streams(0), "constants"):
         module = custom.construct(inputs, outputs_of(stored))
-    module = holding(module, state, custom.target).eval()
+    module = holding(module, state, custom.target, described.get("base")).eval()
     return with_head(module, shape_of(inputs), **stored["head"]) if "head" in stored else module

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -30,13 +30,21 @@ from fl_dp.models.adapters import (
     output_activation,
     trial_loss,
 )
+from fl_dp.models.attention import allow_masks_under_vmap
 from fl_dp.models.cnn import Cnn
 from fl_dp.models.examples import Examples, first_scores, require_known_ids
+from fl_dp.models.frozen import (
+    Fingerprint,
+    checked_base,
+    has_large_base,
+    repeatable_base,
+    thin_copy,
+)
 from fl_dp.models.interface import Inputs, shape_of
 from fl_dp.models.losses import CROSS_ENTROPY, Loss
 from fl_dp.models.norms import keep_frozen
 from fl_dp.models.recognition import dense_stack
-from fl_dp.models.rows_apart import Vectorised, axis_advice, rows_apart
+from fl_dp.models.rows_apart import Vectorised, axis_advice, rows_apart, rows_at_a_time
 from fl_dp.models.tracing import Trace, trace_module
 from fl_dp.streams import GLOBAL_GENERATORS, Streams
 
@@ -157,6 +165,7 @@ def _adapt(module: nn.Module, row_shape: tuple[int, ...], outputs: int) -> nn.Mo
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag):  # noise makes any gradient dense
             layer.sparse = False
     keep_frozen(module)
+    allow_masks_under_vmap()
     shape = tuple(first_scores(module, row_shape).shape)  # this also sizes any lazy layers
     if outputs == 2 and shape in ((3,), (3, 1)):
         module = TwoScores(module, flat=shape == (3,))
@@ -167,10 +176,20 @@ def _adapt(module: nn.Module, row_shape: tuple[int, ...], outputs: int) -> nn.Mo
     return module.train()
 
 
-def holding(module: nn.Module, state: dict[str, np.ndarray], name: str) -> nn.Module:
-    """Load a stored `state` into the module, and return it. `name` is what an error calls it."""
+def holding(
+    module: nn.Module,
+    state: dict[str, np.ndarray],
+    name: str,
+    base: Mapping[str, Fingerprint] | None = None,
+) -> nn.Module:
+    """Load a stored `state` into the module, and return it. `name` is what an error calls it.
+
+    `base` has the fingerprints of the tensors that were not stored, which the module must have.
+    """
+    tensors = checked_base(as_written(module), base or {}, name)
+    tensors |= {key: torch.tensor(array) for key, array in state.items()}
     try:
-        as_written(module).load_state_dict({k: torch.tensor(array) for k, array in state.items()})
+        as_written(module).load_state_dict(tensors)
     except RuntimeError as error:
         raise FlDpError(f"{name} no longer fits the stored weights. {error}") from error
     return module
@@ -251,6 +270,19 @@ class Wrapped:
         with seeded(Streams(0), "constants"):
             return trace_module(self._module, self.examples)
 
+    @cached_property
+    def base(self) -> dict[str, Fingerprint]:
+        """The fingerprints of the untrained tensors that a stored model leaves out, by name.
+
+        Those are the ones that building the module again gives back, from a checkpoint or from
+        the fixed seed. None is left out if they are small.
+        """
+        if not has_large_base(self._module):
+            return {}
+        with seeded(Streams(0), "constants"):
+            rebuilt = self._model.construct(*self._sizes)
+        return repeatable_base(as_written(self._module), as_written(rebuilt))
+
     def require_known_ids(self, features: np.ndarray, name: str) -> None:
         """Raise `FlDpError` if the features hold an id or other value that the module refuses."""
         require_known_ids(self._module, torch.tensor(features).reshape(-1, *self.shape), name)
@@ -265,13 +297,17 @@ class Wrapped:
         """Return a copy of the module as it was first built."""
         return copy.deepcopy(self._module)
 
+    def thin_module(self) -> nn.Module:
+        """Return a copy of the module to run. Where that is safe, it shares the frozen weights."""
+        return thin_copy(self._module) if self.vectorised else self.module()
+
     def order(self) -> np.ndarray:
         """Return 0, 1, 2 and so on, since the flat weights are in the module's own order."""
         return np.arange(self.size)
 
     def holding(self, weights: torch.Tensor) -> nn.Module:
-        """Return a copy of the module that has these flat weights, on their device."""
-        module = self.module().to(weights.device)
+        """Return a `thin_module` that has these flat weights, on their device."""
+        module = self.thin_module().to(weights.device)
         nn.utils.vector_to_parameters(weights.clone(), trainable(module))
         return module
 
@@ -280,15 +316,20 @@ class Wrapped:
         return module_scores(self.holding(torch.tensor(weights)), self.shape, features)
 
     def export(self, weights: np.ndarray) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Return a description from which the module can be built again, and its `state_dict`."""
-        module = self.holding(torch.tensor(weights))
-        state = {name: value.numpy() for name, value in as_written(module).state_dict().items()}
+        """Return a description from which the module can be built again, and its `state_dict`.
+
+        The description has the fingerprints of the `base`, which the `state_dict` lacks.
+        """
+        tensors = as_written(self.holding(torch.tensor(weights))).state_dict()
+        state = {name: v.numpy().copy() for name, v in tensors.items() if name not in self.base}
         model = self._model
         described: dict[str, Any] = {
             "target": model.target,
             "arguments": model.arguments,
             "outputs": self.outputs,
         }
+        if self.base:
+            described["base"] = self.base
         if isinstance(model.factory, Instance):  # nothing could build it again by name
             described["pickled"] = cloudpickle.dumps(model.factory())
         return described, state
@@ -308,17 +349,9 @@ def module_scores(module: nn.Module, shape: tuple[int, ...], features: np.ndarra
         raise
 
 
-def rows_at_a_time(width: int) -> int:
-    """Choose how many rows of `width` features to score at once.
-
-    A wide row, such as an image, has many activations, so fewer of them fit in memory.
-    """
-    return min(max(2**19 // width, 1), 8192)
-
-
 @torch.no_grad()
 def tensor_scores(module: nn.Module, features: torch.Tensor) -> torch.Tensor:
     """Put the module in evaluation mode, and score the rows a chunk at a time."""
-    chunks = features.split(rows_at_a_time(math.prod(features.shape[1:])))
+    chunks = features.split(rows_at_a_time(module, features.shape[1:]))
     with GLOBAL_GENERATORS:  # a module may draw in evaluation too
         return torch.cat([torch.atleast_2d(module.eval()(chunk)) for chunk in chunks])

@@ -135,7 +135,7 @@ class FittedModule:
         return replace(self, head=head)
 
     def export(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Return how the module is built, and its `state_dict`."""
+        """Return how the module is built, and its `state_dict` without any large frozen base."""
         return dict(self.description), self.state
 
     def module(self) -> "nn.Module":
@@ -158,6 +158,6 @@ def fitted_with(architecture: Architecture, weights: np.ndarray, width: int) -> 
     def build() -> "nn.Module":
         from fl_dp.models.custom import holding
 
-        return holding(architecture.module(), state, description["target"])
+        return holding(architecture.module(), state, description["target"], description.get("base"))
 
     return FittedModule(description, state, architecture.shape, build)

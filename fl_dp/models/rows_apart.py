@@ -3,27 +3,45 @@
 The module is only ever shown a batch of one row, and is a copy that is then thrown away. So
 whatever it does across a batch, or remembers, one row moves only its own gradient. A module is
 refused if it would compute something else on whole batches than on single rows.
+
+Under `vmap`, the copies share the frozen parameters. No row's value can be written to those, and a
+module that writes anything else to them is not run under `vmap`.
 """
 
+import math
 import random
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
+from fl_dp.errors import first_line
 from fl_dp.models.adapters import RowLoss
 from fl_dp.models.examples import Examples
+from fl_dp.models.frozen import frozen_parameters, thin_copy
 from fl_dp.models.norms import refuse_live_norms
 from fl_dp.streams import GLOBAL_GENERATORS
 
 # `vmap` says this of an operation that it repeats for each row, which is only slower.
 warnings.filterwarnings("ignore", "There is a performance drop")
+
+
+def rows_at_a_time(module: nn.Module, shape: tuple[int, ...]) -> int:
+    """Choose how many rows of this shape to score at once.
+
+    A wide row, such as an image, has many activations, so fewer of them fit in memory. An id
+    becomes as wide as its embedding.
+    """
+    widths = (layer.embedding_dim for layer in module.modules() if isinstance(layer, nn.Embedding))
+    return min(max(2**19 // (math.prod(shape) * max(widths, default=1)), 1), 8192)
 
 
 @dataclass(frozen=True)
@@ -34,7 +52,7 @@ class Vectorised:
 
     def gradients(self, module: nn.Module, rows: Tensor, targets: Tensor) -> list[Tensor]:
         """Return each row's gradient, as one tensor of (rows, ...) for each trainable parameter."""
-        duplicate = deepcopy(module)
+        duplicate = thin_copy(module)
 
         def loss(weights: dict[str, Tensor], row: Tensor, target: Tensor) -> Tensor:
             return self.loss(
@@ -48,9 +66,9 @@ class Vectorised:
     @torch.no_grad()
     def scores(self, module: nn.Module, rows: Tensor) -> Tensor:
         """Return the (rows, outputs) scores of the module in evaluation mode."""
-        chunks = rows[:, None].clone().split(8192)
+        chunks = rows[:, None].clone().split(rows_at_a_time(module, rows.shape[1:]))
         by_chunk = [
-            vmap(deepcopy(module).eval(), randomness="different")(chunk) for chunk in chunks
+            vmap(thin_copy(module).eval(), randomness="different")(chunk) for chunk in chunks
         ]
         return torch.cat(by_chunk).reshape(len(rows), -1)
 
@@ -60,6 +78,7 @@ class Looped:
     """Runs a module on one row at a time, if `vmap` cannot, as when it branches on a value."""
 
     loss: RowLoss
+    reason: str = ""  # why `vmap` is not used, as a clause for the user
 
     def gradients(self, module: nn.Module, rows: Tensor, targets: Tensor) -> list[Tensor]:
         """Return each row's gradient, as one tensor of (rows, ...) for each trainable parameter."""
@@ -88,13 +107,40 @@ def rows_apart(
     _refuse_unsuitable(module, examples)
     rows = examples.draw(3)
     labels = torch.zeros(3, dtype=torch.int64)
+    if _writes_to_frozen(module, rows):
+        return Looped(loss, "its forward pass changes its frozen weights")
     try:
         Vectorised(tried_on).gradients(deepcopy(module).train(), rows, labels)
         Vectorised(tried_on).scores(deepcopy(module), rows)
-    except Exception:  # a module may raise anything, and does so again below if it is at fault
+    except Exception as error:  # a module may raise anything, and does so again if it is at fault
         Looped(tried_on).gradients(deepcopy(module).train(), rows, labels)
-        return Looped(loss)
+        return Looped(loss, why_vmap_failed(error))
     return Vectorised(loss)
+
+
+def why_vmap_failed(error: Exception) -> str:
+    """Say what a module did that failed under `vmap`, and at which line outside PyTorch."""
+    cause = f"it fails under vmap with {first_line(error).partition('. ')[0].rstrip('.')}"
+    if "data-dependent control flow" in str(error) or ".item()" in str(error):
+        cause = "it reads a tensor's value in Python, as `if` and `.item()` do"
+    libraries = Path(torch.__file__).parent, Path(__file__).parents[1]
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(Path(frame.filename).is_relative_to(folder) for folder in libraries):
+            return f"{cause} ({Path(frame.filename).name}, line {frame.lineno})"
+    return cause
+
+
+@torch.no_grad()
+def _writes_to_frozen(module: nn.Module, rows: Tensor) -> bool:
+    """Whether a forward pass, in training or in evaluation, changes a frozen parameter."""
+    if not frozen_parameters(module):
+        return False
+    duplicate = deepcopy(module)
+    with restoring_rng():
+        for training in (True, False):
+            duplicate.train(training)(rows.clone())
+    pairs = zip(frozen_parameters(module), frozen_parameters(duplicate), strict=True)
+    return not all(torch.equal(before, after) for before, after in pairs)
 
 
 def axis_advice(module: nn.Module) -> str:

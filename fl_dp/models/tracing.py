@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.models.attention import unfused_attention
 from fl_dp.models.examples import Examples
 from fl_dp.models.linear_ops import as_linear_op
 from fl_dp.models.rows_apart import restoring_rng
@@ -83,6 +84,9 @@ class _Tracer(TorchFunctionMode):
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            with self:
+                return unfused_attention(*args, **kwargs)
         if (call := as_linear_op(func, args, kwargs)) and id(call.weight) in self._names:
             bias_name = self._names.get(id(call.bias))
             inputs = call.inputs()

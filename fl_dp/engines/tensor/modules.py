@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import vector_to_parameters
 
 from fl_dp.arrays import beside
 from fl_dp.data.dataset import Dataset
@@ -16,10 +17,14 @@ from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.engines.tensor.per_example import Gradients, PerExample, slopes_of
 from fl_dp.engines.tensor.rows import clip_factors
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
-from fl_dp.models.custom import Wrapped, rows_at_a_time, seeded, tensor_scores
+from fl_dp.models.custom import Wrapped, seeded, tensor_scores, trainable
+from fl_dp.models.frozen import frozen_parameters, thin_copy
+from fl_dp.models.rows_apart import rows_at_a_time
 from fl_dp.streams import Streams
 
 _CPU_BYTES = 128 * 2**20  # for one part of a step, so that much of it stays in the cache
+# Each part passes through all the frozen weights, so a large base needs larger parts to repay that.
+_BYTES_FOR_A_FROZEN_BYTE, _MOST_CPU_BYTES = 12, 2 * 2**30
 
 
 class ModuleEngine(TensorEngine):
@@ -28,11 +33,12 @@ class ModuleEngine(TensorEngine):
     def __init__(self, data: Dataset, model: Wrapped, device: str = "cpu") -> None:
         self._model, self._trace, self._host = model, model.trace, HostDraws()
         slopes = slopes_of(model.row_loss) if model.row_loss else model.loss.slope
-        self._per_example = PerExample(model.module().to(device), model.trace, slopes)
+        self._module = model.thin_module().to(device)  # all lanes share its frozen weights
+        self._per_example = PerExample(self._module, model.trace, slopes)
         super().__init__(data, model, device)
         self._draws = self._host  # on any device, since the batches' sizes shape the step
         self._stand_ins = self.put(stand_ins_of(data.train))
-        budget = self._memory if self._on_gpu else _CPU_BYTES
+        budget = self._memory if self._on_gpu else _cpu_bytes(self._module)
         self._most_rows = max(budget // (4 * self._trace.floats_per_row), 1)
 
     def _lane_bytes(self, max_batch: int) -> int:
@@ -89,10 +95,11 @@ class ModuleEngine(TensorEngine):
         """Score `data.test`, or else the training rows, as (models, rows, outputs)."""
         rows, model = self._test if held_out else self._train, self._model
         score = tensor_scores if held_out else model.rows_apart.scores  # a query counts these rows
-        most, count = rows_at_a_time(rows.width), len(rows.labels)
+        most, count = rows_at_a_time(self._module, model.shape), len(rows.labels)
 
         def scores_of(weights: Tensor) -> Tensor:
-            module = model.holding(weights)
+            module = thin_copy(self._module)
+            vector_to_parameters(weights.clone(), trainable(module))
             pieces = (rows.take(slice(first, first + most)) for first in range(0, count, most))
             shaped = (piece[:, :-1].reshape(-1, *model.shape).clone() for piece in pieces)
             return torch.cat([score(module, piece) for piece in shaped])
@@ -113,6 +120,12 @@ class ModuleEngine(TensorEngine):
                 labels = self._train.labels[places]
                 norms.append(_norms(self._gradients(weights[None], places, labels, masks))[0])
         return reported_norms(torch.cat(norms), self._train.blank[self.put(rows)])
+
+
+def _cpu_bytes(module: nn.Module) -> int:
+    """Choose how much memory one part of a step may take on a CPU, as a trace counts it."""
+    frozen_bytes = sum(parameter.nbytes for parameter in frozen_parameters(module))
+    return max(_CPU_BYTES, min(_BYTES_FOR_A_FROZEN_BYTE * frozen_bytes, _MOST_CPU_BYTES))
 
 
 def _norms(gradients: dict[str, Gradients]) -> Tensor:

@@ -20,8 +20,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fl_dp.engines.lane import SQUARE_FLOOR
+from fl_dp.engines.tensor.frozen_layers import FrozenLayers
 from fl_dp.engines.tensor.rows import nan_where_scores_overflow
 from fl_dp.models.adapters import RowLoss
+from fl_dp.models.attention import unfused_attention
 from fl_dp.models.linear_ops import as_linear_op
 from fl_dp.models.tracing import Trace, dropout_rate
 
@@ -131,10 +133,16 @@ class _Interceptor(TorchFunctionMode):
     """A mode that gives linear layers a row's biases, notes their inputs, and masks dropout."""
 
     def __init__(
-        self, trace: Trace, weights: Named, biases: dict[str, list[Tensor]], masks: list[Tensor]
+        self,
+        trace: Trace,
+        frozen: FrozenLayers,
+        weights: Named,
+        biases: dict[str, list[Tensor]],
+        masks: list[Tensor],
     ) -> None:
         super().__init__()
         self._trace, self._biases, self._masks = trace, biases, iter(masks)
+        self._frozen = frozen
         self._names = {id(weights[name]): name for name in biases}
         self.inputs: dict[str, list[Tensor]] = {name: [] for name in biases}
 
@@ -151,6 +159,11 @@ class _Interceptor(TorchFunctionMode):
             included = call.bias is None or self._trace.linear_layers[name].bias
             result = call.result(sums if included else sums + call.bias)
             return result if self._trace.channels_last else result.contiguous()
+        if call and self._frozen.takes(call):
+            return self._frozen.apply(call)
+        if func is functional.scaled_dot_product_attention:
+            with self:
+                return unfused_attention(*args, **kwargs)
         if func is functional.embedding:
             return _look_up(*args, **kwargs)
         if func is torch.embedding:
@@ -176,6 +189,7 @@ class PerExample:
     def __init__(self, module: nn.Module, trace: Trace, slopes: Slopes) -> None:
         self._module, self._trace, self._slopes = module.train(), trace, slopes
         self._trainable = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self._frozen = FrozenLayers(module)
         self._shared = {
             *trace.linear_layers,
             *(layer.bias for layer in trace.linear_layers.values()),
@@ -249,11 +263,14 @@ class PerExample:
         masks: list,
         row: Tensor,
     ) -> tuple[Tensor, dict[str, list[Tensor]]]:
-        # A copy, so that it remembers nothing. Its trainable parameters are replaced anyway.
-        module = deepcopy(self._module, {id(weight): weight for weight in self._trainable.values()})
-        interceptor, weights = _Interceptor(self._trace, shared, biases, masks), shared | copied
+        # A copy, so that it remembers nothing. Its trainable parameters are replaced anyway, and
+        # `vmap` lets no row's value into the frozen ones.
+        module = deepcopy(
+            self._module, {id(weight): weight for weight in self._module.parameters()}
+        )
+        interceptor = _Interceptor(self._trace, self._frozen, shared, biases, masks)
         with interceptor:
-            scores = functional_call(module, weights, row[None])
+            scores = functional_call(module, shared | copied, row[None])
         return scores.reshape(-1), interceptor.inputs
 
     def add(self, total: Tensor, gradients: dict[str, Gradients], factors: Tensor) -> None:
