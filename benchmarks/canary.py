@@ -66,7 +66,8 @@ FAULTS: dict[str, Callable[[], AbstractContextManager]] = {
 
 def audited(job: Job, data: Dataset, fault: str) -> dict[str, Any]:
     """The last round's audit metrics, and the verdict."""
-    run, engine = Run(job, data), "tensor" if fault == "reused noise" else "lanes"
+    run = Run(job, data)
+    engine = "tensor" if fault == "reused noise" or run.parts.of_a_step.are_set else "lanes"
     with FAULTS[fault]():
         list(rounds.train([run], make_engine(Placement(engine, "cpu"), run.data, run.architecture)))
     metrics = run.state.history[-1]

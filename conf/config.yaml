@@ -45,6 +45,8 @@ training:
   average: null
   optimizer: sgd
   momentum: 0
+  schedule: constant
+  warmup: 0
 privacy:
   delta: auto  # a power of ten below one over the training rows, and at most 1e-5
   unit: auto  # person where dataset.person is set, and otherwise row

@@ -6,23 +6,28 @@ row. Canaries have inputs of their own, zero in real rows, so that no real gradi
 Each canary moves one weight: that between one of these inputs and one unit of the first layer.
 
 Under a secure sum the attacker is an insider, who takes the colluders' shares of the noise away.
+
+The bound on ε is from the models as they are sent, after every part of the client's.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from fl_dp.arrays import Array, beside
-from fl_dp.audits import gauges
+from fl_dp.arrays import Array, beside, namespace
+from fl_dp.audits import gauges, watching
 from fl_dp.audits.bounds import gaussian_bound, generic_bound
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.sparse import Features, joined, one_each, widened
+from fl_dp.engines.lane import Lane, Trained, train_with_memory
+from fl_dp.engines.step_parts import StepParts
 from fl_dp.errors import require
 from fl_dp.federated.audit import Audit, Target, verdict
 from fl_dp.federated.round import Memory, Round
-from fl_dp.gate.client import Client, Steering
+from fl_dp.gate.client import Client
 from fl_dp.models.dense import Network
 from fl_dp.models.interface import Architecture
 from fl_dp.needs import Need
@@ -75,6 +80,10 @@ class Canary(Audit):
         rows[host] = np.concatenate([rows[host], np.arange(len(data.train), len(train))])
         return replace(data, train=train, test=test), rows
 
+    def watch(self, parts: StepParts) -> StepParts:
+        """Let the gauges see the noisy values that a step's own parts are given."""
+        return watching.watched(parts)
+
     def _touched_weights(self, target: Target) -> np.ndarray:
         """Tell for each added weight whether a present canary moves it. The last may have none."""
         present = self._toss_coins(target.architecture, target.seed)
@@ -95,12 +104,22 @@ class Canary(Audit):
         starts = _added_weights(target, round.weights)
         moves = _added_weights(target, round.weights - models)
         touched = self._touched_weights(target)
-        # Adam's movement is no sum of its steps' noise, so no share can be taken from it.
-        if host.members > 1 and target.trust.known_shares and not target.parts.step.adam:
-            moves = moves - _known_noise(target, round, moves, len(touched))
-        if gauges.measurable(target):
-            sums = gauges.measure(target, participants, host.index, starts, moves, touched, memory)
-            memory = memory | sums
+        gauged = _gauged_moves(target, round, target.lanes, target.trained)
+        has_parts = target.parts.of_a_step.are_set
+        # Adam's movement is no sum of its steps' noise, so no share can be taken from it. Nor can
+        # one from the model that a step's own parts make.
+        if (
+            host.members > 1
+            and target.trust.known_shares
+            and (has_parts or not target.parts.step.adam)
+        ):
+            gauged = gauged - _known_noise(target, round, gauged, len(touched))
+            if not has_parts:
+                moves = gauged
+        if gauges.measurable(target, round.lr):
+            memory = memory | gauges.measure(
+                target, round, host.index, starts, gauged, touched, memory
+            )
         if host.index not in participants:
             return memory
         return memory | {"canaries": memory["canaries"] + moves[participants.index(host.index)]}
@@ -123,7 +142,7 @@ class Canary(Audit):
 
         touched = self._touched_weights(target)
         noise = gauges.noise(memory, host.index, touched)
-        pull = gauges.pull(memory, host.index, touched, gauges.Planned.of(target, host))
+        pull = gauges.pull(target, memory, host, touched)
         metrics |= {"audit/noise_ratio": noise.ratio, "audit/pull_ratio": pull.ratio}
         return metrics | verdict(refuted or noise.failed or pull.failed, pull.sharp)
 
@@ -141,6 +160,17 @@ def _with_canaries(train: Split, canary_features: Features, inputs: int) -> Spli
     )
 
 
+def _gauged_moves(
+    target: Target, round: Round, lanes: Sequence[Lane], trained: Trained | None
+) -> Array:
+    """Return the added weights' movement that the gauges read, as (lanes, added weights)."""
+    assert trained
+    if not target.parts.of_a_step.are_set:
+        return _added_weights(target, round.weights - trained.models)
+    sums = list(map(watching.sum_of_gradients, lanes, trained.memories))
+    return _added_weights(target, namespace(trained.models).stack(sums))
+
+
 def _known_noise(target: Target, round: Round, moves: Array, weights: int) -> Array:
     """Draw the part of a round's movement that the insiders' own shares of the noise made.
 
@@ -151,11 +181,11 @@ def _known_noise(target: Target, round: Round, moves: Array, weights: int) -> Ar
     """
     assert target.engine
     all_clients = target.clients[0]  # under a secure sum they step together, as one
-    steering = Steering(target.parts.step, round.clip_norm)
-    lane = all_clients.lane(round.weights, steering, round.streams(0), None)
+    (lane,) = target.lanes
     faint = lane.schedule.noise_multiplier * 1e-20  # with none, a secret lane draws other batches
     quiet_lane = replace(lane, schedule=replace(lane.schedule, noise_multiplier=faint))
-    noise = moves - _added_weights(target, round.weights - target.engine.train([quiet_lane]))
+    quiet = train_with_memory(target.engine, [quiet_lane])
+    noise = moves - _gauged_moves(target, round, [quiet_lane], quiet)
 
     fraction = target.trust.known_shares / all_clients.members
     residual = round.streams().generator("insiders").normal(size=weights).astype(np.float32)

@@ -5,19 +5,23 @@ touches also moves by the clip norm each time that the canary is sampled, which 
 round's movement is divided by the noise that the ledger and the settings imply, so the engine's own
 plan is not trusted.
 
+The movement is that of the trained models, before any postprocessor. Where a step has parts of its
+own, it is the sum of the noisy gradients that they were given, as `watching` records it.
+
 Throughout, `touched` says for each of the audit's added weights whether a present canary moves it,
 and `host` is the index of the client that has the canaries.
 """
 
 import math
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from fl_dp.arrays import Array, beside
+from fl_dp.audits.watching import squares_of_count_noise
 from fl_dp.federated.audit import Target
-from fl_dp.federated.round import Memory
+from fl_dp.federated.round import Memory, Round
 from fl_dp.gate.client import Client
 
 _RISK = 0.002  # the chance of a false alarm, for each of the two gauges
@@ -36,11 +40,14 @@ class Planned(NamedTuple):
     variance: float  # the variance of the movement with a present canary, in those units
 
     @classmethod
-    def of(cls, target: Target, client: Client) -> "Planned":
-        """Work out the movement from the client's ledger entry and the job's settings."""
-        entry = client.ledger.training
-        step = target.parts.step
-        rate, sigma = entry.sample_rate, entry.noise_multiplier
+    def of(cls, target: Target, client: Client, lr: float) -> "Planned":
+        """Work out the movement from the client's ledger entry, the settings and a round's rate."""
+        entry, step_parts = client.ledger.training, target.parts.of_a_step
+        step = replace(target.parts.step, lr=lr)
+        if step_parts.are_set:  # a sum of gradients has no rate and no penalties
+            step = replace(step, lr=1.0, l2=0.0, proximal=0.0)
+        rate = entry.sample_rate
+        sigma = entry.noise_multiplier / math.sqrt(1 - step_parts.count_share)
         step_noise = step.lr * sigma * target.job.privacy.clip_norm / (rate * len(client.rows))
         # The share of each step's movement that the penalties leave by the end of the round.
         surviving = (1 - step.lr * (step.l2 + step.proximal)) ** np.arange(entry.steps_in_a_round)
@@ -54,18 +61,21 @@ class Planned(NamedTuple):
         )
 
 
-def measurable(target: Target) -> bool:
-    """Tell whether the gauges apply to a run.
+def measurable(target: Target, lr: float) -> bool:
+    """Tell whether the gauges apply to a round that has this rate.
 
-    Only plain DP-SGD steps, sent as they were trained, move the weights in a known way.
+    Only plain DP-SGD steps move the weights in a known way. A sum of gradients is known whatever
+    the optimiser.
     """
     parts = target.parts
-    adapts = target.job.privacy.clipping == "adaptive"
-    if parts.postprocessors or parts.solver or parts.step.has_memory or parts.drift or adapts:
+    if parts.solver or parts.step_noise or target.job.privacy.clipping == "adaptive":
+        return False
+    if (parts.step.has_memory or parts.drift) and not parts.of_a_step.are_set:
         return False
     trained = [client for client in target.clients if client.ledger.training.steps]
     return all(
-        client.ledger.training.is_gaussian and Planned.of(target, client).step_noise > _LEAST_NOISE
+        client.ledger.training.is_gaussian
+        and Planned.of(target, client, lr).step_noise > _LEAST_NOISE
         for client in trained
     )
 
@@ -80,12 +90,15 @@ def first_memory(clients: int, weights: int) -> Memory:
         "of host": np.zeros(weights),
         # The same sum of mean squares for all of a round's clients added up, and the rounds in it.
         "of all": np.zeros(2),
+        # For a clip rule's counts: the sum of their noise's squares, as a share of the planned
+        # variance, and the number of terms.
+        "of counts": np.zeros(2),
     }
 
 
 def measure(
     target: Target,
-    participants: Sequence[int],
+    round: Round,
     host: int,
     starts: Array,
     moves: Array,
@@ -97,7 +110,8 @@ def measure(
     `moves` is (participants, weights). `starts` has the weights before the round, and broadcasts to
     that shape.
     """
-    plans = [Planned.of(target, target.clients[index]) for index in participants]
+    participants = list(round.participants)
+    plans = [Planned.of(target, target.clients[index], round.lr) for index in participants]
     decay_and_noise = beside(moves, np.array([[plan.decay, plan.noise] for plan in plans]))
     decay, noise = decay_and_noise.T[:, :, None]  # each (participants, 1)
     scaled = (moves - decay * starts) / noise
@@ -116,7 +130,23 @@ def measure(
     of_all = memory["of all"] + 0
     of_all[0] += (untouched.sum(axis=0) ** 2).mean() / len(participants)
     of_all[1] += 1
-    return {"rounds": rounds, "squares": squares, "of host": of_host, "of all": of_all}
+    sums = {"rounds": rounds, "squares": squares, "of host": of_host, "of all": of_all}
+    return sums | {"of counts": _with_counts(target, participants, memory["of counts"])}
+
+
+def _with_counts(target: Target, participants: list[int], of_counts: Array) -> Array:
+    """Add the noise on a round's counts to their sums, if the clip rule has any."""
+    parts = target.parts.of_a_step
+    if not parts.has_counts:
+        return of_counts
+    assert target.trained
+    of_counts = of_counts + 0
+    for index, lane, after in zip(participants, target.lanes, target.trained.memories, strict=True):
+        entry = target.clients[index].ledger.training
+        variance = (entry.noise_multiplier * entry.sharing.whole) ** 2 / parts.count_share
+        of_counts[0] += squares_of_count_noise(lane, after) / variance
+        of_counts[1] += entry.steps_in_a_round
+    return of_counts
 
 
 class Reading(NamedTuple):
@@ -132,7 +162,8 @@ def noise(memory: Memory, host: int, touched: np.ndarray) -> Reading:
 
     The first test pools all clients and rounds. The next two add up the host's rounds, and each
     round's clients, which shows noise that is shared among them. The rest take one client each.
-    The ratio is that of the first test that fails, or else the pooled one.
+    The last is of the noise on a clip rule's counts, if there are any. The ratio is that of the
+    first test that fails, or else the pooled one.
     """
     from scipy.special import chdtri
 
@@ -143,17 +174,20 @@ def noise(memory: Memory, host: int, touched: np.ndarray) -> Reading:
         tuple(memory["of all"]),
         *zip(squares[rounds > 0], rounds[rounds > 0], strict=True),
     ]
-    tail = _RISK / 2 / len(tests)
-    for total, terms in tests:
-        ratio = math.sqrt(total / terms)
-        degrees_of_freedom = np.count_nonzero(~touched) * terms
+    samples = [(total / terms, np.count_nonzero(~touched) * terms) for total, terms in tests]
+    total, terms = memory["of counts"]
+    if terms:
+        samples.append((total / terms, terms))
+    tail = _RISK / 2 / len(samples)
+    for mean_square, degrees_of_freedom in samples:
+        ratio = math.sqrt(mean_square)
         low, high = np.sqrt(chdtri(degrees_of_freedom, [1 - tail, tail]) / degrees_of_freedom)
         if not low - _TOLERANCE <= ratio <= high + _TOLERANCE:
             return Reading(ratio, failed=True)
     return Reading(math.sqrt(squares.sum() / rounds.sum()), failed=False)
 
 
-def pull(memory: Memory, host: int, touched: np.ndarray, planned: Planned) -> Reading:
+def pull(target: Target, memory: Memory, host: Client, touched: np.ndarray) -> Reading:
     """Compare how far the present canaries moved their weights with what the clip norm allows.
 
     Too much fails the audit. Too little is no leak, but shows that the canaries did not reach the
@@ -161,7 +195,10 @@ def pull(memory: Memory, host: int, touched: np.ndarray, planned: Planned) -> Re
     """
     from scipy.special import ndtri
 
-    rounds = memory["rounds"][host]
+    job, rounds = target.job, memory["rounds"][host.index]
+    factors = {job.training.lr_factor(number + 1, job.rounds) for number in range(job.rounds)}
+    by_rate = [Planned.of(target, host, target.parts.step.lr * factor) for factor in factors]
+    planned = Planned(*np.mean(by_rate, axis=0))
     ratio = memory["of host"][touched].mean() / (rounds * planned.pull)
     standard_error = math.sqrt(planned.variance / (rounds * touched.sum())) / planned.pull
     margin = -ndtri(_RISK) * standard_error + _TOLERANCE

@@ -1,7 +1,8 @@
 """Reference models: an attacker's imitations of a run, each on half of all the rows.
 
 They are trained by plain FedAvg with the run's steps and clipping, but without noise, since they
-only have to show how hard each row is. Their lanes share the engine's calls.
+only have to show how hard each row is. Their lanes share the engine's calls, and run none of a
+step's own parts.
 """
 
 from dataclasses import replace
@@ -47,8 +48,8 @@ def train_shadows(target: Target, pooled: Dataset, count: int) -> tuple[np.ndarr
         sample_rate = min(1.0, real.batch_size / len(client_rows))
         return replace(real, rows=len(client_rows), sample_rate=sample_rate)
 
-    step = target.parts.step
     for number in range(1, job.rounds + 1):
+        step = job.training.scheduled(target.parts.step, number, job.rounds)
         lanes = [
             Lane(start, client_rows, schedule(client_rows), Streams(seed, client, number), step)
             for start, seed, partition in zip(weights, seeds, partitions, strict=True)

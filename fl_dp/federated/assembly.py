@@ -101,7 +101,7 @@ def put_together(job: JobSettings) -> Assembly:
         step=replace(protected.step, automatic_clipping=clips and privacy.clipping == "automatic"),
         server_optimizer=Averaging.of(protected.server_optimizer, average, job.rounds),
         controllers=controllers,
-        clip_rule=protected.clip_rule if clips else None,
+        clip_rule=protected.clip_rule if clips or private else None,  # else it is plain SGD
     )
     needs_of_parts = (
         *of_algorithm.requirements(plain, "algorithm", job.algorithm, private),
@@ -135,6 +135,7 @@ def check_fit(job: JobSettings, assembly: Assembly) -> None:
     _check_estimator(job, assembly)
     _check_noise(job, assembly)
     _check_clip_rule(job, assembly.parts)
+    _check_schedule(job, assembly.parts)
     require_met(_requirements(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
 
@@ -336,6 +337,14 @@ def _check_clip_rule(job: JobSettings, parts: Parts) -> None:
             f"{name} has counts, which are accounted only with noise that is independent from step "
             "to step. Use mechanism=dpsgd with one band."
         )
+
+
+def _check_schedule(job: JobSettings, parts: Parts) -> None:
+    """Refuse a schedule of the rate for local steps that all lie in one round."""
+    takes_steps = not (parts.solver or parts.estimator or isinstance(job.model, Trees))
+    if takes_steps and job.training.is_scheduled:
+        advice = "training.schedule and .warmup change the rate between rounds; give at least 2."
+        require(job.rounds > 1, "rounds", job.rounds, advice)
 
 
 def _check_privacy_settings(job: JobSettings, assembly: Assembly) -> None:

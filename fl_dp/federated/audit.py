@@ -8,7 +8,8 @@ import numpy as np
 
 from fl_dp.arrays import Array
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Engine
+from fl_dp.engines.lane import Engine, Lane, Trained
+from fl_dp.engines.step_parts import StepParts
 from fl_dp.federated.mechanism import JobView
 from fl_dp.federated.parts import Parts
 from fl_dp.federated.round import Memory, Round
@@ -33,6 +34,9 @@ class Target:
     parts: Parts
     trust: Trust
     engine: Engine | None = None
+    # For `observe`: the round's lanes, and their results before any postprocessor.
+    lanes: Sequence[Lane] = ()
+    trained: Trained | None = None
 
 
 def verdict(failed: bool, sharp: bool) -> dict[str, float]:
@@ -71,6 +75,10 @@ class Audit:
         `copies` times over, since a planted person has so many rows.
         """
         return data, rows
+
+    def watch(self, parts: StepParts) -> StepParts:
+        """The parts that the clients' steps run, which the audit may wrap to see their inputs."""
+        return parts
 
     def init(self, target: Target) -> Memory:
         """The audit's memory before the first round."""

@@ -62,8 +62,8 @@ class Backend(Protocol):
     def lanes(self, broadcast: Broadcast) -> list[Lane]:
         """The local steps that an engine of this process must take."""
 
-    def remember(self, broadcast: Broadcast, lanes: Sequence[Lane], trained: Trained) -> None:
-        """Keep what the participants' lanes ended with."""
+    def remember(self, lanes: Sequence[Lane], trained: Trained) -> None:
+        """Keep the memory that the participants' lanes ended with."""
 
     def send(self, broadcast: Broadcast, trained: Array) -> Array:
         """The models that the participants send, given those that the lanes ended with.

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from fl_dp.arrays import Array, fetch
+from fl_dp.arrays import fetch
 from fl_dp.engines.chunks import chunk_size, train_in_chunks
 from fl_dp.engines.lane import Engine, Lane, Trained, train_with_memory
 from fl_dp.errors import FallbackWarning, FlDpError, first_line
@@ -115,12 +115,9 @@ def _train_chunk(runs: list[Run], scorer: Scoring) -> dict[Run, _Outcome]:
     else:
         lanes = _each(broadcasts, lambda run: run.clients.lanes(broadcasts[run]))
         trained = _train_lanes(lanes)
-
-    def receive(run: Run) -> _Outcome:
-        run.clients.remember(broadcasts[run], lanes[run], trained[run])
-        return _receive(run, broadcasts[run], trained[run].models, scorer)
-
-    return _each(trained, receive)
+    return _each(
+        trained, lambda run: _receive(run, broadcasts[run], lanes[run], trained[run], scorer)
+    )
 
 
 def _train_lanes(lanes: dict[Run, list[Lane]]) -> dict[Run, Trained]:
@@ -163,13 +160,16 @@ def _only_sums_models(run: Run) -> bool:
     )
 
 
-def _receive(run: Run, broadcast: Broadcast, trained: Array, scorer: Scoring) -> _Outcome:
+def _receive(
+    run: Run, broadcast: Broadcast, lanes: list[Lane], trained: Trained, scorer: Scoring
+) -> _Outcome:
     """The server's half of the round, and the queries that follow it."""
     if run.parts.estimator:
         sent, state = None, run.estimate()
     else:
-        sent = run.clients.send(broadcast, trained)
-        state = run.receive(broadcast, sent)
+        run.clients.remember(lanes, trained)
+        sent = run.clients.send(broadcast, trained.models)
+        state = run.receive(broadcast, sent, lanes, trained)
     answers, models = run.ask_controllers(state), run.models(state, broadcast.number)
 
     metrics = _values_used(run, broadcast)
@@ -189,10 +189,12 @@ def _receive(run: Run, broadcast: Broadcast, trained: Array, scorer: Scoring) ->
 
 
 def _values_used(run: Run, broadcast: Broadcast) -> dict[str, float]:
-    """The round's rate and clip norm, after `auto` and any steering, where the job has them."""
+    """The round's rate and clip norm, after `auto`, steering and a schedule, if it has them."""
     assembly, steering, metrics = run.plan.assembly, broadcast.steering, {}
     if not (run.parts.solver or run.parts.estimator):
         metrics["training/lr"] = steering.step.lr
+        if run.job.training.is_scheduled:
+            metrics["training/peak_lr"] = run.job.training.lr
     if assembly.clips or (assembly.private and "clip_norm" in assembly.reads):
         metrics["training/clip_norm"] = steering.clip_norm
     return metrics

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import pandas as pd
 
 from fl_dp.arrays import Array, beside, fetch
 from fl_dp.data.dataset import Dataset
-from fl_dp.engines.lane import Engine
+from fl_dp.engines.lane import Engine, Lane, Trained
 from fl_dp.engines.trees import grow_trees
 from fl_dp.federated import recalibration
 from fl_dp.federated.audit import Target
@@ -212,16 +213,20 @@ class Run:
         """The server's request for the next round."""
         return self.server.broadcast(self.state)
 
-    def receive(self, broadcast: Broadcast, sent: Array) -> State:
+    def receive(
+        self, broadcast: Broadcast, sent: Array, lanes: Sequence[Lane], trained: Trained
+    ) -> State:
         """The next state, from the models that were sent. It holds once it is given to `advance`.
 
-        After the last round, it has the recalibration and any models of the clients' own.
+        After the last round, it has the recalibration and any models of the clients' own. Only the
+        audit is shown the `lanes`, and what they had `trained` before any postprocessor.
         """
         number, statistics = broadcast.number, None
         if query := self.parts.query:
             statistics = self._ask(query, Public(number, broadcast.weights))
         round = self.server.round(self.state, broadcast)
-        observed = self.job.audit.observe(self.target, sent, round, self.state.memory["audit"])
+        target = replace(self.target, lanes=lanes, trained=trained)
+        observed = self.job.audit.observe(target, sent, round, self.state.memory["audit"])
         state = self.server.update(self.state, broadcast, sent, statistics)
         memory = state.memory | {"audit": observed}
         if number == self.job.rounds:

@@ -64,9 +64,11 @@ class Server:
         steering = Steering(parts.step, self.plan.job.privacy.clip_norm)
         for controller in parts.controllers:
             steering = controller.steer(steering, state.memory[controller.key])
+        step = self.plan.job.training.scheduled(steering.step, round.number, round.total)
+        steering = replace(steering, step=step)
         drifts = None
         if parts.drift:
-            round = replace(round, participants=participants)
+            round = replace(round, participants=participants, lr=step.lr)
             drifts = parts.drift(round, state.memory["aggregator"])
         return Broadcast(round.number, state.weights, participants, steering, drifts)
 

@@ -104,7 +104,9 @@ class SimulatedClients:
             rows = [np.sort(np.concatenate(rows))]
 
         by_client = dict(zip(self.plan.clients, rows, strict=True))
-        self.gate = open_gate(self.plan, data, by_client, seed, people)
+        self.gate = open_gate(
+            self.plan, data, by_client, seed, people, job.audit.watch(self.plan.parts.of_a_step)
+        )
         if whole:
             self.gate.take_released_rows(whole.gate)
         elif release := self.plan.parts.row_release:
@@ -190,11 +192,11 @@ class SimulatedClients:
 
         return [replace(lane, memory=memory_of(lane.streams.client)) for lane in lanes]
 
-    def remember(self, broadcast: Broadcast, lanes: Sequence[Lane], trained: Trained) -> None:
-        """Keep the memory that the participants' lanes ended with."""
+    def remember(self, lanes: Sequence[Lane], trained: Trained) -> None:
+        """Keep the memory that these lanes of its clients ended with."""
         if trained.memories:
             for part, rows in stacked(trained.memories).items():
-                self._keep(part, broadcast.participants, rows)
+                self._keep(part, [lane.streams.client for lane in lanes], rows)
 
     def _keep(self, part: str, clients: Sequence[int], rows: Memory) -> None:
         self.memory = self.memory | {part: with_clients(self.memory[part], clients, rows)}
@@ -280,14 +282,15 @@ class SimulatedClients:
             ]
             gate = TrainingGate(Ledger(), self._seed, "add_remove", False, self.data, plain)
         with_rows = [index for index, client in gate.clients.items() if client.size]
-        step = replace(steering.step, lr=min(finetuning.lr, steering.step.lr))
+        unscheduled_lr = steering.step.lr / job.training.lr_factor(job.rounds, job.rounds)
+        step = replace(steering.step, lr=min(finetuning.lr, unscheduled_lr))
         steering, models = replace(steering, step=step), [model] * len(with_rows)
         for number in range(job.rounds + 1, job.rounds + finetuning.rounds + 1):
             starts = zip(with_rows, models, strict=True)
             lanes = [gate.lane(index, number, start, steering, None) for index, start in starts]
             lanes = self._with_memory(lanes)
             trained = train_with_memory(self.engine, lanes)
-            self.remember(Broadcast(number, model, with_rows, steering), lanes, trained)
+            self.remember(lanes, trained)
             models = trained.models
         return models
 

@@ -29,6 +29,10 @@ class Training:
     local_steps: int | None = field(default=None, metadata={"neutral": True})  # in place of epochs
     # Whether the steps in an epoch are rounded down, and not up.
     drop_last: bool = field(default=False, metadata={"neutral": True})
+    schedule: Literal["constant", "linear", "cosine"] = field(
+        default="constant", metadata={"neutral": True}
+    )
+    warmup: float = field(default=0.0, metadata={"neutral": True})  # a share of the run's steps
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
@@ -50,6 +54,39 @@ class Training:
         require(0 <= momentum < 1, "training.momentum", momentum, "give at least 0, and below 1.")
         advice = "Adam has momentum of its own; leave this at 0."
         require(not momentum or self.optimizer == "sgd", "training.momentum", momentum, advice)
+        advice = "give the share of the run's steps in which the rate rises, from 0 to below 1."
+        require(0 <= self.warmup < 1, "training.warmup", self.warmup, advice)
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether the rate changes from round to round."""
+        return self.schedule != "constant" or self.warmup > 0
+
+    def lr_factor(self, round: int, rounds: int) -> float:
+        """What the rate is multiplied by in one of so many rounds, counted from 1.
+
+        A round's steps have one rate. It is the mean of the schedule's curve over their share of
+        the run, so the rates add up to those of a schedule that changes at every step.
+        """
+        if not self.is_scheduled:
+            return 1.0
+        return rounds * (self._area(round / rounds) - self._area((round - 1) / rounds))
+
+    def _area(self, progress: float) -> float:
+        """The area under the schedule's curve, from the start to this share of the run."""
+        if progress < self.warmup:
+            return progress**2 / (2 * self.warmup)
+        decayed = (progress - self.warmup) / (1 - self.warmup)
+        areas = {
+            "constant": decayed,
+            "linear": decayed - decayed**2 / 2,
+            "cosine": (decayed + math.sin(math.pi * decayed) / math.pi) / 2,
+        }
+        return self.warmup / 2 + (1 - self.warmup) * areas[self.schedule]
+
+    def scheduled(self, step: ClientStep, round: int, rounds: int) -> ClientStep:
+        """The step with the rate that it has in one of so many rounds."""
+        return replace(step, lr=step.lr * self.lr_factor(round, rounds))
 
     def steps_of(self, rows: int, clip_norm: float = math.inf) -> Schedule:
         """The local steps that a client with so many rows takes in a round."""

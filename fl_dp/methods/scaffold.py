@@ -21,15 +21,13 @@ class Scaffold(Algorithm):
 
     def configure(self, parts: Parts) -> Parts:
         """The aggregator remembers the variates, and the drift applies them."""
-        variates = ControlVariates(self.weighting, parts.step.lr)
+        variates = ControlVariates(self.weighting)
         return replace(parts, aggregator=variates, drift=variates.drifts)
 
 
 @dataclass(frozen=True)
 class ControlVariates(WeightedMean):
     """A weighted mean that also works out each participant's variate from its update."""
-
-    lr: float
 
     def drifts(self, round: Round, memory: Memory) -> Array:
         """The mean variate less each participant's own, which is zero before its first update."""
@@ -42,7 +40,7 @@ class ControlVariates(WeightedMean):
     def update(self, updates: Array, round: Round, memory: Memory) -> tuple[Array, Memory]:
         """The mean update, and the variates with the participants' new ones."""
         steps = np.array([[round.clients[index].schedule.steps] for index in round.participants])
-        implied = cast(-updates / beside(updates, self.lr * steps), "float32")
+        implied = cast(-updates / beside(updates, round.lr * steps), "float32")
         if memory:
             implied = implied - self.drifts(round, memory)
             variates = memory["variates"] + 0  # a copy, on any device

@@ -123,7 +123,7 @@ class RealSites(SiteQueries):
         """None, since each site takes its own steps."""
         return []
 
-    def remember(self, broadcast: Broadcast, lanes: Sequence[Lane], trained: Trained) -> None:
+    def remember(self, lanes: Sequence[Lane], trained: Trained) -> None:
         """There is nothing to keep, since there were no lanes."""
 
     def send(self, broadcast: Broadcast, trained: Array) -> Array:

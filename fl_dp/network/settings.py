@@ -76,6 +76,8 @@ _TYPES: dict[str, Any] = {
     "training.local_steps": _Count | None,
     "training.l2": _Share,
     "training.average": _Share,
+    "training.schedule": Literal["constant", "linear", "cosine"],
+    "training.warmup": _Share,
     "training.class_weights": list[_Number] | None,
     "dataset.task": _Option,
     "dataset.target": _Name,
@@ -199,6 +201,8 @@ def _settings_of(setup: Setup) -> Settings:
         value = values.get(name or "name")
         if value is not None or (key == "trust.steps" and name in values):
             settings[key] = value
+    if not setup.job.training.is_scheduled:  # so that earlier approvals still match
+        del settings["training.schedule"], settings["training.warmup"]
     for group in _METHODS:
         neutral = neutral_values(type(setup.part(group)))
         for name, value in tree[group].items():

@@ -183,7 +183,8 @@ class SiteStudy:
     def _gradients(self, study: Study, request: Request, message: Message) -> _Answer:
         """Check a request to train, and return the function that answers it."""
         plan, weights, drift = study.plan, self._weights(message), None
-        steering = Steering(plan.parts.step, plan.job.privacy.clip_norm)
+        step = plan.job.training.scheduled(plan.parts.step, request.round, plan.job.rounds)
+        steering = Steering(step, plan.job.privacy.clip_norm)
         if plan.parts.controllers:
             steering = steering_in(message, plan.parts.step, len(self.data.groups))
         if plan.parts.drift and "drift" in message.arrays:

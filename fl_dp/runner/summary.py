@@ -81,6 +81,8 @@ def _table(sweep: Sweep) -> pd.DataFrame:
         shown = spec.params | {"method": spec.method}
         row: dict[str, object] = {key: shown.get(key, "null") for key in sweep.keys}
         metrics = dict(outcome.metrics)
+        if "training/peak_lr" in metrics:  # of a schedule, whose last round says little
+            metrics[_USED["lr"]] = metrics["training/peak_lr"]
         if forecast := sweep.forecasts.get(spec):
             foretold = sweep.outcomes[forecast].metrics
             metrics |= {RELEASE_PREFIX + name: value for name, value in foretold.items()}

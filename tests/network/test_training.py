@@ -90,6 +90,7 @@ def numbers(run):
         {"model": "additive"},
         {"algorithm": "fedprox", "algorithm.rho": 0.5, "model": "mlp"},
         {"algorithm": "scaffold"},
+        {"training.schedule": "cosine", "training.warmup": 0.2},
         {"constraint": "odds", "dataset.protected": "sex"},
         {"algorithm": "fairfed", "dataset.protected": "sex"},
         {"algorithm": "reweigh", "constraint": "parity", "dataset.protected": "sex"},
