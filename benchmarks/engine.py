@@ -3,51 +3,83 @@
     python -m benchmarks.engine [cpu|cuda] [lanes|tensor] [a part of the workloads' names]
 
 Both sides draw their batches and noise inside the timing. They take turns, and each keeps its best.
+The last rows have a method of examples/plugins/ on our side, and plain DP-SGD on that of Opacus.
 """
 
 import os
 import resource
+import runpy
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib import import_module
 from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.workloads import WORKLOADS, Workload
 from fl_dp.arrays import fetch
+from fl_dp.engines.lane import train_with_memory
 from fl_dp.engines.select import Placement, gpus, make_engine, network_of
+from fl_dp.federated.job import Job
 from fl_dp.federated.run import Run
 from fl_dp.models.losses import CrossEntropy
 
 _TURNS = 3
 _DRAWS = 5
 _PAPER_GRID = max(WORKLOADS, key=lambda workload: workload.seeds)
+_PLUGINS = Path(__file__).parents[1] / "examples" / "plugins"
+# By file: the setting that a method takes the place of, its class, and that class's arguments.
+_METHODS = {
+    "global_adapt": ("mechanism", "GlobalAdapt", (50.0, 1.0, 0.1, 0.05)),
+    "low_pass": ("algorithm", "LowPass", ("size", 0.82)),
+    "top_k": ("algorithm", "TopK", ("size", 0.05)),
+}
+_WITH_METHODS = {
+    method: replace(WORKLOADS[0], name=f"Census MLP, plug-in {method}", targets={"cpu": 3})
+    for method in _METHODS
+}
 
 
-def measure(workload: Workload, where: Placement) -> tuple[str, float]:
+def _with_method(jobs: list[Job], method: str) -> list[Job]:
+    group, name, arguments = _METHODS[method]
+    part = runpy.run_path(str(_PLUGINS / f"{method}.py"))[name](*arguments)
+    return [replace(job, **{group: part}) for job in jobs]
+
+
+def measure(workload: Workload, where: Placement, method: str = "") -> tuple[str, float]:
     """Time a workload on both sides, and return its row of the table and the ratio of speeds.
 
     The row shows the process's peak memory, so call this in a new process.
     """
     data, device = workload.data(), where.device
-    pack = [Run(job, data) for job in workload.jobs(device)]
+    jobs = _with_method(workload.jobs(device), method) if method else workload.jobs(device)
+    pack = [Run(job, data) for job in jobs]
+    if pack[0].parts.of_a_step.are_set:
+        where = where._replace(engine="tensor")
     if not network_of(pack[0].architecture):
         where = where._replace(engine="modules")
     engine = make_engine(where, data, pack[0].architecture)
     for run in pack:
         run.move_to(engine)
-    lanes_by_run = [run.clients.lanes(run.broadcast()) for run in pack]  # a gate gives them once
+    broadcasts = {run: run.broadcast() for run in pack}
+    lanes_by_run = [run.clients.lanes(broadcasts[run]) for run in pack]  # a gate gives them once
     lanes = [lane for of_run in lanes_by_run for lane in of_run]
 
     def our_rate() -> float:
         start = time.perf_counter()
-        fetch(engine.train(lanes)[0])  # waits for the device
+        models = train_with_memory(engine, lanes).models
+        if pack[0].parts.postprocessors:
+            for run, trained in zip(
+                pack, models.reshape(len(pack), -1, models.shape[1]), strict=True
+            ):
+                run.clients.send(broadcasts[run], trained)
+        fetch(models[0])  # waits for the device
         return sum(lane.schedule.steps for lane in lanes) / (time.perf_counter() - start)
 
-    if workload.module:
+    if workload.module or method:
         import_module("torch").set_num_threads(1)
     our_rate()  # compiles the kernels, or captures the graphs
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10  # before Opacus is loaded
@@ -127,9 +159,10 @@ def main() -> None:
     print(f"{'':36} {where.engine:>10} {'Opacus':>7} {'its best mode':15}   ratio target peak MB")
     ratios = {}
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
-        for workload in (work for work in WORKLOADS if "".join(sys.argv[3:]) in work.name):
-            row, ratios[workload.name] = pool.submit(measure, workload, where).result()
-            print(row, flush=True)
+        for method, workload in [*(("", work) for work in WORKLOADS), *_WITH_METHODS.items()]:
+            if "".join(sys.argv[3:]) in workload.name:
+                row, ratios[workload.name] = pool.submit(measure, workload, where, method).result()
+                print(row, flush=True)
         if ratio := ratios.get(_PAPER_GRID.name):
             verdict = "met" if ratio >= (target := _PAPER_GRID.targets[device]) else "MISSED"
             print(f"On a paper's grid: {ratio:,.0f} times one core of Opacus.", end=" ")

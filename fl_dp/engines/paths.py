@@ -13,12 +13,13 @@ import numpy as np
 from torch import nn
 
 from fl_dp.accounting.schedule import Schedule
-from fl_dp.arrays import fetch
+from fl_dp.arrays import Array, fetch
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.sparse import RaggedRows, SparseRows
 from fl_dp.engines.lane import ClientStep, Engine, Lane
 from fl_dp.engines.reference import OpacusEngine
 from fl_dp.engines.stacked import Stacked
+from fl_dp.engines.step_parts import ClientOptimizer, ClipRule, Memory, Step, StepParts
 from fl_dp.engines.tensor.modules import ModuleEngine
 from fl_dp.models.custom import Custom
 from fl_dp.models.dense import Network
@@ -47,7 +48,11 @@ def train_from_host(engine: Engine, lanes: list[Lane]) -> np.ndarray:
 
     def on_device(lane: Lane) -> Lane:
         drift = None if lane.drift is None else engine.put(lane.drift)
-        return replace(lane, start=engine.put(lane.start), drift=drift)
+        memory = {
+            part: {name: engine.put(array) for name, array in arrays.items()}
+            for part, arrays in lane.memory.items()
+        }
+        return replace(lane, start=engine.put(lane.start), drift=drift, memory=memory)
 
     return fetch(engine.train([on_device(lane) for lane in lanes]))
 
@@ -66,6 +71,7 @@ class Problem:
     # trains its first lane alone and then all together, and with this, each of the others alone.
     each_lane_alone: bool = False
     copies: int = 1  # of the lanes in one call; with many, the tensor engine has several graphs
+    with_parts: bool = False  # whether its clipped lanes have a clip rule and an optimiser
 
     @cached_property
     def data(self) -> Dataset:
@@ -98,7 +104,13 @@ class Problem:
     @cached_property
     def lanes(self) -> dict[str, Lane]:
         """A lane for each path of a step, under the words that a failure names it by."""
-        return _lanes(self.start, len(self.data.classes))
+        lanes = _lanes(self.start, len(self.data.classes))
+        if not self.with_parts:
+            return lanes
+        paths = "seeded draws", "an empty batch", "weights by group", "blank rows"
+        return {
+            path: _with_parts(lanes[path]) for path in (*paths, "rows that overflow", "canaries")
+        }
 
     def results(self, engine: Engine, copies: int = 1) -> Results:
         """Train so many copies of all the lanes in one call, and score and measure the start."""
@@ -187,6 +199,41 @@ def _lanes(start: np.ndarray, classes: int) -> dict[str, Lane]:
     }
 
 
+class _Rule(ClipRule):
+    """A rule that scales some rows up and others down, by a bound that follows a noisy sum."""
+
+    count_share = 0.2
+
+    def init(self, clip_norm: float) -> Memory:
+        return {"bound": np.array(clip_norm, np.float32)}
+
+    def weight(self, norm: Array, step: Step, memory: Memory) -> Array:
+        return memory["bound"] / (0.1 + norm**2)
+
+    def count(self, norm: Array, step: Step, memory: Memory) -> Array:
+        return norm / 4
+
+    def update(self, counts: Array, step: Step, memory: Memory) -> Memory:
+        return {"bound": memory["bound"] * (counts / 20).exp()}
+
+
+class _Averaging(ClientOptimizer):
+    """An optimiser that takes the mean of the last two gradients."""
+
+    def init(self, weights: int) -> Memory:
+        return {"last": np.zeros(weights, np.float32)}
+
+    def apply(self, gradient: Array, step: Step, memory: Memory) -> tuple[Array, Memory]:
+        return (gradient + memory["last"]) / 2, {"last": gradient}
+
+
+_PARTS = StepParts(_Rule(), _Averaging())
+
+
+def _with_parts(lane: Lane) -> Lane:
+    return replace(lane, parts=_PARTS, memory=_PARTS.first_memory(len(lane.start), lane.schedule))
+
+
 def mixed_module(features: int, outputs: int) -> nn.Module:
     """Build a module with each kind of layer that the tensor engine treats differently."""
     front = nn.Unflatten(1, (2, -1)), nn.Conv1d(2, 4, 3, stride=2), nn.Tanh(), nn.Flatten()
@@ -231,6 +278,9 @@ def _module_problems() -> tuple[Problem, ...]:
         _module("a module for regression", mixed_module, 1, SQUARED_ERROR, ragged=True),
         _module("a module for survival on sparse rows", mixed_module, 4, HAZARD, sparse=True),
         _module("a module for competing events", mixed_module, 4, CauseHazards(2)),
+        _module(
+            "a module with a step's own parts", mixed_module, 2, CROSS_ENTROPY, with_parts=True
+        ),
     )
 
 
@@ -247,5 +297,6 @@ def problems_for(engine: str) -> tuple[Problem, ...]:
     )
     if engine == "tensor":  # the fused kernels lack this loss
         competing = _dense("competing events", Network((20, 6), CauseHazards(2)))
-        return *_dense_problems(), stack, competing
+        parts = _dense("a step's own parts", Network((20, 8, 2)), with_parts=True)
+        return *_dense_problems(), stack, competing, parts
     return *_dense_problems(), stack

@@ -26,6 +26,8 @@ from fl_dp.engines.step_parts import (
 )
 from fl_dp.errors import FlDpError, first_line
 
+COUNTS_STREAM = "engines/counts of a clip rule"  # which must not be the stream of any query
+
 
 class RunningParts:
     """The parts of lanes that have equal ones. The lanes come longest first.
@@ -62,7 +64,7 @@ class RunningParts:
         noise = np.zeros((len(self._lanes), self._lanes[0].schedule.steps, *shape), np.float32)
         for of_lane, lane in zip(noise, self._lanes, strict=True):
             std, steps = lane.schedule.noise_multiplier, lane.schedule.steps
-            normals = lane.streams.generator("counts").standard_normal((*shape, steps))
+            normals = lane.streams.generator(COUNTS_STREAM).standard_normal((*shape, steps))
             of_lane[:steps] = np.moveaxis(normals, -1, 0) * std / math.sqrt(self.parts.count_share)
         return beside(self._like, noise)
 

@@ -14,16 +14,13 @@ together they are the one sampled Gaussian that was charged for (as in Andrew et
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array
 from fl_dp.errors import FlDpError
-
-if TYPE_CHECKING:
-    from fl_dp.engines.lane import Lane
 
 # The names under which the parts' memory is kept, in a lane and in a checkpoint.
 CLIP_RULE, CLIENT_OPTIMIZER, STEP_NOISE = "clip rule", "client optimizer", "step noise"
@@ -94,19 +91,22 @@ class ClientOptimizer:
 
 
 class StepNoise(Protocol):
-    """A mechanism's own batches and noise. Its memory is secret, and no other part is shown it."""
+    """A mechanism's own batches and noise. Its memory is secret, and no other part is shown it.
+
+    Its lanes are `Lane`s, whose module imports this one.
+    """
 
     def init(self, weights: int, schedule: Schedule) -> Memory:
         """Return one client's memory before its first step. All clients' have the same shapes."""
 
-    def batch(self, lane: "Lane", step: int) -> np.ndarray | None:
+    def batch(self, lane: Any, step: int) -> np.ndarray | None:
         """Return the positions in `lane.rows` of a step's batch, or None for a Poisson batch.
 
         `step` counts within the round, and `lane.steps_before + step` within the run.
         """
 
     def apply(
-        self, fresh: Array, lanes: Sequence["Lane"], step: int, memory: Memory
+        self, fresh: Array, lanes: Sequence[Any], step: int, memory: Memory
     ) -> tuple[Array, Memory]:
         """Return a step's unit noise and the next memory, for many lanes at once.
 

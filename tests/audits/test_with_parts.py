@@ -11,6 +11,7 @@ from benchmarks.canary import audited
 from fl_dp.audits.canary import Canary
 from fl_dp.engines.draws import noise_of
 from fl_dp.engines.lane import Lane
+from fl_dp.engines.running_parts import COUNTS_STREAM
 from fl_dp.extend import Algorithm, ClipRule, DpSgd, Postprocessor, SecureSum
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.training import Training
@@ -66,7 +67,7 @@ def test_counts_without_noise_fail(monkeypatch):
         standard_normal = staticmethod(np.zeros)
 
     def generator(streams, purpose, honest=Streams.generator):
-        return Silent if purpose == "counts" else honest(streams, purpose)
+        return Silent if purpose == COUNTS_STREAM else honest(streams, purpose)
 
     monkeypatch.setattr(Streams, "generator", generator)
     found = audited(canary_job(mechanism=ADAPT), DATA, "honest")

@@ -15,7 +15,7 @@ from fl_dp.engines.lane import Lane, StepTable, reported_norms, stand_ins_of
 from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.engines.tensor.per_example import Gradients, PerExample, slopes_of
-from fl_dp.engines.tensor.rows import clip_factors
+from fl_dp.engines.tensor.rows import Clip, plain_clip
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
 from fl_dp.models.custom import Wrapped, seeded, tensor_scores, trainable
 from fl_dp.models.frozen import frozen_parameters, thin_copy
@@ -59,7 +59,9 @@ class ModuleEngine(TensorEngine):
     def _sums(self) -> ClippedSums:
         return self._clipped_sum
 
-    def _clipped_sum(self, weights: Tensor, batches: Tensor, table: StepTable) -> Tensor:
+    def _clipped_sum(
+        self, weights: Tensor, batches: Tensor, table: StepTable, clip: Clip = plain_clip
+    ) -> Tensor:
         total, sizes = torch.zeros_like(weights), self._host.sizes
         longest = max(*sizes, 1)
         parts = math.ceil(longest / self._most_rows)
@@ -77,7 +79,7 @@ class ModuleEngine(TensorEngine):
                 labels, row_weights = self._train.weighted_labels(rows[part], settings)
                 masks = self._host.masks(*part, self._trace.dropouts)
                 gradients = self._gradients(weights[lanes], rows[part], labels, masks)
-                factors = clip_factors(_norms(gradients), row_weights, batches[part], settings)
+                factors = clip(_norms(gradients), row_weights, batches[part], settings, lanes)
                 self._per_example.add(total[lanes], gradients, factors)
         return total
 
