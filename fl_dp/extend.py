@@ -2,7 +2,7 @@
 
 from fl_dp.accounting.correlation import Correlation
 from fl_dp.accounting.costs import Correlated, Gaussian, SampledGaussian, WholeRun
-from fl_dp.accounting.entry import Entry
+from fl_dp.accounting.entry import Entry, Sharing
 from fl_dp.arrays import beside, namespace, sort
 from fl_dp.audits.canary import Canary
 from fl_dp.audits.membership import Membership

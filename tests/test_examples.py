@@ -1,3 +1,4 @@
+import re
 import runpy
 import shutil
 import sys
@@ -47,6 +48,26 @@ def test_parts_from_outside_the_package_run_and_a_change_to_them_reruns(small, m
         sys.modules.pop("my_parts", None)
     assert "3 finished" in capsys.readouterr().out
     assert len(np.unique(fl_dp.load_results("my_study")["job.code"])) == 4
+
+
+def test_published_methods_are_swept_against_dp_sgd_and_pass_their_audits():
+    shutil.copytree(EXAMPLES / "plugins", ".", dirs_exist_ok=True)
+    for name in ("global_adapt", "low_pass", "top_k"):
+        text = Path(f"{name}.py").read_text()
+        assert len(text.splitlines()) < 40 and re.findall(r"fl_dp\.\w+", text) == ["fl_dp.extend"]
+    line = "-m", "--config-dir", "conf", "experiment=against_dpsgd", "hydra.launcher.n_jobs=1"
+    smaller = "dataset.train_rows=9000", "model.hidden=[8]", "audit.canaries=400"
+    done = command(*line, "mechanism=dpsgd,global_adapt", "rounds=4", "epsilon=4", *smaller)
+    assert done.returncode == 0, done.stderr
+    results = fl_dp.load_results("against_dpsgd").set_index(["mechanism", "algorithm"])
+    assert len(results) == 6 and set(results["audit.verdict"]) == {"passed"}
+    assert results["privacy/epsilon"].nunique() == 1 and results["roc_auc"].nunique() == 6
+    assert results["roc_auc"].min() > 0.75
+    on_tensor = results.index[results["engine"] == "tensor"]
+    assert set(results.index) - set(on_tensor) == {("dpsgd", "fedavg"), ("dpsgd", "top_k")}
+    sent = results["communication/bytes"]["dpsgd"]
+    # A model goes down in each of the 4 rounds, and once more to be recalibrated.
+    assert sent["top_k"] / sent["fedavg"] == pytest.approx((5 + 4 * 2 * 0.05) / 9, abs=0.01)
 
 
 def test_the_notebook_goes_from_a_dataframe_to_a_report(tmp_path, monkeypatch):

@@ -162,13 +162,16 @@ class RunningParts:
             for index in range(len(self._lanes))
         ]
 
+    def _tensor(self, value: Any) -> Tensor:
+        return value if isinstance(value, Tensor) else beside(self._like, np.asarray(value))
+
     def _floats(self, value: Any) -> Tensor:
-        return torch.as_tensor(value, device=self._like.device).float()
+        return self._tensor(value).float()
 
     def _checked(self, memory: Memory, before: Memory, method: object) -> Memory:
         require_like(memory, before, method)
         # Copies, since one of them may be another of the arrays that they are about to replace.
-        return {name: torch.as_tensor(value).clone() for name, value in memory.items()}
+        return {name: self._tensor(value).clone() for name, value in memory.items()}
 
     def _recall(self, part: str) -> Memory:
         return {name: array[: self._width] for name, array in self._memory[part].items()}

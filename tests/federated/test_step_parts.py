@@ -1,12 +1,15 @@
 """A step's own parts and postprocessors with memory, held to a slow loop in NumPy."""
 
+import inspect
 import math
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 import torch
 
+from fl_dp import extend
 from fl_dp.arrays import fetch
 from fl_dp.engines.draws import batch_of, noise_of
 from fl_dp.engines.lane import train_with_memory
@@ -35,7 +38,7 @@ from fl_dp.models.dense import Network
 from fl_dp.runner.checkpoint import Checkpoint
 from fl_dp.streams import Streams
 from tests.builders import budget, job, lane, start_of, started, synthetic, trained
-from tests.federated.example_methods import GlobalAdapt, LowPass, TopK
+from tests.federated.example_methods import PLUGINS, GlobalAdapt, LowPass, TopK
 
 DATA = synthetic(rows=290)  # of which the three clients take 7, 7 and 6 steps
 TENSOR = "tensor", "cpu"
@@ -349,3 +352,25 @@ class Forgetful(TopK):
 )
 def test_a_mistake_in_a_part_fails_its_job_with_advice(changes, message):
     assert message in trained(DATA, job(**changes), on=TENSOR).failure
+
+
+REFERENCE = (PLUGINS.parents[1] / "docs" / "reference" / "parts.md").read_text()
+
+
+def test_the_documented_signatures_are_those_of_the_code():
+    signatures = re.findall(r"`([A-Z]\w+)\.(\w+)\(([\w, ]*)\)`", REFERENCE)
+    assert len(signatures) > 45
+    for owner, method, names in signatures:
+        parameters = inspect.signature(getattr(getattr(extend, owner), method)).parameters
+        assert ", ".join(list(parameters)[1:]) == names, (owner, method)
+
+
+@pytest.mark.parametrize("name", ["Signs", "ByMeanNorm", "Smoothed"])
+def test_the_parts_in_the_reference_learn(name):
+    blocks = re.findall(r"```python\n(.*?)```", REFERENCE, re.S)
+    names = vars(extend) | {"dataclass": dataclass, "replace": replace, "__name__": __name__}
+    exec(next(block for block in blocks if f"class {name}(" in block), names)
+    part = (
+        {"mechanism": names[name]()} if name == "ByMeanNorm" else {"algorithm": names[name]("size")}
+    )
+    assert trained(DATA, job(rounds=4, **part), on=TENSOR).state.history[-1]["roc_auc"] > 0.85

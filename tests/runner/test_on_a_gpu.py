@@ -22,6 +22,7 @@ from fl_dp.runner import clusters, worker
 from fl_dp.runner.spec import Pack
 from tests.builders import EQUAL, job, started, synthetic, trained
 from tests.engines.engines import NEEDS_GPU, NEEDS_INTERPRETER, marked
+from tests.federated.example_methods import GlobalAdapt, LowPass, TopK
 from tests.simulated_gpu import DEVICE, SimulatedGpu
 
 VARIETY = [
@@ -101,6 +102,19 @@ def test_the_fused_rounds_launches_do_not_grow_with_clients_or_steps(gpu):
         return gpu.launches - before
 
     assert launches(nodes=1, batch_size=60) == launches(nodes=4, batch_size=8) < 450
+
+
+@marked(NEEDS_INTERPRETER)
+@pytest.mark.parametrize("algorithm", [LowPass("size", 0.8), TopK("size", 0.3)])
+def test_parts_with_memory_stay_on_the_device(gpu, algorithm):
+    settings = job(mechanism=GlobalAdapt(3.0, 1.0, 0.1, 0.2), algorithm=algorithm)
+    found, expected = (
+        trained(synthetic(60), settings, on=("tensor", at)) for at in ("meta", "cpu")
+    )
+    assert not found.failure
+    assert found.state.history[-1] == pytest.approx(
+        expected.state.history[-1], rel=1e-3, nan_ok=True
+    )
 
 
 @marked(NEEDS_INTERPRETER)
