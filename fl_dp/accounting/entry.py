@@ -84,6 +84,16 @@ class Entry:
         return self.spent[-1]
 
     @property
+    def threshold_delta(self) -> float:
+        """The part of a sparse histogram's δ that is the chance that a rare key shows.
+
+        It is half, unless the `details` state it. Any other entry has none.
+        """
+        if self.accountant != "sparse_histogram":
+            return 0.0
+        return self.details.get("threshold_delta", self.delta / 2)
+
+    @property
     def steps_in_a_round(self) -> int:
         """The number of releases in each of its rounds."""
         return self.steps // len(self.spent)
@@ -137,9 +147,9 @@ class Entry:
             return self.stated
         if self.accountant == "none":
             return (Term({"type": "NonPrivateDpEvent"}, math.inf, 0.0),)
-        if self.accountant == "sparse_histogram":  # half of δ is the chance that a rare key shows
+        if exposed := self.threshold_delta:
             counts = Releases(self.noise_multiplier, 1.0, self.steps).event()
-            return Term(counts, self.epsilon, self.delta / 2), Term(None, 0.0, self.delta / 2)
+            return Term(counts, self.epsilon, self.delta - exposed), Term(None, 0.0, exposed)
         if not (releases := self.releases):
             return (Term(None, self.epsilon, self.delta),)
         times = self.repeats

@@ -166,4 +166,6 @@ def _with_covered(entry: Entry, group: list[Entry]) -> tuple[Term, ...]:
         return entry.terms()
     (term,) = entry.terms()
     events = [term.event, *(other.terms()[0].event for other in covered)]
-    return (term._replace(event=composed(events)),)
+    exposed = sum(other.threshold_delta for other in covered)
+    together = term._replace(event=composed(events), delta=term.delta - exposed)
+    return (together, Term(None, 0.0, exposed)) if exposed else (together,)

@@ -1,5 +1,6 @@
 """A table that is ready for training: split, encoded and labelled."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -103,6 +104,9 @@ class Dataset:
     entry: str | None = None  # the column that has each row's time of entry, if rows may enter late
     exposure: str | None = None  # the column that the question is about
     reference: dict[str, str] = field(default_factory=dict)  # `dataset.reference`, by column
+    schema_share: float = 0.0  # of the training rows' precision, which its estimated schema took
+    # By column, each category's noisy share of the rows, where a release's estimate counted it.
+    level_shares: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     @property
     def has_positive(self) -> bool:

@@ -1,8 +1,8 @@
 """Find a table's schema: from held-out rows, through an estimator, or from declarations alone.
 
-The schema ships with the model, so its encoding never comes from training rows. A study takes its
-classes and the spellings of its groups from all the rows. A sealed table's come, like the rest of
-its schema, from declarations and noisy counts only.
+The schema ships with the model, so training rows reach its encoding only through noise. A study
+takes its classes and the spellings of its groups from all the rows. A sealed table's come, like the
+rest of its schema, from declarations and noisy counts only.
 """
 
 from functools import reduce
@@ -22,11 +22,12 @@ from fl_dp.data.encoding.fitting import (
     encoding_of,
     fit_columns,
 )
-from fl_dp.data.encoding.schema import Estimate, Estimator, fit_encoding
+from fl_dp.data.encoding.schema import Estimate, Estimator, TrainingCells, fit_encoding
 from fl_dp.data.exposure import require_whole
 from fl_dp.data.grouping import declared_bands, find_bands, find_groups
 from fl_dp.data.quantities import as_number
 from fl_dp.data.reading import cells
+from fl_dp.data.splitting.people import clients_in
 from fl_dp.data.stages import Evidence, Prepared, Sides
 from fl_dp.data.table_schema import TableSchema
 from fl_dp.data.targets import Target, TargetReader
@@ -52,7 +53,7 @@ def find_schema(
     estimator: Estimator | None,
     fingerprint: str,
 ) -> tuple[TableSchema, Sides]:
-    """Find the schema from the held-out rows, which an estimator sees in its place if there is one.
+    """Find the schema from the held-out rows, or from an estimator's noisy counts if there is one.
 
     Return it with the sides less the rows that it cannot use. A sealed table's training rows all
     stay, since their number must not tell how many are usable.
@@ -70,9 +71,12 @@ def find_schema(
     if estimator:
         named = [*reader.names(roles.target), *roles.protected] if table.sealed else []
         unnamed = [name for name in named if name not in (*table.categories, *bands)]
-        firsts = ~pd.Series(sides.units[sides.test]).duplicated().to_numpy()
-        rows = frame.iloc[sides.test[firsts]]  # one of each unit
-        estimate = estimator(rows[measured], rows[unnamed], declarations, fingerprint)
+        rows, training = frame.iloc[_one_of_each_unit(sides.test, sides)], None
+        if table.schema.asks_all_rows and not roles.kept_whole:
+            others = frame.iloc[_one_of_each_unit(sides.train, sides)]
+            clients = clients_in(others[roles.clients]) if roles.clients else None
+            training = TrainingCells(others[measured], others[unnamed], clients)
+        estimate = estimator(rows[measured], rows[unnamed], declarations, fingerprint, training)
     evidence = Evidence(sides.test, sides.units, declarations, estimate)
 
     target = _find_target(table, reader, draft, evidence)
@@ -91,7 +95,12 @@ def find_schema(
     encoding = encoding.with_marks(table.marks, also_read)
     left_out = inputs.left_out | useless
     require_whole(table, encoding, left_out, declarations, estimate is not None)
-    return TableSchema(encoding, target, groups, target.favourable(table), left_out), sides
+    favourable = target.favourable(table)
+    return TableSchema(encoding, target, groups, favourable, left_out, estimate), sides
+
+
+def _one_of_each_unit(places: np.ndarray, sides: Sides) -> np.ndarray:
+    return places[~pd.Series(sides.units[places]).duplicated().to_numpy()]
 
 
 def declared_schema(

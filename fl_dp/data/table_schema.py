@@ -12,6 +12,7 @@ import pandas as pd
 
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.features import Encoding
+from fl_dp.data.encoding.schema import Estimate
 from fl_dp.data.encoding.sparse import Features
 from fl_dp.data.exposure import exposure_in, reference_levels
 from fl_dp.data.groups import Groups
@@ -28,6 +29,7 @@ class TableSchema:
     groups: Groups
     favourable: int  # the index of the class that people want
     left_out: dict[str, str] = field(default_factory=dict)  # columns, with the reason
+    estimate: Estimate | None = None  # the noisy counts' result, if it came from any
 
     def apply(
         self,
@@ -60,6 +62,8 @@ class TableSchema:
             cells=training_cells,
             held_out_cells=held_out_cells,
             left_out=self.left_out,
+            schema_share=self.estimate.training_share if self.estimate else 0.0,
+            level_shares=self.estimate.level_shares if self.estimate else {},
             notes=tuple(table.notes),
             sealed=table.sealed,
             kept_whole=roles.kept_whole,

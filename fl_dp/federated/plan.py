@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from fl_dp.accounting.after_schema import SCHEMA, entry_after, joint_entries_after
 from fl_dp.accounting.costs import Gaussian
 from fl_dp.accounting.entry import Entry, Sharing
 from fl_dp.accounting.ledger import Ledger
@@ -148,7 +149,8 @@ def plan(job: Job, sizes: Sizes, streams: Streams) -> Plan:
         entries.append(Entry.unprotected(1.0, job.rounds, job.rounds, **seen))
     if job.assembly.private and job.decision.charged:
         entries += _entries_of_thresholds(job, clients)
-    ledger = Ledger((*entries, *job.earlier))
+    in_each_ledger = _schema_of_training_rows(job)
+    ledger = Ledger((*entries, *(entry for entry in job.earlier if entry is not in_each_ledger)))
     return Plan(job, clients, ledger, sizes.weights, sizes.classes, real_sizes)
 
 
@@ -222,7 +224,7 @@ def _with_ledgers(job: Job, sizes: Sizes, clients: list[ClientPlan]) -> list[Cli
 
     @cache
     def calibrated(steps: Schedule, epsilon: float, rounds: int) -> Sequence[Entry]:
-        return _calibrate(job_at(epsilon), steps, sizes.classes, rounds)
+        return _calibrate_after_schema(job_at(epsilon), steps, sizes.classes, rounds)
 
     sharing = Sharing()
     if job.mechanism.sums_clients and (job.trust.shares_noise or job.mechanism.unit == "client"):
@@ -233,7 +235,9 @@ def _with_ledgers(job: Job, sizes: Sizes, clients: list[ClientPlan]) -> list[Cli
     def ledger(client: ClientPlan) -> Ledger:
         about: Any = {"client": client.index, "unit": job.assembly.unit, "sharing": sharing}
         if not client.plain_steps.steps:
-            return Ledger((replace(Entry.unused(), **about),))
+            schema = _schema_of_training_rows(job) if client.size else None
+            unused = (Entry.unused(), schema) if schema else (Entry.unused(),)
+            return Ledger(tuple(replace(entry, **about) for entry in unused))
         rounds: tuple[int, ...] = ()  # which stands for all of them
         if client.absent or further_rounds:
             rounds = tuple(filter(client.joins, range(1, job.rounds + further_rounds + 1)))
@@ -244,7 +248,31 @@ def _with_ledgers(job: Job, sizes: Sizes, clients: list[ClientPlan]) -> list[Cli
     return [replace(client, ledger=ledger(client)) for client in clients]
 
 
-def _calibrate(job: Job, steps: Schedule, classes: int, rounds: int) -> Sequence[Entry]:
+def _schema_of_training_rows(job: Job) -> Entry | None:
+    return Ledger(job.earlier).where(rows="training", trial=None).find(SCHEMA)
+
+
+def _calibrate_after_schema(
+    job: Job, steps: Schedule, classes: int, rounds: int
+) -> Sequence[Entry]:
+    """A client's entries, with that of a schema which has read its rows.
+
+    Where the two cannot be composed jointly, the schema's ε and δ come off the budget first.
+    """
+    schema = _schema_of_training_rows(job)
+    entries = _calibrate(job, steps, classes, rounds, schema)
+    if not schema:
+        return entries
+    if SCHEMA not in entries[0].covers:
+        epsilon, delta = job.privacy.epsilon - schema.epsilon, job.privacy.delta - schema.delta
+        rest = replace(job, privacy=replace(job.privacy, epsilon=epsilon, delta=delta))
+        entries = _calibrate(rest, steps, classes, rounds, None)
+    return *entries, schema
+
+
+def _calibrate(
+    job: Job, steps: Schedule, classes: int, rounds: int, schema: Entry | None
+) -> Sequence[Entry]:
     """The entries of a client that takes these steps in so many rounds.
 
     Each is within its share of the budget. Where the accountant allows, they are composed jointly.
@@ -261,7 +289,9 @@ def _calibrate(job: Job, steps: Schedule, classes: int, rounds: int) -> Sequence
             "added to models that were trained on all of them. Return Gaussian()."
         )
     queries_share = assembly.statistics_share + assembly.calibration_share
-    if not (queries_share and assembly.private):
+    if schema and assembly.parts.estimator and rounds == 1 and not queries_share:
+        return [entry_after(schema, view.budget.epsilon, view.budget.delta)]
+    if not ((queries_share or schema) and assembly.private):
         return [training]
 
     privacy = view.privacy
@@ -278,11 +308,11 @@ def _calibrate(job: Job, steps: Schedule, classes: int, rounds: int) -> Sequence
         for purpose, share in shares.items()
     }
     if privacy.composes_jointly and training.is_gaussian:
-        from fl_dp.accounting.calibration import gaussian_rounds, joint_entries
+        from fl_dp.accounting.calibration import gaussian_rounds
 
-        rate, steps_in_a_round = training.sample_rate, training.steps_in_a_round
-        if joint := joint_entries(privacy, queries_share, rate, steps_in_a_round, rounds):
-            training = replace(joint[0], details=training.details, covers=tuple(shares))
+        if joint := joint_entries_after(schema, privacy, queries_share, training, rounds):
+            covers = (*shares, SCHEMA) if schema else tuple(shares)
+            training = replace(joint[0], details=training.details, covers=covers)
             for purpose, share in shares.items():  # they divide the precision, 1/σ², by shares
                 factor = math.sqrt(queries_share / share * releases[purpose] / rounds)
                 sigma = joint[1].noise_multiplier * factor
@@ -296,20 +326,19 @@ def _entries_of_thresholds(job: Job, clients: Sequence[ClientPlan]) -> list[Entr
     """One release of the validation rows' counts, which leaves with the model.
 
     It has the least ε of any client, since a validation row may belong to any of them. Each earlier
-    round makes one like it for its own metrics, and those are handed to nobody.
+    round makes one like it for its own metrics, and those are handed to nobody. A schema that
+    asked the training rows did so before these were set aside, so they pay for it too.
     """
-    from fl_dp.accounting import gaussian
-
-    privacy = job.privacy
+    privacy, schema = job.privacy, _schema_of_training_rows(job)
     budgets = [client.ledger.epsilon() for client in clients if client.plain_steps.steps]
     if "epsilon" in job.assembly.reads:
         budgets += [privacy.epsilon, *privacy.budgets.values()]
     epsilon = max(min(budgets), 1e-9)
-    sigma = gaussian.multiplier(epsilon, privacy.delta)
-    last = Entry(1.0, 1, sigma, privacy.delta, "gaussian", (epsilon,), rounds=(job.rounds,))
+    last = replace(entry_after(schema, epsilon, privacy.delta), rounds=(job.rounds,))
     last = replace(last, purpose=THRESHOLDS, rows="validation", unit=job.assembly.unit)
+    entries = [last, replace(schema, rows="validation")] if schema else [last]
     if job.rounds == 1:
-        return [last]
+        return entries
     spent = tuple(epsilon * done for done in range(1, job.rounds))
-    earlier = replace(last, steps=len(spent), spent=spent, rounds=(), seen_by=())
-    return [last, replace(earlier, purpose=THRESHOLDS_ON_THE_WAY)]
+    earlier = replace(last, steps=len(spent), spent=spent, rounds=(), seen_by=(), covers=())
+    return [*entries, replace(earlier, purpose=THRESHOLDS_ON_THE_WAY)]

@@ -19,7 +19,7 @@ from fl_dp.gate.client import SERVER
 from fl_dp.gate.private_sum import PrivateSum, RoundsDraws, UnchargedError
 from fl_dp.gate.query import Answers, KeyCounts, Public, Query
 from fl_dp.gate.rows import PrivateRows
-from fl_dp.gate.sums import bounded_sums, sensitivity_of
+from fl_dp.gate.sums import bounded_sums, key_counts, sensitivity_of
 from fl_dp.streams import Streams
 
 
@@ -59,7 +59,7 @@ class Gate:
         for noise in noises:
             noise.require_left(share)
         if isinstance(query, KeyCounts):
-            counts = query.keys(selection.rows).value_counts().sort_index()
+            counts = key_counts(query, selection.rows)
             exact = counts.to_numpy(float)[None]
         else:
             exact = bounded_sums(query, selection, public.arrays)

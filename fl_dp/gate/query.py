@@ -121,8 +121,9 @@ class KeyCounts(Query):
     """A histogram whose cells are not known beforehand, such as one of a column's texts.
 
     The gate releases only the keys whose noisy count passes a threshold (the Gaussian sparse
-    histogram; Wilkins et al. 2022). A key that one row alone has passes it with the chance
-    `exposure`, which the δ of the ledger's entry must cover.
+    histogram; Wilkins et al. 2022). A key that one row alone has passes it with at most the chance
+    `exposure`, which the δ of the ledger's entry must cover for every key that a row can have.
+    A row with k keys adds 1/√k to each (Gopi et al. 2020).
     """
 
     exposure: float
@@ -130,7 +131,7 @@ class KeyCounts(Query):
     sensitivity = Histogram.sensitivity
 
     def keys(self, rows: Any) -> pd.DataFrame:
-        """Each row's key, as one row of a table."""
+        """The rows' keys, one to a line of a table whose index says which row each belongs to."""
         raise NotImplementedError
 
 

@@ -13,6 +13,7 @@ from dataclasses import is_dataclass, replace
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 
 from fl_dp.arrays import Array, beside, cast, count, namespace
 from fl_dp.errors import FlDpError
@@ -51,6 +52,16 @@ def bounded_sums(query: Query, selection: Selection, public: Arrays) -> Array:
         if isinstance(query, Histogram):
             return _counts(query, selection, public)
         return _sums_in_bulk(query, selection, public)
+
+
+def key_counts(query: KeyCounts, rows: object) -> pd.Series:
+    """The exact count of each key, where what a row adds to all its keys has a length of 1."""
+    keys = query.keys(rows)
+    if keys.index.is_unique:
+        return keys.value_counts().sort_index()
+    keys = keys[~keys.reset_index().duplicated().to_numpy()]
+    _, row, keys_of_row = np.unique(keys.index, return_inverse=True, return_counts=True)
+    return keys.assign(weight=keys_of_row[row] ** -0.5).groupby(list(keys))["weight"].sum()
 
 
 def _is_built_in(query: Query) -> bool:

@@ -1,6 +1,7 @@
 """`dataset.schema=private`: what the columns hold, estimated under DP from the held-out rows.
 
-No client trains on those rows, so by parallel composition training keeps its whole budget.
+No client trains on those rows, so by parallel composition training keeps its whole budget. Real
+sites and descriptions estimate so, and `release_schema` builds on it.
 
 A row adds one to a histogram of each column: of its texts, or of its numbers by sign and power of
 two, each with the notation that the cell shows by itself. The counts get Gaussian noise, and only
@@ -23,7 +24,7 @@ from fl_dp.accounting.entry import Entry
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.data.encoding.features import Category, Feature, Number
 from fl_dp.data.encoding.fitting import MOST_VALUES, Declarations, declared_features, month_of
-from fl_dp.data.encoding.schema import Estimate
+from fl_dp.data.encoding.schema import Estimate, TrainingCells
 from fl_dp.data.encoding.sparse import Features
 from fl_dp.data.reading import cells, notation
 from fl_dp.errors import FlDpError
@@ -72,13 +73,18 @@ class PrivateSchema:
         return schema_entry(self.epsilon, self.delta)
 
     def __call__(
-        self, inputs: pd.DataFrame, labels: pd.DataFrame, known: Declarations, fingerprint: str
+        self,
+        inputs: pd.DataFrame,
+        labels: pd.DataFrame,
+        declarations: Declarations,
+        fingerprint: str,
+        training: TrainingCells | None = None,
     ) -> Estimate:
-        """The features of `inputs`, and the common values of `labels`."""
+        """Estimate the held-out `inputs` and `labels`. No training row is asked."""
         gate = self._gate(1 - self.for_means)
         gate.hold("held_out", FixedRows(SERVER, Cells(inputs, labels)))
         stream = f"schema {fingerprint}"
-        questions = Questions(list(inputs), list(labels), known, self.delta, stream)
+        questions = Questions(list(inputs), list(labels), declarations, self.delta, stream)
         estimate, unbounded = questions.estimate(gate.ask, len(inputs), inputs.attrs)
         if unbounded:
             years = ", a date's in years" if any(unbounded.values()) else ""
@@ -119,7 +125,7 @@ def schema_entry(epsilon: float, delta: float) -> Entry:
     return replace(entry, purpose=SCHEMA, rows="held_out", rounds=(0,))
 
 
-class _RoughRange(NamedTuple):
+class RoughRange(NamedTuple):
     """A column of numbers or dates, with the range that its first histogram gave."""
 
     arrays: Arrays  # as `Range.arrays` makes them
@@ -152,15 +158,15 @@ class Questions:
         """
         names, common = {}, {}
         for query, share in self._first_histograms().items():
-            keys = _pooled(ask(query, Public(0), share).values)
+            keys = pooled_keys(ask(query, Public(0), share).values)
             if isinstance(query, Names):
                 names[query.column] = keys.sort_values("rows", ascending=False)["text"].tolist()
             else:
                 common[query.column] = keys
 
         kinds = {name: self._kind(name, common, rows, attrs) for name in common}
-        rough = {name: kind for name, kind in kinds.items() if isinstance(kind, _RoughRange)}
-        features = {name: kind for name, kind in kinds.items() if not isinstance(kind, _RoughRange)}
+        rough = {name: kind for name, kind in kinds.items() if isinstance(kind, RoughRange)}
+        features = {name: kind for name, kind in kinds.items() if not isinstance(kind, RoughRange)}
         unbounded = {}
         for name, first_range in rough.items():
             share = _NARROWING_SHARE / _NARROWINGS / len(rough)
@@ -197,7 +203,7 @@ class Questions:
 
     def _kind(
         self, name: str, common: dict[str, pd.DataFrame], rows: int, attrs: Mapping
-    ) -> list[Feature] | _RoughRange:
+    ) -> list[Feature] | RoughRange:
         """A column's features, or its first range, from the keys that passed the threshold."""
         keys, declared = common[name], self.declarations
         texts = keys[keys["kind"] == TEXT]
@@ -230,7 +236,7 @@ class Questions:
         arrays = Range.arrays(low, high, kind == DATE, second)
         if name in declared.bounds:
             return declared_features(name, *self._range(name).reading(arrays), True, declared)
-        return _RoughRange(arrays, not texts.empty) if low < high < math.inf else []
+        return RoughRange(arrays, not texts.empty) if low < high < math.inf else []
 
     def _date_order(self, name: str, common: dict[str, pd.DataFrame]) -> str | None:
         order = self.declarations.date_order or _vote(name, common, ORDERS)
@@ -248,7 +254,7 @@ class Questions:
         return mark
 
 
-def _pooled(by_client: Sequence[pd.DataFrame]) -> pd.DataFrame:
+def pooled_keys(by_client: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """The keys that any client released, with their noisy counts added up as `rows`."""
     if len(by_client) == 1:
         return by_client[0]
@@ -264,7 +270,7 @@ def _vote(name: str, common: dict[str, pd.DataFrame], forms: tuple[str, str]) ->
     return None
 
 
-def _narrowed(ask: Ask, query: Range, rough: _RoughRange, share: float) -> Number | None:
+def _narrowed(ask: Ask, query: Range, rough: RoughRange, share: float) -> Number | None:
     """The column's feature after its range has been narrowed, or None if the noise hides it."""
     low, high = map(float, rough.arrays["ends"])
     for _ in range(_NARROWINGS):

@@ -1,12 +1,14 @@
 """The queries from which a private schema is estimated. Each cell is judged by itself."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from fl_dp.accounting.after_schema import SCHEMA
 from fl_dp.data.encoding.features import READERS
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.sparse import Features
@@ -14,7 +16,6 @@ from fl_dp.data.reading import cells, notation
 from fl_dp.data.reading.meanings import names_a_code
 from fl_dp.gate.query import Arrays, Axis, Histogram, KeyCounts, Query
 
-SCHEMA = "schema"  # the purpose of the ledger's entry
 TEXT, NUMBER, DATE = range(3)  # the kinds of cell
 BINS = 16  # of a range
 MARKS, ORDERS = (".", ","), ("dmy", "mdy")  # the notations of numbers, and those of dates
@@ -23,13 +24,17 @@ COUNT_IN_A_MEAN = 0.3  # what a row adds to the count of a mean, beside its vect
 
 @dataclass(frozen=True, eq=False)
 class Cells:
-    """The held-out rows before they are encoded. No two of them belong to one unit."""
+    """Rows before they are encoded. No two of them belong to one unit."""
 
     inputs: pd.DataFrame
     labels: pd.DataFrame  # the target and the protected columns, where their values are unknown
+    words: pd.DataFrame = field(default_factory=pd.DataFrame)  # each input's `Values.words`
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Cells":
+        return Cells(self.inputs.iloc[rows], self.labels.iloc[rows], self.words.iloc[rows])
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -99,6 +104,108 @@ class Values(_OfColumn, KeyCounts):
                 "form": np.where(is_date | (is_number & (not declared.decimal)), forms, ""),
             }
         )
+
+    def words(self, rows: Cells) -> np.ndarray:
+        """Each cell's key as one string, which `keys_of` reads. The number 1 has the text "1", so
+        that a column of 0 and 1 can be told from others."""
+        keys = self.keys(rows)
+        if (maybe_one := (keys["edge"] == 1).to_numpy()).any():
+            is_one = cells.any_numbers(rows.inputs[self.column][maybe_one]) == 1
+            keys.loc[np.flatnonzero(maybe_one)[is_one], "text"] = "1"
+        distinct = keys.drop_duplicates().itertuples()
+        words = np.array([word_of(k.kind, k.edge, k.form, k.text) for k in distinct], object)
+        return words[keys.groupby(list(keys), sort=False).ngroup().to_numpy()]
+
+
+def word_of(kind: object, edge: Any, form: object = "", text: object = "") -> str:
+    """Write one of the keys of `Values` as a string."""
+    return f"{kind}|{float(edge)!r}|{form}|{text}"
+
+
+def keys_of(counts: pd.Series) -> pd.DataFrame:
+    """Turn counts by word into a table of the keys of `Values`, with each count as `rows`."""
+    parts = [word.split("|", 3) for word in counts.index]
+    keys = pd.DataFrame(parts, columns=["kind", "edge", "form", "text"], dtype=object)
+    return keys.astype({"kind": int, "edge": float}).assign(rows=counts.to_numpy(float))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Vocabulary(KeyCounts):
+    """The words that many rows have, in whichever of these columns."""
+
+    exposure: float
+    columns: Sequence[str]
+    stream: str = SCHEMA
+
+    key = "Vocabulary"
+    purpose = SCHEMA
+
+    def keys(self, rows: Cells) -> pd.DataFrame:
+        """All the words of each row."""
+        words = rows.words[list(self.columns)].to_numpy(object).ravel()
+        places = np.repeat(np.arange(len(rows)), len(self.columns))
+        return pd.DataFrame({"word": words}, places, dtype=object)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class WordCounts(_OfColumn, Histogram):
+    """How many of a column's cells have each word of a public vocabulary."""
+
+    vocabulary: Sequence[str]
+
+    def axes(self, rows: Cells, public: Arrays) -> Sequence[Axis]:
+        """One axis, on which a cell with any other word is not counted."""
+        return [(_places(rows.words[self.column], self.vocabulary), len(self.vocabulary))]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LeftoverCounts(Query):
+    """Counts of (columns, vocabulary), without the words that have been found in each column.
+
+    Most rows have few other cells, so the gate's clipping leaves each of those much weight.
+    """
+
+    found: Mapping[str, Sequence[str]]  # by column; they have been released
+    vocabulary: Sequence[str]
+    stream: str = SCHEMA
+
+    key = "LeftoverCounts"
+    purpose = SCHEMA
+
+    def contributions(self, rows: Cells, public: Arrays) -> np.ndarray:
+        """A 1 for each of the row's cells that is counted, in a flat vector."""
+        ones = np.zeros((len(rows), len(self.found), len(self.vocabulary)), np.float32)
+        for column, (name, found) in enumerate(self.found.items()):
+            places = _places(rows.words[name], self.vocabulary)
+            counted = np.flatnonzero((places >= 0) & ~rows.words[name].isin(found))
+            ones[counted, column, places[counted]] = 1
+        return ones.reshape(len(rows), -1)
+
+
+def _places(words: pd.Series, vocabulary: Sequence[str]) -> np.ndarray:
+    """Each word's place in the vocabulary, or -1."""
+    return pd.Index(vocabulary, object).get_indexer(pd.Index(words, object))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Leftovers(KeyCounts):
+    """As `LeftoverCounts`, but for any word, and so with a threshold."""
+
+    exposure: float
+    found: Mapping[str, Sequence[str]]  # by column; they have been released
+    stream: str = SCHEMA
+
+    key = "Leftovers"
+    purpose = SCHEMA
+
+    def keys(self, rows: Cells) -> pd.DataFrame:
+        """The column and the word of each such cell."""
+        parts = []
+        for name, found in self.found.items():
+            places = np.flatnonzero(~rows.words[name].isin(found))
+            words = rows.words[name].to_numpy(object)[places]
+            parts.append(pd.DataFrame({"column": name, "word": words}, places, dtype=object))
+        return pd.concat(parts)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -50,7 +50,8 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
     if embeddings := run.data.encoding.embeddings:
         privacy["encoders"] = list(dict.fromkeys(column.encoder_name for column in embeddings))
     settings = settings | {g: settings[g] | {"_target_": name} for g, name in spec.targets.items()}
-    schema = {"source": settings["dataset"]["schema"]} | _spent(run.plan.ledger.find("schema"))
+    of_schema = run.plan.ledger.where(rows="held_out").find("schema")
+    schema = {"source": settings["dataset"]["schema"]} | _spent(of_schema)
     config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     (folder / "config.yaml").write_text(config, encoding="utf-8")
     write_json(folder / "privacy.json", privacy | {"schema": schema})

@@ -4,8 +4,14 @@ With `seed=null`, both follow from the store's key. A job that is resumed, or ru
 the same split and the same encoding, and releases nothing new.
 """
 
+from dataclasses import replace
+
 from fl_dp.config.jobs.setup import PATHS, Setup
+from fl_dp.data.dataset import Dataset
+from fl_dp.federated.trust import Trust
+from fl_dp.identity import is_users
 from fl_dp.methods.private_schema import PrivateSchema
+from fl_dp.methods.release_schema import ReleaseSchema
 from fl_dp.streams import LastingSecret, Secret, Streams
 from fl_dp.tracking.formats import has_unfinished_earlier_job
 from fl_dp.tracking.secret import keyed
@@ -27,11 +33,11 @@ def estimates_schema(setup: Setup) -> bool:
 
 
 def schema_estimator(setup: Setup) -> PrivateSchema | None:
-    """The job's estimator, with its budget and its noise, if it has one."""
+    """Return an estimator that asks the held-out rows alone, or None if the job needs none."""
     if not estimates_schema(setup):
         return None
     job, schema = setup.job, setup.schema
-    least = min([job.privacy.epsilon, *job.privacy.budgets.values()])  # a row may be any client's
+    least = _least_epsilon(setup)
     cost = schema.schema_share * least, schema.schema_share * job.privacy.delta, _neighbours(setup)
     for_means = _SHARE_OF_MEANS if setup.encodes and schema.schema == "private" else 0.0
 
@@ -41,6 +47,50 @@ def schema_estimator(setup: Setup) -> PrivateSchema | None:
     if streams.secret and not _began_before_noise_was_named_by_value(setup):
         streams = Streams(LastingSecret(streams.seed))
     return PrivateSchema(*cost, streams, for_means)
+
+
+def job_estimator(setup: Setup) -> PrivateSchema | None:
+    """Return the estimator of a job that trains here, which may be the one for releases."""
+    held_out_only = schema_estimator(setup)
+    if not (held_out_only and setup.schema.asks_all_rows):
+        return held_out_only
+    job, assembly, streams = setup.job, setup.assembly, held_out_only.streams
+    if job.seed is not None:  # so that a study's seeds show how much this noise matters
+        streams = Streams(job.seed if job.setup_seed is None else job.setup_seed)
+    elif isinstance(streams.seed, LastingSecret):
+        streams = Streams(LastingSecret(table_streams(setup, "all rows", str(streams.seed)).seed))
+    else:  # the job goes on from an earlier release's checkpoint
+        return held_out_only
+    # Only noise that composes jointly with the schema's leaves training most of its budget.
+    is_plain = assembly.clips and not (job.mechanism.correlation or is_users(type(job.mechanism)))
+    is_gaussian = assembly.parts.estimator or (is_plain and job.privacy.composes_jointly)
+    return ReleaseSchema(
+        epsilon=_least_epsilon(setup),
+        delta=job.privacy.delta,
+        neighbours=held_out_only.neighbours,
+        streams=streams,
+        for_means=held_out_only.for_means,
+        share=setup.schema.schema_share,
+        nodes=job.nodes if is_gaussian and assembly.unit != "client" else 0,
+        trust=job.trust if assembly.steps_together else Trust(),
+        centres_declared=setup.schema.schema == "private",
+    )
+
+
+def with_schema_cost(setup: Setup, estimator: PrivateSchema | None, data: Dataset) -> Setup:
+    """Put what the estimator spent on this table in the job's ledger."""
+    if not estimator:
+        return setup
+    entries = [estimator.entry]
+    if isinstance(estimator, ReleaseSchema) and data.schema_share:
+        entries.append(estimator.training_entry(data.schema_share))
+    spent = (replace(entry, unit=setup.assembly.unit) for entry in entries)
+    return replace(setup, job=replace(setup.job, earlier=(*setup.job.earlier, *spent)))
+
+
+def _least_epsilon(setup: Setup) -> float:
+    """The budget of a row that may be any client's."""
+    return min([setup.job.privacy.epsilon, *setup.job.privacy.budgets.values()])
 
 
 def table_streams(setup: Setup, *purpose: object) -> Streams:

@@ -100,7 +100,13 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
         yield "ε protects each person, and a round trains on one of their rows"
     elif data.person and assembly.unit == "record" and assembly.private:
         yield "ε protects one row: a person with k rows gets kε, and δ times k·e^((k−1)ε)"
-    for entry in (entry for entry in job.earlier if entry.purpose == "schema"):
+    if data.schema_share:
+        yield (
+            "what is not declared is estimated from all the rows. That takes "
+            f"{data.schema_share:.0%} of the training rows' precision, and adds about "
+            f"{(1 - data.schema_share) ** -0.5 - 1:.0%} to the noise in training"
+        )
+    elif entry := next((entry for entry in job.earlier if entry.purpose == "schema"), None):
         yield (
             f"what is not declared is estimated from the held-out rows, at ε = {entry.epsilon:g} "
             f"and δ = {entry.delta:g}. No client has those rows, so training keeps its whole budget"

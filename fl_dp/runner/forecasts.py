@@ -56,7 +56,7 @@ def wants_forecast(setup: Setup) -> bool:
 
 
 def _forecast_of(setup: Setup) -> Setup:
-    forecast = setup.vary({"dataset.schema": "private"})
+    forecast = setup.vary({"dataset.schema": "private", "dataset.schema_rows": "all"})
     return replace(
         forecast,
         job=replace(forecast.job, earlier=setup.job.earlier),

@@ -23,7 +23,7 @@ from fl_dp.identity import value_key
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import findings
-from fl_dp.runner.estimating import schema_estimator, table_streams
+from fl_dp.runner.estimating import job_estimator, table_streams, with_schema_cost
 from fl_dp.runner.expanding import knots_for, with_curves, with_embeddings
 from fl_dp.runner.findings import Finding
 from fl_dp.runner.targets import encoded, follow_up_for, task_for
@@ -119,7 +119,7 @@ class Loader:
         if not _loads_itself(setup.source):  # the schema's estimator needs the task and δ
             setup = self._with_follow_up(self._with_task(setup))
             setup = _with_delta(setup, self._count_training_rows(setup))
-        estimator = schema_estimator(setup)
+        estimator = job_estimator(setup)
         table = self._table(setup, estimator)
         setup = _with_delta(setup, len(table.train))
         data = self._expand(setup, table, estimator)
@@ -127,7 +127,7 @@ class Loader:
         setup = replace(setup, job=replace(setup.job, task=setup.job.task.fitted(data)))
         data = self._set_validation_aside(setup, data)
         model = self._model(setup, data)
-        setup = _with_schema_cost(self._with_clients(setup, data), estimator)
+        setup = with_schema_cost(self._with_clients(setup, data), estimator, table)
         check_data(setup.job, setup.assembly, data)
         budgets_by_client(setup.job, data)  # which refuses an unknown name
         _require_ids_fit(setup, data, model)
@@ -243,14 +243,6 @@ class Loader:
 def _loads_itself(source: Source) -> bool:
     """Whether a user's dataset has a `load` of its own, which takes no arguments."""
     return type(source).load is not Source.load
-
-
-def _with_schema_cost(setup: Setup, estimator: PrivateSchema | None) -> Setup:
-    """Put what the schema's estimator spends in the job's ledger."""
-    if not estimator:
-        return setup
-    entry = replace(estimator.entry, unit=setup.assembly.unit)
-    return replace(setup, job=replace(setup.job, earlier=(*setup.job.earlier, entry)))
 
 
 def _require_ids_fit(setup: Setup, data: Dataset, model: Any) -> None:

@@ -128,6 +128,9 @@ def _corrections(setup: Setup, data: Dataset) -> tuple[str, ...]:
     # A seeded run promises nothing, so only a secret one is trained anew for this.
     if isinstance(setup.job.mechanism, Input) and setup.assembly.private and setup.job.seed is None:
         names.append("hidden blanks")
+    # A secret job keeps its id, so that a finished release does not spend its budget again.
+    if setup.schema.asks_all_rows and setup.assembly.private and setup.job.seed is not None:
+        names.append("schema from all rows")
     if WEIGHTS in data.left_out.values():
         names.append("weights left out")
     if cells.has_ranges(data.encoding.missing):

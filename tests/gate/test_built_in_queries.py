@@ -21,7 +21,15 @@ from fl_dp.gate.query import Public, Query
 from fl_dp.gate.rows import EncodedRows, FixedRows
 from fl_dp.gate.sums import bounded_sums
 from fl_dp.methods.private_schema import Questions
-from fl_dp.methods.schema_queries import Cells, Range, VectorSum
+from fl_dp.methods.schema_queries import (
+    Cells,
+    LeftoverCounts,
+    Leftovers,
+    Range,
+    VectorSum,
+    Vocabulary,
+    WordCounts,
+)
 from tests.builders import job, started, synthetic
 
 DATA = synthetic(90)
@@ -70,6 +78,13 @@ def test_each_query_gives_what_its_rows_give_one_by_one():
     counts = CellCounts(key="table", place=0, groups=2, codes=codes_for_shares(3), has_moments=True)
     coded = np.column_stack([np.arange(20) % 2, np.arange(20) % 3, np.tanh(vectors[:, 0])])[:, None]
     cases.append((counts, {}, FixedRows(0, coded).select(counts, Public(1))))
+    words = pd.DataFrame(np.random.default_rng(2).choice(list("abc"), (20, 3)), columns=list("xyz"))
+    for query in (
+        WordCounts(column="x", vocabulary=["a", "b"]),
+        LeftoverCounts(found={"x": ["a"], "y": [], "z": ["c"]}, vocabulary=["a", "b"]),
+    ):
+        cells = FixedRows(0, Cells(words, words, words))
+        cases.append((query, {}, cells.select(query, Public(0))))
     for query, arrays, selection in cases:
         expected = one_by_one(query, selection, arrays)
         together, fault = bounded_sums(query, selection, arrays), f"{query.key} mixes its rows"
@@ -80,6 +95,7 @@ def test_each_query_gives_what_its_rows_give_one_by_one():
     for module in pkgutil.iter_modules(fl_dp.methods.__path__, "fl_dp.methods."):
         importlib.import_module(module.name)
     tested |= {kind for query, _ in OF_THE_SCHEMA for kind in type(query).__mro__}
+    tested |= {Vocabulary, Leftovers}  # tests/data/test_release_schema.py takes their rows away
     assert {kind for kind in kinds_of(Query) if kind.__module__.startswith("fl_dp.")} <= tested
 
 

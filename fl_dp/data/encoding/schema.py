@@ -36,6 +36,7 @@ class Schema:
 
     schema: Literal["held_out", "declared", "private"] = _neutral("held_out")
     schema_share: float = _neutral(1.0)
+    schema_rows: Literal["auto", "held_out", "all"] = _neutral("auto")
     split: Literal["stratified", "coins"] = _neutral("stratified")
     coarsen: bool = _neutral(False)
     client_column: str | int | None = _neutral(None)
@@ -94,6 +95,12 @@ class Schema:
             require(allowed, "dataset.folds", self.folds, advice)
 
     @property
+    def asks_all_rows(self) -> bool:
+        """Whether what is not declared is estimated as for a release, from training rows too."""
+        wanted = self.schema_rows == "all" or (self.schema_rows == "auto" and self.split == "coins")
+        return wanted and self.schema != "held_out"
+
+    @property
     def enters_by_date(self) -> bool:
         """Whether `entry` is among the `dates`. Every row's time then counts from its entry."""
         return self.entry is not None and fold(self.entry) in map(fold, listed(self.dates))
@@ -105,22 +112,37 @@ class Schema:
 
 
 class Estimate(NamedTuple):
-    """What noisy counts of the held-out rows show of a table's columns."""
+    """What noisy counts show of a table's columns."""
 
     features: Mapping[str, list[Feature]]  # for each column without declared categories
     names: Mapping[str, list[str]]  # the common values of the target and the protected columns
+    training_share: float = 0.0  # of the training rows' precision, 1/σ², that the counts took
+    level_shares: Mapping[str, Mapping[str, float]] = {}  # of the rows, by column and category
 
     def without(self, columns: Collection[str]) -> "Estimate":
         """Drop the features of these columns."""
         kept = {name: features for name, features in self.features.items() if name not in columns}
-        return Estimate(kept, self.names)
+        return self._replace(features=kept)
+
+
+class TrainingCells(NamedTuple):
+    """The training rows that an estimator may ask too. No two of them are of one unit."""
+
+    inputs: pd.DataFrame
+    labels: pd.DataFrame
+    clients: np.ndarray | None  # each row's client, from 0, if a column names them
 
 
 class Estimator(Protocol):
-    """Estimates a schema under DP, so that the held-out rows themselves decide nothing."""
+    """Estimates a schema under DP, so that the rows themselves decide nothing."""
 
     def __call__(
-        self, inputs: pd.DataFrame, labels: pd.DataFrame, known: Declarations, fingerprint: str
+        self,
+        inputs: pd.DataFrame,
+        labels: pd.DataFrame,
+        declarations: Declarations,
+        fingerprint: str,
+        training: TrainingCells | None = None,
     ) -> Estimate:
         """Estimate the features of the `inputs` and the common values of the `labels`. Both have
         the same held-out rows, of which no two are of one unit."""
@@ -150,9 +172,7 @@ def fit_encoding(
     for column, column_features in estimated.items():
         features += column_features
         if not column_features:
-            unlike = (
-                "too few held-out rows are alike to tell under DP; set its bounds or categories"
-            )
+            unlike = "too few rows are alike to tell under DP; set its bounds or categories"
             left_out[column] = FREE_TEXT if holds_sentences(rows[column]) else unlike
     if declarations.infers:
         notes += about_numbers(rows, features, declarations)
