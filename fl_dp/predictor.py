@@ -13,10 +13,12 @@ import pandas as pd
 from scipy.special import softmax
 
 from fl_dp.config.parsing.python import Settings, as_array, tracking_from
+from fl_dp.data.encoding import misfits
 from fl_dp.data.encoding.features import lacking
 from fl_dp.data.encoding.sparse import Features, in_pieces
 from fl_dp.data.groups import Groups
 from fl_dp.data.reading import cells
+from fl_dp.data.reading.files import Reading, read_table
 from fl_dp.data.reading.headers import with_named_index
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import predict, predict_by_group
@@ -29,8 +31,9 @@ from fl_dp.tracking.store import Store
 if TYPE_CHECKING:
     from torch import nn
 
-# A table's rows; or arrays' inputs, alone or as {"inputs": ..., "groups": ...}.
-Rows: TypeAlias = pd.DataFrame | np.ndarray | Mapping[str, Any]
+# A table's rows or its file; or arrays' inputs, alone or as {"inputs": ..., "groups": ...}.
+Rows: TypeAlias = pd.DataFrame | str | os.PathLike | np.ndarray | Mapping[str, Any]
+_ADVICE = "Mend them, or score them as they are with load_model(..., check=False)."
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +41,7 @@ class Predictor:
     """A trained model that takes raw rows. `fl_dp.load_model` gives one."""
 
     _model: StoredModel
+    _refuses_misfits: bool = True
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -111,7 +115,7 @@ class Predictor:
     def _groups_of(self, rows: Rows, groups: Groups) -> np.ndarray:
         """Find each row's index among the groups that have thresholds, or -1."""
         encoding, columns = self._model.encoding, list(groups.columns)
-        table = _other_arrays(rows) if encoding.block else _table(rows)
+        table = _other_arrays(rows) if encoding.block else self._table(rows)
         self._require_columns(table)
         table = cells.without_marks(table, encoding.missing)
         if not columns:
@@ -155,6 +159,16 @@ class Predictor:
         index = rows.index if isinstance(rows, pd.DataFrame) else None
         return pd.DataFrame(self._model.task.risks_by_time(self._score(rows)), index)
 
+    def marks(self, rows: Rows) -> pd.Series:
+        """Say what is odd about each row of a table, such as a number outside the model's range.
+
+        An ordinary row gets an empty text. This never refuses rows for not fitting.
+        """
+        table = self._table(rows)
+        encoding = misfits.in_shown_notation(self._model.encoding, table)
+        marks = misfits.examine(encoding, table, self._model.card).marks
+        return pd.Series(marks, rows.index if isinstance(rows, pd.DataFrame) else None, "str")
+
     def encode(self, rows: Rows) -> np.ndarray:
         """Turn raw rows into the module's inputs."""
         return np.asarray(self._features(rows)).reshape(-1, *self._model.fitted.shape)
@@ -165,14 +179,35 @@ class Predictor:
 
     def _features(self, rows: Rows) -> Features:
         if not self._model.encoding.block:
-            table = _table(rows)
-            if notes := self._model.encoding.unknown(table):
+            table = self._table(rows)
+            encoding = misfits.in_shown_notation(self._model.encoding, table)
+            findings = misfits.examine(encoding, table, self._model.card)
+            if findings.misfits and self._refuses_misfits:
+                raise FlDpError(misfits.refusal(findings.misfits, _ADVICE))
+            if notes := [*findings.misfits, *findings.notes]:
                 warnings.warn(f"Of {len(table):,} row(s): {'; '.join(notes)}.", stacklevel=4)
-            return self._model.encoding.compactly(table)
+            folder = Path(rows).parent if isinstance(rows, str | os.PathLike) else Path()
+            return encoding.compactly(table, folder)
         features = self._model.encoding.of_array(_inputs(rows))
         if not np.isfinite(features).all():
             raise FlDpError("The inputs hold NaN or infinity.")
         return features
+
+    def _table(self, rows: Rows) -> pd.DataFrame:
+        """Return the rows as a table. A file is read as training reads one."""
+        if isinstance(rows, pd.DataFrame):
+            return with_named_index(rows)
+        if not isinstance(rows, str | os.PathLike) or not self.columns:
+            raise FlDpError(
+                "Give the rows as a DataFrame or a file's path; for one row, pd.DataFrame([row])."
+            )
+        marks = {cells.fold(name): marks for name, marks in self._model.encoding.missing.items()}
+        try:
+            return read_table(Path(rows), Reading(self.columns[0], marks=marks))
+        except FlDpError as error:
+            if "dataset." not in str(error):
+                raise
+            raise FlDpError(f"{error} Those are for training; here, give a DataFrame.") from None
 
 
 def _inputs(rows: Rows) -> np.ndarray:
@@ -189,28 +224,24 @@ def _other_arrays(rows: Rows) -> pd.DataFrame:
     return pd.DataFrame({name: array for name, array in flat.items() if len(array) == count})
 
 
-def _table(rows: Rows) -> pd.DataFrame:
-    if not isinstance(rows, pd.DataFrame):
-        raise FlDpError("Give the rows as a DataFrame; for one row, pd.DataFrame([row]).")
-    return with_named_index(rows)
-
-
 def load_model(
     run: str | os.PathLike | pd.Series | pd.DataFrame,
     *settings: Settings,
     model: Any = None,
     client: object = None,
+    check: bool = True,
     **more: Any,
 ) -> Predictor:
     """Load the final model of a run, given its id, its row of results, or its downloaded folder.
 
     A custom model's class is imported by the name that the run stored, unless `model` gives it.
-    Where each client has a model of its own, `client` names the one to load.
+    Where each client has a model of its own, `client` names the one to load. The model refuses
+    a table that plainly does not fit it, as one in other units does, unless `check` is false.
     """
     stored = StoredModel.load(_read(run, settings, more, client), model)
     for embedding in stored.encoding.embeddings:
         embedding.require_same_encoder()
-    return Predictor(stored)
+    return Predictor(stored, check)
 
 
 def _read(run: Any, settings: tuple[Settings, ...], more: dict[str, Any], client: object) -> Stored:

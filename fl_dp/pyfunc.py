@@ -1,5 +1,6 @@
 """The loader that a run's `MLmodel` file names. Stored models depend on this module's name."""
 
+import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import pandas as pd
 
 from fl_dp.errors import FlDpError, require
 from fl_dp.predictor import Predictor, Rows, load_model
-from fl_dp.tracking.mlmodel import STORED_CODE
+from fl_dp.tracking.mlmodel import CHECK, STORED_CODE
 from fl_dp.tracking.origin import CODE
 
 _METHODS = "predict", "predict_proba", "predict_risk"
@@ -35,6 +36,8 @@ class Served:
         self, rows: Rows, params: Mapping[str, Any] | None = None
     ) -> np.ndarray | pd.DataFrame:
         """Apply the predictor's method that `params` names. Probabilities come by class."""
+        if isinstance(rows, str | os.PathLike):  # a request must not make a server open its files
+            raise FlDpError("Give the rows themselves, as a DataFrame.")
         params = params or {}
         method = params.get("method", "predict")
         require(method in _METHODS, "method", method, f"choose from {', '.join(_METHODS)}.")
@@ -51,15 +54,16 @@ def _load_pyfunc(path: str, model_config: Mapping[str, Any] | None = None) -> Se
 
     Otherwise a user's class must be one that this Python can already import.
     """
-    folder = Path(path)
-    if (model_config or {}).get(STORED_CODE) is True:
+    folder, config = Path(path), model_config or {}
+    check = config.get(CHECK) is not False
+    if config.get(STORED_CODE) is True:
         if (folder / CODE).is_dir():
             sys.path.insert(0, str(folder / CODE))
-        return Served(load_model(folder))
+        return Served(load_model(folder, check=check))
     if (folder / "module.pkl").exists():
         raise FlDpError(f"This model is a pickle, and loading one runs its code. {_HOW_TO_ASK}")
     try:
-        return Served(load_model(folder))
+        return Served(load_model(folder, check=check))
     except FlDpError as error:
         if not (folder / CODE).is_dir():
             raise

@@ -16,6 +16,7 @@ from fl_dp.config.sweeps.design import merged
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError, StoppedError, require
 from fl_dp.evaluation.metrics import metric_of
+from fl_dp.exporting.early_start import ProgramWriter, started_early
 from fl_dp.exporting.folder import model_files, require_free, write_folder
 from fl_dp.exporting.inputs import require_exportable
 from fl_dp.exporting.statement import statement
@@ -61,24 +62,26 @@ def export_run(store: Store, run_id: str, changes: Axes, wanted: Wanted, force: 
     fingerprints = {run.tags[FINGERPRINT_TAG]}
     if not force and _failed_audit(run):
         raise _refusal(run, [f"{_FAILED_AUDIT} Find the fault before you train again."])
-    if not force and (changes or run.tags[GUARANTEE_TAG] != "proved"):
-        simulation = run
-        settings = _release_settings(store, simulation, _with_instance(model, changes))
-        run = _train(store, settings, simulation, wanted)
-        _say_both_scores(simulation, run)
-        model = read_model(store, run.id, wanted.client)
-        fingerprints.add(run.tags[FINGERPRINT_TAG])
-    if not force and _is_unprotected(model, wanted):
-        raise _refusal(run, [" ".join(_UNPROTECTED)])
-    _write(store, run, model, fingerprints, wanted)
+    with started_early() as write_program:
+        if not force and (changes or run.tags[GUARANTEE_TAG] != "proved"):
+            simulation = run
+            settings = _release_settings(store, simulation, _with_instance(model, changes))
+            run = _train(store, settings, simulation, wanted)
+            _say_both_scores(simulation, run)
+            model = read_model(store, run.id, wanted.client)
+            fingerprints.add(run.tags[FINGERPRINT_TAG])
+        if not force and _is_unprotected(model, wanted):
+            raise _refusal(run, [" ".join(_UNPROTECTED)])
+        _write(store, run, model, fingerprints, wanted, write_program)
 
 
 def export_settings(store: Store, settings: Axes, wanted: Wanted) -> None:
     """Train these settings with secret noise, and write the model."""
     require_free(wanted.out)
-    run = _train(store, _secret_settings(store) | settings, None, wanted)
-    model = read_model(store, run.id, wanted.client)
-    _write(store, run, model, {run.tags[FINGERPRINT_TAG]}, wanted)
+    with started_early() as write_program:
+        run = _train(store, _secret_settings(store) | settings, None, wanted)
+        model = read_model(store, run.id, wanted.client)
+        _write(store, run, model, {run.tags[FINGERPRINT_TAG]}, wanted, write_program)
 
 
 def _secret_settings(store: Store) -> Axes:
@@ -178,7 +181,12 @@ def _train(store: Store, settings: Axes, simulation: StoredRun | None, wanted: W
 
 
 def _write(
-    store: Store, run: StoredRun, model: Stored, fingerprints: set[str], wanted: Wanted
+    store: Store,
+    run: StoredRun,
+    model: Stored,
+    fingerprints: set[str],
+    wanted: Wanted,
+    write_program: ProgramWriter,
 ) -> None:
     """Write the folder. Its statement counts the other runs on the tables with `fingerprints`."""
     privacy = read_privacy(store, run.id)
@@ -192,5 +200,5 @@ def _write(
     readers = {reader.id for table in fingerprints for reader in store.readers_of(table)}
     effects = read_effects(store, run)
     text = statement(run, privacy, all_faults, len(readers - {run.id}), effects is not None)
-    files = model_files(*model, effects)
+    files = model_files(*model, effects, write_program)
     write_folder(wanted.out, files | {"privacy.md": text.encode()})

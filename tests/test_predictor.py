@@ -16,11 +16,12 @@ pytestmark = pytest.mark.slow
 
 def test_unknown_cells_warn_with_their_column_and_count_and_missing_columns_are_all_named(small):
     model, rows = fl_dp.load_model(fl_dp.run(*small)), people(50)
-    odd = rows.assign(sex=rows["sex"].replace("M", "Male"), age=rows["age"].astype(str) + " yrs")
-    men = (rows["sex"] == "M").sum()
-    with pytest.warns(UserWarning, match=rf"sex: {men} cell.*'Male'.*age: 50 unreadable") as given:
+    odd = rows.assign(sex=["Male"] * 4 + ["F"] * 46, age=["40 yrs"] * 3 + ["40"] * 47)
+    with pytest.warns(UserWarning, match=r"sex: 4 cell.*'Male'.*age: 3 unreadable") as given:
         model.predict(odd)
     assert given[0].filename == __file__
+    with pytest.raises(FlDpError, match=r"age: 50 of 50 cells, such as '40 yrs', cannot be read"):
+        model.predict(rows.assign(age="40 yrs"))
     with pytest.raises(FlDpError, match="3 of the model's columns: 'age', 'sex', 'site'"):
         model.predict(rows.drop(columns=["age", "site", "sex"]))
 

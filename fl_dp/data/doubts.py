@@ -18,7 +18,7 @@ from fl_dp.data.columns import named_marks
 from fl_dp.data.encoding.features import Encoding, Number
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.reading import bulk, cells
-from fl_dp.data.reading.headers import PEEK
+from fl_dp.data.reading.headers import PEEK, totals_label
 from fl_dp.data.settings import ALL_COLUMNS, listed, marks_by_column
 from fl_dp.data.stages import Prepared
 
@@ -27,7 +27,6 @@ _FEWEST, _MANY = 3, 0.01  # rows that must share a value, and the share that cou
 # Distances from the other values, in widths of their range.
 _FAR_FOR_MANY, _FAR_FOR_FEW, _FAR_FOR_ANY_NUMBER = 1, 5, 3
 _FEWEST_OTHERS, _OUTERMOST = 10, 4
-_TOTALS = {"total", "totals", "grand total", "sum", "mean", "average"}
 _MOST_CLASSES, _MOST_HEADINGS = 20, 3
 
 
@@ -139,12 +138,9 @@ def doubt_units(table: Prepared) -> None:
 
 def doubt_totals(table: Prepared) -> None:
     """Doubt a last row that has a target, and starts with a word such as Total."""
-    first_column, target = table.frame.iloc[:, 0], table.frame[table.roles.target]
-    start = first_column.iloc[-1]
-    if cells.fold(start).removesuffix(":") not in _TOTALS or not cells.name(target.iloc[-1]):
-        return
-    if np.sum(cells.each(first_column, cells.text) == cells.text(start)) == 1:
-        table.doubt(f"The last row starts with {start!r}, so it is no data. Delete it.")
+    label = totals_label(table.frame)
+    if label and cells.name(table.frame[table.roles.target].iloc[-1]):
+        table.doubt(f"The last row starts with {label!r}, so it is no data. Delete it.")
 
 
 def doubt_copies(table: Prepared, used: Collection[object], decided: Collection[str]) -> None:

@@ -42,6 +42,7 @@ class DatasetSettings:
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
     categories: dict[str, tuple[Value, ...]] = field(default_factory=dict)
     missing: dict[str, Values] | Values = field(default=None, metadata={"neutral": True})
+    units: dict[str, str] | None = field(default=None, metadata={"neutral": True})
     decimal: Literal["point", "comma"] | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     split_seed: int = 0
@@ -92,11 +93,12 @@ class DatasetSettings:
         columns = list(frame)
         return {
             name if name in frame else cells.find(name, columns, f"dataset.{setting}"): value
-            for name, value in getattr(self, setting).items()
+            for name, value in (getattr(self, setting) or {}).items()
         }
 
     def declarations(self, frame: pd.DataFrame) -> Declarations:
         """Return what the settings and the dataset say of the columns, without reading a row."""
+        self.by_column(frame, "units")  # which only a model's card reads, so a slip must stop here
         return Declarations(
             bounds=self.by_column(frame, "bounds"),
             categories=self.by_column(frame, "categories"),

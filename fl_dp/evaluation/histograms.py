@@ -80,19 +80,27 @@ def metrics_from_counts(
     """Compute the task's metrics from counts that have noise of standard deviation `std`.
 
     Each metric that is not of one group comes with `metric_noise/NAME`. That is its standard error
-    from the noise, found by adding such noise again many times.
+    from the noise, found by adding such noise again many times. For `metric_error/NAME`, each count
+    also varies as a Poisson count would, which stands for the chance in the rows. A gap between
+    groups has no such error, since noise also biases it.
     """
     generator = np.random.default_rng(0)
 
-    def with_more_noise() -> Counts:
-        return {name: generator.normal(cells, std) for name, cells in counts.items()}
+    def redrawn(with_chance: bool) -> dict[str, float]:
+        moved = {}
+        for name, cells in counts.items():
+            variances = std**2 + cells.clip(min=0) if with_chance else std**2
+            moved[name] = generator.normal(cells, np.sqrt(variances))
+        return task.metrics_from_histograms(data, moved)
 
+    errors = {}
     with np.errstate(all="ignore"):
         metrics = task.metrics_from_histograms(data, counts)
-        draws = [task.metrics_from_histograms(data, with_more_noise()) for _ in range(_DRAWS)]
-    errors = {}
-    for name in metrics:
-        if name.count("/") < 2:
-            deviation = np.ma.masked_invalid([draw[name] for draw in draws]).std()
-            errors[NOISE_PREFIX + name] = float(np.ma.filled(deviation, np.nan))
+        for prefix, with_chance in ((NOISE_PREFIX, False), (ERROR_PREFIX, True)):
+            draws = [redrawn(with_chance) for _ in range(_DRAWS)]
+            for name in metrics:
+                if name.count("/") > (0 if with_chance else 1):
+                    continue
+                deviation = np.ma.masked_invalid([draw[name] for draw in draws]).std()
+                errors[prefix + name] = float(np.ma.filled(deviation, np.nan))
     return metrics | errors

@@ -1,6 +1,7 @@
 """The encoding and the decision, described so that another program can repeat them."""
 
 import math
+from importlib.metadata import version
 from typing import Any
 
 from fl_dp.data.bands import band_names
@@ -20,9 +21,13 @@ _READERS = {
     "month": "A date's month, from 1 to 12. `notation` is the order of a short date's parts.",
 }
 _MODEL = (
-    "torch.export.load('model.pt2').module() maps float32 (rows, *`input_shape`) to {gives}. A "
-    "row's inputs are {takes}. If `row_norm` is set, a longer row is scaled down to that Euclidean "
-    "length."
+    "torch.export.load('model.pt2').module(), which runs pickle, maps float32 (rows, "
+    "*`input_shape`) to {gives}. A row's inputs are {takes}. If `row_norm` is set, a longer row is "
+    "scaled down to that Euclidean length."
+)
+_LAYERS = (
+    "weights.npz has the same model. For each NAME in `layers`, x becomes x @ NAME.weight.T + "
+    "NAME.bias, and `activation` is applied between the layers."
 )
 _OF_TABLES = {
     "missing": "A cell is missing if it is empty, a usual mark such as NA, .a or #NULL!, or one of "
@@ -39,7 +44,9 @@ _KNOTS = (
 )
 _EMBEDDINGS = (
     "Each of `embeddings` gives (vector − `centre`) / `scale`, where encoders.py makes the vector, "
-    "and zeros for an empty cell. These inputs follow those of `features`, or replace a block's."
+    "and zeros for an empty cell. These inputs follow those of `features`, or replace a block's. "
+    "An encoder of the kind `tokens` gives a text's token ids, cut or padded to its `length`, and "
+    "takes an empty cell for an empty text."
 )
 _BY_GROUP = (
     "A row's group is its cells in `groups.columns`, joined by ' and '; an empty cell, or a mark "
@@ -77,8 +84,6 @@ def require_exportable(stored: dict[str, Any]) -> None:
 
 def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
     """Make the content of encoding.json from that of model.json. Only a classifier has classes."""
-    import torch
-
     require_exportable(stored)
     task, encoding = task_of_model(stored), stored["encoding"]
     classes = stored["classes"] if task.has_classes else None
@@ -98,9 +103,12 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
         encoding = encoding | {"embeddings": named}
     gives = "a score for each of `classes`" if classes else "(rows, outputs)"
     task_fields = {name: v for name, v in stored.get("task", {}).items() if name != "_target_"}
+    rules, layers = _encoding_rules(encoding, gives) | {"decision": decision}, _layers(stored)
+    if layers:
+        rules["layers"] = _LAYERS
     return {
-        "rules": _encoding_rules(encoding, gives) | {"decision": decision},
-        "pytorch": torch.__version__.partition("+")[0],  # the rest names a machine's own build
+        "rules": rules,
+        "pytorch": version("torch").partition("+")[0],  # the rest names a machine's own build
         "target": stored.get("target"),
         **({task.export_key: task_fields} if task.export_key else {}),
         "classes": classes,
@@ -109,8 +117,18 @@ def describe_inputs(stored: dict[str, Any]) -> dict[str, Any]:
         "threshold": chosen.get("threshold"),
         **by_group,
         "input_shape": input_shape(stored),
+        **layers,
         **encoding,
+        "card": stored.get("card", {}),
     }
+
+
+def _layers(stored: dict[str, Any]) -> dict[str, Any]:
+    """Name a stack of dense layers as its weights do. Any other model gets no entries."""
+    if not (sizes := stored["model"].get("sizes")):
+        return {}
+    names = [str(2 * place) for place in range(len(sizes) - 1)]  # an activation follows each
+    return {"layers": names, "activation": stored["model"].get("activation", "relu")}
 
 
 def _describe_groups(groups: dict[str, Any], chosen: dict[str, float]) -> dict[str, Any]:

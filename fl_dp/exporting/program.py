@@ -57,6 +57,14 @@ def exported_program(stored: dict[str, Any], state: dict[str, np.ndarray]) -> by
     ) from faults[0]
 
 
+def warm_up() -> None:
+    """Export and load a small layer, after which PyTorch does so for any other at once."""
+    program = torch.export.export(
+        nn.Linear(2, 2), (torch.zeros(3, 2),), dynamic_shapes=[{0: torch.export.Dim.AUTO}]
+    )
+    torch.export.load(io.BytesIO(_saved(program))).module()
+
+
 def _nodes(program: ExportedProgram) -> list[fx.Node]:
     """Return the nodes of every graph. no_grad, autocast and cond each nest a graph in another."""
     graphs = [

@@ -1,30 +1,30 @@
 """Score raw rows with the model in this script's folder, and print the results as CSV."""
 
 import argparse
-import csv
 import io
 import json
+import re
 import sys
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
 import pandas as pd
-import torch
 
 from fl_dp import spreadsheet
+from fl_dp.data.encoding import misfits
 from fl_dp.data.encoding.features import Encoding, columns_in
 from fl_dp.data.encoding.sparse import Features, in_pieces
 from fl_dp.data.groups import Groups
-from fl_dp.data.reading import cells
+from fl_dp.data.reading import cells, files
 
 Json = dict[str, Any]  # encoding.json, or a part of it
-BATCH = 100  # rows that the model scores at a time
+BATCH = 100  # rows that a PyTorch program scores at a time
+MARKS = {"point": ".", "comma": ","}
+ADVICE = "Mend the file, or name a code as in --missing=-999. --force scores the rows as they are."
 
 
 def warn(message: str) -> None:
@@ -32,33 +32,31 @@ def warn(message: str) -> None:
     print(f"Warning: {message}", file=sys.stderr)
 
 
-def read_csv(path: Path, encoding: str, wanted: list[str]) -> pd.DataFrame:
-    """Read every cell as text. The separator and the header are those that show the most of the
-    wanted columns."""
-    text = path.read_text(encoding).removeprefix("\ufeff")
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a text may be of any length
-    folded = set(map(cells.fold, wanted))
+def as_options(message: str) -> str:
+    """Respell advice that names fl_dp's settings, so that it names this script's options."""
+    return re.sub(r"\bdataset\.(?=encoding|sheet|member|columns)", "--", message)
 
-    def rows(mark: str, strict: bool = False) -> Any:
-        return csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True, strict=strict)
 
-    tops = [(mark, at, row) for mark in ",;\t|" for at, row in enumerate(islice(rows(mark), 200))]
-    if not tops:
-        raise ValueError("the file is empty.")
-    mark, start, header = max(tops, key=lambda top: len(folded & set(map(cells.fold, top[2]))))
-    names, seen = [], Counter[str]()
-    for place, cell in enumerate(header, 1):
-        seen[name := cells.text(cell) or f"unnamed {place}"] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    columns_in(pd.DataFrame(columns=names), wanted)  # a wrong header is the first thing to say
-    reader, width = rows(mark, strict=True), len(names)
-    body = []
-    for row in islice(reader, start + 1, None):
-        if "".join(row[width:]).strip():
-            raise ValueError(f"line {reader.line_num} has more cells than the header's {width}.")
-        if len(row) > 1 or "".join(row).strip() or width == 1:  # an empty line is no row
-            body.append(row[:width] + [""] * (width - len(row)))
-    return pd.DataFrame(body, columns=names, dtype=object)
+def read_rows(encoding: Encoding, options: argparse.Namespace) -> pd.DataFrame:
+    """Read a table as training does. Its header is the row that names the model's first column."""
+    how = files.Reading(
+        target=encoding.columns[0],
+        sheet=options.sheet,
+        columns=options.columns and options.columns.strip("[]").split(","),
+        member=options.member,
+        marks={cells.fold(column): marks for column, marks in encoding.missing.items()},
+    )
+    if options.encoding:
+        how = how._replace(encoding=options.encoding)
+    try:
+        table = files.read_table(options.rows, how)
+    except ValueError as error:
+        sys.exit(as_options(str(error)))
+    for note in table.attrs.get("notes", ()):
+        warn(as_options(f"{note}."))
+    if skipped := table.attrs.get("empty rows"):
+        warn(f"{skipped:,} empty row(s) among the others get no result; see --keep.")
+    return table
 
 
 def read_arrays(path: Path) -> tuple[np.ndarray, pd.DataFrame]:
@@ -70,6 +68,8 @@ def read_arrays(path: Path) -> tuple[np.ndarray, pd.DataFrame]:
     if "inputs" not in arrays and len(arrays) != 1:
         raise ValueError("name the array of rows 'inputs'.")
     rows = arrays.pop("inputs") if "inputs" in arrays else arrays.popitem()[1]
+    if not len(rows):
+        raise ValueError("there are no rows.")
     if not np.isfinite(rows.astype(np.float32)).all():
         raise ValueError("the inputs hold NaN or infinity.")
     others = {name: array.ravel() for name, array in arrays.items() if array.size == len(rows)}
@@ -77,7 +77,7 @@ def read_arrays(path: Path) -> tuple[np.ndarray, pd.DataFrame]:
 
 
 def encoding_for(about: Json, options: argparse.Namespace) -> Encoding:
-    """Return the model's encoding, with the notation and the encoders that the options give."""
+    """Return the model's encoding, with the encoders and the codes that the options give."""
     encoding = Encoding.from_json(about)
     embeddings = []
     for embedding in encoding.embeddings:
@@ -87,33 +87,49 @@ def encoding_for(about: Json, options: argparse.Namespace) -> Encoding:
             if not Path(encoder["folder"]).is_dir():
                 raise ValueError(f"give the folder that holds {encoder['name']!r} as --encoders.")
         embeddings.append(replace(embedding, encoder=encoder))
-    decimal = {"point": ".", "comma": ","}.get(options.decimal)
-    encoding = encoding.in_notation(decimal, options.date_order)
-    return replace(encoding, embeddings=tuple(embeddings))
+    missing = dict(encoding.missing)
+    if options.missing:
+        missing |= {name: [*missing.get(name, ()), *options.missing] for name in encoding.columns}
+    return replace(encoding, embeddings=tuple(embeddings), missing=missing)
 
 
-def warn_of_cells(table: pd.DataFrame, encoding: Encoding) -> None:
-    """Warn of empty rows, and of cells that the model reads as missing or as unseen."""
-    if not encoding.features:
-        return
-    columns = encoding.among(table).values()
-    if empty := np.all([cells.each(column, cells.text) == "" for column in columns], 0).sum():
-        warn(f"{empty:,} row(s) are empty in all the model's columns, and are scored all the same.")
-    for note in encoding.unknown(table):
+def marks_of_rows(
+    table: pd.DataFrame, encoding: Encoding, about: Json, options: argparse.Namespace
+) -> np.ndarray:
+    """Say what is odd about each row, or stop if the table plainly does not fit the model."""
+    findings = misfits.examine(encoding, table, about.get("card", {}))
+    if findings.misfits and not options.force:
+        sys.exit(f"{options.rows}: {misfits.refusal(findings.misfits, ADVICE)}")
+    for note in (*findings.misfits, *findings.notes):
         warn(f"{note}.")
-    if encoding.unreadable(encoding.among(table)):
-        warn("if the file writes numbers or dates otherwise, see --decimal and --date-order.")
+    return findings.marks
 
 
-def scores_of(inputs: Features, about: Json, program: Path) -> torch.Tensor:
-    """Return the model's outputs, as (rows, outputs)."""
-    model = torch.export.load(io.BytesIO(program.read_bytes())).module()
+def scores_of_layers(inputs: Features, about: Json, folder: Path) -> np.ndarray:
+    """Return the outputs of a stack of dense layers, as (rows, outputs)."""
+    with np.load(folder / "weights.npz", allow_pickle=False) as arrays:
+        layers = [(arrays[f"{name}.weight"], arrays[f"{name}.bias"]) for name in about["layers"]]
+    scores = []
+    for values in in_pieces(inputs):
+        for place, (weights, biases) in enumerate(layers):
+            if place:
+                values = np.tanh(values) if about["activation"] == "tanh" else values.clip(min=0)
+            values = values @ weights.T + biases
+        scores.append(values)
+    return np.concatenate(scores)
+
+
+def scores_of_program(inputs: Features, about: Json, folder: Path) -> np.ndarray:
+    """Return the outputs of any other module, as (rows, outputs). Loading it runs pickle."""
+    import torch
+
+    model = torch.export.load(io.BytesIO((folder / "model.pt2").read_bytes())).module()
     scores = []
     for piece in in_pieces(inputs):
         rows = torch.tensor(piece, dtype=torch.float32).reshape(-1, *about["input_shape"])
         with torch.no_grad():
             scores += [model(batch).reshape(len(batch), -1) for batch in rows.split(BATCH)]
-    return torch.cat(scores)
+    return torch.cat(scores).numpy()
 
 
 def risks_of(log_odds: np.ndarray, intervals: int) -> np.ndarray:
@@ -144,62 +160,81 @@ def group_thresholds(table: pd.DataFrame, about: Json, seed: int | None) -> np.n
     return thresholds
 
 
+def predictions(
+    scores: np.ndarray, table: pd.DataFrame, about: Json, seed: int | None
+) -> pd.DataFrame:
+    """Turn scores of (rows, outputs) into the columns that the model's task prints."""
+    if quantity := about.get("quantity"):
+        return pd.DataFrame({"prediction": quantity["centre"] + quantity["scale"] * scores[:, 0]})
+    if times := about.get("times"):
+        titles = [f"risk by {end:.10g}" for end in times["ends"]]
+        return pd.DataFrame(risks_of(scores, len(titles)).round(8), columns=titles)
+    if not (classes := about["classes"]):
+        return pd.DataFrame(scores).rename(columns=lambda place: f"output {place + 1}")
+    chosen = scores.argmax(axis=1)
+    if len(classes) == 2:
+        threshold = about["threshold"] or 0
+        if "groups" in about:
+            threshold = group_thresholds(table, about, seed)
+        chosen = (scores[:, 1] - scores[:, 0] > threshold).astype(int)
+    columns = {"prediction": np.array(classes, object)[chosen]}
+    if about["probabilities"]:
+        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        for name, chances in zip(classes, odds.T / odds.sum(axis=1), strict=True):
+            columns[f"probability of {name}"] = chances.round(8)
+    return pd.DataFrame(columns)
+
+
 def results(folder: Path, options: argparse.Namespace) -> pd.DataFrame:
-    """Read, encode and score the rows, and return the table to print."""
+    """Read, examine, encode and score the rows, and return the table to print."""
     about = json.loads((folder / "encoding.json").read_bytes())
-    encoding = encoding_for(about, options)
+    encoding, marks = encoding_for(about, options), None
     inputs: Features
     if encoding.block:
         rows, table = read_arrays(options.rows)
         inputs = encoding.of_array(rows)
     else:
-        wanted = [*encoding.columns, *about.get("groups", {}).get("columns", ())]
-        table = read_csv(options.rows, options.encoding, wanted)
+        table = read_rows(encoding, options)
+        encoding = misfits.in_shown_notation(encoding, table)
+        encoding = encoding.in_notation(MARKS.get(options.decimal), options.date_order)
+        marks = marks_of_rows(table, encoding, about, options)
         inputs = encoding.compactly(table, options.rows.parent)
-        warn_of_cells(table, encoding)
-    if not len(inputs):
-        raise ValueError("there are no rows.")
-    scores = scores_of(inputs, about, folder / "model.pt2")
-    if quantity := about.get("quantity"):
-        values = quantity["centre"] + quantity["scale"] * scores[:, 0].double().numpy()
-        return pd.DataFrame({"prediction": values})
-    if times := about.get("times"):
-        risks = risks_of(scores.double().numpy(), len(times["ends"]))
-        titles = [f"risk by {end:.10g}" for end in times["ends"]]
-        return pd.DataFrame(risks.round(8), columns=titles)
-    if not (classes := about["classes"]):
-        return pd.DataFrame(scores.numpy()).rename(columns=lambda place: f"output {place + 1}")
-    chosen = scores.argmax(1).numpy()
-    if len(classes) == 2:
-        threshold = about["threshold"] or 0
-        if "groups" in about:
-            threshold = group_thresholds(table, about, options.seed)
-        chosen = ((scores[:, 1] - scores[:, 0]).double().numpy() > threshold).astype(int)
-    columns = {"prediction": np.array(classes, object)[chosen]}
-    if about["probabilities"]:
-        for name, chances in zip(classes, scores.double().softmax(1).T, strict=True):
-            columns[f"probability of {name}"] = chances.numpy().round(8)
-    return pd.DataFrame(columns)
+    kept = [cells.find(name, list(table), "--keep") for name in options.keep]
+    scores_of = scores_of_layers if "layers" in about else scores_of_program
+    result = predictions(scores_of(inputs, about, folder).astype(float), table, about, options.seed)
+    if encoding.features:
+        result["warning"] = marks
+    return pd.concat([table[kept].reset_index(drop=True), result], axis=1)
+
+
+def parsed_options() -> argparse.Namespace:
+    """Parse the command line."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("rows", type=Path, help=f"a file of {files.FORMATS}; for a model of arrays, .npy or .npz")
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    add(
+        "--keep", metavar="COLUMN", **repeated, help="copies a column, such as an id, to the output"
+    )
+    add("--missing", metavar="CODE", **repeated, help="a code for a missing value, in any column")
+    add("--force", action="store_true", help="scores rows that do not fit the model")
+    add("--seed", type=int, help="makes thresholds by group repeatable")
+    add("--encoding", help="the file's, such as cp1252 or utf-16, if it is not UTF-8")
+    add("--decimal", choices=list(MARKS), help="the file's, if no cell shows it")
+    add("--date-order", choices=["dmy", "mdy"], help="the file's, if no cell shows it")
+    add("--sheet", help="the sheet of a workbook, or the data frame of an R file")
+    add("--member", help="the file within a zip")
+    add("--columns", metavar="A,B,...", help="the columns' names, if the file has no header")
+    holds = "the folder that holds the model's encoder, if that is not on the hub"
+    add("--encoders", type=Path, default=Path(), help=holds)
+    return parser.parse_args()
 
 
 def main() -> None:
-    """Run the command line. An error in the user's file ends it with one line of explanation."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", type=Path, help="a CSV file; for a model of arrays, .npy or .npz")
-    parser.add_argument("--seed", type=int, help="makes thresholds by group repeatable")
-    parser.add_argument("--encoding", default="utf-8", help="the file's, such as cp1252 or utf-16")
-    unless = "the file's, if it differs from the `notation` in encoding.json"
-    parser.add_argument("--decimal", choices=["point", "comma"], help=unless)
-    parser.add_argument("--date-order", choices=["dmy", "mdy"], help=unless)
-    holds = "the folder that holds the model's encoder, if that is not on the hub"
-    parser.add_argument("--encoders", type=Path, default=Path(), help=holds)
-    options = parser.parse_args()
+    """Run the command line. An error in the user's file ends it with a short explanation."""
+    options = parsed_options()
     try:
         table = results(Path(__file__).resolve().parent, options)
-    except UnicodeError:
-        sys.exit(f"{options.rows} is not {options.encoding} text; try --encoding cp1252 or utf-16.")
-    except csv.Error as error:
-        sys.exit(f"Cannot score {options.rows}: {error}; look for a stray quote.")
     except (OSError, ValueError, LookupError, EOFError, BadZipFile, ImportError) as error:
         sys.exit(f"Cannot score {options.rows}: {error}")
     with suppress(BrokenPipeError):  # as after `| head`

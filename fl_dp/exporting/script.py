@@ -13,7 +13,14 @@ from pathlib import Path
 COPIED = {
     "fl_dp.data.reading.cells": "cells",
     "fl_dp.data.reading.bulk": "bulk",
+    "fl_dp.data.reading.files": "files",
+    "fl_dp.data.reading.headers": "headers",
+    "fl_dp.data.reading.notation": "notation",
+    "fl_dp.data.reading.r_files": "r_files",
+    "fl_dp.data.reading.statistical": "statistical",
+    "fl_dp.data.reading.value_labels": "value_labels",
     "fl_dp.data.encoding.features": "features",
+    "fl_dp.data.encoding.misfits": "misfits",
     "fl_dp.data.encoding.sparse": "sparse_rows",  # since `sparse` would hide a library of that name
     "fl_dp.data.encoding.embedding": "embedding",
     "fl_dp.data.encoding.encoders": "encoders",
@@ -33,7 +40,7 @@ _NO_CACHE = (
 
 def script_files() -> dict[str, str]:
     """Return the source of score.py and of each module that it imports, by the file's name."""
-    script = Path(__file__).with_name("score.py").read_text("utf-8")  # importing it loads PyTorch
+    script = Path(__file__).with_name("score.py").read_text("utf-8")
     files = {"score.py": _side_by_side(script.replace("from fl_dp", f"{_NO_CACHE}from fl_dp", 1))}
     for module, name in COPIED.items():
         files[f"{name}.py"] = _side_by_side(inspect.getsource(import_module(module)))

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
+from fl_dp.accounting.trade_off import bound_from_budget, most_found
 from fl_dp.tracking.runs import ENDED_EARLY_TAG, STUDY_TAG, VERDICT_TAG, StoredRun
 
+_FALSE_ALARMS = 0.01
 _UNITS = {"record": "row", "person": "person", "client": "client"}
 _ROWS = {"training": "Training", "validation": "Validation", "held_out": "Held-out", "all": "All"}
 _PURPOSES = {
@@ -15,7 +17,7 @@ _PURPOSES = {
     "statistics": "counts that steered training",
     "calibration": "the intercept and slope that recalibrate it",
     "thresholds": "the thresholds for predictions",
-    "scores": "counts from which its metrics were estimated",
+    "scores": "counts behind the model's card: its scores, and what is usual in a column",
     "schema": "what was not declared: classes, groups, categories, ranges, formats and centres",
     "description": "the counts and sums from which the table and any curves follow",
 }
@@ -95,6 +97,27 @@ def _guarantee(privacy: dict[str, Any]) -> Iterator[str]:
         f"chance of {_up(privacy['delta'])}. That holds however much else they know. A smaller ε "
         "protects more."
     )
+    yield _attack(privacy, unit)
+
+
+def _attack(privacy: dict[str, Any], unit: str) -> str:
+    """Say how many members an attacker can find. An earlier release stored no curve."""
+    share = bound_from_budget(privacy["epsilon"], privacy["delta"], _FALSE_ALARMS)
+    source = "ε and δ"
+    if accounts := privacy.get("accounts"):
+        share, source = most_found(accounts, _FALSE_ALARMS), "the run's own trade-off curve"
+    question = (
+        f"Take an attacker who knows a {unit} and all the rest of the table, and who must tell "
+        f"whether that {unit} was in it. If they may wrongly name {_FALSE_ALARMS:.0%} of those who "
+        "were not,"
+    )
+    if share > 0.99:
+        return f"{question} **this ε sets no useful limit** on how many members they find."
+    return (
+        f"{question} they find **at most {_up(100 * share)}% of the members**, where guessing "
+        f"finds {_FALSE_ALARMS:.0%}. This bound follows from {source}, and holds for the "
+        f"{unit} that is protected least."
+    )
 
 
 def _method(run: StoredRun, has_effects: bool) -> str:
@@ -161,6 +184,12 @@ def _limits(run: StoredRun, privacy: dict[str, Any], earlier: int) -> Iterator[s
         "**What was taken to be public:** the names of the columns, the settings and declarations, "
         "and the size of the table and of each client."
     )
+    if not (_describes(privacy) or STUDY_TAG in run.tags):
+        yield (
+            "**The decision to release.** Unless its author consented beforehand, fl_dp would have "
+            "stopped had the noise cost the model a column or a category. That this folder exists "
+            "may so tell that the table has no further common category."
+        )
     if privacy.get("names_sites"):
         yield "**The sites' names,** which head the table's columns, and were taken to be public."
     if encoders := privacy.get("encoders"):

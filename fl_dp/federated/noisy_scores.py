@@ -18,7 +18,7 @@ from fl_dp.evaluation.validation import MOST_CELLS, RiskCounts, count_risks, met
 from fl_dp.federated.recalibration import outputs_of
 from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import Summary
-from fl_dp.gate.query import Arrays, Axis, Histogram, Public
+from fl_dp.gate.query import Arrays, Ask, Axis, Histogram, Public
 from fl_dp.gate.rows import ScoredRows
 from fl_dp.tasks.task import Task
 
@@ -122,11 +122,16 @@ class NoisyScorer:
         (run,) = runs
         if run.rounds_done + 1 < run.job.rounds:
             return [{}]
-        weights, fit = models[run].shared, models[run].fit or unchanged_outputs(self._outputs)
+        public = Public(run.job.rounds, models[run].shared)
+        return [self.count(run.clients.ask, public, models[run].fit)]
+
+    def count(self, ask: Ask, model: Public, recalibration: Arrays | None) -> Summary:
+        """Ask for all the noisy counts about a model, which together take one whole release."""
+        fit = recalibration or unchanged_outputs(self._outputs)
 
         def total(query: Histogram, share: float, arrays: Arrays) -> np.ndarray:
-            public = Public(run.job.rounds, weights, {**fit, **arrays})
-            return run.clients.ask(query, public, share * self._share).total
+            public = model._replace(arrays={**fit, **arrays})
+            return ask(query, public, share * self._share).total
 
         def count_rows(edges: np.ndarray, by_outcome: bool, share: float) -> np.ndarray:
             counts = total(RisksInBins(self._task, by_outcome), share * RISKS_WEIGHT, padded(edges))
@@ -136,7 +141,7 @@ class NoisyScorer:
         if self._has_risks:
             std = self._std / math.sqrt(RISKS_WEIGHT)
             summary["risks"] = count_risks(count_rows, self._held_out, std)._asdict()
-        return [summary]
+        return summary
 
     def metrics(self, summary: Summary, run: Run) -> dict[str, float]:
         """Estimate the metrics and their standard errors from the counts."""

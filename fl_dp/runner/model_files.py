@@ -2,7 +2,7 @@
 
 | File | Holds |
 |---|---|
-| model.json | All but the arrays: the kind of model, its task, encoding, decision and privacy |
+| model.json | All but the arrays: the model's kind, task, encoding, decision, privacy and card |
 | weights.npz | The arrays of the shared model |
 | clients.npz | The same arrays with a first axis of clients, if each has a model of its own |
 | module.pkl | A user's module that came as an instance, and so has no name to be imported by |
@@ -13,7 +13,7 @@
 import json
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ class StoredModel:
     groups: Groups | None  # only if the decision has thresholds by group
     privacy: dict[str, Any]
     digest: str = ""  # of a user's module as it was trained, by which a later change is noticed
+    card: dict[str, Any] = field(default_factory=dict)  # as `runner.card` makes it
 
     @property
     def loss(self) -> Loss:
@@ -88,6 +89,8 @@ class StoredModel:
         }
         if self.fitted.head:
             content["head"] = self.fitted.head._asdict()
+        if self.card:
+            content["card"] = self.card
         if self.decision:
             content["decision"] = self.decision
         if self.groups:
@@ -134,6 +137,7 @@ class StoredModel:
             groups=Groups(**content["groups"]) if "groups" in content else None,
             privacy=content.get("privacy", {}),
             digest=description.get("digest", ""),
+            card=content.get("card", {}),
         )
 
 
@@ -159,7 +163,9 @@ def _first_format(content: dict[str, Any], encoding: Encoding) -> int:
     description = content["model"]
     if content.get("task", {}).keys() & {"competing", "origin"}:
         return 6
-    if any("version" in embedding.encoder for embedding in encoding.embeddings):
+    if "base" in description or any(
+        "version" in embedding.encoder for embedding in encoding.embeddings
+    ):
         return 6
     if "trees" in description or cells.has_ranges(encoding.missing):
         return 5

@@ -18,6 +18,7 @@ from fl_dp.data.encoding.features import Encoding
 from fl_dp.tracking.origin import CODE
 
 STORED_CODE = "stored_code"  # the key of `model_config` that lets the folder's own code run
+CHECK = "check"  # and the one that, set to false, lets rows be scored that do not fit the model
 
 _BUILT_IN = "fl_dp."  # how the names of its own classes begin
 _DUMPER = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
@@ -48,7 +49,7 @@ def write_mlmodel(artifacts: Path, failed_audit: bool) -> None:
             "python_function": {
                 "loader_module": "fl_dp.pyfunc",
                 "python_version": platform.python_version(),
-                "config": {STORED_CODE: False},
+                "config": {STORED_CODE: False, CHECK: True},
             }
         },
         "signature": {

@@ -96,6 +96,8 @@ def _model_of_client(folder: Path, stored: dict[str, Any], client: object) -> St
     with np.load(folder / "clients.npz") as arrays:
         state = {name: array[index] for name, array in arrays.items()}
     stored = {key: value for key, value in stored.items() if key != "head"}
+    if "card" in stored:  # whose scores are those of the shared model
+        stored["card"] = {key: value for key, value in stored["card"].items() if key != "scores"}
     if clients["head"]:
         stored["head"] = clients["head"]
     if not clients["private"]:

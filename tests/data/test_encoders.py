@@ -27,7 +27,7 @@ def scored(folder, *arguments):
     ]
     done = subprocess.run([*command, folder, *arguments], capture_output=True)
     assert done.returncode == 0, done.stderr
-    return pd.read_csv(BytesIO(done.stdout)).iloc[:, -1]
+    return pd.read_csv(BytesIO(done.stdout)).filter(like="probability").iloc[:, -1]
 
 
 def test_a_texts_vector_depends_on_it_alone():

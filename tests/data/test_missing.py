@@ -144,5 +144,6 @@ def test_marks_and_limits_hold_for_a_stored_model_and_for_its_script(small):
     command = [sys.executable, "out/score.py", "people.csv", "--seed=0"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     scored = pd.read_csv(io.StringIO(done.stdout), dtype={"prediction": str})
-    np.testing.assert_allclose(scored.iloc[:, 1:], model.predict_proba(plain), atol=1e-5)
-    assert list(scored["prediction"]) == list(model.predict(plain, seed=0)) and not done.stderr
+    np.testing.assert_allclose(scored.iloc[:, 1:-1], model.predict_proba(plain), atol=1e-5)
+    assert list(scored["prediction"]) == list(model.predict(plain, seed=0))
+    assert all("far outside" in line and "crp" in line for line in done.stderr.splitlines())

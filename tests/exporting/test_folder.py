@@ -2,7 +2,7 @@ import errno
 import io
 import json
 import os
-import runpy
+import pickle
 import signal
 import subprocess
 import sys
@@ -16,66 +16,27 @@ import pytest
 import torch
 from torch import nn
 
-import fl_dp
 from fl_dp.config.stored_model import module_of
-from fl_dp.data.encoding.features import READERS, Block, Category, Encoding, Number
+from fl_dp.data.encoding.features import READERS, Encoding, Number
 from fl_dp.errors import FlDpError
 from fl_dp.evaluation.decision import GROUP_RULE
 from fl_dp.exporting.folder import model_files, require_free, write_folder
 from fl_dp.exporting.program import exported_program
-from fl_dp.models.dense import Network
-from fl_dp.tracking.formats import MODEL_FORMAT
+from tests.exporting.folders import (
+    ARRAYS,
+    BY_GROUP,
+    FEATURES,
+    ROWS,
+    TABLE,
+    TASK,
+    dense,
+    needs_r,
+    predictor,
+    score_in_r,
+    written,
+)
 
 FILES = {"model.pt2": b"model" * 9000, "encoding.json": b"{}", "privacy.md": b"statement"}
-FEATURES = (
-    Number("Age", "number", ".", 18, 70, 40, 12, True),
-    Number("price", "number", ",", -50, 5000, 900, 700, False),
-    Number("income", "log", ".", 0, 14, 9, 2, True),
-    Number("tenure", "digits", ".", 0, 10, 0, 10, True),
-    Number("seen", "year", "dmy or serial", 2000, 2030, 2020, 5, True),
-    Number("seen", "month", "dmy or serial", 1, 12, 6.5, 3.5, True),
-    Category("=site", ("north", "são paulo", "=1+1", ""), (0.4, 0.3, 0.1, 0.1)),
-    Category("job", ("nurse", "7")),
-)
-CELLS = {
-    "Age": ["33", "41.5", "", "?", "99", "old", "true"],
-    "price": ["1.234,5", "7,25", "(12)", "€ 1 200", "NA", "1.234"],
-    "income": ["52,000", "$1,234.50", "-3", "0", "n/a", "1e9"],
-    "tenure": ["10+ years", "< 1 year", "3 years", "none"],
-    "seen": ["01/02/2021", "2019-12-31", "44197", "20210731", "Mar 2015", "", "soon"],
-    "=site": ["North", "SÃO  PAULO", "=1+1", "?", "east"],
-    "job": ["Nurse.", "7.0", "cook", ""],
-    "sex": ["F", "m", "?", "x"],
-    "team": ["R and D", "sales"],
-}
-ROWS = pd.DataFrame({k: np.random.default_rng(len(k)).choice(v, 230) for k, v in CELLS.items()})
-GROUPS = ['F and "R and D"', "M and sales", "(missing) and sales"]
-BY_GROUP = {
-    "groups": {"columns": ["sex", "team"], "names": GROUPS},
-    "decision": {
-        f"{part}/{name}": value
-        for shift, name in enumerate(GROUPS)
-        for part, value in zip(GROUP_RULE, (shift - 3, shift - 1, 3, 0.3, 0.6), strict=True)
-    },
-}
-TASK = {"task": {"_target_": "tests.tasks.quantity.Quantity", "scale": 1.0}, "classes": ["all"]}
-TABLE, ARRAYS = Encoding(FEATURES), Encoding(block=Block((2, 3), 4.0, 2.0), row_norm=2.0)
-
-
-def dense(encoding=TABLE, hidden=(), outputs=2, hinge=False, **more):
-    network = Network((encoding.width, *hidden, outputs))
-    weights = np.random.default_rng(0).normal(0, 0.5, network.size).astype(np.float32)
-    described, state = network.export(weights)
-    stored = {"model": described | {"hinge": hinge}, "encoding": encoding.to_json()}
-    classes = ["no", "=yes()", "maybe"][:outputs]
-    return stored | {"format": MODEL_FORMAT, "classes": classes} | more, state
-
-
-def predictor(stored, state):
-    Path("stored").mkdir()
-    Path("stored/model.json").write_text(json.dumps(stored))
-    np.savez("stored/weights.npz", **state)
-    return fl_dp.load_model(Path("stored"))
 
 
 def contents(folder):
@@ -161,7 +122,7 @@ def test_a_kill_leaves_nothing_in_the_way(out, function, call):
 
 def test_a_kill_among_the_renames_leaves_all_or_no_model(out):
     if killed_at("rename", 3, out):
-        assert out == Path() and "model.pt2" not in contents(out)
+        assert out == Path() and set(contents(out)) == {"privacy.md", "encoding.json"}
     else:
         assert contents(out) == FILES
 
@@ -271,31 +232,21 @@ def test_a_program_that_would_fail_or_name_a_path_is_refused(kind, said):
         exported_program(*custom(kind))
 
 
+@pytest.mark.slow
+def test_a_second_process_writes_the_same_program_and_pytorch_stays_out_of_the_first():
+    Path("model.pickle").write_bytes(pickle.dumps(dense(hidden=(3,))))
+    first = """
+import pickle, sys
+from fl_dp.exporting.early_start import started_early
+with started_early() as write:
+    open("model.pt2", "wb").write(write(*pickle.load(open("model.pickle", "rb"))))
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", first], check=True)
+    assert Path("model.pt2").read_bytes() == exported_program(*dense(hidden=(3,)))
+
+
 # The script
-
-
-@pytest.fixture
-def score(monkeypatch, capsys):
-    """Runs out/score.py in this process, where it cannot import fl_dp. It gives the table and the
-    warnings."""
-
-    def run(*arguments):
-        with monkeypatch.context() as patch:
-            for name in [name for name in sys.modules if name.partition(".")[0] == "fl_dp"]:
-                patch.setitem(sys.modules, name, None)
-            patch.syspath_prepend("out")
-            patch.setattr(sys, "argv", ["score.py", *arguments])
-            patch.setattr(sys, "dont_write_bytecode", False)
-            try:
-                runpy.run_path("out/score.py", run_name="__main__")
-            finally:
-                for file in Path("out").glob("*.py"):
-                    sys.modules.pop(file.stem, None)
-        printed = capsys.readouterr()
-        return pd.read_csv(io.StringIO(printed.out)), printed.err
-
-    ROWS.to_csv("rows.csv", index=False)
-    return run
 
 
 def assert_agrees(table, model, rows, probabilities=True):
@@ -304,10 +255,9 @@ def assert_agrees(table, model, rows, probabilities=True):
         chances = model.predict_proba(rows) if probabilities else np.empty((len(table), 0))
     assert len(set(predicted)) > 1
     assert table["prediction"].tolist() == [name.replace("=", "'=") for name in predicted]
-    np.testing.assert_allclose(table.iloc[:, 1:].to_numpy(float), chances, atol=1e-5)
+    np.testing.assert_allclose(table.filter(like="probability").to_numpy(float), chances, atol=1e-5)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind",
     [
@@ -315,51 +265,67 @@ def assert_agrees(table, model, rows, probabilities=True):
         {"encoding": Encoding(FEATURES, row_norm=4.0)},
         {"decision": {"threshold": 0.7}},
         {"hinge": True},
+        {"hidden": (4, 3), "tanh": True},
         BY_GROUP,
     ],
 )
 def test_the_script_gives_what_load_model_gives(score, kind):
     assert {each.reader for each in FEATURES if isinstance(each, Number)} == set(READERS)
-    write_folder(Path("out"), model_files(*dense(**kind)))
+    written(*dense(**kind))
     table, said = score("rows.csv", "--seed", "5")
     assert_agrees(table, predictor(*dense(**kind)), ROWS, "hinge" not in kind)
     assert "'old', count as missing" in said and "'cook', are none of" in said and "'?'" not in said
     assert ("no group" in said) == ("groups" in kind)
 
 
-@pytest.mark.slow
 def test_the_script_reads_files_as_people_save_them(score):
-    write_folder(Path("out"), model_files(*dense()))
+    written(*dense())
     expected = score("rows.csv")[0]
     turned = ROWS.iloc[:, ::-1].rename(columns=str.upper)
     for text, encoding, flags in [
         (turned.iloc[:, 2:].to_csv(index=False, sep=";", lineterminator="\r\n"), "utf-8-sig", []),
         (f"Patients, 2024\n\n{turned.to_csv(sep='|')}\n\n", "cp1252", ["--encoding=cp1252"]),
+        (ROWS.to_csv(header=False, index=False), "utf-8", [f"--columns={','.join(ROWS)}"]),
     ]:
         Path("saved.csv").write_bytes(text.encode(encoding))
         pd.testing.assert_frame_equal(score("saved.csv", *flags)[0], expected)
-    plain = ROWS.assign(Age="41.5", price="7.25", income="3.5", seen="01/02/2021")
-    plain.to_csv("points.csv", index=False)
-    other = plain.assign(Age="41,5", price="7,25", income="3,5", seen="02/01/2021")
-    other.to_csv("commas.csv", index=False, sep=";")
-    assert "--decimal" in score("commas.csv")[1]
-    told = score("commas.csv", "--decimal=comma", "--date-order=mdy")[0]
-    assert told.equals(score("points.csv")[0])
+    ROWS.to_csv("rows.csv.gz")
+    ROWS.to_csv("rows.zip")
+    ROWS.to_parquet("rows.parquet")
+    for name in ("rows.csv.gz", "rows.zip", "rows.parquet"):
+        pd.testing.assert_frame_equal(score(name)[0], expected)
+
     whole = ROWS.to_csv(index=False)
-    Path("padded.csv").write_text(whole + ",,,\n", "utf-8")
-    table, said = score("padded.csv")
-    assert len(table) == len(ROWS) + 1 and "1 row(s) are empty" in said
+    Path("gap.csv").write_text(whole.replace("\n", "\n,,,\n", 1) + ",,,\n", "utf-8")
+    table, said = score("gap.csv")
+    assert table.equals(expected) and "1 empty row(s) among the others" in said
     for content, said in [
         (ROWS.drop(columns=["job", "seen"]).to_csv().encode(), r"lack .*'seen', 'job'\.$"),
-        (whole.encode("cp1252"), "--encoding"),
-        (f"{whole}{'1,' * 12}".encode(), "line 232 has more cells"),
-        (f'{whole}"1,2\n3,4\n'.encode(), "stray quote"),
+        (whole.encode("cp1252"), "--encoding=cp1252"),
+        (f"{whole}{'1,' * 12}".encode(), "line 232"),
+        (f'{whole}"1,2\n3,4\n'.encode(), "EOF inside string"),
         (whole.splitlines()[0].encode(), "no rows"),
         (b"", "empty"),
     ]:
         Path("bad.csv").write_bytes(content)
         with pytest.raises(SystemExit, match=f"^[^\n]*{said}"):
             score("bad.csv")
+
+
+@pytest.mark.parametrize("script", ["score.py", pytest.param("score.R", marks=needs_r)])
+def test_a_file_is_read_in_the_notation_that_it_shows_or_is_said_to_have(score, script):
+    written(*dense())
+    run = score if script == "score.py" else score_in_r
+
+    def scored(age, income, seen, *flags):
+        rows = ROWS[:4].assign(Age=age, price="7", income=income, seen=seen)
+        rows.to_csv("new.csv", index=False, sep=";")
+        return run("new.csv", *flags)[0]
+
+    assert scored("41,5", "3,125", "02/13/2021").equals(scored("41.5", "3.125", "13/02/2021"))
+    told = scored("41", "3,125", "02/01/2021", "--decimal=comma", "--date-order=mdy")
+    assert told.equals(scored("41", "3.125", "01/02/2021"))
+    assert scored("41", "3,125", "02/01/2021").equals(scored("41", "3125", "2021-01-02"))
 
 
 @pytest.mark.slow
@@ -381,15 +347,15 @@ def test_the_script_takes_arrays(score, build):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Of 230 row")
-def test_a_task_gives_raw_outputs_in_a_process_with_only_pandas_and_pytorch():
-    stored, state = dense(outputs=1, **TASK)
+def test_a_task_gives_raw_outputs_in_a_process_with_only_numpy_and_pandas():
+    stored, state = dense(hidden=(4,), outputs=1, **TASK)
     write_folder(Path("out"), files := model_files(stored, state))
     ROWS.to_csv("rows.csv", index=False)
-    for absent in ("fl_dp", "pyarrow", "scipy", "sklearn", "yaml"):
+    for absent in ("fl_dp", "pyarrow", "scipy", "sklearn", "torch", "yaml"):
         Path(f"{absent}.py").write_text("raise ImportError")
     command, env = [sys.executable, "out/score.py", "rows.csv"], os.environ | {"PYTHONPATH": "."}
     table = pd.read_csv(io.BytesIO(subprocess.check_output(command, env=env)))
-    assert list(table) == ["output 1"] and contents("out") == files
+    assert list(table) == ["output 1", "warning"] and contents("out") == files
     np.testing.assert_allclose(table["output 1"], predictor(stored, state).predict(ROWS), atol=1e-5)
     assert json.loads(files["encoding.json"])["classes"] is None
 
@@ -402,11 +368,12 @@ def test_the_files_name_the_outcome_and_depend_on_the_model_alone():
     assert torch.__version__.startswith(about["pytorch"])
     assert json.loads(older["encoding.json"])["target"] is None
     assert files == model_files(*dense(target="hired", privacy={"epsilon": 3}))
-    assert set(files) - set(older) == {"coefficients.csv"}
+    assert set(files) - set(older) == {"coefficients.csv", "score.R"}
     assert {name for name in files if b"yes()" in files[name]} == {
         "encoding.json",
         "coefficients.csv",
         "README.md",
+        "score.R",
     }
     assert b'\n    outcome: "hired"\n    classes: [' in files["README.md"]  # as a block of code
     assert all(f"`{name}`".encode() in files["README.md"] for name in files if name != "README.md")
@@ -448,10 +415,10 @@ def from_the_table(table, row, titles):
 @pytest.mark.filterwarnings("ignore:Of 3 row")
 @pytest.mark.parametrize("outputs", [2, 3])
 @pytest.mark.parametrize("encoding", [TABLE, Encoding(FEATURES, row_norm=2.0), ARRAYS])
-def test_the_coefficients_alone_give_the_log_odds(encoding, outputs, monkeypatch):
-    monkeypatch.setattr("fl_dp.exporting.program.exported_program", lambda *_: b"")
+def test_the_coefficients_alone_give_the_log_odds(encoding, outputs):
     stored, state = dense(encoding, outputs=outputs)
-    table = pd.read_csv(io.BytesIO(model_files(stored, state)["coefficients.csv"]))
+    written(stored, state)
+    table = pd.read_csv("out/coefficients.csv")
     rows = pd.DataFrame({name: [cell for cell, _ in each] for name, each in BY_HAND.items()})
     meanings = [{name: each[row][1] for name, each in BY_HAND.items()} for row in range(3)]
     if encoding.block:

@@ -168,7 +168,7 @@ def test_a_study_goes_on_to_a_report_and_a_release_that_scores_as_the_stored_mod
     result = runs.iloc[0]
     fl_dp.export(result, "forced", force=True)
     stored = fl_dp.load_model(result).predict_risk(rows)
-    np.testing.assert_allclose(scored("forced"), stored, atol=1e-5)
+    np.testing.assert_allclose(scored("forced").drop(columns="warning"), stored, atol=1e-5)
     assert "of the competing event from time 0" in Path("forced/coefficients.csv").read_text()
     fl_dp.export(result, "out")
     assert json.loads(Path("out/encoding.json").read_text())["times"]["competing"]

@@ -1,6 +1,6 @@
 """What `cells` gives, many times faster: Arrow reads the plain numbers, and `cells` the rest.
 
-Arrow is imported only for a column of strings. An export's score.py has none, and so runs without.
+Arrow is imported only for a column that it already holds, so an export's score.py runs without it.
 """
 
 from contextlib import suppress
@@ -15,7 +15,8 @@ _GAPS = "", "NA", "?", "."
 
 
 def _is_text(column: pd.Series) -> bool:
-    return isinstance(column.dtype, pd.StringDtype)
+    """Whether a column holds strings in Arrow's arrays, as pandas keeps them if it has Arrow."""
+    return isinstance(column.dtype, pd.StringDtype) and column.dtype.storage == "pyarrow"
 
 
 def part(column: pd.Series, rows: np.ndarray) -> pd.Series:
@@ -65,6 +66,8 @@ def lines(column: pd.Series) -> str:
 
 def has_breaks(column: pd.Series) -> np.ndarray:
     """Whether each cell of a column of strings has several lines."""
+    if not _is_text(column):
+        return column.str.contains("\n", regex=False, na=False).to_numpy(bool)
     import pyarrow as pa
     import pyarrow.compute as pc
 

@@ -16,10 +16,10 @@ import pandas as pd
 
 from fl_dp.errors import FlDpError, suggest
 
-_MISSING = {"", "?", "na", "n/a", "n.a", "nan", "null", "<na>"}
-_MISSING |= {"#n/a", "#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!"}  # a spreadsheet's
-_MISSING |= {f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz_"}  # Stata's and SAS's
-_NO_NUMBER = _MISSING | {"none", "-", "--", "–", "missing", "unknown"}
+MISSING_MARKS = {"", "?", "na", "n/a", "n.a", "nan", "null", "<na>"}
+MISSING_MARKS |= {"#n/a", "#null!", "#div/0!", "#value!", "#ref!", "#name?", "#num!"}  # Excel's
+MISSING_MARKS |= {f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz_"}  # Stata's and SAS's
+NO_NUMBER = MISSING_MARKS | {"none", "-", "--", "–", "missing", "unknown"}
 _TRUTH = {"true": 1.0, "false": 0.0}
 _UNITS = re.compile(r"[$€£¥%]|(?<=\d)[ '\u2019](?=\d{3})")
 _NEGATIVE = re.compile(r"\(([\d.,]+)\)|([\d.,]+)-")  # as accountants write it
@@ -65,7 +65,7 @@ def fold(cell: object) -> str:
 def name(cell: object) -> str:
     """Return a cell's folded text, or an empty string if it is a usual mark of a missing value."""
     folded = fold(cell)
-    return "" if folded in _MISSING else folded
+    return "" if folded in MISSING_MARKS else folded
 
 
 def bare(cell: str) -> str:
@@ -161,7 +161,7 @@ def filled(column: pd.Series) -> np.ndarray:
     """Whether each cell holds more than a mark for "no value"."""
     if pd.api.types.is_numeric_dtype(column):
         return column.notna().to_numpy()
-    return each(column, lambda cell: fold(cell) not in _NO_NUMBER, bool)
+    return each(column, lambda cell: fold(cell) not in NO_NUMBER, bool)
 
 
 def _as_mark(cell: object) -> str:

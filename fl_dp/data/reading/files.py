@@ -211,6 +211,8 @@ def _separated(lines: list[str], target: object) -> tuple[str, list[list[str]]]:
     readings = {mark: list(reader(lines, delimiter=mark)) for mark in marks}
     mark = max(readings, key=lambda mark: _plausibility(readings[mark], target))
     spaced = list(reader((" ".join(line.split()) for line in lines), delimiter=" "))
+    if target is not None and [cells.fold(line) for line in lines[:1]] == [cells.fold(target)]:
+        return mark, readings[mark]  # the one column that a model of texts needs
     named, alike, _ = _plausibility(readings[mark], target)
     named_by_spaces, alike_by_spaces, _ = _plausibility(spaced, target)
     as_good = named_by_spaces and alike_by_spaces >= alike

@@ -11,6 +11,7 @@ from fl_dp.errors import FlDpError
 
 PEEK = 200  # lines in which to look for the header
 Names = Sequence[object] | None  # `dataset.columns`
+TOTALS = "total", "totals", "grand total", "sum", "mean", "average"
 
 
 def names_target(row: Sequence[object], target: object) -> bool:
@@ -92,8 +93,20 @@ def _below_header(header: list[object], body: pd.DataFrame, blank: np.ndarray) -
             f"row {body.index[spilt][0] + 1} has more cells than the header's {width}. "
             "Quote cells that hold the separator, and name every column."
         )
-    body = body[~blank.all(axis=1)]  # an empty line gets no row number
-    return tidy(body.iloc[:, :width].set_axis(names[:width], axis=1))
+    filled = ~blank.all(axis=1)  # an empty line gets no row number
+    frame = tidy(body[filled].iloc[:, :width].set_axis(names[:width], axis=1))
+    if skipped := int(np.flatnonzero(filled)[-1] + 1 - filled.sum()):
+        frame.attrs["empty rows"] = skipped
+    return frame
+
+
+def totals_label(frame: pd.DataFrame) -> str:
+    """Return the word, such as Total, with which the last row alone starts, or else ""."""
+    first_column = frame.iloc[:, 0]
+    label = cells.text(first_column.iloc[-1])
+    if cells.fold(label).removesuffix(":") not in TOTALS:
+        return ""
+    return label if np.sum(cells.each(first_column, cells.text) == label) == 1 else ""
 
 
 def _blank(frame: pd.DataFrame) -> np.ndarray:
