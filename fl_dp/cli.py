@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from fl_dp.errors import FlDpError, StoppedError, UnavailableError
 from fl_dp.terminal import say, show_fallbacks_plainly
+from fl_dp.tracking.clerk import start_clerk
 
 if TYPE_CHECKING:
     from fl_dp.tracking.store import Store
@@ -48,8 +49,12 @@ def main() -> None:
         "check": _check,
         **{name: partial(_of_real_sites, name) for name in ("coordinate", "site", "trial", "keys")},
     }
+    is_named = bool(arguments) and arguments[0] in commands
+    stores_runs = not is_named or arguments[0] in ("report", "export", "rerun")
+    if stores_runs and not {"-h", "--help", "--dry-run"} & set(arguments):
+        start_clerk()
     try:
-        if arguments and arguments[0] in commands:
+        if is_named:
             commands[arguments[0]](arguments[1:])
         else:
             _sweep(arguments)

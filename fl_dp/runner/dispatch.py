@@ -18,8 +18,8 @@ from fl_dp.runner.packing import length, make_packs
 from fl_dp.runner.spec import JobSpec, Outcome, Pack
 from fl_dp.runner.worker import run_pack
 from fl_dp.runner.workers import WORKERS
+from fl_dp.tracking.clerk import import_client
 from fl_dp.tracking.runs import CODE_TAG
-from fl_dp.tracking.store import import_client
 
 _LIGHT_SECONDS = 15.0  # a worker takes a third of this to start
 
@@ -69,6 +69,8 @@ class Cores(Dispatcher):
                 background.submit(
                     WORKERS.map, _import_libraries, range(workers), workers, _code(specs)
                 )
+            elif _light(specs):
+                background.submit(_import_kernels)
             yield
 
     def group(self, specs: Sequence[JobSpec]) -> list[tuple[JobSpec, ...]]:
@@ -134,9 +136,13 @@ def queues(groups: Sequence[Sequence[JobSpec]]) -> list[dict[int, Placement]]:
     return [*on_gpus.values(), *singles]
 
 
-def _import_libraries(_: int) -> None:
+def _import_kernels() -> None:
     for name in ("fl_dp.accounting.calibration", "fl_dp.engines.cpu.engine"):
         import_module(name)
+
+
+def _import_libraries(_: int) -> None:
+    _import_kernels()
     import_client()
 
 

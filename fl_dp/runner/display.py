@@ -26,12 +26,13 @@ def show(findings: Iterable[Finding]) -> None:
 def progress(file: Path, total: int, jobs: int) -> Iterator[None]:
     """Draw a bar that follows the length of `file`, on a terminal or in a notebook only."""
     from rich.console import Console
-    from rich.progress import Progress
 
     console = Console()
     if not (sys.stdout.isatty() or console.is_jupyter):
         yield
         return
+    from rich.progress import Progress
+
     stop = threading.Event()
     with Progress(console=console, transient=True, speed_estimate_period=300) as bar:
         noun = "jobs" if jobs > 1 else "job"

@@ -125,12 +125,9 @@ def prepare(loaded: dict[Setup, Loaded]) -> Sweep:
 def register(sweep: Sweep) -> None:
     """Create the sweep's stores, and note in each the jobs that will run in their own right."""
     for store in dict.fromkeys(spec.store for spec in sweep.specs):
+        specs = (spec for spec in sweep.specs if spec.store == store and ROLE_TAG not in spec.tags)
         with store.create().reachable():
-            store.add_to_plan(
-                (spec.id, spec.name)
-                for spec in sweep.specs
-                if spec.store == store and ROLE_TAG not in spec.tags
-            )
+            store.add_to_plan([(spec.id, spec.name) for spec in specs])
 
 
 def _spec(

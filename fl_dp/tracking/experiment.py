@@ -11,6 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fl_dp.tasks.built_in import built_in_tasks
+from fl_dp.tracking.clerk import by_clerk
 from fl_dp.tracking.store import Store
 
 REPORTS = "fl_dp reports"  # an experiment of its own, so that a study's runs are all jobs
@@ -24,10 +25,12 @@ _EPSILON = "privacy/epsilon"
 _OTHER_CHARTS = "f1", "fairness/equalized_odds_difference", _EPSILON  # after the tasks' headlines
 
 
+@by_clerk
 def _tags(store: Store) -> dict[str, str]:
     return store.client.get_experiment(store.experiment_id).tags
 
 
+@by_clerk
 def _set_tags(store: Store, wanted: dict[str, str]) -> None:
     present = _tags(store)
     for key, text in wanted.items():
@@ -99,6 +102,7 @@ def saved_views(store: Store, experiments: Iterable[str]) -> dict[str, str]:
     return views
 
 
+@by_clerk
 def attach_report(store: Store, page: Path, files: Iterable[Path]) -> None:
     """Store the report in place of the last, and link to it from the experiment's description."""
     shelf = replace(store, experiment=REPORTS).create()

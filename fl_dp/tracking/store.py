@@ -5,11 +5,10 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -18,6 +17,7 @@ from filelock import FileLock
 
 from fl_dp.errors import FlDpError, StoppedError, require, suggest
 from fl_dp.tracking import sqlite
+from fl_dp.tracking.clerk import by_clerk
 from fl_dp.tracking.runs import FINGERPRINT_TAG, JOB_TAG, PARENT_TAG, StoredRun, as_logged
 from fl_dp.tracking.sqlite import SQLITE, absolute, file_of
 
@@ -29,11 +29,6 @@ LONGEST_NAME = 250  # of a run or an experiment, as PostgreSQL and MySQL allow
 
 _PLAN_TAG = "mlflow.fl_dp.plan."  # the UI hides tags that start with "mlflow."
 _PLANNED_PER_TAG = 16  # lines of at most 280 characters, in a tag of at most 5,000
-
-
-def import_client() -> None:
-    """Import MLflow's client. That takes seconds, which a new worker can spend while it waits."""
-    import_module("mlflow.store.tracking.sqlalchemy_store")
 
 
 def _require_database(uri: str) -> None:
@@ -119,6 +114,11 @@ class Store:
 
     def create(self) -> "Store":
         """Make the store and the experiment if they are missing."""
+        self._create()
+        return self.open()
+
+    @by_clerk
+    def _create(self) -> None:
         with self.reachable():
             self.state.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(self.state.parent / "creation.lock"):
@@ -129,7 +129,6 @@ class Store:
                     # Tells the UI that this is about training runs, and not language models.
                     kind = {"mlflow.experimentKind": "custom_model_development"}
                     self.client.create_experiment(self.experiment, artifacts, kind)
-        return self.open()
 
     def require_file(self) -> None:
         """Refuse a SQLite store whose file is missing, or is no database."""
@@ -152,6 +151,10 @@ class Store:
     @cached_property
     def experiment_id(self) -> str:
         """MLflow's id of the experiment, which must exist and not be deleted."""
+        return self._find_experiment()
+
+    @by_clerk
+    def _find_experiment(self) -> str:
         with self.reachable():
             experiment = self.client.get_experiment_by_name(self.experiment)
             if experiment is None:
@@ -165,6 +168,7 @@ class Store:
             )
         return experiment.experiment_id
 
+    @by_clerk
     def run(self, run_id: str) -> StoredRun:
         """Return the run with this id, in whichever of the store's experiments it is."""
         from mlflow import MlflowException
@@ -177,6 +181,7 @@ class Store:
                     raise
         raise FlDpError(f"{self.shown} has no run {run_id!r}.")
 
+    @by_clerk
     def runs(self, query: str = "") -> list[StoredRun]:
         """Return the experiment's runs that match MLflow's `query`, newest first."""
         search = partial(self.client.search_runs, [self.experiment_id], query)
@@ -213,33 +218,39 @@ class Store:
             search = partial(self.client.search_runs, ids, f"tags.`{tag}` = '{text}'", ViewType.ALL)
             return [_stored(run) for run in _every_page(search)]
 
+    @by_clerk
     def curve(self, run_id: str, key: str) -> dict[int, float]:
         """Return a run's value of a metric in each round, by the round's number."""
         return {p.step: as_logged(p.value) for p in self.client.get_metric_history(run_id, key)}
 
+    @by_clerk
     def mark_killed(self, run_id: str) -> None:
         """End a run that is still marked as running."""
         if self.run(run_id).status == "RUNNING":
             self.client.set_terminated(run_id, "KILLED")
 
+    @by_clerk
     def set_tags(self, run_id: str, tags: dict[str, str]) -> None:
         """Add these tags to a run, or overwrite those that it has."""
         for key, text in tags.items():
             self.client.set_tag(run_id, key, text)
 
+    @by_clerk
     def nest(self, parents: dict[str, str]) -> None:
         """Fold runs under their parents in MLflow's UI. `parents` maps an id to its parent's."""
         for run in self.runs_so_far():
             if run.id in parents and run.tags.get(PARENT_TAG) != parents[run.id]:
                 self.client.set_tag(run.id, PARENT_TAG, parents[run.id])
 
+    @by_clerk
     def planned(self) -> dict[str, str]:
         """Return the name of every job that a sweep set out to run here, by its id."""
         tags = self.client.get_experiment(self.experiment_id).tags
         plans = [text for key, text in tags.items() if key.startswith(_PLAN_TAG)]
         return dict(line.split(" ", 1) for plan in plans for line in plan.split("\n"))
 
-    def add_to_plan(self, jobs: Iterable[tuple[str, str]]) -> None:
+    @by_clerk
+    def add_to_plan(self, jobs: Sequence[tuple[str, str]]) -> None:
         """Note jobs, each as its id and its name, so that a report can tell which are missing."""
         planned = self.planned()
         lines = [
@@ -252,6 +263,7 @@ class Store:
             key = _PLAN_TAG + hashlib.sha256(text.encode()).hexdigest()[:12]
             self.client.set_experiment_tag(self.experiment_id, key, text)
 
+    @by_clerk
     def _servers_folder(self, run_id: str, address: str = "") -> Path | None:
         """Find a run's artifacts if `mlflow server` made this SQLite store, or return None."""
         if not self.file:
@@ -261,6 +273,7 @@ class Store:
         scheme, _, place = address.partition(":/")
         return self.home / "mlartifacts" / place if scheme == "mlflow-artifacts" else None
 
+    @by_clerk
     def keep(self, run_id: str, files: Path, address: str = "") -> None:
         """Add a folder's content to a run's artifacts.
 
@@ -271,6 +284,7 @@ class Store:
         else:
             self.client.log_artifacts(run_id, str(files))
 
+    @by_clerk
     def clear(self, run_id: str) -> None:
         """Delete a run's artifacts."""
         from mlflow.artifacts import get_artifact_repository
