@@ -2,19 +2,25 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 FL_DP := $(BIN)/python -m fl_dp
+PIP_INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 READY := $(VENV)/.ready
+WITH_EXTRAS := $(VENV)/.extras
 # One worker for each core; ARGS="-n 0" runs the tests in one process. A worker needs over 1 GB.
 PYTEST := -m pytest -n logical --maxprocesses 8 --dist worksteal
 
 .DEFAULT_GOAL := help
-.PHONY: help install sweep ui test test-quick test-lowest test-gpu lint papers bench bench-sweeps bench-sites bench-peers wheel-check lock
+.PHONY: help install install-all sweep ui test test-quick test-lowest test-gpu lint papers bench bench-sweeps bench-sites bench-peers wheel-check lock
 
 help: ## List these commands
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-13s %s\n", $$1, $$2}' Makefile
 
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP_INSTALL) .
+	touch $@
+
+$(WITH_EXTRAS): $(READY)
+	$(PIP_INSTALL) '.[dev]'
 	touch $@
 
 # Numba notices a change only in a kernel's own file, and kernels inline code from other files.
@@ -25,6 +31,8 @@ $(KERNELS): $(READY) $(wildcard fl_dp/engines/cpu/*.py) fl_dp/engines/lane.py fl
 
 install: $(KERNELS) ## Create .venv with the tested versions; the other commands do so when needed
 
+install-all: install $(WITH_EXTRAS) ## Add every extra, and the tools of the tests
+
 sweep: install ## Train on Census at epsilon = 1, 10 and 100; ARGS="..." adds settings
 	$(FL_DP) -m epsilon=1,10,100 $(ARGS)
 
@@ -34,10 +42,10 @@ ui: install ## Open MLflow's UI on this store
 # Without bytecode, each of the many processes that the tests start would compile fl_dp again.
 test test-quick test-lowest: export PYTHONDONTWRITEBYTECODE :=
 
-test: install ## Run the tests; FL_DP_DATA=DIR adds those on the public datasets
+test: install-all ## Run the tests; FL_DP_DATA=DIR adds those on the public datasets
 	$(BIN)/python $(PYTEST) $(ARGS)
 
-test-quick: install ## Run the tests that are not marked slow
+test-quick: install-all ## Run the tests that are not marked slow
 	$(BIN)/python $(PYTEST) -m 'not slow' $(ARGS)
 
 test-lowest: ## Run the quick tests with the lowest versions that pyproject.toml allows
@@ -46,10 +54,10 @@ test-lowest: ## Run the quick tests with the lowest versions that pyproject.toml
 	$(VENV)/lowest/bin/python -m pip install --quiet --constraint $(VENV)/lowest/constraints.txt --editable '.[dev]'
 	NUMBA_CACHE_DIR=$(abspath $(VENV))/lowest/numba $(VENV)/lowest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
-test-gpu: install ## On a GPU: its tests, the check, the main sweep and the benchmark
+test-gpu: install-all ## On a GPU: its tests, the check, the main sweep and the benchmark
 	PYTHON=$(abspath $(BIN))/python scripts/gpu.sh $(ARGS)
 
-lint: install ## Run ruff, mypy and the check of the layers
+lint: install-all ## Run ruff, mypy and the check of the layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -69,17 +77,17 @@ papers: install ## Run and report both papers; LOAN=FILE and PURCHASE=FILE repla
 	  *) exit 1 ;; \
 	esac
 
-bench: install ## Time the engine against Opacus, on a GPU if there is one
+bench: install-all ## Time the engine against Opacus, on a GPU if there is one
 	$(BIN)/python -m benchmarks.engine $(ARGS)
 
-bench-sweeps: install ## Time whole commands; ARGS picks from: main beside accountant trust folds start scale paper report loan
-	$(BIN)/python -m benchmarks.sweeps $(ARGS)
+bench-sweeps: install ## Time every command, and its call in Python; FL_DP_OTHER=CHECKOUT compares
+	$(BIN)/python -m benchmarks.commands $(ARGS)
 
-bench-sites: install ## Time a round on 4 and on 16 real sites, and a bare Flower app if it is installed
+bench-sites: install-all ## Time a round on 4 and on 16 real sites, and a bare Flower app if it is installed
 	$(BIN)/python -m benchmarks.real_sites $(ARGS)
 
 # Their pins would change the tested versions, so the peers get an environment on top of this one.
-bench-peers: install ## Run whole studies beside Flower and pfl-research; ARGS picks flower or pfl_research
+bench-peers: install-all ## Run whole studies beside Flower and pfl-research; ARGS picks flower or pfl_research
 	$(BIN)/python -m venv $(VENV)/peers
 	$(BIN)/python -c "import site; print('import site; site.addsitedir(%r)' % site.getsitepackages()[0])" \
 	  > "$$($(VENV)/peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/fl_dp.pth"

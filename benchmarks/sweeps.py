@@ -1,7 +1,7 @@
-"""Time and memory of whole commands, each in a new folder.
+"""Time and memory of sweeps at their extremes, each in a new folder.
 
-    python -m benchmarks.sweeps [main] [beside] [accountant] [trust] [start] [scale] [paper]
-                                [report] [loan] [folds]
+    python -m benchmarks.sweeps [main] [accountant] [trust] [start] [scale] [paper] [report]
+                                [loan] [folds]
 
 `loan` needs the two files in FL_DP_DATA/loan: the loans of 2007-2011, and the Kaggle sample.
 """
@@ -62,25 +62,6 @@ def main_job() -> None:
                 f"{f1:.3f}" for f1 in fl_dp.load_results().sort_values("epsilon")["f1"]
             )
         print(f"{' '.join(settings)}: {seconds:.1f} s, {megabytes:,.0f} MB, F1 {scores}")
-
-
-def beside() -> None:
-    """This checkout and the one in FL_DP_OTHER take turns, and each keeps its best."""
-    main = *_FL_DP, "-m", "epsilon=1,10,100", "device=cpu"
-    commands: dict[str, tuple[str, ...]] = {
-        "The main sweep": main,
-        "Again, with nothing to do": main,
-    }
-    commands["--dry-run"] = (*main, "--dry-run")
-    checkouts = Path(_TIMED).parents[1], Path(os.environ["FL_DP_OTHER"]).resolve()
-    turns = []
-    for checkout in checkouts * 3:
-        with new_folder(), patch.dict(os.environ, PYTHONPATH=str(checkout)):
-            turns.append([timed(*command)[0] for command in commands.values()])
-    for name, ours, theirs in zip(
-        commands, *np.reshape(turns, (3, 2, -1)).min(axis=0), strict=True
-    ):
-        print(f"{name}: {ours:.1f} s, beside {theirs:.1f} s: {ours / theirs:.2f}")
 
 
 def accountant() -> None:
@@ -179,7 +160,7 @@ def loan() -> None:
 if __name__ == "__main__":
     parts = {"main": main_job} | {
         part.__name__: part
-        for part in (beside, accountant, trust, folds, start, scale, paper, report, loan)
+        for part in (accountant, trust, folds, start, scale, paper, report, loan)
     }
     with new_folder():
         sweep("rounds=1")  # compiles the kernels, which happens once after an install
