@@ -107,6 +107,8 @@ class Dataset:
     schema_share: float = 0.0  # of the training rows' precision, which its estimated schema took
     # By column, each category's noisy share of the rows, where a release's estimate counted it.
     level_shares: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # What each of the encoding's inputs is multiplied by in these rows; None stands for 1.
+    stretch: np.ndarray | None = None
 
     @property
     def has_positive(self) -> bool:

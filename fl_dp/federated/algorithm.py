@@ -48,6 +48,14 @@ class Algorithm(Method):
             needs += [Need.SENT_AS_TRAINED, Need.GLOBAL_MODEL]
             yield Requirement("algorithm.participation", self.participation, needs)
 
+    def for_noise(self, step_noise: float, clients: int) -> "Algorithm":
+        """Return the algorithm with a number for each of its `auto` settings.
+
+        `step_noise` is the standard deviation in one weight of a client's gradient, as a mean over
+        the `clients` by their shares. It follows from public sizes, so the choice is free.
+        """
+        return self
+
     def shared(self, models: Array, sizes: np.ndarray) -> Array:
         """The model that stands for all, where there is no global one. It is the largest client's.
 

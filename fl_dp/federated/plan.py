@@ -76,17 +76,25 @@ class Plan:
         return self.ledger.where(rows="training").by_round(self.job.rounds)
 
     @property
+    def path(self) -> float:
+        """The length of SGD's path: the rate times the run's steps, averaged over the rows.
+
+        It is infinite for a solver, and for an optimiser whose steps the rate does not bound.
+        """
+        if self.parts.solver or self.parts.step.has_memory:
+            return math.inf
+        sizes, steps = np.array([(c.size, c.plain_steps.steps) for c in self.clients]).T
+        return self.job.training.lr * self.job.rounds * float(np.average(steps, weights=sizes))
+
+    @property
     def may_overfit(self) -> bool:
         """Whether the rows are few, beside both the weights and the length of SGD's path.
 
         Such a model looks better on its training rows than it is, so recalibration must not
         sharpen it.
         """
-        sizes, steps = np.array([(c.size, c.plain_steps.steps) for c in self.clients]).T
-        path = math.inf
-        if not (self.parts.solver or self.parts.step.has_memory):
-            path = self.job.training.lr * self.job.rounds * np.average(steps, weights=sizes)
-        return sizes.sum() < _ROWS_FOR_A_WEIGHT * min(self.weights, path)
+        rows = sum(client.size for client in self.clients)
+        return rows < _ROWS_FOR_A_WEIGHT * min(self.weights, self.path)
 
     def queries(self, groups: int) -> list[tuple[Query, Arrays]]:
         """The queries about training rows, besides the gradients, for data with so many groups.
@@ -193,9 +201,7 @@ def _clients(job: Job, sizes: Sizes, joined: np.ndarray) -> list[ClientPlan]:
 
 
 def _with_automatic(job: Job, sizes: Sizes, clients: list[ClientPlan], joined: np.ndarray) -> Job:
-    """The job with a rate and a clip norm that suit its noise, where those were `auto`."""
-    if not job.automatic:
-        return job
+    """The job with a clip norm, an algorithm and a rate that suit its noise, where `auto`."""
     parts = job.assembly.parts
     if job.algorithm.aggregates:
         noise = NoiseProfile.of(clients, joined, parts.aggregator, sizes.weights)
@@ -207,8 +213,13 @@ def _with_automatic(job: Job, sizes: Sizes, clients: list[ClientPlan], joined: n
     clip_norm, lr = job.privacy.clip_norm, job.training.lr
     if CLIP_NORM in job.automatic:
         clip_norm = noise.clip_norm(parts.step)
+    training_clients = int(joined.any(axis=1).sum())
+    algorithm = job.algorithm.for_noise(noise.step_noise * clip_norm, training_clients)
+    if algorithm is not job.algorithm:
+        job = replace(job, algorithm=algorithm)
     if RATE in job.automatic:
-        lr = noise.rate(clip_norm, parts, job.task.most_rate(sizes.squared_norm, job.model.linear))
+        most = job.task.most_rate(sizes.squared_norm, job.model.linear)
+        lr = noise.rate(clip_norm, job.assembly.parts, most)
     privacy = replace(job.privacy, clip_norm=clip_norm)
     return replace(job, training=replace(job.training, lr=lr), privacy=privacy)
 
