@@ -99,7 +99,10 @@ class DeviceRows(NamedTuple):
 
     def take(self, rows: Tensor | slice) -> Tensor:
         """Return these rows' inputs, dense, as (..., width + 1)."""
-        values = self.inputs[rows]
+        if isinstance(rows, slice):
+            values = self.inputs[rows]
+        else:  # which copies whole rows, where indexing would copy one number at a time
+            values = self.inputs.index_select(0, rows.flatten()).unflatten(0, rows.shape)
         if self.ragged is not None:
             return torch.cat([self.ragged.take(rows), values], -1)
         if self.places is None:

@@ -49,6 +49,8 @@ class Stepper:
         """Take one step in each of the first `width` lanes, with their `parts` if they have any."""
         table = StepTable(*(column[:width].reshape(width, -1) for column in self.table))
         weights, batches = self.weights[:width], self.batches[:width]
+        if batches.is_cpu:  # where no graph fixes the shapes, so most of the padding can go
+            batches = batches[:, : int((batches >= 0).sum(1).max()) + 1]
 
         if parts and parts.parts.clipping:
             clipped_sum = self._clipped_sum(weights, batches, table, partial(_by_rule, parts))
