@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 from fl_dp.accounting.budget import Privacy
+from fl_dp.accounting.costs import Cost, jointly
 from fl_dp.accounting.entry import Entry
 
 SCHEMA = "schema"  # the purpose of a schema's entry
@@ -31,18 +32,19 @@ def entry_after(schema: Entry | None, epsilon: float, delta: float) -> Entry:
 
 
 def joint_entries_after(
-    schema: Entry | None, budget: Privacy, share: float, training: Entry, rounds: int
+    schema: Entry | None, budget: Privacy, share: float, cost: Cost, training: Entry
 ) -> tuple[Entry, Entry] | None:
-    """Do as `calibration.joint_entries` for `training`'s steps, on rows that a schema has read.
+    """Do as `costs.jointly` for a cost whose entry is `training`, on rows that a schema has read.
 
     The schema's precision, 1/σ², is added to that of the statistics, whose `share` may be 0.
     """
     from fl_dp.accounting import gaussian, rdp
-    from fl_dp.accounting.calibration import gaussian_rounds, joint_entries
+    from fl_dp.accounting.calibration import gaussian_rounds
 
-    rate, steps = training.sample_rate, training.steps_in_a_round
     if schema is None:
-        return joint_entries(budget, share, rate, steps, rounds)
+        return jointly(cost, training, budget, share)
+    if not training.releases:
+        return None
     delta = budget.delta - schema.threshold_delta
     of_rest = gaussian.multiplier(budget.epsilon * (1 - share), delta) ** -2
     of_statistics = gaussian.multiplier(budget.epsilon, delta) ** -2 - of_rest
@@ -50,12 +52,12 @@ def joint_entries_after(
     together = 1 - gaussian.epsilon((of_rest - of_schema) ** -0.5, delta) / budget.epsilon
     # A little more is set aside, so that the solvers' errors cannot leave the schema uncovered.
     together *= 1 + 1e-5
-    if not (joint := joint_entries(replace(budget, delta=delta), together, rate, steps, rounds)):
+    if not (joint := jointly(cost, training, replace(budget, delta=delta), together)):
         return None
     # The schema is spent before the first round, so every round's ε has all of it.
-    sigma, last = joint[0].noise_multiplier, joint[0].epsilon
+    rounds, last = len(training.spent), joint[0].epsilon
     rho = (of_schema + of_statistics) / 2
-    early = [rdp.epsilon(sigma, rate, steps * done, delta, rho) for done in range(1, rounds)]
+    early = [rdp.epsilon(*joint[0].releases_in(done), delta, rho) for done in range(1, rounds)]
     spent = (*(min(bound, last) for bound in early), last)
     statistics = Entry.unused()
     if share:

@@ -31,7 +31,7 @@ from fl_dp.streams import Streams
 _MOST_STEPS = 10**6
 _MOST_WORK = 5 * 10**9  # in entries of the strategy that are worked out
 _ROUNDING = 1e-9  # in a sampling rate
-_PREFIXES = 16  # the evenly spaced moments of a run at which its accumulated noise is measured
+_STRETCHES = 10  # of a run, within each of which its noise is taken to cancel
 
 
 class Correlation:
@@ -128,10 +128,14 @@ class Cycle:
 
     @cached_property
     def accumulation(self) -> float:
-        """How much unit noise adds up in a weight during the run, beside independent noise's."""
-        ends = np.ceil(self.steps * np.arange(1, _PREFIXES + 1) / _PREFIXES)
-        prefixes = (np.arange(self.steps) < ends[:, None]).astype(float)
-        return math.sqrt(np.trace(self.covariance(prefixes)) / ends.sum())
+        """How much unit noise adds up in a weight during the run, beside independent noise's.
+
+        Noise that is taken back only much later has steered many steps by then. So it is added up
+        within each stretch of the run, and the stretches count as independent.
+        """
+        stretches = np.arange(self.steps) * _STRETCHES // self.steps
+        sums = (stretches == np.arange(_STRETCHES)[:, None]).astype(float)
+        return math.sqrt(np.trace(self.covariance(sums)) / self.steps)
 
 
 def _too_long(steps: int) -> FlDpError:

@@ -108,9 +108,16 @@ class Entry:
         """The independent Gaussian releases that it is accounted as, if there are such."""
         if self.stated or self.accountant not in _OF_GAUSSIANS:
             return None
+        return self._releases_of(self.steps)
+
+    def releases_in(self, rounds: int) -> Releases:
+        """The same for its first so many rounds, if it has `releases`."""
+        return self._releases_of(self.steps_in_a_round * rounds)
+
+    def _releases_of(self, steps: int) -> Releases:
         if self.cycle:
-            return self.cycle.releases(self.noise_multiplier, self.steps)
-        return Releases(self.noise_multiplier, self.sample_rate, self.steps)
+            return self.cycle.releases(self.noise_multiplier, steps)
+        return Releases(self.noise_multiplier, self.sample_rate, steps)
 
     @property
     def counts_releases(self) -> bool:

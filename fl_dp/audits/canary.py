@@ -7,7 +7,8 @@ Each canary moves one weight: that between one of these inputs and one unit of t
 
 Under a secure sum the attacker is an insider, who takes the colluders' shares of the noise away.
 
-The bound on ε is from the models as they are sent, after every part of the client's.
+The bound on ε is from the models as they are sent, after every part of the client's. With
+correlated noise, it is from the whitened sums of their noisy gradients.
 """
 
 import math
@@ -17,8 +18,9 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
+from fl_dp.accounting.entry import Entry
 from fl_dp.arrays import Array, beside, namespace
-from fl_dp.audits import gauges, watching
+from fl_dp.audits import gauges, watching, whitening
 from fl_dp.audits.bounds import gaussian_bound, generic_bound
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.sparse import Features, joined, one_each, widened
@@ -93,7 +95,7 @@ class Canary(Audit):
         """Start the sum of the added weights' movements, and the gauges' sums, at zero."""
         weights = len(self._touched_weights(target))
         moves = {"canaries": np.zeros(weights, np.float32)}
-        return moves | gauges.first_memory(len(target.clients), weights)
+        return moves | gauges.first_memory(target, weights)
 
     def observe(self, target: Target, models: Array, round: Round, memory: Memory) -> Memory:
         """Record how far the added weights moved in the models that the participants sent."""
@@ -117,9 +119,7 @@ class Canary(Audit):
             if not has_parts:
                 moves = gauged
         if gauges.measurable(target, round.lr):
-            memory = memory | gauges.measure(
-                target, round, host.index, starts, gauged, touched, memory
-            )
+            memory = gauges.measure(target, round, host.index, starts, gauged, touched, memory)
         if host.index not in participants:
             return memory
         return memory | {"canaries": memory["canaries"] + moves[participants.index(host.index)]}
@@ -130,7 +130,9 @@ class Canary(Audit):
         if not host.schedule.steps:  # it joined no round
             return {"audit/epsilon_lower": 0.0} | verdict(failed=False, sharp=False)
         present = self._toss_coins(target.architecture, target.seed)
-        ranked = present[np.argsort(memory["canaries"][: len(present)])]
+        # Correlated noise cancels in part of the movement, which only the gauges' sum makes use of.
+        moves = memory["of host" if "past" in memory else "canaries"]
+        ranked = present[np.argsort(moves[: len(present)])]
         if self.bound == "generic":
             bound = generic_bound(ranked, host.ledger.training.delta)
         else:
@@ -188,9 +190,22 @@ def _known_noise(target: Target, round: Round, moves: Array, weights: int) -> Ar
     noise = moves - _gauged_moves(target, round, [quiet_lane], quiet)
 
     fraction = target.trust.known_shares / all_clients.members
-    residual = round.streams().generator("insiders").normal(size=weights).astype(np.float32)
+    residual = _unit_residual(all_clients.ledger.training, round, weights).astype(np.float32)
     residual_std = (fraction * (1 - fraction) * (noise**2).mean()) ** 0.5
     return fraction * noise + residual_std * beside(noise, residual)
+
+
+def _unit_residual(entry: Entry, round: Round, weights: int) -> np.ndarray:
+    """Draw standard normals for a round, which are correlated across rounds as the noise is."""
+
+    def normals(number: int) -> np.ndarray:
+        return replace(round.streams(), round=number).generator("insiders").normal(size=weights)
+
+    if not whitening.can_be_whitened(entry):
+        return normals(round.number)
+    loadings = whitening.whitening_of(entry).factor[round.number - 1, : round.number]
+    drawn = np.array([normals(number) for number in range(1, round.number + 1)])
+    return loadings @ drawn / np.linalg.norm(loadings)
 
 
 def _host(target: Target) -> Client:

@@ -6,7 +6,8 @@ round's movement is divided by the noise that the ledger and the settings imply,
 plan is not trusted.
 
 The movement is that of the trained models, before any postprocessor. Where a step has parts of its
-own, it is the sum of the noisy gradients that they were given, as `watching` records it.
+own, it is the sum of the noisy gradients that they were given, as `watching` records it. Noise that
+is correlated across rounds is first made independent, as `whitening` describes.
 
 Throughout, `touched` says for each of the audit's added weights whether a present canary moves it,
 and `host` is the index of the client that has the canaries.
@@ -18,7 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fl_dp.arrays import Array, beside
+from fl_dp.accounting.entry import Entry
+from fl_dp.arrays import Array, beside, namespace
+from fl_dp.audits import whitening
 from fl_dp.audits.watching import squares_of_count_noise
 from fl_dp.federated.audit import Target
 from fl_dp.federated.round import Memory, Round
@@ -52,12 +55,15 @@ class Planned(NamedTuple):
         # The share of each step's movement that the penalties leave by the end of the round.
         surviving = (1 - step.lr * (step.l2 + step.proximal)) ** np.arange(entry.steps_in_a_round)
         noise_growth = float(np.linalg.norm(surviving))
+        gain, spread = 1.0, rate * (1 - rate)
+        if entry.cycle:
+            *_, gain, spread = whitening.whitening_of(entry)
         return cls(
             step_noise=step_noise,
             noise=step_noise * noise_growth,
             decay=step.lr * step.l2 * surviving.sum(),
-            pull=rate * surviving.sum() / (sigma * noise_growth),
-            variance=1 + rate * (1 - rate) / sigma**2,
+            pull=gain * rate * surviving.sum() / (sigma * noise_growth),
+            variance=1 + spread / sigma**2,
         )
 
 
@@ -68,21 +74,31 @@ def measurable(target: Target, lr: float) -> bool:
     the optimiser.
     """
     parts = target.parts
-    if parts.solver or parts.step_noise or target.job.privacy.clipping == "adaptive":
+    if parts.solver or target.job.privacy.clipping == "adaptive":
         return False
     if (parts.step.has_memory or parts.drift) and not parts.of_a_step.are_set:
         return False
     trained = [client for client in target.clients if client.ledger.training.steps]
     return all(
-        client.ledger.training.is_gaussian
+        _is_known(client.ledger.training)
         and Planned.of(target, client, lr).step_noise > _LEAST_NOISE
         for client in trained
     )
 
 
-def first_memory(clients: int, weights: int) -> Memory:
+def _is_known(entry: Entry) -> bool:
+    """Tell whether an entry says what Gaussian noise its steps have."""
+    return whitening.can_be_whitened(entry) if entry.cycle else entry.counts_releases
+
+
+def first_memory(target: Target, weights: int) -> Memory:
     """Return the sums that `measure` adds to, all at zero. Checkpoints store them by these keys."""
-    return {
+    clients, rounds = len(target.clients), target.job.rounds
+    past = {}
+    if target.parts.step_noise and measurable(target, target.parts.step.lr):
+        followed = whitening.followed(target.clients, rounds, weights)
+        past["past"] = np.zeros((len(followed), rounds, weights))  # each round's movements
+    return past | {
         # For each client: its rounds, and the sum over them of its untouched weights' mean square.
         "rounds": np.zeros(clients),
         "squares": np.zeros(clients),
@@ -105,7 +121,7 @@ def measure(
     touched: np.ndarray,
     memory: Memory,
 ) -> Memory:
-    """Add one round's movements to the sums in `memory`, and return the new sums.
+    """Add one round's movements to the sums in `memory`, and return the next memory.
 
     `moves` is (participants, weights). `starts` has the weights before the round, and broadcasts to
     that shape.
@@ -115,6 +131,16 @@ def measure(
     decay_and_noise = beside(moves, np.array([[plan.decay, plan.noise] for plan in plans]))
     decay, noise = decay_and_noise.T[:, :, None]  # each (participants, 1)
     scaled = (moves - decay * starts) / noise
+    emphasis = 1.0  # the weight of this round's movement at the host
+    if target.parts.step_noise:
+        participants, scaled, memory = _whitened(target, round, scaled, memory)
+        if not participants:
+            return memory
+        if host in participants:
+            entry = target.clients[host].ledger.training
+            emphasis = whitening.whitening_of(entry).emphasis[
+                whitening.own_round(entry, round.number)
+            ]
     untouched = scaled[:, beside(scaled, np.flatnonzero(~touched))]  # should be standard normal
 
     clients = beside(scaled, np.array(participants, np.int64))
@@ -125,13 +151,29 @@ def measure(
 
     of_host = memory["of host"] + 0
     if host in participants:
-        of_host = of_host + scaled[participants.index(host)]
+        of_host = of_host + float(emphasis) * scaled[participants.index(host)]
 
     of_all = memory["of all"] + 0
     of_all[0] += (untouched.sum(axis=0) ** 2).mean() / len(participants)
     of_all[1] += 1
     sums = {"rounds": rounds, "squares": squares, "of host": of_host, "of all": of_all}
-    return sums | {"of counts": _with_counts(target, participants, memory["of counts"])}
+    return memory | sums | {"of counts": _with_counts(target, participants, memory["of counts"])}
+
+
+def _whitened(
+    target: Target, round: Round, scaled: Array, memory: Memory
+) -> tuple[list[int], Array, Memory]:
+    """Return the participants that are followed, their whitened movements, and the next memory."""
+    past = memory["past"] + 0
+    followed = whitening.followed(target.clients, *past.shape[1:])
+    by_client = {}
+    for index, moves in zip(round.participants, scaled, strict=True):
+        if index in followed:
+            entry, of_client = target.clients[index].ledger.training, past[followed.index(index)]
+            by_client[index] = whitening.whitened(entry, round.number, moves, of_client)
+    if by_client:
+        scaled = namespace(past).stack(list(by_client.values()))
+    return list(by_client), scaled, memory | {"past": past}
 
 
 def _with_counts(target: Target, participants: list[int], of_counts: Array) -> Array:

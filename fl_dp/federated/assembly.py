@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields, replace
 
 from fl_dp.accounting.budget import Privacy
 from fl_dp.data.dataset import Dataset
+from fl_dp.engines.correlated_steps import CorrelatedSteps
 from fl_dp.errors import FlDpError, require
 from fl_dp.federated.algorithm import Constraint
 from fl_dp.federated.audit import Audit
@@ -17,7 +18,7 @@ from fl_dp.federated.automatic import CLIP_NORM
 from fl_dp.federated.averaging import Averaging
 from fl_dp.federated.job_settings import JobSettings
 from fl_dp.federated.mechanism import JobView
-from fl_dp.federated.parts import Parts, WeightedMean
+from fl_dp.federated.parts import Participation, Parts, WeightedMean
 from fl_dp.federated.statistics import require_declared
 from fl_dp.models.dense import Logistic, Svm
 from fl_dp.models.trees import Trees
@@ -102,6 +103,7 @@ def put_together(job: JobSettings) -> Assembly:
         server_optimizer=Averaging.of(protected.server_optimizer, average, job.rounds),
         controllers=controllers,
         clip_rule=protected.clip_rule if clips or private else None,  # else it is plain SGD
+        step_noise=CorrelatedSteps() if clips and private and mechanism.correlation else None,
     )
     needs_of_parts = (
         *of_algorithm.requirements(plain, "algorithm", job.algorithm, private),
@@ -135,6 +137,7 @@ def check_fit(job: JobSettings, assembly: Assembly) -> None:
     _check_estimator(job, assembly)
     _check_noise(job, assembly)
     _check_clip_rule(job, assembly.parts)
+    _check_correlation(job, assembly)
     _check_schedule(job, assembly.parts)
     require_met(_requirements(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
@@ -290,6 +293,7 @@ def _check_estimator(job: JobSettings, assembly: Assembly) -> None:
         "mechanism=dpsgd or none": is_plain and (is_gaussian or not mechanism.reads),
         "constraint=none": type(job.constraint) is Constraint,
         "audit=none": type(job.audit) is Audit,
+        "mechanism.bands=1": not mechanism.correlation,
         "rounds=1": job.rounds == 1,
         "algorithm.participation=1": job.algorithm.participation == 1,
         "epsilon in place of privacy.noise_multiplier": not privacy.noise_multiplier,
@@ -317,6 +321,20 @@ def _check_noise(job: JobSettings, assembly: Assembly) -> None:
             f"{type(job.mechanism).__name__} reads epsilon, but none of its parts can add noise. "
             "Let `clips` return True, or add such a part in `protect`."
         )
+
+
+def _check_correlation(job: JobSettings, assembly: Assembly) -> None:
+    """Refuse what would leave a step out, since later noise is made of every earlier step's."""
+    if not (assembly.private and job.mechanism.correlation):
+        return
+    if assembly.parts.step_noise and type(assembly.parts.participation) is not Participation:
+        raise FlDpError(
+            f"{type(assembly.parts.participation).__name__} could leave out steps, and correlated "
+            "noise needs them all. Use algorithm.participation, which is planned before training."
+        )
+    dropouts = getattr(job.trust, "dropouts", 0)
+    advice = "correlated noise needs each client's share in every step; use 0."
+    require(not dropouts, "trust.dropouts", dropouts, advice)
 
 
 def _check_clip_rule(job: JobSettings, parts: Parts) -> None:

@@ -16,6 +16,8 @@ from fl_dp.accounting.costs import Gaussian
 from fl_dp.accounting.entry import Entry, Sharing
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.accounting.schedule import Schedule
+from fl_dp.engines.correlated_steps import CorrelatedSteps
+from fl_dp.engines.recurrence import recurrence_of
 from fl_dp.errors import FlDpError
 from fl_dp.federated import recalibration
 from fl_dp.federated.assembly import Assembly
@@ -60,10 +62,14 @@ class Plan:
         """The job's parts and budget."""
         return self.job.assembly
 
-    @property
+    @cached_property
     def parts(self) -> Parts:
-        """The parts of each round."""
-        return self.assembly.parts
+        """The parts of each round. Correlated steps get the memory that these clients need."""
+        parts = self.assembly.parts
+        if not parts.step_noise:
+            return parts
+        schedules = (client.schedule for client in self.clients)
+        return replace(parts, step_noise=CorrelatedSteps.for_all(schedules))
 
     @cached_property
     def with_rows(self) -> list[ClientPlan]:
@@ -293,12 +299,7 @@ def _calibrate(
     steps = replace(steps, clip_norm=_clip_norm(job))
     cost = Gaussian() if assembly.parts.estimator else job.mechanism.cost(view, steps, classes)
     training = cost.calibrate(view.budget, rounds)
-    samples_rows = training.sample_rate < 1 and assembly.unit != "client"
-    if samples_rows and assembly.noise_is_in_postprocessors:
-        raise FlDpError(
-            f"{type(job.mechanism).__name__}.cost claims a sample of the rows, but its noise is "
-            "added to models that were trained on all of them. Return Gaussian()."
-        )
+    _check_cost(job, training)
     queries_share = assembly.statistics_share + assembly.calibration_share
     if schema and assembly.parts.estimator and rounds == 1 and not queries_share:
         return [entry_after(schema, view.budget.epsilon, view.budget.delta)]
@@ -318,10 +319,10 @@ def _calibrate(
         purpose: Gaussian().calibrate(privacy.share(share), releases[purpose])
         for purpose, share in shares.items()
     }
-    if privacy.composes_jointly and training.is_gaussian:
+    if privacy.composes_jointly:
         from fl_dp.accounting.calibration import gaussian_rounds
 
-        if joint := joint_entries_after(schema, privacy, queries_share, training, rounds):
+        if joint := joint_entries_after(schema, privacy, queries_share, cost, training):
             covers = (*shares, SCHEMA) if schema else tuple(shares)
             training = replace(joint[0], details=training.details, covers=covers)
             for purpose, share in shares.items():  # they divide the precision, 1/σ², by shares
@@ -331,6 +332,32 @@ def _calibrate(
     if after_training := of_queries.get(recalibration.KEY):
         of_queries[recalibration.KEY] = replace(after_training, rounds=(job.rounds,))
     return training, *(replace(entry, purpose=purpose) for purpose, entry in of_queries.items())
+
+
+def _check_cost(job: Job, training: Entry) -> None:
+    """Refuse a mechanism's cost if it is not that of the releases which the job would make."""
+    assembly, name = job.assembly, f"{type(job.mechanism).__name__}.cost"
+    samples_rows = training.sample_rate < 1 and assembly.unit != "client"
+    if samples_rows and assembly.noise_is_in_postprocessors:
+        raise FlDpError(
+            f"{name} claims a sample of the rows, but its noise is added to models that were "
+            "trained on all of them. Return Gaussian()."
+        )
+    if (
+        assembly.clips
+        and assembly.private
+        and bool(training.cycle) != bool(assembly.parts.step_noise)
+    ):
+        raise FlDpError(
+            f"{name} must be Correlated if the mechanism has a `correlation`, and only then."
+        )
+    of_replaced = any(term.relation == "REPLACE_ONE" for term in training.stated)
+    if of_replaced and job.mechanism.neighbours != "replace":
+        raise FlDpError(
+            f'{name} has an event that holds only for replaced rows; set `neighbours = "replace"`.'
+        )
+    if training.cycle:
+        recurrence_of(training.cycle.correlation, training.cycle.steps)  # which may need too much
 
 
 def _entries_of_thresholds(job: Job, clients: Sequence[ClientPlan]) -> list[Entry]:

@@ -305,6 +305,7 @@ def test_under_a_secure_sum_the_clients_are_one_client_with_all_their_noise():
     ("changes", "message"),
     [
         ({"mechanism": replace(ADAPT, count_share=1.0)}, "`count_share` above 0 and below 1"),
+        ({"mechanism": replace(ADAPT, bands=4)}, "independent from step to step"),
         (
             {"mechanism": ADAPT, "privacy": replace(budget(), clipping="automatic")},
             "weights the rows in its place",
