@@ -34,6 +34,7 @@ _PLUGINS = Path(__file__).parents[1] / "examples" / "plugins"
 # By file: the setting that a method takes the place of, its class, and that class's arguments.
 _METHODS = {
     "global_adapt": ("mechanism", "GlobalAdapt", (50.0, 1.0, 0.1, 0.05)),
+    "dp_ftrl": ("mechanism", "DpFtrl", ()),
     "low_pass": ("algorithm", "LowPass", ("size", 0.82)),
     "top_k": ("algorithm", "TopK", ("size", 0.05)),
 }

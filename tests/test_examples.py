@@ -57,11 +57,12 @@ def test_published_methods_are_swept_against_dp_sgd_and_pass_their_audits():
         assert len(text.splitlines()) < 40 and re.findall(r"fl_dp\.\w+", text) == ["fl_dp.extend"]
     line = "-m", "--config-dir", "conf", "experiment=against_dpsgd", "hydra.launcher.n_jobs=1"
     smaller = "dataset.train_rows=9000", "model.hidden=[8]", "audit.canaries=400"
-    done = command(*line, "mechanism=dpsgd,global_adapt", "rounds=4", "epsilon=4", *smaller)
+    done = command(*line, "rounds=4", "epsilon=4", *smaller)
     assert done.returncode == 0, done.stderr
     results = fl_dp.load_results("against_dpsgd").set_index(["mechanism", "algorithm"])
-    assert len(results) == 6 and set(results["audit.verdict"]) == {"passed"}
-    assert results["privacy/epsilon"].nunique() == 1 and results["roc_auc"].nunique() == 6
+    assert len(results) == 9 and set(results["audit.verdict"]) == {"passed"}
+    assert results["privacy/epsilon"].between(3.96, 4).all() and results["roc_auc"].nunique() == 9
+    assert results["privacy/epsilon"].drop("dp_ftrl", level=0).nunique() == 1
     assert results["roc_auc"].min() > 0.75
     on_tensor = results.index[results["engine"] == "tensor"]
     assert set(results.index) - set(on_tensor) == {("dpsgd", "fedavg"), ("dpsgd", "top_k")}

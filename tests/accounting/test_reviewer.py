@@ -65,6 +65,12 @@ JOBS = {
     "input": {"mechanism": Input(1.0, 0.3)},
     "objective": {"mechanism": Objective(1, 1, 0.1), "calibration": "auto"},
     "schema": {"epsilon": 1.0, "earlier": (schema_entry(3.0, 1e-5),)},
+    "bands after a schema": {
+        "privacy": PLD,
+        "mechanism": DpSgd(bands=3),
+        "calibration": "auto",
+        "earlier": (replace(schema_entry(0.5, 2e-6), rows="training"),),
+    },
     "none": {"mechanism": PrivacyMechanism()},
 }
 

@@ -3,13 +3,16 @@
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+import dp_accounting as dp
 import numpy as np
 import pandas as pd
 import pytest
 
+import fl_dp
 from fl_dp.accounting.banded import Banded
 from fl_dp.accounting.correlation import Cycle
 from fl_dp.arrays import fetch
+from fl_dp.config.parsing.python import axes_from
 from fl_dp.engines.draws import batch_of
 from fl_dp.errors import FlDpError
 from fl_dp.extend import (
@@ -20,23 +23,29 @@ from fl_dp.extend import (
     DpSgd,
     Finetune,
     Participation,
+    PrivacyMechanism,
     SampledGaussian,
     SecureSum,
+    WholeRun,
 )
 from fl_dp.federated import rounds
 from fl_dp.federated.run import Run
 from fl_dp.federated.server import State
 from fl_dp.federated.training import Training
 from fl_dp.methods.newton.algorithm import Newton
+from fl_dp.network.settings import study_for_sites
 from fl_dp.runner.checkpoint import Checkpoint
 from fl_dp.streams import Streams
 from tests.builders import EQUAL, budget, job, started, synthetic, trained
 from tests.correlated import DpFtrl, Tree, banded_strategy, tree_strategy
+from tests.network.sites import STUDY
+from tests.stored import privacy_of
 
 TENSOR = "tensor", "cpu"
 DATA = synthetic(rows=290)
 BLANK = synthetic(rows=96, features=10_000, density=0)  # so noise alone moves 20,000 weights
 BANDS = DpSgd(bands=3)
+FIXED = replace(budget(), noise_multiplier=2.0)
 BY_CLIENTS = {"mechanism": ClientLevel(0.25, bands=3), "algorithm": EQUAL, "nodes": 24}
 
 
@@ -190,6 +199,55 @@ def test_training_fills_what_the_statistics_leave(mechanism):
     assert ledger.training.covers and 0.99 <= ledger.epsilon() <= 1
 
 
+def test_one_band_is_the_plain_job_and_more_are_stored_with_their_ledger(small):
+    settings = *small, "epsilon=2", "training.batch_size=16"
+    plain = fl_dp.run(*settings)
+    runs = fl_dp.sweep(*settings, "mechanism.bands=1,2", n_jobs=1)
+    one, two = runs.sort_values("mechanism.bands").to_dict("records")
+    assert one["run_id"] == plain["run_id"].item() != two["run_id"]
+    assert (one["engine"], two["engine"]) == ("lanes", "tensor")
+    client = privacy_of(two["run_id"])["clients"][0]
+    assert client["groups"] == 2 and 0.9999 < client["sensitivity"] <= 1
+
+
+def test_the_automatic_rate_and_clip_norm_follow_the_noise_that_stays():
+    def noise_and_step(mechanism):
+        automatic = frozenset({"training.lr", "privacy.clip_norm"})
+        settings = job(0.5, mechanism=mechanism, automatic=automatic, nodes=1, rounds=10)
+        run = Run(settings, synthetic(320))
+        return run.clients[0].ledger.training, run.job.training.lr * run.job.privacy.clip_norm
+
+    (plain, plain_step), (tree, tree_step) = map(noise_and_step, (DpSgd(), DpFtrl()))
+    by_round = np.kron(np.eye(10), np.ones(20)) @ np.linalg.inv(tree_strategy(200))
+    ratio = tree.noise_multiplier * np.linalg.norm(by_round) / (plain.noise_multiplier * 200**0.5)
+    assert ratio > 2 and plain_step / tree_step == pytest.approx(ratio)
+
+
+def test_real_sites_refuse_bands():
+    with pytest.raises(FlDpError, match=r"mechanism\.bands=2"):
+        study_for_sites(axes_from([STUDY | {"mechanism.bands": 2}], {}, sweeps=False))
+
+
+def test_a_mechanism_of_ones_own_can_correlate_what_its_postprocessor_releases():
+    class Updates(PrivacyMechanism):
+        guarantee, reads = "proved", ("epsilon", "delta")
+
+        def cost(self, job, schedule, classes):
+            return Correlated(Tree())
+
+        def protect(self, parts, job):
+            return replace(parts, postprocessors=(self.send,))
+
+        def send(self, models, round):  # in two halves, which must not share their noise
+            private, nothing = round.private_sum(0), np.zeros(models.shape[1] // 2)
+            halves = [private.release(nothing, 1.0, 0.5) for _ in range(2)]
+            return round.weights + np.concatenate(halves)[None]
+
+    run, moves = moves_by_round(job(mechanism=Updates(), nodes=1, rounds=7), ("lanes", "cpu"))
+    unit = tree_strategy(7) @ moves / (run.clients[0].ledger.training.noise_multiplier * 2**0.5)
+    assert_white(np.vstack(np.split(unit, 2, axis=1)))
+
+
 class Half(Participation):
     def sample(self, round):
         return round.scheduled[::2]
@@ -216,6 +274,14 @@ class Distant(Correlation):
         return {step: 1.0} | ({step - 300: -0.5} if step >= 300 else {})
 
 
+class OfReplaced(DpSgd):
+    def cost(self, job, schedule, classes):
+        def event(sigma):
+            return dp.SampledWithoutReplacementDpEvent(100, 10, dp.GaussianDpEvent(sigma))
+
+        return WholeRun(event, SampledGaussian(schedule.sample_rate, schedule.steps))
+
+
 class Forgetless(DpSgd):
     correlation = Distant()
 
@@ -232,6 +298,10 @@ class Forgetless(DpSgd):
         (lambda: {"algorithm": Newton("size"), "rounds": 1, "l2": 0}, "mechanism.bands=1"),
         (lambda: {"mechanism": Undeclared()}, "Undeclared.cost must be Correlated"),
         (lambda: {"mechanism": Uncharged()}, "Uncharged.cost must be Correlated"),
+        (
+            lambda: {"mechanism": OfReplaced(), "privacy": FIXED, "nodes": 1},
+            "only for replaced rows",
+        ),
         (lambda: {"mechanism": Forgetless(), "rounds": 100}, "300 earlier vectors"),
     ],
 )
