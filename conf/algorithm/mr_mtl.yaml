@@ -1,2 +1,2 @@
 _target_: fl_dp.methods.personal.MrMtl
-strength: 1
+strength: auto

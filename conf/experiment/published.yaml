@@ -42,6 +42,7 @@ hydra:
         dataset.split_seed: range(5)
         model: logistic
         algorithm: fedavg,local,mr_mtl
+        algorithm.strength: 1
         epsilon: 6
         privacy.delta: 1e-3
         privacy.clip_norm: 1

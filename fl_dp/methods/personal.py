@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from fl_dp.federated.round import Memory, Round
 from fl_dp.federated.training import require_count
 from fl_dp.methods.local import Local
 
+_STRENGTH_WITHOUT_NOISE = 1.0
+
 
 @dataclass(frozen=True)
 class MrMtl(Local):
@@ -23,27 +25,47 @@ class MrMtl(Local):
     that have been released, and the pull is added after clipping and noising, so it is free.
     """
 
-    strength: float
+    strength: float | Literal["auto"]  # λ; the plan turns `auto` into a number
 
     communicates: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        advice = "give zero or a positive number."
-        require(0 <= self.strength < math.inf, "algorithm.strength", self.strength, advice)
+        valid = self.strength == "auto" or 0 <= self.strength < math.inf
+        advice = "give zero, a positive number, or auto."
+        require(valid, "algorithm.strength", self.strength, advice)
+
+    @property
+    def _strength(self) -> float:
+        return _STRENGTH_WITHOUT_NOISE if self.strength == "auto" else self.strength
+
+    def for_noise(self, step_noise: float, clients: int) -> "MrMtl":
+        """Raise an automatic strength with a client's noise, and with how much a mean removes.
+
+        Liu et al. show that the best λ rises with the noise. This rule's form was chosen on the
+        validation rows of School and Heart Disease.
+        """
+        if self.strength != "auto":
+            return self
+        for_noise = float(step_noise) * math.sqrt(clients)
+        return replace(self, strength=_STRENGTH_WITHOUT_NOISE + for_noise)
 
     def configure(self, parts: Parts) -> Parts:
-        """The pull is a proximal term and a drift."""
-        step = replace(parts.step, proximal=self.strength)
+        """Add the pull to the local steps, as a proximal term and a drift."""
+        step = replace(parts.step, proximal=self._strength)
         return replace(parts, aggregator=self, step=step, drift=self._pull)
 
     def _pull(self, round: Round, memory: Memory) -> Array:
-        """The drift that moves the engine's pull from each client's own start to their mean."""
+        """Return the drift that moves the engine's pull from a client's own start to the mean."""
         if (models := round.weights).ndim == 1:
             return None
-        return self.strength * (models - self.shared(models, round.sizes[round.participants]))
+        return self._strength * (models - self.shared(models, round.sizes[round.participants]))
+
+    def metrics(self, memory: Memory) -> dict[str, float]:
+        """Log the strength that was used."""
+        return {"training/strength": self._strength}
 
     def shared(self, models: Array, sizes: np.ndarray) -> Array:
-        """The weighted mean of the clients' models."""
+        """Return the weighted mean of the clients' models."""
         shares = WeightedMean(self.weighting).base_shares(sizes)
         return beside(models, (shares / shares.sum()).astype(np.float32)) @ models
 
@@ -61,5 +83,5 @@ class Finetune(Algorithm):
         require(0 < self.lr < math.inf, "algorithm.lr", self.lr, "give a positive number.")
 
     def configure(self, parts: Parts) -> Parts:
-        """It adds the rounds of fine-tuning."""
+        """Add the rounds of fine-tuning."""
         return replace(parts, finetuning=Finetuning(self.rounds, self.lr, self.noise))

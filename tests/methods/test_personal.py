@@ -40,6 +40,21 @@ def test_mr_mtl_pulls_each_model_towards_the_clients_mean():
     np.testing.assert_allclose(shared, np.average(models, axis=0, weights=sizes), atol=1e-5)
 
 
+def test_an_automatic_strength_holds_noisy_models_together_and_is_logged():
+    def run_with(strength, epsilon):
+        settings = job(epsilon, 0.1, nodes=30, rounds=20, algorithm=MrMtl("size", strength))
+        return trained(synthetic(rows=900, features=20), settings)
+
+    def scatter(run):
+        return np.std(np.asarray(run.state.weights), axis=0).mean()
+
+    noisy, quiet = run_with("auto", 1), run_with("auto", math.inf)
+    strength = noisy.state.history[-1]["training/strength"]
+    assert strength > 2 and quiet.state.history[-1]["training/strength"] == 1
+    np.testing.assert_array_equal(noisy.state.weights, run_with(strength, 1).state.weights)
+    assert scatter(noisy) < 0.75 * scatter(run_with(1, 1))
+
+
 @pytest.mark.parametrize("changes", [{}, {"trust": SecureSum(colluders=1, dropouts=0, steps=2)}])
 def test_fine_tuning_without_noise_leaves_the_shared_model_and_its_ledger_as_they_were(changes):
     settings = job(batch_size=90, l2=0, **changes)
