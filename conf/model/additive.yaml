@@ -1,3 +1,6 @@
 _target_: fl_dp.models.additive.Additive
 knots: auto
-smoothing: 0.03
+smoothing: auto
+tuned:
+  any:
+    training: {local_epochs: auto}

@@ -15,6 +15,7 @@ from fl_dp.federated.parts import Aggregator, Parts, WeightedMean
 from fl_dp.gate.client import ClientPlan
 
 RATE, CLIP_NORM, DELTA = "training.lr", "privacy.clip_norm", "privacy.delta"
+EPOCHS = "training.local_epochs"
 PROVISIONAL = {RATE: 0.5, CLIP_NORM: 4.0, DELTA: 1e-5}  # what a job holds until its sizes are known
 
 _NOISE_IN_A_WEIGHT = 0.1

@@ -12,6 +12,7 @@ import pandas as pd
 
 from fl_dp.arrays import Array, beside, fetch
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.encoding.knots import continuous_curves
 from fl_dp.engines.lane import Engine, Lane, Trained
 from fl_dp.engines.trees import grow_trees
 from fl_dp.federated import recalibration
@@ -24,7 +25,7 @@ from fl_dp.federated.server import Server, State
 from fl_dp.federated.simulated import SimulatedClients
 from fl_dp.gate.query import Answers, Public, Query
 from fl_dp.models.additive import Additive, Smoother
-from fl_dp.models.fitted import Fitted, Head, fitted_with
+from fl_dp.models.fitted import Fitted, FittedNetwork, Head, fitted_with
 from fl_dp.models.trees import FittedTrees, Forest
 from fl_dp.streams import Secret, Streams
 from fl_dp.tasks.task import Task
@@ -110,10 +111,14 @@ class Run:
         return SimulatedClients(job, self.source, dealt, seed, self._setup_streams, whole)
 
     def _smoother(self) -> Smoother | None:
-        model, curves = self.job.model, self.data.encoding.curves
-        if isinstance(model, Additive) and model.smoothing and curves:
-            return Smoother(curves, self.data.width, model.smoothing)
-        return None
+        model, encoding = self.job.model, self.data.encoding
+        if not isinstance(model, Additive) or not model.smoothing:
+            return None
+        curves = continuous_curves(encoding) if model.smoothing == "auto" else encoding.curves
+        if not curves:
+            return None
+        weight = model.smoothing_for(self.plan.path / self.job.rounds)
+        return Smoother(curves, self.data.width, weight)
 
     def _with_all_memory(self, state: State) -> State:
         """The state without its folds' memory, and with the first value of whatever it lacks."""
@@ -305,6 +310,9 @@ class Run:
             model = trained
         else:
             model = fitted_with(self.architecture, trained, self.source.width)
+        if self.source.stretch is not None:
+            assert isinstance(model, FittedNetwork)
+            model = model.with_stretch(self.source.stretch)
         task = self.job.task
         if not fit and type(task).link is Task.link:
             return model

@@ -95,7 +95,7 @@ class SimulatedClients:
             clients=counts,
             classes=outputs,
             weights=len(self.architecture.order()),
-            squared_norm=1 + (source.encoding.squared_norm or source.width),
+            squared_norm=_squared_norm(job, source),
             planted={i: count_units(indices, people) - counts[i] for i, indices in enumerate(rows)},
             budgets=budgets_by_client(job, source),
         )
@@ -322,3 +322,15 @@ class SimulatedClients:
         both_ways = BYTES_IN_A_NUMBER * models_down * plan.weights + message_bytes
         self._traffic.exchanges += exchanges
         self._traffic.bytes += senders * exchanges * both_ways
+
+
+def _squared_norm(job: Job, source: Dataset) -> float:
+    """Return a rough squared norm of a row with its bias input, from which a safe rate follows.
+
+    A level that is rare overall may be in all of one client's rows. Unless that client's gradients
+    are clipped, the rate must allow for the level's stretch, or its steps would diverge.
+    """
+    squared_norm = 1 + (source.encoding.squared_norm or source.width)
+    if source.stretch is None or job.assembly.clips:
+        return squared_norm
+    return squared_norm + float(source.stretch.max()) ** 2

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from fl_dp.models.dense import Logistic
 
 _MOST_KNOTS = 64
 _MOST_AUTOMATIC_KNOTS = 16
+# The weight of the roughness beside a row's mean loss, and the most that it may have in a round.
+_ROUGHNESS, _MOST_AUTOMATIC_SMOOTHING = 0.004, 0.05
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,13 @@ class Additive(Logistic):
     """A linear model whose encoding turns each number into hat functions, one for each knot."""
 
     knots: int | Literal["auto"]
-    smoothing: float = 0.0  # the weight of the penalty on roughness, in each round
+    smoothing: float | Literal["auto"] = 0.0  # the weight of the roughness, in each round
+
+    revision: ClassVar[int] = 2  # of the rules for the knots, and for the stretch of rare levels
 
     def __post_init__(self) -> None:
-        advice = "give zero or a positive number."
-        require(0 <= self.smoothing < math.inf, "model.smoothing", self.smoothing, advice)
+        valid = self.smoothing == "auto" or 0 <= self.smoothing < math.inf
+        require(valid, "model.smoothing", self.smoothing, "give zero, a positive number, or auto.")
         valid = self.knots == "auto" or 2 <= self.knots <= _MOST_KNOTS
         require(valid, "model.knots", self.knots, f"give 2 to {_MOST_KNOTS}, or auto.")
 
@@ -40,6 +44,16 @@ class Additive(Logistic):
         sampling_error = math.sqrt(rows) / 8
         signal_to_noise = rows / math.hypot(noise, sampling_error)
         return min(max(round(signal_to_noise ** (1 / 3)), 2), _MOST_AUTOMATIC_KNOTS)
+
+    def smoothing_for(self, path: float) -> float:
+        """Choose the penalty's weight for a round whose steps' rates add up to `path`.
+
+        With `smoothing=auto` it is in proportion to that path. Noise calls for short steps, and a
+        fixed weight would then flatten a curve faster than the rows can bend it.
+        """
+        if self.smoothing != "auto":
+            return self.smoothing
+        return min(_ROUGHNESS * path, _MOST_AUTOMATIC_SMOOTHING)
 
 
 class Smoother:

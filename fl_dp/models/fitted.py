@@ -92,6 +92,12 @@ class FittedNetwork:
         last[:, -1] = last[:, -1] @ matrix + offsets
         return replace(self, weights=weights)
 
+    def with_stretch(self, factors: np.ndarray) -> "FittedNetwork":
+        """Return the network for plain features, where this one takes them times `factors`."""
+        description, arrays = self.export()
+        arrays["0.weight"] = arrays["0.weight"] * factors
+        return self.from_export(description, arrays)
+
     def narrowed(self, width: int) -> "FittedNetwork":
         """Return the network of the first `width` features, as if the others were always zero."""
         description, arrays = self.export()

@@ -117,4 +117,4 @@ def test_a_release_has_knots_that_read_no_row_and_curves_that_give_its_predictio
     expected = fl_dp.load_model(run).predict_proba(rows)[:, 1]
     np.testing.assert_allclose(1 / (1 + np.exp(-odds)), expected, atol=1e-5)
     scored = subprocess.run([sys.executable, out / "score.py", "people.csv"], capture_output=True)
-    np.testing.assert_allclose(pd.read_csv(BytesIO(scored.stdout)).iloc[:, -1], expected, atol=1e-5)
+    np.testing.assert_allclose(pd.read_csv(BytesIO(scored.stdout)).iloc[:, -2], expected, atol=1e-5)

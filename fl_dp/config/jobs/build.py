@@ -19,6 +19,7 @@ from fl_dp.config.composing.construct import (
     locate,
 )
 from fl_dp.config.jobs.defaults import (
+    automatic_epochs,
     automatic_options,
     default_client_column,
     drop_declared_schema,
@@ -36,7 +37,7 @@ from fl_dp.data.splitting.validation import Validation
 from fl_dp.errors import FlDpError, require
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.metrics import BUILT_IN
-from fl_dp.federated.automatic import PROVISIONAL
+from fl_dp.federated.automatic import EPOCHS, PROVISIONAL
 from fl_dp.federated.job import Job
 from fl_dp.federated.training import Training
 from fl_dp.tasks.classification import Classification
@@ -113,7 +114,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     stated_unit = tree["privacy"]["unit"] != "auto"
     tree["privacy"]["unit"] = unit_of(tree)
     _fill_defaults(tree, traits)
-    automatic = _take_automatic(tree)
+    automatic = _take_automatic(tree, automatic_epochs(tree, mechanism, basics))
     # A user's dataset may have a setting of the same name as a further one, which stays its own.
     source_fields = field_names(kinds["dataset"])
     further = {key: value for key, value in tree["dataset"].items() if key not in source_fields}
@@ -284,7 +285,7 @@ def _fill_defaults(tree: Tree, traits: set[str]) -> None:
 
     A rule applies if the job has all the traits in its name. The last one that applies wins.
     """
-    groups = "dataset", "algorithm", "mechanism", "trust", "audit", "decision", "tune"
+    groups = "model", "dataset", "algorithm", "mechanism", "trust", "audit", "decision", "tune"
     owners = tree, *(tree[group] for group in groups)
     rules = [rule for owner in owners for rule in owner.get("tuned", {}).items()]
     for condition, sections in reversed(rules):
@@ -293,10 +294,13 @@ def _fill_defaults(tree: Tree, traits: set[str]) -> None:
                 tree[section] |= {k: v for k, v in values.items() if tree[section].get(k) is None}
 
 
-def _take_automatic(tree: Tree) -> frozenset[str]:
-    """Return the keys of the settings that are `auto`, and give each a provisional number."""
+def _take_automatic(tree: Tree, epochs: int) -> frozenset[str]:
+    """Return the keys of the settings that are `auto`, and give each a number.
+
+    All but that of the local epochs are provisional.
+    """
     automatic = set()
-    for key, number in PROVISIONAL.items():
+    for key, number in (PROVISIONAL | {EPOCHS: epochs}).items():
         section, name = key.split(".")
         if tree[section].get(name) == "auto":
             tree[section][name] = number

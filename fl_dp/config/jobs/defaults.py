@@ -3,10 +3,11 @@
 `tree` is always a job's composed settings, and `assignment` the values that the sweep gave it.
 """
 
+import math
 from typing import Any
 
 from fl_dp.config.composing.composer import Composer, Tree
-from fl_dp.config.composing.construct import construct, field_names, locate
+from fl_dp.config.composing.construct import Basics, construct, field_names, locate
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.partitions import Column
 from fl_dp.data.reading import cells
@@ -14,8 +15,10 @@ from fl_dp.data.settings import marks_by_column
 from fl_dp.data.source import Source
 from fl_dp.errors import require
 from fl_dp.federated.job import Job
+from fl_dp.federated.mechanism import PrivacyMechanism
 
 _ASK_FOR_AN_MLP = {"model.hidden", "model.activation", "model._target_", "training.loss"}
+_EPOCHS_TO_CONVERGE, _MOST_LOCAL_EPOCHS = 160, 8  # in a run, and in a round
 
 
 def automatic_options(tree: Tree, assignment: Tree) -> Tree:
@@ -108,6 +111,23 @@ def set_secret_defaults(tree: Tree, source: Any) -> None:
         tree["dataset"].setdefault("split", "coins")
         if not tree["privacy"]["noise_multiplier"]:  # which leaves no budget for a schema
             tree["dataset"].setdefault("schema", "private")
+
+
+def automatic_epochs(tree: Tree, mechanism: PrivacyMechanism, basics: Basics) -> int:
+    """Return the number that `training.local_epochs=auto` stands for.
+
+    Without DP, further epochs cost only time, and a rare level needs them: to reach its risk, and
+    to average out which of its rows were drawn. Under DP the noise decides how far a run gets. A
+    job also keeps one epoch if the user has set its steps or their rate, or if it encodes texts or
+    images, which it would overfit.
+    """
+    training = tree["training"]
+    has_noise = basics.epsilon != math.inf and "epsilon" in mechanism.reads
+    has_set_steps = training["lr"] != "auto" or training["local_steps"] is not None
+    encodes = tree["encoder"]["name"] != "auto"
+    if has_noise or mechanism.clips(basics.epsilon) or has_set_steps or encodes:
+        return 1
+    return min(math.ceil(_EPOCHS_TO_CONVERGE / max(basics.rounds, 1)), _MOST_LOCAL_EPOCHS)
 
 
 def unit_of(tree: Tree) -> object:
