@@ -118,28 +118,27 @@ def _columns(about: About) -> Iterator[str]:
     yield _aligned([row for row in rows if len(rows) > 1])
     if not all(isinstance(feature, Category) for feature in encoding.features):
         yield (
-            "A number outside its range counts as the nearer end. An estimated range is rough, and "
-            "may leave out the rarest values. Where no unit is given, ask the model's author."
+            "A number outside its range counts as the nearer end. An undeclared range is "
+            "rough, and may leave out the rarest values. Where no unit is given, ask the model's "
+            "author."
         )
     if any(isinstance(feature, Category) for feature in encoding.features):
         yield (
             "**What was merged:** all the values that a column does not list count as one, so the "
-            "model cannot tell them apart. Where the list was estimated, they include any that "
+            "model cannot tell them apart. Unless the list was declared, they include any that "
             "were too rare to show, and naming those would give rows away."
         )
 
 
 def _values(feature: Feature, card: dict[str, Any]) -> str:
-    """Give a column's range or its categories, and where they came from if that is known."""
+    """Give a column's range or its categories, and say if the settings declared them."""
     if isinstance(feature, Category):
         values = f"{_quoted([name for name in feature.names if name])}, others merged"
     elif feature.reader == "year":
         values = f"dates in the years {range_in_words(feature)}"
     else:
         values = range_in_words(feature)
-    if "declared" not in card:
-        return values
-    return f"{values} ({'declared' if feature.column in card['declared'] else 'estimated'})"
+    return f"{values} (declared)" if feature.column in card.get("declared", ()) else values
 
 
 def _scores(about: About) -> Iterator[str]:

@@ -506,6 +506,7 @@ main <- function(arguments) {
 
 if (sys.nframe() == 0) {
   tryCatch(main(commandArgs(trailingOnly = TRUE)), error = function(error) {
+    if (grepl("SIGPIPE", conditionMessage(error))) quit()  # as after `| head`
     message("Cannot score the file: ", conditionMessage(error))
     quit(status = 1)
   })

@@ -17,7 +17,7 @@ _PURPOSES = {
     "statistics": "counts that steered training",
     "calibration": "the intercept and slope that recalibrate it",
     "thresholds": "the thresholds for predictions",
-    "scores": "counts behind the model's card: its scores, and what is usual in a column",
+    "scores": "counts from which the model's card was estimated",
     "schema": "what was not declared: classes, groups, categories, ranges, formats and centres",
     "description": "the counts and sums from which the table and any curves follow",
 }

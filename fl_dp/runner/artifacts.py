@@ -1,6 +1,7 @@
 """The files that a finished run keeps."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -21,6 +22,7 @@ from fl_dp.evaluation.stored_metrics import stored_columns
 from fl_dp.federated.dealing import training_owners
 from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import chosen_in
+from fl_dp.runner.card import card_of
 from fl_dp.runner.model_files import ClientModels, StoredModel, write_json
 from fl_dp.runner.spec import JobSpec
 from fl_dp.spreadsheet import write_csv
@@ -57,6 +59,7 @@ def write_artifacts(folder: Path, spec: JobSpec, run: Run, final: Final) -> dict
     write_json(folder / "privacy.json", privacy | {"schema": schema})
     names = _client_names(run, named)
     model = _stored_model(run, final.models, brief_privacy(privacy), spec.model_digest)
+    model = replace(model, card=card_of(run, final.models, settings["dataset"]))
     model.save(folder / "model", _client_models(run, final.models, names))
     if (effects := run.effects()) is not None:
         write_csv(effects, folder / EFFECTS)

@@ -15,6 +15,7 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.jobs.short_names import short_names
 from fl_dp.data.dataset import Dataset
 from fl_dp.identity import digest, is_users, own_code
+from fl_dp.runner.card import job_with_scores
 from fl_dp.runner.estimating import estimates_schema
 from fl_dp.runner.loading import Loaded
 from fl_dp.runner.origins import Origins
@@ -146,7 +147,7 @@ def _spec(
         id=job_id,
         name=run_name(setup, varied_keys),
         short_name="",  # which depends on the other jobs
-        job=setup.job,
+        job=job_with_scores(setup),
         data_key=_data_key(setup, data),
         settings=setup.settings,
         params=setup.params,

@@ -11,6 +11,7 @@ import torch
 import fl_dp
 from tests.builders import people
 from tests.models.test_rows_apart import WeightUsedTwice
+from tests.stored import artifact
 
 pytestmark = pytest.mark.slow
 
@@ -145,13 +146,15 @@ def test_no_setting_makes_an_export_that_its_statement_does_not_cover(small, set
     assert "was forced" in exported(run, force=True)
 
 
-def test_a_secret_search_keeps_its_jobs_rows_and_the_statement_gives_the_schemas_cost(small):
+def test_a_secret_search_keeps_its_jobs_rows_and_the_schema_keeps_to_its_share(small):
     people(4000).to_csv("people.csv", index=False)
     tuned = "tune=grid", "tune.space.training.lr=[0.1,0.3]", "dataset.schema_share=0.5"
     run = fl_dp.run(*small, *tuned, "seed=null").iloc[0]
     assert set(fl_dp.load_results(trials=True)["data.rows"]) == {run["data.rows"]}
     assert run["privacy/epsilon_with_tuning"] > 10 and run["privacy.guarantee"] == "simulated"
-    assert "centres | ε = 5 and δ = 5e-06 |" in exported(run)
+    assert "card was estimated | ε = 10 and δ = 1e-05 |" in exported(run)
+    stored = artifact(releases()["run_id"].item(), "privacy.json")
+    assert json.loads(stored.read_bytes())["schema"]["epsilon"] <= 5
 
 
 def test_an_export_without_a_run_needs_a_stated_epsilon(small):

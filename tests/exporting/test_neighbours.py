@@ -61,12 +61,20 @@ def split(files):
     if "groups" in about:
         about["groups"]["rules"] = list(about["groups"]["rules"])
     texts = {name: text for name, text in files.items() if name.endswith((".md", ".py"))}
-    texts["privacy.md"] = re.sub(rb"\d+ other runs?", b"", texts["privacy.md"])
+    texts["privacy.md"] = re.sub(rb"\d+ other runs?|at most \S+%", b"", texts["privacy.md"])
+    # The card's numbers are noisy, and so is the number of points on its calibration curve.
+    card = about["card"]
+    card["size"], card["usual"] = None, list(card["usual"])
+    card["scores"] = [name for name in card["scores"] if "curve" not in name]
+    page = re.sub(rb"(?m)^\| \d.*\n|(?<=\w) \| (-?\d|The noisy counts).*", b"", texts["README.md"])
+    texts["README.md"] = re.sub(rb"-?\d[\d.,]*", b"0", page)
     return (sorted(files), about, texts), np.array(ranges)
 
 
 def assert_alike(files, usual):
     (exact, ranges), (usual_exact, usual_ranges) = split(files), split(usual)
+    for name, text in exact[2].items():  # which shows the line that differs
+        assert text.splitlines() == usual_exact[2][name].splitlines()
     assert exact == usual_exact
     np.testing.assert_allclose(ranges, usual_ranges, atol=0.8)
     with zipfile.ZipFile("out/model.pt2") as archive:
