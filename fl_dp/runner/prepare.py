@@ -204,6 +204,7 @@ def _data_key(setup: Setup, data: Dataset) -> str:
         [source.__qualname__, *own_code([source])],
         data.encoding.to_json() if encoding_varies else None,
         data.encoded,
+        None if data.stretch is None else data.stretch.tolist(),
         _held_out_digest(data),
     )
 
