@@ -5,14 +5,17 @@ A job's forecast is the same job with that estimate. Its noise is seeded and it 
 held-out rows, so the two can be compared row by row.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from fl_dp.config.jobs.setup import Setup
+from fl_dp.data.losses import losses
 from fl_dp.data.source import Source
 from fl_dp.errors import FlDpError
 from fl_dp.runner.loading import Loaded, Loader
+from fl_dp.tasks.task import first_few
 
 
 class Forecasts(NamedTuple):
@@ -69,20 +72,26 @@ def _forecast_of(setup: Setup) -> Setup:
 
 
 def warnings_of(forecasts: Forecasts, jobs: Mapping[Setup, Loaded]) -> Iterator[str]:
-    """Say at which budgets a release would be refused, or would lose what the study's model has."""
-    budgets_by_text: dict[str, dict[str, None]] = {}
+    """Say, for each budget, whether a release would be refused or would lose any columns' detail.
+
+    What is lost differs between seeds, and the warning names every column that any of them lost.
+    """
+    refused: dict[float, str] = {}
+    coarser: dict[float, dict[str, str]] = defaultdict(dict)
     for asked, job in jobs.items():
-        if reason := forecasts.refusals.get(asked):
-            text = f"would be refused, so the study may promise too much. {reason}"
-        elif asked in forecasts.loaded and (lost := _lost(job, forecasts.loaded[asked])):
-            text = f"would leave out {lost}, unless you declare them."
-        else:
-            continue
-        budgets_by_text.setdefault(text, {})[f"{asked.job.privacy.epsilon:g}"] = None
-    for text, budgets in budgets_by_text.items():
-        yield f"At ε = {', '.join(budgets)}, a release {text}"
-
-
-def _lost(job: Loaded, forecast: Loaded) -> str:
-    kept = forecast.data.encoding.columns
-    return ", ".join(str(column) for column in job.data.encoding.columns if column not in kept)
+        budget = asked.job.privacy.epsilon
+        if asked in forecasts.refusals:
+            refused.setdefault(budget, forecasts.refusals[asked])
+        elif asked in forecasts.loaded:
+            coarser[budget] |= losses(job.data.encoding, forecasts.loaded[asked].data.encoding)
+    for budget, reason in refused.items():
+        yield (
+            f"At ε = {budget:g}, a release would be refused, so the study may promise too much. "
+            f"{reason}"
+        )
+    for budget, columns in coarser.items():
+        if columns and budget not in refused:
+            yield (
+                f"At ε = {budget:g}, a release may drop these columns or merge their rare values, "
+                f"unless you declare them: {first_few(list(columns))}."
+            )

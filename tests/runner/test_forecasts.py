@@ -58,3 +58,9 @@ def test_a_public_dataset_is_foretold_only_on_request():
     study = {"dataset.train_rows": 3000, "model": "logistic", "nodes": 2, "rounds": 1}
     assert "release/roc_auc" not in fl_dp.run(study)
     assert fl_dp.run(study, forecast=True)["release/roc_auc"].item() > 0.5
+
+
+def test_a_study_names_the_column_whose_rare_values_a_release_would_merge(capsys):
+    table = clinic(4000).assign(ward=[f"ward {row % 200 // 4}" for row in range(4000)])
+    fl_dp.run(STUDY, data=table, epsilon=0.5)
+    assert "merge their rare values, unless you declare them: ward." in capsys.readouterr().err
