@@ -48,7 +48,7 @@ class Request(NamedTuple):
         network = network_of(model)
         if has_step_parts and not isinstance(model, Network):
             network = None
-        if engine == "opacus" or not (network or _tensor_engine_runs(model)):
+        if engine == "opacus" or (not network and tensor_obstacle(model)):
             return cls(("opacus",), "opacus", device)
         if not network:
             return cls(("modules",), "modules", device)
@@ -76,10 +76,11 @@ def network_of(model: Architecture) -> Network | None:
     return stack.network if (stack := getattr(model, "stack", None)) else None
 
 
-def _tensor_engine_runs(model: Any) -> bool:
-    from fl_dp.engines.tensor.support import supports
+def tensor_obstacle(model: Any) -> str:
+    """Say why the tensor engine cannot follow a user's module. It is empty if it can."""
+    from fl_dp.engines.tensor.support import obstacle
 
-    return supports(model)
+    return obstacle(model)
 
 
 @cache

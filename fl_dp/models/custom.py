@@ -283,6 +283,11 @@ class Wrapped:
             rebuilt = self._model.construct(*self._sizes)
         return repeatable_base(as_written(self._module), as_written(rebuilt))
 
+    @property
+    def pickles_base(self) -> bool:
+        """Whether each run stores a large frozen base after all, within its pickled module."""
+        return isinstance(self._model.factory, Instance) and has_large_base(self._module)
+
     def require_known_ids(self, features: np.ndarray, name: str) -> None:
         """Raise `FlDpError` if the features hold an id or other value that the module refuses."""
         require_known_ids(self._module, torch.tensor(features).reshape(-1, *self.shape), name)

@@ -11,7 +11,7 @@ from fl_dp.data.checks import about_people, lost_categories, warnings_about
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.reading import cells
 from fl_dp.data.source import Source
-from fl_dp.engines.select import Request, gpus
+from fl_dp.engines.select import Request, gpus, tensor_obstacle
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.federated.automatic import CLIP_NORM, RATE
 from fl_dp.federated.averaging import Averaging
@@ -82,13 +82,13 @@ def _details(data: Dataset, task: Task) -> Iterator[str]:
 
 def of_job(setup: Setup, data: Dataset, model: Architecture, request: Request) -> Iterator[Finding]:
     """Tell what a job's settings imply for its privacy and its speed."""
-    for note in _notes(setup, data, request):
+    for note in _notes(setup, data, model, request):
         yield Finding(f"  {note}")
     for warning in _warnings(setup, model):
         yield Finding(warning, "warning")
 
 
-def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
+def _notes(setup: Setup, data: Dataset, model: Architecture, request: Request) -> Iterator[str]:
     job, assembly = setup.job, setup.assembly
     if fewer := data.about_sites:
         yield fewer
@@ -118,6 +118,11 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
             f"{data.validation_rows:,} of the training rows are set aside for validation. They are "
             f"the server's, and ε does not cover them{but}"
         )
+    if getattr(model, "pickles_base", False):
+        yield (
+            "the model was given already built, so every run stores its frozen weights. Give its "
+            "class, or a function that builds it, and a run stores only what it trains"
+        )
     if (
         job.engine not in ("auto", "lanes")
         or assembly.parts.solver
@@ -125,7 +130,10 @@ def _notes(setup: Setup, data: Dataset, request: Request) -> Iterator[str]:
     ):
         return
     if request.cpu_engine == "opacus":
-        yield "the tensor engine cannot follow the model, so it takes the slower opacus engine"
+        yield (
+            f"the tensor engine cannot follow the model, since {tensor_obstacle(model)}. So it "
+            "takes the slower opacus engine"
+        )
     elif request.cpu_engine == "modules":
         why = "has its own loss" if setup.own_loss else "is no plain stack of dense layers"
         yield f"the model {why}, so it takes the tensor engine"

@@ -80,10 +80,11 @@ def test_an_export_holds_the_base_and_a_changed_one_is_refused(small):
 
 
 @pytest.mark.slow
-def test_a_module_that_came_built_keeps_its_base_in_its_pickle_alone(small):
+def test_a_module_that_came_built_keeps_its_base_in_its_pickle_alone(small, capsys):
     first = fl_dp.run(*small, rounds=1).iloc[0]
     net = Based(fl_dp.load_model(first).encode(people(1)).shape[1], 2)
     run = fl_dp.run(*small, model=net, rounds=1).iloc[0]
+    assert "every run stores its frozen weights" in capsys.readouterr().out
     assert stored_bytes(run) < 1.2 * 2 * 4 * WIDTH**2
     assert fl_dp.load_model(run).module().mixing.equal(net.mixing)
 

@@ -35,11 +35,6 @@ class _WithoutDropout(TorchFunctionMode):
         return args[0] * 1 if dropout_rate(func, kwargs) else func(*args, **kwargs)
 
 
-def supports(model: Wrapped) -> bool:
-    """Whether the tensor engine gives the reference's gradients for this module."""
-    return not obstacle(model)
-
-
 @lru_cache(8)
 def obstacle(model: Wrapped) -> str:
     """Say why the tensor engine cannot follow this module, or return an empty string if it can.
