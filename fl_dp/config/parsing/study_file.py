@@ -64,7 +64,7 @@ def _located(key: str, value: Any, folder: Path) -> Any:
         return Written(_axes(value, folder))
     if isinstance(value, dict) and "." not in key:
         return {name: _located(f"{key}.{name}", item, folder) for name, item in value.items()}
-    if key in _PATHS and isinstance(value, str) and not value.startswith("${"):
+    if key in _PATHS and isinstance(value, str) and not value.startswith(("${", "hf://")):
         return str(folder / Path(value).expanduser())
     if key == "tracking.uri" and str(value).startswith(SQLITE):
         return f"{SQLITE}{folder / Path(value.removeprefix(SQLITE)).expanduser()}"

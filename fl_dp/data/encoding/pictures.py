@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from io import BytesIO
 from typing import Any
 
 import numpy as np
@@ -28,18 +29,34 @@ def picture(image: Any, version: int, pixel_range: Sequence[float] | None = None
     if not isinstance(image, str):
         with _naming("an array"):
             return _of_array(image, pixel_range)
+    with _opened(image) as file:
+        return _of_file(file, version, pixel_range)
+
+
+def grey_or_colour(image: str | bytes, name: str) -> Any:
+    """Return a file's path or content as a picture, with one channel if the file is a grey one.
+
+    `name` is what an error calls it.
+    """
+    from PIL import Image
+
+    with _opened(image, name) as file:
+        colours = _of_file(file, 2, None)
+        return colours.convert("L") if Image.getmodebase(file.mode) == "L" else colours
+
+
+def _of_file(file: Any, version: int, pixel_range: Sequence[float] | None) -> Any:
     from PIL import ImageOps
 
-    with _opened(image) as file:
-        if version == 1 and _is_deep(file):
-            pixels = np.asarray(file, float)
-            return _of_array((pixels - pixels.min()) / (np.ptp(pixels) or 1), None)
-        upright = ImageOps.exif_transpose(file)
-        if _is_deep(file):
-            return _of_deep(np.asarray(upright), pixel_range)
-        if version > 1 and file.has_transparency_data:
-            return _on_background(upright)
-        return upright.convert("RGB")
+    if version == 1 and _is_deep(file):
+        pixels = np.asarray(file, float)
+        return _of_array((pixels - pixels.min()) / (np.ptp(pixels) or 1), None)
+    upright = ImageOps.exif_transpose(file)
+    if _is_deep(file):
+        return _of_deep(np.asarray(upright), pixel_range)
+    if version > 1 and file.has_transparency_data:
+        return _on_background(upright)
+    return upright.convert("RGB")
 
 
 def require_moderate_shape(image: Any, size: tuple[int, int]) -> None:
@@ -90,13 +107,13 @@ def _naming(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[Any]:
+def _opened(image: str | bytes, name: str = "") -> Iterator[Any]:
     from PIL import Image
 
-    with _naming(path), warnings.catch_warnings():
+    with _naming(name or str(image)), warnings.catch_warnings():
         # Pillow's warnings, as of a large image or of odd metadata, are of files that it can read.
         warnings.simplefilter("ignore")
-        with Image.open(path) as file:
+        with Image.open(BytesIO(image) if isinstance(image, bytes) else image) as file:
             yield file
 
 
