@@ -12,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from pkgutil import resolve_name
 
 import numpy as np
@@ -85,7 +86,8 @@ def main() -> None:
     """Print each side's time for a step."""
     tokens = int(sys.argv[1]) if sys.argv[1:] else 64
     count = int(sys.argv[2]) if sys.argv[2:] else 32
-    factory = resolve_name(sys.argv[3] if sys.argv[3:] else "examples.finetuning.adapted.Adapted")
+    sys.path.append(str(Path(__file__).parents[1] / "examples" / "finetuning"))
+    factory = resolve_name(sys.argv[3] if sys.argv[3:] else "adapted.Adapted")
     if sys.platform == "linux":  # spare Opacus the page faults of returning its memory in each step
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from fl_dp.config.jobs.setup import PATHS, Setup
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.encoding.encoder_settings import Tokens
 from fl_dp.federated.trust import Trust
 from fl_dp.identity import is_users
 from fl_dp.methods.private_schema import PrivateSchema
@@ -39,7 +40,8 @@ def schema_estimator(setup: Setup) -> PrivateSchema | None:
     job, schema = setup.job, setup.schema
     least = _least_epsilon(setup)
     cost = schema.schema_share * least, schema.schema_share * job.privacy.delta, _neighbours(setup)
-    for_means = _SHARE_OF_MEANS if setup.encodes and schema.schema == "private" else 0.0
+    has_vectors = bool(schema.images) if isinstance(setup.encoder, Tokens) else setup.encodes
+    for_means = _SHARE_OF_MEANS if has_vectors and schema.schema == "private" else 0.0
 
     reading = {key: text for key, text in setup.identifying.items() if key.startswith("dataset")}
     spending = (cost, for_means) if for_means else (cost,)

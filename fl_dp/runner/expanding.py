@@ -11,13 +11,20 @@ import pandas as pd
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.embedding import Embedding, explained, image_folder, items_in, probe_of
-from fl_dp.data.encoding.encoders import VERSION, about_cuts, differs_from_version_1, encode
+from fl_dp.data.encoding.encoder_settings import Tokens
+from fl_dp.data.encoding.encoders import (
+    VERSION,
+    about_cuts,
+    differs_from_version_1,
+    encode,
+    largest_id,
+)
 from fl_dp.data.encoding.knots import with_knots
 from fl_dp.data.encoding.sparse import Features, in_pieces, nonzero_rows, side_by_side
 from fl_dp.data.reading import cells
 from fl_dp.data.settings import listed
 from fl_dp.data.splitting.people import units_of
-from fl_dp.errors import require
+from fl_dp.errors import FlDpError, require
 from fl_dp.identity import digest
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.additive import Additive
@@ -68,11 +75,19 @@ def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None
     has_secret_noise = estimator and estimator.streams.secret and setup.schema.schema == "private"
     if has_secret_noise:  # or equal centres would tell that a setting changed no row's vector
         names = [f"{name} {digest(c.encoder)}" for name, c in zip(names, columns, strict=True)]
-    held_out = {name: c.vectors[len(data.train) :] for name, c in zip(names, columns, strict=True)}
+    held_out = {
+        name: column.vectors[len(data.train) :]
+        for name, column in zip(names, columns, strict=True)
+        if column.encoder["kind"] != "tokens"  # ids are not centred
+    }
+    centres = dict(zip(held_out, _centres(setup, data, held_out, estimator), strict=True))
     embeddings = []
-    for column, centre in zip(columns, _centres(setup, data, held_out, estimator), strict=True):
-        # The vectors have a length of 1, so their spread follows from their mean.
-        scale = math.sqrt(max(1 - centre @ centre, 0.01)) / _LENGTH
+    for name, column in zip(names, columns, strict=True):
+        centre, scale = np.zeros(column.vectors.shape[1]), 1.0
+        if name in centres:
+            centre = centres[name]
+            # The vectors have a length of 1, so their spread follows from their mean.
+            scale = math.sqrt(max(1 - centre @ centre, 0.01)) / _LENGTH
         probe = tuple(column.probe.astype(float).round(_PROBE_DECIMALS).tolist())
         embeddings.append(
             Embedding(column.name, column.encoder, tuple(centre.tolist()), scale, probe)
@@ -96,6 +111,25 @@ def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None
     )
 
 
+def require_tokens_fit(data: Dataset, model: Any) -> None:
+    """Refuse a module that fails on the tokenizer's largest id, or on the inputs beside the ids.
+
+    It is tried on a made-up row, so that no text decides whether a job runs.
+    """
+    row, start = np.full((1, data.width), 0.5, np.float32), data.width
+    for embedding in reversed(data.encoding.embeddings):
+        start -= embedding.width
+        if embedding.gives_ids:
+            row[0, start : start + embedding.width] = largest_id(embedding.encoder)
+    try:
+        model.require_known_ids(row, "The inputs of encoder=tokens")
+    except FlDpError as error:
+        advice = "Name the model's own tokenizer in encoder.name."
+        if data.encoding.features:
+            advice = "The other columns come before the ids; dataset.features=[] drops them."
+        raise FlDpError(f"{error} {advice}") from error
+
+
 class _Encoded(NamedTuple):
     """A column's vectors, for its training rows and then its held-out ones."""
 
@@ -114,7 +148,7 @@ def _encoded(
     unreadable: list[str] | None = [] if data.sealed else None  # one row must not stop a release
     with explained(encoder, column):
         probe = probe_of(encoder)
-        if encoder["kind"] == "hashed":
+        if encoder["kind"] in ("hashed", "tokens"):
             vectors = encode(encoder, items)
         else:
             store, distinct = Store.at(setup.tracking.uri), dict(zip(keys, items, strict=True))
@@ -133,6 +167,11 @@ def _encoded(
 def _columns(setup: Setup, data: Dataset) -> dict[str, tuple[dict[str, Any], list[Any]]]:
     """Each column's encoder, and its training and then its held-out items."""
     schema, encoder = setup.schema, setup.encoder
+    if isinstance(encoder, Tokens):
+        advice = "name the column of text, in dataset.text."
+        require(listed(schema.text), "encoder", "tokens", advice)
+        advice = "it gives ids, which need a module that looks them up; set model=custom."
+        require(setup.custom_model, "encoder", "tokens", advice)
     if block := data.encoding.block:
         rows = (
             np.concatenate([data.train.features, data.test.features]) * block.scale + block.centre
@@ -158,7 +197,7 @@ def _centres(
     setup: Setup, data: Dataset, held_out: dict[str, Features], estimator: PrivateSchema | None
 ) -> list[np.ndarray]:
     """The mean of each column's held-out vectors, as far as `dataset.schema` lets them be read."""
-    if setup.schema.schema == "declared":
+    if setup.schema.schema == "declared" or not held_out:
         return [np.zeros(vectors.shape[1]) for vectors in held_out.values()]
     if estimator:
         units = pd.Series(units_of(data.held_out_cells, data.kept_whole, data.person))

@@ -22,7 +22,10 @@ _MOST_DRIFT = 0.02
 
 @dataclass(frozen=True)
 class Embedding:
-    """An encoded column. Its inputs are (vector − centre) / scale, and zeros for an empty cell."""
+    """An encoded column. Its inputs are (vector − centre) / scale, and zeros for an empty cell.
+
+    Token ids stay as they are, with a centre of 0 and a scale of 1.
+    """
 
     column: str  # empty where the rows are arrays
     encoder: dict[str, Any] = field(hash=False)  # as `encoders` describes it
@@ -36,11 +39,17 @@ class Embedding:
         return len(self.centre)
 
     @property
+    def gives_ids(self) -> bool:
+        """Whether its inputs are a text's token ids, and not a vector."""
+        return self.encoder["kind"] == "tokens"
+
+    @property
     def encoder_name(self) -> str:
         """The encoder's name and revision, as the user is shown them."""
         if "name" not in self.encoder:
             return "hashing of words"
-        return f"{self.encoder['name']} at {self.encoder['revision'][:12]}"
+        name = f"{self.encoder['name']} at {self.encoder['revision'][:12]}"
+        return f"the tokenizer of {name}" if self.gives_ids else name
 
     def standardised(self, vectors: Features) -> Features:
         """Centre and scale the encoder's vectors. Those of empty cells stay zero."""

@@ -75,6 +75,22 @@ class Pretrained(Encoder):
     pretrained: ClassVar[bool] = True
 
 
+@dataclass(frozen=True)
+class Tokens(Pretrained):
+    """Texts become the ids of a model's tokenizer, for a module that has that model inside."""
+
+    length: int = 128  # every text is cut or padded to so many tokens
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(4 <= self.length <= 32_768, "encoder.length", self.length, "give 4 to 32,768.")
+
+    def of_text(self) -> dict[str, Any]:
+        advice = "name the model whose tokenizer encoder=tokens is to use, on the hub or a folder."
+        require(self.model, "encoder.name", "null", advice)
+        return super().of_text() | {"kind": "tokens", "length": self.length}
+
+
 def _named(name: str | None, revision: str | None, usual: tuple[str, str]) -> dict[str, Any]:
     """Describe a model by its name and a revision that stands for its content."""
     if name in (None, usual[0]):

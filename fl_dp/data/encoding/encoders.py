@@ -3,9 +3,12 @@
 A row's vector depends on that row alone, and an empty cell gives zeros. An encoder is described by
 a dict: its `kind` (hashed, text or image), its `width` or its model's `name` and `revision`, and
 the `version` of the rules by which it reads a cell. One that was stored without that has version 1.
+
+The kind `tokens` gives a text's token ids in place of a vector. There are always `length` of them,
+and an empty cell is read as an empty text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,11 @@ VERSION = 2
 
 _PROBE_TEXT = "The Café's 2 clinics were quiet; बहुत अच्छा, 很好。"
 _ELONGATED = 1.1  # an image whose sides differ by less loses little to a square crop
+_LOADERS: dict[str, Callable[[str, str], Any]] = {
+    "text": pretrained.text_model,
+    "image": pretrained.image_model,
+    "tokens": pretrained.tokenizer,
+}
 
 
 def encode(
@@ -31,6 +39,8 @@ def encode(
     """
     if encoder["kind"] == "hashed":
         return RaggedRows.of(words.hashed(items, encoder["width"], _version(encoder)))
+    if encoder["kind"] == "tokens":
+        return _model(encoder).ids([encoder["prefix"] + text for text in items], encoder["length"])
     filled = {place: item for place, item in enumerate(items) if len(item)}
     if encoder["kind"] == "text":
         by_place = _of_texts(encoder, filled)
@@ -45,6 +55,8 @@ def encode(
 
 def probe(encoder: dict[str, Any]) -> np.ndarray:
     """Return the vector of a fixed text or image, by which a change of the encoder shows."""
+    if encoder["kind"] == "tokens":  # one text would miss most changes of the vocabulary
+        return np.append(encode(encoder, [_PROBE_TEXT]), _model(encoder).checksum)
     if encoder["kind"] != "image":
         return np.asarray(encode(encoder, [_PROBE_TEXT]))[0]
     down, across = np.mgrid[0:1:224j, 0:1:256j]
@@ -53,12 +65,17 @@ def probe(encoder: dict[str, Any]) -> np.ndarray:
     return np.asarray(encode(encoder | {"pixel_range": None}, [colours]))[0]
 
 
+def largest_id(encoder: dict[str, Any]) -> int:
+    """Return the largest id that an encoder of the kind `tokens` can give."""
+    return _model(encoder).largest_id
+
+
 def differs_from_version_1(encoder: dict[str, Any], items: Sequence[Any]) -> bool:
     """Whether version 1 of the encoder would give any of these items another vector."""
     if encoder["kind"] == "hashed":
         others = (text for text in items if not text.isascii())
         return any(set(words.words_in(text)) != set(words.plain_words(text)) for text in others)
-    if encoder["kind"] == "text":
+    if encoder["kind"] in ("text", "tokens"):
         return bool(encoder["prefix"])
     paths = (item for item in items if isinstance(item, str) and item)
     return bool(_model(encoder).missing) or any(map(pictures.differs_from_version_1, paths))
@@ -73,6 +90,10 @@ def about_cuts(encoder: dict[str, Any], items: Sequence[Any]) -> str:
                 f"{count:,} text(s) are read only up to the encoder's {model.most_tokens:,} "
                 "tokens; encoder=hashed reads all of a text"
             )
+    elif encoder["kind"] == "tokens":
+        model, length = _model(encoder), encoder["length"]
+        if count := sum(model.cuts(encoder["prefix"] + text, length) for text in items):
+            return f"{count:,} text(s) are read only up to encoder.length={length} tokens"
     elif encoder["kind"] == "image" and not encoder["size"] and _model(encoder).crops():
         count = sum(pictures.elongation(item) > _ELONGATED for item in items if len(item))
         if count:
@@ -88,8 +109,7 @@ def _version(encoder: dict[str, Any]) -> int:
 
 
 def _model(encoder: dict[str, Any]) -> Any:
-    load = pretrained.text_model if encoder["kind"] == "text" else pretrained.image_model
-    return load(encoder.get("folder") or encoder["name"], encoder["revision"])
+    return _LOADERS[encoder["kind"]](encoder.get("folder") or encoder["name"], encoder["revision"])
 
 
 def _of_texts(encoder: dict[str, Any], texts: dict[int, str]) -> dict[int, np.ndarray]:

@@ -1,10 +1,11 @@
-"""Pretrained models of texts and images, loaded without any code that comes with a checkpoint.
+"""Pretrained models and tokenizers, loaded without any code that comes with a checkpoint.
 
 Transformers draws at random each weight that a checkpoint lacks, anew at every load. Such weights
 are set to NaN here, so that an output which depends on one is noticed, and never used.
 """
 
 import json
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -130,7 +131,42 @@ class ImageModel:
         return _finite(vectors.flatten(1).cpu().numpy(), self.missing)
 
 
-text_model, image_model = cache(TextModel), cache(ImageModel)
+class Tokenizer:
+    """A tokenizer that Transformers can load. Without a padding token, it pads with that of a
+    text's end."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        load = library("transformers").AutoTokenizer.from_pretrained
+        # A text that spells out a special token, as in "[PAD]", is read as ordinary words.
+        self._tokenizer = load(
+            name, revision=revision, trust_remote_code=False, split_special_tokens=True
+        )
+        if self._tokenizer.pad_token is None:
+            self._tokenizer.pad_token = self._tokenizer.eos_token
+        vocabulary = self._tokenizer.get_vocab()
+        if vocabulary.keys() <= set(self._tokenizer.all_special_tokens):
+            raise FlDpError("it has no tokenizer's vocabulary. Save one there with save_pretrained")
+        self.largest_id = max(vocabulary.values())
+        # Of 24 bits, so that float32 holds it exactly.
+        self.checksum = zlib.crc32(json.dumps(vocabulary, sort_keys=True).encode()) % 2**24
+
+    def ids(self, texts: Sequence[str], length: int) -> np.ndarray:
+        """Return each text's ids, cut or padded to `length`, as (texts, length) in float32."""
+        ids = np.zeros((len(texts), length), np.float32)
+        for place, text in enumerate(texts):
+            ids[place] = self._ids(text, padding="max_length", truncation=True, max_length=length)
+        return ids
+
+    def cuts(self, text: str, length: int) -> bool:
+        """Whether a text has more than `length` tokens."""
+        return len(self._ids(text, truncation=True, max_length=length + 1)) > length
+
+    def _ids(self, text: str, **options: Any) -> list[int]:
+        valid = text.encode(errors="replace").decode()  # half of a surrogate pair would be an error
+        return self._tokenizer(valid, **options)["input_ids"]
+
+
+text_model, image_model, tokenizer = cache(TextModel), cache(ImageModel), cache(Tokenizer)
 
 
 @contextmanager
