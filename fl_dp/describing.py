@@ -12,6 +12,7 @@ from fl_dp.config.jobs.guarantee import faults
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.parsing.overrides import Axes
 from fl_dp.config.parsing.study_file import read_study
+from fl_dp.config.report_options import ReportOptions
 from fl_dp.config.sweeps.design import merged
 from fl_dp.config.sweeps.sweep import plan_sweep
 from fl_dp.errors import FlDpError, require
@@ -96,7 +97,8 @@ def write_description(store: Store, run: StoredRun, out: Path) -> None:
         )
     others = {reader.id for reader in store.readers_of(run.tags[FINGERPRINT_TAG])} - {run.id}
     with TemporaryDirectory() as folder:
-        write_page("The cohort", cohort_sections(description, privacy), Path(folder))
+        sections = cohort_sections(description, privacy)
+        write_page("The cohort", sections, Path(folder), ReportOptions(word=True))
         files = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
     # The statement is moved in first, so that no number is ever there without it.
     write_folder(out, {"privacy.md": statement(run, privacy, [], len(others)).encode()} | files)

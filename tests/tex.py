@@ -14,7 +14,7 @@ def faults(*files):
         pytest.skip("pdflatex is not installed")
     inputs = [rf"\input{{{Path(file).resolve()}}}" for file in files]
     floats = [
-        rf"\begin{{table}}\centering {each} \caption{{A}} \end{{table}}\clearpage"
+        rf"\begin{{table}}\centering \caption{{A}} {each} \end{{table}}\clearpage"
         for each in inputs
     ]
     body = "\n\n".join(inputs + floats)

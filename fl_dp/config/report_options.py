@@ -7,6 +7,8 @@ from typing import Any
 from fl_dp.config.composing.construct import construct
 from fl_dp.errors import FlDpError, require, suggest
 
+_MOST_DIGITS = 8
+
 
 def _list(help_text: str) -> Any:
     return field(default=(), metadata={"help": help_text})
@@ -27,11 +29,16 @@ class ReportOptions:
     rows: tuple[str, ...] = _list("keep only some settings, as in epsilon=1,3")
     figures: tuple[str, ...] = _list("the figures to draw, as in frontier,f1_by_epsilon")
     pool_splits: bool = field(default=False, metadata={"help": "average over dataset.split_seed"})
+    ends: bool = field(default=False, metadata={"help": "write intervals as (0.81 to 0.83)"})
+    digits: int | None = field(default=None, metadata={"help": "after the point, in tables (3)"})
+    word: bool = field(default=False, metadata={"help": "also write the tables to tables.docx"})
     out: str | None = field(default=None, metadata={"help": "the folder (reports/NAME)"})
 
     def __post_init__(self) -> None:
         pair = len(set(self.frontier)) == len(self.frontier) and len(self.frontier) in (0, 2)
         require(pair, "frontier", ",".join(self.frontier), "name two different metrics.")
+        is_sensible = self.digits is None or 1 <= self.digits <= _MOST_DIGITS
+        require(is_sensible, "digits", self.digits, f"give a number from 1 to {_MOST_DIGITS}.")
         for text in self.rows:
             require("=" in text, "rows", text, "write a setting and its values, as in epsilon=1,3.")
 

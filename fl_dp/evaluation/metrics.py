@@ -62,6 +62,7 @@ _OF_PREDICTIONS = (
     errors.MAE,
     risks.BRIER,
     risks.MEAN_ERROR,
+    risks.OBSERVED_TO_EXPECTED,
     risks.SLOPE,
     Metric(
         LOSS, "loss", "lower", "The mean of the loss that training lowers. Lower is better.", SIZE
@@ -163,12 +164,25 @@ _OF_AUDITS = (
     ),
 )
 BUILT_IN = *_OF_COSTS, *_OF_PREDICTIONS, *WITHIN_GROUPS, *_OF_CLIENTS, *_OF_AUDITS
+_OF_SCORES = ranking.ROC_AUC, ranking.MACRO_ROC_AUC, ranking.AVERAGE_PRECISION, risks.BRIER
+_OF_CALIBRATION = risks.MEAN_ERROR, risks.OBSERVED_TO_EXPECTED, risks.SLOPE
+_WITHOUT_THRESHOLD = {LOSS} | {
+    metric.name for metric in (*_OF_COSTS, *_OF_AUDITS, *_OF_SCORES, *_OF_CALIBRATION)
+}
 _BY_NAME = {metric.name: metric for metric in BUILT_IN}
 
 
 def shown_among(metrics: Collection[str]) -> list[str]:
     """Pick the few of these metrics that the terminal prints for a run on real sites."""
     return [m.name for m in BUILT_IN if "real sites" in m.listed_in and m.name in metrics]
+
+
+def needs_threshold(key: str) -> bool:
+    """Tell whether a classifier's metric may depend on which class it gives each row.
+
+    Only our own metrics of rankings, risks and budgets are known not to.
+    """
+    return metric_of(key).name not in _WITHOUT_THRESHOLD
 
 
 def metric_of(key: str, declared: Iterable[Metric] = ()) -> Metric:

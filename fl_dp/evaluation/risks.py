@@ -1,16 +1,18 @@
 """Whether predicted risks are right: the Brier score, the mean error and the calibration slope."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from fl_dp.arrays import Array, namespace
-from fl_dp.evaluation.metric import SIZE, Metric
+from fl_dp.evaluation.metric import SIZE, Metric, influence_on_mean
 from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.evaluation.tally import is_positive
 from fl_dp.models.losses import sigmoid
 
 _SUREST = 1e-12  # how near a risk may come to 0 or 1
+_USEFUL_AUC = 0.55
 
 
 def logit(risks: Array) -> Array:
@@ -44,11 +46,33 @@ def logistic_line(odds: np.ndarray, rows: np.ndarray, events: np.ndarray) -> np.
     return np.full(2, np.nan)
 
 
-def is_clearly_off(mean_error: float, labels: np.ndarray) -> bool:
-    """Tell whether a mean risk is off by a fifth of the rarer label's share, and beyond chance."""
+def about_mean_risk(metrics: Mapping[str, float], labels: np.ndarray) -> str:
+    """Say "risks too low" or "risks too high" of a run, or nothing.
+
+    Its mean risk must be off by a fifth of the rarer label's share, and beyond chance.
+    """
+    if BRIER.name not in metrics:  # only risks have a Brier score
+        return ""
+    error = metrics.get(MEAN_ERROR.name, 0.0)
     positive_share = float(is_positive(labels).mean())
     share = min(positive_share, 1 - positive_share)
-    return abs(mean_error) > max(share / 5, 3 * math.sqrt(share / len(labels)))
+    if abs(error) > max(share / 5, 3 * math.sqrt(share / len(labels))):
+        return f"risks too {'low' if error < 0 else 'high'}"
+    return ""
+
+
+def about_one_class(metrics: Mapping[str, float]) -> str:
+    """Say that a run gives every row the same class, or nothing if it does not.
+
+    Where events are rare, a model whose risks rank the rows well may put none above one half. That
+    is said in other words, since only the metrics that need a threshold suffer from it.
+    """
+    if metrics.get("classes_predicted") != 1:
+        return ""
+    ranks_rows = BRIER.name in metrics and metrics.get("roc_auc", 0) >= _USEFUL_AUC
+    if ranks_rows and metrics.get("recall") == 0:
+        return "no risk reaches the threshold"
+    return "predicts one class"
 
 
 class _Brier(Metric):
@@ -70,6 +94,19 @@ class _MeanError(Metric):
 
     def influence(self, rows: PredictedRows) -> np.ndarray:
         return rows.influence_on_mean_error
+
+
+class _ObservedToExpected(Metric):
+    needs_positive = True
+
+    def value(self, rows: PredictedRows) -> float:
+        return rows.observed / (rows.expected(rows.scores) or np.nan)
+
+    def influence(self, rows: PredictedRows) -> np.ndarray:
+        on_expected = influence_on_mean(rows.scores)
+        on_observed = on_expected - rows.influence_on_mean_error
+        expected = rows.expected(rows.scores) or np.nan
+        return (on_observed - self.value(rows) * on_expected) / expected
 
 
 class _LogisticSlope(Metric):
@@ -110,6 +147,14 @@ MEAN_ERROR = _MeanError(
     "mean error",
     meaning="The mean prediction minus the mean outcome. At 0 it is right on average.",
     by_group="calibration/mean_error",
+    figure="risks",
+)
+# No run logs this one. A report computes it from the stored predictions.
+OBSERVED_TO_EXPECTED = _ObservedToExpected(
+    "calibration/observed_to_expected",
+    "observed-to-expected ratio",
+    meaning="The events that happened over those predicted. Above 1 the risks are too low.",
+    limits=SIZE,
     figure="risks",
 )
 SLOPE = _LogisticSlope(

@@ -191,5 +191,8 @@ def _draw_fermi_curves(cells: list[Cell]) -> Figure:
     """Draw accuracy against the parity gap, for our cells and for the published curve."""
     theirs = {gap: Estimate(accuracy, accuracy, accuracy, 1) for _, accuracy, gap, _ in _FERMI}
     ours = accuracy_by_gap(cells, PARITY)
-    lines = [Line("constraint=parity", ours, 0), Line("DP-FERMI, as published", theirs, 1, "--")]
+    lines = [
+        Line("our parity constraint", ours, 0),
+        Line("DP-FERMI, as published", theirs, 1, "--"),
+    ]
     return grid([[Panel(PARITY, "accuracy", lines)]], f"Adult, ε = 1, {caveats(cells)}")

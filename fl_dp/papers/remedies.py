@@ -10,7 +10,7 @@ from fl_dp.evaluation.metrics import ODDS, PARITY
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import TRUST, dataset_title, in_order, split
+from fl_dp.reporting.runs.grouping import TRUST, dataset_name, dataset_title, in_order, split
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.words import name_of
@@ -73,9 +73,9 @@ def sections(study: Study) -> list[Section]:
     iid = [cell for cell in paired if cell["partition"] == "iid" and ODDS in cell.metrics]
     for number, cells in enumerate(split(iid, ["dataset", "data.fingerprint", *TRUST]), 1):
         caption = (
-            f"Accuracy against each gap on {cells[0]['dataset']}, with IID clients. A line joins "
-            "one remedy's results as its slack, the gap that it allows, is varied. The table has "
-            "the gaps' intervals."
+            f"Accuracy against each gap on {dataset_name(cells[0])}, with IID clients. A line "
+            "joins one remedy's results as its slack, the gap that it allows, is varied. The table "
+            "has the gaps' intervals."
         )
         section.parts.append(
             Chart(f"trade_offs_{number}", caption, partial(_draw_trade_offs, cells))

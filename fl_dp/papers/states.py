@@ -12,7 +12,6 @@ from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import TRUST, caveats, split
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.tables.columns import estimates
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined
 
@@ -34,7 +33,7 @@ def sections(study: Study) -> list[Section]:
             f"equalised odds at ε = {_REMEDIES_EPSILON}; the gaps' own intervals are in the tables."
         )
         costs = _cost_table([pair for _, pairs in paired for pair in pairs])
-        section.parts.extend([costs, Chart("states", caption, partial(_draw, paired))])
+        section.parts.extend([costs, Chart("states", caption, partial(_draw, paired), leads=True)])
     else:
         section.parts.append("This needs runs of plain FedAvg both with DP and without.")
     return [section, *remedies.sections(study)]
@@ -74,9 +73,7 @@ def _cost_table(pairs: list[Pair]) -> Table:
         header = f"Δ {name}, less the privileged"
         table.add_estimates(f"{rate} change, less the privileged", header, excess)
         # The privileged group's difference from itself has no interval, and is left blank.
-        table.shown[header] = estimates(
-            [difference if difference.half else None for difference in excess]
-        )
+        table.shown[header] = [difference if difference.half else None for difference in excess]
     caption = (
         "Each group's change from the same study without DP, paired by seed and by held-out row, "
         "and how much more it changes than the privileged group."

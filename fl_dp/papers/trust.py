@@ -36,7 +36,8 @@ def sections(study: Study) -> list[Section]:
         for metric in metrics:
             draw = partial(_draw, split(private, keys), keys, centralised, metric)
             caption = _CAPTION.format(capitalised(name_of(metric)))
-            section.parts.append(Chart(numbered(f"trust_{metric}", number), caption, draw))
+            name = numbered(f"trust_{metric}", number)
+            section.parts.append(Chart(name, caption, draw, leads=True))
     return [section]
 
 

@@ -14,7 +14,7 @@ import pandas as pd
 
 from fl_dp.evaluation.intervals import Uncertainty, estimate
 from fl_dp.papers.power import SampleSize, to_decide, to_decide_all
-from fl_dp.reporting.content import Section, Table
+from fl_dp.reporting.content import Note, Section, Table
 from fl_dp.reporting.text import listed, plural
 
 HOLDS, FAILS, INCONCLUSIVE, NOT_RUN = "holds", "does not hold", "inconclusive", "not run"
@@ -220,5 +220,5 @@ def claims_section(
     answer = f"Of its {len(rules)} claims, {listed(tally)}."
     if NO_VERDICT in by_verdict:
         answer = f"{_NOT_THE_PAPERS}, so they give no verdict on its claims."
-    finding = f"This study repeats {citation}. {answer}"
+    finding = Note("Does the paper hold?", f"This study repeats {citation}. {answer}")
     return Section("Claims", [METHOD, _SPECIAL_CASES, *notes, *tables], [finding])

@@ -22,8 +22,11 @@ from fl_dp.reporting.sections.best_settings import best_settings
 from fl_dp.reporting.sections.clients import clients
 from fl_dp.reporting.sections.effects import effects
 from fl_dp.reporting.sections.joining import who_gains
+from fl_dp.reporting.sections.methods import methods_section
 from fl_dp.reporting.sections.new_sites import at_new_sites
+from fl_dp.reporting.sections.opening import opening
 from fl_dp.reporting.sections.privacy_cost import cost_of_privacy
+from fl_dp.reporting.sections.site_calibration import calibration_by_site
 from fl_dp.reporting.sections.winners import which_wins
 from fl_dp.reporting.tables import metrics
 from fl_dp.reporting.words import about, metrics_declared_by
@@ -53,16 +56,21 @@ def _write(store: Store, study: Study, asked: ReportOptions, paper: Paper | None
     sections = [section for section in _sections(study, asked, paper) if section.parts]
     folder = Path(asked.out or Path("reports") / re.sub(r"[^\w-]+", "_", name))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        report = write_page(name, sections, folder)
+        report = write_page(name, sections, folder, asked)
     except OSError as error:
         raise FlDpError(f"The report cannot be written to {folder}: {error}") from error
+    if not asked.rows:  # MLflow's UI keeps its link to the report on all the runs
+        _attach(store, report)
+    return report
+
+
+def _attach(store: Store, report: Report) -> None:
+    """Link a report from MLflow's UI, or warn that this failed."""
     try:
         with store.reachable():
             attach_report(store, report.page, report.files)
     except FlDpError as error:
         warn(f"The report is written, but MLflow's UI will not link to it. {error}")
-    return report
 
 
 def _sections(study: Study, asked: ReportOptions, paper: Paper | None) -> list[Section]:
@@ -70,21 +78,36 @@ def _sections(study: Study, asked: ReportOptions, paper: Paper | None) -> list[S
     results = paper(study) if paper else []
     needed_by_paper = [job for section in results for job in section.missing]
     missing = list(dict.fromkeys([*needed_by_paper, *study.never_started]))
+    first_screen = []
+    methods = []
     if study.cells:
         options = _options(study, asked)
         most_charts = _MOST_WITH_A_PAPER if paper else _MOST_CHARTS
         results += _standard_results(study, options, None if asked.figures else most_charts)
         if asked.figures:
             _drop_unwanted_figures(results, options)
-    findings = [finding for section in results for finding in section.findings]
+        findings = [finding for section in results for finding in section.findings]
+        first_screen = [opening(study, options, _take_lead(results), findings)]
+        methods = [methods_section(study)]
     return [
         summary.failed_audits(study),
-        Section("What was found", list(findings)),
+        *first_screen,
         summary.what_was_run(study, missing),
         *results,
         _missing_results(study, missing),
         _every_run(study),
+        *methods,
     ]
+
+
+def _take_lead(sections: list[Section]) -> Chart | None:
+    """Take the first screen's figure out of its section: the first that asks, or else the first."""
+    charts = [(s, part) for s in sections for part in s.parts if isinstance(part, Chart)]
+    if not charts:
+        return None
+    section, chart = max(charts, key=lambda placed: placed[1].leads)
+    section.parts[:] = [part for part in section.parts if part is not chart]
+    return replace(chart, leads=True)
 
 
 def _options(study: Study, asked: ReportOptions) -> Options:
@@ -102,10 +125,11 @@ def _standard_results(study: Study, options: Options, most_charts: int | None) -
     every_setting = metrics.results_table("results", caption, study.cells, study, options)
     return [
         effects(study),
-        cost_of_privacy(study, options),
-        which_wins(study, options),
         who_gains(study),
         at_new_sites(study),
+        cost_of_privacy(study, options),
+        which_wins(study, options),
+        calibration_by_site(study),
         model_curves(study),
         Section("Results", [every_setting], folded=True),
         best_settings(study, options),

@@ -14,6 +14,22 @@ class Chart:
     name: str  # the name of its files, without the suffix
     caption: str
     draw: Callable[[], Figure]
+    leads: bool = False  # whether it asks to be the one figure of the page's first screen
+
+
+@dataclass(frozen=True)
+class Note:
+    """A paragraph that starts with some words in bold."""
+
+    heading: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The meanings of some terms, in small print."""
+
+    meanings: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -27,14 +43,18 @@ class Table:
     bold: frozenset[tuple[int, str]] = frozenset()  # the (row, column) of each bold entry shown
     prose: bool = False  # whether a narrow page sets each row as a paragraph
     unfolded: bool = False  # whether the page shows its rows at once, however many they are
+    ends: bool = False  # whether its intervals are always written as "(0.81 to 0.83)"
+
+
+Part = str | Note | Terms | Chart | Table  # a string is a plain paragraph
 
 
 @dataclass(frozen=True)
 class Section:
-    """A titled part of the page. Each string among its parts is a paragraph."""
+    """A titled part of the page."""
 
     title: str
-    parts: list[str | Chart | Table] = field(default_factory=list)
-    findings: list[str] = field(default_factory=list)  # sentences for "What was found"
+    parts: list[Part] = field(default_factory=list)
+    findings: list[Note] = field(default_factory=list)  # what it adds to the first screen
     folded: bool = False  # whether the page shows only its title until it is clicked
     missing: list[str] = field(default_factory=list)  # the names of jobs that it needs and lacks

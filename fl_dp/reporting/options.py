@@ -27,7 +27,11 @@ from fl_dp.tracking.params import read
 FAMILIES = "utility", "fairness", "audit", "risks"  # the figures that a `Metric` can ask to be in
 _FIGURES = (
     *FAMILIES,
+    "overview",
     "convergence",
+    "decision_curve",
+    "sites",
+    "effects",
     "calibration",
     "survival",
     "frontier",
@@ -112,13 +116,20 @@ class Options:
             asked=options,
         )
 
-    def suiting(self, cell: Cell) -> "Options":
-        """Adapt the ranking metric and the frontier to a cell's task, unless they were chosen."""
-        if self.asked.best:
-            return self
-        usual = Options.of(ReportOptions(), cell.metrics, (), cell.headline)
-        frontier = self.frontier if self.asked.frontier else usual.frontier
-        return replace(self, best=usual.best, frontier=frontier)
+    def suiting(self, cells: Sequence[Cell]) -> "Options":
+        """Adapt the ranking metric and the frontier to comparable cells, unless they were chosen.
+
+        Where no model's gaps between groups have a meaning, the frontier is against ε alone.
+        """
+        suited = self
+        if not self.asked.best:
+            usual = Options.of(ReportOptions(), cells[0].metrics, (), cells[0].headline)
+            suited = replace(self, best=usual.best, frontier=usual.frontier)
+        if self.asked.frontier:
+            return replace(suited, frontier=self.frontier)
+        if all(cell.is_misleading(suited.frontier[1]) for cell in cells if not cell.baseline):
+            return replace(suited, frontier=(suited.best, EPSILON))
+        return suited
 
     def require_directions(self, about: Callable[[str], Metric]) -> None:
         """Refuse to rank by a metric that does not say which way is better."""

@@ -1,6 +1,8 @@
 """Small pieces of a report's sentences and file names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+_MOST_LISTED = 6
 
 
 def joined(*parts: str, separator: str = ", ") -> str:
@@ -27,3 +29,12 @@ def listed(parts: Sequence[str], word: str = "and") -> str:
     """Write a list as a sentence would, such as "a, b and c"."""
     all_but_last = joined(*parts[:-1])
     return joined(all_but_last, *parts[-1:], separator=f" {word} ")
+
+
+def some_of(parts: Iterable[str], word: str = "or") -> str:
+    """List the distinct parts as a sentence would. Of many, the last are only counted."""
+    distinct = list(dict.fromkeys(parts))
+    if len(distinct) > _MOST_LISTED:
+        kept = distinct[: _MOST_LISTED - 1]
+        distinct = [*kept, plural(len(distinct) - len(kept), "other")]
+    return listed(distinct, word)

@@ -1,8 +1,10 @@
 """What a report calls each metric and setting, and how it explains them."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import PurePath
 
 from fl_dp.config import COMPONENTS
 from fl_dp.evaluation.metrics import BUILT_IN, Metric, metric_of
@@ -13,13 +15,110 @@ from fl_dp.tracking.runs import StoredRun
 
 _SETTING_NAMES = {
     "epsilon": "ε",
+    "partition": "split among clients",
     "partition.alpha": "Dirichlet α",
     "nodes": "clients",
+    "algorithm.rho": "ρ",
+    "algorithm.beta": "β",
+    "algorithm.participation": "share of clients in a round",
+    "algorithm.server_lr": "server's learning rate",
+    "model.hidden": "hidden units",
     "privacy.delta": "δ",
+    "training.lr": "learning rate",
+    "training.l2": "L2 penalty",
+    "training.average": "share of rounds averaged",
+    "dataset.path": "table",
 }
+# What each of our own options is called, by its group. A user's option goes by its own name.
+OPTION_NAMES = {
+    "dataset": {
+        "acs_income": "ACS Income",
+        "adult": "Adult",
+        "arrays": "your arrays",
+        "census": "Census-Income",
+        "diabetes130": "Diabetes 130",
+        "dutch": "Dutch census",
+        "heart": "Heart Disease",
+        "images": "your images",
+        "loan": "Loan",
+        "location": "Location-30",
+        "mnist": "MNIST",
+        "purchase": "Purchase-100",
+        "purchase_synthetic": "a stand-in for Purchase-100",
+        "school": "London schools",
+        "stroke": "International Stroke Trial",
+        "table": "your table",
+        "tcga_brca": "TCGA-BRCA",
+    },
+    "encoder": {
+        "auto": "default encoder",
+        "hashed": "hashed words",
+        "pretrained": "pretrained encoder",
+    },
+    "partition": {
+        "column": "the data's own sites",
+        "dirichlet": "skewed classes",
+        "dirichlet_mix": "skewed classes in equal sizes",
+        "group": "skewed groups",
+        "iid": "IID clients",
+        "quantity": "unequal sizes",
+    },
+    "mechanism": {
+        "client_level": "client-level DP",
+        "clip_only": "clipping only",
+        "dpsgd": "DP-SGD",
+        "dpsgd_flamby": "FLamby's DP-SGD",
+        "input": "input perturbation",
+        "none": "no DP",
+        "objective": "objective perturbation",
+        "output": "output perturbation",
+        "output_paper": "output perturbation as published",
+    },
+    "model": {
+        "additive": "additive model",
+        "cnn": "CNN",
+        "custom": "custom model",
+        "logistic": "linear model",
+        "mlp": "MLP",
+        "svm": "linear SVM",
+        "trees": "boosted trees",
+    },
+    "algorithm": {
+        "fairfed": "FairFed",
+        "fedadam": "FedAdam",
+        "fedavg": "FedAvg",
+        "fedavgm": "FedAvgM",
+        "fedprox": "FedProx",
+        "finetune": "FedAvg with fine-tuning",
+        "local": "each client alone",
+        "mr_mtl": "MR-MTL",
+        "newton": "Newton's method",
+        "reweigh": "reweighing",
+        "scaffold": "SCAFFOLD",
+    },
+    "constraint": {
+        "none": "no constraint",
+        "odds": "equalised-odds constraint",
+        "parity": "parity constraint",
+    },
+    "decision": {
+        "argmax": "likeliest class",
+        "f1": "threshold for F1",
+        "odds": "thresholds for equalised odds",
+        "parity": "thresholds for parity",
+    },
+    "audit": {"canary": "canary audit", "membership": "membership audit", "none": "no audit"},
+    "metrics": {"standard": "standard metrics"},
+    "tune": {"grid": "tuned", "none": "not tuned"},
+    "calibration": {"auto": "recalibrated", "none": "not recalibrated"},
+}
+PRIVACY_TERMS = {
+    "DP": "Differential privacy: added noise limits what the results reveal about any one person "
+    "or row.",
+    "ε": "The budget of that privacy. A smaller ε is more private, and needs more noise.",
+}
+_PATTERN = re.compile(r"[*?[]")  # what makes a path match several files
 _declared: ContextVar[tuple[Metric, ...]] = ContextVar("declared", default=())
-# In a title, these values would be unclear without the name of their setting.
-_AMBIGUOUS = ("none", "parity", "odds", "local", "group", "grid", "tuned")
 
 
 @contextmanager
@@ -63,24 +162,62 @@ def name_of(key: str) -> str:
     return words.replace("_", " ").replace(".", " ").replace("/", " ").strip()
 
 
+def value_name(key: str, text: str) -> str:
+    """Return what a reader calls one value of a setting, such as "FedAvg" for "fedavg"."""
+    if key == "trust":
+        return trust_label(text)
+    if key == "dataset.path":
+        return _table_name(text)
+    if key == "method":
+        return _method_name(text)
+    if key.startswith(("dataset.", "partition.")):  # the user's own words
+        return text
+    plain = {"true": "yes", "false": "no"}.get(text, text.replace("_", " "))
+    return OPTION_NAMES.get(key, {}).get(text, plain)
+
+
+def _method_name(name: str) -> str:
+    """Put a method's name in words, if it is only the list of its settings. Others stay."""
+    pairs = [word.partition("=") for word in name.split()]
+    if not all(key and text for key, _, text in pairs):
+        return name
+    full_keys = {key.rpartition(".")[2]: key for key in _SETTING_NAMES}  # such a name shortens them
+    return title({full_keys.get(key, key): text for key, _, text in pairs})
+
+
+def _table_name(path: str) -> str:
+    """Name a table by its file, or by the folder in which a pattern finds a file for each site."""
+    if not _PATTERN.search(path):
+        return PurePath(path).name
+    folders = [part for part in PurePath(path).parts if not _PATTERN.search(part)]
+    return f"the tables in {folders[-1]}" if folders else "the sites' tables"
+
+
 def title(settings: Mapping[str, str]) -> str:
-    """Write settings as a title, such as "fedprox, α = 0.1, ε = 1"."""
-    words = []
-    for key, text in settings.items():
-        if key == "epsilon" and text == "inf":
-            words.append("no DP")
-        elif key == "nodes":
-            words.append(plural(int(text), "client"))
-        elif key == "trust":
-            words.append(trust_label(text))
-        elif (key, text) == ("partition", "iid"):
-            words.append("" if settings.get("nodes") == "1" else "IID clients")
-        elif (key, text) == ("partition", "dirichlet") and "partition.alpha" in settings:
-            continue  # it is named with its α
-        elif key == "partition.alpha":
-            words.append(f"Dirichlet α = {text}")
-        elif key == "method" or (key in COMPONENTS and text not in _AMBIGUOUS):
-            words.append(text)
-        else:
-            words.append(f"{name_of(key)} = {text}")
-    return joined(*words)
+    """Write settings as a title, such as "FedProx, Dirichlet α = 0.1, ε = 1"."""
+    phrases = (_phrase(key, text, settings) for key, text in settings.items())
+    return joined(*dict.fromkeys(phrases))
+
+
+def _phrase(key: str, text: str, settings: Mapping[str, str]) -> str:
+    """Put one of a title's settings in words. It is empty if another of them says as much."""
+    if (key, text) == ("epsilon", "inf"):
+        return "no DP"
+    if key == "nodes" and text.isdigit():
+        is_iid = settings.get("partition") == "iid" and text != "1"
+        return plural(int(text), "IID client" if is_iid else "client")
+    if key == "rounds" and text.isdigit():
+        return plural(int(text), "round")
+    if key == "partition.column":
+        return f"a client for each {text.replace('_', ' ')}"
+    if key == "partition":
+        said_by = {
+            "dirichlet": "partition.alpha",
+            "column": "partition.column",
+            "iid": "nodes",
+        }.get(text)
+        if said_by in settings or settings.get("nodes") == "1":
+            return ""
+    if key in (*COMPONENTS, "method", "dataset.path") or text in OPTION_NAMES.get(key, ()):
+        return value_name(key, text)
+    return f"{name_of(key)} = {value_name(key, text)}"

@@ -15,7 +15,7 @@ from fl_dp.evaluation.fairness import FPR, TPR
 from fl_dp.evaluation.metric import Metric
 from fl_dp.evaluation.metrics import BUILT_IN, EPSILON, metric_of
 from fl_dp.evaluation.ranking import MACRO_ROC_AUC, ROC_AUC
-from fl_dp.evaluation.risks import BRIER, MEAN_ERROR, is_clearly_off
+from fl_dp.evaluation.risks import about_mean_risk, about_one_class
 from fl_dp.federated.audit import verdict_in
 from fl_dp.federated.statistics import MOSTLY_NOISE
 from fl_dp.federated.trust import trust_label
@@ -95,7 +95,7 @@ def _table(sweep: Sweep) -> pd.DataFrame:
             _trust(spec),
             "synthetic data" if spec.tags["data.synthetic"] == "true" else "",
             _uselessness(outcome.metrics, data),
-            _wrong_risks(outcome.metrics, data),
+            about_mean_risk(outcome.metrics, data.held_out.labels),
             _AUDIT_MARKS.get(verdict_in(outcome.metrics), ""),
             outcome.status if outcome.status in ("failed", "unlogged", "killed") else "",
         ]
@@ -112,8 +112,8 @@ def _trust(spec: JobSpec) -> str:
 
 def _uselessness(metrics: dict[str, float], data: Dataset) -> str:
     """Say if a model predicts one class, or hardly ever the positive one."""
-    if metrics.get("classes_predicted") == 1:
-        return "predicts one class"
+    if note := about_one_class(metrics):
+        return note
     rates = {}
     for name in (f"{rate.name}/{group}" for rate in (TPR, FPR) for group in data.groups):
         # A stored run's metrics are known by their keys, and a fresh one's by their names.
@@ -124,14 +124,6 @@ def _uselessness(metrics: dict[str, float], data: Dataset) -> str:
         return ""
     sizes = GroupSizes.of(data.groups, data.held_out.groups, data.held_out.labels)
     return "predicts few positives" if sizes.predicts_few_positives(rates) else ""
-
-
-def _wrong_risks(metrics: dict[str, float], data: Dataset) -> str:
-    """Say if a model's mean risk is clearly too low or too high. Only risks have a Brier score."""
-    error = metrics.get(MEAN_ERROR.name, 0.0)
-    if BRIER.name not in metrics or not is_clearly_off(error, data.held_out.labels):
-        return ""
-    return f"risks too {'low' if error < 0 else 'high'}"
 
 
 def _figure(value: float) -> str:

@@ -26,7 +26,14 @@ def test_the_folder_has_the_table_the_curves_and_a_statement():
     assert not command("describe", "study.yaml", "trust=secure_sum", "--out", "first").returncode
     tables = {f"{name}.{suffix}" for name in ("table_1", "curves") for suffix in ("csv", "tex")}
     files = {file.name for file in Path("first").iterdir()}
-    assert files == {"index.html", "privacy.md", "survival.pdf", "survival.png", *tables}
+    assert files == {
+        "index.html",
+        "privacy.md",
+        "survival.pdf",
+        "survival.png",
+        "tables.docx",
+        *tables,
+    }
     table = pd.read_csv("first/table_1.csv")
     assert ",".join(table) == "column,level,group,statistic,value,ci_low,ci_high"
     assert 0 < abs(table["value"][0] - 3000) < 100

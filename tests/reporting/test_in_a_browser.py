@@ -59,12 +59,21 @@ def test_the_page_reads_on_a_laptop_and_on_a_phone(reports, name):
     with browser(1280) as page:
         page.get(report.page.as_uri())
         assert measure(page, "h2", "e.innerText")[:2] == ["What was found", "What was run"]
+        bottoms = measure(page, "#s1 img, #s1 table", "e.getBoundingClientRect().bottom")
+        assert len(bottoms) == 2 and max(bottoms) <= 900
         page.find_element("link text", "Results").click()
         headers = dict(measure(page, "#table-results th", f"[e.innerText, {right}]"))
         fairness = "equalised-odds difference", "demographic-parity difference"
         assert max(headers[each] for each in fairness) <= measure(page, "#table-results", right)[0]
         linked = {Path(unquote(urlparse(url).path)) for url in measure(page, "figure a", "e.href")}
         assert linked == set(report.page.parent.iterdir()) - {report.page}
+
+        resize(page, 700)
+        measure(page, "#table-results details", "e.open = true")
+        measure(page, "#table-results .scroll", "e.scrollLeft = 300")
+        lefts = "#table-results .scroll, #table-results td", "e.getBoundingClientRect().left"
+        wait_until(lambda: len(set(measure(page, *lefts)[:2])) == 1)  # the label stays in view
+        assert measure(page, "#table-results .scroll", "e.scrollLeft") == [300]
 
         resize(page, 390)
         assert measure(page, "html", "e.scrollWidth") == [390]

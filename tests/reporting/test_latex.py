@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.content import Table
-from fl_dp.reporting.tables.columns import columns_of, estimates
+from fl_dp.reporting.tables.columns import Notation, columns_of
 from fl_dp.reporting.tables.latex import as_latex
 from tests.tex import faults
 
@@ -28,17 +28,19 @@ def tables(draw):
         kind = draw(st.sampled_from([TEXTS, NUMBERS, ESTIMATES]))
         cells = draw(st.lists(kind, min_size=rows, max_size=rows))
         group = draw(st.sampled_from(["", "", "equalised-odds difference\n"]))
-        columns[group + name] = estimates(cells) if kind is ESTIMATES else cells
+        columns[group + name] = cells
     frame = pd.concat([pd.DataFrame(columns)] * draw(st.sampled_from([1, 30])), ignore_index=True)
     return Table("any", "", frame, bold=frozenset((0, name) for name in columns))
 
 
 @pytest.mark.slow
 @settings(max_examples=30, phases=[Phase.generate])
-@given(tables())
-def test_any_table_compiles_and_fits(table):
+@given(tables(), st.booleans())
+def test_any_table_compiles_and_fits(table, ends):
     # The paragraph after it makes a page even where every column is empty.
-    Path("table.tex").write_text(as_latex(columns_of(table)) + r"\par text", encoding="utf-8")
+    Path("table.tex").write_text(
+        as_latex(columns_of(table, Notation(ends))) + r"\par text", encoding="utf-8"
+    )
     assert faults("table.tex") == []
 
 
@@ -50,9 +52,7 @@ def test_an_overfull_table_is_noticed():
 
 def test_headers_are_readable_each_column_has_one_precision_and_none_is_empty():
     narrow, wide = Estimate(0.5, 0.4999, 0.5001, 2), Estimate(-0.25, -0.35, -0.15, 2)
-    frame = pd.DataFrame(
-        {"partition.alpha": [0.1, 100], "note": "", "roc_auc": estimates([narrow, wide])}
-    )
+    frame = pd.DataFrame({"partition.alpha": [0.1, 100], "note": "", "roc_auc": [narrow, wide]})
     columns = columns_of(Table("t", "", frame.assign(gone=math.nan)))
     assert {each.header: [" ".join(e[:2]).strip() for e in each.entries] for each in columns} == {
         "Dirichlet α": ["0.100", "100.000"],

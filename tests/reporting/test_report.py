@@ -76,7 +76,7 @@ def test_a_report_finds_what_varied_and_lists_every_gap(small, monkeypatch):
         "frontier",
     ):
         assert Path(f"out/{name}.pdf").read_bytes().startswith(b"%PDF")
-    assert page.count('src="data:image/png') == len(list(Path("out").glob("*.png"))) == 7
+    assert page.count('src="data:image/png') == len(list(Path("out").glob("*.png"))) == 8
     assert "no ε here counts that" in page and "://" not in page
     assert "fairness/tpr/<b>" in results and "<b>" not in page
 
@@ -175,8 +175,8 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(
     runs = fl_dp.sweep(*line, n_jobs=1)
     page, (tight, loose) = report(), runs.groupby("epsilon")["roc_auc"].mean()
     assert "add baselines=true" in page and "Which method" not in page
-    assert f"the AUC is {tight:.3f}." in page
-    assert f"{loose:.3f} at ε = 3: the difference is {tight - loose:.3f} (95% interval" in page
+    assert f"is {tight:.3f} with ε = 0.1 and {loose:.3f} with ε = 3, a " in page
+    assert pd.read_csv("out/cost_of_privacy.csv")["roc_auc"].item() == pytest.approx(tight - loose)
     runs = fl_dp.sweep(*line, "baselines=true", n_jobs=1)
     page, printed = report(), capsys.readouterr().out
 
@@ -192,7 +192,7 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(
     assert low - 0.15 < row["roc_auc low"] < low and high < row["roc_auc high"] < high + 0.15
     assert row["settings of the model compared with"] == "calibration=auto l2=0"
     assert (
-        page.index("What does privacy cost?") < page.index("table-study")
+        page.index("<strong>Accuracy: ") < page.index("table-study")
         and "baselines=true" not in page
     )
     assert f"{aucs(3).mean():.3f}±{stats.sem(aucs(3)) * stats.t.ppf(0.975, 2):.3f}" in printed
@@ -210,7 +210,7 @@ def test_a_model_that_predicts_few_positives_is_flagged_and_never_chosen(small, 
     assert 0 < runs["recall"][1] < 0.1 < runs["recall"][0]
     assert capsys.readouterr().out.count("predicts few positives") == 1
     fair, idle = Study.load(Store.at(None)).cells
-    assert idle.flags == ["predicts few positives"]
+    assert idle.flags == ["predicts few positives", "risks too low"]
     assert best_within([fair, idle], [], "precision") == [fair]
 
 

@@ -44,7 +44,7 @@ def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(
     assert set(report.figures) == {"frontier", "f1_by_epsilon"}
     frontier = report.figures["frontier"]
     labels = {text.get_text() for text in frontier.subfigs[0].legends[0].get_texts()}
-    assert labels == {*weights, "IID clients", "quantity, Dirichlet α = 1", "No DP"}
+    assert labels == {*weights, "IID clients", "unequal sizes, Dirichlet α = 1", "No DP"}
     first = frontier.axes[0]
     assert first.get_title() == "IID clients, ε = 1" and all(
         b.has_xerr and b.has_yerr for b in first.containers
@@ -124,10 +124,11 @@ def test_a_noise_multiplier_makes_cells_as_epsilon_does(small, unrendered):
 def test_a_note_names_the_budgets_that_it_applies_to_and_the_only_line_has_a_name(
     small, unrendered, monkeypatch
 ):
-    monkeypatch.setattr(Cell, "one_class", property(lambda cell: cell["epsilon"] == 1))
+    faults = property(lambda cell: ["predicts one class"] if cell["epsilon"] == 1 else [])
+    monkeypatch.setattr(Cell, "faults", faults)
     fl_dp.sweep(*small, "epsilon=1,3,inf", n_jobs=1)
     report = fl_dp.report(figures="auc_by_epsilon")
     assert report.tables["by_epsilon"]["note"].tolist() == ["predicts one class with ε = 1", ""]
     (figure,) = report.figures.values()
     labels = [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
-    assert labels == ["fedavg, 3 clients, with DP", "no DP"]
+    assert labels == ["FedAvg, 3 clients, with DP", "no DP"]

@@ -174,4 +174,5 @@ def thresholds(paper: Scheme, chosen: Scheme) -> Iterator[Chart]:
         panels += _against_privacy(chosen, {"f1": "F1 at a chosen threshold"})
     panels += _against_privacy(paper, {"roc_auc": "AUC"})
     caption = "Utility against privacy, by how much it depends on a threshold."
-    yield Chart("thresholds", caption, partial(grid, [panels], caveats(paper.cells.values())))
+    draw = partial(grid, [panels], caveats(paper.cells.values()))
+    yield Chart("thresholds", caption, draw, leads=True)

@@ -125,10 +125,11 @@ def charts(datasets: Sequence[Results]) -> Iterator[Chart]:
             rows(_loss_by_rounds),
         ),
         (
-            "That share (the utility loss), at the better number of rounds.",
+            "The utility loss: the share of the accuracy without DP that is lost, at the better "
+            "number of rounds.",
             [list(map(_loss_at_best, datasets))],
         ),
     )
     for number, (caption, panels) in enumerate(figures, 1):
         draw = partial(grid, panels, title, share_y=True)
-        yield Chart(f"figure_{number}", f"Figure {number}. {caption}", draw)
+        yield Chart(f"figure_{number}", f"Figure {number}. {caption}", draw, leads=number == 4)

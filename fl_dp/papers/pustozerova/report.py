@@ -29,7 +29,9 @@ def sections(study: Study) -> list[Section]:
     datasets = [Results(grid, name, _main_tuning(grid, name)) for name in names]
     by_variant = {"": [results for results in datasets if results.dataset in _IN_THE_PAPER]}
     by_variant |= {
-        results.title: [results] for results in datasets if results.dataset not in _IN_THE_PAPER
+        joined(results.dataset, results.caveat): [results]
+        for results in datasets
+        if results.dataset not in _IN_THE_PAPER
     }
     judged = []
     for variant, chosen in by_variant.items():

@@ -10,6 +10,8 @@ import pandas as pd
 from fl_dp.papers.grid import Grid, sample
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import matching
+from fl_dp.reporting.text import joined
+from fl_dp.reporting.words import value_name
 
 SGD, OUTPUT = "dpsgd", "output_paper"
 MECHANISMS = {OUTPUT: "output perturbation (nominal ε)", SGD: "DP-SGD"}
@@ -52,9 +54,13 @@ class Results:
 
     @property
     def title(self) -> str:
-        """The dataset's name in figures and tables, which says so if its rows are synthetic."""
-        synthetic = next(iter(self.cells.values())).synthetic
-        return f"{self.dataset}, synthetic data" if synthetic else self.dataset
+        """The dataset's name in figures, with its `caveat`."""
+        return joined(value_name("dataset", self.dataset), self.caveat)
+
+    @property
+    def caveat(self) -> str:
+        """The words "synthetic data" if its rows are that, and otherwise nothing."""
+        return "synthetic data" if next(iter(self.cells.values())).synthetic else ""
 
     def values(self, field: str) -> list[Any]:
         """List the values that a field of `GridPoint` takes among the private runs, in order."""

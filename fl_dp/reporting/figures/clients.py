@@ -1,5 +1,6 @@
 """The figure of a partition: each client's rows by class and group, and its result."""
 
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from matplotlib.figure import Figure
 from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import ClientData
-from fl_dp.reporting.runs.grouping import caveats, varying, without_baselines
+from fl_dp.reporting.runs.grouping import dataset_title, legend_labels
 from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import name_of
 
@@ -52,21 +53,17 @@ def draw_clients(data_by_cell: dict[Cell, ClientData], varied: list[str]) -> Fig
         by_group = rows_by("group")
         _stack(panels[1], by_group.div(by_group.sum(axis=1).clip(lower=1), axis=0), "group")
         panels[1].set(ylabel="share of the rows", ylim=(0, 1))
-    differing = varying(without_baselines(cells), varied) or varying(cells, varied)
+    labels = legend_labels(cells, varied)
     for index, (cell, scores) in enumerate(scores_by_cell.items()):
         look = {"marker": MARKERS[index], "color": COLOURS[index], "markersize": 3.5}
-        keys = differing
-        if cell.baseline:
-            keys = ["epsilon"] if cell.private else []
-        label = joined(cell.baseline, cell.title(keys))
-        panels[-1].plot(scores[order].to_numpy(float), ls="", label=label[:60], **look)
+        panels[-1].plot(scores[order].to_numpy(float), ls="", label=labels[cell][:60], **look)
         panels[-1].set_ylabel(name_of(metric))
-    if differing and scores_by_cell:
+    if len(cells) > 1 and scores_by_cell:
         _legend(panels[-1], None)
     _label_clients(panels[-1], list(clients["name"][order]))
     partition_keys = sorted(key for key in cells[0].settings if key.startswith("partition"))
-    title = cells[0].title(["dataset", *partition_keys, "nodes"])
-    figure.suptitle(joined(title, caveats(cells)))
+    title = joined(dataset_title(cells), cells[0].title([*partition_keys, "nodes"]))
+    figure.suptitle(textwrap.fill(title, 66))
     return figure
 
 

@@ -66,3 +66,10 @@ def row_label(site: str, rows: float) -> str:
     """Label a site's row with its name, cut short if need be, and its number of rows."""
     name = site if len(site) <= _LONGEST_NAME else f"{site[: _LONGEST_NAME - 1]}…"
     return f"{name} ({rows:,.0f})"
+
+
+def rows_shown(count: int, sites: int) -> str:
+    """Say for a caption which of so many sites are drawn, unless they all are."""
+    if count >= sites:
+        return ""
+    return f" It shows {count} of the {sites:,} sites: the largest that can be judged."

@@ -80,7 +80,7 @@ def draw_frontier(
         for name, dash in dashes.items():
             if name in baselines:
                 _draw_baseline(axes, baselines[name], y, positions, dash)
-        panels.label_axes(axes, axis or x, y, group[0].title(panel_keys))
+        panels.label_axes(axes, axis or x, y, group[0].title(panel_keys, among=group))
     for axes in subplots:
         panels.keep_in_range(axes, "" if against_epsilon else x, y)
     panels.add_legend(subfigure, handles)

@@ -13,7 +13,8 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.runs.cell import within
-from fl_dp.reporting.words import about, name_of
+from fl_dp.reporting.words import about, name_of, value_name
+from fl_dp.tracking.params import spell
 
 WIDTH = 345 / 72.27  # the width of the text in LaTeX's article, in inches
 HEIGHT = 510 / 72.27  # the height of that text, less a caption
@@ -133,7 +134,7 @@ def label_axes(axes: Axes, x: str, y: str, title: str = "") -> None:
     letters = _LETTERS_ACROSS // _panels_across(axes) - 6
     lines = (textwrap.fill(line, letters) for line in title.splitlines())
     axes.set(xlabel=textwrap.fill(name_of(x), letters + 2), title="\n".join(lines))
-    axes.set_ylabel(textwrap.fill(name_of(y), 17))
+    axes.set_ylabel(textwrap.fill(name_of(y), 30 if _panels_across(axes) == 1 else 17))
 
 
 def keep_in_range(axes: Axes, x: str, y: str, y_span: tuple[float, float] | None = None) -> None:
@@ -224,7 +225,8 @@ def _set_up_x(axes: Axes, panel: Panel) -> dict[Any, float]:
     if panel.scale == "log":
         return use_log_x(axes, values)
     if panel.scale == "names":
-        _label_x(axes, {index: str(value)[-18:] for index, value in enumerate(values)})
+        names = (value_name(panel.x, spell(value))[:30] for value in values)
+        _label_x(axes, dict(enumerate(names)))
         axes.set_xlim(-0.5, len(values) - 0.5)
         return {value: index for index, value in enumerate(values)}
     whole = all(isinstance(value, int) for value in values)

@@ -29,7 +29,7 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import capitalised, joined, numbered
 from fl_dp.reporting.words import metrics_in, name_of
 
-BY_ROUND = "{} after each round. The bands show how it varies between seeds."
+BY_ROUND = "{} after each round. Any bands are 95% intervals of the mean over the seeds."
 _RECALIBRATED = " It may jump in the last round, after which the risks are recalibrated."
 _FAMILY_NAMES = {
     "utility": "Predictive performance",
@@ -93,11 +93,11 @@ def _facets(cells: list[Cell], keys: list[str]) -> Iterator[list[Cell]]:
 def _labelled(cells: list[Cell], keys: list[str]) -> tuple[str, list[tuple[str, list[Cell]]]]:
     """Sort cells into lines by `keys`. Return a title, and each line's label and cells."""
     differing = varying(cells, keys)
-    shared = cells[0].title(key for key in keys if key not in differing)
+    shared = cells[0].title(keys, among=cells)
     lines = []
     for line in split(cells, keys):
         nominal = " (nominal ε)" if "nominal ε" in line[0].flags else ""
-        lines.append((line[0].title(differing) + nominal, line))
+        lines.append((line[0].title(differing, among=line) + nominal, line))
     return joined(shared, caveats(cells)), lines
 
 

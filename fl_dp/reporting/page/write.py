@@ -2,24 +2,28 @@
 
 import base64
 import re
-import warnings
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import jinja2
-import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
+from fl_dp.config.report_options import ReportOptions
+from fl_dp.errors import FlDpError
 from fl_dp.reporting.content import Chart, Section, Table
-from fl_dp.reporting.figures.panels import STYLE
-from fl_dp.reporting.tables.columns import columns_of
+from fl_dp.reporting.page.saving import drawn, saving
+from fl_dp.reporting.tables.columns import Column, Notation, columns_of, label_count
 from fl_dp.reporting.tables.latex import as_latex
 from fl_dp.spreadsheet import write_csv
 
-_TABLE_SUFFIXES = "csv", "tex"
-_FIGURE_SUFFIXES = "pdf", "png"
+_PAGE, _WORD = "index.html", "tables.docx"
+# The page links to one of each table's and figure's files, and the other lies beside it.
+_SUFFIXES = {"csv": ("csv", "tex"), "pdf": ("pdf", "png"), "docx": ("docx",)}
+_SIGNATURE = " · fl_dp</title>"  # which every page that fl_dp wrote has
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,13 +33,7 @@ class Report:
     page: Path
     tables: dict[str, pd.DataFrame]  # by the names of their files
     figures: dict[str, Figure]
-
-    @property
-    def files(self) -> list[Path]:
-        """The paths of the tables' and figures' files, which lie beside the page."""
-        names = [f"{name}.{suffix}" for name in self.tables for suffix in _TABLE_SUFFIXES]
-        names += [f"{name}.{suffix}" for name in self.figures for suffix in _FIGURE_SUFFIXES]
-        return [self.page.with_name(name) for name in names]
+    files: list[Path]  # all that lie beside the page
 
     def __repr__(self) -> str:
         tables = ", ".join(self.tables)
@@ -43,46 +41,93 @@ class Report:
         return f"<Report at {self.page}. Tables: {tables}. Figures: {figures}>"
 
 
-def write_page(title: str, sections: Sequence[Section], folder: Path) -> Report:
-    """Write index.html to a folder, with the files of every table and figure beside it."""
-    _remove_last_report(folder)
-    report = Report(folder / "index.html", tables={}, figures={})
-    columns = {}  # each table as the page shows it
-    images = {}  # each figure's PNG in base64, so that the page needs no other file
-    for part in (part for section in sections for part in section.parts):
-        if isinstance(part, Table):
-            report.tables[part.name] = part.frame
-            columns[part.name] = columns_of(part)
-            write_csv(part.frame, folder / f"{part.name}.csv")
-            (folder / f"{part.name}.tex").write_text(as_latex(columns[part.name]), encoding="utf-8")
-        elif isinstance(part, Chart):
-            report.figures[part.name] = _save(part, folder)
-            picture = (folder / f"{part.name}.png").read_bytes()
-            images[part.name] = base64.b64encode(picture).decode()
+def write_page(
+    title: str, sections: Sequence[Section], folder: Path, options: ReportOptions
+) -> Report:
+    """Write index.html to a folder, with the files of every table and figure beside it.
+
+    They replace an earlier report there, and no other file.
+    """
+    parts = [part for section in sections for part in section.parts]
+    tables = [part for part in parts if isinstance(part, Table)]
+    charts = [part for part in parts if isinstance(part, Chart)]
+    names = [f"{table.name}.{suffix}" for table in tables for suffix in _SUFFIXES["csv"]]
+    names += [f"{chart.name}.{suffix}" for chart in charts for suffix in _SUFFIXES["pdf"]]
+    if options.word:
+        names.append(_WORD)
+    earlier = _earlier_report(folder)
+    _refuse_to_overwrite(folder, [name for name in (_PAGE, *names) if name not in earlier])
+    folder.mkdir(parents=True, exist_ok=True)
+
+    figures = {chart.name: drawn(chart) for chart in charts}
+    # The folder changes only at the end, so an interruption leaves the earlier report whole.
+    with TemporaryDirectory() as temporary:
+        draft = Path(temporary)
+        with saving(figures, draft):
+            columns = _write_tables(tables, draft, options)
+        images = {name: _in_base64(draft / f"{name}.png") for name in figures}
+        lead = next((chart for chart in charts if chart.leads), None)
+        page = _template().render(
+            title=title,
+            sections=sections,
+            lead=lead,
+            columns=columns,
+            images=images,
+            word=options.word,
+        )
+        (draft / _PAGE).write_text(page, encoding="utf-8")
+        for name in earlier - {_PAGE}:
+            (folder / name).unlink(missing_ok=True)
+        for name in (_PAGE, *names):  # The page comes first, since it says which files are ours.
+            shutil.copyfile(draft / name, folder / name)
+    frames = {table.name: table.frame for table in tables}
+    return Report(folder / _PAGE, frames, figures, [folder / name for name in names])
+
+
+def _write_tables(
+    tables: list[Table], folder: Path, options: ReportOptions
+) -> dict[str, list[Column]]:
+    """Write each table's files, and return its columns as the page shows them, by its name."""
+    notation = Notation(options.ends, options.digits)
+    columns = {table.name: columns_of(table, notation) for table in tables}
+    for table in tables:
+        write_csv(table.frame, folder / f"{table.name}.csv")
+        (folder / f"{table.name}.tex").write_text(as_latex(columns[table.name]), encoding="utf-8")
+    if options.word:
+        from fl_dp.reporting.tables.word import write_word
+
+        with_ends = notation._replace(ends=True)
+        for_word = {table.name: (table.caption, columns_of(table, with_ends)) for table in tables}
+        write_word(for_word, folder / _WORD)
+    return columns
+
+
+def _in_base64(file: Path) -> str:
+    """Read a picture in the form in which a page holds it."""
+    return base64.b64encode(file.read_bytes()).decode()
+
+
+def _template() -> jinja2.Template:
+    """Load the page's template."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("fl_dp.reporting.page", "."), autoescape=True, trim_blocks=True
     )
-    template = templates.get_template("page.html")
-    text = template.render(title=title, sections=sections, columns=columns, images=images)
-    report.page.write_text(text, encoding="utf-8")
-    return report
+    return templates.get_template("page.html", globals={"label_count": label_count})
 
 
-def _remove_last_report(folder: Path) -> None:
-    """Delete the files that an earlier page lists, so that none passes for part of the new one."""
-    if (page := folder / "index.html").exists():
-        listed = re.findall(r"<code>(\w+)\.(csv|pdf)</code>", page.read_text("utf-8", "replace"))
-        for name, kind in listed:
-            for suffix in _TABLE_SUFFIXES if kind == "csv" else _FIGURE_SUFFIXES:
-                (folder / f"{name}.{suffix}").unlink(missing_ok=True)
+def _earlier_report(folder: Path) -> set[str]:
+    """Name the files of the report that is in a folder: its page, and all that the page lists."""
+    page = folder / _PAGE
+    if not page.is_file() or _SIGNATURE not in (text := page.read_text("utf-8", "replace")):
+        return set()
+    listed = re.findall(rf"<code>(\w+)\.({'|'.join(_SUFFIXES)})</code>", text)
+    return {_PAGE} | {f"{name}.{suffix}" for name, kind in listed for suffix in _SUFFIXES[kind]}
 
 
-def _save(chart: Chart, folder: Path) -> Figure:
-    """Draw a chart, and save it as PNG and as PDF."""
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        figure = chart.draw()
-        figure.savefig(folder / f"{chart.name}.png", dpi=200)
-        figure.set_layout_engine("none")  # laying it out is half of the time, so do it once
-        figure.savefig(folder / f"{chart.name}.pdf")
-    return figure
+def _refuse_to_overwrite(folder: Path, names: list[str]) -> None:
+    """Refuse to go on if the folder has a file with any of these names."""
+    if taken := [name for name in names if (folder / name).exists()]:
+        raise FlDpError(
+            f"The report would overwrite {folder / taken[0]}, which is no part of an earlier "
+            "report. Move that file, or choose another folder with --out."
+        )

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import group_by, matching, split, varying
+from fl_dp.reporting.runs.grouping import group_by, line_label, matching, split, varying
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.text import joined
 
 
 def references(
@@ -28,5 +27,5 @@ def references(
         if has_other_budget and cells[0].private and "epsilon" not in label_keys:
             label_keys.append("epsilon")
         for line in split(cells, label_keys):
-            lines[joined(line[0].baseline, line[0].title(label_keys))] = line
+            lines[line_label(line, label_keys)] = line
     return lines

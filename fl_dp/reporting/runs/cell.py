@@ -12,7 +12,8 @@ import pandas as pd
 from fl_dp.evaluation.bootstrap import REPLICATES
 from fl_dp.evaluation.histograms import ERROR_PREFIX, NOISE_PREFIX, Z_95
 from fl_dp.evaluation.intervals import Estimate, estimate
-from fl_dp.evaluation.metrics import ACCURACY, EPSILON, LOSS
+from fl_dp.evaluation.metrics import ACCURACY, EPSILON, LOSS, needs_threshold
+from fl_dp.evaluation.risks import BRIER, OBSERVED_TO_EXPECTED, about_mean_risk, about_one_class
 from fl_dp.evaluation.validation import CURVE_PREFIX
 from fl_dp.federated.trust import trust_label
 from fl_dp.identity import digest
@@ -22,14 +23,20 @@ from fl_dp.reporting.runs.stored_task import has_positive, task_of
 from fl_dp.reporting.words import about, title
 from fl_dp.tasks.task import Task
 from fl_dp.tracking.forecasts import STUDY_PREFIX
+from fl_dp.tracking.formats import has_own_predictions
 from fl_dp.tracking.keys import metric_name
 from fl_dp.tracking.params import label, read
 from fl_dp.tracking.runs import FORECAST_TAG, STUDY_TAG, TUNED_TAG, VERDICT_TAG, StoredRun
 from fl_dp.tracking.store import Store
 
 SPLIT = "dataset.split_seed"
-# The metrics that log what a setting of `auto` came to, each with that setting.
-DERIVED = {"training/lr": "training.lr", "training/clip_norm": "privacy.clip_norm"}
+# The metrics that log what a setting of `auto` came to, each with that setting. Under a
+# schedule, the peak rate comes later here and so replaces the last round's.
+DERIVED = {
+    "training/lr": "training.lr",
+    "training/peak_lr": "training.lr",
+    "training/clip_norm": "privacy.clip_norm",
+}
 
 
 def chosen_by_tuning(run: StoredRun) -> dict[str, str]:
@@ -104,14 +111,24 @@ class Cell:
     @cached_property
     def _table(self) -> pd.DataFrame:
         """The settings, tags and final metrics of its runs, indexed by seed."""
-        return table_of(self.runs).set_index("seed")
+        table = table_of(self.runs).set_index("seed")
+        if OBSERVED_TO_EXPECTED.name in self.metrics:
+            models = read_predictions(self.store, self.runs)
+            ratios = list(map(OBSERVED_TO_EXPECTED.value, models)) if models else math.nan
+            table[OBSERVED_TO_EXPECTED.name] = ratios
+        return table
 
     @cached_property
     def metrics(self) -> list[str]:
-        """The names of its logged metrics, but for single clients' and a curve's points."""
+        """The names of its logged metrics, but for single clients' and a curve's points.
+
+        If its predictions are risks, they also give the observed-to-expected ratio.
+        """
         run = self.runs[0]
         keys = [key for key in run.metrics if not key.startswith((CURVE_PREFIX, STUDY_PREFIX))]
         keys = [key for key in keys if not (key.startswith("clients/") and key.count("/") > 1)]
+        if self.rows and BRIER.name in keys and has_own_predictions(run):
+            keys.append(OBSERVED_TO_EXPECTED.name)
         return [metric_name(key, run.tags) for key in sorted(keys)]
 
     @cached_property
@@ -136,6 +153,10 @@ class Cell:
         if metric in self.metrics:
             return self._table[metric]
         return pd.Series(math.nan, self._table.index)
+
+    def logged_mean(self, key: str) -> float:
+        """Return the seeds' mean of a logged number that is not among its `metrics`, or NaN."""
+        return self._table[key].mean() if key in self._table else math.nan
 
     @cached_property
     def splits(self) -> list[str]:
@@ -183,6 +204,16 @@ class Cell:
 
         For one run on real sites, that covers the noise, and the rows too if it logged their error.
         """
+        if metric not in self._estimates:
+            self._estimates[metric] = self._estimate(metric)
+        return self._estimates[metric]
+
+    @cached_property
+    def _estimates(self) -> dict[str, Estimate]:
+        """The estimates that have been made so far, since many tables and figures want each."""
+        return {}
+
+    def _estimate(self, metric: str) -> Estimate:
         if self.covers_rows(metric):
             result = estimate(self.sample(metric))
         else:
@@ -210,6 +241,11 @@ class Cell:
         """Whether it was trained on real sites, and not in a simulation."""
         return STUDY_TAG in self.runs[0].tags
 
+    @property
+    def holds_out_sites(self) -> bool:
+        """Whether its held-out rows are whole sites, which the model was not trained on."""
+        return "clients" in (self["dataset.folds"], self["dataset.hold_out"])
+
     def by_round(self, metric: str) -> pd.DataFrame:
         """Return a metric's values as a table of (rounds, seeds)."""
         points = history(self.store, self.runs, [metric])
@@ -227,6 +263,10 @@ class Cell:
         if not (self.rows and self.rows.groups):
             return False
         return any(map(self.rows.groups.predicts_few_positives, self._table.to_dict("records")))
+
+    def is_misleading(self, metric: str) -> bool:
+        """Tell whether a metric is empty of meaning here, since nearly all rows get one class."""
+        return needs_threshold(metric) and (self.one_class or self.few_positives)
 
     @cached_property
     def gaps_if_fair(self) -> dict[str, float]:
@@ -250,6 +290,17 @@ class Cell:
         """What became of the forecasts of its runs' releases: "made", "refused", or nothing."""
         return {run.tags[FORECAST_TAG] for run in self.runs if FORECAST_TAG in run.tags}
 
+    @cached_property
+    def faults(self) -> list[str]:
+        """What is wrong with the predictions of any of its seeds, in the terminal's words."""
+        faults = [about_one_class(run.metrics) for run in self.runs]
+        if self.few_positives and not self.one_class:
+            faults.append("predicts few positives")
+        if self.rows:
+            labels = self.rows.bootstrap.labels
+            faults += [about_mean_risk(run.metrics, labels) for run in self.runs]
+        return list(dict.fromkeys(filter(None, faults)))
+
     @property
     def flags(self) -> list[str]:
         """The caveats that are shown wherever its results are."""
@@ -262,22 +313,21 @@ class Cell:
             "own models without DP": self.private and self["algorithm.noise"] is False,
             "a release would need declarations": "refused" in self.forecasts,
             "synthetic data": self.synthetic,
-            "predicts one class": self.one_class,
-            "predicts few positives": self.few_positives and not self.one_class,
         }
-        return [flag for flag, applies in flags.items() if applies]
+        return [flag for flag, applies in flags.items() if applies] + self.faults
 
-    def title(self, keys: Iterable[str]) -> str:
-        """Put these settings in words.
+    def title(self, keys: Iterable[str], among: Iterable["Cell"] = ()) -> str:
+        """Put these settings in words. A partition is named with its α, and a method with any trust
+        that it needs.
 
-        A partition is named with its α, and a method with any trust that it needs.
+        A title for several cells names only what all of those `among` have in common.
         """
         companions = {"partition": ["partition.alpha"]}
         if self.trust not in ("", "local"):
             companions["method"] = ["trust"]
-        named = []
-        for key in keys:
-            named += [key, *companions.get(key, ())]
+        named = [name for key in keys for name in (key, *companions.get(key, ()))]
+        for other in among:
+            named = [key for key in named if other[key] == self[key]]
         return title({key: self.settings[key] for key in named if self[key] is not None})
 
     def label(self, keys: Iterable[str]) -> str:

@@ -34,5 +34,5 @@ def read_clients(cell: Cell) -> ClientData | None:
     counts = None
     if cell["dataset.log_counts"]:
         counts = read_artifact(cell.store, runs[0], "clients.parquet")
-    sites = read_sites(cell, runs, "client", with_intervals=False)
+    sites = read_sites(cell, runs, "client", only=())
     return ClientData(clients, counts, sites.table if sites else None)

@@ -2,12 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from pathlib import PurePath
 from typing import Any
 
 from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.text import joined, listed
+from fl_dp.reporting.words import value_name
 
 # Cells that agree on these settings predict the same target from the same table.
 TASK = ("dataset", "dataset.target", "dataset.task", "data.fingerprint")
@@ -114,6 +114,40 @@ def titles(cells: Sequence[Cell], keys: Sequence[str]) -> dict[Cell, str]:
     return {cell: title(cell) for cell in cells}
 
 
+def line_label(line: Sequence[Cell], keys: Iterable[str]) -> str:
+    """Label some cells by the settings `keys`. A baseline's name replaces those that it implies."""
+    cell = line[0]
+    if not cell.baseline:
+        return cell.title(keys, among=line)
+    implied = {"method"}
+    if not cell.private:
+        implied |= {"epsilon", "mechanism"}
+    if cell["nodes"] == 1:
+        implied |= {"nodes", "partition"}
+    if cell["algorithm"] == "local" or cell["model"] == "trees":
+        implied.add("algorithm")
+    if cell["model"] == "trees":
+        implied |= {"model", "rounds"}
+    unsaid = [key for key in keys if key not in implied]
+    return joined(cell.baseline, cell.title(unsaid, among=line))
+
+
+def legend_labels(cells: Sequence[Cell], axes: Sequence[str]) -> dict[Cell, str]:
+    """Label each cell of a figure by what tells it from the others in its role.
+
+    Beside baselines, a method is named even if it is the only one.
+    """
+    labels = {}
+    for alike in group_by(cells, lambda cell: cell.baseline):
+        keys = varying(alike, axes)
+        if varying([cell for cell in cells if cell.private or not cell.baseline], ["epsilon"]):
+            keys.append("epsilon")
+        labels |= {cell: line_label([cell], keys) for cell in alike}
+    if any(cell.baseline for cell in cells):
+        return {cell: labels[cell] or main_label(cell) for cell in cells}
+    return labels
+
+
 def main_label(cell: Cell, axis: str = "") -> str:
     """Label a line for a legend in which all the other lines are baselines."""
     keys = [key for key in ("algorithm", "nodes") if key != axis]
@@ -127,14 +161,13 @@ def caveats(cells: Collection[Cell]) -> str:
     return joined(listed(trusts, "or"), *sorted(flags))
 
 
-def task_title(cell: Cell) -> str:
-    """Name a cell's dataset and its target."""
-    return f"{cell['dataset']} (predicting {cell['dataset.target']})"
+def dataset_name(cell: Cell) -> str:
+    """Name a cell's dataset. A user's table goes by its file, if it has one here."""
+    is_file = cell["dataset"] == "table" and cell["dataset.path"] and not cell.on_real_sites
+    key = "dataset.path" if is_file else "dataset"
+    return value_name(key, cell.settings[key])
 
 
 def dataset_title(cells: Sequence[Cell]) -> str:
     """Name the dataset of comparable cells, with their caveats."""
-    name, path = str(cells[0]["dataset"]), cells[0]["dataset.path"]
-    if name == "table":
-        name = PurePath(str(path)).name if path and not cells[0].on_real_sites else "your table"
-    return joined(name, caveats(cells))
+    return joined(dataset_name(cells[0]), caveats(cells))

@@ -15,6 +15,7 @@ from fl_dp.errors import FlDpError
 from fl_dp.evaluation.bootstrap import Bootstrap
 from fl_dp.evaluation.chance import GroupSizes
 from fl_dp.evaluation.metric import influences_of
+from fl_dp.evaluation.risks import BRIER, OBSERVED_TO_EXPECTED
 from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.reporting.runs.stored_task import (
     computable_metrics,
@@ -50,6 +51,8 @@ class HeldOutRows(NamedTuple):
             for metric in computable_metrics(run, models[0])
             if metric in declared or metric.name not in taken_names
         ]
+        if BRIER.name in run.metrics and OBSERVED_TO_EXPECTED.applies_to(models[0]):
+            by_influence.append(OBSERVED_TO_EXPECTED)
         influences = [influences_of(by_influence, rows) for rows in models]
         for name in influences[0]:
             by_model = [of_model[name] for of_model in influences]

@@ -42,9 +42,9 @@ def selection_metric(cells: Sequence[Cell], metric: str) -> str:
     return on_validation if all(on_validation in cell.metrics for cell in cells) else metric
 
 
-def _competing(cells: Sequence[Cell]) -> list[Cell]:
-    """Leave out the baselines, and the models that predict one class or hardly any positives."""
-    return [cell for cell in cells if not (cell.baseline or cell.one_class or cell.few_positives)]
+def _competing(cells: Sequence[Cell], metrics: Sequence[str]) -> list[Cell]:
+    """Leave out the baselines, and the models for which any of these metrics would mislead."""
+    return [cell for cell in cells if not (cell.baseline or any(map(cell.is_misleading, metrics)))]
 
 
 def frontier(cells: Sequence[Cell], *metrics: str) -> list[Cell]:
@@ -52,7 +52,7 @@ def frontier(cells: Sequence[Cell], *metrics: str) -> list[Cell]:
 
     A cell is on it unless another is better on one of them, and no worse on any.
     """
-    eligible = _competing(cells)
+    eligible = _competing(cells, metrics)
     criteria = EPSILON, *(selection_metric(eligible, metric) for metric in metrics)
     costs = np.array([[_cost(cell, metric) for metric in criteria] for cell in eligible])
     undominated = []
@@ -70,7 +70,7 @@ def _ranked(cells: Sequence[Cell], metric: str) -> list[Cell]:
 
 def best_within(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
     """Rank the cells that are within the limits by the metric `best`, the best first."""
-    eligible = _competing(cells)
+    eligible = _competing(cells, [best, *(limit.metric for limit in limits)])
     checks = [(limit, selection_metric(eligible, limit.metric)) for limit in limits]
     admitted = [
         cell
@@ -89,7 +89,7 @@ def _may_admit(limit: Limit, cell: Cell) -> bool:
 
 def not_ruled_out(cells: Sequence[Cell], limits: Sequence[Limit], best: str) -> list[Cell]:
     """Rank the cells that miss a limit by no more than chance could explain, the best first."""
-    eligible = _competing(cells)
+    eligible = _competing(cells, [best, *(limit.metric for limit in limits)])
     admitted = best_within(cells, limits, best)
     near_misses = [
         cell

@@ -2,12 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from fl_dp.evaluation.intervals import TAIL, Estimate, Uncertainty
 from fl_dp.evaluation.sites import LEAST_EVENTS, LEAST_ROWS, by_site
@@ -18,6 +18,7 @@ from fl_dp.tracking.formats import has_own_predictions
 from fl_dp.tracking.runs import StoredRun
 
 Z = float(ndtri(1 - TAIL))  # how many standard errors a 95% interval reaches to each side
+_FALSE_DISCOVERY_RATE = 0.05
 NOT_JUDGED = (
     f"A site is judged only with at least {LEAST_ROWS} held-out rows and, if there are events, "
     f"{LEAST_EVENTS} with the event and {LEAST_EVENTS} without."
@@ -63,6 +64,15 @@ def declared_metrics(cell: Cell, *sites: Sites) -> list[str]:
     return [name for name in declared if all(name in results.table for results in sites)]
 
 
+def clearly_not_zero(by_site: Mapping[str, Estimate]) -> set[str]:
+    """Pick the sites whose estimates differ from zero, holding the false discovery rate to 5%."""
+    from scipy.stats import false_discovery_control
+
+    z_scores = np.array([Z * result.mean / (result.half or np.inf) for result in by_site.values()])
+    adjusted = np.atleast_1d(false_discovery_control(2 * ndtr(-abs(z_scores))))
+    return {site for site, p in zip(by_site, adjusted, strict=True) if p <= _FALSE_DISCOVERY_RATE}
+
+
 def comparable_runs(*cells: Cell) -> list[list[StoredRun]]:
     """Pick each cell's runs of the seeds that all the cells have, on one split.
 
@@ -89,11 +99,12 @@ def comparable_runs(*cells: Cell) -> list[list[StoredRun]]:
 
 
 def read_sites(
-    cell: Cell, runs: Sequence[StoredRun], column: str, with_intervals: bool = True
+    cell: Cell, runs: Sequence[StoredRun], column: str, only: Collection[str] | None = None
 ) -> Sites | None:
     """Compute the runs' metrics for each value of `column`, which is "client" or "site".
 
-    It returns None if the runs' predictions are gone, or do not say whose each row is.
+    It returns None if the runs' predictions are gone, or do not say whose each row is. If `only`
+    is given, no other metrics get intervals.
     """
     models = read_predictions(cell.store, runs) if all(map(has_own_predictions, runs)) else None
     if not models or not {column, "score"} <= set(models[0].columns):
@@ -106,8 +117,7 @@ def read_sites(
     table = table.sort_values("rows", ascending=False, kind="stable")
     table["judged"] = table["judged"] == 1
     samples: dict[str, dict[str, Sample]] = defaultdict(dict)
-    if not with_intervals:
-        return Sites(table, samples)
+    metrics = [metric for metric in metrics if only is None or metric.name in only]
     for site in table.index[table["judged"]]:
         at_site = [rows.subset(indices[site], column) for rows in models]
         for metric in metrics:

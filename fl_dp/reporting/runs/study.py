@@ -1,8 +1,9 @@
 """An experiment's runs, sorted into cells, and the settings that tell those apart."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pandas as pd
 
@@ -11,11 +12,24 @@ from fl_dp.config.jobs.setup import PATHS
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.config.sweeps.baselines import TREES, baseline_name
 from fl_dp.errors import require
+from fl_dp.evaluation.intervals import estimate
 from fl_dp.reporting.options import wanted_rows
 from fl_dp.reporting.runs.cell import SPLIT, Cell, chosen_by_tuning
-from fl_dp.reporting.runs.grouping import TASK, in_order, setting_keys, split, varying
+from fl_dp.reporting.runs.counterparts import counterparts
+from fl_dp.reporting.runs.estimates import Result, Results, results_of
+from fl_dp.reporting.runs.grouping import (
+    TASK,
+    in_order,
+    setting_keys,
+    split,
+    varying,
+    without_baselines,
+)
+from fl_dp.reporting.runs.paths import ShortPaths
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_rows, rows_key
 from fl_dp.reporting.runs.results import own_runs, table_of
+from fl_dp.reporting.words import value_name
+from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.forecasts import as_released
 from fl_dp.tracking.runs import BASELINE_TAG, METHOD_TAG, StoredRun
 from fl_dp.tracking.store import Store
@@ -36,6 +50,7 @@ class Study:
     cells: list[Cell]
     axes: list[str]  # the settings that were varied; `method` replaces those that a name implies
     never_started: list[str]  # the names of the jobs that were planned and have no run
+    warnings: list[str]  # those that its sweeps gave
 
     @classmethod
     def load(cls, store: Store, options: ReportOptions | None = None) -> "Study":
@@ -43,6 +58,8 @@ class Study:
         store = store.open()
         options = options or ReportOptions()
         runs = [run for run in as_released(*own_runs(store)) if not run.lost]
+        paths = ShortPaths(runs)
+        runs = list(map(paths.run, runs))
         cells = _with_roles(list(_cells(store, runs, options.pool_splits)))
         cells = _selected(cells, options) if cells else []
         axes = _varied_settings(cells)
@@ -51,18 +68,46 @@ class Study:
             cells.sort(key=lambda cell: bool(cell.baseline))
         table = table_of(runs)
         started = set(table.get("job.id", ()))
-        missing = [name for job, name in store.planned().items() if job not in started]
-        return cls(store, table, cells, axes, sorted(missing))
+        missing = [paths.text(name) for job, name in store.planned().items() if job not in started]
+        warnings = list(map(paths.text, kept_warnings(store)))
+        return cls(store, table, cells, axes, sorted(missing), warnings)
 
     @property
     def metrics(self) -> set[str]:
         """The names of the metrics that any cell has."""
         return {metric for cell in self.cells for metric in cell.metrics}
 
-    @property
-    def axes_without_names(self) -> list[str]:
-        """The settings that were varied, with a named method's settings in place of its name."""
-        return _varied_settings(self.cells, by_name=False)
+    @cached_property
+    def counterparts(self) -> dict[Cell, Cell]:
+        """The cell that each private one is compared with. A method's name plays no part in it."""
+        return counterparts(self.cells, _varied_settings(self.cells, by_name=False))
+
+    @cached_property
+    def results(self) -> Results:
+        """Every estimate, and its change from the counterpart's."""
+        return results_of(self.cells, self.counterparts)
+
+    def results_in(self, cells: Iterable[Cell], metric: str) -> list[Result]:
+        """Return a metric's result in each of these cells. It is undefined where they lack it."""
+        undefined = estimate([])
+        return [self.results.get((c, metric)) or Result(c, metric, undefined) for c in cells]
+
+    @cached_property
+    def lines(self) -> list[list[Cell]]:
+        """The cells that are no baselines, in groups that differ only in their budget.
+
+        Each is in the order of its budgets, and those with the most budgets come first. Of those,
+        the plainest comes first, which has IID clients.
+        """
+        keys = [key for key in self.axes if key not in ("epsilon", "privacy.noise_multiplier")]
+        lines = split(without_baselines(self.cells), keys)
+        by_budget = [sorted(line, key=lambda cell: cell.claimed_epsilon) for line in lines]
+        return sorted(by_budget, key=lambda line: (-len(line), line[0]["partition"] != "iid"))
+
+    def name_of(self, line: Sequence[Cell]) -> str:
+        """Name what tells one of its `lines` from the others. It is empty if there are none."""
+        keys = varying(without_baselines(self.cells), self.axes)
+        return line[0].title([key for key in keys if key != "epsilon"], among=line)
 
 
 def _selected(cells: list[Cell], options: ReportOptions) -> list[Cell]:
@@ -108,7 +153,9 @@ def _with_roles(cells: list[Cell]) -> list[Cell]:
         roles = []  # each is a cell, its name as a method, and its name as a baseline if it is one
         for cell, inferred in zip(on_task, _inferred_baselines(on_task), strict=True):
             stated = [(cell, name, "") for name in _names(cell, METHOD_TAG)]
-            stated += [(cell, name, name) for name in _names(cell, BASELINE_TAG)]
+            stated += [
+                (cell, name, value_name("method", name)) for name in _names(cell, BASELINE_TAG)
+            ]
             roles += stated or [(cell, inferred or "(no name)", inferred)]
         if all(baseline for _, _, baseline in roles):  # then they compete with each other
             roles = [(cell, method, "") for cell, method, _ in roles]

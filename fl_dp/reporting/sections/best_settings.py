@@ -11,17 +11,18 @@ from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import by_trust, comparable, dataset_title, split
 from fl_dp.reporting.runs.ranking import best_within, frontier, not_ruled_out
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.sections.winners import chosen_on, condition_keys
+from fl_dp.reporting.sections.winners import chosen_on, condition_keys, why_none
 from fl_dp.reporting.tables.metrics import results_table
-from fl_dp.reporting.text import listed, numbered
+from fl_dp.reporting.text import capitalised, listed, numbered
 from fl_dp.reporting.words import name_of
 
 _MOST_LISTED = 10
 _RULES = (
     "Each ε covers one run. Choosing among several runs reveals a little more about the data, and "
-    "no ε here counts that. Baselines are never chosen. Nor is a model that hardly ever predicts "
-    "the positive class, since it looks fair and is of no use. An ε that no proof covers (a "
-    "nominal ε), or one that failed its audit, counts as no privacy."
+    "no ε here counts that. Baselines are never chosen. A model that hardly ever predicts the "
+    "positive class looks fair by doing nothing, so it is never chosen by a metric that needs a "
+    "threshold. An ε that no proof covers (a nominal ε), or one that failed its audit, counts as "
+    "no privacy."
 )
 
 
@@ -29,10 +30,10 @@ def best_settings(study: Study, options: Options) -> Section:
     """Make the section that draws the frontier, and lists the best settings within the limits."""
     section = Section("Choosing a setting", [_RULES], folded=not options.limits)
     for number, cells in enumerate(comparable(study.cells), 1):
-        options = options.suiting(cells[0])
-        section.parts.append(chosen_on(cells, options.best))
-        section.parts.extend(_frontier(number, cells, study, options))
-        section.parts.extend(_rankings(number, cells, study, options))
+        suited = options.suiting(cells)
+        section.parts.append(chosen_on(cells, suited.best))
+        section.parts.extend(_frontier(number, cells, study, suited))
+        section.parts.extend(_rankings(number, cells, study, suited))
     return section
 
 
@@ -70,7 +71,7 @@ def _rankings(number: int, cells: list[Cell], study: Study, options: Options) ->
     if len(by_trust(chosen)) > 1:
         caption += " Each kind of trust is ranked by itself."
     if not chosen:
-        caption += " None is within these limits."
+        caption += f" {capitalised(why_none(options))}."
     yield results_table(numbered("best", number), caption, chosen, study, options)
     if near_misses := not_ruled_out(cells, limits, best)[:_MOST_LISTED]:
         caption = f"These settings miss a limit, but perhaps only by chance ({dataset})."

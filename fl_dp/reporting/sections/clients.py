@@ -78,15 +78,18 @@ def _table(scored: dict[Cell, ClientData], study: Study) -> Table:
         assert scores is not None
         scores = scores.rename(columns={"rows": "held-out rows"})
         tables.append(clients.join(scores, on="name").rename(columns={"name": "client"}))
-        summaries.append(_in_brief(scores, cell.main_metrics))
+        summaries.append(_in_brief(scores, len(clients), cell.main_metrics))
     every_client = pd.concat(tables, keys=stored.index).droplevel(1)
     caption = "The results over the clients that can be judged. The CSV file has every client."
     return Table("clients", caption, stored.join(every_client), shown.join(pd.DataFrame(summaries)))
 
 
-def _in_brief(scores: pd.DataFrame, metrics: list[str]) -> dict[str, object]:
-    """Summarise the judged clients by the first of the metrics: its best, median and worst."""
-    brief: dict[str, object] = {"clients judged": f"{scores['judged'].sum():,} of {len(scores):,}"}
+def _in_brief(scores: pd.DataFrame, count: int, metrics: list[str]) -> dict[str, object]:
+    """Summarise the judged clients by the first of the metrics: its best, median and worst.
+
+    There are `count` clients, of which those without a held-out row have no scores.
+    """
+    brief: dict[str, object] = {"clients judged": f"{scores['judged'].sum():,} of {count:,}"}
     if not metrics:
         return brief
     metric = metrics[0]

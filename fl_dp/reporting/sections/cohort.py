@@ -9,9 +9,10 @@ import pandas as pd
 
 from fl_dp.cohort.estimates import Description
 from fl_dp.cohort.layout import ALL
-from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.content import Chart, Section, Table, Terms
 from fl_dp.reporting.figures.cohort import CURVES, MOST_CURVES, draw_curves
 from fl_dp.reporting.text import listed
+from fl_dp.reporting.words import PRIVACY_TERMS
 
 _OF_NUMBERS = {
     "mean": "mean",
@@ -31,9 +32,15 @@ def cohort_sections(description: Description, privacy: Mapping[str, Any]) -> lis
         f"percentage is of all the group's {units}, including those that lack a value."
     )
     table = Table("table_1", caption, description.table, _shown(description, units), unfolded=True)
-    sections = [Section("Table 1", [table])]
+    charts = _charts(description, by)
+    size = description.table.set_index(["column", "group"])["value"].loc[[("", ALL)]].iloc[0]
+    sentence = (
+        f"This describes about {size:,.0f} {units}{by}, with DP at ε = {privacy['epsilon']:.3g}, "
+        "so every number has some noise."
+    )
+    sections = [Section("Table 1", [sentence, Terms(PRIVACY_TERMS), *charts[:1], table])]
     if not description.curves.empty:
-        sections.append(_curves(description, by))
+        sections.append(Section("Curves", [*charts[1:], _curve_table(description)]))
     return [*sections, Section("How to read it", list(_notes(description, privacy)))]
 
 
@@ -44,7 +51,7 @@ def _shown(description: Description, units: str) -> pd.DataFrame:
         if not column:
             label, text = (units, "number"), _text(estimate, 1)
         elif statistic == "share":
-            label, text = (column, f"{level}, %"), _text([100 * each for each in estimate], 1)
+            label, text = (column, f"{level}, %"), _text([100 * share for share in estimate], 1)
         elif statistic in _OF_NUMBERS:
             low, high = description.bounds[column]
             digits = max(2 - math.floor(math.log10(high - low)), 1)
@@ -62,20 +69,30 @@ def _shown(description: Description, units: str) -> pd.DataFrame:
 
 
 def _text(estimate: list[float], digits: int) -> str:
+    """Write a value with its interval, or nothing if it is undefined."""
     if math.isnan(estimate[0]):
         return ""
-    value, low, high = (f"{each:z.{digits}f}" for each in estimate)
+    value, low, high = (f"{number:z.{digits}f}" for number in estimate)
     return f"{value} [{low}, {high}]"
 
 
-def _curves(description: Description, by: str) -> Section:
-    curves, parts = description.curves, list[str | Chart | Table]()
+def _charts(description: Description, by: str) -> list[Chart]:
+    """Make a figure of each kind of curve that the description has. The first one leads."""
+    curves = description.curves
+    charts: list[Chart] = []
     for statistic, (name, label) in CURVES.items():
-        if (curves["statistic"] == statistic).any():
+        if not curves.empty and (curves["statistic"] == statistic).any():
             caption = f"{label}{by}, with 95% bands for the noise and noisy numbers at risk."
             if curves["group"].nunique() > MOST_CURVES + 1:
                 caption += f" Only the {MOST_CURVES} largest groups are drawn."
-            parts.append(Chart(name, caption, partial(draw_curves, description, statistic)))
+            draw = partial(draw_curves, description, statistic)
+            charts.append(Chart(name, caption, draw, leads=not charts))
+    return charts
+
+
+def _curve_table(description: Description) -> Table:
+    """Tabulate every point of the curves for the CSV file, and those at the ticks for the page."""
+    curves = description.curves
     at_ticks = curves[curves["time"].isin(description.ticks)]
     shown = pd.DataFrame(
         {
@@ -89,10 +106,11 @@ def _curves(description: Description, by: str) -> Section:
         }
     )
     caption = "The curves and the numbers at risk. The CSV file has every point."
-    return Section("Curves", [*parts, Table("curves", caption, curves, shown)])
+    return Table("curves", caption, curves, shown)
 
 
 def _notes(description: Description, privacy: Mapping[str, Any]) -> Iterator[str]:
+    """Write the paragraphs on what the numbers and their intervals cover."""
     yield (
         "Every number has noise, as privacy.md explains. An interval says how far the noise may "
         "have moved it from this cohort's own figure, and nothing about a wider population. Where "

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.content import Chart, Note, Section, Table
 from fl_dp.reporting.figures.forest import MOST_PANELS, Forest, draw_forest
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.study import Study
@@ -32,14 +32,14 @@ def effects(study: Study) -> Section:
     lines: dict[str, list[Cell]] = defaultdict(list)
     for cell in cells:
         if cell.private:
-            lines[cell.label(keys) if keys else ""].append(cell)
+            lines[cell.title(keys)].append(cell)
     exact = [cell for cell in cells if not cell.private]
     for line in lines.values():
         line.sort(key=lambda cell: cell.claimed_epsilon)
         line += [cell for cell in exact if _question(cell, keys) == _question(line[0], keys)][:1]
     for cell in exact:
         if not any(_question(cell, keys) == _question(line[0], keys) for line in lines.values()):
-            lines[cell.label(keys) if keys else ""].append(cell)
+            lines[cell.title(keys)].append(cell)
 
     section = Section("Effects")
     for number, (label, line) in enumerate(lines.items(), 1):
@@ -67,8 +67,9 @@ def _add_line(section: Section, name: str, label: str, fits: dict[Cell, _Fits]) 
     exposure = list(last.index[last["exposure"]])
     setting = f" With {label}." if label else ""
     caption = f"Effects with 95% intervals for sampling and noise, from the first seed.{setting}"
+    is_asked = _was_asked_for(next(iter(fits)))
     terms = (exposure or list(last.index))[:MOST_PANELS]
-    section.parts.append(Chart(f"{name}_forest", caption, partial(_draw, firsts, terms)))
+    section.parts.append(Chart(f"{name}_forest", caption, partial(_draw, firsts, terms), is_asked))
     frame = pd.concat(firsts, names=["fit"]).reset_index()
     texts = {row: table.apply(_spelt, axis=1) for row, table in firsts.items()}
     shown = pd.concat(texts, axis=1).fillna("").reset_index()
@@ -76,8 +77,13 @@ def _add_line(section: Section, name: str, label: str, fits: dict[Cell, _Fits]) 
     if len(fits) > 1 and not list(fits)[-1].private:
         for term in exposure[:MOST_PANELS]:
             if finding := _least_epsilon(fits, term):
-                section.findings.append(finding + setting)
-                section.parts.append(finding)
+                note = Note("What does privacy cost the effect?", finding + setting)
+                (section.parts if section.findings else section.findings).append(note)
+
+
+def _was_asked_for(cell: Cell) -> bool:
+    """Tell whether a cell's effects are its study's question, so that they open the report."""
+    return cell["algorithm"] == "newton"
 
 
 def _least_epsilon(fits: dict[Cell, _Fits], term: tuple[str, ...]) -> str:

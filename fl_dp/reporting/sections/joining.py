@@ -4,12 +4,16 @@ from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-from scipy.special import ndtr
-
 from fl_dp.evaluation.intervals import Estimate
-from fl_dp.reporting.content import Chart, Section, Table
-from fl_dp.reporting.figures.forest import MOST_PANELS, MOST_ROWS, Forest, draw_forest, row_label
+from fl_dp.reporting.content import Chart, Note, Section, Table
+from fl_dp.reporting.figures.forest import (
+    MOST_PANELS,
+    MOST_ROWS,
+    Forest,
+    draw_forest,
+    row_label,
+    rows_shown,
+)
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import training_sizes
 from fl_dp.reporting.runs.grouping import dataset_title, in_order, split, varying, without_baselines
@@ -17,7 +21,7 @@ from fl_dp.reporting.runs.predictions import rows_key
 from fl_dp.reporting.runs.sites import (
     NOT_JUDGED,
     Sites,
-    Z,
+    clearly_not_zero,
     comparable_runs,
     declared_metrics,
     read_sites,
@@ -30,7 +34,6 @@ from fl_dp.reporting.words import about, name_of
 GAINS = "gains"
 LOSES = "loses"
 UNCLEAR = "cannot tell"
-_FALSE_DISCOVERY_RATE = 0.05
 _MOST_SETTINGS = 6
 _MOST_BUDGETS_DRAWN = 3
 _METHOD = (
@@ -77,7 +80,8 @@ def who_gains(study: Study) -> Section:
             section.parts.append(_METHOD + more + _TUNED[base["tune"] != "none"])
         name = numbered("joining", number)
         setting = cells[0].title(keys)
-        if section.findings:  # only the first setting is among the report's findings
+        # The first screen tells of one setting, and only of sites that were not dealt at random.
+        if section.findings or base["partition"] != "column":
             section.parts.append(_in_words(comparisons, setting))
         else:
             section.findings.append(_in_words(comparisons, setting))
@@ -129,17 +133,10 @@ def compare(cell: Cell, base: Cell) -> Comparison | None:
 
 def verdicts(changes: dict[str, Estimate], metric: str) -> dict[str, str]:
     """Decide whether each site gains or loses, holding the false discovery rate to 5%."""
-    from scipy.stats import false_discovery_control
-
-    z_scores = np.array([Z * change.mean / (change.half or np.inf) for change in changes.values()])
-    p_values = 2 * ndtr(-abs(z_scores))
-    significant = np.atleast_1d(false_discovery_control(p_values) <= _FALSE_DISCOVERY_RATE)
-    by_site = {}
-    for (site, change), is_significant in zip(changes.items(), significant, strict=True):
-        if is_significant:
-            by_site[site] = GAINS if about(metric).badness(change.mean) < 0 else LOSES
-        else:
-            by_site[site] = UNCLEAR
+    clear = clearly_not_zero(changes)
+    by_site = dict.fromkeys(changes, UNCLEAR)
+    for site in clear:
+        by_site[site] = GAINS if about(metric).badness(changes[site].mean) < 0 else LOSES
     return by_site
 
 
@@ -154,13 +151,17 @@ def _best(comparisons: list[Comparison]) -> Comparison:
     return max(private, key=lambda compared: _gainers(compared, next(iter(compared.changes))))
 
 
-def _in_words(comparisons: list[Comparison], setting: str) -> str:
+def _in_words(comparisons: list[Comparison], setting: str) -> Note:
     """Write a paragraph on how many sites gain and lose, at the ε at which the most gain."""
     best = _best(comparisons)
-    sites = len(best.joined.table)
+    sites = best.cell["nodes"]  # of which some may have no held-out row
     judged = int(best.joined.table["judged"].sum())
+    condition = f"at {best.budget}" if best.cell.private else "without DP"
+    if setting:
+        condition += f" ({setting})"
+    question = f"Is a site better off joining {condition} than training alone without DP?"
     if not any(best.changes.values()):
-        return f"None of the {sites:,} sites has enough held-out rows to tell whether it gains."
+        return Note(question, f"None of the {sites:,} sites has enough held-out rows to tell.")
 
     def tally(metric: str) -> str:
         counts = Counter(best.verdicts[metric].values())
@@ -168,21 +169,16 @@ def _in_words(comparisons: list[Comparison], setting: str) -> str:
         lose = "1 loses" if counts[LOSES] == 1 else f"{counts[LOSES]:,} lose"
         return f"By {name_of(metric)}, {listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])}."
 
-    condition = f"at {best.budget}" if best.cell.private else "without DP"
-    if setting:
-        condition += f" ({setting})"
     how_many = f"{judged:,} of the {sites:,}" if judged < sites else f"all {sites:,}"
     words = [
-        f"Is a site better off joining {condition} than training alone without DP?",
         f"There are enough held-out rows to judge {how_many} sites.",
         *map(tally, best.changes),
-        "These counts allow for the chance verdicts that many sites bring.",
     ]
     if sum(compared.cell.private for compared in comparisons) > 1:
         first = next(iter(best.changes))
         least = f"No ε lets more sites gain by {name_of(first)}, and every smaller one lets fewer."
         words.append(least if _gainers(best, first) else "No site clearly gains at any ε tried.")
-    return " ".join(words)
+    return Note(question, " ".join(words))
 
 
 def _chart(name: str, comparisons: list[Comparison], title: str) -> Chart:
@@ -206,11 +202,10 @@ def _chart(name: str, comparisons: list[Comparison], title: str) -> Chart:
         "What joining changes against training alone, with 95% intervals. Each site's training "
         "rows are in brackets."
     )
-    if len(rows) < len(table):
-        caption += (
-            f" It shows {len(rows)} of the {len(table):,} sites: the largest that can be judged."
-        )
-    return Chart(name, caption, partial(draw_forest, rows, panels, title))
+    cell = comparisons[0].cell
+    caption += rows_shown(len(rows), cell["nodes"])
+    draw = partial(draw_forest, rows, panels, title)
+    return Chart(name, caption, draw, leads=cell["partition"] == "column")
 
 
 def _table(name: str, comparisons: list[Comparison], setting: str) -> Table:

@@ -8,9 +8,16 @@ from scipy.special import expit, logit
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.evaluation.pooling import Pooled, pooled
 from fl_dp.evaluation.risks import MEAN_ERROR, SLOPE
-from fl_dp.reporting.content import Chart, Section, Table
-from fl_dp.reporting.figures.forest import MOST_PANELS, MOST_ROWS, Forest, draw_forest, row_label
-from fl_dp.reporting.runs.cell import Cell, within
+from fl_dp.reporting.content import Chart, Note, Section, Table
+from fl_dp.reporting.figures.forest import (
+    MOST_PANELS,
+    MOST_ROWS,
+    Forest,
+    draw_forest,
+    row_label,
+    rows_shown,
+)
+from fl_dp.reporting.runs.cell import within
 from fl_dp.reporting.runs.grouping import dataset_title, varying, without_baselines
 from fl_dp.reporting.runs.sites import (
     NOT_JUDGED,
@@ -40,11 +47,7 @@ Marks = dict[str, dict[str, Estimate]]  # by metric, and by site or pooled row
 def at_new_sites(study: Study) -> Section:
     """Make the section on the settings whose held-out rows are whole sites."""
     section = Section("At sites that were left out")
-    cells = [
-        cell
-        for cell in without_baselines(study.cells)
-        if "clients" in (cell["dataset.folds"], cell["dataset.hold_out"])
-    ]
+    cells = [cell for cell in without_baselines(study.cells) if cell.holds_out_sites]
     keys = varying(cells, study.axes)
     for number, cell in enumerate(cells[:_MOST_SETTINGS], 1):
         sites = read_sites(cell, comparable_runs(cell)[0], "site")
@@ -60,7 +63,8 @@ def at_new_sites(study: Study) -> Section:
         section.parts.append(_chart(name, sites, marks, joined(dataset_title([cell]), setting)))
         section.parts.append(_table(name, sites, marks, setting))
         if metrics and _POOLED_ROWS[0] in marks[metrics[0]]:
-            section.findings.append(_in_words(sites, marks, cell, setting))
+            told_in = section.parts if section.findings else section.findings
+            told_in.append(_in_words(marks, setting))
     if section.parts and len(cells) > _MOST_SETTINGS:
         rest = len(cells) - _MOST_SETTINGS
         section.parts.append(f"{plural(rest, 'further setting')} can be chosen with --rows.")
@@ -91,27 +95,17 @@ def _from_log_odds(log_odds: Estimate) -> Estimate:
     return Estimate(mean, low, high, log_odds.count)
 
 
-def _in_words(sites: Sites, marks: Marks, cell: Cell, setting: str) -> str:
-    """Write a paragraph on the first metric, pooled, and on the most miscalibrated site."""
+def _in_words(marks: Marks, setting: str) -> Note:
+    """Write a paragraph on the first metric, pooled over the sites."""
     metric = next(iter(marks))
     mean, new = (marks[metric][key] for key in _POOLED_ROWS)
     text = (
-        f"At {plural(mean.count, 'site')} that the model had not seen ({setting}), the pooled "
-        f"{name_of(metric)} is {mean.in_words()}."
+        f"Over the {plural(mean.count, 'site')} that can be judged, each left out of training, the "
+        f"pooled {name_of(metric)} is {mean.in_words()}."
     )
     if new.half > 0:
         text += f" A new site can expect from {new.low:.3f} to {new.high:.3f}."
-    mean_errors = marks.get(MEAN_ERROR.name, {})
-    if errors := {site: error for site, error in mean_errors.items() if site not in _POOLED_ROWS}:
-        site = max(errors, key=lambda site: abs(errors[site].mean) / (errors[site].half or np.inf))
-        if errors[site].low > 0 or errors[site].high < 0:
-            form = ".0%" if cell.task.predicts_risks else ".3g"
-            means = sites.table.loc[site]
-            text += (
-                f" The mean prediction is most clearly off at {site}, where it is "
-                f"{means['predicted']:{form}} and the outcome is {means['observed']:{form}}."
-            )
-    return text
+    return Note(f"Would it work at a new site ({setting})?", text)
 
 
 def _pooled_rows(marks: Marks) -> list[str]:
@@ -129,9 +123,8 @@ def _chart(name: str, sites: Sites, marks: Marks, title: str) -> Chart:
         for metric, by_row in marks.items()
     ]
     caption = "Each site that was left out, with 95% intervals, and its rows in brackets."
-    if len(judged) < len(sites.table):
-        caption += f" It shows the {len(judged)} largest of the sites that can be judged."
-    return Chart(name, caption, partial(draw_forest, rows, panels[:MOST_PANELS], title))
+    caption += rows_shown(len(judged), len(sites.table))
+    return Chart(name, caption, partial(draw_forest, rows, panels[:MOST_PANELS], title), leads=True)
 
 
 def _table(name: str, sites: Sites, marks: Marks, setting: str) -> Table:

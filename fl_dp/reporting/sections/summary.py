@@ -10,6 +10,7 @@ from fl_dp.evaluation.histograms import ERROR_PREFIX
 from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.content import Section, Table
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.estimates import OF_THE_RUN
 from fl_dp.reporting.runs.grouping import (
     TASK,
     distinct_values,
@@ -23,24 +24,17 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined, listed, plural
 from fl_dp.reporting.words import known_metrics, metrics_in, name_of
-from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.formats import neutral_params
 from fl_dp.tracking.params import read, spell
 from fl_dp.tracking.runs import ENDED_EARLY_TAG, FAVOURABLE_TAG
 
-# These metrics need no remark that their intervals leave out the chance in the held-out rows.
-_NOT_OF_ROWS = (
-    *("privacy/", "training/", "decision/", "algorithm/", "constraint/", "noise/"),
-    "communication/",
-    "classes_predicted",
-)
 # The settings that other lines of the summary give, so that the list of fixed ones omits them.
 _SAID_ELSEWHERE = re.compile(
     r"dataset(\.(path|target|event|positive|protected|log_counts|encoding))?"
     r"|epsilon|privacy\.delta|data\.fingerprint|job\.code|engine|method"
 )
 _VERDICT_WORDS = {"no power": "had too weak an attack to tell"}
-_UNITS = {"record": "any one row", "person": "any one person", "client": "any one whole client"}
+UNITS = {"record": "any one row", "person": "any one person", "client": "any one whole client"}
 _TRUSTS = {
     "local": "Each client adds its own noise (local noise), and so need not trust anyone.",
     "server": "A trusted server adds the noise, and so sees the clients' messages without it.",
@@ -89,7 +83,7 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
         ("Real sites", _real_sites(study)),
         *(("Ended early", text) for text in _ended_early(study)),
         ("Audits", _audits(study)),
-        *(("Warning", text) for text in kept_warnings(study.store)),
+        *(("Warning", text) for text in study.warnings),
     ]
     frame = pd.DataFrame([line for line in lines if line[1]], columns=["about", "this study"])
     shown = frame.copy()
@@ -118,7 +112,7 @@ def _data(cell: Cell) -> str:
     entry, competing = cell["dataset.entry"], cell["dataset.competing"]
     favourable = cell.runs[0].tags.get(FAVOURABLE_TAG)
     text = joined(
-        f"{cell['dataset']} (synthetic data)" if cell.synthetic else str(cell["dataset"]),
+        cell.title(["dataset"]) + (" (synthetic data)" if cell.synthetic else ""),
         f"from {path}" if path else "",
         f"predicting {cell['dataset.target']}",
         "" if cell["dataset.event"] is None else f"the time to the event {cell['dataset.event']}",
@@ -162,7 +156,7 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
         budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in alike)
         text = (
             f"ε = {budgets}, with δ = {delta}. A smaller ε is more private. It covers a whole run, "
-            f"and protects {_UNITS.get(unit, unit)}. {trust}"
+            f"and protects {UNITS.get(unit, unit)}. {trust}"
         )
         if guarantee == "nominal":
             text += " This ε is nominal: no proof covers it."
@@ -307,7 +301,7 @@ def _about_intervals(study: Study) -> str:
         for cell in study.cells
         for metric in cell.metrics
         if cell.covers_rows(cell.headline)
-        and not (cell.covers_rows(metric) or metric.startswith(_NOT_OF_ROWS))
+        and not (cell.covers_rows(metric) or metric.startswith(OF_THE_RUN))
         and cell.values(metric).notna().any()
     }
     if seeds_only - {"loss"}:  # no table shows the loss unless it is asked for

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.evaluation.metrics import EPSILON
-from fl_dp.reporting.content import Section
+from fl_dp.reporting.content import Note, Section
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import (
@@ -30,13 +30,12 @@ from fl_dp.reporting.words import about, name_of
 CLEAR = "clear"
 UNCLEAR = "not clear"
 ALONE = "no rival"
-NOBODY = "none is within the limits"
 _LEADS = {
     CLEAR: " It is clearly ahead of the others.",
     UNCLEAR: " Its lead could be due to chance.",
-    ALONE: " No other is within the limits.",
+    ALONE: " No other can be chosen.",
 }
-_MOST_SENTENCES = 8
+_MOST_SENTENCES = 3
 
 
 class Contest(NamedTuple):
@@ -74,11 +73,18 @@ def chosen_on(cells: Sequence[Cell], best: str) -> str:
     )
 
 
+def why_none(options: Options) -> str:
+    """Say why no setting could be chosen."""
+    if options.limits:
+        return "none is within the limits"
+    return "every model gives nearly all rows one class"
+
+
 def contest(cells: Sequence[Cell], options: Options) -> Contest:
     """Find the winner. Its lead is clear if, over two seeds or more, it is ahead of every other."""
     ranked = best_within(cells, options.limits, options.best)
     if not ranked:
-        return Contest(cells[0], None, None, None, NOBODY)
+        return Contest(cells[0], None, None, None, why_none(options))
     winner, *others = ranked
     if not others:
         return Contest(cells[0], winner, None, None, ALONE)
@@ -88,11 +94,11 @@ def contest(cells: Sequence[Cell], options: Options) -> Contest:
     return Contest(cells[0], winner, others[0], leads[0], CLEAR if clear else UNCLEAR)
 
 
-def which_wins(study: Study, options: Options) -> Section:
+def which_wins(study: Study, asked: Options) -> Section:
     """Make the section that names the winner under each condition, and tabulates results by ε."""
     section = Section("Which method wins")
     for number, cells in enumerate(comparable(study.cells), 1):
-        options = options.suiting(cells[0])
+        options = asked.suiting(cells)
         rivals = without_baselines(cells)
         by = condition_keys(study, cells, options)
         winners = set()
@@ -105,7 +111,9 @@ def which_wins(study: Study, options: Options) -> Section:
             rows_used = chosen_on(cells, options.best)
             rule = f"{_rule(options)} ({dataset_title(cells)})"
             sentences = _in_words(contests, by, names, options.best)
-            section.findings.append(" ".join([f"Which method has {rule}?", *sentences, rows_used]))
+            section.findings.append(
+                Note(f"Which method has {rule}?", " ".join([*sentences, rows_used]))
+            )
             caption = (
                 f"The method with {rule}, under each condition. The difference is from the second "
                 "best, on the same seeds and held-out rows. A lead is clear if the 95% interval of "
@@ -134,7 +142,7 @@ def _in_words(
         wins = Counter(names[outcome.winner] for outcome in contests if outcome.winner)
         clear = sum(outcome.verdict == CLEAR for outcome in contests)
         tally = listed([f"{name} is best under {count:,}" for name, count in wins.most_common(3)])
-        yield f"Of {len(contests):,} conditions, {tally or 'none has a method within the limits'}."
+        yield f"Of {len(contests):,} conditions, {tally or 'none has a method that can be chosen'}."
         yield f"The lead is clear under {clear:,} of them."
         return
     for condition, winner, _, _, verdict in contests:
@@ -142,7 +150,7 @@ def _in_words(
         if winner:
             yield f"{where}, it is {names[winner]}, at {winner.estimate(best)}.{_LEADS[verdict]}"
         else:
-            yield f"{where}, no method is within the limits."
+            yield f"{where}, {verdict}."
 
 
 def _table(

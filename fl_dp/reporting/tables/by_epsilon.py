@@ -11,6 +11,7 @@ from fl_dp.reporting.runs.grouping import (
     group_by,
     in_order,
     is_condition,
+    line_label,
     split,
     titles,
     varying,
@@ -36,11 +37,12 @@ def by_epsilon(
         """Name a row's method, or its baseline and what tells it from others of that name."""
         if not cell.baseline:
             usual_mechanism = cell["mechanism"] in ("dpsgd", "none")
-            return method_titles[cell] or str(cell["algorithm" if usual_mechanism else "mechanism"])
+            return method_titles[cell] or cell.title(
+                ["algorithm" if usual_mechanism else "mechanism"]
+            )
         namesakes = [other for other in cells if other.baseline == cell.baseline]
         differing = varying(namesakes, study.axes)
-        details = cell.title(key for key in differing if key not in (*conditions, "epsilon"))
-        return joined(cell.baseline, details)
+        return line_label([cell], (key for key in differing if key not in (*conditions, "epsilon")))
 
     rows = _rows(cells, study.axes, conditions)
     table = TableBuilder.starting_with(
@@ -105,7 +107,8 @@ def _note(row: list[Cell]) -> str:
     for flag in dict.fromkeys(flag for cell in row for flag in cell.flags):
         flagged = [cell for cell in row if flag in cell.flags]
         # A cell without DP counts only for the flags that are about predictions.
-        everywhere = all(cell in flagged for cell in row if cell.private or "predicts" in flag)
+        about_predictions = flag in flagged[0].faults
+        everywhere = all(cell in flagged for cell in row if cell.private or about_predictions)
         where = listed([cell.title(["epsilon"]) for cell in flagged])
         notes.append(flag if everywhere else f"{flag} with {where}")
     return joined(*notes, separator="; ")

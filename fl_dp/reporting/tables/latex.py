@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from fl_dp.reporting.tables.columns import ASIDES, Column, Entry
+from fl_dp.reporting.tables.columns import ASIDES, Column, Entry, label_count
 
 # Every length is in points.
 WIDTH = 345.0  # the text of LaTeX's article
@@ -32,6 +32,7 @@ _NEW_PAGE = (
     r"\noexpand\begin{\csname @currenvir\endcsname}\noexpand\centering}"
     r"\else\def\fldpnext{\par\medskip}\fi\fldpnext"
 )
+_CONTINUED = "\\textit{Continued}\\par\\nobreak\\smallskip\\noindent\n"
 # The width of each character in ems, rounded up.
 _EMS = {
     **dict.fromkeys("ijl.,:;'!|[] ", 0.34),
@@ -131,19 +132,13 @@ def _column_widths(columns: Sequence[Column], stacked: bool) -> list[float]:
     ]
 
 
-def _has_estimates(column: Column) -> bool:
-    """Tell whether a column holds results with intervals."""
-    has_decimals = any("." in entry.text for entry in column.entries)
-    return has_decimals and any(entry.interval for entry in column.entries)
-
-
 def _identifying_columns(columns: list[Column]) -> list[Column]:
-    """Pick the columns that say which row is which: those before the first one of estimates.
+    """Pick the columns that say which row is which, for each further tabular to repeat.
 
     Where they leave no room for another column, the last are dropped. The note stays, since it may
     say that an ε is nominal.
     """
-    count = next((index for index, column in enumerate(columns) if _has_estimates(column)), 1)
+    count = label_count(columns)
     kept = [
         column for column in columns[:count] if column.header not in ("seeds", "splits", "ε spent")
     ]
@@ -264,7 +259,10 @@ def _tabulars(columns: Sequence[Column]) -> Iterator[_Piece]:
 
 
 def as_latex(columns: Sequence[Column]) -> str:
-    """Write a table for `\\input`, which works inside a table environment and outside one."""
+    """Write a table for `\\input`, which works inside a table environment and outside one.
+
+    A long one goes on in further floats, each marked as continued. So its caption belongs first.
+    """
     kept = [column for column in columns if column.header not in ASIDES]
     tabulars = (tabular for block in _blocks(kept) for tabular in _tabulars(block))
     start = f"{{\\footnotesize\\setlength{{\\tabcolsep}}{{{_COLUMN_GAP / 2:g}pt}}\\noindent\n"
@@ -273,5 +271,6 @@ def as_latex(columns: Sequence[Column]) -> str:
         if number:
             parts.append(_NEW_PAGE % ("" if number % _MOST_FLOATS else r"\noexpand\clearpage"))
         texts = (tabular.text for tabular in page)
-        parts.append(start + "\n\n\\medskip\\noindent\n".join(texts) + "}%")
+        continued = _CONTINUED if number else ""
+        parts.append(start + continued + "\n\n\\medskip\\noindent\n".join(texts) + "}%")
     return "\n".join(parts) + "\n"

@@ -16,14 +16,13 @@ from fl_dp.reporting.runs.grouping import (
     distinct_values,
     is_about_clients,
     is_condition,
+    line_label,
     titles,
     varying,
     without_baselines,
 )
 from fl_dp.reporting.runs.study import IDENTIFYING_TAGS, Study
-from fl_dp.reporting.tables.columns import estimates
-from fl_dp.reporting.text import joined
-from fl_dp.reporting.words import about, metrics_in, name_of
+from fl_dp.reporting.words import about, metrics_in, name_of, value_name
 from fl_dp.tracking.params import label
 
 _BUDGETS = EPSILON, "privacy/epsilon_with_tuning"
@@ -72,22 +71,20 @@ def page_labels(cells: Sequence[Cell], study: Study) -> pd.DataFrame:
     keys = study.axes or ["epsilon"]
     client_keys = list(filter(is_about_clients, keys))
     method_keys = [key for key in keys if not is_condition(key)]
-    has_named_methods = "method" in method_keys
-    if not has_named_methods:
+    if "method" not in method_keys:
         method_keys = varying(without_baselines(study.cells), method_keys)
     names = titles(study.cells, method_keys)
     conditions = {
-        key: list(table[key].replace("inf", "∞"))
+        key: ["∞" if text == "inf" else text and value_name(key, text) for text in table[key]]
         for key in keys
         if is_condition(key) and key not in client_keys
     }
     beside_baselines = any(cell.baseline for cell in cells)
 
     def method(cell: Cell) -> str:
-        if not cell.baseline:
-            return names[cell] or (str(cell["algorithm"]) if beside_baselines else "")
-        words = [names[cell]] if has_named_methods else [cell.baseline, names[cell]]
-        return joined(*(word for word in words if word != "plain"))
+        if cell.baseline:
+            return line_label([cell], method_keys)
+        return names[cell] or (cell.title(["algorithm"]) if beside_baselines else "")
 
     in_words = {
         "method": list(map(method, cells)),
@@ -107,7 +104,7 @@ def interval_columns(metric: str, results: Estimates) -> dict[str, list[float]]:
 
 @dataclass
 class TableBuilder:
-    """Collects a table's columns twice: as numbers for the CSV file, and as texts for the page."""
+    """Collects a table's columns twice: as numbers for the CSV file, and as the page shows them."""
 
     stored: dict[str, Any]  # the CSV file's columns
     shown: dict[str, Any]  # the page's columns
@@ -129,7 +126,7 @@ class TableBuilder:
     def add_estimates(self, name: str, header: str, results: Estimates) -> None:
         """Add estimates, as one column of the page and four of the CSV file."""
         self.stored |= interval_columns(name, results)
-        self.shown[header] = estimates(results)
+        self.shown[header] = list(results)
 
     def build(self, name: str, caption: str, **style: Any) -> Table:
         """Finish the table."""
@@ -158,7 +155,7 @@ def results_table(
     usual_first = dict.fromkeys([*(metric for metric in usual if metric in metrics), *metrics])
     results = {}
     for metric in usual_first:
-        results[metric] = [cell.estimate(metric) for cell in cells]
+        results[metric] = [result.estimate for result in study.results_in(cells, metric)]
         table.stored |= interval_columns(metric, results[metric])
         if any(metric in cell.gaps_if_fair for cell in cells):
             table.stored[f"{metric} if fair"] = [
@@ -171,7 +168,7 @@ def results_table(
         if metric in (*_BUDGETS, *_TRAFFIC):
             table.shown[name_of(metric)] = [cell.values(metric).max() for cell in cells]
         else:
-            table.shown[name_of(metric)] = estimates(results[metric])
+            table.shown[name_of(metric)] = results[metric]
     for metric in shown:
         if f"{metric} if fair" in table.stored and not options.columns:
             table.shown[f"{name_of(metric)} by chance alone"] = table.stored[f"{metric} if fair"]

@@ -1,0 +1,82 @@
+"""Draws figures and saves them, on all the cores. Saving is most of a report's time."""
+
+import multiprocessing
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import matplotlib
+from joblib import cpu_count
+from matplotlib.figure import Figure
+
+from fl_dp.reporting.content import Chart
+from fl_dp.reporting.figures.panels import STYLE
+
+_MOST_PROCESSES = 8
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    """Apply the style of a report's figures, within the `with` block."""
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
+        yield
+
+
+def drawn(chart: Chart) -> Figure:
+    """Draw a chart in the report's style."""
+    with _styled():
+        return chart.draw()
+
+
+@contextmanager
+def saving(figures: Mapping[str, Figure], folder: Path) -> Iterator[None]:
+    """Save each figure as PNG and PDF under its name. All are there when the `with` block ends.
+
+    Forked processes start on them at once, and this one takes its share after the block. They need
+    no imports and no copy of a figure, and never touch the store.
+    """
+    count = max(min(_processes(), len(figures)), 1)
+    largest_first = sorted(figures.items(), key=lambda named: -len(named[1].axes))
+    *forked_shares, own_share = (dict(largest_first[start::count]) for start in range(count))
+    workers = []
+    try:
+        for share in forked_shares:
+            forking = multiprocessing.get_context("fork")
+            workers.append(forking.Process(target=_save, args=(share, folder)))
+            with warnings.catch_warnings():
+                # Python warns of any fork beside threads. Saving takes none of their locks.
+                warnings.simplefilter("ignore", DeprecationWarning)
+                workers[-1].start()
+        yield
+        _save(own_share, folder)
+        for worker, share in zip(workers, forked_shares, strict=True):
+            worker.join()
+            if worker.exitcode:  # Saving its share here either works, or raises the real error.
+                _save(share, folder)
+    finally:
+        for worker in workers:
+            if worker.is_alive():
+                worker.kill()
+                worker.join()
+
+
+def _processes() -> int:
+    """Count the processes that may save figures. Only Linux forks safely, and a daemon may not."""
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return 1
+    return min(cpu_count(), _MOST_PROCESSES)
+
+
+def _save(figures: Mapping[str, Figure], folder: Path) -> None:
+    """Save figures one after another."""
+    with _styled():
+        for name, figure in figures.items():
+            # With an engine, each file would have the figure laid out and drawn once more.
+            if engine := figure.get_layout_engine():
+                engine.execute(figure)
+            figure.set_layout_engine(None)
+            figure.savefig(folder / f"{name}.png", dpi=200)
+            figure.savefig(folder / f"{name}.pdf")
