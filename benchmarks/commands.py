@@ -122,8 +122,8 @@ def features(file: Path, settings: str) -> dict[str, tuple[str, Callable[[], obj
         "sweep": sweep("epsilon=1,3,inf"),
         "report": ("-m fl_dp report fl_dp", fl_dp.report),
         "export": (
-            f"-m fl_dp export {secret} --out model",
-            lambda: fl_dp.export(None, "model", *secret.split()),
+            f"-m fl_dp export {secret} --accept-losses --out model",
+            lambda: fl_dp.export(None, "model", *secret.split(), accept_losses=True),
         ),
         "score": (
             f"model/score.py {file}",
@@ -131,7 +131,7 @@ def features(file: Path, settings: str) -> dict[str, tuple[str, Callable[[], obj
         ),
         "describe": (
             f"-m fl_dp describe {secret} --out cohort",
-            lambda: fl_dp.describe("cohort", *secret.split()),
+            lambda: fl_dp.describe("cohort", *secret.split(), accept_losses=True),
         ),
         "newton": sweep("algorithm=newton epsilon=1,3,inf"),
         "secure sum": sweep("algorithm=fedavg trust=secure_sum epsilon=1"),

@@ -146,6 +146,7 @@ def export(
     out: str | Path,
     *settings: Settings,
     force: bool = False,
+    accept_losses: bool = False,
     client: object = None,
     config_dir: str | Path | None = None,
     **more: Any,
@@ -165,6 +166,8 @@ def export(
         Settings as for `fl_dp.run`, which change the job that is trained once more.
     force : bool, default False
         Write the run's own model, whatever its guarantee. This needs a `run`.
+    accept_losses : bool, default False
+        Go on even if the noise costs the model a column, or merges values, that a study would have.
     client : str or int, optional
         A client whose own model is written in place of the shared one, if the method gives it one.
     config_dir : str or path, optional
@@ -189,12 +192,13 @@ def export(
     changes = axes_from((store_setting, *settings), more, sweeps=False)
     store = Store.at(changes.pop("tracking.uri", [None])[0])
     folder = Path(out).expanduser()
+    wanted = Wanted(folder, client, config_dir, accept_losses)
     if run_id is None:
         require(not force, "force", "true", "it needs a run's id.")
-        export_settings(store, changes, Wanted(folder, client, config_dir))
+        export_settings(store, changes, wanted)
     else:
         changes.pop("tracking.experiment", None)
-        export_run(store, run_id, changes, Wanted(folder, client, config_dir), force)
+        export_run(store, run_id, changes, wanted, force)
     return folder
 
 

@@ -149,6 +149,8 @@ def _export(arguments: list[str]) -> None:
     parser.add_argument("settings", nargs="+", metavar="RUN", help=run_help)
     parser.add_argument("--out", type=Path, metavar="DIR", required=True, help="a new folder")
     parser.add_argument("--force", action="store_true", help="the run's own model, whatever its ε")
+    losses_help = "go on even if the noise drops a column or merges values that a study would have"
+    parser.add_argument("--accept-losses", action="store_true", help=losses_help)
     parser.add_argument("--client", metavar="NAME", help="that client's own model, if it has one")
     parser.add_argument("--config-dir", metavar="DIR", help="the folder of your own YAML files")
     options = parser.parse_intermixed_args(arguments)
@@ -161,6 +163,7 @@ def _export(arguments: list[str]) -> None:
         options.out,
         *settings,
         force=options.force,
+        accept_losses=options.accept_losses,
         client=options.client,
         config_dir=options.config_dir,
     )

@@ -14,16 +14,20 @@ from fl_dp.config.parsing.overrides import Axes
 from fl_dp.config.parsing.study_file import read_study
 from fl_dp.config.sweeps.design import merged
 from fl_dp.config.sweeps.sweep import plan_sweep
+from fl_dp.data.encoding.features import Encoding
 from fl_dp.errors import FlDpError, StoppedError, require
 from fl_dp.evaluation.metrics import metric_of
 from fl_dp.exporting.early_start import ProgramWriter, started_early
 from fl_dp.exporting.folder import model_files, require_free, write_folder
 from fl_dp.exporting.inputs import require_exportable
 from fl_dp.exporting.statement import statement
+from fl_dp.runner.consent import Consent
 from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
+from fl_dp.runner.loading import Loader
 from fl_dp.tasks.built_in import built_in_tasks
 from fl_dp.terminal import say
+from fl_dp.tracking.attempts import stopped_attempts
 from fl_dp.tracking.formats import upgraded_run
 from fl_dp.tracking.models import WITHOUT_DP, Stored, read_effects, read_model, read_privacy
 from fl_dp.tracking.runs import FINGERPRINT_TAG, GUARANTEE_TAG, VERDICT_TAG, StoredRun
@@ -45,6 +49,7 @@ class Wanted(NamedTuple):
     out: Path
     client: object  # whose own model is written; None for the shared one
     config_dir: str | Path | None
+    accepts_losses: bool  # of columns and categories that a study's model has
 
 
 def export_run(store: Store, run_id: str, changes: Axes, wanted: Wanted, force: bool) -> None:
@@ -66,7 +71,7 @@ def export_run(store: Store, run_id: str, changes: Axes, wanted: Wanted, force: 
         if not force and (changes or run.tags[GUARANTEE_TAG] != "proved"):
             simulation = run
             settings = _release_settings(store, simulation, _with_instance(model, changes))
-            run = _train(store, settings, simulation, wanted)
+            run = _train(store, settings, simulation, wanted, _exact_encoding(simulation, model))
             _say_both_scores(simulation, run)
             model = read_model(store, run.id, wanted.client)
             fingerprints.add(run.tags[FINGERPRINT_TAG])
@@ -135,8 +140,9 @@ def _release_settings(store: Store, run: StoredRun, changes: Axes) -> Axes:
             for key, values in read_study(file).items()
             if key not in _OF_A_SIMULATION and not key.startswith("audit.")
         }
-    if settings.get("dataset.schema") == ["held_out"]:
-        del settings["dataset.schema"]
+    for key, of_a_study in (("dataset.schema", "held_out"), ("dataset.schema_rows", "all")):
+        if settings.get(key) == [of_a_study]:
+            del settings[key]
     if run.tags[GUARANTEE_TAG] == "none":  # which stored no settings for privacy
         settings.pop("privacy.unit", None)
     paths = changes.get("dataset.path", settings.get("dataset.path"))
@@ -150,8 +156,24 @@ def _release_settings(store: Store, run: StoredRun, changes: Axes) -> Axes:
     return merged(settings | _secret_settings(store), changes)
 
 
-def _train(store: Store, settings: Axes, simulation: StoredRun | None, wanted: Wanted) -> StoredRun:
-    """Return a `proved` run with these settings. One that has finished is not trained again."""
+def _exact_encoding(run: StoredRun, model: Stored) -> Encoding | None:
+    """Return the encoding of a run's model, unless it was itself estimated with noise."""
+    if run.params["dataset.schema"] != "held_out":
+        return None
+    return Encoding.from_json(model[0]["encoding"])
+
+
+def _train(
+    store: Store,
+    settings: Axes,
+    simulation: StoredRun | None,
+    wanted: Wanted,
+    study: Encoding | None = None,
+) -> StoredRun:
+    """Return a `proved` run with these settings. One that has finished is not trained again.
+
+    It may lose something of the `study`'s encoding only with the user's consent.
+    """
     setups = plan_sweep(Composer.standalone(wanted.config_dir), settings)
     if len(setups) > 1:
         raise FlDpError(f"These settings make {len(setups):,} jobs, and an export is one model.")
@@ -169,7 +191,13 @@ def _train(store: Store, settings: Axes, simulation: StoredRun | None, wanted: W
         raise _refusal(simulation, (f"{fault} {remedy}" for fault, remedy in obstacles))
     if simulation:
         say("Training the run's settings with secret noise, unless an earlier export did.")
-    sweep, status = execute(setups, Cores())
+    consent = Consent(store, wanted.out, wanted.accepts_losses, study)
+    try:
+        sweep, status = execute(setups, Cores(), loader=Loader(consent.guarded))
+    except FlDpError as error:
+        error.args = (f"{error}{consent.settle(stopped=True)}",)
+        raise
+    consent.settle(stopped=False)
     outcome = sweep.outcomes[sweep.specs[0]]
     if status:
         reason = outcome.stopped or outcome.reason or "it failed its audit"
@@ -197,8 +225,11 @@ def _write(
     all_faults = list(privacy["faults"])
     if _failed_audit(run):
         all_faults.append(_FAILED_AUDIT)
+    attempts = sum(stopped_attempts(store, table) for table in fingerprints)
     readers = {reader.id for table in fingerprints for reader in store.readers_of(table)}
     effects = read_effects(store, run)
-    text = statement(run, privacy, all_faults, len(readers - {run.id}), effects is not None)
+    text = statement(
+        run, privacy, all_faults, len(readers - {run.id}) + attempts, effects is not None
+    )
     files = model_files(*model, effects, write_program)
     write_folder(wanted.out, files | {"privacy.md": text.encode()})

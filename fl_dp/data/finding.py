@@ -14,7 +14,7 @@ import yaml
 
 from fl_dp.data.columns import Inputs, encoded_columns
 from fl_dp.data.doubts import doubt_copies
-from fl_dp.data.encoding.features import Category, Encoding, Feature
+from fl_dp.data.encoding.features import Category, Encoding, Feature, Number
 from fl_dp.data.encoding.fitting import (
     Declarations,
     declared_category,
@@ -32,6 +32,8 @@ from fl_dp.data.stages import Evidence, Prepared, Sides
 from fl_dp.data.table_schema import TableSchema
 from fl_dp.data.targets import Target, TargetReader
 from fl_dp.errors import FlDpError, require
+
+_OFTEN = 0.05  # the share of the rows beyond an estimated range, of which the user is told
 
 
 class InputChooser(Protocol):
@@ -173,6 +175,21 @@ def note_odd_cells(table: Prepared, encoding: Encoding, sides: Sides, estimated:
         table.notes.append(
             f"rare values count as unseen, unless dataset.categories has them: {pooled}"
         )
+    if estimated and (clipped := _often_clipped(encoding, rows, table)):
+        table.notes.append(
+            f"numbers beyond a noisy range count as its end, unless declared: {', '.join(clipped)}"
+        )
+
+
+def _often_clipped(encoding: Encoding, rows: pd.DataFrame, table: Prepared) -> list[str]:
+    """List the undeclared columns with many numbers beyond their bounds, each with that share."""
+    declared, listed = table.settings.by_column(table.frame, "bounds"), []
+    for feature in encoding.features:
+        if isinstance(feature, Number) and feature.column not in declared:
+            values = feature.read(rows[feature.column])
+            if (share := np.mean((values < feature.low) | (values > feature.high))) > _OFTEN:
+                listed.append(f"{feature.column} ({share:.0%} of the rows)")
+    return listed
 
 
 def _require_declared(rows: pd.DataFrame, declarations: Declarations, dropped: list[str]) -> None:

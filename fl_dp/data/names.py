@@ -60,6 +60,6 @@ def natural(name: str) -> tuple[float, str, str]:
 def too_few(column: object, what: str) -> FlDpError:
     """Return the error for a column whose classes or groups the noisy counts did not show."""
     return FlDpError(
-        f"{column}: too few held-out rows share its values to find the {what} under DP. Declare "
+        f"{column}: too few rows share its values to find the {what} under DP. Declare "
         f"them, as in 'dataset.categories.{column}=[VALUE,VALUE]'."
     )

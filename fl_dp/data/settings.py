@@ -41,6 +41,7 @@ class DatasetSettings:
     drop: Values = None
     bounds: dict[str, tuple[float, float]] = field(default_factory=dict)
     categories: dict[str, tuple[Value, ...]] = field(default_factory=dict)
+    dictionary: str | None = field(default=None, metadata={"neutral": True})  # a file of both
     missing: dict[str, Values] | Values = field(default=None, metadata={"neutral": True})
     units: dict[str, str] | None = field(default=None, metadata={"neutral": True})
     decimal: Literal["point", "comma"] | None = None

@@ -18,6 +18,7 @@ from fl_dp.cohort.plan import NEIGHBOURS, CohortPlan
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.checks import require_one_row_each, require_rows_apart
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.dictionary import with_dictionary
 from fl_dp.data.finding import declared_schema, find_schema
 from fl_dp.data.labels import reader_for
 from fl_dp.data.names import distinct_names
@@ -58,15 +59,16 @@ class Cohort(NamedTuple):
 
 def load_cohort(setup: Setup) -> Cohort:
     """Read all of a table's rows, as a release does: no row decides how another is read."""
-    source = setup.source
-    raw = source.read_all()
-    task, _ = task_for(setup, raw)
+    raw = setup.source.read_all()
+    source = with_dictionary(setup.source, list(raw.frame))
+    task, _ = task_for(replace(setup, source=source), raw)
     if task != setup.schema.task:
         setup = setup.vary({"dataset.task": task})
     follow_up_for(setup, raw)  # which refuses entries that are no numbers
     if DELTA in setup.job.automatic:
         setup = setup.vary({"privacy.delta": automatic_delta(len(raw.frame))})
 
+    setup = replace(setup, source=source)
     table = source.prepared(raw, setup.schema, sealed=True)
     rows, usable = np.arange(len(table.frame)), source.usable(table.frame)
     table_schema, cost = _schema_of(setup, table, usable, raw.fingerprint())

@@ -1,7 +1,7 @@
 """Load each job's data, settle what the job left to its data, and check the two together."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,8 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import GridSearch
 from fl_dp.data.checks import about_rows_in_series, require_one_row_each, require_rows_apart
 from fl_dp.data.dataset import Dataset
-from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.dictionary import with_dictionary
+from fl_dp.data.encoding.schema import Estimator, Schema
 from fl_dp.data.encoding.sparse import in_pieces
 from fl_dp.data.source import Source
 from fl_dp.data.stages import Raw
@@ -27,6 +28,9 @@ from fl_dp.runner.estimating import job_estimator, table_streams, with_schema_co
 from fl_dp.runner.expanding import knots_for, with_curves, with_embeddings
 from fl_dp.runner.findings import Finding
 from fl_dp.runner.targets import encoded, follow_up_for, task_for
+
+# Wraps a job's estimator, given the table's columns.
+Guard = Callable[[Setup, PrivateSchema, list[str]], Estimator]
 
 
 class Loaded(NamedTuple):
@@ -67,7 +71,9 @@ class Loader:
     """Loads the data of a sweep's jobs. It does each step once for all the jobs that agree on it,
     and prints nothing: `findings` hands out what the user should know."""
 
-    def __init__(self) -> None:
+    def __init__(self, guard: Guard | None = None) -> None:
+        """`guard` may stop a job for what its estimated schema lacks."""
+        self._guard = guard
         self._raw: dict[object, Raw] = {}
         self._unavailable: dict[object, UnavailableError] = {}
         self._training_rows: dict[object, int] = {}
@@ -117,7 +123,7 @@ class Loader:
             raise error
         _require_unit_under_entry(setup)
         if not _loads_itself(setup.source):  # the schema's estimator needs the task and δ
-            setup = self._with_follow_up(self._with_task(setup))
+            setup = self._with_follow_up(self._with_task(self._with_dictionary(setup)))
             setup = _with_delta(setup, self._count_training_rows(setup))
         estimator = job_estimator(setup)
         table = self._table(setup, estimator)
@@ -140,6 +146,15 @@ class Loader:
         if key not in self._raw:
             self._raw[key] = source.read_all()
         return self._raw[key]
+
+    def _with_dictionary(self, setup: Setup) -> Setup:
+        """Put what `dataset.dictionary` declares in the job's settings, and so in its id."""
+        if setup.source.dictionary is None:
+            return setup
+        raw = self._read(setup.source)
+        source = with_dictionary(setup.source, list(raw.frame))
+        self._raw.setdefault(value_key(source), raw)
+        return replace(setup, source=source)
 
     def _count_training_rows(self, setup: Setup) -> int:
         source, folded = setup.source, bool(setup.schema.folds)
@@ -185,7 +200,11 @@ class Loader:
             if _loads_itself(source):
                 data = source.load()
             else:
-                data = source.load(setup.schema, estimator, task.read, self._read(source), coins)
+                raw = self._read(source)
+                guarded: Estimator | None = estimator
+                if estimator and self._guard:
+                    guarded = self._guard(setup, estimator, list(raw.frame))
+                data = source.load(setup.schema, guarded, task.read, raw, coins)
             self._tables[key] = encoded(data, task.fitted(data))
         return self._tables[key]
 

@@ -109,6 +109,7 @@ def test_the_report_draws_the_true_curve_in_the_columns_own_units(bent):
 @pytest.mark.slow
 def test_a_release_has_knots_that_read_no_row_and_curves_that_give_its_predictions(bent, tmp_path):
     declared = "dataset.features=[x]", "dataset.bounds.x=[0,100]", "dataset.categories.hired=[0,1]"
+    declared = *declared, "dataset.schema=declared"  # or the knots would follow a noisy centre
     run = fl_dp.run(*bent, *declared, "model=additive", "model.knots=5", "seed=null")
     out, rows = fl_dp.export(run, tmp_path / "out"), pd.read_csv("people.csv")
     curve, terms = (pd.read_csv(out / f"{name}.csv") for name in ("curves", "coefficients"))
