@@ -64,7 +64,7 @@ def job_estimator(setup: Setup) -> PrivateSchema | None:
     else:  # the job goes on from an earlier release's checkpoint
         return held_out_only
     # Only noise that composes jointly with the schema's leaves training most of its budget.
-    is_plain = assembly.clips and not (job.mechanism.correlation or is_users(type(job.mechanism)))
+    is_plain = assembly.clips and not is_users(type(job.mechanism))
     is_gaussian = assembly.parts.estimator or (is_plain and job.privacy.composes_jointly)
     return ReleaseSchema(
         epsilon=_least_epsilon(setup),
