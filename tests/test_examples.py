@@ -59,6 +59,7 @@ def test_published_methods_are_swept_against_dp_sgd_and_pass_their_audits():
     smaller = "dataset.train_rows=9000", "model.hidden=[8]", "audit.canaries=400"
     done = command(*line, "rounds=4", "epsilon=4", *smaller)
     assert done.returncode == 0, done.stderr
+    assert "the fused kernels run no clip rule" in done.stdout + done.stderr
     results = fl_dp.load_results("against_dpsgd").set_index(["mechanism", "algorithm"])
     assert len(results) == 9 and set(results["audit.verdict"]) == {"passed"}
     assert results["privacy/epsilon"].between(3.96, 4).all() and results["roc_auc"].nunique() == 9

@@ -134,6 +134,11 @@ def _notes(setup: Setup, data: Dataset, model: Architecture, request: Request) -
             f"the tensor engine cannot follow the model, since {tensor_obstacle(model)}. So it "
             "takes the slower opacus engine"
         )
+    elif assembly.parts.of_a_step.are_set:
+        yield (
+            "the fused kernels run no clip rule, client optimiser or correlated noise, so a job "
+            "with one takes the slower tensor engine"
+        )
     elif request.cpu_engine == "modules":
         why = "has its own loss" if setup.own_loss else "is no plain stack of dense layers"
         yield f"the model {why}, so it takes the tensor engine"

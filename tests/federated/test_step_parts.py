@@ -32,13 +32,16 @@ from fl_dp.federated import rounds
 from fl_dp.federated.run import Run
 from fl_dp.federated.server import State
 from fl_dp.federated.training import Training
+from fl_dp.methods.fedprox import FedProx
 from fl_dp.methods.personal import Finetune
 from fl_dp.models.custom import Custom
 from fl_dp.models.dense import Network
+from fl_dp.network.wire import RefusalError
 from fl_dp.runner.checkpoint import Checkpoint
 from fl_dp.streams import Streams
 from tests.builders import budget, job, lane, start_of, started, synthetic, trained
 from tests.federated.example_methods import PLUGINS, GlobalAdapt, LowPass, TopK
+from tests.network.sites import settings_of
 
 DATA = synthetic(rows=290)  # of which the three clients take 7, 7 and 6 steps
 TENSOR = "tensor", "cpu"
@@ -306,6 +309,7 @@ def test_under_a_secure_sum_the_clients_are_one_client_with_all_their_noise():
     [
         ({"mechanism": replace(ADAPT, count_share=1.0)}, "`count_share` above 0 and below 1"),
         ({"mechanism": replace(ADAPT, bands=4)}, "independent from step to step"),
+        ({"mechanism": replace(ADAPT, bands=4)}, "independent from step to step"),
         (
             {"mechanism": ADAPT, "privacy": replace(budget(), clipping="automatic")},
             "weights the rows in its place",
@@ -323,6 +327,12 @@ def test_under_a_secure_sum_the_clients_are_one_client_with_all_their_noise():
 def test_parts_that_do_not_fit_the_job_are_refused_before_training(changes, message):
     with pytest.raises(FlDpError, match=message):
         job(**changes)
+
+
+def test_real_sites_refuse_a_built_in_method_that_needs_their_memory(monkeypatch):
+    monkeypatch.setattr(FedProx, "configure", lambda _, parts: FILTER.configure(parts))
+    with pytest.raises(RefusalError, match="keeps no memory"):
+        settings_of({"algorithm": "fedprox"})
 
 
 @dataclass(frozen=True)
