@@ -126,7 +126,7 @@ def require_tokens_fit(data: Dataset, model: Any) -> None:
     except FlDpError as error:
         advice = "Name the model's own tokenizer in encoder.name."
         if data.encoding.features:
-            advice = "The other columns come before the ids; dataset.features=[] drops them."
+            advice += " The other columns come before the ids; dataset.features=[] drops them."
         raise FlDpError(f"{error} {advice}") from error
 
 

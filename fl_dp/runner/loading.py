@@ -15,7 +15,7 @@ from fl_dp.data.encoding.schema import Estimator, Schema
 from fl_dp.data.encoding.sparse import in_pieces
 from fl_dp.data.source import Source
 from fl_dp.data.stages import Raw
-from fl_dp.engines.select import Request
+from fl_dp.engines.select import Request, tensor_obstacle
 from fl_dp.errors import FlDpError, UnavailableError, require
 from fl_dp.federated.assembly import check_data
 from fl_dp.federated.automatic import DELTA
@@ -25,7 +25,7 @@ from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import findings
 from fl_dp.runner.estimating import job_estimator, table_streams, with_schema_cost
-from fl_dp.runner.expanding import knots_for, with_curves, with_embeddings
+from fl_dp.runner.expanding import knots_for, require_tokens_fit, with_curves, with_embeddings
 from fl_dp.runner.findings import Finding
 from fl_dp.runner.targets import encoded, follow_up_for, task_for
 
@@ -56,9 +56,11 @@ def request_of(setup: Setup, model: Architecture) -> Request:
     sequential = assembly.parts.solver is not None or job.training.batch_size == 1
     has_step_parts = assembly.parts.of_a_step.are_set
     request = Request.of(model, job.engine, job.device, sequential, has_step_parts)
-    if job.engine in ("lanes", "tensor"):
-        advice = "it cannot follow this model's code; use engine=auto."
-        require(request.cpu_engine != "opacus", "engine", job.engine, advice)
+    if job.engine in ("lanes", "tensor") and request.cpu_engine == "opacus":
+        raise FlDpError(
+            f"engine={job.engine}: it cannot follow this model's code, since "
+            f"{tensor_obstacle(model)}. Use engine=auto."
+        )
     if job.engine == "lanes":
         advice = "it cannot run a method's own parts within a step; use engine=auto."
         require(not has_step_parts, "engine", job.engine, advice)
@@ -270,6 +272,9 @@ def _require_ids_fit(setup: Setup, data: Dataset, model: Any) -> None:
         return
     advice = "it adds noise to the rows, and this model takes ids; use mechanism=dpsgd."
     require(not setup.assembly.parts.row_release, "mechanism", setup.names["mechanism"], advice)
+    if any(embedding.gives_ids for embedding in data.encoding.embeddings):
+        require_tokens_fit(data, model)
+        return
     try:
         for split in (data.train, data.test):
             for piece in in_pieces(split.features):

@@ -22,7 +22,7 @@ PAD, UNKNOWN, FIRST, LAST = range(4)
 
 
 class Bag(nn.Module):
-    def __init__(self, out_features, words=18):
+    def __init__(self, out_features, words=19):
         super().__init__()
         self.table = nn.Embedding(words, out_features, padding_idx=PAD)
         nn.init.zeros_(self.table.weight)
@@ -74,6 +74,14 @@ def test_raw_text_goes_through_a_release_its_model_and_its_export(tokens, tiny, 
 
 def test_the_other_columns_come_before_the_ids(tokens):
     assert fl_dp.run(*tokens, model=BagAndAge)["roc_auc"].item() > 0.8
+    with pytest.raises(FlDpError, match=r"dataset\.features=\[\]"):
+        fl_dp.run(*tokens, model=Bag)
+
+
+def test_a_module_is_tried_on_the_largest_id_and_not_on_the_texts(tokens):
+    """That id is of [MASK], which no text gives."""
+    with pytest.raises(FlDpError, match=r"the value 18.*own tokenizer"):
+        fl_dp.run(*tokens, "dataset.features=[]", {"model.words": 18}, model=Bag)
 
 
 @pytest.mark.parametrize(

@@ -349,7 +349,7 @@ def test_an_engine_that_cannot_run_the_module_is_refused(small):
     assert request(Custom(Branching, {}).build(12, 3)).cpu_engine == "opacus"
     for engine, model, cause in (
         ("lanes", Residual, "plain stacks"),
-        ("tensor", Branching, "follow"),
+        ("tensor", Branching, "follow.*reads a tensor.s value"),
     ):
         with pytest.raises(FlDpError, match=f"engine={engine}.*{cause}"):
             fl_dp.run(*small, model=model, engine=engine)
