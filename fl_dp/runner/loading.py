@@ -13,6 +13,7 @@ from fl_dp.data.dataset import Dataset
 from fl_dp.data.dictionary import with_dictionary
 from fl_dp.data.encoding.schema import Estimator, Schema
 from fl_dp.data.encoding.sparse import in_pieces
+from fl_dp.data.encoding.stretch import held_out_shares, with_stretch
 from fl_dp.data.source import Source
 from fl_dp.data.stages import Raw
 from fl_dp.engines.select import Request, tensor_obstacle
@@ -22,6 +23,7 @@ from fl_dp.federated.automatic import DELTA
 from fl_dp.federated.dealing import budgets_by_client
 from fl_dp.identity import value_key
 from fl_dp.methods.private_schema import PrivateSchema
+from fl_dp.models.additive import Additive
 from fl_dp.models.interface import Architecture
 from fl_dp.runner import findings
 from fl_dp.runner.estimating import job_estimator, table_streams, with_schema_cost
@@ -211,12 +213,16 @@ class Loader:
         return self._tables[key]
 
     def _expand(self, setup: Setup, table: Dataset, estimator: PrivateSchema | None) -> Dataset:
-        """Add the inputs of an additive model's curves, and of columns of text or images."""
+        """Add the inputs of curves and of encoded columns, and stretch those of rare levels."""
         job = setup.job
         knots = knots_for(setup, len(table.train), lambda: job.partition.count(table, job.nodes))
-        key = table, knots, value_key(setup.encoder) if setup.encodes else None
+        stretches = _stretches_rare_levels(setup)
+        key = table, knots, stretches, value_key(setup.encoder) if setup.encodes else None
         if key not in self._expanded:
             data = with_embeddings(setup, with_curves(setup, table, knots, estimator), estimator)
+            if stretches:
+                is_read = setup.schema.schema == "held_out"
+                data = with_stretch(data, held_out_shares(data) if is_read else data.level_shares)
             self._expanded[key] = data
             self._note(findings.of_table(setup, table, data))
         return self._expanded[key]
@@ -264,6 +270,16 @@ class Loader:
 def _loads_itself(source: Source) -> bool:
     """Whether a user's dataset has a `load` of its own, which takes no arguments."""
     return type(source).load is not Source.load
+
+
+def _stretches_rare_levels(setup: Setup) -> bool:
+    """Whether a job trains an additive model on a table's own columns, by gradient steps.
+
+    Any other way to train either needs no stretch, or bounds the rows as the encoding gives them.
+    """
+    parts = setup.assembly.parts
+    takes_steps = not (parts.solver or parts.estimator or parts.row_release)
+    return isinstance(setup.job.model, Additive) and takes_steps and not setup.encodes
 
 
 def _require_ids_fit(setup: Setup, data: Dataset, model: Any) -> None:
