@@ -101,6 +101,15 @@ class People(NamedTuple):
         end = self.starts[count] if count < len(self.starts) else len(self.rows)
         return People(self.rows[:end], self.starts[:count], self.usable[:count])
 
+    def at_most(self, count: int) -> "People":
+        """The same people, each with up to `count` rows, evenly spaced among their usable ones."""
+        sizes = np.diff(self.starts, append=len(self.rows)).clip(max=count)
+        starts = np.cumsum(sizes) - sizes
+        person = np.repeat(np.arange(len(sizes)), sizes)
+        strides = (self.usable / count).clip(min=1)
+        places = ((np.arange(len(person)) - starts[person]) * strides[person]).astype(int)
+        return People(self.rows[self.starts[person] + places], starts, self.usable.clip(max=count))
+
     def one_row_each(self, streams: Streams) -> np.ndarray:
         """A random row of each person, which is blank only if all of that person's rows are."""
         draws = streams.generator("people").random(len(self.starts))

@@ -11,7 +11,7 @@ from fl_dp.arrays import Array, namespace
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.engines.lane import Engine
 from fl_dp.gate.client import Client, ClientPlan
-from fl_dp.gate.moments import Moment
+from fl_dp.gate.moments import MOST_ROWS_OF_A_PERSON, Moment
 from fl_dp.gate.query import Public, Query
 
 
@@ -72,7 +72,7 @@ class ScoredRows:
 
 class Selection(NamedTuple):
     """The rows that one query reads. There is one for each unit that ε protects, unless the
-    query is a `Moment`, which reads all of a person's."""
+    query is a `Moment`, which reads several of a person's."""
 
     clients: Sequence[ClientPlan]
     rows: Any  # each client's in turn, as anything that has a length and can be sliced
@@ -131,6 +131,7 @@ class EncodedRows:
         people = [c.whole_people.first(c.size) for c in clients if c.whole_people]
         starts = None
         if people and isinstance(query, Moment):
+            people = [of_client.at_most(MOST_ROWS_OF_A_PERSON) for of_client in people]
             by_client = [of_client.rows for of_client in people]
             offsets = np.cumsum([0, *map(len, by_client)])
             starts = np.concatenate([p.starts + at for p, at in zip(people, offsets, strict=False)])

@@ -69,7 +69,9 @@ def _is_built_in(query: Query) -> bool:
 
     That includes the code of any object that it holds, such as a task.
     """
-    names = "answer", "contributions", "axes", "cells", "keys", "sensitivity", "factors", "total"
+    names = ["answer", "contributions", "axes", "cells", "keys", "sensitivity"]
+    if isinstance(query, Moment):
+        names += ["inputs", "factors", "total"]
     methods = [getattr(query, name) for name in names if hasattr(query, name)]
     if not all(method.__module__.startswith("fl_dp.") for method in methods):
         return False

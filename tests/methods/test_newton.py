@@ -201,7 +201,7 @@ def test_a_sweep_is_reported_and_exported(small, unrendered):
     assert exported["column"][0] == "arm"
     assert "are in effects.csv" in Path("model/coefficients.csv").read_text()
     statement = Path("model/privacy.md").read_text()
-    assert "| Training | The model's weights, and the effects with their intervals |" in statement
+    assert "| Training | The model's weights, and the effects with their intervals" in statement
     assert "by `newton`" in statement
     assert "dpsgd" not in statement
     fl_dp.export(None, "other", chosen, algorithm="fedavg", model="logistic", rounds=2, epsilon=10)
@@ -261,8 +261,8 @@ def test_real_sites_give_effects_and_take_no_step_without_noise(small, trust):
     link = sites.Direct(seed=0)
     study = {"algorithm": "newton", "dataset.exposure": "sex", "trust": trust, "epsilon": 4}
     effects = stored_effects(sites.run(link, study).id)
-    error = effects.loc[("sex", "m"), "standard_error"]
-    assert abs(effects.loc[("sex", "m"), "estimate"] - 1) < 5 * error < 1.5
+    error = effects.loc[("sex", "M"), "standard_error"]
+    assert abs(effects.loc[("sex", "M"), "estimate"] - 1) < 5 * error < 1.5
     assert link.spent() == pytest.approx([4] * 3, rel=1e-3)
 
 
@@ -288,7 +288,7 @@ def test_a_site_answers_public_arrays_of_zeros_with_noise(small):
         assert values.all()
 
 
-ASPIRIN, AGE = ("RXASP", "y"), ("AGE", "per unit")
+ASPIRIN, AGE = ("RXASP", "Y"), ("AGE", "per unit")
 PUBLISHED = {ASPIRIN: (-0.0662, 0.0388), AGE: (0.0634, 0.0021)}  # of statsmodels, on all the rows
 STROKE = {
     "dataset.features": list(FEATURES),

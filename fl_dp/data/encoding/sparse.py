@@ -14,7 +14,7 @@ class SparseRows:
     """Sparse rows, of which row i has values[i, k] in column places[i, k]. A place repeats only
     with a value of zero.
 
-    Indexing picks rows, and `np.asarray` makes them dense.
+    Indexing picks rows, `@` multiplies them by a vector, and `np.asarray` makes them dense.
     """
 
     values: np.ndarray  # (rows, depth), float32
@@ -31,6 +31,9 @@ class SparseRows:
 
     def __getitem__(self, rows: slice | np.ndarray) -> "SparseRows":
         return SparseRows(self.values[rows], self.places[rows], self.width)
+
+    def __matmul__(self, vector: np.ndarray) -> np.ndarray:
+        return np.einsum("rk,rk->r", self.values, vector.take(self.places))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         dense, rows = np.zeros(self.shape, dtype or np.float32), np.arange(len(self))

@@ -33,6 +33,8 @@ class Design:
     redundant: np.ndarray  # whether it is a curve's first or last hat, which its line makes up for
     exposed: np.ndarray  # whether it is one of the exposure's named levels
     categories: list[np.ndarray]  # the places of each category's indicators
+    curves: list[np.ndarray]  # the places of each curve's hats
+    has_exposure: bool
     most_squared_length: float  # of a row's plain inputs and squares, with each number within ±1
     terms: list[Term]
 
@@ -64,7 +66,18 @@ class Design:
                 plain[place, place] = np.sqrt(share * (1 - share))
                 plain[-1, place] = share
         terms.sort(key=lambda term: term.column != data.exposure)
-        return cls(plain, numbers, flags, redundant, exposed, categories, squared_length, terms)
+        return cls(
+            plain=plain,
+            numbers=numbers,
+            flags=flags,
+            redundant=redundant,
+            exposed=exposed,
+            categories=categories,
+            curves=[np.array(places) for places in data.encoding.curves],
+            has_exposure=data.exposure is not None,
+            most_squared_length=squared_length,
+            terms=terms,
+        )
 
 
 def _terms_of_number(feature: Number, places: np.ndarray, vectors: np.ndarray) -> Iterator[Term]:
@@ -92,7 +105,7 @@ def _terms_of_category(
     feature: Category, places: np.ndarray, vectors: np.ndarray, references: dict[str, str]
 ) -> Iterator[Term]:
     """Each level has a term, against `dataset.reference` or else the first level with a name."""
-    names = [*(value or "(missing)" for value in feature.values), "(other)"]
+    names = [*(name or "(missing)" for name in feature.names), "(other)"]
     named = [value for value in feature.values if value]
     if not named:
         return

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import logit
 
 from fl_dp.data.dataset import POSITIVE, Split
-from fl_dp.gate.query import Arrays
 from fl_dp.models.losses import HAZARD_OWN, HAZARD_START
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.regression import Regression
@@ -27,13 +26,26 @@ _LEAST_FOLLOWED, _LEAST_EVENTS = 0.15, 0.25
 
 
 class Derivatives(NamedTuple):
-    """The derivatives of each row's loss in its predictors, and their limits over all outcomes."""
+    """The derivatives of each row's loss in its predictors, and the slopes' largest sizes."""
 
-    slopes: np.ndarray  # (rows, intercepts)
-    curvatures: np.ndarray  # (rows, intercepts)
+    slopes: np.ndarray  # (intercepts, rows)
+    curvatures: np.ndarray  # (intercepts, rows)
     most_slope: np.ndarray  # (rows,); of the slopes' sum, in size
     most_length: np.ndarray  # (rows,); of the slopes as a vector
-    most_curvature: np.ndarray  # (rows,); of the curvatures' sum
+
+
+class Predictor(NamedTuple):
+    """A row has a predictor for each intercept, which is that intercept plus the row's score."""
+
+    intercepts: np.ndarray
+    scores: np.ndarray  # (rows,)
+
+
+class Limits(NamedTuple):
+    """How much of each row's outcome counts."""
+
+    residuals: np.ndarray  # (rows,); a quantity's residual counts up to this size
+    followed: np.ndarray  # (intercepts,); for how many of its lengths each interval counts
 
 
 class Start(NamedTuple):
@@ -48,12 +60,12 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """A likelihood whose derivatives in a row are limited by that row's inputs alone."""
+    """A likelihood whose slopes in a row are limited by that row's inputs alone."""
 
     measure: ClassVar[str]
     is_ratio: ClassVar[bool] = True  # whether a coefficient is the logarithm of its measure
-    # Where noise leaves room to multiply the Hessian's bound, it grows by this power of the room.
-    growth: ClassVar[float] = 0.5
+    # The gradient's bound grows while its noise is less than this share of its sampling error.
+    harmless_noise: ClassVar[float] = 0.35
 
     @property
     def intercepts(self) -> int:
@@ -66,15 +78,18 @@ class Family:
         return 1.0
 
     def outcomes(self, rows: Split) -> np.ndarray:
-        """The numbers whose means `start` needs. A row's have a squared length of at most 2."""
+        """The numbers whose means `start` needs, as (numbers, rows).
+
+        A row's have a squared length of at most 2.
+        """
         raise NotImplementedError
 
     def start(self, means: np.ndarray, noise: float) -> Start:
         """Fit the intercepts to the means of `outcomes`, which have this much noise."""
         raise NotImplementedError
 
-    def derivatives(self, rows: Split, predictors: np.ndarray, public: Arrays) -> Derivatives:
-        """Differentiate the loss. `public` has `followed`, and each row's most `residual`."""
+    def derivatives(self, rows: Split, predictor: Predictor, limits: Limits) -> Derivatives:
+        """Differentiate each row's loss."""
         raise NotImplementedError
 
     def layer(self, intercepts: np.ndarray, slopes: np.ndarray) -> np.ndarray:
@@ -89,7 +104,7 @@ class Binomial(Family):
     measure: ClassVar = "odds ratio"
 
     def outcomes(self, rows: Split) -> np.ndarray:
-        return 1.0 * (rows.labels[:, None] == [1 - POSITIVE, POSITIVE])
+        return 1.0 * (rows.labels == [[1 - POSITIVE], [POSITIVE]])
 
     def start(self, means: np.ndarray, noise: float) -> Start:
         shares = means.clip(min=noise)
@@ -97,11 +112,11 @@ class Binomial(Family):
         variance = risk * (1 - risk)
         return Start(logit([risk]), np.array([variance]), 1.0, min(3 * variance, 0.25))
 
-    def derivatives(self, rows: Split, predictors: np.ndarray, public: Arrays) -> Derivatives:
-        risks = expit(predictors)
-        slopes, curvatures = risks - (rows.labels == POSITIVE)[:, None], risks * (1 - risks)
-        most = np.maximum(risks, 1 - risks)[:, 0]
-        return Derivatives(slopes, curvatures, most, most, curvatures[:, 0])
+    def derivatives(self, rows: Split, predictor: Predictor, limits: Limits) -> Derivatives:
+        risks = 1 / (1 + np.exp(-predictor.intercepts - predictor.scores))
+        slopes, curvatures = risks - (rows.labels == POSITIVE), risks * (1 - risks)
+        most = np.maximum(risks, 1 - risks)
+        return Derivatives(slopes[None], curvatures[None], most, most)
 
     def layer(self, intercepts: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         return np.outer([-0.5, 0.5], np.append(slopes[:-1], slopes[-1] + intercepts[0]))
@@ -121,16 +136,16 @@ class Gaussian(Family):
         return self.scale
 
     def outcomes(self, rows: Split) -> np.ndarray:
-        return (rows.targets(1)[:, :1] / 2).clip(-math.sqrt(2), math.sqrt(2))
+        return (rows.targets(1).T[:1] / 2).clip(-math.sqrt(2), math.sqrt(2))
 
     def start(self, means: np.ndarray, noise: float) -> Start:
         return Start(2 * means / (1 + (2 * noise) ** 2), np.ones(1), most_curvature=2.5)
 
-    def derivatives(self, rows: Split, predictors: np.ndarray, public: Arrays) -> Derivatives:
-        residuals, ones = predictors - rows.targets(1)[:, :1], np.ones(len(rows))
-        most = public["residual"]
-        slopes = residuals.clip(-most[:, None], most[:, None])
-        return Derivatives(slopes, 1.0 * (slopes == residuals), most, most, ones)
+    def derivatives(self, rows: Split, predictor: Predictor, limits: Limits) -> Derivatives:
+        residuals = predictor.intercepts + predictor.scores - rows.targets(1).T[:1]
+        most = limits.residuals
+        slopes = np.minimum(np.maximum(residuals, -most), most)
+        return Derivatives(slopes, 1.0 * (slopes == residuals), most, most)
 
     def layer(self, intercepts: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         return np.append(slopes[:-1], slopes[-1] + intercepts[0])[None]
@@ -147,7 +162,7 @@ class PiecewiseExponential(Family):
 
     measure: ClassVar = "hazard ratio"
     # Hazards are seldom quite proportional, and a ratio then shifts as risky rows lose weight.
-    growth: ClassVar = 1.0
+    harmless_noise: ClassVar = 0.9
 
     @property
     def intercepts(self) -> int:
@@ -156,19 +171,17 @@ class PiecewiseExponential(Family):
     def _at_risk_and_events(
         self, rows: Split, followed: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """How long a row was at risk in each interval, in its lengths, and 1 at the row's event."""
-        time, label = rows.targets(0)[:, -2:].T
-        starts = np.array([0, *self.ends[:-1]])
-        lasted = (time[:, None] - starts) / (self.ends - starts)
-        is_last = (time[:, None] > starts[1:]).sum(axis=1, keepdims=True) == np.arange(
-            self.intercepts
-        )
-        was_seen = (label > 0)[:, None] & (lasted <= followed) & (followed > 0)
-        return lasted.clip(0, followed), 1.0 * (is_last & was_seen)
+        """How long a row was at risk in each interval, in its lengths, and which has its event."""
+        time, label = rows.targets(0)[:, -2:].T.astype(float)
+        edges = np.array([0, *self.ends])[:, None]
+        lasted, followed = (time - edges[:-1]) / np.diff(edges, axis=0), followed[:, None]
+        has_ended = (label > 0) & (lasted <= followed) & (followed > 0)
+        has_ended[1:] &= lasted[1:] > 0  # an event at the time 0 is in the first interval
+        return np.minimum(np.maximum(lasted, 0), followed), has_ended
 
     def outcomes(self, rows: Split) -> np.ndarray:
         at_risk, events = self._at_risk_and_events(rows, np.ones(self.intercepts))
-        return np.hstack([at_risk / math.sqrt(self.intercepts), events])
+        return np.vstack([at_risk / math.sqrt(self.intercepts), events])
 
     def start(self, means: np.ndarray, noise: float) -> Start:
         at_risk, events = np.split(means.clip(min=noise), 2)
@@ -182,12 +195,12 @@ class PiecewiseExponential(Family):
         total = float(hazards @ lengths)
         return Start(np.log(hazards), events, max(1.0, 1.5 * total), 2 * total, lengths)
 
-    def derivatives(self, rows: Split, predictors: np.ndarray, public: Arrays) -> Derivatives:
-        at_risk, events = self._at_risk_and_events(rows, public["followed"])
-        hazards = np.exp(predictors.clip(max=_LARGEST_LOG_HAZARD))
-        expected, most = at_risk * hazards, public["followed"] * hazards
-        total, most_length = most.sum(axis=1), np.sqrt(1 + (most**2).sum(axis=1))
-        return Derivatives(expected - events, expected, total.clip(min=1), most_length, total)
+    def derivatives(self, rows: Split, predictor: Predictor, limits: Limits) -> Derivatives:
+        at_risk, events = self._at_risk_and_events(rows, limits.followed)
+        baseline, ratios = (np.exp(np.minimum(logs, _LARGEST_LOG_HAZARD)) for logs in predictor)
+        expected, most = at_risk * baseline[:, None] * ratios, limits.followed * baseline
+        total, most_length = most.sum() * ratios, np.sqrt(1 + (most @ most) * ratios**2)
+        return Derivatives(expected - events, expected, np.maximum(total, 1), most_length)
 
     def layer(self, intercepts: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """The stored model is linear in each interval's log-odds. It is the tangent to this fit at

@@ -12,32 +12,28 @@ import numpy as np
 
 from fl_dp.gate.query import Query
 from fl_dp.methods.newton import queries
+from fl_dp.methods.newton.descent import Descent, Probe
 from fl_dp.methods.newton.design import Design
 from fl_dp.methods.newton.families import Family
-from fl_dp.methods.newton.queries import Bounds, Gradient, Hessian, Spread
+from fl_dp.methods.newton.prior import Prior
+from fl_dp.methods.newton.queries import NO_LIMIT, Bounds, Gradient, Hessian, Spread
 from fl_dp.methods.newton.whitening import AskAll, Whitening, denoised, symmetric
-
-# Shares of the precision, 1/σ². With those of the whitening they add up to 1.
-_EARLY_GAINS, _EARLY_SHARE = (1.0, 1.0, 1.0, 1.0, 1.0, 0.8, 0.7, 0.6), 0.14
-_LATE_STEPS, _LATE_SHARE, _LATE_GAIN = 10, 0.49, 0.4
-_HESSIAN_SHARES = {2: 0.02, 5: 0.04}  # by the early step before which each is asked
-_LAST_HESSIAN_SHARE, _SPREAD_SHARE = 0.14, 0.04
 
 _MOST_EXACT_STEPS, _CONVERGED = 60, 1e-13
 _NO_BOUNDS = Bounds(1e20, 1e20, 1e20)
-_NO_LIMIT = 1e6
 _LONGEST_STEP = 1.5  # in log-odds or log-hazard: for a level, and for the rows on average
+# The part of a Newton step that is taken. The early steps end once they are down to their noise.
+_EARLY_GAINS, _LATE_GAIN = (1.0, 1.0, 0.8, 0.8, *[0.6] * 8), 0.4
+_STEPS_BEFORE_HESSIAN, _LEAST_EARLY_STEPS = 4, 6
+_FLATTENING = 0.7  # the Hessian at the answer, as a share of that where all coefficients are zero
 # The limit on a residual, in their standard deviations: in a rather long row, and in any row.
 _RESIDUALS, _LEAST_RESIDUALS = 3.5, 2.0
-_SPREAD_SLACK = 1.5  # the most by which the bound of `Spread` grows
-_LENIENCE = 1.2  # the prior expects coefficients so many times as long as they seem to be
-# Where noise is less than these shares of the gradient's sampling error and of the Hessian, some of
-# the room goes to larger bounds, so that fewer rows lose weight.
-_HARMLESS_GRADIENT_NOISE, _HARMLESS_HESSIAN_NOISE = 0.35, 0.018
+_SPREAD_SLACK = 1.5  # the bound of `Spread` grows as the gradient's does up to this, then slower
+_HARMLESS_HESSIAN_NOISE = 0.018  # its bound grows while its noise is less than this share of it
 
 
 class Quadratic(NamedTuple):
-    """What is known of the loss around a point, in the whitened coordinates."""
+    """What is known of the loss around a point, in the intercepts and the ordinary inputs."""
 
     point: np.ndarray
     gradient: np.ndarray
@@ -54,147 +50,157 @@ class Fitter:
     def __init__(self, ask: AskAll, design: Design, family: Family, whitening: Whitening) -> None:
         self._ask, self._design, self._family, self._whitening = ask, design, family, whitening
         self._scale = queries.intercept_scale(family)
-        start, fitted = whitening.start, len(whitening.moment)
-        self._first = np.append(start.intercepts / self._scale, np.zeros(fitted))
-        self._bounds, self._most_residual = _NO_BOUNDS, _NO_LIMIT
-        self._followed = np.append(np.ones(family.intercepts - 1), _NO_LIMIT)
+        self._ordinary = family.intercepts + len(whitening.moment)  # levels set apart follow these
+        fitted = whitening.to_plain.shape[1]
+        self._first = np.append(whitening.start.intercepts / self._scale, np.zeros(fitted))
+        self._bounds, self._most_residual, self._residual_std = _NO_BOUNDS, NO_LIMIT, 1.0
+        self._followed = np.append(np.ones(family.intercepts - 1), NO_LIMIT)
 
     def exact(self, by_person: bool) -> tuple[np.ndarray, Quadratic]:
         """Find the maximum of the likelihood, and the quadratic there."""
         point, units = self._first, self._whitening.units
         for _ in range(_MOST_EXACT_STEPS):
-            gradient, _, squares = self._gradient(point, 1.0)
-            hessian, _ = self._hessian(point, 1.0)
+            (_, gradient, _), squares = self._gradient(point, 1.0)
+            hessian, _ = self._matrix(Hessian, point, 1.0)
             step = -np.linalg.pinv(hessian, rcond=1e-11, hermitian=True) @ gradient
             if -step @ gradient < _CONVERGED * units:
                 break
-            point = point + step / max(self._excess(step).max(), 1)
+            point = point + self._limited(step)
         spread = hessian
         if by_person:
-            spread, _ = self._spread(point, 1.0)
+            spread, _ = self._matrix(Spread, point, 1.0)
         elif not self._family.is_ratio:
             rows, rank = hessian[0, 0], np.linalg.matrix_rank(hessian, rtol=1e-9, hermitian=True)
             spread = hessian * squares / max(rows - rank, 1)
         return point, Quadratic(point, gradient, hessian, spread)
 
-    def private(self) -> tuple[np.ndarray, Quadratic]:
-        """Find the point that predicts best, which is shrunk for its noise, and the quadratic."""
-        point, units, residual_std = self._first, self._whitening.units, 1.0
+    def private(self) -> tuple[np.ndarray, Quadratic | None]:
+        """Find the point that predicts best, and the quadratic if the budget pays for one."""
+        budget = self._whitening.budget
         self._followed = self._whitening.start.followed
-        self._set_bounds(residual_std)
-        hessian = guess = self._first_hessian()
-        for number, gain in enumerate(_EARLY_GAINS):
-            if share := _HESSIAN_SHARES.get(number):
-                noisy, noise = self._hessian(point, share)
-                hessian = self._steadied(noisy, guess, noise)
-            gradient, noise, squares = self._gradient(point, _EARLY_SHARE / len(_EARLY_GAINS))
-            length = _LENIENCE * self._likely_length(point, gradient, hessian, noise)
-            point = point + gain * self._step(point, gradient, hessian, length)
+        self._set_bounds()
+        prior = Prior(self._design, self._whitening, self._family.intercepts)
+        hessian = self._with_levels_apart(_FLATTENING * self._first_hessian())
+        descent = Descent(self._first, hessian, prior)
+
+        point = self._first
+        for taken, gain in enumerate(_EARLY_GAINS, 1):
+            probe, squares = self._gradient(point, budget.early_share)
+            descent.add(probe, averaged=taken - (taken - 1) // 2, dispersion=self._residual_std**2)
+            step = descent.step_from(probe)
+            point = point + gain * self._limited(step)
             if not self._family.is_ratio:
-                residual_std = float(np.clip(math.sqrt(max(squares, 0) / units), 0.02, 3))
-                self._set_bounds(residual_std)
+                self._residual_std = min(max(math.sqrt(squares / self._whitening.units), 0.02), 3)
+                self._set_bounds()
+            if taken == _STEPS_BEFORE_HESSIAN and budget.gives_effects:
+                measured, noise = self._matrix(Hessian, point, budget.first_hessian_share)
+                descent.hessian = self._with_levels_apart(self._steadied(measured, noise))
+            if taken >= _LEAST_EARLY_STEPS and descent.is_within_noise(step, probe):
+                break
 
-        points, gradients = [], []
-        for _ in range(_LATE_STEPS):
-            gradient, noise, _ = self._gradient(point, _LATE_SHARE / _LATE_STEPS)
-            points.append(point)
-            gradients.append(gradient)
-            mean_point, mean_gradient = np.mean(points, axis=0), np.mean(gradients, axis=0)
-            noise /= math.sqrt(len(points))
-            length = _LENIENCE * self._likely_length(mean_point, mean_gradient, hessian, noise)
-            point = point + _LATE_GAIN * self._step(point, gradient, hessian, length)
-        point, gradient = mean_point, mean_gradient
-        last_hessian, hessian_noise = self._hessian(point, _LAST_HESSIAN_SHARE)
-        spread, spread_noise = self._spread(point, _SPREAD_SHARE)
-        is_fitted = np.ones(len(point))
+        for late in range(1, budget.late_steps + 1):
+            probe, _ = self._gradient(point, budget.late_share(taken) / budget.late_steps)
+            mean = descent.add(probe, averaged=late, dispersion=self._residual_std**2)
+            point = point + _LATE_GAIN * self._limited(descent.step_from(probe))
+        best = mean.point + self._limited(descent.step_from(mean))
+        return best, self._quadratic(mean) if budget.gives_effects else None
+
+    def _quadratic(self, probe: Probe) -> Quadratic:
+        """Ask for the two matrices at a probe's point."""
+        budget, ordinary = self._whitening.budget, slice(self._ordinary)
+        hessian, hessian_noise = self._matrix(Hessian, probe.point, budget.last_hessian_share)
+        spread, spread_noise = self._matrix(Spread, probe.point, budget.spread_share)
+        is_fitted = np.ones(self._ordinary)
         is_fitted[: len(self._followed)] = self._followed > 0
-        last_hessian *= np.outer(is_fitted, is_fitted)  # the rest is known to be noise
-        noises = noise, hessian_noise, spread_noise
-        best = point + self._step(point, gradient, hessian, length)
-        return best, Quadratic(point, gradient, last_hessian, spread, *noises)
+        hessian *= np.outer(is_fitted, is_fitted)  # the rest is known to be noise
+        noises = probe.noise, hessian_noise, spread_noise
+        return Quadratic(probe.point[ordinary], probe.gradient[ordinary], hessian, spread, *noises)
 
-    def _set_bounds(self, residual_std: float) -> None:
-        """Choose bounds that few rows need, or larger ones where their noise would do no harm."""
-        whitening, start = self._whitening, self._whitening.start
-        squared_length = 1.5 * (whitening.squared_length + self._scale**2)
+    def _set_bounds(self) -> None:
+        """Choose the bounds that the budget has room for, or larger ones if noise is slight."""
+        whitening, start, budget = self._whitening, self._whitening.start, self._whitening.budget
+        squared_length = budget.room * (whitening.squared_length + self._scale**2)
         information = whitening.units * start.curvatures.sum()
-        slope, sampling_error = start.most_slope, math.sqrt(information)
-        if not self._family.is_ratio:
-            slope, sampling_error = _RESIDUALS * residual_std, sampling_error * residual_std
+        slope = start.most_slope if self._family.is_ratio else _RESIDUALS * self._residual_std
         gradient = slope * math.sqrt(squared_length)
-        harmless = _HARMLESS_GRADIENT_NOISE * sampling_error * math.sqrt(_LATE_SHARE)
-        slack = math.sqrt(max(harmless / whitening.noise / gradient, 1))
-        harmless = _HARMLESS_HESSIAN_NOISE * information * math.sqrt(_LAST_HESSIAN_SHARE)
+        harmless = self._family.harmless_noise * self._residual_std * math.sqrt(information)
+        slack = self._slack(gradient, budget.late_share(_LEAST_EARLY_STEPS), harmless)
         curvature = start.most_curvature * squared_length
-        curvature *= max(harmless / whitening.noise / curvature, 1) ** self._family.growth
-        self._bounds = Bounds(gradient * slack, curvature, gradient * min(slack, _SPREAD_SLACK))
-        self._most_residual = _LEAST_RESIDUALS * residual_std
+        harmless = _HARMLESS_HESSIAN_NOISE * information
+        curvature *= self._slack(curvature, budget.last_hessian_share, harmless)
+        spread = gradient * min(slack, max(_SPREAD_SLACK, math.sqrt(slack)))
+        self._bounds = Bounds(gradient * slack, curvature, spread)
+        self._most_residual = _LEAST_RESIDUALS * self._residual_std
+
+    def _slack(self, bound: float, share: float, harmless_noise: float) -> float:
+        """By how much a bound grows: the root of the factor that would bring its noise to that."""
+        return math.sqrt(max(harmless_noise * math.sqrt(share) / self._whitening.noise / bound, 1))
 
     def _first_hessian(self) -> np.ndarray:
         """The Hessian where all coefficients are zero, from the second moment."""
         curvatures, count = self._whitening.start.curvatures, self._family.intercepts
-        hessian = np.zeros((len(self._first),) * 2)
+        hessian = np.zeros((self._ordinary, self._ordinary))
         hessian[:count, :count] = np.diag(curvatures * self._scale**2)
         hessian[count:, count:] = curvatures.sum() * self._whitening.moment
         return self._whitening.units * hessian
 
-    def _steadied(self, hessian: np.ndarray, guess: np.ndarray, noise: float) -> np.ndarray:
-        """A noisy Hessian without the small eigenvalues that would make a step overshoot."""
-        values, vectors = np.linalg.eigh(denoised(hessian, 0.7 * guess, noise))
-        typical = np.trace(guess) / len(guess)
-        floor = min(noise * math.sqrt(2 * len(values)), 0.7 * typical)
-        return (vectors * values.clip(min=max(floor, 1e-3 * typical))) @ vectors.T
+    def _steadied(self, hessian: np.ndarray, noise: float) -> np.ndarray:
+        """A noisy Hessian, which is nowhere smaller than the first guess by what noise could do."""
+        guess = _FLATTENING * self._first_hessian()
+        root = np.linalg.cholesky(guess)
+        unroot = np.linalg.inv(root)
+        values, vectors = np.linalg.eigh(unroot @ denoised(hessian, guess, noise) @ unroot.T)
+        floor = np.clip(noise * math.sqrt(2 * len(guess)) / guess.diagonal().mean(), 1e-3, 1)
+        return (root @ vectors * values.clip(min=floor)) @ (root @ vectors).T
 
-    def _step(
-        self, point: np.ndarray, gradient: np.ndarray, hessian: np.ndarray, prior_length: float
-    ) -> np.ndarray:
-        """A Newton step under a prior, which counts as far as the fit's noise hides a direction."""
-        values, vectors = np.linalg.eigh(hessian)
-        noise = self._whitening.noise * self._bounds.gradient / math.sqrt(_LATE_SHARE)
-        sampling = 1.0 if self._family.is_ratio else 0.0
-        count, fitted = self._family.intercepts, len(self._whitening.moment)
-        precisions = np.repeat([1, fitted / prior_length**2], [count, fitted])
-        penalty = (vectors * (sampling + noise**2 / values)) @ vectors.T
-        penalty *= np.sqrt(np.outer(precisions, precisions))
-        step = -np.linalg.solve(hessian + penalty, gradient + penalty @ (point - self._first))
-        return step / max(self._excess(step).max(), 1)
+    def _with_levels_apart(self, hessian: np.ndarray) -> np.ndarray:
+        """Extend the ordinary inputs' Hessian, with curvatures that are rather too large."""
+        whitening = self._whitening
+        curvature = whitening.units * min(whitening.start.most_curvature, 1)
+        extended = np.diag(np.append(np.zeros(len(hessian)), curvature * whitening.moments_apart))
+        extended[: len(hessian), : len(hessian)] = hessian
+        return extended
 
-    def _likely_length(
-        self, point: np.ndarray, gradient: np.ndarray, hessian: np.ndarray, noise: float
-    ) -> float:
-        """Estimate the length of the coefficients from how far their pull exceeds the noise."""
-        count = self._family.intercepts
-        pull = (hessian @ (point - self._first) - gradient)[count:]
-        signal = max(pull @ pull - len(pull) * noise**2, math.sqrt(2 * len(pull)) * noise**2)
-        return math.sqrt(len(pull) * signal / max((hessian[count:] ** 2).sum(), 1e-12) + 1e-6)
+    def _limited(self, step: np.ndarray) -> np.ndarray:
+        """Shorten a step that is too long for an intercept, for a level, or for the mean row.
 
-    def _excess(self, step: np.ndarray) -> np.ndarray:
-        """How many times too long a step is: for each intercept and level, and for all rows."""
+        A level that is set apart is shortened by itself.
+        """
         if not self._family.is_ratio:
-            return np.zeros(1)
-        intercepts, coefficients = np.split(step, [self._family.intercepts])
-        levels = (self._whitening.to_plain @ coefficients)[self._design.flags]
-        changes = [*(self._scale * intercepts), *levels, np.linalg.norm(coefficients)]
-        return np.abs(changes) / _LONGEST_STEP
+            return step
+        to_plain, moment = self._whitening.to_plain, self._whitening.moment
+        intercepts = step[: self._family.intercepts]
+        coefficients = step[self._family.intercepts : self._ordinary]
+        levels = to_plain[self._design.flags, : len(moment)] @ coefficients
+        of_rows = math.sqrt(coefficients @ moment @ coefficients)
+        longest = max(self._scale * abs(intercepts).max(), abs(levels).max(initial=of_rows))
+        lengths = np.full(len(step), longest)
+        lengths[self._ordinary :] = (
+            abs(step[self._ordinary :]) * to_plain.sum(axis=0)[len(moment) :]
+        )
+        return step / np.maximum(lengths / _LONGEST_STEP, 1)
 
     def _sum(self, query: Query, point: np.ndarray, share: float) -> tuple[np.ndarray, float]:
-        size = self._family.intercepts + len(self._design.numbers)
-        arrays = {"point": np.pad(point, (0, size - len(point))), "bounds": np.array(self._bounds)}
+        padded = np.zeros(self._family.intercepts + len(self._design.numbers))
+        padded[: len(point)] = point
+        arrays = {"point": padded, "bounds": np.array(self._bounds)}
         arrays |= {"residual": np.array([self._most_residual]), "followed": self._followed}
         return self._ask(query, {**self._whitening.arrays, **arrays}, share)[:2]
 
-    def _gradient(self, point: np.ndarray, share: float) -> tuple[np.ndarray, float, float]:
-        """The gradient, its noise, and a sum of squared residuals that errs on the large side."""
+    def _gradient(self, point: np.ndarray, share: float) -> tuple[Probe, float]:
+        """The gradient, and for a quantity a sum of squared residuals that is rather large."""
         total, noise = self._sum(Gradient(self._family), point, share)
+        squares = 0.0
+        if not self._family.is_ratio:
+            squares = (max(total[0], 0) + noise) * self._most_residual**2 / queries.RESIDUALS_PART
+            total = total[1:]
         unit = self._bounds.gradient / queries.gradient_part(self._family)
-        squares = (max(total[-1], 0) + noise) * self._most_residual**2 / queries.RESIDUALS_PART
-        return total[: len(point)] * unit, noise * unit, squares
+        return Probe(point, total[: len(point)] * unit, noise * unit), squares
 
-    def _hessian(self, point: np.ndarray, share: float) -> tuple[np.ndarray, float]:
-        total, noise = self._sum(Hessian(self._family), point, share)
-        return symmetric(total, len(point)) * self._bounds.curvature, noise * self._bounds.curvature
-
-    def _spread(self, point: np.ndarray, share: float) -> tuple[np.ndarray, float]:
-        total, noise = self._sum(Spread(self._family), point, share)
-        unit = self._bounds.spread**2
-        return symmetric(total, len(point)) * unit, noise * unit
+    def _matrix(
+        self, kind: type[Hessian | Spread], point: np.ndarray, share: float
+    ) -> tuple[np.ndarray, float]:
+        """One of the two matrices, for the intercepts and the ordinary inputs, and its noise."""
+        total, noise = self._sum(kind(self._family), point, share)
+        unit = self._bounds.curvature if kind is Hessian else self._bounds.spread**2
+        return symmetric(total, self._ordinary) * unit, noise * unit

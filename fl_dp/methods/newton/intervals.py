@@ -6,19 +6,18 @@ noisy too, so each of its eigenvalues is taken to be rather smaller than it look
 eigenvalue noise could have made is unknown, and a term that leans on one gets no number.
 """
 
-import math
 from enum import IntEnum
 
 import numpy as np
 
 from fl_dp.federated.round import Memory
+from fl_dp.methods.newton.budget import least_known_eigenvalue
 from fl_dp.methods.newton.design import Design
 from fl_dp.methods.newton.families import Family
 from fl_dp.methods.newton.fitting import Quadratic
 from fl_dp.methods.newton.whitening import Whitening
 
 _MARGIN = 1.0  # standard deviations of noise that are taken off each eigenvalue
-_CLEAR = 1.5  # and that it needs beyond the spread of the noise's own eigenvalues, to be known
 # The variance is itself noisy. It is raised by a number of that noise's standard deviations which
 # grows with their share of it, as Student's quantile does.
 _SPREAD_MARGIN, _MOST_SPREAD_MARGIN = 2.5, 1.2
@@ -35,15 +34,33 @@ class Verdict(IntEnum):
     ESTIMATED = 0
     NO_ROWS = 1  # as far as the noise lets one tell
     UNKNOWN = 2
+    NOT_SOUGHT = 3  # the whole budget went to predicting
 
 
-def estimates(quadratic: Quadratic, design: Design, family: Family, whitening: Whitening) -> Memory:
+def estimates(
+    quadratic: Quadratic | None, design: Design, family: Family, whitening: Whitening
+) -> Memory:
     """For each of the design's terms, its `estimate`, `error`, `noise` and `verdict`."""
+    numbers = np.zeros((3, len(design.terms)))
+    verdicts = np.full(len(design.terms), Verdict.NOT_SOUGHT)
+    if quadratic:
+        numbers, verdicts = _from_quadratic(quadratic, design, family, whitening)
+    is_rare = [whitening.rare[list(term.levels)].any() for term in design.terms]
+    verdicts[is_rare] = Verdict.NO_ROWS
+    estimate, error, noise = np.where(verdicts == Verdict.ESTIMATED, family.unit * numbers, 0)
+    return {"estimate": estimate, "error": error, "noise": noise, "verdict": verdicts}
+
+
+def _from_quadratic(
+    quadratic: Quadratic, design: Design, family: Family, whitening: Whitening
+) -> tuple[np.ndarray, np.ndarray]:
+    """The terms' estimates, errors and the noise in those, as (3, terms), and their verdicts."""
     plain = np.array([term.contrast for term in design.terms]).reshape(-1, len(design.numbers))
-    contrasts = np.pad(plain @ whitening.to_plain, [(0, 0), (family.intercepts, 0)])
+    ordinary = whitening.to_plain[:, : len(whitening.moment)]
+    contrasts = np.pad(plain @ ordinary, [(0, 0), (family.intercepts, 0)])
     values, vectors = np.linalg.eigh(quadratic.hessian)
     noise, is_private = quadratic.hessian_noise, quadratic.hessian_noise > 0
-    least = noise * (_CLEAR + math.sqrt(len(values) / 2))
+    least = least_known_eigenvalue(noise, len(values))
     known = values > max(least, _SEPARATED * values[-1])
     # Where the rows could not give so much, only noise can have lifted an eigenvalue above it.
     known &= whitening.units * whitening.start.curvatures.sum() > least
@@ -68,14 +85,5 @@ def estimates(quadratic: Quadratic, design: Design, family: Family, whitening: W
     is_unknown = unknown >= most_unknown * (contrasts**2).sum(axis=1)
     if is_private and family.is_ratio:
         is_unknown |= errors > _MOST_ERROR * np.abs(plain).max(axis=1)
-    verdicts = np.where(is_unknown, Verdict.UNKNOWN, Verdict.ESTIMATED)
-    is_rare = [whitening.rare[list(term.levels)].any() for term in design.terms]
-    verdicts[is_rare] = Verdict.NO_ROWS
-    numbers = {
-        "estimate": contrasts @ quadratic.point + along @ step,
-        "error": errors,
-        "noise": np.sqrt(from_noise),
-    }
-    has_number = verdicts == Verdict.ESTIMATED
-    memory = {name: np.where(has_number, family.unit * array, 0) for name, array in numbers.items()}
-    return memory | {"verdict": verdicts}
+    numbers = np.array([contrasts @ quadratic.point + along @ step, errors, np.sqrt(from_noise)])
+    return numbers, np.where(is_unknown, Verdict.UNKNOWN, Verdict.ESTIMATED)

@@ -1,14 +1,17 @@
 """The sums that Newton's method asks for.
 
 Clipping a gradient would bias the coefficients, since its length depends on the outcome. So each
-row gets a weight that keeps its parts within their bounds whatever its outcome is, and that is 1
-for most rows (Mallows' weights; Avella-Medina, Bradshaw and Loh 2023). The guarantee does not rest
-on this, since the gate clips every part all the same.
+row gets a weight that keeps its gradient within the bound whatever its outcome is (Mallows'
+weights; Avella-Medina, Bradshaw and Loh 2023). The guarantee does not rest on this, since the gate
+clips every part all the same. It does shorten some rows' Hessians, which only widens the intervals.
+
+A level can be set apart. Its rows then add to that level's own coefficient and to no other, so they
+bias no other term, however rough that coefficient is, and the whole of their bound goes to it.
 
 The public arrays are:
 
 - `basis`, of (inputs + 1, inputs), which takes a row's inputs and a 1 to its whitened inputs;
-- `skipped`, of (inputs + 1,), which takes them to at least 1 if the row is to have no weight;
+- `apart`, which is 1 for each whitened input that marks a level that is set apart;
 - `point`, the scaled intercepts and then the whitened inputs' coefficients;
 - `bounds`, a `Bounds`;
 - `residual`, up to which a quantity's residual counts in full, even in the longest row;
@@ -22,10 +25,11 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from fl_dp.data.dataset import Split
-from fl_dp.gate.moments import Moment, OuterProducts
+from fl_dp.gate.moments import Factors, Inputs, Moment, OuterProducts, OuterProductsOfMeans
 from fl_dp.gate.query import Arrays, Query
-from fl_dp.methods.newton.families import Derivatives, Family
+from fl_dp.methods.newton.families import Derivatives, Family, Limits, Predictor
 
+NO_LIMIT = 1e6  # for a length, a residual or a time, without DP
 LARGEST_NUMBER = 2.5  # a standardised number counts up to this size in the first sums
 RESIDUALS_PART = 0.25  # of a gradient's message, for the size of a quantity's residuals
 
@@ -48,10 +52,35 @@ def gradient_part(family: Family) -> float:
     return 1.0 if family.is_ratio else math.sqrt(1 - RESIDUALS_PART**2)
 
 
-def _inputs(rows: Split, public: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' inputs in the public basis, and whether each row counts."""
-    features, basis, skipped = np.asarray(rows.features, float), public["basis"], public["skipped"]
-    return features @ basis[:-1] + basis[-1], features @ skipped[:-1] + skipped[-1] < 0.5
+def _inputs(rows: Split, public: Arrays) -> np.ndarray:
+    """The rows' inputs in the public basis. A row with a level that is set apart has no others."""
+    is_apart = public["apart"] > 0
+    return _in_basis(rows, public) * (is_apart[:, None] | _is_ordinary(rows, public))
+
+
+def _in_basis(rows: Split, public: Arrays) -> np.ndarray:
+    """All of each row's inputs in the public basis, as (inputs, rows)."""
+    basis = public["basis"].astype(float)
+    return basis[:-1].T @ np.asarray(rows.features, float).T + basis[-1][:, None]
+
+
+def _is_ordinary(rows: Split, public: Arrays) -> np.ndarray:
+    """Whether each row has none of the levels that are set apart."""
+    return _scores(rows, public, public["apart"]) < 0.5
+
+
+def _scores(rows: Split, public: Arrays, coefficients: np.ndarray) -> np.ndarray:
+    """Multiply all of each row's inputs in the public basis by their coefficients."""
+    slopes = public["basis"] @ coefficients.astype(float)
+    return rows.features @ slopes[:-1] + slopes[-1]
+
+
+class _InBasis(Moment):
+    """A query of the fit whose parts are multiples of the rows' whitened inputs."""
+
+    purpose = "training"
+    inputs_need: ClassVar = "basis", "apart"
+    inputs = staticmethod(_inputs)
 
 
 @dataclass(frozen=True)
@@ -66,117 +95,105 @@ class Means(Moment):
     key = "newton means"
     purpose = "training"
 
-    def factors(self, rows: Split, public: Arrays) -> np.ndarray:
-        inputs, numbers = _inputs(rows, public)[0], public["numbers"]
-        inputs = (inputs / np.where(numbers > 0, LARGEST_NUMBER, 1)).clip(-1, 1)
-        parts = inputs, numbers * inputs**2, self.family.outcomes(rows)
-        return np.hstack(parts) / public["length"]
+    def factors(self, rows: Split, inputs: Inputs, public: Arrays) -> Factors:
+        numbers = public["numbers"][:, None]
+        plain = (_in_basis(rows, public) / np.where(numbers > 0, LARGEST_NUMBER, 1)).clip(-1, 1)
+        parts = np.vstack([plain, numbers * plain**2, self.family.outcomes(rows)])
+        return Factors(parts[None] / public["length"], np.zeros((1, len(rows))))
 
 
 @dataclass(frozen=True)
-class SecondMoment(OuterProducts):
+class SecondMoment(_InBasis, OuterProducts):
     """The sum of the inputs' outer products, with rows that are longer than `length` shortened."""
 
     key = "newton second moment"
-    purpose = "training"
 
-    def factors(self, rows: Split, public: Arrays) -> np.ndarray:
-        inputs, counts = _inputs(rows, public)
-        return (inputs * (counts / public["length"])[:, None])[:, None]
+    def factors(self, rows: Split, inputs: Inputs, public: Arrays) -> Factors:
+        return Factors(np.empty((1, 0, len(rows))), np.ones((1, len(rows))) / public["length"])
 
 
 class _Weighted(NamedTuple):
     """Some rows at the public point, as all the derivatives see them."""
 
-    inputs: np.ndarray
     derivatives: Derivatives
-    weights: np.ndarray
-    scale: float
+    weights: np.ndarray  # (rows,)
+    constants: np.ndarray  # (rows,); the input that goes with each intercept
     bounds: Bounds
 
     @classmethod
-    def of(cls, family: Family, rows: Split, public: Arrays) -> "_Weighted":
-        inputs, counts = _inputs(rows, public)
+    def of(cls, family: Family, rows: Split, inputs: Inputs, public: Arrays) -> "_Weighted":
         # The bounds stay NumPy's numbers, since Python's would raise an error if one were zero.
         bounds, scale = Bounds(*public["bounds"].astype(float)), intercept_scale(family)
-        intercepts, coefficients = np.split(public["point"], [family.intercepts])
-        predictors = scale * intercepts + (inputs @ coefficients)[:, None]
-        squares = np.einsum("ij,ij->i", inputs, inputs)
-        limits = np.maximum(public["residual"], bounds.gradient / np.sqrt(squares + scale**2))
-        derivatives = family.derivatives(rows, predictors, {**public, "residual": limits})
+        point, count = public["point"], family.intercepts
+        predictor = Predictor(scale * point[:count], _scores(rows, public, point[count:]))
+        constants = scale * _is_ordinary(rows, public)
+        lengths = np.sqrt(inputs.squares + constants**2)
+        residuals = np.maximum(public["residual"], bounds.gradient / lengths)
+        derivatives = family.derivatives(rows, predictor, Limits(residuals, public["followed"]))
         longest = np.sqrt(
-            derivatives.most_slope**2 * squares + (scale * derivatives.most_length) ** 2
+            derivatives.most_slope**2 * inputs.squares + (constants * derivatives.most_length) ** 2
         )
-        most_trace = derivatives.most_curvature * (squares + scale**2)
-        excess = np.maximum(longest / bounds.gradient, most_trace / bounds.curvature)
-        return cls(inputs, derivatives, counts / excess.clip(min=1), scale, bounds)
+        return cls(derivatives, np.minimum(bounds.gradient / longest, 1), constants, bounds)
 
-    @property
-    def gradients(self) -> np.ndarray:
-        """Each row's weighted gradient, in units of its bound."""
-        slopes = self.derivatives.slopes * (self.weights / self.bounds.gradient)[:, None]
-        return np.hstack([self.scale * slopes, slopes.sum(axis=1)[:, None] * self.inputs])
+    def gradients(self, unit: float) -> Factors:
+        """Each row's weighted gradient, in this unit."""
+        slopes = self.derivatives.slopes * (self.weights / unit)
+        return Factors((self.constants * slopes)[None], slopes.sum(axis=0, keepdims=True))
 
 
 @dataclass(frozen=True)
-class Gradient(Moment):
-    """The sum of the gradients. A last number has a quantity's squared residuals."""
+class Gradient(_InBasis):
+    """The sum of the gradients. For a quantity, a first number has the squared residuals."""
 
     family: Family
 
     key = "newton gradient"
-    purpose = "training"
 
-    def factors(self, rows: Split, public: Arrays) -> np.ndarray:
-        weighted = _Weighted.of(self.family, rows, public)
-        squares = np.zeros(len(rows))
-        if not self.family.is_ratio:
-            residuals = weighted.derivatives.slopes[:, 0] / public["residual"]
-            squares = RESIDUALS_PART * (residuals**2).clip(max=1) * (weighted.weights > 0)
-        return np.column_stack([gradient_part(self.family) * weighted.gradients, squares])
+    def factors(self, rows: Split, inputs: Inputs, public: Arrays) -> Factors:
+        weighted = _Weighted.of(self.family, rows, inputs, public)
+        gradients = weighted.gradients(weighted.bounds.gradient / gradient_part(self.family))
+        if self.family.is_ratio:
+            return gradients
+        residuals = weighted.derivatives.slopes[None] / public["residual"]
+        squares = RESIDUALS_PART * np.minimum(residuals**2, 1)
+        return gradients._replace(heads=np.concatenate([squares, gradients.heads], axis=1))
 
 
 @dataclass(frozen=True)
-class Hessian(OuterProducts):
+class Hessian(_InBasis, OuterProducts):
     """The sum of the weighted Hessians."""
 
     family: Family
 
     key = "newton hessian"
-    purpose = "training"
 
-    def factors(self, rows: Split, public: Arrays) -> np.ndarray:
-        weighted, count = _Weighted.of(self.family, rows, public), self.family.intercepts
-        cells = np.empty((len(rows), count, count + weighted.inputs.shape[1]))
-        cells[:, :, :count] = weighted.scale * np.eye(count)
-        cells[:, :, count:] = weighted.inputs[:, None]
-        curvatures = weighted.derivatives.curvatures * weighted.weights[:, None]
-        return cells * np.sqrt(curvatures / weighted.bounds.curvature)[:, :, None]
+    def factors(self, rows: Split, inputs: Inputs, public: Arrays) -> Factors:
+        derivatives, weights, constants, bounds = _Weighted.of(self.family, rows, inputs, public)
+        roots = np.sqrt(derivatives.curvatures * (weights / bounds.curvature))
+        return Factors(np.eye(self.family.intercepts)[:, :, None] * (constants * roots), roots)
 
 
 @dataclass(frozen=True)
-class Spread(OuterProducts):
+class Spread(_InBasis, OuterProductsOfMeans):
     """The sum of the outer products of the people's gradients: the middle of the sandwich."""
 
     family: Family
 
     key = "newton spread"
-    purpose = "training"
-    of_means: ClassVar = True
 
-    def factors(self, rows: Split, public: Arrays) -> np.ndarray:
-        weighted = _Weighted.of(self.family, rows, public)
-        return weighted.gradients[:, None] * (weighted.bounds.gradient / weighted.bounds.spread)
+    def factors(self, rows: Split, inputs: Inputs, public: Arrays) -> Factors:
+        weighted = _Weighted.of(self.family, rows, inputs, public)
+        return weighted.gradients(weighted.bounds.spread)
 
 
 def planned(family: Family, inputs: int) -> list[tuple[Query, Arrays]]:
     """Every query of a fit to so many inputs, each with public arrays of the right shapes."""
-    rows = {"basis": np.eye(inputs + 1, inputs), "skipped": np.zeros(inputs + 1)}
-    moments = rows | {"length": np.ones(1)}
+    basis, length = {"basis": np.eye(inputs + 1, inputs)}, {"length": np.ones(1)}
+    rows = basis | {"apart": np.zeros(inputs)}
     at_a_point = rows | {"point": np.zeros(family.intercepts + inputs), "bounds": np.ones(3)}
     at_a_point |= {"residual": np.ones(1), "followed": np.ones(family.intercepts)}
     return [
-        (Means(family), moments | {"numbers": np.ones(inputs)}),
-        (SecondMoment(), moments),
+        (Means(family), basis | length | {"numbers": np.ones(inputs)}),
+        (SecondMoment(), rows | length),
         *((kind(family), at_a_point) for kind in (Gradient, Hessian, Spread)),
     ]
