@@ -167,7 +167,10 @@ def _scores(about: About) -> Iterator[str]:
         "rows. Rows from another place or time may give other results."
     )
     if C_INDEX.name in names:
-        yield "The C-index is found from binned times and risks, and so comes out a little low."
+        yield (
+            "The C-index compares rows by the model's intervals of time, and by binned risks. That "
+            "from exact times can differ by a few hundredths, which its interval does not cover."
+        )
 
 
 def _score(name: str, scores: dict[str, float]) -> str:

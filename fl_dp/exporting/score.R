@@ -274,8 +274,8 @@ examine <- function(features, columns, values, first_column, force) {
   found <- Map(examine_column, features[examined], columns[examined], values[examined])
   part <- function(name) lapply(found, `[[`, name)
   misfits <- unlist(part("misfit"))
-  readable <- head(Reduce(`|`, part("readable")), 4)
-  if (!readable[1] && any(readable) && any(unlist(part("starts_with_word")))) {
+  readable <- Reduce(`|`, part("readable"))
+  if (!readable[1] && any(head(readable, 4)) && any(unlist(part("starts_with_word")))) {
     misfits <- c("the first row seems to hold units or descriptions", misfits)
   }
   labels <- cell_text(first_column)
@@ -298,6 +298,8 @@ examine <- function(features, columns, values, first_column, force) {
     if (any(odd)) warn(name, ": ", sum(odd), " cell(s) are marked in the column `warning`.")
     if (found[[place]]$empty) warn(name, ": every cell is empty.")
   }
+  marks[!readable] <- paste0(marks[!readable], "; no usable cell")
+  if (!all(readable)) warn(sum(!readable), " row(s) have no usable cell, and are scored as they are.")
   substring(marks, 3)
 }
 

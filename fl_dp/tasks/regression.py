@@ -138,5 +138,8 @@ def _distance_edges(bins: int) -> np.ndarray:
 
 
 def _target_edges(bins: int) -> np.ndarray:
-    """Return edges for the standardised targets."""
-    return np.linspace(-2, 2, bins + 1)
+    """Return edges for the standardised targets.
+
+    Cutting off the tails lowers R², so more bins reach further: ten to ±2, and forty to ±4.
+    """
+    return np.linspace(-2, 2, bins + 1) * np.sqrt(bins / 10)

@@ -97,6 +97,7 @@ def test_single_rows_are_marked_and_a_subgroup_or_a_later_year_is_no_misfit(mark
         "age: unreadable",
         *[""] * 7,
     ]
+    assert marks_of(with_row(0, ["p", "-", "-", "", "", ""]))[:2] == ["no usable cell", ""]
     assert set(marks_of(ROWS.assign(year=2026))) == {"year: outside 2010 to 2020"}
     assert marks_of(ROWS[:1].assign(age=800, weight=None)) == ["age: outside 30 to 95"]
 

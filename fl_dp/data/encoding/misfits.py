@@ -35,6 +35,7 @@ LIMITS = {
 _FAR = 2.0  # the same, for a warning; a rough range leaves some honest cells just outside
 _USUAL_SCALES = 2.5  # on each side of the centre, within which most numbers lie
 _EMPTY_IF_GAPS = 0.3  # the share that is assumed, where only their presence is known
+_MERGED = 0.3  # the share of cells that is assumed to lack from an estimated list of categories
 _UNBOUNDED = 1e29  # a range that reaches this is none
 _MOST_HEADINGS = 3
 
@@ -80,8 +81,11 @@ def examined_features(encoding: Encoding) -> list[Feature]:
 
 def usual_of(feature: Feature, card: Mapping[str, Any]) -> Usual:
     """Return what a model's card keeps of a column, or else a guess."""
-    kept = card.get("usual", {}).get(feature.column)
-    return Usual(**kept) if kept else Usual.guessed(feature)
+    if kept := card.get("usual", {}).get(feature.column):
+        return Usual(**kept)
+    if isinstance(feature, Category) and feature.column not in card.get("declared", ()):
+        return replace(Usual.guessed(feature), unknown=_MERGED)
+    return Usual.guessed(feature)
 
 
 def empty_and_unknown(feature: Feature, column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
@@ -167,10 +171,14 @@ def examine(encoding: Encoding, table: pd.DataFrame, card: Mapping[str, Any]) ->
     if not (len(table) and encoding.features):
         return Findings([], marks, [])
     columns = encoding.among(table)
-    misfits, notes = list(_rows_of_no_data(encoding, table)), encoding.unknown(table)
+    misfits, notes = [], encoding.unknown(table)
+    readable, word = np.zeros(len(table), bool), ""
     for feature in examined_features(encoding):
         name, column, usual = feature.column, columns[feature.column], usual_of(feature, card)
         empty, unknown = empty_and_unknown(feature, column)
+        readable |= ~(empty | unknown)
+        if isinstance(feature, Number) and unknown[0] and not word:
+            word = f"{cells.text(column.iloc[0])!r} for {name}"
         odd = {"unknown category" if isinstance(feature, Category) else "unreadable": unknown}
         reason = _unfilled(feature, column, empty, unknown, usual)
         if isinstance(feature, Number) and has_range(feature):
@@ -189,6 +197,12 @@ def examine(encoding: Encoding, table: pd.DataFrame, card: Mapping[str, Any]) ->
             notes.append(f"{name}: every cell is empty")
         for mark, rows in odd.items():
             marks[rows] += f"; {name}: {mark}"
+    misfits = [*_rows_of_no_data(table, readable, word), *misfits]
+    if not (encoding.embeddings or readable.all()):
+        marks[~readable] += "; no usable cell"
+        notes.append(
+            f"{np.sum(~readable):,} row(s) have no usable cell, and are scored as they are"
+        )
     return Findings(misfits, np.array([mark[2:] for mark in marks], object), notes)
 
 
@@ -263,17 +277,13 @@ def _unit(feature: Number, values: np.ndarray, usual: Usual, limits: str) -> str
     return f"the median is {_spelt(feature, median)}, but {known}; check the unit"
 
 
-def _rows_of_no_data(encoding: Encoding, table: pd.DataFrame) -> Iterator[str]:
-    """Yield a reason for first rows that hold units or descriptions, and for a last of totals."""
-    top, features = table.head(_MOST_HEADINGS + 1), examined_features(encoding)
-    columns = encoding.among(top)
-    kinds = [empty_and_unknown(feature, columns[feature.column]) for feature in features]
-    readable = np.any([~(empty | unknown) for empty, unknown in kinds], axis=0)
-    if not readable[0] and readable.any():
-        for feature, (_, unknown) in zip(features, kinds, strict=True):
-            if isinstance(feature, Number) and unknown[0]:
-                example = f"{cells.text(columns[feature.column].iloc[0])!r} for {feature.column}"
-                yield f"the first row seems to hold units or descriptions, such as {example}"
-                break
+def _rows_of_no_data(table: pd.DataFrame, readable: np.ndarray, word: str) -> Iterator[str]:
+    """Yield a reason for a first row of units or descriptions, and for a last one of totals.
+
+    `readable` says whether each row has any cell that the model can read, and `word` quotes what
+    the first row has in place of a number, if anything.
+    """
+    if word and not readable[0] and readable[1 : 1 + _MOST_HEADINGS].any():
+        yield f"the first row seems to hold units or descriptions, such as {word}"
     if label := totals_label(table):
         yield f"the last row starts with {label!r}, so it is no data"
