@@ -87,11 +87,12 @@ bench-sites: install-all ## Time a round on 4 and on 16 real sites, and a bare F
 	$(BIN)/python -m benchmarks.real_sites $(ARGS)
 
 # Their pins would change the tested versions, so the peers get an environment on top of this one.
-bench-peers: install-all ## Run whole studies beside Flower and pfl-research; ARGS picks flower or pfl_research
+bench-peers: install-all ## Time steps beside JAX Privacy, and whole studies beside Flower and pfl-research
 	$(BIN)/python -m venv $(VENV)/peers
 	$(BIN)/python -c "import site; print('import site; site.addsitedir(%r)' % site.getsitepackages()[0])" \
 	  > "$$($(VENV)/peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/fl_dp.pth"
 	$(VENV)/peers/bin/python -m pip install --quiet --editable '.[peers]'
+	$(VENV)/peers/bin/python -m benchmarks.engine cpu
 	$(VENV)/peers/bin/python -m benchmarks.peers $(ARGS)
 
 wheel-check: install ## Install the wheel apart from this checkout, and run it in an empty folder

@@ -2,7 +2,9 @@
 
     python -m benchmarks.engine [cpu|cuda] [lanes|tensor] [a part of the workloads' names]
 
-Both sides draw their batches and noise inside the timing. They take turns, and each keeps its best.
+Where JAX Privacy is installed, it competes with Opacus for each linear model and MLP of classes,
+and the ratio is against the faster of the two. Both sides draw their batches and noise inside the
+timing. They take turns, and each keeps its best.
 The last rows have a method of examples/plugins/ on our side, and plain DP-SGD on that of Opacus.
 """
 
@@ -14,11 +16,13 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib import import_module
+from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks.peers.jax_steps import JaxTrainer
 from benchmarks.workloads import WORKLOADS, Workload
 from fl_dp.arrays import fetch
 from fl_dp.engines.lane import train_with_memory
@@ -93,13 +97,18 @@ def measure(workload: Workload, where: Placement, method: str = "") -> tuple[str
         memory = torch.cuda.max_memory_allocated() / 2**20
     torch.set_num_threads(1)
     lane = lanes_by_run[-1 if workload.seeds == 1 else 0][0]
-    trainers = {mode: Trainer(pack[0], lane, mode, "cpu") for mode in MODES}
+    trainers: dict[tuple[str, str], Trainer | JaxTrainer] = {
+        mode: Trainer(pack[0], lane, mode, "cpu") for mode in MODES
+    }
+    network = network_of(pack[0].architecture)
+    if network and data.train.values is None and find_spec("jax_privacy"):
+        trainers["JAX", "Privacy"] = JaxTrainer(pack[0], lane, network)
     trials = {mode: max(trainer.rate(5), trainer.rate(60)) for mode, trainer in trainers.items()}
     mode = max(trials, key=trials.__getitem__)
     turns = [(our_rate(), trainers[mode].rate(int(trials[mode]))) for _ in range(_TURNS)]
     ours, theirs = np.max([*turns, (0, trials[mode])], axis=0)
 
-    target = workload.targets.get(device, "-")
+    target = workload.targets.get(device, "-") if mode in MODES else "-"  # set against Opacus
     row = (
         f"{workload.name:36} {ours:>10,.0f} {theirs:>7,.0f} {' '.join(mode):15} "
         f"{ours / theirs:>7.1f} {target:>6} {memory:>7,.0f}"
@@ -155,9 +164,9 @@ def main() -> None:
     )
     device = sys.argv[1] if sys.argv[1:] else "cuda" if gpus() else "cpu"
     where = Placement(sys.argv[2] if sys.argv[2:] else "lanes", device)
-    print(f"DP-SGD steps a second on {device}, and those of Opacus on one core.")
+    print(f"DP-SGD steps a second on {device}, and those of the fastest peer on one core.")
     print("The rows that do not name Census use synthetic inputs.")
-    print(f"{'':36} {where.engine:>10} {'Opacus':>7} {'its best mode':15}   ratio target peak MB")
+    print(f"{'':36} {where.engine:>10} {'peer':>7} {'Opacus, or JAX':15}   ratio target peak MB")
     ratios = {}
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for method, workload in [*(("", work) for work in WORKLOADS), *_WITH_METHODS.items()]:
