@@ -220,19 +220,24 @@ def about_rows_in_series(data: Dataset) -> str:
 
 def lost_categories(data: Dataset, declared: Collection[str]) -> Iterator[str]:
     """Yield a warning for values that many training rows have, and that the encoding lacks because
-    too few held-out rows do."""
+    too few held-out rows do, or because of a release's noise."""
     some = data.cells[:: len(data.cells) // _MOST_ROWS + 1]
     for feature in (f for f in data.encoding.features if isinstance(f, Category)):
         if feature.column in some and cells.fold(feature.column) not in map(cells.fold, declared):
             odd = some[feature.column][feature.places(some[feature.column]) == len(feature.values)]
             counts = pd.Series(cells.each(odd, cells.text)).value_counts()
+            cause = "too few held-out rows or clients do"
+            if feature.column in data.level_shares:  # it was estimated from all the rows
+                cause = "the noise hid that"
+                if len(counts) == 1:  # which has the place for unseen values to itself
+                    continue
             counts = counts[counts >= max(_COMMON_ROWS, _COMMON_SHARE * len(some))]
             if len(counts):
                 values = ", ".join(f"{v!r} ({n / len(some):.1%})" for v, n in counts[:5].items())
                 yield (
-                    f"{feature.column}: many training rows have {values}, but too few held-out "
-                    "rows or clients do, so the model cannot tell that from other unseen values. "
-                    f"List the column's values in dataset.categories.{feature.column} to keep it."
+                    f"{feature.column}: many training rows have {values}, but {cause}, so the "
+                    "model cannot tell that from other unseen values. List the column's values in "
+                    f"dataset.categories.{feature.column} to keep it."
                 )
 
 
