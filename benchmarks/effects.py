@@ -1,6 +1,7 @@
 """How often the intervals of `algorithm=newton` cover, and how wide they are.
 
     python -m benchmarks.effects --tries 500
+    python -m benchmarks.effects --timing
 
 A table is the population, and its exact fit is the truth. Each try draws rows from it with
 replacement, and fits them through a gate. A trust changes only how much noise the sum over the
@@ -11,6 +12,7 @@ import argparse
 import itertools
 import math
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,8 +24,10 @@ from fl_dp.accounting.gaussian import multiplier
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.schema import Schema
+from fl_dp.data.sources.adult import Adult
 from fl_dp.data.sources.stroke import Stroke
 from fl_dp.data.sources.table import Table
+from fl_dp.federated.round import Memory
 from fl_dp.gate.gate import Gate
 from fl_dp.gate.query import Public
 from fl_dp.gate.rows import FixedRows, ScoredRows
@@ -39,6 +43,9 @@ CLIENTS, DELTA = 10, 1e-5
 TRUSTS = {"server": 1.0, "secure_sum": math.sqrt(CLIENTS / (CLIENTS - 1)), "local": CLIENTS**0.5}
 FEATURES = "RXASP", "AGE", "RSBP", "SEX", "RCONSC", "STYPE"
 REFERENCES = {"RCONSC": "F", "STYPE": "LACS"}
+_TERM = ["column", "level"]
+QUESTIONS = "classes", "quantity", "survival", "adult", "contraception", "gbsg", "gbsg_log"
+_TRIES_WITHOUT_A_NUMBER = 25  # after which a cell is given up
 
 
 def population(
@@ -52,65 +59,135 @@ def population(
     return replace(data, train=Split.joined(data.train, data.test)), task
 
 
-def stroke(outcome: str) -> tuple[Dataset, Task]:
-    """The stroke trial, for death by six months, blood pressure, or the time to death."""
-    path = str(Path(os.environ["FL_DP_DATA"], "stroke"))
-    frame = Stroke(path=path, target="DEAD6M").read()
-    schema = Schema(exposure="RXASP", reference=dict(REFERENCES))
-    if outcome == "classes":
-        return population(frame, Classification(), schema, target="DEAD6M", features=FEATURES)
-    if outcome == "quantity":
-        features = tuple(name for name in FEATURES if name != "RSBP")
-        return population(frame, Regression(), schema, target="RSBP", features=features)
-    schema = replace(schema, event="DIED")
-    return population(frame, Survival(), schema, target="TD", features=FEATURES)
+def _stroke() -> pd.DataFrame:
+    return Stroke(path=_path("stroke"), target="DEAD6M").read()
+
+
+def _path(name: str) -> str:
+    return str(Path(os.environ["FL_DP_DATA"], name))
+
+
+def question(name: str) -> tuple[Dataset, Task]:
+    """Load one of the `QUESTIONS`. The intervals' constants were chosen on the first three.
+
+    Those are the stroke trial's death by six months, blood pressure, and time to death.
+    """
+    aspirin = Schema(exposure="RXASP", reference=dict(REFERENCES))
+    if name == "classes":
+        return population(_stroke(), Classification(), aspirin, target="DEAD6M", features=FEATURES)
+    if name == "quantity":
+        features = [column for column in FEATURES if column != "RSBP"]
+        return population(_stroke(), Regression(), aspirin, target="RSBP", features=tuple(features))
+    if name == "survival":
+        schema = replace(aspirin, event="DIED")
+        return population(_stroke(), Survival(), schema, target="TD", features=FEATURES)
+    if name == "adult":
+        frame, target = Adult(path=_path("adult"), target="income").read(), "income"
+        schema = Schema(exposure="sex")
+        features = ["sex", "age", "education_num", "hours_per_week", "race", "relationship"]
+    elif name == "contraception":
+        frame, target = pd.read_csv(_path("effects/contraception.csv")), "use"
+        schema = Schema(exposure="urban")
+        features = ["urban", "age", "livch"]
+    else:
+        frame, target = pd.read_csv(_path("effects/gbsg.csv")), "rfstime"
+        schema = Schema(exposure="hormon", event="status")
+        features = ["hormon", "age", "meno", "size", "nodes"]
+        if name == "gbsg_log":  # in which the model is about right
+            frame["nodes"] = np.log(frame["nodes"])
+    task = Survival() if schema.event else Classification()
+    return population(frame, task, schema, target=target, features=tuple(features))
 
 
 def fit(data: Dataset, task: Task, rows: Split, sigma: float, seed: int = 0) -> pd.DataFrame:
-    """The effects in these rows, with this noise multiplier, by column and term."""
+    """The effects in these rows, with this noise multiplier, by column and level."""
+    return _effects(data, task, rows, sigma, seed).set_index(_TERM)
+
+
+def _effects(data: Dataset, task: Task, rows: Split, sigma: float, seed: int) -> pd.DataFrame:
+    _, memory = through_a_gate(data, task, rows, sigma, seed)
+    return Newton("size").effects(memory, data, task, sigma > 0)
+
+
+def through_a_gate(
+    data: Dataset, task: Task, rows: Split, sigma: float, seed: int
+) -> tuple[np.ndarray, Memory]:
+    """The weights and the memory of a fit to one client's rows, with this noise multiplier."""
     ledger = Ledger((Entry(1.0, 1, sigma, DELTA, "gaussian", (1.0,)),))
-    gate, newton = Gate(ledger, seed, "add_remove", private=sigma > 0), Newton("size")
+    gate = Gate(ledger, seed, "add_remove", private=sigma > 0)
     columns = {"on_host": rows, "labels": rows.labels}
     gate.hold("training", FixedRows(0, ScoredRows(columns.__getitem__, len(rows), 0, 0)))
-    _, memory = newton.fit(gate.ask, Public(1), data, task, by_person=False)
-    return newton.effects(memory, data, task, sigma > 0).set_index(["column", "level"])
+    return Newton("size").fit(gate.ask, Public(1), data, task, by_person=False)
 
 
 def coverage(data: Dataset, task: Task, rows: int, sigma: float, tries: int) -> pd.DataFrame:
     """By term: in how many tries it got a number, how many of those covered, and the median width
     over that of an exact fit to so many rows."""
     truth, results = fit(data, task, data.train, 0.0), []
-    exact_error = truth["standard_error"] * math.sqrt(len(data.train) / rows)
     for seed in range(tries):
         drawn = np.random.default_rng([1, seed]).integers(len(data.train), size=rows)
-        effects = fit(data, task, data.train[drawn], sigma, seed).reindex(truth.index)
-        effects["covered"] = truth["ratio"].between(effects["ci_low"], effects["ci_high"])
-        effects["width"] = effects["standard_error"] / exact_error
-        effects["bias"] = (effects["estimate"] - truth["estimate"]) / effects["standard_error"]
-        results.append(effects)
-    by_term = pd.concat(results).groupby(["column", "level"], sort=False)
+        results.append(_effects(data, task, data.train[drawn], sigma, seed))
+        if len(results) == _TRIES_WITHOUT_A_NUMBER and pd.concat(results)["ratio"].isna().all():
+            break
+    effects = pd.concat(results).join(truth.add_suffix("_true"), on=_TERM)
+    errors = effects["standard_error"]
+    effects["covered"] = effects["ratio_true"].between(effects["ci_low"], effects["ci_high"])
+    effects["width"] = errors / effects["standard_error_true"] * math.sqrt(rows / len(data.train))
+    effects["bias"] = (effects["estimate"] - effects["estimate_true"]) / errors
+    by_term = effects.groupby(_TERM)
     summary = by_term.agg(
         numbers=("ratio", "count"),
         covered=("covered", "sum"),
         width=("width", "median"),
         bias=("bias", "mean"),
     )
-    return summary[truth["ratio"].notna()]
+    return summary.reindex(truth.index[truth["ratio"].notna()])
+
+
+def timing(fits: int = 100) -> None:
+    """Print the CPU time of private fits of the stroke trial, and of statsmodels' exact ones.
+
+    Ours start from encoded rows, as the jobs of a sweep do, and are not stored.
+    """
+    import statsmodels.api as sm
+    import statsmodels.formula.api as smf
+
+    (data, task), sigma = question("classes"), multiplier(1, DELTA) * TRUSTS["secure_sum"]
+    frame = _stroke()[[*FEATURES, "DEAD6M"]].dropna()
+    frame = frame.astype({"DEAD6M": int, "AGE": float, "RSBP": float})
+    formula = f"DEAD6M ~ {' + '.join(FEATURES)}"
+    model = smf.logit(formula, frame)
+    ways = {
+        "newton at ε = 1": lambda seed: fit(data, task, data.train, sigma, seed),
+        "statsmodels, from a formula": lambda _: smf.logit(formula, frame).fit(disp=0).conf_int(),
+        "statsmodels, from arrays": lambda _: (
+            sm.Logit(model.endog, model.exog).fit(disp=0).conf_int()
+        ),
+    }
+    for name, fit_once in ways.items():
+        started = time.process_time()
+        for seed in range(fits):
+            fit_once(seed)
+        print(f"{fits} fits by {name}: {time.process_time() - started:.2f} s")
 
 
 def main() -> None:
     """Print a line for each cell, and write every term's figures if asked to."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tries", type=int, default=500)
-    parser.add_argument("--outcomes", nargs="+", default=["classes", "quantity", "survival"])
+    parser.add_argument("--outcomes", nargs="+", default=QUESTIONS[:3], choices=QUESTIONS)
     parser.add_argument("--rows", nargs="+", type=int, default=[600, 4000, 19_000])
     parser.add_argument("--epsilons", nargs="+", type=float, default=[0.3, 1, 3, 8])
     parser.add_argument("--trusts", nargs="+", default=list(TRUSTS), choices=list(TRUSTS))
     parser.add_argument("--out", help="a CSV file for every term's figures")
+    parser.add_argument("--timing", action="store_true", help="time 100 fits, and do nothing else")
     asked, tables = parser.parse_args(), {}
+    if asked.timing:
+        timing()
+        return
     print("outcome, rows, epsilon, trust: terms with a number, coverage of all, of the worst term")
     for outcome in asked.outcomes:
-        data, task = stroke(outcome)
+        data, task = question(outcome)
         for rows, epsilon, trust in itertools.product(asked.rows, asked.epsilons, asked.trusts):
             sigma = multiplier(epsilon, DELTA) * TRUSTS[trust]
             table = coverage(data, task, rows, sigma, asked.tries)

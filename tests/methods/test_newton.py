@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.formula.api as smf
+from scipy.special import expit
 
 import fl_dp
-from benchmarks.effects import FEATURES, REFERENCES, coverage, fit, population
+from benchmarks.effects import FEATURES, REFERENCES, coverage, fit, population, through_a_gate
 from fl_dp.accounting.gaussian import multiplier
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.sources.stroke import Stroke
@@ -101,6 +102,34 @@ def test_without_dp_hazard_ratios_are_near_coxs():
     np.testing.assert_allclose(effects["standard_error"], cox.bse[places], rtol=0.02)
 
 
+def assert_near_cox(frame, time, treatment, published, strata=None):
+    """The fit adjusts for the strata, where Cox's model gives each a baseline of its own."""
+    by_stratum = frame[strata] if strata else None
+    cox = smf.phreg(f"{time} ~ {treatment}", frame, status=frame["status"], strata=by_stratum).fit()
+    assert math.exp(cox.params[0]) == pytest.approx(published, abs=2e-3)
+    schema, features = Schema(event="status", exposure=treatment), [treatment, strata]
+    data, task = population(
+        frame, Survival(), schema, target=time, features=tuple(filter(None, features))
+    )
+    effect = fit(data, task, data.train, 0.0).iloc[0]
+    expected = np.exp([cox.params[0], *cox.conf_int()[0]])
+    np.testing.assert_allclose(list(effect[["ratio", "ci_low", "ci_high"]]), expected, atol=0.02)
+
+
+def test_hormone_therapys_hazard_ratio_in_gbsg_is_coxs(real_data):
+    assert_near_cox(pd.read_csv(real_data / "effects/gbsg.csv"), "rfstime", "hormon", 0.695)
+
+
+def test_periodontal_therapys_hazard_ratio_in_opt_is_coxs(real_data):
+    trial = pd.read_csv(real_data / "effects/opt.csv.xz")
+    ended_early = trial["Preg.ended...37.wk"].str.strip() == "Yes"
+    is_elective = trial["Birth.outcome"].str.strip() == "Elective abortion"
+    frame = trial[["Group", "Clinic"]].assign(
+        days=trial["GA.at.outcome"].clip(upper=259), status=1 * (ended_early & ~is_elective)
+    )
+    assert_near_cox(frame, "days", "Group", 0.927, strata="Clinic")
+
+
 def test_events_after_the_last_interval_count():
     frame = cohort()
     data, task = loaded(frame, "days")
@@ -136,6 +165,57 @@ def test_intervals_cover_where_noise_is_much_of_their_width(target):
     assert (terms["covered"] >= 0.9 * terms["numbers"]).all()
     assert terms["covered"].sum() >= 0.93 * terms["numbers"].sum()
     assert terms["width"].between(1.2, 3.5).all()
+
+
+def private_risks(frame, epsilon, seeds, **schema):
+    """The table's data and task, and for each seed the risk that its model gives each row."""
+    features = tuple(frame.columns.drop("ill"))
+    data, task = population(frame, TASKS["ill"], Schema(**schema), target="ill", features=features)
+    inputs, risks = np.column_stack([data.encoding.transform(frame), np.ones(len(frame))]), []
+    for seed in range(seeds):
+        weights, _ = through_a_gate(data, task, data.train, multiplier(epsilon, 1e-5), seed)
+        healthy, ill = weights.reshape(2, -1)
+        risks.append(expit(inputs @ (ill - healthy)))
+    return data, task, np.array(risks)
+
+
+def test_a_level_too_rare_to_count_is_predicted_and_confounds_no_other_term():
+    draw = np.random.default_rng(3)
+    grave = np.arange(6000) % 100 == 0  # all of whom are treated, though that has no effect
+    arm = np.where(grave | (draw.random(6000) < 0.2), "treated", "control")
+    frame = pd.DataFrame({"arm": arm, "state": np.where(grave, "grave", "alert")})
+    frame["ill"] = 1 * (draw.random(6000) < np.where(grave, 0.9, 0.1))
+    data, task, risks = private_risks(frame, 0.6, seeds=20, exposure="arm")
+    assert risks[:, grave].mean() == pytest.approx(frame["ill"][grave].mean(), abs=0.15)
+
+    fits = pd.concat(fit(data, task, data.train, multiplier(0.6, 1e-5), seed) for seed in range(20))
+    assert fits.loc["state", "note"].str.contains("too few rows").mean() > 0.7
+    adjusted = smf.logit("ill ~ arm + state", frame).fit().params["arm[T.treated]"]
+    assert fits.loc["arm", "estimate"].mean() == pytest.approx(adjusted, abs=0.1)
+
+
+def test_a_wide_table_is_shrunk_for_its_noise_and_told_to_name_fewer_columns():
+    draw = np.random.default_rng(4)
+    frame = pd.DataFrame(draw.choice(list("abc"), (5000, 30))).add_prefix("idle")
+    frame["age"] = draw.normal(60, 10, 5000).round()
+    true = expit(0.1 * (frame["age"].to_numpy() - 60) - 1)
+    frame["ill"] = 1 * (draw.random(5000) < true)
+    data, task, risks = private_risks(frame, 1, seeds=3)
+    unshrunk = smf.logit(f"ill ~ {' + '.join(frame.columns[:-1])}", frame).fit().predict()
+    assert abs(risks - true).mean() < abs(unshrunk - true).mean()
+    notes = fit(data, task, data.train, multiplier(1, 1e-5))["note"]
+    assert notes.str.contains("Name fewer columns").all()
+
+
+def test_the_steps_settle_where_an_outcome_is_rare_and_a_few_rows_are_at_high_risk():
+    draw = np.random.default_rng(5)
+    is_frail = draw.random(8000) < 0.08
+    signs = draw.random((8000, 40)) < np.where(is_frail, 0.6, 0.05)[:, None]
+    frame = pd.DataFrame(np.where(signs, "yes", "no")).add_prefix("sign")
+    true = expit(0.25 * signs.sum(axis=1) - 6)
+    frame["ill"] = 1 * (draw.random(8000) < true)
+    _, _, risks = private_risks(frame, 2, seeds=3)
+    assert abs(risks - true)[:, is_frail].mean() < 0.1
 
 
 def test_a_budget_that_is_too_small_gives_no_number():

@@ -98,11 +98,17 @@ class Fitter:
             if taken >= _LEAST_EARLY_STEPS and descent.is_within_noise(step, probe):
                 break
 
+        # A level that is set apart has only a rough and rather large curvature, so it takes whole
+        # steps, and its best value is the mean of its later points.
+        is_apart, points = np.arange(len(point)) >= self._ordinary, []
         for late in range(1, budget.late_steps + 1):
             probe, _ = self._gradient(point, budget.late_share(taken) / budget.late_steps)
             mean = descent.add(probe, averaged=late, dispersion=self._residual_std**2)
-            point = point + _LATE_GAIN * self._limited(descent.step_from(probe))
+            step = self._limited(descent.step_from(probe))
+            point = point + np.where(is_apart, 1, _LATE_GAIN) * step
+            points.append(point)
         best = mean.point + self._limited(descent.step_from(mean))
+        best[is_apart] = np.mean(points[len(points) // 2 :], axis=0)[is_apart]
         return best, self._quadratic(mean) if budget.gives_effects else None
 
     def _quadratic(self, probe: Probe) -> Quadratic:

@@ -12,8 +12,8 @@ from fl_dp.methods.newton.design import Design
 from fl_dp.methods.newton.whitening import Whitening
 
 # The first guess at the standard deviation of a level, of a line over one standard deviation of its
-# number, and of a curve's broadest wave.
-_FIRST_STDS = np.array([0.2, 0.3, 0.2])
+# number, of a curve's broadest wave, and of a level that is set apart.
+_FIRST_STDS = np.array([0.2, 0.3, 0.2, 0.6])
 # As how many coefficients the guess at a kind's variance counts, and that variance for each part.
 _TRUST_IN_GUESS, _TRUST_IN_KIND = 2.0, 1.0
 
@@ -26,7 +26,8 @@ class Prior:
     """
 
     def __init__(self, design: Design, whitening: Whitening, intercepts: int) -> None:
-        kinds = np.select([design.flags, design.numbers], [0, 1], 2)
+        apart = whitening.to_plain[:, len(whitening.moment) :].any(axis=1)
+        kinds = np.select([apart, design.flags, design.numbers], [3, 0, 1], 2)
         sources, parts = np.eye(len(kinds)), np.arange(len(kinds))  # sources are the columns
         for places in design.categories:  # whose levels are fitted against the commonest
             sources[places, places[whitening.commonest[places]]] = -1
