@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
@@ -24,8 +24,8 @@ class Additive(Logistic):
 
     knots: int | Literal["auto"]
     smoothing: float | Literal["auto"] = 0.0  # the weight of the roughness, in each round
-
-    revision: ClassVar[int] = 2  # of the rules for the knots, and for the stretch of rare levels
+    # Whether rare levels are stretched, and knots that read no row crowd where rows are likely.
+    balance: bool = field(default=False, metadata={"neutral": True})
 
     def __post_init__(self) -> None:
         valid = self.smoothing == "auto" or 0 <= self.smoothing < math.inf

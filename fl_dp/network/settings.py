@@ -68,6 +68,7 @@ _TYPES: dict[str, Any] = {
     "model.activation": Literal["relu", "tanh"],
     "model.knots": _Count | _Auto,
     "model.smoothing": _Number | _Auto,
+    "model.balance": bool,
     "algorithm": _Option,
     "constraint": _Option,
     "training.lr": _Share | _Auto,

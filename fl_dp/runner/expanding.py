@@ -58,7 +58,8 @@ def with_curves(
         return data
     readable = setup.schema.schema != "declared" and not estimator
     unread = list(setup.source.bounds) if readable else None
-    return with_knots(data, knots, setup.schema.knots or {}, unread)
+    is_balanced = isinstance(model := setup.job.model, Additive) and model.balance
+    return with_knots(data, knots, setup.schema.knots or {}, unread, is_balanced)
 
 
 def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None) -> Dataset:

@@ -217,7 +217,8 @@ class Loader:
         job = setup.job
         knots = knots_for(setup, len(table.train), lambda: job.partition.count(table, job.nodes))
         stretches = _stretches_rare_levels(setup)
-        key = table, knots, stretches, value_key(setup.encoder) if setup.encodes else None
+        encoder = value_key(setup.encoder) if setup.encodes else None
+        key = table, knots, getattr(job.model, "balance", False), stretches, encoder
         if key not in self._expanded:
             data = with_embeddings(setup, with_curves(setup, table, knots, estimator), estimator)
             if stretches:
@@ -273,13 +274,13 @@ def _loads_itself(source: Source) -> bool:
 
 
 def _stretches_rare_levels(setup: Setup) -> bool:
-    """Whether a job trains an additive model on a table's own columns, by gradient steps.
+    """Whether a job trains a balanced additive model on a table's own columns, by gradients.
 
     Any other way to train either needs no stretch, or bounds the rows as the encoding gives them.
     """
-    parts = setup.assembly.parts
+    model, parts = setup.job.model, setup.assembly.parts
     takes_steps = not (parts.solver or parts.estimator or parts.row_release)
-    return isinstance(setup.job.model, Additive) and takes_steps and not setup.encodes
+    return isinstance(model, Additive) and model.balance and takes_steps and not setup.encodes
 
 
 def _require_ids_fit(setup: Setup, data: Dataset, model: Any) -> None:

@@ -24,6 +24,7 @@ from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.training import Training
 from fl_dp.methods.bands import WithBands
 from fl_dp.methods.f1_threshold import F1Threshold
+from fl_dp.models.additive import Additive
 from fl_dp.models.dense import Mlp
 from fl_dp.tracking.checkpoints import saved_attempt
 from fl_dp.tracking.params import LONGEST_PARAM, abridged, flatten, neutral_values, spell
@@ -101,6 +102,8 @@ def neutral_params(params: dict[str, str], unit: str = "record") -> dict[str, st
         neutral |= _neutral_params_of("encoder", Encoder)
     if "model.hidden" in params and params.get("model") != "custom":
         neutral |= _neutral_params_of("model", Mlp)
+    if params.get("model") == "additive":
+        neutral |= _neutral_params_of("model", Additive)
     return neutral
 
 

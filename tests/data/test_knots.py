@@ -11,7 +11,7 @@ from tests.data.tables import CLINIC, load
 
 
 def wide_table(columns):
-    values = np.random.default_rng(0).normal(scale=1000, size=(40, columns))
+    values = np.random.default_rng(0).normal(size=(40, columns))
     frame = pd.DataFrame(values).add_prefix("x").assign(event=[0, 1] * 20)
     return load(frame, protected=None)
 

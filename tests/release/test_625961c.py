@@ -55,7 +55,13 @@ def stored():
 
 
 def run(job, *more):
-    return fl_dp.run(*job["settings"].split(), *more)["run_id"].item()
+    """Run a job's command, with that release's values of the defaults that have changed since."""
+    settings, params = job["settings"].split(), Store.at(None).run(job["run_id"]).params
+    if params["model"] == "additive":
+        settings = ["model.smoothing=0.03", "training.local_epochs=1", *settings]
+    if params["algorithm"] == "mr_mtl":
+        settings = ["algorithm.strength=1", *settings]
+    return fl_dp.run(*settings, *more)["run_id"].item()
 
 
 def assert_close(found, expected, where=""):

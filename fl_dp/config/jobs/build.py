@@ -25,6 +25,7 @@ from fl_dp.config.jobs.defaults import (
     drop_declared_schema,
     keep_default_drops,
     schema_of,
+    set_default_balance,
     set_secret_defaults,
     unit_of,
     with_joined_marks,
@@ -83,6 +84,7 @@ def _compose(composer: Composer, assignment: Tree) -> tuple[Tree, Tree]:
     if tree["partition"]["name"] == "auto":
         tree["partition"]["name"] = "iid"
     keep_default_drops(composer, tree)
+    set_default_balance(tree)
     return tree, stock_targets
 
 

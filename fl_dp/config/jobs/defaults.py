@@ -16,6 +16,7 @@ from fl_dp.data.source import Source
 from fl_dp.errors import require
 from fl_dp.federated.job import Job
 from fl_dp.federated.mechanism import PrivacyMechanism
+from fl_dp.models.additive import Additive
 
 _ASK_FOR_AN_MLP = {"model.hidden", "model.activation", "model._target_", "training.loss"}
 _EPOCHS_TO_CONVERGE, _MOST_LOCAL_EPOCHS = 160, 8  # in a run, and in a round
@@ -31,7 +32,7 @@ def automatic_options(tree: Tree, assignment: Tree) -> Tree:
         elif dataset.get("text"):
             options["encoder"] = "hashed"
     if tree["model"]["name"] == "auto":
-        could_be_additive = tree["model"].keys() <= {"name", "_target_", "knots", "smoothing"}
+        could_be_additive = tree["model"].keys() <= {"name", "_target_", *field_names(Additive)}
         wants_mlp = not could_be_additive or _ASK_FOR_AN_MLP & assignment.keys()
         encodes = "encoder" in options or encoder["name"] == "pretrained" or dataset.get("text")
         suits_additive = encodes or dataset["name"] == "table"
@@ -39,6 +40,16 @@ def automatic_options(tree: Tree, assignment: Tree) -> Tree:
         if tree["algorithm"]["name"] == "newton":  # whose effects are those of straight lines
             options["model"] = "additive" if tree["model"].get("knots") else "logistic"
     return options
+
+
+def set_default_balance(tree: Tree) -> None:
+    """Turn `model.balance` on for an additive model, unless its smoothing is a number.
+
+    A stored job that lacks the setting has such a number. It must stay the same job, or its
+    export would spend the budget a second time.
+    """
+    if (model := tree["model"])["name"] == "additive":
+        model.setdefault("balance", model["smoothing"] == "auto")
 
 
 def drop_declared_schema(composer: Composer, tree: Tree) -> None:

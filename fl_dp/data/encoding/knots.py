@@ -22,11 +22,13 @@ def with_knots(
     count: int,
     declared: Mapping[str, Sequence[float]],
     unread: Sequence[str] | None,
+    is_balanced: bool = False,
 ) -> Dataset:
     """Give each number up to `count` knots, and encode the rows again, sparsely.
 
     Unless they are declared, knots lie at quantiles of the held-out rows. For the `unread` columns
-    they follow from the schema alone, and None makes all columns unread.
+    they lie evenly over the range or, if `is_balanced`, where the schema expects the rows. None
+    makes all columns unread.
     """
     numbers = [f.column for f in data.encoding.features if isinstance(f, Number)]
     declared_knots = {
@@ -44,7 +46,7 @@ def with_knots(
         if feature.column in declared_knots and feature.reader != "month":
             knots = feature.in_own_units(np.array(declared_knots[feature.column], float))
         elif unread is None or cells.fold(feature.column) in map(cells.fold, unread):
-            knots = over_the_range(feature, count)
+            knots = over_the_range(feature, count) if is_balanced else _evenly(feature, count)
         else:
             values = feature.read(data.held_out_cells[feature.column])
             knots = at_quantiles(values[~np.isnan(values)].clip(feature.low, feature.high), count)
@@ -75,6 +77,12 @@ def _require_few_enough(declared: Mapping[str, Sequence[float]], width: int) -> 
         raise FlDpError(
             f"dataset.knots makes {total:,} features, and the limit is {MOST_WIDTH:,}. Give fewer."
         )
+
+
+def _evenly(feature: Number, count: int) -> np.ndarray:
+    """Spread knots evenly over a range. One from 0 to 1 is taken for a flag, which has no curve."""
+    flag = (feature.low, feature.high) == (0, 1)
+    return np.linspace(feature.low, feature.high, 2 if flag else count)
 
 
 def over_the_range(feature: Number, count: int) -> np.ndarray:
