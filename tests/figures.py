@@ -1,5 +1,6 @@
 """What would spoil a figure in a manuscript."""
 
+import re
 from itertools import combinations
 
 import numpy as np
@@ -14,6 +15,11 @@ from matplotlib.transforms import Affine2D
 from fl_dp.reporting.figures.panels import STYLE
 
 PAGE = 550 / 72.27  # inches: the height of an article's text
+# How settings are typed: an assignment, a pattern of files, a dotted key, or one of our options.
+SPELLING = re.compile(
+    r"\w=\w|\*\.|\b(dataset|training|privacy|partition|algorithm)\.\w"
+    r"|\b(fed(avg|prox|adam)|dpsgd|iid|dirichlet|secure_sum|output_paper|clip_only|acs_income)"
+)
 
 
 def _outlines(figure):
@@ -61,6 +67,8 @@ def faults(figure):
     for text, outline in outlines:
         if np.any((outline.vertices < -2) | (outline.vertices > figure.bbox.size + 2)):
             found.append(f"{text.get_text()!r} is cut off")
+        if SPELLING.search(text.get_text()):
+            found.append(f"{text.get_text()!r} has a setting's spelling")
     found += [f"no legend has {colour}" for colour in _unnamed_colours(figure)]
     return found + ["it is taller than a page"] * bool(figure.get_figheight() > PAGE)
 

@@ -107,10 +107,10 @@ def test_a_report_of_an_mlp_says_how_to_see_what_each_column_does(small):
 
 
 def test_a_filtered_report_says_so_and_leaves_the_full_one_in_mlflow(small):
-    fl_dp.sweep(*small, "epsilon=1,3", n_jobs=1)
+    fl_dp.sweep(*small, "epsilon=3,inf", n_jobs=1)
     full = fl_dp.report(figures="frontier").page.read_text()
-    filtered = fl_dp.report(figures="frontier", rows="epsilon=3")
-    assert "filtered. It has only the runs with epsilon=3" in words(first_section(filtered))
+    filtered = fl_dp.report(figures="frontier", rows="epsilon=inf")
+    assert "filtered. It has only the runs with epsilon=inf" in words(first_section(filtered))
     (kept,) = Store.at(None, REPORTS).runs()
     assert artifact(kept.id, "index.html").read_text() == full and "filtered" not in full
 

@@ -8,13 +8,17 @@ import docx
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.image import imread
 from matplotlib.text import Text
 from scipy import stats
 
 import fl_dp
 from fl_dp.config import COMPONENTS, CONF
-from fl_dp.reporting.page.saving import saving
+from fl_dp.reporting.content import Chart
+from fl_dp.reporting.figures.panels import STYLE
+from fl_dp.reporting.page.saving import drawn, saving
 from fl_dp.reporting.runs.paths import ShortPaths
 from fl_dp.reporting.words import OPTION_NAMES, title
 from fl_dp.tracking.runs import StoredRun
@@ -187,6 +191,18 @@ def test_a_report_ends_with_its_methods(studies):
         f"fl_dp {fl_dp.__version__}",
     )
     assert [fact for fact in facts if fact not in last] == []
+
+
+def test_a_figure_in_the_small_font_looks_as_in_the_whole_one(tmp_path):
+    def draw():
+        figure = Figure((3, 1))
+        figure.text(0.1, 0.5, "AV, ε = −1, São Paulo, Київ")
+        return figure
+
+    with saving({"small": drawn(Chart("", "", draw))}, tmp_path), rc_context(STYLE):
+        draw().savefig(tmp_path / "whole.png", dpi=200)
+    assert b"FlDpSans" in (tmp_path / "small.pdf").read_bytes()
+    assert (imread(tmp_path / "small.png") == imread(tmp_path / "whole.png")).all()
 
 
 def test_figures_that_are_saved_side_by_side_all_arrive_and_an_error_is_raised(tmp_path):

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import STYLE
+from fl_dp.reporting.page.font import families
 
 _MOST_PROCESSES = 8
 
@@ -20,7 +21,8 @@ _MOST_PROCESSES = 8
 @contextmanager
 def _styled() -> Iterator[None]:
     """Apply the style of a report's figures, within the `with` block."""
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+    style = STYLE | {"font.family": families()}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
         yield
 

@@ -117,6 +117,8 @@ def _selected(cells: list[Cell], options: ReportOptions) -> list[Cell]:
         require(kept, "rows", key, "no finished run has any of those values.")
         matched = {cell.baseline for cell in kept} | {""}
         cells = [cell for cell in cells if cell in kept or cell.baseline not in matched]
+    if not without_baselines(cells):  # then the report is about the baselines themselves
+        return [replace(cell, baseline="") for cell in cells]
     return cells
 
 
