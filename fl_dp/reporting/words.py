@@ -29,7 +29,7 @@ _SETTING_NAMES = {
     "training.average": "share of rounds averaged",
     "dataset.path": "table",
 }
-# What each of our own options is called, by its group. A user's option goes by its own name.
+# What each of our own options is called, by its group. Any other goes by its own name.
 OPTION_NAMES = {
     "dataset": {
         "acs_income": "ACS Income",
@@ -39,6 +39,7 @@ OPTION_NAMES = {
         "diabetes130": "Diabetes 130",
         "dutch": "Dutch census",
         "heart": "Heart Disease",
+        "huggingface": "Hugging Face",
         "images": "your images",
         "loan": "Loan",
         "location": "Location-30",
@@ -54,6 +55,7 @@ OPTION_NAMES = {
         "auto": "default encoder",
         "hashed": "hashed words",
         "pretrained": "pretrained encoder",
+        "tokens": "text as tokens",
     },
     "partition": {
         "column": "the data's own sites",

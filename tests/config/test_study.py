@@ -118,7 +118,9 @@ def test_a_bad_study_is_refused_before_any_training(text, message):
 
 @pytest.mark.slow
 def test_the_command_runs_a_study_and_writes_its_report():
-    file = written(STUDY + "report: {best: accuracy, out: paper, figures: [frontier]}")
+    file = written(
+        STUDY + "forecast: false\nreport: {best: accuracy, out: paper, figures: [frontier]}"
+    )
     done = command(file, "seed=0", "nodes=3", "hydra.launcher.n_jobs=1")
     assert done.returncode == 0 and "10 finished" in done.stdout, done.stderr
     winners = pd.read_csv("elsewhere/paper/winners.csv")

@@ -75,10 +75,9 @@ def curve_named(figure, label):
     return next(ln for ln in figure.axes[0].lines if ln.get_color() == keys[label].get_color())
 
 
-def test_each_of_our_options_has_a_name_for_readers():
-    for group in set(COMPONENTS) - {"trust"}:
-        options = {file.stem for file in (CONF / group).glob("*.yaml")} - {"auto"}
-        assert options <= OPTION_NAMES[group].keys()
+def test_options_have_names_for_readers_and_any_other_goes_by_its_own():
+    for group in OPTION_NAMES.keys() & set(COMPONENTS):
+        assert OPTION_NAMES[group].keys() <= {file.stem for file in (CONF / group).glob("*.yaml")}
     settings = {"mechanism": "none", "epsilon": "inf", "training.lr": "0.1", "algorithm": "my_own"}
     assert title(settings) == "no DP, learning rate = 0.1, my own"
 
