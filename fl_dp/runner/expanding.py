@@ -88,7 +88,7 @@ def with_embeddings(setup: Setup, data: Dataset, estimator: PrivateSchema | None
         if name in centres:
             centre = centres[name]
             # The vectors have a length of 1, so their spread follows from their mean.
-            scale = math.sqrt(max(1 - centre @ centre, 0.01)) / _LENGTH
+            scale = math.sqrt(max(1 - float(centre @ centre), 0.01)) / _LENGTH
         probe = tuple(column.probe.astype(float).round(_PROBE_DECIMALS).tolist())
         embeddings.append(
             Embedding(column.name, column.encoder, tuple(centre.tolist()), scale, probe)

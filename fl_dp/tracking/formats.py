@@ -34,8 +34,8 @@ from fl_dp.tracking.store import Store
 FORMAT = 1  # of runs, artifacts and checkpoints
 # A model is marked with the first format that can hold it. 2 has thresholds, tanh and arrays. 3 has
 # tasks, bands of groups, and the recalibration of a user's module. 4 has curves and encoders. 5 has
-# boosted trees, and ranges of missing values. 6 has competing events, late entry, and encoders with
-# a version and a probe.
+# boosted trees, and ranges of missing values. 6 has competing events, late entry, encoders with a
+# version and a probe, and the fingerprints of a frozen base that is not stored.
 MODEL_FORMAT = 6
 # The revision of the privacy rules that a run and its model were made under. It is no part of a
 # job's id. What was stored up to 625961c has no such mark.
