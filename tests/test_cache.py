@@ -67,7 +67,7 @@ def test_a_damaged_empty_store_is_not_copied(empty_cache, monkeypatch):
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_kernel_with_a_damaged_file_is_compiled_again_and_then_kept(tmp_path, suffix, damage):
     source = tmp_path / "doubling.py"
-    source.write_text("from fl_dp.cache import compiled\n@compiled\ndef twice(x): return 2 * x")
+    source.write_text("from fl_dp.compiling import compiled\n@compiled\ndef twice(x): return 2 * x")
 
     def compilations():
         spec = importlib.util.spec_from_file_location("doubling", source)

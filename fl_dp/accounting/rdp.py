@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from fl_dp.cache import compiled
+from fl_dp.compiling import compiled
 
 # The usual orders, extended down for large budgets and up for small ones.
 ORDERS = np.concatenate(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fl_dp.cache import compiled
+from fl_dp.compiling import compiled
 
 
 @compiled

@@ -15,7 +15,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from fl_dp.cache import compiled
+from fl_dp.compiling import compiled
 
 WIDTH = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 
