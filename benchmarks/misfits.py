@@ -62,7 +62,7 @@ def main(path: str, count: str, *settings: str) -> None:
     print(f"{len(encoding.columns)} columns; usual values released: {'usual' in card}")
     print(f"honest dozens refused: {sum(map(bool, reasons))} of {DOZENS} {dict(columns)}")
     print(f"all {len(new):,} new rows: {examine(encoding, new, card).misfits or 'accepted'}")
-    caught = defaultdict(list)
+    caught: dict[str, list[bool]] = defaultdict(list)
     for dozen in dozens[:SPOILT_DOZENS]:
         for fault, refused in spoilt(dozen, encoding, card).items():
             caught[fault] += refused

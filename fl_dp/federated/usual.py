@@ -71,7 +71,7 @@ def usual_from(feature: Feature, counts: np.ndarray, rows: float, std: float) ->
     # Counts that noise alone could give are dropped, or they would add up to a tail.
     clear = np.where(np.array(ordinary) > 2 * std, ordinary, 0)
     below_edges, edges = clear.cumsum()[:-1] / max(clear.sum(), 1), _edges(feature)
-    low = edges[max(np.searchsorted(below_edges, _TAIL, "right") - 1, 0)]
-    high = edges[min(np.searchsorted(below_edges, 1 - _TAIL), _BINS)]
+    low = edges[max(int(np.searchsorted(below_edges, _TAIL, "right")) - 1, 0)]
+    high = edges[min(int(np.searchsorted(below_edges, 1 - _TAIL)), _BINS)]
     middle = np.interp(0.5, below_edges, edges)
     return replace(usual, low=float(low), middle=float(middle), high=float(high))

@@ -146,7 +146,8 @@ def _released(run: Run, models: Models, entry: Entry, expected_rows: int) -> dic
 
 def _scored_rows(run: Run, models: Models) -> ScoredRows:
     """Score the held-out rows on the host, before the task's link and the recalibration."""
-    rows, model = run.data.held_out, fitted_with(run.architecture, models.shared, run.data.width)
+    rows = run.data.held_out
+    model = fitted_with(run.architecture, np.asarray(models.shared), run.data.width)
     with np.errstate(all="ignore"):
         scores = np.concatenate([model.scores(piece) for piece in in_pieces(rows.features)])
     columns = {"labels": rows.labels, "groups": rows.groups, "scores": scores, "on_host": rows}
