@@ -112,6 +112,7 @@ OPTION_NAMES = {
     "audit": {"canary": "canary audit", "membership": "membership audit", "none": "no audit"},
     "metrics": {"standard": "standard metrics"},
     "tune": {"grid": "tuned", "none": "not tuned"},
+    "privacy.composition": {"basic": "basic composition", "tight": "tight composition"},
     "calibration": {"auto": "recalibrated", "none": "not recalibrated"},
 }
 PRIVACY_TERMS = {

@@ -196,7 +196,8 @@ def _draw_decision_curve(labels: dict[Cell, str], title: str) -> Figure:
                 handles[name] = axes.plot(thresholds, benefits, color=colour, linewidth=1.1)[0]
         of_all = [net_benefit(first, level, np.ones(len(first), bool)) for level in thresholds]
         look: Any = {"color": "0.35", "linewidth": 0.8}
-        for policy, line, style in zip(_POLICIES, (of_all, 0 * thresholds), DASHES, strict=False):
+        of_none = [0.0] * len(thresholds)
+        for policy, line, style in zip(_POLICIES, (of_all, of_none), DASHES, strict=False):
             handles[policy] = axes.plot(thresholds, line, linestyle=style, **look)[0]
         if of_all[0] > 0:  # which is the share of events, and the most that can be gained
             axes.set(xlim=(0, highest), ylim=(-0.15 * of_all[0], 1.05 * of_all[0]))

@@ -137,7 +137,7 @@ def legend_labels(cells: Sequence[Cell], axes: Sequence[str]) -> dict[Cell, str]
 
     Beside baselines, a method is named even if it is the only one.
     """
-    labels = {}
+    labels: dict[Cell, str] = {}
     for alike in group_by(cells, lambda cell: cell.baseline):
         keys = varying(alike, axes)
         if varying([cell for cell in cells if cell.private or not cell.baseline], ["epsilon"]):
@@ -162,9 +162,9 @@ def caveats(cells: Collection[Cell]) -> str:
 
 
 def dataset_name(cell: Cell) -> str:
-    """Name a cell's dataset. A user's table goes by its file, if it has one here."""
-    is_file = cell["dataset"] == "table" and cell["dataset.path"] and not cell.on_real_sites
-    key = "dataset.path" if is_file else "dataset"
+    """Name a cell's dataset. One that the user chose goes by its path, if it has one here."""
+    is_chosen = cell["dataset"] in ("table", "huggingface") and not cell.on_real_sites
+    key = "dataset.path" if is_chosen and cell["dataset.path"] else "dataset"
     return value_name(key, cell.settings[key])
 
 

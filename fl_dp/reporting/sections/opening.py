@@ -19,6 +19,9 @@ from fl_dp.reporting.tables.metrics import csv_labels
 from fl_dp.reporting.text import capitalised, joined, listed, some_of
 from fl_dp.reporting.words import PRIVACY_TERMS, about, name_of, value_name
 
+# The columns of the CSV file that hold an estimate and a change, each with its interval.
+_ESTIMATE = "estimate", "low", "high"
+_CHANGE = "change", "change low", "change high"
 _CLIENTS = "The holders of the rows, who train one model together without pooling them."
 _IID = "Independent and identically distributed: the rows are dealt to the clients at random."
 _ALPHA = "How evenly the rows are dealt. The smaller α is, the more the clients differ."
@@ -164,11 +167,10 @@ def _tidy(study: Study) -> pd.DataFrame:
     for result in study.results.values():
         cell, metric, estimate, base, change = result
         row = by_cell[cell] | {"metric": metric}
-        row |= zip(("estimate", "low", "high"), estimate, strict=False)
+        row |= zip(_ESTIMATE, estimate, strict=False)
         if base and change:
             row["compared with"] = base.title(["epsilon"])
-            row |= zip(("change", "change low", "change high"), change, strict=False)
+            row |= zip(_CHANGE, change, strict=False)
         rows.append(row | {"verdict": result.verdict})
-    columns = "metric", "estimate", "low", "high", "compared with"
-    columns += "change", "change low", "change high", "verdict"
-    return pd.DataFrame(rows, columns=[*labels, *columns])
+    columns = [*labels, "metric", *_ESTIMATE, "compared with", *_CHANGE, "verdict"]
+    return pd.DataFrame(rows, columns=columns)

@@ -86,7 +86,7 @@ def _overview(study: Study) -> Chart | None:
     first = study.lines[0][0]
     metric = first.headline
     alike = [line for line in study.lines if not varying([first, line[0]], TASK)]
-    lines = []
+    lines: list[Line] = []
     bases = set()
     for cells in alike:
         compared = [result for result in study.results_in(cells, metric) if result.change]

@@ -76,18 +76,19 @@ def _sites_of(cell: Cell) -> list[_Site]:
 
 
 def _in_words(cell: Cell, judged: list[_Site], setting: str) -> Note:
-    """Count the sites at which the mean prediction is off, and quote the clearest of each kind."""
+    """Count the sites at which the mean prediction is off, and quote the worst of each kind."""
     question = f"Is it right at each site ({setting})?" if setting else "Is it right at each site?"
     among = f"of the {plural(len(judged), 'site')} that can be judged"
     wrong = [site for site in judged if site.verdict in (_TOO_LOW, _TOO_HIGH)]
     if not wrong:
         return Note(question, f"The mean prediction is clearly off at none {among}.")
-    wrong.sort(key=lambda site: abs(site.error.mean) / site.error.half if site.error else 0)
-    clearest = {site.verdict: site for site in wrong}
+    # By the gap that is left when chance is allowed for, so that a large site's small gap yields.
+    wrong.sort(key=lambda site: abs(site.error.mean) - site.error.half if site.error else 0)
+    widest = {site.verdict: site for site in wrong}
     form = ".0%" if cell.task.predicts_risks else ".3g"
     quoted = [
         f"{site.name} is predicted {site.predicted:{form}} and has {site.observed:{form}}"
-        for site in clearest.values()
+        for site in widest.values()
     ]
     text = f"The mean prediction is clearly off at {len(wrong):,} {among}: {'; '.join(quoted)}."
     return Note(question, text)
