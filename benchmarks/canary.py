@@ -67,7 +67,8 @@ FAULTS: dict[str, Callable[[], AbstractContextManager]] = {
 def audited(job: Job, data: Dataset, fault: str) -> dict[str, Any]:
     """The last round's audit metrics, and the verdict."""
     run = Run(job, data)
-    engine = "tensor" if fault == "reused noise" or run.parts.of_a_step.are_set else "lanes"
+    is_fused = not (run.parts.of_a_step.are_set or job.training.augment)
+    engine = "lanes" if is_fused and fault != "reused noise" else "tensor"
     with FAULTS[fault]():
         list(rounds.train([run], make_engine(Placement(engine, "cpu"), run.data, run.architecture)))
     metrics = run.state.history[-1]

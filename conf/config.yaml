@@ -47,6 +47,8 @@ training:
   momentum: 0
   schedule: constant
   warmup: 0
+  augment: null  # crop_flip, or the name of your own function
+  augmentations: 1
 privacy:
   delta: auto  # a power of ten below one over the training rows, and at most 1e-5
   unit: auto  # person where dataset.person is set, and otherwise row

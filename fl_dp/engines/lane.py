@@ -25,6 +25,8 @@ The optimiser starts afresh in every round. Adam (Kingma and Ba 2015) takes the 
 off its second moment v (Tang et al. 2024), and divides by the root of
 max(v − Φ, ADAM_FLOOR_OF_NOISE · Φ, ADAM_FLOOR).
 
+With an augmentation, a row's gradient is the mean of those of its copies, as `copies` makes them.
+
 A lane with `parts` takes the step that `step_parts` describes, and keeps memory between rounds.
 """
 
@@ -38,6 +40,7 @@ import numpy as np
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, beside, namespace
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
+from fl_dp.engines.augmentation import Augmentation
 from fl_dp.engines.step_parts import Memories, StepParts
 from fl_dp.errors import FlDpError
 from fl_dp.models.interface import Architecture
@@ -78,6 +81,7 @@ class ClientStep:
     automatic_clipping: bool = False
     # For each group, the weights of its rows outside the positive class and inside it.
     group_weights: tuple[tuple[float, float], ...] = ()
+    augmentation: Augmentation | None = None  # which the fused kernels lack
 
     @property
     def has_memory(self) -> bool:
@@ -217,6 +221,12 @@ class StepTable(NamedTuple):
             "cell_weights": [by_cell[lane.step] for lane in lanes],
         }
         return cls(**{name: np.array(values, np.float32) for name, values in columns.items()})
+
+
+def require_unaugmented(lanes: Sequence[Lane]) -> None:
+    """Refuse augmented lanes on behalf of the fused kernels, which would train on plain rows."""
+    if any(lane.step.augmentation for lane in lanes):
+        raise FlDpError("the fused kernels cannot run training.augment; use engine=auto")
 
 
 def starts_of(lanes: Sequence[Lane]) -> Array:

@@ -16,6 +16,7 @@ from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array, fetch
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.sparse import RaggedRows, SparseRows
+from fl_dp.engines.augmentation import Augment, Augmentation, Uniform
 from fl_dp.engines.lane import ClientStep, Engine, Lane
 from fl_dp.engines.reference import OpacusEngine
 from fl_dp.engines.stacked import Stacked
@@ -32,6 +33,11 @@ EngineFactory = Callable[[Dataset, Any], Engine]
 _ORDINARY, _BLANK, _OVERFLOWING, _CANARIES = np.split(np.arange(96), [80, 86, 88])
 _ROWS = _CANARIES[-1] + 1
 _FEW = _ORDINARY[:24]
+# The lanes of a problem that changes the step in some other way.
+_MAIN_PATHS = (
+    *("seeded draws", "an empty batch", "weights by group", "blank rows"),
+    *("rows that overflow", "canaries"),
+)
 
 
 class Results(NamedTuple):
@@ -72,6 +78,7 @@ class Problem:
     each_lane_alone: bool = False
     copies: int = 1  # of the lanes in one call; with many, the tensor engine has several graphs
     with_parts: bool = False  # whether its clipped lanes have a clip rule and an optimiser
+    augmented: bool = False  # whether its lanes average three copies of each row
 
     @cached_property
     def data(self) -> Dataset:
@@ -105,12 +112,11 @@ class Problem:
     def lanes(self) -> dict[str, Lane]:
         """A lane for each path of a step, under the words that a failure names it by."""
         lanes = _lanes(self.start, len(self.data.classes))
-        if not self.with_parts:
-            return lanes
-        paths = "seeded draws", "an empty batch", "weights by group", "blank rows"
-        return {
-            path: _with_parts(lanes[path]) for path in (*paths, "rows that overflow", "canaries")
-        }
+        if self.augmented:
+            return {path: _augmented(lanes[path]) for path in (*_MAIN_PATHS, "no clipping")}
+        if self.with_parts:
+            return {path: _with_parts(lanes[path]) for path in _MAIN_PATHS}
+        return lanes
 
     def results(self, engine: Engine, copies: int = 1) -> Results:
         """Train so many copies of all the lanes in one call, and score and measure the start."""
@@ -234,6 +240,14 @@ def _with_parts(lane: Lane) -> Lane:
     return replace(lane, parts=_PARTS, memory=_PARTS.first_memory(len(lane.start), lane.schedule))
 
 
+def _jitter(row: Array, uniform: Uniform) -> Array:
+    return row * (0.5 + uniform()) + uniform(row.shape)
+
+
+def _augmented(lane: Lane) -> Lane:
+    return replace(lane, step=replace(lane.step, augmentation=Augmentation(Augment(_jitter), 3)))
+
+
 def mixed_module(features: int, outputs: int) -> nn.Module:
     """Build a module with each kind of layer that the tensor engine treats differently."""
     front = nn.Unflatten(1, (2, -1)), nn.Conv1d(2, 4, 3, stride=2), nn.Tanh(), nn.Flatten()
@@ -281,6 +295,7 @@ def _module_problems() -> tuple[Problem, ...]:
         _module(
             "a module with a step's own parts", mixed_module, 2, CROSS_ENTROPY, with_parts=True
         ),
+        _module("a module on augmented rows", mixed_module, 2, CROSS_ENTROPY, augmented=True),
     )
 
 
@@ -298,5 +313,6 @@ def problems_for(engine: str) -> tuple[Problem, ...]:
     if engine == "tensor":  # the fused kernels lack this loss
         competing = _dense("competing events", Network((20, 6), CauseHazards(2)))
         parts = _dense("a step's own parts", Network((20, 8, 2)), with_parts=True)
-        return *_dense_problems(), stack, competing, parts
+        augmented = _dense("augmented rows", Network((20, 16, 2)), augmented=True)
+        return *_dense_problems(), stack, competing, parts, augmented
     return *_dense_problems(), stack

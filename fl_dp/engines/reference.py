@@ -1,9 +1,9 @@
 """The `opacus` engine: one client at a time, with real per-example gradients, which Opacus clips.
 
 It is the reference that the others are tested against, so it shares only their random draws, the
-rows' weights and the calls of a step's own parts, and works out the rest in its own way. Opacus's
-hooks take the gradients of the built-in models. They trust a module to keep its rows apart, so a
-user's module is shown one row at a time instead.
+rows' weights and copies, and the calls of a step's own parts. It works out the rest in its own way.
+Opacus's hooks take the gradients of the built-in models. They trust a module to keep its rows
+apart, so a user's module is shown one row at a time instead.
 """
 
 import warnings
@@ -20,6 +20,7 @@ from torch import nn
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import Dataset
 from fl_dp.data.encoding.sparse import Features, in_pieces
+from fl_dp.engines.copies import Copier
 from fl_dp.engines.draws import batch_of, noise_of
 from fl_dp.engines.lane import (
     ADAM_BETAS,
@@ -142,6 +143,13 @@ class OpacusEngine:
         """Return what the module is shown of these training rows."""
         return self._shaped(self._data.train.features[self._stand_ins[rows]])
 
+    def _copies(self, rows: np.ndarray, copier: Copier | None) -> torch.Tensor:
+        """Return what a step shows the module of these rows, with each row's copies in turn."""
+        inputs = self._inputs(rows)
+        if not copier:
+            return inputs
+        return copier(inputs.flatten(1)[None], self.put(rows)[None]).reshape(-1, *inputs.shape[1:])
+
     def _module(self, weights: torch.Tensor) -> nn.Module:
         module = self._architecture.module().to(self._device)
         nn.utils.vector_to_parameters(weights[self._to_module], trainable(module))
@@ -179,7 +187,8 @@ class OpacusEngine:
         optimiser = _Optimiser(lane)
         for step in range(schedule.steps):
             parts.begin(step, 1)
-            total = self._batch_sum(module, clipper, batch_of(lane, step), lane, parts)
+            copier = Copier.of([lane], step, self._data)
+            total = self._batch_sum(module, clipper, batch_of(lane, step), lane, parts, copier)
             total = total[None, self._from_module]  # as the parts see it
             if schedule.noise_multiplier:
                 noise = parts.noise(self.put(noise_of(lane, step, len(start))[None]))
@@ -207,33 +216,41 @@ class OpacusEngine:
         batch: np.ndarray,
         lane: Lane,
         parts: RunningParts,
+        copier: Copier | None,
     ) -> torch.Tensor:
         """Return the sum of a batch's gradients, which takes one pass for each weight of a row."""
         row_weights = self._row_weights(lane, batch)
         counts = row_weights != 0
         row_weights[~counts] = 1  # so that blank rows need no pass of their own
-        total = torch.zeros_like(lane.start)
+        total, copies = torch.zeros_like(lane.start), copier.copies if copier else 1
         for weight in np.unique(row_weights).tolist():
             alike = row_weights == weight
-            rows, counted = batch[alike], self.put(counts[alike])
+            inputs, counted = self._copies(batch[alike], copier), self.put(counts[alike])
+            rows = batch[alike].repeat(copies)
             labels = self._swapped_labels[rows] if weight < 0 else self._labels[rows]
             if clipper is None:
-                total += abs(weight) * self._plain_sum(module, rows, labels, counted)
+                counted = counted.repeat_interleave(copies)
+                total += (
+                    abs(weight) / copies * self._plain_sum(module, inputs, rows, labels, counted)
+                )
             else:
                 clipper.zero_grad(set_to_none=True)
-                by_row = self._gradients_by_row(module, rows, labels)
-                self._plant_canaries(by_row, rows)
+                by_copy = self._gradients_by_row(module, inputs, rows, labels)
+                self._plant_canaries(by_copy, rows)
+                by_row = [samples.unflatten(0, (-1, copies)).mean(1) for samples in by_copy]
                 total += _clipped_sum(clipper, by_row, counted, abs(weight), lane, parts)
         return total
 
     def _plain_sum(
-        self, module: nn.Module, rows: np.ndarray, labels: torch.Tensor, counted: torch.Tensor
+        self,
+        module: nn.Module,
+        inputs: torch.Tensor,
+        rows: np.ndarray,
+        labels: torch.Tensor,
+        counted: torch.Tensor,
     ) -> torch.Tensor:
         """Return the sum of the gradients of the rows that are `counted`, without clipping."""
-        inputs = self._inputs(rows)
-        inputs[~counted] = inputs[
-            counted.int().argmax()
-        ].clone()  # which cannot add a NaN of its own
+        inputs[~counted] = inputs[counted.int().argmax()].clone()  # which adds no NaN of its own
         scores = module(inputs).reshape(len(rows), -1)
         loss = self._loss(torch.where(counted[:, None], scores, scores.detach()), labels, rows)
         parts = torch.autograd.grad(loss, trainable(module), materialize_grads=True)
@@ -251,13 +268,13 @@ class OpacusEngine:
             by_row[0][canaries, units] = CANARY_GRADIENT * self._inputs(rows[is_canary])
 
     def _gradients_by_row(
-        self, module: nn.Module, rows: np.ndarray, labels: torch.Tensor
+        self, module: nn.Module, inputs: torch.Tensor, rows: np.ndarray, labels: torch.Tensor
     ) -> list[torch.Tensor]:
         """Return each parameter's per-example gradients, which are NaN where scores overflow.
 
         A built-in model must have Opacus's hooks, and no gradients yet.
         """
-        model, inputs = self._architecture, self._inputs(rows)
+        model = self._architecture
         if isinstance(model, Wrapped):
             targets = labels
             if model.loss != CROSS_ENTROPY:
@@ -280,7 +297,8 @@ class OpacusEngine:
         with seeded(Streams(0), "dropout", self._device), full_precision():
             for piece in np.array_split(rows, len(rows) // _ROWS_AT_A_TIME + 1):
                 module = self._hooked(self._module(weights))
-                norms.append(_norms(self._gradients_by_row(module, piece, self._labels[piece])))
+                inputs, labels = self._inputs(piece), self._labels[piece]
+                norms.append(_norms(self._gradients_by_row(module, inputs, piece, labels)))
         return reported_norms(torch.cat(norms), self.put(blanks_of(self._data.train)[rows]))
 
     def _loss(self, scores: torch.Tensor, labels: torch.Tensor, rows: np.ndarray) -> torch.Tensor:

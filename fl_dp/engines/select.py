@@ -39,7 +39,7 @@ class Request(NamedTuple):
         """Work out the request of a job with this model and these settings.
 
         `sequential` work is all in small steps, so with device=auto it stays on the CPU. A step's
-        own parts need PyTorch, and see a module's weights in the module's order.
+        own parts, augmentation among them, need PyTorch, and see a module's weights in its order.
         """
         if device == "auto" and sequential:
             device = "cpu"

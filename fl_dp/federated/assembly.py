@@ -138,7 +138,7 @@ def check_fit(job: JobSettings, assembly: Assembly) -> None:
     _check_noise(job, assembly)
     _check_clip_rule(job, assembly.parts)
     _check_correlation(job, assembly)
-    _check_schedule(job, assembly.parts)
+    _check_local_steps(job, assembly.parts)
     require_met(_requirements(job, assembly), _lacking(job, assembly))
     _check_privacy_settings(job, assembly)
 
@@ -161,6 +161,10 @@ def check_data(job: JobSettings, assembly: Assembly, data: Dataset, rows: int = 
     if assembly.parts.estimator and data.person:
         advice = "an interval must allow for a person's rows being alike; leave it unset."
         require(assembly.unit == "person", "privacy.unit", "row", advice)
+    if job.training.augment:
+        from fl_dp.engines.copies import require_usable, row_shape  # which imports PyTorch
+
+        require_usable(job.training.augment, row_shape(data))
     job.algorithm.check(data)
     job.constraint.check(data)
 
@@ -357,9 +361,12 @@ def _check_clip_rule(job: JobSettings, parts: Parts) -> None:
         )
 
 
-def _check_schedule(job: JobSettings, parts: Parts) -> None:
-    """Refuse a schedule of the rate for local steps that all lie in one round."""
+def _check_local_steps(job: JobSettings, parts: Parts) -> None:
+    """Refuse augmentation without local steps, and a schedule for steps that lie in one round."""
     takes_steps = not (parts.solver or parts.estimator or isinstance(job.model, Trees))
+    if augment := job.training.augment:
+        advice = "it copies the rows of local steps, and this job takes none; leave it unset."
+        require(takes_steps, "training.augment", augment.name, advice)
     if takes_steps and job.training.is_scheduled:
         advice = "training.schedule and .warmup change the rate between rounds; give at least 2."
         require(job.rounds > 1, "rounds", job.rounds, advice)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fl_dp.accounting.schedule import Schedule
+from fl_dp.engines.augmentation import Augment, Augmentation
 from fl_dp.engines.lane import ClientStep
 from fl_dp.errors import require
 
@@ -33,6 +34,8 @@ class Training:
         default="constant", metadata={"neutral": True}
     )
     warmup: float = field(default=0.0, metadata={"neutral": True})  # a share of the run's steps
+    augment: Augment | None = field(default=None, metadata={"neutral": True})
+    augmentations: int = field(default=1, metadata={"neutral": True})  # the copies of each row
 
     def __post_init__(self) -> None:
         require(0 < self.lr < math.inf, "training.lr", self.lr, "give a positive number, or auto.")
@@ -56,6 +59,10 @@ class Training:
         require(not momentum or self.optimizer == "sgd", "training.momentum", momentum, advice)
         advice = "give the share of the run's steps in which the rate rises, from 0 to below 1."
         require(0 <= self.warmup < 1, "training.warmup", self.warmup, advice)
+        require_count("training.augmentations", self.augmentations, 256)
+        advice = "without training.augment the copies would be equal; set that too."
+        copies = self.augmentations
+        require(self.augment or copies == 1, "training.augmentations", copies, advice)
 
     @property
     def is_scheduled(self) -> bool:
@@ -100,4 +107,11 @@ class Training:
         """The optimiser's part of a local step, with the largest class weight scaled to 1."""
         weights = self.class_weights
         relative = tuple(weight / max(weights) for weight in weights) if weights else None
-        return ClientStep(self.lr, self.l2, relative, 0.0, self.momentum, self.optimizer == "adam")
+        return ClientStep(
+            self.lr,
+            self.l2,
+            class_weights=relative,
+            momentum=self.momentum,
+            adam=self.optimizer == "adam",
+            augmentation=Augmentation(self.augment, self.augmentations) if self.augment else None,
+        )

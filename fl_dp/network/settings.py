@@ -138,7 +138,8 @@ def settings_to_approve(study: Path) -> Settings:
     for key, values in axes.items():
         if key in ("config_dir", "experiment") or key.startswith("hydra"):
             raise _unsupported(key, values[0])
-        if re.search(r"_target_|\$\{", repr([key, values])) or key == "training.loss":
+        names_code = key == "training.loss" or (key == "training.augment" and any(values))
+        if names_code or re.search(r"_target_|\$\{", repr([key, values])):
             raise _unsupported(key, values[0])
     sites = {SITES: in_order(map(str, axes[SITES]))} if SITES in axes else {}
     return study_for_sites(axes)[1] | sites

@@ -139,6 +139,8 @@ def _notes(setup: Setup, data: Dataset, model: Architecture, request: Request) -
             "the fused kernels run no clip rule, client optimiser or correlated noise, so a job "
             "with one takes the slower tensor engine"
         )
+    elif job.training.augment and request.cpu_engine != "modules":
+        yield "the fused kernels do not augment rows, so the job takes the slower tensor engine"
     elif request.cpu_engine == "modules":
         why = "has its own loss" if setup.own_loss else "is no plain stack of dense layers"
         yield f"the model {why}, so it takes the tensor engine"

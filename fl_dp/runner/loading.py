@@ -56,7 +56,7 @@ def request_of(setup: Setup, model: Architecture) -> Request:
     """Return the engines and the device that may run a job, and refuse one that cannot."""
     job, assembly = setup.job, setup.assembly
     sequential = assembly.parts.solver is not None or job.training.batch_size == 1
-    has_step_parts = assembly.parts.of_a_step.are_set
+    has_step_parts = assembly.parts.of_a_step.are_set or bool(job.training.augment)
     request = Request.of(model, job.engine, job.device, sequential, has_step_parts)
     if job.engine in ("lanes", "tensor") and request.cpu_engine == "opacus":
         raise FlDpError(
@@ -64,7 +64,7 @@ def request_of(setup: Setup, model: Architecture) -> Request:
             f"{tensor_obstacle(model)}. Use engine=auto."
         )
     if job.engine == "lanes":
-        advice = "it cannot run a method's own parts within a step; use engine=auto."
+        advice = "it cannot run augmentation, or a method's own parts in a step; use engine=auto."
         require(not has_step_parts, "engine", job.engine, advice)
         advice = "it runs only plain stacks of dense layers; use engine=auto."
         require(request.cpu_engine != "modules", "engine", job.engine, advice)

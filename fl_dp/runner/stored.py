@@ -77,6 +77,7 @@ class StoredJobs:
             corrections,
             value_key([setup.retargeted, setup.job.model, setup.source, setup.schema]),
             (type(setup.tune), type(setup.encoder)),
+            setup.job.training.augment,
             sizes,
         )
         if key not in self._codes:
@@ -102,6 +103,8 @@ def _user_code(setup: Setup) -> UserCode:
     parts: list[Any] = [*_kinds_of(setup), type(setup.tune), type(setup.encoder)]
     if custom := setup.custom_model:
         parts += [*_model_definitions(setup), custom.arguments, custom.loss]
+    if augment := setup.job.training.augment:
+        parts.append(augment.target)
     return UserCode.reached_by(parts)
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from benchmarks.canary import audited
 from fl_dp.audits.canary import Canary
+from fl_dp.data.encoding.features import Block, Encoding
+from fl_dp.engines.augmentation import Augment
 from fl_dp.engines.draws import noise_of
 from fl_dp.engines.lane import Lane
 from fl_dp.engines.running_parts import COUNTS_STREAM
@@ -20,10 +22,12 @@ from fl_dp.streams import Streams
 from tests.builders import budget, job, synthetic, trained
 from tests.federated.example_methods import GlobalAdapt, LowPass, TopK
 
-DATA = synthetic(rows=3000)
+DATA = replace(synthetic(rows=3000), encoding=Encoding(block=Block((6,), 0.0, 1.0)))
 ADAPT = GlobalAdapt(bound=3.0, tolerance=1.0, bound_lr=0.1, count_share=0.3)
 FILTER, SHARED = LowPass("size", 0.8), SecureSum(colluders=1, dropouts=0, steps=None)
+JITTER = Augment(lambda row, uniform: row + uniform(row.shape))
 KINDS = {
+    "augmentation": {"training": Training(0.3, 256, 1, 0.3, augment=JITTER, augmentations=3)},
     "rule": {"mechanism": ADAPT},
     "optimiser": {"algorithm": FILTER},
     "postprocessor": {"algorithm": TopK("size", 0.1)},

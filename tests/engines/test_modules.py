@@ -165,13 +165,13 @@ def test_a_module_trains_on_a_device_without_waiting_for_it(monkeypatch):
 
 
 def test_only_weights_that_are_never_used_otherwise_count_as_linear_layers(monkeypatch):
-    forms, choose = {}, per_example._of_layer
+    forms, choose = {}, per_example.of_layer
 
     def noted(inputs, deltas):
         forms[inputs.shape[2], deltas.shape[-1]] = type(found := choose(inputs, deltas)).__name__
         return found
 
-    monkeypatch.setattr(per_example, "_of_layer", noted)
+    monkeypatch.setattr(per_example, "of_layer", noted)
     model = Custom(Recurrent, {}).build(12, 3)
     OnHost("modules cpu", DATA, model).train(some_lanes(model))
     assert {name.removesuffix(".weight") for name in model.trace.linear_layers} == {

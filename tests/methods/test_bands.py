@@ -13,6 +13,7 @@ from fl_dp.accounting.banded import Banded
 from fl_dp.accounting.correlation import Cycle
 from fl_dp.arrays import fetch
 from fl_dp.config.parsing.python import axes_from
+from fl_dp.engines.augmentation import Augment
 from fl_dp.engines.draws import batch_of
 from fl_dp.errors import FlDpError
 from fl_dp.extend import (
@@ -165,7 +166,13 @@ def test_a_rows_group_is_its_own_coin():
     assert (cycle.groups_of(5000, Streams(0, 2, 1)) == groups).mean() < 0.12
 
 
-@pytest.mark.parametrize("changes", [{"mechanism": BANDS}, {"mechanism": DpFtrl()}, BY_CLIENTS])
+JITTER = Augment(lambda row, uniform: row + uniform(row.shape))
+AUGMENTED = {"mechanism": BANDS, "training": Training(0.3, 16, 1, 0.0, augment=JITTER)}
+
+
+@pytest.mark.parametrize(
+    "changes", [{"mechanism": BANDS}, {"mechanism": DpFtrl()}, BY_CLIENTS, AUGMENTED]
+)
 def test_a_run_resumes_exactly(changes, tmp_path):
     settings = job(rounds=5, **changes)
     (whole,) = started(DATA, settings, on=TENSOR)

@@ -35,6 +35,7 @@ from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.partitions import Column
 from fl_dp.data.source import Source
 from fl_dp.data.splitting.validation import Validation
+from fl_dp.engines.augmentation import Augment, crop_flip
 from fl_dp.errors import FlDpError, require
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.metrics import BUILT_IN
@@ -47,7 +48,8 @@ from fl_dp.tasks.task import Task
 _RESERVED = ("name", "_target_", "tuned")  # the keys of a group that are no settings of its class
 CENTRALISED: Tree = {"nodes": 1, "partition": "iid", "privacy.budgets": {}}
 # These may hold Python objects, which must not pass through OmegaConf.
-_OBJECTS = ("dataset.frame", "model._target_", "training.loss")
+_OBJECTS = ("dataset.frame", "model._target_", "training.loss", "training.augment")
+_OF_AUGMENT = "training.augment."  # how the keys of its target and arguments start
 _COLUMNS_OF_A_RUN = ("run_id", "name", "status", "failure", "format", "version", "commit")
 UNSET = object()  # as a change to a job, it puts a setting back to its default
 SECTIONS = {"training": Training, "privacy": Privacy, "tracking": Tracking}
@@ -127,6 +129,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
     task = _task(composer, construct(Schema, further | unsplit, "dataset."), source)
     if tree["tune"].get("metric") == "auto":
         tree["tune"]["metric"] = task.headline
+    augment = _augment(tree["training"].get("augment"), assignment)
     job = Job(
         partition=component("partition"),
         mechanism=mechanism,
@@ -139,7 +142,7 @@ def build(composer: Composer, assignment: Tree) -> Setup:
         task=task,
         metrics=task.evaluator if kinds["metrics"] is Evaluator else component("metrics"),
         leak=source.privacy_leak,
-        training=construct(Training, tree["training"], "training."),
+        training=construct(Training, tree["training"] | {"augment": augment}, "training."),
         privacy=construct(Privacy, tree["privacy"] | {"epsilon": basics.epsilon}, "privacy."),
         automatic=automatic,
         **{key: getattr(basics, key) for key in OF_JOB},
@@ -230,6 +233,7 @@ def _vary(composer: Composer, assignment: Tree, changes: Tree) -> Setup:
 def _assign(tree: Tree, assignment: Tree) -> Tree:
     """Put the assignment's values into the tree, and resolve its ${...} interpolations."""
     values = {key: value for key, value in assignment.items() if key not in GROUPS}
+    values = {key: value for key, value in values.items() if not key.startswith(_OF_AUGMENT)}
     objects = {key: values.pop(key) for key in _OBJECTS if key in values}
     for key, value in with_joined_marks(tree, values).items():
         _put(tree, key, value)
@@ -280,6 +284,28 @@ def _model(kind: Any, node: Tree, loss: Any) -> Any:
 
     arguments = {key: value for key, value in node.items() if key not in _RESERVED}
     return Custom(kind, arguments, imported("training.loss", loss))
+
+
+def _augment(setting: Any, assignment: Tree) -> Augment | None:
+    """Build `training.augment` from a name, a function, or a `_target_` with its arguments.
+
+    Each of those may also have a key of its own, as in `training.augment.pad`.
+    """
+    node = dict(setting) if isinstance(setting, dict) else {"_target_": setting}
+    for key, value in assignment.items():
+        if key.startswith(_OF_AUGMENT):
+            node[key.removeprefix(_OF_AUGMENT)] = value
+    target = node.pop("_target_", None)
+    if target is None:
+        # In a sweep, the arguments may be meant for the jobs that have another value.
+        is_unset = setting is None and ("training.augment" in assignment or not node)
+        require(is_unset, "training.augment", node, "name its function too, or crop_flip.")
+        return None
+    if target == crop_flip.__name__:
+        return Augment(crop_flip, node)
+    advice = "give crop_flip, or the name of your own function, as in my_module.jitter."
+    require(not isinstance(target, str) or "." in target, "training.augment", target, advice)
+    return Augment(imported("training.augment", target), node)
 
 
 def _fill_defaults(tree: Tree, traits: set[str]) -> None:

@@ -133,6 +133,8 @@ class Setup:
         if "privacy.clip_norm" in self.ignored:  # a number would suggest that something is clipped
             tree["privacy"]["clip_norm"] = None
         tree["training"] = plain(job.training)
+        if augment := job.training.augment:
+            tree["training"]["augment"] = augment.setting
         if self.own_loss:
             from fl_dp.models.adapters import name_of
 
@@ -230,6 +232,7 @@ class Setup:
             self.kinds,
             factory,
             id(self.own_loss),
+            self.job.training.augment,
             *map(self.params.get, PATHS),
             *params,
         )

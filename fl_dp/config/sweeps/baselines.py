@@ -17,7 +17,7 @@ TREES = "boosted trees, no DP"
 _TREES: Tree = CENTRALISED | {"model": "trees", "mechanism": "none", "rounds": 1, "trust": "local"}
 _TREES |= {"algorithm": "fedavg", "algorithm.weighting": "size", "algorithm.participation": 1}
 _TREES |= {"constraint": "none", "audit": "none", "tune": "none", "local_metrics": False}
-_TREES |= {"training.class_weights": None}
+_TREES |= {"training.class_weights": None, "training.augment": None, "training.augmentations": 1}
 # The starts of the keys that mean nothing to boosted trees.
 _OF_TRAINING = "training.", "privacy.", "model.", "algorithm.", "engine", "device"
 _ALONE: Tree = {"algorithm": "local"}

@@ -25,6 +25,7 @@ from fl_dp.engines.lane import (
     cells_of,
     drifts_of,
     reported_norms,
+    require_unaugmented,
     swapped_labels_of,
 )
 from fl_dp.models.dense import Network
@@ -100,6 +101,7 @@ class CpuLanes:
         return self._run(lanes, only_sums=True)
 
     def _run(self, lanes: Sequence[Lane], only_sums: bool) -> np.ndarray:
+        require_unaugmented(lanes)
         data, outcomes = self._train, self._outcomes  # packed here, and not once in each thread
         layers, loss = self._layout.layers, FUSED_LOSSES.index(self._network.loss)
         results = np.empty((len(lanes), self._network.size), np.float32)

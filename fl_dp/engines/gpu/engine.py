@@ -11,7 +11,7 @@ from fl_dp.engines.gpu import steps
 from fl_dp.engines.gpu.limits import fuses_on_gpu
 from fl_dp.engines.gpu.shapes import kernel_options
 from fl_dp.engines.gpu.table import RowPool
-from fl_dp.engines.lane import Lane, drifts_of, starts_of
+from fl_dp.engines.lane import Lane, drifts_of, require_unaugmented, starts_of
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.errors import FallbackWarning, first_line
 from fl_dp.models.dense import Network
@@ -29,6 +29,7 @@ class GpuLanes(TensorEngine):
 
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
         """Train lanes that come longest first, which is the order in which the GPU starts them."""
+        require_unaugmented(lanes)
         if self._fused:
             most = max(self._memory // (4 * 6 * self._network.size), 1)
             groups = [lanes[first : first + most] for first in range(0, len(lanes), most)]

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fl_dp.engines.lane import CANARY_GRADIENT, SQUARE_FLOOR, StepTable
-from fl_dp.engines.tensor.rows import Clip, DeviceRows, nan_where_scores_overflow, plain_clip
+from fl_dp.engines.copies import Copier
+from fl_dp.engines.lane import CANARY_GRADIENT, StepTable
+from fl_dp.engines.tensor.gradients import Gradients, joined_copies, norms_of, of_layer
+from fl_dp.engines.tensor.rows import Clip, DeviceRows, nan_where_scores_overflow
 from fl_dp.models.dense import Network
 
 
@@ -30,23 +32,23 @@ class DenseSums:
         self._units = torch.arange(max(network.sizes[1:]), device=rows.inputs.device)
 
     def __call__(
-        self, weights: Tensor, batches: Tensor, table: StepTable, clip: Clip = plain_clip
+        self, weights: Tensor, batches: Tensor, table: StepTable, clip: Clip, copier: Copier | None
     ) -> Tensor:
         """Return each lane's sum of its batch's clipped gradients, as (lanes, weights)."""
         rows = batches.clamp(min=0)
         labels, row_weights = self._rows.weighted_labels(rows, table)
-        inputs, scores = forward(self._network, weights, self._rows.take(rows))
-        layers = list(zip(inputs, self._deltas(weights, inputs, scores, rows, labels), strict=True))
-
-        squares = [
-            x.square().sum(-1) * (delta.square().sum(-1) + SQUARE_FLOOR) for x, delta in layers
-        ]
-        norms = torch.stack(squares).sum(0).sqrt()
-        factors = clip(norms, row_weights, batches, table, slice(None))[..., None]
+        features = self._rows.take(rows)
+        if copier:
+            features = copier(features, rows)
+            rows, labels = (x.repeat_interleave(copier.copies, 1) for x in (rows, labels))
+        inputs, scores = forward(self._network, weights, features)
+        layers = zip(inputs, self._deltas(weights, inputs, scores, rows, labels), strict=True)
+        gradients = [_of_copies(x, delta, copier.copies if copier else 1) for x, delta in layers]
+        factors = clip(norms_of(gradients), row_weights, batches, table, slice(None))
 
         total = torch.empty_like(weights)
-        for block, (x, delta) in zip(self._network.layers(total), layers, strict=True):
-            block.copy_(delta.nan_to_num_().mul_(factors).mT @ x.nan_to_num_())
+        for block, of_block in zip(self._network.layers(total), gradients, strict=True):
+            block.copy_(of_block.sum(factors).view(block.shape))
         return total
 
     def _deltas(
@@ -63,3 +65,10 @@ class DenseSums:
             planted = (canaries >= 0) & (canaries % units == self._units[:units])
             deltas[0] = torch.where(planted, CANARY_GRADIENT, deltas[0])
         return deltas
+
+
+def _of_copies(inputs: Tensor, deltas: Tensor, copies: int) -> Gradients:
+    """Return a layer's gradient for each row, as the mean over that row's copies."""
+    if copies > 1:
+        deltas = deltas / copies
+    return of_layer(joined_copies(inputs, copies), joined_copies(deltas, copies))

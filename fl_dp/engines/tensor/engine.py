@@ -14,6 +14,7 @@ from torch import Tensor
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import upload
 from fl_dp.data.dataset import Dataset
+from fl_dp.engines.copies import Copier
 from fl_dp.engines.lane import Lane, StepTable, Trained, drifts_of, reported_norms, starts_of
 from fl_dp.engines.precision import full_precision
 from fl_dp.engines.running_parts import RunningParts
@@ -43,7 +44,7 @@ class TensorEngine:
 
     def __init__(self, data: Dataset, network: Any, device: str = "cpu") -> None:
         self._network, self._device = network, torch.device(device)
-        self._classes, self._groups = len(data.classes), len(data.groups)
+        self._data = data
         self._train = DeviceRows.of(data.train, self.put, self._dense_training_rows)
         self._test = DeviceRows.of(data.test, self.put, dense=False)
         self._on_gpu = self._device.type != "cpu"
@@ -80,11 +81,12 @@ class TensorEngine:
         return self.train_with_memory(lanes).models
 
     def train_with_memory(self, lanes: Sequence[Lane]) -> Trained:
-        """Take each lane's steps. Only lanes whose parts are equal step together."""
+        """Take each lane's steps. Lanes step together if their parts and augmentation are equal."""
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for index in np.argsort([-lane.schedule.steps for lane in lanes], kind="stable").tolist():
             parts = lanes[index].parts
-            groups[value_key(parts) if parts.are_set else None].append(index)
+            parts_key = value_key(parts) if parts.are_set else None
+            groups[parts_key, lanes[index].step.augmentation].append(index)
         with self._computing():
             models = [self._train_sorted([lanes[i] for i in group]) for group in groups.values()]
             places = np.argsort(np.concatenate(list(groups.values())))
@@ -95,7 +97,8 @@ class TensorEngine:
     def _train_sorted(self, lanes: list[Lane]) -> Tensor:
         """Train lanes that come longest first, and fewer at a time if memory runs out."""
         max_batch = max(batch_capacity(lane.schedule) for lane in lanes)
-        lane_bytes = self._lane_bytes(max_batch)
+        augmentation = lanes[0].step.augmentation
+        lane_bytes = self._lane_bytes(max_batch * (augmentation.copies if augmentation else 1))
         trained: list[Tensor] = []
         while lanes:
             most = 2 ** int(math.log2(max(self._memory // lane_bytes, 1)))
@@ -110,7 +113,8 @@ class TensorEngine:
         return torch.cat(trained)
 
     def _step_table(self, lanes: list[Lane]) -> StepTable:
-        return StepTable(*map(self.put, StepTable.of(lanes, self._classes, self._groups)))
+        counts = len(self._data.classes), len(self._data.groups)
+        return StepTable(*map(self.put, StepTable.of(lanes, *counts)))
 
     def _step_together(self, lanes: list[Lane], max_batch: int) -> Tensor:
         count, steps = len(lanes), np.array([lane.schedule.steps for lane in lanes])
@@ -119,7 +123,8 @@ class TensorEngine:
         stepper = self._stepper_for(table, max_batch, has_moments)
         parts = RunningParts(lanes) if lanes[0].parts.are_set else None
         # A user's code may do what a CUDA graph cannot replay.
-        with nullcontext(stepper.step) if parts else self._stepping(stepper) as step:
+        is_eager = parts or lanes[0].step.augmentation
+        with nullcontext(stepper.step) if is_eager else self._stepping(stepper) as step:
             draws = self._draws_for(lanes, stepper)
             stepper.starts[:count] = stepper.weights[:count] = starts_of(lanes)
             for buffer in (stepper.drifts, stepper.moments, stepper.beta_sums):
@@ -134,7 +139,8 @@ class TensorEngine:
                 draws.fill(number, stepper.batches[:active], stepper.noise[:active])
                 if parts:
                     parts.begin(number, active)
-                    stepper.step(active, parts)
+                if is_eager:
+                    stepper.step(active, parts, Copier.of(lanes[:active], number, self._data))
                 else:
                     step(active)
         if parts:

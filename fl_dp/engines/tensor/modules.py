@@ -11,11 +11,13 @@ from torch.nn.utils import vector_to_parameters
 
 from fl_dp.arrays import beside
 from fl_dp.data.dataset import Dataset
+from fl_dp.engines.copies import Copier
 from fl_dp.engines.lane import Lane, StepTable, reported_norms, stand_ins_of
 from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine
-from fl_dp.engines.tensor.per_example import Gradients, PerExample, slopes_of
-from fl_dp.engines.tensor.rows import Clip, plain_clip
+from fl_dp.engines.tensor.gradients import Gradients, norms_of
+from fl_dp.engines.tensor.per_example import PerExample, slopes_of
+from fl_dp.engines.tensor.rows import Clip
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
 from fl_dp.models.custom import Wrapped, seeded, tensor_scores, trainable
 from fl_dp.models.frozen import frozen_parameters, thin_copy
@@ -60,13 +62,15 @@ class ModuleEngine(TensorEngine):
         return self._clipped_sum
 
     def _clipped_sum(
-        self, weights: Tensor, batches: Tensor, table: StepTable, clip: Clip = plain_clip
+        self, weights: Tensor, batches: Tensor, table: StepTable, clip: Clip, copier: Copier | None
     ) -> Tensor:
         total, sizes = torch.zeros_like(weights), self._host.sizes
         longest = max(*sizes, 1)
-        parts = math.ceil(longest / self._most_rows)
+        copies = copier.copies if copier else 1
+        most_rows = max(self._most_rows // copies, 1)
+        parts = math.ceil(longest / most_rows)
         rows_at_once = math.ceil(longest / parts)
-        most_lanes = max(self._most_rows // longest, 1)
+        most_lanes = max(most_rows // longest, 1)
         lanes_at_once = math.ceil(len(sizes) / math.ceil(len(sizes) / most_lanes))
         # Padding adds zero. It repeats one of the lane's rows, which the module is shown anyway.
         rows = torch.where(batches < 0, beside(batches, self._host.padding_rows), batches)
@@ -75,23 +79,40 @@ class ModuleEngine(TensorEngine):
             settings = StepTable(*(column[lanes] for column in table))
             filled = max(sizes[lanes])
             for top in range(0, filled, rows_at_once):
-                part = lanes, slice(top, min(top + rows_at_once, filled))
+                end = min(top + rows_at_once, filled)
+                part = lanes, slice(top, end)
                 labels, row_weights = self._train.weighted_labels(rows[part], settings)
-                masks = self._host.masks(*part, self._trace.dropouts)
-                gradients = self._gradients(weights[lanes], rows[part], labels, masks)
-                factors = clip(_norms(gradients), row_weights, batches[part], settings, lanes)
+                of_copies = slice(top * copies, end * copies)
+                masks = self._host.masks(lanes, of_copies, self._trace.dropouts)
+                features = self._features(rows[part])
+                if copier:
+                    features = copier(features, rows[part], lanes)
+                gradients = self._gradients(weights[lanes], features, rows[part], labels, masks)
+                norms = norms_of(gradients.values())
+                factors = clip(norms, row_weights, batches[part], settings, lanes)
                 self._per_example.add(total[lanes], gradients, factors)
         return total
 
+    def _features(self, rows: Tensor) -> Tensor:
+        """Return what the module is shown of these training rows, flat."""
+        return self._train.take(self._stand_ins[rows])[..., :-1]
+
     def _gradients(
-        self, weights: Tensor, rows: Tensor, labels: Tensor, masks: Sequence[np.ndarray]
+        self,
+        weights: Tensor,
+        features: Tensor,
+        rows: Tensor,
+        labels: Tensor,
+        masks: Sequence[np.ndarray],
     ) -> dict[str, Gradients]:
-        features = self._train.take(self._stand_ins[rows])[..., :-1]
-        inputs = features.reshape(*rows.shape, *self._model.shape)
+        """Return the gradients of (lanes, batch) rows, whose `features` may have several copies."""
+        inputs = features.unflatten(-1, self._model.shape)
+        copies = inputs.shape[1] // rows.shape[1]
         on_device = [self.put(mask) if self._on_gpu else torch.from_numpy(mask) for mask in masks]
         outputs = torch.arange(self._model.outputs, device=labels.device)
         targets = labels if self._model.row_loss else self._train.targets(rows, labels, outputs)
-        return self._per_example.gradients(weights, inputs, targets, on_device)
+        targets = targets.repeat_interleave(copies, 1)
+        return self._per_example.gradients(weights, inputs, targets, on_device, copies)
 
     def scores(self, models: Tensor, *, held_out: bool) -> Tensor:
         """Score `data.test`, or else the training rows, as (models, rows, outputs)."""
@@ -119,8 +140,9 @@ class ModuleEngine(TensorEngine):
                     (generator.random((1, len(piece), *shape)) >= rate) / np.float32(1 - rate)
                     for shape, rate in self._trace.dropouts
                 ]
-                labels = self._train.labels[places]
-                norms.append(_norms(self._gradients(weights[None], places, labels, masks))[0])
+                features, labels = self._features(places), self._train.labels[places]
+                gradients = self._gradients(weights[None], features, places, labels, masks)
+                norms.append(norms_of(gradients.values())[0])
         return reported_norms(torch.cat(norms), self._train.blank[self.put(rows)])
 
 
@@ -128,7 +150,3 @@ def _cpu_bytes(module: nn.Module) -> int:
     """Choose how much memory one part of a step may take on a CPU, as a trace counts it."""
     frozen_bytes = sum(parameter.nbytes for parameter in frozen_parameters(module))
     return max(_CPU_BYTES, min(_BYTES_FOR_A_FROZEN_BYTE * frozen_bytes, _MOST_CPU_BYTES))
-
-
-def _norms(gradients: dict[str, Gradients]) -> Tensor:
-    return torch.stack([part.squared_norms() for part in gradients.values()]).sum(0).sqrt()

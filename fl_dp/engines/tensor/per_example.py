@@ -10,17 +10,16 @@ Axes are (lanes, batch, places, units), where a layer is applied at several plac
 
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
-from torch.linalg import vector_norm
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fl_dp.engines.lane import SQUARE_FLOOR
 from fl_dp.engines.tensor.frozen_layers import FrozenLayers
+from fl_dp.engines.tensor.gradients import Gradients, Materialised, joined_copies, of_layer
 from fl_dp.engines.tensor.rows import nan_where_scores_overflow
 from fl_dp.models.adapters import RowLoss
 from fl_dp.models.attention import unfused_attention
@@ -29,68 +28,6 @@ from fl_dp.models.tracing import Trace, dropout_rate
 
 Named = dict[str, Tensor]
 Slopes = Callable[[Tensor, Tensor], Tensor]  # of scores and targets, as `Loss.slope`
-
-
-def _made_finite(values: Tensor) -> Tensor:
-    """Replace NaN and infinity by finite numbers, in place unless `values` is a strided view."""
-    return values.contiguous().nan_to_num_()
-
-
-class Materialised(NamedTuple):
-    """One parameter's per-example gradients, written out in full."""
-
-    by_row: Tensor  # (lanes, batch, numbers)
-
-    def squared_norms(self) -> Tensor:
-        """Return the squared norm of each row's gradient, as (lanes, batch)."""
-        return vector_norm(self.by_row, dim=-1).square()
-
-    def sum(self, factors: Tensor) -> Tensor:
-        """Add up the rows' gradients, each times its factor. A factor of zero cancels even NaN.
-
-        This overwrites what is not finite, so take the norms first.
-        """
-        return factors[:, None] @ _made_finite(self.by_row)
-
-
-class Ghost(NamedTuple):
-    """A linear layer's per-example gradients, kept as the factors of Σ delta ⊗ input.
-
-    The sum is over a row's places. This is ghost clipping (Li et al. 2022).
-    """
-
-    inputs: Tensor
-    deltas: Tensor
-
-    def squared_norms(self) -> Tensor:
-        """Return the squared norm of each row's gradient, as (lanes, batch)."""
-        if self.inputs.shape[2] == 1:
-            of_inputs = vector_norm(self.inputs[:, :, 0], dim=-1).square()
-            of_deltas = vector_norm(self.deltas[:, :, 0], dim=-1).square()
-            # Without a bias among the inputs, their square may be the one that underflows.
-            return (of_inputs + SQUARE_FLOOR) * (of_deltas + SQUARE_FLOOR)
-        # The places' terms may nearly cancel, and a norm that came out too small would not clip.
-        inputs, deltas = self.inputs.double(), self.deltas.double()
-        return ((inputs @ inputs.mT) * (deltas @ deltas.mT)).sum((2, 3)).clamp(min=0).float()
-
-    def sum(self, factors: Tensor) -> Tensor:
-        """Add up the rows' gradients, each times its factor. A factor of zero cancels even NaN.
-
-        This overwrites what is not finite, so take the norms first.
-        """
-        deltas = _made_finite(self.deltas) * factors[..., None, None]
-        return deltas.flatten(1, 2).mT @ _made_finite(self.inputs).flatten(1, 2)
-
-
-Gradients = Materialised | Ghost
-
-
-def _of_layer(inputs: Tensor, deltas: Tensor) -> Gradients:
-    """Return a linear layer's per-example gradients, in the form that takes less work."""
-    (places, width), units = inputs.shape[2:], deltas.shape[-1]
-    if places == 1 or 2 * places * (width + units) < width * units:
-        return Ghost(inputs, deltas)
-    return Materialised((deltas.mT @ inputs).flatten(2))
 
 
 class _Product(torch.autograd.Function):
@@ -204,11 +141,12 @@ class PerExample:
         }
 
     def gradients(
-        self, weights: Tensor, rows: Tensor, targets: Tensor, masks: list[Tensor]
+        self, weights: Tensor, rows: Tensor, targets: Tensor, masks: list[Tensor], copies: int = 1
     ) -> dict[str, Gradients]:
         """Return the rows' gradients by parameter. The module may write to the `rows`.
 
-        `rows` are (lanes, batch, ...), and `masks` has the factors of each dropout.
+        `rows` are (lanes, batch, ...), and `masks` has the factors of each dropout. Each run of so
+        many `copies` counts as one row, whose gradient is the mean of theirs.
         """
         named = self.named(weights.clone())  # the module may write to its weights too
         sizes = rows.shape[:2]
@@ -236,24 +174,25 @@ class PerExample:
                 shared, copied, biases, masks, rows
             )
         slopes = nan_where_scores_overflow(self._slopes(scores.detach(), targets), scores.detach())
+        slopes /= copies
         # In PyTorch 2.9, the zeros of a parameter that is not used require a gradient themselves.
         of_leaves = map(
             Tensor.detach, torch.autograd.grad(scores, leaves, slopes, materialize_grads=True)
         )
         by_name: dict[str, Gradients] = {
-            name: Materialised(next(of_leaves).reshape(*sizes, -1)) for name in copied
+            name: _summed(joined_copies(next(of_leaves).reshape(*sizes, -1), copies))
+            for name in copied
         }
-        return by_name | dict(self._of_linear_layers(inputs, of_leaves))
+        return by_name | dict(self._of_linear_layers(inputs, of_leaves, copies))
 
     def _of_linear_layers(
-        self, inputs: dict[str, list[Tensor]], of_biases: Iterator[Tensor]
+        self, inputs: dict[str, list[Tensor]], of_biases: Iterator[Tensor], copies: int
     ) -> Iterator[tuple[str, Gradients]]:
         for name, layer in self._trace.linear_layers.items():
-            deltas = _by_place([next(of_biases) for _ in layer.outputs])
-            yield name, _of_layer(_by_place(inputs[name]), deltas)
+            deltas = _by_place([next(of_biases) for _ in layer.outputs], copies)
+            yield name, of_layer(_by_place(inputs[name], copies), deltas)
             if layer.bias:
-                summed = deltas.sum(2) if deltas.shape[2] > 1 else deltas[:, :, 0]
-                yield layer.bias, Materialised(summed)
+                yield layer.bias, _summed(deltas)
 
     def _one_row(
         self,
@@ -280,7 +219,12 @@ class PerExample:
             block += gradients[name].sum(factors).view(block.shape)
 
 
-def _by_place(calls: list[Tensor]) -> Tensor:
+def _summed(by_place: Tensor) -> Materialised:
+    """Add up the terms of each row's gradient, which are (lanes, batch, places, numbers)."""
+    return Materialised(by_place.sum(2) if by_place.shape[2] > 1 else by_place[:, :, 0])
+
+
+def _by_place(calls: list[Tensor], copies: int) -> Tensor:
     """Join the tensors of a layer's calls as (lanes, batch, places, units)."""
-    parts = [call.detach().reshape(*call.shape[:2], -1, call.shape[-1]) for call in calls]
+    parts = [joined_copies(call.detach(), copies) for call in calls]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)

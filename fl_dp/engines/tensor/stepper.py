@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from fl_dp.engines.copies import Copier
 from fl_dp.engines.lane import ADAM_BETAS, ADAM_FLOOR, ADAM_FLOOR_OF_NOISE, StepTable
 from fl_dp.engines.running_parts import RunningParts
-from fl_dp.engines.tensor.rows import clip_factors
+from fl_dp.engines.tensor.rows import Clip, clip_factors, plain_clip
 
-# From the lanes' weights, batches and `StepTable` to the sums of their rows' clipped gradients. A
-# fourth argument is a `Clip` to use in place of the usual one.
-ClippedSums = Callable[..., Tensor]
+# From the lanes' weights, batches and `StepTable` to the sums of their rows' clipped gradients.
+ClippedSums = Callable[[Tensor, Tensor, StepTable, Clip, Copier | None], Tensor]
 
 
 class Stepper:
@@ -45,17 +45,17 @@ class Stepper:
         self.steps_left = integers(capacity)  # a lane with none is left as it is
         self.batches = integers(capacity, max_batch)  # indices of rows, padded with -1
 
-    def step(self, width: int, parts: RunningParts | None = None) -> None:
+    def step(
+        self, width: int, parts: RunningParts | None = None, copier: Copier | None = None
+    ) -> None:
         """Take one step in each of the first `width` lanes, with their `parts` if they have any."""
         table = StepTable(*(column[:width].reshape(width, -1) for column in self.table))
         weights, batches = self.weights[:width], self.batches[:width]
         if batches.is_cpu:  # where no graph fixes the shapes, so most of the padding can go
             batches = batches[:, : int((batches >= 0).sum(1).max()) + 1]
 
-        if parts and parts.parts.clipping:
-            clipped_sum = self._clipped_sum(weights, batches, table, partial(_by_rule, parts))
-        else:
-            clipped_sum = self._clipped_sum(weights, batches, table)
+        clip = partial(_by_rule, parts) if parts and parts.parts.clipping else plain_clip
+        clipped_sum = self._clipped_sum(weights, batches, table, clip, copier)
         noise = parts.noise(self.noise[:width]) if parts else self.noise[:width]
         gradient = clipped_sum.addcmul(table.noise_std, noise).div_(table.batch_size)
         if parts:
