@@ -216,14 +216,16 @@ class Loader:
         """Add the inputs of curves and of encoded columns, and stretch those of rare levels."""
         job = setup.job
         knots = knots_for(setup, len(table.train), lambda: job.partition.count(table, job.nodes))
-        stretches = _stretches_rare_levels(setup)
+        stretches, is_private = _stretches_rare_levels(setup), setup.assembly.private
+        balance = getattr(job.model, "balance", False), stretches, stretches and is_private
         encoder = value_key(setup.encoder) if setup.encodes else None
-        key = table, knots, getattr(job.model, "balance", False), stretches, encoder
+        key = table, knots, balance, encoder
         if key not in self._expanded:
             data = with_embeddings(setup, with_curves(setup, table, knots, estimator), estimator)
             if stretches:
                 is_read = setup.schema.schema == "held_out"
-                data = with_stretch(data, held_out_shares(data) if is_read else data.level_shares)
+                shares = held_out_shares(data) if is_read else data.level_shares
+                data = with_stretch(data, shares, is_private)
             self._expanded[key] = data
             self._note(findings.of_table(setup, table, data))
         return self._expanded[key]

@@ -19,7 +19,7 @@ from fl_dp.federated.mechanism import PrivacyMechanism
 from fl_dp.models.additive import Additive
 
 _ASK_FOR_AN_MLP = {"model.hidden", "model.activation", "model._target_", "training.loss"}
-_EPOCHS_TO_CONVERGE, _MOST_LOCAL_EPOCHS = 160, 8  # in a run, and in a round
+_EPOCHS_TO_CONVERGE, _MOST_LOCAL_EPOCHS = 80, 4  # in a run, and in a round
 
 
 def automatic_options(tree: Tree, assignment: Tree) -> Tree:

@@ -36,6 +36,7 @@ DERIVED = {
     "training/lr": "training.lr",
     "training/peak_lr": "training.lr",
     "training/clip_norm": "privacy.clip_norm",
+    "training/strength": "algorithm.strength",
 }
 
 
