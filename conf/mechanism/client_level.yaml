@@ -1,6 +1,5 @@
 _target_: fl_dp.methods.client_level.ClientLevel
 sample_rate: 0.5
-bands: 1
 tuned:
   any:
     privacy: {clip_norm: 1}

@@ -1,2 +1,1 @@
 _target_: fl_dp.methods.dpsgd.DpSgd
-bands: 1
