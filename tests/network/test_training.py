@@ -175,7 +175,8 @@ def test_the_auc_and_the_calibration_are_stored_printed_and_drawn_with_intervals
         assert any(f"({point.low:.3f} to {point.high:.3f})" in line for line in lines)
     report = fl_dp.report("fl_dp")
     page = report.page.read_text()
-    assert f"{auc:.3f} ± {half:.3f}" in page and "Calibration on real sites" in page
+    assert f"AUC is {auc:.3f} (95% interval {auc - half:.3f} to {auc + half:.3f})" in page
+    assert "Calibration on real sites" in page
     assert "cover that noise and the chance in the rows" in page
     assert list(report.page.parent.rglob("calibration.*"))
 

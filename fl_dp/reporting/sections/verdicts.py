@@ -61,14 +61,14 @@ def topics(study: Study, options: Options) -> list[Topic]:
         defined = {metric for (_, metric), row in study.results.items() if row.estimate.count}
         return [metric for metric in dict.fromkeys(metrics) if metric in defined]
 
-    has_groups = any(metric.startswith("fairness/") for metric in study.metrics)
+    has_groups = any(cell["dataset.protected"] is not None for cell in study.cells)
     return [
         Topic("Accuracy", measured(accuracy), "The runs have no scores."),
         Topic("Calibration", measured(RATIOS), "It needs predicted risks or quantities."),
         Topic(
             "Fairness",
             measured(gaps),
-            "This task has no measure of the gap between groups."
+            "These runs have no measure of the gap between groups."
             if has_groups
             else "Name the groups to compare in dataset.protected.",
         ),
@@ -190,7 +190,8 @@ def _miscalibration(study: Study) -> str:
 
 def advice(study: Study) -> Iterator[str]:
     """Say what the study lacks for a full answer, and how to add it."""
-    private = [cell for cell in study.cells if cell.private]
+    # Real sites train nothing without DP, so there is no remedy to offer for them.
+    private = [cell for cell in study.cells if cell.private and not cell.on_real_sites]
     bases = [study.counterparts.get(cell) for cell in private]
     if unmatched := sum(base is None or base.private for base in bases):
         who = f"{plural(unmatched, 'setting')} with DP {'have' if unmatched > 1 else 'has'}"
