@@ -1,7 +1,9 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 
 
 class FlDpError(ValueError):
@@ -38,3 +40,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Summarise an error as its class's name and the first line of its message."""
     return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])[:300]
+
+
+def with_place(error: Exception) -> str:
+    """Describe an unexpected error, with its innermost line that is outside the libraries."""
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((f for f in reversed(frames) if "site-packages" not in f.filename), frames[-1])
+    return f"{error!r}, in {frame.name} at {Path(frame.filename).name}:{frame.lineno}"

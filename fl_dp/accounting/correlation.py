@@ -175,16 +175,22 @@ def _lower_triangle(correlation: Correlation, method: str, steps: int, least_lag
     from scipy import sparse
 
     by_step = [getattr(correlation, method)(step) for step in range(steps)]
+
+    def refusal(step: int) -> FlDpError:
+        return FlDpError(
+            f"{type(correlation).__name__}.{method}({step}) returned {by_step[step]}. Return a "
+            f"dict of finite weights, for steps from 0 that are below {step + 1 - least_lag}."
+        )
+
+    for step, weights in enumerate(by_step):
+        if not isinstance(weights, Mapping):
+            raise refusal(step)
     rows = np.repeat(np.arange(steps), [len(weights) for weights in by_step])
     columns = np.array([source for weights in by_step for source in weights], float)
     values = np.array([value for weights in by_step for value in weights.values()], np.float32)
     sound = (columns >= 0) & (columns <= rows - least_lag) & (columns % 1 == 0)
     if (faulty := rows[~(sound & np.isfinite(values))]).size:
-        step = int(faulty[0])
-        raise FlDpError(
-            f"{type(correlation).__name__}.{method}({step}) returned {by_step[step]}. Give finite "
-            f"weights, to steps from 0 that are below {step + 1 - least_lag}."
-        )
+        raise refusal(int(faulty[0]))
     places = rows.astype(np.int32), columns.astype(np.int32)
     matrix = sparse.csc_array((values.astype(float), places), shape=(steps, steps))
     matrix.eliminate_zeros()

@@ -6,6 +6,7 @@ from typing import Any
 
 from fl_dp.federated.assembly import Assembly, check_fit, put_together
 from fl_dp.federated.job_settings import JobSettings
+from fl_dp.federated.plugin_checks import check_plugins
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Job(JobSettings):
     @cached_property
     def assembly(self) -> Assembly:
         """The job's parts and budget. Asking for it refuses settings that cannot go together."""
+        check_plugins(self, self._unchecked_assembly.parts)
         check_fit(self, self._unchecked_assembly)
         return self._unchecked_assembly
 

@@ -19,6 +19,7 @@ from fl_dp.arrays import Array, beside
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import ClientStep
 from fl_dp.engines.step_parts import ClientOptimizer, ClipRule, StepNoise, StepParts
+from fl_dp.errors import FlDpError
 from fl_dp.federated.round import Memory, Round
 from fl_dp.federated.statistics import Controller
 from fl_dp.gate.client import ClientPlan
@@ -227,6 +228,11 @@ class Parts:
     clip_rule: ClipRule | None = None
     client_optimizer: ClientOptimizer | None = None
     step_noise: StepNoise | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("postprocessors", "controllers"):
+            if not isinstance(getattr(self, name), Sequence):
+                raise FlDpError(f"parts.{name} must be a tuple, as in `(*parts.{name}, self)`.")
 
     @property
     def of_a_step(self) -> StepParts:

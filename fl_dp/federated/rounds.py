@@ -3,11 +3,9 @@
 A job that fails keeps the state of its last whole round, and the others go on.
 """
 
-import traceback
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,7 +13,7 @@ import numpy as np
 from fl_dp.arrays import fetch
 from fl_dp.engines.chunks import chunk_size, train_in_chunks
 from fl_dp.engines.lane import Engine, Lane, Trained, train_with_memory
-from fl_dp.errors import FallbackWarning, FlDpError, first_line
+from fl_dp.errors import FallbackWarning, FlDpError, first_line, with_place
 from fl_dp.federated.audit import Audit
 from fl_dp.federated.backend import Broadcast, Traffic
 from fl_dp.federated.parts import Summing
@@ -83,15 +81,8 @@ def _each(runs: Iterable[Run], action: Callable[[Run], T]) -> dict[Run, T]:
 
 
 def _fail(run: Run, error: Exception) -> None:
-    cause = str(error) if isinstance(error, ArithmeticError | FlDpError) else _with_place(error)
+    cause = str(error) if isinstance(error, ArithmeticError | FlDpError) else with_place(error)
     run.failure = f"round {run.rounds_done + 1}: {cause}"
-
-
-def _with_place(error: Exception) -> str:
-    """An unexpected error, with the innermost line outside the libraries that it came through."""
-    frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if "site-packages" not in f.filename), frames[-1])
-    return f"{error!r}, in {frame.name} at {Path(frame.filename).name}:{frame.lineno}"
 
 
 def _in_chunks(runs: list[Run]) -> Iterator[list[Run]]:
@@ -245,6 +236,9 @@ def _close(
         metrics["local/accuracy_mean"] = scorer.mean_accuracy(arrays["local"])
     if "audit" in arrays:
         metrics |= run.job.audit.results(run.target, *arrays["audit"])
+    for name, value in metrics.items():
+        if np.ndim(value):
+            raise FlDpError(f"the metric {name!r} has the shape {np.shape(value)}; log one number")
     metrics = {name: float(value) for name, value in metrics.items()}
     for member, state in zip(run.members, states, strict=True):
         member.advance(state, metrics)

@@ -230,7 +230,13 @@ class SimulatedClients:
             models = self._postprocessed(name, postprocessor, models, round)
         message_bytes: float = BYTES_IN_A_NUMBER * self.plan.weights
         if postprocessor and round.participants:  # the last one makes the message
-            message_bytes = float(np.mean(fetch(postprocessor.bytes(models, round))))
+            sizes = fetch(postprocessor.bytes(models, round))
+            if np.size(sizes) not in (1, len(models)):
+                raise FlDpError(
+                    f"{type(postprocessor).__name__}.bytes returned {np.shape(sizes)}, and not one "
+                    "number or (participants,)"
+                )
+            message_bytes = float(np.mean(sizes))
         self._count_training(broadcast, message_bytes)
         # The gate knows that noise was drawn, but not that it was added. Comparing the models waits
         # for the device, so only the first round does it.

@@ -17,7 +17,7 @@ from fl_dp.arrays import fetch
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.lane import Engine
 from fl_dp.engines.select import Placement, make_engine, placements
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FlDpError, with_place
 from fl_dp.federated import rounds
 from fl_dp.federated.run import Models, Run
 from fl_dp.federated.scoring import Scorer
@@ -133,7 +133,7 @@ class _Session:
                         run.move_to(engines[run.data])
                 except Exception as error:  # a user's part may raise anything
                     explained = isinstance(error, FlDpError)
-                    self._broken[recorder] = str(error) if explained else repr(error)
+                    self._broken[recorder] = str(error) if explained else with_place(error)
                 else:
                     self._runs[recorder] = run
                     by_engine[run.engine].append(run)
