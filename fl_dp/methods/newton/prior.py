@@ -53,10 +53,9 @@ class Prior:
         squares = variances * np.bincount(self._parts, (estimate @ solved) ** 2)
         determined = variances * np.bincount(self._parts, (self._sources * solved).sum(axis=0))
         self._of_parts = _updated(self._of_parts, squares, determined, _TRUST_IN_KIND)
-        by_kind = (
-            np.bincount(self._kinds, each, len(_FIRST_STDS)) for each in (squares, determined)
-        )
-        self._of_kinds = _updated(self._of_kinds, *by_kind, trust=_TRUST_IN_GUESS)
+        squares = np.bincount(self._kinds, squares, len(_FIRST_STDS))
+        determined = np.bincount(self._kinds, determined, len(_FIRST_STDS))
+        self._of_kinds = _updated(self._of_kinds, squares, determined, _TRUST_IN_GUESS)
         self._covariance = self._current_covariance()
 
     def shrunk(self, estimate: np.ndarray, error: np.ndarray) -> np.ndarray:

@@ -97,7 +97,8 @@ def whiten(ask: AskAll, design: Design, family: Family) -> Whitening:
 
     length = math.sqrt(1.5 * variances.sum() + 2) if marginals.noise else NO_LIMIT
     answer = ask(SecondMoment(), {**arrays(), "length": np.array([length])}, SECOND_MOMENT_SHARE)
-    measured, noise = (each * length**2 / answer.units for each in answer[:2])
+    unit = length**2 / answer.units
+    measured, noise = answer.total * unit, answer.noise * unit
     rotation, moment = _decorrelated(symmetric(measured, count), variances, noise)
     to_plain[:, :count] = of_ordinary @ rotation
     return Whitening(
