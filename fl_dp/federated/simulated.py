@@ -9,6 +9,7 @@ import numpy as np
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.arrays import Array, beside, cast, fetch
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.encoding.sparse import SparseRows
 from fl_dp.engines.lane import Engine, Lane, Trained, train_with_memory
 from fl_dp.engines.step_parts import CLIENT_OPTIMIZER, CLIP_RULE, Memory, StepParts, require_like
 from fl_dp.errors import FlDpError
@@ -95,7 +96,7 @@ class SimulatedClients:
             clients=counts,
             classes=outputs,
             weights=len(self.architecture.order()),
-            squared_norm=_squared_norm(job, source),
+            squared_norm=_squared_norm(job, source, dealt),
             planted={i: count_units(indices, people) - counts[i] for i, indices in enumerate(rows)},
             budgets=budgets_by_client(job, source),
         )
@@ -330,13 +331,19 @@ class SimulatedClients:
         self._traffic.bytes += senders * exchanges * both_ways
 
 
-def _squared_norm(job: Job, source: Dataset) -> float:
+def _squared_norm(job: Job, source: Dataset, dealt: list[np.ndarray]) -> float:
     """Return a rough squared norm of a row with its bias input, from which a safe rate follows.
 
     A level that is rare overall may be in all of one client's rows. Unless that client's gradients
-    are clipped, the rate must allow for the level's stretch, or its steps would diverge.
+    are clipped, the rate must allow for the level's stretch, or its steps would diverge. Only a job
+    without DP may read the rows to see how far.
     """
     squared_norm = 1 + (source.encoding.squared_norm or source.width)
     if source.stretch is None or job.assembly.clips:
         return squared_norm
-    return squared_norm + float(source.stretch.max()) ** 2
+    if job.assembly.private:
+        return squared_norm + float(source.stretch.max()) ** 2
+    features = source.train.features
+    values = features.values if isinstance(features, SparseRows) else features
+    of_rows = 1 + np.einsum("ij,ij->i", values, values)
+    return max(squared_norm, *(float(of_rows[rows].mean()) for rows in dealt if len(rows)))

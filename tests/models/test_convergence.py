@@ -62,14 +62,15 @@ def test_at_epsilon_1_balance_takes_most_of_the_error_off_a_rare_grave_level(pat
 
 
 def test_a_level_that_is_one_small_clients_own_does_not_make_it_diverge():
-    generator, rows = np.random.default_rng(1), 8000
+    generator, rows = np.random.default_rng(1), 30_000
     site = generator.choice(["a", "b", "c", "d", "e"], rows, p=[0.3, 0.3, 0.2, 0.185, 0.015])
     table = pd.DataFrame({"site": site, "x": generator.normal(size=rows).round(2)})
-    table["scanner"] = np.where(site == "e", "old", "new")
+    for device in ("scanner", "scales", "cuff", "assay", "probe", "pump"):
+        table[device] = np.where(site == "e", "old", "new")
     table["y"] = table["x"] + 2 * (site == "e") + generator.normal(size=rows)
     table.to_csv("rows.csv", index=False)
     by_site = "partition=column", "partition.column=site", "dataset.task=regression"
-    run = fl_dp.run(TABLE, *by_site, "epsilon=inf", "training.local_epochs=1")
+    run = fl_dp.run(TABLE, *by_site, "epsilon=inf")
     assert run["mse"].item() == pytest.approx(1, abs=0.1)
 
 
