@@ -159,7 +159,7 @@ def _least_epsilon(
         by_rdp = library.rdp.RdpAccountant(_ORDERS, relation)
         coarse = library.pld.PLDAccountant(relation, _COARSE_GRID)
         has_rdp = by_rdp.supports(event)
-        # Under REPLACE_ONE, PLD would double a sensitivity that the gate has already doubled.
+        # Under REPLACE_ONE, PLD would double a sensitivity that is already a replaced row's.
         has_pld = coarse.supports(event) and name != "REPLACE_ONE"
         if not (has_rdp or has_pld):
             continue

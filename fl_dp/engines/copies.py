@@ -8,7 +8,9 @@ rests on those numbers, so they need no cryptographic generator.
 
 import math
 import random
+import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +22,7 @@ from fl_dp.arrays import beside
 from fl_dp.data.dataset import Dataset
 from fl_dp.engines.augmentation import Augment, Augmentation
 from fl_dp.engines.lane import Lane
-from fl_dp.errors import FlDpError, first_line
+from fl_dp.errors import FallbackWarning, FlDpError, first_line
 from fl_dp.models.interface import shape_of
 from fl_dp.models.rows_apart import restoring_rng, why_vmap_failed
 
@@ -60,6 +62,26 @@ def _augmented(augment: Augment, rows: Tensor, seeds: Tensor) -> Tensor:
         return augment(row, uniform)
 
     return vmap(of_row)(rows, seeds).detach().float()
+
+
+def _augmented_or_plain(augment: Augment, rows: Tensor, seeds: Tensor) -> Tensor:
+    """Return one copy of each row, which is the row itself where the function raises an error."""
+    try:
+        return _augmented(augment, rows.clone(), seeds)
+    except torch.OutOfMemoryError:  # which the engine answers with fewer lanes
+        raise
+    except Exception as error:  # to stop here would tell that there is such a row
+        message = (
+            f"training.augment={augment.name} fails for some rows ({type(error).__name__}), "
+            "which stay as they are."
+        )
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+    copies = rows.clone()
+    for place in range(len(rows)):
+        alone = slice(place, place + 1)
+        with suppress(Exception):
+            copies[alone] = _augmented(augment, rows[alone].clone(), seeds[alone])
+    return copies
 
 
 def row_shape(data: Dataset) -> tuple[int, ...]:
@@ -102,8 +124,8 @@ class Copier:
         seeds = _split_mix(self.seeds[lanes, None, None], rows[..., None] * self.copies + numbers)
         repeated, width = features.repeat_interleave(self.copies, 1), math.prod(self.shape)
         plain = repeated[..., :width]
-        shaped = plain.reshape(-1, *self.shape).clone()
-        copies = _augmented(self.augmentation.augment, shaped, seeds.flatten()).reshape(plain.shape)
+        augment, shaped = self.augmentation.augment, plain.reshape(-1, *self.shape)
+        copies = _augmented_or_plain(augment, shaped, seeds.flatten()).reshape(plain.shape)
         is_real = (rows < self.first_canary).repeat_interleave(self.copies, 1)
         plain.copy_(torch.where(is_real[..., None], copies, plain))
         return repeated

@@ -170,7 +170,9 @@ class Lane:
     @property
     def draws(self) -> Hashable:
         """A key that is equal for lanes that see the same batches and the same unit noise."""
-        return self.streams, self.secret, self.schedule.sampling, self.rows.tobytes()
+        cycle = self.schedule.cycle
+        first_group = self.steps_before % cycle.groups if cycle else 0
+        return self.streams, self.secret, self.schedule.sampling, first_group, self.rows.tobytes()
 
     @property
     def settings(self) -> Hashable:

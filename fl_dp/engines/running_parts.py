@@ -5,7 +5,9 @@ another row, and its memory can change only in the calls that are given noisy va
 """
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,7 @@ from fl_dp.engines.step_parts import (
     Step,
     require_like,
 )
-from fl_dp.errors import FlDpError, first_line
+from fl_dp.errors import FallbackWarning, FlDpError, first_line
 
 COUNTS_STREAM = "engines/counts of a clip rule"  # which must not be the stream of any query
 
@@ -54,13 +56,18 @@ class RunningParts:
         ]
         columns = beside(self._like, np.array(settings, np.float32)).T
         self._first_step = Step(beside(self._like, steps_before), *columns)
+        self._counts_shape = self._try_rule() if self.parts.clipping else ()
         self._count_noise = self._draw_count_noise() if self.parts.has_counts else None
+
+    def _try_rule(self) -> tuple[int, ...]:
+        """Return the shape of the counts for a norm of 0. Only here can the rule stop the run."""
+        self._step = self._first_step
+        no_norms = self._like.new_zeros(len(self._lanes), 1)
+        return tuple(self._by_row(no_norms, slice(None))[1].shape[2:])
 
     def _draw_count_noise(self) -> Tensor:
         """Draw the noise of all the round's counts, as (lanes, steps, *the counts' shape)."""
-        self._step = self._first_step
-        no_norms = self._like.new_zeros(len(self._lanes), 1)
-        shape = self._by_row(no_norms, slice(None))[1].shape[2:]
+        shape = self._counts_shape
         noise = np.zeros((len(self._lanes), self._lanes[0].schedule.steps, *shape), np.float32)
         for of_lane, lane in zip(noise, self._lanes, strict=True):
             std, steps = lane.schedule.noise_multiplier, lane.schedule.steps
@@ -84,7 +91,7 @@ class RunningParts:
         A weight that is negative or NaN becomes 0, as does a count that is not finite.
         """
         counted = counted & norms.isfinite()
-        weights, counts = self._by_row(torch.where(counted, norms, 0.0), lanes)
+        weights, counts = self._by_row_or_zero(torch.where(counted, norms, 0.0), lanes)
         if self._count_noise is not None:
             flat = counts.reshape(*norms.shape, -1)
             lengths = flat.square().sum(-1, keepdim=True).sqrt()
@@ -92,6 +99,24 @@ class RunningParts:
             clipped = torch.where(adds, flat / lengths.clamp(min=1), 0.0)
             self._counts[lanes] += clipped.sum(1).reshape(self._counts[lanes].shape)
         return torch.where(weights > 0, weights, 0.0)
+
+    def _by_row_or_zero(self, norms: Tensor, lanes: slice) -> tuple[Tensor, Tensor]:
+        """Do as `_by_row`, but give zeros to each row for which the rule raises an error."""
+        try:
+            return self._by_row(norms, lanes)
+        except Exception as error:  # to stop here would tell that there is such a row
+            name, kind = type(self.parts.clipping).__name__, type(error).__name__
+            message = f"{name} fails for some rows ({kind}), which add 0."
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+        weights = torch.zeros_like(norms)
+        counts = norms.new_zeros(*norms.shape, *self._counts_shape)
+        first_lane = lanes.start or 0
+        for lane, row in np.ndindex(*norms.shape):
+            alone = slice(first_lane + lane, first_lane + lane + 1)
+            with suppress(Exception):
+                weight, count = self._by_row(norms[lane, row].reshape(1, 1), alone)
+                weights[lane, row], counts[lane, row] = weight[0, 0], count[0, 0]
+        return weights, counts
 
     def _by_row(self, norms: Tensor, lanes: slice) -> tuple[Tensor, Tensor]:
         """Return each row's weight and its part of the counts, as the rule gives them."""
@@ -111,7 +136,7 @@ class RunningParts:
         step = Step(*(column[lanes].clone() for column in self._step))
         memory = self._memory[CLIP_RULE].items()
         of_lanes = {name: array[: len(self._step.lr)][lanes].clone() for name, array in memory}
-        return _mapped(rule, vmap(of_row, (0, None, None)), norms, step, of_lanes)
+        return _mapped(rule, vmap(of_row, (0, None, None)), norms.clone(), step, of_lanes)
 
     def noise(self, fresh: Tensor) -> Tensor:
         """Return the step's unit noise, given independent standard normals of (lanes, weights)."""

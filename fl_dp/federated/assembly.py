@@ -315,6 +315,8 @@ def _check_noise(job: JobSettings, assembly: Assembly) -> None:
     unprotected, parts = assembly.view.unprotected, assembly.parts
     if not assembly.private:
         return
+    if assembly.clips:
+        job.mechanism.require_zero_out()
     if unprotected.solver or unprotected.row_release:
         raise FlDpError(
             f"{type(job.algorithm).__name__} sets a solver or a row release, which would read rows "
@@ -336,6 +338,11 @@ def _check_correlation(job: JobSettings, assembly: Assembly) -> None:
             f"{type(assembly.parts.participation).__name__} could leave out steps, and correlated "
             "noise needs them all. Use algorithm.participation, which is planned before training."
         )
+    require_no_dropouts(job)
+
+
+def require_no_dropouts(job: JobSettings) -> None:
+    """Refuse a trust that allows for dropouts, in a job whose noise is correlated."""
     dropouts = getattr(job.trust, "dropouts", 0)
     advice = "correlated noise needs each client's share in every step; use 0."
     require(not dropouts, "trust.dropouts", dropouts, advice)

@@ -9,6 +9,7 @@ from fl_dp.accounting.correlation import Correlation
 from fl_dp.accounting.costs import Cost, Unprotected
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.data.partitions import Partition
+from fl_dp.errors import FlDpError
 from fl_dp.federated.algorithm import Algorithm
 from fl_dp.federated.parts import Parts
 from fl_dp.federated.statistics import Controller
@@ -71,6 +72,15 @@ class PrivacyMechanism:
         if not self.sums_clients:
             need = Need.TRUSTED_SERVER if at_server else Need.SUM_OF_CLIENTS
             yield Requirement("mechanism", name_of(self), [need])
+
+    def require_zero_out(self) -> None:
+        """Refuse a claim about replaced units where fl_dp scales the noise to the clip norm."""
+        if self.neighbours == "replace":
+            raise FlDpError(
+                f'{type(self).__name__} has `neighbours = "replace"`, but its clipped sums get the '
+                "noise for a blanked row or client, and a replaced one moves them twice as far. "
+                "Leave `neighbours` unset, and state a cost that holds for blanked ones."
+            )
 
     def check(self, job: JobView) -> None:
         """Refuse a job for which the guarantee would not hold, where `needs` cannot say it."""

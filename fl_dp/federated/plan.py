@@ -20,7 +20,7 @@ from fl_dp.engines.correlated_steps import CorrelatedSteps
 from fl_dp.engines.recurrence import recurrence_of
 from fl_dp.errors import FlDpError
 from fl_dp.federated import recalibration
-from fl_dp.federated.assembly import Assembly
+from fl_dp.federated.assembly import Assembly, require_no_dropouts
 from fl_dp.federated.automatic import CLIP_NORM, RATE, NoiseProfile
 from fl_dp.federated.job import Job
 from fl_dp.federated.parts import Parts, WeightedMean
@@ -354,9 +354,11 @@ def _check_cost(job: Job, training: Entry) -> None:
     of_replaced = any(term.relation == "REPLACE_ONE" for term in training.stated)
     if of_replaced and job.mechanism.neighbours != "replace":
         raise FlDpError(
-            f'{name} has an event that holds only for replaced rows; set `neighbours = "replace"`.'
+            f"{name} has an event that holds only for replaced rows. State one for blanked rows. "
+            'Or, if you state a replaced row\'s sensitivity yourself, set `neighbours = "replace"`.'
         )
-    if training.cycle:
+    if training.cycle and assembly.private:
+        require_no_dropouts(job)
         recurrence_of(training.cycle.correlation, training.cycle.steps)  # which may need too much
 
 

@@ -62,6 +62,7 @@ class ClientLevel(WithBands):
         require(weighting == "equal", "algorithm.weighting", weighting, f"{advice}; use equal.")
         advice = "local models are outside the guarantee of mechanism=client_level."
         require(not job.local_metrics, "local_metrics", "true", advice)
+        self.require_zero_out()
 
     def cost(self, job: JobView, schedule: Schedule, classes: int) -> Cost:
         """One noisy sum a round, over a sample of the clients."""
@@ -69,7 +70,7 @@ class ClientLevel(WithBands):
 
     def protect(self, parts: Parts, job: JobView) -> Parts:
         """The server samples the clients, and clips and noises their updates."""
-        aggregator = NoisyMean(self.sample_rate, job.budget)
+        aggregator = NoisyMean(job.budget)
         return replace(parts, participation=Poisson(), aggregator=aggregator)
 
 
@@ -87,7 +88,6 @@ class Poisson(Participation):
 class NoisyMean(Summing):
     """The noisy sum of the clipped updates, over the expected number of participants."""
 
-    sample_rate: float
     privacy: Privacy
 
     @property
@@ -100,7 +100,8 @@ class NoisyMean(Summing):
 
     def add_up(self, chunks: Iterable[Array], round: Round, memory: Memory) -> tuple[Array, Memory]:
         """The updates are summed in units of the clip norm, so each has a norm of at most 1."""
-        xp, expected = namespace(round.weights), self.sample_rate * len(round.scheduled)
+        xp, private = namespace(round.weights), round.private_sum()
+        expected = private.entry.sample_rate * len(round.scheduled)
         if self.privacy.noiseless:
             return sum(updates.sum(axis=0) for updates in chunks) / expected, memory
         clip_norm = memory["clip norm"] if self._adapts else self.privacy.clip_norm
@@ -113,7 +114,6 @@ class NoisyMean(Summing):
             norms_by_chunk.append(norms := xp.sqrt((updates**2).sum(axis=1)))
             lengths = norms + AUTOMATIC_FLOOR if automatic else norms.clip(min=clip_norm)
             clipped_sum = clipped_sum + (1 / lengths) @ updates
-        private = round.private_sum()
         share = adaptive_clipping.SHARE if self._adapts else 0.0
         total = clip_norm * private.release(clipped_sum, 1.0, 1 - share, "server")
         if self._adapts:

@@ -14,7 +14,7 @@ from fl_dp.data.encoding.features import Block, Encoding
 from fl_dp.engines.augmentation import Augment, Augmentation, crop_flip
 from fl_dp.engines.copies import Copier, require_usable
 from fl_dp.engines.draws import batch_of
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FallbackWarning, FlDpError
 from fl_dp.extend import DpSgd, SecureSum
 from fl_dp.federated.training import Training
 from fl_dp.models.custom import Custom
@@ -115,6 +115,17 @@ def copies_of(function, rows, step=0, client=0):
 @pytest.mark.parametrize("function", [crop_flip, noise, centred])
 def test_a_rows_copies_do_not_depend_on_the_rest_of_its_batch(function):
     np.testing.assert_array_equal(copies_of(function, [3, 7, 9])[1], copies_of(function, [7])[0])
+
+
+def test_a_row_for_which_the_function_fails_stays_as_it_is():
+    def doubled(row, uniform):
+        is_negative = row.flatten()[0] < 0
+        return row.mul_(2) * torch.ones(1)[is_negative.long()]
+
+    rows = IMAGES.train.features[:12]
+    with pytest.warns(FallbackWarning, match="fails for some rows"):
+        copies = copies_of(doubled, list(range(12)))
+    np.testing.assert_array_equal(copies[:, 3], np.where(rows[:, :1] < 0, rows, 2 * rows))
 
 
 def test_the_numbers_are_fresh_for_each_call_copy_row_step_and_client():

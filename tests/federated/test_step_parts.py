@@ -17,7 +17,7 @@ from fl_dp.engines.paths import mixed_module
 from fl_dp.engines.running_parts import COUNTS_STREAM
 from fl_dp.engines.select import Placement, Request, make_engine
 from fl_dp.engines.step_parts import CLIP_RULE, StepParts
-from fl_dp.errors import FlDpError
+from fl_dp.errors import FallbackWarning, FlDpError
 from fl_dp.extend import (
     Algorithm,
     ClientLevel,
@@ -230,6 +230,30 @@ def test_a_rule_that_looks_at_the_whole_batch_sees_one_row():
     assert memory["counts"] == pytest.approx(sum(kept["counts"] for _, kept in alone))
 
 
+def looked_up(norm, memory):
+    place = norm.div_(1.5).long()  # in place, which the other rows' second try must not see
+    return torch.tensor([0.5])[place] * norm.mul_(1.5)  # which fails from a norm of 1.5
+
+
+def zero_beyond(norm, memory):
+    return 0.5 * norm * (norm < 1.5)
+
+
+@pytest.mark.parametrize("engine", ["tensor", "opacus"])
+@pytest.mark.parametrize("failing", ["weigh", "tally"])
+def test_a_row_for_which_a_rule_fails_adds_zero_and_stops_nothing(failing, engine):
+    sound = Rule(zero_beyond, zero_beyond)
+    with pytest.warns(FallbackWarning, match="fails for some rows") as warned:
+        found = trained(
+            DATA, job(mechanism=replace(sound, **{failing: looked_up})), on=(engine, "cpu")
+        )
+    expected = trained(DATA, job(mechanism=sound), on=(engine, "cpu"))
+    assert not found.failure and "index" not in str(warned[0].message)
+    np.testing.assert_allclose(found.state.weights, expected.state.weights, atol=1e-5)
+    counts = (run.state.memory[CLIP_RULE]["counts"] for run in (found, expected))
+    np.testing.assert_allclose(*counts, atol=1e-5)
+
+
 def test_what_a_rule_writes_to_its_memory_beside_a_row_is_lost():
     def weigh(norm, memory):
         memory["other"] += 1
@@ -309,7 +333,6 @@ def test_under_a_secure_sum_the_clients_are_one_client_with_all_their_noise():
     [
         ({"mechanism": replace(ADAPT, count_share=1.0)}, "`count_share` above 0 and below 1"),
         ({"mechanism": replace(ADAPT, bands=4)}, "independent from step to step"),
-        ({"mechanism": replace(ADAPT, bands=4)}, "independent from step to step"),
         (
             {"mechanism": ADAPT, "privacy": replace(budget(), clipping="automatic")},
             "weights the rows in its place",
@@ -343,6 +366,14 @@ class Returning(Counting):
         return self.result(gradient, memory)
 
 
+class Branching(DpSgd, ClipRule):
+    def protect(self, parts, job):
+        return replace(parts, clip_rule=self)
+
+    def weight(self, norm, step, memory):
+        return 1 if norm > 1 else 2
+
+
 @dataclass(frozen=True)
 class Forgetful(TopK):
     def apply(self, models, round, memory):
@@ -353,6 +384,7 @@ class Forgetful(TopK):
     ("changes", "message"),
     [
         ({"mechanism": Rule(lambda norm, memory: 1 if norm > 1 else 2)}, "such as torch.where"),
+        ({"mechanism": Branching()}, "such as torch.where"),
         ({"mechanism": Rule(lambda norm, memory: np.exp(norm))}, "such as torch.where"),
         ({"mechanism": Rule(lambda norm, memory: norm[None])}, "(1,), and not one number"),
         ({"algorithm": Returning("size", lambda g, memory: g)}, "a direction of (weights,)"),

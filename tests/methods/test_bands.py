@@ -199,6 +199,25 @@ def test_jobs_give_in_one_pack_what_the_reference_gives_for_each():
     assert run.clients[0].ledger.training.cycle.steps == 4 * 7
 
 
+def test_a_job_keeps_its_own_turn_of_the_groups_beside_one_that_is_further_on():
+    settings = {"mechanism": BANDS, "training": steps_a_round(4), "nodes": 2}
+    every_round = job(rounds=3, **settings)
+    every_other = job(rounds=6, algorithm=Algorithm("size", participation=0.5), **settings)
+    _, packed = trained(DATA, every_round, every_other, on=TENSOR)
+    alone = trained(DATA, every_other, on=TENSOR)
+    np.testing.assert_allclose(packed.state.weights, alone.state.weights, atol=1e-6)
+
+
+def test_the_server_divides_by_the_expected_size_of_a_group():
+    class ByTree(ClientLevel):
+        correlation = Tree()
+
+    changes = BY_CLIENTS | {"mechanism": ByTree(0.3)}  # which makes four groups of 24 clients
+    run, moves = moves_by_round(job(rounds=2, **changes), ("lanes", "cpu"))
+    sigma = run.clients[0].ledger.training.noise_multiplier
+    assert moves[0].std() == pytest.approx(sigma * 24**0.5 / 6, rel=0.02)
+
+
 @pytest.mark.parametrize("mechanism", [BANDS, DpFtrl()])
 def test_training_fills_what_the_statistics_leave(mechanism):
     settings = job(mechanism=mechanism, privacy=budget(1.0, accountant="pld"), calibration="auto")
@@ -289,6 +308,19 @@ class OfReplaced(DpSgd):
         return WholeRun(event, SampledGaussian(schedule.sample_rate, schedule.steps))
 
 
+class ReplacedRows(OfReplaced):
+    neighbours = "replace"
+
+
+class ReplacedClients(ClientLevel):
+    neighbours = "replace"
+
+
+class StatedBands(ClientLevel):
+    def cost(self, job, schedule, classes):
+        return Correlated(Banded(2), self.sample_rate)
+
+
 class Forgetless(DpSgd):
     correlation = Distant()
 
@@ -308,6 +340,16 @@ class Forgetless(DpSgd):
         (
             lambda: {"mechanism": OfReplaced(), "privacy": FIXED, "nodes": 1},
             "only for replaced rows",
+        ),
+        (lambda: {"mechanism": ReplacedRows(), "privacy": FIXED}, "twice as far"),
+        (lambda: BY_CLIENTS | {"mechanism": ReplacedClients(0.5)}, "twice as far"),
+        (
+            lambda: (
+                BY_CLIENTS
+                | {"mechanism": StatedBands(0.5)}
+                | {"trust": SecureSum(steps=9, colluders=1, dropouts=1)}
+            ),
+            "trust.dropouts=1",
         ),
         (lambda: {"mechanism": Forgetless(), "rounds": 100}, "300 earlier vectors"),
     ],

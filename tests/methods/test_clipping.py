@@ -59,7 +59,7 @@ def test_automatic_clipping_reaches_the_lanes_with_a_clip_norm_of_one():
 def server_round(clipping, updates, sigma, number=1):
     ledger = Ledger((Entry(1.0, 1, sigma, 1e-5, "rdp", (1.0,), rounds=(number,)),))
     clients = [ClientPlan(i, 1, Schedule(1, 1.0, 1), ledger) for i in range(len(updates))]
-    mean = NoisyMean(1.0, replace(budget(clip_norm=2.0), clipping=clipping, clip_quantile=0.5))
+    mean = NoisyMean(replace(budget(clip_norm=2.0), clipping=clipping, clip_quantile=0.5))
     noise_of = Gate(ledger, 0, "add_remove").private_sum
     round = Round(number, 1, 0, updates[0], clients, noise_of=noise_of)
     return mean.update(updates, round, mean.init(None))
