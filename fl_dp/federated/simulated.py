@@ -334,15 +334,18 @@ class SimulatedClients:
 def _squared_norm(job: Job, source: Dataset, dealt: list[np.ndarray]) -> float:
     """Return a rough squared norm of a row with its bias input, from which a safe rate follows.
 
-    A level that is rare overall may be in all of one client's rows. Unless that client's gradients
-    are clipped, the rate must allow for the level's stretch, or its steps would diverge. Only a job
-    without DP may read the rows to see how far.
+    A value that is extreme overall, or a rare level that is stretched, may be in all the rows of
+    one client. Unless its gradients are clipped, or it takes only one epoch between averages, the
+    rate must allow for that, or its steps would diverge. Only a job without DP may read the rows
+    to see how far.
     """
     squared_norm = 1 + (source.encoding.squared_norm or source.width)
-    if source.stretch is None or job.assembly.clips:
+    training = job.training
+    one_epoch = job.algorithm.aggregates and training.local_epochs == 1 and not training.local_steps
+    if job.assembly.clips or (one_epoch and source.stretch is None):
         return squared_norm
     if job.assembly.private:
-        return squared_norm + float(source.stretch.max()) ** 2
+        return squared_norm + (0 if source.stretch is None else float(source.stretch.max()) ** 2)
     features = source.train.features
     values = features.values if isinstance(features, SparseRows) else features
     of_rows = 1 + np.einsum("ij,ij->i", values, values)

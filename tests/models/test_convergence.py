@@ -102,3 +102,16 @@ def test_under_noise_a_curve_keeps_a_sharp_bend_over_small_whole_numbers():
 def test_only_plain_training_at_the_default_rate_takes_further_epochs(line, epochs):
     (setup,) = plan_sweep(Composer.standalone(), axes_from((TABLE, *line.split()), {}, sweeps=True))
     assert setup.job.training.local_epochs == epochs
+
+
+@pytest.mark.parametrize("method", ["algorithm=local", "training.local_epochs=4 rounds=4"])
+def test_a_client_whose_rows_all_have_an_extreme_value_does_not_diverge(method):
+    generator = np.random.default_rng(0)
+    site = np.repeat(np.arange(20), 100)
+    inputs = generator.normal(size=(2000, 3)) + 30 * (site == 0)[:, None]
+    table = pd.DataFrame(inputs, columns=["a", "b", "c"]).assign(site=site.astype(str))
+    table["y"] = generator.normal(size=2000)
+    study = "dataset.target=y dataset.task=regression partition=column partition.column=site"
+    study += f" dataset.differs=[a,b,c] model=logistic epsilon=inf {method}"
+    results = fl_dp.run(*study.split(), data=table)
+    assert results["mse"].item() < 1.5  # the outcome's variance is 1
