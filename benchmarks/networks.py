@@ -35,3 +35,31 @@ class Residual(nn.Module):
         for block in self.blocks:
             hidden = hidden + block(hidden)
         return self.head(hidden)
+
+
+class _ImageBlock(nn.Module):
+    def __init__(self, inputs: int, channels: int, stride: int) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            *(nn.Conv2d(inputs, channels, 3, stride, 1, bias=False), nn.GroupNorm(4, channels)),
+            nn.ReLU(),
+            *(nn.Conv2d(channels, channels, 3, 1, 1, bias=False), nn.GroupNorm(4, channels)),
+        )
+        self.shortcut = nn.Sequential()
+        if stride > 1:
+            self.shortcut.append(nn.Conv2d(inputs, channels, 1, stride, bias=False))
+            self.shortcut.append(nn.GroupNorm(4, channels))
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (self.branch(images) + self.shortcut(images)).relu()
+
+
+class ResNet(nn.Sequential):
+    """The ResNet for CIFAR-10 of He et al. 2016, with one block in each stage, and GroupNorm."""
+
+    def __init__(self, in_shape: tuple[int, ...], out_features: int) -> None:
+        super().__init__(
+            *(nn.Conv2d(in_shape[0], 16, 3, 1, 1, bias=False), nn.GroupNorm(4, 16), nn.ReLU()),
+            *(_ImageBlock(16, 16, 1), _ImageBlock(16, 32, 2), _ImageBlock(32, 64, 2)),
+            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, out_features)),
+        )

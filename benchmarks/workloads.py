@@ -1,7 +1,7 @@
 """The work that both engines are timed on. It needs neither Hydra nor MLflow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -45,6 +45,8 @@ class Workload:
     seeds: int = 1
     module: str = ""  # a user's, by its name in benchmarks/networks.py; or "cnn"
     task: Task = field(default_factory=Classification)
+    image: tuple[int, ...] = ()  # the shape of a row, if it is one
+    rows: int = 10_000  # synthetic ones, for training and held out alike
 
     def model(self) -> Any:
         """Return the settings of the jobs' model."""
@@ -66,14 +68,14 @@ class Workload:
         truth = generator.normal(size=self.shape)
 
         def split() -> Split:
-            features = generator.normal(size=(10_000, len(truth))).astype(np.float32)
+            features = generator.normal(size=(self.rows, len(truth))).astype(np.float32)
             scores, values = features @ truth, None
             if not isinstance(self.task, Classification):  # a time, and whether it is an event's
                 read = np.column_stack([np.exp(scores[:, 0] / 8), scores.argmax(axis=1)])
                 values = self.task.encode(read).astype(np.float32)
-            return Split(features, scores.argmax(axis=1), np.zeros(10_000, int), values)
+            return Split(features, scores.argmax(axis=1), np.zeros(self.rows, int), values)
 
-        images = Block((1, 28, 28), 0.0, 1.0) if self.module == "cnn" else None
+        images = Block(self.image, 0.0, 1.0) if self.image else None
         names = tuple(map(str, range(classes)))
         return Dataset(split(), split(), names, encoding=Encoding(block=images))
 
@@ -104,6 +106,16 @@ class Workload:
 _FOUR, _SIX = (0.1, 1, 10, 100), (0.1, 1, 10, 100, 1e3, 1e4)
 _GRID, _SKEWS = (2, 4, 8, 16, 32), tuple(map(Dirichlet, (100, 1, 0.1)))
 _SURVIVAL = Survival((1.0,), (0.1, 0.3, 0.6, 1.0, 2.0, 4.0))
+_CNN = Workload(
+    "Small CNN, one client, one job",
+    (784, 10),
+    [1],
+    [1],
+    1,
+    {"cpu": 3},
+    module="cnn",
+    image=(1, 28, 28),
+)
 WORKLOADS = (
     Workload(
         "Census MLP, 15 clients, 3 budgets", None, _FOUR[1:], [15], 1, {"cpu": 35, "cuda": 100}
@@ -129,5 +141,13 @@ WORKLOADS = (
         "Own plain MLP, Census, 3 budgets", None, _FOUR[1:], [15], 1, {"cpu": 20}, module="Plain"
     ),
     Workload("Own residual MLP, the same", None, _FOUR[1:], [15], 1, {"cpu": 4}, module="Residual"),
-    Workload("Small CNN, one client, one job", (784, 10), [1], [1], 1, {"cpu": 1.3}, module="cnn"),
+    _CNN,
+    replace(
+        _CNN,
+        name="Own ResNet, 32×32, the same",
+        shape=(3072, 10),
+        module="ResNet",
+        image=(3, 32, 32),
+        rows=2560,
+    ),
 )

@@ -1,10 +1,9 @@
-"""Calls of dense layers and of convolutions, in one form: a matrix that is applied to inputs.
+"""Calls of dense layers and of convolutions, in one form.
 
 A convolution is a dense layer on the patches of its input.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,52 +14,18 @@ from torch.nn import functional
 _CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """The size, stride and dilation of a convolution's kernel along each spatial axis."""
+class Window(NamedTuple):
+    """How a convolution's kernel moves over its input, with an entry for each spatial axis."""
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
+    padding: tuple[int, ...]
     dilations: tuple[int, ...]
 
-
-class _Patches(torch.autograd.Function):
-    """Cuts an image of (rows, *pixels, channels) into patches, as (rows, *places, patch).
-
-    The backward pass is written out, since PyTorch's own gradient of `unfold` would take a third of
-    a small CNN's step.
-    """
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor, kernel: Kernel) -> Tensor:
-        axes = len(kernel.sizes)
-        for axis, (size, dilation) in enumerate(zip(kernel.sizes, kernel.dilations, strict=True)):
-            span = (size - 1) * dilation + 1
-            x = x.unfold(1 + axis, span, kernel.strides[axis])[..., ::dilation]
-        return x.movedim(1 + axes, -1).flatten(1 + axes)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, Kernel], output: Tensor) -> None:
-        ctx.shape, ctx.kernel = inputs[0].shape, inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, patch_gradients: Tensor) -> tuple[Tensor, None]:
-        """Add each patch's gradient to the pixels that the patch was cut from."""
-        kernel = ctx.kernel
-        places = patch_gradients.shape[1:-1]
-        channels = ctx.shape[-1]
-        image_gradients = patch_gradients.new_zeros(ctx.shape)
-        by_offset = patch_gradients.unflatten(-1, (-1, channels)).unbind(-2)
-        for offsets, gradients in zip(np.ndindex(*kernel.sizes), by_offset, strict=True):
-            axes = zip(offsets, places, kernel.strides, kernel.dilations, strict=True)
-            pixels = [
-                slice(offset * dilation, offset * dilation + count * stride, stride)
-                for offset, count, stride, dilation in axes
-            ]
-            image_gradients[:, *pixels].add_(gradients)
-        return image_gradients, None
+    @property
+    def options(self) -> tuple[Any, Any, Any]:
+        """The strides, padding and dilations, in the order that PyTorch's functions take them."""
+        return self.strides, self.padding, self.dilations
 
 
 class LinearOp(NamedTuple):
@@ -69,25 +34,7 @@ class LinearOp(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    window: tuple[tuple[int, int, int], ...] = ()  # for each axis: stride, padding and dilation
-
-    def inputs(self) -> Tensor:
-        """Return what the matrix multiplies, as (..., inputs). A patch has its channels last."""
-        if not self.window:
-            return self.x
-        # `pad` takes the padding before and after each axis, starting from the last axis.
-        padding = [side for _, pad, _ in reversed(self.window) for side in (pad, pad)]
-        x = functional.pad(self.x, padding) if any(padding) else self.x
-        strides, _, dilations = zip(*self.window, strict=True)
-        return _Patches.apply(x.movedim(1, -1), Kernel(self.weight.shape[2:], strides, dilations))
-
-    def matrix(self) -> Tensor:
-        """Return the weight as a matrix of (units, inputs)."""
-        return self.weight.movedim(1, -1).flatten(1)
-
-    def result(self, sums: Tensor) -> Tensor:
-        """Rearrange weighted sums of (..., units) into the shape that the call would return."""
-        return sums.movedim(-1, 1) if self.window else sums
+    window: Window | None = None  # which a dense layer lacks
 
 
 def linear_arguments(
@@ -114,7 +61,7 @@ def _convolution(
     if groups != 1 or isinstance(padding, str) or input.dim() != weight.dim():
         return None
     by_option = (np.broadcast_to(option, axes).tolist() for option in (stride, padding, dilation))
-    return LinearOp(input, weight, bias, tuple(zip(*by_option, strict=True)))
+    return LinearOp(input, weight, bias, Window(tuple(weight.shape[2:]), *map(tuple, by_option)))
 
 
 def as_linear_op(func: Callable, args: Any, kwargs: dict[str, Any]) -> LinearOp | None:

@@ -21,22 +21,16 @@ from torch.overrides import TorchFunctionMode
 
 from fl_dp.models.attention import unfused_attention
 from fl_dp.models.examples import Examples
-from fl_dp.models.linear_ops import as_linear_op
+from fl_dp.models.linear_ops import LinearOp, Window, as_linear_op
 from fl_dp.models.rows_apart import restoring_rng
 
 Shape = tuple[int, ...]
-# A convolution by patches leaves an image with its channels last in memory, which makes pooling
-# several times faster. These functions accept that layout. Others refuse it, as `view` does, or
-# crash, as GroupNorm does.
+# A CPU convolves and pools images faster if their channels are last in memory. These functions
+# accept that layout. Others refuse it, as `view` does, or are slower in it, as GroupNorm is.
 _TAKE_CHANNELS_LAST = {
-    "relu",
-    "tanh",
-    "gelu",
-    "max_pool2d",
-    "avg_pool2d",
-    "conv2d",
-    "flatten",
-    "reshape",
+    *("relu", "leaky_relu", "elu", "selu", "gelu", "silu", "tanh", "sigmoid"),
+    *("conv2d", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"),
+    *("add", "add_", "mul", "mean", "flatten", "reshape"),
 }
 
 
@@ -51,7 +45,8 @@ class LinearLayer:
     """A trainable weight that the module uses only in dense layers or convolutions."""
 
     bias: str | None  # the name of a trainable bias that is added wherever the weight is applied
-    outputs: tuple[Shape, ...]  # the shape of each call's result, with the units last
+    outputs: tuple[Shape, ...]  # the shape of each call's result
+    windows: tuple[Window | None, ...]  # of each call
 
 
 @dataclass(frozen=True)
@@ -62,7 +57,13 @@ class Trace:
     dropouts: tuple[tuple[Shape, float], ...]  # each one's shape and rate, in turn
     stochastic: bool  # whether it draws any other random numbers
     channels_last: bool  # whether its convolutions' results may keep their channels last
+    pools: bool  # whether it takes the maxima of an image's pixels
     floats_per_row: int  # roughly how many numbers a step holds in memory for each row
+
+    @property
+    def convolves(self) -> bool:
+        """Whether any of the linear layers is a convolution."""
+        return any(any(layer.windows) for layer in self.linear_layers.values())
 
 
 class _Tracer(TorchFunctionMode):
@@ -76,8 +77,9 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self._names = names  # of the trainable parameters, by their `id`
         self.floats = 0
-        self.channels_last = True
+        self.channels_last, self.pools = True, False
         self.outputs: dict[tuple[str, str | None], list[Shape]] = defaultdict(list)
+        self.windows: dict[str, list[Window | None]] = defaultdict(list)
         self.dropouts: list[tuple[Shape, float]] = []
 
     def __torch_function__(
@@ -88,18 +90,8 @@ class _Tracer(TorchFunctionMode):
             with self:
                 return unfused_attention(*args, **kwargs)
         if (call := as_linear_op(func, args, kwargs)) and id(call.weight) in self._names:
-            bias_name = self._names.get(id(call.bias))
-            inputs = call.inputs()
-            sums = functional.linear(
-                inputs, call.matrix().detach(), None if bias_name else call.bias
-            )
-            self.outputs[self._names[id(call.weight)], bias_name].append(tuple(sums.shape))
-            self.floats += inputs.numel() + sums.numel()
-            # A weight that is applied at several places may need its gradient materialised.
-            if sums.numel() > sums.shape[-1]:
-                self.floats += call.weight.numel()
-            # The added zero keeps the scores differentiable, although the weight is detached.
-            return call.result(sums + sums.new_zeros((), requires_grad=True)).contiguous()
+            return self._linear_layer(func, call)
+        self.pools |= func is functional.max_pool2d
         if rate := dropout_rate(func, kwargs):
             self.dropouts.append((tuple(args[0].shape), rate))
         result = args[0].clone() if rate else func(*args, **kwargs)
@@ -110,6 +102,21 @@ class _Tracer(TorchFunctionMode):
                 getattr(func, "__name__", "") in _TAKE_CHANNELS_LAST or not takes_image
             )
         return result
+
+    def _linear_layer(self, func: Callable, call: LinearOp) -> Tensor:
+        """Record a call that has a trainable weight, and compute it with that weight detached."""
+        name, bias_name = self._names[id(call.weight)], self._names.get(id(call.bias))
+        options = call.window.options if call.window else ()
+        sums = func(call.x, call.weight.detach(), None if bias_name else call.bias, *options)
+        self.outputs[name, bias_name].append(tuple(sums.shape))
+        self.windows[name].append(call.window)
+        places = sums.numel() // len(call.weight)
+        self.floats += places * call.weight[0].numel() + sums.numel()  # with any patches
+        # A weight that is applied at several places may need its gradient materialised.
+        if places > 1:
+            self.floats += call.weight.numel()
+        # The added zero keeps the scores differentiable, although the weight is detached.
+        return (sums + sums.new_zeros((), requires_grad=True)).contiguous()
 
 
 def trace_module(module: nn.Module, examples: Examples) -> Trace:
@@ -131,14 +138,14 @@ def trace_module(module: nn.Module, examples: Examples) -> Trace:
     ]
     uses += [name for pair in tracer.outputs for name in pair if name]
     layers = {
-        weight: LinearLayer(bias, tuple(outputs))
+        weight: LinearLayer(bias, tuple(outputs), tuple(tracer.windows[weight]))
         for (weight, bias), outputs in tracer.outputs.items()
         if all(uses.count(name) == 1 for name in (weight, bias) if name)
     }
     materialised = (math.prod(p.shape) for name, p in weights.items() if name not in layers)
     floats = 2 * (row.numel() + tracer.floats + sum(materialised))
     dropouts = () if in_python else tuple(tracer.dropouts)
-    return Trace(layers, dropouts, stochastic, tracer.channels_last, floats)
+    return Trace(layers, dropouts, stochastic, tracer.channels_last, tracer.pools, floats)
 
 
 def draws_in_python(module: nn.Module, rows: Tensor) -> bool:

@@ -64,7 +64,23 @@ class Ghost(NamedTuple):
         return deltas.flatten(1, 2).mT @ _made_finite(self.inputs).flatten(1, 2)
 
 
-Gradients = Materialised | Ghost
+class Kernels(NamedTuple):
+    """A convolution's per-example gradients, written out as (units, channels, *kernel)."""
+
+    flat: Materialised
+    units: int
+    channels: int
+
+    def squared_norms(self) -> Tensor:
+        """Return the squared norm of each row's gradient, as (lanes, batch)."""
+        return self.flat.squared_norms()
+
+    def sum(self, factors: Tensor) -> Tensor:
+        """Add up the rows' gradients as the other forms do, which put the channels last."""
+        return self.flat.sum(factors).view(len(factors), self.units, self.channels, -1).mT
+
+
+Gradients = Materialised | Ghost | Kernels
 
 
 def of_layer(inputs: Tensor, deltas: Tensor) -> Gradients:

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils import vector_to_parameters
 
 from fl_dp.arrays import beside
@@ -16,6 +17,7 @@ from fl_dp.engines.lane import Lane, StepTable, reported_norms, stand_ins_of
 from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.engines.tensor.gradients import Gradients, norms_of
+from fl_dp.engines.tensor.images import QuickPooling
 from fl_dp.engines.tensor.per_example import PerExample, slopes_of
 from fl_dp.engines.tensor.rows import Clip
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
@@ -27,6 +29,11 @@ from fl_dp.streams import Streams
 _CPU_BYTES = 128 * 2**20  # for one part of a step, so that much of it stays in the cache
 # Each part passes through all the frozen weights, so a large base needs larger parts to repay that.
 _BYTES_FOR_A_FROZEN_BYTE, _MOST_CPU_BYTES = 12, 2 * 2**30
+# A trace counts the patches of all the convolutions, which a CPU mostly does without.
+_ROOM_WITHOUT_PATCHES = 4
+# oneDNN compiles a convolution anew for each number of rows, which can take a fifth of a step. So
+# parts that have at least `_LEAST_ROUNDED` rows are padded to a multiple of `_ROUND_ROWS`.
+_ROUND_ROWS, _LEAST_ROUNDED = 8, 32
 
 
 class ModuleEngine(TensorEngine):
@@ -41,6 +48,10 @@ class ModuleEngine(TensorEngine):
         self._draws = self._host  # on any device, since the batches' sizes shape the step
         self._stand_ins = self.put(stand_ins_of(data.train))
         budget = self._memory if self._on_gpu else _cpu_bytes(self._module)
+        # What a stochastic module draws depends on the sizes of the parts, so those are not tuned.
+        self._suits_onednn = self._trace.convolves and not (self._on_gpu or self._trace.stochastic)
+        if self._suits_onednn:
+            budget = min(_ROOM_WITHOUT_PATCHES * budget, _MOST_CPU_BYTES)
         self._most_rows = max(budget // (4 * self._trace.floats_per_row), 1)
 
     def _lane_bytes(self, max_batch: int) -> int:
@@ -69,15 +80,18 @@ class ModuleEngine(TensorEngine):
         copies = copier.copies if copier else 1
         most_rows = max(self._most_rows // copies, 1)
         parts = math.ceil(longest / most_rows)
-        rows_at_once = math.ceil(longest / parts)
+        is_rounded = self._suits_onednn and min(longest, most_rows) >= _LEAST_ROUNDED
+        multiple = _ROUND_ROWS if is_rounded else 1
+        rows_at_once = multiple * math.ceil(longest / parts / multiple)
         most_lanes = max(most_rows // longest, 1)
         lanes_at_once = math.ceil(len(sizes) / math.ceil(len(sizes) / most_lanes))
+        batches = functional.pad(batches, (0, multiple - 1), value=-1)
         # Padding adds zero. It repeats one of the lane's rows, which the module is shown anyway.
         rows = torch.where(batches < 0, beside(batches, self._host.padding_rows), batches)
         for first in range(0, len(sizes), lanes_at_once):
             lanes = slice(first, first + lanes_at_once)
             settings = StepTable(*(column[lanes] for column in table))
-            filled = max(sizes[lanes])
+            filled = multiple * math.ceil(max(sizes[lanes]) / multiple)
             for top in range(0, filled, rows_at_once):
                 end = min(top + rows_at_once, filled)
                 part = lanes, slice(top, end)
@@ -127,7 +141,7 @@ class ModuleEngine(TensorEngine):
             shaped = (piece[:, :-1].reshape(-1, *model.shape).clone() for piece in pieces)
             return torch.cat([score(module, piece) for piece in shaped])
 
-        with self._computing():
+        with self._computing(), QuickPooling() if self._trace.pools else nullcontext():
             return torch.stack([scores_of(weights) for weights in models])
 
     def gradient_norms(self, weights: Tensor, rows: np.ndarray) -> Tensor:

@@ -8,8 +8,11 @@ linear layers. The copies are views, and one ordinary backward pass gives all th
 Axes are (lanes, batch, places, units), where a layer is applied at several places of a row.
 """
 
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import nullcontext
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,13 +21,14 @@ from torch.func import functional_call, grad, vmap
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.engines.tensor import images
 from fl_dp.engines.tensor.frozen_layers import FrozenLayers
 from fl_dp.engines.tensor.gradients import Gradients, Materialised, joined_copies, of_layer
 from fl_dp.engines.tensor.rows import nan_where_scores_overflow
 from fl_dp.models.adapters import RowLoss
 from fl_dp.models.attention import unfused_attention
-from fl_dp.models.linear_ops import as_linear_op
-from fl_dp.models.tracing import Trace, dropout_rate
+from fl_dp.models.linear_ops import LinearOp, as_linear_op
+from fl_dp.models.tracing import LinearLayer, Trace, dropout_rate
 
 Named = dict[str, Tensor]
 Slopes = Callable[[Tensor, Tensor], Tensor]  # of scores and targets, as `Loss.slope`
@@ -42,10 +46,7 @@ class _Product(torch.autograd.Function):
         info: Any, axes: tuple[Any, ...], inputs: Tensor, matrix: Tensor, bias: Tensor
     ) -> tuple[Tensor, int]:
         """Apply the product to many rows, which share the matrix and each have a bias."""
-        if axes[0] is None:
-            inputs = inputs.expand(info.batch_size, *inputs.shape)
-        else:
-            inputs = inputs.movedim(axes[0], 0)
+        inputs = images.rows_first(inputs, axes[0], info.batch_size)
         bias = bias.movedim(axes[2], 0)
         return (inputs.flatten(0, -2) @ matrix.T).view(bias.shape) + bias, 0
 
@@ -74,12 +75,15 @@ class _Interceptor(TorchFunctionMode):
         trace: Trace,
         frozen: FrozenLayers,
         weights: Named,
+        copied: Named,
         biases: dict[str, list[Tensor]],
         masks: list[Tensor],
+        is_one_lane: bool,
     ) -> None:
         super().__init__()
         self._trace, self._biases, self._masks = trace, biases, iter(masks)
-        self._frozen = frozen
+        self._frozen, self._copied = frozen, set(map(id, copied.values()))
+        self._is_one_lane = is_one_lane
         self._names = {id(weights[name]): name for name in biases}
         self.inputs: dict[str, list[Tensor]] = {name: [] for name in biases}
 
@@ -90,17 +94,14 @@ class _Interceptor(TorchFunctionMode):
         if (call := as_linear_op(func, args, kwargs)) and (
             name := self._names.get(id(call.weight))
         ):
-            bias, inputs = self._biases[name][len(self.inputs[name])], call.inputs()
-            self.inputs[name].append(inputs)
-            sums = _Product.apply(inputs, call.matrix(), bias)
-            included = call.bias is None or self._trace.linear_layers[name].bias
-            result = call.result(sums if included else sums + call.bias)
-            return result if self._trace.channels_last else result.contiguous()
+            return self._linear_layer(name, call)
         if call and self._frozen.takes(call):
             return self._frozen.apply(call)
         if func is functional.scaled_dot_product_attention:
             with self:
                 return unfused_attention(*args, **kwargs)
+        if func is functional.group_norm and self._are_copied(kwargs["weight"], kwargs["bias"]):
+            return images.group_norm(*args, **kwargs)
         if func is functional.embedding:
             return _look_up(*args, **kwargs)
         if func is torch.embedding:
@@ -108,6 +109,22 @@ class _Interceptor(TorchFunctionMode):
         if self._trace.dropouts and dropout_rate(func, kwargs):
             return args[0] * next(self._masks)
         return func(*args, **kwargs)
+
+    def _are_copied(self, *parameters: Tensor | None) -> bool:
+        return self._copied.issuperset(map(id, parameters))
+
+    def _linear_layer(self, name: str, call: LinearOp) -> Tensor:
+        bias = self._biases[name][len(self.inputs[name])]
+        self.inputs[name].append(call.x)
+        if call.window:
+            sums = images.convolve(call, self._trace.channels_last) + bias
+        elif self._is_one_lane:  # for which `vmap` makes one product anyway
+            sums = functional.linear(call.x, call.weight) + bias
+        else:
+            sums = _Product.apply(call.x, call.weight, bias)
+        if call.bias is None or self._trace.linear_layers[name].bias:
+            return sums
+        return sums + call.bias.reshape(-1, *[1] * (call.weight.dim() - 2))
 
 
 def slopes_of(loss: RowLoss) -> Slopes:
@@ -148,7 +165,8 @@ class PerExample:
         `rows` are (lanes, batch, ...), and `masks` has the factors of each dropout. Each run of so
         many `copies` counts as one row, whose gradient is the mean of theirs.
         """
-        named = self.named(weights.clone())  # the module may write to its weights too
+        # These are copies, since the module may write to its weights too.
+        named = {name: value.clone() for name, value in self.named(weights).items()}
         sizes = rows.shape[:2]
 
         def for_each_row(value: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -163,14 +181,17 @@ class PerExample:
             if name not in shared
         }
         zeros = weights.new_zeros(len(weights))
-        biases = {
-            name: [for_each_row(named.get(layer.bias or "", zeros), out) for out in layer.outputs]
-            for name, layer in self._trace.linear_layers.items()
-        }
-        over_rows = vmap(self._one_row, (None, 0, 0, 0, 0), randomness="different")
+        biases = {}
+        for name, layer in self._trace.linear_layers.items():
+            pixels = [1] * (named[name].dim() - 3)
+            bias = named.get(layer.bias or "", zeros).view(len(weights), -1, *pixels)
+            biases[name] = [for_each_row(bias, shape) for shape in layer.outputs]
+        over_rows = vmap(
+            partial(self._one_row, len(weights) == 1), (None, 0, 0, 0, 0), randomness="different"
+        )
         leaves = [*copied.values(), *(bias for calls in biases.values() for bias in calls)]
         with torch.enable_grad():
-            scores, inputs = vmap(over_rows, randomness="different")(
+            scores, inputs = _over_lanes(over_rows, len(weights))(
                 shared, copied, biases, masks, rows
             )
         slopes = nan_where_scores_overflow(self._slopes(scores.detach(), targets), scores.detach())
@@ -183,34 +204,44 @@ class PerExample:
             name: _summed(joined_copies(next(of_leaves).reshape(*sizes, -1), copies))
             for name in copied
         }
-        return by_name | dict(self._of_linear_layers(inputs, of_leaves, copies))
-
-    def _of_linear_layers(
-        self, inputs: dict[str, list[Tensor]], of_biases: Iterator[Tensor], copies: int
-    ) -> Iterator[tuple[str, Gradients]]:
         for name, layer in self._trace.linear_layers.items():
-            deltas = _by_place([next(of_biases) for _ in layer.outputs], copies)
-            yield name, of_layer(_by_place(inputs[name], copies), deltas)
+            deltas = [next(of_leaves) for _ in layer.outputs]
             if layer.bias:
-                yield layer.bias, _summed(deltas)
+                by_name[layer.bias] = _of_bias(layer, deltas, copies)
+            by_name[name] = _of_linear_layer(layer, inputs[name], deltas, copies)
+        return by_name
 
     def _one_row(
         self,
+        is_one_lane: bool,
         shared: Named,
         copied: Named,
         biases: dict[str, list[Tensor]],
         masks: list,
         row: Tensor,
     ) -> tuple[Tensor, dict[str, list[Tensor]]]:
-        # A copy, so that it remembers nothing. Its trainable parameters are replaced anyway, and
-        # `vmap` lets no row's value into the frozen ones.
-        module = deepcopy(
-            self._module, {id(weight): weight for weight in self._module.parameters()}
+        interceptor = _Interceptor(
+            self._trace, self._frozen, shared, copied, biases, masks, is_one_lane
         )
-        interceptor = _Interceptor(self._trace, self._frozen, shared, biases, masks)
-        with interceptor:
+        module = self._fresh_module()
+        pools_slowly = self._trace.pools and not self._trace.channels_last
+        with images.QuickPooling() if pools_slowly else nullcontext(), interceptor:
             scores = functional_call(module, shared | copied, row[None])
         return scores.reshape(-1), interceptor.inputs
+
+    def _fresh_module(self) -> nn.Module:
+        """Return a copy of the module, so that nothing is remembered from one call to the next.
+
+        It shares the parameters. The trainable ones are replaced anyway, and `vmap` lets no row's
+        value into the frozen ones.
+        """
+        made: dict[int, Any] = {id(weight): weight for weight in self._module.parameters()}
+        # Each layer has a dozen empty tables of hooks, which `deepcopy` is slow to make itself.
+        for layer in self._module.modules():
+            for value in vars(layer).values():
+                if type(value) in (dict, OrderedDict, set) and not value:
+                    made[id(value)] = type(value)()
+        return deepcopy(self._module, made)
 
     def add(self, total: Tensor, gradients: dict[str, Gradients], factors: Tensor) -> None:
         """Add the rows' gradients, times their factors, to (lanes, weights)."""
@@ -224,7 +255,56 @@ def _summed(by_place: Tensor) -> Materialised:
     return Materialised(by_place.sum(2) if by_place.shape[2] > 1 else by_place[:, :, 0])
 
 
-def _by_place(calls: list[Tensor], copies: int) -> Tensor:
+def _of_linear_layer(
+    layer: LinearLayer, inputs: list[Tensor], deltas: list[Tensor], copies: int
+) -> Gradients:
+    """Return the rows' gradients in a layer's weight, from the tensors of each of its calls."""
+    inputs, deltas = ([_joined(call, copies) for call in calls] for calls in (inputs, deltas))
+    only_window = layer.windows[0] if len(layer.windows) == 1 else None
+    if only_window and (grouped := images.by_groups(inputs[0], deltas[0], only_window)):
+        return grouped
+    for call, window in enumerate(layer.windows):
+        if window:
+            inputs[call] = images.patches(inputs[call], window)
+            deltas[call] = deltas[call].movedim(3, -1)
+    return of_layer(_by_place(inputs), _by_place(deltas))
+
+
+def _of_bias(layer: LinearLayer, deltas: list[Tensor], copies: int) -> Materialised:
+    """Return the rows' gradients in a layer's bias, from the deltas of each of its calls."""
+    if layer.windows[0]:
+        deltas = [call.sum(tuple(range(4, call.dim()))) for call in deltas]
+    return _summed(joined_copies(_by_place(deltas), copies))
+
+
+def _joined(call: Tensor, copies: int) -> Tensor:
+    """Join each row's copies along the axis that the module took for its batch."""
+    call = call.detach() if call.dim() > 3 else call.detach()[:, :, None]
+    return call.unflatten(1, (-1, copies)).flatten(2, 3)
+
+
+def _by_place(calls: list[Tensor]) -> Tensor:
     """Join the tensors of a layer's calls as (lanes, batch, places, units)."""
-    parts = [joined_copies(call.detach(), copies) for call in calls]
+    parts = [call.reshape(*call.shape[:2], -1, call.shape[-1]) for call in calls]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)
+
+
+def _over_lanes(function: Callable[..., Any], lanes: int) -> Callable[..., Any]:
+    """Map a function over the lanes. A single one is spared `vmap`, which changes layouts."""
+    if lanes > 1:
+        return vmap(function, randomness="different")
+
+    def of_one_lane(*arguments: Any) -> Any:
+        results = function(*_map_tensors(lambda x: x.squeeze(0), arguments))
+        return _map_tensors(lambda x: x[None], results)
+
+    return of_one_lane
+
+
+def _map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    """Apply a function to each tensor in nested lists, tuples and dicts."""
+    if isinstance(nested, Tensor):
+        return function(nested)
+    if isinstance(nested, dict):
+        return {key: _map_tensors(function, item) for key, item in nested.items()}
+    return [_map_tensors(function, item) for item in nested]
