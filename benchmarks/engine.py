@@ -19,6 +19,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from multiprocessing import get_context
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -31,8 +32,12 @@ from fl_dp.federated.job import Job
 from fl_dp.federated.run import Run
 from fl_dp.models.losses import CrossEntropy
 
+if TYPE_CHECKING:
+    from benchmarks.baseline import Trainer
+
 _TURNS = 3
 _DRAWS = 5
+_FEW_STEPS = 5
 _PAPER_GRID = max(WORKLOADS, key=lambda workload: workload.seeds)
 _PLUGINS = Path(__file__).parents[1] / "examples" / "plugins"
 # By file: the setting that a method takes the place of, its class, and that class's arguments.
@@ -52,6 +57,13 @@ def _with_method(jobs: list[Job], method: str) -> list[Job]:
     group, name, arguments = _METHODS[method]
     part = runpy.run_path(str(_PLUGINS / f"{method}.py"))[name](*arguments)
     return [replace(job, **{group: part}) for job in jobs]
+
+
+def _trial_rate(trainer: "Trainer | JaxTrainer") -> float:
+    """Time a few steps of a peer, and then up to 60 more, as about three seconds allow."""
+    trainer.rate(1)  # which may compile
+    first = trainer.rate(_FEW_STEPS)
+    return max(first, trainer.rate(min(max(int(3 * first), _FEW_STEPS), 60)))
 
 
 def measure(workload: Workload, where: Placement, method: str = "") -> tuple[str, float]:
@@ -103,9 +115,10 @@ def measure(workload: Workload, where: Placement, method: str = "") -> tuple[str
     network = network_of(pack[0].architecture)
     if network and data.train.values is None and find_spec("jax_privacy"):
         trainers["JAX", "Privacy"] = JaxTrainer(pack[0], lane, network)
-    trials = {mode: max(trainer.rate(5), trainer.rate(60)) for mode, trainer in trainers.items()}
+    trials = {mode: _trial_rate(trainer) for mode, trainer in trainers.items()}
     mode = max(trials, key=trials.__getitem__)
-    turns = [(our_rate(), trainers[mode].rate(int(trials[mode]))) for _ in range(_TURNS)]
+    steps = max(int(trials[mode]), _FEW_STEPS)
+    turns = [(our_rate(), trainers[mode].rate(steps)) for _ in range(_TURNS)]
     ours, theirs = np.max([*turns, (0, trials[mode])], axis=0)
 
     target = workload.targets.get(device, "-") if mode in MODES else "-"  # set against Opacus
