@@ -14,7 +14,6 @@ from fl_dp.data.encoding.misfits import examined_features, range_in_words
 from fl_dp.evaluation.histograms import ERROR_PREFIX, Z_95
 from fl_dp.evaluation.metrics import metric_of
 from fl_dp.evaluation.risks import BRIER, MEAN_ERROR, SLOPE
-from fl_dp.evaluation.times import C_INDEX
 from fl_dp.evaluation.utility import ACCURACY, F1
 from fl_dp.evaluation.validation import curve_in
 from fl_dp.exporting.script import COPIED
@@ -166,11 +165,6 @@ def _scores(about: About) -> Iterator[str]:
         "`privacy.md` covers them. Each interval allows for the noise and for the chance in those "
         "rows. Rows from another place or time may give other results."
     )
-    if C_INDEX.name in names:
-        yield (
-            "The C-index compares rows by the model's intervals of time, and by binned risks. That "
-            "from exact times can differ by a few hundredths, which its interval does not cover."
-        )
 
 
 def _score(name: str, scores: dict[str, float]) -> str:

@@ -20,20 +20,13 @@ from fl_dp.arrays import Array, cast, namespace
 from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.features import Number
 from fl_dp.data.encoding.schema import Schema
-from fl_dp.data.events import COMPETING, ENDINGS
+from fl_dp.data.events import CENSORED, COMPETING, ENDINGS, EVENT
 from fl_dp.data.quantities import read_quantity
 from fl_dp.data.settings import listed
 from fl_dp.errors import require
+from fl_dp.evaluation.binned_pairs import Endings, binned_concordance
 from fl_dp.evaluation.held_out import HeldOut
-from fl_dp.evaluation.histograms import (
-    Axis,
-    Counts,
-    binned_axis,
-    estimates_from,
-    histogram_of,
-    middles,
-    risk_edges,
-)
+from fl_dp.evaluation.histograms import Axis, Counts, binned_axis, histogram_of, risk_edges
 from fl_dp.evaluation.late_entry import LateRows
 from fl_dp.evaluation.metric import Metric, horizons_among, values_of
 from fl_dp.evaluation.metrics import LOSS
@@ -46,6 +39,8 @@ from fl_dp.tasks.task import Coefficients, Effect, Task
 _INTERVALS = 6
 _FIRST_MOMENT = 1e-6  # in intervals; where an event at time 0 is put
 _LEAST_HAZARD = 1e-300
+_FEW_WHOLE_TIMES = 40  # up to this last end, many events tie if the times are whole numbers
+_MOSTLY_WHOLE = 0.75  # the share of the events at whole times, from which all are taken to be
 
 
 @dataclass(frozen=True)
@@ -218,24 +213,32 @@ class Survival(Task):
     ) -> dict[str, list[Axis]]:
         if self.origin is not None:  # its pairs would need an axis of entries too
             return {}
-        lasted, cause = rows.targets(0)[:, :2].T
+        targets, kinds = rows.targets(0), 1 + self._causes
+        lasted, cause = targets[:, :2].T
         with np.errstate(all="ignore"):
             whole_intervals = np.where(cause > 0, np.ceil(lasted) - 1, np.floor(lasted))
             survived = whole_intervals, len(self.ends) + 1
             risks = binned_axis(self.predict(outputs), risk_edges(bins))
-        return {"times": histogram_of(rows, outputs, survived, (cause, 1 + self._causes), risks)}
+            if self.ends[-1] <= _FEW_WHOLE_TIMES:  # an event at a whole time is one more kind
+                is_whole = self.truth(targets)["time"] % 1 == 0
+                cause = np.where((cause == EVENT) & is_whole, kinds, cause)
+                kinds += 1
+        return {"times": histogram_of(rows, outputs, survived, (cause, kinds), risks)}
 
     def metrics_from_histograms(self, data: Dataset, counts: Counts) -> dict[str, float]:
         if "times" not in counts:
             return {}
-        cells = counts["times"]
-        survived, cause, bins = np.indices(cells.shape).reshape(3, -1)
-        # An event is compared only with rows that survived its interval, so it counts as the later
-        # of the two where a row was censored in the same one.
-        times = survived + (cause > 0) / 2
-        risks = middles(risk_edges(cells.shape[2]))[bins]
-        rows = self.predicted_rows({"time": times, "label": cause, "score": risks}, True)
-        return estimates_from(rows.reweighted(cells.ravel()), C_INDEX)
+        cells, kinds = counts["times"], 1 + self._causes
+        in_intervals = cells[:-1]  # a row that outlasts them counts as censored
+        at_whole_times = in_intervals[:, kinds:].sum(axis=1)
+        endings = Endings(
+            events=in_intervals[:, EVENT] + at_whole_times,
+            censored=cells[:, CENSORED],
+            competing=in_intervals[:, COMPETING:kinds].sum(axis=1),
+        )
+        is_whole = at_whole_times.sum() > _MOSTLY_WHOLE * abs(endings.events.sum())
+        concordance = binned_concordance(endings, self.ends, is_whole)
+        return {C_INDEX.name: float(np.clip(concordance, *C_INDEX.limits))}
 
     @classmethod
     def from_logged(cls, metrics: Collection[str]) -> Self:
