@@ -188,7 +188,8 @@ def _limits(run: StoredRun, privacy: dict[str, Any], earlier: int) -> Iterator[s
         yield (
             "**The decision to release.** Unless its author consented beforehand, fl_dp would have "
             "stopped had the noise cost the model a column or a category. That this folder exists "
-            "may so tell that the table has no further common category."
+            "may therefore tell that the table has no further category, class or group that even "
+            "a few rows share."
         )
     if privacy.get("names_sites"):
         yield "**The sites' names,** which head the table's columns, and were taken to be public."

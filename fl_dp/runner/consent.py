@@ -84,6 +84,7 @@ class Consent:
             raise self._refusal(table, estimator, at_once, foreseen=True)
 
         self.drawn.append((table.fingerprint, repr((estimator.streams.seed, estimator.entry))))
+        set_stopped(self.store, *self.drawn[-1], True)  # until `settle`, which a kill never reaches
         estimate = table.estimated(estimator)
         lost, blocking = table.lost(estimate), table.blocking(estimate)
         if blocking or (lost and not may_lose):

@@ -57,15 +57,19 @@ def job_estimator(setup: Setup) -> PrivateSchema | None:
     if not (held_out_only and setup.schema.asks_all_rows):
         return held_out_only
     job, assembly, streams = setup.job, setup.assembly, held_out_only.streams
-    if job.seed is not None:  # so that a study's seeds show how much this noise matters
-        streams = Streams(job.seed if job.setup_seed is None else job.setup_seed)
-    elif isinstance(streams.seed, LastingSecret):
-        streams = Streams(LastingSecret(table_streams(setup, "all rows", str(streams.seed)).seed))
-    else:  # the job goes on from an earlier release's checkpoint
-        return held_out_only
     # Only noise that composes jointly with the schema's leaves training most of its budget.
     is_plain = assembly.clips and not is_users(type(job.mechanism))
     is_gaussian = assembly.parts.estimator or (is_plain and job.privacy.composes_jointly)
+    nodes = job.nodes if is_gaussian and assembly.unit != "client" else 0
+    trust = job.trust if assembly.steps_together else Trust()
+    if job.seed is not None:  # so that a study's seeds show how much this noise matters
+        streams = Streams(job.seed if job.setup_seed is None else job.setup_seed)
+    elif isinstance(streams.seed, LastingSecret):
+        # Other clients or another trust give another estimate, which must not share its secret.
+        named = table_streams(setup, "all rows", str(streams.seed), nodes, repr(trust))
+        streams = Streams(LastingSecret(named.seed))
+    else:  # the job goes on from an earlier release's checkpoint
+        return held_out_only
     return ReleaseSchema(
         epsilon=_least_epsilon(setup),
         delta=job.privacy.delta,
@@ -73,8 +77,8 @@ def job_estimator(setup: Setup) -> PrivateSchema | None:
         streams=streams,
         for_means=held_out_only.for_means,
         share=setup.schema.schema_share,
-        nodes=job.nodes if is_gaussian and assembly.unit != "client" else 0,
-        trust=job.trust if assembly.steps_together else Trust(),
+        nodes=nodes,
+        trust=trust,
         centres_declared=setup.schema.schema == "private",
     )
 

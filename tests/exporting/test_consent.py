@@ -13,6 +13,7 @@ import pytest
 import fl_dp
 from fl_dp.data.encoding.features import Category, Encoding, Number
 from fl_dp.data.losses import losses
+from fl_dp.methods.release_schema import ReleaseSchema
 
 SETTINGS = {"dataset": "table", "dataset.path": "trial.csv", "dataset.target": "outcome"}
 SETTINGS |= {"model": "logistic", "nodes": 2, "rounds": 2, "epsilon": 1, "device": "cpu"}
@@ -114,3 +115,27 @@ def test_each_estimate_that_came_to_nothing_is_counted_once():
     classes = {"dataset.categories.outcome": ["ill", "well"]}
     fl_dp.export(None, "out", SETTINGS, classes, accept_losses=True)
     assert "2 other runs" in Path("out/privacy.md").read_text()
+
+
+@pytest.mark.slow
+def test_other_clients_or_another_trust_make_another_estimate():
+    write_trial(1500, events=0.02)
+    changes = {"nodes": 3}, {"nodes": 4}, {"nodes": 4, "trust": "secure_sum"}
+    for attempts, change in enumerate(changes, 1):
+        assert f"as {attempts} stopped" in refusal(None, SETTINGS | change, accept_losses=True)
+
+
+@pytest.mark.slow
+def test_an_estimate_is_counted_if_its_export_is_interrupted(monkeypatch):
+    write_trial(1500)
+    estimate = ReleaseSchema.__call__
+
+    def interrupted(*arguments):
+        estimate(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ReleaseSchema, "__call__", interrupted)
+        fl_dp.export(None, "out", SETTINGS, accept_losses=True)
+    fl_dp.export(None, "out", SETTINGS, "dataset.drop=[ward]", accept_losses=True)
+    assert "1 other run " in Path("out/privacy.md").read_text()
