@@ -14,9 +14,11 @@ import fl_dp.methods
 from fl_dp.cohort.counts import CellCounts, codes_for_shares
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.sweeps.sweep import plan_sweep
+from fl_dp.data.encoding.features import Category, Number
 from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.federated.noisy_scores import NoisyScorer, unchanged_outputs
 from fl_dp.federated.thresholds import CountsAroundCuts
+from fl_dp.federated.usual import KindsOfCell
 from fl_dp.gate.query import Public, Query
 from fl_dp.gate.rows import EncodedRows, FixedRows
 from fl_dp.gate.sums import bounded_sums
@@ -26,6 +28,7 @@ from fl_dp.methods.schema_queries import (
     LeftoverCounts,
     Leftovers,
     Range,
+    Values,
     VectorSum,
     Vocabulary,
     WordCounts,
@@ -96,6 +99,7 @@ def test_each_query_gives_what_its_rows_give_one_by_one():
         importlib.import_module(module.name)
     tested |= {kind for query, _ in OF_THE_SCHEMA for kind in type(query).__mro__}
     tested |= {Vocabulary, Leftovers}  # tests/data/test_release_schema.py takes their rows away
+    tested.add(KindsOfCell)  # which has a test of its own below
     assert {kind for kind in kinds_of(Query) if kind.__module__.startswith("fl_dp.")} <= tested
 
 
@@ -126,5 +130,36 @@ def test_the_schemas_queries_judge_each_cell_by_itself(query, cells, as_dates):
             arrays = Range.arrays(-8, 2050, as_dates, False)
             return query.cells(Cells(table, table), arrays)[0].tolist()
         return query.keys(Cells(table, table)).to_numpy().tolist()
+
+    assert judged(cells) == [judged([cell])[0] for cell in cells]
+
+
+SOME_CELLS = st.lists(st.sampled_from([*CELLS, "X", "-0", 0, 1, 1.0, True]), min_size=1, max_size=6)
+
+
+@given(SOME_CELLS)
+def test_a_cells_word_depends_on_no_other_cell(cells):
+    def words(some):
+        table = pd.DataFrame({"c": pd.Series(some, dtype=object)})
+        query = Values(column="c", exposure=0, declarations=Declarations({}, {}, {}))
+        return query.words(Cells(table, table)).tolist()
+
+    assert words(cells) == [words([cell])[0] for cell in cells]
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [
+        Category("c", ("x", "1")),
+        Number("c", "number", ",", 0, 5, 2, 1, True),
+        Number("c", "year", "dmy", 2019, 2021, 2020, 1, True),
+    ],
+    ids=["category", "number", "date"],
+)
+@given(SOME_CELLS)
+def test_the_cards_counts_judge_each_cell_by_itself(feature, cells):
+    def judged(some):
+        table = pd.DataFrame({"c": pd.Series(some, dtype=object)})
+        return KindsOfCell(feature).cells(table, {})[0].tolist()
 
     assert judged(cells) == [judged([cell])[0] for cell in cells]
