@@ -120,7 +120,7 @@ def test_the_networked_model_is_the_simulated_one(changes):
             | {"calibration/slope": 0.05, "calibration/mean_error": 0.01},
         ),
         ({"dataset.target": "size"}, {"r2": 0.02, "mae": 0.15}),
-        (SURVIVAL, {"c_index": 0.05}),
+        (SURVIVAL, {"c_index": 0.02}),
     ],
 )
 def test_metrics_from_noisy_histograms_are_near_the_exact_ones(changes, within):
