@@ -63,7 +63,8 @@ class Augment:
     def __call__(self, row: Array, uniform: Uniform) -> Array:
         """Return a copy of the row. A class is built anew, so that it remembers no other row."""
         if inspect.isclass(self.target):
-            return self.target(**self.arguments)(row, uniform)
+            instance: Any = self.target(**self.arguments)
+            return instance(row, uniform)
         return self.target(row, uniform, **self.arguments)
 
     @property

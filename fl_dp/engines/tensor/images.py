@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
 from fl_dp.engines.tensor.gradients import Gradients, Kernels, Materialised
@@ -132,6 +133,6 @@ def _grouped(inputs: Tensor, deltas: Tensor, window: Window, layout: torch.memor
 
     rows, _, channels = inputs.shape[:3]
     shape = rows * deltas.shape[2], channels, *window.sizes
-    return torch.nn.grad.conv2d_weight(
+    return conv2d_weight(
         side_by_side(inputs), shape, side_by_side(deltas), *window.options, groups=rows
     )
