@@ -302,6 +302,9 @@ def test_a_command_is_accepted(page, words, command_line, monkeypatch, capsys):
             name, _, address = assignment.partition("=")
             monkeypatch.setenv(name, address)
             assert import_module("fl_dp.tracking.store").Store.at(None).shown == address
+        case ["python" | "Rscript", script, *arguments] if script.startswith("model/"):
+            source = (ROOT / "fl_dp" / "exporting" / Path(script).name).read_text()
+            assert all(f'"{word}"' in source for word in arguments if word.startswith("--"))
         case [script, *_] if script.endswith(".sh"):
             assert os.access(ROOT / script, os.X_OK)
             subprocess.run(["bash", "-n", ROOT / script], check=True)

@@ -153,8 +153,12 @@ def _over_seeds(table: pd.DataFrame, sweep: Sweep) -> pd.DataFrame:
             varies = runs[heading].nunique() > 1 or heading not in _USED
             if varies and result.half >= 0:
                 row[heading] += f"±{result.half:.3f}"
-        notes = (note for text in runs["note"] for note in text.split(", ") if note)
-        rows.append(row | {"note": ", ".join(dict.fromkeys(notes))})
+        counts = Counter(note for text in runs["note"] for note in text.split(", ") if note)
+        notes = (
+            note if count == len(runs) else f"{note} ({count} of {len(runs)} seeds)"
+            for note, count in counts.items()
+        )
+        rows.append(row | {"note": ", ".join(notes)})
     return pd.DataFrame(rows)
 
 
@@ -162,9 +166,12 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
     if sweep.idle:
         yield f"Jobs that differ only in {', '.join(sorted(sweep.idle))} are alike, and ran once."
     if "seeds" in shown:
-        yield "Means ± 95% intervals over seeds. The report's also cover the held-out rows' chance."
+        yield "Means ± 95% intervals over seeds. The report's include the rows' sampling error."
     if sweep.forecasts:
-        yield "A release must also estimate its columns under DP. The report has its figures."
+        yield (
+            "`release` is the score where the columns' ranges and categories are estimated under "
+            "DP, as in an export. The report gives that score."
+        )
     private = (spec for spec in sweep.specs if spec.tags["privacy.guarantee"] in SOUND)
     if any(spec.tags.get(NOISE_TAG) == "shared" for spec in private):
         yield "The trials shared their noise, so no ε covers tuning; set tune.noise=independent."
