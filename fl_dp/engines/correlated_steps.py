@@ -12,7 +12,6 @@ import numpy as np
 
 from fl_dp.accounting.schedule import Schedule
 from fl_dp.arrays import Array
-from fl_dp.engines.draws import poisson_positions
 from fl_dp.engines.lane import Lane
 from fl_dp.engines.recurrence import correlate, recurrence_of
 from fl_dp.engines.step_parts import Memory
@@ -42,6 +41,8 @@ class CorrelatedSteps:
         """Return the positions in `lane.rows` of a sample of the group whose turn it is."""
         if not (cycle := lane.schedule.cycle):
             return None
+        from fl_dp.engines.draws import poisson_positions  # Planning a job needs no Numba.
+
         if lane not in _members:
             groups = cycle.groups_of(lane.schedule.rows, lane.streams)
             ends = np.cumsum(np.bincount(groups, minlength=cycle.groups))

@@ -26,13 +26,8 @@ _OTHER_CHARTS = "f1", "fairness/equalized_odds_difference", _EPSILON  # after th
 
 
 @by_clerk
-def _tags(store: Store) -> dict[str, str]:
-    return store.client.get_experiment(store.experiment_id).tags
-
-
-@by_clerk
 def _set_tags(store: Store, wanted: dict[str, str]) -> None:
-    present = _tags(store)
+    present = store.experiment_tags()
     for key, text in wanted.items():
         if present.get(key) != text:
             store.client.set_experiment_tag(store.experiment_id, key, text)
@@ -46,7 +41,8 @@ def keep_warnings(store: Store, texts: Iterable[str]) -> None:
 
 def kept_warnings(store: Store) -> list[str]:
     """Return the warnings that the experiment's sweeps gave, sorted."""
-    return sorted(text for key, text in _tags(store).items() if key.startswith(_WARNING))
+    tags = store.experiment_tags()
+    return sorted(text for key, text in tags.items() if key.startswith(_WARNING))
 
 
 def colour_tag(epsilon: float) -> dict[str, str]:
@@ -97,7 +93,7 @@ def saved_views(store: Store, experiments: Iterable[str]) -> dict[str, str]:
     views = {}
     for name in experiments:
         named = replace(store, experiment=name)
-        if view := json.loads(_tags(named).get(_VIEW_TAG, "{}")).get("state"):
+        if view := json.loads(named.experiment_tags().get(_VIEW_TAG, "{}")).get("state"):
             views[named.experiment_id] = view
     return views
 
@@ -121,6 +117,6 @@ def attach_report(store: Store, page: Path, files: Iterable[Path]) -> None:
     link = (
         f"[Open the report](#/experiments/{shelf.experiment_id}/runs/{run}/artifacts/{page.name})"
     )
-    paragraphs = _tags(store).get(_DESCRIPTION, "").split("\n\n")
+    paragraphs = store.experiment_tags().get(_DESCRIPTION, "").split("\n\n")
     users_text = [text for text in paragraphs if text and not text.startswith("[Open the report](")]
     _set_tags(store, {_DESCRIPTION: "\n\n".join([link, *users_text])})

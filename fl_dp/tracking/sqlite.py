@@ -10,6 +10,7 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import unquote, urlparse
 from urllib.request import url2pathname
 
@@ -18,6 +19,7 @@ from fl_dp.identity import digest
 from fl_dp.tracking.runs import StoredRun, as_logged
 
 SQLITE = "sqlite:///"
+Key = TypeVar("Key")
 
 _ESCAPES = str.maketrans({"%": "%25", "?": "%3F"})
 _OF_EXPERIMENT = (
@@ -25,6 +27,7 @@ _OF_EXPERIMENT = (
     "AND experiments.lifecycle_stage = 'active' AND runs.lifecycle_stage = 'active'"
 )
 _WITH_TAG = "WHERE run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"
+_VALUE = "CASE WHEN is_nan THEN NULL ELSE value END"  # of a metric
 _HOPELESS = sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CANTOPEN
 
 
@@ -70,9 +73,37 @@ def read_tagged(file: Path, tag: str, text: str) -> list[StoredRun] | None:
     return _read(file, _WITH_TAG, tag, text)
 
 
+def read_experiment(file: Path, name: str) -> tuple[str, dict[str, str]] | None:
+    """Read an experiment's id and tags, or return None if it is missing, deleted or unreadable."""
+    query = (
+        "SELECT experiment_id, key, value FROM experiments LEFT JOIN experiment_tags "
+        "USING (experiment_id) WHERE name = ? AND lifecycle_stage = 'active'"
+    )
+    with suppress(sqlite3.Error), _reading(file) as link:
+        if rows := link.execute(query, [name]).fetchall():
+            return str(rows[0][0]), {key: text for _, key, text in rows if key is not None}
+    return None
+
+
+def read_curve(file: Path, run_id: str, key: str) -> dict[int, float] | None:
+    """Read a run's last value of a metric in each round, as `read_runs` reads the final ones."""
+    query = (
+        f"SELECT step, {_VALUE} FROM metrics WHERE run_uuid = ? AND key = ? "
+        "ORDER BY timestamp, step, value"
+    )
+    with suppress(sqlite3.Error), _reading(file) as link:
+        return _numbers(dict(link.execute(query, [run_id, key]).fetchall()))
+    return None
+
+
+def _reading(file: Path) -> closing[sqlite3.Connection]:
+    """Open a store's file for reading only, until the end of a `with` block."""
+    return closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True))
+
+
 def _read(file: Path, condition: str, *values: str) -> list[StoredRun] | None:
     try:
-        with closing(sqlite3.connect(f"{file.as_uri()}?mode=ro", uri=True)) as link:
+        with _reading(file) as link:
             link.execute("BEGIN")  # so that all the queries see the same runs
 
             def by_run(table: str, value: str = "value") -> dict[str, dict]:
@@ -83,7 +114,7 @@ def _read(file: Path, condition: str, *values: str) -> list[StoredRun] | None:
                 return entries
 
             params, tags = by_run("params"), by_run("tags")
-            metrics = by_run("latest_metrics", "CASE WHEN is_nan THEN NULL ELSE value END")
+            metrics = by_run("latest_metrics", _VALUE)
             query = f"SELECT run_uuid, runs.name, status FROM runs {condition}"
             runs = link.execute(f"{query} ORDER BY start_time DESC, run_uuid", values)
             return [
@@ -124,7 +155,7 @@ def relocate(file: Path) -> None:
             link.execute(f"UPDATE experiments SET artifact_location = :home WHERE {moved}", values)
 
 
-def _numbers(metrics: dict[str, float | None]) -> dict[str, float]:
+def _numbers(metrics: dict[Key, float | None]) -> dict[Key, float]:
     return {key: math.nan if value is None else as_logged(value) for key, value in metrics.items()}
 
 

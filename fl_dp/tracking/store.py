@@ -151,7 +151,15 @@ class Store:
     @cached_property
     def experiment_id(self) -> str:
         """MLflow's id of the experiment, which must exist and not be deleted."""
+        if self.file and (experiment := sqlite.read_experiment(self.file, self.experiment)):
+            return experiment[0]
         return self._find_experiment()
+
+    def experiment_tags(self) -> dict[str, str]:
+        """Return the tags of the experiment itself. SQLite is read without MLflow."""
+        if self.file and (experiment := sqlite.read_experiment(self.file, self.experiment)):
+            return experiment[1]
+        return self.client.get_experiment(self.experiment_id).tags
 
     @by_clerk
     def _find_experiment(self) -> str:
@@ -218,9 +226,10 @@ class Store:
             search = partial(self.client.search_runs, ids, f"tags.`{tag}` = '{text}'", ViewType.ALL)
             return [_stored(run) for run in _every_page(search)]
 
-    @by_clerk
     def curve(self, run_id: str, key: str) -> dict[int, float]:
         """Return a run's value of a metric in each round, by the round's number."""
+        if self.file and (curve := sqlite.read_curve(self.file, run_id, key)) is not None:
+            return curve
         return {p.step: as_logged(p.value) for p in self.client.get_metric_history(run_id, key)}
 
     @by_clerk
@@ -242,10 +251,9 @@ class Store:
             if run.id in parents and run.tags.get(PARENT_TAG) != parents[run.id]:
                 self.client.set_tag(run.id, PARENT_TAG, parents[run.id])
 
-    @by_clerk
     def planned(self) -> dict[str, str]:
         """Return the name of every job that a sweep set out to run here, by its id."""
-        tags = self.client.get_experiment(self.experiment_id).tags
+        tags = self.experiment_tags()
         plans = [text for key, text in tags.items() if key.startswith(_PLAN_TAG)]
         return dict(line.split(" ", 1) for plan in plans for line in plan.split("\n"))
 

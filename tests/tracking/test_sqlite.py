@@ -26,6 +26,20 @@ def test_reading_the_file_gives_what_the_client_does(small):
     )
     assert found == expected and all(word in found for word in ("NaN", "Infinity", "FAILED"))
 
+    experiment = store.client.get_experiment_by_name("fl_dp")
+    assert experiment.tags
+    assert sqlite.read_experiment(store.file, "fl_dp") == (
+        experiment.experiment_id,
+        experiment.tags,
+    )
+    run = runs["run_id"][0]
+    logged = (0.5, 1), (float("nan"), 2), (float("inf"), 3), (0.25, 1)
+    for timestamp, (value, step) in enumerate(logged, 1):
+        store.client.log_metric(run, "curve", value, timestamp=timestamp, step=step)
+    assert json.dumps(store.curve(run, "curve")) == '{"1": 0.25, "2": NaN, "3": Infinity}'
+    store.client.delete_experiment(experiment.experiment_id)
+    assert sqlite.read_experiment(store.file, "fl_dp") is None
+
 
 def test_tables_that_are_not_as_expected_are_left_to_the_client(small):
     with closing(sqlite3.connect("mlflow.db")) as link:

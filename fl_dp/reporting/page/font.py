@@ -33,8 +33,9 @@ def families() -> list[str]:
 @cache
 def _add_small_copy(file: str) -> None:
     """Give Matplotlib a copy of a font with only the usual letters, until this process ends."""
-    options = subset.Options(notdef_outline=True, name_IDs=["*"])
-    options.drop_tables += ["FFTM", "MATH"]
+    options = subset.Options(notdef_outline=True, name_IDs=["*"], legacy_kern=True)
+    # OpenType's tables of layout take most of the time, and the plain table of kerning will do.
+    options.drop_tables += ["FFTM", "MATH", "GDEF", "GPOS", "GSUB"]
     subsetter = subset.Subsetter(options)
     subsetter.populate(unicodes=_LETTERS)
     copy = Path(mkdtemp()) / f"{_SMALL}.ttf"

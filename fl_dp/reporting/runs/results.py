@@ -64,7 +64,8 @@ def own_runs(store: Store, trials: bool = False) -> tuple[list[StoredRun], dict[
 
     It also returns the forecasts of their releases, by the ids of the runs.
     """
-    of_jobs = [upgraded_run(run) for run in store.runs() if JOB_TAG in run.tags]
+    stored = store.runs_so_far() if store.file else store.runs()  # a file needs no MLflow
+    of_jobs = [upgraded_run(run) for run in stored if JOB_TAG in run.tags]
     wanted = (run for run in reversed(of_jobs) if run.is_trial == trials and not run.is_forecast)
     return [with_uncut_params(store, run) for run in wanted], forecasts_in(of_jobs)
 
