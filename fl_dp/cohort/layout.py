@@ -4,7 +4,6 @@ A layout follows from the table's schema alone, and each row's cells from that r
 """
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -150,15 +149,8 @@ class Layout:
     With an `exposure`, each table has a group for each of its levels, and one for rows with none.
     """
 
-    def __init__(
-        self,
-        data: Dataset,
-        schema: Schema,
-        declared: Mapping[str, Sequence[object]],
-        by: By,
-        estimated: bool,
-    ) -> None:
-        """It reads no row of `data`. The `declared` categories give the levels their spellings.
+    def __init__(self, data: Dataset, schema: Schema, by: By, estimated: bool) -> None:
+        """It reads no row of `data`, but only its encoding.
 
         Where categories were `estimated`, rare values are unknown, and are counted as `OTHER`.
         Otherwise a value that was not declared counts as missing.
@@ -171,9 +163,9 @@ class Layout:
                 if feature.reader != "month":
                     self.columns.append(Quantity(_in_own_units(feature)))
             elif by == "exposure" and feature.column == data.exposure:
-                self.exposure = _levels(feature, declared, has_other=False)
+                self.exposure = _levels(feature, has_other=False)
             else:
-                self.columns.append(_levels(feature, declared, has_other=estimated))
+                self.columns.append(_levels(feature, has_other=estimated))
         if by == "exposure" and data.exposure:
             advice = f"a table needs it in up to {MOST_GROUPS} groups; set its dataset.categories."
             fits = self.exposure and len(self.exposure.names) - 1 <= MOST_GROUPS
@@ -223,17 +215,10 @@ class Layout:
         return rows
 
 
-def _levels(
-    category: Category, declared: Mapping[str, Sequence[object]], has_other: bool
-) -> Levels:
+def _levels(category: Category, has_other: bool) -> Levels:
+    """Make the levels of a category, as it spells them, with a last one for missing values."""
     values = tuple(value for value in category.values if value)
-    spelt = {
-        cells.name(value): cells.text(value)
-        for column, of_column in declared.items()
-        if cells.fold(column) == cells.fold(category.column)
-        for value in of_column
-    }
-    names = [spelt.get(value, value) for value in values]
+    names = [name for name in category.names if name]
     if has_other:
         names.append(OTHER)
     return Levels(category.column, (*names, MISSING), Category(category.column, values))

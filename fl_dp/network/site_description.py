@@ -35,8 +35,7 @@ def plan_of(terms: Terms) -> CohortPlan:
     setup = terms.setup
     no_rows = pd.DataFrame(columns=tables.columns_of(setup), dtype="str")
     data = tables.table_of(setup, no_rows, np.zeros(0, bool), tables.declarations(setup))
-    by, categories = terms.settings[DESCRIBE], setup.source.categories
-    layout = Layout(data, setup.schema, categories, by, terms.estimated)
+    layout = Layout(data, setup.schema, terms.settings[DESCRIBE], terms.estimated)
     schema = terms.schema_entry if terms.estimated else None
     plan = CohortPlan(layout, terms.sizes, setup.job.privacy, setup.job.trust, schema)
     if plan.trust.shares_noise:  # to refuse a grid that is too coarse, in good time

@@ -126,7 +126,7 @@ def simulate(cohort: Cohort, by: By, seed: int) -> tuple[CohortPlan, Description
     if by == "site":
         rows_by_name = _declared_sites(cohort, rows_by_name)
 
-    layout = Layout(data, setup.schema, setup.source.categories, by, schema_cost is not None)
+    layout = Layout(data, setup.schema, by, schema_cost is not None)
     sizes = list(map(len, rows_by_name.values()))
     plan = CohortPlan(layout, sizes, job.privacy, job.trust, schema_cost)
     order = np.concatenate(list(rows_by_name.values()))

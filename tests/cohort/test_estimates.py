@@ -129,7 +129,7 @@ def test_a_rows_vectors_depend_on_that_row_alone_and_are_never_clipped():
         setup, data, *_ = cohort_of(
             DECLARED | NEARLY_EXACT | {"data": rows, "dataset.entry": "start"}
         )
-        layout = Layout(data, setup.schema, {}, "exposure", False)
+        layout = Layout(data, setup.schema, "exposure", False)
         coded.append(layout.coded(data))
     np.testing.assert_array_equal(coded[0][6:], coded[1][6:])
     for query in layout.queries:
