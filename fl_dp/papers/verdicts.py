@@ -5,6 +5,7 @@ is held against the range that the claim gives it.
 """
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -220,5 +221,9 @@ def claims_section(
     answer = f"Of its {len(rules)} claims, {listed(tally)}."
     if NO_VERDICT in by_verdict:
         answer = f"{_NOT_THE_PAPERS}, so they give no verdict on its claims."
-    finding = Note("Does the paper hold?", f"This study repeats {citation}. {answer}")
-    return Section("Claims", [METHOD, _SPECIAL_CASES, *notes, *tables], [finding])
+    elif set(by_verdict) == {NOT_RUN}:
+        answer = "None of the runs that its claims need has been made on the paper's data."
+    short_name = re.sub(r",.*?(\(\d{4}\)).*", r" et al. \1", citation)  # "Amiri et al. (2022)"
+    finding = Note("Does the paper hold?", f"This study repeats {short_name}. {answer}", leads=True)
+    source = f"The paper is {citation}."
+    return Section("Claims", [finding, source, METHOD, _SPECIAL_CASES, *notes, *tables])

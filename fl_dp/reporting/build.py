@@ -10,7 +10,7 @@ import pandas as pd
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError, require, suggest
 from fl_dp.evaluation.metrics import F1
-from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.content import Chart, Note, Section, Table
 from fl_dp.reporting.figures import standard
 from fl_dp.reporting.figures.curves import model_curves
 from fl_dp.reporting.options import Options
@@ -83,10 +83,11 @@ def _sections(study: Study, asked: ReportOptions, paper: Paper | None) -> list[S
     if study.cells:
         options = _options(study, asked)
         most_charts = _MOST_WITH_A_PAPER if paper else _MOST_CHARTS
+        findings = _take_findings(results)  # A paper's verdict is enough for one screen.
         results += _standard_results(study, options, None if asked.figures else most_charts)
+        findings = findings or _take_findings(results)
         if asked.figures:
             _drop_unwanted_figures(results, options)
-        findings = [finding for section in results for finding in section.findings]
         first_screen = [opening(study, options, _take_lead(results), findings)]
         methods = [methods_section(study)]
     return [
@@ -98,6 +99,16 @@ def _sections(study: Study, asked: ReportOptions, paper: Paper | None) -> list[S
         _every_run(study),
         *methods,
     ]
+
+
+def _take_findings(sections: list[Section]) -> list[Note]:
+    """Take out of each section the first paragraph that asks for the first screen."""
+    findings = []
+    for section in sections:
+        if notes := [part for part in section.parts if isinstance(part, Note) and part.leads]:
+            findings.append(notes[0])
+            section.parts[:] = [part for part in section.parts if part is not notes[0]]
+    return findings
 
 
 def _take_lead(sections: list[Section]) -> Chart | None:

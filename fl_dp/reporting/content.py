@@ -23,6 +23,7 @@ class Note:
 
     heading: str
     text: str
+    leads: bool = False  # whether it asks for the first screen, which takes one from each section
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,5 @@ class Section:
 
     title: str
     parts: list[Part] = field(default_factory=list)
-    findings: list[Note] = field(default_factory=list)  # what it adds to the first screen
     folded: bool = False  # whether the page shows only its title until it is clicked
     missing: list[str] = field(default_factory=list)  # the names of jobs that it needs and lacks

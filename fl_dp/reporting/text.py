@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-_MOST_LISTED = 6
+_MOST_LISTED = 12
+_MOST_NAMED = 3
 
 
 def joined(*parts: str, separator: str = ", ") -> str:
@@ -38,3 +39,13 @@ def some_of(parts: Iterable[str], word: str = "or") -> str:
         kept = distinct[: _MOST_LISTED - 1]
         distinct = [*kept, plural(len(distinct) - len(kept), "other")]
     return listed(distinct, word)
+
+
+def where(names: Sequence[str], total: int) -> str:
+    """Say which of so many settings are meant: by name if that is short, or else by a count."""
+    is_short = len(names) <= _MOST_NAMED and not any(", " in name for name in names)
+    if total > 1 and not is_short:
+        share = "all" if len(names) == total else f"{len(names):,} of"
+        return f"in {share} {plural(total, 'setting')}"
+    phrases = {"no DP": "without DP", "": "overall"}
+    return listed([phrases.get(name, f"with {name}") for name in names])

@@ -120,6 +120,11 @@ PRIVACY_TERMS = {
     "or row.",
     "ε": "The budget of that privacy. A smaller ε is more private, and needs more noise.",
 }
+TRUSTS = {
+    "local": "Each client adds its own noise, and so need not trust anyone.",
+    "secure_sum": "The clients share the noise, and the server sees only their messages' sum.",
+    "server": "A trusted server adds the noise, and so sees the clients' messages without it.",
+}
 _PATTERN = re.compile(r"[*?[]")  # what makes a path match several files
 _declared: ContextVar[tuple[Metric, ...]] = ContextVar("declared", default=())
 
@@ -173,6 +178,8 @@ def value_name(key: str, text: str) -> str:
         return _table_name(text)
     if key == "method":
         return _method_name(text)
+    if key == "model.hidden":
+        return text.strip("[]").replace(",", " then ") or "none"
     if key.startswith(("dataset.", "partition.")):  # the user's own words
         return text
     plain = {"true": "yes", "false": "no"}.get(text, text.replace("_", " "))

@@ -11,8 +11,7 @@ from fl_dp.evaluation.pooling import pooled
 from fl_dp.evaluation.ranking import ROC_AUC
 from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.evaluation.sites import by_site
-from fl_dp.reporting.runs.sites import Sample
-from fl_dp.reporting.sections.joining import verdicts
+from fl_dp.reporting.runs.sites import Sample, verdicts
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.survival import Survival
@@ -84,10 +83,10 @@ def test_among_many_sites_chance_alone_seldom_makes_a_verdict():
             str(i): Estimate(z, z - 1.96, z + 1.96, 1)
             for i, z in enumerate(generator.normal(size=40))
         }
-        wrong.append(set(verdicts(changes, "roc_auc").values()) != {"cannot tell"})
+        wrong.append(set(verdicts(changes, "loses", "gains").values()) != {"cannot tell"})
     assert np.mean(wrong) < 0.09
     clear = {"a": Estimate(5, 4, 6, 1), "b": Estimate(-5, -6, -4, 1)}
-    assert verdicts(clear, "brier") == {"a": "loses", "b": "gains"}
+    assert verdicts(clear, "gains", "loses") == {"a": "loses", "b": "gains"}
 
 
 def test_the_pooled_interval_covers_the_mean_and_its_range_a_new_site():
@@ -124,6 +123,7 @@ def test_the_report_says_who_gains_and_who_loses(consortium):
         "loses",
         "not judged",
     ]
+    assert table["brier verdict"]["contrary"] == "loses"  # of which lower is better
     alone = runs.query("algorithm == 'local' and mechanism == 'none'").iloc[0]
     assert table["roc_auc alone"]["contrary"] == pytest.approx(alone["clients/roc_auc/contrary"])
     assert "Is a site better off joining at ε = 5 than" in report.page.read_text()

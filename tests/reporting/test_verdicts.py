@@ -51,7 +51,7 @@ def test_a_worse_calibration_is_told_though_the_auc_is_the_same():
         "Fairness: no clear change.",
     ]
     text = told["Calibration: worse with privacy."]
-    assert "is 0.870 with ε = 1 and 0.980 without DP" in text and "ε = 3" not in text
+    assert "is 0.870 with ε = 1, against 0.980 without DP" in text and "ε = 3" not in text
     assert text.endswith("Risks are too extreme with ε = 1.")
 
 
@@ -71,12 +71,21 @@ def test_a_slope_is_judged_by_its_distance_from_one(private, plain, verdict):
 def test_beating_a_constant_model_is_no_gain_and_the_aucs_fall_is_told():
     constant = {"f1": 0.01, ODDS: 0.01, "classes_predicted": 1}
     told = verdicts({"1": {"roc_auc": 0.7}, "inf": constant}, best="f1")
-    assert "AUC is worse" in told["Accuracy: worse with privacy."]
+    assert "AUC is 0.700 with ε = 1, against 0.800 without" in told["Accuracy: worse with privacy."]
     assert "Fairness: not judged." in told and "better" not in str(told)
     assert "Accuracy: mixed." in verdicts({"1": {"roc_auc": 0.7}, "inf": {"f1": 0.3}}, best="f1")
 
 
 def test_a_private_model_that_is_constant_loses_accuracy_and_is_not_called_fairer():
     told = verdicts({"1": {"f1": 0.01, ODDS: 0.01, "classes_predicted": 1}}, best="f1")
-    assert "F1 is worse" in told["Accuracy: worse with privacy."]
+    assert "F1 is 0.010 with ε = 1, against 0.400 without" in told["Accuracy: worse with privacy."]
     assert "Fairness: not judged." in told
+
+
+def test_of_several_settings_the_worst_is_quoted_and_many_are_only_counted():
+    aucs = {"0.1": 0.6, "1": 0.7, "2": 0.72, "3": 0.75, "9": 0.8}
+    told = verdicts({epsilon: {"roc_auc": auc} for epsilon, auc in aucs.items()})
+    assert told["Accuracy: worse with privacy."].startswith(
+        "The AUC is worse in 4 of 5 settings. In the worst of these it is 0.600 with "
+        " ε = 0.1, against 0.800 without"
+    )

@@ -72,8 +72,8 @@ def test_a_report_says_what_was_run_and_repeats_the_sweeps_warnings(small, unren
     opening = report.tables["study"].groupby("about")["this study"].agg(list)
     assert sorted(opening["Warning"]) == sorted(warned) and len(warned) == 2
     assert opening["Privacy"][0].startswith("ε = 1, with δ = 0.01.")
-    assert opening["Seeds"][0].startswith("3, 4.") and "model=logistic" in opening["Fixed"][0]
-    assert opening["Groups"][0].endswith("sex: F, M. Ratios are relative to M.")
+    assert opening["Seeds"][0].startswith("3 and 4.") and "model=logistic" in opening["Fixed"][0]
+    assert opening["Groups"][0].endswith("sex: F and M. Ratios are relative to M.")
     meanings = report.tables["metrics"].set_index("metric")["meaning"]
     assert meanings["equalised-odds difference"].endswith("Lower is fairer.")
     assert report.tables["best"]["epsilon"].tolist() == ["1"]

@@ -12,7 +12,7 @@ from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import COLOURS, WIDTH, Line, Panel, grid
 from fl_dp.reporting.figures.standard import BY_ROUND, by_round
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.grouping import caveats, matching
+from fl_dp.reporting.runs.grouping import caveats, dataset_title, matching
 
 _UTILITY = {"f1": "F1", "precision": "precision", "recall": "recall"}
 _ABOUT_ALPHA = "α is that of the Dirichlet partition: the smaller, the more the clients differ."
@@ -112,7 +112,7 @@ def charts(scheme: Scheme) -> Iterator[Chart]:
     """Yield the paper's figures 1 to 7, from the scheme's runs."""
     if not scheme.cells:
         return
-    title = caveats(scheme.cells.values())
+    title = dataset_title(list(scheme.cells.values()))
     skewed = {
         name: cell
         for (name, _), cell in scheme.cells.items()
@@ -174,5 +174,5 @@ def thresholds(paper: Scheme, chosen: Scheme) -> Iterator[Chart]:
         panels += _against_privacy(chosen, {"f1": "F1 at a chosen threshold"})
     panels += _against_privacy(paper, {"roc_auc": "AUC"})
     caption = "Utility against privacy, by how much it depends on a threshold."
-    draw = partial(grid, [panels], caveats(paper.cells.values()))
+    draw = partial(grid, [panels], dataset_title(list(paper.cells.values())))
     yield Chart("thresholds", caption, draw, leads=True)

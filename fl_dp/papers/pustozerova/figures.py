@@ -54,7 +54,7 @@ def _local_and_global(results: Results, mechanism: str) -> Panel:
     if results.tune == "none":
         tuned = replace(results, tune="grid")
         lines += _with_baseline(tuned, "tuned global", point, "accuracy", 2)
-    title = f"{results.title}, {nodes} nodes\n{MECHANISMS[mechanism]}"
+    title = f"{results.title}, {nodes} clients\n{MECHANISMS[mechanism]}"
     return Panel("epsilon", "accuracy", lines, "log", title)
 
 
@@ -65,7 +65,7 @@ def _by_rounds(results: Results, mechanism: str) -> Panel:
     for colour, rounds in enumerate(results.values("rounds")):
         point = GridPoint(mechanism, nodes, rounds, 0)
         lines += _with_baseline(results, plural(rounds, "round"), point, "accuracy", colour)
-    title = f"{results.title}, {nodes} nodes\n{MECHANISMS[mechanism]}"
+    title = f"{results.title}, {nodes} clients\n{MECHANISMS[mechanism]}"
     return Panel("epsilon", "accuracy", lines, "log", title)
 
 
@@ -78,7 +78,7 @@ def _loss_by_rounds(results: Results, mechanism: str) -> Panel:
     lines = []
     for colour, nodes in enumerate(results.values("nodes")):
         for rounds in results.values("rounds"):
-            label = f"{nodes} nodes, {plural(rounds, 'round')}"
+            label = f"{nodes} clients, {plural(rounds, 'round')}"
             style = "--" if rounds == 1 else "-"
             lines.append(
                 Line(label, _points_by_epsilon(results, partial(at, nodes, rounds)), colour, style)
@@ -95,7 +95,7 @@ def _loss_at_best(results: Results) -> Panel:
 
     lines = [
         Line(
-            f"{n} nodes, {name}",
+            f"{n} clients, {name}",
             _points_by_epsilon(results, partial(at, mechanism, n)),
             colour,
             style,

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +10,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fl_dp.evaluation.intervals import Estimate
+from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
 
 # No more rows and panels than these fit a page.
-MOST_ROWS = 36
+_MOST_ROWS = 36
 MOST_PANELS = 4
 _ROW_HEIGHT = 0.165  # in inches
 _LONGEST_NAME = 24  # in letters
@@ -30,7 +32,7 @@ def draw_forest(rows: Mapping[str, str], panels: Sequence[Forest], title: str) -
     """Draw the panels side by side. `rows` has each row's label by its key, from the top."""
     series = list(panels[0].marks)
     row_height = _ROW_HEIGHT
-    if len(rows) <= MOST_ROWS * 0.7:  # there is room to keep a row's marks further apart
+    if len(rows) <= _MOST_ROWS * 0.7:  # there is room to keep a row's marks further apart
         row_height *= 1 + 0.2 * (len(series) - 1)
     figure = Figure((WIDTH, row_height * len(rows) + 1.5), layout="constrained")
     figure.suptitle(textwrap.fill(title, 66))
@@ -62,14 +64,31 @@ def draw_forest(rows: Mapping[str, str], panels: Sequence[Forest], title: str) -
     return figure
 
 
-def row_label(site: str, rows: float) -> str:
+def chart_of_sites(
+    name: str,
+    caption: str,
+    title: str,
+    judged: Mapping[str, float],
+    site_count: int,
+    panels: Sequence[Forest],
+    last_rows: Sequence[str] = (),
+) -> Chart:
+    """Make the forest plot of the largest sites, and say in its caption if any are left out.
+
+    `judged` has the number of rows of each site that may be drawn, and `site_count` counts all the
+    sites. The marks whose keys are in `last_rows` are drawn below them.
+    """
+    largest = sorted(judged, key=lambda site: -judged[site])[: _MOST_ROWS - len(last_rows)]
+    rows = {site: _row_label(site, judged[site]) for site in largest}
+    if len(rows) < site_count:
+        caption += (
+            f" It shows {len(rows)} of the {site_count:,} sites: the largest that can be judged."
+        )
+    rows |= {key: key.strip("()") for key in last_rows}
+    return Chart(name, caption, partial(draw_forest, rows, panels[:MOST_PANELS], title))
+
+
+def _row_label(site: str, rows: float) -> str:
     """Label a site's row with its name, cut short if need be, and its number of rows."""
     name = site if len(site) <= _LONGEST_NAME else f"{site[: _LONGEST_NAME - 1]}…"
     return f"{name} ({rows:,.0f})"
-
-
-def rows_shown(count: int, sites: int) -> str:
-    """Say for a caption which of so many sites are drawn, unless they all are."""
-    if count >= sites:
-        return ""
-    return f" It shows {count} of the {sites:,} sites: the largest that can be judged."

@@ -17,8 +17,10 @@ from fl_dp.reporting.options import FAMILIES, Options
 from fl_dp.reporting.runs.baselines import references
 from fl_dp.reporting.runs.cell import SPLIT, Cell
 from fl_dp.reporting.runs.grouping import (
+    TASK,
     caveats,
     comparable,
+    dataset_name,
     group_by,
     main_label,
     split,
@@ -93,12 +95,16 @@ def _facets(cells: list[Cell], keys: list[str]) -> Iterator[list[Cell]]:
 def _labelled(cells: list[Cell], keys: list[str]) -> tuple[str, list[tuple[str, list[Cell]]]]:
     """Sort cells into lines by `keys`. Return a title, and each line's label and cells."""
     differing = varying(cells, keys)
-    shared = cells[0].title(keys, among=cells)
+    if varying(cells, TASK):
+        title = joined(cells[0].title(keys, among=cells), caveats(cells))
+    else:
+        unsaid = [key for key in keys if key not in ("dataset", "dataset.path")]
+        title = joined(dataset_name(cells[0]), cells[0].title(unsaid, among=cells), caveats(cells))
     lines = []
     for line in split(cells, keys):
         nominal = " (nominal ε)" if "nominal ε" in line[0].flags else ""
         lines.append((line[0].title(differing, among=line) + nominal, line))
-    return joined(shared, caveats(cells)), lines
+    return title, lines
 
 
 def plot_name(what: str, axis: str) -> str:

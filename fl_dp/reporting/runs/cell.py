@@ -95,6 +95,11 @@ class Cell:
         return self["epsilon"] or self.values(EPSILON).max()
 
     @property
+    def budget(self) -> str:
+        """Its claimed ε in words, such as "ε = 0.3" or "no DP"."""
+        return f"ε = {float(f'{self.claimed_epsilon:.4g}'):g}" if self.private else "no DP"
+
+    @property
     def chosen(self) -> dict[str, str]:
         """The settings that tuning chose.
 

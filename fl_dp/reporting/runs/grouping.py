@@ -6,8 +6,9 @@ from typing import Any
 
 from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.text import joined, listed
+from fl_dp.reporting.text import joined, listed, some_of
 from fl_dp.reporting.words import value_name
+from fl_dp.tracking.params import read
 
 # Cells that agree on these settings predict the same target from the same table.
 TASK = ("dataset", "dataset.target", "dataset.task", "data.fingerprint")
@@ -101,6 +102,11 @@ def in_order(value: object) -> tuple[int, Any]:
     return (1, value) if isinstance(value, int | float) else (2, value)
 
 
+def listed_values(texts: Iterable[str], word: str = "and") -> str:
+    """List the distinct values of a setting in rising order, as in "2, 4 and 8"."""
+    return some_of(sorted(set(texts) - {"null"}, key=lambda text: in_order(read(text))), word)
+
+
 def titles(cells: Sequence[Cell], keys: Sequence[str]) -> dict[Cell, str]:
     """Title each cell by the settings `keys`. Of more than two, only unusual values are named."""
     if len(keys) <= 2:
@@ -130,6 +136,24 @@ def line_label(line: Sequence[Cell], keys: Iterable[str]) -> str:
         implied |= {"model", "rounds"}
     unsaid = [key for key in keys if key not in implied]
     return joined(cell.baseline, cell.title(unsaid, among=line))
+
+
+def method_labels(cells: Sequence[Cell], keys: Sequence[str]) -> dict[Cell, str]:
+    """Label each cell for a table's column of methods, by those of the settings `keys` that vary.
+
+    A baseline goes by its name, and by what tells it from the others of that name.
+    """
+    labels = {}
+    for alike in group_by(cells, lambda cell: cell.baseline):
+        differing = varying(alike, keys)
+        for cell, title in titles(alike, differing).items():
+            usual_mechanism = cell["mechanism"] in ("dpsgd", "none")
+            if cell.baseline:
+                labels[cell] = line_label([cell], differing)
+            else:
+                part = "algorithm" if usual_mechanism else "mechanism"
+                labels[cell] = title or cell.title(["method"]) or cell.title([part])
+    return labels
 
 
 def legend_labels(cells: Sequence[Cell], axes: Sequence[str]) -> dict[Cell, str]:

@@ -19,6 +19,7 @@ from fl_dp.tracking.runs import StoredRun
 
 Z = float(ndtri(1 - TAIL))  # how many standard errors a 95% interval reaches to each side
 _FALSE_DISCOVERY_RATE = 0.05
+CANNOT_TELL = "cannot tell"
 NOT_JUDGED = (
     f"A site is judged only with at least {LEAST_ROWS} held-out rows and, if there are events, "
     f"{LEAST_EVENTS} with the event and {LEAST_EVENTS} without."
@@ -64,13 +65,20 @@ def declared_metrics(cell: Cell, *sites: Sites) -> list[str]:
     return [name for name in declared if all(name in results.table for results in sites)]
 
 
-def clearly_not_zero(by_site: Mapping[str, Estimate]) -> set[str]:
-    """Pick the sites whose estimates differ from zero, holding the false discovery rate to 5%."""
+def verdicts(by_site: Mapping[str, Estimate], below: str, above: str) -> dict[str, str]:
+    """Tell at each site whether a difference is clearly `below` zero, clearly `above`, or neither.
+
+    The false discovery rate over the sites is held to 5%.
+    """
     from scipy.stats import false_discovery_control
 
     z_scores = np.array([Z * result.mean / (result.half or np.inf) for result in by_site.values()])
     adjusted = np.atleast_1d(false_discovery_control(2 * ndtr(-abs(z_scores))))
-    return {site for site, p in zip(by_site, adjusted, strict=True) if p <= _FALSE_DISCOVERY_RATE}
+    decided = dict.fromkeys(by_site, CANNOT_TELL)
+    for site, z_score, p in zip(by_site, z_scores, adjusted, strict=True):
+        if p <= _FALSE_DISCOVERY_RATE:
+            decided[site] = below if z_score < 0 else above
+    return decided
 
 
 def comparable_runs(*cells: Cell) -> list[list[StoredRun]]:

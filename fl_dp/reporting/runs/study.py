@@ -20,6 +20,7 @@ from fl_dp.reporting.runs.estimates import Result, Results, results_of
 from fl_dp.reporting.runs.grouping import (
     TASK,
     in_order,
+    line_label,
     setting_keys,
     split,
     varying,
@@ -28,6 +29,7 @@ from fl_dp.reporting.runs.grouping import (
 from fl_dp.reporting.runs.paths import ShortPaths
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_rows, rows_key
 from fl_dp.reporting.runs.results import own_runs, table_of
+from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import value_name
 from fl_dp.tracking.experiment import kept_warnings
 from fl_dp.tracking.forecasts import as_released
@@ -104,10 +106,19 @@ class Study:
         by_budget = [sorted(line, key=lambda cell: cell.claimed_epsilon) for line in lines]
         return sorted(by_budget, key=lambda line: (-len(line), line[0]["partition"] != "iid"))
 
+    def with_counterparts(self, cells: Sequence[Cell]) -> list[Cell]:
+        """List these cells, and after them any others that they are compared with."""
+        return list(dict.fromkeys([*cells, *filter(None, map(self.counterparts.get, cells))]))
+
     def name_of(self, line: Sequence[Cell]) -> str:
         """Name what tells one of its `lines` from the others. It is empty if there are none."""
         keys = varying(without_baselines(self.cells), self.axes)
-        return line[0].title([key for key in keys if key != "epsilon"], among=line)
+        return line_label(line, [key for key in keys if key != "epsilon"])
+
+    def full_name(self, cell: Cell) -> str:
+        """Name a cell by its line and its budget, as in "FedProx, ε = 1"."""
+        name = self.name_of([cell])
+        return name if cell.budget in name.split(", ") else joined(name, cell.budget)
 
 
 def _selected(cells: list[Cell], options: ReportOptions) -> list[Cell]:

@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import defaultdict
 from functools import partial
 
 import numpy as np
@@ -18,7 +17,6 @@ from fl_dp.reporting.runs.study import Study
 from fl_dp.tracking.models import read_effects
 
 _WIDEST = 1.25  # times the exact fit's interval, on the scale of the coefficient
-_PRIVACY_KEYS = "epsilon", "mechanism", "trust", "privacy."
 _TERM = ["column", "level", "reference"]
 
 _Fits = list[pd.DataFrame]  # the effects of each seed, by term
@@ -26,20 +24,15 @@ _Fits = list[pd.DataFrame]  # the effects of each seed, by term
 
 def effects(study: Study) -> Section:
     """Make the section on the runs that estimated effects. It is empty if none did."""
-    fits = {cell: _fits_of(cell) for cell in study.cells if not cell.baseline or not cell.private}
-    cells = [cell for cell in fits if fits[cell]]
-    keys = [key for key in study.axes if key != "epsilon"]
-    lines: dict[str, list[Cell]] = defaultdict(list)
-    for cell in cells:
-        if cell.private:
-            lines[cell.title(keys)].append(cell)
-    exact = [cell for cell in cells if not cell.private]
-    for line in lines.values():
-        line.sort(key=lambda cell: cell.claimed_epsilon)
-        line += [cell for cell in exact if _question(cell, keys) == _question(line[0], keys)][:1]
-    for cell in exact:
-        if not any(_question(cell, keys) == _question(line[0], keys) for line in lines.values()):
-            lines[cell.title(keys)].append(cell)
+    candidates = [cell for cell in study.cells if not (cell.baseline and cell.private)]
+    fits = {cell: seeds for cell in candidates if (seeds := _fits_of(cell))}
+    lines = {
+        study.name_of(line): [cell for cell in study.with_counterparts(line) if cell in fits]
+        for line in study.lines
+        if line[0] in fits
+    }
+    in_a_line = {cell for line in lines.values() for cell in line}
+    lines |= {study.full_name(cell): [cell] for cell in fits if cell not in in_a_line}
 
     section = Section("Effects")
     for number, (label, line) in enumerate(lines.items(), 1):
@@ -49,15 +42,11 @@ def effects(study: Study) -> Section:
 
 
 def _fits_of(cell: Cell) -> _Fits:
+    """Read the effects that each of a cell's seeds estimated, if any."""
     files = (read_effects(cell.store, run) for run in cell.runs)
     as_text = dict.fromkeys([*_TERM, "note"], str)
     tables = (pd.read_csv(io.BytesIO(file), converters=as_text) for file in files if file)
     return [table.set_index(_TERM) for table in tables]
-
-
-def _question(cell: Cell, keys: list[str]) -> list[object]:
-    """The swept settings that a private fit and its exact one must share."""
-    return [cell[key] for key in keys if not key.startswith(_PRIVACY_KEYS)]
 
 
 def _add_line(section: Section, name: str, label: str, fits: dict[Cell, _Fits]) -> None:
@@ -77,8 +66,8 @@ def _add_line(section: Section, name: str, label: str, fits: dict[Cell, _Fits]) 
     if len(fits) > 1 and not list(fits)[-1].private:
         for term in exposure[:MOST_PANELS]:
             if finding := _least_epsilon(fits, term):
-                note = Note("What does privacy cost the effect?", finding + setting)
-                (section.parts if section.findings else section.findings).append(note)
+                note = Note("What does privacy cost the effect?", finding + setting, leads=True)
+                section.parts.append(note)
 
 
 def _was_asked_for(cell: Cell) -> bool:
@@ -107,10 +96,12 @@ def _least_epsilon(fits: dict[Cell, _Fits], term: tuple[str, ...]) -> str:
 
 
 def _row_name(cell: Cell) -> str:
-    return f"ε = {cell.claimed_epsilon:g}" if cell.private else "exact"
+    """Name a fit by its budget, for its row in a figure or a table."""
+    return cell.budget if cell.private else "exact"
 
 
 def _title(term: tuple[str, ...]) -> str:
+    """Name a term by its column, its level and any level that it is compared with."""
     column, name, reference = term
     return f"{column} {name} against {reference}" if reference else f"{column} {name}"
 

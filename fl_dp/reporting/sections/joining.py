@@ -1,30 +1,24 @@
 """Whether the shared model serves each site better than what it could train alone, without DP."""
 
 from collections import Counter
-from functools import partial
+from dataclasses import replace
 from typing import NamedTuple
 
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.content import Chart, Note, Section, Table
-from fl_dp.reporting.figures.forest import (
-    MOST_PANELS,
-    MOST_ROWS,
-    Forest,
-    draw_forest,
-    row_label,
-    rows_shown,
-)
+from fl_dp.reporting.figures.forest import Forest, chart_of_sites
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.clients import training_sizes
 from fl_dp.reporting.runs.grouping import dataset_title, in_order, split, varying, without_baselines
 from fl_dp.reporting.runs.predictions import rows_key
 from fl_dp.reporting.runs.sites import (
+    CANNOT_TELL,
     NOT_JUDGED,
     Sites,
-    clearly_not_zero,
     comparable_runs,
     declared_metrics,
     read_sites,
+    verdicts,
 )
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
@@ -33,7 +27,6 @@ from fl_dp.reporting.words import about, name_of
 
 GAINS = "gains"
 LOSES = "loses"
-UNCLEAR = "cannot tell"
 _MOST_SETTINGS = 6
 _MOST_BUDGETS_DRAWN = 3
 _METHOD = (
@@ -58,11 +51,6 @@ class Comparison(NamedTuple):
     changes: dict[str, dict[str, Estimate]]  # by metric, and by judged site
     verdicts: dict[str, dict[str, str]]  # by metric, and by judged site
 
-    @property
-    def budget(self) -> str:
-        """Its ε, in words."""
-        return f"ε = {self.cell.claimed_epsilon:g}" if self.cell.private else "no DP"
-
 
 def who_gains(study: Study) -> Section:
     """Make the section that compares, at each site, joining with training alone."""
@@ -80,13 +68,11 @@ def who_gains(study: Study) -> Section:
             section.parts.append(_METHOD + more + _TUNED[base["tune"] != "none"])
         name = numbered("joining", number)
         setting = cells[0].title(keys)
-        # The first screen tells of one setting, and only of sites that were not dealt at random.
-        if section.findings or base["partition"] != "column":
-            section.parts.append(_in_words(comparisons, setting))
-        else:
-            section.findings.append(_in_words(comparisons, setting))
+        leads = base["partition"] == "column"  # Sites that were dealt at random are all alike.
+        section.parts.append(replace(_in_words(comparisons, setting), leads=leads))
         if any(comparisons[0].changes.values()):
-            section.parts.append(_chart(name, comparisons, joined(dataset_title(cells), setting)))
+            chart = _chart(name, comparisons, joined(dataset_title(cells), setting))
+            section.parts.append(replace(chart, leads=leads))
         section.parts.append(_table(name, comparisons, setting))
     if section.parts and len(pairs) > _MOST_SETTINGS:
         rest = len(pairs) - _MOST_SETTINGS
@@ -127,17 +113,11 @@ def compare(cell: Cell, base: Cell) -> Comparison | None:
         }
         for metric in (*cell.main_metrics, *declared)
     }
-    decided = {metric: verdicts(by_site, metric) for metric, by_site in changes.items()}
+    decided = {}
+    for metric, by_site in changes.items():
+        below, above = (GAINS, LOSES) if about(metric).better == "lower" else (LOSES, GAINS)
+        decided[metric] = verdicts(by_site, below, above)
     return Comparison(cell, together, alone, changes, decided)
-
-
-def verdicts(changes: dict[str, Estimate], metric: str) -> dict[str, str]:
-    """Decide whether each site gains or loses, holding the false discovery rate to 5%."""
-    clear = clearly_not_zero(changes)
-    by_site = dict.fromkeys(changes, UNCLEAR)
-    for site in clear:
-        by_site[site] = GAINS if about(metric).badness(changes[site].mean) < 0 else LOSES
-    return by_site
 
 
 def _gainers(comparison: Comparison, metric: str) -> int:
@@ -156,7 +136,7 @@ def _in_words(comparisons: list[Comparison], setting: str) -> Note:
     best = _best(comparisons)
     sites = best.cell["nodes"]  # of which some may have no held-out row
     judged = int(best.joined.table["judged"].sum())
-    condition = f"at {best.budget}" if best.cell.private else "without DP"
+    condition = f"at {best.cell.budget}" if best.cell.private else "without DP"
     if setting:
         condition += f" ({setting})"
     question = f"Is a site better off joining {condition} than training alone without DP?"
@@ -167,7 +147,8 @@ def _in_words(comparisons: list[Comparison], setting: str) -> Note:
         counts = Counter(best.verdicts[metric].values())
         gain = "1 gains" if counts[GAINS] == 1 else f"{counts[GAINS]:,} gain"
         lose = "1 loses" if counts[LOSES] == 1 else f"{counts[LOSES]:,} lose"
-        return f"By {name_of(metric)}, {listed([gain, lose, f'{counts[UNCLEAR]:,} cannot tell'])}."
+        unclear = f"{counts[CANNOT_TELL]:,} cannot tell"
+        return f"By {name_of(metric)}, {listed([gain, lose, unclear])}."
 
     how_many = f"{judged:,} of the {sites:,}" if judged < sites else f"all {sites:,}"
     words = [
@@ -188,30 +169,26 @@ def _chart(name: str, comparisons: list[Comparison], title: str) -> Chart:
     shown = [compared for compared in comparisons if compared.cell in chosen[:_MOST_BUDGETS_DRAWN]]
     table = comparisons[0].joined.table
     sizes = training_sizes(comparisons[0].cell)
-    judged = sorted(table.index[table["judged"]], key=lambda site: -sizes.get(site, 0))
-    rows = {site: row_label(site, sizes.get(site, 0)) for site in judged[:MOST_ROWS]}
+    judged = {site: sizes.get(site, 0) for site in table.index[table["judged"]]}
     panels = [
         Forest(
             f"change in {name_of(metric)}\n({about(metric).better} is better)",
-            {compared.budget: compared.changes[metric] for compared in shown},
+            {compared.cell.budget: compared.changes[metric] for compared in shown},
             line=0,
         )
-        for metric in list(comparisons[0].changes)[:MOST_PANELS]
+        for metric in comparisons[0].changes
     ]
     caption = (
         "What joining changes against training alone, with 95% intervals. Each site's training "
         "rows are in brackets."
     )
-    cell = comparisons[0].cell
-    caption += rows_shown(len(rows), cell["nodes"])
-    draw = partial(draw_forest, rows, panels, title)
-    return Chart(name, caption, draw, leads=cell["partition"] == "column")
+    return chart_of_sites(name, caption, title, judged, comparisons[0].cell["nodes"], panels)
 
 
 def _table(name: str, comparisons: list[Comparison], setting: str) -> Table:
     """Tabulate every ε for the CSV file, and for the page the one that its sentence is about."""
     best = _best(comparisons)
-    caption = f"Each site alone without DP, and joined ({joined(setting, best.budget)})."
+    caption = f"Each site alone without DP, and joined ({joined(setting, best.cell.budget)})."
     if len(comparisons) > 1:
         caption += " The CSV file has every ε."
     stored = _site_rows(comparisons, layout=comparisons[0]).stored

@@ -1,6 +1,6 @@
 """How a model does at sites that it was not trained on (internal-external cross-validation)."""
 
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit, logit
@@ -9,16 +9,9 @@ from fl_dp.evaluation.intervals import Estimate
 from fl_dp.evaluation.pooling import Pooled, pooled
 from fl_dp.evaluation.risks import MEAN_ERROR, SLOPE
 from fl_dp.reporting.content import Chart, Note, Section, Table
-from fl_dp.reporting.figures.forest import (
-    MOST_PANELS,
-    MOST_ROWS,
-    Forest,
-    draw_forest,
-    row_label,
-    rows_shown,
-)
+from fl_dp.reporting.figures.forest import Forest, chart_of_sites
 from fl_dp.reporting.runs.cell import within
-from fl_dp.reporting.runs.grouping import dataset_title, varying, without_baselines
+from fl_dp.reporting.runs.grouping import dataset_title, without_baselines
 from fl_dp.reporting.runs.sites import (
     NOT_JUDGED,
     Sites,
@@ -48,7 +41,6 @@ def at_new_sites(study: Study) -> Section:
     """Make the section on the settings whose held-out rows are whole sites."""
     section = Section("At sites that were left out")
     cells = [cell for cell in without_baselines(study.cells) if cell.holds_out_sites]
-    keys = varying(cells, study.axes)
     for number, cell in enumerate(cells[:_MOST_SETTINGS], 1):
         sites = read_sites(cell, comparable_runs(cell)[0], "site")
         if not (sites and sites.table["judged"].any()):
@@ -57,14 +49,13 @@ def at_new_sites(study: Study) -> Section:
         metrics = [metric for metric in wanted if sites.samples.get(metric)]
         marks = {metric: _marks(sites, metric) for metric in metrics}
         name = numbered("new_sites", number)
-        setting = cell.title(keys or ["epsilon"])
+        setting = study.full_name(cell)
         if not section.parts:
             section.parts.append(_METHOD)
         section.parts.append(_chart(name, sites, marks, joined(dataset_title([cell]), setting)))
         section.parts.append(_table(name, sites, marks, setting))
         if metrics and _POOLED_ROWS[0] in marks[metrics[0]]:
-            told_in = section.parts if section.findings else section.findings
-            told_in.append(_in_words(marks, setting))
+            section.parts.append(_in_words(marks, setting))
     if section.parts and len(cells) > _MOST_SETTINGS:
         rest = len(cells) - _MOST_SETTINGS
         section.parts.append(f"{plural(rest, 'further setting')} can be chosen with --rows.")
@@ -105,7 +96,7 @@ def _in_words(marks: Marks, setting: str) -> Note:
     )
     if new.half > 0:
         text += f" A new site can expect from {new.low:.3f} to {new.high:.3f}."
-    return Note(f"Would it work at a new site ({setting})?", text)
+    return Note(f"Would it work at a new site ({setting})?", text, leads=True)
 
 
 def _pooled_rows(marks: Marks) -> list[str]:
@@ -115,16 +106,15 @@ def _pooled_rows(marks: Marks) -> list[str]:
 
 def _chart(name: str, sites: Sites, marks: Marks, title: str) -> Chart:
     """Make the forest plot of the largest judged sites, with the pooled rows below them."""
-    judged = sites.table[sites.table["judged"]]["rows"][: MOST_ROWS - len(_POOLED_ROWS)]
-    rows = {str(site): row_label(str(site), size) for site, size in judged.items()}
-    rows |= {key: key.strip("()") for key in _pooled_rows(marks)}
+    judged = sites.table[sites.table["judged"]]["rows"].rename(str).to_dict()
     panels = [
         Forest(name_of(metric), {"": by_row}, _IF_CALIBRATED.get(metric))
         for metric, by_row in marks.items()
     ]
     caption = "Each site that was left out, with 95% intervals, and its rows in brackets."
-    caption += rows_shown(len(judged), len(sites.table))
-    return Chart(name, caption, partial(draw_forest, rows, panels[:MOST_PANELS], title), leads=True)
+    count = len(sites.table)
+    chart = chart_of_sites(name, caption, title, judged, count, panels, _pooled_rows(marks))
+    return replace(chart, leads=True)
 
 
 def _table(name: str, sites: Sites, marks: Marks, setting: str) -> Table:

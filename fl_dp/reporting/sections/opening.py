@@ -4,30 +4,34 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
+from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.content import Chart, Note, Part, Section, Table, Terms
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import (
     TASK,
     dataset_name,
+    listed_values,
     split,
+    varying,
     without_baselines,
 )
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.sections.verdicts import advice, topics, verdict_on
 from fl_dp.reporting.tables.metrics import csv_labels
 from fl_dp.reporting.text import capitalised, joined, listed, some_of
-from fl_dp.reporting.words import PRIVACY_TERMS, about, name_of, value_name
+from fl_dp.reporting.words import PRIVACY_TERMS, TRUSTS, about, name_of, value_name
 
 # The columns of the CSV file that hold an estimate and a change, each with its interval.
 _ESTIMATE = "estimate", "low", "high"
 _CHANGE = "change", "change low", "change high"
 _CLIENTS = "The holders of the rows, who train one model together without pooling them."
+_FEDAVG = "In each round, every client trains on its own rows, and their models are averaged."
 _IID = "Independent and identically distributed: the rows are dealt to the clients at random."
 _ALPHA = "How evenly the rows are dealt. The smaller α is, the more the clients differ."
 _AS_RELEASED = (
-    "The figures with DP are as a release would have them, with its schema (the columns' ranges "
-    "and categories) estimated under DP."
+    "The results with DP include the cost of finding the columns' ranges and categories "
+    "privately, as a model for release must."
 )
 
 
@@ -61,9 +65,9 @@ def in_a_sentence(study: Study) -> str:
 
     tasks = some_of([_task(alike[0]) for alike in split(cells, TASK)], "and")
     models = some_of(map(_model, cells))
-    rounds = _numbers(cell["rounds"] for cell in cells)
+    rounds = _values(cells, "rounds")
     private = [cell for cell in cells if cell.private]
-    budgets = _numbers((cell.claimed_epsilon for cell in private), "and")
+    budgets = listed_values(cell.budget.removeprefix("ε = ") for cell in private)
     privacy = [f"with DP at ε = {budgets}"] if private else []
     if not all(cell.private for cell in study.cells):
         privacy.append("without DP")
@@ -74,9 +78,9 @@ def in_a_sentence(study: Study) -> str:
     return f"{clients} trained {models} on {tasks}, {how}, {', and '.join(privacy)}."
 
 
-def _numbers(values: Iterable[float], word: str = "or") -> str:
-    """List the distinct numbers in rising order, as in "2, 4 or 8"."""
-    return some_of([f"{float(f'{value:.4g}'):g}" for value in sorted(values)], word)
+def _values(cells: Iterable[Cell], key: str) -> str:
+    """List the values of a numeric setting, as in "2, 4 or 8"."""
+    return listed_values((f"{cell[key]:g}" for cell in cells), "or")
 
 
 def _model(cell: Cell) -> str:
@@ -104,7 +108,7 @@ def _task(cell: Cell) -> str:
 
 def _clients(cells: Sequence[Cell]) -> str:
     """Say how many clients there are, and how they got their rows."""
-    counts = _numbers(cell["nodes"] for cell in cells)
+    counts = _values(cells, "nodes")
     if counts == "1":
         return "one client"
     if all(cell.on_real_sites for cell in cells):
@@ -112,15 +116,13 @@ def _clients(cells: Sequence[Cell]) -> str:
     if all(cell["partition"] == "column" for cell in cells):
         return f"{counts} clients, one for each of the data's sites,"
     federated = [cell for cell in cells if cell["nodes"] > 1]
-    kinds = [
-        "IID" if cell["partition"] == "iid" else cell.title(["partition"], among=alike)
-        for alike in split(federated, ["partition"])
-        for cell in alike[:1]
-    ]
-    text = some_of(kinds)
-    alphas = {cell["partition.alpha"] for cell in federated} - {None}
-    if len(alphas) > 1:
-        text += f", with Dirichlet α = {_numbers(alphas)}"
+    kinds = []
+    for alike in split(federated, ["partition"]):
+        kind = "IID" if alike[0]["partition"] == "iid" else alike[0].title(["partition"], alike)
+        if varying(alike, ["partition.alpha"]):
+            kind += f" with Dirichlet α = {_values(alike, 'partition.alpha')}"
+        kinds.append(kind)
+    text = some_of(sorted(kinds, key=lambda kind: kind != "IID"))
     return f"{counts} simulated clients ({text})"
 
 
@@ -132,30 +134,28 @@ def _terms_of(cells: Sequence[Cell]) -> dict[str, str]:
         terms["IID"] = _IID
     if any(cell["partition.alpha"] is not None for cell in federated):
         terms["Dirichlet α"] = _ALPHA
-    return terms | PRIVACY_TERMS
+    if any(cell["algorithm"] == "fedavg" for cell in cells):
+        terms["FedAvg"] = _FEDAVG
+    terms |= PRIVACY_TERMS
+    trusts = {cell.trust for cell in cells}
+    return terms | {trust_label(name): text for name, text in TRUSTS.items() if name in trusts}
 
 
 def _table(study: Study, metrics: list[str]) -> Table:
     """Tabulate every result for the CSV file, and for the page one setting at each ε."""
     line = study.lines[0]
-    bases = filter(None, map(study.counterparts.get, line))
-    cells = list(dict.fromkeys([*line, *bases]))
-    shown: dict[str, Sequence[object]] = {
-        "ε": [f"{cell.claimed_epsilon:.4g}" if cell.private else "no DP" for cell in cells]
-    }
+    cells = study.with_counterparts(line)
+    shown: dict[str, Sequence[object]] = {"ε": [cell.budget.removeprefix("ε = ") for cell in cells]}
     for metric in metrics:
         results = study.results_in(cells, metric)
         shown[name_of(metric)] = [row.estimate if row.estimate.count else None for row in results]
         if metric == line[0].headline:
             shown[f"change in {name_of(metric)}"] = [result.change for result in results]
     shown["note"] = [", ".join(cell.flags) for cell in cells]
-    caption = "Held-out results, with 95% intervals."
-    if len(study.lines) > 1:
-        caption = (
-            f"Held-out results of one of {len(study.lines):,} settings ({study.name_of(line)}), "
-            "with 95% intervals."
-        )
-    caption += " The CSV file has every setting and metric."
+    setting = f" ({name})" if (name := study.name_of(line)) else ""
+    caption = (
+        f"Held-out results{setting}, with 95% intervals. The CSV file has every setting and metric."
+    )
     return Table("estimates", caption, _tidy(study), pd.DataFrame(shown), ends=True)
 
 

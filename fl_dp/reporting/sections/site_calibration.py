@@ -1,15 +1,14 @@
 """What a model predicts at each of the data's own sites, beside what happened there."""
 
-from functools import partial
 from typing import NamedTuple
 
 from fl_dp.evaluation.intervals import Estimate
 from fl_dp.evaluation.risks import MEAN_ERROR
 from fl_dp.reporting.content import Chart, Note, Section
-from fl_dp.reporting.figures.forest import MOST_ROWS, Forest, draw_forest, row_label, rows_shown
+from fl_dp.reporting.figures.forest import Forest, chart_of_sites
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import dataset_title
-from fl_dp.reporting.runs.sites import NOT_JUDGED, clearly_not_zero, comparable_runs, read_sites
+from fl_dp.reporting.runs.sites import NOT_JUDGED, comparable_runs, read_sites, verdicts
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined, plural
@@ -40,11 +39,11 @@ def calibration_by_site(study: Study) -> Section:
     if not by_cell:
         return section
     cell, sites = next(iter(by_cell.items()))  # the most private
-    setting = joined(study.name_of(lines[0]), cell.title(["epsilon"]))
+    setting = study.full_name(cell)
     section.parts.append(_METHOD)
     if judged := [site for site in sites if site.error]:
         section.parts.append(_chart(cell, judged, max(len(sites), cell["nodes"]), setting))
-        section.findings.append(_in_words(cell, judged, setting))
+        section.parts.append(_in_words(cell, judged, setting))
     caption = f"Each site's mean prediction and mean outcome ({setting})."
     if len(by_cell) > 1:
         caption += " The CSV file has every ε."
@@ -65,23 +64,21 @@ def _sites_of(cell: Cell) -> list[_Site]:
     if not sites or "predicted" not in sites.table:
         return []
     errors = {site: sample.estimate() for site, sample in sites.samples[MEAN_ERROR.name].items()}
-    verdicts = dict.fromkeys(errors, "cannot tell")
-    for site in clearly_not_zero(errors):
-        verdicts[site] = _TOO_LOW if errors[site].mean < 0 else _TOO_HIGH
+    decided = verdicts(errors, _TOO_LOW, _TOO_HIGH)
     means = sites.table[["rows", "predicted", "observed"]].itertuples()
     return [
-        _Site(site, round(rows), mean, outcome, errors.get(site), verdicts.get(site, "not judged"))
+        _Site(site, round(rows), mean, outcome, errors.get(site), decided.get(site, "not judged"))
         for site, rows, mean, outcome in means
     ]
 
 
 def _in_words(cell: Cell, judged: list[_Site], setting: str) -> Note:
     """Count the sites at which the mean prediction is off, and quote the worst of each kind."""
-    question = f"Is it right at each site ({setting})?" if setting else "Is it right at each site?"
+    question = f"Is it right at each site ({setting})?"
     among = f"of the {plural(len(judged), 'site')} that can be judged"
     wrong = [site for site in judged if site.verdict in (_TOO_LOW, _TOO_HIGH)]
     if not wrong:
-        return Note(question, f"The mean prediction is clearly off at none {among}.")
+        return Note(question, f"The mean prediction is clearly off at none {among}.", leads=True)
     # By the gap that is left when chance is allowed for, so that a large site's small gap yields.
     wrong.sort(key=lambda site: abs(site.error.mean) - site.error.half if site.error else 0)
     widest = {site.verdict: site for site in wrong}
@@ -91,12 +88,11 @@ def _in_words(cell: Cell, judged: list[_Site], setting: str) -> Note:
         for site in widest.values()
     ]
     text = f"The mean prediction is clearly off at {len(wrong):,} {among}: {'; '.join(quoted)}."
-    return Note(question, text)
+    return Note(question, text, leads=True)
 
 
 def _chart(cell: Cell, judged: list[_Site], count: int, setting: str) -> Chart:
     """Make the forest plot of the largest judged sites, of which there are `count` in all."""
-    rows = {site.name: row_label(site.name, site.rows) for site in judged[:MOST_ROWS]}
     predicted, observed = {}, {}
     for name, _, mean, outcome, error, _ in judged:
         assert error
@@ -107,9 +103,10 @@ def _chart(cell: Cell, judged: list[_Site], count: int, setting: str) -> Chart:
     caption = (
         "Each site's mean prediction and mean outcome, with its held-out rows in brackets. A bar "
         "is as wide as the 95% interval of the difference between the two."
-    ) + rows_shown(len(rows), count)
+    )
     title = joined(dataset_title([cell]), setting)
-    return Chart("sites", caption, partial(draw_forest, rows, [panel], title))
+    sizes = {site.name: site.rows for site in judged}
+    return chart_of_sites("sites", caption, title, sizes, count, [panel])
 
 
 def _rows(by_cell: dict[Cell, list[_Site]]) -> TableBuilder:

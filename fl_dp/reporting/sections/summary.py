@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
@@ -15,7 +15,7 @@ from fl_dp.reporting.runs.grouping import (
     TASK,
     distinct_values,
     group_by,
-    in_order,
+    listed_values,
     split,
     varying,
     without_baselines,
@@ -23,9 +23,9 @@ from fl_dp.reporting.runs.grouping import (
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import joined, listed, plural
-from fl_dp.reporting.words import known_metrics, metrics_in, name_of
+from fl_dp.reporting.words import TRUSTS, known_metrics, metrics_in, name_of
 from fl_dp.tracking.formats import neutral_params
-from fl_dp.tracking.params import read, spell
+from fl_dp.tracking.params import spell
 from fl_dp.tracking.runs import ENDED_EARLY_TAG, FAVOURABLE_TAG
 
 # The settings that other lines of the summary give, so that the list of fixed ones omits them.
@@ -35,10 +35,6 @@ _SAID_ELSEWHERE = re.compile(
 )
 _VERDICT_WORDS = {"no power": "had too weak an attack to tell"}
 UNITS = {"record": "any one row", "person": "any one person", "client": "any one whole client"}
-_TRUSTS = {
-    "local": "Each client adds its own noise (local noise), and so need not trust anyone.",
-    "server": "A trusted server adds the noise, and so sees the clients' messages without it.",
-}
 _NOISE_AND_ROWS = (
     "On real sites, metrics are estimated from noisy histograms of the held-out rows. The "
     "intervals of {} cover that noise and the chance in the rows. Any other covers only the noise."
@@ -47,10 +43,10 @@ _NOISE_ONLY = (
     "On real sites, metrics are estimated from noisy histograms of the held-out rows, and their "
     "intervals cover only that noise. The histograms' bins lower an AUC or a C-index a little."
 )
-_MOST_VALUES = 12
 
 
 def _ended_early(study: Study) -> list[str]:
+    """Write a sentence on each run that was finished before its last round."""
     rounds_done = (run.tags.get(ENDED_EARLY_TAG) for cell in study.cells for run in cell.runs)
     return [
         f"A run was finished after {rounds} rounds, without recalibration or scores."
@@ -92,13 +88,6 @@ def what_was_run(study: Study, missing: Sequence[str]) -> Section:
     return Section("What was run", [Table("study", caption, frame, shown, prose=True)])
 
 
-def _listed(texts: Iterable[str]) -> str:
-    """List the distinct values of a setting in order. Of many, the last are only counted."""
-    values = sorted(set(texts) - {"null"}, key=lambda text: in_order(read(text)))
-    rest = f" and {len(values) - _MOST_VALUES:,} more" if len(values) > _MOST_VALUES else ""
-    return ", ".join(values[:_MOST_VALUES]) + rest
-
-
 def _about_data(cells: list[Cell]) -> Iterator[tuple[str, str]]:
     """Yield the summary's lines on one task's data and groups, each as a heading and a text."""
     yield "Data", _data(cells[0])
@@ -135,7 +124,7 @@ def _groups(cell: Cell) -> str:
     privileged = cell.tag("data.privileged")
     return (
         f"Fairness is measured between the groups of {cell['dataset.protected']}: "
-        f"{_listed(names)}. Ratios are relative to {privileged}."
+        f"{listed_values(names)}. Ratios are relative to {privileged}."
     )
 
 
@@ -153,7 +142,7 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
     private = [cell for cell in cells if cell.private]
     for alike in group_by(private, kind):
         delta, unit, guarantee, trust = kind(alike[0])
-        budgets = _listed(f"{cell.claimed_epsilon:g}" for cell in alike)
+        budgets = listed_values(cell.budget.removeprefix("ε = ") for cell in alike)
         text = (
             f"ε = {budgets}, with δ = {delta}. A smaller ε is more private. It covers a whole run, "
             f"and protects {UNITS.get(unit, unit)}. {trust}"
@@ -169,20 +158,20 @@ def _privacy(cells: Sequence[Cell]) -> Iterator[str]:
 
 def _trust(cell: Cell) -> str:
     """Explain whom a private cell's ε assumes to be trusted."""
+    text = TRUSTS.get(cell.trust, f"It assumes {trust_label(cell.trust)}.")
     if cell.trust == "secure_sum":
-        return (
-            "The clients share the noise, and the server sees only the sum of their messages (a "
-            f"secure sum). That holds if at most {plural(cell['trust.colluders'], 'client')} may "
-            f"join the server in an attack, and {cell['trust.dropouts'] or 'none'} may drop out."
+        text += (
+            f" That holds if at most {plural(cell['trust.colluders'], 'client')} may join the "
+            f"server in an attack, and {cell['trust.dropouts'] or 'none'} may drop out."
         )
-    return _TRUSTS.get(cell.trust, f"It assumes {trust_label(cell.trust)}.")
+    return text
 
 
 def _varied(study: Study) -> str:
     """List the settings that were varied, with their values. Baselines do not count."""
     cells = without_baselines(study.cells)
     values = distinct_values(cell.settings for cell in cells)
-    varied = (f"{key}: {_listed(values.get(key, ()))}" for key in varying(cells, study.axes))
+    varied = (f"{key}: {listed_values(values.get(key, ()))}" for key in varying(cells, study.axes))
     return "; ".join(varied) or "Nothing, or only the seed."
 
 
@@ -213,7 +202,7 @@ def _seeds(study: Study) -> str:
     runs = [run for cell in study.cells for run in cell.runs]
     seeds = [run.params["seed"] for run in runs]
     words = []
-    if seeded := _listed(seeds):
+    if seeded := listed_values(seeds):
         words.append(
             f"{seeded}. A run with a seed is a simulation: anyone who knows the seed knows its "
             "noise. To get a model that can be handed over, use the export command."
@@ -221,7 +210,7 @@ def _seeds(study: Study) -> str:
     if "null" in seeds:
         words.append(f"{'Some runs' if seeded else 'None. The runs'} used secret noise.")
     if any(cell.by_split for cell in study.cells):
-        splits = _listed(run.params["dataset.split_seed"] for run in runs)
+        splits = listed_values(run.params["dataset.split_seed"] for run in runs)
         words.append(f"The results are pooled over dataset.split_seed {splits}.")
     return " ".join(words)
 
@@ -278,7 +267,7 @@ def how_to_read(study: Study) -> Section:
     if horizons := {cell.task.last_horizon for cell in study.cells} - {None}:
         paragraphs.append(
             "The C-index, the Brier score and calibration are those of the risk by the last "
-            f"horizon, {_listed(map(spell, horizons))}. The CSV files have every horizon."
+            f"horizon, {listed_values(map(spell, horizons))}. The CSV files have every horizon."
         )
     return Section("How to read the numbers", [*paragraphs, table], folded=True)
 

@@ -22,17 +22,16 @@ from fl_dp.reporting.runs.estimates import (
     WORSE,
     Result,
 )
-from fl_dp.reporting.runs.grouping import line_label, varying, without_baselines
+from fl_dp.reporting.runs.grouping import without_baselines
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.text import joined, listed, plural
+from fl_dp.reporting.text import joined, listed, plural, where
 from fl_dp.reporting.words import name_of
 
-_MOST_NAMED = 3  # More settings than this are only counted.
 _FAR_FROM_ONE = 0.1  # A calibration slope that is clearly further off than this is called wrong.
 _BY_GRAVITY = WORSE, BETTER, UNCLEAR, CLOSE, NOT_JUDGED
 _PREDICATES = {WORSE: "is worse", BETTER: "is better", NOT_JUDGED: "cannot be judged"}
 _REMARKS = {UNCLEAR: "a difference that chance could explain", CLOSE: "and both are close to 1"}
-_WHY_NOT_JUDGED = "A model that puts nearly all rows in one class is no fair comparison."
+_WHY_NOT_JUDGED = "where a model puts nearly all rows in one class"
 _ONE_SEED = "With one seed, these intervals leave out the chance in training. Add 'seed=range(5)'."
 
 
@@ -94,11 +93,10 @@ def verdict_on(topic: Topic, study: Study) -> Note:
     # The first metric with the gravest verdict is told in full, and any that goes the other way.
     gravest = next(verdict for verdict in _BY_GRAVITY if verdict in verdicts)
     first = next(results for results in by_metric if _having(gravest, results))
-    sentences = [_changes(first, study), _numbers(first, study)]
+    sentences = [_in_words(first, study)]
     if BETTER in verdicts and not _having(BETTER, first):
-        sentences.append(_changes(next(r for r in by_metric if _having(BETTER, r)), study))
-    if _having(NOT_JUDGED, first):
-        sentences.append(_WHY_NOT_JUDGED)
+        better = _having(BETTER, next(results for results in by_metric if _having(BETTER, results)))
+        sentences.append(f"The {name_of(better[0].metric)} {_claim(better, cells, study)}.")
     overall = f"{gravest} with privacy" if gravest in (WORSE, BETTER) else gravest
     if {WORSE, BETTER} <= verdicts:
         overall = "mixed"
@@ -110,47 +108,45 @@ def _having(verdict: str, results: list[Result]) -> list[Result]:
     return [result for result in results if result.verdict == verdict]
 
 
-def _name(cell: Cell, study: Study) -> str:
-    """Name a cell by its budget, and by whatever else tells it from the others."""
-    named = "method", *varying(without_baselines(study.cells), study.axes)
-    keys = [key for key in study.axes if key in named and key != "epsilon"]
-    return line_label([cell], [*keys, "epsilon"]) or "this noise"
-
-
 def _where(cells: Sequence[Cell], among: Sequence[Cell], study: Study) -> str:
-    """Say which of some cells are meant: by their names if those are few, or else by a count."""
-    if (len(study.lines) > 1 and len(cells) > 1) or len(cells) > _MOST_NAMED:
-        share = "all" if len(cells) == len(among) else f"{len(cells):,} of"
-        return f"in {share} {plural(len(among), 'setting')}"
-    names = [_name(cell, study) for cell in cells]
-    return listed([f"with {name}" if name != "no DP" else "without DP" for name in names])
+    """Say which of some cells are meant."""
+    return where([study.full_name(cell) for cell in cells], len(among))
 
 
-def _changes(results: list[Result], study: Study) -> str:
-    """Say where one metric is worse, better or cannot be judged. It is empty if that is nowhere."""
+def _claim(alike: list[Result], among: Sequence[Cell], study: Study) -> str:
+    """Say where results have the verdict that they share, as in "is worse with ε = 1"."""
+    return f"{_PREDICATES[alike[0].verdict]} {_where([row.cell for row in alike], among, study)}"
+
+
+def _in_words(results: list[Result], study: Study) -> str:
+    """Say where one metric changes, and quote the setting in which it does so most gravely."""
     cells = [result.cell for result in results]
-    clauses = [
-        f"{predicate} {_where([result.cell for result in alike], cells, study)}"
-        for verdict, predicate in _PREDICATES.items()
-        if (alike := _having(verdict, results))
-    ]
-    return f"The {name_of(results[0].metric)} {listed(clauses)}." if clauses else ""
+    subject = f"The {name_of(results[0].metric)}"
+    worse, better, unjudged = (_having(verdict, results) for verdict in _PREDICATES)
+    sentences = []
+    if len(worse + better) > 1:  # otherwise the quoted setting says it all
+        claims = [_claim(alike, cells, study) for alike in (worse, better) if alike]
+        sentences.append(f"{subject} {listed(claims)}.")
+        subject = f"In the {'worst' if worse else 'best'} of these it"
+    if quotable := worse or better or [row for row in results if row.verdict != NOT_JUDGED]:
+        gravest = max(quotable, key=lambda result: abs(result.harm))
+        if len(quotable) > 1 and not (worse or better):
+            subject = f"Where it differs most, the {name_of(gravest.metric)}"
+        sentences.append(f"{subject} {_numbers(gravest, study)}")
+        subject = "It"
+    if unjudged:
+        sentences.append(f"{subject} {_claim(unjudged, cells, study)}, {_WHY_NOT_JUDGED}.")
+    return " ".join(sentences)
 
 
-def _numbers(results: list[Result], study: Study) -> str:
-    """Give one metric's numbers in the setting in which privacy changes it most gravely."""
-    judged = [result for result in results if result.verdict != NOT_JUDGED]
-    if not (gravest := _having(WORSE, results) or _having(BETTER, results) or judged):
-        return ""
-    result = max(gravest, key=lambda result: abs(result.harm))
+def _numbers(result: Result, study: Study) -> str:
+    """Give a result beside its counterpart's, as the rest of a sentence about its metric."""
     cell, metric, estimate, base, change = result
     assert base and change
-    subject = "It" if _changes(results, study) else f"The {name_of(metric)}"
-    other = f"with ε = {base.claimed_epsilon:g}" if base.private else "without DP"
     remark = _REMARKS.get(result.verdict, f"a change of {change.in_words()}")
     text = (
-        f"{subject} is {estimate.mean:z.3f} with {_name(cell, study)} and "
-        f"{base.mean(metric):z.3f} {other}, {remark}."
+        f"is {estimate.mean:z.3f} with {study.full_name(cell)}, against "
+        f"{base.mean(metric):z.3f} {where([base.budget], 1)}, {remark}."
     )
     if if_fair := cell.gaps_if_fair.get(metric):
         text += f" A perfectly fair model would show about {if_fair:.2f} by chance."
@@ -166,14 +162,16 @@ def _level(metric: str, study: Study) -> str:
     ends = sorted(defined, key=lambda result: result.estimate.mean)
     if len(defined) == 1:
         return f"The {name_of(metric)} is {ends[0].estimate.in_words()}."
-    low, high = (f"{r.estimate.mean:z.3f} with {_name(r.cell, study)}" for r in (ends[0], ends[-1]))
+    low, high = (
+        f"{result.estimate.mean:z.3f} {where([study.full_name(result.cell)], 1)}"
+        for result in (ends[0], ends[-1])
+    )
     return f"The {name_of(metric)} runs from {low} to {high}."
 
 
 def _miscalibration(study: Study) -> str:
     """Say where the predictions themselves are off, with privacy or without, if anywhere."""
-    rivals = without_baselines(study.cells)
-    cells = list(dict.fromkeys([*rivals, *filter(None, map(study.counterparts.get, rivals))]))
+    cells = study.with_counterparts(without_baselines(study.cells))
     by_fault = defaultdict(list)
     for cell, _, slope, _, _ in study.results_in(cells, SLOPE.name):
         for fault in ("too low", "too high"):

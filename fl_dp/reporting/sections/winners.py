@@ -1,7 +1,7 @@
 """Which method wins under each condition of a study."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,18 +24,13 @@ from fl_dp.reporting.runs.ranking import best_within, selection_metric
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.by_epsilon import by_epsilon
 from fl_dp.reporting.tables.metrics import TableBuilder
-from fl_dp.reporting.text import listed, numbered
+from fl_dp.reporting.text import capitalised, numbered, where
 from fl_dp.reporting.words import about, name_of
 
 CLEAR = "clear"
 UNCLEAR = "not clear"
 ALONE = "no rival"
-_LEADS = {
-    CLEAR: " It is clearly ahead of the others.",
-    UNCLEAR: " Its lead could be due to chance.",
-    ALONE: " No other can be chosen.",
-}
-_MOST_SENTENCES = 3
+_MOST_NAMED = 3
 
 
 class Contest(NamedTuple):
@@ -110,10 +105,8 @@ def which_wins(study: Study, asked: Options) -> Section:
             names = titles(rivals, method_keys)
             rows_used = chosen_on(cells, options.best)
             rule = f"{_rule(options)} ({dataset_title(cells)})"
-            sentences = _in_words(contests, by, names, options.best)
-            section.findings.append(
-                Note(f"Which method has {rule}?", " ".join([*sentences, rows_used]))
-            )
+            text = _in_words(contests, by, names)
+            section.parts.append(Note(f"Which method has {rule}?", text, leads=True))
             caption = (
                 f"The method with {rule}, under each condition. The difference is from the second "
                 "best, on the same seeds and held-out rows. A lead is clear if the 95% interval of "
@@ -124,7 +117,8 @@ def which_wins(study: Study, asked: Options) -> Section:
         if len(cells) > 1:
             name = numbered("by_epsilon", number)
             section.parts.append(by_epsilon(name, study, cells, options, winners))
-    return section if section.findings else replace(section, title="Results by ε")
+    has_winners = any(isinstance(part, Note) for part in section.parts)
+    return section if has_winners else replace(section, title="Results by ε")
 
 
 def _rule(options: Options) -> str:
@@ -134,23 +128,27 @@ def _rule(options: Options) -> str:
     return f"the {'lowest' if lower else 'highest'} {name_of(options.best)}{within}"
 
 
-def _in_words(
-    contests: list[Contest], by: list[str], names: dict[Cell, str], best: str
-) -> Iterator[str]:
-    """Write a sentence on each contest or, if there are many, count the methods' wins."""
-    if len(contests) > _MOST_SENTENCES:
-        wins = Counter(names[outcome.winner] for outcome in contests if outcome.winner)
-        clear = sum(outcome.verdict == CLEAR for outcome in contests)
-        tally = listed([f"{name} is best under {count:,}" for name, count in wins.most_common(3)])
-        yield f"Of {len(contests):,} conditions, {tally or 'none has a method that can be chosen'}."
-        yield f"The lead is clear under {clear:,} of them."
-        return
-    for condition, winner, _, _, verdict in contests:
-        where = f"With {condition.title(by)}" if by else "Overall"
-        if winner:
-            yield f"{where}, it is {names[winner]}, at {winner.estimate(best)}.{_LEADS[verdict]}"
-        else:
-            yield f"{where}, {verdict}."
+def _in_words(contests: list[Contest], by: list[str], names: dict[Cell, str]) -> str:
+    """Say where the methods that win most often do so, and where a lead is clear."""
+
+    def places(outcomes: list[Contest]) -> str:
+        return where([outcome.condition.title(by) for outcome in outcomes], len(contests))
+
+    wins = defaultdict(list)
+    for outcome in contests:
+        if outcome.winner:
+            wins[names[outcome.winner]].append(outcome)
+    most_wins = sorted(wins, key=lambda name: -len(wins[name]))[:_MOST_NAMED]
+    sentences = [f"{name} is best {places(wins[name])}." for name in most_wins]
+    if clear := [outcome for outcome in contests if outcome.verdict == CLEAR]:
+        sentences.append(f"The lead is clear {places(clear)}.")
+    elif any(outcome.verdict == UNCLEAR for outcome in contests):
+        sentences.append("The lead could be due to chance.")
+    elif wins:
+        sentences.append("No other can be chosen.")
+    if unwon := [outcome for outcome in contests if not outcome.winner]:
+        sentences.append(f"{capitalised(places(unwon))}, {unwon[0].verdict}.")
+    return " ".join(sentences)
 
 
 def _table(

@@ -11,9 +11,8 @@ from fl_dp.reporting.runs.grouping import (
     group_by,
     in_order,
     is_condition,
-    line_label,
+    method_labels,
     split,
-    titles,
     varying,
     without_baselines,
 )
@@ -31,23 +30,11 @@ def by_epsilon(
     rivals = without_baselines(cells)
     keys = [key for key in varying(rivals, study.axes) if key != "epsilon"]
     conditions = [key for key in keys if is_condition(key)]
-    method_titles = titles(rivals, [key for key in keys if not is_condition(key)])
-
-    def method(cell: Cell) -> str:
-        """Name a row's method, or its baseline and what tells it from others of that name."""
-        if not cell.baseline:
-            usual_mechanism = cell["mechanism"] in ("dpsgd", "none")
-            return method_titles[cell] or cell.title(
-                ["algorithm" if usual_mechanism else "mechanism"]
-            )
-        namesakes = [other for other in cells if other.baseline == cell.baseline]
-        differing = varying(namesakes, study.axes)
-        return line_label([cell], (key for key in differing if key not in (*conditions, "epsilon")))
-
+    methods = method_labels(cells, [k for k in study.axes if k not in (*conditions, "epsilon")])
     rows = _rows(cells, study.axes, conditions)
     table = TableBuilder.starting_with(
         setting=["" if _centralised(row[0]) else row[0].title(conditions) for row in rows],
-        method=[method(row[0]) for row in rows],
+        method=[methods[row[0]] for row in rows],
         note=list(map(_note, rows)),
     )
     wanted = options.columns or (*options.frontier, options.best)

@@ -16,10 +16,7 @@ from fl_dp.reporting.runs.grouping import (
     distinct_values,
     is_about_clients,
     is_condition,
-    line_label,
-    titles,
-    varying,
-    without_baselines,
+    method_labels,
 )
 from fl_dp.reporting.runs.study import IDENTIFYING_TAGS, Study
 from fl_dp.reporting.words import about, metrics_in, name_of, value_name
@@ -71,25 +68,15 @@ def page_labels(cells: Sequence[Cell], study: Study) -> pd.DataFrame:
     keys = study.axes or ["epsilon"]
     client_keys = list(filter(is_about_clients, keys))
     method_keys = [key for key in keys if not is_condition(key)]
-    if "method" not in method_keys:
-        method_keys = varying(without_baselines(study.cells), method_keys)
-    names = titles(study.cells, method_keys)
     conditions = {
         key: ["∞" if text == "inf" else text and value_name(key, text) for text in table[key]]
         for key in keys
         if is_condition(key) and key not in client_keys
     }
-    beside_baselines = any(cell.baseline for cell in cells)
-
-    def method(cell: Cell) -> str:
-        if cell.baseline:
-            return line_label([cell], method_keys)
-        return names[cell] or (cell.title(["algorithm"]) if beside_baselines else "")
-
-    in_words = {
-        "method": list(map(method, cells)),
-        "clients": [cell.title(client_keys) for cell in cells],
-    }
+    in_words = {"clients": [cell.title(client_keys) for cell in cells]}
+    if method_keys or any(cell.baseline for cell in cells):
+        methods = method_labels(study.cells, method_keys)
+        in_words = {"method": [methods[cell] for cell in cells]} | in_words
     return pd.DataFrame(in_words | conditions).join(table.drop(columns=keys))
 
 
