@@ -87,5 +87,5 @@ def test_of_several_settings_the_worst_is_quoted_and_many_are_only_counted():
     told = verdicts({epsilon: {"roc_auc": auc} for epsilon, auc in aucs.items()})
     assert told["Accuracy: worse with privacy."].startswith(
         "The AUC is worse in 4 of 5 settings. In the worst of these it is 0.600 with "
-        " ε = 0.1, against 0.800 without"
+        "ε = 0.1, against 0.800 without"
     )
