@@ -15,6 +15,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ from fl_dp.accounting.entry import Entry
 from fl_dp.accounting.gaussian import multiplier
 from fl_dp.accounting.ledger import Ledger
 from fl_dp.data.dataset import Dataset, Split
+from fl_dp.data.encoding.features import Number
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.sources.adult import Adult
 from fl_dp.data.sources.stroke import Stroke
@@ -44,8 +46,42 @@ TRUSTS = {"server": 1.0, "secure_sum": math.sqrt(CLIENTS / (CLIENTS - 1)), "loca
 FEATURES = "RXASP", "AGE", "RSBP", "SEX", "RCONSC", "STYPE"
 REFERENCES = {"RCONSC": "F", "STYPE": "LACS"}
 _TERM = ["column", "level"]
-QUESTIONS = "classes", "quantity", "survival", "adult", "contraception", "gbsg", "gbsg_log"
 _TRIES_WITHOUT_A_NUMBER = 25  # after which a cell is given up
+
+
+class _Question(NamedTuple):
+    """A regression to fit to a table."""
+
+    task: Task
+    target: str
+    features: str  # with spaces between them, and the exposure first
+    event: str | None = None
+
+
+_OF_STROKE = {
+    "classes": _Question(Classification(), "DEAD6M", " ".join(FEATURES)),
+    "quantity": _Question(Regression(), "RSBP", "RXASP AGE SEX RCONSC STYPE"),
+    "survival": _Question(Survival(), "TD", " ".join(FEATURES), "DIED"),
+}
+_OF_ADULT = {
+    "adult": _Question(
+        Classification(), "income", "sex age education_num hours_per_week race relationship"
+    ),
+    "adult_gains": _Question(Classification(), "income", "sex age capital_gain hours_per_week"),
+    "adult_capital": _Question(Regression(), "capital_gain", "sex age education_num"),
+    "adult_hours": _Question(Regression(), "hours_per_week", "sex age capital_gain education_num"),
+}
+_RECURRENCE = _Question(Survival(), "rfstime", "hormon age meno size nodes", "status")
+_OF_FILES = {
+    "contraception": ("contraception.csv", _Question(Classification(), "use", "urban age livch")),
+    "gbsg": ("gbsg.csv", _RECURRENCE),
+    "gbsg_log": ("gbsg.csv", _RECURRENCE),
+    "gbsg_receptors": ("gbsg.csv", _Question(Survival(), "rfstime", "hormon age pgr er", "status")),
+    "gbsg_pgr": ("gbsg.csv", _Question(Regression(), "pgr", "hormon age meno size er")),
+    "opt_crp": ("opt.csv.xz", _Question(Regression(), "OCRP1", "Group Age BMI BL.PD.avg")),
+    "opt": ("opt.csv.xz", _Question(Regression(), "Birthweight", "Group Age BMI BL.CAL.avg")),
+}
+QUESTIONS = *_OF_STROKE, *_OF_ADULT, *_OF_FILES
 
 
 def population(
@@ -67,36 +103,31 @@ def _path(name: str) -> str:
     return str(Path(os.environ["FL_DP_DATA"], name))
 
 
-def question(name: str) -> tuple[Dataset, Task]:
-    """Load one of the `QUESTIONS`. The intervals' constants were chosen on the first three.
+def question(name: str, declared: bool = True) -> tuple[Dataset, Task]:
+    """Load one of the `QUESTIONS`. Unless `declared`, its numbers' ranges are the held-out rows'.
 
-    Those are the stroke trial's death by six months, blood pressure, and time to death.
+    The first three are the stroke trial's death by six months, blood pressure, and time to death.
     """
-    aspirin = Schema(exposure="RXASP", reference=dict(REFERENCES))
-    if name == "classes":
-        return population(_stroke(), Classification(), aspirin, target="DEAD6M", features=FEATURES)
-    if name == "quantity":
-        features = [column for column in FEATURES if column != "RSBP"]
-        return population(_stroke(), Regression(), aspirin, target="RSBP", features=tuple(features))
-    if name == "survival":
-        schema = replace(aspirin, event="DIED")
-        return population(_stroke(), Survival(), schema, target="TD", features=FEATURES)
-    if name == "adult":
-        frame, target = Adult(path=_path("adult"), target="income").read(), "income"
-        schema = Schema(exposure="sex")
-        features = ["sex", "age", "education_num", "hours_per_week", "race", "relationship"]
-    elif name == "contraception":
-        frame, target = pd.read_csv(_path("effects/contraception.csv")), "use"
-        schema = Schema(exposure="urban")
-        features = ["urban", "age", "livch"]
+    if name in _OF_STROKE:
+        asked, frame = _OF_STROKE[name], _stroke()
+    elif name in _OF_ADULT:
+        asked, frame = _OF_ADULT[name], Adult(path=_path("adult"), target="income").read()
     else:
-        frame, target = pd.read_csv(_path("effects/gbsg.csv")), "rfstime"
-        schema = Schema(exposure="hormon", event="status")
-        features = ["hormon", "age", "meno", "size", "nodes"]
-        if name == "gbsg_log":  # in which the model is about right
-            frame["nodes"] = np.log(frame["nodes"])
-    task = Survival() if schema.event else Classification()
-    return population(frame, task, schema, target=target, features=tuple(features))
+        file, asked = _OF_FILES[name]
+        frame = pd.read_csv(_path(f"effects/{file}"))
+    if name == "gbsg_log":  # in which the model is about right
+        frame["nodes"] = np.log(frame["nodes"])
+    exposure, *others = features = tuple(asked.features.split())
+    references = {column: REFERENCES[column] for column in others if column in REFERENCES}
+    schema = Schema(exposure=exposure, event=asked.event, reference=references)
+    settings = {"target": asked.target, "features": features}
+    data, task = population(frame, asked.task, schema, **settings)
+    if not declared:
+        return data, task
+    numbers = [feature.column for feature in data.encoding.features if isinstance(feature, Number)]
+    values = frame[numbers].apply(pd.to_numeric, errors="coerce")
+    bounds = {column: (values[column].min(), values[column].max()) for column in numbers}
+    return population(frame, asked.task, schema, bounds=bounds, **settings)
 
 
 def fit(data: Dataset, task: Task, rows: Split, sigma: float, seed: int = 0) -> pd.DataFrame:
@@ -120,16 +151,22 @@ def through_a_gate(
     return Newton("size").fit(gate.ask, Public(1), data, task, by_person=False)
 
 
-def coverage(data: Dataset, task: Task, rows: int, sigma: float, tries: int) -> pd.DataFrame:
+def coverage(
+    data: Dataset, task: Task, rows: int, sigma: float, tries: int, uncut: Dataset | None = None
+) -> pd.DataFrame:
     """By term: in how many tries it got a number, how many of those covered, and the median width
-    over that of an exact fit to so many rows."""
-    truth, results = fit(data, task, data.train, 0.0), []
+    over that of an exact fit to so many rows. The truth is the exact fit to `uncut`, which is the
+    same table with ranges that cut no value, or else to `data`."""
+    uncut = uncut or data
+    truth, results = fit(uncut, task, uncut.train, 0.0), []
     for seed in range(tries):
         drawn = np.random.default_rng([1, seed]).integers(len(data.train), size=rows)
         results.append(_effects(data, task, data.train[drawn], sigma, seed))
         if len(results) == _TRIES_WITHOUT_A_NUMBER and pd.concat(results)["ratio"].isna().all():
             break
     effects = pd.concat(results).join(truth.add_suffix("_true"), on=_TERM)
+    # A missing number is compared with the centre, which two schemas may put in different places.
+    effects = effects[effects["reference"] == effects["reference_true"]]
     errors = effects["standard_error"]
     effects["covered"] = effects["ratio_true"].between(effects["ci_low"], effects["ci_high"])
     effects["width"] = errors / effects["standard_error_true"] * math.sqrt(rows / len(data.train))
@@ -141,7 +178,7 @@ def coverage(data: Dataset, task: Task, rows: int, sigma: float, tries: int) -> 
         width=("width", "median"),
         bias=("bias", "mean"),
     )
-    return summary.reindex(truth.index[truth["ratio"].notna()])
+    return summary.reindex(truth.index[truth["ratio"].notna()]).dropna(subset="numbers")
 
 
 def timing(fits: int = 100) -> None:
@@ -179,6 +216,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=[600, 4000, 19_000])
     parser.add_argument("--epsilons", nargs="+", type=float, default=[0.3, 1, 3, 8])
     parser.add_argument("--trusts", nargs="+", default=list(TRUSTS), choices=list(TRUSTS))
+    parser.add_argument("--undeclared", action="store_true", help="declare no number's bounds")
     parser.add_argument("--out", help="a CSV file for every term's figures")
     parser.add_argument("--timing", action="store_true", help="time 100 fits, and do nothing else")
     asked, tables = parser.parse_args(), {}
@@ -187,10 +225,11 @@ def main() -> None:
         return
     print("outcome, rows, epsilon, trust: terms with a number, coverage of all, of the worst term")
     for outcome in asked.outcomes:
-        data, task = question(outcome)
+        uncut, task = question(outcome)
+        data = question(outcome, declared=False)[0] if asked.undeclared else uncut
         for rows, epsilon, trust in itertools.product(asked.rows, asked.epsilons, asked.trusts):
             sigma = multiplier(epsilon, DELTA) * TRUSTS[trust]
-            table = coverage(data, task, rows, sigma, asked.tries)
+            table = coverage(data, task, rows, sigma, asked.tries, uncut)
             tables[outcome, rows, epsilon, trust] = table
             print(
                 f"{outcome} {rows} {epsilon:g} {trust}: {_summary(table, asked.tries)}", flush=True

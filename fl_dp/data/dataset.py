@@ -104,6 +104,7 @@ class Dataset:
     entry: str | None = None  # the column that has each row's time of entry, if rows may enter late
     exposure: str | None = None  # the column that the question is about
     reference: dict[str, str] = field(default_factory=dict)  # `dataset.reference`, by column
+    bounded: tuple[str, ...] = ()  # the columns in `dataset.bounds`
     schema_share: float = 0.0  # of the training rows' precision, which its estimated schema took
     # By column, each category's noisy share of the rows, where a release's estimate counted it.
     level_shares: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
@@ -161,6 +162,7 @@ class Dataset:
         """Return the classes, the encoding and the columns' roles alone."""
         no_rows = self.test[np.zeros(0, int)]
         roles: dict[str, Any] = {"exposure": self.exposure, "reference": self.reference}
+        roles["bounded"] = self.bounded
         return Dataset(no_rows, no_rows, self.classes, encoding=self.encoding, **roles)
 
     def with_row_norm(self, norm: float) -> "Dataset":

@@ -77,6 +77,7 @@ class TableSchema:
             client_column=roles.clients,
             exposure=exposure_in(table),
             reference=reference_levels(table, self.encoding),
+            bounded=tuple(table.settings.bounds),
             bands={name: tuple(cuts) for name, cuts in self.groups.bands.items()},
         )
 

@@ -36,7 +36,7 @@ QUERIES = [*planned(Binomial(), 3), *planned(PiecewiseExponential((1.0, 3.0)), 3
 def test_a_person_adds_the_mean_of_their_usable_rows(query, arrays):
     blank = np.arange(SIZES.sum()) % 5 == 0
     chosen, parts = selection(blank), []
-    arrays = arrays | {"bounds": np.array([4.0, 1.0, 1.0])} if "bounds" in arrays else arrays
+    arrays = arrays | {"bounds": np.array([4.0, 1.0, 1.0, 4.0])} if "bounds" in arrays else arrays
     with np.errstate(all="ignore"):
         values = query.inputs(chosen.rows.on_host, arrays)
         heads, scales = query.factors(chosen.rows.on_host, Inputs.of(values), arrays)

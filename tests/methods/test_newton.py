@@ -12,7 +12,15 @@ import statsmodels.formula.api as smf
 from scipy.special import expit
 
 import fl_dp
-from benchmarks.effects import FEATURES, REFERENCES, coverage, fit, population, through_a_gate
+from benchmarks.effects import (
+    FEATURES,
+    REFERENCES,
+    coverage,
+    fit,
+    population,
+    question,
+    through_a_gate,
+)
 from fl_dp.accounting.gaussian import multiplier
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.sources.stroke import Stroke
@@ -165,6 +173,74 @@ def test_intervals_cover_where_noise_is_much_of_their_width(target):
     assert (terms["covered"] >= 0.9 * terms["numbers"]).all()
     assert terms["covered"].sum() >= 0.93 * terms["numbers"].sum()
     assert terms["width"].between(1.2, 3.5).all()
+
+
+def assert_covered(terms):
+    assert (terms["covered"] >= 0.9 * terms["numbers"] - 1).all()
+    assert terms["covered"].sum() >= 0.92 * terms["numbers"].sum()
+
+
+@pytest.mark.parametrize("epsilon", [1, 8])
+def test_gbsgs_skewed_number_of_nodes_is_covered_or_gets_no_number(real_data, epsilon):
+    data, task = question("gbsg")
+    terms = coverage(data, task, 4000, multiplier(epsilon, 1e-5), tries=40)
+    assert_covered(terms)
+    assert terms.loc["hormon", "numbers"].item() >= 15
+
+
+def test_a_term_that_rests_on_extreme_rows_says_to_take_a_logarithm_which_helps(real_data):
+    def nodes(name):
+        data, task = question(name)
+        rows = data.train[np.tile(np.arange(len(data.train)), 6)]
+        return fit(data, task, rows, multiplier(8, 1e-5)).loc["nodes"].iloc[0]
+
+    assert "Take the logarithm" in nodes("gbsg")["note"]
+    assert nodes("gbsg_log")["ci_low"] > 1
+
+
+def skewed_cohort(rows=8000):
+    """Each outcome follows the logarithm of a dose, so a line in the dose is wrong."""
+    draw = np.random.default_rng(11)
+    dose, arm = draw.lognormal(0, 1, rows), draw.choice(["control", "treated"], rows)
+    risk = 0.8 * np.log(dose) - 0.4 * (arm == "treated")
+    days, followed = draw.exponential(500 * np.exp(-risk)), draw.uniform(200, 400, rows)
+    outcomes = {
+        "ill": 1 * (risk > draw.logistic(size=rows)),
+        "size": risk + draw.normal(size=rows),
+        "days": np.minimum(days, followed).round(2),
+        "died": 1 * (days < followed),
+    }
+    return pd.DataFrame({"arm": arm, "dose": dose, **outcomes})
+
+
+def loaded_doses(target, highest=None):
+    frame, schema = skewed_cohort(), Schema(event="died" if target == "days" else None)
+    settings = {"features": ("arm", "dose"), "bounds": {"dose": (0, highest)} if highest else {}}
+    return population(frame, TASKS[target], schema, target=target, **settings)
+
+
+@pytest.mark.parametrize("target", TASKS)
+def test_intervals_cover_where_a_line_in_a_skewed_number_is_wrong(target):
+    data, task = loaded_doses(target, highest=60)
+    terms = coverage(data, task, 6000, multiplier(1.5, 1e-5), tries=25)
+    assert_covered(terms)
+    assert terms.loc["arm", "numbers"].item() >= 15
+
+
+def test_intervals_cover_where_an_undeclared_range_cuts_a_tail():
+    (data, task), (uncut, _) = loaded_doses("size"), loaded_doses("size", highest=60)
+    terms = coverage(data, task, 8000, multiplier(300, 1e-5), tries=15, uncut=uncut)
+    assert_covered(terms)
+    assert terms.loc["arm", "numbers"].item() == 15
+
+
+def test_intervals_cover_the_difference_in_the_means_of_a_skewed_outcome():
+    frame = cohort(8000)
+    frame["size"] = np.exp(frame["size"] / 9)
+    data, task = loaded(frame, "size")
+    terms = coverage(data, task, 8000, multiplier(1, 1e-5), tries=25)
+    assert_covered(terms)
+    assert terms["numbers"].any()
 
 
 def private_risks(frame, epsilon, seeds, **schema):

@@ -33,6 +33,11 @@ _WITHOUT_DP = {
 _WITH_DP = {
     Verdict.NO_ROWS: "not estimable at this budget: too few rows have this level, or its reference",
     Verdict.UNKNOWN: "not estimable at this budget: noise hides how the outcome depends on it",
+    Verdict.SHIFTED: (
+        "not estimable at this budget: it rests on a few extreme rows, which privacy must limit. "
+        "Take the logarithm of a skewed number or outcome, or use model=additive, and declare "
+        "dataset.bounds"
+    ),
     Verdict.NOT_SOUGHT: (
         "not estimable at this budget: there are too many terms for so few rows. Name fewer "
         "columns in dataset.features, and the one that matters in dataset.exposure"

@@ -2,7 +2,8 @@
 
 Shares are of the precision, 1/σ², and add up to 1. An interval needs a Hessian and the gradients'
 spread, which are matrices and so cost much. Where their noise would leave the terms without
-numbers all the same, the fit asks for gradients alone, and predicts better for it.
+numbers all the same, the fit asks for gradients alone, and predicts better for it. Two small sums
+tell how far the limits on a row have shifted the terms.
 """
 
 import math
@@ -23,11 +24,14 @@ class Budget(NamedTuple):
     first_hessian_share: float = 0.0
     last_hessian_share: float = 0.0
     spread_share: float = 0.0
+    omitted_share: float = 0.0
+    shapes_share: float = 0.0
 
     def late_share(self, early_steps: int) -> float:
         """The share of all the late gradients together, after so many early ones."""
         of_matrices = self.first_hessian_share + self.last_hessian_share + self.spread_share
-        return 1 - MEANS_SHARE - SECOND_MOMENT_SHARE - early_steps * self.early_share - of_matrices
+        of_shift, of_early = self.omitted_share + self.shapes_share, early_steps * self.early_share
+        return 1 - MEANS_SHARE - SECOND_MOMENT_SHARE - of_early - of_matrices - of_shift
 
     @property
     def gives_effects(self) -> bool:
@@ -42,6 +46,8 @@ FOR_EFFECTS = Budget(
     first_hessian_share=0.03,
     last_hessian_share=0.14,
     spread_share=0.07,
+    omitted_share=0.025,
+    shapes_share=0.015,
 )
 FOR_PREDICTION = Budget(early_share=0.025, late_steps=16, room=0.35)
 

@@ -29,6 +29,8 @@ class Design:
 
     plain: np.ndarray  # (inputs + 1, inputs); takes the model's inputs and a 1 to the plain ones
     numbers: np.ndarray  # whether each input is a standardised number
+    lines: np.ndarray  # whether it is a number without a curve, and with more than two values
+    bounded: np.ndarray  # whether it is a number whose range was declared
     flags: np.ndarray  # whether it marks a level or a missing number; the rest are curves' hats
     redundant: np.ndarray  # whether it is a curve's first or last hat, which its line makes up for
     exposed: np.ndarray  # whether it is one of the exposure's named levels
@@ -38,12 +40,17 @@ class Design:
     most_squared_length: float  # of a row's plain inputs and squares, with each number within ±1
     terms: list[Term]
 
+    @property
+    def contrasts(self) -> np.ndarray:
+        """The terms' contrasts, as (terms, inputs)."""
+        return np.array([term.contrast for term in self.terms]).reshape(-1, len(self.numbers))
+
     @classmethod
     def of(cls, data: Dataset) -> "Design":
         """Read the design off a table's encoding."""
         width = data.encoding.width
         plain = np.eye(width + 1, width)
-        numbers, flags, redundant, exposed = np.zeros((4, width), bool)
+        numbers, lines, bounded, flags, redundant, exposed = np.zeros((6, width), bool)
         categories, terms, start, squared_length = [], list[Term](), 0, 0
         for feature in data.encoding.features:
             places = np.arange(start, start + feature.width)
@@ -51,6 +58,8 @@ class Design:
             vectors = np.eye(feature.width, width, places[0])
             if isinstance(feature, Number):
                 numbers[places[0]] = True
+                lines[places[0]] = not (feature.knots or _is_flag(feature))
+                bounded[places[0]] = feature.column in data.bounded
                 flags[places[1 : 1 + feature.flags_missing]] = True
                 if feature.knots:
                     redundant[places[[-len(feature.knots), -1]]] = True
@@ -69,6 +78,8 @@ class Design:
         return cls(
             plain=plain,
             numbers=numbers,
+            lines=lines,
+            bounded=bounded,
             flags=flags,
             redundant=redundant,
             exposed=exposed,
@@ -78,6 +89,12 @@ class Design:
             most_squared_length=squared_length,
             terms=terms,
         )
+
+
+def _is_flag(feature: Number) -> bool:
+    """Tell whether a number is 0 or 1, or the like: only then is its variance near the largest."""
+    largest = (feature.high - feature.centre) * (feature.centre - feature.low)
+    return feature.high - feature.low == 1 and feature.scale**2 > 0.7 * largest
 
 
 def _terms_of_number(feature: Number, places: np.ndarray, vectors: np.ndarray) -> Iterator[Term]:

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fl_dp.gate.query import Query
+from fl_dp.gate.query import Arrays, Query
 from fl_dp.methods.newton import queries
 from fl_dp.methods.newton.descent import Descent, Probe
 from fl_dp.methods.newton.design import Design
 from fl_dp.methods.newton.families import Family
 from fl_dp.methods.newton.prior import Prior
 from fl_dp.methods.newton.queries import NO_LIMIT, Bounds, Gradient, Hessian, Spread
+from fl_dp.methods.newton.shift import Omitted, tail_shares
 from fl_dp.methods.newton.whitening import AskAll, Whitening, denoised, symmetric
 
 _MOST_EXACT_STEPS, _CONVERGED = 60, 1e-13
@@ -29,6 +30,7 @@ _FLATTENING = 0.7  # the Hessian at the answer, as a share of that where all coe
 # The limit on a residual, in their standard deviations: in a rather long row, and in any row.
 _RESIDUALS, _LEAST_RESIDUALS = 3.5, 2.0
 _SPREAD_SLACK = 1.5  # the bound of `Spread` grows as the gradient's does up to this, then slower
+_RESIDUAL_TAIL_ROOM = 8.0  # how fast the omitted gradient's bound grows with the residuals' tail
 _HARMLESS_HESSIAN_NOISE = 0.018  # its bound grows while its noise is less than this share of it
 
 
@@ -42,6 +44,7 @@ class Quadratic(NamedTuple):
     gradient_noise: float = 0.0  # each is a standard deviation, for a matrix on its diagonal
     hessian_noise: float = 0.0
     spread_noise: float = 0.0
+    omitted: Omitted | None = None  # without DP nothing is left out
 
 
 class Fitter:
@@ -112,7 +115,7 @@ class Fitter:
         return best, self._quadratic(mean) if budget.gives_effects else None
 
     def _quadratic(self, probe: Probe) -> Quadratic:
-        """Ask for the two matrices at a probe's point."""
+        """Ask for the two matrices, and for what the bounds left out, at a probe's point."""
         budget, ordinary = self._whitening.budget, slice(self._ordinary)
         hessian, hessian_noise = self._matrix(Hessian, probe.point, budget.last_hessian_share)
         spread, spread_noise = self._matrix(Spread, probe.point, budget.spread_share)
@@ -120,7 +123,30 @@ class Fitter:
         is_fitted[: len(self._followed)] = self._followed > 0
         hessian *= np.outer(is_fitted, is_fitted)  # the rest is known to be noise
         noises = probe.noise, hessian_noise, spread_noise
-        return Quadratic(probe.point[ordinary], probe.gradient[ordinary], hessian, spread, *noises)
+        point, gradient = probe.point[ordinary], probe.gradient[ordinary]
+        return Quadratic(point, gradient, hessian, spread, *noises, self._omitted(probe.point))
+
+    def _omitted(self, point: np.ndarray) -> Omitted:
+        """Ask for the part of the gradient that the bounds left out, and for the tails."""
+        tails = self._tails(point)
+        unit = self._bounds.gradient * (1 + _RESIDUAL_TAIL_ROOM * tails[-1])
+        self._bounds = self._bounds._replace(omitted=unit)
+        query, share = queries.OmittedGradient(self._family), self._whitening.budget.omitted_share
+        total, noise = self._sum(query, point, share)
+        gradient = total[: self._ordinary] * unit
+        return Omitted(gradient, noise * unit, tails[:-1], tails[-1], self._residual_std)
+
+    def _tails(self, point: np.ndarray) -> np.ndarray:
+        """The tail's share for each plain input that is a line, and last for the residuals."""
+        whitening = self._whitening
+        is_asked = np.append(self._design.lines, not self._family.is_ratio)
+        stds = np.append(np.sqrt(whitening.variances), self._residual_std)
+        arrays = {"centres": np.append(whitening.centres, 0), "scales": is_asked / stds}
+        arrays["length"] = np.sqrt([1 + 2 * is_asked.sum()])
+        query, share = queries.Shapes(self._family), whitening.budget.shapes_share
+        total, noise, _ = self._ask(query, self._arrays(point) | arrays, share)
+        imbalances, bulks = np.split(total[1:] / max(total[0], noise), 2)
+        return np.where(is_asked, tail_shares(imbalances, bulks), 0)
 
     def _set_bounds(self) -> None:
         """Choose the bounds that the budget has room for, or larger ones if noise is slight."""
@@ -186,12 +212,16 @@ class Fitter:
         )
         return step / np.maximum(lengths / _LONGEST_STEP, 1)
 
-    def _sum(self, query: Query, point: np.ndarray, share: float) -> tuple[np.ndarray, float]:
+    def _arrays(self, point: np.ndarray) -> Arrays:
+        """The public arrays of a query at this point."""
         padded = np.zeros(self._family.intercepts + len(self._design.numbers))
         padded[: len(point)] = point
         arrays = {"point": padded, "bounds": np.array(self._bounds)}
         arrays |= {"residual": np.array([self._most_residual]), "followed": self._followed}
-        return self._ask(query, {**self._whitening.arrays, **arrays}, share)[:2]
+        return {**self._whitening.arrays, **arrays}
+
+    def _sum(self, query: Query, point: np.ndarray, share: float) -> tuple[np.ndarray, float]:
+        return self._ask(query, self._arrays(point), share)[:2]
 
     def _gradient(self, point: np.ndarray, share: float) -> tuple[Probe, float]:
         """The gradient, and for a quantity a sum of squared residuals that is rather large."""

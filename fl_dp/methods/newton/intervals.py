@@ -4,6 +4,9 @@ The estimate is one plain Newton step from the quadratic's point, which undoes t
 way there. Its variance is a sandwich, with the gradient's noise added to the middle. The Hessian is
 noisy too, so each of its eigenvalues is taken to be rather smaller than it looks. A direction whose
 eigenvalue noise could have made is unknown, and a term that leans on one gets no number.
+
+The square of a term's likely shift (see `shift.py`) is added to its variance. A term whose shift
+would be most of its interval gets no number either.
 """
 
 from enum import IntEnum
@@ -15,6 +18,7 @@ from fl_dp.methods.newton.budget import least_known_eigenvalue
 from fl_dp.methods.newton.design import Design
 from fl_dp.methods.newton.families import Family
 from fl_dp.methods.newton.fitting import Quadratic
+from fl_dp.methods.newton.shift import likely_shifts
 from fl_dp.methods.newton.whitening import Whitening
 
 _MARGIN = 1.0  # standard deviations of noise that are taken off each eigenvalue
@@ -25,6 +29,7 @@ _UNKNOWN_STD = 0.6  # of a whitened coefficient in an unknown direction
 _MOST_UNKNOWN, _MOST_ALIASED = 0.12, 1e-6  # of a term's squared length, with and without noise
 _STEP_ERROR = 0.3  # the share of the last step that the loss's third derivative may put wrong
 _MOST_ERROR = 1.0  # of a level's log-ratio under DP; beyond it the loss is far from quadratic
+_MOST_SHIFT = 3.0  # in standard errors without it
 _SEPARATED = 1e-7  # an exact eigenvalue below this share of the largest is taken for zero
 
 
@@ -35,6 +40,7 @@ class Verdict(IntEnum):
     NO_ROWS = 1  # as far as the noise lets one tell
     UNKNOWN = 2
     NOT_SOUGHT = 3  # the whole budget went to predicting
+    SHIFTED = 4
 
 
 def estimates(
@@ -55,7 +61,7 @@ def _from_quadratic(
     quadratic: Quadratic, design: Design, family: Family, whitening: Whitening
 ) -> tuple[np.ndarray, np.ndarray]:
     """The terms' estimates, errors and the noise in those, as (3, terms), and their verdicts."""
-    plain = np.array([term.contrast for term in design.terms]).reshape(-1, len(design.numbers))
+    plain = design.contrasts
     ordinary = whitening.to_plain[:, : len(whitening.moment)]
     contrasts = np.pad(plain @ ordinary, [(0, 0), (family.intercepts, 0)])
     values, vectors = np.linalg.eigh(quadratic.hessian)
@@ -85,5 +91,9 @@ def _from_quadratic(
     is_unknown = unknown >= most_unknown * (contrasts**2).sum(axis=1)
     if is_private and family.is_ratio:
         is_unknown |= errors > _MOST_ERROR * np.abs(plain).max(axis=1)
-    numbers = np.array([contrasts @ quadratic.point + along @ step, errors, np.sqrt(from_noise)])
-    return numbers, np.where(is_unknown, Verdict.UNKNOWN, Verdict.ESTIMATED)
+    effects, shifts = contrasts @ quadratic.point + along @ step, np.zeros(len(errors))
+    if quadratic.omitted:
+        shifts = likely_shifts(quadratic.omitted, design, effects, contrasts, influence)
+    numbers = np.array([effects, np.hypot(errors, shifts), np.hypot(np.sqrt(from_noise), shifts)])
+    verdicts = np.where(shifts > _MOST_SHIFT * errors, Verdict.SHIFTED, Verdict.ESTIMATED)
+    return numbers, np.where(is_unknown, Verdict.UNKNOWN, verdicts)

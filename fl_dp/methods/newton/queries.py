@@ -4,6 +4,7 @@ Clipping a gradient would bias the coefficients, since its length depends on the
 row gets a weight that keeps its gradient within the bound whatever its outcome is (Mallows'
 weights; Avella-Medina, Bradshaw and Loh 2023). The guarantee does not rest on this, since the gate
 clips every part all the same. It does shorten some rows' Hessians, which only widens the intervals.
+Where the model is wrong the weights do shift the coefficients, which `shift.py` allows for.
 
 A level can be set apart. Its rows then add to that level's own coefficient and to no other, so they
 bias no other term, however rough that coefficient is, and the whole of their bound goes to it.
@@ -32,6 +33,7 @@ from fl_dp.methods.newton.families import Derivatives, Family, Limits, Predictor
 NO_LIMIT = 1e6  # for a length, a residual or a time, without DP
 LARGEST_NUMBER = 2.5  # a standardised number counts up to this size in the first sums
 RESIDUALS_PART = 0.25  # of a gradient's message, for the size of a quantity's residuals
+_NEAR_THE_MEAN = 0.25  # standard deviations, within which a value is partly on either side of it
 
 
 class Bounds(NamedTuple):
@@ -40,6 +42,7 @@ class Bounds(NamedTuple):
     gradient: float  # in length
     curvature: float  # in trace
     spread: float  # the length of a gradient in `Spread`, which shortens the few longer ones
+    omitted: float = 1.0  # in length, of the part of a gradient that is left out
 
 
 def intercept_scale(family: Family) -> float:
@@ -73,6 +76,17 @@ def _scores(rows: Split, public: Arrays, coefficients: np.ndarray) -> np.ndarray
     """Multiply all of each row's inputs in the public basis by their coefficients."""
     slopes = public["basis"] @ coefficients.astype(float)
     return rows.features @ slopes[:-1] + slopes[-1]
+
+
+def _predictor(family: Family, rows: Split, public: Arrays) -> Predictor:
+    intercepts, coefficients = np.split(public["point"], [family.intercepts])
+    return Predictor(intercept_scale(family) * intercepts, _scores(rows, public, coefficients))
+
+
+def _unlimited_slopes(family: Family, rows: Split, public: Arrays) -> np.ndarray:
+    """The slopes of the rows' losses at the public point, with no weight and no cut residual."""
+    limits = Limits(np.full(len(rows), NO_LIMIT), public["followed"])
+    return family.derivatives(rows, _predictor(family, rows, public), limits).slopes
 
 
 class _InBasis(Moment):
@@ -124,8 +138,7 @@ class _Weighted(NamedTuple):
     def of(cls, family: Family, rows: Split, inputs: Inputs, public: Arrays) -> "_Weighted":
         # The bounds stay NumPy's numbers, since Python's would raise an error if one were zero.
         bounds, scale = Bounds(*public["bounds"].astype(float)), intercept_scale(family)
-        point, count = public["point"], family.intercepts
-        predictor = Predictor(scale * point[:count], _scores(rows, public, point[count:]))
+        predictor = _predictor(family, rows, public)
         constants = scale * _is_ordinary(rows, public)
         lengths = np.sqrt(inputs.squares + constants**2)
         residuals = np.maximum(public["residual"], bounds.gradient / lengths)
@@ -160,6 +173,44 @@ class Gradient(_InBasis):
 
 
 @dataclass(frozen=True)
+class OmittedGradient(_InBasis):
+    """The sum of what the weights and the limit on a residual take from the gradients."""
+
+    family: Family
+
+    key = "newton omitted gradient"
+
+    def factors(self, rows: Split, inputs: Inputs, public: Arrays) -> Factors:
+        weighted = _Weighted.of(self.family, rows, inputs, public)
+        whole = _unlimited_slopes(self.family, rows, public)
+        slopes = (whole - weighted.derivatives.slopes * weighted.weights) / weighted.bounds.omitted
+        return Factors((weighted.constants * slopes)[None], slopes.sum(axis=0, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Shapes(Moment):
+    """The count of the rows, and two sums for each input and for a quantity's residual.
+
+    The imbalance is about the sign of a standardised value, and the bulk is its square up to 1.
+    It also gets `centres` and `scales`, which standardise those values, and `length`. A value with
+    the scale 0 is left out.
+    """
+
+    family: Family
+
+    key = "newton shapes"
+    purpose = "training"
+
+    def factors(self, rows: Split, inputs: Inputs, public: Arrays) -> Factors:
+        residuals = _unlimited_slopes(self.family, rows, public)[0]
+        values = np.column_stack([np.asarray(rows.features, float), residuals])
+        standard = ((values - public["centres"]) * public["scales"]).T
+        imbalances, bulks = (standard / _NEAR_THE_MEAN).clip(-1, 1), np.minimum(standard**2, 1)
+        parts = np.vstack([np.ones(len(rows)), imbalances, bulks])
+        return Factors(parts[None] / public["length"], np.zeros((1, len(rows))))
+
+
+@dataclass(frozen=True)
 class Hessian(_InBasis, OuterProducts):
     """The sum of the weighted Hessians."""
 
@@ -190,10 +241,12 @@ def planned(family: Family, inputs: int) -> list[tuple[Query, Arrays]]:
     """Every query of a fit to so many inputs, each with public arrays of the right shapes."""
     basis, length = {"basis": np.eye(inputs + 1, inputs)}, {"length": np.ones(1)}
     rows = basis | {"apart": np.zeros(inputs)}
-    at_a_point = rows | {"point": np.zeros(family.intercepts + inputs), "bounds": np.ones(3)}
+    at_a_point = rows | {"point": np.zeros(family.intercepts + inputs), "bounds": np.ones(4)}
     at_a_point |= {"residual": np.ones(1), "followed": np.ones(family.intercepts)}
+    standardising = {"centres": np.zeros(inputs + 1), "scales": np.ones(inputs + 1)}
     return [
         (Means(family), basis | length | {"numbers": np.ones(inputs)}),
         (SecondMoment(), rows | length),
-        *((kind(family), at_a_point) for kind in (Gradient, Hessian, Spread)),
+        *((kind(family), at_a_point) for kind in (Gradient, OmittedGradient, Hessian, Spread)),
+        (Shapes(family), at_a_point | standardising | length),
     ]

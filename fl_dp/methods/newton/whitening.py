@@ -53,6 +53,8 @@ class Whitening(NamedTuple):
     moment: np.ndarray  # (ordinary, ordinary); the second moment of the ordinary inputs
     moments_apart: np.ndarray  # the mean square of each of the other inputs, or rather more
     squared_length: float  # the mean of a row's ordinary inputs
+    centres: np.ndarray  # of the plain inputs
+    variances: np.ndarray  # of the plain inputs, with long rows shortened
     rare: np.ndarray  # whether each plain input marks a level with too few rows to tell
     commonest: np.ndarray  # whether it marks the level for which the intercept stands
     start: Start
@@ -101,12 +103,16 @@ def whiten(ask: AskAll, design: Design, family: Family) -> Whitening:
     measured, noise = answer.total * unit, answer.noise * unit
     rotation, moment = _decorrelated(symmetric(measured, count), variances, noise)
     to_plain[:, :count] = of_ordinary @ rotation
+    plain_variances = marginals.variances.copy()  # which the second sum measures more closely
+    plain_variances[ordinary] = measured.diagonal()[:count].clip(min=noise) * stretched[ordinary]
     return Whitening(
         to_plain=to_plain,
         arrays=arrays(),
         moment=(1 - _DIAGONAL_SHARE) * moment + _DIAGONAL_SHARE * np.diag(variances),
         moments_apart=measured.diagonal()[count : to_plain.shape[1]].clip(min=0) + noise,
         squared_length=float(np.trace(moment)),
+        centres=marginals.centres,
+        variances=plain_variances,
         rare=rare,
         commonest=commonest,
         start=marginals.start,
