@@ -1,5 +1,6 @@
 """Errors that a user can mend. The command line prints them without a traceback."""
 
+import sysconfig
 import traceback
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -45,5 +46,6 @@ def first_line(error: BaseException) -> str:
 def with_place(error: Exception) -> str:
     """Describe an unexpected error, with its innermost line that is outside the libraries."""
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if "site-packages" not in f.filename), frames[-1])
+    libraries = sysconfig.get_path("purelib")
+    frame = next((f for f in reversed(frames) if not f.filename.startswith(libraries)), frames[-1])
     return f"{error!r}, in {frame.name} at {Path(frame.filename).name}:{frame.lineno}"
