@@ -119,7 +119,7 @@ def question(name: str, declared: bool = True) -> tuple[Dataset, Task]:
         frame["nodes"] = np.log(frame["nodes"])
     exposure, *others = features = tuple(asked.features.split())
     references = {column: REFERENCES[column] for column in others if column in REFERENCES}
-    schema = Schema(exposure=exposure, event=asked.event, reference=references)
+    schema = Schema(exposure=exposure, event=asked.event, reference=dict(references))
     settings = {"target": asked.target, "features": features}
     data, task = population(frame, asked.task, schema, **settings)
     if not declared:

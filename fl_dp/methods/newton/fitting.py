@@ -144,7 +144,7 @@ class Fitter:
         arrays = {"centres": np.append(whitening.centres, 0), "scales": is_asked / stds}
         arrays["length"] = np.sqrt([1 + 2 * is_asked.sum()])
         query, share = queries.Shapes(self._family), whitening.budget.shapes_share
-        total, noise, _ = self._ask(query, self._arrays(point) | arrays, share)
+        total, noise, _ = self._ask(query, {**self._arrays(point), **arrays}, share)
         imbalances, bulks = np.split(total[1:] / max(total[0], noise), 2)
         return np.where(is_asked, tail_shares(imbalances, bulks), 0)
 
