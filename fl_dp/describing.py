@@ -21,7 +21,7 @@ from fl_dp.exporting.statement import statement
 from fl_dp.reporting.page.write import write_page
 from fl_dp.reporting.sections.cohort import cohort_sections
 from fl_dp.runner.description import describe_table
-from fl_dp.terminal import warn
+from fl_dp.terminal import clock, warn
 from fl_dp.tracking.descriptions import EXPERIMENT, read_description
 from fl_dp.tracking.models import read_privacy
 from fl_dp.tracking.runs import FINGERPRINT_TAG, StoredRun
@@ -52,7 +52,8 @@ def describe_here(axes: Axes, by: By, config_dir: str | Path | None) -> tuple[St
     """Describe the table that the settings name, with simulated clients. Return the stored run."""
     setup = setup_to_describe(axes, config_dir)
     store = Store.at(setup.tracking.uri, EXPERIMENT).create()
-    return store, describe_table(store, setup, by)
+    with clock("Counting the cohort"):
+        return store, describe_table(store, setup, by)
 
 
 def setup_to_describe(axes: Axes, config_dir: str | Path | None) -> Setup:

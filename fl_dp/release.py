@@ -26,7 +26,7 @@ from fl_dp.runner.dispatch import Cores
 from fl_dp.runner.execute import execute
 from fl_dp.runner.loading import Loader
 from fl_dp.tasks.built_in import built_in_tasks
-from fl_dp.terminal import say
+from fl_dp.terminal import clock, say
 from fl_dp.tracking.attempts import stopped_attempts
 from fl_dp.tracking.formats import upgraded_run
 from fl_dp.tracking.models import WITHOUT_DP, Stored, read_effects, read_model, read_privacy
@@ -231,5 +231,6 @@ def _write(
     text = statement(
         run, privacy, all_faults, len(readers - {run.id}) + attempts, effects is not None
     )
-    files = model_files(*model, effects, write_program)
+    with clock("Writing the model"):
+        files = model_files(*model, effects, write_program)
     write_folder(wanted.out, files | {"privacy.md": text.encode()})

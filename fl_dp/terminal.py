@@ -4,6 +4,8 @@ They may quote the user's data, which is never read as markup or as control char
 """
 
 import sys
+import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +17,8 @@ from fl_dp.errors import FallbackWarning, FlDpError
 
 _collected: ContextVar[list[str]] = ContextVar("warnings")
 _log: ContextVar[Path | None] = ContextVar("log", default=None)
+_clock_is_shown = threading.Event()
+_CLEAR_LINE = "\x1b[K"
 
 
 def printable(text: str) -> str:
@@ -24,6 +28,7 @@ def printable(text: str) -> str:
 
 def say(text: str = "") -> None:
     """Print a line on standard output, at once."""
+    _clear_clock()
     print(printable(text), flush=True)
     _write_to_log(text)
 
@@ -35,10 +40,44 @@ def warn(text: str, kept: bool = True) -> None:
     about the training rows must pass `kept=False`, so that it is only printed.
     """
     if text:
+        _clear_clock()
         print(printable(f"Warning: {text}"), file=sys.stderr, flush=True)
         if kept:
             remember(text)
             _write_to_log(f"Warning: {text}")
+
+
+@contextmanager
+def clock(doing: str, after: float = 2.0) -> Iterator[None]:
+    """On a terminal, say what the block is doing and for how long, once it has taken a while."""
+    stream, began, ended = sys.stderr, time.monotonic(), threading.Event()
+
+    def tick() -> None:
+        wait = after
+        while not ended.wait(wait):
+            wait = 1.0
+            if sys.stderr is stream:  # a progress bar replaces the stream while it is shown
+                line = f"{_CLEAR_LINE}{doing}: {time.monotonic() - began:.0f} s"
+                print(line, end="\r", file=stream, flush=True)
+                _clock_is_shown.set()
+
+    if not stream.isatty():
+        yield
+        return
+    ticking = threading.Thread(target=tick, daemon=True)
+    ticking.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        ticking.join()
+        _clear_clock()
+
+
+def _clear_clock() -> None:
+    if _clock_is_shown.is_set():
+        _clock_is_shown.clear()
+        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
 
 @contextmanager

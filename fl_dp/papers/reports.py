@@ -15,7 +15,7 @@ from fl_dp.config.parsing.python import Settings, axes_from, tracking_from
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.config.sweeps.design import Design
 from fl_dp.reporting.options import check_before_training
-from fl_dp.terminal import say
+from fl_dp.terminal import clock, say
 from fl_dp.tracking.store import Store
 
 if TYPE_CHECKING:
@@ -42,7 +42,8 @@ def write(store: Store, options: ReportOptions) -> "Report":
     preset_sections = import_module(f"fl_dp.papers.{module}").sections if module else None
     if store.experiment.startswith("amiri2022") and not options.best:
         options = replace(options, best="f1")  # the paper's own measure
-    return write_report(store, options, preset_sections)
+    with clock("Writing the report"):
+        return write_report(store, options, preset_sections)
 
 
 def report_on(of: str | Path, settings: Iterable[Settings], more: Mapping[str, Any]) -> "Report":

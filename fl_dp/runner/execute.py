@@ -25,7 +25,7 @@ from fl_dp.runner.spec import JobSpec, Pack
 from fl_dp.runner.summary import summarise
 from fl_dp.runner.tuning import tune
 from fl_dp.runner.worker import lock_of
-from fl_dp.terminal import warn, warnings_given
+from fl_dp.terminal import clock, warn, warnings_given
 from fl_dp.tracking.experiment import keep_warnings
 from fl_dp.tracking.runs import FORECAST_TAG, JOB_TAG
 from fl_dp.tracking.store import Store
@@ -60,7 +60,7 @@ def execute(
 def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loader) -> Sweep:
     def load(wanted: Sequence[Setup]) -> dict[Setup, Loaded]:
         try:
-            with parts_named_as_typed(wanted):
+            with parts_named_as_typed(wanted), clock("Reading the data"):
                 return loader.load(wanted)
         finally:  # what was found may explain an error
             display.show(loader.findings())
@@ -72,7 +72,8 @@ def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loade
     jobs = load(setups)
     tuned = tune(jobs, load, run)
     jobs |= tuned.winners
-    forecasts = load_forecasts(jobs, loader)
+    with clock("Estimating the columns as a release would"):
+        forecasts = load_forecasts(jobs, loader)
     display.show(Finding(text, "private warning") for text in warnings_of(forecasts, jobs))
     sweep = run(jobs | forecasts.jobs)
     _set_apart(sweep, forecasts)
