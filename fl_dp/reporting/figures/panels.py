@@ -25,6 +25,7 @@ STYLE: Any = {
     "text.parse_math": False,  # a $ in a user's name is a dollar sign
     "font.size": 8.5,
     "axes.titlesize": 8.5,
+    "axes.titley": 1.0,  # spares each drawing the search for a title's place
     "figure.titlesize": 8.5,
     "axes.spines.top": False,
     "axes.spines.right": False,

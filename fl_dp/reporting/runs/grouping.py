@@ -147,13 +147,18 @@ def method_labels(cells: Sequence[Cell], keys: Sequence[str]) -> dict[Cell, str]
     for alike in group_by(cells, lambda cell: cell.baseline):
         differing = varying(alike, keys)
         for cell, title in titles(alike, differing).items():
-            usual_mechanism = cell["mechanism"] in ("dpsgd", "none")
             if cell.baseline:
                 labels[cell] = line_label([cell], differing)
             else:
-                part = "algorithm" if usual_mechanism else "mechanism"
-                labels[cell] = title or cell.title(["method"]) or cell.title([part])
+                labels[cell] = title or cell.title([_naming_key(cell)])
     return labels
+
+
+def _naming_key(cell: Cell) -> str:
+    """Pick the setting that names a cell's method, where none tells it from other methods."""
+    if cell["method"] is not None:
+        return "method"
+    return "algorithm" if cell["mechanism"] in ("dpsgd", "none") else "mechanism"
 
 
 def legend_labels(cells: Sequence[Cell], axes: Sequence[str]) -> dict[Cell, str]:
