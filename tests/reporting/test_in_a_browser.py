@@ -104,7 +104,8 @@ def test_every_figure_fits_a_page_with_no_overprinted_text_and_no_unnamed_line(r
 def test_a_shortened_papers_report_cites_it_and_gives_figures_but_no_verdict(reports):
     report = reports["amiri2022"]
     opening = report.page.read_text().partition("What was found</h2>")[2].partition("<h2")[0]
-    assert "doi:10.1109/DSN-W54100.2022.00018" in opening and "no verdict" in opening
+    assert "repeats Amiri et al. (2022). " in opening and "no verdict" in opening
+    assert "doi:10.1109/DSN-W54100.2022.00018" in report.page.read_text()
     compared = report.tables["claim_comparisons"]
     assert set(compared["verdict"]) == {"no verdict", "not run"}
     assert not re.search(r"-0\.0+(?!\d)", re.sub("<img.*", "", report.page.read_text()))
