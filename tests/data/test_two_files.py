@@ -64,7 +64,8 @@ def test_predictions_lead_back_to_their_rows_and_clients_carry_their_names(small
     table.iloc[3] = None
     table.loc[table.index[5], "hired"] = None
     by_site = "partition=column", "partition.column=site", "dataset.target=hired", "rounds=1"
-    (run_id,) = fl_dp.run(*by_site, data=table)["run_id"]
+    # With a forecast, the report would give its results in place of this run's.
+    (run_id,) = fl_dp.run(*by_site, "forecast=false", data=table)["run_id"]
     predicted = pd.read_parquet(artifact(run_id, "predictions.parquet"))
     rows, model = table.iloc[predicted["row"]], fl_dp.load_model(run_id)
     assert rows["site"].tolist() == predicted["client"].tolist()
