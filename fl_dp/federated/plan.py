@@ -223,6 +223,8 @@ def _with_automatic(job: Job, sizes: Sizes, clients: list[ClientPlan], joined: n
     algorithm = job.algorithm.for_noise(noise.step_noise * clip_norm, training_clients)
     if algorithm is not job.algorithm:
         job = replace(job, algorithm=algorithm)
+    if not job.automatic:
+        return job
     if RATE in job.automatic:
         most = job.task.most_rate(sizes.squared_norm, job.model.linear)
         lr = noise.rate(clip_norm, job.assembly.parts, most)

@@ -132,7 +132,7 @@ class FixedCoins:
         return np.random.default_rng(0)
 
 
-def from_declarations(inputs, labels, known, fingerprint):
+def from_declarations(inputs, labels, known, fingerprint, training):
     """An estimator without noise, for a table in which all is declared."""
     forms = {name: ("year", "dmy") if name == "seen" else ("number", ".") for name in inputs}
     bounded = [name for name in inputs if name in known.bounds]
