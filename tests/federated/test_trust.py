@@ -264,8 +264,14 @@ def test_a_release_under_a_secure_sum_states_it(small, tmp_path):
     assert run["privacy.guarantee"].item() == "proved"
     statement = (fl_dp.export(run, tmp_path / "out") / "privacy.md").read_text()
     assert "secure sum" in statement and "2 colluding" in statement
-    with Store.at(None).open().artifact(run["run_id"].item(), "privacy.json") as file:
-        privacy = json.loads(file.read_bytes())
+
+    def privacy_of(run):
+        with Store.at(None).open().artifact(run["run_id"].item(), "privacy.json") as file:
+            return json.loads(file.read_bytes())
+
+    # A release's card spends the held-out rows' whole budget, against everyone alike.
+    assert set(privacy_of(run)["epsilon_against"].values()) == {10}
+    privacy = privacy_of(fl_dp.run(*small, *declared, "nodes=6"))
     against = privacy["epsilon_against"]
     assert against["outsider"] == against["server"] < against["clients"] == privacy["epsilon"]
     assert len(privacy["clients"]) == 6 and privacy["sharing"]["honest"] == 4
