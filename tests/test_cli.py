@@ -53,9 +53,11 @@ def test_help_shows_the_groups_and_loads_nothing_heavy():
 @pytest.mark.parametrize("flags", [[], ["--dry-run"]])
 def test_a_command_with_nothing_to_run_loads_nothing_slow(small, flags):
     fl_dp.run(*small)
-    line = [sys.executable, "-X", "importtime", "-m", "fl_dp", *small, *flags]
+    code = "import sys, fl_dp.cli; fl_dp.cli.main(); print(*sys.modules, file=sys.stderr)"
+    line = [sys.executable, "-c", code, *small, *flags]
     done = subprocess.run(line, capture_output=True, text=True)
     assert ("nothing was run" if flags else "1 skipped") in done.stdout
+    assert "fl_dp.cli" in done.stderr.split()
     assert not {"torch", "mlflow", "numba", "scipy.optimize"} & set(done.stderr.split())
 
 

@@ -200,6 +200,13 @@ def _noise_warnings(sweep: Sweep) -> Iterator[str]:
             )
 
 
+def _status(spec: JobSpec, sweep: Sweep) -> str:
+    """Return a job's status, or that of its forecast if only the forecast has no result."""
+    own, of_forecast = (sweep.outcomes[s].status for s in (spec, sweep.forecasts.get(spec, spec)))
+    done = "finished", "skipped"
+    return of_forecast if own in done and of_forecast not in done else own
+
+
 def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     """Print the results, keep them in `folder`, and return the exit status."""
     table, outcomes = _table(sweep), sweep.outcomes
@@ -224,9 +231,7 @@ def summarise(sweep: Sweep, folder: Path | None = None) -> int:
     refuted = [spec for spec in sweep.specs if verdict_in(outcomes[spec].metrics) == "failed"]
     for spec in refuted:
         warn(f"AUDIT FAILED: {spec.name} did not run as it was accounted. Do not trust its ε.")
-    counts: Counter[str] = Counter(outcomes[spec].status for spec in sweep.specs)
-    of_forecasts = (outcomes[forecast].status for forecast in sweep.forecasts.values())
-    counts.update(status for status in of_forecasts if status not in ("finished", "skipped"))
+    counts = Counter(_status(spec, sweep) for spec in sweep.specs)
     words = {"finished": "finished", "skipped": "skipped as already done", "failed": "failed"}
     if tally := [f"{counts[key]:,} {word}" for key, word in words.items() if key in counts]:
         say(f"Jobs: {', '.join(tally)}.")

@@ -15,7 +15,8 @@ def test_a_study_of_a_table_has_the_score_of_the_same_job_with_a_private_schema(
     table = clinic(4000)
     results = fl_dp.sweep(STUDY, data=table, epsilon=[2, "inf"], n_jobs=1).set_index("epsilon")
     printed = capsys.readouterr().out
-    asked_for = fl_dp.run(STUDY, "dataset.schema=private", data=table, epsilon=2)
+    as_a_release = "dataset.schema=private", "dataset.schema_rows=all"
+    asked_for = fl_dp.run(STUDY, *as_a_release, data=table, epsilon=2)
 
     foretold = results.loc[2, "release/roc_auc"]
     assert foretold == pytest.approx(asked_for["roc_auc"].item(), abs=1e-6)
