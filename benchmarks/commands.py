@@ -26,6 +26,7 @@ import fl_dp
 from benchmarks.sweeps import new_folder
 
 _HERE = Path(__file__).resolve().parents[1]
+_CONSENT = "--accept-losses"
 
 
 class Cost(NamedTuple):
@@ -37,6 +38,8 @@ class Cost(NamedTuple):
 
 def cost_of(command: str, checkout: Path) -> Cost:
     """Run Python with these arguments in the working folder, on the code of a checkout."""
+    if _CONSENT not in (checkout / "fl_dp" / "cli.py").read_text():  # it then needs none
+        command = command.replace(_CONSENT, "")
     program = [sys.executable, *shlex.split(command)]
     environment = os.environ | {"PYTHONPATH": str(checkout)}
     quiet = subprocess.DEVNULL
@@ -70,7 +73,7 @@ def of_the_manual(folder: Path, data: Path) -> Iterator[dict[str, str]]:
     yield {
         "The tutorial's sweep": f"-m fl_dp -m {table} epsilon=0.3,1,inf seed=range(3)",
         "  its report": "-m fl_dp report fl_dp",
-        "  its export": f"-m fl_dp export {table} epsilon=1 --out model",
+        "  its export": f"-m fl_dp export {table} epsilon=1 {_CONSENT} --out model",
         "  its score.py": f"model/score.py {people}",
     }
     main = "-m fl_dp -m epsilon=1,10,100 device=cpu"
