@@ -19,6 +19,7 @@ from fl_dp.gate.query import Arrays, Histogram, Query
 from fl_dp.gate.rows import ScoredRows
 
 _ROWS_WORTH_VMAP = 5000  # with fewer, a loop is quicker than importing PyTorch
+_LEAST_SCALE = 1e-9  # of a part, whose bound is about 1
 _ROWS_TO_TRY = 64
 _kinds_tried: set[type] = set()
 
@@ -115,7 +116,9 @@ def require_rows_apart(query: Query, public: Arrays, rows: object) -> None:
 
     invented = _invented_like(rows)
     apart = np.concatenate([parts(invented[place : place + 1]) for place in range(len(invented))])
-    scale = 0 if isinstance(query, Histogram) else abs(1.0 * apart).mean(axis=0)
+    # A part that is zero but for rounding has no size of its own by which to judge a difference.
+    usual_size = np.maximum(abs(1.0 * apart).mean(axis=0), _LEAST_SCALE)
+    scale = 0 if isinstance(query, Histogram) else usual_size
     if len(apart) != len(invented) or not _are_close(parts(invented), apart, scale):
         raise FlDpError(
             f"{type(query).__name__} must give one part for each row, which depends on that row "

@@ -154,6 +154,16 @@ def test_a_query_inside_fl_dp_that_mixes_its_rows_is_refused(contributions):
         gate_of(scored(scores=np.ones((9, 2), np.float32))).ask(query, Public(1))
 
 
+def test_a_query_inside_fl_dp_whose_parts_are_zero_but_for_rounding_is_answered():
+    def method(self, rows, public):
+        return np.full((len(rows), 1), 0.0 if len(rows) > 1 else 6e-18)
+
+    method.__module__ = "fl_dp.methods.mine"
+    query = type("Mine", (Query,), {"contributions": method})()
+    gate = gate_of(scored(scores=np.ones((9, 2), np.float32)), private=False)
+    assert gate.ask(query, Public(1)).total == 0
+
+
 def test_an_unexpected_error_in_a_part_names_its_line():
     class Mistaken(AtTheServer):
         def update(self, updates, round, memory):
