@@ -130,7 +130,9 @@ def features(file: Path, settings: str) -> dict[str, tuple[str, Callable[[], obj
         ),
         "score": (
             f"model/score.py {file}",
-            lambda: fl_dp.load_model("model").predict(pd.read_csv(file)),
+            lambda: fl_dp.load_model(fl_dp.load_results("fl_dp releases")).predict(
+                pd.read_csv(file)
+            ),
         ),
         "describe": (
             f"-m fl_dp describe {secret} --out cohort",
