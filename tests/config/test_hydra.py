@@ -87,7 +87,7 @@ def test_a_glob_covers_every_option_and_the_users_own(fl):
         ("training.weight_decay=1e-4", "Did you mean 'training.l2'"),
         ("training.clip_norm=1", "Did you mean 'privacy.clip_norm'"),
         ("max_grad_norm=1", "Did you mean 'privacy.clip_norm'"),
-        ("training.plateau=2", "Choose from: training.average, "),
+        ("training.plateau=2", "Choose from: training.augment, "),
         ("--resolve", "goes with --cfg"),
         ("-p training", "goes with --cfg"),
         ("--cfg job -p trainig", "Did you mean 'training'"),
