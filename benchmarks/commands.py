@@ -125,7 +125,7 @@ def features(file: Path, settings: str) -> dict[str, tuple[str, Callable[[], obj
         "sweep": sweep("epsilon=1,3,inf"),
         "report": ("-m fl_dp report fl_dp", fl_dp.report),
         "export": (
-            f"-m fl_dp export {secret} --accept-losses --out model",
+            f"-m fl_dp export {secret} {_CONSENT} --out model",
             lambda: fl_dp.export(None, "model", *secret.split(), accept_losses=True),
         ),
         "score": (
@@ -136,7 +136,7 @@ def features(file: Path, settings: str) -> dict[str, tuple[str, Callable[[], obj
         ),
         "describe": (
             f"-m fl_dp describe {secret} --out cohort",
-            lambda: fl_dp.describe("cohort", *secret.split(), accept_losses=True),
+            lambda: fl_dp.describe("cohort", *secret.split()),
         ),
         "newton": sweep("algorithm=newton epsilon=1,3,inf"),
         "secure sum": sweep("algorithm=fedavg trust=secure_sum epsilon=1"),
