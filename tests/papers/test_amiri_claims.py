@@ -32,6 +32,7 @@ def as_claimed(weighting="equal", decision="argmax"):
             "epsilon": epsilon,
             "algorithm.weighting": weighting,
             "decision": decision,
+            "dataset": "census",
         }
         metrics = {
             "f1": 0.6 - 0.01 * harm,

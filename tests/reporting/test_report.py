@@ -175,7 +175,7 @@ def test_the_cost_of_privacy_is_paired_by_seed_and_names_what_else_differs(
     runs = fl_dp.sweep(*line, n_jobs=1)
     page, (tight, loose) = report(), runs.groupby("epsilon")["roc_auc"].mean()
     assert "add baselines=true" in page and "Which method" not in page
-    assert f"is {tight:.3f} with ε = 0.1 and {loose:.3f} with ε = 3, a " in page
+    assert f"is {tight:.3f} with ε = 0.1, against {loose:.3f} with ε = 3, a " in page
     assert pd.read_csv("out/cost_of_privacy.csv")["roc_auc"].item() == pytest.approx(tight - loose)
     runs = fl_dp.sweep(*line, "baselines=true", n_jobs=1)
     page, printed = report(), capsys.readouterr().out
