@@ -85,7 +85,8 @@ def _set_apart(sweep: Sweep, forecasts: Forecasts) -> None:
     """Take the forecasts out of the sweep's own jobs, and tag the jobs that could get none."""
     for asked, forecast in forecasts.loaded.items():
         sweep.forecasts[sweep.spec_of[asked]] = sweep.spec_of.pop(forecast.setup)
-    sweep.specs = [spec for spec in sweep.specs if spec not in sweep.forecasts.values()]
+    of_forecasts = set(sweep.forecasts.values())
+    sweep.specs = [spec for spec in sweep.specs if spec not in of_forecasts]
     for asked in forecasts.refusals:
         sweep.renamed.setdefault(sweep.spec_of[asked], {})[FORECAST_TAG] = "refused"
 
