@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from fl_dp.data.encoding.features import Category, Encoding, Feature, Number
+from fl_dp.data.names import first_few
 
 _MOST_LISTED = 6
 
@@ -46,5 +47,4 @@ def _loss(used: Feature, kept: Feature | None) -> str:
 def listing(values: Iterable[str]) -> str:
     """List the first few values, for a message."""
     shown = [repr(value) if value else "an empty cell" for value in values]
-    more = f" and {len(shown) - _MOST_LISTED:,} more" if len(shown) > _MOST_LISTED else ""
-    return ", ".join(shown[:_MOST_LISTED]) + more
+    return first_few(shown, _MOST_LISTED)

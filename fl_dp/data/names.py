@@ -63,3 +63,9 @@ def too_few(column: object, what: str) -> FlDpError:
         f"{column}: too few rows share its values to find the {what} under DP. Declare "
         f"them, as in 'dataset.categories.{column}=[VALUE,VALUE]'."
     )
+
+
+def first_few(items: Sequence[str], most: int = 12) -> str:
+    """List some items, and say how many more there are."""
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more

@@ -9,6 +9,7 @@ from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import Trial
 from fl_dp.data.checks import about_people, lost_categories, warnings_about
 from fl_dp.data.dataset import Dataset
+from fl_dp.data.names import first_few
 from fl_dp.data.reading import cells
 from fl_dp.data.source import Source
 from fl_dp.engines.select import Request, gpus, tensor_obstacle
@@ -17,7 +18,7 @@ from fl_dp.federated.automatic import CLIP_NORM, RATE
 from fl_dp.federated.averaging import Averaging
 from fl_dp.identity import is_users
 from fl_dp.models.interface import Architecture
-from fl_dp.tasks.task import Task, first_few, shares_in_words
+from fl_dp.tasks.task import Task, shares_in_words
 
 
 class Finding(NamedTuple):

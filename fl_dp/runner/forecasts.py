@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.data.losses import losses
+from fl_dp.data.names import first_few
 from fl_dp.data.source import Source
 from fl_dp.errors import FlDpError
 from fl_dp.runner.loading import Loaded, Loader
-from fl_dp.tasks.task import first_few
 
 
 class Forecasts(NamedTuple):

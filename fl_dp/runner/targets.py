@@ -10,12 +10,13 @@ from fl_dp.data.dataset import Dataset, Split
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.entry import holds_dates
 from fl_dp.data.events import plain_competing_events
+from fl_dp.data.names import first_few
 from fl_dp.data.quantities import distinct_numbers
 from fl_dp.data.reading import cells, meanings
 from fl_dp.data.settings import listed
 from fl_dp.data.stages import Raw
 from fl_dp.errors import FlDpError
-from fl_dp.tasks.task import Task, first_few
+from fl_dp.tasks.task import Task
 
 _MANY = 20  # more distinct numbers than this are seldom classes
 

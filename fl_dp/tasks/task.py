@@ -16,6 +16,7 @@ from fl_dp.arrays import Array
 from fl_dp.data.dataset import POSITIVE, Dataset, Split
 from fl_dp.data.encoding.schema import Schema
 from fl_dp.data.labels import Outcome
+from fl_dp.data.names import first_few
 from fl_dp.evaluation.class_summary import CLASS_METRICS, measure_classes, summarise_classes
 from fl_dp.evaluation.evaluator import Evaluator
 from fl_dp.evaluation.held_out import HeldOut
@@ -24,8 +25,6 @@ from fl_dp.evaluation.metric import Metric
 from fl_dp.evaluation.metrics import LOSS
 from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.models.losses import Loss
-
-_MOST_LISTED = 12
 
 
 class Coefficients(NamedTuple):
@@ -226,9 +225,3 @@ def shares_in_words(names: Sequence[str], indices: np.ndarray, marks: Mapping[in
     for index, mark in marks.items():
         items[index] += f" ({mark})"
     return first_few(items)
-
-
-def first_few(items: Sequence[str]) -> str:
-    """List some items, and say how many more there are."""
-    more = f" and {len(items) - _MOST_LISTED:,} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(items[:_MOST_LISTED]) + more
