@@ -211,9 +211,12 @@ def _settings_of(setup: Setup) -> Settings:
             if name != "name" and (name, value) not in neutral.items():
                 settings[f"{group}.{name}"] = value
     as_sites_see_it = setup_of(settings).identifying
-    for key, text in setup.identifying.items():
-        if as_sites_see_it.get(key) != text:
-            raise _unsupported(key, text)
+    identifying = setup.identifying
+    if differing := [key for key, text in identifying.items() if as_sites_see_it.get(key) != text]:
+        # Name a setting that the user gave, and not a default or a null that follows from it.
+        typed = [key for key in differing if key in setup.axes and identifying[key] != "null"]
+        key = (typed or differing)[0]
+        raise _unsupported(key, identifying[key])
     for group in setup.retargeted:
         raise _unsupported(f"{group}._target_", "...")
     return settings

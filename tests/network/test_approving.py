@@ -249,6 +249,14 @@ def test_a_studys_file_from_outside_runs_nothing(setting):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize("setting", ["decision=f1", "privacy.noise_multiplier=2"])
+def test_a_refusal_names_the_setting_that_was_given_and_none_that_follows_from_it(setting):
+    key, value = setting.split("=")
+    Path("study.yaml").write_text(yaml.safe_dump(STUDY | {key: yaml.safe_load(value)}))
+    with pytest.raises(FlDpError, match=f"^{setting}: real sites do not take this"):
+        settings_to_approve(Path("study.yaml"))
+
+
 def test_a_trial_approves_for_the_sites_that_fit_and_names_the_others():
     table(300, 0).to_csv("a.csv", index=False)
     table(300, 1).assign(ward="north").to_csv("b.csv", index=False)
