@@ -40,13 +40,13 @@ class Estimate(NamedTuple):
         lopsided = self.half > _LOPSIDED * min(self.mean - self.low, self.high - self.mean)
         return f"{mean} [{low}, {high}]" if with_ends or lopsided else f"{mean} ± {half}"
 
-    def in_words(self) -> str:
+    def in_words(self, digits: int | None = None) -> str:
         """Write it for a sentence, as in "-0.010 (95% interval -0.012 to -0.008)".
 
-        An end near zero gets more digits, so that its sign shows.
+        By default, an end near zero gets more digits, so that its sign shows.
         """
         near_zero = any(0 < abs(end) < 5e-4 for end in (self.low, self.high))
-        text = self.text(with_ends=True, digits=5 if near_zero else None)
+        text = self.text(with_ends=True, digits=digits or (5 if near_zero else None))
         return text.replace("[", "(95% interval ").replace(", ", " to ").replace("]", ")")
 
     def __str__(self) -> str:

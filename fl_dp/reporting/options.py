@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.report_options import ReportOptions
@@ -20,9 +20,11 @@ from fl_dp.evaluation.metrics import (
     Metric,
     metric_of,
 )
-from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.words import name_of
 from fl_dp.tracking.params import read
+
+if TYPE_CHECKING:  # Every sweep checks its options, and a cell would import SciPy for it.
+    from fl_dp.reporting.runs.cell import Cell
 
 FAMILIES = "utility", "fairness", "audit", "risks"  # the figures that a `Metric` can ask to be in
 _FIGURES = (
@@ -116,7 +118,7 @@ class Options:
             asked=options,
         )
 
-    def suiting(self, cells: Sequence[Cell]) -> "Options":
+    def suiting(self, cells: Sequence["Cell"]) -> "Options":
         """Adapt the ranking metric and the frontier to comparable cells, unless they were chosen.
 
         Where no model's gaps between groups have a meaning, the frontier is against ε alone.

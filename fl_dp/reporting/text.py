@@ -49,3 +49,8 @@ def where(names: Sequence[str], total: int) -> str:
         return f"in {share} {plural(total, 'setting')}"
     phrases = {"no DP": "without DP", "": "overall"}
     return listed([phrases.get(name, f"with {name}") for name in names])
+
+
+def further_settings(count: int) -> list[str]:
+    """Say that a section leaves out so many settings. There is no sentence if it leaves none."""
+    return [f"{plural(count, 'further setting')} can be chosen with --rows."] if count > 0 else []

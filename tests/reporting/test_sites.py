@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
-from scipy.stats import CensoredData, ecdf
+from scipy.stats import CensoredData, ecdf, false_discovery_control, norm
 from sklearn.metrics import brier_score_loss, mean_absolute_error, roc_auc_score
 
 import fl_dp
@@ -11,7 +11,7 @@ from fl_dp.evaluation.pooling import pooled
 from fl_dp.evaluation.ranking import ROC_AUC
 from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.evaluation.sites import by_site
-from fl_dp.reporting.runs.sites import Sample, verdicts
+from fl_dp.reporting.runs.sites import clear_changes, site_estimate
 from fl_dp.tasks.classification import Classification
 from fl_dp.tasks.regression import Regression
 from fl_dp.tasks.survival import Survival
@@ -70,23 +70,27 @@ def test_a_paired_interval_covers_a_true_difference_of_nothing():
         events = generator.random(100) < expit(signal - 1)
         scores = signal + generator.normal(size=(2, 100))
         models = [PredictedRows({"label": 1 * events, "score": score}, True) for score in scores]
-        one, other = (Sample(np.array([ROC_AUC.value(m)]), ROC_AUC.influence(m)) for m in models)
-        change = one.minus(other).estimate()
+        one, other = models
+        values = np.array([ROC_AUC.value(one) - ROC_AUC.value(other)])
+        change = site_estimate(values, ROC_AUC.influence(one) - ROC_AUC.influence(other))
         covered.append(change.low <= 0 <= change.high)
     assert 0.92 <= np.mean(covered) <= 0.98
 
 
+def changes(z_scores):
+    half = norm.ppf(0.975)
+    return [Estimate(z, z - half, z + half, 1) for z in z_scores]
+
+
 def test_among_many_sites_chance_alone_seldom_makes_a_verdict():
-    generator, wrong = np.random.default_rng(0), []
-    for _ in range(200):
-        changes = {
-            str(i): Estimate(z, z - 1.96, z + 1.96, 1)
-            for i, z in enumerate(generator.normal(size=40))
-        }
-        wrong.append(set(verdicts(changes, "loses", "gains").values()) != {"cannot tell"})
-    assert np.mean(wrong) < 0.09
-    clear = {"a": Estimate(5, 4, 6, 1), "b": Estimate(-5, -6, -4, 1)}
-    assert verdicts(clear, "gains", "loses") == {"a": "loses", "b": "gains"}
+    draws = np.random.default_rng(0).normal(size=(200, 40))
+    assert np.mean([any(clear_changes(changes(z_scores))) for z_scores in draws]) < 0.09
+
+
+def test_the_clear_changes_are_those_of_scipys_benjamini_and_hochberg():
+    for z_scores in np.random.default_rng(1).normal(0, 2, (100, 12)):
+        expected = false_discovery_control(2 * norm.sf(abs(z_scores))) <= 0.05
+        assert clear_changes(changes(z_scores)) == expected.tolist()
 
 
 def test_the_pooled_interval_covers_the_mean_and_its_range_a_new_site():

@@ -50,9 +50,19 @@ def test_a_worse_calibration_is_told_though_the_auc_is_the_same():
         "Calibration: worse with privacy.",
         "Fairness: no clear change.",
     ]
-    text = told["Calibration: worse with privacy."]
-    assert "is 0.870 with ε = 1, against 0.980 without DP" in text and "ε = 3" not in text
-    assert text.endswith("Risks are too extreme with ε = 1.")
+    assert told["Calibration: worse with privacy."] == (
+        "The calibration slope is worse with ε = 1 (0.870, against 0.980 without DP). "
+        "Risks are too extreme with ε = 1."
+    )
+
+
+def test_a_calibration_that_goes_both_ways_in_many_settings_is_told_in_two_sentences():
+    slopes = {"0.1": 0.6, "1": 0.7, "2": 1.3, "3": 0.75, "9": 1.0, "inf": 0.92}
+    told = verdicts({epsilon: {"calibration/slope": slope} for epsilon, slope in slopes.items()})
+    assert told["Calibration: mixed."] == (
+        "The calibration slope is worse in 4 of 5 settings (at worst 0.600, against 0.920 without "
+        "DP), but it is better with ε = 9. Risks are too extreme or too alike in 4 of 6 settings."
+    )
 
 
 @pytest.mark.parametrize(

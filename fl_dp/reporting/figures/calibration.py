@@ -27,7 +27,6 @@ from fl_dp.reporting.figures.panels import (
 )
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import comparable, dataset_title, legend_labels
-from fl_dp.reporting.runs.predictions import read_predictions
 from fl_dp.reporting.runs.sites import Z
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.text import numbered
@@ -99,11 +98,6 @@ def _bins(rows: PredictedRows, count: int) -> list[PredictedRows]:
     return [rows.subset(indices) for indices in np.array_split(order, count)]
 
 
-def _models(cell: Cell) -> list[PredictedRows]:
-    """Read the predictions of a cell's first few seeds. There are none if they are gone."""
-    return read_predictions(cell.store, cell.runs[:_MOST_SEEDS]) or []
-
-
 def _point(rows: PredictedRows, of_risks: bool) -> CurvePoint:
     """Find a bin's mean prediction, and its mean outcome with a 95% interval.
 
@@ -147,7 +141,8 @@ def _draw_calibration(labels: dict[Cell, str], title: str) -> Figure:
     for number, (cell, name) in enumerate(labels.items()):
         assert cell.rows
         count = int(np.clip(cell.rows.held_out // _ROWS_IN_A_BIN, 3, _MOST_BINS))
-        if models := [model for model in _models(cell) if len(model) >= count]:
+        models = cell.predictions(cell.runs[:_MOST_SEEDS])
+        if models and len(models[0]) >= count:
             of_risks = cell.task.predicts_risks
             by_seed = [[_point(rows, of_risks) for rows in _bins(m, count)] for m in models]
             handles[name] = _draw_curve(axes, np.mean(by_seed, axis=0), number)
@@ -182,7 +177,7 @@ def _draw_decision_curve(labels: dict[Cell, str], title: str) -> Figure:
     """Draw each cell's net benefit against the threshold, beside acting on all rows and on none."""
     figure, (subfigure,) = new_figure([(1, [*labels.values(), *_POLICIES])], title)
     (axes,) = add_subplots(subfigure, 1)
-    models = {cell: _models(cell) for cell in labels}
+    models = {cell: cell.predictions(cell.runs[:_MOST_SEEDS]) for cell in labels}
     handles = {}
     if first := next((rows for of_cell in models.values() for rows in of_cell), None):
         highest = np.clip(np.nan_to_num(np.quantile(first.scores, 0.99)), 0.05, 0.95)
@@ -233,7 +228,7 @@ def _draw_over_time(labels: dict[Cell, str], title: str) -> Figure:
     figure, (subfigure,) = new_figure([(len(labels), _THIRDS)], title)
     subplots = add_subplots(subfigure, len(labels), share_x=True, share_y=True)
     for axes, (cell, name) in zip(subplots, labels.items(), strict=True):
-        for model in read_predictions(cell.store, cell.runs[:1]) or ():
+        for model in cell.predictions(cell.runs[:1]):
             thirds = _bins(model, min(len(_THIRDS), len(model)))
             for colour, rows in zip(COLOURS, thirds, strict=False):
                 predicted = {time: rows.expected(r) for time, r in rows.risks_by_time.items()}

@@ -10,7 +10,6 @@ from matplotlib.figure import Figure
 
 from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.clients import ClientData
 from fl_dp.reporting.runs.grouping import dataset_title, legend_labels
 from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import name_of
@@ -20,20 +19,23 @@ _MOST_LABELLED = 30  # Up to so many clients, each has its name on the axis.
 _SHADES = (*COLOURS[:6], "#F0E442", "#7B3294", "#8C510A", "#444444")
 
 
-def draw_clients(data_by_cell: dict[Cell, ClientData], varied: list[str]) -> Figure:
+def draw_clients(
+    tables: dict[Cell, pd.DataFrame], counts: pd.DataFrame | None, varied: list[str]
+) -> Figure:
     """Draw one partition's clients, and each of these cells' results at them.
 
-    `varied` names the settings that the study varied, from which the cells get their labels.
+    Each table has a row for each client. `counts` has any counts of rows by client, label and
+    group. `varied` names the settings that the study varied, from which the cells get their labels.
     """
-    cells = list(data_by_cell)
-    clients, counts, _ = data_by_cell[cells[0]]
+    cells = list(tables)
+    clients = tables[cells[0]]
     order = clients.sort_values("rows", ascending=False, kind="stable").index
     has_groups = counts is not None and counts["group"].nunique() > 1
     metric = next(iter(cells[0].main_metrics), "")
     scores_by_cell = {
-        cell: clients["name"].map(scores[metric][scores["judged"]])
-        for cell, (_, _, scores) in data_by_cell.items()
-        if scores is not None and metric in scores and scores["judged"].any()
+        cell: table[metric].where(table["judged"].eq(True))
+        for cell, table in tables.items()
+        if metric in table and table["judged"].eq(True).any()
     }
     panel_count = 1 + int(has_groups) + int(bool(scores_by_cell))
     height = 1.9 * panel_count + 0.5 + 0.15 * len(scores_by_cell)
@@ -56,11 +58,12 @@ def draw_clients(data_by_cell: dict[Cell, ClientData], varied: list[str]) -> Fig
     labels = legend_labels(cells, varied)
     for index, (cell, scores) in enumerate(scores_by_cell.items()):
         look = {"marker": MARKERS[index], "color": COLOURS[index], "markersize": 3.5}
-        panels[-1].plot(scores[order].to_numpy(float), ls="", label=labels[cell][:60], **look)
+        values = scores.reindex(order).to_numpy(float)
+        panels[-1].plot(values, ls="", label=labels[cell][:60], **look)
         panels[-1].set_ylabel(name_of(metric))
     if len(cells) > 1 and scores_by_cell:
         _legend(panels[-1], None)
-    _label_clients(panels[-1], list(clients["name"][order]))
+    _label_clients(panels[-1], list(clients["client"][order]))
     partition_keys = sorted(key for key in cells[0].settings if key.startswith("partition"))
     title = joined(dataset_title(cells), cells[0].title([*partition_keys, "nodes"]))
     figure.suptitle(textwrap.fill(title, 66))

@@ -20,9 +20,9 @@ from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import TASK, dataset_title, varying, without_baselines
 from fl_dp.reporting.runs.stored_task import has_positive
 from fl_dp.reporting.runs.study import Study
-from fl_dp.reporting.text import joined, numbered, plural
+from fl_dp.reporting.text import further_settings, joined, numbered
 from fl_dp.tasks.task import Effect
-from fl_dp.tracking.models import Stored, read_model
+from fl_dp.tracking.models import Stored, read_folder
 from fl_dp.tracking.runs import PARENT_TAG
 
 _MOST_SETTINGS = 3
@@ -74,8 +74,8 @@ def model_curves(study: Study) -> Section:
         span = _span([shape for other in alike for shape in other.shapes])
         title = joined(dataset_title([cell]), cell.title(keys or ["epsilon"]))
         section.parts.extend(_charts(curves, numbered("curves", number), title, span))
-    if learnt and (rest := len(cells[_MOST_SETTINGS:])):
-        section.parts.append(f"{plural(rest, 'further setting')} can be chosen with --rows.")
+    if learnt:
+        section.parts.extend(further_settings(len(cells) - _MOST_SETTINGS))
     return section
 
 
@@ -103,10 +103,10 @@ def _span(shapes: list[Shape]) -> tuple[float, float]:
 def _learnt(cell: Cell) -> Learnt | None:
     """Read the curves of a cell's models. It returns None if they have none, or are gone."""
     try:
-        models = [read_model(cell.store, run.id) for run in cell.runs]
+        models = [_read_model(cell, run.id) for run in cell.runs]
         # An estimated schema has no spellings, but the study that a forecast belongs to has.
         study_run = cell.runs[0].tags.get(PARENT_TAG)
-        spelt_by = read_model(cell.store, study_run) if study_run else models[0]
+        spelt_by = _read_model(cell, study_run) if study_run else models[0]
     except FlDpError:
         return None
     effects = [_effect(model, cell) for model in models]
@@ -127,6 +127,12 @@ def _learnt(cell: Cell) -> Learnt | None:
     ]
     shapes.sort(key=lambda shape: -np.ptp(shape.effects.mean(axis=0)))
     return Learnt(shapes, effects[0].label) if shapes else None
+
+
+def _read_model(cell: Cell, run_id: str) -> Stored:
+    """Read a run's model from its files alone, so that the report need not wait for MLflow."""
+    with cell.store.artifact(run_id, "model") as folder:
+        return read_folder(folder)
 
 
 def _shape(curve: Curve, every_curve: list[Curve], spellings: Mapping[str, str]) -> Shape:

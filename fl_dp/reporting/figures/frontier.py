@@ -14,12 +14,12 @@ from fl_dp.evaluation.intervals import Estimate
 from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.figures import panels
 from fl_dp.reporting.figures.panels import COLOURS, DASHES, MARKERS
-from fl_dp.reporting.runs.baselines import references
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import (
     dataset_title,
     is_about_clients,
     main_label,
+    references,
     split,
     titles,
     varying,
@@ -61,7 +61,7 @@ def draw_frontier(
     partitions = dict.fromkeys(cell.title(client_keys) for cell in rivals)
     markers = dict(zip(partitions, cycle(MARKERS), strict=False))
     groups = split(rivals, panel_keys)
-    baselines_by_panel = [references(study, cells, group, axis) for group in groups]
+    baselines_by_panel = [references(study.axes, cells, group, axis) for group in groups]
     baseline_names = dict.fromkeys(name for baselines in baselines_by_panel for name in baselines)
     dashes = dict(zip(baseline_names, DASHES, strict=False))
 

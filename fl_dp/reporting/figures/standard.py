@@ -14,7 +14,6 @@ from fl_dp.reporting.content import Chart, Section
 from fl_dp.reporting.figures.calibration import calibration_charts
 from fl_dp.reporting.figures.panels import DASHES, Line, Panel, grid
 from fl_dp.reporting.options import FAMILIES, Options
-from fl_dp.reporting.runs.baselines import references
 from fl_dp.reporting.runs.cell import SPLIT, Cell
 from fl_dp.reporting.runs.grouping import (
     TASK,
@@ -23,6 +22,7 @@ from fl_dp.reporting.runs.grouping import (
     dataset_name,
     group_by,
     main_label,
+    references,
     split,
     varying,
     without_baselines,
@@ -143,7 +143,7 @@ def _against(study: Study, what: str, axis: str, always: bool) -> Iterator[Chart
             metrics = [name for name in wanted if any(name in cell.metrics for cell in cells)]
             if metrics and (varying(cells, [axis]) or always):
                 count += 1
-                baselines = {} if of_audits else references(study, group, cells, axis)
+                baselines = {} if of_audits else references(study.axes, group, cells, axis)
                 caption = f"{_FAMILY_NAMES.get(what) or capitalised(name_of(what))} against "
                 caption += f"{name_of(axis)}, with 95% intervals."
                 if baselines:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import matplotlib
 from joblib import cpu_count
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from fl_dp.reporting.content import Chart
@@ -16,6 +17,8 @@ from fl_dp.reporting.figures.panels import STYLE
 from fl_dp.reporting.page.font import families
 
 _MOST_PROCESSES = 8
+_DPI = 200
+_COMPRESSION = 3  # of a PNG. The default of 6 saves a tenth of the size, and takes twice as long.
 
 
 @contextmanager
@@ -76,9 +79,19 @@ def _save(figures: Mapping[str, Figure], folder: Path) -> None:
     """Save figures one after another."""
     with _styled():
         for name, figure in figures.items():
-            # With an engine, each file would have the figure laid out and drawn once more.
-            if engine := figure.get_layout_engine():
-                engine.execute(figure)
-            figure.set_layout_engine(None)
-            figure.savefig(folder / f"{name}.png", dpi=200)
+            _lay_out_once(figure)
+            options = {"compress_level": _COMPRESSION}
+            figure.savefig(folder / f"{name}.png", dpi=_DPI, pil_kwargs=options)
             figure.savefig(folder / f"{name}.pdf")
+
+
+def _lay_out_once(figure: Figure) -> None:
+    """Fix a figure's layout. With an engine, each file would have it laid out and drawn again."""
+    screen_dpi = figure.dpi
+    # The layout is made on the PNG's own canvas, which then need not measure each text again.
+    figure.set_dpi(_DPI)
+    FigureCanvasAgg(figure)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
+    figure.set_dpi(screen_dpi)

@@ -1,8 +1,8 @@
 """A cell: the finished runs of one setting, which differ in seed, device and, if pooled, split."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,12 +14,14 @@ from fl_dp.evaluation.histograms import ERROR_PREFIX, NOISE_PREFIX, Z_95
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.evaluation.metrics import ACCURACY, EPSILON, LOSS, needs_threshold
 from fl_dp.evaluation.risks import BRIER, OBSERVED_TO_EXPECTED, about_mean_risk, about_one_class
+from fl_dp.evaluation.rows import PredictedRows
+from fl_dp.evaluation.sites import by_site
 from fl_dp.evaluation.validation import CURVE_PREFIX
 from fl_dp.federated.trust import trust_label
 from fl_dp.identity import digest
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
 from fl_dp.reporting.runs.results import history, table_of
-from fl_dp.reporting.runs.stored_task import has_positive, task_of
+from fl_dp.reporting.runs.stored_task import computable_metrics, has_positive, task_of
 from fl_dp.reporting.words import about, title
 from fl_dp.tasks.task import Task
 from fl_dp.tracking.forecasts import STUDY_PREFIX
@@ -30,6 +32,7 @@ from fl_dp.tracking.runs import FORECAST_TAG, STUDY_TAG, TUNED_TAG, VERDICT_TAG,
 from fl_dp.tracking.store import Store
 
 SPLIT = "dataset.split_seed"
+_MOST_KEPT_ROWS = 2_000_000  # of a study's predictions in memory, which is about 100 MB
 # The metrics that log what a setting of `auto` came to, each with that setting. Under a
 # schedule, the peak rate comes later here and so replaces the last round's.
 DERIVED = {
@@ -70,6 +73,8 @@ class Cell:
     rows: HeldOutRows | None  # the rows that its first run was scored on
     baseline: str = ""  # its name if it is a baseline, which never competes
     by_split: bool = False  # whether its sample has a row for each split, and not for each seed
+    # The predictions that have been read, by the run's id. All the cells of a study share them.
+    kept: dict[str, PredictedRows] = field(default_factory=dict, repr=False)
 
     def __getitem__(self, key: str) -> Any:
         """Return a setting's value, or None if the setting does not apply."""
@@ -114,12 +119,41 @@ class Cell:
         means = {DERIVED[metric]: f"{self.values(metric).mean():.3g}" for metric in derived}
         return self.settings | self.chosen | means
 
+    def predictions(self, runs: Sequence[StoredRun]) -> list[PredictedRows]:
+        """Return what some of its runs predicted for the held-out rows, or none if any is gone."""
+        models = []
+        for run in runs:
+            if (rows := self.kept.get(run.id) or read_predictions(self.store, run)) is None:
+                return []
+            if sum(map(len, self.kept.values())) < _MOST_KEPT_ROWS:
+                self.kept[run.id] = rows
+            models.append(rows)
+        return models
+
+    def by_site(self, run: StoredRun, column: str) -> pd.DataFrame:
+        """Return one run's metrics for each value of `column`, which is "client" or "site".
+
+        The table is empty if the run's predictions are gone, or do not say whose each row is.
+        """
+        if (run.id, column) not in self._site_tables:
+            table = pd.DataFrame()
+            models = self.predictions([run]) if has_own_predictions(run) else []
+            if models and {column, "score"} <= set(models[0].columns):
+                table = by_site(models[0], column, computable_metrics(run, models[0]))
+            self._site_tables[run.id, column] = table
+        return self._site_tables[run.id, column]
+
+    @cached_property
+    def _site_tables(self) -> dict[tuple[str, str], pd.DataFrame]:
+        """The tables by site that have been made so far, since several sections want each."""
+        return {}
+
     @cached_property
     def _table(self) -> pd.DataFrame:
         """The settings, tags and final metrics of its runs, indexed by seed."""
         table = table_of(self.runs).set_index("seed")
         if OBSERVED_TO_EXPECTED.name in self.metrics:
-            models = read_predictions(self.store, self.runs)
+            models = self.predictions(self.runs)
             ratios = list(map(OBSERVED_TO_EXPECTED.value, models)) if models else math.nan
             table[OBSERVED_TO_EXPECTED.name] = ratios
         return table
@@ -186,7 +220,7 @@ class Cell:
         at best as certain as one over the whole table (Nadeau and Bengio 2003).
         """
         of_first_split = [run for run in self.runs if run.params.get(SPLIT, "0") == self.splits[0]]
-        if not (self.rows and (models := read_predictions(self.store, of_first_split))):
+        if not (self.rows and (models := self.predictions(of_first_split))):
             return {}
         unnamed = {key: text for key, text in self.settings.items() if key != "method"}
         seed = int(digest(unnamed), 16)

@@ -200,3 +200,27 @@ def dataset_name(cell: Cell) -> str:
 def dataset_title(cells: Sequence[Cell]) -> str:
     """Name the dataset of comparable cells, with their caveats."""
     return joined(dataset_name(cells[0]), caveats(cells))
+
+
+def references(
+    axes: Sequence[str], among: Sequence[Cell], shown: Sequence[Cell], axis: str = ""
+) -> dict[str, list[Cell]]:
+    """Pick from `among` the baselines to draw beside the cells `shown`, against the setting `axis`.
+
+    `axes` names all the settings that were varied. It returns each line's cells by its label, with
+    a cell for each value of `axis`. Lines without DP come first. A baseline is narrowed to the
+    settings that all the shown cells share, wherever it was run with them.
+    """
+    shared = [key for key in axes if key != axis and not varying(shown, [key])]
+    baselines = sorted((cell for cell in among if cell.baseline), key=lambda cell: cell.private)
+    lines = {}
+    for cells in group_by(baselines, lambda cell: cell.baseline):
+        for key in shared:
+            cells = matching(cells, {key: shown[0][key]}) or cells
+        label_keys = [key for key in varying(cells, axes) if key != axis]
+        has_other_budget = "epsilon" in shared and cells[0]["epsilon"] != shown[0]["epsilon"]
+        if has_other_budget and cells[0].private and "epsilon" not in label_keys:
+            label_keys.append("epsilon")
+        for line in split(cells, label_keys):
+            lines[line_label(line, label_keys)] = line
+    return lines

@@ -106,9 +106,7 @@ def read_rows(store: Store, run: StoredRun) -> HeldOutRows | None:
     return HeldOutRows(len(labels), np.bincount(labels).max() / len(labels), sizes, bootstrap)
 
 
-def read_predictions(store: Store, runs: Sequence[StoredRun]) -> list[PredictedRows] | None:
-    """Read what each run predicted for its held-out rows, or return None if any of it is gone."""
-    tables = [read_artifact(store, run, "predictions.parquet") for run in runs]
-    if any(table is None for table in tables):
-        return None
-    return list(map(predicted_rows, runs, tables))
+def read_predictions(store: Store, run: StoredRun) -> PredictedRows | None:
+    """Read what a run predicted for its held-out rows, or return None if that is gone."""
+    table = read_artifact(store, run, "predictions.parquet")
+    return None if table is None else predicted_rows(run, table)

@@ -1,84 +1,147 @@
 """A cell's results at each site, with intervals that cover the site's rows and the seeds."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from fl_dp.evaluation.intervals import TAIL, Estimate, Uncertainty
-from fl_dp.evaluation.sites import LEAST_EVENTS, LEAST_ROWS, by_site
+from fl_dp.evaluation.risks import MEAN_ERROR, SLOPE
+from fl_dp.evaluation.sites import LEAST_EVENTS, LEAST_ROWS
 from fl_dp.reporting.runs.cell import Cell
-from fl_dp.reporting.runs.predictions import read_predictions
+from fl_dp.reporting.runs.estimates import Result, Site
+from fl_dp.reporting.runs.predictions import read_artifact
 from fl_dp.reporting.runs.stored_task import computable_metrics, declared_by
-from fl_dp.tracking.formats import has_own_predictions
 from fl_dp.tracking.runs import StoredRun
 
 Z = float(ndtri(1 - TAIL))  # how many standard errors a 95% interval reaches to each side
-_FALSE_DISCOVERY_RATE = 0.05
-CANNOT_TELL = "cannot tell"
-NOT_JUDGED = (
+IF_CALIBRATED = {MEAN_ERROR.name: 0.0, SLOPE.name: 1.0}  # the values of a calibrated model
+WHO_IS_JUDGED = (
     f"A site is judged only with at least {LEAST_ROWS} held-out rows and, if there are events, "
     f"{LEAST_EVENTS} with the event and {LEAST_EVENTS} without."
 )
+_FALSE_DISCOVERY_RATE = 0.05
+
+# A metric's value at one site for each seed, and the influence of each row on the mean of those.
+_Sample = tuple[np.ndarray, np.ndarray]
 
 
-class Sample(NamedTuple):
-    """One metric at one site, with what its interval needs."""
+def results_by_site(cell: Cell, metric: str, column: str, base: Cell | None = None) -> list[Result]:
+    """Estimate a metric for each value of `column`, which is "client" or "site", the largest first.
 
-    values: np.ndarray  # the metric's value for each seed
-    influence: np.ndarray  # the influence of each of the site's rows on the mean of those values
-
-    def minus(self, other: "Sample") -> "Sample":
-        """Subtract another model's sample, paired by seed and by row."""
-        return Sample(self.values - other.values, self.influence - other.influence)
-
-    def estimate(self) -> Estimate:
-        """Return the mean, with an interval that covers the seeds and the site's rows."""
-        over_seeds = Uncertainty.of(self.values)
-        mean, seeds = over_seeds.mean, over_seeds.seeds
-        from_seeds = over_seeds.from_seeds(seeds) if seeds > 1 else 0
-        rows = len(self.influence)
-        from_rows = Z * math.sqrt(self.influence @ self.influence * rows / (rows - 1))
-        half = math.hypot(from_rows, from_seeds)
-        return Estimate(mean, mean - half, mean + half, seeds)
-
-
-class Sites(NamedTuple):
-    """A cell's results at all its sites."""
-
-    table: pd.DataFrame  # the seeds' mean of what `by_site` gives, with the largest site first
-    samples: dict[str, dict[str, Sample]]  # by metric, and by judged site
-
-    def estimate(self, metric: str, site: str) -> Estimate | None:
-        """Return a metric at a site, or None if it has no interval there."""
-        sample = self.samples.get(metric, {}).get(site)
-        return sample.estimate() if sample else None
-
-
-def declared_metrics(cell: Cell, *sites: Sites) -> list[str]:
-    """Name the user's own metrics that have a column in all of these results by site."""
-    declared = (metric.name for metric in declared_by(cell.runs[0]))
-    return [name for name in declared if all(name in results.table for results in sites)]
-
-
-def verdicts(by_site: Mapping[str, Estimate], below: str, above: str) -> dict[str, str]:
-    """Tell at each site whether a difference is clearly `below` zero, clearly `above`, or neither.
-
-    The false discovery rate over the sites is held to 5%.
+    The reference is `base` at the same site, or else a calibrated model's value. There are no
+    results if the predictions are gone or lack the metric, or if `base` was scored on other rows.
     """
-    from scipy.stats import false_discovery_control
+    runs, *base_runs = comparable_runs(cell, base) if base else comparable_runs(cell)
+    table = site_table(cell, runs, column)
+    if table is None or metric not in table:
+        return []
+    samples = _samples(cell, runs, metric, column)
+    if base:
+        base_table = site_table(base, base_runs[0], column)
+        if base_table is None or metric not in base_table:
+            return []
+        if not table["rows"].equals(base_table["rows"]):
+            return []
+        references = base_table[metric].to_dict()
+        base_samples = _samples(base, base_runs[0], metric, column)
+    else:
+        references = dict.fromkeys(table.index, IF_CALIBRATED.get(metric, math.nan))
+        base_samples = {}
+        if metric in IF_CALIBRATED:  # which no seed and no row moves
+            base_samples = dict.fromkeys(samples, (np.array(IF_CALIBRATED[metric]), np.array(0.0)))
 
-    z_scores = np.array([Z * result.mean / (result.half or np.inf) for result in by_site.values()])
-    adjusted = np.atleast_1d(false_discovery_control(2 * ndtr(-abs(z_scores))))
-    decided = dict.fromkeys(by_site, CANNOT_TELL)
-    for site, z_score, p in zip(by_site, z_scores, adjusted, strict=True):
-        if p <= _FALSE_DISCOVERY_RATE:
-            decided[site] = below if z_score < 0 else above
-    return decided
+    changes = {
+        name: site_estimate(values - base_samples[name][0], influence - base_samples[name][1])
+        for name, (values, influence) in samples.items()
+        if name in base_samples
+    }
+    is_clear = dict(zip(changes, clear_changes(list(changes.values())), strict=True))
+    results = []
+    for name, means in table.to_dict("index").items():
+        site = Site(str(name), **{key: means[key] for key in Site._fields[1:] if key in means})
+        if name in samples:
+            estimate = site_estimate(*samples[name])
+        else:
+            estimate = Estimate(means[metric], math.nan, math.nan, 0)
+        result = Result(cell, metric, estimate, site, base, references[name])
+        if name in changes:
+            result = result._replace(change=changes[name], is_clear=is_clear[name])
+        results.append(result)
+    return results
+
+
+def site_table(cell: Cell, runs: Sequence[StoredRun], column: str) -> pd.DataFrame | None:
+    """Average the runs' metrics for each value of `column`, with the largest site first.
+
+    It returns None if the runs' predictions are gone, or do not say whose each row is.
+    """
+    by_seed = [cell.by_site(run, column) for run in runs]
+    if not by_seed or any(table.empty for table in by_seed):
+        return None
+    table = pd.concat(by_seed).groupby(column).mean()
+    table = table.sort_values("rows", ascending=False, kind="stable")
+    table["judged"] = table["judged"] == 1
+    return table
+
+
+def _samples(cell: Cell, runs: Sequence[StoredRun], name: str, column: str) -> dict[str, _Sample]:
+    """Find what a metric's interval needs at each site that is judged, where it is defined."""
+    models = cell.predictions(runs)
+    metric = next(m for m in computable_metrics(runs[0], models[0]) if m.name == name)
+    by_seed = [cell.by_site(run, column) for run in runs]
+    samples = {}
+    for site, indices in models[0].indices_by(column).items():
+        if all(table["judged"][site] for table in by_seed):
+            values = np.array([table[name][site] for table in by_seed])
+            at_site = [rows.subset(indices, column) for rows in models]
+            influence = np.mean([metric.influence(rows) for rows in at_site], axis=0)
+            if np.isfinite(values).all() and np.isfinite(influence).all():
+                samples[site] = values, influence
+    return samples
+
+
+def site_estimate(values: np.ndarray, influence: np.ndarray) -> Estimate:
+    """Return the mean of the seeds' values, with an interval that covers the seeds and the rows.
+
+    `influence` has the influence of each of the site's rows on that mean.
+    """
+    over_seeds = Uncertainty.of(values)
+    mean, seeds = over_seeds.mean, over_seeds.seeds
+    from_seeds = over_seeds.from_seeds(seeds) if seeds > 1 else 0
+    rows = len(influence)
+    from_rows = Z * math.sqrt(influence @ influence * rows / (rows - 1))
+    half = math.hypot(from_rows, from_seeds)
+    return Estimate(mean, mean - half, mean + half, seeds)
+
+
+def clear_changes(changes: Sequence[Estimate]) -> list[bool]:
+    """Tell which of many changes are clear, so that at most 5% of those are expected to be false.
+
+    This is the rule of Benjamini and Hochberg (1995). A single change is clear if its interval
+    excludes zero. SciPy's version needs `scipy.stats`, whose import takes half a second.
+    """
+    z_scores = np.array([Z * change.mean / (change.half or np.inf) for change in changes])
+    p_values = 2 * ndtr(-abs(z_scores))
+    ordered = np.sort(p_values)
+    limits = _FALSE_DISCOVERY_RATE * np.arange(1, len(changes) + 1) / len(changes)
+    largest_clear = ordered[ordered <= limits].max(initial=-1)
+    return (p_values <= largest_clear).tolist()
+
+
+def declared_metrics(cell: Cell) -> list[str]:
+    """Name the user's own metrics."""
+    return [metric.name for metric in declared_by(cell.runs[0])]
+
+
+def training_sizes(cell: Cell) -> dict[str, int]:
+    """Read each client's number of training rows, by its name. It is empty if the file is gone."""
+    (runs,) = comparable_runs(cell)
+    privacy = read_artifact(cell.store, runs[0], "privacy.json")
+    clients = enumerate(privacy["clients"] if privacy else ())
+    return {client.get("name", str(number)): client["rows"] for number, client in clients}
 
 
 def comparable_runs(*cells: Cell) -> list[list[StoredRun]]:
@@ -104,33 +167,3 @@ def comparable_runs(*cells: Cell) -> list[list[StoredRun]]:
     if cells[0]["partition"] != "column" and cells[0]["nodes"] > 1:
         common = common[:1]
     return [[runs[key] for key in common] for runs in by_seed]
-
-
-def read_sites(
-    cell: Cell, runs: Sequence[StoredRun], column: str, only: Collection[str] | None = None
-) -> Sites | None:
-    """Compute the runs' metrics for each value of `column`, which is "client" or "site".
-
-    It returns None if the runs' predictions are gone, or do not say whose each row is. If `only`
-    is given, no other metrics get intervals.
-    """
-    models = read_predictions(cell.store, runs) if all(map(has_own_predictions, runs)) else None
-    if not models or not {column, "score"} <= set(models[0].columns):
-        return None
-    if not (indices := models[0].indices_by(column)):
-        return None
-    metrics = [metric for metric in computable_metrics(runs[0], models[0]) if metric.by_site]
-    by_seed = [by_site(rows, column, metrics) for rows in models]
-    table = pd.concat(by_seed).groupby(column).mean()
-    table = table.sort_values("rows", ascending=False, kind="stable")
-    table["judged"] = table["judged"] == 1
-    samples: dict[str, dict[str, Sample]] = defaultdict(dict)
-    metrics = [metric for metric in metrics if only is None or metric.name in only]
-    for site in table.index[table["judged"]]:
-        at_site = [rows.subset(indices[site], column) for rows in models]
-        for metric in metrics:
-            values = np.array([results[metric.name][site] for results in by_seed])
-            influence = np.mean([metric.influence(rows) for rows in at_site], axis=0)
-            if np.isfinite(values).all() and np.isfinite(influence).all():
-                samples[metric.name][site] = Sample(values, influence)
-    return Sites(table, samples)

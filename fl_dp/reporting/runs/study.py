@@ -12,11 +12,10 @@ from fl_dp.config.jobs.setup import PATHS
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.config.sweeps.baselines import TREES, baseline_name
 from fl_dp.errors import require
-from fl_dp.evaluation.intervals import estimate
+from fl_dp.evaluation.rows import PredictedRows
 from fl_dp.reporting.options import wanted_rows
 from fl_dp.reporting.runs.cell import SPLIT, Cell, chosen_by_tuning
-from fl_dp.reporting.runs.counterparts import counterparts
-from fl_dp.reporting.runs.estimates import Result, Results, results_of
+from fl_dp.reporting.runs.estimates import OF_THE_RUN, Result, counterparts, result_of
 from fl_dp.reporting.runs.grouping import (
     TASK,
     in_order,
@@ -85,14 +84,18 @@ class Study:
         return counterparts(self.cells, _varied_settings(self.cells, by_name=False))
 
     @cached_property
-    def results(self) -> Results:
-        """Every estimate, and its change from the counterpart's."""
-        return results_of(self.cells, self.counterparts)
+    def results(self) -> dict[tuple[Cell, str], Result]:
+        """Every metric of every cell, by the two, with its change from the cell's counterpart."""
+        results = {}
+        for cell in self.cells:
+            for metric in cell.metrics:
+                base = None if metric.startswith(OF_THE_RUN) else self.counterparts.get(cell)
+                results[cell, metric] = result_of(cell, metric, base)
+        return results
 
     def results_in(self, cells: Iterable[Cell], metric: str) -> list[Result]:
         """Return a metric's result in each of these cells. It is undefined where they lack it."""
-        undefined = estimate([])
-        return [self.results.get((c, metric)) or Result(c, metric, undefined) for c in cells]
+        return [self.results.get((cell, metric)) or result_of(cell, metric) for cell in cells]
 
     @cached_property
     def lines(self) -> list[list[Cell]]:
@@ -150,12 +153,13 @@ def _cells(store: Store, runs: Sequence[StoredRun], pool_splits: bool) -> Iterat
         seed = run.id if run.params["seed"] == "null" else run.params["seed"]
         by_settings[tuple(sorted(settings.items()))][run.params.get(SPLIT), seed] = run
     rows: dict[tuple[str, ...], HeldOutRows | None] = {}
+    kept: dict[str, PredictedRows] = {}
     for key, by_seed in by_settings.items():
         cell_runs = tuple(sorted(by_seed.values(), key=lambda run: run.params.get(SPLIT, "")))
         if (scored_on := rows_key(cell_runs[0])) not in rows:
             rows[scored_on] = read_rows(store, cell_runs[0])
         settings = dict(key) | dict.fromkeys(chosen_by_tuning(cell_runs[0]), "tuned")
-        yield Cell(store, settings, cell_runs, rows[scored_on], by_split=by_split)
+        yield Cell(store, settings, cell_runs, rows[scored_on], by_split=by_split, kept=kept)
 
 
 def _with_roles(cells: list[Cell]) -> list[Cell]:

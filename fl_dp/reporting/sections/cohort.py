@@ -9,6 +9,7 @@ import pandas as pd
 
 from fl_dp.cohort.estimates import Description
 from fl_dp.cohort.layout import ALL
+from fl_dp.evaluation.intervals import Estimate
 from fl_dp.reporting.content import Chart, Section, Table, Terms
 from fl_dp.reporting.figures.cohort import CURVES, MOST_CURVES, draw_curves
 from fl_dp.reporting.text import listed
@@ -70,10 +71,8 @@ def _shown(description: Description, units: str) -> pd.DataFrame:
 
 def _text(estimate: list[float], digits: int) -> str:
     """Write a value with its interval, or nothing if it is undefined."""
-    if math.isnan(estimate[0]):
-        return ""
-    value, low, high = (f"{number:z.{digits}f}" for number in estimate)
-    return f"{value} [{low}, {high}]"
+    value, low, high = estimate
+    return "" if math.isnan(value) else Estimate(value, low, high, 1).text(True, digits)
 
 
 def _charts(description: Description, by: str) -> list[Chart]:

@@ -60,9 +60,9 @@ def _add_line(section: Section, name: str, label: str, fits: dict[Cell, _Fits]) 
     terms = (exposure or list(last.index))[:MOST_PANELS]
     section.parts.append(Chart(f"{name}_forest", caption, partial(_draw, firsts, terms), is_asked))
     frame = pd.concat(firsts, names=["fit"]).reset_index()
-    texts = {row: table.apply(_spelt, axis=1) for row, table in firsts.items()}
+    texts = {row: table.apply(_text, axis=1) for row, table in firsts.items()}
     shown = pd.concat(texts, axis=1).fillna("").reset_index()
-    section.parts.append(Table(name, caption, frame, shown))
+    section.parts.append(Table(name, caption, frame, shown, ends=True))
     if len(fits) > 1 and not list(fits)[-1].private:
         for term in exposure[:MOST_PANELS]:
             if finding := _least_epsilon(fits, term):
@@ -79,9 +79,10 @@ def _least_epsilon(fits: dict[Cell, _Fits], term: tuple[str, ...]) -> str:
     """Say from which ε the term's interval is nearly as narrow as the exact fit's."""
     *private, exact = fits
     exact_row = fits[exact][0].loc[term]
-    if math.isnan(exact_row["ratio"]):
+    if not (effect := _estimate(exact_row)).count:
         return ""
-    start = f"Without DP, the {exact_row['measure']} of {_title(term)} is {_spelt(exact_row)}."
+    in_words = effect.in_words(_digits(effect))
+    start = f"Without DP, the {exact_row['measure']} of {_title(term)} is {in_words}."
     if not all(term in seed.index for cell in private for seed in fits[cell]):
         return f"{start} Not every private fit has this term. For a curve, set its dataset.knots."
     for cell in private:
@@ -106,25 +107,35 @@ def _title(term: tuple[str, ...]) -> str:
     return f"{column} {name} against {reference}" if reference else f"{column} {name}"
 
 
-def _spelt(row: pd.Series) -> str:
-    """Write an effect with its interval, to two digits of the interval's width."""
-    if math.isnan(row["ratio"]):
-        return "not estimable"
-    width = min(row["ci_high"] - row["ci_low"], 1) or 1
-    digits = max(1 - math.floor(math.log10(width)), 2)
-    return "{:.{d}f} ({:.{d}f} to {:.{d}f})".format(*row[["ratio", "ci_low", "ci_high"]], d=digits)
+def _estimate(row: pd.Series) -> Estimate:
+    """Read an effect and its interval from its row. The count is 0 if it is not estimable."""
+    count = 0 if math.isnan(row["ratio"]) else 1
+    return Estimate(row["ratio"], row["ci_low"], row["ci_high"], count)
+
+
+def _digits(effect: Estimate) -> int:
+    """Count the digits after the point that give two of an effect's interval's width."""
+    width = min(effect.high - effect.low, 1) or 1
+    return max(1 - math.floor(math.log10(width)), 2)
+
+
+def _text(row: pd.Series) -> str:
+    """Write an effect with its interval, for a table."""
+    effect = _estimate(row)
+    return effect.text(with_ends=True, digits=_digits(effect)) if effect.count else "not estimable"
 
 
 def _draw(tables: dict[str, pd.DataFrame], terms: list[tuple[str, ...]]) -> Figure:
     """Draw a panel for each term, and in it a row for each fit."""
     measure = next(iter(tables.values()))["measure"].iloc[0]
-    is_ratio, panels, rows = measure.endswith("ratio"), [], {name: name for name in tables}
+    is_ratio = measure.endswith("ratio")
+    panels = []
+    rows = {name: name for name in tables}
     for term in terms:
         marks = {}
         for name, table in tables.items():
-            if term in table.index and not math.isnan(table.loc[term, "ratio"]):
-                row = table.loc[term]
-                marks[name] = Estimate(row["ratio"], row["ci_low"], row["ci_high"], 1)
+            if term in table.index and (effect := _estimate(table.loc[term])).count:
+                marks[name] = effect
             else:
                 rows[name] = f"{name} (not estimable)" if len(terms) == 1 else name
         panels.append(Forest(_title(term), {"": marks}, float(is_ratio)))

@@ -165,12 +165,11 @@ def _tidy(study: Study) -> pd.DataFrame:
     by_cell = dict(zip(study.cells, labels.to_dict("records"), strict=True))
     rows = []
     for result in study.results.values():
-        cell, metric, estimate, base, change = result
-        row = by_cell[cell] | {"metric": metric}
-        row |= zip(_ESTIMATE, estimate, strict=False)
-        if base and change:
-            row["compared with"] = base.title(["epsilon"])
-            row |= zip(_CHANGE, change, strict=False)
+        row = by_cell[result.cell] | {"metric": result.metric}
+        row |= zip(_ESTIMATE, result.estimate, strict=False)
+        if result.base and result.change:
+            row["compared with"] = result.base.title(["epsilon"])
+            row |= zip(_CHANGE, result.change, strict=False)
         rows.append(row | {"verdict": result.verdict})
     columns = [*labels, "metric", *_ESTIMATE, "compared with", *_CHANGE, "verdict"]
     return pd.DataFrame(rows, columns=columns)

@@ -7,8 +7,7 @@ from fl_dp.evaluation.metrics import LOSS
 from fl_dp.reporting.content import Chart, Section, Table
 from fl_dp.reporting.figures.panels import COLOURS, Line, Panel, grid
 from fl_dp.reporting.options import Options
-from fl_dp.reporting.runs.counterparts import differences
-from fl_dp.reporting.runs.estimates import RATIOS
+from fl_dp.reporting.runs.estimates import RATIOS, differences
 from fl_dp.reporting.runs.grouping import TASK, dataset_name, dataset_title, split, varying
 from fl_dp.reporting.runs.study import Study
 from fl_dp.reporting.tables.columns import BASE_DIFFERS

@@ -1,6 +1,6 @@
 """Plain answers to what privacy does to a model's accuracy, its calibration and its fairness.
 
-Every answer is read from the study's table of results, and is worded by one rule.
+Every answer is read from the study's table of results, and nothing is estimated here.
 """
 
 from collections import defaultdict
@@ -21,6 +21,8 @@ from fl_dp.reporting.runs.estimates import (
     UNCLEAR,
     WORSE,
     Result,
+    distinct,
+    select,
 )
 from fl_dp.reporting.runs.grouping import without_baselines
 from fl_dp.reporting.runs.study import Study
@@ -30,7 +32,6 @@ from fl_dp.reporting.words import name_of
 _FAR_FROM_ONE = 0.1  # A calibration slope that is clearly further off than this is called wrong.
 _BY_GRAVITY = WORSE, BETTER, UNCLEAR, CLOSE, NOT_JUDGED
 _PREDICATES = {WORSE: "is worse", BETTER: "is better", NOT_JUDGED: "cannot be judged"}
-_REMARKS = {UNCLEAR: "a difference that chance could explain", CLOSE: "and both are close to 1"}
 _WHY_NOT_JUDGED = "where a model puts nearly all rows in one class"
 _ONE_SEED = "With one seed, these intervals leave out the chance in training. Add 'seed=range(5)'."
 
@@ -79,33 +80,24 @@ def verdict_on(topic: Topic, study: Study) -> Note:
     if not topic.metrics:
         return Note(f"{topic.name}: not measured.", topic.if_absent)
     cells = without_baselines(study.cells)
-    faults = _miscalibration(study) if topic.name == "Calibration" else ""
-    by_metric = [
-        judged
-        for metric in topic.metrics
-        if (judged := [result for result in study.results_in(cells, metric) if result.verdict])
-    ]
-    if not by_metric:
-        return Note(
-            f"{topic.name}.", joined(_level(topic.metrics[0], study), faults, separator=" ")
-        )
-    verdicts = {result.verdict for results in by_metric for result in results}
-    # The first metric with the gravest verdict is told in full, and any that goes the other way.
-    gravest = next(verdict for verdict in _BY_GRAVITY if verdict in verdicts)
-    first = next(results for results in by_metric if _having(gravest, results))
-    sentences = [_in_words(first, study)]
-    if BETTER in verdicts and not _having(BETTER, first):
-        better = _having(BETTER, next(results for results in by_metric if _having(BETTER, results)))
-        sentences.append(f"The {name_of(better[0].metric)} {_claim(better, cells, study)}.")
+    rows = (row for metric in topic.metrics for row in study.results_in(cells, metric))
+    results = [row for row in rows if row.verdict]
+    is_calibration = topic.name == "Calibration"
+    faults = _miscalibration(study) if is_calibration else ""
+    if not results:
+        text = joined(_level(topic.metrics[0], study), faults, separator=" ")
+        return Note(f"{topic.name}.", text)
+    verdicts = distinct(results, "verdict")
+    gravest = min(verdicts, key=_BY_GRAVITY.index)
+    # The first metric with the gravest verdict is told, and the first that goes the other way.
+    told = select(results, metric=select(results, verdict=gravest)[0].metric)
+    better = select(told, verdict=BETTER) or select(results, verdict=BETTER)
+    better = [row for row in better if gravest == WORSE and row.metric == better[0].metric]
+    text = (_in_brief if is_calibration else _in_full)(told, better, study)
     overall = f"{gravest} with privacy" if gravest in (WORSE, BETTER) else gravest
-    if {WORSE, BETTER} <= verdicts:
-        overall = "mixed"
-    return Note(f"{topic.name}: {overall}.", joined(*sentences, faults, separator=" "))
-
-
-def _having(verdict: str, results: list[Result]) -> list[Result]:
-    """Keep the results that have this verdict."""
-    return [result for result in results if result.verdict == verdict]
+    return Note(
+        f"{topic.name}: {'mixed' if better else overall}.", joined(text, faults, separator=" ")
+    )
 
 
 def _where(cells: Sequence[Cell], among: Sequence[Cell], study: Study) -> str:
@@ -113,42 +105,81 @@ def _where(cells: Sequence[Cell], among: Sequence[Cell], study: Study) -> str:
     return where([study.full_name(cell) for cell in cells], len(among))
 
 
-def _claim(alike: list[Result], among: Sequence[Cell], study: Study) -> str:
-    """Say where results have the verdict that they share, as in "is worse with ε = 1"."""
-    return f"{_PREDICATES[alike[0].verdict]} {_where([row.cell for row in alike], among, study)}"
+def _claim(alike: list[Result], study: Study) -> str:
+    """Say where a metric has the verdict that these results share, as in "is worse with ε = 1"."""
+    rows = study.results_in(without_baselines(study.cells), alike[0].metric)
+    judged = [row.cell for row in rows if row.verdict]
+    return f"{_PREDICATES[alike[0].verdict]} {_where(distinct(alike, 'cell'), judged, study)}"
 
 
-def _in_words(results: list[Result], study: Study) -> str:
-    """Say where one metric changes, and quote the setting in which it does so most gravely."""
-    cells = [result.cell for result in results]
+def _gravest(results: list[Result]) -> list[Result]:
+    """Keep one metric's results that have the gravest verdict, with the largest change first.
+
+    If no change is clear, it keeps all that can be judged.
+    """
+    clear = select(results, verdict=WORSE) or select(results, verdict=BETTER)
+    kept = clear or [row for row in results if row.verdict != NOT_JUDGED]
+    return sorted(kept, key=lambda row: -abs(row.harm))
+
+
+def _against(result: Result) -> str:
+    """Give a result's reference, as in "against 0.876 without DP"."""
+    assert result.base
+    return f"against {result.reference:z.3f} {where([result.base.budget], 1)}"
+
+
+def _in_brief(results: list[Result], better: list[Result], study: Study) -> str:
+    """Say in one sentence where a metric changes. `better` has results that go the other way."""
+    alike = _gravest(results)
+    quoted = alike[0]
+    numbers = f"{quoted.estimate.mean:z.3f}, {_against(quoted)}"
+    text = f"The {name_of(quoted.metric)} "
+    if quoted.verdict not in (WORSE, BETTER):
+        setting = study.full_name(quoted.cell)
+        if len(alike) > 1:
+            return f"{text}differs most with {setting} ({numbers})."
+        return f"{text}is {quoted.estimate.mean:z.3f} with {setting}, {_against(quoted)}."
+    if len(alike) > 1:
+        numbers = f"at {'worst' if quoted.verdict == WORSE else 'best'} {numbers}"
+    text += f"{_claim(alike, study)} ({numbers})"
+    if better:
+        other = "it" if better[0].metric == quoted.metric else f"the {name_of(better[0].metric)}"
+        text += f", but {other} {_claim(better, study)}"
+    return f"{text}."
+
+
+def _in_full(results: list[Result], better: list[Result], study: Study) -> str:
+    """Say where a metric changes, and quote the gravest change with its interval.
+
+    `better` has any results that go the other way.
+    """
     subject = f"The {name_of(results[0].metric)}"
-    worse, better, unjudged = (_having(verdict, results) for verdict in _PREDICATES)
     sentences = []
-    if len(worse + better) > 1:  # otherwise the quoted setting says it all
-        claims = [_claim(alike, cells, study) for alike in (worse, better) if alike]
-        sentences.append(f"{subject} {listed(claims)}.")
-        subject = f"In the {'worst' if worse else 'best'} of these it"
-    if quotable := worse or better or [row for row in results if row.verdict != NOT_JUDGED]:
-        gravest = max(quotable, key=lambda result: abs(result.harm))
-        if len(quotable) > 1 and not (worse or better):
-            subject = f"Where it differs most, the {name_of(gravest.metric)}"
-        sentences.append(f"{subject} {_numbers(gravest, study)}")
+    if alike := _gravest(results):
+        quoted = alike[0]
+        if len(alike) > 1 and quoted.verdict in (WORSE, BETTER):
+            sentences.append(f"{subject} {_claim(alike, study)}.")
+            subject = f"In the {'worst' if quoted.verdict == WORSE else 'best'} of these it"
+        elif len(alike) > 1:
+            subject = f"Where it differs most, the {name_of(quoted.metric)}"
+        sentences.append(f"{subject} {_numbers(quoted, study)}")
         subject = "It"
-    if unjudged:
-        sentences.append(f"{subject} {_claim(unjudged, cells, study)}, {_WHY_NOT_JUDGED}.")
+    if unjudged := select(results, verdict=NOT_JUDGED):
+        sentences.append(f"{subject} {_claim(unjudged, study)}, {_WHY_NOT_JUDGED}.")
+    if better:
+        sentences.append(f"The {name_of(better[0].metric)} {_claim(better, study)}.")
     return " ".join(sentences)
 
 
 def _numbers(result: Result, study: Study) -> str:
     """Give a result beside its counterpart's, as the rest of a sentence about its metric."""
-    cell, metric, estimate, base, change = result
-    assert base and change
-    remark = _REMARKS.get(result.verdict, f"a change of {change.in_words()}")
-    text = (
-        f"is {estimate.mean:z.3f} with {study.full_name(cell)}, against "
-        f"{base.mean(metric):z.3f} {where([base.budget], 1)}, {remark}."
-    )
-    if if_fair := cell.gaps_if_fair.get(metric):
+    assert result.change
+    remark = "a difference that chance could explain"
+    if result.is_clear:
+        remark = f"a change of {result.change.in_words()}"
+    setting = study.full_name(result.cell)
+    text = f"is {result.estimate.mean:z.3f} with {setting}, {_against(result)}, {remark}."
+    if if_fair := result.cell.gaps_if_fair.get(result.metric):
         text += f" A perfectly fair model would show about {if_fair:.2f} by chance."
     return text
 
@@ -173,7 +204,8 @@ def _miscalibration(study: Study) -> str:
     """Say where the predictions themselves are off, with privacy or without, if anywhere."""
     cells = study.with_counterparts(without_baselines(study.cells))
     by_fault = defaultdict(list)
-    for cell, _, slope, _, _ in study.results_in(cells, SLOPE.name):
+    for cell in cells:
+        slope = cell.estimate(SLOPE.name)
         for fault in ("too low", "too high"):
             if f"risks {fault}" in cell.faults:
                 by_fault[fault].append(cell)
@@ -181,9 +213,14 @@ def _miscalibration(study: Study) -> str:
             by_fault["too extreme"].append(cell)
         if slope.low > 1 and slope.mean > 1 + _FAR_FROM_ONE:
             by_fault["too alike"].append(cell)
-    clauses = [f"{fault} {_where(faulty, cells, study)}" for fault, faulty in by_fault.items()]
+    if not by_fault:
+        return ""
+    faulty = [cell for cell in cells if any(cell in alike for alike in by_fault.values())]
+    has_all = all(len(alike) == len(faulty) for alike in by_fault.values())
+    commonest_first = sorted(by_fault, key=lambda fault: -len(by_fault[fault]))
     subject = "Risks" if all(cell.task.predicts_risks for cell in cells) else "Predictions"
-    return f"{subject} are {'; '.join(clauses)}." if clauses else ""
+    faults = listed(commonest_first, "and" if has_all else "or")
+    return f"{subject} are {faults} {_where(faulty, cells, study)}."
 
 
 def advice(study: Study) -> Iterator[str]:

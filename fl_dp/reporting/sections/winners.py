@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from fl_dp.evaluation.intervals import Estimate
 from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.content import Note, Section
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.estimates import BETTER, Result, result_of
 from fl_dp.reporting.runs.grouping import (
     TRUST,
     comparable,
@@ -27,20 +26,13 @@ from fl_dp.reporting.tables.metrics import TableBuilder
 from fl_dp.reporting.text import capitalised, numbered, where
 from fl_dp.reporting.words import about, name_of
 
-CLEAR = "clear"
-UNCLEAR = "not clear"
-ALONE = "no rival"
+_CLEAR = "clear"
+_NOT_CLEAR = "not clear"
 _MOST_NAMED = 3
 
-
-class Contest(NamedTuple):
-    """The outcome among the methods under one condition."""
-
-    condition: Cell  # any of its cells, for the settings that they share
-    winner: Cell | None
-    second: Cell | None
-    lead: Estimate | None  # the winner's metric less the second's, on held-out rows
-    verdict: str
+# The winner's result against each other method under one condition, with the second best first.
+# A winner without a rival has one result without a base, and the list is empty if nothing wins.
+Leads = list[Result]
 
 
 def condition_keys(study: Study, cells: Sequence[Cell], options: Options) -> list[str]:
@@ -75,18 +67,24 @@ def why_none(options: Options) -> str:
     return "every model gives nearly all rows one class"
 
 
-def contest(cells: Sequence[Cell], options: Options) -> Contest:
-    """Find the winner. Its lead is clear if, over two seeds or more, it is ahead of every other."""
-    ranked = best_within(cells, options.limits, options.best)
-    if not ranked:
-        return Contest(cells[0], None, None, None, why_none(options))
+def _leads(cells: Sequence[Cell], options: Options) -> Leads:
+    """Find the winner among the cells of one condition, and compare it with the others."""
+    if not (ranked := best_within(cells, options.limits, options.best)):
+        return []
     winner, *others = ranked
     if not others:
-        return Contest(cells[0], winner, None, None, ALONE)
-    leads = [winner.change_from(other, options.best) for other in others]
-    badness = about(options.best).badness
-    clear = all(lead.count > 1 and max(badness(lead.low), badness(lead.high)) < 0 for lead in leads)
-    return Contest(cells[0], winner, others[0], leads[0], CLEAR if clear else UNCLEAR)
+        return [result_of(winner, options.best)]
+    return [result_of(winner, options.best, other) for other in others]
+
+
+def _outcome(leads: Leads, options: Options) -> str:
+    """Judge a winner's lead, which is clear if it is better than each other over several seeds."""
+    if not leads:
+        return why_none(options)
+    if not leads[0].base:
+        return "no rival"
+    clear = all(lead.verdict == BETTER and lead.change and lead.change.count > 1 for lead in leads)
+    return _CLEAR if clear else _NOT_CLEAR
 
 
 def which_wins(study: Study, asked: Options) -> Section:
@@ -100,12 +98,13 @@ def which_wins(study: Study, asked: Options) -> Section:
         method_keys = [key for key in varying(rivals, study.axes) if key not in (*by, *TRUST)]
         # Cells that differ only in conditions, such as ε, compete only if the user asks for it.
         if method_keys and (options.by or not all(map(is_condition, method_keys))):
-            contests = [contest(alike, options) for alike in split(rivals, by)]
-            winners = {outcome.winner for outcome in contests if outcome.winner}
+            # Each condition goes by its first cell.
+            contests = {alike[0]: _leads(alike, options) for alike in split(rivals, by)}
+            winners = {leads[0].cell for leads in contests.values() if leads}
             names = titles(rivals, method_keys)
             rows_used = chosen_on(cells, options.best)
             rule = f"{_rule(options)} ({dataset_title(cells)})"
-            text = _in_words(contests, by, names)
+            text = _in_words(contests, by, names, options)
             section.parts.append(Note(f"Which method has {rule}?", text, leads=True))
             caption = (
                 f"The method with {rule}, under each condition. The difference is from the second "
@@ -128,50 +127,53 @@ def _rule(options: Options) -> str:
     return f"the {'lowest' if lower else 'highest'} {name_of(options.best)}{within}"
 
 
-def _in_words(contests: list[Contest], by: list[str], names: dict[Cell, str]) -> str:
+def _in_words(
+    contests: dict[Cell, Leads], by: list[str], names: dict[Cell, str], options: Options
+) -> str:
     """Say where the methods that win most often do so, and where a lead is clear."""
 
-    def places(outcomes: list[Contest]) -> str:
-        return where([outcome.condition.title(by) for outcome in outcomes], len(contests))
+    def places(conditions: list[Cell]) -> str:
+        return where([condition.title(by) for condition in conditions], len(contests))
 
-    wins = defaultdict(list)
-    for outcome in contests:
-        if outcome.winner:
-            wins[names[outcome.winner]].append(outcome)
-    most_wins = sorted(wins, key=lambda name: -len(wins[name]))[:_MOST_NAMED]
-    sentences = [f"{name} is best {places(wins[name])}." for name in most_wins]
-    if clear := [outcome for outcome in contests if outcome.verdict == CLEAR]:
-        sentences.append(f"The lead is clear {places(clear)}.")
-    elif any(outcome.verdict == UNCLEAR for outcome in contests):
+    by_winner = defaultdict(list)
+    by_outcome = defaultdict(list)
+    for condition, leads in contests.items():
+        by_outcome[_outcome(leads, options)].append(condition)
+        if leads:
+            by_winner[names[leads[0].cell]].append(condition)
+    most_wins = sorted(by_winner, key=lambda name: -len(by_winner[name]))[:_MOST_NAMED]
+    sentences = [f"{name} is best {places(by_winner[name])}." for name in most_wins]
+    if _CLEAR in by_outcome:
+        sentences.append(f"The lead is clear {places(by_outcome[_CLEAR])}.")
+    elif _NOT_CLEAR in by_outcome:
         sentences.append("The lead could be due to chance.")
-    elif wins:
+    elif by_winner:
         sentences.append("No other can be chosen.")
-    if unwon := [outcome for outcome in contests if not outcome.winner]:
-        sentences.append(f"{capitalised(places(unwon))}, {unwon[0].verdict}.")
+    if unwon := by_outcome.get(why_none(options)):
+        sentences.append(f"{capitalised(places(unwon))}, {why_none(options)}.")
     return " ".join(sentences)
 
 
 def _table(
-    contests: list[Contest], by: list[str], names: dict[Cell, str], options: Options
+    contests: dict[Cell, Leads], by: list[str], names: dict[Cell, str], options: Options
 ) -> TableBuilder:
-    """Tabulate each contest's winner, with its metrics and its lead over the second."""
+    """Tabulate each condition's winner, with its metrics and its lead over the second."""
 
     def titled(cell: Cell | None) -> str:
         return names[cell] + "".join(f" ({flag})" for flag in cell.flags) if cell else ""
 
     table = TableBuilder(
-        stored={key: [outcome.condition[key] for outcome in contests] for key in by},
-        shown={"condition": [outcome.condition.title(by) for outcome in contests]},
+        stored={key: [condition[key] for condition in contests] for key in by},
+        shown={"condition": [condition.title(by) for condition in contests]},
     )
-    table.add("winner", [titled(outcome.winner) for outcome in contests])
-    table.add("lead", [outcome.verdict for outcome in contests])
-    table.stored["second"] = [titled(outcome.second) for outcome in contests]
+    rows = [leads[0] if leads else None for leads in contests.values()]
+    table.add("winner", [titled(row.cell if row else None) for row in rows])
+    table.add("lead", [_outcome(leads, options) for leads in contests.values()])
+    table.stored["second"] = [titled(row.base if row else None) for row in rows]
     for metric in (options.best, *options.frontier):
         if metric != EPSILON:
-            estimates = [
-                outcome.winner.estimate(metric) if outcome.winner else None for outcome in contests
-            ]
+            estimates = [row.cell.estimate(metric) if row else None for row in rows]
             table.add_estimates(metric, metric, estimates)
     table.shown["second"] = table.stored["second"]  # the page has it beside the difference
-    table.add_estimates("difference", "difference", [outcome.lead for outcome in contests])
+    table.add_estimates("difference", "difference", [row.change if row else None for row in rows])
     return table

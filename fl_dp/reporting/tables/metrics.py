@@ -1,7 +1,7 @@
 """The tables that have a row for each setting, and estimates of metrics as their columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from fl_dp.evaluation.metrics import EPSILON
 from fl_dp.reporting.content import Table
 from fl_dp.reporting.options import Options
 from fl_dp.reporting.runs.cell import Cell
+from fl_dp.reporting.runs.estimates import Result, select
 from fl_dp.reporting.runs.grouping import (
     distinct_values,
     is_about_clients,
@@ -102,6 +103,13 @@ class TableBuilder:
         return cls(dict(csv_labels(cells, study.axes)), dict(page_labels(cells, study)))
 
     @classmethod
+    def for_sites(cls, results: Sequence[Result]) -> "TableBuilder":
+        """Start a table that has a row for each result, labelled by its site and its ε."""
+        table = cls.starting_with(site=[result.site.name for result in results])
+        table.stored["epsilon"] = [result.cell.claimed_epsilon for result in results]
+        return table
+
+    @classmethod
     def starting_with(cls, **columns: Sequence[object]) -> "TableBuilder":
         """Start a table with these columns."""
         return cls(dict(columns), dict(columns))
@@ -118,6 +126,20 @@ class TableBuilder:
     def build(self, name: str, caption: str, **style: Any) -> Table:
         """Finish the table."""
         return Table(name, caption, pd.DataFrame(self.stored), pd.DataFrame(self.shown), **style)
+
+
+def table_of_one_budget(
+    name: str,
+    caption: str,
+    results: list[Result],
+    shown: Cell,
+    tabulate: Callable[[list[Result]], TableBuilder],
+) -> Table:
+    """Tabulate the results at every ε for the CSV file, and those of one cell for the page."""
+    on_page = select(results, cell=shown)
+    if len(on_page) < len(results):
+        caption += " The CSV file has every ε."
+    return TableBuilder(tabulate(results).stored, tabulate(on_page).shown).build(name, caption)
 
 
 def _usual_columns() -> list[str]:
