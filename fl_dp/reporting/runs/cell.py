@@ -20,7 +20,7 @@ from fl_dp.evaluation.validation import CURVE_PREFIX
 from fl_dp.federated.trust import trust_label
 from fl_dp.identity import digest
 from fl_dp.reporting.runs.predictions import HeldOutRows, read_predictions
-from fl_dp.reporting.runs.results import history, table_of
+from fl_dp.reporting.runs.results import history
 from fl_dp.reporting.runs.stored_task import computable_metrics, has_positive, task_of
 from fl_dp.reporting.words import about, title
 from fl_dp.tasks.task import Task
@@ -150,8 +150,13 @@ class Cell:
 
     @cached_property
     def _table(self) -> pd.DataFrame:
-        """The settings, tags and final metrics of its runs, indexed by seed."""
-        table = table_of(self.runs).set_index("seed")
+        """The final metrics of its runs, indexed by seed."""
+        metrics = [
+            {metric_name(key, run.tags): value for key, value in run.metrics.items()}
+            for run in self.runs
+        ]
+        seeds = pd.Series([read(run.params["seed"]) for run in self.runs], name="seed")
+        table = pd.DataFrame(metrics).set_index(seeds)
         if OBSERVED_TO_EXPECTED.name in self.metrics:
             models = self.predictions(self.runs)
             ratios = list(map(OBSERVED_TO_EXPECTED.value, models)) if models else math.nan
@@ -290,7 +295,7 @@ class Cell:
         """Return a metric's values as a table of (rounds, seeds)."""
         points = history(self.store, self.runs, [metric])
         table = points.pivot(index="round", columns="run_id", values=metric)
-        return table[self._table["run_id"]].set_axis(self._table.index, axis=1)
+        return table[[run.id for run in self.runs]].set_axis(self._table.index, axis=1)
 
     @property
     def one_class(self) -> bool:
@@ -302,7 +307,8 @@ class Cell:
         """Whether any seed's model predicts far fewer positives than there are."""
         if not (self.rows and self.rows.groups):
             return False
-        return any(map(self.rows.groups.predicts_few_positives, self._table.to_dict("records")))
+        by_seed = (metrics.to_dict() for _, metrics in self._table.iterrows())
+        return any(map(self.rows.groups.predicts_few_positives, by_seed))
 
     def is_misleading(self, metric: str) -> bool:
         """Tell whether a metric is empty of meaning here, since nearly all rows get one class."""
