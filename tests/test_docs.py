@@ -137,7 +137,7 @@ def test_every_documented_setting_exists():
     dotted = {key for key in named if "." in key and key.split(".")[0] in SECTIONS}
     files = {"privacy.json", "privacy.md", "model.pt2"}
     tags = {"privacy.guarantee", "privacy.trust", "privacy.noise", "privacy.lost_runs"}
-    tags |= {"tune.chosen", "tune.trial_noise", "audit.verdict"}
+    tags |= {"privacy.revision", "tune.chosen", "tune.trial_noise", "audit.verdict"}
     passed_to_a_users_module = {"model.", "model.width"}
     assert not dotted - settings_of_the_code() - files - tags - passed_to_a_users_module
 
