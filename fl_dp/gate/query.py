@@ -117,6 +117,25 @@ class Histogram(Query):
         return namespace(cells).where(inside, cells, math.prod(shape)), shape
 
 
+class Histograms(Query):
+    """Histograms of one length, end to end. A row that is counted in k of them adds 1/√k to each.
+
+    That is what clipping would make of a vector with k ones, but no such vector is built.
+    """
+
+    def places(self, rows: Any, public: Arrays) -> Axis:
+        """Each row's index in each histogram, as (rows, histograms), and their length.
+
+        A row is not counted where its index lies outside the histogram.
+        """
+        raise NotImplementedError
+
+    def contributions(self, rows: Any, public: Arrays) -> np.ndarray:
+        """A 1 for each count that the row is in, before it is clipped."""
+        places, length = self.places(rows, public)
+        return 1.0 * (places[..., None] == np.arange(length)).reshape(len(places), -1)
+
+
 class KeyCounts(Query):
     """A histogram whose cells are not known beforehand, such as one of a column's texts.
 

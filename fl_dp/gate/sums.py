@@ -19,12 +19,13 @@ from fl_dp.arrays import Array, beside, cast, count, namespace
 from fl_dp.errors import FlDpError
 from fl_dp.gate.clipping import clipped
 from fl_dp.gate.moments import Moment, moment_sums
-from fl_dp.gate.query import Arrays, Histogram, KeyCounts, Query
+from fl_dp.gate.query import Arrays, Histogram, Histograms, KeyCounts, Query
 from fl_dp.gate.row_by_row import RowByRow, require_rows_apart
 from fl_dp.gate.rows import ScoredRows, Selection
 from fl_dp.identity import is_users
 
-_ROWS_AT_ONCE = 2**13  # on a CPU, so that the intermediate arrays stay in its cache
+# The most that a CPU takes at once, so that the intermediate arrays stay in its cache.
+_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 2**13, 2**18
 
 
 def sensitivity_of(query: Query, neighbours: str) -> float:
@@ -51,6 +52,8 @@ def bounded_sums(query: Query, selection: Selection, public: Arrays) -> Array:
             return moment_sums(query, public, rows.on_host, ends, blank, starts)
         if isinstance(query, Histogram):
             return _counts(query, selection, public)
+        if isinstance(query, Histograms):
+            return _weighted_counts(query, selection, public)
         return _sums_in_bulk(query, selection, public)
 
 
@@ -69,7 +72,7 @@ def _is_built_in(query: Query) -> bool:
 
     That includes the code of any object that it holds, such as a task.
     """
-    names = ["answer", "contributions", "axes", "cells", "keys", "sensitivity"]
+    names = ["answer", "contributions", "axes", "cells", "places", "keys", "sensitivity"]
     if isinstance(query, Moment):
         names += ["inputs", "factors", "total"]
     methods = [getattr(query, name) for name in names if hasattr(query, name)]
@@ -90,11 +93,22 @@ def _counts(query: Histogram, selection: Selection, public: Arrays) -> Array:
     return cast(counts.reshape(clients, size + 1)[:, :-1], "float64").reshape(clients, *shape)
 
 
+def _weighted_counts(query: Histograms, selection: Selection, public: Arrays) -> np.ndarray:
+    places, length = query.places(selection.rows, public)
+    counted = (places >= 0) & (places < length)
+    weights = clipped(counted, query.sensitivity("add_remove"), selection.blank)
+    cells = np.where(counted, places, 0) + length * np.arange(places.shape[1])
+    size, clients = length * places.shape[1], (slice(*ends) for ends in pairwise(selection.ends))
+    return np.stack([np.bincount(cells[c].ravel(), weights[c].ravel(), size) for c in clients])
+
+
 def _sums_in_bulk(query: Query, selection: Selection, public: Arrays) -> Array:
     clients, rows, ends, blank, _ = selection
     bound, sums = query.sensitivity("add_remove"), [0.0] * len(clients)
-    on_host = not isinstance(rows, ScoredRows) or namespace(rows.labels) is np
-    at_once = _ROWS_AT_ONCE if on_host else len(rows)
+    at_once = len(rows)
+    if not isinstance(rows, ScoredRows) or namespace(rows.labels) is np:
+        width = query.contributions(rows[:1], public).size
+        at_once = min(max(_NUMBERS_AT_ONCE // width, 1), _ROWS_AT_ONCE)
     for first in range(0, len(rows), at_once):
         span = slice(first, min(first + at_once, len(rows)))
         parts = query.contributions(rows[span], public)

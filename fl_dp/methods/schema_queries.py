@@ -14,7 +14,7 @@ from fl_dp.data.encoding.fitting import Declarations
 from fl_dp.data.encoding.sparse import Features
 from fl_dp.data.reading import cells, notation
 from fl_dp.data.reading.meanings import names_a_code
-from fl_dp.gate.query import Arrays, Axis, Histogram, KeyCounts, Query
+from fl_dp.gate.query import Arrays, Axis, Histogram, Histograms, KeyCounts, Query
 
 TEXT, NUMBER, DATE = range(3)  # the kinds of cell
 BINS = 16  # of a range
@@ -108,13 +108,16 @@ class Values(_OfColumn, KeyCounts):
     def words(self, rows: Cells) -> np.ndarray:
         """Each cell's key as one string, which `keys_of` reads. The number 1 has the text "1", so
         that a column of 0 and 1 can be told from others."""
-        keys = self.keys(rows)
+        codes, values = cells.distinct(rows.inputs[self.column])
+        example_rows = np.empty(len(values), int)
+        example_rows[codes] = np.arange(len(codes))
+        examples = rows.inputs[[self.column]].iloc[example_rows]
+        keys = self.keys(Cells(examples, examples))
         if (maybe_one := (keys["edge"] == 1).to_numpy()).any():
-            is_one = cells.any_numbers(rows.inputs[self.column][maybe_one]) == 1
+            is_one = cells.any_numbers(examples[self.column][maybe_one]) == 1
             keys.loc[np.flatnonzero(maybe_one)[is_one], "text"] = "1"
-        distinct = keys.drop_duplicates().itertuples()
-        words = np.array([word_of(k.kind, k.edge, k.form, k.text) for k in distinct], object)
-        return words[keys.groupby(list(keys), sort=False).ngroup().to_numpy()]
+        words = map(word_of, keys["kind"], keys["edge"], keys["form"], keys["text"])
+        return np.array(list(words), object)[codes]
 
 
 def word_of(kind: object, edge: Any, form: object = "", text: object = "") -> str:
@@ -124,9 +127,14 @@ def word_of(kind: object, edge: Any, form: object = "", text: object = "") -> st
 
 def keys_of(counts: pd.Series) -> pd.DataFrame:
     """Turn counts by word into a table of the keys of `Values`, with each count as `rows`."""
-    parts = [word.split("|", 3) for word in counts.index]
-    keys = pd.DataFrame(parts, columns=["kind", "edge", "form", "text"], dtype=object)
-    return keys.astype({"kind": int, "edge": float}).assign(rows=counts.to_numpy(float))
+    parts = np.array([word.split("|", 3) for word in counts.index], object).reshape(-1, 4)
+    keys = {
+        "kind": parts[:, 0].astype(int),
+        "edge": parts[:, 1].astype(float),
+        "form": pd.Series(parts[:, 2], dtype=object),
+        "text": pd.Series(parts[:, 3], dtype=object),
+    }
+    return pd.DataFrame({**keys, "rows": counts.to_numpy(float)})
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -159,10 +167,10 @@ class WordCounts(_OfColumn, Histogram):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class LeftoverCounts(Query):
+class LeftoverCounts(Histograms):
     """Counts of (columns, vocabulary), without the words that have been found in each column.
 
-    Most rows have few other cells, so the gate's clipping leaves each of those much weight.
+    Most rows have few other cells, so each of those gets much of the row's weight.
     """
 
     found: Mapping[str, Sequence[str]]  # by column; they have been released
@@ -172,14 +180,13 @@ class LeftoverCounts(Query):
     key = "LeftoverCounts"
     purpose = SCHEMA
 
-    def contributions(self, rows: Cells, public: Arrays) -> np.ndarray:
-        """A 1 for each of the row's cells that is counted, in a flat vector."""
-        ones = np.zeros((len(rows), len(self.found), len(self.vocabulary)), np.float32)
-        for column, (name, found) in enumerate(self.found.items()):
-            places = _places(rows.words[name], self.vocabulary)
-            counted = np.flatnonzero((places >= 0) & ~rows.words[name].isin(found))
-            ones[counted, column, places[counted]] = 1
-        return ones.reshape(len(rows), -1)
+    def places(self, rows: Cells, public: Arrays) -> Axis:
+        """Each cell's place in the vocabulary, or -1 if its word has been found."""
+        by_column = [
+            np.where(rows.words[name].isin(found), -1, _places(rows.words[name], self.vocabulary))
+            for name, found in self.found.items()
+        ]
+        return np.column_stack(by_column), len(self.vocabulary)
 
 
 def _places(words: pd.Series, vocabulary: Sequence[str]) -> np.ndarray:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import pyarrow
+
 from fl_dp.accounting.budget import automatic_delta
 from fl_dp.config.jobs.setup import Setup
 from fl_dp.config.tune import GridSearch
@@ -111,6 +113,7 @@ class Loader:
     def forget_files(self) -> None:
         """Let go of the tables as they were read, so that training has their memory."""
         self._raw.clear()
+        pyarrow.default_memory_pool().release_unused()
 
     def findings(self) -> list[Finding]:
         """Return what has been found since the last call."""
@@ -227,7 +230,8 @@ class Loader:
                 shares = held_out_shares(data) if is_read else data.level_shares
                 data = with_stretch(data, shares, is_private)
             self._expanded[key] = data
-            self._note(findings.of_table(setup, table, data))
+            if not setup.is_forecast:  # whose findings would repeat those of its job
+                self._note(findings.of_table(setup, table, data))
         return self._expanded[key]
 
     def _check_unit(self, setup: Setup, data: Dataset) -> None:

@@ -188,8 +188,7 @@ def _fit_category(
     column: pd.Series, written: pd.Series, declarations: Declarations, notes: list[str]
 ) -> Category:
     name = str(column.name)
-    distinct, sizes = np.unique(cells.each(column, cells.name), return_counts=True)
-    counts = pd.Series(sizes, pd.Index(distinct, dtype=object))
+    counts = pd.Series(cells.each(column, cells.name), dtype=object).value_counts().sort_index()
     if len(counts) == 1:
         raise _LeftOutError("one value only" if counts.index[0] else "no values")
     if len(counts) > max(20, len(written) / 2):

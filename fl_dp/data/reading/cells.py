@@ -264,8 +264,9 @@ def years(column: pd.Series, order: str) -> np.ndarray:
         if not (pending := np.isnan(values) & plausible).any():
             break
         when = pd.to_datetime(spelt[pending], format=form, errors="coerce", utc=True)
-        days = when.day - 1 + (when.hour + when.minute / 60) / 24
-        values[pending] = when.year + (when.month - 1 + days / when.days_in_month) / 12
+        if when.notna().any():
+            days = when.day - 1 + (when.hour + when.minute / 60) / 24
+            values[pending] = when.year + (when.month - 1 + days / when.days_in_month) / 12
     return values[codes]
 
 
