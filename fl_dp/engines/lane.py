@@ -175,11 +175,6 @@ class Lane:
         return self.streams, self.secret, self.schedule.sampling, first_group, self.rows.tobytes()
 
     @property
-    def settings(self) -> Hashable:
-        """A key that is equal for lanes that have the same entries in a `StepTable`."""
-        return self.step, self.schedule.clip_norm, self.noise_std, self.schedule.batch_size
-
-    @property
     def clips_automatically(self) -> bool:
         """Whether the lane is clipped, and scales short gradients up as well as long ones down."""
         return self.step.automatic_clipping and self.schedule.clip_norm < np.inf

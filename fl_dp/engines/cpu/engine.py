@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from threading import get_ident
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,12 +35,11 @@ _MOST_IN_A_TILE = 320  # rows of a batch at a time; more would outgrow the secon
 _LEAST_SPAN = 4096  # rows that are worth a thread
 
 
-class _ReadOnly(NamedTuple):
-    """A group's arrays that the kernel never writes. Successive clients often share them."""
+class _Starts(NamedTuple):
+    """A group's first weights and its drifts, padded. Successive clients often share them."""
 
-    starts: np.ndarray
+    weights: np.ndarray
     drifts: np.ndarray
-    table: StepTable
 
 
 class CpuLanes:
@@ -50,7 +49,7 @@ class CpuLanes:
         self._data, self._network, self._layout = data, network, Layout(network)
         self._test = pack_rows(data.test, network, data.encoding)
         self._threads = threads
-        self._last_scratch: dict[tuple, Scratch] = {}
+        self._scratches: dict[tuple[int, bool], Scratch] = {}  # by thread, and whether secret
 
     @cached_property
     def _train(self) -> Rows:
@@ -68,15 +67,24 @@ class CpuLanes:
             first_canary=train.first_canary,
         )
 
-    def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """Map in threads: the kernels release the GIL, and no two items write to one place."""
-        if min(self._threads, len(items)) < 2:
-            return [function(item) for item in items]
-        pool = ThreadPoolExecutor(self._threads)
-        try:
-            return list(pool.map(function, items))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def _for_each(self, action: Callable[[Any, int], None], items: Sequence[Any]) -> None:
+        """Call `action` with each item and the number of the thread that took it.
+
+        The kernels release the GIL, and no two items write to one place.
+        """
+        waiting = iter(items)
+
+        def work(thread: int) -> None:
+            try:
+                for item in waiting:
+                    action(item, thread)
+            finally:
+                list(waiting)  # so that the other threads stop too, after an error or Ctrl-C
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            others = pool.map(work, range(1, min(self._threads, len(items))))
+            work(0)
+            list(others)
 
     def on(self, data: Dataset, architecture: Any) -> "CpuLanes":
         """Return an engine with as many threads, for other rows."""
@@ -105,19 +113,25 @@ class CpuLanes:
         data, outcomes = self._train, self._outcomes  # packed here, and not once in each thread
         layers, loss = self._layout.layers, FUSED_LOSSES.index(self._network.loss)
         results = np.empty((len(lanes), self._network.size), np.float32)
-        last_read_only: dict[tuple, _ReadOnly] = {}
+        groups = self._grouped(lanes)
+        in_groups = [lanes[index] for indices in groups for index in indices]
+        table = StepTable.of(in_groups, len(self._data.classes), len(self._data.groups))
+        last_starts: dict[tuple, _Starts] = {}
 
-        def run_group(indices: list[int]) -> None:
-            nonlocal last_read_only
-            members = [lanes[index] for index in indices]
-            key = tuple((id(lane.start), id(lane.drift), lane.settings) for lane in members)
-            read_only = last_read_only.get(key) or self._read_only(members)
-            last_read_only = {key: read_only}
-            group = self._group(members, read_only, only_sums)
-            run_steps(data, outcomes, layers, loss, group, self._scratch_for(members))
+        def run_group(indices_and_end: tuple[list[int], int], thread: int) -> None:
+            nonlocal last_starts
+            indices, end = indices_and_end
+            span = slice(end - len(indices), end)
+            members = in_groups[span]
+            key = tuple((id(lane.start), id(lane.drift)) for lane in members)
+            starts = last_starts.get(key) or self._starts(members)
+            last_starts = {key: starts}
+            steps = StepTable(*(column[span] for column in table))
+            group = self._group(members, starts, steps, only_sums)
+            run_steps(data, outcomes, layers, loss, group, self._scratch_for(members, thread))
             results[indices] = self._layout.unpad(group.noisy_sums if only_sums else group.weights)
 
-        self._map(run_group, self._grouped(lanes))
+        self._for_each(run_group, list(zip(groups, accumulate(map(len, groups)), strict=True)))
         return results
 
     def _grouped(self, lanes: Sequence[Lane]) -> list[list[int]]:
@@ -133,26 +147,26 @@ class CpuLanes:
         ]
         return sorted(groups, key=lambda indices: -lanes[indices[0]].schedule.steps)
 
-    def _read_only(self, lanes: list[Lane]) -> _ReadOnly:
-        starts, drifts = np.stack([lane.start for lane in lanes]), drifts_of(lanes)
-        return _ReadOnly(
-            self._layout.pad(starts),
-            self._layout.pad(starts[:0] if drifts is None else drifts),
-            StepTable.of(lanes, len(self._data.classes), len(self._data.groups)),
-        )
+    def _starts(self, lanes: list[Lane]) -> _Starts:
+        weights, drifts = np.array([lane.start for lane in lanes]), drifts_of(lanes)
+        padded_weights = self._layout.pad(weights)
+        padded_drifts = padded_weights[:0] if drifts is None else self._layout.pad(drifts)
+        return _Starts(padded_weights, padded_drifts)
 
-    def _group(self, lanes: list[Lane], read_only: _ReadOnly, only_sums: bool) -> Group:
+    def _group(
+        self, lanes: list[Lane], starts: _Starts, table: StepTable, only_sums: bool
+    ) -> Group:
         first, schedule, size = lanes[0], lanes[0].schedule, self._layout.size
         weights = aligned(len(lanes), size)
-        weights[:] = read_only.starts
+        weights[:] = starts.weights
         has_moments = any(lane.step.has_memory for lane in lanes)
         return Group(
             weights=weights,
-            starts=read_only.starts,
-            drifts=read_only.drifts,
-            moments=aligned(len(lanes) if has_moments else 0, 2 * size),
-            noisy_sums=aligned(len(lanes) if only_sums else 0, size),
-            table=read_only.table,
+            starts=starts.weights,
+            drifts=starts.drifts,
+            moments=aligned(len(lanes), 2 * size) if has_moments else weights[:0],
+            noisy_sums=aligned(len(lanes), size) if only_sums else weights[:0],
+            table=table,
             rows=np.array(first.rows, np.int64),
             sample_rate=float(schedule.sample_rate),
             in_order=schedule.in_order,
@@ -162,18 +176,20 @@ class CpuLanes:
             noise_key=first.key("noise"),
         )
 
-    def _scratch_for(self, lanes: list[Lane]) -> Scratch:
-        """Return this thread's buffers for a group. The last group's often fit, and are reused."""
+    def _scratch_for(self, lanes: list[Lane], thread: int) -> Scratch:
+        """Return a thread's buffers for a group. They are made anew only if they are too small."""
         schedule = lanes[0].schedule
         large_batch = math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
         tile_rows = min(large_batch, schedule.rows, _MOST_IN_A_TILE)
-        sizes = len(lanes), tile_rows, schedule.rows, lanes[0].secret
-        key = get_ident(), sizes
-        scratch = self._last_scratch.get(key) or self._new_scratch(*sizes)
-        self._last_scratch = {key: scratch}
-        return scratch
+        needed, key = (len(lanes), tile_rows, schedule.rows), (thread, lanes[0].secret)
+        scratch = self._scratches.get(key)
+        held = (len(scratch.sums), len(scratch.work), len(scratch.taken)) if scratch else needed
+        sizes = tuple(map(max, needed, held))
+        if not scratch or sizes != held:
+            scratch = self._scratches[key] = self._new_scratch(lanes[0].secret, *sizes)
+        return scratch._replace(work=scratch.work[:tile_rows])
 
-    def _new_scratch(self, lanes: int, tile_rows: int, rows: int, secret: bool) -> Scratch:
+    def _new_scratch(self, secret: bool, lanes: int, tile_rows: int, rows: int) -> Scratch:
         normals = noise_length(self._network.size, secret)
         return Scratch(
             tile=self._train.like(tile_rows),
@@ -200,14 +216,14 @@ class CpuLanes:
         # Classes are the slow axis, since NumPy is slow to reduce along a short one.
         out = np.empty((len(models), self._network.sizes[-1], count), np.float32)
 
-        def score_span(span: tuple[int, int]) -> None:
+        def score_span(span: tuple[int, int], _: int) -> None:
             work = aligned(_SCORED_AT_A_TIME, layout.workspace_width)
             spare = rows.like(_SCORED_AT_A_TIME)
             for weights, scores in zip(padded_models, out, strict=True):
                 score_rows(weights, layout.layers, rows, span, work, spare, scores)
 
         stride = max(_LEAST_SPAN, math.ceil(count / self._threads))
-        self._map(score_span, [(i, min(i + stride, count)) for i in range(0, count, stride)])
+        self._for_each(score_span, [(i, min(i + stride, count)) for i in range(0, count, stride)])
         return out.swapaxes(1, 2)
 
     def gradient_norms(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
