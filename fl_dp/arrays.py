@@ -24,6 +24,11 @@ def cast(array: Array, dtype: str) -> Array:
     return np.asarray(array, dtype) if xp is np else array.to(getattr(xp, dtype))
 
 
+def by_columns(array: Array) -> Array:
+    """Lay out NumPy's array a column at a time, since it is slow to reduce along a short row."""
+    return np.asfortranarray(array) if namespace(array) is np else array
+
+
 def upload(values: np.ndarray, device: Any) -> Array:
     """Copy an array to a device as a tensor. The copy is queued, so the host does not wait."""
     import torch

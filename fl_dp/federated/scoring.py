@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
 
-from fl_dp.arrays import Array, beside, count, namespace
+from fl_dp.arrays import Array, beside, by_columns, count, namespace
 from fl_dp.data.encoding import sparse
 from fl_dp.engines.lane import Engine
 from fl_dp.errors import FlDpError
@@ -18,7 +18,6 @@ from fl_dp.evaluation.tally import ratio
 from fl_dp.evaluation.utility import mean_of_defined
 from fl_dp.federated import thresholds
 from fl_dp.federated.recalibration import outputs_of
-from fl_dp.federated.round import Memory
 from fl_dp.federated.run import Models, Run
 from fl_dp.identity import value_key
 from fl_dp.models.dense import Network
@@ -48,11 +47,18 @@ class Scoring(Protocol):
 
 
 class _Piece(NamedTuple):
-    """A model, and the rows of `data.test` that it scores."""
+    """Rows of `data.test` that one model scores."""
 
-    model: Array | FittedTrees  # as in `Models`
-    fit: Memory | None  # its recalibration
+    member: Run  # the job itself, or one of its folds
+    client: int | None  # the model's place in that member's `Models.own`; None for its shared one
     rows: np.ndarray
+
+
+class _Division(NamedTuple):
+    """How the rows of `data.test` are divided among a job's models."""
+
+    pieces: list[_Piece]
+    order: np.ndarray  # puts the pieces' rows, end to end, back in the order of `data.test`
 
 
 class Scorer:
@@ -66,6 +72,7 @@ class Scorer:
         self._most_models = max(_MOST_SCORES // (len(data.test) * task.outputs(data.classes)), 1)
         self._held_out = HeldOut.of(data, data.held_out, loss, self._put, task)
         self._validation = HeldOut.of(data, data.validation, loss, self._put, task)
+        self._division_of = cache(_division_of)
 
     def kind(self, run: Run, models: Models) -> Hashable:
         """A job is scored alone if it has several models, or its own noise on validation rows."""
@@ -122,10 +129,9 @@ class Scorer:
         first = runs[0]
         task = first.job.task
         if _in_pieces(first, models[first]):
-            pieces = _pieces(first, models)
-            outputs = [outputs_of(task, self._scores(piece, first), piece.fit) for piece in pieces]
-            order = np.argsort(np.concatenate([piece.rows for piece in pieces]))
-            return namespace(outputs[0]).concatenate(outputs)[self._put(order)][None]
+            pieces, order = self._division_of(first, models[first].own is not None)
+            outputs = [self._outputs_of(piece, models[piece.member]) for piece in pieces]
+            return by_columns(namespace(outputs[0]).concatenate(outputs)[self._put(order)])[None]
         xp = namespace(models[first].shared)
         scores = self._scores_of_all_rows(xp.stack([models[run].shared for run in runs]))
         fits = [models[run].fit for run in runs]
@@ -133,14 +139,22 @@ class Scorer:
             return outputs_of(task, scores, None)
         return xp.stack([outputs_of(task, *pair) for pair in zip(scores, fits, strict=True)])
 
-    def _scores(self, piece: _Piece, run: Run) -> Array:
+    def _outputs_of(self, piece: _Piece, models: Models) -> Array:
+        """A piece's outputs, from its member's `models`."""
+        model, fit = models.shared, models.fit
+        if piece.client is not None:
+            model, fit = models.own[piece.client], models.own_fit
+        return outputs_of(piece.member.job.task, self._scores(model, piece), fit)
+
+    def _scores(self, model: Array | FittedTrees, piece: _Piece) -> Array:
         """A piece's scores. An engine scores all rows at once, which a built-in model need not."""
-        if isinstance(piece.model, FittedTrees):
-            score = piece.model.scores
+        run = piece.member
+        if isinstance(model, FittedTrees):
+            score = model.scores
         elif isinstance(run.architecture, Network):
-            score = partial(run.architecture.scores, piece.model)
+            score = partial(run.architecture.scores, model)
         else:
-            return self._scores_of_all_rows(piece.model[None])[0][self._put(piece.rows)]
+            return self._scores_of_all_rows(model[None])[0][self._put(piece.rows)]
         features = sparse.in_pieces(run.data.test.features[piece.rows])
         scores = [score(self._put(some)) for some in features]
         return namespace(scores[0]).concatenate(scores)
@@ -212,7 +226,7 @@ def _in_pieces(run: Run, models: Models) -> bool:
     return bool(run.folds) or models.own is not None or run.has_trees
 
 
-def _pieces(run: Run, models: Mapping[Run, Models]) -> list[_Piece]:
+def _division_of(run: Run, has_own_models: bool) -> _Division:
     """Who scores which rows: the model of each row's fold, and there its client's own."""
     folds = np.full(len(run.data.test), -1)
     if run.source.folds is not None:
@@ -220,22 +234,19 @@ def _pieces(run: Run, models: Mapping[Run, Models]) -> list[_Piece]:
     pieces = []
     for member in run.members:
         rows = np.flatnonzero(folds == (member.fold.number if member.fold else -1))
-        pieces += _pieces_by_client(member, models[member], rows)
-    return [piece for piece in pieces if len(piece.rows)]
+        pieces += _by_client(member, rows) if has_own_models else [_Piece(member, None, rows)]
+    pieces = [piece for piece in pieces if len(piece.rows)]
+    return _Division(pieces, np.argsort(np.concatenate([piece.rows for piece in pieces])))
 
 
-def _pieces_by_client(run: Run, models: Models, rows: np.ndarray) -> list[_Piece]:
+def _by_client(run: Run, rows: np.ndarray) -> list[_Piece]:
     """Each client's own model takes its rows, and the shared model takes those of no client."""
-    if models.own is None:
-        return [_Piece(models.shared, models.fit, rows)]
     with_rows = np.flatnonzero(run.plan.sizes)
     places = pd.Index(with_rows).get_indexer(run.owners[rows])
     ends = np.cumsum(np.bincount(places + 1, minlength=len(with_rows) + 1))
     of_no_client, *by_client = np.split(rows[np.argsort(places, kind="stable")], ends[:-1])
-    pieces = [_Piece(models.shared, models.fit, of_no_client)]
-    for weights, client_rows in zip(models.own, by_client, strict=True):
-        pieces.append(_Piece(weights, models.own_fit, client_rows))
-    return pieces
+    pieces = [_Piece(run, place, client_rows) for place, client_rows in enumerate(by_client)]
+    return [_Piece(run, None, of_no_client), *pieces]
 
 
 def _predict(run: Run, scores: Array, chosen: dict[str, Array], rows: HeldOut) -> Array:
