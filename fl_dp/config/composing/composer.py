@@ -1,9 +1,15 @@
-"""Composes the YAML files with Hydra, once for each choice of the groups' options."""
+"""Composes the YAML files with Hydra, once for each choice of the groups' options.
+
+A composition takes longer than a small job trains, so those of fl_dp's own files are kept on disk.
+"""
 
 from collections.abc import Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
+import hydra
+import omegaconf
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_loader import ConfigLoader
@@ -15,8 +21,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from fl_dp.cache import remembered
 from fl_dp.config import COMPONENTS, CONF, GROUPS
 from fl_dp.errors import FlDpError, require, suggest
+from fl_dp.identity import digest
 
 Tree = dict[str, Any]
 
@@ -86,14 +94,36 @@ class Composer:
 
     def _load(self, overrides: tuple[str, ...]) -> tuple[Tree, Tree]:
         if overrides not in self._composed:
-            try:
-                config = self.loader.load_configuration(
-                    "config", [*overrides, *self.overrides], RunMode.MULTIRUN
-                )
-            except CONFIG_ERRORS as error:
-                raise FlDpError(brief(error)) from error
-            self._composed[overrides] = _split(config)
+            compose = partial(self._compose_with_hydra, overrides)
+            if self._reads_only_stock_files(overrides):
+                name = f"compositions/{digest(self._stock_digest, overrides)}"
+                self._composed[overrides] = tuple(remembered(name, compose))
+            else:
+                self._composed[overrides] = compose()
         return self._composed[overrides]
+
+    def _compose_with_hydra(self, overrides: tuple[str, ...]) -> tuple[Tree, Tree]:
+        try:
+            config = self.loader.load_configuration(
+                "config", [*overrides, *self.overrides], RunMode.MULTIRUN
+            )
+        except CONFIG_ERRORS as error:
+            raise FlDpError(brief(error)) from error
+        return _split(config)
+
+    def _reads_only_stock_files(self, overrides: tuple[str, ...]) -> bool:
+        """Whether no file of the user's can take part, and nothing in Hydra's config store."""
+        places = [source.path for source in self.loader.get_sources()]
+        files = (CONF / f"{line.lstrip('+').replace('=', '/')}.yaml" for line in overrides)
+        stock_places = ["hydra.conf", str(CONF), ""]  # the last is the config store
+        return places == stock_places and not self.overrides and all(map(Path.exists, files))
+
+    @cached_property
+    def _stock_digest(self) -> str:
+        """A digest of all that such a composition depends on: those files, this code and Hydra."""
+        files = [*sorted(CONF.rglob("*.yaml")), Path(__file__)]
+        contents = [(file.parts[-2:], file.read_text("utf-8")) for file in files]
+        return digest(contents, COMPONENTS, hydra.__version__, omegaconf.__version__)
 
 
 def _copied(node: Any) -> Any:
@@ -106,8 +136,8 @@ def _copied(node: Any) -> Any:
 def _split(config: DictConfig) -> tuple[Tree, Tree]:
     """Check a composed config, and split it into the settings and the `hydra.sweeper` section."""
     tree = cast(Tree, OmegaConf.to_container(config))
-    hydra = tree.pop("hydra")
-    choices = hydra["runtime"]["choices"]
+    section = tree.pop("hydra")
+    choices = section["runtime"]["choices"]
     for group in COMPONENTS:
         advice = f"choose it in the defaults list, with `- override /{group}: {tree[group]}`."
         require(isinstance(tree[group], dict), group, tree[group], advice)
@@ -116,10 +146,10 @@ def _split(config: DictConfig) -> tuple[Tree, Tree]:
         tree[group] = {"name": choices[group], **tree[group]}
     advice = "start the preset's file with the line `# @package _global_`."
     require("experiment" not in tree, "experiment", choices["experiment"], advice)
-    for key in hydra["sweeper"].keys() - _SWEEPER_KEYS:
+    for key in section["sweeper"].keys() - _SWEEPER_KEYS:
         raise FlDpError(f"hydra.sweeper.{key}: no such key. {suggest(key, _SWEEPER_KEYS)}")
     tree["experiment"] = choices["experiment"]
-    return tree, hydra["sweeper"]
+    return tree, section["sweeper"]
 
 
 def brief(error: Exception) -> str:
