@@ -6,6 +6,7 @@ python benchmarks/timed_cli.py FILE SETTINGS...
 import resource
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,9 @@ from fl_dp import cli
 from fl_dp.runner import dispatch
 
 
-def timed_pack(file: Path, pack: Any) -> Any:
-    """Stands in for the function that trains a pack, so that the timing reaches the workers."""
+def with_timed_engine(file: Path, run: Callable, packs: Any) -> Any:
+    """Stand in for a function that trains packs, so that the timing reaches the workers."""
     from fl_dp.engines.cpu.engine import CpuLanes
-    from fl_dp.runner.worker import run_pack
 
     train = CpuLanes.train
 
@@ -31,17 +31,13 @@ def timed_pack(file: Path, pack: Any) -> Any:
 
     CpuLanes.train = timed_train  # type: ignore[method-assign, assignment]
     try:
-        return run_pack(pack)
+        return run(packs)
     finally:
         CpuLanes.train = train  # type: ignore[method-assign]
 
 
-def timed_queue(file: Path, queue: Any) -> Any:
-    return {place: timed_pack(file, pack) for place, pack in queue.items()}
-
-
 if __name__ == "__main__":
     calls = Path(sys.argv.pop(1))
-    dispatch.run_pack = partial(timed_pack, calls)
-    dispatch._run_queue = partial(timed_queue, calls)
+    for name in ("run_pack", "run_packs", "_run_queue"):
+        setattr(dispatch, name, partial(with_timed_engine, calls, getattr(dispatch, name)))
     cli.main()

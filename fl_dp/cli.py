@@ -37,7 +37,7 @@ def main() -> None:
     show_fallbacks_plainly()
     # The libraries' million objects last as long as the process. Searching them for garbage, while
     # they are imported and again at exit, would take a sixth of a short sweep.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     atexit.register(_skip_last_collection)
     arguments = sys.argv[1:]
     commands: dict[str, Callable[[list[str]], None]] = {
@@ -51,9 +51,9 @@ def main() -> None:
     }
     is_named = bool(arguments) and arguments[0] in commands
     stores_runs = not is_named or arguments[0] in ("report", "export", "rerun")
-    if stores_runs and not {"-h", "--help", "--dry-run"} & set(arguments):
-        start_clerk()
     try:
+        if stores_runs and not {"-h", "--help", "--dry-run"} & set(arguments):
+            start_clerk()
         if is_named:
             commands[arguments[0]](arguments[1:])
         else:

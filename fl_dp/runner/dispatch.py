@@ -16,7 +16,7 @@ from fl_dp.errors import require
 from fl_dp.runner.pack_files import read_pack, write_pack
 from fl_dp.runner.packing import length, make_packs
 from fl_dp.runner.spec import JobSpec, Outcome, Pack
-from fl_dp.runner.worker import run_pack
+from fl_dp.runner.worker import run_pack, run_packs
 from fl_dp.runner.workers import WORKERS
 from fl_dp.tracking.clerk import import_client
 from fl_dp.tracking.runs import CODE_TAG
@@ -80,7 +80,7 @@ class Cores(Dispatcher):
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
         specs = [spec for pack in packs for spec in pack.specs]
         if _light(specs):
-            return [run_pack(replace(pack, threads=self._cores)) for pack in packs]
+            return run_packs([replace(pack, threads=self._cores) for pack in packs])
         placed = [
             {place: replace(packs[place], placement=where) for place, where in queue.items()}
             for queue in queues([pack.specs for pack in packs])
@@ -137,8 +137,9 @@ def queues(groups: Sequence[Sequence[JobSpec]]) -> list[dict[int, Placement]]:
 
 
 def _import_kernels() -> None:
-    for name in ("fl_dp.accounting.calibration", "fl_dp.engines.cpu.engine"):
-        import_module(name)
+    """Import the kernels, and call the least of them, since Numba's first call is the slow one."""
+    import_module("fl_dp.engines.cpu.engine")
+    import_module("fl_dp.accounting.rdp").epsilon(sigma=1.0, rate=1.0, steps=1, delta=1e-5)
 
 
 def _import_libraries(_: int) -> None:

@@ -1,4 +1,4 @@
-"""Runs one pack: trains its jobs together, and saves and logs them in the background."""
+"""Runs packs: trains each one's jobs together, and saves and logs them in the background."""
 
 import time
 from collections import defaultdict
@@ -41,27 +41,33 @@ def lock_of(spec: JobSpec) -> FileLock:
 
 
 def run_pack(pack: Pack) -> list[Outcome]:
-    """Run a pack's jobs, and return their outcomes in order.
+    """Run a pack's jobs, and return their outcomes in order."""
+    return run_packs([pack])[0]
+
+
+def run_packs(packs: Sequence[Pack]) -> list[list[Outcome]]:
+    """Run packs in turn, and return each one's outcomes. One is stored while the next trains.
 
     A job that another sweep is running is waited for, after all the others have run.
     """
     outcomes: dict[JobSpec, Outcome] = {}
-    try:
-        with ExitStack() as held:
-            free = []
+    # The locks are let go only once the background thread has ended.
+    with ExitStack() as locks, ThreadPoolExecutor(1) as background:
+        sessions: list[_Session] = []
+        for pack in packs:
+            sessions.append(_Session(pack, locks.enter_context(ExitStack()), background))
+            sessions[-1].train(wait=False)
+            if len(sessions) > 1:
+                outcomes |= sessions.pop(0).end()
+        for session in sessions:
+            outcomes |= session.end()
+        for pack in packs:
             for spec in pack.specs:
-                with suppress(Timeout):
-                    held.enter_context(lock_of(spec).acquire(blocking=False))
-                    free.append(spec)
-            outcomes |= _Session(pack, free).run()
-        for spec in pack.specs:
-            if spec not in outcomes:
-                with lock_of(spec):
-                    outcomes |= _Session(pack, [spec]).run()
-    except OSError as error:
-        stopped = Outcome("unlogged", reason=cause(error))
-        return [outcomes.get(spec, stopped) for spec in pack.specs]
-    return [outcomes[spec] for spec in pack.specs]
+                if spec not in outcomes:
+                    session = _Session(replace(pack, specs=(spec,)), locks, background)
+                    session.train(wait=True)
+                    outcomes |= session.end()
+    return [[outcomes[spec] for spec in pack.specs] for pack in packs]
 
 
 @contextmanager
@@ -84,37 +90,54 @@ class _Snapshot(NamedTuple):
 
 
 class _Session:
-    """Runs those jobs of a pack whose locks are held."""
+    """Runs those jobs of a pack whose locks it can get, and holds the locks until its `end`."""
 
-    def __init__(self, pack: Pack, specs: Sequence[JobSpec]) -> None:
-        self._pack = pack
+    def __init__(self, pack: Pack, locks: ExitStack, background: ThreadPoolExecutor) -> None:
+        self._pack, self._locks, self._background = pack, locks, background
         self._placement = pack.placement or placements(pack.specs[0].request)[0]
+        self._recorders: list[Recorder] = []
+        self._runs: dict[Recorder, Run] = {}
+        self._broken: dict[Recorder, str] = {}  # jobs that could not start, with the reason
+        self._last_syncs: dict[Engine | None, Future] = {}
+        self._rounds_reported: dict[Recorder, int] = {}  # to the progress bar
+        self._store_error = ""  # the last one
+        self._disk_error = ""
+
+    def train(self, wait: bool) -> None:
+        """Skip the finished jobs and train the others. With `wait`, it waits for their locks."""
         tags = {
             "device": self._placement.device.partition(":")[0],
             "engine": self._placement.setting,
         }
-        self._recorders = [Recorder(spec, tags) for spec in specs]
-        self._runs: dict[Recorder, Run] = {}
-        self._broken: dict[Recorder, str] = {}  # jobs that could not start, with the reason
-        self._rounds_reported: dict[Recorder, int] = {}  # to the progress bar
-        self._store_error = ""  # the last one
+        with self._stopping_for_the_disk():
+            for spec in self._pack.specs:
+                with suppress(Timeout):
+                    self._locks.enter_context(lock_of(spec).acquire(blocking=wait))
+                    self._recorders.append(Recorder(spec, tags))
+            with self._surviving_the_store():
+                for recorder in self._recorders:
+                    recorder.skip_if_finished()
+                for recorder in self._recorders:
+                    recorder.remove_finished_checkpoint()
+            with _one_thread(self._placement):
+                for engine, runs in self._begin().items():
+                    self._train(runs, engine)
 
-    def run(self) -> dict[JobSpec, Outcome]:
-        """Skip the finished jobs, train and store the others, and return each one's outcome."""
-        with self._surviving_the_store():
-            for recorder in self._recorders:
-                recorder.skip_if_finished()
-            for recorder in self._recorders:
-                recorder.remove_finished_checkpoint()
-        with _one_thread(self._placement):
-            for engine, runs in self._begin().items():
-                self._train(runs, engine)
+    def end(self) -> dict[JobSpec, Outcome]:
+        """Wait until the jobs are stored, let go of their locks, and return their outcomes."""
+        for sync in self._last_syncs.values():
+            with self._stopping_for_the_disk():
+                sync.result()
         with self._surviving_the_store():
             for recorder, reason in self._broken.items():
                 recorder.fail(reason)
+        self._locks.close()
         self._tick()
-        unlogged = Outcome("unlogged", reason=self._store_error)
-        return {recorder.spec: recorder.outcome or unlogged for recorder in self._recorders}
+        unlogged = Outcome("unlogged", reason=self._disk_error or self._store_error)
+        outcomes = {recorder.spec: recorder.outcome or unlogged for recorder in self._recorders}
+        if self._disk_error:  # which may have come before some jobs were locked
+            return dict.fromkeys(self._pack.specs, unlogged) | outcomes
+        return outcomes
 
     def _begin(self) -> dict[Engine | None, list[Run]]:
         """Start or resume each job that was not skipped, and group the runs by their engine.
@@ -151,16 +174,20 @@ class _Session:
 
     def _train(self, runs: list[Run], engine: Engine | None) -> None:
         """Train the runs to their end, while another thread saves and logs them now and then."""
-        with ThreadPoolExecutor(1) as background:
-            pending: Future = background.submit(self._sync, self._snapshots(engine))
-            synced = time.monotonic()
-            for _ in rounds.train(runs, engine):
-                self._tick()
-                if time.monotonic() - synced > SYNC_SECONDS and pending.done():
-                    pending.result()  # if a checkpoint cannot be written, training on is of no use
-                    pending = background.submit(self._sync, self._snapshots(engine))
-                    synced = time.monotonic()
-        self._sync(self._snapshots(engine))
+        pending = self._sync_soon(engine)
+        synced = time.monotonic()
+        for _ in rounds.train(runs, engine):
+            self._tick()
+            if time.monotonic() - synced > SYNC_SECONDS and pending.done():
+                pending.result()  # if a checkpoint cannot be written, training on is of no use
+                pending = self._sync_soon(engine)
+                synced = time.monotonic()
+        self._sync_soon(engine)
+
+    def _sync_soon(self, engine: Engine | None) -> Future:
+        """Have the background thread save and log the engine's jobs as they are now."""
+        self._last_syncs[engine] = self._background.submit(self._sync, self._snapshots(engine))
+        return self._last_syncs[engine]
 
     def _snapshots(self, engine: Engine | None) -> list[_Snapshot]:
         """Take a snapshot of each of the engine's jobs that has no outcome yet.
@@ -189,6 +216,8 @@ class _Session:
 
     def _sync(self, snapshots: list[_Snapshot]) -> None:
         """Save every checkpoint, and only then log the rounds and store the jobs that ended."""
+        # The sync before this one may have stored a job since its snapshot was taken.
+        snapshots = [snapshot for snapshot in snapshots if snapshot.recorder.outcome is None]
         for recorder, state, _, _ in snapshots:
             recorder.save(self._runs[recorder], state)
         with self._surviving_the_store():
@@ -206,6 +235,14 @@ class _Session:
             yield
         except Exception as error:  # MLflow lets its drivers' own errors through
             self._store_error = cause(error)
+
+    @contextmanager
+    def _stopping_for_the_disk(self) -> Iterator[None]:
+        """Note an error of the disk in place of raising it, so that the sweep can report it."""
+        try:
+            yield
+        except OSError as error:
+            self._disk_error = cause(error)
 
     def _tick(self) -> None:
         """Report progress by making a file longer, which works under every launcher."""

@@ -4,6 +4,7 @@ Importing MLflow takes as long as all the rest of a small job. The clerk does th
 reads its table and trains. Python's API and the workers have no clerk, and call MLflow themselves.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -50,6 +51,7 @@ def start_clerk() -> None:
     """Start the clerk, unless MLflow is imported already. No thread may have been started yet."""
     global _clerk
     if "mlflow" not in sys.modules:
+        import_module("pandas")  # which both need, and a forked process then shares
         ours, theirs = multiprocessing.Pipe()
         process = multiprocessing.Process(target=_serve, args=(theirs,), daemon=True)
         process.start()
@@ -101,7 +103,10 @@ def _serve(line: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    gc.disable()  # the libraries' objects are never garbage
     import_client()
+    gc.freeze()
+    gc.enable()
     while True:
         function, arguments, named = line.recv()
         try:

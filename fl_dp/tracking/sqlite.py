@@ -26,7 +26,7 @@ _OF_EXPERIMENT = (
     "JOIN experiments USING (experiment_id) WHERE experiments.name = ? "
     "AND experiments.lifecycle_stage = 'active' AND runs.lifecycle_stage = 'active'"
 )
-_WITH_TAG = "WHERE run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"
+_HAS_TAG = "run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"
 _VALUE = "CASE WHEN is_nan THEN NULL ELSE value END"  # of a metric
 _HOPELESS = sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_CANTOPEN
 
@@ -68,9 +68,14 @@ def read_runs(file: Path, experiment: str) -> list[StoredRun] | None:
     return _read(file, _OF_EXPERIMENT, experiment)
 
 
+def read_runs_with(file: Path, experiment: str, tag: str, text: str) -> list[StoredRun] | None:
+    """Read those of an experiment's runs that have this tag, as `read_runs` does."""
+    return _read(file, f"{_OF_EXPERIMENT} AND {_HAS_TAG}", experiment, tag, text)
+
+
 def read_tagged(file: Path, tag: str, text: str) -> list[StoredRun] | None:
     """Read the runs with this tag in any experiment, deleted or not, as `read_runs` does."""
-    return _read(file, _WITH_TAG, tag, text)
+    return _read(file, f"WHERE {_HAS_TAG}", tag, text)
 
 
 def read_experiment(file: Path, name: str) -> tuple[str, dict[str, str]] | None:
