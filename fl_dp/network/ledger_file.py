@@ -12,6 +12,8 @@ from pathlib import Path
 
 from fl_dp.errors import FlDpError, StoppedError
 
+FINISHED = "The coordinator said that the study has finished."  # comes last within its second
+
 # A new ledger starts in format 1, and is upgraded like any other when it is first opened. SQLite's
 # `user_version` is one less than the format.
 _FIRST_TABLES = """
@@ -102,7 +104,8 @@ class LedgerFile:
         """
         query = """
         SELECT time, study, event FROM (
-            SELECT time, study, event, 0 AS kind, rowid AS place FROM events
+            SELECT time, study, event, CASE event WHEN ? THEN 3 ELSE 0 END AS kind, rowid AS place
+            FROM events
             UNION ALL
             SELECT time, study,
                 printf('Charged ε = %.3g and δ = %.3g for %s.', epsilon, delta, part), 1, rowid
@@ -116,4 +119,5 @@ class LedgerFile:
             FROM messages GROUP BY study, query
         ) ORDER BY time, kind, place
         """
-        return [(time or "", study or "", text) for time, study, text in self.base.execute(query)]
+        lines = self.base.execute(query, [FINISHED])
+        return [(time or "", study or "", text) for time, study, text in lines]

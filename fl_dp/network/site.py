@@ -25,7 +25,7 @@ from fl_dp.gate.private_sum import UnchargedError
 from fl_dp.network import tables
 from fl_dp.network.approvals import Approvals
 from fl_dp.network.files import SiteFile
-from fl_dp.network.ledger_file import LedgerFile
+from fl_dp.network.ledger_file import FINISHED, LedgerFile
 from fl_dp.network.machine_memory import ledger_of, remember_ledger
 from fl_dp.network.site_description import SiteDescription, plan_of
 from fl_dp.network.site_study import SiteStudy
@@ -120,7 +120,7 @@ class Site:
             return
         self.spending.forget_answers(study, 0, joined.terms.setup.job.rounds)
         self.approvals.end(study)
-        self.ledger.note(study, "The coordinator said that the study has finished.")
+        self.ledger.note(study, FINISHED)
         self._finished_at = time.monotonic()
         self.show_results()
         self.joined, self._why_not_joined = None, f"Study {study[:8]} has finished."

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from fl_dp.errors import FlDpError
 from fl_dp.gate.training import TrainingGate
-from fl_dp.network.ledger_file import LedgerFile, start_ledger
+from fl_dp.network.ledger_file import FINISHED, LedgerFile, start_ledger
 from fl_dp.network.spending import Charge, Spending
 from fl_dp.network.wire import Message, RefusalError
 from tests.network.sites import Direct, Killed, approve, coordinator, edit, run, settings_of, trial
@@ -211,3 +211,14 @@ def test_a_run_goes_on_after_any_failure_and_no_release_is_made_twice():
     assert len(link.seen) > 2 and len(answers) == 3 * (3 * 4 + 8 + 3)
     assert link.spent() == pytest.approx([2] * 3, rel=0.01)
     assert len(coordinator().store.runs_so_far()) == 1
+
+
+def test_the_log_ends_a_study_after_the_charges_of_the_same_second(tmp_path):
+    start_ledger(tmp_path / "ledger.db")
+    ledger = LedgerFile(tmp_path / "ledger.db")
+    ledger.note("study", "Proposed.")
+    ledger.base.execute("INSERT INTO charges (study, part) VALUES ('study', 'training')")
+    ledger.note("study", FINISHED)
+    for table in ("events", "charges"):
+        ledger.base.execute(f"UPDATE {table} SET time = '2027-01-01 12:00:00'")
+    assert [text.split()[0] for *_, text in ledger.log()] == ["Proposed.", "Charged", "The"]
