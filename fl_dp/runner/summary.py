@@ -166,7 +166,10 @@ def _footnotes(sweep: Sweep, shown: pd.DataFrame) -> Iterator[str]:
     if sweep.idle:
         yield f"Jobs that differ only in {', '.join(sorted(sweep.idle))} are alike, and ran once."
     if "seeds" in shown:
-        yield "Means ± 95% intervals over seeds. The report's include the rows' sampling error."
+        yield (
+            "Each figure is a mean over the seeds ± its 95% interval. The report's intervals also "
+            "allow for which rows were held out."
+        )
     if sweep.forecasts:
         yield (
             "`release` is the score where the columns' ranges and categories are estimated under "

@@ -1,17 +1,21 @@
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from filelock import Timeout
 
 import fl_dp
 from fl_dp.engines import select, verdicts
 from fl_dp.engines.select import Request
+from fl_dp.federated import rounds
 from fl_dp.models.dense import Mlp
 from fl_dp.runner import dispatch, worker
 from fl_dp.runner.packing import make_packs
+from fl_dp.runner.recorder import Recorder
 from fl_dp.runner.spec import JobSpec
 from tests.builders import job
 from tests.processes import command, free_port, listening, started, wait_until
@@ -66,6 +70,28 @@ def test_each_gpu_gets_one_queue(monkeypatch):
 @pytest.mark.parametrize(("seconds", "packs"), [(1, 1), (60, 2)])
 def test_only_a_long_sweep_is_split_among_workers(seconds, packs):
     assert len(dispatch.Cores(2).group([task(job(e), seconds) for e in (1, 2, 3)])) == packs
+
+
+def test_a_pack_is_stored_under_its_lock_while_the_next_one_trains(small, monkeypatch):
+    finish, train, second_pack_trains = Recorder.finish, rounds.train, threading.Event()
+    seeds, seen = [], []
+
+    def noted_train(runs, engine):
+        seeds.append(runs[0].job.seed)
+        if len(seeds) == 2:
+            second_pack_trains.set()
+        return train(runs, engine)
+
+    def late_finish(recorder, *arguments):
+        seen.append(second_pack_trains.wait(30))
+        with pytest.raises(Timeout):
+            worker.lock_of(recorder.spec).acquire(blocking=False)
+        finish(recorder, *arguments)
+
+    monkeypatch.setattr(rounds, "train", noted_train)
+    monkeypatch.setattr(Recorder, "finish", late_finish)
+    results = fl_dp.sweep(*small, "seed=0,1", "forecast=false")
+    assert seen == [True, True] and results["status"].tolist() == ["FINISHED"] * 2
 
 
 @pytest.mark.slow
