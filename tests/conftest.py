@@ -5,11 +5,12 @@ hands out the tests, and the workers wait for it.
 """
 
 import gc
+import io
 import os
+import pickle
 import shutil
 import sqlite3
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -78,16 +79,50 @@ def _commits_do_not_wait_for_the_disk():
 def _packaged_settings_are_composed_once():
     """Hydra takes longer to compose them than a small job takes to train. A user's folder of
     settings is still read anew each time."""
+    from fl_dp import launch
     from fl_dp.config.composing.composer import Composer
 
     new = Composer.standalone
-    packaged = cache(new)
+    packaged = new()
+
+    def folders(loader):
+        return [source.full_path() for source in loader.get_sources()]
 
     def standalone(config_dir=None):
-        return packaged() if config_dir is None else new(config_dir)
+        return packaged if config_dir is None else new(config_dir)
+
+    def for_the_command_line(loader, overrides):
+        if overrides or folders(loader) != folders(packaged.loader):
+            return Composer(loader, overrides)
+        return packaged
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Composer, "standalone", staticmethod(standalone))
+        patch.setattr(launch, "Composer", for_the_command_line)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _hydra_repeats_less():
+    """Each composition would parse some thirty files, and copy a store that it only reads."""
+    from hydra.core.config_store import ConfigStore
+    from omegaconf import OmegaConf
+
+    load = OmegaConf.load
+    pickles = {}
+
+    def load_or_copy(file):
+        if not isinstance(file, io.IOBase):
+            return load(file)
+        text = file.read()
+        if text not in pickles:
+            file.seek(0)
+            pickles[text] = pickle.dumps(load(file))
+        return pickle.loads(pickles[text])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(OmegaConf, "load", staticmethod(load_or_copy))
+        patch.setattr(ConfigStore, "__deepcopy__", lambda store, _: store, raising=False)
         yield
 
 
