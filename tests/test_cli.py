@@ -7,6 +7,7 @@ import torch
 
 import fl_dp
 from fl_dp import cli
+from tests.processes import command
 
 
 def in_process(monkeypatch, *arguments):
@@ -25,8 +26,7 @@ def in_process(monkeypatch, *arguments):
 
 @pytest.mark.slow
 def test_the_main_job_on_the_real_census():
-    line = [sys.executable, "-m", "fl_dp", "-m", "epsilon=1,10,100", "device=cpu"]
-    done = subprocess.run(line, capture_output=True, text=True)  # with what the imports print
+    done = command("-m", "epsilon=1,10,100", "device=cpu")
     assert done.returncode == 0 and "python -m fl_dp ui" in done.stdout
     assert "\x1b" not in done.stdout and all(
         line.startswith("Warning: privacy.delta") for line in done.stderr.splitlines()

@@ -1,6 +1,7 @@
 import stat
+import subprocess
 import sys
-from io import StringIO
+from io import BytesIO
 from pathlib import Path
 
 import numpy as np
@@ -13,21 +14,20 @@ from fl_dp.data.encoding.pretrained import TextModel, text_model
 from fl_dp.errors import FlDpError
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.streams import Streams
-from tests.processes import python
-
-WITHOUT_FL_DP = """
-import runpy, sys
-sys.modules["fl_dp"] = None
-sys.path.insert(0, sys.argv.pop(1))
-runpy.run_path(sys.path[0] + "/score.py", run_name="__main__")
-"""
 
 
 def scored(folder, *arguments):
-    Path("without_fl_dp.py").write_text(WITHOUT_FL_DP)
-    done = python("without_fl_dp.py", folder, *arguments)
+    blocked = (
+        "import sys, runpy; sys.modules['fl_dp'] = None; sys.path.insert(0, sys.argv.pop(1)); "
+    )
+    command = [
+        sys.executable,
+        "-c",
+        blocked + "runpy.run_path(sys.path[0] + '/score.py', run_name='__main__')",
+    ]
+    done = subprocess.run([*command, folder, *arguments], capture_output=True)
     assert done.returncode == 0, done.stderr
-    return pd.read_csv(StringIO(done.stdout)).filter(like="probability").iloc[:, -1]
+    return pd.read_csv(BytesIO(done.stdout)).filter(like="probability").iloc[:, -1]
 
 
 def test_a_texts_vector_depends_on_it_alone():

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -9,7 +11,6 @@ import torch
 import fl_dp
 from tests.builders import people
 from tests.models.test_rows_apart import WeightUsedTwice
-from tests.processes import command, python
 from tests.stored import artifact
 
 pytestmark = pytest.mark.slow
@@ -55,8 +56,7 @@ def test_an_export_predicts_the_same_without_fl_dp_and_holds_nothing_else(small,
     run = fl_dp.run(*small, DECLARED, "seed=null", kind)
     statement = exported(run)
     assert run["privacy.guarantee"].item() == "proved"
-    Path("recipient.py").write_text(RECIPIENT)
-    done = python("recipient.py")
+    done = subprocess.run([sys.executable, "-c", RECIPIENT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     (probabilities, classes), model = json.loads(done.stdout), fl_dp.load_model(run)
     np.testing.assert_allclose(probabilities, model.predict_proba(people()), atol=1e-4)
@@ -82,7 +82,8 @@ def test_a_simulation_is_trained_once_more_and_only_once(small):
     tuned = "tune=grid", "tune.space.training.lr=[1e-4,0.3]", "decision=odds", "audit=membership"
     run = fl_dp.run(*small, *tuned).iloc[0]
     assert run["privacy.guarantee"] == "simulated" and "simulated" in repr(fl_dp.load_model(run))
-    assert command("export", run["run_id"], "--out", "first").returncode == 0
+    command = [sys.executable, "-m", "fl_dp", "export", run["run_id"], "--out", "first"]
+    assert subprocess.run(command).returncode == 0
     statement = exported(run)
     (released,) = releases().to_dict("records")
     assert released["privacy.guarantee"] == "proved" and released["training.lr"] == 0.3

@@ -1,6 +1,8 @@
 """Checks that any module of one's own must pass, from a step to the exported folder."""
 
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -11,7 +13,6 @@ from fl_dp.models.custom import seeded
 from fl_dp.streams import Streams
 from tests.builders import lane
 from tests.engines.engines import OnHost
-from tests.processes import python
 
 
 def built(kind, *arguments):
@@ -37,6 +38,5 @@ def assert_steps_as_autograd(engine, data, model, plain, loss_of_row):
 
 def scored(folder, file):
     """What an exported folder's script prints."""
-    done = python(folder / "score.py", file)
-    assert done.returncode == 0, done.stderr
-    return pd.read_csv(io.StringIO(done.stdout))
+    printed = subprocess.check_output([sys.executable, str(folder / "score.py"), file])
+    return pd.read_csv(io.BytesIO(printed))

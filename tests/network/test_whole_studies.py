@@ -4,6 +4,7 @@ import os
 import pickle
 import sqlite3
 import subprocess
+import sys
 import threading
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from fl_dp.network.site import Site
 from fl_dp.network.transport import GrpcLink, serve
 from fl_dp.network.wire import Message
 from tests.network.sites import STUDY, approve, coordinator, path_of, settings_of, trial
-from tests.processes import command, free_port, started, wait_until, warm_python
+from tests.processes import command, free_port, started, wait_until
 
 NETWORK = Path("trial/coordinator/coordinator.yaml")
 
@@ -88,7 +89,7 @@ def test_killed_processes_go_on_when_they_are_back():
 @pytest.mark.slow
 def test_the_four_hospitals_train_to_a_proved_export(real_data):
     script = Path(__file__).parents[2] / "examples" / "real_sites" / "run.sh"
-    given = os.environ | {"PORT": str(free_port()), "PYTHON": warm_python()}
+    given = os.environ | {"PORT": str(free_port()), "PYTHON": sys.executable}
     subprocess.run([script, real_data / "heart"], env=given, check=True, timeout=400)
     said = Path("model/privacy.md").read_text()
     assert "ε = 3 and" in said and "secure sum" in said and "forced" not in said

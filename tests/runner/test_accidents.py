@@ -143,7 +143,7 @@ def test_a_worker_ends_with_its_parent_even_where_it_keeps_the_parents_id(tmp_pa
     Path("sitecustomize.py").write_text(as_on_windows)
     Path("orphaning.py").write_text(ORPHANING)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    with started("orphaning", cold=True) as parent:
+    with started("orphaning") as parent:
         assert parent.wait() == -signal.SIGKILL
         with FileLock("worker.lock", timeout=30):
             pass

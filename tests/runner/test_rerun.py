@@ -20,7 +20,7 @@ from fl_dp.runner.rerun import rerun
 from fl_dp.tracking.origin import Origin
 from fl_dp.tracking.store import Store
 from tests.builders import people
-from tests.processes import command, free_port, listening, python, started
+from tests.processes import command, free_port, listening, started
 from tests.test_cli import in_process
 
 PLUG_IN = {
@@ -162,8 +162,7 @@ def test_a_colleague_reruns_a_plug_ins_sweep_and_serves_its_model(small, tmp_pat
 
     Path("shared_parts.py").unlink()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", Store.at(None).uri)
-    Path("register.py").write_text(REGISTER)
-    done = python("register.py", run_id)
+    done = subprocess.run([sys.executable, "-c", REGISTER, run_id], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert 'model_config={"stored_code": True}' in done.stdout
     stored = pd.read_parquet(artifacts(run_id) / "predictions.parquet")

@@ -103,7 +103,7 @@ def test_an_interrupted_sweep_goes_on_to_the_numbers_of_an_unbroken_one(small, h
     settings = *small, TARGET, "epsilon=1,10", "rounds=5"
     sweep(*settings, "tracking.experiment=unbroken")
     Path("stall").touch()
-    with started("fl_dp", "-m", *settings, "hydra.launcher.n_jobs=2", cold=True) as process:
+    with started("fl_dp", "-m", *settings, "hydra.launcher.n_jobs=2") as process:
         wait_until(lambda: len(list(Path().glob("stalled-*"))) == 2)
         wait_until(lambda: [min(count, 1) for count in points_logged()] == [1, 1])  # curves grow
         if how == "kill -9":

@@ -23,7 +23,6 @@ import fl_dp
 from fl_dp.evaluation.times import C_INDEX, TimedRows
 from fl_dp.tracking.store import Store
 from tests import figures
-from tests.processes import python
 
 QUANTITY = {"dataset.target": "pressure", "dataset.drop": ("days", "died")}
 TIME = {"dataset.target": "days", "dataset.event": "died", "dataset.drop": "pressure"}
@@ -163,8 +162,12 @@ def test_the_exported_script_predicts_as_the_stored_model(table, task, model):
     own = nn.Sequential(nn.Linear(5, 8), nn.GELU(), nn.Linear(8, outputs))
     result = run(table, task, {"model": own} if model == "own" else {}, rounds=2)
     fl_dp.export(result, "out", force=True)
-    scored = pd.read_csv(io.StringIO(python("out/score.py", "cohort.csv").stdout))
-    stored, rows = fl_dp.load_model(result), cohort()
+    printed = subprocess.run([sys.executable, "out/score.py", "cohort.csv"], capture_output=True)
+    scored, stored, rows = (
+        pd.read_csv(io.BytesIO(printed.stdout)),
+        fl_dp.load_model(result),
+        cohort(),
+    )
     said = scored["prediction" if task is QUANTITY else "risk by 200"]
     np.testing.assert_allclose(said, stored.predict(rows), rtol=1e-4)
     logged = predictions_of(result)
