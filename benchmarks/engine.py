@@ -1,6 +1,6 @@
 """Steps a second of the lanes, on one core or one GPU, and of Opacus at its best on one core.
 
-    python -m benchmarks.engine [cpu|cuda] [lanes|tensor] [a part of the workloads' names]
+    python -m benchmarks.engine [cpu|cuda] [lanes|tensor] [parts of the workloads' names]
 
 Where JAX Privacy is installed, it competes with Opacus for each linear model and MLP of classes,
 and the ratio is against the faster of the two. Both sides draw their batches and noise inside the
@@ -183,7 +183,7 @@ def main() -> None:
     ratios = {}
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for method, workload in [*(("", work) for work in WORKLOADS), *_WITH_METHODS.items()]:
-            if "".join(sys.argv[3:]) in workload.name:
+            if any(part in workload.name for part in sys.argv[3:] or [""]):
                 row, ratios[workload.name] = pool.submit(measure, workload, where, method).result()
                 print(row, flush=True)
         if ratio := ratios.get(_PAPER_GRID.name):

@@ -3,10 +3,10 @@
 A convolution is a dense layer on the patches of its input.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,18 +14,35 @@ from torch.nn import functional
 _CONVOLUTIONS = torch.conv1d, torch.conv2d, torch.conv3d
 
 
-class Window(NamedTuple):
-    """How a convolution's kernel moves over its input, with an entry for each spatial axis."""
+@dataclass(frozen=True)  # and no tuple, which `vmap` would search for tensors at every call
+class Window:
+    """How the kernel of a convolution or a pooling moves, with an entry for each spatial axis."""
 
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
     padding: tuple[int, ...]
     dilations: tuple[int, ...]
 
+    @classmethod
+    def of(cls, axes: int, *options: int | Sequence[int]) -> "Window":
+        """Make a window from PyTorch's options, where one number may stand for all the axes."""
+        entries = (
+            tuple(option) if isinstance(option, Sequence) else (option,) for option in options
+        )
+        return cls(*(tuple(map(int, entry)) * (axes // len(entry)) for entry in entries))
+
     @property
     def options(self) -> tuple[Any, Any, Any]:
         """The strides, padding and dilations, in the order that PyTorch's functions take them."""
         return self.strides, self.padding, self.dilations
+
+    def places(self, pixels: Sequence[int]) -> tuple[int, ...]:
+        """Count the places that the kernel takes along each axis of an input."""
+        by_axis = zip(pixels, self.sizes, *self.options, strict=True)
+        return tuple(
+            (side + 2 * pad - dilation * (size - 1) - 1) // stride + 1
+            for side, size, stride, pad, dilation in by_axis
+        )
 
 
 class LinearOp(NamedTuple):
@@ -60,8 +77,8 @@ def _convolution(
     axes = weight.dim() - 2
     if groups != 1 or isinstance(padding, str) or input.dim() != weight.dim():
         return None
-    by_option = (np.broadcast_to(option, axes).tolist() for option in (stride, padding, dilation))
-    return LinearOp(input, weight, bias, Window(tuple(weight.shape[2:]), *map(tuple, by_option)))
+    window = Window.of(axes, weight.shape[2:], stride, padding, dilation)
+    return LinearOp(input, weight, bias, window)
 
 
 def as_linear_op(func: Callable, args: Any, kwargs: dict[str, Any]) -> LinearOp | None:

@@ -25,13 +25,6 @@ from fl_dp.models.linear_ops import LinearOp, Window, as_linear_op
 from fl_dp.models.rows_apart import restoring_rng
 
 Shape = tuple[int, ...]
-# A CPU convolves and pools images faster if their channels are last in memory. These functions
-# accept that layout. Others refuse it, as `view` does, or are slower in it, as GroupNorm is.
-_TAKE_CHANNELS_LAST = {
-    *("relu", "leaky_relu", "elu", "selu", "gelu", "silu", "tanh", "sigmoid"),
-    *("conv2d", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"),
-    *("add", "add_", "mul", "mean", "flatten", "reshape"),
-}
 
 
 def dropout_rate(func: Callable, kwargs: dict[str, Any]) -> float:
@@ -56,7 +49,6 @@ class Trace:
     linear_layers: dict[str, LinearLayer]  # by the weight's name
     dropouts: tuple[tuple[Shape, float], ...]  # each one's shape and rate, in turn
     stochastic: bool  # whether it draws any other random numbers
-    channels_last: bool  # whether its convolutions' results may keep their channels last
     pools: bool  # whether it takes the maxima of an image's pixels
     floats_per_row: int  # roughly how many numbers a step holds in memory for each row
 
@@ -77,7 +69,7 @@ class _Tracer(TorchFunctionMode):
         super().__init__()
         self._names = names  # of the trainable parameters, by their `id`
         self.floats = 0
-        self.channels_last, self.pools = True, False
+        self.pools = False
         self.outputs: dict[tuple[str, str | None], list[Shape]] = defaultdict(list)
         self.windows: dict[str, list[Window | None]] = defaultdict(list)
         self.dropouts: list[tuple[Shape, float]] = []
@@ -97,10 +89,6 @@ class _Tracer(TorchFunctionMode):
         result = args[0].clone() if rate else func(*args, **kwargs)
         if isinstance(result, Tensor):
             self.floats += result.numel()
-            takes_image = any(isinstance(arg, Tensor) and arg.dim() > 2 for arg in args)
-            self.channels_last &= (
-                getattr(func, "__name__", "") in _TAKE_CHANNELS_LAST or not takes_image
-            )
         return result
 
     def _linear_layer(self, func: Callable, call: LinearOp) -> Tensor:
@@ -145,7 +133,7 @@ def trace_module(module: nn.Module, examples: Examples) -> Trace:
     materialised = (math.prod(p.shape) for name, p in weights.items() if name not in layers)
     floats = 2 * (row.numel() + tracer.floats + sum(materialised))
     dropouts = () if in_python else tuple(tracer.dropouts)
-    return Trace(layers, dropouts, stochastic, tracer.channels_last, tracer.pools, floats)
+    return Trace(layers, dropouts, stochastic, tracer.pools, floats)
 
 
 def draws_in_python(module: nn.Module, rows: Tensor) -> bool:

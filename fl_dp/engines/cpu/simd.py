@@ -154,6 +154,13 @@ def maximum(builder: Any, a: Any, b: Any) -> Any:
 
 
 @_operation(_vector(_vector, _vector))
+def maximum_or_nan(builder: Any, a: Any, b: Any) -> Any:
+    """Give the larger of each pair, and NaN where either is NaN."""
+    takes_a = builder.or_(builder.fcmp_ordered(">", a, b), builder.fcmp_unordered("!=", a, a))
+    return builder.select(takes_a, a, b)
+
+
+@_operation(_vector(_vector, _vector))
 def minimum(builder: Any, a: Any, b: Any) -> Any:
     """Give the smaller of each pair, and `b` where either is NaN."""
     return builder.select(builder.fcmp_ordered("<", a, b), a, b)

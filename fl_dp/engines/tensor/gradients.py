@@ -65,28 +65,35 @@ class Ghost(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    """A convolution's per-example gradients, written out as (units, channels, *kernel)."""
+    """A convolution's per-example gradients as a CPU's kernel leaves them, with their norms."""
 
-    flat: Materialised
+    by_row: Tensor  # (lanes, batch, patch · padded units), with zeros where a norm is not finite
+    squares: Tensor  # (lanes, batch)
+    patch: int
     units: int
-    channels: int
 
     def squared_norms(self) -> Tensor:
         """Return the squared norm of each row's gradient, as (lanes, batch)."""
-        return self.flat.squared_norms()
+        return self.squares
 
     def sum(self, factors: Tensor) -> Tensor:
-        """Add up the rows' gradients as the other forms do, which put the channels last."""
-        return self.flat.sum(factors).view(len(factors), self.units, self.channels, -1).mT
+        """Add up the rows' gradients, each times its factor, as (lanes, units, patch)."""
+        sums = (factors[:, None] @ self.by_row).view(len(factors), self.patch, -1)
+        return sums[..., : self.units].mT
 
 
 Gradients = Materialised | Ghost | Kernels
 
 
+def suits_ghost(places: int, width: int, units: int) -> bool:
+    """Whether a layer's per-example gradients take less work as a `Ghost` than written out."""
+    return places == 1 or 2 * places * (width + units) < width * units
+
+
 def of_layer(inputs: Tensor, deltas: Tensor) -> Gradients:
     """Return a linear layer's per-example gradients, in the form that takes less work."""
-    (places, width), units = inputs.shape[2:], deltas.shape[-1]
-    if places == 1 or 2 * places * (width + units) < width * units:
+    places, width = inputs.shape[2:]
+    if suits_ghost(places, width, deltas.shape[-1]):
         return Ghost(inputs, deltas)
     return Materialised((deltas.mT @ inputs).flatten(2))
 

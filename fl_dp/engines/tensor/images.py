@@ -1,29 +1,34 @@
-"""Convolutions, pooling and GroupNorm for `per_example`, in the forms that a CPU is quick at.
+"""Convolutions, max-pooling and GroupNorm for `per_example`, each by the quickest route.
 
-A convolution runs as PyTorch's own, on all the rows at once. Only the rows' gradients in its weight
-are worked out here. Inputs and deltas are (lanes, batch, images, channels, *pixels), where a row
-has several images if it has copies, or if the module cuts it into some.
+On a CPU that is mostly `image_layers`. Otherwise it is PyTorch's own function, and the rows'
+gradients in a convolution's weight are products of patches. Inputs and deltas are
+(lanes, batch, images, channels, *pixels), where a row has several images if it has copies, or if
+the module cuts it into some.
 """
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
-from fl_dp.engines.tensor.gradients import Gradients, Kernels, Materialised
+from fl_dp.engines.tensor import image_layers
+from fl_dp.engines.tensor.gradients import Gradients, suits_ghost
 from fl_dp.models.linear_ops import LinearOp, Window
 
 _CONVOLUTIONS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}  # by their spatial axes
-# A grouped convolution takes about half the time of cutting patches and multiplying them, unless an
-# image has only a few places for the kernel.
-_LEAST_PLACES = 64
-_FEW_CHANNELS = 4  # up to so many, it is fast only if its channels are last in memory
-_ROWS_IN_CACHE = 32  # which are then put side by side at a time
+_AVERAGES = {
+    1: functional.adaptive_avg_pool1d,
+    2: functional.adaptive_avg_pool2d,
+    3: functional.adaptive_avg_pool3d,
+}
+# The kernels read a convolution's whole weight for each image, so it must fit in the cache.
+_MOST_WEIGHTS = 2**17
 
 
 def channels_last(images: Tensor) -> Tensor:
@@ -32,18 +37,83 @@ def channels_last(images: Tensor) -> Tensor:
     return moved.flatten().view(moved.shape).movedim(-1, 1)
 
 
-def convolve(call: LinearOp, leave_channels_last: bool) -> Tensor:
-    """Compute a convolution without its bias."""
+def convolve(call: LinearOp, bias: Tensor) -> Tensor:
+    """Compute a convolution with this bias, which has the result's shape, in place of its own."""
     window, weight = call.window, call.weight
     assert window
-    convolution = _CONVOLUTIONS[len(window.sizes)]
-    if leave_channels_last:  # the result takes the layout of the weight
-        return convolution(call.x, channels_last(weight), None, *window.options)
-    return convolution(call.x, weight, None, *window.options).contiguous()
+    if image_layers.takes(call.x) and weight.numel() <= _MOST_WEIGHTS:
+        return image_layers.Convolution.apply(call.x, weight[None], bias, window)
+    if weight.is_cpu:  # the result takes the layout of the weight
+        weight = channels_last(weight)
+    return _CONVOLUTIONS[len(window.sizes)](call.x, weight, None, *window.options) + bias
+
+
+def _max_pool2d(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    """Compute `functional.max_pool2d`. A call that asks for indices never comes here."""
+    options = kernel_size, stride or kernel_size, padding, dilation
+    if ceil_mode or not image_layers.takes(x):
+        return functional.max_pool2d(channels_last(x), *options, ceil_mode)
+    return image_layers.MaxPool.apply(x, Window.of(2, *options))
+
+
+def _group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    """Compute GroupNorm. Under `vmap`, PyTorch's own refuses images whose channels are last."""
+    if x.dim() == 2 or x.shape[1] % num_groups or not image_layers.takes(x):
+        return functional.group_norm(x.contiguous(), num_groups, weight, bias, eps)
+    weight = torch.ones(x.shape[1]) if weight is None else weight
+    bias = torch.zeros(x.shape[1]) if bias is None else bias
+    return image_layers.GroupNorm.apply(x, weight[None], bias[None], num_groups, eps)[0]
+
+
+def _adaptive_avg_pool(axes: int, x: Tensor, output_size: Any) -> Tensor:
+    """Compute adaptive average pooling over so many spatial `axes`.
+
+    With the channels last, PyTorch's own would make `vmap` loop over the rows to find a whole
+    image's mean, and its backward pass would put the channels first again.
+    """
+    if np.any(np.not_equal(output_size, 1)):
+        return _AVERAGES[axes](x.contiguous(), output_size)
+    means = x.movedim(-axes - 1, -1).mean(tuple(range(-axes - 1, -1)))
+    return means[(..., *[None] * axes)]
+
+
+# What stands in for these functions on a CPU. Most results have their channels last in memory.
+QUICK_ON_CPU: dict[Callable, Callable[..., Tensor]] = {
+    functional.max_pool2d: _max_pool2d,
+    functional.group_norm: _group_norm,
+    torch.group_norm: _group_norm,
+    **{pool: partial(_adaptive_avg_pool, axes) for axes, pool in _AVERAGES.items()},
+}
+
+
+def view_or_copy(view: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Take a view of a tensor, or of a copy if its channels lie last and so rule that view out.
+
+    A module that then writes to one of the two and reads the other fails the check of `support`.
+    """
+    try:
+        return view(x, *args, **kwargs)
+    except RuntimeError:
+        return view(x.contiguous(), *args, **kwargs)
 
 
 class QuickPooling(TorchFunctionMode):
-    """A mode that takes maxima with the channels last, where a CPU is ten times as fast at it."""
+    """A mode for scoring, which pools with the channels last, as a CPU does ten times as fast."""
 
     def __torch_function__(
         self, func: Callable, types: Any, args: Any = (), kwargs: Any = None
@@ -52,41 +122,6 @@ class QuickPooling(TorchFunctionMode):
         if func is functional.max_pool2d and args[0].is_cpu and args[0].dim() == 4:
             return func(channels_last(args[0]), *args[1:], **kwargs).contiguous()
         return func(*args, **kwargs)
-
-
-def rows_first(value: Tensor, axis: int | None, rows: int) -> Tensor:
-    """Give an argument of a `vmap` rule a first axis for the rows, whether or not it has one."""
-    return value.expand(rows, *value.shape) if axis is None else value.movedim(axis, 0)
-
-
-class _GroupNorm(torch.autograd.Function):
-    """GroupNorm with a weight and a bias for each row, which `vmap` would apply in more passes."""
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
-        """Save nothing, since autograd differentiates the `vmap` rule below."""
-
-    @staticmethod
-    def vmap(
-        info: Any,
-        axes: tuple[Any, ...],
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        groups: int,
-        eps: float,
-    ) -> tuple[Tensor, int]:
-        """Normalise many rows as one, whose channels are theirs in turn. No group spans two."""
-        rows = info.batch_size
-        x, weight, bias = map(rows_first, (x, weight, bias), axes, [rows] * 3)
-        joined = x.transpose(0, 1).flatten(1, 2).contiguous()
-        result = torch.group_norm(joined, rows * groups, weight.flatten(), bias.flatten(), eps)
-        return result.unflatten(1, (rows, -1)).transpose(0, 1).contiguous(), 0
-
-
-def group_norm(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    """Compute `functional.group_norm` under `vmap`, where each row has its own weight and bias."""
-    return _GroupNorm.apply(x, weight, bias, groups, eps)
 
 
 def patches(inputs: Tensor, window: Window) -> Tensor:
@@ -103,36 +138,13 @@ def patches(inputs: Tensor, window: Window) -> Tensor:
     return x.movedim(3 + axes, -1).reshape(*inputs.shape[:2], -1, width)
 
 
-def by_groups(inputs: Tensor, deltas: Tensor, window: Window) -> Gradients | None:
-    """Return the rows' gradients as those of one convolution, which has a group for each row.
+def by_kernel(inputs: Tensor, deltas: Tensor, window: Window) -> Gradients | None:
+    """Return the rows' gradients in a convolution's weight, as a CPU's kernel finds them.
 
-    The result is None for the shapes and devices where a product of `patches` is faster.
+    The result is None on other devices, and for shapes at which ghost clipping takes less work.
     """
-    sizes, channels, (units, *pixels) = inputs.shape[:2], inputs.shape[3], deltas.shape[3:]
-    is_large = math.prod(pixels) >= _LEAST_PLACES and math.prod(window.sizes) > 1
-    if not (deltas.is_cpu and len(pixels) == 2 and is_large):
+    images, units, *pixels = deltas.shape[2:]
+    patch = inputs.shape[3] * math.prod(window.sizes)
+    if suits_ghost(images * math.prod(pixels), patch, units) or not image_layers.takes(inputs):
         return None
-    inputs, deltas = inputs.flatten(0, 1), deltas.flatten(0, 1)
-    if channels > _FEW_CHANNELS:
-        kernels = _grouped(inputs, deltas, window, torch.contiguous_format)
-        return Kernels(Materialised(kernels.reshape(*sizes, -1)), units, channels)
-    if deltas.stride(2) > 1:  # moving its channels last would take longer than the rest
-        return None
-    pieces = zip(inputs.split(_ROWS_IN_CACHE), deltas.split(_ROWS_IN_CACHE), strict=True)
-    by_piece = [_grouped(*piece, window, torch.channels_last).movedim(1, -1) for piece in pieces]
-    return Materialised(torch.cat(by_piece).reshape(*sizes, -1))
-
-
-def _grouped(inputs: Tensor, deltas: Tensor, window: Window, layout: torch.memory_format) -> Tensor:
-    """Turn (rows, images, channels, *pixels) into kernels of (rows · units, channels, *sizes)."""
-
-    def side_by_side(values: Tensor) -> Tensor:
-        if layout == torch.channels_last:
-            return values.permute(1, 3, 4, 0, 2).contiguous().flatten(3).movedim(3, 1)
-        return values.transpose(0, 1).contiguous().flatten(1, 2)
-
-    rows, _, channels = inputs.shape[:3]
-    shape = rows * deltas.shape[2], channels, *window.sizes
-    return conv2d_weight(
-        side_by_side(inputs), shape, side_by_side(deltas), *window.options, groups=rows
-    )
+    return image_layers.weight_gradients(inputs, deltas, window)

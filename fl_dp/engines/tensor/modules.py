@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils import vector_to_parameters
 
 from fl_dp.arrays import beside
@@ -29,11 +28,9 @@ from fl_dp.streams import Streams
 _CPU_BYTES = 128 * 2**20  # for one part of a step, so that much of it stays in the cache
 # Each part passes through all the frozen weights, so a large base needs larger parts to repay that.
 _BYTES_FOR_A_FROZEN_BYTE, _MOST_CPU_BYTES = 12, 2 * 2**30
-# A trace counts the patches of all the convolutions, which a CPU mostly does without.
-_ROOM_WITHOUT_PATCHES = 4
-# oneDNN compiles a convolution anew for each number of rows, which can take a fifth of a step. So
-# parts that have at least `_LEAST_ROUNDED` rows are padded to a multiple of `_ROUND_ROWS`.
-_ROUND_ROWS, _LEAST_ROUNDED = 8, 32
+# A trace counts the patches of all the convolutions, which a CPU mostly does without. Its parts
+# may as well be large, since each costs the same time in Python for every layer.
+_ROOM_WITHOUT_PATCHES = 8
 
 
 class ModuleEngine(TensorEngine):
@@ -49,8 +46,7 @@ class ModuleEngine(TensorEngine):
         self._stand_ins = self.put(stand_ins_of(data.train))
         budget = self._memory if self._on_gpu else _cpu_bytes(self._module)
         # What a stochastic module draws depends on the sizes of the parts, so those are not tuned.
-        self._suits_onednn = self._trace.convolves and not (self._on_gpu or self._trace.stochastic)
-        if self._suits_onednn:
+        if self._trace.convolves and not (self._on_gpu or self._trace.stochastic):
             budget = min(_ROOM_WITHOUT_PATCHES * budget, _MOST_CPU_BYTES)
         self._most_rows = max(budget // (4 * self._trace.floats_per_row), 1)
 
@@ -80,18 +76,15 @@ class ModuleEngine(TensorEngine):
         copies = copier.copies if copier else 1
         most_rows = max(self._most_rows // copies, 1)
         parts = math.ceil(longest / most_rows)
-        is_rounded = self._suits_onednn and min(longest, most_rows) >= _LEAST_ROUNDED
-        multiple = _ROUND_ROWS if is_rounded else 1
-        rows_at_once = multiple * math.ceil(longest / parts / multiple)
+        rows_at_once = math.ceil(longest / parts)
         most_lanes = max(most_rows // longest, 1)
         lanes_at_once = math.ceil(len(sizes) / math.ceil(len(sizes) / most_lanes))
-        batches = functional.pad(batches, (0, multiple - 1), value=-1)
         # Padding adds zero. It repeats one of the lane's rows, which the module is shown anyway.
         rows = torch.where(batches < 0, beside(batches, self._host.padding_rows), batches)
         for first in range(0, len(sizes), lanes_at_once):
             lanes = slice(first, first + lanes_at_once)
             settings = StepTable(*(column[lanes] for column in table))
-            filled = multiple * math.ceil(max(sizes[lanes]) / multiple)
+            filled = max(sizes[lanes])
             for top in range(0, filled, rows_at_once):
                 end = min(top + rows_at_once, filled)
                 part = lanes, slice(top, end)

@@ -10,7 +10,6 @@ Axes are (lanes, batch, places, units), where a layer is applied at several plac
 
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -24,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from fl_dp.engines.tensor import images
 from fl_dp.engines.tensor.frozen_layers import FrozenLayers
 from fl_dp.engines.tensor.gradients import Gradients, Materialised, joined_copies, of_layer
+from fl_dp.engines.tensor.image_layers import rows_first
 from fl_dp.engines.tensor.rows import nan_where_scores_overflow
 from fl_dp.models.adapters import RowLoss
 from fl_dp.models.attention import unfused_attention
@@ -46,7 +46,7 @@ class _Product(torch.autograd.Function):
         info: Any, axes: tuple[Any, ...], inputs: Tensor, matrix: Tensor, bias: Tensor
     ) -> tuple[Tensor, int]:
         """Apply the product to many rows, which share the matrix and each have a bias."""
-        inputs = images.rows_first(inputs, axes[0], info.batch_size)
+        inputs = rows_first(inputs, axes[0], info.batch_size)
         bias = bias.movedim(axes[2], 0)
         return (inputs.flatten(0, -2) @ matrix.T).view(bias.shape) + bias, 0
 
@@ -75,14 +75,13 @@ class _Interceptor(TorchFunctionMode):
         trace: Trace,
         frozen: FrozenLayers,
         weights: Named,
-        copied: Named,
         biases: dict[str, list[Tensor]],
         masks: list[Tensor],
         is_one_lane: bool,
     ) -> None:
         super().__init__()
         self._trace, self._biases, self._masks = trace, biases, iter(masks)
-        self._frozen, self._copied = frozen, set(map(id, copied.values()))
+        self._frozen = frozen
         self._is_one_lane = is_one_lane
         self._names = {id(weights[name]): name for name in biases}
         self.inputs: dict[str, list[Tensor]] = {name: [] for name in biases}
@@ -100,8 +99,10 @@ class _Interceptor(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention:
             with self:
                 return unfused_attention(*args, **kwargs)
-        if func is functional.group_norm and self._are_copied(kwargs["weight"], kwargs["bias"]):
-            return images.group_norm(*args, **kwargs)
+        if func in images.QUICK_ON_CPU and args and args[0].is_cpu:
+            return self._laid_out(images.QUICK_ON_CPU[func](*args, **kwargs))
+        if func in (Tensor.view, Tensor.view_as):
+            return images.view_or_copy(func, *args, **kwargs)
         if func is functional.embedding:
             return _look_up(*args, **kwargs)
         if func is torch.embedding:
@@ -110,14 +111,15 @@ class _Interceptor(TorchFunctionMode):
             return args[0] * next(self._masks)
         return func(*args, **kwargs)
 
-    def _are_copied(self, *parameters: Tensor | None) -> bool:
-        return self._copied.issuperset(map(id, parameters))
+    def _laid_out(self, result: Tensor) -> Tensor:
+        """Leave an image's channels last in memory, unless that could reorder random draws."""
+        return result.contiguous() if self._trace.stochastic else result
 
     def _linear_layer(self, name: str, call: LinearOp) -> Tensor:
         bias = self._biases[name][len(self.inputs[name])]
         self.inputs[name].append(call.x)
         if call.window:
-            sums = images.convolve(call, self._trace.channels_last) + bias
+            sums = self._laid_out(images.convolve(call, bias))
         elif self._is_one_lane:  # for which `vmap` makes one product anyway
             sums = functional.linear(call.x, call.weight) + bias
         else:
@@ -220,12 +222,9 @@ class PerExample:
         masks: list,
         row: Tensor,
     ) -> tuple[Tensor, dict[str, list[Tensor]]]:
-        interceptor = _Interceptor(
-            self._trace, self._frozen, shared, copied, biases, masks, is_one_lane
-        )
+        interceptor = _Interceptor(self._trace, self._frozen, shared, biases, masks, is_one_lane)
         module = self._fresh_module()
-        pools_slowly = self._trace.pools and not self._trace.channels_last
-        with images.QuickPooling() if pools_slowly else nullcontext(), interceptor:
+        with interceptor:
             scores = functional_call(module, shared | copied, row[None])
         return scores.reshape(-1), interceptor.inputs
 
@@ -261,8 +260,8 @@ def _of_linear_layer(
     """Return the rows' gradients in a layer's weight, from the tensors of each of its calls."""
     inputs, deltas = ([_joined(call, copies) for call in calls] for calls in (inputs, deltas))
     only_window = layer.windows[0] if len(layer.windows) == 1 else None
-    if only_window and (grouped := images.by_groups(inputs[0], deltas[0], only_window)):
-        return grouped
+    if only_window and (kernels := images.by_kernel(inputs[0], deltas[0], only_window)):
+        return kernels
     for call, window in enumerate(layer.windows):
         if window:
             inputs[call] = images.patches(inputs[call], window)
