@@ -122,9 +122,10 @@ def measure(workload: Workload, where: Placement, method: str = "") -> tuple[str
     ours, theirs = np.max([*turns, (0, trials[mode])], axis=0)
 
     target = workload.targets.get(device, "-") if mode in MODES else "-"  # set against Opacus
+    decimals = 1 if theirs < 100 else 0
     row = (
-        f"{workload.name:36} {ours:>10,.0f} {theirs:>7,.0f} {' '.join(mode):15} "
-        f"{ours / theirs:>7.1f} {target:>6} {memory:>7,.0f}"
+        f"{workload.name:36} {ours:>10,.{decimals}f} {theirs:>7,.{decimals}f} "
+        f"{' '.join(mode):15} {ours / theirs:>7.1f} {target:>6} {memory:>7,.0f}"
     )
     return row, ours / theirs
 
