@@ -218,6 +218,8 @@ def _phrase(key: str, text: str, settings: Mapping[str, str]) -> str:
         return plural(int(text), "IID client" if is_iid else "client")
     if key == "rounds" and text.isdigit():
         return plural(int(text), "round")
+    if key == "dataset.client_column" and settings.get("partition.column") == text:
+        return ""
     if key == "partition.column":
         return f"a client for each {text.replace('_', ' ')}"
     if key == "partition":

@@ -1,11 +1,16 @@
 """What a report calls its methods, and how it says which settings are meant."""
 
 import pytest
+from matplotlib import rc_context
 
+from fl_dp.evaluation.intervals import Estimate
+from fl_dp.reporting.figures.panels import STYLE, Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import method_labels
 from fl_dp.reporting.text import where
+from fl_dp.reporting.words import title
 from fl_dp.tracking.runs import StoredRun
+from tests import figures
 
 
 def cell(algorithm, trust="local", baseline=""):
@@ -32,3 +37,19 @@ def test_a_lone_method_goes_by_its_algorithm_and_a_baseline_by_its_name():
 )
 def test_settings_are_named_only_if_that_is_short(names, total, expected):
     assert where(names, total) == expected
+
+
+def test_the_column_of_sites_is_named_once():
+    settings = {"dataset.client_column": "ward", "partition.column": "ward"}
+    assert title(settings) == "a client for each ward"
+
+
+@pytest.mark.parametrize("others", [["dpsgd"], ["dpsgd", "objective"]])
+def test_a_long_category_is_wrapped_whole_and_leaves_its_panel_room(others):
+    points = dict.fromkeys([*others, "output_paper"], Estimate(0.5, 0.4, 0.6, 2))
+    with rc_context(STYLE):
+        figure = grid([[Panel("mechanism", "f1", [Line("", points, 0)], "names")] * 2])
+    assert figures.faults(figure) == []
+    axes = figure.axes[0]
+    assert axes.get_xticklabels()[-1].get_text().split()[-1] == "published"
+    assert axes.bbox.height > 0.3 * figure.bbox.height

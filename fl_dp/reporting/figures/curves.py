@@ -49,12 +49,6 @@ class Shape(NamedTuple):
     feature: Number | Category
     points: list[Any]  # the numbers between which it is straight, or the categories' names
     effects: np.ndarray  # (seeds, points)
-
-
-class Learnt(NamedTuple):
-    """The curves of one cell's model."""
-
-    shapes: list[Shape]  # with the largest effect first
     label: str  # of the scale on which the effects add up
 
 
@@ -64,31 +58,32 @@ def model_curves(study: Study) -> Section:
     rivals = without_baselines(study.cells)
     cells = [cell for cell in rivals if cell["model"] == "additive"]
     keys = [key for key in varying(cells, study.axes) if key not in ("dataset", "encoder")]
-    learnt = {cell: curves for cell in cells[:_MOST_SETTINGS] if (curves := _learnt(cell))}
+    learnt = {cell: shapes for cell in cells[:_MOST_SETTINGS] if (shapes := _shapes_of(cell))}
     if learnt:
         section.parts.append(_ABOUT)
     elif not cells and any(cell["model"] == "mlp" for cell in rivals):
         section.parts.append(_WITHOUT_CURVES)
-    for number, (cell, curves) in enumerate(learnt.items(), 1):
+    for number, (cell, shapes) in enumerate(learnt.items(), 1):
         alike = (learnt[other] for other in learnt if not varying([cell, other], TASK))
-        span = _span([shape for other in alike for shape in other.shapes])
+        span = _span([shape for other in alike for shape in other])
         title = joined(dataset_title([cell]), cell.title(keys or ["epsilon"]))
-        section.parts.extend(_charts(curves, numbered("curves", number), title, span))
+        section.parts.extend(_charts(shapes, numbered("curves", number), title, span))
     if learnt:
         section.parts.extend(further_settings(len(cells) - _MOST_SETTINGS))
     return section
 
 
-def _charts(learnt: Learnt, name: str, title: str, span: tuple[float, float]) -> Iterator[Chart]:
+def _charts(
+    shapes: list[Shape], name: str, title: str, span: tuple[float, float]
+) -> Iterator[Chart]:
     """Make the figures of one cell's curves, whose y axes all have the range `span`."""
-    shapes = learnt.shapes
     starts = range(0, len(shapes), _CURVES_IN_A_FIGURE)
     for page, first in enumerate(starts[:_MOST_FIGURES], 1):
         shown = shapes[first : first + _CURVES_IN_A_FIGURE]
         caption = f"Each column's effect on the prediction, the largest first ({title})."
         if len(shown) < len(shapes):
             caption += f" These are columns {first + 1} to {first + len(shown)} of {len(shapes):,}."
-        draw = partial(_draw, shown, title, learnt.label, span)
+        draw = partial(_draw, shown, title, span)
         yield Chart(f"{name}_page_{page}" if page > 1 else name, caption, draw)
 
 
@@ -100,15 +95,15 @@ def _span(shapes: list[Shape]) -> tuple[float, float]:
     return low - margin, high + margin
 
 
-def _learnt(cell: Cell) -> Learnt | None:
-    """Read the curves of a cell's models. It returns None if they have none, or are gone."""
+def _shapes_of(cell: Cell) -> list[Shape]:
+    """Read the curves of a cell's models, the largest first. There are none if those are gone."""
     try:
         models = [_read_model(cell, run.id) for run in cell.runs]
         # An estimated schema has no spellings, but the study that a forecast belongs to has.
         study_run = cell.runs[0].tags.get(PARENT_TAG)
         spelt_by = _read_model(cell, study_run) if study_run else models[0]
     except FlDpError:
-        return None
+        return []
     effects = [_effect(model, cell) for model in models]
     by_seed = [
         list(curves_of(Encoding.from_json(stored["encoding"]), effect.weights[:, None]))
@@ -116,17 +111,16 @@ def _learnt(cell: Cell) -> Learnt | None:
         if effect
     ]
     if not (effects[0] and by_seed):
-        return None
+        return []
     features = Encoding.from_json(spelt_by[0]["encoding"]).features
     spellings = {f.column: f.spellings for f in features if isinstance(f, Category)}
     every_curve = [curve for curves in by_seed for curve in curves]
     shapes = [
-        _shape(curve, every_curve, spellings.get(curve.feature.column, {}))
+        _shape(curve, every_curve, spellings.get(curve.feature.column, {}), effects[0].label)
         for curve in by_seed[0]
         if len(curve.points) > 1
     ]
-    shapes.sort(key=lambda shape: -np.ptp(shape.effects.mean(axis=0)))
-    return Learnt(shapes, effects[0].label) if shapes else None
+    return sorted(shapes, key=lambda shape: -np.ptp(shape.effects.mean(axis=0)))
 
 
 def _read_model(cell: Cell, run_id: str) -> Stored:
@@ -135,7 +129,9 @@ def _read_model(cell: Cell, run_id: str) -> Stored:
         return read_folder(folder)
 
 
-def _shape(curve: Curve, every_curve: list[Curve], spellings: Mapping[str, str]) -> Shape:
+def _shape(
+    curve: Curve, every_curve: list[Curve], spellings: Mapping[str, str], label: str
+) -> Shape:
     """Centre each seed's curve of one column on its mean, at the points of the first seed's.
 
     Seeds that estimate their schemas can have other knots and categories. One that lacks any of
@@ -159,7 +155,7 @@ def _shape(curve: Curve, every_curve: list[Curve], spellings: Mapping[str, str])
         ]
         points = [spellings.get(point, point) or "(missing)" for point in points]
     effects = np.array(rows)
-    return Shape(feature, points, effects - effects.mean(axis=1, keepdims=True))
+    return Shape(feature, points, effects - effects.mean(axis=1, keepdims=True), label)
 
 
 def _effect(model: Stored, cell: Cell) -> Effect | None:
@@ -170,8 +166,8 @@ def _effect(model: Stored, cell: Cell) -> Effect | None:
     return task.effect(weights, stored["target"], stored["classes"], has_positive(cell.runs[0]))
 
 
-def _draw(shapes: list[Shape], title: str, label: str, span: tuple[float, float]) -> Figure:
-    """Draw a small panel for each column. They share a y axis, with this label and range."""
+def _draw(shapes: list[Shape], title: str, span: tuple[float, float]) -> Figure:
+    """Draw a small panel for each column. They share a y axis, whose range is `span`."""
     rows = math.ceil(len(shapes) / _CURVES_ACROSS)
     across = min(len(shapes), _CURVES_ACROSS)
     with_long_names = {
@@ -180,7 +176,8 @@ def _draw(shapes: list[Shape], title: str, label: str, span: tuple[float, float]
     height = min(1.35 * rows + 0.75 * len(with_long_names) + 0.6, HEIGHT)
     figure = Figure((WIDTH, height), layout="constrained")
     figure.suptitle(textwrap.fill(title, 66))
-    figure.supylabel(textwrap.shorten(label, 22 * rows + 8, placeholder="…"), size="medium")
+    label = textwrap.shorten(shapes[0].label, 22 * rows + 8, placeholder="…")
+    figure.supylabel(label, size="medium")
     for place, shape in enumerate(shapes):
         axes = figure.add_subplot(rows, across, place + 1)
         feature = shape.feature

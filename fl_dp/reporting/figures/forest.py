@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
 from fl_dp.evaluation.intervals import Estimate
@@ -17,6 +18,7 @@ from fl_dp.reporting.figures.panels import COLOURS, MARKERS, WIDTH
 _MOST_ROWS = 36
 MOST_PANELS = 4
 _ROW_HEIGHT = 0.165  # in inches
+_PANEL_GAP = 0.1  # as a share of the width, which keeps neighbours' tick labels apart
 _LONGEST_NAME = 24  # in letters
 
 
@@ -34,7 +36,8 @@ def draw_forest(rows: Mapping[str, str], panels: Sequence[Forest], title: str) -
     row_height = _ROW_HEIGHT
     if len(rows) <= _MOST_ROWS * 0.7:  # there is room to keep a row's marks further apart
         row_height *= 1 + 0.2 * (len(series) - 1)
-    figure = Figure((WIDTH, row_height * len(rows) + 1.5), layout="constrained")
+    layout = ConstrainedLayoutEngine(wspace=_PANEL_GAP)
+    figure = Figure((WIDTH, row_height * len(rows) + 1.5), layout=layout)
     figure.suptitle(textwrap.fill(title, 66))
     positions = {key: position for position, key in enumerate(rows)}
     handles = {}

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -188,10 +189,26 @@ def _cut_long_bars(axes: Axes, panels: Sequence[Panel]) -> None:
         axes.set_ylim(bottom - reach / 20, top + reach / 20)
 
 
+def _letters_for_a_tick(axes: Axes, count: int) -> float:
+    """Find how many letters fit below each of so many ticks on the x axis."""
+    return (56 if _panels_across(axes) == 1 else 22) / max(count, 1)
+
+
+def _wrapped(name: str, letters: float) -> str:
+    """Wrap a category's name, for which there is room for so many letters.
+
+    Long names would flatten a panel. Close ticks get fewer lines, which do not touch if tilted.
+    """
+    lines = int(np.clip(letters / 2.4, 1, 3))
+    width = max(int(letters) - 1, min(40 // lines, 30))
+    return textwrap.fill(name, width, max_lines=lines, placeholder="…")
+
+
 def _label_x(axes: Axes, ticks: dict[float, str]) -> None:
     """Set the x ticks, and tilt their labels if they would touch."""
-    letters = 56 if _panels_across(axes) == 1 else 22
-    crowded = len(ticks) * (max(map(len, ticks.values()), default=0) + 0.5) > letters
+    widths = [max(map(len, label.split("\n"))) for label in ticks.values()]
+    room = _letters_for_a_tick(axes, len(ticks))
+    crowded = any((left + right) / 2 + 0.5 > room for left, right in pairwise(widths))
     tilt: Any = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     axes.set_xticks(list(ticks), list(ticks.values()), **tilt)
 
@@ -226,7 +243,8 @@ def _set_up_x(axes: Axes, panel: Panel) -> dict[Any, float]:
     if panel.scale == "log":
         return use_log_x(axes, values)
     if panel.scale == "names":
-        names = (value_name(panel.x, spell(value))[:30] for value in values)
+        room = _letters_for_a_tick(axes, len(values))
+        names = (_wrapped(value_name(panel.x, spell(value)), room) for value in values)
         _label_x(axes, dict(enumerate(names)))
         axes.set_xlim(-0.5, len(values) - 0.5)
         return {value: index for index, value in enumerate(values)}

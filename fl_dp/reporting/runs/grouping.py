@@ -20,7 +20,7 @@ _BUDGET = ("rounds", "epsilon", "privacy.noise_multiplier", "privacy.delta")
 
 def is_about_clients(key: str) -> bool:
     """Tell whether a setting decides how many clients there are, or which rows each one gets."""
-    return key.startswith("partition") or key == "nodes"
+    return key.startswith("partition") or key in ("nodes", "dataset.client_column")
 
 
 def is_condition(key: str) -> bool:
