@@ -49,6 +49,7 @@ from fl_dp.engines.cpu.simd import (
 from fl_dp.engines.lane import CANARY_GRADIENT, SQUARE_FLOOR, StepTable
 
 f32 = np.float32
+_MOST_FETCHED = 256  # of a row's numbers; by then the processor fetches the rest unasked
 
 
 class Outcomes(NamedTuple):
@@ -120,7 +121,8 @@ def _gather(data: Rows, outcomes: Outcomes, rows: np.ndarray, count: int, scratc
     tile, width, depth = scratch.tile, data.values.shape[1], data.places.shape[1]
     for i in range(count):  # rows are far apart, so fetch them all at once
         row = scratch.taken[i] = rows[scratch.taken[i]]
-        prefetch(data.values, row * width)
+        for j in range(0, min(width, _MOST_FETCHED), WIDTH):
+            prefetch(data.values, row * width + j)
         prefetch(data.places, row * depth)
         prefetch(outcomes.labels, row)
         prefetch(outcomes.cells, row)
