@@ -19,6 +19,8 @@ def guess_seconds(job: Job, request: Request, rows: int, width: int, folds: int 
 
     The guess orders the packs, weighs their progress, and spares small sweeps the start of workers.
     """
+    if request.cpu_engine == "trees":
+        return 0.2 + 3e-7 * rows * width * (folds + 1)
     per_row = width * (1 if job.model.linear else 10) * (1 if request.cpu_engine == "lanes" else 15)
     passes = 30 if job.assembly.parts.solver else job.training.local_epochs
     passes *= folds + 1
