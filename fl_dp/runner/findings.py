@@ -93,6 +93,11 @@ def _notes(setup: Setup, data: Dataset, model: Architecture, request: Request) -
     job, assembly = setup.job, setup.assembly
     if fewer := data.about_sites:
         yield fewer
+    if job.seed is None and job.nodes > 1 and not data.client_column:
+        yield (
+            f"the rows are dealt to {job.nodes:,} simulated clients; nodes=1 trains on all of them "
+            "together, which needs the least noise"
+        )
     if assembly.clips and assembly.private and (note := _beyond_plain_dpsgd(setup)):
         yield note
     if (finetuning := assembly.parts.finetuning) and assembly.private and not finetuning.noise:

@@ -108,3 +108,9 @@ def test_the_documented_mechanism_finishes_with_the_default_model(capsys):
     Path(name).write_text(text.replace("noisy_updates.NoisyUpdates", f"{__name__}.OwnUpdates"))
     results = fl_dp.run("mechanism=noisy_updates", "device=cpu", config_dir="conf")
     assert results["loss"].item() < np.log(2) and "cannot follow" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("nodes", "is_told"), [(3, True), (1, False)])
+def test_a_job_with_secret_noise_says_that_its_clients_are_simulated(small, capsys, nodes, is_told):
+    fl_dp.run(*small, "seed=null", nodes=nodes)
+    assert (f"dealt to {nodes} simulated clients" in capsys.readouterr().out) == is_told
