@@ -50,10 +50,9 @@ def test_a_worse_calibration_is_told_though_the_auc_is_the_same():
         "Calibration: worse with privacy.",
         "Fairness: no clear change.",
     ]
-    assert told["Calibration: worse with privacy."] == (
-        "The calibration slope is worse with ε = 1 (0.870, against 0.980 without DP). "
-        "Risks are too extreme with ε = 1."
-    )
+    text = told["Calibration: worse with privacy."]
+    assert "is 0.870 with ε = 1, against 0.980 without DP" in text and "ε = 3" not in text
+    assert text.endswith("Risks are too extreme with ε = 1.")
 
 
 def test_a_calibration_that_goes_both_ways_in_many_settings_is_told_in_two_sentences():
@@ -95,7 +94,6 @@ def test_a_private_model_that_is_constant_loses_accuracy_and_is_not_called_faire
 def test_of_several_settings_the_worst_is_quoted_and_many_are_only_counted():
     aucs = {"0.1": 0.6, "1": 0.7, "2": 0.72, "3": 0.75, "9": 0.8}
     told = verdicts({epsilon: {"roc_auc": auc} for epsilon, auc in aucs.items()})
-    assert told["Accuracy: worse with privacy."].startswith(
-        "The AUC is worse in 4 of 5 settings. In the worst of these it is 0.600 with "
-        "ε = 0.1, against 0.800 without"
+    assert told["Accuracy: worse with privacy."] == (
+        "The AUC is worse in 4 of 5 settings (at worst 0.600, against 0.800 without DP)."
     )

@@ -56,7 +56,7 @@ def _add_line(section: Section, name: str, label: str, fits: dict[Cell, _Fits]) 
     exposure = list(last.index[last["exposure"]])
     setting = f" With {label}." if label else ""
     caption = f"Effects with 95% intervals for sampling and noise, from the first seed.{setting}"
-    is_asked = _was_asked_for(next(iter(fits)))
+    is_asked = next(iter(fits))["algorithm"] == "newton"  # then the effects open the report
     terms = (exposure or list(last.index))[:MOST_PANELS]
     section.parts.append(Chart(f"{name}_forest", caption, partial(_draw, firsts, terms), is_asked))
     frame = pd.concat(firsts, names=["fit"]).reset_index()
@@ -68,11 +68,6 @@ def _add_line(section: Section, name: str, label: str, fits: dict[Cell, _Fits]) 
             if finding := _least_epsilon(fits, term):
                 note = Note("What does privacy cost the effect?", finding + setting, leads=True)
                 section.parts.append(note)
-
-
-def _was_asked_for(cell: Cell) -> bool:
-    """Tell whether a cell's effects are its study's question, so that they open the report."""
-    return cell["algorithm"] == "newton"
 
 
 def _least_epsilon(fits: dict[Cell, _Fits], term: tuple[str, ...]) -> str:

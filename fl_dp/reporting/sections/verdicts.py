@@ -1,6 +1,6 @@
 """Plain answers to what privacy does to a model's accuracy, its calibration and its fairness.
 
-Every answer is read from the study's table of results, and nothing is estimated here.
+Every answer is read from the study's table of results, and is worded by one rule.
 """
 
 from collections import defaultdict
@@ -76,14 +76,13 @@ def topics(study: Study, options: Options) -> list[Topic]:
 
 
 def verdict_on(topic: Topic, study: Study) -> Note:
-    """Say what privacy does to a topic, and quote the setting in which it does the most."""
+    """Say what privacy does to a topic, and quote its largest change."""
     if not topic.metrics:
         return Note(f"{topic.name}: not measured.", topic.if_absent)
     cells = without_baselines(study.cells)
     rows = (row for metric in topic.metrics for row in study.results_in(cells, metric))
     results = [row for row in rows if row.verdict]
-    is_calibration = topic.name == "Calibration"
-    faults = _miscalibration(study) if is_calibration else ""
+    faults = _miscalibration(study) if topic.name == "Calibration" else ""
     if not results:
         text = joined(_level(topic.metrics[0], study), faults, separator=" ")
         return Note(f"{topic.name}.", text)
@@ -93,11 +92,9 @@ def verdict_on(topic: Topic, study: Study) -> Note:
     told = select(results, metric=select(results, verdict=gravest)[0].metric)
     better = select(told, verdict=BETTER) or select(results, verdict=BETTER)
     better = [row for row in better if gravest == WORSE and row.metric == better[0].metric]
-    text = (_in_brief if is_calibration else _in_full)(told, better, study)
     overall = f"{gravest} with privacy" if gravest in (WORSE, BETTER) else gravest
-    return Note(
-        f"{topic.name}: {'mixed' if better else overall}.", joined(text, faults, separator=" ")
-    )
+    text = joined(*_in_words(told, better, study), faults, separator=" ")
+    return Note(f"{topic.name}: {'mixed' if better else overall}.", text)
 
 
 def _where(cells: Sequence[Cell], among: Sequence[Cell], study: Study) -> str:
@@ -112,76 +109,35 @@ def _claim(alike: list[Result], study: Study) -> str:
     return f"{_PREDICATES[alike[0].verdict]} {_where(distinct(alike, 'cell'), judged, study)}"
 
 
-def _gravest(results: list[Result]) -> list[Result]:
-    """Keep one metric's results that have the gravest verdict, with the largest change first.
-
-    If no change is clear, it keeps all that can be judged.
-    """
+def _in_words(results: list[Result], better: list[Result], study: Study) -> Iterator[str]:
+    """Write the sentences on one metric's results. `better` has any that go the other way."""
+    name = name_of(results[0].metric)
+    subject = f"The {name}"
     clear = select(results, verdict=WORSE) or select(results, verdict=BETTER)
-    kept = clear or [row for row in results if row.verdict != NOT_JUDGED]
-    return sorted(kept, key=lambda row: -abs(row.harm))
-
-
-def _against(result: Result) -> str:
-    """Give a result's reference, as in "against 0.876 without DP"."""
-    assert result.base
-    return f"against {result.reference:z.3f} {where([result.base.budget], 1)}"
-
-
-def _in_brief(results: list[Result], better: list[Result], study: Study) -> str:
-    """Say in one sentence where a metric changes. `better` has results that go the other way."""
-    alike = _gravest(results)
-    quoted = alike[0]
-    numbers = f"{quoted.estimate.mean:z.3f}, {_against(quoted)}"
-    text = f"The {name_of(quoted.metric)} "
-    if quoted.verdict not in (WORSE, BETTER):
-        setting = study.full_name(quoted.cell)
-        if len(alike) > 1:
-            return f"{text}differs most with {setting} ({numbers})."
-        return f"{text}is {quoted.estimate.mean:z.3f} with {setting}, {_against(quoted)}."
-    if len(alike) > 1:
-        numbers = f"at {'worst' if quoted.verdict == WORSE else 'best'} {numbers}"
-    text += f"{_claim(alike, study)} ({numbers})"
-    if better:
-        other = "it" if better[0].metric == quoted.metric else f"the {name_of(better[0].metric)}"
-        text += f", but {other} {_claim(better, study)}"
-    return f"{text}."
-
-
-def _in_full(results: list[Result], better: list[Result], study: Study) -> str:
-    """Say where a metric changes, and quote the gravest change with its interval.
-
-    `better` has any results that go the other way.
-    """
-    subject = f"The {name_of(results[0].metric)}"
-    sentences = []
-    if alike := _gravest(results):
-        quoted = alike[0]
-        if len(alike) > 1 and quoted.verdict in (WORSE, BETTER):
-            sentences.append(f"{subject} {_claim(alike, study)}.")
-            subject = f"In the {'worst' if quoted.verdict == WORSE else 'best'} of these it"
+    if alike := clear or [row for row in results if row.verdict != NOT_JUDGED]:
+        largest = max(alike, key=lambda row: abs(row.harm))
+        assert largest.base and largest.change
+        value = f"{largest.estimate.mean:z.3f}"
+        against = f"against {largest.reference:z.3f} {where([largest.base.budget], 1)}"
+        setting = study.full_name(largest.cell)
+        if len(clear) > 1 or better:
+            extreme = "worst" if largest.verdict == WORSE else "best"
+            text = f"{_claim(clear, study)} (at {extreme} {value}, {against})"
         elif len(alike) > 1:
-            subject = f"Where it differs most, the {name_of(quoted.metric)}"
-        sentences.append(f"{subject} {_numbers(quoted, study)}")
+            text = f"changes most with {setting} ({value}, {against})"
+        else:
+            text = f"is {value} with {setting}, {against}"
+        if better:
+            other = name_of(better[0].metric)
+            text += f", but {'it' if other == name else f'the {other}'} {_claim(better, study)}"
+        elif len(alike) == 1:
+            text += f", a change of {largest.change.in_words()}"
+        yield f"{subject} {text}."
+        if if_fair := largest.cell.gaps_if_fair.get(largest.metric):
+            yield f"A perfectly fair model would show about {if_fair:.2f} by chance."
         subject = "It"
     if unjudged := select(results, verdict=NOT_JUDGED):
-        sentences.append(f"{subject} {_claim(unjudged, study)}, {_WHY_NOT_JUDGED}.")
-    if better:
-        sentences.append(f"The {name_of(better[0].metric)} {_claim(better, study)}.")
-    return " ".join(sentences)
-
-
-def _numbers(result: Result, study: Study) -> str:
-    """Give a result beside its counterpart's, as the rest of a sentence about its metric."""
-    assert result.change
-    remark = "a difference that chance could explain"
-    if result.is_clear:
-        remark = f"a change of {result.change.in_words()}"
-    setting = study.full_name(result.cell)
-    text = f"is {result.estimate.mean:z.3f} with {setting}, {_against(result)}, {remark}."
-    if if_fair := result.cell.gaps_if_fair.get(result.metric):
-        text += f" A perfectly fair model would show about {if_fair:.2f} by chance."
-    return text
+        yield f"{subject} {_claim(unjudged, study)}, {_WHY_NOT_JUDGED}."
 
 
 def _level(metric: str, study: Study) -> str:
