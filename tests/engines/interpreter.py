@@ -11,6 +11,7 @@ def hasten():
     builder.options = replace(builder.options, sanitize_overflow=False)  # only debugging reads it
     _patch_the_language_once_a_launch()
     _describe_each_type_once()
+    _broadcast_only_unlike_shapes()
     _remember_philox()
 
 
@@ -58,6 +59,20 @@ def _describe_each_type_once():
 
     tl.tensor.__init__, tl.block_type.__init__ = copy_tensor, copy_type
     interpreter._get_np_dtype = numpy_dtype
+
+
+def _broadcast_only_unlike_shapes():
+    """NumPy compares two shapes many times faster than Triton does."""
+    semantic = interpreter.interpreter_semantic
+    broadcast = semantic.broadcast_impl_value
+
+    def unless_alike(left, right):
+        are_blocks = left.type.is_block() and right.type.is_block()
+        if are_blocks and left.handle.data.shape == right.handle.data.shape:
+            return left, right
+        return broadcast(left, right)
+
+    semantic.broadcast_impl_value = unless_alike
 
 
 def _remember_philox():
