@@ -11,6 +11,7 @@ import pickle
 import shutil
 import sqlite3
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -79,26 +80,16 @@ def _commits_do_not_wait_for_the_disk():
 def _packaged_settings_are_composed_once():
     """Hydra takes longer to compose them than a small job takes to train. A user's folder of
     settings is still read anew each time."""
-    from fl_dp import launch
     from fl_dp.config.composing.composer import Composer
 
     new = Composer.standalone
-    packaged = new()
-
-    def folders(loader):
-        return [source.full_path() for source in loader.get_sources()]
+    packaged = cache(new)
 
     def standalone(config_dir=None):
-        return packaged if config_dir is None else new(config_dir)
-
-    def for_the_command_line(loader, overrides):
-        if overrides or folders(loader) != folders(packaged.loader):
-            return Composer(loader, overrides)
-        return packaged
+        return packaged() if config_dir is None else new(config_dir)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Composer, "standalone", staticmethod(standalone))
-        patch.setattr(launch, "Composer", for_the_command_line)
         yield
 
 
@@ -127,14 +118,14 @@ def _hydra_repeats_less():
 
 
 @pytest.fixture(autouse=True)
-def _in_its_own_folder(tmp_path, tmp_path_factory, monkeypatch):
+def _in_its_own_folder(tmp_path, monkeypatch):
     from fl_dp.engines.select import placements
 
     monkeypatch.chdir(tmp_path)
     separator = os.pathsep if os.getenv("PYTHONPATH") else None
     monkeypatch.setenv("PYTHONPATH", str(_ROOT), prepend=separator)  # workers import tests.*
     placements.cache_clear()
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))  # a site's memory
+    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")  # a site's memory
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
@@ -154,7 +145,15 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def _empty_store(tmp_path_factory, _one_cache):
+def _mlflow_reads_its_migrations_once():
+    """It would load them all for each new store, to learn which is the latest."""
+    from mlflow.store.db import utils
+
+    utils._get_latest_schema_revision = cache(utils._get_latest_schema_revision)
+
+
+@pytest.fixture(scope="session")
+def _empty_store(tmp_path_factory, _one_cache, _mlflow_reads_its_migrations_once):
     from fl_dp.tracking.store import _create_sqlite
 
     file = tmp_path_factory.mktemp("store") / "mlflow.db"
