@@ -1,20 +1,53 @@
 """Start fl_dp and real servers, on 127.0.0.1 only, and end what was started."""
 
+import io
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from pathlib import Path
+
+import pytest
+
+from fl_dp import cli
 
 # Below those that the system hands out, and from another start in each of pytest's workers.
 _PORTS = iter(range(10_000 + os.getpid() % 400 * 50, 32_768))
 
 
 def command(*arguments):
+    """Run the command line in a new process, whose start alone takes seconds."""
     line = [sys.executable, "-m", "fl_dp", *arguments]
     return subprocess.run(line, capture_output=True, text=True, timeout=300)
+
+
+def in_process(monkeypatch, *arguments):
+    """Run the command line in this process, and return its exit status."""
+    monkeypatch.setattr(sys, "argv", ["fl-dp", *arguments])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(cli.gc, "set_threshold", lambda _: None)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
+    try:
+        cli.main()
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def command_here(*arguments):
+    """As `command`, but in this process and so without a clerk. The modules that it imports from
+    the working folder are forgotten afterwards."""
+    output, errors, imported = io.StringIO(), io.StringIO(), set(sys.modules)
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(output), redirect_stderr(errors):
+        status = in_process(patch, *map(str, arguments))
+    for name in sys.modules.keys() - imported:
+        if Path(f"{name}.py").exists():
+            del sys.modules[name]
+    return subprocess.CompletedProcess(arguments, status or 0, output.getvalue(), errors.getvalue())
 
 
 @contextmanager

@@ -6,22 +6,7 @@ import pytest
 import torch
 
 import fl_dp
-from fl_dp import cli
-from tests.processes import command
-
-
-def in_process(monkeypatch, *arguments):
-    """The exit status."""
-    monkeypatch.setattr(sys, "argv", ["fl-dp", *arguments])
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(cli.gc, "set_threshold", lambda _: None)
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
-    try:
-        cli.main()
-    except SystemExit as stop:
-        return stop.code
-    return 0
+from tests.processes import command, in_process
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from importlib import import_module
 from pathlib import Path
 
@@ -18,12 +18,13 @@ import pytest
 import yaml
 
 import fl_dp
-from fl_dp import cli, extend
+from fl_dp import extend
 from fl_dp.config import COMPONENTS, CONF
 from fl_dp.config.composing.composer import Composer
 from fl_dp.config.jobs.build import build
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.evaluation.metrics import BUILT_IN
+from tests.processes import in_process
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -226,20 +227,7 @@ class ParsedError(Exception):
 @pytest.fixture
 def command_line(monkeypatch):
     """Runs the real entry point in this process, and returns its exit status."""
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(cli.gc, "set_threshold", lambda _: None)
-    monkeypatch.setenv("HYDRA_FULL_ERROR", "0")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fl-dp", *arguments])
-        try:
-            cli.main()
-        except SystemExit as stop:
-            return stop.code
-        return 0
-
-    yield run
+    yield partial(in_process, monkeypatch)
     sys.modules.pop("my_parts", None)
 
 

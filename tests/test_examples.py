@@ -12,7 +12,7 @@ from nbclient import NotebookClient
 from sklearn.datasets import load_breast_cancer
 
 import fl_dp
-from tests.processes import command
+from tests.processes import command, command_here
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 pytestmark = pytest.mark.slow
@@ -57,7 +57,7 @@ def test_published_methods_are_swept_against_dp_sgd_and_pass_their_audits():
         assert len(text.splitlines()) < 40 and re.findall(r"fl_dp\.\w+", text) == ["fl_dp.extend"]
     line = "-m", "--config-dir", "conf", "experiment=against_dpsgd", "hydra.launcher.n_jobs=1"
     smaller = "dataset.train_rows=9000", "model.hidden=[8]", "audit.canaries=400"
-    done = command(*line, "rounds=4", "epsilon=4", *smaller)
+    done = command_here(*line, "rounds=4", "epsilon=4", *smaller)
     assert done.returncode == 0, done.stderr
     assert "the fused kernels run no clip rule" in done.stdout + done.stderr
     results = fl_dp.load_results("against_dpsgd").set_index(["mechanism", "algorithm"])

@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +26,7 @@ from fl_dp.methods.local import Local
 from fl_dp.models.dense import Mlp
 from fl_dp.streams import Streams
 from tests.builders import job, synthetic, trained
+from tests.processes import command, command_here
 
 DATA = synthetic(rows=3000)
 
@@ -114,10 +113,7 @@ def test_a_failed_audit_is_loud_in_the_terminal_the_status_and_the_report(small)
     Path("conf/mechanism").mkdir(parents=True)
     Path("conf/mechanism/quiet.yaml").write_text("_target_: tests.audits.faulty.HalfTheNoise")
     line = "--config-dir", "conf", *small, "audit=canary", "mechanism=dpsgd,quiet"
-    for _ in ("trained", "skipped"):
-        done = subprocess.run(
-            [sys.executable, "-m", "fl_dp", *line], capture_output=True, text=True
-        )
+    for done in (command(*line), command_here(*line)):  # which trains, and which skips
         assert done.returncode == 4 and "AUDIT FAILED: mechanism=quiet" in done.stderr
     verdicts = fl_dp.load_results().set_index("mechanism")["audit.verdict"]
     assert verdicts.to_dict() == {"dpsgd": "passed", "quiet": "failed"}

@@ -13,8 +13,7 @@ import yaml
 import fl_dp
 from fl_dp.config import CONF
 from tests.builders import people
-from tests.processes import command
-from tests.test_cli import in_process
+from tests.processes import command, in_process
 
 
 @pytest.fixture

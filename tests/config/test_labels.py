@@ -7,7 +7,7 @@ from fl_dp.config.jobs.names import varied
 from fl_dp.config.jobs.short_names import short_names
 from fl_dp.identity import digest
 from tests.config.test_sweep import plan
-from tests.test_cli import in_process
+from tests.processes import in_process
 
 
 def names(line):

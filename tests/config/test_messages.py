@@ -6,7 +6,7 @@ import pytest
 
 import fl_dp
 from fl_dp.extend import Algorithm, Need
-from tests.test_cli import in_process
+from tests.processes import in_process
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import yaml
 import fl_dp
 from fl_dp import FlDpError
 from tests.builders import people
-from tests.processes import command
+from tests.processes import command, command_here
 from tests.stored import artifact
 
 STUDY = """
@@ -126,7 +126,7 @@ def test_the_command_runs_a_study_and_writes_its_report():
     winners = pd.read_csv("elsewhere/paper/winners.csv")
     assert len(winners) == 4 and set(winners["winner"]) <= {"Plain", "Proximal"}
     assert "ε=3 α=0.5 Proximal" in set(fl_dp.load_results("my study")["name"])
-    assert command("report", file, "--columns", "auc", "--rows", "epsilon=3").returncode == 0
+    assert command_here("report", file, "--columns", "auc", "--rows", "epsilon=3").returncode == 0
     shown = Path("elsewhere/paper/by_epsilon.tex").read_text()
     assert "AUC" in shown and "accuracy" not in shown and "= 1" not in shown and "No DP" in shown
 

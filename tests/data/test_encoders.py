@@ -14,6 +14,7 @@ from fl_dp.data.encoding.pretrained import TextModel, text_model
 from fl_dp.errors import FlDpError
 from fl_dp.methods.private_schema import PrivateSchema
 from fl_dp.streams import Streams
+from tests.exporting.folders import score_here
 
 
 def scored(folder, *arguments):
@@ -152,7 +153,10 @@ def test_images_in_a_folder_a_column_or_an_array_give_the_same(notes, tiny, pict
     )
     out = fl_dp.export(by_column, tmp_path / "out", force=True)
     assert not any(str(tiny).encode() in file.read_bytes() for file in out.iterdir())
-    np.testing.assert_allclose(scored(out, "list.csv", "--encoders", tiny), expected, atol=1e-4)
+    by_script, _ = score_here(out, "list.csv", "--encoders", tiny)
+    np.testing.assert_allclose(
+        by_script.filter(like="probability").iloc[:, -1], expected, atol=1e-4
+    )
     Image.fromarray(pictures[0][1]).save(files[0])
     assert fl_dp.run(*column)["run_id"].item() != by_column["run_id"].item()
     files[0].write_text("no image")

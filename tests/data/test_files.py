@@ -21,7 +21,7 @@ from fl_dp.data.sources.table import Table
 from fl_dp.data.stages import Raw
 from fl_dp.errors import FlDpError
 from tests.builders import people
-from tests.processes import command
+from tests.processes import command_here
 
 FRAME = people()
 CLEAN = FRAME.to_csv(index=False)
@@ -279,7 +279,7 @@ def test_columns_of_one_name_that_differ_matter_only_if_that_one_is_used():
 def test_names_with_symbols_take_bounds_and_categories_on_the_command_line(small):
     names = {"age": "Age (years)", "score": "emp.var.rate", "site": "a site [1=x]"}
     FRAME.rename(columns=names | {"hired": "Hired (1=yes, 0=no)"}).to_csv("people.csv", index=False)
-    done = command(
+    done = command_here(
         *small,
         "dataset.target=Hired (1=yes, 0=no)",
         "dataset.bounds={Age (years): [0, 99]}",

@@ -2,8 +2,11 @@
 
 import io
 import json
+import runpy
 import shutil
 import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -79,8 +82,26 @@ def as_table(printed):
     return pd.read_csv(io.StringIO(printed), keep_default_na=False)
 
 
+def score_here(folder, *arguments):
+    """Run a folder's score.py in this process, where it can import neither fl_dp nor the tests.
+    Return the table and the warnings."""
+    output, errors = io.TextIOWrapper(io.BytesIO()), io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(output), redirect_stderr(errors):
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("fl_dp", "tests")]:
+            patch.setitem(sys.modules, name, None)
+        patch.syspath_prepend(folder)
+        patch.setattr(sys, "argv", ["score.py", *map(str, arguments)])
+        patch.setattr(sys, "dont_write_bytecode", False)
+        try:
+            runpy.run_path(f"{folder}/score.py", run_name="__main__")
+        finally:
+            for file in Path(folder).glob("*.py"):
+                sys.modules.pop(file.stem, None)
+    return as_table(output.buffer.getvalue().decode()), errors.getvalue()
+
+
 def score_in_r(*arguments, env=None):
-    """Run out/score.R as the `score` fixture runs score.py."""
+    """Run out/score.R as `score_here` runs score.py."""
     command = ["Rscript", "--vanilla", "out/score.R", *arguments]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", env=env)
     if done.returncode:

@@ -1,11 +1,6 @@
 """Checks that any module of one's own must pass, from a step to the exported folder."""
 
-import io
-import subprocess
-import sys
-
 import numpy as np
-import pandas as pd
 import torch
 from torch import nn
 
@@ -13,6 +8,7 @@ from fl_dp.models.custom import seeded
 from fl_dp.streams import Streams
 from tests.builders import lane
 from tests.engines.engines import OnHost
+from tests.exporting.folders import score_here
 
 
 def built(kind, *arguments):
@@ -38,5 +34,4 @@ def assert_steps_as_autograd(engine, data, model, plain, loss_of_row):
 
 def scored(folder, file):
     """What an exported folder's script prints."""
-    printed = subprocess.check_output([sys.executable, str(folder / "score.py"), file])
-    return pd.read_csv(io.BytesIO(printed))
+    return score_here(folder, file)[0]

@@ -31,7 +31,7 @@ from tests.network.sites import (
     settings_of,
     trial,
 )
-from tests.processes import command, free_port, started
+from tests.processes import command_here, free_port, started
 
 DESCRIBED = {"describe": "exposure", "dataset.exposure": "sex"}
 SURVIVAL = {"dataset.target": "days", "dataset.event": "died", "dataset.horizons": 120}
@@ -158,7 +158,7 @@ def test_a_site_counts_each_person_once():
 
 
 def said_by(*arguments):
-    done = command(*arguments)
+    done = command_here(*arguments)
     assert not done.returncode, done.stderr
     return done.stdout
 

@@ -18,7 +18,7 @@ from fl_dp.network.site import Site
 from fl_dp.network.transport import GrpcLink, serve
 from fl_dp.network.wire import Message
 from tests.network.sites import STUDY, approve, coordinator, path_of, settings_of, trial
-from tests.processes import command, free_port, started, wait_until
+from tests.processes import command_here, free_port, started, wait_until
 
 NETWORK = Path("trial/coordinator/coordinator.yaml")
 
@@ -79,11 +79,12 @@ def test_killed_processes_go_on_when_they_are_back():
         b = stack.enter_context(started("fl_dp", "site", path_of("b"), "--once"))
         wait_until(lambda: messages("b") > reached + 1)
         first.kill()
+        first.wait()  # until its port is free
         assert messages("b") < 150
-        assert "has finished" in command(*map(str, lead[1:])).stdout
+        assert "has finished" in command_here(*lead[1:]).stdout
         assert a.wait(60) == b.wait(60) == 0
     assert messages("a") == messages("b") > 150
-    assert "b has spent ε = 2 of 5" in command("site", str(path_of("b")), "--spent").stdout
+    assert "b has spent ε = 2 of 5" in command_here("site", path_of("b"), "--spent").stdout
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from fl_dp.extend import Algorithm
 from fl_dp.models.custom import Custom
 from fl_dp.models.dense import Network
 from fl_dp.streams import Streams
-from tests.processes import command, started
+from tests.processes import command, command_here, started
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def test_it_runs_where_numba_can_write_no_cache(small):
 def test_optuna_gets_each_jobs_validation_metric(small):
     line = "-m", *small, "hydra/sweeper=optuna", "training.lr=interval(0.001,0.5)"
     line += "hydra.sweeper.n_trials=4", "hydra.sweeper.sampler.seed=0", "tune.metric=f1"
-    assert "hydra.sweeper.direction=maximize" in command(*line).stderr
+    assert "hydra.sweeper.direction=maximize" in command_here(*line).stderr
     assert not Path("mlartifacts").exists()
     done = command(*line, "hydra.sweeper.direction=maximize")
     assert done.returncode == 0, done.stderr

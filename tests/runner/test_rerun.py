@@ -20,8 +20,7 @@ from fl_dp.runner.rerun import rerun
 from fl_dp.tracking.origin import Origin
 from fl_dp.tracking.store import Store
 from tests.builders import people
-from tests.processes import command, free_port, listening, started
-from tests.test_cli import in_process
+from tests.processes import command, free_port, in_process, listening, started
 
 PLUG_IN = {
     "shared_parts.py": """
