@@ -197,9 +197,10 @@ class Store:
 
     def runs_of(self, job: str) -> list[StoredRun]:
         """Return the runs of the job with this id, newest first."""
-        runs = self.file and sqlite.read_runs_with(self.file, self.experiment, JOB_TAG, job)
-        if runs is not None:
-            return runs
+        if self.file:
+            runs = sqlite.read_runs_with(self.file, self.experiment, JOB_TAG, job)
+            if runs is not None:
+                return runs
         return self.runs(f"tags.`{JOB_TAG}` = '{job}'")
 
     def runs_so_far(self) -> list[StoredRun]:
