@@ -143,5 +143,6 @@ def fairness(
 
 def gap(values: np.ndarray) -> np.ndarray:
     """Take the range along the last axis, over the groups that have a value. It needs two."""
-    spread = np.fmax.reduce(values, axis=-1) - np.fmin.reduce(values, axis=-1)
-    return np.where((~np.isnan(values)).sum(axis=-1) > 1, spread, np.nan)
+    by_group = np.moveaxis(values, -1, 0).copy()  # NumPy is slow to reduce a short last axis
+    spread = np.fmax.reduce(by_group) - np.fmin.reduce(by_group)
+    return np.where((~np.isnan(by_group)).sum(axis=0) > 1, spread, np.nan)

@@ -15,12 +15,6 @@ def probabilities(scores: Array) -> Array:
     return softmax(cast(scores, "float64"))
 
 
-def _weights_by_rank(rows: PredictedRows) -> tuple[np.ndarray, np.ndarray]:
-    """Weigh the positive rows, and the negative ones, at each distinct score in rising order."""
-    positives = np.bincount(rows.ranks, rows.weights * rows.positive)
-    return positives, np.bincount(rows.ranks, rows.weights * ~rows.positive)
-
-
 def _share_below(weights: np.ndarray) -> np.ndarray:
     """Return the share of the weight that lies below each rank. That at the rank counts half."""
     return (weights.cumsum() - weights / 2) / (weights.sum() or np.nan)
@@ -35,12 +29,12 @@ class _Auc(Metric):
     pooled_as_log_odds = True  # Snell et al. 2018
 
     def value(self, rows: PredictedRows) -> float:
-        positives, negatives = _weights_by_rank(rows)
+        positives, negatives = rows.weights_by_rank
         return positives @ _share_below(negatives) / (positives.sum() or np.nan)
 
     def influence(self, rows: PredictedRows) -> np.ndarray:
         """These are the components of DeLong et al. 1988."""
-        positives, negatives = _weights_by_rank(rows)
+        positives, negatives = rows.weights_by_rank
         auc = self.value(rows)
         as_positive = (_share_below(negatives) - auc) / (positives.sum() or np.nan)
         as_negative = (1 - _share_below(positives) - auc) / (negatives.sum() or np.nan)
@@ -65,7 +59,7 @@ class _AveragePrecision(Metric):
 
     def _curve(self, rows: PredictedRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return for each rank its positives, the rows at or above it, and their precision."""
-        positives, negatives = _weights_by_rank(rows)
+        positives, negatives = rows.weights_by_rank
         predicted = _at_or_above(positives + negatives)
         return positives, predicted, _at_or_above(positives) / np.where(predicted, predicted, 1)
 

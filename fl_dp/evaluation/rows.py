@@ -100,6 +100,12 @@ class PredictedRows:
         """Each score's place among the distinct scores, from 0 for the lowest."""
         return np.unique(self.scores, return_inverse=True)[1]
 
+    @cached_property
+    def weights_by_rank(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weight of the positive rows, and that of the negative ones, at each rank."""
+        positives = np.bincount(self.ranks, self.weights * self.positive)
+        return positives, np.bincount(self.ranks, self.weights * ~self.positive)
+
     @property
     def by_horizon(self) -> dict[float, "PredictedRows"]:
         """The same rows with their risks by each horizon as the scores, if they have horizons."""
