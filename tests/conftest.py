@@ -25,6 +25,16 @@ os.environ.update({f"{library}_NUM_THREADS": "1" for library in ("OMP", "OPENBLA
 os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", str(_ROOT / ".hypothesis"))
 gc.set_threshold(100_000)
 
+# These files hold the longest tests. One that started last would leave the other workers idle.
+_FIRST = (
+    "tests/evaluation/test_intervals.py",
+    "tests/exporting/test_neighbours.py",
+    "tests/engines/test_check.py",
+    "tests/engines/test_compiling.py",
+    "tests/network/test_whole_studies.py",
+    "tests/network/test_across_a_network.py",
+)
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -45,6 +55,10 @@ def pytest_collection():
     torch.set_num_threads(1)
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.nodeid.startswith(_FIRST))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -81,9 +81,7 @@ def interval_of(label, files):
     return tuple(map(float, line.groups()))
 
 
-def test_the_card_describes_the_model_and_its_counts_are_in_the_ledger(
-    release, answers, score, capsys
-):
+def test_the_card_describes_the_model_and_its_counts_are_in_the_ledger(release, answers, score):
     result, files = release(patients())
     page = files["README.md"].decode()
     assert re.search(r'"weight" +"kg" +20 to 300 \(declared\)', page)
@@ -104,7 +102,6 @@ def test_the_card_describes_the_model_and_its_counts_are_in_the_ledger(
     assert norm.cdf(norm.ppf(0.01) + mu) < found / 100 < 0.1  # where ε and δ alone allow 55%
 
     # Pounds lie within the declared range, and an empty column is usual for this one.
-    capsys.readouterr()
     dozen = patients(12).assign(lactate=None)
     dozen.to_csv("kilograms.csv")
     assert "lactate: every cell is empty" in score("kilograms.csv")[1]
