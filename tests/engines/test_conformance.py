@@ -1,6 +1,7 @@
 """Every engine against the Opacus one, and against what DP-SGD must satisfy."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -282,6 +283,18 @@ def test_threads_change_no_number():
     models = one.train(varied_lanes(network))
     np.testing.assert_array_equal(three.train(varied_lanes(network)), models)
     np.testing.assert_array_equal(*(each.scores(models, held_out=False) for each in (one, three)))
+
+
+def test_two_callers_that_share_an_engine_do_not_mix_their_rows():
+    network, data = Network((40, 32, 2)), synthetic(rows=200, features=40)
+    engine, start = CpuLanes(data, network), start_of(network)
+    calls = [
+        [lane(start, range(200), steps=2000, clip=0.5, sigma=1.0, streams=Streams(seed))]
+        for seed in (0, 1)
+    ]
+    in_turn = list(map(engine.train, calls))
+    with ThreadPoolExecutor(2) as threads:
+        np.testing.assert_array_equal(list(threads.map(engine.train, 3 * calls)), 3 * in_turn)
 
 
 def test_plain_batches_of_one_row_visit_each_row_once_an_epoch():

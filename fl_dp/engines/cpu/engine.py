@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -49,7 +50,8 @@ class CpuLanes:
         self._data, self._network, self._layout = data, network, Layout(network)
         self._test = pack_rows(data.test, network, data.encoding)
         self._threads = threads
-        self._scratches: dict[tuple[int, bool], Scratch] = {}  # by thread, and whether secret
+        # The buffers that no thread is using, by whether they are for secret draws.
+        self._idle_scratches: dict[bool, list[Scratch]] = {False: [], True: []}
 
     @cached_property
     def _train(self) -> Rows:
@@ -67,24 +69,25 @@ class CpuLanes:
             first_canary=train.first_canary,
         )
 
-    def _for_each(self, action: Callable[[Any, int], None], items: Sequence[Any]) -> None:
-        """Call `action` with each item and the number of the thread that took it.
+    def _for_each(self, action: Callable[[Any], None], items: Sequence[Any]) -> None:
+        """Call `action` with each item, on this thread and as many others as the engine may use.
 
         The kernels release the GIL, and no two items write to one place.
         """
         waiting = iter(items)
 
-        def work(thread: int) -> None:
+        def work() -> None:
             try:
                 for item in waiting:
-                    action(item, thread)
+                    action(item)
             finally:
                 list(waiting)  # so that the other threads stop too, after an error or Ctrl-C
 
         with ThreadPoolExecutor(self._threads) as pool:
-            others = pool.map(work, range(1, min(self._threads, len(items))))
-            work(0)
-            list(others)
+            others = [pool.submit(work) for _ in range(min(self._threads, len(items)) - 1)]
+            work()
+            for other in others:
+                other.result()
 
     def on(self, data: Dataset, architecture: Any) -> "CpuLanes":
         """Return an engine with as many threads, for other rows."""
@@ -118,7 +121,7 @@ class CpuLanes:
         table = StepTable.of(in_groups, len(self._data.classes), len(self._data.groups))
         last_starts: dict[tuple, _Starts] = {}
 
-        def run_group(indices_and_end: tuple[list[int], int], thread: int) -> None:
+        def run_group(indices_and_end: tuple[list[int], int]) -> None:
             nonlocal last_starts
             indices, end = indices_and_end
             span = slice(end - len(indices), end)
@@ -128,7 +131,8 @@ class CpuLanes:
             last_starts = {key: starts}
             steps = StepTable(*(column[span] for column in table))
             group = self._group(members, starts, steps, only_sums)
-            run_steps(data, outcomes, layers, loss, group, self._scratch_for(members, thread))
+            with self._scratch_for(members) as scratch:
+                run_steps(data, outcomes, layers, loss, group, scratch)
             results[indices] = self._layout.unpad(group.noisy_sums if only_sums else group.weights)
 
         self._for_each(run_group, list(zip(groups, accumulate(map(len, groups)), strict=True)))
@@ -176,18 +180,25 @@ class CpuLanes:
             noise_key=first.key("noise"),
         )
 
-    def _scratch_for(self, lanes: list[Lane], thread: int) -> Scratch:
-        """Return a thread's buffers for a group. They are made anew only if they are too small."""
-        schedule = lanes[0].schedule
+    @contextmanager
+    def _scratch_for(self, lanes: list[Lane]) -> Iterator[Scratch]:
+        """Lend buffers for a group, which no other thread gets until the block ends.
+
+        They are made anew only if none are idle, or if those are too small.
+        """
+        schedule, secret = lanes[0].schedule, lanes[0].secret
         large_batch = math.ceil(schedule.batch_size + 3 * math.sqrt(schedule.batch_size))
         tile_rows = min(large_batch, schedule.rows, _MOST_IN_A_TILE)
-        needed, key = (len(lanes), tile_rows, schedule.rows), (thread, lanes[0].secret)
-        scratch = self._scratches.get(key)
-        held = (len(scratch.sums), len(scratch.work), len(scratch.taken)) if scratch else needed
-        sizes = tuple(map(max, needed, held))
-        if not scratch or sizes != held:
-            scratch = self._scratches[key] = self._new_scratch(lanes[0].secret, *sizes)
-        return scratch._replace(work=scratch.work[:tile_rows])
+        needed, idle = (len(lanes), tile_rows, schedule.rows), self._idle_scratches[secret]
+        try:
+            scratch = idle.pop()
+        except IndexError:
+            scratch = self._new_scratch(secret, *needed)
+        held = len(scratch.sums), len(scratch.work), len(scratch.taken)
+        if (sizes := tuple(map(max, needed, held))) != held:
+            scratch = self._new_scratch(secret, *sizes)
+        yield scratch._replace(work=scratch.work[:tile_rows])
+        idle.append(scratch)
 
     def _new_scratch(self, secret: bool, lanes: int, tile_rows: int, rows: int) -> Scratch:
         normals = noise_length(self._network.size, secret)
@@ -216,7 +227,7 @@ class CpuLanes:
         # Classes are the slow axis, since NumPy is slow to reduce along a short one.
         out = np.empty((len(models), self._network.sizes[-1], count), np.float32)
 
-        def score_span(span: tuple[int, int], _: int) -> None:
+        def score_span(span: tuple[int, int]) -> None:
             work = aligned(_SCORED_AT_A_TIME, layout.workspace_width)
             spare = rows.like(_SCORED_AT_A_TIME)
             for weights, scores in zip(padded_models, out, strict=True):
