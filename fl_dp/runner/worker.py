@@ -51,8 +51,8 @@ def run_packs(packs: Sequence[Pack]) -> list[list[Outcome]]:
     A job that another sweep is running is waited for, after all the others have run.
     """
     outcomes: dict[JobSpec, Outcome] = {}
-    # The locks are let go only once the background thread has ended.
-    with ExitStack() as locks, ThreadPoolExecutor(1) as background:
+    # The locks are let go, and the threads' limit lifted, only after the last sync.
+    with _one_thread(packs), ExitStack() as locks, ThreadPoolExecutor(1) as background:
         sessions: list[_Session] = []
         for pack in packs:
             sessions.append(_Session(pack, locks.enter_context(ExitStack()), background))
@@ -70,11 +70,15 @@ def run_packs(packs: Sequence[Pack]) -> list[list[Outcome]]:
     return [[outcomes[spec] for spec in pack.specs] for pack in packs]
 
 
+def _placement_of(pack: Pack) -> Placement:
+    return pack.placement or placements(pack.specs[0].request)[0]
+
+
 @contextmanager
-def _one_thread(placement: Placement) -> Iterator[None]:
+def _one_thread(packs: Sequence[Pack]) -> Iterator[None]:
     """Limit the numerical libraries to one thread, since other workers keep the cores busy."""
     import_module("scipy.linalg")  # only loaded libraries can be limited
-    if placement != _CPU_KERNELS:
+    for placement in set(map(_placement_of, packs)) - {_CPU_KERNELS}:
         import_module("sklearn.ensemble" if placement.engine == "trees" else "torch")
     with threadpool_limits(1):
         yield
@@ -94,7 +98,7 @@ class _Session:
 
     def __init__(self, pack: Pack, locks: ExitStack, background: ThreadPoolExecutor) -> None:
         self._pack, self._locks, self._background = pack, locks, background
-        self._placement = pack.placement or placements(pack.specs[0].request)[0]
+        self._placement = _placement_of(pack)
         self._recorders: list[Recorder] = []
         self._runs: dict[Recorder, Run] = {}
         self._broken: dict[Recorder, str] = {}  # jobs that could not start, with the reason
@@ -119,9 +123,8 @@ class _Session:
                     recorder.skip_if_finished()
                 for recorder in self._recorders:
                     recorder.remove_finished_checkpoint()
-            with _one_thread(self._placement):
-                for engine, runs in self._begin().items():
-                    self._train(runs, engine)
+            for engine, runs in self._begin().items():
+                self._train(runs, engine)
 
     def end(self) -> dict[JobSpec, Outcome]:
         """Wait until the jobs are stored, let go of their locks, and return their outcomes."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from filelock import Timeout
+from threadpoolctl import ThreadpoolController
 
 import fl_dp
 from fl_dp.engines import select, verdicts
@@ -92,6 +93,19 @@ def test_a_pack_is_stored_under_its_lock_while_the_next_one_trains(small, monkey
     monkeypatch.setattr(Recorder, "finish", late_finish)
     results = fl_dp.sweep(*small, "seed=0,1", "forecast=false")
     assert seen == [True, True] and results["status"].tolist() == ["FINISHED"] * 2
+
+
+def test_a_job_is_stored_on_one_thread_of_blas_as_it_is_trained(small, monkeypatch):
+    finish, blas, seen = Recorder.finish, ThreadpoolController().select(user_api="blas"), set()
+
+    def noted_finish(*arguments):
+        finish(*arguments)
+        seen.update(library["num_threads"] for library in blas.info())
+
+    monkeypatch.setattr(Recorder, "finish", noted_finish)
+    with blas.limit(limits=2):
+        fl_dp.sweep(*small, "forecast=false")
+    assert seen == {1}
 
 
 @pytest.mark.slow
