@@ -48,9 +48,22 @@ def keep(name: str, content: bytes) -> None:
 
 
 def remembered(name: str, compute: Callable[[], Any]) -> Any:
-    """Return the value kept under this name, or else compute and keep it. JSON must hold it."""
+    """Return the value kept under this name, or else compute it, and keep it if JSON can hold it.
+
+    A tuple that was kept comes back as a list.
+    """
     if kept := recall(name):
         return json.loads(kept)
     value = compute()
-    keep(name, json.dumps(value).encode())
+    if _fits_json(value):
+        keep(name, json.dumps(value).encode())
     return value
+
+
+def _fits_json(value: Any) -> bool:
+    """Whether JSON can hold a value. It would silently turn a key such as 10 into a string."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and _fits_json(item) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return all(map(_fits_json, value))
+    return value is None or isinstance(value, str | int | float)

@@ -37,3 +37,12 @@ def test_an_edit_to_any_file_is_seen(tmp_path, monkeypatch):
             settings = new_composer(folder).settings({"algorithm": name})
             assert settings["algorithm"]["rho"] == number, name
     del ConfigStore.instance().repo["algorithm"]
+
+
+def test_keys_that_are_not_texts_stay_as_they_are_in_every_run(tmp_path, monkeypatch):
+    copy = shutil.copytree(CONF, tmp_path / "conf")
+    monkeypatch.setattr(composer, "CONF", copy)
+    (copy / "algorithm" / "added.yaml").write_text("stages: [{10: 0.5, 2.5: 1}]")
+    for _ in range(2):
+        settings = new_composer().settings({"algorithm": "added"})
+        assert settings["algorithm"]["stages"] == [{10: 0.5, 2.5: 1}]

@@ -112,7 +112,7 @@ class Composer:
         return _split(config)
 
     def _reads_only_stock_files(self, overrides: tuple[str, ...]) -> bool:
-        """Whether no file of the user's can take part, and nothing in Hydra's config store."""
+        """Whether a composition reads only fl_dp's conf/: no user's folder, no config store."""
         places = [source.path for source in self.loader.get_sources()]
         files = (CONF / f"{line.lstrip('+').replace('=', '/')}.yaml" for line in overrides)
         stock_places = ["hydra.conf", str(CONF), ""]  # the last is the config store
