@@ -31,4 +31,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fl_dp.FlDpError as error:
+        sys.exit(f"Error: {error}")

@@ -60,7 +60,7 @@ def execute(
 def _tune_and_run(setups: Sequence[Setup], dispatcher: Dispatcher, loader: Loader) -> Sweep:
     def load(wanted: Sequence[Setup]) -> dict[Setup, Loaded]:
         try:
-            with parts_named_as_typed(wanted), clock("Reading the data"):
+            with parts_named_as_typed(wanted), clock("Reading the data and preparing the model"):
                 return loader.load(wanted)
         finally:  # what was found may explain an error
             display.show(loader.findings())
