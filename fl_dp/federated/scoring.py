@@ -140,7 +140,7 @@ class Scorer:
         return xp.stack([outputs_of(task, *pair) for pair in zip(scores, fits, strict=True)])
 
     def _outputs_of(self, piece: _Piece, models: Models) -> Array:
-        """A piece's outputs, from its member's `models`."""
+        """Return the recalibrated outputs for a piece's rows, given the models of its member."""
         model, fit = models.shared, models.fit
         if piece.client is not None:
             model, fit = models.own[piece.client], models.own_fit
@@ -227,7 +227,7 @@ def _in_pieces(run: Run, models: Models) -> bool:
 
 
 def _division_of(run: Run, has_own_models: bool) -> _Division:
-    """Who scores which rows: the model of each row's fold, and there its client's own."""
+    """Give each row of `data.test` to its fold's model, or to its client's own in that fold."""
     folds = np.full(len(run.data.test), -1)
     if run.source.folds is not None:
         folds[: len(run.source.folds)] = run.source.folds

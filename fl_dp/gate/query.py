@@ -118,9 +118,10 @@ class Histogram(Query):
 
 
 class Histograms(Query):
-    """Histograms of one length, end to end. A row that is counted in k of them adds 1/√k to each.
+    """Several histograms of the same length, whose counts are returned in one flat vector.
 
-    That is what clipping would make of a vector with k ones, but no such vector is built.
+    A row that is counted in k of them adds 1/√k to each, so its part has a norm of 1. That is what
+    clipping would make of a vector with k ones, but the gate builds no such vector.
     """
 
     def places(self, rows: Any, public: Arrays) -> Axis:

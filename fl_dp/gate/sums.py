@@ -94,6 +94,7 @@ def _counts(query: Histogram, selection: Selection, public: Arrays) -> Array:
 
 
 def _weighted_counts(query: Histograms, selection: Selection, public: Arrays) -> np.ndarray:
+    """Add up each client's clipped `contributions`, without writing out their zeros."""
     places, length = query.places(selection.rows, public)
     counted = (places >= 0) & (places < length)
     weights = clipped(counted, query.sensitivity("add_remove"), selection.blank)

@@ -106,8 +106,11 @@ class Values(_OfColumn, KeyCounts):
         )
 
     def words(self, rows: Cells) -> np.ndarray:
-        """Each cell's key as one string, which `keys_of` reads. The number 1 has the text "1", so
-        that a column of 0 and 1 can be told from others."""
+        """Return each cell's key as one string, its "word", which `keys_of` reads.
+
+        The number 1 has the text "1", so that a column of 0 and 1 can be told from others. A word
+        depends on its cell alone, so it is worked out once for each distinct cell.
+        """
         codes, values = cells.distinct(rows.inputs[self.column])
         example_rows = np.empty(len(values), int)
         example_rows[codes] = np.arange(len(codes))

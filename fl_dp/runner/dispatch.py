@@ -137,7 +137,7 @@ def queues(groups: Sequence[Sequence[JobSpec]]) -> list[dict[int, Placement]]:
 
 
 def _import_kernels() -> None:
-    """Import the kernels, and call the least of them, since Numba's first call is the slow one."""
+    """Import the kernels and call a small one, since Numba sets itself up on its first call."""
     import_module("fl_dp.engines.cpu.engine")
     import_module("fl_dp.accounting.rdp").epsilon(sigma=1.0, rate=1.0, steps=1, delta=1e-5)
 

@@ -2,10 +2,14 @@
 
 They take one image at a time, so it stays in the cache, and no image can affect another's result.
 Nothing branches on an image's values. An image has its channels last, and whichever axis the
-vectors run along is padded to whole vectors.
+SIMD vectors run along is padded to whole vectors. No kernel checks an array's bounds.
 
-A kernel's arguments are its scratch memory, then the arrays that have an entry for each image, the
-results first, and then what the images share.
+A "place" is one position of the moving window, and so one pixel of the result. A "tap" is one pixel
+of the window, and a "patch" is all the numbers under the window at one place. "Units" are the
+result's channels, and "deltas" are the loss's gradients in the result.
+
+A kernel's arguments come in three runs: its scratch memory; the arrays that have an entry for each
+image, with the results first; and what the images share.
 """
 
 from typing import NamedTuple
@@ -33,7 +37,7 @@ from fl_dp.engines.cpu.simd import (
 
 Offsets = tuple[np.ndarray, np.ndarray]  # a matrix's element (i, j) lies at first[i] + second[j]
 Scattered = tuple[Pointer, Offsets]
-_HAS_32_REGISTERS = WIDTH == 16  # as AVX-512 has, so that sixteen sums fit in them
+_HAS_32_REGISTERS = WIDTH == 16  # true of AVX-512, where sixteen sums fit in the registers
 _PLACES_IN_CACHE = 256  # a weight's gradient is added up over so many places at a time
 
 
@@ -42,9 +46,9 @@ class Frame(NamedTuple):
 
     size: int
     lines: np.ndarray  # the start of each of the image's lines of pixels
-    places: np.ndarray  # the corner of each place of the window
-    taps: np.ndarray  # each pixel of the window, counted from its corner
-    patch: np.ndarray  # each channel of each of those
+    places: np.ndarray  # the window's first corner, at each of its places
+    taps: np.ndarray  # each pixel of the window, counted from that corner
+    patch: np.ndarray  # each channel of each tap, counted from that corner
 
 
 @inlined
@@ -80,6 +84,7 @@ def _zeros_for(image: np.ndarray, scratch: np.ndarray, frame: Frame) -> Pointer:
 
 @inlined
 def _crop(image: np.ndarray, framed: Pointer, frame: Frame) -> None:
+    """Copy a frame's inside to the image, unless there is no border and the two are one."""
     if frame.size > image.size:
         length = image.size // len(frame.lines)
         for line, start in enumerate(frame.lines):

@@ -94,7 +94,10 @@ def _by_image(values: Tensor, leading: Sequence[int], channels: int) -> np.ndarr
 
 
 def _run(kernel: Callable, scratch: int, by_image: Sequence[np.ndarray], *shared: Any) -> None:
-    """Run a kernel with so many numbers of `scratch`, on as many threads as PyTorch may use."""
+    """Run a kernel on as many threads as PyTorch may use, which divide the arrays `by_image`.
+
+    Each thread gets its own `scratch` zeros. A convolution's padding relies on their being zeros.
+    """
     count = len(by_image[0])
     threads = min(torch.get_num_threads(), count)
 
@@ -125,7 +128,8 @@ class _Layer(torch.autograd.Function):
 class Convolution(_Layer):
     """A convolution whose weight gets no gradient, and whose bias gets the deltas.
 
-    The bias has the shape of the result, and is the same at all places.
+    The bias must have the result's shape and be the same at all places. Its gradient is then the
+    loss's gradient in the result (the deltas), from which `weight_gradients` finds the weight's.
     """
 
     @staticmethod

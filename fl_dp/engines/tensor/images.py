@@ -104,7 +104,8 @@ QUICK_ON_CPU: dict[Callable, Callable[..., Tensor]] = {
 def view_or_copy(view: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Take a view of a tensor, or of a copy if its channels lie last and so rule that view out.
 
-    A module that then writes to one of the two and reads the other fails the check of `support`.
+    A copy would not see a later write to the tensor. `support.obstacle` finds a module that relies
+    on such a write, and that module takes another engine.
     """
     try:
         return view(x, *args, **kwargs)
