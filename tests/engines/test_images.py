@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from benchmarks.networks import ResNet
 from fl_dp.engines.augmentation import Augment, Augmentation
+from fl_dp.engines.cpu.simd import WIDTH
 from fl_dp.engines.select import Request
 from fl_dp.engines.tensor import image_layers
 from fl_dp.engines.tensor import images as quick
@@ -242,3 +243,22 @@ def test_training_and_scores_are_those_of_the_reference(model):
     for held_out in (True, False):
         found, wanted = (each.scores(expected[:1], held_out) for each in (engine, reference))
         np.testing.assert_allclose(found, wanted, atol=2e-5)
+
+
+def test_a_step_is_split_so_that_padded_channels_do_not_outgrow_its_memory(monkeypatch):
+    def narrow(in_shape, out_features):
+        pooled = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1, out_features)
+        return nn.Sequential(nn.Conv2d(1, 1, 1), *pooled)
+
+    convolve, images_at_once = image_layers.Convolution.forward, []
+
+    def counted(x, *others):
+        images_at_once.append(x.numel() // 64**2)
+        return convolve(x, *others)
+
+    model, data = Custom(narrow, {}).build((1, 64, 64), 2), synthetic(rows=400, features=64**2)
+    monkeypatch.setattr(image_layers.Convolution, "forward", staticmethod(counted))
+    start = model.initial(Streams(0))
+    OnHost("modules cpu", data, model).train(5 * [lane(start, range(400), rate=1.0, steps=1)])
+    assert sum(images_at_once) == 2000
+    assert max(images_at_once) * 4 * 64**2 * WIDTH < 200 * 2**20  # the bytes of one padded result

@@ -17,9 +17,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fl_dp.engines.cpu.simd import padded
 from fl_dp.engines.tensor import image_layers
 from fl_dp.engines.tensor.gradients import Gradients, suits_ghost
 from fl_dp.models.linear_ops import LinearOp, Window
+from fl_dp.models.tracing import Trace
 
 _CONVOLUTIONS = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}  # by their spatial axes
 _AVERAGES = {
@@ -46,6 +48,21 @@ def convolve(call: LinearOp, bias: Tensor) -> Tensor:
     if weight.is_cpu:  # the result takes the layout of the weight
         weight = channels_last(weight)
     return _CONVOLUTIONS[len(window.sizes)](call.x, weight, None, *window.options) + bias
+
+
+def growth_by_padding(trace: Trace) -> float:
+    """Return the factor by which a module's convolved images outgrow their shapes on a CPU.
+
+    The kernels pad the channels to whole vectors, so one channel takes the memory of 8 or 16.
+    """
+    plain = with_padding = 0
+    for layer in trace.linear_layers.values():
+        for shape, window in zip(layer.outputs, layer.windows, strict=True):
+            if window:
+                images, channels, *pixels = shape
+                plain += images * channels * math.prod(pixels)
+                with_padding += images * padded(channels) * math.prod(pixels)
+    return with_padding / plain
 
 
 def _max_pool2d(

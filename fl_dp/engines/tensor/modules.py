@@ -16,7 +16,7 @@ from fl_dp.engines.lane import Lane, StepTable, reported_norms, stand_ins_of
 from fl_dp.engines.tensor.draws import HostDraws
 from fl_dp.engines.tensor.engine import TensorEngine
 from fl_dp.engines.tensor.gradients import Gradients, norms_of
-from fl_dp.engines.tensor.images import QuickPooling
+from fl_dp.engines.tensor.images import QuickPooling, growth_by_padding
 from fl_dp.engines.tensor.per_example import PerExample, slopes_of
 from fl_dp.engines.tensor.rows import Clip
 from fl_dp.engines.tensor.stepper import ClippedSums, Stepper
@@ -47,7 +47,8 @@ class ModuleEngine(TensorEngine):
         budget = self._memory if self._on_gpu else _cpu_bytes(self._module)
         # What a stochastic module draws depends on the sizes of the parts, so those are not tuned.
         if self._trace.convolves and not (self._on_gpu or self._trace.stochastic):
-            budget = min(_ROOM_WITHOUT_PATCHES * budget, _MOST_CPU_BYTES)
+            room = _ROOM_WITHOUT_PATCHES / growth_by_padding(self._trace)
+            budget = min(int(room * budget), _MOST_CPU_BYTES)
         self._most_rows = max(budget // (4 * self._trace.floats_per_row), 1)
 
     def _lane_bytes(self, max_batch: int) -> int:
