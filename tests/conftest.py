@@ -5,13 +5,10 @@ hands out the tests, and the workers wait for it.
 """
 
 import gc
-import io
 import os
-import pickle
 import shutil
 import sqlite3
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -94,52 +91,38 @@ def _commits_do_not_wait_for_the_disk():
 def _packaged_settings_are_composed_once():
     """Hydra takes longer to compose them than a small job takes to train. A user's folder of
     settings is still read anew each time."""
+    from fl_dp import launch
     from fl_dp.config.composing.composer import Composer
 
     new = Composer.standalone
-    packaged = cache(new)
+    packaged = new()
+
+    def folders(loader):
+        return [source.full_path() for source in loader.get_sources()]
 
     def standalone(config_dir=None):
-        return packaged() if config_dir is None else new(config_dir)
+        return packaged if config_dir is None else new(config_dir)
+
+    def for_the_command_line(loader, overrides):
+        if overrides or folders(loader) != folders(packaged.loader):
+            return Composer(loader, overrides)
+        return packaged
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Composer, "standalone", staticmethod(standalone))
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _hydra_repeats_less():
-    """Each composition would parse some thirty files, and copy a store that it only reads."""
-    from hydra.core.config_store import ConfigStore
-    from omegaconf import OmegaConf
-
-    load = OmegaConf.load
-    pickles = {}
-
-    def load_or_copy(file):
-        if not isinstance(file, io.IOBase):
-            return load(file)
-        text = file.read()
-        if text not in pickles:
-            file.seek(0)
-            pickles[text] = pickle.dumps(load(file))
-        return pickle.loads(pickles[text])
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(OmegaConf, "load", staticmethod(load_or_copy))
-        patch.setattr(ConfigStore, "__deepcopy__", lambda store, _: store, raising=False)
+        patch.setattr(launch, "Composer", for_the_command_line)
         yield
 
 
 @pytest.fixture(autouse=True)
-def _in_its_own_folder(tmp_path, monkeypatch):
+def _in_its_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     from fl_dp.engines.select import placements
 
     monkeypatch.chdir(tmp_path)
     separator = os.pathsep if os.getenv("PYTHONPATH") else None
     monkeypatch.setenv("PYTHONPATH", str(_ROOT), prepend=separator)  # workers import tests.*
     placements.cache_clear()
-    monkeypatch.setenv("XDG_STATE_HOME", f"{tmp_path}-state")  # a site's memory
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))  # a site's memory
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
@@ -159,15 +142,7 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def _mlflow_reads_its_migrations_once():
-    """It would load them all for each new store, to learn which is the latest."""
-    from mlflow.store.db import utils
-
-    utils._get_latest_schema_revision = cache(utils._get_latest_schema_revision)
-
-
-@pytest.fixture(scope="session")
-def _empty_store(tmp_path_factory, _one_cache, _mlflow_reads_its_migrations_once):
+def _empty_store(tmp_path_factory, _one_cache):
     from fl_dp.tracking.store import _create_sqlite
 
     file = tmp_path_factory.mktemp("store") / "mlflow.db"

@@ -49,10 +49,30 @@ def slow(*values):
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
-if INTERPRETS:
-    from tests.engines.interpreter import hasten
+def _hasten_the_interpreter():
+    """Halve its time. It patches Triton's language anew at each call inside a kernel, and works
+    out checks for overflow that only a debugging run would read."""
+    from triton.runtime import interpreter
 
-    hasten()
+    builder, function = interpreter.interpreter_builder, interpreter.InterpretedFunction
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    launch, call, patched = function.run, function.__call__, set()
+
+    def run(self, *arguments, **options):
+        patched.clear()
+        return launch(self, *arguments, **options)
+
+    def call_patching_once(self, *arguments, **options):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*arguments, **options)
+        patched.add(self.fn.__module__)
+        return call(self, *arguments, **options)
+
+    function.run, function.__call__ = run, call_patching_once
+
+
+if INTERPRETS:
+    _hasten_the_interpreter()
 
 
 def marked(marks):
