@@ -22,6 +22,7 @@ from fl_dp.tracking.clerk import import_client
 from fl_dp.tracking.runs import CODE_TAG
 
 _LIGHT_SECONDS = 15.0  # a worker takes a third of this to start
+_TINY_SECONDS = 0.5  # a round of such a job takes hardly longer than starting a thread
 
 
 class Dispatcher(Protocol):
@@ -80,7 +81,9 @@ class Cores(Dispatcher):
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
         specs = [spec for pack in packs for spec in pack.specs]
         if _light(specs):
-            return run_packs([replace(pack, threads=self._cores) for pack in packs])
+            is_tiny = max(spec.seconds for spec in specs) < _TINY_SECONDS
+            threads = 1 if is_tiny else self._cores
+            return run_packs([replace(pack, threads=threads) for pack in packs])
         placed = [
             {place: replace(packs[place], placement=where) for place, where in queue.items()}
             for queue in queues([pack.specs for pack in packs])
