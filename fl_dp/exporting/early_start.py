@@ -4,6 +4,7 @@ Loading PyTorch and its exporter takes seconds, and exporting dense layers after
 twentieth of one. Training such a model on a CPU needs no PyTorch, so the two can overlap.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -65,6 +66,7 @@ def started_early() -> Iterator[ProgramWriter]:
 
 def _serve() -> None:
     """Export a small layer to load all that this takes, and then the model that is sent."""
+    gc.disable()  # this process is short, and makes little but PyTorch's own objects
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # so that nothing which a library prints ends up in the program
         from fl_dp.exporting.program import exported_program, warm_up
