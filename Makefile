@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 FL_DP := $(BIN)/python -m fl_dp
-PIP_INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PIP_INSTALL = $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
+# pip would compile the libraries on one core. A few of their files never compile, and are not used.
+COMPILE = $(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests/' $(VENV)/lib || true
 READY := $(VENV)/.ready
 WITH_EXTRAS := $(VENV)/.extras
 # One worker for each core; ARGS="-n 0" runs the tests in one process. A worker needs over 1 GB.
@@ -17,10 +19,12 @@ help: ## List these commands
 $(READY): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) .
+	$(COMPILE)
 	touch $@
 
 $(WITH_EXTRAS): $(READY)
 	$(PIP_INSTALL) '.[dev]'
+	$(COMPILE)
 	touch $@
 
 # Numba notices a change only in a kernel's own file, and kernels inline code from other files.
