@@ -87,7 +87,7 @@ def _start(lifeline: connection.Connection) -> None:
         os._exit(1)
 
     show_fallbacks_plainly()
-    gc.set_threshold(200_000)  # as on the command line: the libraries' objects are never garbage
+    gc.set_threshold(1_000_000)  # as on the command line: the libraries' objects are never garbage
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, daemon=True).start()
 
