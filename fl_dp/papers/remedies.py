@@ -97,9 +97,9 @@ def _difference_table(pairs: list[tuple[Cell, Cell]], study: Study) -> Table:
 
 
 def _draw_trade_offs(cells: list[Cell]) -> Figure:
-    """Draw the trade-offs, with a row of panels for each kind of gap and a column for each ε."""
+    """Draw the trade-offs, with a row of panels for each ε and a column for each kind of gap."""
     rows = [
-        [trade_off(at_epsilon, kind) for at_epsilon in split(cells, ["epsilon"])] for kind in _GAPS
+        [trade_off(at_epsilon, kind) for kind in _GAPS] for at_epsilon in split(cells, ["epsilon"])
     ]
     return grid(rows, dataset_title(cells), share_y=True)
 

@@ -135,7 +135,7 @@ def label_axes(axes: Axes, x: str, y: str, title: str = "") -> None:
     """Label a panel with the readable names of `x` and `y` and a title, all wrapped to fit."""
     letters = _LETTERS_ACROSS // _panels_across(axes) - 6
     lines = (textwrap.fill(line, letters) for line in title.splitlines())
-    axes.set(xlabel=textwrap.fill(name_of(x), letters + 2), title="\n".join(lines))
+    axes.set(xlabel=textwrap.fill(name_of(x), letters), title="\n".join(lines))
     axes.set_ylabel(textwrap.fill(name_of(y), 30 if _panels_across(axes) == 1 else 17))
 
 
