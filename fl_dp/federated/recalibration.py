@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fl_dp.accounting.budget import Privacy
-from fl_dp.arrays import Array, beside, cast, namespace
+from fl_dp.arrays import Array, beside, by_columns, cast, namespace
 from fl_dp.federated.round import Memory
 from fl_dp.gate.client import ClientPlan
 from fl_dp.gate.query import Arrays, Ask, Public, Query
@@ -75,7 +75,7 @@ class Derivatives(Query):
     def contributions(self, rows: ScoredRows, public: Arrays) -> Array:
         """Each row's `_Terms`, side by side."""
         outputs = outputs_of(self.task, rows.scores, public)
-        places, r, w = self.task.derivatives(outputs, rows.targets)
+        places, r, w = self.task.derivatives(outputs, by_columns(rows.targets))
         d = places - public["centre"]
         u = d.clip(min=-1, max=1)
         terms = _Terms(r, (r * u).sum(-1)[:, None], w, w * d, (w * u * d).sum(-1)[:, None])

@@ -13,16 +13,18 @@ import joblib
 
 from fl_dp.engines.select import Placement, gpus, placements
 from fl_dp.errors import require
+from fl_dp.forks import can_fork, in_forks
 from fl_dp.runner.pack_files import read_pack, write_pack
 from fl_dp.runner.packing import length, make_packs
 from fl_dp.runner.spec import JobSpec, Outcome, Pack
 from fl_dp.runner.worker import run_pack, run_packs
 from fl_dp.runner.workers import WORKERS
-from fl_dp.tracking.clerk import import_client
+from fl_dp.tracking.clerk import has_clerk, import_client
 from fl_dp.tracking.runs import CODE_TAG
 
 _LIGHT_SECONDS = 15.0  # a worker takes a third of this to start
 _TINY_SECONDS = 0.5  # a round of such a job takes hardly longer than starting a thread
+_MOST_JOBS_FOR_CLERK = 100  # with more, workers that each call MLflow make up for their start
 
 
 class Dispatcher(Protocol):
@@ -64,14 +66,13 @@ class Cores(Dispatcher):
     @contextmanager
     def warming_up(self, groups: Sequence[Sequence[JobSpec]]) -> Iterator[None]:
         specs = [spec for group in groups for spec in group]
-        workers = 1 if _light(specs) else min(len(queues(groups)), self._cores)
         with ThreadPoolExecutor(1) as background:
-            if workers > 1:
+            if _light(specs) or _suit_forks(specs):
+                background.submit(_import_kernels)
+            elif (workers := min(len(queues(groups)), self._cores)) > 1:
                 background.submit(
                     WORKERS.map, _import_libraries, range(workers), workers, _code(specs)
                 )
-            elif _light(specs):
-                background.submit(_import_kernels)
             yield
 
     def group(self, specs: Sequence[JobSpec]) -> list[tuple[JobSpec, ...]]:
@@ -80,10 +81,16 @@ class Cores(Dispatcher):
 
     def run(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
         specs = [spec for pack in packs for spec in pack.specs]
-        if _light(specs):
-            is_tiny = max(spec.seconds for spec in specs) < _TINY_SECONDS
-            threads = 1 if is_tiny else self._cores
-            return run_packs([replace(pack, threads=threads) for pack in packs])
+        if _light(specs) and max(spec.seconds for spec in specs) >= _TINY_SECONDS:
+            return run_packs([replace(pack, threads=self._cores) for pack in packs])
+        if _suit_forks(specs) and min(len(packs), self._cores) > 1:
+            answers = zip(packs, in_forks(run_pack, packs, self._cores), strict=True)
+            return [outcomes or _killed(pack) for pack, outcomes in answers]
+        return run_packs(packs) if _light(specs) else self._run_on_workers(packs)
+
+    def _run_on_workers(self, packs: Sequence[Pack]) -> list[list[Outcome]]:
+        """Run packs in processes that are started anew, as a GPU and PyTorch's threads need."""
+        specs = [spec for pack in packs for spec in pack.specs]
         placed = [
             {place: replace(packs[place], placement=where) for place, where in queue.items()}
             for queue in queues([pack.specs for pack in packs])
@@ -95,9 +102,12 @@ class Cores(Dispatcher):
             done = WORKERS.map(_run_queue, files, self._cores, _code(specs))
         by_place: dict[int, list[Outcome]] = {}
         for queue, outcomes in zip(placed, done, strict=True):
-            lost = [[Outcome("killed")] * len(pack.specs) for pack in queue.values()]
-            by_place |= dict(zip(queue, outcomes or lost, strict=True))
+            by_place |= dict(zip(queue, outcomes or map(_killed, queue.values()), strict=True))
         return [by_place[place] for place in range(len(packs))]
+
+
+def _killed(pack: Pack) -> list[Outcome]:
+    return [Outcome("killed")] * len(pack.specs)
 
 
 def _on_gpu(spec: JobSpec) -> bool:
@@ -119,6 +129,21 @@ def _light(specs: Sequence[JobSpec]) -> bool:
         for spec in specs
     )
     return in_kernels and sum(spec.seconds for spec in specs) < _LIGHT_SECONDS
+
+
+def _suit_forks(specs: Sequence[JobSpec]) -> bool:
+    """Say whether forks of this process can be the workers, which saves seconds of imports in each.
+
+    They need the clerk for MLflow. Neither PyTorch nor a user's code is known to survive a fork.
+    """
+    if not (can_fork() and has_clerk() and len(specs) <= _MOST_JOBS_FOR_CLERK):
+        return False
+    return all(
+        placements(spec.request)[0] in (("lanes", "cpu"), ("trees", "cpu"))
+        and spec.store.file
+        and not spec.own_code
+        for spec in specs
+    )
 
 
 def queues(groups: Sequence[Sequence[JobSpec]]) -> list[dict[int, Placement]]:

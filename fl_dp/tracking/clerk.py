@@ -1,23 +1,25 @@
 """The clerk: a process that makes a command's calls to MLflow, on another core.
 
 Importing MLflow takes as long as all the rest of a small job. The clerk does that while the command
-reads its table and trains. Python's API and the workers have no clerk, and call MLflow themselves.
+reads its table and trains. It also serves the command's forks, each on a line of its own. Python's
+API and newly started workers have no clerk, and call MLflow themselves.
 """
 
 import gc
 import multiprocessing
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from fl_dp.errors import FlDpError
+from fl_dp.forks import follow_parent, ready
 
 
 class _Place(Protocol):
@@ -34,7 +36,9 @@ Result = TypeVar("Result")
 
 class _Clerk(NamedTuple):
     process: BaseProcess
+    door: Connection  # through which a fork hands in a line of its own
     line: Connection
+    caller: int  # the id of the process whose line that is
 
 
 _clerk: _Clerk | None = None
@@ -53,10 +57,17 @@ def start_clerk() -> None:
     if "mlflow" not in sys.modules:
         import_module("pandas")  # which both need, and a forked process then shares
         ours, theirs = multiprocessing.Pipe()
-        process = multiprocessing.Process(target=_serve, args=(theirs,), daemon=True)
+        door, inside = multiprocessing.Pipe()
+        process = multiprocessing.Process(target=_serve, args=(theirs, inside), daemon=True)
         process.start()
-        theirs.close()  # so that the line ends when the clerk does
-        _clerk = _Clerk(process, ours)
+        theirs.close()  # so that both end when the clerk does
+        inside.close()
+        _clerk = _Clerk(process, door, ours, os.getpid())
+
+
+def has_clerk() -> bool:
+    """Say whether a clerk makes the calls of this process, and of any fork of it."""
+    return _clerk is not None
 
 
 def by_clerk(
@@ -87,9 +98,11 @@ def _ask(*request: object) -> tuple[Any, Exception | None] | None:
         if clerk is None:
             return None
         try:
+            if clerk.caller != os.getpid():
+                clerk = _with_own_line(clerk)
             clerk.line.send(request)
             answer = clerk.line.recv()
-        except (EOFError, ConnectionError):
+        except (EOFError, OSError):
             return None
         except BaseException:  # after Ctrl-C, its late answer would be taken for the next call's
             clerk.process.kill()
@@ -98,27 +111,39 @@ def _ask(*request: object) -> tuple[Any, Exception | None] | None:
         return answer
 
 
-def _serve(line: Connection) -> None:
+def _with_own_line(clerk: _Clerk) -> _Clerk:
+    """Open a line for this fork, so that no other process can get its answers."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        send_handle(clerk.door, theirs.fileno(), clerk.process.pid)
+    return clerk._replace(line=ours, caller=os.getpid())
+
+
+def _serve(line: Connection, door: Connection) -> None:
     """Answer calls until the command ends, however it does."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    follow_parent()
     gc.disable()  # the libraries' objects are never garbage
     import_client()
     gc.freeze()
     gc.enable()
+    # The command comes last, so that it sees whatever a killed fork had still asked for.
+    lines = [door, line]
     while True:
-        function, arguments, named = line.recv()
-        try:
-            line.send((function(*arguments, **named), None))
-        except (FlDpError, OSError) as error:
-            line.send((None, error))
-        except Exception as error:  # to unpickle MLflow's own, the command would have to import it
-            line.send((None, RuntimeError(str(error).strip() or repr(error))))
+        for calling in ready(lines):
+            if calling is door:
+                lines.insert(0, Connection(recv_handle(door)))
+                break
+            try:
+                calling.send(_answer(*calling.recv()))
+            except (EOFError, OSError):  # its caller has ended
+                lines.remove(calling)
 
 
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    wait([parent.sentinel])
-    os._exit(1)
+def _answer(function: Callable, arguments: tuple, named: dict) -> tuple[Any, Exception | None]:
+    """Make a call, and return its result or its error."""
+    try:
+        return function(*arguments, **named), None
+    except (FlDpError, OSError) as error:
+        return None, error
+    except Exception as error:  # to unpickle MLflow's own, the command would have to import it
+        return None, RuntimeError(str(error).strip() or repr(error))

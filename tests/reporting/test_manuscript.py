@@ -18,7 +18,7 @@ import fl_dp
 from fl_dp.config import COMPONENTS, CONF
 from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import STYLE
-from fl_dp.reporting.page.saving import drawn, saving
+from fl_dp.reporting.page.saving import drawn, save
 from fl_dp.reporting.runs.paths import ShortPaths
 from fl_dp.reporting.words import OPTION_NAMES, title
 from fl_dp.tracking.runs import StoredRun
@@ -198,7 +198,8 @@ def test_a_figure_in_the_small_font_looks_as_in_the_whole_one(tmp_path):
         figure.text(0.1, 0.5, "AV, ε = −1, São Paulo, Київ")
         return figure
 
-    with saving({"small": drawn(Chart("", "", draw))}, tmp_path), rc_context(STYLE):
+    save({"small": drawn(Chart("", "", draw))}, tmp_path)
+    with rc_context(STYLE):
         draw().savefig(tmp_path / "whole.png", dpi=200)
     assert b"FlDpSans" in (tmp_path / "small.pdf").read_bytes()
     assert (imread(tmp_path / "small.png") == imread(tmp_path / "whole.png")).all()
@@ -206,10 +207,9 @@ def test_a_figure_in_the_small_font_looks_as_in_the_whole_one(tmp_path):
 
 def test_figures_that_are_saved_side_by_side_all_arrive_and_an_error_is_raised(tmp_path):
     figures = {name: Figure((1, 1)) for name in "abc"}
-    with saving(figures, tmp_path):
-        pass
+    save(figures, tmp_path)
     assert [(tmp_path / f"{name}.png").read_bytes()[1:4] for name in "abc"] == [b"PNG"] * 3
     for name in figures:  # whichever process has it
         broken = {other.replace(name, "no/folder"): figure for other, figure in figures.items()}
-        with pytest.raises(FileNotFoundError), saving(broken, tmp_path):
-            pass
+        with pytest.raises(FileNotFoundError):
+            save(broken, tmp_path)

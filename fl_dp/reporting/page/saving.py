@@ -1,13 +1,11 @@
 """Draws figures and saves them, on all the cores. Saving is most of a report's time."""
 
 import atexit
-import multiprocessing
 import shutil
-import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -18,6 +16,7 @@ from matplotlib import font_manager
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
+from fl_dp.forks import can_fork, in_forks
 from fl_dp.reporting.content import Chart
 from fl_dp.reporting.figures.panels import STYLE
 
@@ -76,53 +75,25 @@ def drawn(chart: Chart) -> Figure:
         return chart.draw()
 
 
-@contextmanager
-def saving(figures: Mapping[str, Figure], folder: Path) -> Iterator[None]:
-    """Save each figure as PNG and PDF under its name. All are there when the `with` block ends.
-
-    Forked processes start on them at once, and this one takes its share after the block. They need
-    no imports and no copy of a figure, and never touch the store.
-    """
-    count = max(min(_processes(), len(figures)), 1)
+def save(figures: Mapping[str, Figure], folder: Path) -> None:
+    """Save each figure as PNG and PDF under its name, in forked processes where that helps."""
     largest_first = sorted(figures.items(), key=lambda named: -len(named[1].axes))
-    *forked_shares, own_share = (dict(largest_first[start::count]) for start in range(count))
-    workers = []
-    try:
-        for share in forked_shares:
-            forking = multiprocessing.get_context("fork")
-            workers.append(forking.Process(target=_save, args=(share, folder)))
-            with warnings.catch_warnings():
-                # Python warns of any fork beside threads. Saving takes none of their locks.
-                warnings.simplefilter("ignore", DeprecationWarning)
-                workers[-1].start()
-        yield
-        _save(own_share, folder)
-        for worker, share in zip(workers, forked_shares, strict=True):
-            worker.join()
-            if worker.exitcode:  # Saving its share here either works, or raises the real error.
-                _save(share, folder)
-    finally:
-        for worker in workers:
-            if worker.is_alive():
-                worker.kill()
-                worker.join()
+    count = min(cpu_count(), len(figures), _MOST_PROCESSES) if can_fork() else 1
+    saved = in_forks(partial(_save, folder), largest_first, count) if count > 1 else []
+    for named in largest_first:
+        if named[0] not in saved:  # there was no fork, or it was killed
+            _save(folder, named)
 
 
-def _processes() -> int:
-    """Count the processes that may save figures. Only Linux forks safely, and a daemon may not."""
-    if sys.platform != "linux" or multiprocessing.current_process().daemon:
-        return 1
-    return min(cpu_count(), _MOST_PROCESSES)
-
-
-def _save(figures: Mapping[str, Figure], folder: Path) -> None:
-    """Save figures one after another."""
+def _save(folder: Path, named: tuple[str, Figure]) -> str:
+    """Save one figure, and return its name."""
+    name, figure = named
     with _styled():
-        for name, figure in figures.items():
-            _lay_out_once(figure)
-            options = {"compress_level": _COMPRESSION}
-            figure.savefig(folder / f"{name}.png", dpi=_DPI, pil_kwargs=options)
-            figure.savefig(folder / f"{name}.pdf")
+        _lay_out_once(figure)
+        options = {"compress_level": _COMPRESSION}
+        figure.savefig(folder / f"{name}.png", dpi=_DPI, pil_kwargs=options)
+        figure.savefig(folder / f"{name}.pdf")
+    return name
 
 
 def _lay_out_once(figure: Figure) -> None:

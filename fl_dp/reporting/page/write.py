@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from fl_dp.config.report_options import ReportOptions
 from fl_dp.errors import FlDpError
 from fl_dp.reporting.content import Chart, Section, Table
-from fl_dp.reporting.page.saving import drawn, saving
+from fl_dp.reporting.page.saving import drawn, save
 from fl_dp.reporting.tables.columns import Column, Notation, columns_of, label_count
 from fl_dp.reporting.tables.latex import as_latex
 from fl_dp.spreadsheet import write_csv
@@ -63,8 +63,8 @@ def write_page(
     # The folder changes only at the end, so an interruption leaves the earlier report whole.
     with TemporaryDirectory() as temporary:
         draft = Path(temporary)
-        with saving(figures, draft):
-            columns = _write_tables(tables, draft, options)
+        columns = _write_tables(tables, draft, options)
+        save(figures, draft)
         images = {name: _in_base64(draft / f"{name}.png") for name in figures}
         lead = next((chart for chart in charts if chart.leads), None)
         page = _template().render(
