@@ -278,7 +278,10 @@ def test_a_command_is_accepted(page, words, command_line, monkeypatch, capsys):
             check_sweep(arguments, command_line, capsys)
         case ["make", target, *variables]:
             assert re.search(rf"^{target}:.*## ", makefile, re.M)
-            assert all(f"$({each.partition('=')[0]})" in makefile for each in variables)
+            # Make hands its variables on to the command, as that command's environment.
+            read = makefile + "".join(map(Path.read_text, (ROOT / "benchmarks").glob("*.py")))
+            names = (each.partition("=")[0] for each in variables)
+            assert all(f"$({name})" in read or f'environ["{name}"]' in read for name in names)
         case ["pip", "install", wanted]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert re.fullmatch(r"\.\[(\w+)\]", wanted)[1] in project["optional-dependencies"]
