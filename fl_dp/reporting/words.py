@@ -1,5 +1,6 @@
 """What a report calls each metric and setting, and how it explains them."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from fl_dp.config import COMPONENTS
 from fl_dp.evaluation.metrics import BUILT_IN, Metric, metric_of
 from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.runs.stored_task import declared_by
-from fl_dp.reporting.text import joined, plural
+from fl_dp.reporting.text import joined, listed, plural
 from fl_dp.tracking.runs import StoredRun
 
 _SETTING_NAMES = {
@@ -180,6 +181,8 @@ def value_name(key: str, text: str) -> str:
         return _method_name(text)
     if key == "model.hidden":
         return text.strip("[]").replace(",", " then ") or "none"
+    if key == "dataset.protected" and text.startswith('["'):
+        return listed(json.loads(text))
     if key.startswith(("dataset.", "partition.")):  # the user's own words
         return text
     plain = {"true": "yes", "false": "no"}.get(text, text.replace("_", " "))
@@ -220,6 +223,8 @@ def _phrase(key: str, text: str, settings: Mapping[str, str]) -> str:
         return plural(int(text), "round")
     if key == "dataset.client_column" and settings.get("partition.column") == text:
         return ""
+    if key == "dataset.protected":
+        return f"groups by {value_name(key, text)}"
     if key == "partition.column":
         return f"a client for each {text.replace('_', ' ')}"
     if key == "partition":

@@ -62,6 +62,19 @@ def test_the_first_screen_has_the_study_one_figure_and_a_row_for_each_epsilon(sm
     assert line.get_ydata() == pytest.approx(changes)
 
 
+def test_the_first_figure_measures_every_change_from_the_same_budget(small):
+    fl_dp.sweep(*small, "algorithm=fedavgm", "epsilon=1,3,10,30", n_jobs=1)
+    fl_dp.sweep(*small, "algorithm=fedprox", "epsilon=1,3", n_jobs=1)
+
+    def drawn():
+        figure = fl_dp.report(figures="overview").figures["overview"]
+        return [text.get_text() for text in figure.subfigs[0].legends[0].get_texts()]
+
+    assert drawn() == ["FedAvgM", "ε = 30"]
+    fl_dp.sweep(*small, "epsilon=1,inf", n_jobs=1)
+    assert drawn() == ["FedAvg", "no DP"]
+
+
 def test_a_good_model_of_rare_events_is_chosen_though_no_risk_reaches_one_half(small, capsys):
     patients(4000, {"a": -2.8})
     runs = fl_dp.sweep(*small, "dataset.features=[x]", "epsilon=10,30", "rounds=10", n_jobs=1)

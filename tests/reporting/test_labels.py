@@ -44,6 +44,11 @@ def test_the_column_of_sites_is_named_once():
     assert title(settings) == "a client for each ward"
 
 
+def test_a_title_names_the_protected_columns_as_groups():
+    assert title({"dataset.protected": "Race"}) == "groups by Race"
+    assert title({"dataset.protected": '["Race","sex"]'}) == "groups by Race and sex"
+
+
 @pytest.mark.parametrize("others", [["dpsgd"], ["dpsgd", "objective"]])
 def test_a_long_category_is_wrapped_whole_and_leaves_its_panel_room(others):
     points = dict.fromkeys([*others, "output_paper"], Estimate(0.5, 0.4, 0.6, 2))

@@ -115,7 +115,7 @@ def titles(cells: Sequence[Cell], keys: Sequence[str]) -> dict[Cell, str]:
 
     def title(cell: Cell) -> str:
         unusual = [key for key in keys if key == "method" or cell[key] != usual[key]]
-        return cell.title(unusual) or "plain"
+        return cell.title(unusual) or f"plain {cell.title([_naming_key(cell)])}"
 
     return {cell: title(cell) for cell in cells}
 

@@ -81,22 +81,27 @@ def _guessing(study: Study) -> list[str]:
 
 
 def _overview(study: Study) -> Chart | None:
-    """Make the figure of what each ε costs in the headline metric, if any run has a counterpart."""
+    """Make the figure of what each ε costs in the headline metric, if any run has a counterpart.
+
+    Changes from different budgets would not compare, so it has only those from the loosest one.
+    """
     first = study.lines[0][0]
     metric = first.headline
     alike = [line for line in study.lines if not varying([first, line[0]], TASK)]
+    results = study.results_in((cell for line in alike for cell in line), metric)
+    if not (bases := [row.base for row in results if row.base and row.change]):
+        return None
+    loosest = max(bases, key=lambda base: (not base.private, base.claimed_epsilon)).budget
     lines: list[Line] = []
-    bases = set()
     for cells in alike:
-        compared = [result for result in study.results_in(cells, metric) if result.change]
-        points = {row.cell.claimed_epsilon: row.change for row in compared if row.change}
+        points = {
+            row.cell.claimed_epsilon: row.change
+            for row in study.results_in(cells, metric)
+            if row.change and row.base and row.base.budget == loosest
+        }
         if points and len(lines) < len(COLOURS):
             lines.append(Line(study.name_of(cells), points, len(lines)))
-            bases |= {row.base.title(["epsilon"]) for row in compared if row.base}
-    if not lines:
-        return None
-    base = bases.pop() if len(bases) == 1 and all(bases) else "the run that it is compared with"
-    zero = Line(base, {0: Estimate(0, 0, 0, 1)}, 0, "--", level=True, reference=True)
+    zero = Line(loosest, {0: Estimate(0, 0, 0, 1)}, 0, "--", level=True, reference=True)
     label = f"change in {name_of(metric)}"
     # Several lines' marks would hide each other on a scale of numbers.
     panel = Panel("epsilon", label, [*lines, zero], "log" if len(lines) == 1 else "names")

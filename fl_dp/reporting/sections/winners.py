@@ -142,7 +142,7 @@ def _in_words(
         if leads:
             by_winner[names[leads[0].cell]].append(condition)
     most_wins = sorted(by_winner, key=lambda name: -len(by_winner[name]))[:_MOST_NAMED]
-    sentences = [f"{name} is best {places(by_winner[name])}." for name in most_wins]
+    sentences = [f"The winner {places(by_winner[name])} is {name}." for name in most_wins]
     if _CLEAR in by_outcome:
         sentences.append(f"The lead is clear {places(by_outcome[_CLEAR])}.")
     elif _NOT_CLEAR in by_outcome:
