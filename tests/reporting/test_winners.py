@@ -58,6 +58,8 @@ def test_the_best_method_is_picked_within_each_cell_and_baselines_never_compete(
         return set(found["lead"])
 
     assert (leads("Walk", "Limp"), leads("Walk", "Trot", "Limp")) == ({"clear"}, {"not clear"})
+    alone = fl_dp.report(best="accuracy", rows=["method=Walk,Limp"], figures="frontier")
+    assert "The winner in all 4 settings is Walk." in alone.page.read_text()
     nobody = fl_dp.report(limits="accuracy>=1", figures="frontier").tables["winners"]
     assert set(nobody["lead"]) == {"none is within the limits"}
     with pytest.raises(FlDpError, match="no finished run has"):
