@@ -52,14 +52,19 @@ class GridSearch:
 
     @property
     def axes(self) -> dict[str, list[Any]]:
-        """The values to try for each dotted key. In `space`, sections may also be nested."""
-        flat: dict[str, Any] = {}
-        for key, node in self.space.items():
-            if isinstance(node, dict):
-                flat |= {f"{key}.{name}": values for name, values in node.items()}
-            else:
-                flat[key] = node
-        return {key: node if isinstance(node, list) else [node] for key, node in flat.items()}
+        """The values to try for each dotted key."""
+        return axes_of(self.space)
+
+
+def axes_of(space: dict[str, Any]) -> dict[str, list[Any]]:
+    """List the values that a space has for each dotted key. Its sections may also be nested."""
+    flat: dict[str, Any] = {}
+    for key, node in space.items():
+        if isinstance(node, dict):
+            flat |= {f"{key}.{name}": values for name, values in node.items()}
+        else:
+            flat[key] = node
+    return {key: node if isinstance(node, list) else [node] for key, node in flat.items()}
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,12 @@ from contextvars import ContextVar
 from pathlib import PurePath
 
 from fl_dp.config import COMPONENTS
+from fl_dp.config.tune import axes_of
 from fl_dp.evaluation.metrics import BUILT_IN, Metric, metric_of
 from fl_dp.federated.trust import trust_label
 from fl_dp.reporting.runs.stored_task import declared_by
 from fl_dp.reporting.text import joined, listed, plural
+from fl_dp.tracking.params import spell
 from fl_dp.tracking.runs import StoredRun
 
 _SETTING_NAMES = {
@@ -179,6 +181,8 @@ def value_name(key: str, text: str) -> str:
         return _table_name(text)
     if key == "method":
         return _method_name(text)
+    if key == "tune.space" and text.endswith("}"):
+        return _search(text)
     if key == "model.hidden":
         return text.strip("[]").replace(",", " then ") or "none"
     if key == "dataset.protected" and text.startswith('["'):
@@ -196,6 +200,15 @@ def _method_name(name: str) -> str:
         return name
     full_keys = {key.rpartition(".")[2]: key for key in _SETTING_NAMES}  # such a name shortens them
     return title({full_keys.get(key, key): text for key, _, text in pairs})
+
+
+def _search(text: str) -> str:
+    """Put the values that tuning tries in words, as in "learning rate 0.1 or 0.3"."""
+    phrases = [
+        f"{name_of(key)} {listed([value_name(key, spell(value)) for value in values], 'or')}"
+        for key, values in axes_of(json.loads(text)).items()
+    ]
+    return listed(phrases) or "the usual values"
 
 
 def _table_name(path: str) -> str:
@@ -223,6 +236,8 @@ def _phrase(key: str, text: str, settings: Mapping[str, str]) -> str:
         return plural(int(text), "round")
     if key == "dataset.client_column" and settings.get("partition.column") == text:
         return ""
+    if key == "tune.space":
+        return f"trying {value_name(key, text)}"
     if key == "dataset.protected":
         return f"groups by {value_name(key, text)}"
     if key == "partition.column":

@@ -75,6 +75,16 @@ def test_the_first_figure_measures_every_change_from_the_same_budget(small):
     assert drawn() == ["FedAvg", "no DP"]
 
 
+def test_what_one_search_tunes_does_not_part_other_runs_from_their_baseline(small):
+    fl_dp.sweep(*small, "mechanism=output", "training.l2=0.01", "epsilon=1,3", n_jobs=1)
+    fl_dp.run(*small, "mechanism=none")
+    for nodes, key in ((2, "l2"), (4, "lr")):
+        search = f"nodes={nodes}", "tune=grid", f"tune.space.training.{key}=[0.01,0.1]"
+        fl_dp.sweep(*small, "mechanism=none", *search, n_jobs=1)
+    first = words(first_section(fl_dp.report(figures="overview")))
+    assert "no run without DP" not in first and "without DP)" in first
+
+
 def test_a_good_model_of_rare_events_is_chosen_though_no_risk_reaches_one_half(small, capsys):
     patients(4000, {"a": -2.8})
     runs = fl_dp.sweep(*small, "dataset.features=[x]", "epsilon=10,30", "rounds=10", n_jobs=1)

@@ -44,6 +44,13 @@ def test_the_column_of_sites_is_named_once():
     assert title(settings) == "a client for each ward"
 
 
+def test_a_title_puts_a_search_in_words():
+    space = '{"training.lr": [0.1, 0.3], "privacy.clip_norm": ["auto", 2.0]}'
+    assert title({"tune.space": space}) == "trying learning rate 0.1 or 0.3 and clip norm auto or 2"
+    assert title({"tune.space": '{"training": {"lr": 0.1}}'}) == "trying learning rate 0.1"
+    assert title({"tune.space": "{}"}) == "trying the usual values"
+
+
 def test_a_title_names_the_protected_columns_as_groups():
     assert title({"dataset.protected": "Race"}) == "groups by Race"
     assert title({"dataset.protected": '["Race","sex"]'}) == "groups by Race and sex"

@@ -14,7 +14,7 @@ from fl_dp.reporting.text import joined
 from fl_dp.reporting.words import value_name
 
 SGD, OUTPUT = "dpsgd", "output_paper"
-MECHANISMS = {OUTPUT: "output perturbation (nominal ε)", SGD: "DP-SGD"}
+MECHANISMS = {OUTPUT: "output perturbation\n(nominal ε)", SGD: "DP-SGD"}
 
 
 class GridPoint(NamedTuple):

@@ -37,6 +37,7 @@ from fl_dp.tracking.store import Store
 
 # Where these settings vary, they come before the others in tables and titles.
 _LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
+_SEARCH = "tune.space"
 _POOLED = ("seed", "device")  # runs that differ only in these belong to one cell
 # Runs with equal settings are still kept apart if their data or the user's code differed.
 IDENTIFYING_TAGS = ("data.fingerprint", "job.code")
@@ -211,21 +212,22 @@ def _inferred_baselines(cells: Sequence[Cell]) -> Iterator[str]:
 def _varied_settings(cells: Sequence[Cell], by_name: bool = True) -> list[str]:
     """Find the settings that the user varied. Together, they tell the cells apart.
 
-    A setting is left out if it only follows a component or the use of DP, as a default does. With
-    `by_name`, the name of a method stands for the settings that only follow that name.
+    A setting is left out if it only follows a component, a search or the use of DP, as a default
+    does. With `by_name`, the name of a method stands for the settings that only follow that name.
     """
     others = sorted(setting_keys(cells) - {*_LEADING, *IDENTIFYING_TAGS})
     others = [key for key in others if by_name or key != "method"]
     private = [cell for cell in cells if cell.private]
     without_dp = [cell for cell in cells if not cell.private]
-    same_defaults = [*split(private, COMPONENTS), *split(without_dp, COMPONENTS)]
+    followed = (*COMPONENTS, _SEARCH)
+    same_defaults = [*split(private, followed), *split(without_dp, followed)]
     axes = [key for key in _LEADING if len({cell[key] for cell in cells} - {None}) > 1]
     axes += [key for key in others if any(varying(alike, [key]) for alike in same_defaults)]
     if "method" in others:
         methods = split(cells, ["method"])
         within_a_method = {key for alike in methods for key in varying(alike, axes)}
         axes = ["method", *(key for key in axes if key in within_a_method or key == "epsilon")]
-    for key in (*others, *IDENTIFYING_TAGS):  # add whatever is still needed to tell cells apart
+    for key in (_SEARCH, *others, *IDENTIFYING_TAGS):  # whatever else tells cells apart
         if len(split(cells, [*axes, key])) > len(split(cells, axes)):
             axes.append(key)
     return sorted(axes, key=lambda axis: axis == "epsilon")  # ε reads best as the last column
