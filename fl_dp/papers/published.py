@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from fl_dp.evaluation.intervals import Estimate, estimate
 from fl_dp.evaluation.metrics import PARITY
 from fl_dp.papers.remedies import accuracy_by_gap
-from fl_dp.reporting.content import Chart, Section, Table
+from fl_dp.reporting.content import Chart, Note, Section, Table
 from fl_dp.reporting.figures.panels import Line, Panel, grid
 from fl_dp.reporting.runs.cell import Cell
 from fl_dp.reporting.runs.grouping import caveats, matching
 from fl_dp.reporting.runs.predictions import read_artifact
 from fl_dp.reporting.runs.study import Study
+from fl_dp.reporting.text import plural
 
 
 class Result(NamedTuple):
@@ -93,6 +94,10 @@ def sections(study: Study) -> list[Section]:
             "splits. Ours agrees if it is within 3%."
         )
         section.parts.append(Table("schools", caption, pd.DataFrame(schools)))
+    if verdicts := [row["verdict"] for row in (*rows, *schools) if row["verdict"]]:
+        figures = plural(len(verdicts), "published figure")
+        text = f"Ours agree with {verdicts.count('agrees')} of {figures}."
+        section.parts.append(Note("Do the results reproduce?", text, leads=True))
     pairs = [
         (point, cell)
         for point in _FERMI

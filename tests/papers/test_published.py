@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -75,6 +76,11 @@ def test_the_report_puts_each_result_beside_its_source(small, real_data, unrende
             theirs = runs.query("mechanism == 'dpsgd_flamby'")
     assert figures.spoilt(fl_dp.report("published", figures="fermi_curve")) == {}
     table = pd.read_csv("reports/published/published.csv").set_index("setting")
+    first_screen = (
+        Path("reports/published/index.html").read_text().partition("What was run</h2>")[0]
+    )
+    agreeing = (table["verdict"] == "agrees").sum()
+    assert f"Ours agree with {agreeing} of 1 published figure." in first_screen
     row = table.loc["its ε = 1"]
     assert row["ours"].startswith(f"{theirs['clients/accuracy_mean'].mean():.3f}")
     assert row["published"] == 0.6853 and len(table) == 3

@@ -75,6 +75,21 @@ def test_the_first_figure_measures_every_change_from_the_same_budget(small):
     assert drawn() == ["FedAvg", "no DP"]
 
 
+def test_any_mechanism_is_compared_with_itself_at_an_infinite_budget(small):
+    runs = fl_dp.sweep(*small, "mechanism=output", "epsilon=1,inf", n_jobs=1)
+    costs = fl_dp.report(figures="overview").tables["cost_of_privacy"]
+    private, plain = runs.sort_values("epsilon")["roc_auc"]
+    assert costs["roc_auc"].tolist() == pytest.approx([private - plain])
+
+
+def test_a_name_leaves_out_the_settings_that_its_table_implies(small):
+    fl_dp.sweep(*small, "epsilon=1,inf", n_jobs=1)
+    Path("others.csv").write_text(Path("people.csv").read_text().rsplit("\n", 9)[0])
+    fl_dp.sweep(*small, "epsilon=1,inf", "dataset.path=others.csv", "nodes=2", n_jobs=1)
+    first = words(first_section(fl_dp.report(figures="overview")))
+    assert "Held-out results (others.csv)" in first
+
+
 def test_what_one_search_tunes_does_not_part_other_runs_from_their_baseline(small):
     fl_dp.sweep(*small, "mechanism=output", "training.l2=0.01", "epsilon=1,3", n_jobs=1)
     fl_dp.run(*small, "mechanism=none")

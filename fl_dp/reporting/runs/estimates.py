@@ -112,7 +112,11 @@ def counterparts(cells: Sequence[Cell], axes: Sequence[str]) -> dict[Cell, Cell]
     private = [cell for cell in cells if cell.private]
     without_dp = [c for c in cells if c["mechanism"] == "none" and c["model"] != "trees"]
     without_dp += [c for c in cells if not c.private and c["mechanism"] == "dpsgd"]
-    pairs = {cell: base for cell in private if (base := _without_dp(cell, without_dp, axes))}
+    pairs = {}
+    for cell in private:
+        at_infinity = [c for c in cells if not c.private and c["mechanism"] == cell["mechanism"]]
+        if base := _without_dp(cell, without_dp, axes) or _without_dp(cell, at_infinity, axes):
+            pairs[cell] = base
     unmatched = [cell for cell in private if cell not in pairs]
     for alike in split(unmatched, [key for key in axes if key != "epsilon"]):
         loosest = max(alike, key=lambda cell: cell.claimed_epsilon)

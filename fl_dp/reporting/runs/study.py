@@ -20,6 +20,7 @@ from fl_dp.reporting.runs.grouping import (
     TASK,
     in_order,
     line_label,
+    matching,
     setting_keys,
     split,
     varying,
@@ -37,6 +38,7 @@ from fl_dp.tracking.store import Store
 
 # Where these settings vary, they come before the others in tables and titles.
 _LEADING = (*COMPONENTS, "partition.alpha", "nodes", "rounds", "epsilon")
+_TABLE = ("dataset", *PATHS)
 _SEARCH = "tune.space"
 _POOLED = ("seed", "device")  # runs that differ only in these belong to one cell
 # Runs with equal settings are still kept apart if their data or the user's code differed.
@@ -115,9 +117,18 @@ class Study:
         return list(dict.fromkeys([*cells, *filter(None, map(self.counterparts.get, cells))]))
 
     def name_of(self, line: Sequence[Cell]) -> str:
-        """Name what tells one of its `lines` from the others. It is empty if there are none."""
-        keys = varying(without_baselines(self.cells), self.axes)
-        return line_label(line, [key for key in keys if key != "epsilon"])
+        """Name what tells one of its `lines` from the others. It is empty if there are none.
+
+        A table's name stands for the settings that all the lines on that table share.
+        """
+        cells = without_baselines(self.cells)
+        on_its_table = matching(cells, {key: line[0][key] for key in _TABLE})
+        keys = [
+            key
+            for key in varying(cells, self.axes)
+            if key in _TABLE or (key != "epsilon" and varying(on_its_table, [key]))
+        ]
+        return line_label(line, keys)
 
     def full_name(self, cell: Cell) -> str:
         """Name a cell by its line and its budget, as in "FedProx, ε = 1"."""

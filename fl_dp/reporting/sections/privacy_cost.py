@@ -108,6 +108,6 @@ def _overview(study: Study) -> Chart | None:
     caption = f"What each ε changes in the {name_of(metric)}, with paired 95% intervals."
     caption += f" {capitalised(str(about(metric).better))} is better."
     if len(lines) < len(study.lines):
-        caption += f" {len(lines)} of the {len(study.lines):,} settings are drawn."
+        caption += f" It shows {len(lines)} of the {len(study.lines):,} settings."
     title = dataset_title([cell for cells in alike for cell in cells])
     return Chart("overview", caption, partial(grid, [[panel]], title), leads=True)
