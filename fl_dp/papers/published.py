@@ -50,7 +50,7 @@ _FLAMBY = (
     Result("its ε = 1", _flamby_settings("dpsgd_flamby", 1), 0.6853, 0.0548),
     Result("its recipe, with noise for ε = 1", _flamby_settings("dpsgd", 1)),
     Result("our defaults, no DP", _flamby_settings("dpsgd", math.inf, "held_out")),
-    Result("our defaults, a proved ε = 1", _flamby_settings("dpsgd", 1, "held_out")),
+    Result("our defaults, with noise for ε = 1", _flamby_settings("dpsgd", 1, "held_out")),
 )
 # examples/mnist_README.md of pytorch/opacus at 4d0ebc8, which gives ± 0.0034 over ten runs.
 _OPACUS = (
