@@ -90,13 +90,17 @@ bench-sweeps: install ## Time every command, and its call in Python; FL_DP_OTHER
 bench-sites: install-all ## Time a round on 4 and on 16 real sites, and a bare Flower app if it is installed
 	$(BIN)/python -m benchmarks.real_sites $(ARGS)
 
-# Their pins would change the tested versions, so the peers get an environment on top of this one.
-bench-peers: install-all ## Time steps beside JAX Privacy, and whole studies beside Flower and pfl-research
-	$(BIN)/python -m venv $(VENV)/peers
+# The peers' pins would change the tested versions, and clash with each other. So each of their
+# extras gets an environment on top of this one.
+$(VENV)/%/.installed: $(WITH_EXTRAS)
+	$(BIN)/python -m venv $(@D)
 	$(BIN)/python -c "import site; print('import site; site.addsitedir(%r)' % site.getsitepackages()[0])" \
-	  > "$$($(VENV)/peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/fl_dp.pth"
-	$(VENV)/peers/bin/python -m pip install --quiet --editable '.[peers]'
-	$(VENV)/peers/bin/python -m benchmarks.engine cpu
+	  > "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/fl_dp.pth"
+	$(@D)/bin/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+bench-peers: $(VENV)/peers-jax/.installed $(VENV)/peers/.installed ## Time steps beside JAX Privacy, and whole studies beside Flower and pfl-research
+	$(VENV)/peers-jax/bin/python -m benchmarks.engine cpu
 	$(VENV)/peers/bin/python -m benchmarks.peers $(ARGS)
 
 wheel-check: install ## Install the wheel apart from this checkout, and run it in an empty folder

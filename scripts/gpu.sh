@@ -8,7 +8,8 @@
 #                  each part's time limit; 0 for none
 set -uo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
-python=${PYTHON:-python3}
+# The parts run in other folders, so they need the interpreter's whole path.
+python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)') || exit 1
 device=${DEVICE:-cuda}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT

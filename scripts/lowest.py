@@ -8,7 +8,7 @@ project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text
 extras = (
     line
     for name, own in project["optional-dependencies"].items()
-    if name != "peers"
+    if not name.startswith("peers")
     for line in own
 )
 for line in (*project["dependencies"], *extras):
