@@ -111,11 +111,12 @@ def counterparts(cells: Sequence[Cell], axes: Sequence[str]) -> dict[Cell, Cell]
     """
     private = [cell for cell in cells if cell.private]
     without_dp = [c for c in cells if c["mechanism"] == "none" and c["model"] != "trees"]
-    without_dp += [c for c in cells if not c.private and c["mechanism"] == "dpsgd"]
+    at_infinity = [cell for cell in cells if not cell.private]
+    without_dp += matching(at_infinity, {"mechanism": "dpsgd"})
     pairs = {}
     for cell in private:
-        at_infinity = [c for c in cells if not c.private and c["mechanism"] == cell["mechanism"]]
-        if base := _without_dp(cell, without_dp, axes) or _without_dp(cell, at_infinity, axes):
+        own = matching(at_infinity, {"mechanism": cell["mechanism"]})
+        if base := _without_dp(cell, without_dp, axes) or _without_dp(cell, own, axes):
             pairs[cell] = base
     unmatched = [cell for cell in private if cell not in pairs]
     for alike in split(unmatched, [key for key in axes if key != "epsilon"]):

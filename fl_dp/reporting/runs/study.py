@@ -18,9 +18,9 @@ from fl_dp.reporting.runs.cell import SPLIT, Cell, chosen_by_tuning
 from fl_dp.reporting.runs.estimates import OF_THE_RUN, Result, counterparts, result_of
 from fl_dp.reporting.runs.grouping import (
     TASK,
+    group_by,
     in_order,
     line_label,
-    matching,
     setting_keys,
     split,
     varying,
@@ -116,24 +116,32 @@ class Study:
         """List these cells, and after them any others that they are compared with."""
         return list(dict.fromkeys([*cells, *filter(None, map(self.counterparts.get, cells))]))
 
-    def name_of(self, line: Sequence[Cell]) -> str:
-        """Name what tells one of its `lines` from the others. It is empty if there are none.
+    @cached_property
+    def _naming_keys(self) -> dict[tuple[object, ...], list[str]]:
+        """The settings that name a line, for each table.
 
         A table's name stands for the settings that all the lines on that table share.
         """
-        cells = without_baselines(self.cells)
-        on_its_table = matching(cells, {key: line[0][key] for key in _TABLE})
-        keys = [
-            key
-            for key in varying(cells, self.axes)
-            if key in _TABLE or (key != "epsilon" and varying(on_its_table, [key]))
-        ]
-        return line_label(line, keys)
+        varied = varying(without_baselines(self.cells), (k for k in self.axes if k != "epsilon"))
+        by_table = {}
+        for on_table in group_by(self.cells, _source_of):
+            within = varying(without_baselines(on_table), varied)
+            by_table[_source_of(on_table[0])] = [key for key in varied if key in (*_TABLE, *within)]
+        return by_table
+
+    def name_of(self, line: Sequence[Cell]) -> str:
+        """Name what tells one of its `lines` from the others. It is empty if there are none."""
+        return line_label(line, self._naming_keys[_source_of(line[0])])
 
     def full_name(self, cell: Cell) -> str:
         """Name a cell by its line and its budget, as in "FedProx, ε = 1"."""
         name = self.name_of([cell])
         return name if cell.budget in name.split(", ") else joined(name, cell.budget)
+
+
+def _source_of(cell: Cell) -> tuple[object, ...]:
+    """Return the settings that say which table a cell was trained on."""
+    return tuple(cell[key] for key in _TABLE)
 
 
 def _selected(cells: list[Cell], options: ReportOptions) -> list[Cell]:

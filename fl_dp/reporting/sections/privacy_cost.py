@@ -88,15 +88,15 @@ def _overview(study: Study) -> Chart | None:
     first = study.lines[0][0]
     metric = first.headline
     alike = [line for line in study.lines if not varying([first, line[0]], TASK)]
-    results = study.results_in((cell for line in alike for cell in line), metric)
-    if not (bases := [row.base for row in results if row.base and row.change]):
+    by_line = [study.results_in(cells, metric) for cells in alike]
+    if not (bases := [row.base for rows in by_line for row in rows if row.base and row.change]):
         return None
     loosest = max(bases, key=lambda base: (not base.private, base.claimed_epsilon)).budget
     lines: list[Line] = []
-    for cells in alike:
+    for cells, rows in zip(alike, by_line, strict=True):
         points = {
             row.cell.claimed_epsilon: row.change
-            for row in study.results_in(cells, metric)
+            for row in rows
             if row.change and row.base and row.base.budget == loosest
         }
         if points and len(lines) < len(COLOURS):
